@@ -1,0 +1,208 @@
+"""The bus: events and metrics behind one object."""
+
+from collections.abc import Iterable
+from contextlib import AbstractAsyncContextManager
+from contextvars import copy_context
+from typing import Any, SupportsFloat
+
+from asyncmon._events import draining
+from asyncmon._events.backpressure import wait_for_room
+from asyncmon._events.dispatch import dispatch
+from asyncmon._events.event import Event
+from asyncmon._events.handle import EventHandlerHandle, Handler
+from asyncmon._events.mailbox import DEFAULT_CAPACITY, Overflow
+from asyncmon._events.matching import Match, Patterns
+from asyncmon._events.subscription import Subscription
+from asyncmon._events.values import MAX_FIELDS, MAX_TEXT, SCALARS, capture
+from asyncmon._metrics import registry
+from asyncmon._metrics.aggregation import Aggregation, check_aggregations
+from asyncmon._metrics.options import (
+    Labels,
+    Options,
+    WindowSize,
+    check_unit,
+    check_window,
+    label_key,
+)
+from asyncmon._metrics.stat import Stat, find
+from asyncmon._metrics.timer import Timer
+from asyncmon._metrics.totals import Series
+from asyncmon._runtime import clock
+from asyncmon._runtime.checks import brief, check_int, check_name, check_timeout
+from asyncmon._runtime.clock import Deadline
+
+_new = object.__new__
+
+
+class Bus:
+    """Handlers and stats of its own. The module's functions are the default bus's methods."""
+
+    __module__ = "asyncmon"
+
+    def __init__(self) -> None:
+        self._attach(registry.Registry())
+
+    def _attach(self, stats: registry.Registry) -> None:
+        self._registry = stats
+        self._router = stats.router
+        self._unlabelled = stats.unlabelled
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _bus_of, (self._registry,)
+
+    def emit(self, name: str, /, **data: object) -> None:
+        """Log an event. It never waits, and never raises because of a handler or a value."""
+        try:
+            route = self._router.routes[name]
+        except TypeError:
+            route = self._router.routes[check_name(name)]
+        if route:
+            dispatch(route, self._event(name, data))
+
+    async def aemit(self, name: str, /, **data: object) -> None:
+        """`emit`, but wait for room in each full mailbox that another task or thread empties."""
+        event = self._event(check_name(name), data)
+        event._awaited = await wait_for_room(self._router.routes[name])
+        self._router.publish(event)
+
+    def _event(self, name: str, data: dict[str, Any]) -> Event:
+        for value in data.values():
+            if type(value) not in SCALARS and (type(value) is not str or len(value) > MAX_TEXT):
+                data = capture(data, name)
+                break
+        else:
+            if len(data) > MAX_FIELDS:
+                data = capture(data, name)
+        event: Event = _new(Event)
+        event.name = name
+        event._data = data
+        event._time_ns = clock.wall_ns()
+        event._bus_step = self._router.step
+        event._origin = copy_context()
+        return event
+
+    def log_event(self, event: Event) -> None:
+        """Log an `Event`. Inline handlers get that object, and the others a copy of it."""
+        if not isinstance(event, Event):
+            raise TypeError(f"log_event takes an Event, not {brief(event)}; or use emit(name, ...)")
+        check_name(event.name)
+        event._stamp(self._router.step)
+        self._router.publish(event)
+
+    def register_event_handler(
+        self,
+        callback: Handler,
+        *,
+        match: Match = "*",
+        threaded: bool | None = None,
+        capacity: int = DEFAULT_CAPACITY,
+        overflow: Overflow = "drop_oldest",
+    ) -> EventHandlerHandle:
+        """Call `callback` with each event whose name matches one of the globs in `match`.
+
+        A plain callable runs inline, or on a thread of its own if `threaded`. An async one runs
+        as a task inside `running()`. For those two, up to `capacity` events wait their turn.
+        """
+        return EventHandlerHandle(self._router, callback, match, threaded, capacity, overflow)
+
+    def unregister_event_handler(self, handler: EventHandlerHandle) -> None:
+        """Stop a handler; no call starts afterwards. A threaded one gets 5 s to catch up first."""
+        if not isinstance(handler, EventHandlerHandle):
+            raise TypeError(
+                f"pass the handle that register_event_handler returned, not {brief(handler)}"
+            )
+        handler._unregister()
+
+    def subscribe(
+        self,
+        match: Match = "*",
+        *,
+        capacity: int = DEFAULT_CAPACITY,
+        overflow: Overflow = "drop_oldest",
+    ) -> Subscription:
+        """Receive events in a task: `async with subscribe() as events`, then `async for`."""
+        return Subscription(self._router, match, capacity, overflow)
+
+    def running(self, drain_timeout: float | None = 5.0) -> AbstractAsyncContextManager[None]:
+        """Host async handlers on this loop. Leaving drains; the last to leave closes windows."""
+        timeout = check_timeout(drain_timeout, "drain_timeout")
+        return draining.Running(self._router, timeout, self._registry.close_windows)
+
+    def flush(self, timeout: float | None = 5.0) -> bool:
+        """Wait until what was logged so far is handled and written. False if it is not."""
+        return draining.flush(self._router, Deadline(check_timeout(timeout)))
+
+    async def aflush(self, timeout: float | None = 5.0) -> bool:
+        """`flush` for a task. It also runs async handlers that no `running()` hosts."""
+        return await draining.aflush(self._router, Deadline(check_timeout(timeout)))
+
+    def record(
+        self,
+        name: str,
+        value: SupportsFloat,
+        *,
+        weight: SupportsFloat | None = None,
+        labels: Labels | None = None,
+    ) -> None:
+        """Add a sample to the stat of this name and labels, which is made on first use."""
+        try:
+            stat = self._unlabelled[name] if labels is None else self._find(name, labels)
+        except (KeyError, TypeError):
+            stat = self._find(name, labels)
+        stat.add(value, weight)
+
+    def timer(self, name: str, *, labels: Labels | None = None) -> Timer:
+        """Time a block or a function, in seconds, into the stat of this name and labels."""
+        try:
+            stat = self._unlabelled[name] if labels is None else self._find(name, labels)
+        except (KeyError, TypeError):
+            stat = self._find(name, labels)
+        return stat.time()
+
+    def _find(self, name: str, labels: Labels | None) -> Stat:
+        return find(self._registry, check_name(name), label_key(labels))
+
+    def get_stat(
+        self,
+        name: str,
+        *,
+        labels: Labels | None = None,
+        aggregations: Iterable[Aggregation] | None = None,
+        window_size: WindowSize | None = None,
+        unit: str | None = None,
+    ) -> Stat:
+        """The stat that `record` and `timer` use. Options hold for the name, with any labels."""
+        declared = Options(
+            None if aggregations is None else check_aggregations(aggregations),
+            None if window_size is None else check_window(window_size),
+            check_unit(unit),
+        )
+        return find(self._registry, check_name(name), label_key(labels), declared)
+
+    def configure(self, *, window_size: WindowSize) -> None:
+        """Set the window of the stats found by name that declare none. At first it is 10 s."""
+        self._registry.set_window_size(check_window(window_size))
+
+    def step(self, n: int, *, match: Match = "*") -> None:
+        """Step `n` is over: close the `"step"` windows of the stats whose names match."""
+        step = n if type(n) is int else check_int(n, "the step", -(2**63))
+        self._registry.end_step(step, None if match == "*" else Patterns(match))
+
+    def collect(self) -> list[Series]:
+        """Each series' samples so far, its open window included, and its timers in flight."""
+        return self._registry.collect()
+
+
+def _bus_of(stats: registry.Registry) -> Bus:
+    bus = _new(Bus)
+    bus._attach(stats)
+    return bus
+
+
+default_bus = _bus_of(registry.default)
+
+
+def resolve_bus(bus: Bus | None) -> Bus:
+    """The bus that a `bus=` argument means."""
+    registry.registry_of(bus)
+    return default_bus if bus is None else bus

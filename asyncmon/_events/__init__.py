@@ -1,0 +1,1 @@
+"""Events, and the ways in which they reach handlers."""

@@ -1,0 +1,151 @@
+"""Registering a handler: choosing its way of delivery, and ending it."""
+
+from collections.abc import Callable, Coroutine
+from types import TracebackType
+from typing import Any, Protocol, Self
+
+import anyio
+
+from asyncmon._events.draining import GRACE, aflush, see_off
+from asyncmon._events.event import Event
+from asyncmon._events.inline import InlineTarget
+from asyncmon._events.ledger import HandlerStatistics, Ledger
+from asyncmon._events.mailbox import Overflow, check_mailbox
+from asyncmon._events.matching import Match, Patterns
+from asyncmon._events.router import Router
+from asyncmon._events.target import Target, inside_handler, progress
+from asyncmon._events.tasks import TaskTarget
+from asyncmon._events.threaded import ThreadTarget
+from asyncmon._runtime.callables import is_async, name_of
+from asyncmon._runtime.checks import brief
+from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.loops import require_loop
+
+DRAIN_TIMEOUT = 5.0
+
+
+class BatchHandler(Protocol):
+    def handle_batch(self, events: list[Event], /) -> object: ...
+
+
+Handler = Callable[[Event], object] | BatchHandler
+
+
+class EventHandlerHandle:
+    """A registered handler. Leaving it as a context manager drains and unregisters it."""
+
+    __module__ = "asyncmon"
+
+    def __init__(
+        self,
+        router: Router,
+        handler: Handler,
+        match: Match,
+        threaded: bool | None,
+        capacity: int,
+        overflow: Overflow,
+    ) -> None:
+        check_mailbox(capacity, overflow)
+        entry = getattr(handler, "handle_batch", handler)
+        if not callable(entry) or isinstance(handler, type):
+            raise TypeError(
+                f"a handler is a function of one event, or an object with __call__ or "
+                f"handle_batch, not {brief(handler)}"
+            )
+        if threaded is None:
+            threaded = getattr(handler, "threaded", None) is True
+        elif not isinstance(threaded, bool):
+            raise TypeError(f"threaded must be True, False or None, not {brief(threaded)}")
+        if threaded and is_async(entry):
+            raise ValueError(f"{name_of(handler)} is async and runs as a task; drop threaded=True")
+
+        self._router = router
+        ledger = Ledger(f"handler {name_of(handler)}", router.losses)
+        self._queue = handler, Patterns(match), ledger, capacity, overflow
+        self._promoted: dict[None, TaskTarget] = {}
+        self._target: Target
+        if is_async(entry):
+            self._target = TaskTarget(*self._queue)
+        elif threaded:
+            self._target = ThreadTarget(*self._queue)
+            self._target.start()
+        else:
+            self._target = InlineTarget(*self._queue[:3], self._turn_async)
+        router.add(self._target)
+
+    def statistics(self) -> HandlerStatistics:
+        """What became of the events that it accepted, in this process."""
+        return self._target.ledger.statistics()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._unregister()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if inside_handler():
+            self._unregister()
+            return
+        target, loop, deadline = self._target, require_loop(), Deadline(DRAIN_TIMEOUT)
+        with anyio.CancelScope(shield=True), self._router.standing_in():
+            try:
+                if isinstance(target, TaskTarget):
+                    await aflush(self._router, deadline, only=target)
+                self._stop()
+                await progress.until(target.is_idle, deadline.left)
+                if isinstance(target, TaskTarget):
+                    await see_off([target], loop, deadline)
+            finally:
+                self._stop()
+                self._give_up()
+
+    def __repr__(self) -> str:
+        return f"<EventHandlerHandle of {self._target.ledger.owner}>"
+
+    def _unregister(self) -> None:
+        if not self._stop():
+            return
+        target = self._target
+        if inside_handler():
+            self._give_up()
+        elif progress.wait(target.is_idle, DRAIN_TIMEOUT):
+            target.ledger.report_totals()
+        else:
+            self._give_up()
+            progress.wait(target.is_idle, GRACE)
+
+    def _stop(self) -> bool:
+        """Stop accepting. False if that had happened already."""
+        was_accepting = self._target.accepting
+        self._router.remove(self._target)
+        self._target.stop()
+        return was_accepting
+
+    def _give_up(self) -> None:
+        self._target.abandon("it was unregistered before it had caught up")
+        self._target.ledger.report_totals()
+
+    def _turn_async(self, event: Event, started: Coroutine[Any, Any, object]) -> None:
+        """A plain callable, such as a lambda, returned a coroutine: it is async from now on."""
+        target = self._promoted.setdefault(None, TaskTarget(*self._queue))
+        target.adopt(event, started)
+        if self._target.accepting:
+            self._target = target
+            self._router.add(target)
+        else:
+            started.close()
+            target.abandon(None)

@@ -1,0 +1,92 @@
+"""Delivery to a task that asks for each event."""
+
+from types import TracebackType
+from typing import Self
+
+import anyio
+
+from asyncmon._events.event import Event
+from asyncmon._events.ledger import HandlerStatistics, Ledger
+from asyncmon._events.mailbox import Overflow, check_mailbox
+from asyncmon._events.matching import Match, Patterns
+from asyncmon._events.queued import MailboxTarget
+from asyncmon._events.router import Router
+from asyncmon._runtime import clock
+from asyncmon._runtime.checks import brief
+from asyncmon._runtime.loops import Task, current_task, task_is_done
+
+
+class _Inbox(MailboxTarget):
+    reader: Task | None = None  # the task that last waited on it, or else the one that opened it
+
+    def consumer(self) -> Task | None:
+        return None if self.reader is None or task_is_done(self.reader) else self.reader
+
+
+class Subscription:
+    """Matching events, from `async with subscribe(...)`. Leaving the block drops unread ones."""
+
+    def __init__(self, router: Router, match: Match, capacity: int, overflow: Overflow) -> None:
+        check_mailbox(capacity, overflow)
+        self._router = router
+        ledger = Ledger(f"the subscription to {brief(match)}", router.losses)
+        self._inbox = _Inbox(Patterns(match), ledger, capacity, overflow)
+        self._entered = False
+
+    async def __aenter__(self) -> Self:
+        if self._entered:
+            raise RuntimeError("a subscription is entered once; call subscribe() again")
+        self._entered = True
+        self._inbox.reader = current_task()
+        self._router.add(self._inbox)
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._router.remove(self._inbox)
+        self._inbox.stop()
+        self._inbox.abandon(None)
+        self._inbox.ledger.report_totals()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        inbox = self._inbox
+        mailbox = inbox.mailbox
+        # Every await comes before the event is taken, so a cancellation loses nothing.
+        while True:
+            if not mailbox.items or clock.real_ns() > mailbox.yield_at:
+                await self._wait()
+            try:
+                event: Event = mailbox.items.popleft()
+            except IndexError:  # closed, or another task was quicker
+                if mailbox.closed:
+                    raise StopAsyncIteration from None
+                continue
+            next(inbox.ledger.delivered)
+            if mailbox.room.waiters:
+                mailbox.room.notify()
+            return event
+
+    async def receive(self) -> Event:
+        """The next event. Raises `anyio.ClosedResourceError` once the block has been left."""
+        try:
+            return await self.__anext__()
+        except StopAsyncIteration:
+            raise anyio.ClosedResourceError("the subscription's block has been left") from None
+
+    def statistics(self) -> HandlerStatistics:
+        return self._inbox.ledger.statistics()
+
+    async def _wait(self) -> None:
+        if not self._entered:
+            raise RuntimeError("enter it first: `async with subscribe(...) as events`")
+        mailbox = self._inbox.mailbox
+        self._inbox.reader = current_task()
+        await mailbox.share_loop()
+        await mailbox.changed.until(lambda: mailbox.items or mailbox.closed)

@@ -1,0 +1,138 @@
+"""Turning what users log into plain values that nothing can change later."""
+
+import datetime
+import enum
+import itertools
+import os
+import sys
+import uuid
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from asyncmon._runtime.checks import brief
+from asyncmon._runtime.complaints import complain_once
+
+# What an event's data can hold, for annotations. torch's name.
+data_value_t: TypeAlias = bool | int | float | str | list[Any] | dict[str, Any] | None
+
+MAX_FIELDS = 10_000
+MAX_TEXT = 2**20  # characters in one string
+MAX_ITEMS = 100_000  # in one field, at every depth together
+MAX_NESTING = 32
+
+SCALARS = frozenset({bool, int, float, type(None)})
+_ALLOWED = "bool, int, float, str, None, or a list or str-keyed dict of them"
+
+
+def capture_strictly(data: Mapping[str, object]) -> dict[str, Any]:
+    """Copy `data`, or raise an error that names the key at fault."""
+    if not isinstance(data, Mapping):
+        raise TypeError(f"data must be a mapping, such as a dict, not {brief(data)}")
+    if len(data) > MAX_FIELDS:
+        raise ValueError(f"data has {len(data)} fields; log at most {MAX_FIELDS} in one event")
+    captured = {}
+    for key, value in data.items():
+        field = _Field(strict=True)
+        try:
+            captured[field.key(key)] = field.convert(value)
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"data[{brief(key)}]: {error}") from None
+    return captured
+
+
+def capture(data: Mapping[str, object], event_name: str | None) -> dict[str, Any]:
+    """Copy `data`, with a short repr for what cannot be kept. A named event warns once of that."""
+    captured: dict[str, Any] = {}
+    for key, value in itertools.islice(data.items(), MAX_FIELDS):
+        field = _Field(strict=False)
+        key = field.key(key)
+        try:
+            captured[key] = field.convert(value)
+        except Exception as error:  # a limit, or the value's own methods
+            captured[key], field.problem = brief(value), brief(error)
+        if field.problem and event_name is not None:
+            complain_once(
+                (event_name, key),
+                f"field {brief(key)} of event {brief(event_name)} was logged as a repr: "
+                f"{field.problem}",
+            )
+    if len(data) > MAX_FIELDS:
+        captured["asyncmon.omitted_fields"] = len(data) - MAX_FIELDS
+    return captured
+
+
+class _Field:
+    """The conversion of one field's value."""
+
+    def __init__(self, strict: bool) -> None:
+        self._strict = strict
+        self._items = 0
+        self.problem = ""
+
+    def key(self, key: object) -> str:
+        if isinstance(key, str):
+            return str.__str__(key)
+        return self._refuse(key, f"the key {brief(key)} is not a str; convert it with str()")
+
+    def convert(self, value: Any, depth: int = 0) -> Any:
+        if type(value) in SCALARS:
+            return value
+        if depth > MAX_NESTING:
+            raise ValueError(f"it nests deeper than {MAX_NESTING} levels; flatten it")
+        if isinstance(value, enum.Enum):
+            return self.convert(value.value, depth + 1)
+        if isinstance(value, str):
+            if len(value) > MAX_TEXT:
+                raise ValueError(f"it has {len(value)} characters; cut it to {MAX_TEXT}")
+            return str.__str__(value)
+        if isinstance(value, list | tuple):
+            self._spend(len(value))
+            return [self.convert(item, depth + 1) for item in value]
+        if isinstance(value, Mapping):
+            self._spend(len(value))
+            return {self.key(key): self.convert(item, depth + 1) for key, item in value.items()}
+        plain = _plain(value)
+        if plain is value:
+            return self._refuse(value, f"{brief(value)} cannot be logged; use {_ALLOWED}")
+        return self.convert(plain, depth + 1)
+
+    def _spend(self, items: int) -> None:
+        self._items += items
+        if self._items > MAX_ITEMS:
+            raise ValueError(f"it holds more than {MAX_ITEMS} items; log a Summary of them")
+
+    def _refuse(self, value: object, problem: str) -> str:
+        if self._strict:
+            raise TypeError(problem)
+        self.problem = problem
+        return brief(value)
+
+
+def _plain(value: Any) -> object:
+    """The built-in value that stands for `value`, or else `value` itself."""
+    if isinstance(value, float | np.floating):
+        return float(value)
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, bytes | bytearray):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, uuid.UUID | np.datetime64):
+        return str(value)
+    if isinstance(value, BaseException):
+        return f"{type(value).__qualname__}: {value}".removesuffix(": ")
+    if isinstance(value, np.generic | np.ndarray) and value.size == 1:
+        return value.item()
+    if is_tensor(value) and value.numel() == 1:
+        return value.item()
+    return value
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))

@@ -1,0 +1,1 @@
+"""Samples, the windows that gather them, and the summaries that come out."""

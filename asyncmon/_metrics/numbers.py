@@ -1,0 +1,96 @@
+"""Turning what users record into float64."""
+
+import contextlib
+import math
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncmon._events.values import is_tensor
+from asyncmon._runtime.checks import brief
+
+Floats = NDArray[np.float64]
+
+
+def as_float(value: Any, what: str = "a sample") -> float:
+    if is_tensor(value) or isinstance(value, np.ndarray):
+        require_single(value, what)
+        value = value.item()
+    if not isinstance(value, str | bytes | bytearray | np.complexfloating):
+        try:
+            return float(value)
+        except OverflowError:
+            return math.inf if value > 0 else -math.inf
+        except TypeError:
+            pass
+    raise TypeError(f"{what} must be a real number, not {brief(value)}")
+
+
+def require_single(array: Any, what: str) -> None:
+    if math.prod(array.shape) != 1:
+        raise TypeError(
+            f"{what} must be one number, not an array of shape {tuple(array.shape)}; "
+            "reduce it, or use add_many()"
+        )
+
+
+def as_weight(weight: Any) -> float | None:
+    """None if `weight` is a mask that leaves the sample out."""
+    number = as_float(weight, "a weight")
+    if not 0 <= number < math.inf:
+        raise ValueError(f"a weight must be finite and 0 or more, not {number}")
+    return None if number == 0 and _array(weight, "a weight").dtype == bool else number
+
+
+def as_arrays(values: Any, weights: Any = None) -> tuple[Floats, Floats | None]:
+    """Flat samples and their weights. Boolean weights are a mask, and are applied here."""
+    samples = _array(values, "values").astype(np.float64, copy=False)
+    if weights is None:
+        return samples.ravel(), None
+    shares = _array(weights, "weights")
+    require_fit(samples.shape, shares.shape)
+    shares = np.broadcast_to(shares, samples.shape)
+    if shares.dtype == bool:
+        return samples[shares], None
+    shares = shares.astype(np.float64).ravel()
+    if not (valid := (shares >= 0) & (shares < math.inf)).all():
+        raise ValueError(f"weights must be finite and 0 or more, not {shares[~valid][0]}")
+    return samples.ravel(), shares
+
+
+def require_fit(values: tuple[int, ...], weights: tuple[int, ...]) -> None:
+    pairs = zip(reversed(values), reversed(weights), strict=False)
+    if len(weights) > len(values) or any(theirs not in (ours, 1) for ours, theirs in pairs):
+        raise ValueError(
+            f"weights of shape {tuple(weights)} do not fit values of shape {tuple(values)}; "
+            "give one weight for each value"
+        )
+
+
+def pack(floats: list[Any] | tuple[Any, ...]) -> Floats:
+    """Raises `struct.error` if an item is no number. It takes a third of `np.array`'s time."""
+    return np.frombuffer(struct.Struct(f"{len(floats)}d").pack(*floats))
+
+
+def _array(values: Any, what: str) -> NDArray[Any]:
+    if is_tensor(values):
+        from asyncmon._torch.samples import to_numpy
+
+        values = to_numpy(values)
+    elif isinstance(values, Iterable) and not (
+        isinstance(values, str | bytes) or hasattr(values, "__array__")
+    ):
+        values = values if isinstance(values, list | tuple) else list(values)
+        if values and is_tensor(values[0]):
+            values = [_array(each, what) for each in values]
+        elif values and type(values[0]) is float:
+            with contextlib.suppress(struct.error):
+                return pack(values)
+    array = np.asarray(values)
+    if array.dtype.kind in "biuf":
+        return array
+    numbers = [as_float(each, f"each of {what}") for each in array.ravel().tolist()]
+    return np.array(numbers).reshape(array.shape)

@@ -1,0 +1,172 @@
+"""Timing a block, and knowing which blocks are in flight."""
+
+import contextvars
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from asyncmon._events.event import Event
+from asyncmon._events.matching import SPAN_EVENT
+from asyncmon._metrics.decorate import decorate
+from asyncmon._metrics.options import Labels, label_key
+from asyncmon._runtime import clock
+from asyncmon._runtime.complaints import complain_once
+from asyncmon._runtime.loops import Task, current_task, task_name
+
+if TYPE_CHECKING:
+    from asyncmon._metrics.stat import Stat
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Timer:
+    """Records the seconds that a block takes, however it ends.
+
+    Use it with `with` or `async with`, or as a decorator. Uses of one timer may overlap.
+    """
+
+    __module__ = "asyncmon"
+
+    # `Stat.time` sets the first two. Deleting `_free` is atomic, and claims the timer.
+    _stat: "Stat"
+    _free: bool
+    _start = 0
+    _elapsed = 0.0
+    _labels: dict[str, Any] | None = None
+    # The thread, task and context where it began, noted only while something watches.
+    _place: tuple[int, Task | None, contextvars.Context] | None = None
+    _overlaps: list[tuple[FrameType, "Timer"]] | None = None
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds so far or, after the block, in all."""
+        is_running = self in self._stat._flights
+        return (clock.now_ns() - self._start) / 1e9 if is_running else self._elapsed
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        """The labels of the series that will get the sample. Change them until the block ends."""
+        if self._labels is None:
+            self._labels = self._stat.labels
+        return self._labels
+
+    @labels.setter
+    def labels(self, labels: Labels | None) -> None:
+        self._labels = dict(label_key(labels))
+
+    def __enter__(self) -> "Timer":
+        try:
+            del self._free
+        except AttributeError:
+            return self._enter_again()
+        stat = self._stat
+        if stat._registry.watched:
+            self._place = threading.get_ident(), current_task(), contextvars.copy_context()
+        self._start = clock.now_ns()
+        stat._flights.add(self)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        end = clock.now_ns()
+        if self._overlaps and self._exit_again(kind):
+            return
+        stat = self._stat
+        self._elapsed = elapsed = (end - self._start) / 1e9
+        stat._flights.discard(self)
+        if self._labels is not None:
+            stat = self._relabelled()
+        if self._place is not None:
+            self._log_span(stat, elapsed, kind)
+        self._free = True
+        stat.add(elapsed)
+
+    async def __aenter__(self) -> "Timer":
+        return self.__enter__()
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.__exit__(kind, error, traceback)
+
+    def __call__(self, function: F) -> F:
+        """Time each call: a coroutine to its end, a generator from its first resume to its end."""
+        return decorate(function, self._twin)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self._stat).time, (self._stat,), {"_labels": self._labels}
+
+    def __repr__(self) -> str:
+        return f"<Timer of {self._stat.name!r}, {self.elapsed:.6g} s>"
+
+    def _twin(self) -> "Timer":
+        twin = self._stat.time()
+        if self._labels is not None:
+            twin._labels = self._labels.copy()
+        return twin
+
+    def _cancel(self) -> None:
+        """End without a sample."""
+        self._stat._flights.discard(self)
+
+    def _enter_again(self) -> "Timer":
+        # The frame that holds the `with` will also leave it, from whatever task or thread.
+        twin = self._twin()
+        vars(self).setdefault("_overlaps", []).append((_user_frame(), twin))
+        return twin.__enter__()
+
+    def _exit_again(self, kind: type[BaseException] | None) -> bool:
+        """End the overlapping use that is being left. False if it is the timer's own."""
+        frame, overlaps = _user_frame(), self._overlaps or []
+        candidates = [each for each in overlaps.copy() if each[0] is frame]
+        if not candidates and hasattr(self, "_free"):  # entered elsewhere, as by an ExitStack
+            candidates = overlaps.copy()
+        if candidates:
+            overlaps.remove(candidates[-1])
+            candidates[-1][1].__exit__(kind, None, None)
+        return bool(candidates)
+
+    def _relabelled(self) -> "Stat":
+        try:
+            return self._stat._family.series_for(label_key(self._labels))
+        except (TypeError, ValueError) as error:  # raising here would hide the block's own result
+            complain_once((Timer, self._stat.name), f"a timer's labels were ignored: {error}")
+            return self._stat
+
+    def _log_span(self, stat: "Stat", elapsed: float, kind: type[BaseException] | None) -> None:
+        place, self._place = self._place, None
+        router = stat._registry.router
+        if place is None or not router.routes[SPAN_EVENT]:
+            return
+        thread_id, task, context = place
+        thread = threading.current_thread()
+        event = Event(SPAN_EVENT)
+        event._bus_step, event._origin, event._restamp = router.step, context, False
+        event._data = {
+            "timer": stat.name,
+            "labels": stat.labels,
+            "start_ns": event.time_ns - (clock.now_ns() - self._start),
+            "duration": elapsed,
+            "error": kind and kind.__qualname__,
+            "thread": thread.name if thread.ident == thread_id else None,
+            "thread_id": thread_id,
+            "task": task and task_name(task),
+            "task_id": task and id(task),
+        }
+        router.publish(event)
+
+
+def _user_frame() -> FrameType:
+    frame = sys._getframe()
+    while frame.f_globals is globals() and frame.f_back is not None:
+        frame = frame.f_back
+    return frame

@@ -1,0 +1,73 @@
+"""Samples that are still on an accelerator, and the memory that they may hold there."""
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from asyncmon._metrics.numbers import Floats
+from asyncmon._metrics.summary import Summary, of_arrays
+from asyncmon._runtime.complaints import complain
+from asyncmon._runtime.tally import Tally
+
+if TYPE_CHECKING:
+    from asyncmon._torch.samples import Held
+
+READ_ABOVE = 8 * 2**20  # bytes held, from which each further sample is read without delay
+MAX_HELD = 256 * 2**20
+_BLOCK = 512  # the least that an allocator sets aside for a tensor
+
+_reserved, _released = Tally(), Tally()  # in blocks
+
+
+def held_bytes() -> int:
+    return (_reserved.value - _released.value) * _BLOCK
+
+
+class Unread:
+    """`result` is None until the samples are read, and then the part that replaces them."""
+
+    __slots__ = ("_blocks", "count", "held", "result")
+
+    def __init__(self, held: "Held") -> None:
+        self.held: Held | None = held
+        self.count = held.count
+        self.result: float | tuple[float, float] | Summary | None = None
+        self._blocks = [held.nbytes // _BLOCK + 1]
+        _reserved.add(self._blocks[0])
+
+    def settle(self, result: float | tuple[float, float] | Summary) -> None:
+        self.result, self.held = result, None
+        self._release()
+
+    def _release(self) -> None:
+        try:  # noqa: SIM105 (`pop` is atomic, so of two readers one gives the blocks back)
+            _released.add(self._blocks.pop())
+        except IndexError:
+            pass
+
+    __del__ = _release
+
+
+def read(parts: list[Unread]) -> None:
+    """Wait for the devices and fetch these samples, with one transfer from each."""
+    waiting = [(part, held) for part in parts if (held := part.held) is not None]
+    if not waiting:
+        return
+    from asyncmon._torch.samples import fetch
+
+    try:
+        fetched = fetch([held for _, held in waiting])
+    except Exception as error:
+        complain("samples could not be read from their device, and count as nonfinite", error)
+        fetched = [(np.broadcast_to(math.nan, held.count), None) for _, held in waiting]
+    for (part, _), (values, weights) in zip(waiting, fetched, strict=True):
+        part.settle(_as_part(values, weights))
+
+
+def _as_part(values: Floats, weights: Floats | None) -> float | tuple[float, float] | Summary:
+    if weights is not None:  # too late to refuse a bad weight, so its sample shows as nonfinite
+        values = np.where((weights >= 0) & (weights < math.inf), values, math.nan)
+    if len(values) != 1:
+        return of_arrays(values, weights)
+    return float(values[0]) if weights is None else (float(values[0]), float(weights[0]))

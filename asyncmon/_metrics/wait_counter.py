@@ -1,0 +1,47 @@
+"""A timer that can be asked how it is doing."""
+
+from dataclasses import dataclass
+
+from asyncmon._metrics.registry import HasRegistry, registry_of
+from asyncmon._metrics.samples import summarise
+from asyncmon._metrics.stat import find
+from asyncmon._metrics.timer import Timer
+from asyncmon._metrics.window import gate
+from asyncmon._runtime.checks import check_name
+
+
+@dataclass(frozen=True)
+class WaitStatistics:
+    """Times are in seconds. The totals cover the waits that have ended."""
+
+    active_count: int
+    total_calls: int
+    total_time: float
+    max_time: float
+    oldest_active_age: float
+
+
+class WaitCounter:
+    """Counts and times waits. It shares its stat with `timer(key)` and other counters of `key`."""
+
+    __module__ = "asyncmon"
+
+    def __init__(self, key: str, *, bus: HasRegistry | None = None) -> None:
+        self._stat = find(registry_of(bus), check_name(key, "key"), ())
+        self._stat.time()  # makes it a timer from the start
+
+    def guard(self) -> Timer:
+        """Time one wait, with `with` or `async with`."""
+        return self._stat.time()
+
+    def statistics(self) -> WaitStatistics:
+        stat = self._stat
+        ages = [timer.elapsed for timer in stat._flights.copy()]
+        gate.run(stat._seal)
+        total = stat._registry.totals[0].get(stat._key)
+        ended = summarise([] if total is None else gate.read(total.parts.copy))
+        longest = ended.max if ended.count else 0.0
+        return WaitStatistics(len(ages), ended.count, ended.sum, longest, max(ages, default=0.0))
+
+    def __repr__(self) -> str:
+        return f"WaitCounter({self._stat.name!r})"

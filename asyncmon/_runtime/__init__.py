@@ -1,0 +1,1 @@
+"""What the rest stands on: time, waking, exit and fork. It knows nothing of events or metrics."""

@@ -1,0 +1,23 @@
+"""Looking through the wrappers that users put around their functions."""
+
+import functools
+import inspect
+
+
+def _unwrap(target: object) -> object:
+    while isinstance(target, functools.partial):
+        target = target.func
+    return target
+
+
+def is_async(target: object) -> bool:
+    """Whether calling `target` is declared to give a coroutine."""
+    target = _unwrap(target)
+    return inspect.iscoroutinefunction(target) or (
+        callable(target) and inspect.iscoroutinefunction(type(target).__call__)
+    )
+
+
+def name_of(target: object) -> str:
+    target = _unwrap(target)
+    return str(getattr(target, "__qualname__", type(target).__qualname__))

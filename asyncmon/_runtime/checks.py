@@ -1,0 +1,45 @@
+"""Argument checks whose errors name the value and the fix."""
+
+import numbers
+import reprlib
+
+MAX_NAME_LENGTH = 4096
+
+_repr = reprlib.Repr()
+_repr.maxstring = _repr.maxother = 200
+
+
+def brief(value: object) -> str:
+    """A repr of bounded length that never raises."""
+    try:
+        return _repr.repr(value)[:1000]
+    except Exception:
+        return f"<{type(value).__qualname__}>"
+
+
+def check_name(name: object, what: str = "name") -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"{what} must be a str, not {brief(name)}")
+    if len(name) > MAX_NAME_LENGTH:
+        raise ValueError(
+            f"{what} {brief(name)} is too long; use {MAX_NAME_LENGTH} characters or less"
+        )
+    return str.__str__(name)  # a StrEnum's member becomes its plain value
+
+
+def check_int(value: object, what: str, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{what} must be an int, not {brief(value)}")
+    if int(value) < minimum:
+        raise ValueError(f"{what} must be {minimum} or more, not {value}")
+    return int(value)
+
+
+def check_timeout(value: object, what: str = "timeout") -> float | None:
+    if value is None:
+        return None
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{what} must be seconds, or None for no limit, not {brief(value)}")
+    if not float(value) >= 0:
+        raise ValueError(f"{what} must be 0 seconds or more, not {value}")
+    return float(value)

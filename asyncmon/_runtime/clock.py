@@ -1,0 +1,48 @@
+"""The library's time, in nanoseconds.
+
+Read `clock.now_ns` and `clock.wall_ns` through the module at each use: a manual clock replaces
+them. `real_ns` is for deadlines and benchmarks, and nothing replaces it.
+"""
+
+import functools
+import sys
+import time
+from collections.abc import Callable
+
+Source = Callable[[], int]
+
+# freezegun swaps every module attribute that is one of `time`'s functions. The partial hides this
+# one, so freezing the date gives no duration of decades. `wall_ns` is left for it to find.
+real_ns: Source = functools.partial(
+    getattr(sys.modules.get("freezegun.api"), "real_perf_counter_ns", None) or time.perf_counter_ns
+)
+now_ns: Source = real_ns
+wall_ns: Source = time.time_ns
+
+# Called with how far `now_ns` jumped, by whoever holds readings from before a switch.
+on_jump: list[Callable[[int], None]] = []
+
+
+def switch(now: Source, wall: Source) -> tuple[Source, Source]:
+    """Take time from other sources, and return the previous ones."""
+    global now_ns, wall_ns
+    previous = now_ns, wall_ns
+    jump = now() - now_ns()
+    now_ns, wall_ns = now, wall
+    for listener in on_jump:
+        listener(jump)
+    return previous
+
+
+class Deadline:
+    """A moment in real time, which several waits in a row can share."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self._at = None if seconds is None else real_ns() + seconds * 1e9
+
+    @property
+    def left(self) -> float | None:
+        """Seconds from now, never negative, or None for no limit."""
+        if self._at is None:
+            return None
+        return min(max((self._at - real_ns()) / 1e9, 0.0), 1e6)  # locks refuse huge time-outs

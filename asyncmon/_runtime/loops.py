@@ -1,0 +1,119 @@
+"""What anyio does not offer: waking a loop without waiting, and tasks outside any task group."""
+
+import asyncio
+import contextvars
+import sys
+import threading
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+Task = Any  # asyncio's or trio's
+
+_unfinished: set[asyncio.Task[None]] = set()  # asyncio holds its tasks weakly
+
+
+@dataclass(frozen=True)
+class Loop:
+    """An asyncio loop or a trio run. Every method is safe from any thread or signal handler."""
+
+    native: Any
+    schedule: Callable[[Callable[[], object]], object] = field(compare=False)
+    thread_id: int = field(compare=False, default_factory=threading.get_ident)
+
+    def call_soon(self, callback: Callable[[], object]) -> bool:
+        """Have the loop call `callback`. False if the loop is gone."""
+        try:
+            self.schedule(callback)
+        except RuntimeError:
+            return False
+        return True
+
+    def is_alive(self) -> bool:
+        return self.call_soon(lambda: None)
+
+    def spawn(
+        self, work: Callable[[], Coroutine[Any, Any, None]], done: Callable[[], None], name: str
+    ) -> None:
+        """Run `work` as a task with an empty context, and call `done` however that ends."""
+        start = (
+            _start_asyncio if isinstance(self.native, asyncio.AbstractEventLoop) else _start_trio
+        )
+        self.call_soon(lambda: start(work, done, name))
+
+
+def _start_asyncio(
+    work: Callable[[], Coroutine[Any, Any, None]], done: Callable[[], None], name: str
+) -> None:
+    task = asyncio.create_task(work(), name=name, context=contextvars.Context())
+    _unfinished.add(task)
+    task.add_done_callback(_unfinished.discard)
+    task.add_done_callback(lambda _: done())
+
+
+def _start_trio(
+    work: Callable[[], Coroutine[Any, Any, None]], done: Callable[[], None], name: str
+) -> None:
+    async def run() -> None:
+        try:
+            await work()
+        finally:
+            done()
+
+    try:
+        sys.modules["trio"].lowlevel.spawn_system_task(run, name=name)
+    except RuntimeError:  # the run is ending
+        done()
+
+
+def _in_trio() -> Any:
+    """`trio.lowlevel`, if a trio task is calling."""
+    lowlevel = sys.modules.get("trio.lowlevel")
+    try:
+        return lowlevel if lowlevel is not None and lowlevel.in_trio_task() else None
+    except AttributeError:  # before trio 0.29, or while it is being imported
+        try:
+            return lowlevel.current_task() and lowlevel  # type: ignore[union-attr]
+        except (AttributeError, RuntimeError):
+            return None
+
+
+def current_loop() -> Loop | None:
+    if trio := _in_trio():
+        token = trio.current_trio_token()
+        return Loop(token, token.run_sync_soon)
+    native = asyncio._get_running_loop()
+    return None if native is None else Loop(native, native.call_soon_threadsafe)
+
+
+def require_loop() -> Loop:
+    loop = current_loop()
+    if loop is None:
+        raise RuntimeError("no event loop is running; await this under asyncio or trio")
+    return loop
+
+
+def current_task() -> Task | None:
+    native = asyncio._get_running_loop()
+    if native is not None and (task := asyncio.current_task(native)) is not None:
+        return task
+    trio = _in_trio()
+    return trio and trio.current_task()
+
+
+def task_name(task: Task) -> str:
+    return str(task.get_name() if isinstance(task, asyncio.Task) else task.name)
+
+
+def task_is_done(task: Task) -> bool:
+    return bool(task.done() if isinstance(task, asyncio.Task) else task.coro.cr_frame is None)
+
+
+def is_cancellation(error: BaseException) -> bool:
+    """Whether `error` cancels the current task, rather than coming from one that it awaited."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_cancellation, error.exceptions))
+    if _in_trio():
+        return isinstance(error, sys.modules["trio"].Cancelled)
+    task = current_task()
+    return isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0
