@@ -1,0 +1,47 @@
+"""Events from the JSON lines that structlog itself writes."""
+
+import math
+from datetime import datetime
+from typing import Any
+
+from asyncmon._events.event import Event
+
+_NAME_KEYS = ("event", "message", "msg")
+_TIME_KEYS = ("timestamp", "@timestamp", "time", "ts")
+# As seconds, milliseconds, microseconds or nanoseconds, a number is a date from 1973 to 5138.
+_EARLIEST, _LATEST = 10**8, 10**11
+
+_new = object.__new__
+
+
+def decode_foreign(record: dict[str, Any]) -> Event:
+    """The event of a record, which is used up. Without a time, `time_ns` is 0."""
+    event = _new(Event)
+    event._data, event._time_ns = record, 0
+    event._bus_step = event._origin = None
+    for key in _TIME_KEYS:
+        if key in record and (time_ns := _time_ns(record[key])) is not None:
+            event._time_ns = time_ns
+            del record[key]
+            break
+    for key in _NAME_KEYS:
+        if key in record:
+            event.name = str(record.pop(key))
+            return event
+    if not event._time_ns and "level" not in record:
+        raise ValueError("it has no 'event' key, so it is from neither asyncmon nor structlog")
+    event.name = "log"
+    return event
+
+
+def _time_ns(value: object) -> int | None:
+    if isinstance(value, str):
+        try:
+            return round(datetime.fromisoformat(value).timestamp() * 1e6) * 1000
+        except (OSError, OverflowError, ValueError):
+            return None
+    if isinstance(value, int | float) and _EARLIEST <= value < math.inf:
+        for per_second in (1, 10**3, 10**6, 10**9):
+            if value < _LATEST * per_second:
+                return round(value * (10**9 // per_second))
+    return None

@@ -1,0 +1,41 @@
+"""The durable log."""
+
+from asyncmon._events.event import Event
+from asyncmon._runtime.checks import check_int
+from asyncmon.sinks._checks import StrPath, check_path
+from asyncmon.sinks._format import encode
+from asyncmon.sinks._logfile import LogFile
+
+
+class JsonlSink:
+    """Appends each event to `path` as one line of strict JSON, which `read_events` reads back.
+
+    Several processes may share a path. With `max_bytes`, a full file is renamed to
+    `<path>.000001`, the next to `<path>.000002`, and so on. `backups` keeps only that many.
+    """
+
+    __module__ = "asyncmon.sinks"
+
+    threaded = True
+
+    def __init__(
+        self, path: StrPath, *, max_bytes: int | None = None, backups: int | None = None
+    ) -> None:
+        target = check_path(path).absolute()
+        if target.suffix == ".gz":
+            raise ValueError(
+                f"{target.name!r} would hold plain text; drop the '.gz', and compress it afterwards"
+            )
+        if max_bytes is not None:
+            max_bytes = check_int(max_bytes, "max_bytes", 1)
+        if backups is not None:
+            backups = check_int(backups, "backups", 1)
+            if max_bytes is None:
+                raise ValueError(f"backups={backups} counts rotated files; give max_bytes too")
+        self._file = LogFile(target, max_bytes, backups)
+
+    def handle_batch(self, events: list[Event]) -> None:
+        self._file.append(encode(events))
+
+    def close(self) -> None:
+        self._file.close()

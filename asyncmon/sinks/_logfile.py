@@ -1,0 +1,177 @@
+"""A file of lines that several processes append to, and that is rotated by size."""
+
+import contextlib
+import json
+import os
+import re
+import stat
+import sys
+import threading
+from collections.abc import Iterator
+from io import FileIO
+from pathlib import Path
+
+from asyncmon._runtime.complaints import complain, complain_once
+from asyncmon._runtime.lifecycle import Roster, at_fork
+from asyncmon.sinks._format import LINE_START
+
+if sys.platform != "win32":
+    import fcntl
+
+_CHUNK = 2**16
+
+_files: Roster["LogFile"] = Roster()
+
+
+def rotated_files(path: Path) -> dict[int, Path]:
+    """The earlier parts of the log at `path`, by number, oldest first. They may be gzipped."""
+    pattern = re.compile(re.escape(path.name) + r"\.(\d{6,})(\.gz)?")
+    found = filter(None, map(pattern.fullmatch, os.listdir(path.parent)))
+    # While gzip is at work there are two of a number, and the plain one is whole.
+    ordered = sorted(found, key=lambda each: (int(each[1]), not each[2]))
+    return {int(each[1]): path.with_name(each[0]) for each in ordered}
+
+
+class LogFile:
+    """Nothing is buffered, so a kill loses nothing appended, and a fork inherits nothing."""
+
+    def __init__(self, path: Path, max_bytes: int | None, backups: int | None) -> None:
+        self._path, self._max_bytes, self._backups = path, max_bytes, backups
+        self._file: FileIO | None = None
+        self._open()  # now, so that a bad path fails where it was given
+        self._start_afresh()
+        _files.add(self)
+
+    def append(self, lines: bytes) -> None:
+        """Write whole lines. If the disk fills up, no part of a line is left behind."""
+        with self._threads:
+            while lines:
+                with self._locked() as (file, size):
+                    count = len(lines) if size is None else self._fitting(lines, size)
+                    if count:
+                        self._write(file, lines[:count], size)
+                    else:
+                        self._rotate()
+                lines = lines[count:]
+
+    def close(self) -> None:
+        with self._threads:
+            self._close()
+
+    def _start_afresh(self) -> None:
+        # A forked child must not share the parent's open file: the lock belongs to that.
+        self._threads = threading.Lock()
+        self._close()
+
+    def _open(self) -> FileIO:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = FileIO(self._path, "a+")
+        self._identity = os.fstat(self._file.fileno())
+        self._clean_size = 0  # a size at which the file is known to end with a whole line
+        return self._file
+
+    def _close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[tuple[FileIO, int | None]]:
+        """The file that is at the path now, and its size. A pipe or a device has none."""
+        while True:
+            file = self._file or self._open()
+            with _exclusively(file):
+                if (status := self._status()) is not None:
+                    is_regular = stat.S_ISREG(status.st_mode)
+                    yield file, self._mend(file, status.st_size) if is_regular else None
+                    return
+            self._close()
+
+    def _status(self) -> os.stat_result | None:
+        """None if the open file has been rotated or deleted."""
+        try:
+            status = os.stat(self._path)
+        except FileNotFoundError:
+            return None
+        return status if os.path.samestat(status, self._identity) else None
+
+    def _mend(self, file: FileIO, size: int) -> int:
+        """Make the file end with a whole line, and return its size."""
+        if size == self._clean_size or not (tail := _unfinished_line(file, size)):
+            return size
+        if not _is_torn(tail):  # it is someone's data, and lacks only its newline
+            return size + file.write(b"\n")
+        complain(f"{self._path}: removed {len(tail)} bytes of a line that a writer left unfinished")
+        return file.truncate(size - len(tail))
+
+    def _fitting(self, lines: bytes, size: int) -> int:
+        """How many bytes of `lines` go into a file of this size."""
+        if self._max_bytes is None:
+            return len(lines)
+        count = lines.rfind(b"\n", 0, max(self._max_bytes - size, 0)) + 1
+        return count if count or size else lines.index(b"\n") + 1
+
+    def _write(self, file: FileIO, lines: bytes, size: int | None) -> None:
+        rest = memoryview(lines)
+        try:
+            while rest:
+                rest = rest[file.write(rest) :]
+        except OSError:
+            if size is not None:
+                with contextlib.suppress(OSError):  # the next writer mends it
+                    file.truncate(size)
+            raise
+        self._clean_size = (size or 0) + len(lines)
+
+    def _rotate(self) -> None:
+        if sys.platform == "win32":  # it renames no open file
+            self._close()
+        earlier = rotated_files(self._path)
+        number = max(earlier, default=0) + 1
+        os.rename(self._path, f"{self._path}.{number:06d}")
+        if self._backups is not None:
+            for old, path in earlier.items():
+                if old <= number - self._backups:
+                    path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _exclusively(file: FileIO) -> Iterator[None]:
+    try:
+        if sys.platform != "win32":
+            fcntl.flock(file, fcntl.LOCK_EX)
+    except OSError as error:
+        complain_once(file.name, f"{file.name} cannot be locked, so give it one writer: {error}")
+    try:
+        yield
+    finally:
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _unfinished_line(file: FileIO, size: int) -> bytes:
+    """Whatever follows the last newline."""
+    chunks, end, length = [], size, 1
+    while end:
+        start = file.seek(max(end - length, 0))
+        _, newline, after = file.read(end - start).rpartition(b"\n")
+        chunks.append(after)
+        end, length = 0 if newline else start, _CHUNK
+    return b"".join(reversed(chunks))
+
+
+def _is_torn(line: bytes) -> bool:
+    try:
+        json.loads(line)
+    except ValueError:
+        return LINE_START.encode().startswith(line[: len(LINE_START)])
+    return False
+
+
+def _after_fork() -> None:
+    for file in _files:
+        file._start_afresh()
+
+
+at_fork(after_in_child=_after_fork)

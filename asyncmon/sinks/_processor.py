@@ -1,0 +1,123 @@
+"""Log calls as events and stats."""
+
+import contextlib
+import logging
+import sys
+import threading
+from collections.abc import Iterable, Mapping, MutableMapping
+from contextvars import ContextVar
+from typing import Any
+
+from asyncmon._bus import Bus, resolve_bus
+from asyncmon._events.event import Event
+from asyncmon._metrics.aggregation import FOR_TIMERS
+from asyncmon._runtime.checks import brief, check_name
+from asyncmon._runtime.complaints import complain_once
+from asyncmon._runtime.complaints import logger as own_logger
+
+EventDict = MutableMapping[str, Any]
+
+# True while an event is written to the log, or a log call is handed to a bus.
+bridging: ContextVar[bool] = ContextVar("asyncmon_bridging", default=False)
+
+_LEVELS = {"warn": "warning", "exception": "error", "fatal": "critical", "msg": "info"}
+_NOT_FIELDS = frozenset({"event", "exc_info", "stack_info", "_record", "_from_structlog"})
+_MAX_NAME = 1000
+
+
+class LogEvent(Event):
+    """An event that began as a log call, and so is in the log already."""
+
+
+class EventProcessor:
+    """A structlog processor that logs each call as an event, and passes it on unchanged.
+
+    `stats` names numeric fields to record as stats, or maps them to the stats' names. `labels`
+    names the fields that label those stats; "event" is one. `events=False` records stats only.
+    """
+
+    __module__ = "asyncmon.sinks"
+
+    def __init__(
+        self,
+        *,
+        stats: Iterable[str] | Mapping[str, str] = (),
+        labels: Iterable[str] = (),
+        events: bool = True,
+        bus: Bus | None = None,
+    ) -> None:
+        fields = _field_names(stats, "stats")
+        names = stats.values() if isinstance(stats, Mapping) else fields
+        self._stats = dict(zip(fields, _field_names(names, "stats"), strict=True))
+        self._labels = _field_names(labels, "labels")
+        self._events, self._bus = events, resolve_bus(bus)
+        self._undeclared = set(self._stats.values())
+        self._last = threading.local()
+
+    def __call__(self, logger: Any, method_name: str, event_dict: EventDict) -> EventDict:
+        if bridging.get():
+            return event_dict
+        token = bridging.set(True)
+        try:
+            if self._is_news(event_dict.get("_record")):
+                if self._events:
+                    self._bus.log_event(_event(method_name, event_dict))
+                self._record(event_dict)
+        except Exception as error:
+            problem = f"EventProcessor could not take in a log call: {brief(error)}"
+            complain_once((EventProcessor, type(error)), problem)
+        finally:
+            bridging.reset(token)
+        return event_dict
+
+    def _is_news(self, record: object) -> bool:
+        if not isinstance(record, logging.LogRecord):
+            return True
+        # Each handler's formatter passes its own copy of a record, and copies share this object.
+        is_repeat = record.created is getattr(self._last, "created", None)
+        self._last.created = record.created
+        return not is_repeat and record.name != own_logger.name
+
+    def _record(self, event_dict: EventDict) -> None:
+        for field, name in self._stats.items():
+            if (value := event_dict.get(field)) is None:
+                continue
+            labels = {key: event_dict[key] for key in self._labels if key in event_dict}
+            try:
+                self._declare(name, labels)
+                self._bus.record(name, value, labels=labels or None)
+            except (TypeError, ValueError) as error:
+                complain_once((EventProcessor, field), f"log field {field!r} was skipped: {error}")
+
+    def _declare(self, name: str, labels: dict[str, object]) -> None:
+        """Ask for quantiles, unless the user has chosen this stat's aggregations by now."""
+        if name in self._undeclared:
+            with contextlib.suppress(ValueError):
+                self._bus.get_stat(name, labels=labels, aggregations=FOR_TIMERS)
+            self._undeclared.discard(name)
+
+
+def _field_names(names: Iterable[str], what: str) -> list[str]:
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise TypeError(f"{what} must list field names, such as ['duration'], not {brief(names)}")
+    return [check_name(name, f"a name in {what}") for name in names]
+
+
+def _event(method_name: str, event_dict: EventDict) -> Event:
+    event = LogEvent(str(event_dict.get("event", "log"))[:_MAX_NAME])
+    data = event.data  # filled in place, so that an odd value becomes a repr and not an error
+    data["level"] = _LEVELS.get(method_name, method_name)
+    if isinstance(record := event_dict.get("_record"), logging.LogRecord):
+        data["logger"], event.time_ns = record.name, round(record.created * 1e9)
+    if error := _exception(event_dict.get("exc_info")):
+        data["exception"] = error
+    data.update({key: event_dict[key] for key in event_dict if key not in _NOT_FIELDS})
+    return event
+
+
+def _exception(exc_info: object) -> BaseException | None:
+    if isinstance(exc_info, tuple):
+        exc_info = exc_info[1]
+    if isinstance(exc_info, BaseException):
+        return exc_info
+    return sys.exception() if exc_info else None

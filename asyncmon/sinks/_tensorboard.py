@@ -1,0 +1,78 @@
+"""Closed windows as TensorBoard's scalars and histograms."""
+
+import os
+from typing import Any
+
+from asyncmon._events.event import Event
+from asyncmon._metrics.stat_event import STAT_EVENT, StatEvent
+from asyncmon._metrics.summary import Summary
+from asyncmon._runtime.checks import brief
+from asyncmon.sinks._series import curve_name, histogram
+
+
+class TensorboardEventHandler:
+    """Writes each key of a closed window to a `SummaryWriter`, as a scalar.
+
+    A window of several samples also gives a histogram, unless `histograms` is false. Points are
+    at the event's step or, if it has none, at a rising one. The writer is flushed, never closed.
+    """
+
+    __module__ = "asyncmon.sinks"
+
+    threaded = True
+    match = STAT_EVENT
+
+    def __init__(self, writer: Any, *, histograms: bool = True) -> None:
+        if not callable(getattr(writer, "add_scalar", None)):
+            raise TypeError(
+                f"writer must be a torch.utils.tensorboard.SummaryWriter, not {brief(writer)}"
+            )
+        self._writers = {os.getpid(): writer}
+        self._histograms = histograms and hasattr(writer, "add_histogram_raw")
+        self._next_steps: dict[str, int] = {}
+
+    def __call__(self, event: Event) -> None:
+        if event.name != STAT_EVENT:
+            return
+        writer, walltime = self._writer(), event.time_ns / 1e9
+        for key, value in event.data.items():
+            tag = curve_name(key, event)
+            writer.add_scalar(tag, value, global_step=self._step(tag, event), walltime=walltime)
+        if self._histograms and isinstance(event, StatEvent):
+            tag, summary = curve_name(event.stat, event), event.summary
+            step = self._step(tag, event)  # for every window, to stay level with the scalars
+            if summary.count > 1 and summary.weight:
+                writer.add_histogram_raw(
+                    tag, **_raw_histogram(summary), global_step=step, walltime=walltime
+                )
+
+    def flush(self) -> None:
+        if flush := getattr(self._writers.get(os.getpid()), "flush", None):
+            flush()
+
+    def _step(self, tag: str, event: Event) -> int:
+        step = self._next_steps.get(tag, 0) if event.step is None else event.step
+        self._next_steps[tag] = step + 1
+        return step
+
+    def _writer(self) -> Any:
+        """A writer's thread does not survive a fork, so a child opens a writer beside it."""
+        if (pid := os.getpid()) not in self._writers:
+            given = next(iter(self._writers.values()))
+            can_reopen = hasattr(given, "get_logdir")
+            self._writers[pid] = type(given)(given.get_logdir()) if can_reopen else given
+        return self._writers[pid]
+
+
+def _raw_histogram(summary: Summary) -> dict[str, Any]:
+    weights, edges = histogram(summary)
+    mean_square = summary.stddev * summary.stddev + summary.mean * summary.mean
+    return {
+        "min": summary.min,
+        "max": summary.max,
+        "num": summary.weight,
+        "sum": summary.sum,
+        "sum_squares": summary.weight * mean_square,
+        "bucket_limits": edges[1:],
+        "bucket_counts": weights,
+    }

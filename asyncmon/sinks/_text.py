@@ -1,0 +1,66 @@
+"""Users' values, in forms that any parser accepts and no terminal obeys."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from asyncmon._runtime.checks import brief
+
+_MAX_INT_BITS = 14_000  # Python refuses to print or parse an int of over 4,300 digits
+_MAX_DEPTH = 40  # deeper than any captured value, so only a cycle gets there
+
+# Controls, line separators and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_RAW_IN_JSON = re.compile("[\x80-\x9f\u2028\u2029]")
+
+encode_strictly = json.JSONEncoder(
+    ensure_ascii=False, check_circular=False, allow_nan=False, separators=(",", ":")
+).encode
+
+
+def json_bytes(text: str) -> bytes:
+    """JSON text as UTF-8. Raises `ValueError` for a lone surrogate."""
+    if not text.isascii():
+        text = _RAW_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    return text.encode()
+
+
+def encodable(text: str) -> str:
+    """With each lone surrogate, which UTF-8 cannot hold, spelled as an escape."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def printable(text: str) -> str:
+    """With each newline, escape code or other control spelled as an escape."""
+    return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def simplify(
+    value: Any,
+    text: Callable[[str], str] = encodable,
+    nonfinite: Callable[[float], object] = json.dumps,
+    depth: int = 0,
+) -> Any:
+    """A copy that strict JSON can hold. By default, NaN becomes the text "NaN"."""
+    if value is None:
+        return None
+    if isinstance(value, str):
+        return text(value)
+    if isinstance(value, float):
+        return value if math.isfinite(value) else nonfinite(value)
+    if isinstance(value, int):
+        return value if value.bit_length() <= _MAX_INT_BITS else hex(value)
+    if isinstance(value, list) and depth < _MAX_DEPTH:
+        return [simplify(item, text, nonfinite, depth + 1) for item in value]
+    if isinstance(value, dict) and depth < _MAX_DEPTH:
+        return {text(str(key)): simplify(value[key], text, nonfinite, depth + 1) for key in value}
+    return text(brief(value))  # a handler put it into the event's data
+
+
+def free_key(key: str, is_taken: Callable[[str], bool]) -> str:
+    """`key`, with as many underscores after it as make it unique."""
+    while is_taken(key):
+        key += "_"
+    return key
