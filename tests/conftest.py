@@ -2,10 +2,12 @@ import importlib.util
 import subprocess
 import sys
 import textwrap
+import threading
 
 import pytest
 
 import asyncmon
+from asyncmon.testing import capture, manual_clock
 
 LOOPS = {"asyncio": "asyncio", "uvloop": ("asyncio", {"use_uvloop": True}), "trio": "trio"}
 
@@ -40,3 +42,36 @@ def run_python(tmp_path):
         return done
 
     return run
+
+
+@pytest.fixture
+def clock():
+    with manual_clock() as manual:
+        yield manual
+
+
+@pytest.fixture
+def events(bus):
+    """All that is logged on the private `bus`."""
+    with capture(bus=bus) as captured:
+        yield captured
+
+
+@pytest.fixture
+def paused():
+    """A threaded handler that stays in its first call until `resume` is set."""
+
+    class Paused:
+        threaded = True
+
+        def __init__(self):
+            self.entered, self.resume, self.seen = threading.Event(), threading.Event(), []
+
+        def __call__(self, event):
+            self.entered.set()
+            assert self.resume.wait(100)
+            self.seen.append(event)
+
+    handler = Paused()
+    yield handler
+    handler.resume.set()

@@ -17,6 +17,7 @@ from asyncmon._runtime.complaints import complain, complain_at_exit
 from asyncmon._runtime.lifecycle import at_exit
 from asyncmon._runtime.loops import Loop, current_loop, require_loop
 
+DRAIN_TIMEOUT = 5.0
 GRACE = 0.25  # seconds, past a deadline, for a call that is just starting or ending
 _ROUNDS = 8  # a drain repeats for what handlers log meanwhile, but a busy producer must not hold it
 
@@ -41,13 +42,22 @@ def _answered(flushes: list[Flush]) -> Callable[[], bool]:
     return lambda: all(each.succeeded is not None for each in flushes)
 
 
+def _flush(targets: Sequence[Target], deadline: Deadline) -> bool:
+    with _requests(targets, blocking=True) as flushes:
+        progress.wait(_answered(flushes), deadline.left)
+        return all(each.succeeded for each in flushes)
+
+
 def flush(router: Router, deadline: Deadline) -> bool:
-    complete = not local.turn.backlog
-    for targets in _stages(router):
-        with _requests(targets, blocking=True) as flushes:
-            progress.wait(_answered(flushes), deadline.left)
-            complete &= all(each.succeeded for each in flushes)
-    return complete
+    results = [_flush(targets, deadline) for targets in _stages(router)]
+    return all(results) and not local.turn.backlog
+
+
+def flush_couriers() -> None:
+    """Wait until every bus has dispatched the windows that are closed."""
+    deadline = Deadline(DRAIN_TIMEOUT)
+    for router in routers:
+        _flush(next(_stages(router)), deadline)
 
 
 async def aflush(router: Router, deadline: Deadline, only: Target | None = None) -> bool:

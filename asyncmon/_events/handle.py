@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self
 
 import anyio
 
-from asyncmon._events.draining import GRACE, aflush, see_off
+from asyncmon._events.draining import DRAIN_TIMEOUT, GRACE, aflush, see_off
 from asyncmon._events.event import Event
 from asyncmon._events.inline import InlineTarget
 from asyncmon._events.ledger import HandlerStatistics, Ledger
@@ -16,12 +16,10 @@ from asyncmon._events.router import Router
 from asyncmon._events.target import Target, inside_handler, progress
 from asyncmon._events.tasks import TaskTarget
 from asyncmon._events.threaded import ThreadTarget
-from asyncmon._runtime.callables import is_async, name_of
+from asyncmon._runtime.callables import is_async, member, name_of
 from asyncmon._runtime.checks import brief
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.loops import require_loop
-
-DRAIN_TIMEOUT = 5.0
 
 
 class BatchHandler(Protocol):
@@ -46,18 +44,21 @@ class EventHandlerHandle:
         overflow: Overflow,
     ) -> None:
         check_mailbox(capacity, overflow)
-        entry = getattr(handler, "handle_batch", handler)
+        entry = member(handler, "handle_batch") or handler
         if not callable(entry) or isinstance(handler, type):
             raise TypeError(
                 f"a handler is a function of one event, or an object with __call__ or "
                 f"handle_batch, not {brief(handler)}"
             )
         if threaded is None:
-            threaded = getattr(handler, "threaded", None) is True
+            threaded = member(handler, "threaded") is True
         elif not isinstance(threaded, bool):
             raise TypeError(f"threaded must be True, False or None, not {brief(threaded)}")
         if threaded and is_async(entry):
             raise ValueError(f"{name_of(handler)} is async and runs as a task; drop threaded=True")
+
+        if match == "*" and isinstance(own := member(handler, "match"), str | list | tuple):
+            match = own
 
         self._router = router
         ledger = Ledger(f"handler {name_of(handler)}", router.losses)
@@ -105,39 +106,19 @@ class EventHandlerHandle:
             try:
                 if isinstance(target, TaskTarget):
                     await aflush(self._router, deadline, only=target)
-                self._stop()
+                _stop(self._router, target)
                 await progress.until(target.is_idle, deadline.left)
                 if isinstance(target, TaskTarget):
                     await see_off([target], loop, deadline)
             finally:
-                self._stop()
-                self._give_up()
+                _stop(self._router, target)
+                _give_up(target)
 
     def __repr__(self) -> str:
         return f"<EventHandlerHandle of {self._target.ledger.owner}>"
 
     def _unregister(self) -> None:
-        if not self._stop():
-            return
-        target = self._target
-        if inside_handler():
-            self._give_up()
-        elif progress.wait(target.is_idle, DRAIN_TIMEOUT):
-            target.ledger.report_totals()
-        else:
-            self._give_up()
-            progress.wait(target.is_idle, GRACE)
-
-    def _stop(self) -> bool:
-        """Stop accepting. False if that had happened already."""
-        was_accepting = self._target.accepting
-        self._router.remove(self._target)
-        self._target.stop()
-        return was_accepting
-
-    def _give_up(self) -> None:
-        self._target.abandon("it was unregistered before it had caught up")
-        self._target.ledger.report_totals()
+        unregister(self._router, self._target)
 
     def _turn_async(self, event: Event, started: Coroutine[Any, Any, object]) -> None:
         """A plain callable, such as a lambda, returned a coroutine: it is async from now on."""
@@ -149,3 +130,23 @@ class EventHandlerHandle:
         else:
             started.close()
             target.abandon(None)
+
+
+def unregister(router: Router, target: Target) -> None:
+    if not target.accepting:
+        return
+    _stop(router, target)
+    is_drained = inside_handler() or progress.wait(target.is_idle, DRAIN_TIMEOUT)
+    _give_up(target)
+    if not is_drained:
+        progress.wait(target.is_idle, GRACE)
+
+
+def _stop(router: Router, target: Target) -> None:
+    router.remove(target)
+    target.stop()
+
+
+def _give_up(target: Target) -> None:
+    target.abandon("it was unregistered before it had caught up")
+    target.ledger.report_totals()

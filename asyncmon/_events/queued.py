@@ -8,6 +8,7 @@ from asyncmon._events.ledger import Ledger
 from asyncmon._events.mailbox import Mailbox, Overflow
 from asyncmon._events.matching import Patterns
 from asyncmon._events.target import Call, Flush, Target, current_call, progress
+from asyncmon._runtime.callables import member
 
 _MAX_BATCH = 1024
 
@@ -45,7 +46,7 @@ class QueuedTarget(MailboxTarget):
     ) -> None:
         super().__init__(patterns, ledger, capacity, overflow)
         self.handler = handler
-        self._batched = callable(getattr(handler, "handle_batch", None))
+        self._batched = callable(member(handler, "handle_batch"))
         self._flushes: list[Flush] = []
         self.finished = False
 

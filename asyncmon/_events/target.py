@@ -11,6 +11,7 @@ from asyncmon._events.ledger import Ledger
 from asyncmon._events.matching import Patterns
 from asyncmon._runtime import lifecycle
 from asyncmon._runtime.beacon import Beacon
+from asyncmon._runtime.callables import member
 from asyncmon._runtime.complaints import complain_at_exit
 from asyncmon._runtime.loops import Task
 
@@ -94,7 +95,7 @@ class Target:
         # In a forked child that never used it, the handler's buffers and files are the parent's.
         if self._inherited and not self.ledger.accepted.value:
             return None
-        hook = getattr(self.handler, name, None)
+        hook = member(self.handler, name)
         return hook if callable(hook) else None
 
     def _run_hook(self, name: str) -> bool:

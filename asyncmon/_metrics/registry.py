@@ -152,6 +152,7 @@ class Registry:
 
     def forget_samples(self) -> None:
         """Drop every sample, closed or not, and log none of them."""
+        self.stepped = Roster()
         for stat in self.stats:
             gate.run(stat._reset)
         gate.run(self.totals[0].clear)

@@ -78,7 +78,10 @@ class Timer:
         if self._overlaps and self._exit_again(kind):
             return
         stat = self._stat
-        self._elapsed = elapsed = (end - self._start) / 1e9
+        elapsed = (end - self._start) / 1e9
+        if elapsed < 0.0:  # another thread switched clocks just now
+            elapsed = 0.0
+        self._elapsed = elapsed
         stat._flights.discard(self)
         if self._labels is not None:
             stat = self._relabelled()

@@ -101,7 +101,7 @@ class Window:
             self._end, self._room = _NEVER, self._limit
             self._registry.stepped.add(self)
         else:
-            aligned = now - now % length
+            aligned = now - (now - clock.origin_ns) % length
             self._start, self._end = max(self._start, aligned), aligned + length
             self._schedule(now)
 

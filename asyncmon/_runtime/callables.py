@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from typing import Any
 
 
 def _unwrap(target: object) -> object:
@@ -16,6 +17,12 @@ def is_async(target: object) -> bool:
     return inspect.iscoroutinefunction(target) or (
         callable(target) and inspect.iscoroutinefunction(type(target).__call__)
     )
+
+
+def member(target: object, name: str) -> Any:
+    """An attribute that `target` really has, or None. A mock makes up any that it is asked for."""
+    is_there = inspect.getattr_static(target, name, None) is not None
+    return getattr(target, name, None) if is_there else None
 
 
 def name_of(target: object) -> str:

@@ -18,20 +18,19 @@ real_ns: Source = functools.partial(
 )
 now_ns: Source = real_ns
 wall_ns: Source = time.time_ns
+origin_ns = 0  # the reading of `now_ns` to which windows are aligned
 
 # Called with how far `now_ns` jumped, by whoever holds readings from before a switch.
 on_jump: list[Callable[[int], None]] = []
 
 
-def switch(now: Source, wall: Source) -> tuple[Source, Source]:
-    """Take time from other sources, and return the previous ones."""
-    global now_ns, wall_ns
-    previous = now_ns, wall_ns
+def switch(now: Source, wall: Source, origin: int) -> None:
+    """Take time from other sources."""
+    global now_ns, wall_ns, origin_ns
     jump = now() - now_ns()
-    now_ns, wall_ns = now, wall
+    now_ns, wall_ns, origin_ns = now, wall, origin
     for listener in on_jump:
         listener(jump)
-    return previous
 
 
 class Deadline:

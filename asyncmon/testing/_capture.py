@@ -1,0 +1,163 @@
+"""Keeping what is logged and recorded, for a test to look at."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, overload
+
+from asyncmon._bus import Bus, resolve_bus
+from asyncmon._events.event import Event
+from asyncmon._events.matching import Match
+from asyncmon._metrics.options import Labels, label_key
+from asyncmon._metrics.summary import Summary
+from asyncmon._metrics.totals import Key, Total
+from asyncmon._runtime.beacon import Beacon
+from asyncmon._runtime.checks import brief, check_name, check_timeout
+from asyncmon.testing._expectation import Expectation, describe
+
+_SHOWN = 50  # events, from the end
+
+
+class NotLoggedInTime(AssertionError, TimeoutError):
+    pass
+
+
+class Capture(Sequence[Event]):
+    """The events logged from any task or thread, in order, from `capture()`.
+
+    Its methods take a name, which may be a glob or a stat's name, and fields. A field is looked
+    up in the event's data, labels, step and context. A callable is a test for the field's value.
+    """
+
+    __module__ = "asyncmon.testing"
+
+    def __init__(self, bus: Bus) -> None:
+        self._events: list[Event] = []
+        self._arrival = Beacon()
+        self._registry = bus._registry
+        self._tap = self._registry.open_tap()
+
+    @overload
+    def __getitem__(self, index: int) -> Event: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Event]: ...
+    def __getitem__(self, index: int | slice) -> Event | list[Event]:
+        return self._events[index]
+
+    def __len__(self) -> int:
+        return len(self._events)
+
+    def __eq__(self, other: object) -> bool:
+        return self._events == list(other) if isinstance(other, Sequence) else NotImplemented
+
+    def __repr__(self) -> str:
+        return f"<Capture of {len(self)} events>"
+
+    def __str__(self) -> str:
+        """The latest events, and what each stat recorded."""
+        events = self._events.copy()
+        skipped = max(len(events) - _SHOWN, 0)
+        lines = [f"({skipped} earlier events)"] if skipped else []
+        lines += [f"[{i}] {describe(each)}" for i, each in enumerate(events[skipped:], skipped)]
+        for key, total in list(self._recorded().items())[:_SHOWN]:
+            labels = f" {dict(key[1])}" if key[1] else ""
+            lines.append(f"stat {key[0]!r}{labels}: {total.series(key).summary}")
+        return "\n".join(lines) or "Nothing was logged or recorded."
+
+    async def wait_for(self, name: str, /, timeout: float | None = 5.0, **fields: Any) -> Event:
+        """The first such event, whether it came before this call or comes within `timeout`.
+
+        The time-out is real time. Its error is both an `AssertionError` and a `TimeoutError`.
+        """
+        __tracebackhide__ = True
+        expected = Expectation(name, fields)
+        position = 0
+
+        def has_come() -> bool:
+            nonlocal position
+            while position < len(self._events):
+                if expected.matches(self._events[position]):
+                    return True
+                position += 1
+            return False
+
+        if not await self._arrival.until(has_come, check_timeout(timeout)):
+            raise NotLoggedInTime(
+                f"Expected {expected} within {timeout} s.\n{expected.explain_absence(self[:])}"
+            )
+        return self._events[position]
+
+    def assert_logged(self, name: str, /, **fields: Any) -> Event:
+        """Return the first such event."""
+        __tracebackhide__ = True
+        expected, events = Expectation(name, fields), self[:]
+        found = next(filter(expected.matches, events), None)
+        if found is None:
+            raise AssertionError(f"Expected {expected}.\n{expected.explain_absence(events)}")
+        return found
+
+    def assert_not_logged(self, name: str, /, **fields: Any) -> None:
+        __tracebackhide__ = True
+        unwanted = Expectation(name, fields)
+        found = [(index, each) for index, each in enumerate(self[:]) if unwanted.matches(each)]
+        if found:
+            lines = "".join(f"\n  [{index}] {describe(each)}" for index, each in found[:5])
+            raise AssertionError(f"Expected no {unwanted}, but found {len(found)}:{lines}")
+
+    def assert_order(self, *expected: str | tuple[str, Mapping[str, Any]]) -> None:
+        """Each a name or (name, fields), these came in this order, perhaps with others between."""
+        __tracebackhide__ = True
+        if not expected:
+            raise TypeError("assert_order needs the names of the events, such as ('start', 'end')")
+        events, position, lines = self[:], 0, ["Expected these in this order:"]
+        for wanted in [_expectation(each) for each in expected]:
+            hits = [index for index, each in enumerate(events) if wanted.matches(each)]
+            later = [index for index in hits if index >= position]
+            if not later:
+                early = f"It came only earlier, at {hits[-5:]}."
+                lines += [
+                    f"  {wanted}: not found",
+                    early if hits else wanted.explain_absence(events),
+                ]
+                raise AssertionError("\n".join(lines))
+            lines.append(f"  {wanted}: found at [{later[0]}]")
+            position = later[0] + 1
+
+    def summary(self, stat_name: str, *, labels: Labels | None = None) -> Summary:
+        """All that the stat recorded during the capture, in open and closed windows alike.
+
+        It merges every series of that name or, with `labels`, every one that has those labels.
+        """
+        name, wanted = check_name(stat_name, "a stat's name"), set(label_key(labels))
+        return Summary.merge(
+            total.series(key).summary
+            for key, total in self._recorded().items()
+            if key[0] == name and wanted <= set(key[1])
+        )
+
+    def _recorded(self) -> dict[Key, Total]:
+        return self._registry.read_tap(self._tap)
+
+    def _keep(self, event: Event) -> None:
+        self._events.append(event)
+        self._arrival.notify()
+
+
+def _expectation(item: object) -> Expectation:
+    match item:
+        case str():
+            return Expectation(item, {})
+        case (str() as name, Mapping() as fields):
+            return Expectation(name, fields)
+    raise TypeError(f"expected a name or a (name, fields) pair, not {brief(item)}")
+
+
+@contextlib.contextmanager
+def capture(match: Match = "*", *, bus: Bus | None = None) -> Iterator[Capture]:
+    """Keep the matching events, and what every stat records, while the block runs."""
+    bus = resolve_bus(bus)
+    events = Capture(bus)
+    try:
+        with bus.register_event_handler(events._keep, match=match):
+            yield events
+    finally:
+        bus._registry.close_tap(events._tap)
