@@ -1,0 +1,122 @@
+"""The timed blocks that have begun and not ended, and where each of them is."""
+
+import asyncio
+import contextvars
+import gc
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+from asyncmon._bus import Bus, resolve_bus
+from asyncmon._events.event import read_context
+from asyncmon._metrics.timer import Timer
+from asyncmon._runtime import clock
+from asyncmon._runtime.loops import Task, current_loop, task_name
+from asyncmon.training import _stacks
+
+
+@dataclass(frozen=True)
+class InFlight:
+    """A timed block that is running. `age` is in seconds, and what is not known is None."""
+
+    __module__ = "asyncmon.training"
+
+    timer: str
+    labels: dict[str, str]
+    age: float
+    context: dict[str, Any]
+    thread: str | None
+    task: str | None
+    file: str | None
+    line: int | None
+    stack: str
+
+    def __str__(self) -> str:
+        runner = f"task {self.task!r}" if self.task else self.thread and f"thread {self.thread!r}"
+        parts = [
+            f"{self.timer!r}",
+            self.labels and f"{self.labels}",
+            f"for {self.age:.3f} s",
+            runner and f"in {runner}",
+            self.file and f"at {self.file}:{self.line}",
+            self.context and f"with {self.context}",
+        ]
+        return " ".join(part for part in parts if part)
+
+
+class Sighting:
+    """A block as it is right now. Taking one is quick; `fields` reads source files."""
+
+    def __init__(self, timer: Timer, age_ns: int) -> None:
+        thread_id, task, self.context = timer._place or (None, None, None)
+        self._facts = {
+            "timer": timer._stat.name,
+            "labels": dict(timer._labels or timer._stat.labels),
+            "age": age_ns / 1e9,
+            "thread": thread_name(thread_id),
+            "task": task and task_name(task),
+        }
+        if thread_id is None:
+            self._stack = []
+        elif task is None:
+            self._stack = _stacks.snapshot(_stacks.thread_frames(thread_id))
+        else:
+            self._stack = _stacks.snapshot(_stacks.task_frames(task, thread_id))
+
+    def fields(self) -> dict[str, Any]:
+        return self._facts | _stacks.describe(self._stack)
+
+
+def in_flight(*, bus: Bus | None = None) -> list[InFlight]:
+    """The timed blocks that are running now, oldest first."""
+    timers = resolve_bus(bus)._registry.in_flight()
+    locate(timers)
+    timers.sort(key=lambda timer: timer._start)
+    now = clock.now_ns()
+    sightings = [Sighting(timer, max(now - timer._start, 0)) for timer in timers]
+    return [InFlight(context=read_context(each.context), **each.fields()) for each in sightings]
+
+
+def thread_name(thread_id: int | None) -> str | None:
+    return next((each.name for each in threading.enumerate() if each.ident == thread_id), None)
+
+
+def locate(timers: list[Timer]) -> None:
+    """Find, among this loop's waiting tasks, the blocks that began while nothing watched."""
+    lost = {timer for timer in timers if timer._place is None}
+    if not lost:
+        return
+    for task in _tasks():
+        for link, _ in _stacks.awaits(_stacks.coroutine_of(task)):
+            # A frame inside a `with` holds the manager's bound exit method.
+            for held in gc.get_referents(link):
+                timer = held.__self__ if type(held) is MethodType else None
+                if type(timer) is Timer and timer in lost and held.__name__.endswith("exit__"):
+                    timer._place = threading.get_ident(), task, context_of(task)
+                    lost.remove(timer)
+
+
+def context_of(task: Task) -> contextvars.Context:
+    """A copy of a task's context. Before Python 3.12, asyncio has no call for it."""
+    if hasattr(task, "get_context"):
+        found = [task.get_context()]
+    else:
+        found = [getattr(task, "context", None), *gc.get_referents(task)]
+    contexts = (each for each in found if isinstance(each, contextvars.Context))
+    return next(contexts, contextvars.Context()).copy()
+
+
+def _tasks() -> Iterator[Task]:
+    if (loop := current_loop()) is None:
+        return
+    if isinstance(loop.native, asyncio.AbstractEventLoop):
+        yield from asyncio.all_tasks(loop.native)
+        return
+    tasks = [sys.modules["trio"].lowlevel.current_root_task()]
+    while tasks:
+        yield (task := tasks.pop())
+        for nursery in task.child_nurseries:
+            tasks += nursery.child_tasks
