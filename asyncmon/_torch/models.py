@@ -1,0 +1,53 @@
+"""Call, inspect and pickle each kind of torch model."""
+
+import io
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+_SCRIPTED: Any = (torch.jit.ScriptModule, torch.jit.ScriptFunction)
+
+
+def entry_point(model: Any) -> Any:
+    """What a caller calls."""
+    if isinstance(model, torch.jit.ScriptModule):
+        return getattr(model, "forward", None)
+    if isinstance(model, torch.export.ExportedProgram):
+        return model.module()
+    return model
+
+
+def check_input(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Raise torch's own RuntimeError if a scripted model's schema does not take these."""
+    check: Any = torch._C._check_schema_allow_fake_script_object
+    if isinstance(model, torch.jit.ScriptFunction):
+        check(model.schema, *args, **kwargs)
+    elif isinstance(model, _SCRIPTED) and isinstance(model.forward, torch.ScriptMethod):
+        check(model.forward.schema, model._c, *args, **kwargs)
+
+
+def tensors_of(model: object, inputs: object) -> Iterator[torch.Tensor]:
+    owner = getattr(model, "__self__", model)
+    if isinstance(owner, torch.nn.Module | torch.export.ExportedProgram):
+        yield from owner.parameters()
+        yield from owner.buffers()
+    yield from (leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor))
+
+
+def is_model(model: object) -> bool:
+    kinds = (torch.nn.Module, torch.export.ExportedProgram, _SCRIPTED)
+    return isinstance(getattr(model, "__self__", model), kinds)
+
+
+def reduce_model(value: Any) -> tuple[Callable[[io.BytesIO], Any], tuple[io.BytesIO]] | None:
+    """A pickle recipe for the models that refuse pickle but have a file format; else None."""
+    if isinstance(value, _SCRIPTED):
+        return torch.jit.load, (io.BytesIO(value.save_to_buffer()),)
+    if isinstance(value, torch.export.ExportedProgram):
+        file = io.BytesIO()
+        torch.export.save(value, file)
+        file.seek(0)
+        return torch.export.load, (file,)
+    return None

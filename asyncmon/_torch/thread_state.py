@@ -1,0 +1,142 @@
+"""Carry torch's thread-local state from one thread to another thread or process."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils import _python_dispatch
+
+from asyncmon._torch.devices import active_device
+
+_C: Any = torch._C
+_AUTOCAST_DEVICES = ("cpu", "cuda", "hpu", "ipu", "mps", "mtia", "xla", "xpu")
+
+
+@dataclass(frozen=True)
+class ThreadState:
+    """How torch runs operators on a thread. It pickles if the modes do."""
+
+    inference: bool
+    grad: bool
+    autocast: dict[str, tuple[bool, torch.dtype]]
+    autocast_cache: bool
+    function_modes: list[Any]  # The default device is one of these.
+    dispatch_modes: list[Any]
+    dispatch_keys: tuple[int, int]
+    accelerator: torch.device | None
+    intra_op_threads: int
+
+    @classmethod
+    def capture(cls) -> Self:
+        return cls(
+            inference=torch.is_inference_mode_enabled(),
+            grad=torch.is_grad_enabled(),
+            autocast=_get_autocast(),
+            autocast_cache=torch.is_autocast_cache_enabled(),
+            function_modes=_get_current_function_mode_stack(),
+            dispatch_modes=_python_dispatch._get_current_dispatch_mode_stack(),
+            dispatch_keys=(
+                _C._dispatch_tls_local_include_set().raw_repr(),
+                _C._dispatch_tls_local_exclude_set().raw_repr(),
+            ),
+            accelerator=active_device(),
+            intra_op_threads=torch.get_num_threads(),
+        )
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Give this state to a worker thread, and take it back, since workers are reused."""
+        with ExitStack() as stack:
+            # OpenMP keeps a count for each thread, so an old worker may hold a stale one.
+            if torch.get_num_threads() != self.intra_op_threads:
+                torch.set_num_threads(self.intra_op_threads)
+            if self.accelerator is not None:
+                torch.accelerator.set_device_index(self.accelerator)
+
+            # Inference mode overwrites grad mode, so it comes first.
+            stack.enter_context(torch.inference_mode(self.inference))
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+
+            stack.callback(torch.clear_autocast_cache)
+            stack.callback(_set_autocast, _get_autocast(), torch.is_autocast_cache_enabled())
+            _set_autocast(self.autocast, self.autocast_cache)
+            if any(enabled for enabled, _ in self.autocast.values()):
+                # As in a real block: a block that the model opens must not empty the cache.
+                torch.autocast_increment_nesting()
+                stack.callback(torch.autocast_decrement_nesting)
+
+            for mode in self.function_modes:
+                _C._push_on_torch_function_stack(mode)
+                stack.callback(_C._pop_torch_function_stack)
+            for mode in self.dispatch_modes:
+                _C._push_on_torch_dispatch_stack(mode)
+                stack.callback(_C._pop_torch_dispatch_stack, getattr(mode, "_mode_key", None))
+
+            # Last: torch asserts that the keys of modes are never set without the modes.
+            keys = map(_C.DispatchKeySet.from_raw_repr, self.dispatch_keys)
+            stack.enter_context(_C._ForceDispatchKeyGuard(*keys))
+            yield
+
+
+@dataclass(frozen=True)
+class ProcessState:
+    """The process-wide settings that change how fast a model runs."""
+
+    default_dtype: torch.dtype
+    matmul_precision: str | None
+    deterministic: bool
+    deterministic_warns: bool
+    cudnn_benchmark: bool
+
+    @classmethod
+    def capture(cls) -> Self:
+        try:
+            precision = torch.get_float32_matmul_precision()
+        except RuntimeError:  # Backends were given precisions of their own.
+            precision = None
+        return cls(
+            torch.get_default_dtype(),
+            precision,
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+            torch.backends.cudnn.benchmark,
+        )
+
+    def install(self) -> None:
+        torch.set_default_dtype(self.default_dtype)
+        if self.matmul_precision is not None:
+            torch.set_float32_matmul_precision(self.matmul_precision)
+        if self.deterministic:
+            torch.use_deterministic_algorithms(True, warn_only=self.deterministic_warns)
+        torch.backends.cudnn.benchmark = self.cudnn_benchmark
+
+
+@contextmanager
+def intra_op_threads(count: int) -> Iterator[Callable[[], None]]:
+    """Set torch's thread count. Each thread that took it over calls the result when it is done."""
+    restore = partial(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(count)
+    try:
+        yield restore
+    finally:
+        restore()
+
+
+def _get_autocast() -> dict[str, tuple[bool, torch.dtype]]:
+    names = (*_AUTOCAST_DEVICES, _C._get_privateuse1_backend_name())
+    return {
+        name: (torch.is_autocast_enabled(name), torch.get_autocast_dtype(name))
+        for name in names
+        if torch.amp.is_autocast_available(name)
+    }
+
+
+def _set_autocast(devices: dict[str, tuple[bool, torch.dtype]], cache: bool) -> None:
+    for name, (enabled, dtype) in devices.items():
+        torch.set_autocast_enabled(name, enabled)
+        torch.set_autocast_dtype(name, dtype)
+    torch.set_autocast_cache_enabled(cache)

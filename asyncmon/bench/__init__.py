@@ -1,0 +1,36 @@
+"""Benchmark a model under load, and profile threads that work in lockstep."""
+
+from asyncmon.bench._benchmark import ThroughputBenchmark
+from asyncmon.bench._capacity import afind_capacity, find_capacity
+from asyncmon.bench._compare import acompare, compare
+from asyncmon.bench._config import BenchmarkConfig
+from asyncmon.bench._lockstep import ProfilerEventHandler, astart_threads, profile, start_threads
+from asyncmon.bench._results import Capacity, Comparison, Repeats, Sweep, load
+from asyncmon.bench._stats import ExecutionStats
+from asyncmon.bench._sweep import arepeat, asweep, repeat, sweep
+
+BenchmarkExecutionStats = ExecutionStats
+
+__all__ = [
+    "BenchmarkConfig",
+    "BenchmarkExecutionStats",
+    "Capacity",
+    "Comparison",
+    "ExecutionStats",
+    "ProfilerEventHandler",
+    "Repeats",
+    "Sweep",
+    "ThroughputBenchmark",
+    "acompare",
+    "afind_capacity",
+    "arepeat",
+    "astart_threads",
+    "asweep",
+    "compare",
+    "find_capacity",
+    "load",
+    "profile",
+    "repeat",
+    "start_threads",
+    "sweep",
+]

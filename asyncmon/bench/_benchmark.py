@@ -1,0 +1,87 @@
+"""`ThroughputBenchmark`."""
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from asyncmon._bus import Bus, resolve_bus
+from asyncmon.bench._concurrency import run_blocking
+from asyncmon.bench._config import DEFAULT_ITERS, DEFAULT_WARMUP, BenchmarkConfig, make_config
+from asyncmon.bench._engine import run_benchmark
+from asyncmon.bench._run import Reporter, name_of
+from asyncmon.bench._stats import ExecutionStats
+from asyncmon.bench._workload import Workload
+
+
+class ThroughputBenchmark:
+    """Measures a model under load from threads, tasks or processes.
+
+    The model is an `nn.Module`, a scripted, compiled or exported one, or any callable, async
+    or not. `name` labels its events and results, and `bus` is where the events go.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        *,
+        name: str | None = None,
+        bus: Bus | None = None,
+        module: Any = None,  # torch's name for the first argument.
+    ) -> None:
+        if model is not None and module is not None:
+            raise TypeError("`module` is another name for `model`: give only one")
+        self._workload = Workload(module if model is None else model)
+        self._bus = resolve_bus(bus)
+        self.name = name_of(self._workload.model, name)
+
+    def add_input(self, /, *args: Any, **kwargs: Any) -> None:
+        """Keep the arguments of one call. Each measured call gets one of them at random."""
+        self._workload.add(args, kwargs)
+
+    def run_once(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the model here, with these arguments. Await the result if the model is async."""
+        return self._workload.call(*args, **kwargs)
+
+    def benchmark(
+        self,
+        num_calling_threads: int | BenchmarkConfig = 1,
+        num_warmup_iters: int = DEFAULT_WARMUP,
+        num_iters: int = DEFAULT_ITERS,
+        profiler_output_path: str | os.PathLike[str] = "",
+        **options: Any,
+    ) -> ExecutionStats:
+        """Run the benchmark, and block until it ends, inside an event loop or not.
+
+        Pass any fields of `BenchmarkConfig` as keywords, or one `BenchmarkConfig` alone.
+        """
+        given = num_calling_threads, num_warmup_iters, num_iters, profiler_output_path
+        return run_blocking(partial(self.abenchmark, *given, **options))
+
+    async def abenchmark(
+        self,
+        num_calling_threads: int | BenchmarkConfig = 1,
+        num_warmup_iters: int = DEFAULT_WARMUP,
+        num_iters: int = DEFAULT_ITERS,
+        profiler_output_path: str | os.PathLike[str] = "",
+        **options: Any,
+    ) -> ExecutionStats:
+        """`benchmark`, leaving the event loop free. Cancelling it stops the callers."""
+        options |= {
+            "num_warmup_iters": num_warmup_iters,
+            "num_iters": num_iters,
+            "profiler_output_path": profiler_output_path,
+        }
+        if not isinstance(num_calling_threads, BenchmarkConfig):
+            return await self._run(
+                make_config(options | {"num_calling_threads": num_calling_threads})
+            )
+        if make_config(options) != make_config({}):
+            raise TypeError("got a BenchmarkConfig and other options: set them on the config")
+        return await self._run(num_calling_threads)
+
+    async def _run(
+        self, config: BenchmarkConfig, tags: Mapping[str, Any] | None = None
+    ) -> ExecutionStats:
+        reporter = Reporter(self._bus, self.name, {"kind": "benchmark", **(tags or {})})
+        return await run_benchmark(self._workload.snapshot(), config, reporter)

@@ -1,0 +1,189 @@
+"""The timed loop, for a plain model and for an async one."""
+
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import Any
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from asyncmon._runtime import clock
+from asyncmon.bench._config import BenchmarkConfig
+from asyncmon.bench._schedule import Call, measured_calls, warm_up_calls
+from asyncmon.bench._tally import FAILED, Recorder
+from asyncmon.bench._trace import call_marker
+from asyncmon.bench._workload import Workload
+
+_NEVER = 2**63
+# Event loops round their timers to milliseconds.
+_LOOP_TICK_NS = 1_000_000
+
+
+class _NotAsyncError(TypeError):
+    """A misuse, which `on_error="count"` must not pass off as a failed call."""
+
+
+class _Caller:
+    def __init__(
+        self, index: int, workload: Workload, config: BenchmarkConfig, stop: threading.Event
+    ) -> None:
+        self._workload = workload
+        self._config = config
+        self._stop = stop
+        self._warm_up_calls = warm_up_calls(workload.inputs, config, index)
+        self._wait_for_device: Callable[[], None] | None = None
+
+    def _settle(self) -> None:
+        # Only now is the device known: the first call may be what starts it.
+        self._wait_for_device = self._workload.device_wait()
+        if self._wait_for_device:
+            self._wait_for_device()
+
+    def _admitted(self, tickets: Iterable[int], start_ns: int, log: Recorder) -> Iterator[Call]:
+        """This caller's calls, until time is up or the queue is hopeless."""
+        config = self._config
+        deadline = _NEVER if config.duration is None else start_ns + round(config.duration * 1e9)
+        patience = config.max_queue_time * 1e9
+        for call in measured_calls(self._workload.inputs, config, tickets, start_ns):
+            due = call[1]
+            if (due or log.free_ns) >= deadline:
+                return
+            if due and log.free_ns - due > patience:
+                log.gave_up = True
+                return
+            yield call
+
+    def _failed(self, error: Exception, due: int, begin: int, log: Recorder) -> None:
+        end = clock.real_ns()
+        if self._config.on_error == "raise" or isinstance(error, _NotAsyncError):
+            raise error
+        log.first_error = log.first_error or describe(error)
+        log.add(due, begin, end, FAILED)
+
+
+class SyncCaller(_Caller):
+    def warm_up(self) -> None:
+        self._run(self._workload.call, self._warm_up_calls, Recorder(_discard))
+        self._settle()
+
+    def measure(self, tickets: Iterable[int], start_ns: int, log: Recorder) -> None:
+        model, wait, marker = self._workload.call, self._wait_for_device, call_marker(self._config)
+
+        def instrumented(*args: Any, **kwargs: Any) -> object:
+            with marker():
+                output = model(*args, **kwargs)
+                if wait:
+                    wait()
+            return output
+
+        plain = not (wait or self._config.profiler_output_path)
+        self._sleep_until(start_ns)
+        self._run(model if plain else instrumented, self._admitted(tickets, start_ns, log), log)
+
+    def _run(self, model: Callable[..., object], calls: Iterable[Call], log: Recorder) -> None:
+        now, stopped, record = clock.real_ns, self._stop.is_set, log.add
+        finished_type: type = type(None)
+        for (args, kwargs), due in calls:
+            if due:
+                self._sleep_until(due)
+            if stopped():
+                return
+            begin = now()
+            try:
+                output = model(*args, **kwargs)
+            except Exception as error:
+                self._failed(error, due, begin, log)
+                continue
+            end = now()
+            if type(output) is not finished_type:
+                finished_type = type(_check_finished(output))
+            del output  # Or the next call would run beside it, and pay for freeing it.
+            record(due, begin, end)
+
+    def _sleep_until(self, due: int) -> None:
+        while (left := due - clock.real_ns()) > 0:
+            if self._stop.wait(min(left / 1e9, threading.TIMEOUT_MAX)):
+                return
+
+
+class AsyncCaller(_Caller):
+    async def warm_up(self) -> None:
+        await self._run(self._model(), self._warm_up_calls, Recorder(_discard))
+        self._settle()
+
+    async def measure(self, tickets: Iterable[int], start_ns: int, log: Recorder) -> None:
+        model, wait, marker = self._model(), self._wait_for_device, call_marker(self._config)
+
+        async def instrumented(*args: Any, **kwargs: Any) -> object:
+            with marker():
+                output = await model(*args, **kwargs)
+                if wait:
+                    wait()
+            return output
+
+        plain = not (wait or self._config.profiler_output_path)
+        calls = self._admitted(tickets, start_ns, log)
+        await self._run(model if plain else instrumented, calls, log)
+
+    def _model(self) -> Callable[..., Awaitable[object]]:
+        model = self._workload.call
+
+        def checked(*args: Any, **kwargs: Any) -> Awaitable[object]:
+            output = model(*args, **kwargs)
+            if inspect.isawaitable(output):
+                return output
+            raise _NotAsyncError(
+                f"callers='task' needs an async model, but this one returned "
+                f"{type(output).__name__}: use callers='thread'"
+            )
+
+        return model if self._workload.is_async else checked
+
+    async def _run(
+        self, model: Callable[..., Awaitable[object]], calls: Iterable[Call], log: Recorder
+    ) -> None:
+        now = clock.real_ns
+        yield_at = 0
+        for (args, kwargs), due in calls:
+            if log.free_ns >= yield_at:  # A model that never suspends must not hold the loop.
+                await checkpoint()
+                yield_at = now() + _LOOP_TICK_NS
+            while (left := due - now()) > 0:
+                await anyio.sleep(max(left - _LOOP_TICK_NS, 0) / 1e9)
+            begin = now()
+            try:
+                await model(*args, **kwargs)
+            except Exception as error:
+                self._failed(error, due, begin, log)
+            else:
+                log.add(due, begin, now())
+
+
+def describe(error: BaseException) -> str:
+    try:
+        text = str(error)[:1000]
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {text}".removesuffix(": ")
+
+
+def _check_finished(output: object) -> object:
+    """Refuse an output which shows that the call only prepared the work."""
+    if inspect.isawaitable(output):
+        if inspect.iscoroutine(output):
+            output.close()
+        raise TypeError(
+            f"the model returned a {type(output).__name__}, which this caller cannot await: "
+            "pass callers='task'"
+        )
+    if inspect.isgenerator(output) or inspect.isasyncgen(output):
+        raise TypeError(
+            "the model returned a generator, whose body has not run: "
+            "benchmark a function that iterates over it"
+        )
+    return output
+
+
+def _discard(rows: list[int]) -> None:
+    pass

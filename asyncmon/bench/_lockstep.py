@@ -1,0 +1,161 @@
+"""Threads that train in lockstep, so that one of them can steer a profiler."""
+
+from abc import abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
+
+from asyncmon._bus import Bus, resolve_bus
+from asyncmon._metrics.summary import Summary
+from asyncmon._runtime import clock
+from asyncmon._runtime.callables import is_async
+from asyncmon._runtime.checks import check_int
+from asyncmon.bench._concurrency import run_blocking
+from asyncmon.bench._crew import Crew
+from asyncmon.bench._environment import environment
+from asyncmon.bench._run import Reporter, admitted, name_of
+from asyncmon.bench._workload import require_torch, torch_loaded
+
+if TYPE_CHECKING:
+    import torch
+
+
+class ProfilerEventHandler(Protocol):
+    """The two hooks of a lockstep run. Subclass it, or just define both methods."""
+
+    def on_iteration_start(self, iteration: int) -> None:
+        """Runs on thread 0 while the others are parked: start, step or stop a profiler here."""
+
+    @abstractmethod
+    def emulate_training(self, iteration: int, thread_id: int) -> None:
+        """Runs on every thread, once an iteration."""
+
+
+def profile(**options: Any) -> "torch.profiler.profile":
+    """A `torch.profiler.profile`, with the same arguments, that records every thread.
+
+    It raises where torch would crash or record nothing: beside another profiler, when steered
+    from `emulate_training`, and with `profile_memory`.
+    """
+    require_torch("profile()")
+    from asyncmon._torch.profiler import AllThreadsProfile
+
+    return AllThreadsProfile(**options)
+
+
+def start_threads(
+    handler: ProfilerEventHandler,
+    thread_count: int,
+    iteration_count: int,
+    attach: bool = True,
+    *,
+    name: str | None = None,
+    bus: Bus | None = None,
+) -> None:
+    """Run the handler's hooks in lockstep, and block until the last iteration has ended.
+
+    With `attach`, a profiler made by `profile()` records every thread; without, only thread 0.
+    One that thread 0 leaves running is stopped there, however the run ends.
+    """
+    given = handler, thread_count, iteration_count, attach
+    run_blocking(partial(astart_threads, *given, name=name, bus=bus))
+
+
+async def astart_threads(
+    handler: ProfilerEventHandler,
+    thread_count: int,
+    iteration_count: int,
+    attach: bool = True,
+    *,
+    name: str | None = None,
+    bus: Bus | None = None,
+) -> None:
+    """`start_threads`, leaving the event loop free. Cancelling it stops the threads."""
+    for hook in ("on_iteration_start", "emulate_training"):
+        method = getattr(handler, hook, None)
+        if isinstance(handler, type) or not callable(method) or is_async(method):
+            raise TypeError(
+                f"the handler must be an object with a plain (not async) method {hook}(), "
+                f"as a ProfilerEventHandler is; got {handler!r}"
+            )
+    threads = check_int(thread_count, "thread_count", 1)
+    iterations = check_int(iteration_count, "iteration_count", 1)
+    reporter = Reporter(resolve_bus(bus), name_of(handler, name), {"kind": "lockstep"})
+    settings = {"num_calling_threads": threads, "num_iters": iterations, "attach": bool(attach)}
+    with admitted(), reporter.reporting(**settings, environment=environment()):
+        await _Lockstep(handler, threads, iterations, attach, reporter).run()
+
+
+class _Lockstep:
+    def __init__(
+        self,
+        handler: ProfilerEventHandler,
+        threads: int,
+        iterations: int,
+        attach: bool,
+        reporter: Reporter,
+    ) -> None:
+        self._handler = handler
+        self._iterations = iterations
+        self._attach = attach
+        self._reporter = reporter
+        self._crew = Crew(threads)
+        # Each thread writes its own place, and thread 0 reads them while all are parked.
+        self._spans = [(0, 0)] * threads
+        self._first_ns = self._hook_ns = self._released_ns = self._ended_ns = 0
+        self._durations = Summary()
+
+    async def run(self) -> None:
+        try:
+            await self._crew.run(self._work, last=_stop_profiler)
+        finally:
+            seconds = max(self._ended_ns - self._first_ns, 0) / 1e9
+            self._reporter.set_outcome(
+                self._durations, seconds, num_calling_threads=len(self._spans)
+            )
+
+    def _work(self, index: int) -> None:
+        for iteration in range(self._iterations):
+            self._crew.meet(index, partial(self._between, iteration))
+            with self._training(index):
+                begin = clock.real_ns()
+                self._handler.emulate_training(iteration, index)
+                self._spans[index] = begin, clock.real_ns()
+        self._crew.meet(index, partial(self._report, self._iterations - 1))
+
+    def _training(self, index: int) -> AbstractContextManager[None]:
+        if not torch_loaded() or len(self._spans) == 1:
+            return nullcontext()
+        from asyncmon._torch.profiler import among_other_threads
+
+        return among_other_threads(recorded=self._attach or index == 0)
+
+    def _between(self, iteration: int) -> None:
+        if iteration:
+            self._report(iteration - 1)
+        self._hook_ns = clock.real_ns()
+        self._first_ns = self._first_ns or self._hook_ns
+        self._handler.on_iteration_start(iteration)
+        self._released_ns = clock.real_ns()
+
+    def _report(self, iteration: int) -> None:
+        times = [end - begin for begin, end in self._spans]
+        self._ended_ns = max(end for _, end in self._spans)
+        duration = (self._ended_ns - self._released_ns) / 1e9
+        self._durations = Summary.merge((self._durations, Summary.of([duration])))
+        self._reporter.emit(
+            "bench.iteration",
+            iteration=iteration,
+            duration=duration,
+            slowest_thread=times.index(max(times)),
+            slowest_time=max(times) / 1e9,
+            barrier_wait=sum(self._ended_ns - end for _, end in self._spans) / 1e9,
+            hook_time=(self._released_ns - self._hook_ns) / 1e9,
+        )
+
+
+def _stop_profiler() -> None:
+    if torch_loaded():
+        from asyncmon._torch.profiler import stop_own
+
+        stop_own()

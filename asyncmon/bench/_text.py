@@ -1,0 +1,26 @@
+"""Numbers and tables as text."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+
+def time_text(seconds: float) -> str:
+    if math.isnan(seconds):
+        return "n/a"
+    for unit, size in (("s", 1), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:.3f}{unit}"
+    return f"{seconds * 1e6:.3f}us"
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
+
+
+def warning_lines(warnings: Mapping[str, str]) -> list[str]:
+    # A warning may quote the model's error, which must not steer a terminal.
+    return [
+        "Warning: " + "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+        for text in warnings.values()
+    ]
