@@ -1,5 +1,6 @@
-"""Checks that several sinks make on their arguments."""
+"""Checks that several sinks make when they are built."""
 
+import importlib
 import os
 from pathlib import Path
 
@@ -14,5 +15,8 @@ def check_path(path: StrPath) -> Path:
     return Path(path).expanduser()
 
 
-def missing_extra(user: str, library: str, extra: str) -> ImportError:
-    return ImportError(f"{user} needs {library}; install asyncmon's {extra!r} extra")
+def require(module: str, extra: str) -> None:
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"{module} is missing; install asyncmon's {extra!r} extra") from error

@@ -65,7 +65,7 @@ class EventProcessor:
                 self._record(event_dict)
         except Exception as error:
             problem = f"EventProcessor could not take in a log call: {brief(error)}"
-            complain_once((EventProcessor, type(error)), problem)
+            complain_once((EventProcessor, type(error).__name__), problem)
         finally:
             bridging.reset(token)
         return event_dict

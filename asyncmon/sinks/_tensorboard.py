@@ -7,7 +7,7 @@ from asyncmon._events.event import Event
 from asyncmon._metrics.stat_event import STAT_EVENT, StatEvent
 from asyncmon._metrics.summary import Summary
 from asyncmon._runtime.checks import brief
-from asyncmon.sinks._series import curve_name, histogram
+from asyncmon.sinks._curves import Steps, curve_name, has_spread, histogram
 
 
 class TensorboardEventHandler:
@@ -29,31 +29,22 @@ class TensorboardEventHandler:
             )
         self._writers = {os.getpid(): writer}
         self._histograms = histograms and hasattr(writer, "add_histogram_raw")
-        self._next_steps: dict[str, int] = {}
+        self._steps = Steps()
 
     def __call__(self, event: Event) -> None:
         if event.name != STAT_EVENT:
             return
-        writer, walltime = self._writer(), event.time_ns / 1e9
+        writer = self._writer()
+        place = {"global_step": self._steps.of(event), "walltime": event.time_ns / 1e9}
         for key, value in event.data.items():
-            tag = curve_name(key, event)
-            writer.add_scalar(tag, value, global_step=self._step(tag, event), walltime=walltime)
-        if self._histograms and isinstance(event, StatEvent):
-            tag, summary = curve_name(event.stat, event), event.summary
-            step = self._step(tag, event)  # for every window, to stay level with the scalars
-            if summary.count > 1 and summary.weight:
-                writer.add_histogram_raw(
-                    tag, **_raw_histogram(summary), global_step=step, walltime=walltime
-                )
+            writer.add_scalar(curve_name(key, event), value, **place)
+        if self._histograms and isinstance(event, StatEvent) and has_spread(event.summary):
+            tag = curve_name(event.stat, event)
+            writer.add_histogram_raw(tag, **_raw_histogram(event.summary), **place)
 
     def flush(self) -> None:
         if flush := getattr(self._writers.get(os.getpid()), "flush", None):
             flush()
-
-    def _step(self, tag: str, event: Event) -> int:
-        step = self._next_steps.get(tag, 0) if event.step is None else event.step
-        self._next_steps[tag] = step + 1
-        return step
 
     def _writer(self) -> Any:
         """A writer's thread does not survive a fork, so a child opens a writer beside it."""

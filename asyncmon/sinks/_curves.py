@@ -1,7 +1,8 @@
-"""What the sinks that draw curves share: a name for each series, and a histogram to show."""
+"""What the sinks that draw curves share: each series' name and step, and a histogram to show."""
 
 import math
 import re
+from collections.abc import Iterator
 
 from asyncmon._events.event import Event
 from asyncmon._metrics.stat_event import StatEvent
@@ -28,17 +29,22 @@ def _quoted(text: str) -> str:
     return _SEPARATORS.sub(lambda found: f"%{ord(found[0]):02X}", text)
 
 
-def weighted_points(summary: Summary) -> list[tuple[float, float]]:
-    """The middle and the weight of each bucket, from the lowest values to the highest."""
-    scale, negative, zero, positive = summary.buckets
+class Steps:
+    """Where each window is drawn: at its step or, without one, after its series' last point."""
 
-    def middle(index: int) -> float:
-        return math.exp2((index + 0.5) / 2**scale)
+    def __init__(self) -> None:
+        self._next: dict[str, int] = {}
 
-    points = [(-middle(index), negative[index]) for index in sorted(negative, reverse=True)]
-    points += [(0.0, zero)] if zero else []
-    points += [(middle(index), positive[index]) for index in sorted(positive)]
-    return [(min(max(value, summary.min), summary.max), weight) for value, weight in points]
+    def of(self, event: Event) -> int:
+        series = curve_name(event.stat if isinstance(event, StatEvent) else "", event)
+        step = self._next.get(series, 0) if event.step is None else event.step
+        self._next[series] = step + 1
+        return step
+
+
+def has_spread(summary: Summary) -> bool:
+    """Whether a histogram would say more than a scalar does."""
+    return summary.count > 1 and summary.weight > 0
 
 
 def histogram(summary: Summary) -> tuple[list[float], list[float]]:
@@ -48,7 +54,16 @@ def histogram(summary: Summary) -> tuple[list[float], list[float]]:
     if not width:
         return [summary.weight], [low, high]
     weights = [0.0] * _BINS
-    for value, weight in weighted_points(summary):
+    for middle, weight in _middles(summary):
+        value = min(max(middle, low), high)
         weights[min(int(value / width - low / width), _BINS - 1)] += weight
     shares = [each / _BINS for each in range(_BINS + 1)]
     return weights, [low * (1 - share) + high * share for share in shares]
+
+
+def _middles(summary: Summary) -> Iterator[tuple[float, float]]:
+    scale, negative, zero, positive = summary.buckets
+    yield 0.0, zero
+    for sign, side in ((-1, negative), (1, positive)):
+        for index, weight in side.items():
+            yield sign * math.exp2((index + 0.5) / 2**scale), weight
