@@ -7,8 +7,8 @@ from typing import Any, SupportsFloat
 
 from asyncmon._events import draining
 from asyncmon._events.backpressure import wait_for_room
-from asyncmon._events.dispatch import dispatch
-from asyncmon._events.event import Event
+from asyncmon._events.dispatch import dispatch, local
+from asyncmon._events.event import Emitted, Event
 from asyncmon._events.handle import EventHandlerHandle, Handler
 from asyncmon._events.mailbox import DEFAULT_CAPACITY, Overflow
 from asyncmon._events.matching import Match, Patterns
@@ -30,8 +30,7 @@ from asyncmon._metrics.totals import Series
 from asyncmon._runtime import clock
 from asyncmon._runtime.checks import brief, check_int, check_name, check_timeout
 from asyncmon._runtime.clock import Deadline
-
-_new = object.__new__
+from asyncmon._runtime.untraced import untraced
 
 
 class Bus:
@@ -50,37 +49,53 @@ class Bus:
     def __reduce__(self) -> tuple[Any, ...]:
         return _bus_of, (self._registry,)
 
+    @untraced
     def emit(self, name: str, /, **data: object) -> None:
         """Log an event. It never waits, and never raises because of a handler or a value."""
+        router = self._router
         try:
-            route = self._router.routes[name]
+            route = router.routes[name]
         except TypeError:
-            route = self._router.routes[check_name(name)]
-        if route:
-            dispatch(route, self._event(name, data))
-
-    async def aemit(self, name: str, /, **data: object) -> None:
-        """`emit`, but wait for room in each full mailbox that another task or thread empties."""
-        event = self._event(check_name(name), data)
-        event._awaited = await wait_for_room(self._router.routes[name])
-        self._router.publish(event)
-
-    def _event(self, name: str, data: dict[str, Any]) -> Event:
+            route = router.routes[check_name(name)]
+        if not route:
+            return
+        value: Any
         for value in data.values():
-            if type(value) not in SCALARS and (type(value) is not str or len(value) > MAX_TEXT):
+            kind = type(value)
+            if kind is float or kind is int:
+                continue
+            if (len(value) > MAX_TEXT) if kind is str else (kind not in SCALARS):
                 data = capture(data, name)
                 break
         else:
             if len(data) > MAX_FIELDS:
                 data = capture(data, name)
-        event: Event = _new(Event)
+        event = Emitted()
         event.name = name
         event._data = data
         event._time_ns = clock.wall_ns()
-        event._bus_step = self._router.step
+        event._bus_step = router.step
         event._origin = copy_context()
-        return event
+        turn = local.turn
+        if turn.busy or turn.backlog:
+            dispatch(route, event)
+            return
+        try:  # what `dispatch` comes to in the usual case, without its queue
+            turn.busy = True
+            for target in route:
+                target.accept(event)
+        finally:
+            turn.busy = False
+        if turn.backlog:
+            turn.catch_up()
 
+    async def aemit(self, name: str, /, **data: object) -> None:
+        """`emit`, but wait for room in each full mailbox that another task or thread empties."""
+        event = self._router.own_event(check_name(name), capture(data, name))
+        event._awaited = await wait_for_room(self._router.routes[name])
+        self._router.publish(event)
+
+    @untraced
     def log_event(self, event: Event) -> None:
         """Log an `Event`. Inline handlers get that object, and the others a copy of it."""
         if not isinstance(event, Event):
@@ -136,6 +151,7 @@ class Bus:
         """`flush` for a task. It also runs async handlers that no `running()` hosts."""
         return await draining.aflush(self._router, Deadline(check_timeout(timeout)))
 
+    @untraced
     def record(
         self,
         name: str,
@@ -151,6 +167,7 @@ class Bus:
             stat = self._find(name, labels)
         stat.add(value, weight)
 
+    @untraced
     def timer(self, name: str, *, labels: Labels | None = None) -> Timer:
         """Time a block or a function, in seconds, into the stat of this name and labels."""
         try:
@@ -162,6 +179,7 @@ class Bus:
     def _find(self, name: str, labels: Labels | None) -> Stat:
         return find(self._registry, check_name(name), label_key(labels))
 
+    @untraced
     def get_stat(
         self,
         name: str,
@@ -183,6 +201,7 @@ class Bus:
         """Set the window of the stats found by name that declare none. At first it is 10 s."""
         self._registry.set_window_size(check_window(window_size))
 
+    @untraced
     def step(self, n: int, *, match: Match = "*") -> None:
         """Step `n` is over: close the `"step"` windows of the stats whose names match."""
         step = n if type(n) is int else check_int(n, "the step", -(2**63))
@@ -194,7 +213,7 @@ class Bus:
 
 
 def _bus_of(stats: registry.Registry) -> Bus:
-    bus = _new(Bus)
+    bus = Bus.__new__(Bus)
     bus._attach(stats)
     return bus
 

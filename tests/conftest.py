@@ -7,6 +7,7 @@ import threading
 import pytest
 
 import asyncmon
+from asyncmon._events.handle import unregister
 from asyncmon.testing import capture, manual_clock
 
 LOOPS = {"asyncio": "asyncio", "uvloop": ("asyncio", {"use_uvloop": True}), "trio": "trio"}
@@ -21,7 +22,10 @@ def anyio_backend(request):
 
 @pytest.fixture
 def bus():
-    return asyncmon.Bus()
+    private = asyncmon.Bus()
+    yield private
+    for target in private._router.routes.targets:  # or they would linger until exit
+        unregister(private._router, target)
 
 
 @pytest.fixture
@@ -58,7 +62,7 @@ def events(bus):
 
 
 @pytest.fixture
-def paused():
+def paused(bus):
     """A threaded handler that stays in its first call until `resume` is set."""
 
     class Paused:

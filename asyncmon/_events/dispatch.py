@@ -60,16 +60,8 @@ local = _Local()
 
 def dispatch(route: Route, event: Event) -> None:
     turn = local.turn
-    if turn.busy or turn.backlog:
+    if turn.busy:
         turn.postpone(route, event)
-        if turn.busy:
-            return
     else:
-        try:
-            turn.busy = True
-            for target in route:
-                target.accept(event)
-        finally:
-            turn.busy = False
-    if turn.backlog:
+        turn.backlog.append((route, event, 0))
         turn.catch_up()

@@ -49,6 +49,7 @@ def _flush(targets: Sequence[Target], deadline: Deadline) -> bool:
 
 
 def flush(router: Router, deadline: Deadline) -> bool:
+    router.losses.announce()
     results = [_flush(targets, deadline) for targets in _stages(router)]
     return all(results) and not local.turn.backlog
 
@@ -64,6 +65,7 @@ async def aflush(router: Router, deadline: Deadline, only: Target | None = None)
     await anyio.lowlevel.checkpoint()
     loop = require_loop()
     complete = True
+    router.losses.announce()
     with router.standing_in():
         for targets in _stages(router, only):
             with _requests(targets, blocking=False) as flushes:

@@ -1,7 +1,6 @@
 """The one thing that travels on a bus."""
 
 import contextvars
-import sys
 from collections.abc import Coroutine, Hashable, Mapping
 from datetime import datetime
 from typing import Any, Self
@@ -9,6 +8,8 @@ from typing import Any, Self
 from asyncmon._events.values import capture, capture_strictly
 from asyncmon._runtime import clock
 from asyncmon._runtime.checks import brief, check_int, check_name
+
+_PREFIX = "structlog_"  # of its context variables, which hold `...` while they are unbound
 
 
 class Event:
@@ -133,12 +134,19 @@ class Event:
         return state | {"_restamp": self._restamp and self._origin is None}
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.name!r}, {self.timestamp!r}, {self.data!r})"
+        return f"Event({self.name!r}, {self.timestamp!r}, {self.data!r})"
+
+
+class Emitted(Event):
+    """An `Event` that `emit` fills in. Without an `__init__`, making one takes half the time."""
+
+    __init__ = object.__init__
 
 
 def read_context(origin: contextvars.Context | None) -> dict[str, Any]:
-    # Importing structlog would import rich, and nothing is bound until the host has imported it.
-    read = getattr(sys.modules.get("structlog.contextvars"), "get_contextvars", None)
-    if origin is None or read is None:
-        return {}
-    return capture(origin.copy().run(read), None)  # a copy, as only one thread may enter it
+    """What `structlog.contextvars.get_contextvars` gives there, without importing structlog."""
+    bound = {}
+    for variable, value in origin.items() if origin else ():
+        if variable.name.startswith(_PREFIX) and value is not ...:
+            bound[variable.name.removeprefix(_PREFIX)] = value
+    return bound and capture(bound, None)

@@ -143,6 +143,7 @@ def unregister(router: Router, target: Target) -> None:
 
 
 def _stop(router: Router, target: Target) -> None:
+    router.losses.announce()
     router.remove(target)
     target.stop()
 

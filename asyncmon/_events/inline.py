@@ -29,16 +29,16 @@ class InlineTarget(Target):
         if not self.accepting:
             self._refuse()
             return
-        ledger = self.ledger
+        ledger, call = self.ledger, self._call
         next(ledger.accepted)
         try:
             # Look again now that the event is pending, which makes unregistering wait for it.
             if not self.accepting:
                 ledger.drop(1, None)
-            elif type(result := self._call(event)) is CoroutineType:
-                self._turned_async(event, result)
-            else:
+            elif (result := call(event)) is None or type(result) is not CoroutineType:
                 next(ledger.delivered)
+            else:
+                self._turned_async(event, result)
         except (KeyboardInterrupt, SystemExit):  # a signal handler's, as likely as not
             next(ledger.failed)
             raise

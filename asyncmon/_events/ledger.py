@@ -1,5 +1,6 @@
 """What became of each event that a handler accepted."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,21 +26,44 @@ class HandlerStatistics:
 class Losses:
     """One bus's drops and failures, by kind and handler. They outlast the handlers."""
 
-    def __init__(self) -> None:
-        self.counts: dict[tuple[str, str], Tally] = {}
+    def __init__(self, log: Callable[[str, dict[str, object]], None]) -> None:
+        self._log = log
         self.on_failure: list[Callable[[str, BaseException], None]] = []
+        self.reset()
+
+    def reset(self) -> None:
+        self.counts: dict[tuple[str, str], Tally] = {}
+        self._announced: dict[tuple[str, str], int] = {}
+        self._announcing = threading.Lock()
+        self._quiet_until = 0
 
     def add(self, kind: str, owner: str, count: int) -> None:
-        if (kind, owner) not in self.counts:
-            owner = owner if len(self.counts) < _MAX_OWNERS else "others"
-            self.counts.setdefault((kind, owner), Tally())
-        self.counts[kind, owner].add(count)
+        key = f"asyncmon.{kind}", owner.removeprefix("handler ")
+        if key not in self.counts and len(self.counts) >= _MAX_OWNERS:
+            key = key[0], "others"
+        (self.counts.get(key) or self.counts.setdefault(key, Tally())).add(count)
+
+    def announce(self, *, urgent: bool = True) -> None:
+        """Log what was lost since the last time, so that a log file knows its own gaps."""
+        if not self.counts or not (urgent or clock.real_ns() >= self._quiet_until):
+            return
+        if not (announcing := self._announcing).acquire(blocking=False):
+            return
+        try:
+            self._quiet_until = clock.real_ns() + _REPORT_EVERY_NS
+            for key, tally in self.counts.copy().items():
+                total, before = tally.value, self._announced.get(key, 0)
+                if total > before:
+                    self._announced[key] = total
+                    self._log(key[0], {"handler": key[1], "count": total - before})
+        finally:
+            announcing.release()
 
 
 class Ledger:
     def __init__(self, owner: str, losses: Losses) -> None:
         self.owner = owner
-        self._losses = losses
+        self.losses = losses
         self.reset()
 
     def reset(self) -> None:
@@ -59,14 +83,14 @@ class Ledger:
         self.dropped.add(count)
         if not (count and why):
             return
-        self._losses.add("dropped", self.owner, count)
+        self.losses.add("dropped", self.owner, count)
         if self._may_report("drop"):
             complain(f"{self.owner} is dropping events ({self.dropped.value} so far): {why}")
 
     def fail(self, count: int, error: BaseException) -> None:
         self.failed.add(count)
-        self._losses.add("failed", self.owner, count)
-        for listener in self._losses.on_failure.copy():
+        self.losses.add("failed", self.owner, count)
+        for listener in self.losses.on_failure.copy():
             listener(self.owner, error)
         if self._may_report("failure"):
             complain(f"{self.owner} raised ({self.failed.value} events failed so far)", error)

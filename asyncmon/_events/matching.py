@@ -11,7 +11,8 @@ Match = str | Iterable[str]
 
 SPAN_EVENT = "asyncmon.span"
 STEP_EVENT = "asyncmon.step"
-_OPT_IN = frozenset({SPAN_EVENT, STEP_EVENT, "bench.call"})
+DROPPED_EVENT = "asyncmon.dropped"
+_OPT_IN = frozenset({SPAN_EVENT, STEP_EVENT, DROPPED_EVENT, "asyncmon.failed", "bench.call"})
 _MAX_ROUTES = 16_384
 
 

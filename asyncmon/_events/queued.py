@@ -10,7 +10,7 @@ from asyncmon._events.matching import Patterns
 from asyncmon._events.target import Call, Flush, Target, current_call, progress
 from asyncmon._runtime.callables import member
 
-_MAX_BATCH = 1024
+_MAX_BATCH = 16_384  # each system call of a sink can cost it a wait for the GIL
 
 
 class MailboxTarget(Target):

@@ -3,6 +3,8 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from contextvars import copy_context
+from typing import Any
 
 from asyncmon._events.dispatch import dispatch, local
 from asyncmon._events.event import Event
@@ -25,7 +27,7 @@ class Router:
         self.routes: Routes[Target] = Routes(())
         self.step: int | None = None
         self.on_change: list[Callable[[], None]] = []
-        self.losses = Losses()
+        self.losses = Losses(self._log_loss)
         # Events on their way to the routes, in the order in which a flush must wait for them.
         self.reader = Courier(Ledger("the reader of device samples", self.losses))
         self.courier = Courier(Ledger("the dispatcher of closed windows", self.losses))
@@ -39,10 +41,22 @@ class Router:
     def hears(self, name: str) -> bool:
         return bool(self.routes[name])
 
+    def own_event(self, name: str, data: dict[str, Any]) -> Event:
+        """An event of the current step and context, from data that is plain already."""
+        event = Event(name)
+        event._data, event._bus_step, event._origin = data, self.step, copy_context()
+        event._restamp = False
+        return event
+
     def publish(self, event: Event) -> None:
         """Dispatch an event just as it is."""
         if route := self.routes[event._topic()]:
             dispatch(route, event)
+
+    def _log_loss(self, name: str, data: dict[str, object]) -> None:
+        event = self.own_event(name, data)
+        event._awaited, event._context = self.routes[name], {}  # a full mailbox takes it too
+        self.publish(event)
 
     def add(self, target: Target) -> None:
         self._targets[target.ledger] = target  # one that takes over a ledger keeps its place
@@ -56,10 +70,9 @@ class Router:
         return [each for each in self.routes.targets if isinstance(each, TaskTarget)]
 
     def start_running(self, loop: Loop) -> None:
-        for gone in [each for each in self.running if not each.is_alive()]:
-            self.stop_running(gone)
+        self._forget_dead_loops()
         self.running.append(loop)
-        self._refresh()
+        self._rehost()
 
     def stop_running(self, loop: Loop) -> None:
         with self._lock:
@@ -67,11 +80,12 @@ class Router:
                 if self.running[index] == loop:
                     del self.running[index]
                     break
-        self._refresh()
+            self._rehost()
 
     @contextlib.contextmanager
     def standing_in(self) -> Iterator[None]:
         """Host async handlers on the current loop, for as long as no `running()` does."""
+        self._forget_dead_loops()
         stand_ins, loop = self._stand_ins, require_loop()
         stand_ins.append(loop)
         try:
@@ -81,10 +95,14 @@ class Router:
             stand_ins.remove(loop)
             self._rehost()
 
+    def _forget_dead_loops(self) -> None:
+        for gone in [each for each in self.running if not each.is_alive()]:
+            self.stop_running(gone)
+
     def _refresh(self) -> None:
         with self._lock:
             # A loop, since a finalizer or signal handler on this thread may get in between.
-            while (targets := tuple(self._targets.copy().values())) != self.routes.targets:
+            while (targets := (*self._targets.values(),)) != self.routes.targets:
                 self.routes = Routes(targets)
             (_in_use.add if targets else _in_use.discard)(self)
             self._rehost()
@@ -100,7 +118,7 @@ class Router:
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
         self.running, self.leaving, self._stand_ins = [], [], []
-        self.losses.counts.clear()
+        self.losses.reset()
         for target in (self.reader, self.courier, *self._targets.values()):
             target.after_fork()
 

@@ -7,7 +7,7 @@ from typing import Any
 from asyncmon._events.event import Event
 from asyncmon._events.ledger import Ledger
 from asyncmon._events.mailbox import DEFAULT_CAPACITY, Overflow
-from asyncmon._events.matching import Patterns
+from asyncmon._events.matching import DROPPED_EVENT, Patterns
 from asyncmon._events.queued import QueuedTarget
 from asyncmon._events.target import Call, progress, refuse_coroutine
 from asyncmon._runtime.complaints import complain_once
@@ -28,6 +28,7 @@ class ThreadTarget(QueuedTarget):
     ) -> None:
         super().__init__(handler, patterns, ledger, capacity, overflow)
         self._serving = threading.Lock()  # never waited for: who gets it starts the one thread
+        self._logs_losses = patterns.matches(DROPPED_EVENT)
         self._thread_id: int | None = None
         self._stuck_call: Call | None = None
         _threaded.add(self)
@@ -99,6 +100,8 @@ class ThreadTarget(QueuedTarget):
                 self.ledger.fail(len(events), error)
             else:
                 self.ledger.delivered.add(len(events))
+        if self._logs_losses and not self.mailbox.items:  # now there is room for the news
+            self.ledger.losses.announce(urgent=False)
         if self._flushes and (due := self._due_flushes()):
             self._answer(due, self._run_hook("flush"))
         self.call = None

@@ -34,6 +34,9 @@ def capture_strictly(data: Mapping[str, object]) -> dict[str, Any]:
         raise ValueError(f"data has {len(data)} fields; log at most {MAX_FIELDS} in one event")
     captured = {}
     for key, value in data.items():
+        if type(key) is str and _is_plain(value):
+            captured[key] = value
+            continue
         field = _Field(strict=True)
         try:
             captured[field.key(key)] = field.convert(value)
@@ -47,6 +50,9 @@ def capture(data: Mapping[str, object], event_name: str | None) -> dict[str, Any
     """Copy `data`, with a short repr for what cannot be kept. A named event warns once of that."""
     captured: dict[str, Any] = {}
     for key, value in itertools.islice(data.items(), MAX_FIELDS):
+        if type(key) is str and _is_plain(value):
+            captured[key] = value
+            continue
         field = _Field(strict=False)
         key = field.key(key)
         try:
@@ -64,6 +70,10 @@ def capture(data: Mapping[str, object], event_name: str | None) -> dict[str, Any
     return captured
 
 
+def _is_plain(value: Any) -> bool:
+    return type(value) in SCALARS or (type(value) is str and len(value) <= MAX_TEXT)
+
+
 class _Field:
     """The conversion of one field's value."""
 
@@ -78,7 +88,7 @@ class _Field:
         return self._refuse(key, f"the key {brief(key)} is not a str; convert it with str()")
 
     def convert(self, value: Any, depth: int = 0) -> Any:
-        if type(value) in SCALARS:
+        if _is_plain(value):
             return value
         if depth > MAX_NESTING:
             raise ValueError(f"it nests deeper than {MAX_NESTING} levels; flatten it")
@@ -94,7 +104,7 @@ class _Field:
         if isinstance(value, Mapping):
             self._spend(len(value))
             return {self.key(key): self.convert(item, depth + 1) for key, item in value.items()}
-        plain = _plain(value)
+        plain = _stand_in(value)
         if plain is value:
             return self._refuse(value, f"{brief(value)} cannot be logged; use {_ALLOWED}")
         return self.convert(plain, depth + 1)
@@ -111,7 +121,7 @@ class _Field:
         return brief(value)
 
 
-def _plain(value: Any) -> object:
+def _stand_in(value: Any) -> object:
     """The built-in value that stands for `value`, or else `value` itself."""
     if isinstance(value, float | np.floating):
         return float(value)

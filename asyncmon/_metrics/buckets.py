@@ -1,8 +1,10 @@
 """OpenTelemetry's exponential histogram at scale 6: bucket `i` covers `(b**i, b**(i + 1)]`."""
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +20,23 @@ _MIDDLE = 2 * _BASE / (1 + _BASE)
 # float64 has no value outside these, which bounds the number of buckets.
 INDEXES = range(-1074 * _PER_DOUBLING - 1, 1024 * _PER_DOUBLING)
 
-Side = dict[int, float]
+
+class Side(NamedTuple):
+    """The used buckets of one sign, in ascending order, as lists or arrays that never change."""
+
+    indexes: Any = ()
+    weights: Any = ()
+
+    def as_lists(self) -> tuple[list[int], list[float]]:
+        if isinstance(self.indexes, np.ndarray):
+            return self.indexes.tolist(), self.weights.tolist()
+        return list(self.indexes), list(self.weights)
+
+    def as_mapping(self) -> Mapping[int, float]:
+        return MappingProxyType(dict(zip(*self.as_lists(), strict=True)))
+
+
+EMPTY = Side()
 
 
 class Buckets(NamedTuple):
@@ -37,7 +55,7 @@ def index_of(magnitude: float) -> int:
 def fill(values: Floats, weights: Floats | None, lowest: float) -> tuple[Side, float, Side]:
     """The negative side, the weight at zero and the positive side of finite values."""
     if lowest > 0:
-        return {}, 0, _side(values, weights)
+        return EMPTY, 0, _side(values, weights)
 
     def side(members: NDArray[np.intp]) -> Side:
         return _side(np.abs(values.take(members)), None if weights is None else weights[members])
@@ -49,36 +67,35 @@ def fill(values: Floats, weights: Floats | None, lowest: float) -> tuple[Side, f
 
 def _side(magnitudes: Floats, weights: Floats | None) -> Side:
     if not len(magnitudes):
-        return {}
+        return EMPTY
     scaled = np.log2(magnitudes)
     scaled *= _PER_DOUBLING
-    upper_edges = np.ceil(scaled, out=scaled).astype(np.intp)
-    first = int(upper_edges.min())
-    upper_edges -= first
-    totals = np.bincount(upper_edges, weights)
+    indexes = np.ceil(scaled, out=scaled).astype(np.intp)
+    indexes -= 1
+    return _gather(indexes, weights)
+
+
+def _gather(indexes: NDArray[np.intp], weights: NDArray[Any] | None) -> Side:
+    """Add up the weights of equal indexes. It overwrites `indexes`."""
+    first = indexes.min()
+    indexes -= first
+    totals = np.bincount(indexes, weights)
     used = totals.nonzero()[0]
-    return dict(zip((used + (first - 1)).tolist(), totals[used].tolist(), strict=True))
+    return Side(used + first, totals[used].astype(np.intp if weights is None else weights.dtype))
 
 
-def add_sides(sides: list[Side]) -> Side:
-    sides = [side for side in sides if side]
-    if len(sides) < 2:
-        return sides[0] if sides else {}  # shared, as no side changes once it is made
-    total = sides[0].copy()
-    held = total.get
-    for side in sides[1:]:
-        for index, weight in side.items():
-            total[index] = held(index, 0) + weight
-    return total
+def add_sides(sides: Iterable[Side]) -> Side:
+    used = [side for side in sides if len(side.indexes)]
+    if len(used) < 2:
+        return used[0] if used else EMPTY
+    indexes, weights = zip(*used, strict=True)
+    return _gather(np.concatenate(indexes), np.concatenate(weights))
 
 
 def ascending(negative: Side, zero: float, positive: Side) -> Iterator[tuple[int, int, float]]:
     """Each bucket's sign, index and weight, from the lowest values to the highest."""
-    for index in sorted(negative, reverse=True):
-        yield -1, index, negative[index]
-    yield 0, 0, zero
-    for index in sorted(positive):
-        yield 1, index, positive[index]
+    below = zip(itertools.repeat(-1), *map(reversed, negative.as_lists()))
+    return itertools.chain(below, [(0, 0, zero)], zip(itertools.repeat(1), *positive.as_lists()))
 
 
 def value_of(sign: int, index: int) -> float:

@@ -46,5 +46,5 @@ class Family:
             self.rearm()
 
     def rearm(self) -> None:
-        for stat in self.series.copy().values():
+        for stat in list(self.series.values()):
             gate.run(stat._rearm)

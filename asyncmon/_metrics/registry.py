@@ -16,7 +16,7 @@ from asyncmon._metrics.totals import OVERFLOW_NAME, Key, Series, Total, Totals
 from asyncmon._metrics.window import Window, gate, ticker
 from asyncmon._runtime import clock
 from asyncmon._runtime.checks import brief
-from asyncmon._runtime.complaints import complain_once
+from asyncmon._runtime.complaints import complain
 from asyncmon._runtime.lifecycle import Roster, at_exit, at_fork
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ class Registry:
         self.rank: int | None = None
         self.muted = False  # windows are not logged, as their samples go to a parent process
         self.watched = False  # timers note where they run
+        self.logs_spans = False
         self._watchers: set[object] = set()
         self._token = os.urandom(16)
         self._born_ns = clock.wall_ns()
@@ -49,19 +50,20 @@ class Registry:
     def family(self, name: str, make: MakeStat) -> Family:
         if (family := self.families.get(name)) is not None:
             return family
-        if len(self.families) >= MAX_NAMES and name != OVERFLOW_NAME:
-            complain_once(
-                OVERFLOW_NAME,
+        if len(self.families) >= MAX_NAMES:
+            if (family := self.families.get(OVERFLOW_NAME)) is not None:
+                return family
+            complain(
                 f"there are {MAX_NAMES} stat names, so {brief(name)} and later ones are recorded "
                 f"as {OVERFLOW_NAME!r}; keep ids and other unbounded values out of names",
             )
-            return self.family(OVERFLOW_NAME, make)
+            name = OVERFLOW_NAME
         return self.families.setdefault(name, Family(self, name, Options(), make))
 
     def set_window_size(self, length: Length) -> None:
         if length != self.window_size:
             self.window_size = length
-            for family in self.families.copy().values():
+            for family in list(self.families.values()):
                 if family.options.window_size is None:
                     family.rearm()
 
@@ -77,7 +79,7 @@ class Registry:
         router = self.router
         if router.hears(STEP_EVENT):
             match = None if patterns is None else patterns.globs
-            event = Event(STEP_EVENT, data={"step": step, "match": match})
+            event = router.own_event(STEP_EVENT, {"step": step, "match": match})
             gate.afterwards(self._after_windows, event)
 
     def _after_windows(self, event: Event) -> None:
@@ -127,11 +129,10 @@ class Registry:
                 gate.run(cumulative.entry, stat._key, stat._options)
         flying = Counter(timer._stat._key for timer in self.in_flight())
         found = [total.series(key, flying[key]) for key, total in self.read_tap(cumulative).items()]
-        for (kind, owner), tally in self.router.losses.counts.copy().items():
+        for (name, handler), tally in self.router.losses.counts.copy().items():
             if count := tally.value:
-                labels = {"handler": owner.removeprefix("handler ")}
                 found.append(
-                    Series(f"asyncmon.{kind}", labels, repeated(1.0, count), self._born_ns)
+                    Series(name, {"handler": handler}, repeated(1.0, count), self._born_ns)
                 )
         return found
 
@@ -148,7 +149,8 @@ class Registry:
         self._update_watched()
 
     def _update_watched(self) -> None:
-        self.watched = bool(self._watchers) or self.router.hears(SPAN_EVENT)
+        self.logs_spans = self.router.hears(SPAN_EVENT)
+        self.watched = bool(self._watchers) or self.logs_spans
 
     def forget_samples(self) -> None:
         """Drop every sample, closed or not, and log none of them."""

@@ -1,5 +1,6 @@
 """Samples between being recorded and being summarised."""
 
+import contextlib
 import itertools
 import math
 import struct
@@ -68,6 +69,8 @@ def pile_up(pile: list[Part], parts: list[Part]) -> None:
 
 def fold(parts: list[Part]) -> list[Part]:
     """Summarise all that can be, without waiting for any device."""
+    with contextlib.suppress(struct.error):
+        return [of_arrays(pack(parts))]
     if Unread not in map(type, parts):
         return [summarise(parts)]
     folded: list[Part] = []

@@ -24,10 +24,10 @@ from asyncmon._metrics.timer import Timer
 from asyncmon._metrics.window import Window, gate
 from asyncmon._runtime import clock
 from asyncmon._runtime.checks import check_int, check_name
+from asyncmon._runtime.untraced import untraced
 
 UNLIMITED = 2**63 - 1
 _FEW = 32  # up to here, adding one by one is quicker than summarising
-_NO_FLIGHTS: Any = frozenset()
 
 
 class Stat(Window):
@@ -38,9 +38,7 @@ class Stat(Window):
     """
 
     __module__ = "asyncmon"
-
-    _family: Family
-    _flights: set[Timer] = _NO_FLIGHTS
+    __slots__ = ("__dict__", "_family", "_flights")
 
     def __init__(
         self,
@@ -70,6 +68,7 @@ class Stat(Window):
 
     def _join(self, family: Family, labels: LabelKey) -> None:
         Window.__init__(self, family.registry, family.name, labels, family.options)
+        self._flights: set[Timer] = set()
         self._family = family
         family.registry.stats.add(self)
 
@@ -95,6 +94,7 @@ class Stat(Window):
             return dict.fromkeys(aggregations, 0.0)
         return {each: aggregate(each, last[0].summary(), last[1], unit) for each in aggregations}
 
+    @untraced
     def add(self, v: SupportsFloat, weight: SupportsFloat | None = None) -> None:
         """Record a number or a one-element tensor. A tensor on an accelerator is read later."""
         if type(v) is not float or weight is not None:
@@ -104,6 +104,7 @@ class Stat(Window):
         else:
             self._put(v)
 
+    @untraced
     def add_many(self, values: Any, weights: Any = None) -> None:
         """Record an iterable, array or tensor of any shape. Boolean `weights` are a mask."""
         if tensors.on_device(values) or tensors.on_device(weights):
@@ -117,16 +118,18 @@ class Stat(Window):
         for index, sample in enumerate(samples[:quota].tolist()):
             self.add(sample, None if shares is None else float(shares[index]))
 
+    @untraced
     def time(self) -> Timer:
         """A timer that records into this stat, in seconds."""
-        if self._flights is _NO_FLIGHTS:
+        if not self._options.timed:
             self._options.mark_timed(self.name)
-            vars(self).setdefault("_flights", set())
         timer = Timer()
         timer._stat = self
         timer._free = True
+        timer._labels = timer._place = timer._overlaps = None
         return timer
 
+    @untraced
     def close_window(self) -> None:
         """End the open window now and, if it has samples, log it."""
         gate.run(self._close_now)

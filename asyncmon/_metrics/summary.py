@@ -1,15 +1,15 @@
 """The one aggregate: exact moments and a histogram, both of which merge."""
 
+import contextvars
 import math
 import numbers
 from collections.abc import Iterable, Mapping
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from asyncmon._metrics import buckets
-from asyncmon._metrics.buckets import Buckets, Side
+from asyncmon._metrics.buckets import EMPTY, Buckets, Side
 from asyncmon._metrics.numbers import Floats, as_arrays
 from asyncmon._runtime.checks import brief
 
@@ -26,9 +26,9 @@ class _State(NamedTuple):
     max: float = math.nan
     last: float = math.nan
     m2: float = 0.0  # the weighted sum of squared distances from the mean
-    negative: Side = {}  # noqa: RUF012 (a side never changes)
+    negative: Side = EMPTY
     zero: float = 0
-    positive: Side = {}  # noqa: RUF012
+    positive: Side = EMPTY
 
 
 class Summary:
@@ -106,7 +106,7 @@ class Summary:
     def buckets(self) -> Buckets:
         """`scale`, `negative`, `zero` and `positive`, as in an exponential histogram."""
         state = self._state
-        negative, positive = MappingProxyType(state.negative), MappingProxyType(state.positive)
+        negative, positive = state.negative.as_mapping(), state.positive.as_mapping()
         return Buckets(buckets.SCALE, negative, state.zero, positive)
 
     def quantile(self, q: float) -> float:
@@ -135,9 +135,8 @@ class Summary:
             data["weight"] = state.weight
         data |= {name: value for name in ("nonfinite", "zero") if (value := getattr(state, name))}
         for name, side in (("negative", state.negative), ("positive", state.positive)):
-            if side:
-                indexes = sorted(side)
-                data[name] = {"indexes": indexes, "weights": [side[each] for each in indexes]}
+            if len(side.indexes):
+                data[name] = dict(zip(Side._fields, side.as_lists(), strict=True))
         return data
 
     @staticmethod
@@ -145,7 +144,7 @@ class Summary:
         """Raises `ValueError` for anything that `to_dict` cannot have written."""
         try:
             return _wrap(_parse(data))
-        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
+        except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{brief(data)} is not from Summary.to_dict(): {problem}") from None
 
@@ -170,16 +169,17 @@ class Summary:
 def of_arrays(values: Floats, weights: Floats | None = None) -> Summary:
     if len(values) == 1 and weights is None:
         return repeated(float(values[0]), 1)
-    with np.errstate(all="ignore"):  # a sum that overflows is infinite, and no warning
-        return _wrap(_measure(values, weights))
+    # `errstate` sets a context variable. If a finalizer does that in the middle of the host's own
+    # `ContextVar.set`, Python 3.11 crashes, unless it is done in another context.
+    return _wrap(contextvars.Context().run(_measure_quietly, values, weights))
 
 
 def repeated(value: float, count: int) -> Summary:
     """One value `count` times, without numpy's fixed cost: most step windows hold one sample."""
     if not math.isfinite(value):
         return _wrap(_State(nonfinite=count))
-    side: Side = {buckets.index_of(abs(value)): count} if value else {}
-    sides = (side if value < 0 else {}, 0 if value else count, side if value > 0 else {})
+    side = Side([buckets.index_of(abs(value))], [count]) if value else EMPTY
+    sides = (side if value < 0 else EMPTY, 0 if value else count, side if value > 0 else EMPTY)
     return _wrap(
         _State(count, 0, False, float(count), value * count, value, value, value, 0.0, *sides)
     )
@@ -194,6 +194,11 @@ def _wrap(state: _State) -> Summary:
 def _mean(state: _State) -> float:
     # Clamped, so that constant samples have exactly their value and no deviation.
     return min(max(state.sum / state.weight, state.min), state.max) if state.weight else math.nan
+
+
+def _measure_quietly(values: Floats, weights: Floats | None) -> _State:
+    with np.errstate(all="ignore"):  # a sum that overflows is infinite, and no warning
+        return _measure(values, weights)
 
 
 def _measure(values: Floats, weights: Floats | None, nonfinite: int = 0) -> _State:
@@ -231,7 +236,7 @@ def _merge(states: list[_State]) -> _State:
         if state.weight:
             distance = _mean(state) - mean
             m2 += state.weight * distance * distance
-    sides = buckets.add_sides(list(negatives)), sum(zeros), buckets.add_sides(list(positives))
+    sides = buckets.add_sides(negatives), sum(zeros), buckets.add_sides(positives)
     return _State(*whole[:7], lasts[-1], m2, *sides)
 
 
@@ -257,7 +262,7 @@ def _parse(data: Mapping[str, Any]) -> _State:
         data.get("zero", 0),
         _parse_side(data.get("positive")),
     )
-    bucketed = sum(state.negative.values()) + state.zero + sum(state.positive.values())
+    bucketed = sum(state.negative.weights) + state.zero + sum(state.positive.weights)
     if not math.isclose(bucketed, state.weight, rel_tol=1e-6) or state.zero < 0:
         raise ValueError("its buckets do not add up to its weight")
     if not -math.inf < state.min <= state.max < math.inf or state.m2 < 0:
@@ -265,11 +270,12 @@ def _parse(data: Mapping[str, Any]) -> _State:
     return state
 
 
-def _parse_side(side: Mapping[str, Any] | None) -> Side:
-    if side is None:
-        return {}
-    indexes, weights = side["indexes"], side["weights"]
-    in_range = type(sum(indexes)) is int and all(map(buckets.INDEXES.__contains__, indexes))
-    if not in_range or min(weights) < 0:
+def _parse_side(data: Mapping[str, Any] | None) -> Side:
+    if data is None:
+        return EMPTY
+    indexes, weights = sorted(data["indexes"]), list(data["weights"])
+    if indexes != data["indexes"] or len(indexes) != len(weights) or type(sum(indexes)) is not int:
+        raise ValueError("its buckets are out of order")
+    if indexes[0] not in buckets.INDEXES or indexes[-1] not in buckets.INDEXES or min(weights) < 0:
         raise ValueError("a bucket is out of range")
-    return dict(zip(indexes, weights, strict=True))
+    return Side(indexes, weights)

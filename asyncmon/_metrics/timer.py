@@ -1,24 +1,26 @@
 """Timing a block, and knowing which blocks are in flight."""
 
-import contextvars
 import sys
-import threading
 from collections.abc import Callable
+from contextvars import Context, copy_context
+from threading import current_thread, get_ident
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from asyncmon._events.event import Event
 from asyncmon._events.matching import SPAN_EVENT
 from asyncmon._metrics.decorate import decorate
 from asyncmon._metrics.options import Labels, label_key
+from asyncmon._metrics.window import gate
 from asyncmon._runtime import clock
 from asyncmon._runtime.complaints import complain_once
 from asyncmon._runtime.loops import Task, current_task, task_name
+from asyncmon._runtime.untraced import untraced
 
 if TYPE_CHECKING:
     from asyncmon._metrics.stat import Stat
 
 F = TypeVar("F", bound=Callable[..., Any])
+Place = tuple[int, Task | None, Context]  # the thread, task and context where a block began
 
 
 class Timer:
@@ -28,22 +30,25 @@ class Timer:
     """
 
     __module__ = "asyncmon"
+    __slots__ = ("_elapsed", "_free", "_labels", "_overlaps", "_place", "_start", "_stat")
 
-    # `Stat.time` sets the first two. Deleting `_free` is atomic, and claims the timer.
+    # `Stat.time` fills these in, which costs half of what an `__init__` would.
     _stat: "Stat"
-    _free: bool
-    _start = 0
-    _elapsed = 0.0
-    _labels: dict[str, Any] | None = None
-    # The thread, task and context where it began, noted only while something watches.
-    _place: tuple[int, Task | None, contextvars.Context] | None = None
-    _overlaps: list[tuple[FrameType, "Timer"]] | None = None
+    _free: bool  # deleting it is atomic, and claims the timer
+    _labels: dict[str, Any] | None
+    _overlaps: list[tuple[FrameType, "Timer"]] | None
+    _place: Place | None  # noted only while something watches
+
+    _start: int
+    _elapsed: float
 
     @property
     def elapsed(self) -> float:
         """Seconds so far or, after the block, in all."""
         is_running = self in self._stat._flights
-        return (clock.now_ns() - self._start) / 1e9 if is_running else self._elapsed
+        return (
+            (clock.now_ns() - self._start) / 1e9 if is_running else getattr(self, "_elapsed", 0.0)
+        )
 
     @property
     def labels(self) -> dict[str, Any]:
@@ -56,6 +61,7 @@ class Timer:
     def labels(self, labels: Labels | None) -> None:
         self._labels = dict(label_key(labels))
 
+    @untraced
     def __enter__(self) -> "Timer":
         try:
             del self._free
@@ -63,11 +69,12 @@ class Timer:
             return self._enter_again()
         stat = self._stat
         if stat._registry.watched:
-            self._place = threading.get_ident(), current_task(), contextvars.copy_context()
+            self._place = get_ident(), current_task(), copy_context()
         self._start = clock.now_ns()
         stat._flights.add(self)
         return self
 
+    @untraced
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -86,9 +93,14 @@ class Timer:
         if self._labels is not None:
             stat = self._relabelled()
         if self._place is not None:
-            self._log_span(stat, elapsed, kind)
+            if stat._registry.logs_spans:
+                self._log_span(stat, self._place, kind)
+            self._place = None
         self._free = True
-        stat.add(elapsed)
+        if len(stat._buffer) < stat._room:  # `stat.add`, without the call
+            stat._buffer.append(elapsed)
+        else:
+            stat._put(elapsed)
 
     async def __aenter__(self) -> "Timer":
         return self.__enter__()
@@ -106,7 +118,7 @@ class Timer:
         return decorate(function, self._twin)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self._stat).time, (self._stat,), {"_labels": self._labels}
+        return type(self._stat).time, (self._stat,), (None, {"_labels": self._labels})
 
     def __repr__(self) -> str:
         return f"<Timer of {self._stat.name!r}, {self.elapsed:.6g} s>"
@@ -124,8 +136,13 @@ class Timer:
     def _enter_again(self) -> "Timer":
         # The frame that holds the `with` will also leave it, from whatever task or thread.
         twin = self._twin()
-        vars(self).setdefault("_overlaps", []).append((_user_frame(), twin))
+        gate.read(self._overlap_list).append((_user_frame(), twin))
         return twin.__enter__()
+
+    def _overlap_list(self) -> list[tuple[FrameType, "Timer"]]:
+        if self._overlaps is None:
+            self._overlaps = []
+        return self._overlaps
 
     def _exit_again(self, kind: type[BaseException] | None) -> bool:
         """End the overlapping use that is being left. False if it is the timer's own."""
@@ -145,20 +162,17 @@ class Timer:
             complain_once((Timer, self._stat.name), f"a timer's labels were ignored: {error}")
             return self._stat
 
-    def _log_span(self, stat: "Stat", elapsed: float, kind: type[BaseException] | None) -> None:
-        place, self._place = self._place, None
+    def _log_span(self, stat: "Stat", place: Place, kind: type[BaseException] | None) -> None:
         router = stat._registry.router
-        if place is None or not router.routes[SPAN_EVENT]:
-            return
         thread_id, task, context = place
-        thread = threading.current_thread()
-        event = Event(SPAN_EVENT)
-        event._bus_step, event._origin, event._restamp = router.step, context, False
+        thread = current_thread()
+        event = router.own_event(SPAN_EVENT, {})
+        event._origin = context
         event._data = {
             "timer": stat.name,
             "labels": stat.labels,
-            "start_ns": event.time_ns - (clock.now_ns() - self._start),
-            "duration": elapsed,
+            "start_ns": clock.to_wall(self._start),
+            "duration": self._elapsed,
             "error": kind and kind.__qualname__,
             "thread": thread.name if thread.ident == thread_id else None,
             "thread_id": thread_id,

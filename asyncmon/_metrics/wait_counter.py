@@ -28,7 +28,8 @@ class WaitCounter:
 
     def __init__(self, key: str, *, bus: HasRegistry | None = None) -> None:
         self._stat = find(registry_of(bus), check_name(key, "key"), ())
-        self._stat.time()  # makes it a timer from the start
+        self._stat._options.mark_timed(key)
+        self.guard = self._stat.time  # type: ignore[method-assign]  # the same, with one call less
 
     def guard(self) -> Timer:
         """Time one wait, with `with` or `async with`."""

@@ -17,7 +17,7 @@ from asyncmon._runtime.ticker import Ticker
 if TYPE_CHECKING:
     from asyncmon._metrics.registry import Registry
 
-BATCH = 2048  # samples that are summarised together
+BATCH = 4096  # samples that are summarised together
 _SHORT_NS = 10**9  # in windows up to this long, every sample reads the clock
 _MARGIN_NS = 10**8  # and in longer ones, those this near the end
 _UNARMED = -1
@@ -34,6 +34,11 @@ class Window:
     All else happens inside the gate, which takes samples from the buffer's front and never
     replaces the list. So each sample is taken exactly once, whatever the interleaving.
     """
+
+    __slots__ = (
+        *("_buffer", "_room", "_limit", "_sealed", "_quota", "_start", "_end", "_last"),
+        *("_registry", "_key", "_options", "_topic", "_on_device", "__weakref__"),
+    )
 
     def __init__(self, registry: "Registry", name: str, labels: LabelKey, options: Options) -> None:
         self._buffer: list[Any] = []
@@ -172,7 +177,7 @@ class Window:
         event = StatEvent.__new__(StatEvent)  # all of it is checked already
         event.stat, event.labels = self._key[0], dict(self._key[1])
         event.unit, event.aggregations = self._options.unit, self._options.reported()
-        event.end_ns = event._time_ns = clock.wall_ns() - (clock.now_ns() - end)
+        event.end_ns = event._time_ns = clock.to_wall(end)
         event.start_ns = event.end_ns - (end - start)
         event.rank = self._registry.rank
         event._samples, event._origin = samples, contextvars.copy_context()

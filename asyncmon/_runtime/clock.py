@@ -20,17 +20,30 @@ now_ns: Source = real_ns
 wall_ns: Source = time.time_ns
 origin_ns = 0  # the reading of `now_ns` to which windows are aligned
 
+_WALL_STEP_NS = 50_000_000  # less is jitter between the two reads; more, and the clock was set
+_wall_offset = wall_ns() - now_ns()
+
 # Called with how far `now_ns` jumped, by whoever holds readings from before a switch.
 on_jump: list[Callable[[int], None]] = []
 
 
 def switch(now: Source, wall: Source, origin: int) -> None:
     """Take time from other sources."""
-    global now_ns, wall_ns, origin_ns
+    global now_ns, wall_ns, origin_ns, _wall_offset
     jump = now() - now_ns()
     now_ns, wall_ns, origin_ns = now, wall, origin
+    _wall_offset = wall() - now()
     for listener in on_jump:
         listener(jump)
+
+
+def to_wall(reading: int) -> int:
+    """A reading of `now_ns` as a time since the epoch. Readings keep their order and distance."""
+    global _wall_offset
+    offset = wall_ns() - now_ns()
+    if abs(offset - _wall_offset) > _WALL_STEP_NS:
+        _wall_offset = offset
+    return reading + _wall_offset
 
 
 class Deadline:

@@ -38,7 +38,8 @@ class Roster(Generic[T]):
         return len(self._refs)
 
     def __iter__(self) -> Iterator[T]:
-        return (member for ref in self._refs.copy() if (member := ref()) is not None)
+        # `list` is atomic. `dict.copy` is not: on Python 3.11 it can start a garbage collection.
+        return iter([member for ref in list(self._refs) if (member := ref()) is not None])
 
 
 def at_exit(hook: Callable[[Deadline], None]) -> None:

@@ -8,7 +8,10 @@ class Tally(itertools.count):  # type: ignore[type-arg]
     """A count that `next()` raises atomically, with or without the GIL, and with no lock."""
 
     def add(self, amount: int) -> None:
-        deque(itertools.islice(self, amount), maxlen=0)
+        if amount == 1:
+            next(self)
+        else:
+            deque(itertools.islice(self, amount), maxlen=0)
 
     @property
     def value(self) -> int:

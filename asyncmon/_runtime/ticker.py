@@ -45,7 +45,7 @@ class Ticker:
                 self._gate.run(sleeper._tick, by_caller)
 
     def next_moment(self) -> int | None:
-        return min(self._due.copy(), default=None)
+        return min(list(self._due), default=None)
 
     def clock_changed(self) -> None:
         """Drop moments that belong to the previous clock. Their sleepers must ask again."""

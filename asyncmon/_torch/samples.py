@@ -66,6 +66,18 @@ def hold(values: torch.Tensor, weights: torch.Tensor | None) -> HeldTensors:
     return HeldTensors(values, weights, mark(device))
 
 
+def resolve_device(device: torch.device | str | int | None) -> torch.device:
+    if device is None:
+        accelerator = torch.accelerator.current_accelerator()
+        return (
+            accelerator if accelerator and torch.accelerator.is_available() else torch.device("cpu")
+        )
+    try:
+        return torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"device={device!r} is unknown; use 'cuda:0' or the like") from error
+
+
 def mark(device: torch.device, *, timed: bool = False) -> torch.Event | None:
     """An event at the end of the device's current stream, or None for a device without streams."""
     accelerator = torch.accelerator.current_accelerator()

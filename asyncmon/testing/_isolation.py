@@ -22,10 +22,10 @@ class Isolation:
         self._flights = set(registry.in_flight())
         self._families = {
             family: (dataclasses.replace(family.options), set(family.series))
-            for family in registry.families.copy().values()
+            for family in list(registry.families.values())
         }
         self._failures: list[tuple[str, BaseException]] = []
-        router.losses.counts.clear()
+        router.losses.reset()
         router.losses.on_failure.append(self._note_failure)
 
     def check_handlers(self) -> None:
@@ -56,7 +56,7 @@ class Isolation:
             self.check_handlers()
         finally:
             router.losses.on_failure.remove(self._note_failure)
-            router.losses.counts.clear()
+            router.losses.reset()
 
     def _restore_stats(self) -> None:
         registry = self._bus._registry
@@ -69,10 +69,8 @@ class Isolation:
                 del family.series[labels]
             if options is None:  # a handle that outlives the test keeps working, on its own
                 del registry.families[name]
-                continue
-            if family.options.timed:  # its stats are timers from now on
-                options.mark_timed(name)
-            vars(family.options).update(vars(options))
+            else:
+                vars(family.options).update(vars(options))
 
     def _note_failure(self, owner: str, error: BaseException) -> None:
         self._failures.append((owner, error))

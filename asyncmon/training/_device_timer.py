@@ -1,0 +1,47 @@
+"""Timing work on an accelerator, without waiting for it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from asyncmon._bus import Bus, resolve_bus
+from asyncmon._metrics import tensors
+from asyncmon._metrics.options import Labels
+
+if TYPE_CHECKING:
+    import torch
+
+
+@contextlib.contextmanager
+def device_timer(
+    name: str,
+    device: "torch.device | str | int | None" = None,
+    *,
+    labels: Labels | None = None,
+    bus: Bus | None = None,
+) -> Iterator[None]:
+    """Record the seconds that the device's current stream takes over the block's work.
+
+    The time is read later, and lands in the window and step in which the block ended. `device`
+    defaults to the current accelerator. On the CPU this is `timer(name)`.
+    """
+    try:
+        from asyncmon._torch.samples import HeldInterval, mark, resolve_device
+    except ModuleNotFoundError as error:
+        raise ImportError("device_timer needs torch; install asyncmon's 'torch' extra") from error
+
+    stat, target = resolve_bus(bus).get_stat(name, labels=labels), resolve_device(device)
+    on_host = stat.time()  # made either way, since that declares the stat a timer
+    if target.type == "cpu":
+        with on_host:
+            yield
+        return
+    start = mark(target, timed=True)
+    if start is None:
+        raise ValueError(f"device {str(target)!r} has no events to time with; use timer() instead")
+    try:
+        yield
+    finally:
+        end = mark(target, timed=True)
+        if end is not None and tensors.has_room(stat, 1):
+            tensors.put(stat, HeldInterval(start, end))

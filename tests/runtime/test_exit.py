@@ -1,0 +1,87 @@
+import pytest
+
+SINK = """
+import asyncmon, os, sys, threading
+
+class Sink:
+    threaded = True
+    def __call__(self, event):
+        os.write(1, f"{getattr(event, 'stat', event.name)}\\n".encode())
+    def close(self):
+        os.write(1, b"closed\\n")
+"""
+
+
+def test_importing_is_silent_and_starts_and_imports_nothing_extra(run_python):
+    done = run_python("""
+        import sys, threading, asyncmon
+        extras = {"torch", "rich", "typer", "trio", "pytest", "tensorboard", "prometheus_client"}
+        assert not extras & sys.modules.keys() and threading.active_count() == 1
+    """)
+    assert (done.stdout, done.stderr) == ("", "")
+
+
+@pytest.mark.parametrize("threaded", [True, False])
+def test_the_last_window_is_written_and_the_sink_closed(run_python, threaded):
+    done = run_python(
+        f"{SINK}asyncmon.register_event_handler(Sink(), threaded={threaded})\n"
+        "bus = asyncmon.Bus(); bus.register_event_handler(Sink()); bus.emit('a')\n"
+        "bus.flush(); del bus\n"
+        "asyncmon.get_stat('last', window_size=1e6).add(1); sys.exit(3)",
+        check=False,
+    )
+    assert (done.returncode, done.stderr) == (3, "")
+    assert sorted(done.stdout.split()) == ["a", "closed", "closed", "last"]
+
+
+def test_stuck_handlers_hold_up_neither_exit_nor_the_other_sinks(run_python):
+    done = run_python(
+        f"{SINK}asyncmon._runtime.lifecycle.EXIT_TIMEOUT = 1\n"
+        "def stuck(event): threading.Event().wait()\n"
+        "asyncmon.register_event_handler(stuck, threaded=True, match='e')\n"
+        "asyncmon.register_event_handler(Sink())\n"
+        "other = asyncmon.Bus(); other.register_event_handler(stuck); other.record('x', 1)\n"
+        "for _ in range(3): asyncmon.emit('e')"
+    )
+    assert done.stdout.split() == ["e", "e", "e", "closed"]
+    assert "3 events were not delivered to handler stuck" in done.stderr
+    assert "1 events were not delivered to the dispatcher of closed windows" in done.stderr
+
+
+def test_an_async_handler_that_nobody_ran_gets_one_warning(run_python):
+    done = run_python("""
+        import asyncmon
+        async def alert(event): ...
+        asyncmon.register_event_handler(alert)
+        asyncmon.emit("a"); asyncmon.emit("b")
+    """)
+    (line,) = done.stderr.splitlines()
+    assert "2 events were not delivered to handler alert" in line
+    assert "running()" in line
+
+
+def test_an_event_logged_after_the_shutdown_is_not_lost_in_silence(run_python):
+    done = run_python(
+        f"import atexit; atexit.register(lambda: asyncmon.emit('late')){SINK}"
+        "asyncmon.register_event_handler(Sink())"
+    )
+    assert "handler Sink missed events logged after the shutdown" in done.stderr
+
+
+def test_multiprocessing_children_deliver_once(run_python):
+    done = run_python(f"""{SINK}
+import multiprocessing
+asyncmon.register_event_handler(Sink())
+
+def child(method):
+    asyncmon.emit(method)
+    asyncmon.record(method + ".window", 1)
+
+if __name__ == "__main__":
+    for method in ("fork", "spawn", "forkserver"):
+        process = multiprocessing.get_context(method).Process(target=child, args=(method,))
+        process.start()
+        process.join()
+""")
+    expected = [name + end for name in ("fork", "spawn", "forkserver") for end in ("", ".window")]
+    assert [line for line in done.stdout.split() if line != "closed"] == expected

@@ -1,0 +1,76 @@
+import os
+
+import pytest
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
+
+
+def test_a_child_reports_only_its_own_samples(run_python):
+    done = run_python("""
+        import asyncmon, os
+        asyncmon.register_event_handler(
+            lambda event: os.write(1, b"%d " % event.summary.count), threaded=True
+        )
+        stat = asyncmon.Stat("x", [asyncmon.COUNT], 1e6)
+        for _ in range(5):
+            stat.add(1.0)
+        if os.fork() == 0:
+            stat.add(1.0)
+            assert asyncmon.collect()[0].summary.count == 1
+        else:
+            assert os.wait()[1] == 0
+    """)
+    assert done.stdout == "1 5 "
+
+
+def test_a_child_leaves_alone_a_sink_that_it_never_used(run_python):
+    done = run_python("""
+        import asyncmon, os
+        class Sink:
+            def __call__(self, event): ...
+            def close(self): os.write(1, b"closed ")
+        for threaded in (False, True):
+            asyncmon.register_event_handler(Sink(), threaded=threaded)
+        asyncmon.emit("e")
+        if os.fork():
+            os.wait()
+    """)
+    assert done.stdout == "closed closed "
+
+
+def test_fifty_children_forked_under_load_all_work(run_python):
+    done = run_python("""
+        import asyncmon as mon, os, queue, threading, time
+        parent, sink_lock, closed = os.getpid(), threading.Lock(), queue.SimpleQueue()
+
+        def sink(event):
+            with sink_lock:  # as structlog's and logging's handlers have
+                time.sleep(0.0005)
+                if os.getpid() != parent:
+                    closed.put(event)
+
+        def stuck(event):
+            threading.Event().wait()
+
+        def load():
+            while True:
+                mon.emit("load")
+                with mon.timer("busy"):
+                    mon.record("x", 1.0)
+                mon.unregister_event_handler(mon.register_event_handler(id))
+
+        mon.configure(window_size=0.002)
+        mon.register_event_handler(sink, threaded=True, capacity=8)
+        mon.register_event_handler(stuck, threaded=True, capacity=8, match="load")
+        for _ in range(2):
+            threading.Thread(target=load, daemon=True).start()
+        for _ in range(50):
+            if os.fork() == 0:
+                mon.record("x", 7.0)
+                window = closed.get(timeout=30)
+                in_flight = sum(each.in_flight for each in mon.collect())
+                os._exit(0 if (window.summary.sum, in_flight, mon.flush()) == (7, 0, True) else 1)
+            os.write(1, b"%d" % os.wait()[1])
+        os._exit(0)
+    """)
+    assert done.stdout == "0" * 50

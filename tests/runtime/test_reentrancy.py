@@ -1,0 +1,110 @@
+import threading
+
+import pytest
+
+from asyncmon._runtime import gate as gate_module
+from asyncmon._runtime.gate import Gate
+
+INTERRUPTERS = {
+    "signal": """
+signal.signal(signal.SIGALRM, lambda *_: (interrupt(), signal.setitimer(signal.ITIMER_REAL, 1e-4)))
+signal.setitimer(signal.ITIMER_REAL, 1e-4)
+""",
+    "gc callback": """
+gc.callbacks.append(lambda phase, info: interrupt())
+gc.set_threshold(3)
+""",
+    "__del__": """
+class Garbage:
+    def __init__(self): self.me = self
+    def __del__(self):
+        interrupt()
+        if armed: Garbage()
+Garbage()
+gc.set_threshold(3)
+""",
+}
+
+
+@pytest.mark.parametrize("interrupter", INTERRUPTERS)
+def test_recording_from_code_that_interrupts_the_library_is_exact(run_python, interrupter):
+    done = run_python(f"""
+import asyncmon as mon, gc, signal
+armed, interruptions, inline, queued, windows = True, [], [], [], []
+mon.configure(window_size=0.002)
+mon.register_event_handler(lambda event: inline.append(1), match="e")
+mon.register_event_handler(lambda event: queued.append(1), match="e", threaded=True, capacity=10**7)
+mon.register_event_handler(windows.append, match=mon.STAT_EVENT)
+limited = mon.Stat("stepped", [mon.SUM], "step")
+
+def work():
+    with mon.timer("t"):
+        mon.record("x", 1.0)
+        limited.add(1, weight=2)
+        mon.emit("e")
+
+def interrupt():
+    if armed and len(interruptions) < 50_000:
+        interruptions.append(1)
+        work()
+{INTERRUPTERS[interrupter]}
+rounds = 0
+while rounds < 10_000 or len(interruptions) < 500:
+    rounds += 1
+    work()
+    mon.step(rounds)
+armed = False
+signal.signal(signal.SIGALRM, signal.SIG_IGN)
+gc.disable()
+import time; time.sleep(0.1)  # for an interruption on another thread to end
+for stat in (limited, mon.get_stat("x"), mon.get_stat("t")):
+    stat.close_window()
+assert mon.flush(60)
+counts = [sum(w.summary.count for w in windows if w.stat == name) for name in ("x", "t", "stepped")]
+print({{len(inline), len(queued), *counts}} == {{rounds + len(interruptions)}} or (len(inline), len(queued), counts, rounds + len(interruptions)))
+""")  # noqa: E501
+    assert (done.stdout, done.stderr) == ("True\n", "")
+
+
+def test_ctrl_c_anywhere_leaves_the_library_working(run_python):
+    done = run_python("""
+        import asyncmon as mon, signal, threading
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        mon.configure(window_size="step")
+        seen = []
+        mon.register_event_handler(id)
+        mon.register_event_handler(seen.append, threaded=True, match="last")
+        for attempt in range(2000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-5 + attempt * 1e-7)
+                for step in range(2000):
+                    mon.record("x", 1)
+                    mon.emit("e")
+                    mon.step(step)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                pass
+        def last():
+            mon.record("last", 1)
+            mon.step(0)
+        other = threading.Thread(target=last)
+        other.start()
+        other.join()
+        last()
+        print(mon.flush(60), len(seen))
+    """)
+    assert done.stdout == "True 2\n"
+
+
+def test_a_holder_that_waits_for_the_caller_does_not_deadlock_it(monkeypatch):
+    monkeypatch.setattr(gate_module, "_PATIENCE", 0.01)
+    gate, order = Gate(), []
+
+    def finalizer():
+        other = threading.Thread(target=gate.run, args=(order.append, "other"))
+        other.start()
+        other.join()
+        order.append("holder")
+
+    gate.run(finalizer)
+    assert order == ["holder", "other"]
