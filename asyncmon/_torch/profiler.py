@@ -38,7 +38,8 @@ class AllThreadsProfile(torch.profiler.profile):
         global _started
         _check_parked("start")
         with _claim_lock:
-            check_idle()
+            if _started is not None or torch.autograd.profiler._is_profiler_enabled:
+                raise RuntimeError(_BUSY)
             _started, self._thread = self, threading.current_thread()
         try:
             super().start()
@@ -47,7 +48,7 @@ class AllThreadsProfile(torch.profiler.profile):
             raise
 
     def prepare_trace(self) -> None:
-        # A schedule gets here steps after start(), and another profiler may have begun since.
+        # The full check belongs here, as a schedule may get here many steps after start().
         if _any_in_session():
             raise RuntimeError(_BUSY)
         super().prepare_trace()
@@ -83,7 +84,10 @@ def check_idle() -> None:
 
 
 def stop_own() -> None:
-    """Stop the profiler that this thread started, if it left one running."""
+    """Stop the profiler that this thread started, if it left one running.
+
+    Of torch's own kind, only one that is recording can be traced to its thread.
+    """
     if _started is not None and _started._thread is threading.current_thread():
         _started.stop()
     elif _autograd._profiler_enabled():  # True only for torch's own, thread-local kind.

@@ -1,6 +1,7 @@
 """The timed loop, for a plain model and for an async one."""
 
 import inspect
+import itertools
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
@@ -11,7 +12,7 @@ from anyio.lowlevel import checkpoint
 from asyncmon._runtime import clock
 from asyncmon.bench._config import BenchmarkConfig
 from asyncmon.bench._schedule import Call, measured_calls, warm_up_calls
-from asyncmon.bench._tally import FAILED, Recorder
+from asyncmon.bench._tally import BATCH, FAILED, Recorder
 from asyncmon.bench._trace import call_marker
 from asyncmon.bench._workload import Workload
 
@@ -40,19 +41,25 @@ class _Caller:
         if self._wait_for_device:
             self._wait_for_device()
 
-    def _admitted(self, tickets: Iterable[int], start_ns: int, log: Recorder) -> Iterator[Call]:
-        """This caller's calls, until time is up or the queue is hopeless."""
+    def _plan(
+        self, tickets: Iterable[int], start_ns: int, log: Recorder
+    ) -> tuple[Iterator[Call], int]:
+        """This caller's calls, and the time after which it begins no more of them."""
         config = self._config
+        calls = measured_calls(self._workload.inputs, config, tickets, start_ns)
         deadline = _NEVER if config.duration is None else start_ns + round(config.duration * 1e9)
-        patience = config.max_queue_time * 1e9
-        for call in measured_calls(self._workload.inputs, config, tickets, start_ns):
-            due = call[1]
-            if (due or log.free_ns) >= deadline:
-                return
-            if due and log.free_ns - due > patience:
-                log.gave_up = True
-                return
-            yield call
+        if config.rate is None:
+            return calls, deadline
+
+        def arrivals() -> Iterator[Call]:
+            """Those before the deadline, however late they are served, unless it is hopeless."""
+            for call in itertools.takewhile(lambda call: call[1] < deadline, calls):
+                if log.free_ns - call[1] > config.max_queue_time * 1e9:
+                    log.gave_up = True
+                    return
+                yield call
+
+        return arrivals(), _NEVER
 
     def _failed(self, error: Exception, due: int, begin: int, log: Recorder) -> None:
         end = clock.real_ns()
@@ -64,7 +71,7 @@ class _Caller:
 
 class SyncCaller(_Caller):
     def warm_up(self) -> None:
-        self._run(self._workload.call, self._warm_up_calls, Recorder(_discard))
+        self._run(self._workload.call, self._warm_up_calls, _NEVER, Recorder(_discard))
         self._settle()
 
     def measure(self, tickets: Iterable[int], start_ns: int, log: Recorder) -> None:
@@ -79,27 +86,37 @@ class SyncCaller(_Caller):
 
         plain = not (wait or self._config.profiler_output_path)
         self._sleep_until(start_ns)
-        self._run(model if plain else instrumented, self._admitted(tickets, start_ns, log), log)
+        self._run(model if plain else instrumented, *self._plan(tickets, start_ns, log), log)
 
-    def _run(self, model: Callable[..., object], calls: Iterable[Call], log: Recorder) -> None:
-        now, stopped, record = clock.real_ns, self._stop.is_set, log.add
+    def _run(
+        self, model: Callable[..., object], calls: Iterable[Call], deadline: int, log: Recorder
+    ) -> None:
+        now, stopped, rows = clock.real_ns, self._stop.is_set, log.rows
+        bare = self._config.rate is None and log.on_call is None
         finished_type: type = type(None)
+        end = 0
         for (args, kwargs), due in calls:
             if due:
                 self._sleep_until(due)
-            if stopped():
+            if end >= deadline or stopped():
                 return
             begin = now()
             try:
                 output = model(*args, **kwargs)
             except Exception as error:
                 self._failed(error, due, begin, log)
+                end = log.free_ns
                 continue
             end = now()
             if type(output) is not finished_type:
                 finished_type = type(_check_finished(output))
             del output  # Or the next call would run beside it, and pay for freeing it.
-            record(due, begin, end)
+            if bare:  # What `log.add` would come to, at half the cost.
+                rows += (begin, begin, end, 0)
+                if len(rows) >= BATCH:
+                    log.flush()
+            else:
+                log.add(due, begin, end)
 
     def _sleep_until(self, due: int) -> None:
         while (left := due - clock.real_ns()) > 0:
@@ -109,7 +126,7 @@ class SyncCaller(_Caller):
 
 class AsyncCaller(_Caller):
     async def warm_up(self) -> None:
-        await self._run(self._model(), self._warm_up_calls, Recorder(_discard))
+        await self._run(self._model(), self._warm_up_calls, _NEVER, Recorder(_discard))
         self._settle()
 
     async def measure(self, tickets: Iterable[int], start_ns: int, log: Recorder) -> None:
@@ -123,8 +140,7 @@ class AsyncCaller(_Caller):
             return output
 
         plain = not (wait or self._config.profiler_output_path)
-        calls = self._admitted(tickets, start_ns, log)
-        await self._run(model if plain else instrumented, calls, log)
+        await self._run(model if plain else instrumented, *self._plan(tickets, start_ns, log), log)
 
     def _model(self) -> Callable[..., Awaitable[object]]:
         model = self._workload.call
@@ -141,11 +157,17 @@ class AsyncCaller(_Caller):
         return model if self._workload.is_async else checked
 
     async def _run(
-        self, model: Callable[..., Awaitable[object]], calls: Iterable[Call], log: Recorder
+        self,
+        model: Callable[..., Awaitable[object]],
+        calls: Iterable[Call],
+        deadline: int,
+        log: Recorder,
     ) -> None:
         now = clock.real_ns
         yield_at = 0
         for (args, kwargs), due in calls:
+            if log.free_ns >= deadline:
+                return
             if log.free_ns >= yield_at:  # A model that never suspends must not hold the loop.
                 await checkpoint()
                 yield_at = now() + _LOOP_TICK_NS

@@ -34,13 +34,13 @@ def measured_calls(
     picks: list[int] = []
     dues: list[int] = []
     for ticket in tickets:
-        if ticket >= last:
-            return
         if ticket >= block_end:
+            if ticket >= last:
+                return
             skipped = (ticket - block_end) // _BLOCK
             picks, dues = (a.tolist() for a in next(itertools.islice(blocks, skipped, None)))
             block_start = block_end + skipped * _BLOCK
-            block_end = block_start + _BLOCK
+            block_end = min(block_start + _BLOCK, last)
         place = ticket - block_start
         yield inputs[picks[place]], dues[place]
 

@@ -15,7 +15,7 @@ WIDTH = 4
 FAILED = 1
 IDLE = 2  # Its caller was free before it was due, so it did not queue.
 
-_BATCH = 2048 * WIDTH
+BATCH = 2048 * WIDTH
 _EMPTY = Summary()
 
 
@@ -26,8 +26,8 @@ class Recorder:
         self, sink: Callable[[list[int]], object], on_call: Callable[..., None] | None = None
     ) -> None:
         self._sink = sink
-        self._on_call = on_call
-        self._rows: list[int] = []
+        self.on_call = on_call
+        self.rows: list[int] = []
         self._taking = threading.RLock()
         self._calls_taken = 0
         self.free_ns = 0
@@ -39,29 +39,29 @@ class Recorder:
             flags |= IDLE
         self.free_ns = end
         row = (due or begin, begin, end, flags)
-        self._rows.extend(row)
-        if self._on_call:
-            self._on_call(*row)
-        if len(self._rows) >= _BATCH:
+        self.rows.extend(row)
+        if self.on_call:
+            self.on_call(*row)
+        if len(self.rows) >= BATCH:
             self.flush()
 
     def extend(self, rows: list[int]) -> None:
         """Add the rows that a recorder in another process made."""
-        self._rows.extend(rows)
-        if self._on_call:
+        self.rows.extend(rows)
+        if self.on_call:
             for first in range(0, len(rows), WIDTH):
-                self._on_call(*rows[first : first + WIDTH])
-        if len(self._rows) >= _BATCH:
+                self.on_call(*rows[first : first + WIDTH])
+        if len(self.rows) >= BATCH:
             self.flush()
 
     def count(self) -> int:
         with self._taking:
-            return self._calls_taken + len(self._rows) // WIDTH
+            return self._calls_taken + len(self.rows) // WIDTH
 
     def take(self) -> list[int]:
         with self._taking:
-            rows = self._rows[:]
-            del self._rows[: len(rows)]  # Rows added since the copy stay.
+            rows = self.rows[:]
+            del self.rows[: len(rows)]  # Rows added since the copy stay.
             self._calls_taken += len(rows) // WIDTH
             return rows
 

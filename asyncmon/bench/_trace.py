@@ -58,10 +58,15 @@ class Trace:
             file = Path(folder, "trace.json")
             self._profiler.export_chrome_trace(str(file))
             document: dict[str, Any] = json.loads(file.read_bytes(), strict=False)
-        for event in document["traceEvents"]:
-            if event.get("name") == "thread_name" and event.get("tid") in self._names:
-                event["args"]["name"] = self._names[event["tid"]]
-        return document
+        # torch labels threads by number, and forgets some.
+        label = {"ph": "M", "name": "thread_name", "pid": os.getpid()}
+        labels = [label | {"tid": tid, "args": {"name": name}} for tid, name in self._names.items()]
+        events = [
+            event
+            for event in document["traceEvents"]
+            if event.get("name") != "thread_name" or event.get("tid") not in self._names
+        ]
+        return document | {"traceEvents": labels + events}
 
 
 def write_trace(path: str | os.PathLike[str], documents: Sequence[dict[str, Any]]) -> None:
