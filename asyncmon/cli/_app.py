@@ -1,0 +1,32 @@
+"""The subcommands, and what becomes of their errors."""
+
+import io
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from asyncmon.cli._bench.commands import bench, compare
+from asyncmon.cli._errors import CommandError, reason
+from asyncmon.cli._report.command import report
+from asyncmon.sinks._text import printable
+
+app = typer.Typer(
+    help="Look at a run's log, and benchmark a model.",
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (report, bench, compare):
+    app.command()(_command)
+
+
+def run(args: Sequence[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        typer.main.get_command(app).main(list(args) or ["--help"], prog_name="asyncmon")
+    except SystemExit as done:
+        return int(done.code or 0)
+    except (CommandError, OSError) as error:
+        print(f"asyncmon: {printable(reason(error))}", file=sys.stderr)
+    return 2

@@ -1,0 +1,1 @@
+"""`asyncmon bench` and `asyncmon compare`: from words to a benchmark, and from results to text."""

@@ -1,0 +1,151 @@
+"""The options of `asyncmon bench` and `asyncmon compare`."""
+
+import enum
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit
+
+import asyncmon.bench as engine
+from asyncmon.bench._results import Result
+from asyncmon.cli import _values
+from asyncmon.cli._bench.options import RunOptions, output, question, with_run_options
+from asyncmon.cli._bench.session import deliver, measuring
+from asyncmon.cli._errors import CommandError, check_writable
+
+# How long a run lasts unless the user says. Many short repeats give the narrowest interval.
+_RUN_SECONDS, _REPEAT_SECONDS = 3.0, 0.2
+
+
+class Metric(enum.StrEnum):
+    time_per_call = "time_per_call"
+    mean = "mean"
+    p50 = "p50"
+    p90 = "p90"
+    p99 = "p99"
+
+
+@with_run_options
+def bench(
+    target: Annotated[
+        str,
+        Argument(metavar="TARGET", help="module:name, file.py:name, TorchScript or a .pt2 export."),
+    ],
+    run: RunOptions,
+    repeats: Annotated[
+        int | None, question("Run this many times, to --save for compare.", "N", min=2)
+    ] = None,
+    capacity: Annotated[
+        bool, question("Find the highest rate within --latency-limit.", None, "--capacity")
+    ] = False,
+    quantile: Annotated[
+        float | None, question("The quantile to keep in the limit (0.99).", "Q")
+    ] = None,
+    start_rate: Annotated[float | None, question("Where the search begins.", "R")] = None,
+    tolerance: Annotated[str | None, question("How close it gets (5%).", "PERCENT")] = None,
+    profile: Annotated[Path | None, output("Write a Chrome trace of the calls.", "FILE")] = None,
+    name: Annotated[str | None, output("What to call the model.", "TEXT")] = None,
+) -> None:
+    """Measure a model's throughput and latency, sweep a setting, or find its capacity."""
+    asked = [f"a list for {flag}" for flag in run.swept()]
+    flags = {"--repeats": repeats, "--capacity": capacity, "--profile": profile}
+    asked += [flag for flag, value in flags.items() if value]
+    if len(asked) > 1:
+        raise CommandError(f"{asked[0]} and {asked[1]} do not go together; use one at a time")
+    search = _search(run, capacity, quantile, start_rate, tolerance)
+    options = run.engine_options(None if capacity else _REPEAT_SECONDS if repeats else _RUN_SECONDS)
+    check_writable(profile, "--profile")
+
+    result: Result
+    with measuring(run, target, name=name) as [benchmark]:
+        if capacity:
+            result = engine.find_capacity(benchmark, **search, **options)
+        elif repeats:
+            result = engine.repeat(benchmark, repeats, **options)
+        elif run.swept():
+            result = engine.sweep(benchmark, **options)
+        else:
+            result = benchmark.benchmark(profiler_output_path=profile or "", **options)
+    deliver(result, run)
+
+
+def _search(
+    run: RunOptions, wanted: bool, quantile: float | None, start: float | None, within: str | None
+) -> dict[str, Any]:
+    tolerance = None if within is None else _values.percentage("--tolerance", within)
+    search = {"quantile": quantile, "start_rate": start, "tolerance": tolerance}
+    search = {name: value for name, value in search.items() if value is not None}
+    if search and not wanted:
+        raise CommandError("--quantile, --start-rate and --tolerance guide --capacity; add that")
+    if wanted and (run.rate or not run.latency_limit):
+        raise CommandError("--capacity needs --latency-limit, such as 50ms, and takes no --rate")
+    return search
+
+
+@with_run_options
+def compare(
+    old: Annotated[str, Argument(metavar="OLD", help="A target, or a result of bench --repeats.")],
+    new: Annotated[str, Argument(metavar="NEW", help="Another of the same kind.")],
+    run: RunOptions,
+    fail_over: Annotated[
+        str | None, question("Exit with 1 if NEW is this much slower, such as 5%.", "PERCENT")
+    ] = None,
+    metric: Annotated[
+        Metric | None, question("time_per_call, mean, p50, p90 or p99.", "NAME")
+    ] = None,
+    repeats: Annotated[int | None, question("Runs of each target (30).", "N", min=2)] = None,
+) -> None:
+    """Tell whether NEW is slower than OLD, with a 99% confidence interval."""
+    limit = None if fail_over is None else _values.percentage("--fail-over", fail_over)
+    measure = metric and metric.value
+    if _is_result(old) or _is_result(new):
+        if unused := run.given() + ["--repeats"] * bool(repeats):
+            raise CommandError(f"{unused[0]} has no effect on saved results; drop it")
+        check_writable(run.save, "--save")
+        try:
+            comparison = engine.compare(_repeats_in(old), _repeats_in(new), metric=measure)
+        except ValueError as error:
+            raise CommandError(str(error)) from None
+    else:
+        if run.swept():
+            raise CommandError(f"compare takes one value for {run.swept()[0]}, not a list")
+        options = run.engine_options(_REPEAT_SECONDS)
+        with measuring(run, old, new) as [before, after]:
+            comparison = engine.compare(before, after, metric=measure, repeats=repeats, **options)
+    deliver(comparison, run)
+    if limit is not None:
+        _judge(comparison, limit)
+
+
+def _is_result(side: str) -> bool:
+    try:
+        with open(side, "rb") as file:
+            return side.endswith(".json") or file.read(1) == b"{"
+    except OSError:
+        return side.endswith(".json")
+
+
+def _repeats_in(side: str) -> engine.Repeats:
+    if not _is_result(side) and (":" in side or Path(side).exists()):
+        raise CommandError(f"{side} is no saved result; compare two results, or two targets")
+    result = engine.load(side)
+    if not isinstance(result, engine.Repeats):
+        raise CommandError(
+            f"{side} holds a {result.kind}, and the interval comes from how repeats differ; "
+            "save it with: asyncmon bench TARGET --repeats 10 --save FILE"
+        )
+    return result
+
+
+def _judge(comparison: engine.Comparison, limit: float) -> None:
+    """Noise alone must not fail a build, so the slowdown has to be both large and certain."""
+    allowed = f"{limit * 100:g}%"
+    if comparison.verdict == "slower" and comparison.ratio > 1 + limit:
+        print(f"asyncmon: NEW is over {allowed} slower than OLD", file=sys.stderr)
+        raise Exit(1)
+    if comparison.high > 1 + limit:
+        print(
+            f"asyncmon: passed, but the interval does not rule out {allowed}; use more repeats",
+            file=sys.stderr,
+        )

@@ -1,0 +1,50 @@
+"""Errors in the user's own code and files, as one line each."""
+
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+import asyncmon
+from asyncmon.cli._errors import CommandError, reason
+
+_LONGEST = 400
+_NO_ARGUMENT = re.compile(r"missing (\d+ required|value for argument)")
+_OURS = str(Path(asyncmon.__file__).parent)
+_LIBRARIES = ("<", _OURS, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+
+
+@contextmanager
+def explained(doing: str, *, calls_model: bool = False) -> Iterator[None]:
+    """A `SystemExit` counts too: a script may parse its arguments when it is imported."""
+    try:
+        yield
+    except CommandError:
+        raise
+    except (Exception, SystemExit) as error:
+        text = _describe(error)
+        if calls_model and _NO_ARGUMENT.search(text):
+            text += "; give each argument an --input"
+        raise CommandError(f"{doing}: {text}") from error
+
+
+def _describe(error: BaseException) -> str:
+    lines = [line.strip() for line in reason(error).splitlines() if line.strip()] or [""]
+    # TorchScript puts a traceback of its own first, and the cause last.
+    text = lines[-1] if "TorchScript" in lines[0] and len(lines) > 1 else " ".join(lines)
+    text = text[:_LONGEST] + "..." * (len(text) > _LONGEST)
+    frames = traceback.extract_tb(error.__traceback__)
+    if frames[-1].filename.startswith(_OURS) and isinstance(error, TypeError | ValueError):
+        return text
+    name = type(error).__name__
+    text = text if text.startswith(name) else f"{name}: {text}".removesuffix(": ")
+    theirs = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    return f"{text} ({Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else text
+
+
+def require_torch(feature: str) -> None:
+    if find_spec("torch") is None:
+        raise CommandError(f"{feature} needs torch: install asyncmon's 'torch' extra")

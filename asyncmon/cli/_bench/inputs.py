@@ -1,0 +1,118 @@
+"""The arguments of the model's calls: from shapes, a tensor file or a factory."""
+
+import pickle
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from asyncmon.cli._bench.failures import explained, require_torch
+from asyncmon.cli._bench.importing import find
+from asyncmon.cli._errors import CommandError
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+_SHAPE = re.compile(
+    r"(?:(?P<name>[^\W\d]\w*)=)?(?P<sizes>\d+(?:x\d+)*|scalar)(?::(?P<dtype>\w+))?(?::(?P<top>\d+))?"
+)
+_MOST_CALLS = 10_000
+
+
+def from_shapes(shapes: Sequence[str], seed: int) -> list[Call]:
+    """One call, with one random tensor for each shape."""
+    args, kwargs = [], {}
+    for index, text in enumerate(shapes):
+        if not (shape := _SHAPE.fullmatch(text.strip())):
+            raise CommandError(
+                f"--input {text!r} is no shape; write 8x3x224x224, 8x128:int64:30000 or "
+                "mask=8x128:bool, or give a file to --input-file"
+            )
+        require_torch("--input")
+        with explained(f"cannot make --input {text}"):
+            tensor = _random_tensor(shape, seed + index)
+        if shape["name"] in kwargs:
+            raise CommandError(f"--input names {shape['name']!r} twice; give it once")
+        if shape["name"]:
+            kwargs[shape["name"]] = tensor
+        else:
+            args.append(tensor)
+    return [(tuple(args), kwargs)]
+
+
+def _random_tensor(shape: re.Match[str], seed: int) -> Any:
+    import torch
+
+    sizes = [int(size) for size in re.findall(r"\d+", shape["sizes"])]
+    dtype = vars(torch).get(shape["dtype"] or "float32")
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{shape['dtype']!r} is no dtype; use one such as float32, int64 or bool")
+    generator = torch.Generator().manual_seed(seed)
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return torch.randint(int(shape["top"] or 2), sizes, generator=generator, dtype=dtype)
+    if shape["top"]:
+        raise ValueError("only whole numbers take a limit; drop the last part")
+    return torch.randn(sizes, generator=generator).to(dtype)
+
+
+def from_file(path: Path) -> list[Call]:
+    """Nothing but tensors, numbers, text and their containers is ever unpickled."""
+    with path.open("rb") as file:
+        require_torch("--input-file")
+        import torch
+
+        with explained(f"cannot read {path} as tensors"):
+            if path.suffix == ".npy":
+                return _calls(torch.from_numpy(np.load(file, allow_pickle=False)), str(path))
+            try:
+                return _calls(torch.load(file, map_location="cpu", weights_only=True), str(path))
+            except pickle.UnpicklingError:  # torch's own message advises the unsafe way
+                raise CommandError(
+                    f"{path} is not a torch.save of plain tensors, and nothing else is unpickled; "
+                    "make other inputs with --input-factory"
+                ) from None
+
+
+def from_factory(reference: str) -> list[Call]:
+    factory = find(reference)
+    with explained(f"{reference} failed"):
+        is_function = callable(factory) and not reference.endswith("()")
+        return _calls(factory() if is_function else factory, reference)
+
+
+def of_export(model: Any) -> list[Call]:
+    """The example that an export carries. For any other model, a call without arguments."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(model, torch.export.ExportedProgram) and model.example_inputs:
+        return [model.example_inputs]
+    return [((), {})]
+
+
+def _calls(given: object, source: str) -> list[Call]:
+    """A list or an iterator holds several calls."""
+    calls: list[Call] = []
+    for call in given if isinstance(given, list | Iterator) else [given]:
+        if len(calls) == _MOST_CALLS and not isinstance(given, list):  # it may never end
+            break
+        if isinstance(call, Mapping):
+            calls.append(((), dict(call)))
+        else:
+            calls.append((call if isinstance(call, tuple) else (call,), {}))
+    if not calls or given is None:
+        raise CommandError(f"{source} gives no input; it needs a value, a tuple, a dict or a list")
+    return calls
+
+
+def moved(value: Any, device: str) -> Any:
+    """With its tensors on the device."""
+    import torch
+
+    if isinstance(value, torch.Tensor):
+        return value.to(device)
+    if type(value) is dict:
+        return {key: moved(item, device) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(moved(item, device) for item in value)
+    return value

@@ -1,0 +1,45 @@
+"""A progress bar that knows nothing but the benchmark's events."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.progress import Progress
+
+from asyncmon import Bus, Event
+from asyncmon.cli._terminal import progress_bar
+from asyncmon.cli._text import number, setting
+
+
+@contextmanager
+def showing_progress(bus: Bus) -> Iterator[None]:
+    with progress_bar() as bar:
+        if bar.disable:
+            yield
+            return
+        with bus.register_event_handler(_Follower(bar), match=["bench.start", "bench.latency"]):
+            yield
+
+
+class _Follower:
+    def __init__(self, bar: Progress) -> None:
+        self._bar = bar
+        self._task = bar.add_task("", total=1, detail="")
+        self._done, self._runs = 0, 1
+
+    def __call__(self, event: Event) -> None:
+        shown = self._start(event.data) if event.name == "bench.start" else self._go(event.data)
+        self._bar.update(self._task, **shown, refresh=True)
+
+    def _start(self, data: dict[str, Any]) -> dict[str, Any]:
+        count = data.get("run_count")  # unknown in a search, where the bar is for one run
+        self._done, self._runs = (data["run_index"], count) if count else (0, 1)
+        title = "Measuring"
+        if "parameter" in data:
+            place = f"{data['run_index'] + 1}" + (f"/{count}" if count else "")
+            title = f"Run {place} {setting(data['parameter'], data['value'])}"
+        return {"description": title, "completed": self._done / self._runs, "detail": "starting"}
+
+    def _go(self, data: dict[str, Any]) -> dict[str, Any]:
+        detail = f"{number(data['rate'])}/s, p99 {number(data['p99'], 's')}"
+        return {"completed": (self._done + data["progress"]) / self._runs, "detail": detail}

@@ -1,0 +1,99 @@
+"""What surrounds a command's runs: the model, torch's state, the events and the output."""
+
+import json
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+
+from asyncmon import Bus
+from asyncmon.bench import ThroughputBenchmark
+from asyncmon.bench._results import Result
+from asyncmon.cli._bench import inputs
+from asyncmon.cli._bench.failures import explained, require_torch
+from asyncmon.cli._bench.models import load_model
+from asyncmon.cli._bench.options import RunOptions
+from asyncmon.cli._bench.progress import showing_progress
+from asyncmon.cli._bench.results import as_text
+from asyncmon.cli._errors import CommandError, check_writable
+from asyncmon.cli._terminal import new_console
+from asyncmon.sinks import JsonlSink
+
+
+@contextmanager
+def measuring(
+    run: RunOptions, *targets: str, name: str | None = None
+) -> Iterator[list[ThroughputBenchmark]]:
+    """A benchmark for each target. Whatever fails in the block becomes one line."""
+    check_writable(run.save, "--save")
+    bus = Bus()
+    with ExitStack() as stack:
+        if run.traceback:
+            stack.enter_context(_showing_tracebacks())
+        if run.json:
+            stack.enter_context(_stdout_to_stderr())
+        benchmarks = [_benchmark(target, name or target, run, bus) for target in targets]
+        if run.log:
+            with explained("cannot use --log"):
+                stack.enter_context(bus.register_event_handler(JsonlSink(run.log)))
+        if (torch := sys.modules.get("torch")) and not run.grad:
+            stack.enter_context(torch.inference_mode())
+        with showing_progress(bus), explained("the benchmark failed", calls_model=True):
+            yield benchmarks
+
+
+def deliver(result: Result, run: RunOptions) -> None:
+    """Printed first, so that a failure to save loses nothing."""
+    if run.json:
+        print(json.dumps(result.to_dict(), allow_nan=False))
+    else:
+        console = new_console()
+        console.print(as_text(result, console))
+    if run.save:
+        result.save(run.save)
+
+
+def _benchmark(target: str, name: str, run: RunOptions, bus: Bus) -> ThroughputBenchmark:
+    if sum(map(bool, (run.shapes, run.input_file, run.input_factory))) > 1:
+        raise CommandError("give only one of --input, --input-file and --input-factory")
+    calls = None
+    if run.shapes:
+        calls = inputs.from_shapes(run.shapes, run.seed or 0)
+    elif run.input_file:
+        calls = inputs.from_file(run.input_file)
+    if run.device:
+        require_torch("--device")
+    model = load_model(target, run.device)
+    if calls is None:
+        factory = run.input_factory
+        calls = inputs.from_factory(factory) if factory else inputs.of_export(model)
+    with explained(f"cannot benchmark {target}", calls_model=True):
+        benchmark = ThroughputBenchmark(model, name=name, bus=bus)
+        for args, kwargs in inputs.moved(calls, run.device) if run.device else calls:
+            benchmark.add_input(*args, **kwargs)
+    return benchmark
+
+
+@contextmanager
+def _showing_tracebacks() -> Iterator[None]:
+    try:
+        yield
+    except CommandError as error:
+        traceback.print_exception(error.__cause__ or error)
+        raise
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """For what the model prints, also from C or from a process caller."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)

@@ -1,0 +1,1 @@
+"""`asyncmon report`: from files to lines, to one `Report`, to text, JSON or a page."""

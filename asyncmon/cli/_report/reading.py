@@ -1,0 +1,122 @@
+"""Feeding logs to a report, and telling a foreign file from a log with a few bad lines."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import msgspec
+
+from asyncmon import Event, StatEvent
+from asyncmon.cli._errors import CommandError
+from asyncmon.cli._report.files import File, Log
+from asyncmon.cli._report.report import MOST, Report
+from asyncmon.cli._report.windows import Window, decode_window, window_of
+from asyncmon.cli._text import counted
+from asyncmon.sinks._foreign import decode_foreign
+from asyncmon.sinks._format import NewerFormatError, decode
+from asyncmon.sinks._reader import parse_line
+
+_PATIENCE = 1000  # bad lines before the first good one
+_LONGEST_REASON = 120
+
+_decode_object = msgspec.json.Decoder(dict).decode
+
+
+@dataclass
+class _Health:
+    good: int = 0
+    bad: int = 0
+    first_bad: str = ""
+    cut: list[str] = field(default_factory=list)
+
+
+class Reader:
+    def __init__(self, logs: list[Log], report: Report) -> None:
+        self.logs = logs
+        self.report = report
+        self._health = {log: _Health() for log in logs}
+
+    def read(self, *, growing: bool) -> Iterator[None]:
+        """Read what is new, with a pause after each batch of lines."""
+        for log, health in self._health.items():
+            try:
+                for file, lines in log.read(growing=growing):
+                    self._add(file, lines, health)
+                    if not health.good and health.bad >= _PATIENCE:
+                        break
+                    yield
+            except EOFError:
+                health.cut.append(f"{log.current.path}: the gzip data is cut short.")
+            except (gzip.BadGzipFile, zlib.error, UnicodeError) as error:
+                raise CommandError(f"{log.current.path} is damaged: {error}") from None
+            if health.bad and not health.good:
+                raise CommandError(
+                    f"{log.path} is no JSON log from asyncmon or structlog ({health.first_bad})"
+                )
+
+    def check_not_empty(self) -> None:
+        """One empty log among others is only a note: its rank may have had nothing to say."""
+        if not any(health.good for health in self._health.values()):
+            names = ", ".join(str(log.path) for log in self.logs)
+            cut = any(health.cut for health in self._health.values())
+            state = "cut short before the first event" if cut else "empty"
+            raise CommandError(f"{names} {'is' if len(self.logs) == 1 else 'are'} {state}")
+
+    def notes(self) -> list[str]:
+        """All that the report lacks."""
+        notes = []
+        for log, health in self._health.items():
+            if not health.good:
+                notes.append(f"{log.path} has no events.")
+            if health.bad:
+                notes.append(f"Skipped {counted(health.bad, 'bad line')}, first {health.first_bad}")
+            if log.missed:
+                notes.append(f"{log.path}: {counted(log.missed, 'rotated file')} went missing.")
+            notes += health.cut[:3]
+        for kind, count in self.report.left_out.items():
+            notes.append(
+                f"Only {MOST:,} {kind} are kept, which left out {counted(count, 'record')}. "
+                "Choose among them with --match."
+            )
+        return notes
+
+    def _add(self, file: File, lines: list[bytes], health: _Health) -> None:
+        add_window, add_event = self.report.add_window, self.report.add_event
+        for number, line in enumerate(lines, file.lines + 1):
+            try:
+                found = _decode(line)
+            except ValueError as error:
+                _note_bad_line(f"{file.path}:{number}", line, error, health)
+                continue
+            if isinstance(found, Window):
+                add_window(found)
+            elif found is not None:
+                add_event(found)
+            health.good += found is not None
+        file.lines += len(lines)
+
+
+def _decode(line: bytes) -> Window | Event | None:
+    """msgspec is faster and stricter than the log's own reader, which gets what it refuses."""
+    event: Event | None
+    try:
+        if b'"stat":' in line:
+            return decode_window(line)
+        record = _decode_object(line)
+        event = decode(record) if type(record.get("asyncmon")) is int else decode_foreign(record)
+    except (msgspec.MsgspecError, ValueError, RecursionError):
+        event = parse_line(line)
+    return window_of(event) if type(event) is StatEvent else event
+
+
+def _note_bad_line(place: str, line: bytes, error: ValueError, health: _Health) -> None:
+    if isinstance(error, NewerFormatError):
+        raise CommandError(f"{place}: {error}") from None
+    if line.startswith((b"{", b"\0")) and not line.rstrip(b" \t").endswith((b"\n", b"}")):
+        health.cut.append(f"{place}: the last line is cut short.")
+        return
+    health.bad += 1
+    if not health.first_bad:
+        why = str(error)
+        health.first_bad = f"{place}: {why[:_LONGEST_REASON]}{'...' * (len(why) > _LONGEST_REASON)}"

@@ -1,0 +1,28 @@
+"""Which part of a log the user asked for."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from asyncmon._events.matching import Patterns
+
+
+@dataclass
+class Selection:
+    globs: list[str] = field(default_factory=list)
+    since_ns: float = -math.inf
+    until_ns: float = math.inf
+    steps: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        self.is_timed = (self.since_ns, self.until_ns) != (-math.inf, math.inf)
+        self.is_narrow = self.is_timed or self.steps is not None
+        matches = Patterns(self.globs).matches if self.globs else lambda name: True
+        self.names: Callable[[str], bool] = functools.lru_cache(2**14)(matches)
+
+    def covers(self, time_ns: int, step: int | None) -> bool:
+        """An event without a time, or without a step, lies in no range of them."""
+        if self.is_timed and not (time_ns and self.since_ns <= time_ns <= self.until_ns):
+            return False
+        return self.steps is None or (step is not None and self.steps[0] <= step <= self.steps[1])
