@@ -5,6 +5,7 @@ Like pickling, it reads and sets an event's private state. What JSON held needs 
 
 import functools
 import json
+from collections.abc import Hashable
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
@@ -28,38 +29,77 @@ _OPTIONAL = ("labels", "unit", "rank", "slowest_rank")
 _AGGREGATIONS = {each.name.lower(): each for each in Aggregation}
 _COLUMNS = frozenset({*_AGGREGATIONS, "nonfinite"})
 _NOT_STRICT = (ValueError, TypeError, RecursionError)
+_STEP_TYPES = (int, type(None))
+_CHUNK = 256  # events that are encoded together, and that one odd value slows down
 
 _new = object.__new__
 
 
 def encode(events: list[Event]) -> bytes:
     """One line for each event."""
-    records = list(map(_record, events))
-    try:
-        # Starting the encoder costs more than a record does, so it gets them all at once.
-        pieces = encode_strictly(records)[1:-1].split("}," + LINE_START)
-        if len(pieces) == len(records):  # or else a nested value looks like the start of a line
-            return json_bytes(("}\n" + LINE_START).join(pieces) + "\n") if records else b""
-    except _NOT_STRICT:
-        pass
-    return b"".join(map(_line, records))
+    chunks = []
+    for start in range(0, len(events), _CHUNK):
+        chunk = events[start : start + _CHUNK]
+        try:
+            chunks.append(_lines_together(chunk))
+        except _NOT_STRICT:
+            chunks += map(_line_alone, chunk)
+    return b"".join(chunks)
 
 
-def _record(event: Event) -> Record:
+def _lines_together(events: list[Event]) -> bytes:
+    """What `_line_alone` gives for each, at a third of the cost, or else one of `_NOT_STRICT`."""
+    # Starting the encoder costs more than a small event does, so it gets them all at once. If a
+    # value has this separator in it too, there are too many pieces, and `zip` raises.
+    bodies = encode_strictly(list(map(_fields, events)))[2:-2].split("},{")
+    endings: dict[Hashable, str] = {}
+    lines = []
+    for event, body in zip(events, bodies, strict=True):
+        # Events in a row mostly have the very same objects bound, so read those once.
+        origin, same = event._origin, None
+        if event._context is not None:
+            same = id(event._context)
+        elif origin:
+            same = (*origin, *map(id, origin.values()))
+        if (ending := endings.get(same)) is None:
+            context = event.context
+            ending = f',"context":{encode_strictly(context)}}}\n' if context else "}\n"
+            endings[same] = ending
+        step = "" if (number := event.step) is None else f',"step":{number}'
+        lines.append(f"{_opening(event.name)}{event._time_ns}{step}{body and ','}{body}{ending}")
+    return json_bytes("".join(lines))
+
+
+@functools.lru_cache(maxsize=4096)
+def _opening(name: str) -> str:
+    return f'{LINE_START}{VERSION},"event":{encode_strictly(name)},"time_ns":'
+
+
+def _line_alone(event: Event) -> bytes:
     record: Record = {"asyncmon": VERSION, "event": event.name, "time_ns": event.time_ns}
+    if event.step is not None:
+        record["step"] = event.step
+    record |= _fields(event)
+    if event.context:
+        record["context"] = event.context
+    try:
+        return json_bytes(encode_strictly(record) + "\n")
+    except _NOT_STRICT:
+        return json_bytes(encode_strictly(_made_strict(record)) + "\n")
+
+
+def _fields(event: Event) -> Record:
+    """All of a line between its step and its context."""
+    record: Record = {}
     if event._timestamp is not None and (offset := event._timestamp.utcoffset()) is not None:
         record["utc_offset"] = offset.total_seconds()
-    if (step := event.step) is not None:
-        record["step"] = step
     if isinstance(event, StatEvent):
         _add_window(record, event)
-    elif _OWN_KEYS.isdisjoint(data := event.data):
-        record |= data
+    elif _OWN_KEYS.isdisjoint(data := event._data):
+        return record | data if record else data
     else:
         for key, value in data.items():
             (record.setdefault("data", {}) if key in _OWN_KEYS else record)[key] = value
-    if context := event.context:
-        record["context"] = context
     return record
 
 
@@ -85,13 +125,6 @@ def _add_window(record: Record, event: StatEvent) -> None:
         record["summary"] = summary.to_dict()
 
 
-def _line(record: Record) -> bytes:
-    try:
-        return json_bytes(encode_strictly(record) + "\n")
-    except _NOT_STRICT:
-        return json_bytes(encode_strictly(_made_strict(record)) + "\n")
-
-
 def _made_strict(record: Record) -> Record:
     """Stand-ins for what strict JSON cannot hold, with the true values under `exact`."""
     for key in [key for key in record if not isinstance(key, str) or encodable(key) != key]:
@@ -110,49 +143,41 @@ class NewerFormatError(ValueError):
 
 def decode(record: Record) -> Event:
     """The event of a record, which is used up. Raises `ValueError` for a damaged one."""
-    version = record.pop("asyncmon")
-    if version != VERSION:
+    take = record.pop
+    if (version := take("asyncmon")) != VERSION:
         raise NewerFormatError(
             f"it is in asyncmon log format {brief(version)}, and this version reads format "
             f"{VERSION}; upgrade asyncmon"
         )
     try:
-        return _decode(record)
+        if "exact" in record:
+            record |= {key: json.loads(text) for key, text in take("exact").items()}
+        event = _new(StatEvent) if "stat" in record else _new(Event)
+        event.name = name = take("event")
+        event._time_ns = time_ns = take("time_ns")
+        event._bus_step = step = take("step", None)
+        event._origin = None
+        if type(name) is not str or type(time_ns) is not int or type(step) not in _STEP_TYPES:
+            raise TypeError("event must be text, and time_ns and step whole numbers")
+        if "context" in record:
+            event._context = {**take("context")}
+        if "utc_offset" in record:
+            epoch = datetime.fromtimestamp(0, timezone(timedelta(seconds=take("utc_offset"))))
+            event._timestamp = epoch + timedelta(microseconds=time_ns // 1000)
+        set_aside = take("data", None)
+        event._data = _read_window(record, event) if type(event) is StatEvent else record
+        if set_aside is not None:
+            event._data |= set_aside
+            event._step = step  # a `step` field need not be the event's step
     except KeyError as error:
         raise ValueError(f"it lacks the key {error}") from None
     except (AttributeError, OverflowError, TypeError) as error:
         raise ValueError(f"one of asyncmon's own keys holds a wrong value ({error})") from None
-
-
-def _decode(record: Record) -> Event:
-    take = record.pop
-    if "exact" in record:
-        record |= {key: json.loads(text) for key, text in take("exact").items()}
-    event = _new(StatEvent) if "stat" in record else _new(Event)
-    event.name = name = take("event")
-    event._time_ns = time_ns = take("time_ns")
-    event._bus_step = step = take("step", None)
-    event._origin = None
-    if not (type(name) is str and type(time_ns) is int and (step is None or type(step) is int)):
-        raise TypeError("event must be text, and time_ns and step whole numbers")
-    if "context" in record:
-        event._context = {**take("context")}
-    if "utc_offset" in record:
-        zone = timezone(timedelta(seconds=take("utc_offset")))
-        since_epoch = timedelta(microseconds=time_ns // 1000)
-        event._timestamp = datetime.fromtimestamp(0, zone) + since_epoch
-    set_aside = take("data", None)
-    if type(event) is StatEvent:
-        _read_window(record, event)
-    else:
-        event._data = record
-    if set_aside is not None:
-        event._data = event._data | set_aside
-        event._step = step  # a `step` field need not be the event's step
     return event
 
 
-def _read_window(record: Record, event: StatEvent) -> None:
+def _read_window(record: Record, event: StatEvent) -> Record:
+    """Fill in `event`, and return its data."""
     take = record.pop
     event.stat = stat = take("stat")
     event.start_ns = start_ns = take("start_ns")
@@ -169,7 +194,8 @@ def _read_window(record: Record, event: StatEvent) -> None:
     else:
         event._samples = Closed(Summary.from_dict(take("summary")))
     keys, event.aggregations = _layout(stat, *record)
-    event._data, event._has_data = dict(zip(keys, record.values(), strict=False)), True
+    event._has_data = True
+    return dict(zip(keys, record.values()))  # noqa: B905 (the keyword is slow)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -182,7 +182,5 @@ def _check_buckets(buckets: Iterable[float]) -> list[float]:
         raise TypeError(f"buckets must be seconds, such as [0.1, 1, 10], not {brief(buckets)}")
     finite = [float(each) for each in bounds if each != math.inf]
     if not finite or not all(low < high for low, high in itertools.pairwise([0, *finite])):
-        raise ValueError(
-            f"buckets must rise from above 0, as in [0.1, 1], not {brief(bounds)}"
-        )
+        raise ValueError(f"buckets must rise from above 0, as in [0.1, 1], not {brief(bounds)}")
     return finite

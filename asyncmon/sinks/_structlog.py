@@ -15,10 +15,11 @@ from asyncmon._runtime.checks import brief
 from asyncmon.sinks._processor import EventDict, LogEvent, bridging
 from asyncmon.sinks._text import encodable, free_key, printable, simplify
 
+_STALL_EVENT = "asyncmon.stall"
 _LEVELS = ("debug", "info", "warning", "error", "critical")
 _LEVEL_BY_STATUS = {"failed": "error", "cancelled": "warning"}
 _LEVEL_BY_NAME = {
-    "asyncmon.stall": "warning",
+    _STALL_EVENT: "warning",
     "asyncmon.span": "debug",
     "asyncmon.step": "debug",
     "bench.call": "debug",
@@ -84,6 +85,9 @@ class StructlogSink:
         fields = _fields(event, text, _taken_keys(chain), rounded)
         if not any(map(_stamper_in, chain)):
             fields["timestamp"] = _iso(moment)
+        if event.name == _STALL_EVENT and isinstance(stack := event.data.get("stack"), str):
+            del fields["stack_"]  # under structlog's own key, a console prints it line by line
+            fields["stack"] = "\n".join(map(text, stack.split("\n")))
         getattr(logger, level)(text(event.name), **fields)
 
 

@@ -1,0 +1,220 @@
+import json
+import math
+import signal
+import sys
+from datetime import datetime, timedelta, timezone
+
+import pytest
+import structlog
+
+import asyncmon as mon
+from asyncmon.sinks import JsonlSink, read_events
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork, signals or limits")
+OWN_KEYS = "asyncmon event time_ns utc_offset step context data exact stat level".split()  # noqa: SIM905
+AWKWARD = [
+    {},
+    {"text": 'a\n"b"\\ \x1b[31m \x9b \u2028 損失 🎉', "ключ\n": True},
+    {"loss": math.nan, "nested": [{"up": math.inf}, -math.inf], "said": "NaN", "none": None},
+    {"name": "\udc80.txt", "\udc81": {"\udc82": 1}},
+    {"rows": [{"a": 1}, {"asyncmon": 1}], "looks": "},{"},
+    {"big": 2**200, "tiny": 5e-324, "zero": -0.0},
+    dict.fromkeys(OWN_KEYS, "mine"),
+    {"step": 7},
+]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.jsonl"
+
+
+def strict_records(path):
+    records = [json.loads(x, parse_constant=pytest.fail) for x in path.read_text().splitlines()]
+    json.dumps(records, ensure_ascii=False).encode()  # no lone surrogate, not even escaped
+    return records
+
+
+def state(event):
+    found = [event.name, event.time_ns, event.timestamp, event.step, event.context]
+    found.append(sorted(event.data.items()))
+    if isinstance(event, mon.StatEvent):
+        found += [event.stat, event.labels, event.unit, event.aggregations, event.start_ns]
+        found += [event.end_ns, event.rank, event.merged, event.slowest_rank]
+        found.append(event.summary.to_dict())
+    return repr(found)  # which tells True from 1, and finds NaN equal to NaN
+
+
+def assert_round_trip(events, path):
+    sink = JsonlSink(path)
+    sink.handle_batch(list(events))
+    for event in events:  # alone, an ordinary event takes the fast path
+        sink.handle_batch([event])
+    sink.close()
+    assert [state(each) for each in read_events(path)] == [state(each) for each in events] * 2
+    records = strict_records(path)
+    assert records[: len(events)] == records[len(events) :]
+
+
+def test_every_event_round_trips_through_strict_json(bus, events, path):
+    bus.step(3)
+    for number, data in enumerate(AWKWARD):
+        with structlog.contextvars.bound_contextvars(event=number, bound=data):
+            bus.emit(f'say "{number}"\n', **data)
+    zone = timezone(timedelta(hours=-3, minutes=-30))
+    bus.log_event(mon.Event("\udc80", datetime(1960, 1, 2, 3, 4, 5, 6, zone), {"a": 1}))
+    assert_round_trip(events, path)
+
+
+def test_every_window_round_trips_with_its_summary(path):
+    samples = [[0.1], [-1, 0, 2.5], [math.nan], [1, math.inf], [1.7e308, 1.7e308]]
+    summaries = [*map(mon.Summary.of, samples), mon.Summary.of([3], [0.5]), mon.Summary()]
+    ranks = {"rank": 0, "merged": True, "slowest_rank": 2, "labels": {"a": "\n"}, "unit": "s"}
+    windows = [
+        mon.StatEvent("a.b", summary, mon.Aggregation, start_ns=1, end_ns=9, step=-1, **more)
+        for summary in summaries
+        for more in ({}, ranks)
+    ]
+    windows[0].data["note"] = "added by a handler"
+    assert_round_trip(windows, path)
+
+
+def test_events_of_one_batch_keep_their_own_contexts(bus, events, path):
+    for value in (1, True, 1.0, 1):
+        with structlog.contextvars.bound_contextvars(id=value):
+            bus.emit("e")
+    bus.emit("e")
+    JsonlSink(path).handle_batch(list(events))
+    contexts = [each.context for each in read_events(path)]
+    assert repr(contexts) == "[{'id': 1}, {'id': True}, {'id': 1.0}, {'id': 1}, {}]"
+
+
+def test_a_value_that_python_cannot_print_does_not_fail_its_batch(path):
+    huge, changed = mon.Event("huge", data={"n": 10**5000}), mon.Event("changed")
+    changed.data["object"] = range(3)
+    JsonlSink(path).handle_batch([huge, changed, mon.Event("plain")])
+    data = [each.data for each in read_events(path)]
+    assert data == [{"n": hex(10**5000)}, {"object": "range(0, 3)"}, {}]
+
+
+def test_duckdb_and_pandas_see_fields_as_numeric_columns(bus, path):
+    duckdb, pandas = pytest.importorskip("duckdb"), pytest.importorskip("pandas")
+    with bus.register_event_handler(JsonlSink(path)):
+        for loss in (1.5, math.nan, 2.5):
+            bus.emit("batch", loss=loss, file="\udc80")
+    assert duckdb.read_json(str(path)).aggregate("sum(loss)").fetchall() == [(4.0,)]
+    assert pandas.read_json(path, lines=True)["loss"].sum() == 4.0
+
+
+def test_rotation_keeps_order_and_the_size_limit(bus, path):
+    with bus.register_event_handler(JsonlSink(path, max_bytes=300)):
+        for n in range(50):
+            bus.emit("e", n=n, pad="x" * 400 * (n == 20))
+    assert [each.data["n"] for each in read_events(path, rotated=True)] == list(range(50))
+    too_large = [each for each in path.parent.iterdir() if each.stat().st_size > 300]
+    assert [len(strict_records(each)) for each in too_large] == [1]
+
+
+def test_backups_keeps_the_newest_files(bus, path):
+    with bus.register_event_handler(JsonlSink(path, max_bytes=1, backups=2)):
+        for n in range(6):
+            bus.emit("e", n=n)
+    assert sorted(x.suffix for x in path.parent.iterdir()) == [".000004", ".000005", ".jsonl"]
+    assert [each.data["n"] for each in read_events(path, rotated=True)] == [3, 4, 5]
+
+
+def test_a_deleted_file_is_started_again(bus, path):
+    with bus.register_event_handler(JsonlSink(path)):
+        bus.emit("before")
+        assert bus.flush(None)
+        path.unlink()
+        bus.emit("after")
+    assert [each.name for each in read_events(path)] == ["after"]
+
+
+@posix
+def test_forked_writers_share_a_rotating_log_and_lose_or_repeat_nothing(run_python, path):
+    run_python("""
+        import multiprocessing, asyncmon as mon
+        from asyncmon.sinks import JsonlSink
+
+        def work(who):
+            for n in range(300):
+                mon.emit("e", who=who, n=n)
+                n % 7 or mon.flush(None)
+
+        mon.register_event_handler(JsonlSink("run.jsonl", max_bytes=2000))
+        work(0)
+        children = [multiprocessing.get_context("fork").Process(target=work, args=[n]) for n in (1, 2, 3)]
+        for child in children: child.start()
+        work(4)
+        for child in children: child.join()
+    """)  # noqa: E501
+    found = [each.data for each in read_events(path, rotated=True)]
+    for who in range(5):
+        assert [each["n"] for each in found if each["who"] == who] == list(range(300))
+
+
+@posix
+def test_after_a_kill_flushed_events_are_read_and_the_next_run_appends_cleanly(
+    run_python, bus, path, caplog
+):
+    done = run_python(
+        """
+        import os, asyncmon as mon
+        from asyncmon.sinks import JsonlSink
+        mon.register_event_handler(JsonlSink("run.jsonl"))
+        for n in range(100): mon.emit("e", n=n)
+        mon.flush(None)
+        os.kill(os.getpid(), 9)
+        """,
+        check=False,
+    )
+    assert done.returncode == -signal.SIGKILL
+    with path.open("ab") as file:
+        file.write(b'{"asyncmon":1,"event":"' + b"long" * 50_000 + b"\xe6")
+    assert len(list(read_events(path))) == 100
+    assert "run.jsonl:101: skipped" in caplog.text
+    with bus.register_event_handler(JsonlSink(path)):
+        bus.emit("e", n=100)
+    assert [each["n"] for each in strict_records(path)] == list(range(101))
+
+
+@pytest.mark.parametrize("tail", ["notes", '{"asyncmon":1,"event":"whole","time_ns":1}'])
+def test_a_last_line_that_is_not_torn_is_kept(path, tail):
+    path.write_text(tail)
+    JsonlSink(path).handle_batch([mon.Event("next")])
+    first, second = path.read_text().splitlines()
+    assert (first, json.loads(second)["event"]) == (tail, "next")
+
+
+@posix
+def test_a_full_disk_is_counted_and_reported_and_writing_resumes(run_python, path):
+    done = run_python("""
+        import resource, asyncmon as mon
+        from asyncmon.sinks import JsonlSink
+        handle = mon.register_event_handler(JsonlSink("run.jsonl"))
+        usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+        for name, limit in [("before", usual[0]), ("lost", 80), ("after", usual[0])]:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, usual[1]))
+            mon.emit(name)
+            mon.flush(None)
+        print(handle.statistics().failed, handle.statistics().delivered)
+    """)
+    assert done.stdout == "1 2\n"
+    assert "File too large" in done.stderr
+    assert [each["event"] for each in strict_records(path)] == ["before", "after"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "error", "message"),
+    [
+        ("a.gz", {}, ValueError, "drop the '.gz'"),
+        ("a", {"max_bytes": 0}, ValueError, "max_bytes must be 1 or more"),
+        ("a", {"backups": 3}, ValueError, "give max_bytes"),
+        ("", {}, OSError, "directory|denied"),
+    ],
+)
+def test_bad_arguments_fail_at_the_call(tmp_path, name, options, error, message):
+    with pytest.raises(error, match=message):
+        JsonlSink(tmp_path / name, **options)

@@ -1,0 +1,154 @@
+import json
+import math
+import os
+import re
+import shutil
+import subprocess
+import time
+import urllib.parse
+import urllib.request
+from collections import defaultdict
+
+import pytest
+
+from asyncmon.sinks import PrometheusCollector
+
+client = pytest.importorskip("prometheus_client")
+parser = pytest.importorskip("prometheus_client.parser")
+
+TEXT = 'a\n"b" \\n \x1b 損'
+
+
+def tool(name):
+    if not (found := shutil.which(name)):
+        give_up = pytest.fail if os.environ.get("ASYNCMON_REQUIRE_TOOLS") else pytest.skip
+        give_up(f"{name} is not installed; Debian's prometheus package has it")
+    return found
+
+
+@pytest.fixture
+def registry(bus):
+    registry = client.CollectorRegistry()
+    registry.register(PrometheusCollector(buckets=[0.1, 1], bus=bus))
+    return registry
+
+
+@pytest.fixture
+def busy(bus, clock):
+    for seconds in (0.05, 0.1, 0.5, 3):
+        with bus.timer("http/request", labels={"route": TEXT}):
+            clock.advance(seconds)
+    for value in (1, math.nan, -5):
+        bus.record("train/loss.ema", value)
+    bus.record("accuracy", 0.5, weight=4)
+    for name in ("損失", "精度", "9lives", "camelCase", "tokens_total", "x:y", "x.y", "x.y.count"):
+        bus.record(name, 1, labels={"le": "x", "__name__": "y", "1": "\udc80", "a.b": 1, "a/b": 2})
+    bus.record("sparse", 1)
+    bus.record("sparse", 2, labels={"key": ""})
+    with bus.timer("http/request", labels={"route": "/open"}):
+        yield
+
+
+def scrape(registry):
+    """Each sample's value, after checking the rules that Prometheus itself lets pass."""
+    families = list(
+        parser.text_string_to_metric_families(client.generate_latest(registry).decode())
+    )
+    assert len({each.name for each in families}) == len(families)
+    values, histograms = {}, defaultdict(list)
+    for name, labels, value, *_ in (sample for each in families for sample in each.samples):
+        key = name, *sorted(pair for pair in labels.items() if pair[1])
+        assert key not in values
+        values[key] = value
+        if bound := labels.pop("le", None):
+            count_key = name.removesuffix("bucket") + "count", *sorted(labels.items())
+            histograms[count_key].append((float(bound), value))
+    for count_key, buckets in histograms.items():
+        bounds, counts = map(list, zip(*buckets, strict=True))
+        assert (bounds, counts) == (sorted(set(bounds)), sorted(counts))
+        assert buckets[-1] == (math.inf, values[count_key])
+    return values
+
+
+def test_timers_are_histograms_and_other_stats_give_sum_count_and_last(registry, busy):
+    values, route = scrape(registry), ("route", TEXT)
+    bucket = "asyncmon_http_request_seconds_bucket"
+    assert [values[bucket, ("le", le), route] for le in ("0.1", "1.0", "+Inf")] == [2, 3, 4]
+    assert values["asyncmon_http_request_seconds_sum", route] == pytest.approx(3.65)
+    assert values["asyncmon_http_request_in_flight", ("route", "/open")] == 1
+    suffixes = ("sum", "count", "last", "nonfinite_total")
+    assert [values[f"asyncmon_train_loss_ema_{x}",] for x in suffixes] == [-4, 2, -5, 1]
+    assert (values["asyncmon_accuracy_sum",], values["asyncmon_accuracy_weight_total",]) == (2, 4)
+
+
+def test_colliding_names_are_reported_and_stay_apart(bus, registry, caplog):
+    bus.record("x.y", 1)
+    scrape(registry)
+    bus.record("x_y", 2)
+    bus.record("x_y_last", 3)
+    sums = {key[0]: value for key, value in scrape(registry).items() if key[0].endswith("_sum")}
+    assert sorted(sums.values()) == [1, 2, 3]
+    assert sums["asyncmon_x_y_sum"] == 1
+    assert "'x_y' is 'asyncmon_x_y_" in caplog.text
+
+
+def test_the_buss_own_drops_are_counted(bus, registry, paused):
+    bus.register_event_handler(paused, capacity=1)
+    bus.emit("taken")
+    paused.entered.wait()
+    for _ in range(4):
+        bus.emit("e")
+    [(key, count)] = scrape(registry).items()
+    assert (key[0], count) == ("asyncmon_dropped_events_total", 3)
+
+
+def test_a_registry_refuses_a_second_collector_of_the_same_namespace(registry):
+    with pytest.raises(ValueError, match="Duplicated"):
+        registry.register(PrometheusCollector())
+
+
+@pytest.mark.parametrize("buckets", [[], [1, 1], [2, 1], [0], [math.nan], "1", 5])
+def test_bad_buckets_are_refused(buckets):
+    with pytest.raises((TypeError, ValueError), match="buckets must"):
+        PrometheusCollector(buckets=buckets)
+
+
+def test_promtool_finds_nothing_to_object_to(registry, busy):
+    command, text = [tool("promtool"), "check", "metrics"], client.generate_latest(registry)
+    done = subprocess.run(command, input=text, capture_output=True)
+    assert (done.returncode, done.stdout + done.stderr) == (0, b"")
+
+
+def test_a_real_server_scrapes_it_beside_the_applications_metrics(registry, busy, tmp_path):
+    command = [tool("prometheus"), "--config.file=config", "--web.listen-address=127.0.0.1:0"]
+    client.Counter("application", "Its own.", registry=registry).inc(7)
+    endpoint, _ = client.start_http_server(0, "127.0.0.1", registry)
+    job = {"job_name": "j", "static_configs": [{"targets": [f"127.0.0.1:{endpoint.server_port}"]}]}
+    config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}
+    (tmp_path / "config").write_text(json.dumps(config))
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def query(promql):
+        url = f"http://{address}/api/v1/query?query={urllib.parse.quote(promql)}"
+        with direct.open(url) as reply:
+            return json.load(reply)["data"]["result"]
+
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address, ready = None, False
+            while not (address and ready):
+                line = server.stderr.readline()
+                assert line, "prometheus stopped"
+                address = address or "".join(re.findall(r'"Listening on" address=(\S+)', line))
+                ready |= "ready to receive web requests" in line
+            while not query("up == 1"):
+                time.sleep(0.1)
+            [p75] = query("histogram_quantile(0.75, asyncmon_http_request_seconds_bucket) > 0")
+            assert (p75["metric"]["route"], p75["value"][1]) == (TEXT, "1")
+            [mean] = query("asyncmon_train_loss_ema_sum / asyncmon_train_loss_ema_count")
+            assert (mean["value"][1], query("application_total")[0]["value"][1]) == ("-2", "7")
+            assert len(query("asyncmon_sparse_sum")) == 2
+        finally:
+            server.kill()
+            endpoint.shutdown()
+            endpoint.server_close()

@@ -1,0 +1,195 @@
+import io
+import json
+import logging
+import math
+from datetime import UTC, datetime
+
+import pytest
+import structlog
+from structlog.processors import JSONRenderer, MaybeTimeStamper, TimeStamper, add_log_level
+from structlog.stdlib import ProcessorFormatter
+
+import asyncmon as mon
+from asyncmon.sinks import EventProcessor, StructlogSink
+
+THEN = datetime(2020, 1, 2, 3, 4, 5, 6, UTC)
+
+
+@pytest.fixture
+def out():
+    yield io.StringIO()
+    structlog.reset_defaults()
+
+
+@pytest.fixture
+def configure(out):
+    def use(*chain):
+        factory = structlog.PrintLoggerFactory(out)
+        structlog.configure(chain, logger_factory=factory, cache_logger_on_first_use=True)
+
+    return use
+
+
+@pytest.fixture
+def standard(out):
+    """Send structlog and `logging` through one chain, into two handlers. One writes to `out`."""
+    root, handlers = logging.getLogger(), [logging.StreamHandler(x) for x in (out, io.StringIO())]
+
+    def use(*shared):
+        chain = [*shared, ProcessorFormatter.wrap_for_formatter]
+        structlog.configure(chain, logger_factory=structlog.stdlib.LoggerFactory())
+        for each in handlers:
+            each.setFormatter(ProcessorFormatter(JSONRenderer(), foreign_pre_chain=shared))
+            root.addHandler(each)
+
+    yield use
+    for each in handlers:
+        root.removeHandler(each)
+
+
+def entries(out):
+    return [json.loads(line, parse_constant=pytest.fail) for line in out.getvalue().splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("stampers", "expected"),
+    [
+        ([], "2020-01-02T03:04:05.000006Z"),
+        ([TimeStamper("iso")], "2020-01-02T03:04:05.000006Z"),
+        ([TimeStamper()], THEN.timestamp()),
+        ([MaybeTimeStamper("%Y/%H")], "2020/03"),
+    ],
+)
+def test_an_entry_has_the_events_time_and_context(bus, configure, out, stampers, expected):
+    configure(structlog.contextvars.merge_contextvars, *stampers, JSONRenderer())
+    with bus.register_event_handler(StructlogSink()), structlog.contextvars.bound_contextvars(id=1):
+        bus.log_event(mon.Event("e", THEN, {"a": 2}))
+        structlog.contextvars.bind_contextvars(id=2)
+    structlog.get_logger().info("own")
+    ours, own = entries(out)
+    assert ours == {"event": "e", "a": 2, "id": 1, "timestamp": expected}
+    assert own.get("timestamp") != expected
+
+
+def test_colliding_and_nonfinite_fields_are_recoverable(bus, configure, out):
+    configure(add_log_level, structlog.processors.format_exc_info, JSONRenderer())
+    data = {"event": 1, "event_": 2, "level": 3, "self": 4, "exc_info": 5, "id": [math.nan]}
+    with bus.register_event_handler(StructlogSink()), structlog.contextvars.bound_contextvars(id=6):
+        bus.emit("a\n\x1b", **data)
+    [entry] = entries(out)
+    del entry["timestamp"]
+    renamed = {"event_": 1, "event__": 2, "level_": 3, "self_": 4, "exc_info_": 5, "id_": 6}
+    assert entry == {"event": "a\n\x1b", "level": "info", "id": ["NaN"]} | renamed
+
+
+def test_levels_follow_what_happened(bus, configure, out):
+    configure(add_log_level, JSONRenderer())
+    with bus.register_event_handler(StructlogSink(level="debug")):
+        bus.emit("usual")
+        bus.emit("asyncmon.stall")
+        bus.emit("bench.finish", status="failed")
+        bus.emit("own", level="CRITICAL")
+        bus.get_stat("loss", window_size="step").add(math.nan)
+        bus.step(0)
+    with bus.register_event_handler(StructlogSink(level=lambda event: event.data["want"])):
+        bus.emit("asyncmon.stall", want="error")
+        bus.emit("asyncmon.stall", want=None)
+    levels = " ".join(each["level"] for each in entries(out))
+    assert levels == "debug warning error critical warning error warning"
+
+
+def test_labelled_windows_are_told_apart(bus, configure, out):
+    configure(JSONRenderer())
+    bus.configure(window_size="step")
+    with bus.register_event_handler(StructlogSink()):
+        bus.record("loss", 1, labels={"split": "a"})
+        bus.record("loss", 2, labels={"split": "b"})
+        bus.step(5)
+    found = [(each["labels"], each["loss.mean"], each["step"]) for each in entries(out)]
+    assert found == [({"split": "a"}, 1, 5), ({"split": "b"}, 2, 5)]
+
+
+def test_the_console_gets_one_line_and_no_escape_code(bus, configure, out):
+    configure(structlog.dev.ConsoleRenderer(colors=False))
+    with bus.register_event_handler(StructlogSink()):
+        bus.emit("a\n\x1b[2J", **{"k\x1b": "\x1b損\udc80", "stack": "x\n\x1b", "n": ["\x1b"]})
+    assert out.getvalue().removesuffix("\n").isprintable()
+    assert r"k\x1b=\x1b損\udc80" in out.getvalue()
+
+
+def test_the_console_shows_a_stalls_stack_line_by_line(bus, configure, out):
+    configure(structlog.dev.ConsoleRenderer(colors=False))
+    with bus.register_event_handler(StructlogSink()):
+        bus.emit("asyncmon.stall", stack="outer\ninner\x1b")
+    assert out.getvalue().splitlines()[1:] == ["outer", r"inner\x1b"]
+
+
+def test_fields_reach_a_standard_record_whatever_their_names(bus, out, caplog):
+    logger = structlog.wrap_logger(logging.getLogger("x"), [structlog.stdlib.render_to_log_kwargs])
+    with bus.register_event_handler(StructlogSink(logger, level="error")):
+        bus.emit("100%s", name="n", message="m", size=3)
+    [record] = caplog.records
+    assert (record.message, record.name_, record.message_, record.size) == ("100%s", "n", "m", 3)
+
+
+def test_log_calls_become_events_and_quantiles_and_pass_unchanged(bus, events, configure, out):
+    bus.configure(window_size="step")
+    configure(EventProcessor(stats={"ms": "latency"}, labels=["route"], bus=bus), JSONRenderer())
+    for ms in range(1, 101):
+        structlog.get_logger().warn("request", ms=ms, route="/a")
+    bus.step(0)
+    first, *_, window = events
+    assert (first.name, first.data) == ("request", {"level": "warning", "ms": 1, "route": "/a"})
+    assert window.labels == {"route": "/a"}
+    assert window.data["latency.p99"] == pytest.approx(99, rel=0.0055)
+    assert entries(out)[0] == {"event": "request", "ms": 1, "route": "/a"}
+
+
+def test_the_processor_never_raises_and_keeps_what_it_can(bus, events):
+    class Unprintable:
+        def __str__(self):
+            raise RuntimeError
+
+    processor = EventProcessor(stats=["bad", "good"], bus=bus)
+    odd = {"event": 3, "bad": "slow", "good": 1, "x": range(2), "exc_info": OSError("no")}
+    for entry in (odd, {"event": Unprintable()}, "rendered already"):
+        assert processor(None, "info", entry) is entry
+    [event] = events
+    assert (event.data["x"], event.data["exception"]) == ("range(0, 2)", "OSError: no")
+    assert {each.name: each.summary.count for each in bus.collect()}["good"] == 1
+
+
+@pytest.mark.parametrize("threaded", [True, False])
+def test_with_both_on_nothing_loops_or_doubles(bus, events, standard, out, threaded):
+    standard(EventProcessor(stats=["n"], bus=bus))
+    with bus.register_event_handler(StructlogSink(level="error"), threaded=threaded):
+        structlog.get_logger().error("structlog", n=1)
+        logging.getLogger("library").error("logging %d", 2)
+        bus.emit("emit", n=3)
+    expected = ["structlog", "logging 2", "emit"]
+    assert [each["event"] for each in entries(out)] == [each.name for each in events] == expected
+    assert events[1].data == {"level": "error", "logger": "library"}
+    assert [each.summary.sum for each in bus.collect()] == [1]
+
+
+def test_a_sinks_failure_does_not_feed_the_sink(bus, standard, out):
+    def fail(event):
+        raise OSError("broken")
+
+    standard(EventProcessor(bus=bus))
+    sink = StructlogSink(structlog.wrap_logger(None, [lambda *_: 1 / 0]))
+    with bus.register_event_handler(sink) as first, bus.register_event_handler(fail) as second:
+        bus.emit("one")
+        assert bus.flush(None)
+    assert first.statistics().accepted == first.statistics().failed == 1
+    assert second.statistics().accepted == 1
+    assert len(entries(out)) == 2
+
+
+def test_bad_arguments_fail_at_the_call():
+    with pytest.raises(ValueError, match="'loud'"):
+        StructlogSink(level="loud")
+    with pytest.raises(TypeError, match="get_logger"):
+        StructlogSink(logging.getLogger())
+    with pytest.raises(TypeError, match="stats must list"):
+        EventProcessor(stats="ms")

@@ -1,0 +1,109 @@
+import json
+import sys
+
+import pytest
+
+import asyncmon as mon
+from asyncmon.sinks import TensorboardEventHandler
+
+torch_board = pytest.importorskip("torch.utils.tensorboard")
+accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+
+
+def load(folder):
+    return accumulator.EventAccumulator(str(folder), {"scalars": 0, "histograms": 0}).Reload()
+
+
+def points(folder):
+    board = load(folder)
+    return {tag: [(x.step, x.value) for x in board.Scalars(tag)] for tag in board.Tags()["scalars"]}
+
+
+@pytest.fixture
+def sink(bus, tmp_path):
+    with torch_board.SummaryWriter(tmp_path) as writer:
+        handler = TensorboardEventHandler(writer)
+        with bus.register_event_handler(handler):
+            yield handler
+
+
+def test_torch_and_asyncmon_write_each_key_as_a_scalar_at_the_events_time(run_python, tmp_path):
+    done = run_python("""
+        import datetime, json, asyncmon, torch.monitor
+        from torch.utils.tensorboard import SummaryWriter
+        times = {}
+        for folder, monitor in ("torch", torch.monitor), ("asyncmon", asyncmon):
+            writer, seen = SummaryWriter(folder), []
+            handlers = monitor.TensorboardEventHandler(writer), lambda e: seen.append(e.timestamp)
+            handles = [monitor.register_event_handler(each) for each in handlers]
+            stat = monitor.Stat("s", [monitor.SUM, monitor.COUNT], datetime.timedelta(999), 5)
+            for value in range(5): stat.add(value)
+            then = datetime.datetime(2020, 1, 2)
+            monitor.log_event(monitor.Event(monitor.STAT_EVENT, then, {"own": 1.5}))
+            monitor.log_event(monitor.Event("other", then, {"ignored": 1.0}))
+            for each in handles: monitor.unregister_event_handler(each)
+            writer.close()
+            times[folder] = [each.timestamp() for each in seen[:2]]
+        print(json.dumps(times))
+    """)
+    for folder, expected in json.loads(done.stdout).items():
+        values = {tag: [y for _, y in each] for tag, each in points(tmp_path / folder).items()}
+        assert values == {"s.sum": [10], "s.count": [5], "own": [1.5]}
+        times = [load(tmp_path / folder).Scalars(tag)[0].wall_time for tag in ("s.sum", "own")]
+        assert times == pytest.approx(expected, abs=1e-5, rel=0)
+
+
+def test_points_are_at_the_events_step_even_a_late_one_or_else_a_rising_one(bus, sink, tmp_path):
+    stepless = mon.Stat("timed", [mon.SUM], 1000, bus=bus)
+    for value in (5, 6):
+        stepless.add(value)
+        stepless.close_window()
+    for name, step in (("train", 10), ("eval", 8)):
+        bus.get_stat(name, aggregations=[mon.SUM], window_size="step").add(1)
+        bus.step(step, match=name)
+    assert bus.flush(None)
+    expected = {"timed.sum": [(0, 5), (1, 6)], "train.sum": [(10, 1)], "eval.sum": [(8, 1)]}
+    assert points(tmp_path) == expected
+
+
+def test_labels_ranks_and_merged_windows_are_separate_series(bus, sink, tmp_path):
+    labels = [{"a": "1", "b": "2"}, {"a": "1/b=2"}, {"a": "損\n\udc80"}]
+    for each in [{}, {"rank": 0}, {"rank": 0, "merged": True}, *({"labels": x} for x in labels)]:
+        bus.log_event(
+            mon.StatEvent("s", mon.Summary.of([1]), [mon.SUM], start_ns=0, end_ns=1, **each)
+        )
+    assert bus.flush(None)
+    suffixes = ["", "/rank0", "/all_ranks", "/a=1/b=2", "/a=1%2Fb%3D2", r"/a=損\n\udc80"]
+    assert points(tmp_path) == {f"s.sum{each}": [(0, 1)] for each in suffixes}
+
+
+def test_a_window_of_many_samples_is_a_histogram_on_its_step(bus, sink, tmp_path):
+    bus.get_stat("s", window_size="step").add_many([-30, 0, 0, 11, 30])
+    bus.step(4)
+    assert bus.flush(None)
+    [point] = load(tmp_path).Histograms("s")
+    shape = point.histogram_value
+    assert (point.step, shape.min, shape.max, shape.num, shape.sum) == (4, -30, 30, 5, 11)
+    assert shape.sum_squares == pytest.approx(1921)
+    filled = {round(x): n for x, n in zip(shape.bucket_limit, shape.bucket, strict=True) if n}
+    assert filled == {-28: 1, 2: 2, 12: 1, 30: 1}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_the_last_windows_of_a_process_and_its_fork_are_written_at_exit(run_python, tmp_path):
+    run_python("""
+        import multiprocessing, asyncmon as mon
+        from torch.utils.tensorboard import SummaryWriter
+        mon.register_event_handler(mon.TensorboardEventHandler(SummaryWriter("board")))
+        mon.configure(window_size="step")
+        mon.record("parent", 1)
+        child = multiprocessing.get_context("fork").Process(target=mon.record, args=["child", 2])
+        child.start(); child.join()
+    """)
+    found = points(tmp_path / "board")
+    assert (found["parent.sum"], found["child.sum"]) == ([(0, 1)], [(0, 2)])
+
+
+def test_a_path_is_refused_as_a_writer():
+    with pytest.raises(TypeError, match="SummaryWriter, not 'runs'"):
+        TensorboardEventHandler("runs")
