@@ -1,6 +1,16 @@
-"""For training loops: what is stuck, many ranks, and worker processes."""
+"""For training loops: what is stuck, device time, many ranks, and worker processes."""
 
+from asyncmon.training._device_timer import device_timer
 from asyncmon.training._in_flight import InFlight, in_flight
+from asyncmon.training._ranks import merge_ranks
 from asyncmon.training._watchdog import watchdog
+from asyncmon.training._workers import worker_initializer
 
-__all__ = ["InFlight", "in_flight", "watchdog"]
+__all__ = [
+    "InFlight",
+    "device_timer",
+    "in_flight",
+    "merge_ranks",
+    "watchdog",
+    "worker_initializer",
+]

@@ -51,6 +51,7 @@ class Sighting:
     """A block as it is right now. Taking one is quick; `fields` reads source files."""
 
     def __init__(self, timer: Timer, age_ns: int) -> None:
+        self.context: contextvars.Context | None
         thread_id, task, self.context = timer._place or (None, None, None)
         self._facts = {
             "timer": timer._stat.name,

@@ -36,7 +36,7 @@ class Line(NamedTuple):
 
     @property
     def is_installed(self) -> bool:
-        return self.is_machinery or self.file.startswith((*_INSTALLED, "<frozen "))
+        return self.file.startswith((*_INSTALLED, "<frozen "))
 
 
 Stack = list[Line]  # outermost first
@@ -57,9 +57,10 @@ def snapshot(frames: Iterable[FrameType]) -> Stack:
 
 def describe(stack: Stack) -> dict[str, Any]:
     """The `file` and `line` that a user wants to see first, and the `stack` as text."""
-    own = [line for line in stack if not line.is_installed]
-    likely = own or [line for line in stack if not line.is_machinery] or stack
-    shown = [(line.file, line.number, line.function, None) for line in stack[-MAX_FRAMES:]]
+    plain = [line for line in stack if not line.is_machinery]
+    likely = [line for line in plain if not line.is_installed] or plain or stack
+    start = stack.index(plain[0]) if plain else 0  # how the loop got to the task says nothing
+    shown = [(line.file, line.number, line.function, None) for line in stack[start:][-MAX_FRAMES:]]
     return {
         "file": likely[-1].file if likely else None,
         "line": likely[-1].number if likely else None,

@@ -12,12 +12,6 @@ from asyncmon.training import in_flight, watchdog
 
 
 @pytest.fixture
-def clock():
-    with manual_clock() as clock:
-        yield clock
-
-
-@pytest.fixture
 def events(bus):
     with capture(["asyncmon.stall*", "asyncmon.loop.blocked*"], bus=bus) as events:
         yield events

@@ -1,0 +1,12 @@
+"""The store of a torch.distributed job."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+
+def current_job() -> tuple[Any, int, int] | None:
+    """The default group's store, this process's rank and the number of ranks."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    return dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()

@@ -1,0 +1,197 @@
+"""Merging the ranks' windows: each rank's thread, from its start to its end."""
+
+import functools
+import threading
+import time
+from typing import Self
+
+from asyncmon._bus import Bus, resolve_bus
+from asyncmon._events.draining import DRAIN_TIMEOUT, GRACE, _flush
+from asyncmon._events.event import Event
+from asyncmon._events.ledger import Ledger
+from asyncmon._events.mailbox import DEFAULT_CAPACITY, Mailbox
+from asyncmon._events.matching import STEP_EVENT, Match, Patterns
+from asyncmon._metrics.registry import Registry
+from asyncmon._metrics.stat_event import StatEvent
+from asyncmon._runtime.beacon import Beacon
+from asyncmon._runtime.checks import brief, check_int
+from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.complaints import complain
+from asyncmon._runtime.lifecycle import at_exit, at_fork
+from asyncmon.training import _post
+from asyncmon.training._checks import Duration, check_duration
+from asyncmon.training._hub import Hub
+from asyncmon.training._post import Inbox, Outbox, Store
+from asyncmon.training._reports import Report, Reporter, encode
+
+_POLL = 0.1
+_SHARE_OF_EXIT = 0.6  # the sinks need the rest of the deadline
+_STORE_METHODS = ("add", "check", "compare_set", "delete_key", "multi_get", "multi_set", "set")
+
+_merging: dict[Registry, "RankMerge"] = {}
+_inherited: list["RankMerge"] = []  # freeing a store's server would wait for the parent's thread
+
+
+def merge_ranks(
+    *,
+    timeout: Duration = 30.0,
+    match: Match = "*",
+    store: Store | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    bus: Bus | None = None,
+) -> "RankMerge":
+    """Have rank 0 log the stats of all ranks together. Call it in each rank.
+
+    A rank is named and left out after `timeout` seconds. `match` chooses the stats. `store`,
+    `rank` and `world_size` are the default process group's, unless all three are given.
+    """
+    timeout_ns, patterns = check_duration(timeout, "timeout"), Patterns(match)
+    bus = resolve_bus(bus)
+    if bus._registry in _merging:
+        raise RuntimeError("this bus merges its ranks already; close() that merge first")
+    if store is None and rank is None and world_size is None:
+        store, rank, world_size = _current_job()
+    if not all(hasattr(store, name) for name in _STORE_METHODS):
+        raise TypeError(
+            f"store must be a torch.distributed Store, not {brief(store)}; "
+            "give store, rank and world_size together, or none of them"
+        )
+    rank, world_size = check_int(rank, "rank", 0), check_int(world_size, "world_size", 1)
+    if rank >= world_size:
+        raise ValueError(f"rank must be below world_size={world_size}, not {rank}")
+    return RankMerge(bus, patterns, store, rank, world_size, timeout_ns)
+
+
+def _current_job() -> tuple[Store, int, int]:
+    try:
+        from asyncmon._torch.distributed import current_job
+    except ImportError as error:
+        raise ImportError("merge_ranks needs torch; install asyncmon's 'torch' extra") from error
+    if (job := current_job()) is None:
+        raise RuntimeError("there is no process group; call init_process_group before merge_ranks")
+    return job
+
+
+class RankMerge:
+    """Runs until `close()`, the end of its `with` block, or exit."""
+
+    def __init__(
+        self, bus: Bus, stats: Patterns, store: Store, rank: int, world_size: int, timeout_ns: int
+    ) -> None:
+        self._registry = registry = bus._registry
+        self._rank, self._world_size, self._timeout_ns = rank, world_size, timeout_ns
+        # The job's own object may host the server, which so outlives `destroy_process_group`.
+        # The clone has its own connection, and holds up none of the job's calls.
+        self._stores = store, store.clone() if hasattr(store, "clone") else store
+        prefix = _post.join(self._stores[1], rank)
+        self._ledger = Ledger("merge_ranks", registry.router.losses)
+        self._events: Mailbox[Event] = Mailbox(self._ledger, DEFAULT_CAPACITY, "drop_oldest")
+        self._closing: Deadline | None = None
+        self._changed = Beacon()
+        self._thread = threading.Thread(
+            target=self._serve, args=(self._stores[1], prefix), name="asyncmon-ranks", daemon=True
+        )
+        registry.rank = rank
+        self._handle = bus.register_event_handler(self._note, match=[*stats.globs, STEP_EVENT])
+        _merging[registry] = self
+        self._thread.start()
+
+    def close(self) -> None:
+        """Close the open windows and send them. Rank 0 waits up to `timeout` for the others'."""
+        if _merging.get(self._registry) is self:
+            self._close(Deadline(self._timeout_ns / 1e9), by_caller=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exc_info: object) -> None:
+        if kind is None:
+            self.close()
+        elif _merging.get(self._registry) is self:  # the others may be waiting for this to fail
+            self._close(Deadline(min(self._timeout_ns / 1e9, 1.0)), by_caller=True)
+
+    def _note(self, event: Event) -> None:
+        """All that the training thread does for a window."""
+        if isinstance(event, StatEvent):
+            if not event.merged and event.rank == self._rank:
+                self._events.put(event)
+        elif event.name == STEP_EVENT:
+            self._events.put(event)
+
+    def _close(self, deadline: Deadline, by_caller: bool) -> None:
+        couriers = self._registry.router.reader, self._registry.router.courier
+        self._registry.close_windows(by_caller)
+        _flush(couriers, deadline)
+        self._handle._unregister()
+        self._closing = deadline
+        self._changed.notify()
+        self._thread.join((deadline.left or 0) + 2 * GRACE)
+        _merging.pop(self._registry, None)
+        if by_caller:
+            _flush(couriers, Deadline(DRAIN_TIMEOUT))
+        if not self._thread.is_alive():
+            del self._stores
+
+    def _serve(self, store: Store, prefix: str) -> None:
+        try:
+            self._exchange(store, prefix)
+        except Exception as error:
+            self._handle._unregister()
+            problem = str(error).partition("\n")[0]  # torch adds a C++ stack
+            complain(f"rank {self._rank} lost the job's store, and merges no more: {problem}")
+        self._ledger.report_totals()
+
+    def _exchange(self, store: Store, prefix: str) -> None:
+        outbox = Outbox(store, prefix, self._rank, self._world_size)
+        hub = None
+        if self._rank == 0:
+            inbox = Inbox(store, prefix, self._world_size)
+            hub = Hub(self._registry, inbox, self._world_size, self._timeout_ns, self._ledger)
+        try:
+            deadline = self._send(outbox, hub)
+            while hub and hub.poll() and deadline.left:
+                time.sleep(_POLL / 5)
+        finally:
+            if hub:
+                hub.close()
+
+    def _send(self, outbox: Outbox, hub: Hub | None) -> Deadline:
+        """Report until told to close, and then leave."""
+        reporter, heartbeat = Reporter(self._registry), Deadline(0)
+        while True:
+            closing = self._closing  # read first, so that every event before it is taken
+            for report in reporter.reports(self._events.take(DEFAULT_CAPACITY * 2)):
+                if not outbox.put(encode(report)):
+                    self._ledger.drop(len(report.windows), "rank 0 is too far behind, or gone")
+            if closing and (outbox.can_leave() or not closing.left):
+                outbox.leave()
+                if outbox.waiting:
+                    complain(f"rank {self._rank} left with {len(outbox.waiting)} bytes unmerged")
+                return closing
+            if not outbox.waiting and not heartbeat.left:
+                outbox.put(encode(Report(None, [])))
+                heartbeat = Deadline(self._timeout_ns / 8e9)
+            outbox.send()
+            if hub:
+                hub.poll()
+            self._changed.wait(functools.partial(self._is_news, closing), _POLL)
+
+    def _is_news(self, closing: Deadline | None) -> bool:
+        return self._closing is not closing
+
+
+def _close_all(deadline: Deadline) -> None:
+    share = Deadline((deadline.left or 0) * _SHARE_OF_EXIT)
+    for merge in list(_merging.values()):
+        merge._close(share, by_caller=False)
+
+
+def _after_fork() -> None:
+    while _merging:
+        _inherited.append(merge := _merging.popitem()[1])
+        merge._handle._unregister()
+
+
+at_exit(_close_all)
+at_fork(after_in_child=_after_fork)

@@ -1,0 +1,201 @@
+"""The parent's side of worker processes: taking their samples into its own stats."""
+
+import contextlib
+import itertools
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Callable
+from multiprocessing.connection import Listener
+
+from asyncmon._bus import Bus, resolve_bus
+from asyncmon._metrics.options import Options
+from asyncmon._metrics.registry import Registry
+from asyncmon._metrics.stat import Stat, find
+from asyncmon._metrics.summary import Summary
+from asyncmon._metrics.totals import Key
+from asyncmon._metrics.window import gate
+from asyncmon._runtime.beacon import Beacon
+from asyncmon._runtime.checks import brief, check_timeout
+from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.complaints import complain
+from asyncmon._runtime.lifecycle import at_exit, at_fork
+from asyncmon.training import _child, _ranks  # noqa: F401 (for the order of exit hooks)
+from asyncmon.training._child import ALARM, PATIENCE, Connection
+
+_listeners: dict[int, Listener] = {}  # by process id
+_registries: weakref.WeakValueDictionary[bytes, Registry] = weakref.WeakValueDictionary()
+_links: set["_Link"] = set()
+_connections: set[Connection] = set()
+_requests = itertools.count(1)
+_answers = Beacon()
+
+
+def worker_initializer(
+    then: Callable[..., object] | None = None, *, bus: Bus | None = None
+) -> "WorkerInitializer":
+    """A `worker_init_fn`, or a pool's `initializer`, that sends the workers' samples here.
+
+    `then` is an initializer of your own, which gets the arguments.
+    """
+    if then is not None and not callable(then):
+        raise TypeError(
+            f"then must be a function, not {brief(then)}; as worker_init_fn or initializer, "
+            "pass worker_initializer(), with the parentheses"
+        )
+    registry = resolve_bus(bus)._registry
+    _registries[registry._token] = registry
+    return WorkerInitializer(registry, _address(), then)
+
+
+class WorkerInitializer:
+    """Made in the parent, and called in each worker. It pickles if `then` does."""
+
+    def __init__(
+        self, registry: Registry, address: str, then: Callable[..., object] | None
+    ) -> None:
+        self._registry, self._address, self._then = registry, address, then
+        self._token, self._parent = registry._token, os.getpid()
+
+    def __call__(self, *args: object) -> None:
+        if os.getpid() != self._parent:  # a pool of threads needs nothing
+            _child.attach(self._registry, self._address, self._token)
+        if self._then is not None:
+            self._then(*args)
+
+    def flush(self, timeout: float | None = 5.0) -> bool:
+        """Wait until this process's stats have all that its workers recorded so far."""
+        links = [link for link in list(_links) if link.registry is self._registry]
+        return _fetch(links, Deadline(check_timeout(timeout)))
+
+
+class _Link:
+    """One worker. `answered` is the latest request whose answer is in the stats."""
+
+    def __init__(self, registry: Registry, connection: Connection, pid: int) -> None:
+        self.registry, self._connection, self.pid = registry, connection, pid
+        self.answered = 0
+        self._asking = threading.Lock()
+        self._asked = 0
+
+    def has_answered(self, request: int) -> bool:
+        """Ask if need be. One request is out at a time, so a frozen worker fills no buffer."""
+        with self._asking:
+            if self._asked <= self.answered < request and self in _links:
+                self._asked = next(_requests)
+                with contextlib.suppress(OSError):
+                    self._connection.send(self._asked)
+        return self.answered >= request or self not in _links
+
+    def serve(self) -> None:
+        _links.add(self)
+        try:
+            self.has_answered(1)
+            request: int | None = 0
+            while request is not None:
+                request, batch = self._connection.recv()
+                _admit(self.registry, batch)
+                self.answered = request or self.answered
+                _answers.notify()
+        finally:
+            with self._asking:
+                _links.discard(self)
+            _answers.notify()
+        self._connection.send(None)
+
+
+def _fetch(links: list[_Link], deadline: Deadline) -> bool:
+    request = next(_requests)
+    return _answers.wait(
+        lambda: sum(link.has_answered(request) for link in links) == len(links), deadline.left
+    )
+
+
+def _admit(registry: Registry, batch: list[tuple[Key, Options, Summary]]) -> None:
+    held: dict[Key, Stat] | None = None
+    for key, options, summary in batch:
+        name, labels = key
+        if name in registry.families:
+            stat = find(registry, name, labels)
+        else:  # a `Stat` object, as at a module's top level, or a name that only workers use
+            if held is None:
+                held = {each._key: each for each in registry.stats}
+            kin = held.get(key) or next((held[each] for each in held if each[0] == name), None)
+            if kin is None:
+                stat = find(registry, name, labels, options)
+            else:
+                stat = kin if kin._key == key else kin._family.series_for(labels)
+        with contextlib.suppress(ValueError):  # on a conflict, the parent's declaration holds
+            stat._family.declare(options)
+            if options.timed:
+                stat._options.mark_timed(name)
+        gate.run(stat._admit, summary, True)
+
+
+def _address() -> str:
+    """Of a socket in a folder that only this user can enter, or of a named pipe."""
+    if (pid := os.getpid()) not in _listeners:
+        listener = Listener(backlog=1024)
+        if _listeners.setdefault(pid, listener) is listener:
+            _start(_accept, listener)
+    return str(_listeners[pid].address)
+
+
+def _start(target: Callable[..., None], argument: object) -> None:
+    threading.Thread(target=target, args=(argument,), name="asyncmon-workers", daemon=True).start()
+
+
+def _accept(listener: Listener) -> None:
+    try:
+        while True:
+            _connections.add(connection := listener.accept())
+            _start(_serve, connection)
+    except (OSError, RuntimeError) as error:  # out of files or threads
+        _listeners.pop(os.getpid(), None)
+        listener.close()
+        complain("no more workers can send their samples here", error)
+
+
+def _serve(connection: Connection) -> None:
+    try:
+        greeting, pid = connection.recv()
+        if greeting == ALARM:
+            _see_it_end(connection, pid)
+        elif (registry := _registries.get(greeting)) is not None:
+            _Link(registry, connection, pid).serve()
+    except (EOFError, OSError):  # the worker was killed
+        pass
+    finally:
+        _connections.discard(connection)
+        connection.close()
+
+
+def _see_it_end(alarm: Connection, pid: int) -> None:
+    """Make sure that catching SIGTERM keeps no worker alive."""
+    alarm.send(None)
+    if not os.read(alarm.fileno(), 1):
+        return
+    deadline = Deadline(PATIENCE)
+    _fetch([link for link in list(_links) if link.pid == pid], deadline)
+    while alarm.poll(deadline.left):
+        if not os.read(alarm.fileno(), 2**16):
+            return
+    os.kill(pid, signal.SIGKILL)  # it still holds the connection, so the id is still its own
+
+
+def _at_exit(deadline: Deadline) -> None:
+    _fetch(list(_links), Deadline(min(deadline.left or 0, PATIENCE / 2)))
+    _child.leave(Deadline(min(deadline.left or 0, PATIENCE)))
+
+
+def _after_fork() -> None:
+    """Let go of the siblings' connections, so that each sees its parent hang up."""
+    _links.clear()
+    _answers.waiters.clear()
+    while _connections:
+        _connections.pop().close()
+
+
+at_exit(_at_exit)  # after the ranks' hook, so that it runs before it
+at_fork(after_in_child=_after_fork)

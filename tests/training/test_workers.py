@@ -1,0 +1,170 @@
+import json
+import multiprocessing
+import sys
+from multiprocessing.pool import ThreadPool
+
+import pytest
+
+from asyncmon.training import worker_initializer
+
+METHODS = multiprocessing.get_all_start_methods()
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and SIGTERM")
+
+PRELUDE = """
+import json, multiprocessing, os, signal, sys
+import asyncmon as mon
+from asyncmon.training import worker_initializer
+
+mon.configure(window_size="step")
+SIZES = mon.Stat("size", [mon.SUM], "step")
+
+def work(n):
+    mon.record("value", n, labels={"odd": n % 2})
+    SIZES.add(n)
+    with mon.timer("work"):
+        mon.step(n)
+
+def show(event):
+    os.write(1, json.dumps([event.step, event.labels, event.unit, event.data]).encode() + b"\\n")
+
+def count(name):
+    return sum(each.summary.count for each in mon.collect() if each.name == name)
+"""
+
+
+@posix_only
+@pytest.mark.parametrize("method", METHODS)
+def test_a_terminated_pool_delivers_each_sample_once(run_python, method):
+    done = run_python(
+        PRELUDE
+        + """
+if __name__ == "__main__":
+    mon.register_event_handler(show)
+    SIZES.add(1000)
+    context = multiprocessing.get_context(sys.argv[1])
+    with context.Pool(2, initializer=worker_initializer()) as pool:
+        pool.map(work, range(100))
+    mon.step(7)
+""",
+        method,
+    )
+    steps, labels, units, data = zip(*map(json.loads, done.stdout.splitlines()), strict=True)
+    assert steps == (7,) * 4
+    assert {"size.sum": 5950} in data
+    assert data[labels.index({"odd": "1"})]["value.sum"] == 2500
+    assert data[labels.index({"odd": "0"})]["value.count"] == 50
+    assert data[units.index("s")]["work.count"] == 100
+    assert "work.p99" in data[units.index("s")]
+    assert done.stderr == ""
+
+
+@posix_only
+def test_samples_arrive_however_the_workers_live_and_end(run_python):
+    done = run_python(
+        PRELUDE
+        + """
+import ctypes, time
+from concurrent.futures import ProcessPoolExecutor
+fork, init = multiprocessing.get_context("fork"), worker_initializer()
+
+def child(then):
+    init(), init()
+    work(1)
+    then()
+
+def run(then, start=child):
+    process = fork.Process(target=start, args=(then,))
+    process.start()
+    return process
+
+def grandchild():
+    inner = worker_initializer()
+    run(None, lambda _: (inner(), work(1))).join()
+
+def keep_the_gil():
+    libc = ctypes.PyDLL(None)  # its calls keep the GIL
+    libc.write(pipe[1], b"x", 1)
+    signal.alarm(80)  # in case the test fails
+    sum(range(10**15))
+
+with ProcessPoolExecutor(2, fork, init) as pool:
+    list(pool.map(work, range(10)))
+    assert init.flush(None) and count("work") == 10, "living workers"
+with fork.Pool(1, init, maxtasksperchild=1) as pool:
+    pool.map(work, range(5), chunksize=1)
+assert count("work") == 15, "replaced workers"
+run(lambda: sys.exit(3)).join()
+assert count("work") == 16, "an exit"
+run(grandchild).join()
+assert count("work") == 18, "a grandchild"
+
+ready, pipe = fork.Barrier(2), os.pipe()
+for then in (lambda: (os.write(pipe[1], b"x"), time.sleep(80)), keep_the_gil):
+    process = run(lambda: (ready.wait(), ready.wait(), then()))
+    ready.wait()
+    assert init.flush(None)
+    ready.wait()
+    os.read(pipe[0], 1)
+    process.terminate()
+    process.join()
+    assert process.exitcode in (-signal.SIGTERM, -signal.SIGKILL)
+assert init.flush(None) and count("work") == 20, "terminated workers"
+
+mon.step(0)
+mon.register_event_handler(show, match="size")
+pool = fork.Pool(1, init)
+pool.map(work, [42])
+"""
+    )
+    assert json.loads(done.stdout)[3] == {"size.sum": 42}, "a pool that is left open at exit"
+
+
+@posix_only
+def test_dataloader_workers_deliver_each_sample_once(run_python):
+    pytest.importorskip("torch")
+    done = run_python(
+        PRELUDE
+        + """
+from torch.utils.data import DataLoader
+
+class Numbers:
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, n):
+        work(n)
+        return n
+
+def seed(worker):
+    mon.record("seeded", worker)
+
+if __name__ == "__main__":
+    init = worker_initializer(seed)
+    for method, workers, stay in [("fork", 2, False), ("fork", 2, True), ("spawn", 1, True)]:
+        loader = DataLoader(
+            Numbers(), 4, num_workers=workers, worker_init_fn=init,
+            multiprocessing_context=method, persistent_workers=stay,
+        )
+        for epoch in range(2):
+            list(loader)
+            assert not stay or init.flush(None)
+            print(count("work"))
+    print(count("seeded"))
+"""
+    )
+    assert done.stdout.split() == ["20", "40", "60", "80", "100", "120", "7"]
+    assert "Error" not in done.stderr
+
+
+def test_in_a_pool_of_threads_only_the_users_initializer_runs(bus, events):
+    seen = []
+    with ThreadPool(1, worker_initializer(seen.append, bus=bus), ["argument"]) as pool:
+        pool.apply(bus.record, ["value", 1])
+    bus.get_stat("value").close_window()
+    assert seen == ["argument"]
+    assert sum(event.summary.count for event in events) == 1
+
+
+def test_forgetting_the_parentheses_is_explained():
+    with pytest.raises(TypeError, match="with the parentheses"):
+        worker_initializer(0)
