@@ -1,5 +1,6 @@
 """What asyncmon costs its host: at import, when idle, in memory, and in a training step."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -18,9 +19,12 @@ def verdict(value: float, target: float) -> str:
 
 
 def import_ms(module: str, after: str) -> float:
+    """With cached bytecode, as an installed package has. The first run writes it."""
     code = f"import time, {after}; t = time.perf_counter(); import {module}"
     command = [sys.executable, "-c", f"{code}; print(time.perf_counter() - t)"]
-    return 1000 * statistics.median(float(subprocess.check_output(command)) for _ in range(9))
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    runs = [float(subprocess.check_output(command, env=env)) for _ in range(10)]
+    return 1000 * statistics.median(runs[1:])
 
 
 def imports() -> None:
@@ -52,7 +56,7 @@ def many_stats() -> None:
 def overhead(report: Callable[[int], None], work: Callable[[], None]) -> tuple[float, float]:
     """The median seconds in a step, and the mean seconds in the report that follows each."""
     bare, extra = [], []
-    for step in range(400):
+    for step in range(512):
         start = time.perf_counter()
         work()
         middle = time.perf_counter()
@@ -87,6 +91,7 @@ def training_step() -> None:
 
         report(0)
         seconds, extra = overhead(report, work)
+        extra -= overhead(lambda step: None, work)[1]  # the measurement's own cost
         percent = extra / 0.005 * 100
         print(
             f"10 records, 3 timers and step(), {title}: {extra * 1e6:.0f} us after a "

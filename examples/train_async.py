@@ -8,7 +8,6 @@ import copy
 import sys
 
 import anyio
-import structlog
 import torch
 from anyio.abc import ObjectReceiveStream, ObjectSendStream
 from sklearn.datasets import load_digits
@@ -19,7 +18,7 @@ from asyncmon.bench import ThroughputBenchmark
 from asyncmon.sinks import JsonlSink, StructlogSink
 
 Batch = tuple[Tensor, Tensor]
-EPOCHS = 12
+EPOCHS = 8
 
 
 def split_digits() -> tuple[Batch, Batch]:
@@ -90,7 +89,7 @@ async def main() -> None:
     mon.get_stat("train/load", aggregations=[mon.SUM])
     mon.get_stat("train/batch", aggregations=[mon.Aggregation.P50, mon.Aggregation.P99])
     mon.get_stat("eval/accuracy", aggregations=[mon.MEAN])
-    mon.register_event_handler(StructlogSink(), match=["train*", "eval/*"])
+    mon.register_event_handler(StructlogSink(), match=["train*", "eval/*", "bench.latency"])
     mon.register_event_handler(celebrate, match="eval/accuracy")
     if len(sys.argv) > 1:
         mon.register_event_handler(JsonlSink(sys.argv[1]))
@@ -102,18 +101,14 @@ async def main() -> None:
         tasks.start_soon(train, model, epochs, send_snapshot)
         tasks.start_soon(evaluate, held_out, snapshots)
 
-    bench = ThroughputBenchmark(model.eval().requires_grad_(False), name="digits")
+    bench = ThroughputBenchmark(model.eval(), name="digits")
     bench.add_input(held_out[0])
     for callers in (1, 2):
-        stats = await bench.abenchmark(num_calling_threads=callers, num_iters=10_000)
+        with torch.inference_mode():  # safe across this await only as no other task is left
+            stats = await bench.abenchmark(num_calling_threads=callers, num_iters=10_000)
+        await mon.aflush()
         print(f"\nBenchmark with {callers} caller(s), {len(held_out[0])} images a call\n{stats}")
 
 
 if __name__ == "__main__":
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.dev.ConsoleRenderer(pad_event_to=14),
-        ]
-    )
     anyio.run(main)

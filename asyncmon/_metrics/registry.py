@@ -70,12 +70,15 @@ class Registry:
     def end_step(self, step: int, patterns: Patterns | None) -> None:
         if patterns is None:
             self.router.step = step
-        gate.run(self._end_step, step, patterns)
+        if self.stepped or self.router.routes[STEP_EVENT]:
+            gate.run(self._end_step, step, patterns)
 
     def _end_step(self, step: int, patterns: Patterns | None) -> None:
+        now = clock.now_ns()
         for window in self.stepped:
             if patterns is None or patterns.matches(window._key[0]):
-                window._close_now(True, step)
+                window._quota = window._options.max_samples
+                window._close(now, True, step)
         router = self.router
         if router.hears(STEP_EVENT):
             match = None if patterns is None else patterns.globs

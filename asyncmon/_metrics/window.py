@@ -133,11 +133,11 @@ class Window:
         self._close(end, by_caller)
         return True
 
-    def _close_now(self, by_caller: bool = True, step: int | None = None) -> None:
+    def _close_now(self, by_caller: bool = True) -> None:
         now = clock.now_ns()
         self._roll(now, by_caller)
         self._quota = self._options.max_samples
-        self._close(now, by_caller, step)
+        self._close(now, by_caller)
 
     def _seal(self, is_bulky: bool = False) -> None:
         """Move the buffer's samples on, to the window and the totals."""

@@ -1,0 +1,56 @@
+# Every target sets up what it needs, in virtual environments inside this folder.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+
+# Tests start many interpreters, which would each compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint bench bench-load test-pythons test-lowest test-package
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/train_async.py
+
+test: lint
+	$(BIN)/pytest -n 2 --dist worksteal -q -rs
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev
+	for name in core footprint engine sinks training report; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+# The load generator against queueing theory and MLPerf LoadGen.
+bench-load: $(VENV)/.dev
+	$(PIP) -r requirements/peers.txt
+	$(BIN)/python benchmarks/load.py
+
+# The tests that need no torch, on Python 3.13 and free-threaded 3.14. It needs micromamba.
+test-pythons:
+	scripts/test-python.sh .venv-3.13 python=3.13
+	scripts/test-python.sh .venv-3.14t python-freethreading=3.14
+
+# The same tests, with the oldest anyio, numpy and structlog that pyproject.toml allows.
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/pip install --quiet -e . -r requirements/lowest.txt -r requirements/runner.txt
+	.venv-lowest/bin/pytest -n 2 --dist worksteal -q
+
+# Build the wheel and the sdist, and use them from clean environments outside this folder.
+test-package: $(VENV)/.dev
+	scripts/test-package.sh $(BIN)/python
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml requirements/dev.txt | $(BIN)/python
+	$(PIP) -c requirements/dev.txt -e '.[torch]' scikit-learn
+	touch $@
+
+$(VENV)/.dev: pyproject.toml requirements/dev.txt | $(BIN)/python
+	$(PIP) -r requirements/dev.txt -e .
+	touch $@
