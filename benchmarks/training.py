@@ -17,7 +17,8 @@ from asyncmon.training._hub import Hub
 from asyncmon.training._post import Inbox, Outbox
 from asyncmon.training._reports import Report, Step, Window, encode
 
-STATS, STEPS = 50, 3
+STATS = 50
+REPORTS = 2048  # at each size, so that both meet as much noise and garbage collection
 AGGREGATIONS = asyncmon.MEAN, asyncmon.COUNT, asyncmon.Aggregation.P99
 IDLE_SECONDS = 2.0
 
@@ -49,7 +50,7 @@ def merge(store: TCPStore, ranks: int, samples: int) -> float:
     outboxes = [Outbox(store, prefix, rank, ranks) for rank in range(ranks)]
     kinds = [windows(seed, samples) for seed in range(16)]
     seconds = []
-    for step in range(STEPS):
+    for step in range(REPORTS // ranks):
         lines = [encode(Report(Step(("*",), (0, step, 0), 0), kind)) for kind in kinds]
         for rank, outbox in enumerate(outboxes):
             outbox.put(lines[rank % len(lines)])
@@ -58,14 +59,14 @@ def merge(store: TCPStore, ranks: int, samples: int) -> float:
         hub.poll()
         bus.flush()
         seconds.append(time.perf_counter() - start)
-    assert counts == [ranks * samples] * STATS * STEPS
-    median = statistics.median(seconds)
+    assert counts == [ranks * samples] * STATS * len(seconds)
+    mean = statistics.fmean(seconds)
     print(
-        f"{ranks:5} ranks, {samples:3} samples a window: {median * 1e3:7.1f} ms and "
-        f"{len(lines[0]) * ranks / 1e6:5.2f} MB a step; {median / ranks / STATS * 1e6:5.1f} us and "
+        f"{ranks:5} ranks, {samples:3} samples a window: {mean * 1e3:7.1f} ms and "
+        f"{len(lines[0]) * ranks / 1e6:5.2f} MB a step; {mean / ranks / STATS * 1e6:5.1f} us and "
         f"{len(lines[0]) / STATS:4.0f} bytes a rank's window"
     )
-    return median / ranks
+    return mean / ranks
 
 
 async def idle_share(sleep: Callable[[float], Awaitable[None]], blocked_after: float) -> float:

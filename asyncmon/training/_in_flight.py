@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import gc
+import itertools
 import sys
 import threading
 from collections.abc import Iterator
@@ -92,12 +93,18 @@ def locate(timers: list[Timer]) -> None:
         return
     for task in _tasks():
         for link, _ in _stacks.awaits(_stacks.coroutine_of(task)):
-            # A frame inside a `with` holds the manager's bound exit method.
-            for held in gc.get_referents(link):
-                timer = held.__self__ if type(held) is MethodType else None
-                if type(timer) is Timer and timer in lost and held.__name__.endswith("exit__"):
-                    timer._place = threading.get_ident(), task, context_of(task)
-                    lost.remove(timer)
+            for timer in lost.intersection(_entered_by(link)):
+                timer._place = threading.get_ident(), task, context_of(task)
+                lost.remove(timer)
+
+
+def _entered_by(coroutine: object) -> Iterator[Timer]:
+    """Inside a `with`, a frame holds the exit method: bound or, from Python 3.14, before `self`."""
+    for held, after in itertools.pairwise([*gc.get_referents(coroutine), None]):
+        is_bound = type(held) is MethodType
+        method, owner = (held.__func__, held.__self__) if is_bound else (held, after)
+        if type(owner) is Timer and (method is Timer.__exit__ or method is Timer.__aexit__):
+            yield owner
 
 
 def context_of(task: Task) -> contextvars.Context:

@@ -15,7 +15,7 @@ from asyncmon.training._in_flight import locate
 from asyncmon.training._loop_watch import LoopWatch
 from asyncmon.training._stalls import StallWatch
 
-_SHORTEST_BEAT_NS = 50_000_000  # which keeps an idle watchdog cheap
+_SHORTEST_BEAT_NS = 100_000_000  # which keeps an idle watchdog cheap
 _LONGEST_BEAT_NS = 250_000_000
 
 _watching: set["Watchdog"] = set()
