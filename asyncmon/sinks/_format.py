@@ -48,7 +48,7 @@ def encode(events: list[Event]) -> bytes:
 
 
 def _lines_together(events: list[Event]) -> bytes:
-    """What `_line_alone` gives for each, at a third of the cost, or else one of `_NOT_STRICT`."""
+    """What `_line_alone` gives for each, but faster. It may raise one of `_NOT_STRICT`."""
     # Starting the encoder costs more than a small event does, so it gets them all at once. If a
     # value has this separator in it too, there are too many pieces, and `zip` raises.
     bodies = encode_strictly(list(map(_fields, events)))[2:-2].split("},{")
@@ -56,7 +56,8 @@ def _lines_together(events: list[Event]) -> bytes:
     lines = []
     for event, body in zip(events, bodies, strict=True):
         # Events in a row mostly have the very same objects bound, so read those once.
-        origin, same = event._origin, None
+        origin = event._origin
+        same: Hashable = None
         if event._context is not None:
             same = id(event._context)
         elif origin:
@@ -145,6 +146,8 @@ def decode(record: Record) -> Event:
     """The event of a record, which is used up. Raises `ValueError` for a damaged one."""
     take = record.pop
     if (version := take("asyncmon")) != VERSION:
+        if type(version) is not int:
+            raise ValueError(f"its 'asyncmon' key holds {brief(version)}, not a version number")
         raise NewerFormatError(
             f"it is in asyncmon log format {brief(version)}, and this version reads format "
             f"{VERSION}; upgrade asyncmon"
@@ -162,8 +165,7 @@ def decode(record: Record) -> Event:
         if "context" in record:
             event._context = {**take("context")}
         if "utc_offset" in record:
-            epoch = datetime.fromtimestamp(0, timezone(timedelta(seconds=take("utc_offset"))))
-            event._timestamp = epoch + timedelta(microseconds=time_ns // 1000)
+            event._timestamp = _zoned(time_ns, take("utc_offset"))
         set_aside = take("data", None)
         event._data = _read_window(record, event) if type(event) is StatEvent else record
         if set_aside is not None:
@@ -174,6 +176,13 @@ def decode(record: Record) -> Event:
     except (AttributeError, OverflowError, TypeError) as error:
         raise ValueError(f"one of asyncmon's own keys holds a wrong value ({error})") from None
     return event
+
+
+def _zoned(time_ns: int, utc_offset: object) -> datetime:
+    if not isinstance(utc_offset, int | float) or not abs(utc_offset) < 86_400:
+        raise ValueError(f"utc_offset must be seconds, under a day, not {brief(utc_offset)}")
+    epoch = datetime.fromtimestamp(0, timezone(timedelta(seconds=utc_offset)))
+    return epoch + timedelta(microseconds=time_ns // 1000)
 
 
 def _read_window(record: Record, event: StatEvent) -> Record:

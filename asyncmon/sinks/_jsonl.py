@@ -5,6 +5,7 @@ from asyncmon._runtime.checks import check_int
 from asyncmon.sinks._checks import StrPath, check_path
 from asyncmon.sinks._format import encode
 from asyncmon.sinks._logfile import LogFile
+from asyncmon.sinks._naming import LOSSES
 
 
 class JsonlSink:
@@ -17,6 +18,7 @@ class JsonlSink:
     __module__ = "asyncmon.sinks"
 
     threaded = True
+    match = ("*", *LOSSES)  # so that a log says what is missing from it
 
     def __init__(
         self, path: StrPath, *, max_bytes: int | None = None, backups: int | None = None

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 from asyncmon._runtime.checks import brief
 from asyncmon._runtime.complaints import complain_once
 
-# The series in which `collect()` counts a bus's own losses.
+# The series, and the events, in which a bus counts its own losses.
 LOSSES = ("asyncmon.dropped", "asyncmon.failed")
 
 

@@ -101,7 +101,7 @@ def parse_line(line: bytes) -> Event | None:
         raise _NotJsonError(f"it is not one JSON object: {brief(text)}") from None
     if end != len(text) or type(record) is not dict:
         raise ValueError(f"it is not one JSON object: {brief(text)}")
-    if "asyncmon" in record and type(record["asyncmon"]) is int:
+    if "asyncmon" in record and ("time_ns" in record or type(record["asyncmon"]) is int):
         return decode(record)
     return decode_foreign(record)
 

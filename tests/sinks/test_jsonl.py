@@ -29,6 +29,12 @@ def path(tmp_path):
     return tmp_path / "run.jsonl"
 
 
+def write(path, batch):
+    sink = JsonlSink(path)
+    sink.handle_batch(batch)
+    sink.close()
+
+
 def strict_records(path):
     records = [json.loads(x, parse_constant=pytest.fail) for x in path.read_text().splitlines()]
     json.dumps(records, ensure_ascii=False).encode()  # no lone surrogate, not even escaped
@@ -46,11 +52,9 @@ def state(event):
 
 
 def assert_round_trip(events, path):
-    sink = JsonlSink(path)
-    sink.handle_batch(list(events))
+    write(path, list(events))
     for event in events:  # alone, an ordinary event takes the fast path
-        sink.handle_batch([event])
-    sink.close()
+        write(path, [event])
     assert [state(each) for each in read_events(path)] == [state(each) for each in events] * 2
     records = strict_records(path)
     assert records[: len(events)] == records[len(events) :]
@@ -84,7 +88,7 @@ def test_events_of_one_batch_keep_their_own_contexts(bus, events, path):
         with structlog.contextvars.bound_contextvars(id=value):
             bus.emit("e")
     bus.emit("e")
-    JsonlSink(path).handle_batch(list(events))
+    write(path, list(events))
     contexts = [each.context for each in read_events(path)]
     assert repr(contexts) == "[{'id': 1}, {'id': True}, {'id': 1.0}, {'id': 1}, {}]"
 
@@ -92,7 +96,7 @@ def test_events_of_one_batch_keep_their_own_contexts(bus, events, path):
 def test_a_value_that_python_cannot_print_does_not_fail_its_batch(path):
     huge, changed = mon.Event("huge", data={"n": 10**5000}), mon.Event("changed")
     changed.data["object"] = range(3)
-    JsonlSink(path).handle_batch([huge, changed, mon.Event("plain")])
+    write(path, [huge, changed, mon.Event("plain")])
     data = [each.data for each in read_events(path)]
     assert data == [{"n": hex(10**5000)}, {"object": "range(0, 3)"}, {}]
 
@@ -121,6 +125,19 @@ def test_backups_keeps_the_newest_files(bus, path):
             bus.emit("e", n=n)
     assert sorted(x.suffix for x in path.parent.iterdir()) == [".000004", ".000005", ".jsonl"]
     assert [each.data["n"] for each in read_events(path, rotated=True)] == [3, 4, 5]
+
+
+def test_the_log_says_what_its_bus_dropped(bus, path, paused):
+    with bus.register_event_handler(JsonlSink(path)):
+        with bus.register_event_handler(paused, capacity=1):
+            bus.emit("taken")
+            paused.entered.wait()
+            for _ in range(4):
+                bus.emit("e")
+            paused.resume.set()
+        assert bus.flush(None)
+    drops = [each.data["count"] for each in read_events(path) if each.name == "asyncmon.dropped"]
+    assert sum(drops) == 3
 
 
 def test_a_deleted_file_is_started_again(bus, path):
@@ -183,7 +200,7 @@ def test_after_a_kill_flushed_events_are_read_and_the_next_run_appends_cleanly(
 @pytest.mark.parametrize("tail", ["notes", '{"asyncmon":1,"event":"whole","time_ns":1}'])
 def test_a_last_line_that_is_not_torn_is_kept(path, tail):
     path.write_text(tail)
-    JsonlSink(path).handle_batch([mon.Event("next")])
+    write(path, [mon.Event("next")])
     first, second = path.read_text().splitlines()
     assert (first, json.loads(second)["event"]) == (tail, "next")
 
@@ -199,11 +216,13 @@ def test_a_full_disk_is_counted_and_reported_and_writing_resumes(run_python, pat
             resource.setrlimit(resource.RLIMIT_FSIZE, (limit, usual[1]))
             mon.emit(name)
             mon.flush(None)
-        print(handle.statistics().failed, handle.statistics().delivered)
+        print(handle.statistics().failed)
     """)
-    assert done.stdout == "1 2\n"
+    assert done.stdout == "1\n"
     assert "File too large" in done.stderr
-    assert [each["event"] for each in strict_records(path)] == ["before", "after"]
+    records = strict_records(path)
+    assert [each["event"] for each in records if "handler" not in each] == ["before", "after"]
+    assert "asyncmon.failed" in [each["event"] for each in records]
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ def test_the_sample_of_format_1_opens():
         lambda text: text.replace(b"\n", b"\r\n"),
         lambda text: text.replace(b"\n", b"\n \n\n"),
         lambda text: text.rstrip(),
+        lambda text: text.replace(b'"asyncmon":1', b'"asyncmon":1.0'),
         lambda text: gzip.compress(text.decode().encode("utf-16")),
     ],
 )
@@ -58,6 +59,8 @@ def test_a_log_reads_the_same_however_it_was_saved(read, change, caplog):
         b'{"event": "\xff"}',
         b'{"asyncmon":1,"ev',
         b'{"asyncmon":1,"event":"e"}',
+        b'{"asyncmon":"1","event":"e","time_ns":1}',
+        b'{"asyncmon":1,"event":"e","time_ns":1,"utc_offset":null}',
         b'{"asyncmon":1,"event":"e","time_ns":"1"}',
         b'{"asyncmon":1,"event":"e","time_ns":1,"context":3}',
         b'{"asyncmon":1,"event":"e","time_ns":1,"stat":"s","start_ns":0,"summary":{}}',
