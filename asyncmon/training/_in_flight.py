@@ -100,7 +100,8 @@ def locate(timers: list[Timer]) -> None:
 
 def _entered_by(coroutine: object) -> Iterator[Timer]:
     """Inside a `with`, a frame holds the exit method: bound or, from Python 3.14, before `self`."""
-    for held, after in itertools.pairwise([*gc.get_referents(coroutine), None]):
+    referents: list[Any] = [*gc.get_referents(coroutine), None]
+    for held, after in itertools.pairwise(referents):
         is_bound = type(held) is MethodType
         method, owner = (held.__func__, held.__self__) if is_bound else (held, after)
         if type(owner) is Timer and (method is Timer.__exit__ or method is Timer.__aexit__):
