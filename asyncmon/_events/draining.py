@@ -54,9 +54,9 @@ def flush(router: Router, deadline: Deadline) -> bool:
     return all(results) and not local.turn.backlog
 
 
-def flush_couriers() -> None:
+def flush_couriers(deadline: Deadline | None = None) -> None:
     """Wait until every bus has dispatched the windows that are closed."""
-    deadline = Deadline(DRAIN_TIMEOUT)
+    deadline = deadline or Deadline(DRAIN_TIMEOUT)
     for router in routers:
         _flush(next(_stages(router)), deadline)
 

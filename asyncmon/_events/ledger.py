@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from asyncmon._events.matching import DROPPED_EVENT, FAILED_EVENT
 from asyncmon._runtime import clock
 from asyncmon._runtime.complaints import complain
 from asyncmon._runtime.tally import Tally
@@ -24,7 +25,7 @@ class HandlerStatistics:
 
 
 class Losses:
-    """One bus's drops and failures, by kind and handler. They outlast the handlers."""
+    """One bus's drops and failures, by event name and handler. They outlast the handlers."""
 
     def __init__(self, log: Callable[[str, dict[str, object]], None]) -> None:
         self._log = log
@@ -37,8 +38,8 @@ class Losses:
         self._announcing = threading.Lock()
         self._quiet_until = 0
 
-    def add(self, kind: str, owner: str, count: int) -> None:
-        key = f"asyncmon.{kind}", owner.removeprefix("handler ")
+    def add(self, name: str, owner: str, count: int) -> None:
+        key = name, owner.removeprefix("handler ")
         if key not in self.counts and len(self.counts) >= _MAX_OWNERS:
             key = key[0], "others"
         (self.counts.get(key) or self.counts.setdefault(key, Tally())).add(count)
@@ -83,13 +84,13 @@ class Ledger:
         self.dropped.add(count)
         if not (count and why):
             return
-        self.losses.add("dropped", self.owner, count)
+        self.losses.add(DROPPED_EVENT, self.owner, count)
         if self._may_report("drop"):
             complain(f"{self.owner} is dropping events ({self.dropped.value} so far): {why}")
 
     def fail(self, count: int, error: BaseException) -> None:
         self.failed.add(count)
-        self.losses.add("failed", self.owner, count)
+        self.losses.add(FAILED_EVENT, self.owner, count)
         for listener in self.losses.on_failure.copy():
             listener(self.owner, error)
         if self._may_report("failure"):

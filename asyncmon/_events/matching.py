@@ -12,7 +12,8 @@ Match = str | Iterable[str]
 SPAN_EVENT = "asyncmon.span"
 STEP_EVENT = "asyncmon.step"
 DROPPED_EVENT = "asyncmon.dropped"
-_OPT_IN = frozenset({SPAN_EVENT, STEP_EVENT, DROPPED_EVENT, "asyncmon.failed", "bench.call"})
+FAILED_EVENT = "asyncmon.failed"
+_OPT_IN = frozenset({SPAN_EVENT, STEP_EVENT, DROPPED_EVENT, FAILED_EVENT, "bench.call"})
 _MAX_ROUTES = 16_384
 
 

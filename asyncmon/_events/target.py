@@ -2,7 +2,6 @@
 
 import contextvars
 import inspect
-from dataclasses import dataclass
 from typing import Any
 
 from asyncmon._events.dispatch import local
@@ -19,20 +18,20 @@ from asyncmon._runtime.loops import Task
 progress = Beacon()
 
 
-@dataclass(eq=False)
 class Flush:
     """A request to a target. `succeeded` is None until it is answered."""
 
-    succeeded: bool | None = None
-    due: int = 0  # the count of taken events that covers all that came before it
+    def __init__(self, succeeded: bool | None = None, due: int = 0) -> None:
+        self.succeeded = succeeded
+        self.due = due  # the count of taken events that covers all that came before it
 
 
-@dataclass(eq=False, slots=True)
 class Call:
     """A queued handler's call. Events logged in it find it in their context."""
 
-    target: "Target"
-    depth: int
+    def __init__(self, target: "Target") -> None:
+        self.target = target
+        self.depth = 0  # of the chain of calls that led to it
 
 
 current_call: contextvars.ContextVar[Call | None] = contextvars.ContextVar(

@@ -4,7 +4,6 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
 from typing import Any
 
 import anyio
@@ -19,12 +18,12 @@ from asyncmon._runtime.callables import is_async
 from asyncmon._runtime.loops import Loop, Task, current_loop, current_task, is_cancellation
 
 
-@dataclass(eq=False)
 class _Consumer:
-    loop: Loop
-    task: Task | None = None
-    scope: anyio.CancelScope | None = None
-    left_in_order: bool = False
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self.task: Task | None = None
+        self.scope: anyio.CancelScope | None = None
+        self.left_in_order = False
 
 
 class TaskTarget(QueuedTarget):
@@ -150,7 +149,7 @@ class TaskTarget(QueuedTarget):
         consumer.left_in_order = True
 
     async def _work(self) -> None:
-        self.call = call = Call(self, 0)
+        self.call = call = Call(self)
         if events := self._take(call):
             await self._attempt(functools.partial(self._deliver, events), len(events))
         if self._flushes and (due := self._due_flushes()):

@@ -87,7 +87,7 @@ class ThreadTarget(QueuedTarget):
         self._mark_finished(flushed)
 
     def _work(self) -> None:
-        self.call = call = Call(self, 0)
+        self.call = call = Call(self)
         if _forking:  # `call` is set first, so either the fork waits or this thread does
             self.call = None
             progress.notify()

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from asyncmon._events.matching import DROPPED_EVENT
 from asyncmon._events.values import is_tensor
 from asyncmon._metrics import unread
 from asyncmon._metrics.numbers import as_arrays, as_float, require_fit, require_single
@@ -53,7 +54,7 @@ def has_room(window: Window, count: int) -> bool:
     """Whether more may be held on the device. If not, `count` samples are counted as dropped."""
     if unread.held_bytes() < unread.MAX_HELD:
         return count > 0
-    window._registry.router.losses.add("dropped", "device samples", count)
+    window._registry.router.losses.add(DROPPED_EVENT, "device samples", count)
     complain_once(
         unread.Unread,
         f"samples of {window._key[0]!r} are being dropped: {unread.MAX_HELD >> 20} MiB are waiting "

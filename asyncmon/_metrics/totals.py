@@ -1,6 +1,7 @@
 """Everything that a bus's stats recorded since some moment, whatever their windows."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from asyncmon._metrics.options import LabelKey, Options
 from asyncmon._metrics.samples import Part, pile_up, summarise
@@ -28,8 +29,7 @@ class Series:
     in_flight: int = 0
 
 
-@dataclass(slots=True)
-class Total:
+class Total(NamedTuple):
     options: Options
     start_ns: int
     parts: list[Part]

@@ -12,7 +12,7 @@ signal.setitimer(signal.ITIMER_REAL, 1e-4)
 """,
     "gc callback": """
 gc.callbacks.append(lambda phase, info: interrupt())
-gc.set_threshold(3)
+gc.set_threshold(3, 0)  # without the 0, free-threaded Python hardly ever collects
 """,
     "__del__": """
 class Garbage:
@@ -21,7 +21,7 @@ class Garbage:
         interrupt()
         if armed: Garbage()
 Garbage()
-gc.set_threshold(3)
+gc.set_threshold(3, 0)  # without the 0, free-threaded Python hardly ever collects
 """,
 }
 
