@@ -49,13 +49,14 @@ def overhead() -> None:
 
 def growth() -> None:
     run = partial(ours, torch.nn.Identity(), torch.ones(1))
-    few, many = in_turns(5, partial(run, num_iters=50_000), partial(run, num_iters=500_000))
+    few, many = in_turns(15, partial(run, num_iters=20_000), partial(run, num_iters=200_000))
     figures = f"{1e6 / many:.2f} us, against {1e6 / few:.2f} us"
     report("time per iteration, 10x the iterations", figures, few / many, most=1.1)
 
     def peak_bytes(iterations: int) -> int:
         tracemalloc.start()
-        run(num_iters=iterations)
+        # A report adds a fixed amount for a moment, and only the long run would live to see one.
+        run(num_iters=iterations, interval=3600)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return peak

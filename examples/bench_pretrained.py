@@ -50,8 +50,11 @@ def main() -> None:
         print(bench.benchmark(num_iters=500), end="\n\n")
         # Short turns, so that a change in the machine's speed reaches both alike.
         rounds = [
-            [each.benchmark(num_iters=CALLS).iters_per_second for each in (bench, peer)]
-            for _ in range(ROUNDS)
+            (
+                bench.benchmark(num_iters=CALLS, seed=seed).iters_per_second,
+                peer.benchmark(num_iters=CALLS).iters_per_second,
+            )
+            for seed in range(ROUNDS)
         ]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     print(f"One caller, the median of {ROUNDS} runs:")

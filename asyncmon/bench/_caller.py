@@ -1,7 +1,6 @@
 """The timed loop, for a plain model and for an async one."""
 
 import inspect
-import itertools
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
@@ -11,7 +10,7 @@ from anyio.lowlevel import checkpoint
 
 from asyncmon._runtime import clock
 from asyncmon.bench._config import BenchmarkConfig
-from asyncmon.bench._schedule import Call, measured_calls, warm_up_calls
+from asyncmon.bench._schedule import Call, warm_up_calls
 from asyncmon.bench._tally import BATCH, FAILED, Recorder
 from asyncmon.bench._trace import call_marker
 from asyncmon.bench._workload import Workload
@@ -42,22 +41,23 @@ class _Caller:
             self._wait_for_device()
 
     def _plan(
-        self, tickets: Iterable[int], start_ns: int, log: Recorder
-    ) -> tuple[Iterator[Call], int]:
-        """This caller's calls, and the time after which it begins no more of them."""
+        self, calls: Iterable[Call], start_ns: int, log: Recorder
+    ) -> tuple[Iterable[Call], int]:
+        """The calls, due on the real clock, and the time after which no more of them begin."""
         config = self._config
-        calls = measured_calls(self._workload.inputs, config, tickets, start_ns)
         deadline = _NEVER if config.duration is None else start_ns + round(config.duration * 1e9)
         if config.rate is None:
             return calls, deadline
 
         def arrivals() -> Iterator[Call]:
             """Those before the deadline, however late they are served, unless it is hopeless."""
-            for call in itertools.takewhile(lambda call: call[1] < deadline, calls):
-                if log.free_ns - call[1] > config.max_queue_time * 1e9:
+            for arguments, offset in calls:
+                if (due := start_ns + offset) >= deadline:
+                    return
+                if log.free_ns - due > config.max_queue_time * 1e9:
                     log.gave_up = True
                     return
-                yield call
+                yield arguments, due
 
         return arrivals(), _NEVER
 
@@ -74,7 +74,7 @@ class SyncCaller(_Caller):
         self._run(self._workload.call, self._warm_up_calls, _NEVER, Recorder(_discard))
         self._settle()
 
-    def measure(self, tickets: Iterable[int], start_ns: int, log: Recorder) -> None:
+    def measure(self, calls: Iterable[Call], start_ns: int, log: Recorder) -> None:
         model, wait, marker = self._workload.call, self._wait_for_device, call_marker(self._config)
 
         def instrumented(*args: Any, **kwargs: Any) -> object:
@@ -86,7 +86,7 @@ class SyncCaller(_Caller):
 
         plain = not (wait or self._config.profiler_output_path)
         self._sleep_until(start_ns)
-        self._run(model if plain else instrumented, *self._plan(tickets, start_ns, log), log)
+        self._run(model if plain else instrumented, *self._plan(calls, start_ns, log), log)
 
     def _run(
         self, model: Callable[..., object], calls: Iterable[Call], deadline: int, log: Recorder
@@ -129,7 +129,7 @@ class AsyncCaller(_Caller):
         await self._run(self._model(), self._warm_up_calls, _NEVER, Recorder(_discard))
         self._settle()
 
-    async def measure(self, tickets: Iterable[int], start_ns: int, log: Recorder) -> None:
+    async def measure(self, calls: Iterable[Call], start_ns: int, log: Recorder) -> None:
         model, wait, marker = self._model(), self._wait_for_device, call_marker(self._config)
 
         async def instrumented(*args: Any, **kwargs: Any) -> object:
@@ -140,7 +140,7 @@ class AsyncCaller(_Caller):
             return output
 
         plain = not (wait or self._config.profiler_output_path)
-        await self._run(model if plain else instrumented, *self._plan(tickets, start_ns, log), log)
+        await self._run(model if plain else instrumented, *self._plan(calls, start_ns, log), log)
 
     def _model(self) -> Callable[..., Awaitable[object]]:
         model = self._workload.call

@@ -69,6 +69,7 @@ class Crew:
             with self._stop_on_error(), _named(caller_name(index)), self._torch_state():
                 note_borrowed_thread()
                 with self._stop_on_error():
+                    self._wait()  # Starting a thread holds up the loop, the longer if others work.
                     work(index)
                 if index == 0:
                     self._left.wait(lambda: self._working == 1)

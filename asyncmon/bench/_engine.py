@@ -1,6 +1,5 @@
 """One benchmark run, from its checks to its stats."""
 
-import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ from asyncmon.bench._crew import Crew, caller_name
 from asyncmon.bench._environment import environment
 from asyncmon.bench._processes import START_LEAD_NS, ProcessCaller, ProcessPool
 from asyncmon.bench._run import Reporter, admitted, latency_fields
+from asyncmon.bench._schedule import Schedule
 from asyncmon.bench._stats import ExecutionStats
 from asyncmon.bench._tally import FAILED, Ledger, Recorder
 from asyncmon.bench._trace import Trace, check_traceable, write_trace
@@ -72,7 +72,7 @@ class _Benchmark:
         self._reporter = reporter
         self._environment = environment()
         self._ledger = Ledger(config)
-        self._tickets = itertools.count()
+        self._schedule = Schedule(workload.inputs, config)
         self._in_processes = config.callers == "process"
         self._trace = Trace() if config.profiler_output_path and not self._in_processes else None
         self._documents: list[dict[str, Any]] = []
@@ -115,7 +115,7 @@ class _Benchmark:
                 log = stack.enter_context(self._recording(index, caller_name(index)))
                 caller.warm_up()
                 crew.meet(index, self._start)
-                caller.measure(self._tickets, self._start_ns, log)
+                caller.measure(self._schedule, self._start_ns, log)
 
         await crew.run(work, last=self._stop_trace)
 
@@ -133,7 +133,7 @@ class _Benchmark:
                     self._start()
                     started.set()
                 await started.wait()
-                await caller.measure(self._tickets, self._start_ns, log)
+                await caller.measure(self._schedule, self._start_ns, log)
             busy -= 1
 
         try:

@@ -15,6 +15,7 @@ from asyncmon._runtime import clock
 from asyncmon.bench import _worker
 from asyncmon.bench._config import BenchmarkConfig
 from asyncmon.bench._crew import Stopped, caller_name
+from asyncmon.bench._schedule import Call
 from asyncmon.bench._tally import Recorder
 from asyncmon.bench._workload import Workload, torch_loaded
 
@@ -32,7 +33,7 @@ class ProcessPool:
     ) -> None:
         # A fork would inherit the locks of torch's threads, and could not use an accelerator.
         self._context = multiprocessing.get_context("spawn")
-        self._next_ticket = self._context.Value("q", 0)
+        self._claimed = self._context.Value("q", 0)
         self._workload = workload
         self._config = config
         self._traces = traces
@@ -45,7 +46,7 @@ class ProcessPool:
         ours, theirs = self._context.Pipe()
         process = self._context.Process(
             target=_worker.main,
-            args=(index, self._config, theirs, self._next_ticket),
+            args=(index, self._config, theirs, self._claimed),
             name=caller_name(index),
             daemon=True,
         )
@@ -89,8 +90,8 @@ class ProcessCaller:
         self._send(self._job)
         self._receive()
 
-    def measure(self, tickets: Iterable[int], start_ns: int, log: Recorder) -> None:
-        """Processes cannot draw from `tickets`; they share a counter of their own."""
+    def measure(self, calls: Iterable[Call], start_ns: int, log: Recorder) -> None:
+        """The process draws the same `calls` from the seed, and claims its share of them."""
         self._grace = _GRACE
         self._send(start_ns)
         while isinstance(message := self._receive(), list):

@@ -1,11 +1,13 @@
 """Which input each call gets, and when it is due.
 
-Callers draw tickets 0, 1, 2... from one counter. A ticket's input and arrival time follow from
-the seed alone, so every caller works them out for itself. No queue exists, and none can grow.
+Both follow from the seed alone and are drawn a block at a time. Arrivals that wait for a caller
+are simply not drawn yet, so overload takes no memory.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from asyncmon.bench._workload import Input
 _BLOCK = 1024
 
 Call = tuple[Input, int]
-"""An input, and its arrival time on the real clock, or 0 if calls run back to back."""
+"""An input, and its arrival time in nanoseconds, or 0 if calls run back to back."""
 
 
 def warm_up_calls(inputs: Sequence[Input], config: BenchmarkConfig, caller: int) -> Iterator[Call]:
@@ -24,33 +26,38 @@ def warm_up_calls(inputs: Sequence[Input], config: BenchmarkConfig, caller: int)
     return ((inputs[i % len(inputs)], 0) for i in range(caller * count, (caller + 1) * count))
 
 
-def measured_calls(
-    inputs: Sequence[Input], config: BenchmarkConfig, tickets: Iterable[int], start_ns: int
-) -> Iterator[Call]:
-    """One caller's share of the run."""
-    blocks = _blocks(len(inputs), config, start_ns)
-    last = config.num_iters if config.duration is None else 2**63
-    block_start, block_end = 0, 0
-    picks: list[int] = []
-    dues: list[int] = []
-    for ticket in tickets:
-        if ticket >= block_end:
-            if ticket >= last:
-                return
-            skipped = (ticket - block_end) // _BLOCK
-            picks, dues = (a.tolist() for a in next(itertools.islice(blocks, skipped, None)))
-            block_start = block_end + skipped * _BLOCK
-            block_end = min(block_start + _BLOCK, last)
-        place = ticket - block_start
-        yield inputs[picks[place]], dues[place]
+class Schedule:
+    """A run's calls, timed from its start. Each goes to just one of those who iterate."""
+
+    def __init__(self, inputs: Sequence[Input], config: BenchmarkConfig) -> None:
+        calls = itertools.chain.from_iterable(_blocks(inputs, config))
+        self._undrawn = calls if config.duration else itertools.islice(calls, config.num_iters)
+        self._drawn: deque[Call] = deque()
+        self._drawing = threading.Lock()
+        self._draw()  # The first block is the slow one, and must not fall in the measured phase.
+
+    def __iter__(self) -> Iterator[Call]:
+        take = self._drawn.popleft
+        while True:
+            try:
+                yield take()
+            except IndexError:
+                if not self._draw():
+                    return
+
+    def _draw(self) -> bool:
+        with self._drawing:
+            if self._drawn:
+                return True
+            block = list(itertools.islice(self._undrawn, _BLOCK))
+            self._drawn += block
+            return bool(block)
 
 
-def _blocks(
-    input_count: int, config: BenchmarkConfig, start_ns: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _blocks(inputs: Sequence[Input], config: BenchmarkConfig) -> Iterator[Iterator[Call]]:
     # Two streams, so that arrivals do not depend on how many inputs there are.
     picker, timer = np.random.default_rng(config.seed).spawn(2)
-    dues = np.zeros(_BLOCK, np.int64)
+    dues = [0] * _BLOCK
     elapsed = 0.0
     for first in itertools.count(0, _BLOCK):
         if config.rate is not None:
@@ -59,5 +66,6 @@ def _blocks(
                 elapsed = offsets[-1]
             else:
                 offsets = np.arange(first, first + _BLOCK) / config.rate
-            dues = start_ns + np.minimum(np.rint(offsets * 1e9), 2.0**62).astype(np.int64)
-        yield picker.integers(input_count, size=_BLOCK), dues
+            dues = np.minimum(np.rint(offsets * 1e9), 2.0**62).astype(np.int64).tolist()
+        picks = picker.integers(len(inputs), size=_BLOCK).tolist()
+        yield zip(map(inputs.__getitem__, picks), dues, strict=True)

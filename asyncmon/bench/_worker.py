@@ -6,6 +6,7 @@ take the place of anything it sends.
 """
 
 import io
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -23,6 +24,7 @@ from asyncmon._runtime import clock
 from asyncmon.bench._caller import SyncCaller, describe
 from asyncmon.bench._config import BenchmarkConfig
 from asyncmon.bench._crew import caller_name
+from asyncmon.bench._schedule import Call, Schedule
 from asyncmon.bench._tally import Recorder
 from asyncmon.bench._trace import Trace
 from asyncmon.bench._workload import Workload
@@ -61,13 +63,13 @@ class Failure:
 
 
 def main(
-    index: int, config: BenchmarkConfig, pipe: Connection, next_ticket: "Synchronized[int]"
+    index: int, config: BenchmarkConfig, pipe: Connection, claimed: "Synchronized[int]"
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     outcome: Done | Failure
     try:
-        outcome = _serve(index, config, pipe, next_ticket)
+        outcome = _serve(index, config, pipe, claimed)
     except BaseException as error:
         outcome = Failure.of(error)
     with suppress(OSError):
@@ -75,7 +77,7 @@ def main(
 
 
 def _serve(
-    index: int, config: BenchmarkConfig, pipe: Connection, next_ticket: "Synchronized[int]"
+    index: int, config: BenchmarkConfig, pipe: Connection, claimed: "Synchronized[int]"
 ) -> Done:
     stop = threading.Event()
     log = Recorder(pipe.send)
@@ -88,6 +90,7 @@ def _serve(
             process_state.install()
             stack.enter_context(thread_state.applied())
         caller = SyncCaller(index, workload, config, stop)
+        schedule = Schedule(workload.inputs, config)
         caller.warm_up()
         if trace:
             trace.name_this_thread(caller_name(index))
@@ -99,7 +102,7 @@ def _serve(
         stack.callback(log.flush)
         listen_args = pipe, stop, log, start_ns, config.interval
         threading.Thread(target=_listen, args=listen_args, daemon=True).start()
-        caller.measure(_tickets(next_ticket, config), start_ns, log)
+        caller.measure(_share(schedule, claimed, config), start_ns, log)
     return Done(log.first_error, log.gave_up, trace.document() if trace else None)
 
 
@@ -116,16 +119,22 @@ def _unpack(job: bytes) -> tuple[Any, Workload]:
     return state, Workload(model, inputs)
 
 
-def _tickets(next_ticket: "Synchronized[int]", config: BenchmarkConfig) -> Iterator[int]:
-    """Fast back-to-back calls claim tickets by the handful, since a claim costs microseconds."""
-    lock, counter = next_ticket.get_lock(), next_ticket.get_obj()
-    size = 1
-    while True:
+def _share(
+    schedule: Schedule, claimed: "Synchronized[int]", config: BenchmarkConfig
+) -> Iterator[Call]:
+    """The calls that this process claims, out of those that every process draws alike.
+
+    Fast back-to-back calls are claimed by the handful, since a claim costs microseconds.
+    """
+    calls, lock, counter = iter(schedule), claimed.get_lock(), claimed.get_obj()
+    position, size = 0, 1
+    while config.duration or position < config.num_iters:
         with lock:
             first = counter.value
             counter.value = first + size
         claimed_ns = clock.real_ns()
-        yield from range(first, first + size)
+        yield from itertools.islice(calls, first - position, first - position + size)
+        position = first + size
         quick = config.rate is None and clock.real_ns() - claimed_ns < _CLAIM_NS
         size = size * 2 if quick else max(size // 2, 1)
 

@@ -6,6 +6,7 @@ import time
 import tracemalloc
 
 import anyio
+import numpy as np
 import pytest
 import structlog
 
@@ -48,6 +49,12 @@ def test_warm_up_is_not_measured(bench_of, as_model, virtual_time):
     costs = itertools.chain([5] * 10, itertools.repeat(0.001))
     stats = bench_of(as_model(lambda: virtual_time.spend(next(costs)))).benchmark()
     assert (stats.latency.max, stats.total_time_seconds) == (0.001, 0.1)
+
+
+def test_making_the_random_generator_is_not_measured(bench_of, as_model, virtual_time, monkeypatch):
+    make = np.random.default_rng
+    monkeypatch.setattr(np.random, "default_rng", lambda seed: virtual_time.spend(1) or make(seed))
+    assert bench_of(as_model(int)).benchmark(4).total_time_seconds == 0
 
 
 def test_the_seed_fixes_the_inputs_whatever_the_callers(bench_of, as_model):
