@@ -72,8 +72,8 @@ def test_memory_does_not_grow_with_the_iterations(bench_of):
     bench.benchmark()
     tracemalloc.start()
     try:
-        bench.benchmark(2, 0, 100_000, interval=1000)
-        assert tracemalloc.get_traced_memory()[1] < 2_000_000  # Their rows would take 10 MB.
+        bench.benchmark(2, 0, 200_000, interval=1000)
+        assert tracemalloc.get_traced_memory()[1] < 4_000_000  # Even a float each takes 6 MB.
     finally:
         tracemalloc.stop()
 
