@@ -20,7 +20,7 @@ _DAY_NS = 86_400 * 10**9
 class ChromeTraceSink:
     """Writes each timed block to `path` as a span, on the track of its task or thread.
 
-    It replaces the file, which is whole JSON after every batch. A forked child writes
+    It replaces the file, which is whole JSON after every batch. A child process writes
     `<stem>.<pid><suffix>` beside it.
     """
 
@@ -36,7 +36,10 @@ class ChromeTraceSink:
         # origin is the same for all the processes of a run, so their traces line up.
         period = 30 * _DAY_NS
         self._origin_ns = (clock.wall_ns() - _DAY_NS) // period * period
-        self._begin()
+        # A spawned worker runs the main script again, and must not replace its parent's file.
+        self._pid: int | None = None
+        if not getattr(multiprocessing.current_process(), "_inheriting", False):
+            self._begin()
 
     def handle_batch(self, events: list[Event]) -> None:
         if self._pid != os.getpid():

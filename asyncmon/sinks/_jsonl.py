@@ -1,5 +1,8 @@
 """The durable log."""
 
+import os
+from collections import Counter
+
 from asyncmon._events.event import Event
 from asyncmon._runtime.checks import check_int
 from asyncmon.sinks._checks import StrPath, check_path
@@ -35,9 +38,24 @@ class JsonlSink:
             if max_bytes is None:
                 raise ValueError(f"backups={backups} counts rotated files; give max_bytes too")
         self._file = LogFile(target, max_bytes, backups)
+        # Losses that a failed write kept out of the log, by process, since a fork inherits them.
+        self._untold: Counter[tuple[int, str, str]] = Counter()
 
     def handle_batch(self, events: list[Event]) -> None:
-        self._file.append(encode(events))
+        pid = os.getpid()
+        overdue = [
+            Event(name, data={"handler": handler, "count": count})
+            for (owner, name, handler), count in self._untold.items()
+            if owner == pid
+        ]
+        try:
+            self._file.append(encode(overdue + events))
+        except OSError:
+            for event in events:
+                if event.name in LOSSES:
+                    self._untold[pid, event.name, event.data["handler"]] += event.data["count"]
+            raise
+        self._untold.clear()
 
     def close(self) -> None:
         self._file.close()

@@ -165,7 +165,8 @@ def _is_torn(line: bytes) -> bool:
     try:
         json.loads(line)
     except ValueError:
-        return LINE_START.encode().startswith(line[: len(LINE_START)])
+        # A power cut can leave zeros where the last write should be.
+        return LINE_START.encode().startswith(line.partition(b"\0")[0][: len(LINE_START)])
     return False
 
 

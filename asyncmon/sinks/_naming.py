@@ -3,14 +3,15 @@
 import zlib
 from collections.abc import Hashable, Iterable
 
+from asyncmon._events.matching import DROPPED_EVENT, FAILED_EVENT
 from asyncmon._runtime.checks import brief
 from asyncmon._runtime.complaints import complain_once
 
 # The series, and the events, in which a bus counts its own losses.
-LOSSES = ("asyncmon.dropped", "asyncmon.failed")
+LOSSES = (DROPPED_EVENT, FAILED_EVENT)
 
 
-def fingerprint(name: str) -> str:
+def _fingerprint(name: str) -> str:
     return f"{zlib.crc32(name.encode(errors='surrogatepass')):08x}"
 
 
@@ -24,10 +25,10 @@ class Namespace:
     def claim(self, name: str, wanted: str, suffixes: tuple[str, ...] = ("",)) -> str:
         """`wanted`, the valid form of `name`, or a longer one if that is taken with any suffix."""
         if not name.isascii():  # whole words may be gone, so do not wait for a collision
-            wanted = f"{wanted}_{fingerprint(name)}"
+            wanted = f"{wanted}_{_fingerprint(name)}"
         given = wanted
         while not self._take(given, suffixes, owner=(name, suffixes)):
-            given = f"{given}_{fingerprint(name)}"
+            given = f"{given}_{_fingerprint(name)}"
         if given != wanted:
             complain_once(
                 (self._system, name),

@@ -4,25 +4,42 @@ import contextlib
 import logging
 import sys
 import threading
-from collections.abc import Iterable, Mapping, MutableMapping
-from contextvars import ContextVar
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+from structlog.typing import EventDict
 
 from asyncmon._bus import Bus, resolve_bus
 from asyncmon._events.event import Event
+from asyncmon._events.values import capture
 from asyncmon._metrics.aggregation import FOR_TIMERS
 from asyncmon._runtime.checks import brief, check_name
 from asyncmon._runtime.complaints import complain_once
 from asyncmon._runtime.complaints import logger as own_logger
 
-EventDict = MutableMapping[str, Any]
-
-# True while an event is written to the log, or a log call is handed to a bus.
-bridging: ContextVar[bool] = ContextVar("asyncmon_bridging", default=False)
-
 _LEVELS = {"warn": "warning", "exception": "error", "fatal": "critical", "msg": "info"}
 _NOT_FIELDS = frozenset({"event", "exc_info", "stack_info", "_record", "_from_structlog"})
 _MAX_NAME = 1000
+_MAX_RECORDS = 10_000  # how far one handler of `logging` may lag behind another
+
+
+class _Bridge(threading.local):
+    """Entered while an event is written to the log, or a log call is handed to a bus.
+
+    It is no context variable, which a task or thread that a handler starts would inherit for good.
+    """
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.depth -= 1
+
+
+bridge = _Bridge()
 
 
 class LogEvent(Event):
@@ -52,31 +69,33 @@ class EventProcessor:
         self._labels = _field_names(labels, "labels")
         self._events, self._bus = events, resolve_bus(bus)
         self._undeclared = set(self._stats.values())
-        self._last = threading.local()
+        self._seen: OrderedDict[int, float] = OrderedDict()
 
     def __call__(self, logger: Any, method_name: str, event_dict: EventDict) -> EventDict:
-        if bridging.get():
+        if bridge.depth:
             return event_dict
-        token = bridging.set(True)
-        try:
-            if self._is_news(event_dict.get("_record")):
-                if self._events:
-                    self._bus.log_event(_event(method_name, event_dict))
-                self._record(event_dict)
-        except Exception as error:
-            problem = f"EventProcessor could not take in a log call: {brief(error)}"
-            complain_once((EventProcessor, type(error).__name__), problem)
-        finally:
-            bridging.reset(token)
+        with bridge:
+            try:
+                if self._is_news(event_dict.get("_record")):
+                    if self._events:
+                        self._bus.log_event(_event(method_name, event_dict))
+                    self._record(event_dict)
+            except Exception as error:
+                problem = f"EventProcessor could not take in a log call: {brief(error)}"
+                complain_once((EventProcessor, type(error).__name__), problem)
         return event_dict
 
     def _is_news(self, record: object) -> bool:
         if not isinstance(record, logging.LogRecord):
             return True
-        # Each handler's formatter passes its own copy of a record, and copies share this object.
-        is_repeat = record.created is getattr(self._last, "created", None)
-        self._last.created = record.created
-        return not is_repeat and record.name != own_logger.name
+        # Each handler's formatter passes its own copy of a record, and the copies share the very
+        # object `created`. Keeping it stops its id from being reused.
+        if record.name == own_logger.name or id(record.created) in self._seen:
+            return False
+        self._seen[id(record.created)] = record.created
+        if len(self._seen) > _MAX_RECORDS:
+            self._seen.popitem(last=False)
+        return True
 
     def _record(self, event_dict: EventDict) -> None:
         for field, name in self._stats.items():
@@ -105,13 +124,13 @@ def _field_names(names: Iterable[str], what: str) -> list[str]:
 
 def _event(method_name: str, event_dict: EventDict) -> Event:
     event = LogEvent(str(event_dict.get("event", "log"))[:_MAX_NAME])
-    data = event.data  # filled in place, so that an odd value becomes a repr and not an error
-    data["level"] = _LEVELS.get(method_name, method_name)
+    data: dict[str, object] = {"level": _LEVELS.get(method_name, method_name)}
     if isinstance(record := event_dict.get("_record"), logging.LogRecord):
         data["logger"], event.time_ns = record.name, round(record.created * 1e9)
-    if error := _exception(event_dict.get("exc_info")):
+    if (error := _exception(event_dict.get("exc_info"))) is not None:
         data["exception"] = error
-    data.update({key: event_dict[key] for key in event_dict if key not in _NOT_FIELDS})
+    data |= {key: event_dict[key] for key in event_dict if key not in _NOT_FIELDS}
+    event.data.update(capture(data, None))  # with no warning: any object is at home in a log call
     return event
 
 

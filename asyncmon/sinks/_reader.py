@@ -1,9 +1,11 @@
 """Reading logs back, one line at a time."""
 
 import codecs
+import contextlib
 import gzip
 import io
 import json
+import os
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -32,26 +34,36 @@ def read_events(
     a warning. Any other bad line raises a `ValueError` that names it, unless `skip_bad_lines`.
     """
     log = check_path(path)
-    paths = list(rotated_files(log).values()) if rotated else []
-    if not paths or log.exists():  # between a rotation and the next write there is none
+    if not (rotated and rotated_files(log)):  # after a rotation there may be no new file yet
         log.stat()  # so that a missing file fails here, not at the first event
-        paths.append(log)
-    return _read_files(paths, skip_bad_lines)
+    return _read_rotated(log, skip_bad_lines) if rotated else _read_file(log, skip_bad_lines)
 
 
-def _read_files(paths: list[Path], skip_bad_lines: bool) -> Iterator[Event]:
-    for path in paths:
-        with open(path, "rb") as file:
-            yield from events_of(lines_of(file), str(path), skip_bad_lines)
+def _read_file(path: Path, skip_bad_lines: bool) -> Iterator[Event]:
+    with open(path, "rb") as file:
+        yield from events_of(lines_of(file), str(path), skip_bad_lines)
+
+
+def _read_rotated(log: Path, skip_bad_lines: bool) -> Iterator[Event]:
+    """The newest file is opened first, so that a writer's rotations leave no gap before it."""
+    with contextlib.ExitStack() as stack:
+        newest = None
+        with contextlib.suppress(FileNotFoundError):
+            newest = stack.enter_context(open(log, "rb"))
+        for path in rotated_files(log).values():
+            try:
+                if newest and os.path.samestat(path.stat(), os.fstat(newest.fileno())):
+                    break
+                yield from _read_file(path, skip_bad_lines)
+            except FileNotFoundError:
+                complain(f"{path}: skipped, as it was removed before its turn came")
+        if newest:
+            yield from events_of(lines_of(newest), str(log), skip_bad_lines)
 
 
 def lines_of(file: io.BufferedReader) -> Iterable[bytes]:
     """The UTF-8 lines of a file opened with "rb", gzipped or not. `file.tell()` shows progress."""
     stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
-    return _utf8_lines(stream)
-
-
-def _utf8_lines(stream: io.BufferedReader | gzip.GzipFile) -> Iterator[bytes]:
     if stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's `>`
         with io.TextIOWrapper(stream, "utf-16") as text:
             yield from map(str.encode, text)

@@ -1,41 +1,33 @@
 """Events as structlog entries."""
 
-import logging
-from collections.abc import Callable, Container
-from datetime import UTC, datetime, timedelta
+from collections.abc import Callable
 from typing import Any
 
 import structlog
-from structlog.processors import EventRenamer, JSONRenderer, MaybeTimeStamper, TimeStamper
-from structlog.typing import Processor
+from structlog.dev import ConsoleRenderer
+from structlog.processors import JSONRenderer, LogfmtRenderer
 
 from asyncmon._events.event import Event
+from asyncmon._events.matching import SPAN_EVENT, STEP_EVENT
 from asyncmon._metrics.stat_event import StatEvent
 from asyncmon._runtime.checks import brief
-from asyncmon.sinks._processor import EventDict, LogEvent, bridging
-from asyncmon.sinks._text import encodable, free_key, printable, simplify
+from asyncmon.sinks._chain import Chain
+from asyncmon.sinks._processor import LogEvent, bridge
+from asyncmon.sinks._text import encodable, printable, simplify
 
 _STALL_EVENT = "asyncmon.stall"
 _LEVELS = ("debug", "info", "warning", "error", "critical")
 _LEVEL_BY_STATUS = {"failed": "error", "cancelled": "warning"}
 _LEVEL_BY_NAME = {
     _STALL_EVENT: "warning",
-    "asyncmon.span": "debug",
-    "asyncmon.step": "debug",
+    SPAN_EVENT: "debug",
+    STEP_EVENT: "debug",
     "bench.call": "debug",
     "bench.caller.start": "debug",
     "bench.caller.finish": "debug",
 }
 
-# Keys that structlog's methods, processors or renderers overwrite, or take as orders.
-_STRUCTLOG_KEYS = frozenset(
-    {"event", "level", "log_level", "level_number", "timestamp", "logger", "logger_name"}
-    | {"exc_info", "exception", "stack", "stack_info", "stacklevel", "positional_args"}
-    | {"self", "method_name", "_record", "_from_structlog"}
-)
-# `logging` refuses these as `extra`.
-_RECORD_KEYS = frozenset({*vars(logging.makeLogRecord({})), "message", "asctime"})
-_EPOCH = datetime.fromtimestamp(0, UTC)
+Fields = dict[str, Any]
 
 
 class StructlogSink:
@@ -62,33 +54,10 @@ class StructlogSink:
         if isinstance(event, LogEvent):
             return
         level = _check_level(self._choose(event) or _special_level(event) or self._usual)
-        token = bridging.set(True)
-        try:
-            self._log(level, event)
-        finally:
-            bridging.reset(token)
-
-    def _log(self, level: str, event: Event) -> None:
-        # Bound anew, as structlog may be configured late. A caching proxy's first `bind` gives
-        # the logger that everyone shares, and the second a copy whose chain can be changed.
-        logger = self._logger.bind().bind()
-        chain = list(getattr(logger, "_processors", ()))
-        moment = _EPOCH + timedelta(microseconds=event.time_ns // 1000)
-        logger._processors = [
-            _stamping(stamper, moment) if (stamper := _stamper_in(each)) else each
-            for each in chain
-            if each is not structlog.contextvars.merge_contextvars
-        ]
-        # A console prints names and most strings raw, and `logging` hides its renderer from us.
-        text = encodable if _has(chain, JSONRenderer) else printable
-        rounded = isinstance(event, StatEvent) and _has(chain, structlog.dev.ConsoleRenderer)
-        fields = _fields(event, text, _taken_keys(chain), rounded)
-        if not any(map(_stamper_in, chain)):
-            fields["timestamp"] = _iso(moment)
-        if event.name == _STALL_EVENT and isinstance(stack := event.data.get("stack"), str):
-            del fields["stack_"]  # under structlog's own key, a console prints it line by line
-            fields["stack"] = "\n".join(map(text, stack.split("\n")))
-        getattr(logger, level)(text(event.name), **fields)
+        chain = Chain(self._logger)  # anew, as structlog may be configured late
+        title, fields = _entry(event, level, chain)
+        with bridge:
+            getattr(chain.logger_at(event.time_ns), level)(title, **fields)
 
 
 def _check_level(level: object) -> str:
@@ -108,26 +77,35 @@ def _special_level(event: Event) -> str | None:
     return _LEVEL_BY_NAME.get(event.name)
 
 
-def _fields(
-    event: Event, text: Callable[[str], str], taken: Container[str], rounded: bool
-) -> dict[str, Any]:
-    data = event.data
-    if rounded:
-        data = {key: float(f"{x:.6g}") if type(x) is float else x for key, x in data.items()}
-    fields: dict[str, Any] = {}
-    for source in (data, _attributes(event), event.context):
+def _entry(event: Event, level: str, chain: Chain) -> tuple[str, Fields]:
+    title, data, attributes = event.name, event.data, _attributes(event)
+    if chain.renders_only(ConsoleRenderer):
+        if isinstance(event, StatEvent):
+            title = attributes.pop("stat")
+            data = {key.removeprefix(f"{title}."): _rounded(x) for key, x in data.items()}
+        elif title.startswith("bench."):
+            data = {key: _rounded(x) for key, x in data.items() if _is_worth_reading(key, x)}
+
+    text = encodable if chain.renders_only(JSONRenderer) else printable
+    space = "_" if chain.has(LogfmtRenderer) else " "  # it refuses a key that has one
+    taken = chain.taken_keys()
+    if data.get("level") == level:
+        taken.remove("level")
+    if event.name == _STALL_EVENT:
+        taken.remove("stack")  # under structlog's own key, a console prints it line by line
+
+    fields: Fields = {}
+    for source in (data, attributes, event.context):
         for key, value in source.items():
-            key = text(str(key))
-            # Renderers quote whatever is nested, and any string with a newline.
-            is_raw = isinstance(value, str) and "\n" not in value
-            value = simplify(value, text if is_raw else encodable)
-            if key not in fields or fields[key] != value:
-                fields[free_key(key, lambda key: key in taken or key in fields)] = value
-    return fields
+            key, value = text(str(key)).replace(" ", space), _safe(value, text)
+            while key in taken or (key in fields and fields[key] != value):
+                key += "_"
+            fields.setdefault(key, value)
+    return text(title), fields
 
 
-def _attributes(event: Event) -> dict[str, Any]:
-    found: dict[str, Any] = {"step": event.step}
+def _attributes(event: Event) -> Fields:
+    found: Fields = {"step": event.step}
     if isinstance(event, StatEvent):
         found |= {"stat": event.stat, "labels": event.labels or None, "unit": event.unit}
         found |= {"rank": event.rank, "merged": event.merged or None}
@@ -135,44 +113,17 @@ def _attributes(event: Event) -> dict[str, Any]:
     return {key: value for key, value in found.items() if value is not None}
 
 
-def _has(chain: list[Processor], kind: type) -> bool:
-    return any(isinstance(each, kind) for each in chain)
+def _rounded(value: object) -> object:
+    if type(value) is not float:
+        return value
+    return int(value) if value.is_integer() and abs(value) < 2**53 else float(f"{value:.6g}")
 
 
-def _taken_keys(chain: list[Processor]) -> set[str]:
-    taken = set(_STRUCTLOG_KEYS)
-    for each in chain:
-        if stamper := _stamper_in(each):
-            taken.add(stamper.key)
-        elif isinstance(each, EventRenamer):
-            taken.add(each.to)
-        elif getattr(each, "__name__", "").startswith("render_to_log_"):
-            taken |= _RECORD_KEYS
-    return taken
+def _is_worth_reading(key: str, value: object) -> bool:
+    is_histogram = key == "latency" and isinstance(value, dict)  # its quantiles are beside it
+    return not is_histogram and value not in (None, "", [])
 
 
-def _stamper_in(processor: object) -> TimeStamper | None:
-    if isinstance(processor, MaybeTimeStamper):
-        return processor.stamper
-    return processor if isinstance(processor, TimeStamper) else None
-
-
-def _stamping(stamper: TimeStamper, moment: datetime) -> Processor:
-    """What `stamper` would have done at that moment."""
-    stamp: float | str
-    if stamper.fmt is None:
-        stamp = moment.timestamp()
-    elif stamper.fmt.upper() != "ISO":
-        stamp = (moment if stamper.utc else moment.astimezone()).strftime(stamper.fmt)
-    else:
-        stamp = _iso(moment if stamper.utc else moment.astimezone().replace(tzinfo=None))
-
-    def add_stamp(logger: object, method_name: str, event_dict: EventDict) -> EventDict:
-        event_dict[stamper.key] = stamp
-        return event_dict
-
-    return add_stamp
-
-
-def _iso(moment: datetime) -> str:
-    return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
+def _safe(value: object, text: Callable[[str], str]) -> object:
+    """Renderers quote whatever is nested, and see to newlines themselves."""
+    return "\n".join(map(text, value.split("\n"))) if isinstance(value, str) else simplify(value)

@@ -57,10 +57,3 @@ def simplify(
     if isinstance(value, dict) and depth < _MAX_DEPTH:
         return {text(str(key)): simplify(value[key], text, nonfinite, depth + 1) for key in value}
     return text(brief(value))  # a handler put it into the event's data
-
-
-def free_key(key: str, is_taken: Callable[[str], bool]) -> str:
-    """`key`, with as many underscores after it as make it unique."""
-    while is_taken(key):
-        key += "_"
-    return key

@@ -96,3 +96,19 @@ def test_a_fork_writes_its_own_file_and_a_full_disk_spoils_none(run_python, path
     """)
     [childs] = path.parent.glob("trace.*.json")
     assert [[x["name"] for x in load(each)] for each in (path, childs)] == [["parent"], ["child"]]
+
+
+def test_a_spawned_worker_that_runs_the_script_again_writes_its_own_file(run_python, path):
+    run_python("""
+        import multiprocessing, asyncmon as mon
+        from asyncmon.sinks import ChromeTraceSink
+        def work(name):
+            with mon.timer(name): pass
+            mon.flush(None)
+        mon.register_event_handler(ChromeTraceSink("trace.json"))
+        if __name__ == "__main__":
+            work("parent")
+            multiprocessing.get_context("spawn").Process(target=work, args=["child"]).start()
+    """)
+    [childs] = path.parent.glob("trace.*.json")
+    assert [[x["name"] for x in load(each)] for each in (path, childs)] == [["parent"], ["child"]]

@@ -127,6 +127,19 @@ def test_backups_keeps_the_newest_files(bus, path):
     assert [each.data["n"] for each in read_events(path, rotated=True)] == [3, 4, 5]
 
 
+@posix
+@pytest.mark.parametrize(("backups", "expected"), [(None, "012"), (2, "02")])
+def test_rotation_during_a_read_leaves_no_silent_gap(path, caplog, backups, expected):
+    sink = JsonlSink(path, max_bytes=1, backups=backups)
+    sink.handle_batch([*map(mon.Event, "012")])
+    reader = read_events(path, rotated=True)
+    first = next(reader)
+    sink.handle_batch([*map(mon.Event, "345")])
+    sink.close()
+    assert "".join(each.name for each in (first, *reader)) == expected
+    assert ("run.jsonl.000002: skipped" in caplog.text) == bool(backups)
+
+
 def test_the_log_says_what_its_bus_dropped(bus, path, paused):
     with bus.register_event_handler(JsonlSink(path)):
         with bus.register_event_handler(paused, capacity=1):
@@ -197,6 +210,14 @@ def test_after_a_kill_flushed_events_are_read_and_the_next_run_appends_cleanly(
     assert [each["n"] for each in strict_records(path)] == list(range(101))
 
 
+@pytest.mark.parametrize("tail", [b"\0" * 50, b'{"asy' + b"\0" * 50])
+def test_the_zeros_that_a_power_cut_leaves_are_removed(path, tail):
+    write(path, [mon.Event("before")])
+    path.write_bytes(path.read_bytes() + tail)
+    write(path, [mon.Event("after")])
+    assert [each.name for each in read_events(path)] == ["before", "after"]
+
+
 @pytest.mark.parametrize("tail", ["notes", '{"asyncmon":1,"event":"whole","time_ns":1}'])
 def test_a_last_line_that_is_not_torn_is_kept(path, tail):
     path.write_text(tail)
@@ -214,15 +235,17 @@ def test_a_full_disk_is_counted_and_reported_and_writing_resumes(run_python, pat
         usual = resource.getrlimit(resource.RLIMIT_FSIZE)
         for name, limit in [("before", usual[0]), ("lost", 80), ("after", usual[0])]:
             resource.setrlimit(resource.RLIMIT_FSIZE, (limit, usual[1]))
-            mon.emit(name)
+            for _ in range(100 if name == "lost" else 1):
+                mon.emit(name)
+            mon.flush(None)
             mon.flush(None)
         print(handle.statistics().failed)
     """)
-    assert done.stdout == "1\n"
     assert "File too large" in done.stderr
     records = strict_records(path)
     assert [each["event"] for each in records if "handler" not in each] == ["before", "after"]
-    assert "asyncmon.failed" in [each["event"] for each in records]
+    told = sum(each["count"] for each in records if each["event"] == "asyncmon.failed")
+    assert told == int(done.stdout) > 100  # reports of the loss failed too
 
 
 @pytest.mark.parametrize(

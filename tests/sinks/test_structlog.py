@@ -1,6 +1,8 @@
+import contextvars
 import io
 import json
 import logging
+import logging.handlers
 import math
 from datetime import UTC, datetime
 
@@ -124,6 +126,66 @@ def test_the_console_shows_a_stalls_stack_line_by_line(bus, configure, out):
     assert out.getvalue().splitlines()[1:] == ["outer", r"inner\x1b"]
 
 
+def through_logging(out, *renderers):
+    logger = logging.Logger("private")
+    for renderer in renderers:
+        logger.addHandler(handler := logging.StreamHandler(out))
+        handler.setFormatter(ProcessorFormatter(renderer))
+    chain = [ProcessorFormatter.wrap_for_formatter]
+    return structlog.wrap_logger(logger, chain, structlog.stdlib.BoundLogger)
+
+
+def directly(out, *chain):
+    return structlog.wrap_logger(structlog.PrintLogger(out), chain)
+
+
+WINDOW = mon.StatEvent(
+    "a.b", mon.Summary.of([0, 0, 1]), [mon.MEAN, mon.COUNT], start_ns=0, end_ns=0
+)
+FINISH = mon.Event("bench.finish", THEN, {"p50": 1 / 3, "error": None, "latency": {"count": 1}})
+
+
+@pytest.mark.parametrize("route", [directly, through_logging])
+def test_a_console_gets_the_short_form_of_windows_and_benchmarks(out, route):
+    sink = StructlogSink(route(out, structlog.dev.ConsoleRenderer(colors=False)))
+    for event in (WINDOW, FINISH, mon.Event("own", data={"x": 1 / 3, "y": None})):
+        sink(event)
+    assert [line.split()[1:] for line in out.getvalue().splitlines()] == [
+        ["a.b", "count=3", "mean=0.333333"],
+        ["bench.finish", "p50=0.333333"],
+        ["own", "x=0.3333333333333333", "y=None"],
+    ]
+
+
+@pytest.mark.parametrize("route", [directly, through_logging])
+def test_json_gets_names_numbers_and_text_unchanged(out, route):
+    sink = StructlogSink(route(out, JSONRenderer()))
+    for event in (WINDOW, FINISH, mon.Event("a\n", data={"text": "\t\x1b"})):
+        sink(event)
+    window, finish, odd = entries(out)
+    assert (window["event"], window["stat"], window["a.b.mean"]) == (mon.STAT_EVENT, "a.b", 1 / 3)
+    assert finish.items() >= FINISH.data.items()
+    assert (odd["event"], odd["text"]) == ("a\n", "\t\x1b")
+
+
+def test_json_beside_a_console_keeps_the_events_name(out):
+    StructlogSink(through_logging(out, JSONRenderer(), structlog.dev.ConsoleRenderer()))(WINDOW)
+    assert json.loads(out.getvalue().splitlines()[0])["event"] == mon.STAT_EVENT
+
+
+def test_logfmt_takes_any_key_and_gets_no_escape_code(out):
+    sink = StructlogSink(directly(out, structlog.processors.LogfmtRenderer()))
+    sink(mon.Event("e", data={"a b": "x\n\x1b"}))
+    assert r"a_b=x\n\x1b" in out.getvalue().split()
+
+
+def test_only_a_field_that_would_be_lost_is_renamed(out):
+    chain = add_log_level, structlog.processors.CallsiteParameterAdder(), JSONRenderer()
+    StructlogSink(directly(out, *chain))(mon.Event("e", data={"filename": "a", "level": "error"}))
+    [entry] = entries(out)
+    assert (entry["filename_"], entry["level"], "level_" in entry) == ("a", "error", False)
+
+
 def test_fields_reach_a_standard_record_whatever_their_names(bus, out, caplog):
     logger = structlog.wrap_logger(logging.getLogger("x"), [structlog.stdlib.render_to_log_kwargs])
     with bus.register_event_handler(StructlogSink(logger, level="error")):
@@ -157,6 +219,31 @@ def test_the_processor_never_raises_and_keeps_what_it_can(bus, events):
     [event] = events
     assert (event.data["x"], event.data["exception"]) == ("range(0, 2)", "OSError: no")
     assert {each.name: each.summary.count for each in bus.collect()}["good"] == 1
+
+
+def test_an_object_in_a_log_call_brings_no_warning(bus, events, caplog):
+    EventProcessor(bus=bus)(None, "info", {"event": "quiet", "request": range(2)})
+    assert (events[0].data["request"], caplog.text) == ("range(0, 2)", "")
+
+
+def test_a_record_is_one_event_even_if_a_second_handler_formats_it_later(bus, events, out):
+    logger, handler = logging.Logger("private"), logging.StreamHandler(out)
+    chain = [EventProcessor(bus=bus)]
+    handler.setFormatter(ProcessorFormatter(JSONRenderer(), foreign_pre_chain=chain))
+    logger.addHandler(handler)
+    logger.addHandler(late := logging.handlers.MemoryHandler(10, target=handler))
+    for name in "aab":
+        logger.warning(name)
+    late.close()
+    assert (len(entries(out)), [each.name for each in events]) == (6, ["a", "a", "b"])
+
+
+def test_a_task_that_a_handler_starts_is_still_heard(bus, events):
+    processor, inherited = EventProcessor(bus=bus), []
+    with bus.register_event_handler(lambda event: inherited.append(contextvars.copy_context())):
+        processor(None, "info", {"event": "first"})
+    inherited[0].run(processor, None, "info", {"event": "later"})
+    assert [each.name for each in events] == ["first", "later"]
 
 
 @pytest.mark.parametrize("threaded", [True, False])
