@@ -6,6 +6,7 @@ from asyncmon._bus import Bus
 from asyncmon._bus import default_bus as _default
 from asyncmon._events.event import Event
 from asyncmon._events.handle import EventHandlerHandle
+from asyncmon._events.subscription import Subscription
 from asyncmon._events.values import data_value_t
 from asyncmon._metrics.aggregation import Aggregation
 from asyncmon._metrics.stat import Stat
@@ -65,6 +66,7 @@ __all__ = [
     "Series",
     "Stat",
     "StatEvent",
+    "Subscription",
     "Summary",
     "TensorboardEventHandler",
     "Timer",

@@ -11,7 +11,7 @@ from asyncmon._events.dispatch import dispatch, local
 from asyncmon._events.event import Emitted, Event
 from asyncmon._events.handle import EventHandlerHandle, Handler
 from asyncmon._events.mailbox import DEFAULT_CAPACITY, Overflow
-from asyncmon._events.matching import Match, Patterns
+from asyncmon._events.matching import UNLESS_OWN, Match, Patterns
 from asyncmon._events.subscription import Subscription
 from asyncmon._events.values import MAX_FIELDS, MAX_TEXT, SCALARS, capture
 from asyncmon._metrics import registry
@@ -73,7 +73,7 @@ class Bus:
         event = Emitted()
         event.name = name
         event._data = data
-        event._time_ns = clock.wall_ns()
+        event._time_ns = clock.wall.time_ns()
         event._bus_step = router.step
         event._origin = copy_context()
         turn = local.turn
@@ -101,6 +101,10 @@ class Bus:
         if not isinstance(event, Event):
             raise TypeError(f"log_event takes an Event, not {brief(event)}; or use emit(name, ...)")
         check_name(event.name)
+        if local.turn.busy:  # it waits its turn, and may be the event that others are yet to see
+            is_new = event._restamp and event._origin is None
+            event = event._snapshot()
+            event._restamp = is_new
         event._stamp(self._router.step)
         self._router.publish(event)
 
@@ -108,7 +112,7 @@ class Bus:
         self,
         callback: Handler,
         *,
-        match: Match = "*",
+        match: Match = UNLESS_OWN,
         threaded: bool | None = None,
         capacity: int = DEFAULT_CAPACITY,
         overflow: Overflow = "drop_oldest",
@@ -141,7 +145,7 @@ class Bus:
     def running(self, drain_timeout: float | None = 5.0) -> AbstractAsyncContextManager[None]:
         """Host async handlers on this loop. Leaving drains; the last to leave closes windows."""
         timeout = check_timeout(drain_timeout, "drain_timeout")
-        return draining.Running(self._router, timeout, self._registry.close_windows)
+        return draining.Running(self._router, timeout)
 
     def flush(self, timeout: float | None = 5.0) -> bool:
         """Wait until what was logged so far is handled and written. False if it is not."""
@@ -161,18 +165,16 @@ class Bus:
         labels: Labels | None = None,
     ) -> None:
         """Add a sample to the stat of this name and labels, which is made on first use."""
-        try:
-            stat = self._unlabelled[name] if labels is None else self._find(name, labels)
-        except (KeyError, TypeError):
+        stat = self._unlabelled.get(name) if labels is None and type(name) is str else None
+        if stat is None:
             stat = self._find(name, labels)
         stat.add(value, weight)
 
     @untraced
     def timer(self, name: str, *, labels: Labels | None = None) -> Timer:
         """Time a block or a function, in seconds, into the stat of this name and labels."""
-        try:
-            stat = self._unlabelled[name] if labels is None else self._find(name, labels)
-        except (KeyError, TypeError):
+        stat = self._unlabelled.get(name) if labels is None and type(name) is str else None
+        if stat is None:
             stat = self._find(name, labels)
         return stat.time()
 

@@ -10,7 +10,7 @@ import anyio.lowlevel
 from asyncmon._events.dispatch import local
 from asyncmon._events.queued import QueuedTarget
 from asyncmon._events.router import Router, routers
-from asyncmon._events.target import Flush, Target, progress
+from asyncmon._events.target import Call, Flush, Target, current_call, progress
 from asyncmon._events.tasks import TaskTarget
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.complaints import complain, complain_at_exit
@@ -29,10 +29,13 @@ def _stages(router: Router, only: Target | None = None) -> Iterator[Sequence[Tar
 
 @contextlib.contextmanager
 def _requests(targets: Sequence[Target], blocking: bool) -> Iterator[list[Flush]]:
+    call = current_call.get() or Call()
+    call.is_flushing = True
     flushes = [target.request_flush(blocking) for target in targets]
     try:
         yield flushes
     finally:
+        call.is_flushing = False
         for target, request in zip(targets, flushes, strict=True):
             if isinstance(target, QueuedTarget):
                 target.withdraw(request)
@@ -49,6 +52,8 @@ def _flush(targets: Sequence[Target], deadline: Deadline) -> bool:
 
 
 def flush(router: Router, deadline: Deadline) -> bool:
+    if not local.turn.busy:
+        local.turn.catch_up()  # what an interrupted dispatch left behind
     router.losses.announce()
     results = [_flush(targets, deadline) for targets in _stages(router)]
     return all(results) and not local.turn.backlog
@@ -104,12 +109,9 @@ def _backlog(router: Router) -> int:
 class Running:
     """The context manager behind `running()`. It holds no cancel scope across its body."""
 
-    def __init__(
-        self, router: Router, drain_timeout: float | None, close_windows: Callable[[], None]
-    ) -> None:
+    def __init__(self, router: Router, drain_timeout: float | None) -> None:
         self._router = router
         self._drain_timeout = drain_timeout
-        self._close_windows = close_windows
 
     async def __aenter__(self) -> None:
         self._loop = require_loop()
@@ -130,7 +132,7 @@ class Running:
             leaving.append(self)
             try:
                 if len(leaving) >= len(router.running):
-                    self._close_windows()
+                    router.close_windows(True)
                 await self._drain(deadline)
             finally:
                 leaving.remove(self)
@@ -149,7 +151,8 @@ class Running:
 
 
 def _shut_down(deadline: Deadline) -> None:
-    for router in routers:
+    for router in [*routers] * 2:  # twice, for what handlers record while they drain
+        router.close_windows(False)  # an inline handler that hangs must not hang the exit
         for _ in range(_ROUNDS):
             if not flush(router, deadline) or not _backlog(router):
                 break
@@ -168,8 +171,9 @@ def _report_at_exit(target: Target, pending_before: int) -> None:
     owner = target.ledger.owner
     if isinstance(target, TaskTarget) and pending_before:
         complain_at_exit(
-            f"{pending_before} events were not delivered to {owner}: it is async, and no loop "
-            "ran it; use `async with asyncmon.running():` or `await asyncmon.aflush()`"
+            f"{pending_before} events were not delivered to {owner}: it is async, and its loop is "
+            "gone; log them inside `async with asyncmon.running():`, with a drain_timeout that is "
+            "long enough, or `await asyncmon.aflush()`"
         )
     elif not target.is_idle():
         complain_at_exit(

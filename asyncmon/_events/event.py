@@ -32,6 +32,7 @@ class Event:
 
     # What delivery notes on an event.
     _reusable = False  # its maker may change it and log it again, so mailboxes take a copy
+    _relogged_ns = 0  # when `log_event` last got it, whatever time it tells
     _restamp = False  # each logging gives it the bus's step and the current context
     _awaited: tuple[object, ...] = ()  # the targets in which `aemit` waited for room
     _started: Coroutine[Any, Any, object] | None = None  # a handler's call, yet to be awaited
@@ -106,6 +107,9 @@ class Event:
     def _read_context(self) -> dict[str, Any]:
         return read_context(self._origin)
 
+    def _logged_ns(self) -> int:
+        return self._relogged_ns or self._time_ns
+
     def _topic(self) -> Hashable:
         """What the router looks up."""
         return self.name
@@ -118,6 +122,7 @@ class Event:
         else:
             self._context = self.context
         self._origin, self._reusable = contextvars.copy_context(), True
+        self._relogged_ns = clock.wall_ns()
 
     def _snapshot(self) -> Self:
         """A copy that later changes to this event do not reach."""
@@ -129,7 +134,7 @@ class Event:
     def __getstate__(self) -> dict[str, Any]:
         resolved = {"_data": self.data, "_context": self.context, "_origin": None}
         state = vars(self) | resolved
-        for note in ("_reusable", "_awaited", "_started"):
+        for note in ("_reusable", "_relogged_ns", "_awaited", "_started"):
             state.pop(note, None)
         return state | {"_restamp": self._restamp and self._origin is None}
 

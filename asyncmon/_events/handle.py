@@ -11,7 +11,7 @@ from asyncmon._events.event import Event
 from asyncmon._events.inline import InlineTarget
 from asyncmon._events.ledger import HandlerStatistics, Ledger
 from asyncmon._events.mailbox import Overflow, check_mailbox
-from asyncmon._events.matching import Match, Patterns
+from asyncmon._events.matching import UNLESS_OWN, Match, Patterns
 from asyncmon._events.router import Router
 from asyncmon._events.target import Target, inside_handler, progress
 from asyncmon._events.tasks import TaskTarget
@@ -57,7 +57,7 @@ class EventHandlerHandle:
         if threaded and is_async(entry):
             raise ValueError(f"{name_of(handler)} is async and runs as a task; drop threaded=True")
 
-        if match == "*" and isinstance(own := member(handler, "match"), str | list | tuple):
+        if match is UNLESS_OWN and isinstance(own := member(handler, "match"), str | list | tuple):
             match = own
 
         self._router = router
@@ -133,7 +133,7 @@ class EventHandlerHandle:
 
 
 def unregister(router: Router, target: Target) -> None:
-    if not target.accepting:
+    if target.is_retired:
         return
     _stop(router, target)
     is_drained = inside_handler() or progress.wait(target.is_idle, DRAIN_TIMEOUT)
@@ -149,5 +149,6 @@ def _stop(router: Router, target: Target) -> None:
 
 
 def _give_up(target: Target) -> None:
+    target.is_retired = True
     target.abandon("it was unregistered before it had caught up")
     target.ledger.report_totals()

@@ -10,6 +10,8 @@ from asyncmon._events.ledger import Ledger
 from asyncmon._events.matching import Patterns
 from asyncmon._events.target import Flush, Target, progress
 
+_TOO_LATE = object()
+
 
 class InlineTarget(Target):
     def __init__(
@@ -30,20 +32,22 @@ class InlineTarget(Target):
             self._refuse()
             return
         ledger, call = self.ledger, self._call
-        next(ledger.accepted)
-        try:
+        try:  # Ctrl-C can land after any call, so each count is on the right side of this `try`
+            next(ledger.accepted)
             # Look again now that the event is pending, which makes unregistering wait for it.
-            if not self.accepting:
-                ledger.drop(1, None)
-            elif (result := call(event)) is None or type(result) is not CoroutineType:
-                next(ledger.delivered)
-            else:
-                self._turned_async(event, result)
+            result = call(event) if self.accepting else _TOO_LATE
         except (KeyboardInterrupt, SystemExit):  # a signal handler's, as likely as not
             next(ledger.failed)
             raise
         except BaseException as error:
             ledger.fail(1, error)
+        else:
+            if result is None:
+                next(ledger.delivered)
+            elif type(result) is CoroutineType:
+                self._turned_async(event, result)
+            else:
+                next(ledger.dropped if result is _TOO_LATE else ledger.delivered)
         finally:
             if not self.accepting:
                 self._finish()

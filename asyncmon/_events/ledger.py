@@ -88,13 +88,14 @@ class Ledger:
         if self._may_report("drop"):
             complain(f"{self.owner} is dropping events ({self.dropped.value} so far): {why}")
 
-    def fail(self, count: int, error: BaseException) -> None:
+    def fail(self, count: int, error: BaseException, hook: str = "") -> None:
         self.failed.add(count)
         self.losses.add(FAILED_EVENT, self.owner, count)
         for listener in self.losses.on_failure.copy():
             listener(self.owner, error)
         if self._may_report("failure"):
-            complain(f"{self.owner} raised ({self.failed.value} events failed so far)", error)
+            detail = f"in {hook}()" if hook else f"({self.failed.value} events failed so far)"
+            complain(f"{self.owner} raised {detail}", error)
 
     def report_totals(self) -> None:
         """Tell what the rate limit held back."""

@@ -13,8 +13,15 @@ SPAN_EVENT = "asyncmon.span"
 STEP_EVENT = "asyncmon.step"
 DROPPED_EVENT = "asyncmon.dropped"
 FAILED_EVENT = "asyncmon.failed"
-_OPT_IN = frozenset({SPAN_EVENT, STEP_EVENT, DROPPED_EVENT, FAILED_EVENT, "bench.call"})
+OPT_IN = frozenset({SPAN_EVENT, STEP_EVENT, DROPPED_EVENT, FAILED_EVENT, "bench.call"})
 _MAX_ROUTES = 16_384
+
+
+class _Default(str):
+    __slots__ = ()
+
+
+UNLESS_OWN = _Default("*")  # unlike a "*" that is passed, it gives way to a handler's own `match`
 
 
 class Patterns:
@@ -32,7 +39,7 @@ class Patterns:
         self._regex = re.compile("|".join(map(fnmatch.translate, self.globs)))
 
     def matches(self, name: str) -> bool:
-        return name in self.globs or (name not in _OPT_IN and bool(self._regex.match(name)))
+        return name in self.globs or (name not in OPT_IN and bool(self._regex.match(name)))
 
 
 class _Listener(Protocol):

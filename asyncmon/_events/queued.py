@@ -8,6 +8,7 @@ from asyncmon._events.ledger import Ledger
 from asyncmon._events.mailbox import Mailbox, Overflow
 from asyncmon._events.matching import Patterns
 from asyncmon._events.target import Call, Flush, Target, current_call, progress
+from asyncmon._runtime import clock
 from asyncmon._runtime.callables import member
 
 _MAX_BATCH = 16_384  # each system call of a sink can cost it a wait for the GIL
@@ -83,7 +84,10 @@ class QueuedTarget(MailboxTarget):
 
     def _can_answer(self, blocking: bool) -> bool:
         """Whether the consumer can get on while the caller waits."""
-        return self.call is None or current_call.get() is not self.call
+        theirs, ours = self.call, current_call.get()
+        if theirs is None or ours is None or ours.ended_ns is not None:
+            return True
+        return theirs is not ours and not theirs.is_flushing
 
     def _flush_here(self) -> bool:
         """Flush the handler on the calling thread, if that is its own. Whether all is written."""
@@ -103,6 +107,9 @@ class QueuedTarget(MailboxTarget):
                 return []
             call.depth = cause
         return events
+
+    def _end_call(self, call: Call) -> None:
+        call.ended_ns, self.call = clock.wall_ns(), None
 
     def _invoke(self, events: list[Event]) -> object:
         return self.handler.handle_batch(events) if self._batched else self.handler(events[0])
@@ -125,4 +132,6 @@ class QueuedTarget(MailboxTarget):
 def _depth(event: Event) -> int:
     """How many queued calls, each logging the next one's event, led to this one."""
     call = None if event._origin is None else event._origin.get(current_call)
-    return 0 if call is None else call.depth + 1
+    if call is None or (call.ended_ns is not None and event._logged_ns() > call.ended_ns):
+        return 0  # a task that a call started inherits its context, and may outlive it
+    return call.depth + 1

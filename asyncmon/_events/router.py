@@ -23,7 +23,8 @@ _in_use: set["Router"] = set()
 
 
 class Router:
-    def __init__(self) -> None:
+    def __init__(self, close_windows: Callable[[bool], None]) -> None:
+        self.close_windows = close_windows  # takes whether the caller may dispatch them itself
         self.routes: Routes[Target] = Routes(())
         self.step: int | None = None
         self.on_change: list[Callable[[], None]] = []

@@ -15,16 +15,28 @@ from asyncmon._runtime import clock
 from asyncmon._runtime.checks import brief
 from asyncmon._runtime.loops import Task, current_task, task_is_done
 
+# How long `aemit` counts on a consumer that it cannot see, in nanoseconds.
+_FIRST_RECEIVE_NS = 5 * 10**9  # the task that subscribed may never receive
+_NEXT_RECEIVE_NS = 10**9 // 2  # `asyncio.wait_for` can use a new task for each receive
+
 
 class _Inbox(MailboxTarget):
     reader: Task | None = None  # the task that last waited on it, or else the one that opened it
+    has_received = False
+    active_ns = 0
 
     def consumer(self) -> Task | None:
-        return None if self.reader is None or task_is_done(self.reader) else self.reader
+        idle = clock.real_ns() - self.active_ns
+        is_alive = self.reader is not None and not task_is_done(self.reader)
+        if not self.has_received:
+            return self.reader if is_alive and idle < _FIRST_RECEIVE_NS else None
+        return self.reader if is_alive or idle < _NEXT_RECEIVE_NS else None
 
 
 class Subscription:
     """Matching events, from `async with subscribe(...)`. Leaving the block drops unread ones."""
+
+    __module__ = "asyncmon"
 
     def __init__(self, router: Router, match: Match, capacity: int, overflow: Overflow) -> None:
         check_mailbox(capacity, overflow)
@@ -37,7 +49,7 @@ class Subscription:
         if self._entered:
             raise RuntimeError("a subscription is entered once; call subscribe() again")
         self._entered = True
-        self._inbox.reader = current_task()
+        self._inbox.reader, self._inbox.active_ns = current_task(), clock.real_ns()
         self._router.add(self._inbox)
         return self
 
@@ -87,6 +99,7 @@ class Subscription:
         if not self._entered:
             raise RuntimeError("enter it first: `async with subscribe(...) as events`")
         mailbox = self._inbox.mailbox
-        self._inbox.reader = current_task()
+        self._inbox.reader, self._inbox.has_received = current_task(), True
         await mailbox.share_loop()
         await mailbox.changed.until(lambda: mailbox.items or mailbox.closed)
+        self._inbox.active_ns = clock.real_ns()

@@ -29,9 +29,10 @@ class Flush:
 class Call:
     """A queued handler's call. Events logged in it find it in their context."""
 
-    def __init__(self, target: "Target") -> None:
-        self.target = target
+    def __init__(self) -> None:
         self.depth = 0  # of the chain of calls that led to it
+        self.ended_ns: int | None = None
+        self.is_flushing = False
 
 
 current_call: contextvars.ContextVar[Call | None] = contextvars.ContextVar(
@@ -41,13 +42,14 @@ current_call: contextvars.ContextVar[Call | None] = contextvars.ContextVar(
 
 def inside_handler() -> bool:
     call = current_call.get()
-    return local.turn.busy or (call is not None and call.target.call is call)
+    return local.turn.busy or (call is not None and call.ended_ns is None)
 
 
 class Target:
     """A place on a route. As it stands, one with no handler to wait for."""
 
     call: Call | None = None
+    is_retired = False  # unregistering it has run to its end
     handler: Any = None
 
     def __init__(self, patterns: Patterns, ledger: Ledger) -> None:
@@ -105,7 +107,7 @@ class Target:
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            self.ledger.fail(0, error)
+            self.ledger.fail(0, error, name)
             return False
         return True
 

@@ -38,6 +38,11 @@ class TaskTarget(QueuedTarget):
         self._seat: dict[None, _Consumer] = {}  # a dict, for its atomic `setdefault`
         self._closing = threading.Lock()
 
+    def accept(self, event: Event) -> None:
+        super().accept(event)
+        if not self._seat and self.host is not None:  # the host has cancelled all its tasks
+            self._wake()
+
     def move_to(self, host: Loop | None) -> None:
         self.host = host
         self._wake()
@@ -136,39 +141,43 @@ class TaskTarget(QueuedTarget):
                 await self.mailbox.changed.until(lambda: self._has_work() or dismissed())
                 if dismissed():
                     break
+                self.call = call = Call()
                 try:
-                    await self._work()
+                    await self._work(call)
                 finally:
-                    self.call = None
+                    self._end_call(call)
                     if not self.accepting:
                         progress.notify()
             if not self.accepting and self._closing.acquire(blocking=False):
-                flushed = await self._attempt(self._hook("flush"), 0)
-                await self._attempt(self._hook("close"), 0)
+                flushed = await self._await_hook("flush")
+                await self._await_hook("close")
                 self._mark_finished(flushed)
         consumer.left_in_order = True
 
-    async def _work(self) -> None:
-        self.call = call = Call(self)
+    async def _work(self, call: Call) -> None:
         if events := self._take(call):
             await self._attempt(functools.partial(self._deliver, events), len(events))
         if self._flushes and (due := self._due_flushes()):
-            self._answer(due, await self._attempt(self._hook("flush"), 0))
+            self._answer(due, await self._await_hook("flush"))
 
     def _deliver(self, events: list[Event]) -> object:
         return events[0]._started or self._invoke(events)
 
-    async def _attempt(self, call: Callable[[], object] | None, events: int) -> bool:
+    async def _await_hook(self, name: str) -> bool:
+        hook = self._hook(name)
+        return hook is None or await self._attempt(hook, 0, name)
+
+    async def _attempt(self, call: Callable[[], object], events: int, hook: str = "") -> bool:
         """Make and await a call into the handler, and account for its events."""
         try:
-            if call is not None and inspect.isawaitable(result := call()):
+            if inspect.isawaitable(result := call()):
                 await result
         except BaseException as error:
             ends_task = isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit)
             if ends_task or is_cancellation(error):
                 self.ledger.drop(events, "it was cancelled in the middle of a call")
                 raise
-            self.ledger.fail(events, error)
+            self.ledger.fail(events, error, hook)
             return False
         self.ledger.delivered.add(events)
         return True

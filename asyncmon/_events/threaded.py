@@ -7,7 +7,7 @@ from typing import Any
 from asyncmon._events.event import Event
 from asyncmon._events.ledger import Ledger
 from asyncmon._events.mailbox import DEFAULT_CAPACITY, Overflow
-from asyncmon._events.matching import DROPPED_EVENT, Patterns
+from asyncmon._events.matching import DROPPED_EVENT, FAILED_EVENT, Patterns
 from asyncmon._events.queued import QueuedTarget
 from asyncmon._events.target import Call, progress, refuse_coroutine
 from asyncmon._runtime.complaints import complain_once
@@ -28,7 +28,7 @@ class ThreadTarget(QueuedTarget):
     ) -> None:
         super().__init__(handler, patterns, ledger, capacity, overflow)
         self._serving = threading.Lock()  # never waited for: who gets it starts the one thread
-        self._logs_losses = patterns.matches(DROPPED_EVENT)
+        self._logs_losses = patterns.matches(DROPPED_EVENT) or patterns.matches(FAILED_EVENT)
         self._thread_id: int | None = None
         self._stuck_call: Call | None = None
         _threaded.add(self)
@@ -87,7 +87,7 @@ class ThreadTarget(QueuedTarget):
         self._mark_finished(flushed)
 
     def _work(self) -> None:
-        self.call = call = Call(self)
+        self.call = call = Call()
         if _forking:  # `call` is set first, so either the fork waits or this thread does
             self.call = None
             progress.notify()
@@ -104,7 +104,7 @@ class ThreadTarget(QueuedTarget):
             self.ledger.losses.announce(urgent=False)
         if self._flushes and (due := self._due_flushes()):
             self._answer(due, self._run_hook("flush"))
-        self.call = None
+        self._end_call(call)
         if _forking or not self.accepting:
             progress.notify()
 

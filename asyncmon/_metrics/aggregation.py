@@ -22,7 +22,7 @@ class Aggregation(enum.Enum):
     MAX = 4
     MIN = 5
     STDDEV = 6
-    RATE = 7  # the sum per second or, for a timer, the count per second
+    RATE = 7  # the sum per second or, for a stat in seconds, the count per second
     P50 = 8
     P90 = 9
     P95 = 10

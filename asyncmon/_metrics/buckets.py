@@ -94,7 +94,7 @@ def add_sides(sides: Iterable[Side]) -> Side:
 
 def ascending(negative: Side, zero: float, positive: Side) -> Iterator[tuple[int, int, float]]:
     """Each bucket's sign, index and weight, from the lowest values to the highest."""
-    below = zip(itertools.repeat(-1), *map(reversed, negative.as_lists()))
+    below = zip(itertools.repeat(-1), *(each[::-1] for each in negative.as_lists()))
     return itertools.chain(below, [(0, 0, zero)], zip(itertools.repeat(1), *positive.as_lists()))
 
 

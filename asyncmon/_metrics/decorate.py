@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import sys
+import types
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -12,17 +14,15 @@ if TYPE_CHECKING:
     from asyncmon._metrics.timer import Timer
 
 F = TypeVar("F", bound=Callable[..., Any])
+Function = Callable[..., Any]
+NewTimer = Callable[[], "Timer"]
 
 
-def decorate(function: F, new_timer: Callable[[], "Timer"]) -> F:
+def decorate(function: F, new_timer: NewTimer) -> F:
     if isinstance(function, staticmethod | classmethod):
         return cast(F, type(function)(decorate(function.__func__, new_timer)))
     if not callable(function):
         raise TypeError(f"a timer decorates a function, not {brief(function)}; use `with` instead")
-
-    async def awaited(awaitable: Awaitable[Any]) -> Any:
-        with new_timer():
-            return await awaitable
 
     def plain(*args: Any, **kwargs: Any) -> Any:
         timer = new_timer().__enter__()
@@ -31,23 +31,49 @@ def decorate(function: F, new_timer: Callable[[], "Timer"]) -> F:
         except BaseException as error:
             timer.__exit__(type(error), error, None)
             raise
-        if inspect.iscoroutine(result):  # another decorator hides that the function is async
+        # Another decorator may hide what kind of function it is.
+        follow = _FOLLOWERS.get(type(result))
+        if follow and (inspect.iscoroutine(result) or _is_generator(inspect.unwrap(function))):
             timer._cancel()
-            return awaited(result)
+            return follow(new_timer, lambda: result)()
         timer.__exit__(None, None, None)
         return result
 
-    async def coroutine(*args: Any, **kwargs: Any) -> Any:
-        return await awaited(function(*args, **kwargs))
+    wrapper: Function = plain
+    if is_async(function):
+        wrapper = _follow_coroutine(new_timer, function)
+    elif inspect.isasyncgenfunction(function):
+        wrapper = _follow_async_generator(new_timer, function)
+    elif inspect.isgeneratorfunction(function):
+        wrapper = _follow_generator(new_timer, function)
+    return cast(F, functools.wraps(function)(wrapper))
 
-    def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+
+def _is_generator(function: Function) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+
+
+def _follow_coroutine(new_timer: NewTimer, function: Function) -> Function:
+    async def timed(*args: Any, **kwargs: Any) -> Any:
+        with new_timer():
+            return await function(*args, **kwargs)
+
+    return timed
+
+
+def _follow_generator(new_timer: NewTimer, function: Function) -> Function:
+    def timed(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         with new_timer():
             return (yield from function(*args, **kwargs))
 
-    async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+    return timed
+
+
+def _follow_async_generator(new_timer: NewTimer, function: Function) -> Function:
+    async def timed(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         inner = function(*args, **kwargs)
         with new_timer():
-            resume = inner.asend(None)
+            resume = _start_unseen(inner)
             while True:  # what `yield from` does, which async generators lack
                 try:
                     item = await resume
@@ -61,11 +87,21 @@ def decorate(function: F, new_timer: Callable[[], "Timer"]) -> F:
                 except BaseException as error:
                     resume = inner.athrow(error)
 
-    wrapper: Callable[..., Any] = plain
-    if is_async(function):
-        wrapper = coroutine
-    elif inspect.isasyncgenfunction(function):
-        wrapper = async_generator
-    elif inspect.isgeneratorfunction(function):
-        wrapper = generator
-    return cast(F, functools.wraps(function)(wrapper))
+    return timed
+
+
+def _start_unseen(inner: AsyncGenerator[Any, Any]) -> Awaitable[Any]:
+    """Hide it from the loop, which would close it at the same time as its wrapper does."""
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(None, lambda generator: None)
+    try:
+        return inner.asend(None)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
+
+
+_FOLLOWERS: dict[type, Callable[[NewTimer, Function], Function]] = {
+    types.CoroutineType: _follow_coroutine,
+    types.GeneratorType: _follow_generator,
+    types.AsyncGeneratorType: _follow_async_generator,
+}

@@ -47,6 +47,11 @@ def as_weight(weight: Any) -> float | None:
 
 def as_arrays(values: Any, weights: Any = None) -> tuple[Floats, Floats | None]:
     """Flat samples and their weights. Boolean weights are a mask, and are applied here."""
+    if isinstance(values, np.ndarray) and hasattr(values, "mask"):  # a masked array
+        shown = ~np.ma.getmaskarray(values)
+        if weights is not None:
+            weights = np.broadcast_to(_array(weights, "weights"), values.shape)[shown]
+        values = np.asarray(values)[shown]
     samples = _array(values, "values").astype(np.float64, copy=False)
     if weights is None:
         return samples.ravel(), None
@@ -92,5 +97,5 @@ def _array(values: Any, what: str) -> NDArray[Any]:
     array = np.asarray(values)
     if array.dtype.kind in "biuf":
         return array
-    numbers = [as_float(each, f"each of {what}") for each in array.ravel().tolist()]
+    numbers = [as_float(each, f"each of {what}") for each in np.asarray(values, object).flat]
     return np.array(numbers).reshape(array.shape)

@@ -5,7 +5,6 @@ import os
 from collections import Counter
 from typing import TYPE_CHECKING, Any, Protocol
 
-from asyncmon._events import draining  # noqa: F401 (its exit hook must come before this one's)
 from asyncmon._events.event import Event
 from asyncmon._events.matching import SPAN_EVENT, STEP_EVENT, Patterns
 from asyncmon._events.router import Router
@@ -17,7 +16,7 @@ from asyncmon._metrics.window import Window, gate, ticker
 from asyncmon._runtime import clock
 from asyncmon._runtime.checks import brief
 from asyncmon._runtime.complaints import complain
-from asyncmon._runtime.lifecycle import Roster, at_exit, at_fork
+from asyncmon._runtime.lifecycle import Roster, at_fork
 
 if TYPE_CHECKING:
     from asyncmon._metrics.stat import Stat
@@ -30,7 +29,7 @@ registries: Roster["Registry"] = Roster()
 
 class Registry:
     def __init__(self) -> None:
-        self.router = Router()
+        self.router = Router(self.close_windows)
         self.stats: Roster[Stat] = Roster()
         self.stepped: Roster[Window] = Roster()
         self.families: dict[str, Family] = {}  # of the stats that are found by name
@@ -42,6 +41,7 @@ class Registry:
         self.watched = False  # timers note where they run
         self.logs_spans = False
         self._watchers: set[object] = set()
+        self.pid = os.getpid()
         self._token = os.urandom(16)
         self._born_ns = clock.wall_ns()
         self.router.on_change.append(self._update_watched)
@@ -201,6 +201,7 @@ def _after_fork() -> None:
     ticker.reset()
     for registry in registries:
         del registry.totals[1:]
+        registry.pid = os.getpid()
         registry._watchers.clear()
         registry._update_watched()
         registry.forget_samples()
@@ -208,11 +209,5 @@ def _after_fork() -> None:
             timer._cancel()
 
 
-def _close_all_windows(deadline: clock.Deadline) -> None:
-    for registry in registries:
-        registry.close_windows(by_caller=False)  # an inline handler that hangs must not hang exit
-
-
 clock.on_jump.append(_follow_clock)
 at_fork(after_in_child=_after_fork)
-at_exit(_close_all_windows)

@@ -1,5 +1,6 @@
 """A series of samples, as users hold it."""
 
+import os
 import sys
 from collections.abc import Iterable
 from typing import Any, SupportsFloat
@@ -33,8 +34,8 @@ _FEW = 32  # up to here, adding one by one is quicker than summarising
 class Stat(Window):
     """Gathers samples, and logs each window that has some as a `StatEvent`.
 
-    `window_size` is a timedelta, seconds or `"step"`. With `max_samples`, a window is logged at
-    that many samples, and further ones are discarded until its period is over.
+    `window_size` is a timedelta, seconds or `"step"`. With `max_samples`, a time window is logged
+    at that many samples, and further ones are discarded until its period or step is over.
     """
 
     __module__ = "asyncmon"
@@ -135,7 +136,10 @@ class Stat(Window):
         gate.run(self._close_now)
 
     def __del__(self) -> None:
-        if hasattr(self, "_family") and (self._buffer or self._sealed) and not sys.is_finalizing():
+        if not hasattr(self, "_family") or sys.is_finalizing():
+            return
+        # A forked child deletes other threads' locals before it has forgotten the parent's samples.
+        if (self._buffer or self._sealed) and self._registry.pid == os.getpid():
             self.close_window()
 
     def __reduce__(self) -> tuple[Any, ...]:

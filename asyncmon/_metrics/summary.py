@@ -231,7 +231,7 @@ def _merge(states: list[_State]) -> _State:
     whole = _State(
         sum(counts), nonfinite, any(weighted), sum(weights), sum(sums), min(lows), max(highs)
     )
-    mean, m2 = _mean(whole), sum(m2s)
+    mean, m2 = _mean(whole), float(sum(m2s))
     for state in states:
         if state.weight:
             distance = _mean(state) - mean

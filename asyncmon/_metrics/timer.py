@@ -30,17 +30,27 @@ class Timer:
     """
 
     __module__ = "asyncmon"
-    __slots__ = ("_elapsed", "_free", "_labels", "_overlaps", "_place", "_start", "_stat")
+    __slots__ = (
+        "_elapsed",
+        "_final_labels",
+        "_free",
+        "_labels",
+        "_overlaps",
+        "_place",
+        "_start",
+        "_stat",
+    )
 
     # `Stat.time` fills these in, which costs half of what an `__init__` would.
     _stat: "Stat"
     _free: bool  # deleting it is atomic, and claims the timer
-    _labels: dict[str, Any] | None
+    _labels: dict[str, Any] | None  # for one use only
     _overlaps: list[tuple[FrameType, "Timer"]] | None
     _place: Place | None  # noted only while something watches
 
     _start: int
     _elapsed: float
+    _final_labels: dict[str, Any]
 
     @property
     def elapsed(self) -> float:
@@ -54,6 +64,8 @@ class Timer:
     def labels(self) -> dict[str, Any]:
         """The labels of the series that will get the sample. Change them until the block ends."""
         if self._labels is None:
+            if hasattr(self, "_free") and hasattr(self, "_final_labels"):
+                return self._final_labels
             self._labels = self._stat.labels
         return self._labels
 
@@ -89,7 +101,11 @@ class Timer:
         if elapsed < 0.0:  # another thread switched clocks just now
             elapsed = 0.0
         self._elapsed = elapsed
-        stat._flights.discard(self)
+        try:
+            stat._flights.remove(self)
+        except KeyError:  # cancelled: it began in the parent process, or in an earlier test
+            self._free, self._place = True, None
+            return
         if self._labels is not None:
             stat = self._relabelled()
         if self._place is not None:
@@ -125,7 +141,7 @@ class Timer:
 
     def _twin(self) -> "Timer":
         twin = self._stat.time()
-        if self._labels is not None:
+        if self._labels is not None and hasattr(self, "_free"):  # not those of a use in progress
             twin._labels = self._labels.copy()
         return twin
 
@@ -134,6 +150,8 @@ class Timer:
         self._stat._flights.discard(self)
 
     def _enter_again(self) -> "Timer":
+        if not hasattr(self, "_stat"):
+            raise TypeError("get a Timer from timer(name) or stat.time(), not from Timer()")
         # The frame that holds the `with` will also leave it, from whatever task or thread.
         twin = self._twin()
         gate.read(self._overlap_list).append((_user_frame(), twin))
@@ -156,8 +174,10 @@ class Timer:
         return bool(candidates)
 
     def _relabelled(self) -> "Stat":
+        self._final_labels, self._labels = self.labels, None
         try:
-            return self._stat._family.series_for(label_key(self._labels))
+            key = label_key(self._final_labels)
+            return self._stat if key == self._stat._key[1] else self._stat._family.series_for(key)
         except (TypeError, ValueError) as error:  # raising here would hide the block's own result
             complain_once((Timer, self._stat.name), f"a timer's labels were ignored: {error}")
             return self._stat

@@ -36,11 +36,14 @@ class WaitCounter:
         return self._stat.time()
 
     def statistics(self) -> WaitStatistics:
-        stat = self._stat
-        ages = [timer.elapsed for timer in stat._flights.copy()]
-        gate.run(stat._seal)
-        total = stat._registry.totals[0].get(stat._key)
-        ended = summarise([] if total is None else gate.read(total.parts.copy))
+        """Over all the labels that its guards were given."""
+        series = {self._stat, *self._stat._family.series.values()}
+        totals = self._stat._registry.totals[0]
+        ages = [timer.elapsed for stat in series for timer in stat._flights.copy()]
+        for stat in series:
+            gate.run(stat._seal)
+        found = [total for stat in series if (total := totals.get(stat._key))]
+        ended = summarise(gate.read(lambda: [part for total in found for part in total.parts]))
         longest = ended.max if ended.count else 0.0
         return WaitStatistics(len(ages), ended.count, ended.sum, longest, max(ages, default=0.0))
 

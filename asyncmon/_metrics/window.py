@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from asyncmon._events.dispatch import dispatch
 from asyncmon._events.matching import Pair
 from asyncmon._metrics import unread
-from asyncmon._metrics.options import LabelKey, Options
+from asyncmon._metrics.options import LabelKey, Length, Options
 from asyncmon._metrics.samples import MAX_LOOSE, Closed, Part, fold, is_waiting, pile_up
 from asyncmon._metrics.stat_event import STAT_EVENT, StatEvent
 from asyncmon._runtime import clock
@@ -36,7 +36,17 @@ class Window:
     """
 
     __slots__ = (
-        *("_buffer", "_room", "_limit", "_sealed", "_quota", "_start", "_end", "_last"),
+        *(
+            "_buffer",
+            "_room",
+            "_limit",
+            "_sealed",
+            "_quota",
+            "_start",
+            "_end",
+            "_armed_for",
+            "_last",
+        ),
         *("_registry", "_key", "_options", "_topic", "_on_device", "__weakref__"),
     )
 
@@ -81,7 +91,7 @@ class Window:
         self._buffer.append(part)
         if self._quota is not None:
             self._quota -= 1
-        if self._quota == 0:
+        if self._quota == 0 and self._end != _NEVER:  # a step's number is known only at its end
             self._close(now, by_caller=True)
         elif is_bulky or len(self._buffer) >= BATCH:
             self._seal(is_bulky)
@@ -90,14 +100,14 @@ class Window:
         now, end = clock.now_ns(), self._end
         if self._roll(now, by_caller):
             # Look again later, for a recorder that saw room and was suspended before it appended.
-            ticker.wake_at(end + self._length(), self)
+            ticker.wake_at(end + self._armed_for, self)
         if self._end == _UNARMED:
             if self._buffer:
                 self._arm(now)
         elif self._end != _NEVER:
             self._schedule(now)
 
-    def _length(self) -> Any:
+    def _length(self) -> Length:
         return self._options.window_size or self._registry.window_size
 
     def _arm(self, now: int) -> None:
@@ -106,12 +116,13 @@ class Window:
             self._end, self._room = _NEVER, self._limit
             self._registry.stepped.add(self)
         else:
+            self._armed_for = length  # the setting may change while this window is open
             aligned = now - (now - clock.origin_ns) % length
             self._start, self._end = max(self._start, aligned), aligned + length
             self._schedule(now)
 
     def _schedule(self, now: int) -> None:
-        is_far = self._length() > _SHORT_NS and now < self._end - _MARGIN_NS
+        is_far = self._armed_for > _SHORT_NS and now < self._end - _MARGIN_NS
         self._room = self._limit if is_far else 0
         ticker.wake_at(self._end - _MARGIN_NS if is_far else self._end, self)
 

@@ -1,6 +1,6 @@
 """The library's time, in nanoseconds.
 
-Read `clock.now_ns` and `clock.wall_ns` through the module at each use: a manual clock replaces
+Read `clock.now_ns` and `clock.wall` through the module at each use: a manual clock replaces
 them. `real_ns` is for deadlines and benchmarks, and nothing replaces it.
 """
 
@@ -8,31 +8,41 @@ import functools
 import sys
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 Source = Callable[[], int]
 
+
+class Wall(Protocol):
+    def time_ns(self) -> int: ...
+
+
 # freezegun swaps every module attribute that is one of `time`'s functions. The partial hides this
-# one, so freezing the date gives no duration of decades. `wall_ns` is left for it to find.
+# one, so freezing the date gives no duration of decades.
 real_ns: Source = functools.partial(
     getattr(sys.modules.get("freezegun.api"), "real_perf_counter_ns", None) or time.perf_counter_ns
 )
 now_ns: Source = real_ns
-wall_ns: Source = time.time_ns
+wall: Wall = time  # its `time_ns` is looked up at each use, so that freezegun can swap it
 origin_ns = 0  # the reading of `now_ns` to which windows are aligned
 
 _WALL_STEP_NS = 50_000_000  # less is jitter between the two reads; more, and the clock was set
-_wall_offset = wall_ns() - now_ns()
+_wall_offset = wall.time_ns() - now_ns()
 
 # Called with how far `now_ns` jumped, by whoever holds readings from before a switch.
 on_jump: list[Callable[[int], None]] = []
 
 
-def switch(now: Source, wall: Source, origin: int) -> None:
+def wall_ns() -> int:
+    return wall.time_ns()
+
+
+def switch(now: Source, new_wall: Wall, origin: int) -> None:
     """Take time from other sources."""
-    global now_ns, wall_ns, origin_ns, _wall_offset
+    global now_ns, wall, origin_ns, _wall_offset
     jump = now() - now_ns()
-    now_ns, wall_ns, origin_ns = now, wall, origin
-    _wall_offset = wall() - now()
+    now_ns, wall, origin_ns = now, new_wall, origin
+    _wall_offset = wall_ns() - now()
     for listener in on_jump:
         listener(jump)
 

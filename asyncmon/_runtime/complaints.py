@@ -5,10 +5,13 @@ import logging
 import os
 from collections.abc import Hashable
 
+from asyncmon._runtime import clock
+
 logger = logging.getLogger("asyncmon")
 
 _MAX_TOPICS = 1000
 _raised: set[Hashable] = set()
+_quiet_until = 0
 
 
 def complain(message: str, error: BaseException | None = None) -> None:
@@ -17,9 +20,21 @@ def complain(message: str, error: BaseException | None = None) -> None:
 
 
 def complain_once(topic: Hashable, message: str) -> None:
-    if topic not in _raised and len(_raised) < _MAX_TOPICS:
+    """After very many topics, a new one is heard at most once a minute, and may be again."""
+    global _quiet_until
+    if topic in _raised:
+        return
+    if len(_raised) < _MAX_TOPICS:
         _raised.add(topic)
-        complain(message)
+    elif clock.real_ns() < _quiet_until:
+        return
+    else:
+        _quiet_until = clock.real_ns() + 60 * 10**9
+    complain(message)
+
+
+def forget_topics() -> None:
+    _raised.clear()
 
 
 def complain_at_exit(message: str) -> None:

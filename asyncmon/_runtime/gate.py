@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, TypeVarTuple
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Gate:
             self._postponed.append((operation, args))
 
     def read(self, look: Callable[[], T]) -> T:
-        """Call `look`, which changes nothing, inside the gate if at all possible."""
+        """Return `look()`, which must be safe anywhere, from inside the gate if at all possible."""
         seen: list[T] = []
         return seen[0] if self._enter(lambda: seen.append(look()), ()) else look()
 
@@ -62,8 +62,16 @@ class Gate:
                 lock.release()
             except RuntimeError:
                 pass
-        for action, action_args in afterwards:
-            action(*action_args)
+            _call_all(iter(afterwards))
         if self._postponed:  # it came after the loop above
             self._enter(lambda: None, ())
         return True
+
+
+def _call_all(calls: Iterator[_Call]) -> None:
+    try:
+        for action, args in calls:
+            action(*args)
+    except BaseException:  # such as Ctrl-C, which must not cost the other closed windows
+        _call_all(calls)
+        raise

@@ -74,5 +74,6 @@ def _exit_with_child(exit_hook: Callable[[], None]) -> None:
 
 atexit.register(_exit)
 multiprocessing.util.register_after_fork(_exit, _exit_with_child)
-if multiprocessing.parent_process() is not None:
+# A spawned child imports its main module, and so perhaps this one, before it knows its parent.
+if multiprocessing.parent_process() or hasattr(multiprocessing.current_process(), "_inheriting"):
     _exit_with_child(_exit)

@@ -6,7 +6,7 @@ from typing import Any, overload
 
 from asyncmon._bus import Bus, resolve_bus
 from asyncmon._events.event import Event
-from asyncmon._events.matching import Match
+from asyncmon._events.matching import OPT_IN, Match, Patterns
 from asyncmon._metrics.options import Labels, label_key
 from asyncmon._metrics.summary import Summary
 from asyncmon._metrics.totals import Key, Total
@@ -30,7 +30,8 @@ class Capture(Sequence[Event]):
 
     __module__ = "asyncmon.testing"
 
-    def __init__(self, bus: Bus) -> None:
+    def __init__(self, bus: Bus, patterns: Patterns) -> None:
+        self._patterns = patterns
         self._events: list[Event] = []
         self._arrival = Beacon()
         self._registry = bus._registry
@@ -69,7 +70,7 @@ class Capture(Sequence[Event]):
         The time-out is real time. Its error is both an `AssertionError` and a `TimeoutError`.
         """
         __tracebackhide__ = True
-        expected = Expectation(name, fields)
+        expected = self._expect(name, fields)
         position = 0
 
         def has_come() -> bool:
@@ -89,7 +90,7 @@ class Capture(Sequence[Event]):
     def assert_logged(self, name: str, /, **fields: Any) -> Event:
         """Return the first such event."""
         __tracebackhide__ = True
-        expected, events = Expectation(name, fields), self[:]
+        expected, events = self._expect(name, fields), self[:]
         found = next(filter(expected.matches, events), None)
         if found is None:
             raise AssertionError(f"Expected {expected}.\n{expected.explain_absence(events)}")
@@ -97,7 +98,7 @@ class Capture(Sequence[Event]):
 
     def assert_not_logged(self, name: str, /, **fields: Any) -> None:
         __tracebackhide__ = True
-        unwanted = Expectation(name, fields)
+        unwanted = self._expect(name, fields)
         found = [(index, each) for index, each in enumerate(self[:]) if unwanted.matches(each)]
         if found:
             lines = "".join(f"\n  [{index}] {describe(each)}" for index, each in found[:5])
@@ -109,7 +110,7 @@ class Capture(Sequence[Event]):
         if not expected:
             raise TypeError("assert_order needs the names of the events, such as ('start', 'end')")
         events, position, lines = self[:], 0, ["Expected these in this order:"]
-        for wanted in [_expectation(each) for each in expected]:
+        for wanted in [self._expect_item(each) for each in expected]:
             hits = [index for index, each in enumerate(events) if wanted.matches(each)]
             later = [index for index in hits if index >= position]
             if not later:
@@ -134,6 +135,20 @@ class Capture(Sequence[Event]):
             if key[0] == name and wanted <= set(key[1])
         )
 
+    def _expect(self, name: str, fields: Mapping[str, Any]) -> Expectation:
+        expected = Expectation(name, fields)
+        if name in OPT_IN and not self._patterns.matches(name):
+            raise ValueError(f"{name!r} reaches only those who name it; use capture({name!r})")
+        return expected
+
+    def _expect_item(self, item: object) -> Expectation:
+        match item:
+            case str():
+                return self._expect(item, {})
+            case (str() as name, Mapping() as fields):
+                return self._expect(name, fields)
+        raise TypeError(f"expected a name or a (name, fields) pair, not {brief(item)}")
+
     def _recorded(self) -> dict[Key, Total]:
         return self._registry.read_tap(self._tap)
 
@@ -142,22 +157,14 @@ class Capture(Sequence[Event]):
         self._arrival.notify()
 
 
-def _expectation(item: object) -> Expectation:
-    match item:
-        case str():
-            return Expectation(item, {})
-        case (str() as name, Mapping() as fields):
-            return Expectation(name, fields)
-    raise TypeError(f"expected a name or a (name, fields) pair, not {brief(item)}")
-
-
 @contextlib.contextmanager
 def capture(match: Match = "*", *, bus: Bus | None = None) -> Iterator[Capture]:
     """Keep the matching events, and what every stat records, while the block runs."""
     bus = resolve_bus(bus)
-    events = Capture(bus)
+    patterns = Patterns(match)
+    events = Capture(bus, patterns)
     try:
-        with bus.register_event_handler(events._keep, match=match):
+        with bus.register_event_handler(events._keep, match=patterns.globs):
             yield events
     finally:
         bus._registry.close_tap(events._tap)

@@ -5,6 +5,7 @@ import math
 import numbers
 from collections.abc import Iterator
 from datetime import timedelta
+from types import SimpleNamespace
 
 from asyncmon._events.draining import flush_couriers
 from asyncmon._metrics.window import gate, ticker
@@ -47,8 +48,8 @@ class ManualClock:
 def manual_clock() -> Iterator[ManualClock]:
     """Stop asyncmon's time, on every bus and thread. Loops, sleeps and time-outs keep real time."""
     manual = ManualClock()
-    previous = clock.now_ns, clock.wall_ns, clock.origin_ns
-    gate.run(clock.switch, manual._now_ns, manual._wall_ns, manual._origin)
+    previous = clock.now_ns, clock.wall, clock.origin_ns
+    gate.run(clock.switch, manual._now_ns, SimpleNamespace(time_ns=manual._wall_ns), manual._origin)
     manual._is_active = True
     try:
         yield manual

@@ -6,6 +6,7 @@ from typing import Any
 
 from asyncmon._events.event import Event
 from asyncmon._events.matching import Patterns
+from asyncmon._events.values import capture_strictly
 from asyncmon._metrics.stat_event import StatEvent
 from asyncmon._runtime.checks import brief, check_name
 
@@ -19,7 +20,7 @@ class Expectation:
     def __init__(self, name: str, fields: Mapping[str, Any]) -> None:
         self._name = check_name(name, "an event's name")
         self._patterns = Patterns(name)
-        self._fields = fields
+        self._fields = {key: _as_logged(value) for key, value in fields.items()}
 
     def __str__(self) -> str:
         return f"{self._name!r} with {_listed(self._fields)}" if self._fields else repr(self._name)
@@ -60,13 +61,14 @@ class Expectation:
         if not self._fields:
             return []
         found = {**event.context, "step": event.step, **_own_fields(event)}
+        labels = {}
         if isinstance(event, StatEvent):
-            found = {"stat": event.stat, **found}
+            found, labels = {"stat": event.stat, **found}, event.labels
         return [
             f"{_key(key)} is {brief(found[key]) if key in found else 'missing'}, "
             f"expected {_shown(wanted)}"
             for key, wanted in self._fields.items()
-            if key not in found or not _satisfies(found[key], wanted)
+            if key not in found or not _satisfies(found[key], wanted, key in labels)
         ]
 
 
@@ -85,14 +87,22 @@ def _own_fields(event: Event) -> dict[str, Any]:
     return event.labels | event.data if isinstance(event, StatEvent) else event.data
 
 
-def _satisfies(value: object, wanted: Any) -> bool:
+def _as_logged(wanted: Any) -> Any:
+    """An enum, a tuple or the like as an event would hold it. A matcher stays as it is."""
+    try:
+        return capture_strictly({"": wanted})[""]
+    except (TypeError, ValueError):
+        return wanted
+
+
+def _satisfies(value: object, wanted: Any, is_label: bool) -> bool:
     if callable(wanted):
         try:
             return bool(wanted(value))
         except TypeError:  # such as None < 5
             return False
-    if isinstance(wanted, tuple):  # it was logged as a list
-        wanted = list(wanted)
+    if is_label and isinstance(wanted, int | float):
+        wanted = str(wanted)
     return bool(wanted == value) or (wanted != wanted and value != value)  # NaN matches NaN
 
 

@@ -6,6 +6,7 @@ from asyncmon._bus import Bus
 from asyncmon._events.draining import flush_couriers
 from asyncmon._events.handle import unregister
 from asyncmon._events.tasks import TaskTarget
+from asyncmon._runtime.complaints import forget_topics
 
 
 class Isolation:
@@ -16,6 +17,7 @@ class Isolation:
         registry, router = bus._registry, bus._router
         registry.forget_samples()
         flush_couriers()
+        forget_topics()
         self._step, router.step = router.step, None
         self._window_size = registry.window_size
         self._targets = {target.ledger for target in router.routes.targets}

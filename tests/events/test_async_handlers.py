@@ -272,3 +272,35 @@ async def test_a_handler_runs_on_the_loop_that_registered_it_or_else_the_oldest(
         bus.emit("b")
     assert homeless.threads == {threading.get_ident()}
     assert homeless.names == at_home.names == ["a", "b"]
+
+
+@pytest.mark.asyncio
+async def test_handlers_go_on_after_the_host_cancels_all_its_tasks(bus):
+    handled = asyncio.Queue()
+    bus.register_event_handler(handled.put)
+    async with bus.running():
+        await anyio.wait_all_tasks_blocked()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.wait(others)
+        bus.emit("e")
+        assert (await handled.get()).name == "e"
+
+
+@pytest.mark.asyncio
+async def test_a_chain_through_tasks_that_outlive_their_calls_is_not_capped(bus):
+    done, jobs = asyncio.Event(), []
+
+    async def job(n):
+        await asyncio.sleep(0)
+        bus.emit("done", n=n) if n < 300 else done.set()
+
+    async def start_next(event):
+        jobs.append(asyncio.create_task(job(event.data["n"] + 1)))
+
+    bus.register_event_handler(start_next)
+    async with bus.running():
+        bus.emit("done", n=0)
+        await done.wait()
+    assert len(jobs) == 300

@@ -182,7 +182,7 @@ def test_losses_are_logged_for_those_who_name_them(bus, events):
                 bus.emit("e")
             bus.flush()
     assert [each.data for each in losses] == [{"handler": "Mock", "count": n} for n in (3, 2)]
-    events.assert_not_logged("asyncmon.failed")
+    assert {event.name for event in events} == {"e"}
 
 
 def test_a_handler_that_names_them_hears_of_its_own_drops_once_it_catches_up(bus, paused):
@@ -305,3 +305,62 @@ def test_a_threaded_handler_that_returns_a_coroutine_fails_clearly(bus, caplog):
         bus.emit("e")
     assert handle.statistics().failed == 1
     assert "no task is there to await it" in caplog.text
+
+
+def test_an_explicit_star_overrides_a_handlers_own_match(bus):
+    handler = mock.Mock(match="a")
+    bus.register_event_handler(handler, match="*")
+    bus.emit("b")
+    assert handler.call_count == 1
+
+
+def test_two_threaded_handlers_that_flush_do_not_wait_for_each_other(bus):
+    both_inside, results = threading.Barrier(2), queue.SimpleQueue()
+
+    def handler(event):
+        both_inside.wait(60)
+        results.put(bus.flush(timeout=None))
+
+    for _ in range(2):
+        bus.register_event_handler(handler, threaded=True)
+    bus.emit("e")
+    assert [results.get(timeout=60) for _ in range(2)] == [False, False]
+
+
+def test_a_second_unregister_waits_like_the_first(bus, paused):
+    handle = bus.register_event_handler(paused)
+    for _ in range(3):
+        bus.emit("e")
+    handle_module._stop(bus._router, handle._target)  # as far as the first has got
+    threading.Timer(0.02, paused.resume.set).start()
+    bus.unregister_event_handler(handle)
+    assert len(paused.seen) == 3
+
+
+def test_a_handler_may_forward_or_reuse_an_event(bus, events):
+    other, reused = type(bus)(), Event("reused")
+    bus.register_event_handler(other.log_event, match="e")
+
+    def log_twice(event):
+        for reused.data["n"] in (1, 2):
+            bus.log_event(reused)
+
+    bus.register_event_handler(log_twice, match="e")
+    bus.step(5)
+    bus.log_event(Event("e"))
+    assert [(each.step, each.data.get("n")) for each in events] == [(5, None), (5, 1), (5, 2)]
+
+
+def test_an_exit_in_the_middle_of_a_dispatch_loses_no_other_event(bus, events):
+    def preempt(event):
+        bus.emit("preempted")
+        raise SystemExit
+
+    bus.configure(window_size="step")
+    bus.register_event_handler(preempt, match=["a", "c"])
+    for name in "abc":
+        bus.record(name, 1)
+    with pytest.raises(SystemExit):
+        bus.step(0)
+    assert bus.flush()
+    events.assert_order("a", "preempted", "b", "c", "preempted")

@@ -3,6 +3,8 @@ import threading
 import anyio
 import pytest
 
+from asyncmon._events import subscription
+
 pytestmark = pytest.mark.anyio
 
 
@@ -91,7 +93,9 @@ async def test_aemit_waits_for_every_kind_of_live_consumer(bus):
         assert [event.data["n"] for event in seen] == list(range(200))
 
 
-async def test_aemit_drops_where_nobody_else_would_make_room(bus):
+async def test_aemit_drops_where_nobody_else_would_make_room(bus, monkeypatch):
+    monkeypatch.setattr(subscription, "_NEXT_RECEIVE_NS", 10**6)
+
     async def unhosted(event): ...
 
     with bus.register_event_handler(unhosted, capacity=1) as handle:
@@ -102,6 +106,32 @@ async def test_aemit_drops_where_nobody_else_would_make_room(bus):
             for _ in range(3):
                 await bus.aemit("e")
             assert [each.statistics().dropped for each in (handle, own, orphaned)] == [3, 3, 2]
+
+
+async def test_aemit_waits_for_a_consumer_that_receives_in_a_new_task_each_time(bus, monkeypatch):
+    monkeypatch.setattr(subscription, "_NEXT_RECEIVE_NS", 60 * 10**9)
+
+    async def consume(events):
+        for _ in range(20):
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(events.receive)
+            for _ in range(5):
+                await anyio.lowlevel.checkpoint()
+
+    async with bus.subscribe(capacity=3) as events, anyio.create_task_group() as tasks:
+        tasks.start_soon(consume, events)
+        await anyio.wait_all_tasks_blocked()
+        for _ in range(20):
+            await bus.aemit("e")
+    assert (events.statistics().delivered, events.statistics().dropped) == (20, 0)
+
+
+async def test_aemit_gives_up_on_a_subscriber_that_never_receives(bus, monkeypatch):
+    monkeypatch.setattr(subscription, "_FIRST_RECEIVE_NS", 10**6)
+    async with bus.subscribe(capacity=1) as events, anyio.create_task_group() as tasks:
+        for _ in range(3):
+            tasks.start_soon(bus.aemit, "e")
+    assert events.statistics().accepted == 3
 
 
 async def test_two_consumers_that_await_room_in_each_other_do_not_deadlock(bus):

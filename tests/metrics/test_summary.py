@@ -138,7 +138,7 @@ GOOD = Summary.of([1, 2]).to_dict()
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: Summary.of(["1"]), TypeError, "real number, not '1'"),
+        (lambda: Summary.of([2.0, "1"]), TypeError, "real number, not '1'"),
         (lambda: Summary.of([1.0, None]), TypeError, "real number, not None"),
         (lambda: Summary.of([1j]), TypeError, "real number, not 1j"),
         (lambda: Summary.of([1, 2], [1, 2, 3]), ValueError, r"shape \(3,\) do not fit"),
@@ -158,3 +158,8 @@ GOOD = Summary.of([1, 2]).to_dict()
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_masked_array_keeps_its_mask():
+    values = np.ma.array([1, 99, 3], mask=[False, True, False])
+    assert (Summary.of(values).sum, Summary.of(values, [1, 1, 2]).sum) == (4, 7)

@@ -7,7 +7,7 @@ import anyio
 import pytest
 import structlog
 
-from asyncmon import WaitCounter
+from asyncmon import Stat, WaitCounter
 from asyncmon.testing import capture
 
 
@@ -201,3 +201,58 @@ async def test_spans_reach_only_those_who_name_them(bus, events, clock):
     )
     assert (span.time_ns - span.data["start_ns"], bool(span.data["task"])) == (2 * 10**9, True)
     assert events == []
+
+
+def test_labels_that_are_set_in_one_use_do_not_reach_the_next(bus):
+    timer = bus.timer("t")
+    with timer:
+        timer.labels["outcome"] = "error"
+        with timer:
+            pass
+    assert timer.labels == {"outcome": "error"}
+    with timer:
+        assert timer.labels == {}
+    assert [(each.labels, each.summary.count) for each in bus.collect()] == [
+        ({}, 2),
+        ({"outcome": "error"}, 1),
+    ]
+
+
+def test_reading_the_labels_leaves_the_sample_with_its_stat(bus):
+    stat = Stat("t", [], 1e6, bus=bus)
+    with stat.time() as timer:
+        assert timer.labels == {}
+    assert stat.count == 1
+
+
+def test_a_wait_counter_counts_relabelled_waits(bus):
+    counter = WaitCounter("io", bus=bus)
+    with counter.guard() as timer:
+        timer.labels["outcome"] = "ok"
+    assert counter.statistics().total_calls == 1
+
+
+def test_a_generator_behind_another_decorator_is_timed_to_its_end(bus, clock):
+    def items():
+        clock.advance(2)
+        yield 1
+
+    hidden = functools.wraps(items)(lambda: items())
+    assert list(bus.timer("t")(hidden)()) == [1]
+    assert outcome(bus) == (1, 2, 2, 0)
+
+
+def test_an_async_generator_that_is_left_open_is_closed_once(bus, caplog):
+    @bus.timer("t")
+    async def items():
+        try:
+            yield 1
+        finally:
+            await anyio.lowlevel.checkpoint()
+
+    async def main():
+        await anext(generator := items())
+        return generator
+
+    anyio.run(main)
+    assert (outcome(bus)[::3], caplog.messages) == ((1, 0), [])

@@ -204,3 +204,18 @@ def test_a_stat_unpickled_elsewhere_reports_to_the_default_bus(bus, run_python):
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_full_step_window_waits_for_its_steps_number(bus, events):
+    stat = Stat("x", [SUM], "step", max_samples=2, bus=bus)
+    for step, count in enumerate([1, 3, 1, 3]):
+        stat.add_many([1] * count)
+        bus.step(step)
+    assert [(each.step, each.summary.count) for each in events] == [(0, 1), (1, 2), (2, 1), (3, 2)]
+
+
+def test_an_open_window_keeps_its_length_until_it_hears_of_a_new_one(bus, events, clock):
+    bus.record("x", 1)
+    bus._registry.window_size = "step"  # as far as `configure` has got on another thread
+    clock.advance(10)
+    events.assert_logged("x")

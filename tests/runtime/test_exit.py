@@ -85,3 +85,27 @@ if __name__ == "__main__":
 """)
     expected = [name + end for name in ("fork", "spawn", "forkserver") for end in ("", ".window")]
     assert [line for line in done.stdout.split() if line != "closed"] == expected
+
+
+def test_what_a_handler_records_during_the_last_drain_is_written(run_python):
+    done = run_python(
+        f"{SINK}asyncmon.register_event_handler(Sink())\n"
+        "asyncmon.register_event_handler(lambda event: asyncmon.record('b', 1), match='a')\n"
+        "asyncmon.record('a', 1)"
+    )
+    assert done.stdout.split() == ["a", "b", "closed"]
+
+
+def test_a_spawned_childs_last_window_can_still_go_into_a_queue(run_python):
+    done = run_python("""
+        import asyncmon, multiprocessing
+        def child(queue):
+            asyncmon.register_event_handler(queue.put)
+            asyncmon.emit("hello")
+            asyncmon.record("loss", 1)
+        if __name__ == "__main__":
+            context = multiprocessing.get_context("spawn")
+            context.Process(target=child, args=(queue := context.Queue(),)).start()
+            print(queue.get(timeout=60).name, queue.get(timeout=60).stat)
+    """)
+    assert done.stdout == "hello loss\n"

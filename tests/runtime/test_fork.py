@@ -74,3 +74,21 @@ def test_fifty_children_forked_under_load_all_work(run_python):
         os._exit(0)
     """)
     assert done.stdout == "0" * 50
+
+
+def test_a_child_does_not_log_a_stat_that_died_with_another_thread(run_python):
+    done = run_python("""
+        import asyncmon, os, threading
+        asyncmon.register_event_handler(lambda event: os.write(1, b"window "))
+        local, ready = threading.local(), threading.Event()
+        def own_a_stat():
+            local.stat = asyncmon.Stat("x", [], 1e6)
+            local.stat.add(1.0)
+            ready.set()
+            threading.Event().wait()
+        threading.Thread(target=own_a_stat, daemon=True).start()
+        ready.wait()
+        if os.fork():
+            os.wait()
+    """)
+    assert done.stdout == "window "

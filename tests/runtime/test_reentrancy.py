@@ -72,7 +72,7 @@ def test_ctrl_c_anywhere_leaves_the_library_working(run_python):
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         mon.configure(window_size="step")
         seen = []
-        mon.register_event_handler(id)
+        inline = mon.register_event_handler(lambda event: None)
         mon.register_event_handler(seen.append, threaded=True, match="last")
         for attempt in range(2000):
             try:
@@ -91,9 +91,9 @@ def test_ctrl_c_anywhere_leaves_the_library_working(run_python):
         other.start()
         other.join()
         last()
-        print(mon.flush(60), len(seen))
+        print(mon.flush(60), len(seen), inline.statistics().pending)
     """)
-    assert done.stdout == "True 2\n"
+    assert done.stdout == "True 2 0\n"
 
 
 def test_a_holder_that_waits_for_the_caller_does_not_deadlock_it(monkeypatch):

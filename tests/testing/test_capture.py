@@ -1,5 +1,7 @@
 import math
 import threading
+import uuid
+from http import HTTPMethod
 
 import anyio
 import pytest
@@ -51,12 +53,23 @@ def test_fields_come_from_data_labels_step_and_context(bus, events):
     bus.step(3)
     with structlog.contextvars.bound_contextvars(user="a"):
         bus.emit("e", loss=math.nan, shape=(2, 3), rate=0.1 + 0.2, name="n", size=None)
-    Stat("x", [SUM], "step", 1, labels={"split": "eval"}, bus=bus).add(1)
+    Stat("x", [SUM], 60, 1, labels={"split": "eval", "code": 500}, bus=bus).add(1)
     events.assert_logged("e", user="a", step=3, loss=math.nan, shape=(2, 3), name="n")
     events.assert_logged("?", rate=pytest.approx(0.3), shape=lambda shape: len(shape) == 2)
-    events.assert_logged("x", split="eval")
+    events.assert_logged("x", split="eval", code=500)
     events.assert_logged("torch.monitor.Stat", stat="x")
     events.assert_not_logged("e", size=lambda size: size > 1)
+
+
+def test_a_field_matches_the_object_that_was_logged(bus, events):
+    fields = {"id": uuid.uuid4(), "status": HTTPMethod.GET, "pairs": [(1, 2)]}
+    bus.emit("e", **fields)
+    assert "found 1" in failure_of(events.assert_not_logged, "e", **fields)
+
+
+def test_an_event_that_the_capture_cannot_hear_is_refused(events):
+    with pytest.raises(ValueError, match=r"use capture\('asyncmon.dropped'\)"):
+        events.assert_not_logged("asyncmon.dropped")
 
 
 def test_a_miss_shows_the_nearest_events_and_how_they_differ(bus, events):

@@ -94,3 +94,15 @@ def test_being_imported_under_freezegun_does_no_harm(run_python):
         print(0 < timer.elapsed < 600)
     """)
     assert done.stdout.split() == ["True"] * 3
+
+
+def test_freezegun_and_the_manual_clock_leave_each_other_working(bus, events):
+    freezegun = pytest.importorskip("freezegun")
+    with manual_clock() as clock:
+        with freezegun.freeze_time("2001-06-06"):
+            bus.emit("e")
+        clock.advance(1)
+        bus.emit("e")
+    with freezegun.freeze_time("2001-06-06"):
+        bus.emit("e")
+    assert (events[1].time_ns - events[0].time_ns, events[2].timestamp.year) == (10**9, 2001)

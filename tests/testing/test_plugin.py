@@ -91,7 +91,7 @@ def test_nothing_of_one_test_reaches_the_next(run):
         import pytest, asyncmon as mon
         STAT, NAMED = mon.Stat("module", [mon.SUM], "step"), mon.get_stat("named")
         STAT.add(100)
-        heard, heard_by_module = [], []
+        heard, heard_by_module, abandoned = [], [], []
 
         @pytest.fixture(scope="module", autouse=True)
         def module_wide():
@@ -105,6 +105,8 @@ def test_nothing_of_one_test_reaches_the_next(run):
 
         @pytest.mark.parametrize("n", [1, 2, 3])
         def test_it(registers, asyncmon_clock, asyncmon_events, n):
+            while abandoned:
+                abandoned.pop().__exit__(None, None, None)
             assert (STAT.count, STAT.get(), NAMED.count) == (0, {mon.SUM: 0}, 0)
             assert {each.name for each in mon.collect()} == {"module", "named", "declared"}
             assert not any(each.summary.count or each.in_flight for each in mon.collect())
@@ -119,7 +121,8 @@ def test_nothing_of_one_test_reaches_the_next(run):
             mon.configure(window_size=1)
             assert mon.get_stat("named", window_size=n) is NAMED
             mon.get_stat("new", window_size=n)
-            mon.timer("named", labels={"n": n}).__enter__()
+            abandoned.append(NAMED.time().__enter__())
+            mon.record("named", 1, labels={"n": n})
             STAT.add(n)
             mon.step(n)
             STAT.add(n)
