@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+import pickle
 import sys
 import warnings
 import zipfile
@@ -75,7 +76,13 @@ def _load_file(path: Path) -> Any:
         # An export's tensors are otherwise unpickled without limits. Its graph is code anyway.
         forced = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
         with mock.patch.dict(os.environ, forced), path.open("rb") as file:
-            return torch.export.load(file)
+            try:
+                return torch.export.load(file)
+            except pickle.UnpicklingError:
+                raise CommandError(
+                    f"cannot load {path}: it holds pickled objects other than plain tensors; if "
+                    "you trust it, load it in a file of your own, and give file.py:model"
+                ) from None
 
 
 @contextmanager

@@ -23,7 +23,7 @@ def as_html(reader: Reader) -> str:
     stats, fields, runs, stalls = report.stats(), report.fields(), report.runs(), report.stalls()
     names = [log.path.name for log in reader.logs]
     title = ", ".join(names) if len(names) <= _MOST_NAMES else counted(len(names), "log")
-    facts = [_tag("li", fact) for fact in tables.overview(report) + tables.ranks_note(stats)]
+    facts = [_tag("li", fact) for fact in tables.overview(report)]
     sections = [
         (tables.series_grid("Stats", stats), _series_cards(stats)),
         (tables.series_grid("Fields", fields), _series_cards(fields)),
@@ -98,10 +98,12 @@ def _card(title: str, about: str, figure: figures.Figure) -> Element:
 def _series_cards(rows: Sequence[Row]) -> Iterator[Element]:
     for row in rows:
         title, spread = tables.series_title(row), row.summary.min < row.summary.max
-        figure = figures.curve(row)
-        banded = any("fill" in trace for trace in figure["data"])
-        yield _card(title, "mean, p10–p90, p1–p99" if banded else f"by {row.axis}", figure)
-        if row.summary.weight and spread and (row.unit in SECONDS or row.axis != "step"):
+        if len(row.points) > 1:
+            figure = figures.curve(row)
+            banded = any("fill" in trace for trace in figure["data"])
+            yield _card(title, "mean, p10–p90, p1–p99" if banded else f"by {row.axis}", figure)
+        is_steady = row.unit in SECONDS or row.axis != "step" or len(row.points) == 1
+        if row.summary.weight and spread and is_steady:
             yield _card(title, "distribution", figures.distribution(row.summary, row.unit))
 
 

@@ -14,6 +14,7 @@ T = TypeVar("T")
 BENCH_EVENTS = ("bench.start", "bench.finish")
 BLOCKED_EVENT = "asyncmon.loop.blocked"
 STALL_EVENTS = ("asyncmon.stall", "asyncmon.stall.end", BLOCKED_EVENT, f"{BLOCKED_EVENT}.end")
+MISSING_EVENT = "asyncmon.ranks.missing"
 LOSS_EVENTS = ("asyncmon.dropped", "asyncmon.failed")
 
 
@@ -49,12 +50,13 @@ class Run:
         with contextlib.suppress(ValueError):
             latency = Summary.from_dict(data.get("latency", {}))
         warnings, value = typed(data, "warnings", dict) or {}, typed(data, "value", float)
+        callers = typed(data, "num_calling_threads", int)
         return Run(
             name=typed(data, "name", str) or typed(data, "name_", str) or "",
             time_ns=event.time_ns,
             status=typed(data, "status", str) or "unfinished",
             error=typed(data, "error", str),
-            callers=typed(data, "num_calling_threads", int),
+            callers=callers if callers and 0 < callers < 2**63 else None,
             offered_rate=typed(data, "offered_rate", float),
             throughput=typed(data, "throughput", float),
             latency=latency,

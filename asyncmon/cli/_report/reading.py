@@ -1,6 +1,7 @@
 """Feeding logs to a report, and telling a foreign file from a log with a few bad lines."""
 
 import gzip
+import textwrap
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -74,6 +75,9 @@ class Reader:
             if log.missed:
                 notes.append(f"{log.path}: {counted(log.missed, 'rotated file')} went missing.")
             notes += health.cut[:3]
+        if missing := self.report.missing_ranks:
+            ranks = textwrap.shorten(", ".join(map(str, sorted(missing))), 60, placeholder=" ...")
+            notes.append(f"Merged stats lack some samples of these ranks: {ranks}.")
         for kind, count in self.report.left_out.items():
             notes.append(
                 f"Only {MOST:,} {kind} are kept, which left out {counted(count, 'record')}. "
@@ -113,7 +117,9 @@ def _decode(line: bytes) -> Window | Event | None:
 def _note_bad_line(place: str, line: bytes, error: ValueError, health: _Health) -> None:
     if isinstance(error, NewerFormatError):
         raise CommandError(f"{place}: {error}") from None
-    if line.startswith((b"{", b"\0")) and not line.rstrip(b" \t").endswith((b"\n", b"}")):
+    if line.startswith((b"{", b"\0")) and not (
+        line.endswith(b"\n") or line.rstrip().endswith(b"}")
+    ):
         health.cut.append(f"{place}: the last line is cut short.")
         return
     health.bad += 1

@@ -1,6 +1,7 @@
 """Everything that a report knows, built one event at a time in bounded memory."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Hashable
 from typing import Any
@@ -9,6 +10,7 @@ from asyncmon import STAT_EVENT, Event
 from asyncmon.cli._report.incidents import (
     BENCH_EVENTS,
     LOSS_EVENTS,
+    MISSING_EVENT,
     STALL_EVENTS,
     Run,
     Stall,
@@ -25,8 +27,10 @@ MOST = 2000
 _NOT_MEASURES = frozenset({"step", "id", "pid", "process", "thread", "lineno", "level_number"})
 _OWN_PREFIXES = ("asyncmon.", "bench.")
 _MAX_DEPTH = 4
+_DIGITS = re.compile(r"\d+")
 
-Key = tuple[str, tuple[tuple[str, str], ...], bool]  # a name, its labels, and whether merged
+Labels = tuple[tuple[str, str], ...]
+Key = tuple[str, Labels, bool]  # a name, its labels, and whether merged
 
 
 class Report:
@@ -45,6 +49,7 @@ class Report:
         self.last_step: float = -math.inf
         self.events: dict[str, int] = {}
         self.losses: dict[str, Counter[str]] = {}  # by handler, "dropped" and "failed"
+        self.missing_ranks: set[int] = set()
         self.left_out: Counter[str] = Counter()
 
     def stats(self) -> list[Row]:
@@ -52,6 +57,11 @@ class Report:
 
     def fields(self) -> list[Row]:
         return _rows(self._fields)
+
+    def ranks(self) -> set[int]:
+        """Those whose own windows were read."""
+        local = (track for (_, _, merged), track in self._stats.items() if not merged)
+        return {rank for track in local for rank in track.ranks}
 
     def runs(self) -> list[Run]:
         return sorted(self._runs.values(), key=lambda run: run.time_ns)
@@ -66,7 +76,7 @@ class Report:
         labels = tuple(sorted(window.labels.items())) if window.labels else ()
         key = window.stat, labels, window.merged
         if (track := self._stats.get(key)) is None:
-            if not (selection.names(window.stat) or selection.names(window.event)):
+            if not selection.names(window.stat):
                 return
             if (track := self._new_track(self._stats, key, "stats")) is None:
                 return
@@ -86,7 +96,8 @@ class Report:
         if name.startswith(_OWN_PREFIXES):
             wanted = self._add_incident(event)
         elif name == STAT_EVENT:
-            wanted = self._add_aggregates(data, time_ns, step)
+            if not (wanted := self._add_aggregates(data, time_ns, step)) and selection.globs:
+                return  # or `t*` would match every window, by its event's name
         else:
             wanted = self._add_fields(name, data, time_ns, step)
         if wanted or selection.names(name):
@@ -139,7 +150,12 @@ class Report:
         stat, names, wanted = typed(data, "stat", str) or "", self._selection.names, False
         for field in data:
             value = typed(data, field, float)
-            if value is not None and field.startswith(f"{stat}.") and (names(field) or names(stat)):
+            if (
+                value is not None
+                and field.startswith(stat)
+                and "." in field
+                and (names(field) or names(stat))
+            ):
                 key = field, labels, data.get("merged") is True
                 if track := self._fields.get(key) or self._new_track(self._fields, key, "fields"):
                     track.add(value, time_ns, step, self.count)
@@ -148,6 +164,8 @@ class Report:
 
     def _add_incident(self, event: Event) -> bool:
         name, data, names = event.name, event.data, self._selection.names
+        if name == MISSING_EVENT:  # whatever is selected, it says that merged stats lack samples
+            self.missing_ranks.update(r for r in typed(data, "ranks", list) or () if type(r) is int)
         if not (names(name) or any(names(str(data[k])) for k in ("name", "timer") if k in data)):
             return False
         if name in BENCH_EVENTS and (run_id := typed(data, "run_id", str)):
@@ -183,9 +201,14 @@ def _float(value: int) -> float:
         return math.inf
 
 
+def _order(key: tuple[str, Labels]) -> tuple[bool, str]:
+    """The user's stats first, and `layer2` before `layer10`."""
+    return key[0].startswith("asyncmon."), _DIGITS.sub(lambda run: run[0].zfill(20), str(key))
+
+
 def _rows(tracks: dict[Key, Track]) -> list[Row]:
-    series: dict[tuple[str, tuple[tuple[str, str], ...]], dict[bool, Track]] = {}
+    series: dict[tuple[str, Labels], dict[bool, Track]] = {}
     for (name, labels, merged), track in tracks.items():
         series.setdefault((name, labels), {})[merged] = track
-    theirs_first = sorted(series, key=lambda key: (key[0].startswith("asyncmon."), key))
-    return [row_of(name, dict(labels), series[name, labels]) for name, labels in theirs_first]
+    ordered = sorted(series, key=_order)
+    return [row_of(name, dict(labels), series[name, labels]) for name, labels in ordered]

@@ -1,20 +1,17 @@
 """One series' samples along its steps or times, in bounded memory and in any order."""
 
 import math
-from array import array
 from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-import numpy as np
-
 from asyncmon import Summary
-from asyncmon.cli._report.windows import Stored, pooled
+from asyncmon.cli._report.pile import Pile
+from asyncmon.cli._report.windows import Stored
 
 Axis = Literal["step", "time", "line"]
 
-# How much may wait to be summarised. A whole window counts as many samples.
-_MOST_LOOSE, _WINDOW_SIZE = 2**14, 64
+_MOST_LOOSE = 2**15  # the numbers that a series holds before it summarises them
 
 
 class Point(NamedTuple):
@@ -45,33 +42,6 @@ class Row:
         return f"{self.name} {{{labels}}}" if labels else self.name
 
 
-class _Bin:
-    __slots__ = ("at", "parts", "samples", "windows")
-
-    def __init__(self, at: int) -> None:
-        self.at = at
-        self.samples = array("d")
-        self.windows: list[Stored] = []
-        self.parts: list[Summary] = []
-
-    def absorb(self, other: "_Bin") -> None:
-        self.at = min(self.at, other.at)
-        self.samples += other.samples
-        self.windows += other.windows
-        self.parts += other.parts
-
-    def summarise(self) -> Summary:
-        if self.samples:
-            self.parts.append(Summary.of(np.array(self.samples)))
-            self.samples = array("d")
-        if self.windows:
-            self.parts.append(pooled(self.windows))
-            self.windows = []
-        if len(self.parts) > 1:
-            self.parts = [Summary.merge(self.parts)]
-        return self.parts[0]
-
-
 class _Curve:
     """Bins of equal width, a power of two, which doubles whenever there are too many."""
 
@@ -79,11 +49,11 @@ class _Curve:
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self.bins: dict[int, _Bin] = {}
+        self.bins: dict[int, Pile] = {}
         self.shift = 0
 
-    def new_bin(self, at: int) -> _Bin:
-        self.bins[at >> self.shift] = _Bin(at)
+    def new_bin(self, at: int) -> Pile:
+        self.bins[at >> self.shift] = Pile(at)
         while len(self.bins) > self._most:
             self.shift += 1
             narrow, self.bins = self.bins, {}
@@ -121,8 +91,7 @@ class Track:
             held.samples.append(content)
             self._room -= 1
         else:
-            held.windows.append(content)
-            self._room -= _WINDOW_SIZE
+            self._room -= held.add_window(content)
             content = content.last
         if time_ns >= self._last_ns:
             self._last_ns, self._last = time_ns, content

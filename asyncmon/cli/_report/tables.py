@@ -35,6 +35,8 @@ def overview(report: Report) -> list[str]:
             facts[-1] += f" for {number(span / 1e9, 's')}"
     if report.first_step <= report.last_step:
         facts.append(f"steps {report.first_step:,} to {report.last_step:,}")
+    if ranks := report.ranks():
+        facts.append(f"windows of {counted(len(ranks), 'rank')}")
     return facts
 
 
@@ -67,7 +69,9 @@ def series_grid(title: str, rows: Sequence[Row], blocks: str = BLOCKS) -> Grid:
 
 
 def series_title(row: Row) -> str:
-    return row.title if row.unit in (None, *SECONDS) else f"{row.title} ({row.unit})"
+    notes = [row.unit] if row.unit and row.unit not in SECONDS else []
+    notes += ["merged"] * row.merged
+    return f"{row.title} ({', '.join(notes)})" if notes else row.title
 
 
 def _alarm(count: int) -> Cell:
@@ -124,9 +128,10 @@ def runs_grid(runs: Sequence[Run]) -> Grid:
 
 
 def run_title(run: Run) -> str:
-    if run.parameter is None or run.value is None:
-        return run.name
-    return f"{run.name} {setting(run.parameter, run.value)}"
+    if run.parameter is not None and run.value is not None:
+        return f"{run.name} {setting(run.parameter, run.value)}"
+    load = {"callers": run.callers, "rate": run.offered_rate}
+    return " ".join([run.name, *(setting(key, value) for key, value in load.items() if value)])
 
 
 def _outcome(run: Run) -> Cell:
@@ -165,10 +170,3 @@ def other_events(report: Report) -> list[tuple[str, int]]:
     """The most frequent first, without those that have a table of their own."""
     counts = [item for item in report.events.items() if not item[0].startswith(_TABLED)]
     return sorted(counts, key=lambda item: (-item[1], item[0]))
-
-
-def ranks_note(rows: Sequence[Row]) -> list[str]:
-    merged = sum(row.merged for row in rows)
-    ranks = {rank for row in rows if not row.merged for rank in row.ranks}
-    facts = [counted(len(ranks), "rank")] if len(ranks) > 1 else []
-    return facts + [f"{counted(merged, 'stat')} merged over ranks"] * bool(merged)

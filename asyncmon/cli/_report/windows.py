@@ -1,19 +1,19 @@
 """Closed windows, as the lines of log format 1 hold them.
 
 Making a `StatEvent` and a `Summary` of each would take several times as long as all the rest of
-a report. So a well-formed line is decoded straight into these records, and many of them become
-one `Summary`. Any other line goes to the log's own reader, which has the last word on it.
+a report. So a well-formed line is decoded straight into these records, and a `Pile` of them
+becomes one `Summary`. Any other line goes to the log's own reader, which has the last word on it.
 """
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 
-from asyncmon import StatEvent, Summary
+from asyncmon import StatEvent
 from asyncmon._metrics.buckets import INDEXES
 
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
 _Index = Annotated[int, msgspec.Meta(ge=INDEXES.start, lt=INDEXES.stop)]
 _Weight = Annotated[float, msgspec.Meta(ge=0)]
 
@@ -84,36 +84,3 @@ def window_of(event: StatEvent) -> Window:
         return msgspec.convert(record, Window)
     except msgspec.ValidationError as error:
         raise ValueError(f"it is a damaged window: {error}") from None
-
-
-def pooled(windows: list[Stored]) -> Summary:
-    """What merging a `Summary` of each would give."""
-    data: dict[str, Any] = {"version": 1, "nonfinite": sum([each.nonfinite for each in windows])}
-    windows = [each for each in windows if each.count]
-    data["count"] = sum([each.count for each in windows])
-    if windows:
-        moments = [(each.weight or 0.0, each.sum or 0.0, each.m2) for each in windows]
-        weight, total, m2 = (sum(column, 0.0) for column in zip(*moments, strict=True))
-        for share, part, _ in moments:
-            if share:
-                distance = part / share - total / weight
-                m2 += share * distance * distance
-        data |= {"sum": total, "m2": m2, "last": windows[-1].last}
-        data["min"] = min([each.min for each in windows])
-        data["max"] = max([each.max for each in windows])
-        data["zero"] = sum([each.zero for each in windows])
-        data["negative"] = _added([each.negative for each in windows if each.negative])
-        data["positive"] = _added([each.positive for each in windows if each.positive])
-        if weight != data["count"]:
-            data["weight"] = weight
-    return Summary.from_dict(data)
-
-
-def _added(sides: list[_Side]) -> dict[str, Any] | None:
-    total: dict[int, float] = {}
-    held = total.get
-    for side in sides:
-        for index, weight in zip(side.indexes, side.weights):  # noqa: B905 (checked, and slower)
-            total[index] = held(index, 0.0) + weight
-    indexes = sorted(total)
-    return {"indexes": indexes, "weights": list(map(held, indexes))} if total else None

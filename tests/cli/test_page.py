@@ -1,0 +1,132 @@
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import asyncmon as mon
+from asyncmon.bench import ThroughputBenchmark, sweep
+from asyncmon.testing import capture
+
+pytest.importorskip("plotly")
+
+MARKUP = "</script></title><img src=x onerror=document.write(1)><a href='x'>%{y}&amp;</a>\"<!--"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        if self.lasttag not in ("script", "style"):
+            self.texts.append(data)
+
+    def with_class(self, name):
+        return [each for _, each in self.tags if name in (each.get("class") or "").split()]
+
+    @property
+    def figures(self):
+        return [json.loads(plot["data-figure"]) for plot in self.with_class("plot")]
+
+
+@pytest.fixture
+def page(cli, write):
+    def make(events, name="run.jsonl"):
+        done = cli("report", write(events, name), "--html", "page.html")
+        assert done.code == 0, done.err
+        return Page(Path("page.html").read_text("utf-8"))
+
+    return make
+
+
+def swept(bus, name):
+    bench = ThroughputBenchmark(lambda: None, name=name, bus=bus)
+    bench.add_input()
+    with capture(bus=bus) as events:
+        result = sweep(bench, num_calling_threads=[2, 1], num_iters=20)
+    return result, list(events)
+
+
+def test_a_curve_has_the_mean_within_quantile_bands(page, window):
+    [figure] = page(window("x", np.arange(1, 101) * step, step) for step in (1, 2)).figures
+    traces = {trace["name"]: trace for trace in figure["data"]}
+    assert traces["mean"]["x"] == [1, 2]
+    for name, value in {"p1": 1, "p10": 10, "mean": 50.5, "p90": 90, "p99": 99}.items():
+        assert traces[name]["y"] == pytest.approx([value, 2 * value], rel=0.0055)
+
+
+def test_a_timers_distribution_holds_all_its_samples(page, window):
+    curve, spread = page(window("t", [0.001] * 3 + [1], second=n, unit="s") for n in (0, 1)).figures
+    assert (curve["layout"]["xaxis"]["type"], spread["layout"]["xaxis"]["type"]) == ("date", "log")
+    [area] = spread["data"]
+    shares = area["y"][1:-1:2]
+    assert (shares[0], shares[-1], sum(shares)) == (0.75, 0.25, 1)
+    assert (area["x"][0], area["x"][-1]) == pytest.approx((0.001, 1))
+
+
+def test_a_sweep_is_drawn_as_latency_against_throughput(page, bus):
+    result, events = swept(bus, "noop")
+    load, *each = page(events).figures
+    runs = result.runs[::-1]
+    assert len(each) == 2
+    assert load["data"][1]["x"] == [run.iters_per_second for run in runs]
+    assert load["data"][1]["y"] == [run.latency.quantile(0.99) for run in runs]
+    assert load["data"][1]["text"] == ["1", "2"]
+
+
+def test_extreme_values_can_be_drawn(page, window):
+    cases = [[0, 0], [-1e308, 1e308], [5e-324, 1.7e308], [math.nan], [1, 1 + 1e-15], [-2, -1]]
+    events = [window(str(values), values, step, unit="s") for values in cases for step in (0, 1)]
+    assert len(page(events).figures) == len(cases) + 4
+
+
+def test_the_page_is_refused_before_any_reading_if_it_cannot_be_made(cli, write, monkeypatch):
+    log = write([mon.Event("e")])
+    before = log.read_bytes()
+    assert "would overwrite" in cli("report", "--html", log, "other.jsonl").error
+    assert "no folder" in cli("report", log, "--html", "no/page.html").error
+    monkeypatch.setitem(sys.modules, "plotly", None)
+    assert "asyncmon's 'html' extra" in cli("report", log, "--html", "page.html").error
+    assert log.read_bytes() == before
+
+
+def test_a_browser_draws_it_offline_and_markup_stays_text(page, window, bus, tmp_path):
+    if not (chromium := shutil.which("chromium")):
+        stop = pytest.fail if os.environ.get("ASYNCMON_REQUIRE_TOOLS") else pytest.skip
+        stop("chromium is not on PATH")
+    events = [
+        window(MARKUP, [step, 2], step, labels={MARKUP: MARKUP}, unit=MARKUP) for step in range(5)
+    ]
+    events += [window("wait", [0.01, 0.5], 0, unit="s"), mon.Event(MARKUP, data={MARKUP: 1})]
+    stall = mon.Event("asyncmon.stall", data={"timer": MARKUP, "stack": f"one\n{MARKUP}\n"})
+    stall.context = {"request": MARKUP}
+    written = page([*events, stall, *swept(bus, MARKUP)[1]], "<img src=x>.jsonl")
+
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+    flags += ["--disable-background-networking", "--disable-component-update"]
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"]
+    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    flags += ["--enable-logging=stderr", "--dump-dom", (tmp_path / "page.html").as_uri()]
+    done = subprocess.run([chromium, *flags], capture_output=True, encoding="utf-8", check=True)
+
+    shown = Page(done.stdout)
+    assert "CONSOLE" not in done.stderr  # a script's error, or a request that the policy stopped
+    assert len(shown.with_class("js-plotly-plot")) == len(written.figures) == 5
+    assert len([line for line in shown.with_class("js-line") if line.get("d")]) >= 5
+    assert not {tag for tag, _ in shown.tags} & {"img", "a", "link", "iframe"}
+    assert [each for tag, each in shown.tags if tag == "script"] == [{}, {}]
+    assert f"one\n{MARKUP}" in shown.texts
+    assert f"{MARKUP} {{{MARKUP}={MARKUP}}} ({MARKUP})" in shown.texts
+    assert "".join(shown.texts).count(MARKUP) == "".join(written.texts).count(MARKUP)
+    assert "onerror" not in json.dumps(written.figures)
