@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from typing import Any
 
 from structlog.typing import EventDict
@@ -101,6 +102,8 @@ class EventProcessor:
         for field, name in self._stats.items():
             if (value := event_dict.get(field)) is None:
                 continue
+            if isinstance(value, timedelta):
+                value = value.total_seconds()
             labels = {key: event_dict[key] for key in self._labels if key in event_dict}
             try:
                 self._declare(name, labels)

@@ -171,7 +171,7 @@ def test_forked_writers_share_a_rotating_log_and_lose_or_repeat_nothing(run_pyth
         def work(who):
             for n in range(300):
                 mon.emit("e", who=who, n=n)
-                n % 7 or mon.flush(None)
+                n % 13 or mon.flush(None)  # the last one too
 
         mon.register_event_handler(JsonlSink("run.jsonl", max_bytes=2000))
         work(0)

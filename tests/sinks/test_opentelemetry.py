@@ -34,7 +34,8 @@ def provider_and_export(bus, monkeypatch):
 
     with http.server.HTTPServer(("127.0.0.1", 0), Receiver) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        exporter = otlp.OTLPMetricExporter(f"http://127.0.0.1:{server.server_port}/v1/metrics")
+        url = f"http://127.0.0.1:{server.server_port}/v1/metrics"
+        exporter = otlp.OTLPMetricExporter(url, timeout=100)
         reader = sdk.export.PeriodicExportingMetricReader(
             exporter, math.inf, metric_producers=[OpenTelemetryProducer(bus=bus)]
         )

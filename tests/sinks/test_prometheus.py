@@ -11,7 +11,7 @@ from collections import defaultdict
 
 import pytest
 
-from asyncmon.sinks import PrometheusCollector
+from asyncmon.sinks import EventProcessor, PrometheusCollector
 
 client = pytest.importorskip("prometheus_client")
 parser = pytest.importorskip("prometheus_client.parser")
@@ -81,6 +81,14 @@ def test_timers_are_histograms_and_other_stats_give_sum_count_and_last(registry,
     assert (values["asyncmon_accuracy_sum",], values["asyncmon_accuracy_weight_total",]) == (2, 4)
 
 
+def test_a_logged_duration_is_a_histogram_once_its_name_is_a_timers(bus, registry):
+    bus.timer("took")
+    EventProcessor(stats=["took"], labels=["event"], bus=bus)(
+        None, "info", {"event": "e", "took": 1}
+    )
+    assert scrape(registry)["asyncmon_took_seconds_bucket", ("event", "e"), ("le", "1.0")] == 1
+
+
 def test_colliding_names_are_reported_and_stay_apart(bus, registry, caplog):
     bus.record("x.y", 1)
     scrape(registry)
@@ -128,8 +136,10 @@ def test_a_real_server_scrapes_it_beside_the_applications_metrics(registry, busy
     (tmp_path / "config").write_text(json.dumps(config))
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
+    when = {}
+
     def query(promql):
-        url = f"http://{address}/api/v1/query?query={urllib.parse.quote(promql)}"
+        url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': promql} | when)}"
         with direct.open(url) as reply:
             return json.load(reply)["data"]["result"]
 
@@ -141,8 +151,9 @@ def test_a_real_server_scrapes_it_beside_the_applications_metrics(registry, busy
                 assert line, "prometheus stopped"
                 address = address or "".join(re.findall(r'"Listening on" address=(\S+)', line))
                 ready |= "ready to receive web requests" in line
-            while not query("up == 1"):
+            while not (scraped := query("timestamp(up) and up == 1")):
                 time.sleep(0.1)
+            when["time"] = scraped[0]["value"][1]  # a later scrape may time out
             [p75] = query("histogram_quantile(0.75, asyncmon_http_request_seconds_bucket) > 0")
             assert (p75["metric"]["route"], p75["value"][1]) == (TEXT, "1")
             [mean] = query("asyncmon_train_loss_ema_sum / asyncmon_train_loss_ema_count")

@@ -4,7 +4,7 @@ import json
 import logging
 import logging.handlers
 import math
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 import structlog
@@ -212,6 +212,7 @@ def test_the_processor_never_raises_and_keeps_what_it_can(bus, events):
         def __str__(self):
             raise RuntimeError
 
+    bus.configure(window_size="step")
     processor = EventProcessor(stats=["bad", "good"], bus=bus)
     odd = {"event": 3, "bad": "slow", "good": 1, "x": range(2), "exc_info": OSError("no")}
     for entry in (odd, {"event": Unprintable()}, "rendered already"):
@@ -219,6 +220,11 @@ def test_the_processor_never_raises_and_keeps_what_it_can(bus, events):
     [event] = events
     assert (event.data["x"], event.data["exception"]) == ("range(0, 2)", "OSError: no")
     assert {each.name: each.summary.count for each in bus.collect()}["good"] == 1
+
+
+def test_a_timedelta_is_recorded_in_seconds(bus):
+    EventProcessor(stats=["took"], bus=bus)(None, "info", {"took": timedelta(milliseconds=250)})
+    assert [each.summary.sum for each in bus.collect()] == [0.25]
 
 
 def test_an_object_in_a_log_call_brings_no_warning(bus, events, caplog):
@@ -248,6 +254,7 @@ def test_a_task_that_a_handler_starts_is_still_heard(bus, events):
 
 @pytest.mark.parametrize("threaded", [True, False])
 def test_with_both_on_nothing_loops_or_doubles(bus, events, standard, out, threaded):
+    bus.configure(window_size="step")
     standard(EventProcessor(stats=["n"], bus=bus))
     with bus.register_event_handler(StructlogSink(level="error"), threaded=threaded):
         structlog.get_logger().error("structlog", n=1)

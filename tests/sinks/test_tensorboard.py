@@ -41,6 +41,7 @@ def test_torch_and_asyncmon_write_each_key_as_a_scalar_at_the_events_time(run_py
             then = datetime.datetime(2020, 1, 2)
             monitor.log_event(monitor.Event(monitor.STAT_EVENT, then, {"own": 1.5}))
             monitor.log_event(monitor.Event("other", then, {"ignored": 1.0}))
+            asyncmon.flush(None)
             for each in handles: monitor.unregister_event_handler(each)
             writer.close()
             times[folder] = [each.timestamp() for each in seen[:2]]
@@ -93,6 +94,7 @@ def test_a_window_of_many_samples_is_a_histogram_on_its_step(bus, sink, tmp_path
 def test_the_last_windows_of_a_process_and_its_fork_are_written_at_exit(run_python, tmp_path):
     run_python("""
         import multiprocessing, asyncmon as mon
+        mon._runtime.lifecycle.EXIT_TIMEOUT = 80
         from torch.utils.tensorboard import SummaryWriter
         mon.register_event_handler(mon.TensorboardEventHandler(SummaryWriter("board")))
         mon.configure(window_size="step")

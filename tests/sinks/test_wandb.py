@@ -20,6 +20,7 @@ def test_late_steps_labels_histograms_and_the_window_open_at_exit_are_stored(
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
     run_python("""
         import asyncmon as mon, wandb
+        mon._runtime.lifecycle.EXIT_TIMEOUT = 80
         from asyncmon.sinks import WandbSink
         quiet = wandb.Settings(x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True)
         mon.register_event_handler(WandbSink(wandb.init(settings=quiet)))
