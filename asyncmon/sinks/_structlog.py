@@ -91,16 +91,18 @@ def _entry(event: Event, level: str, chain: Chain) -> tuple[str, Fields]:
     taken = chain.taken_keys()
     if data.get("level") == level:
         taken.remove("level")
-    if event.name == _STALL_EVENT:
-        taken.remove("stack")  # under structlog's own key, a console prints it line by line
 
     fields: Fields = {}
     for source in (data, attributes, event.context):
         for key, value in source.items():
-            key, value = text(str(key)).replace(" ", space), _safe(value, text)
+            key = text(str(key)).replace(" ", space)
+            value = text(value) if isinstance(value, str) else simplify(value)  # nested is quoted
             while key in taken or (key in fields and fields[key] != value):
                 key += "_"
             fields.setdefault(key, value)
+    if event.name == _STALL_EVENT and isinstance(stack := data.get("stack"), str):
+        del fields["stack_"]  # under structlog's own key, a console prints it line by line
+        fields["stack"] = "\n".join(map(text, stack.split("\n")))
     return text(title), fields
 
 
@@ -122,8 +124,3 @@ def _rounded(value: object) -> object:
 def _is_worth_reading(key: str, value: object) -> bool:
     is_histogram = key == "latency" and isinstance(value, dict)  # its quantiles are beside it
     return not is_histogram and value not in (None, "", [])
-
-
-def _safe(value: object, text: Callable[[str], str]) -> object:
-    """Renderers quote whatever is nested, and see to newlines themselves."""
-    return "\n".join(map(text, value.split("\n"))) if isinstance(value, str) else simplify(value)
