@@ -25,7 +25,8 @@ _files: Roster["LogFile"] = Roster()
 
 def rotated_files(path: Path) -> dict[int, Path]:
     """The earlier parts of the log at `path`, by number, oldest first. They may be gzipped."""
-    pattern = re.compile(re.escape(path.name) + r"\.(\d{6,})(\.gz)?")
+    # The zero keeps out a user's own copies with a date, which `backups` must not delete.
+    pattern = re.compile(re.escape(path.name) + r"\.(0\d{5,})(\.gz)?")
     found = filter(None, map(pattern.fullmatch, os.listdir(path.parent)))
     # While gzip is at work there are two of a number, and the plain one is whole.
     ordered = sorted(found, key=lambda each: (int(each[1]), not each[2]))
@@ -128,7 +129,7 @@ class LogFile:
             self._close()
         earlier = rotated_files(self._path)
         number = max(earlier, default=0) + 1
-        os.rename(self._path, f"{self._path}.{number:06d}")
+        os.rename(self._path, f"{self._path}.0{number:05d}")
         if self._backups is not None:
             for old, path in earlier.items():
                 if old <= number - self._backups:

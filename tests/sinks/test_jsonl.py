@@ -127,6 +127,15 @@ def test_backups_keeps_the_newest_files(bus, path):
     assert [each.data["n"] for each in read_events(path, rotated=True)] == [3, 4, 5]
 
 
+def test_backups_leaves_a_dated_copy_alone(path):
+    dated = path.with_name(f"{path.name}.20300101")
+    dated.write_text("mine")
+    sink = JsonlSink(path, max_bytes=1, backups=1)
+    sink.handle_batch([*map(mon.Event, "0123")])
+    sink.close()
+    assert sorted(x.suffix for x in path.parent.iterdir()) == [".000003", ".20300101", ".jsonl"]
+
+
 @posix
 @pytest.mark.parametrize(("backups", "expected"), [(None, "012"), (2, "02")])
 def test_rotation_during_a_read_leaves_no_silent_gap(path, caplog, backups, expected):
