@@ -1,7 +1,8 @@
 """Drawing on a terminal. All text passes through `plain`, so none of it is markup or a control."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from rich import box
 from rich.cells import cell_len
@@ -68,10 +69,11 @@ def table(grid: Grid, width: int) -> Table:
     return drawn
 
 
-def progress_bar() -> Progress:
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
     """A bar that shows only on a terminal, and leaves nothing behind. Tasks have a `detail`."""
     console = new_console(stderr=True)
-    return Progress(
+    bar = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
         TaskProgressColumn(),
@@ -83,3 +85,5 @@ def progress_bar() -> Progress:
         redirect_stderr=False,
         disable=not console.is_terminal,
     )
+    with nullcontext() if bar.disable else bar:  # older rich ends a disabled bar with a newline
+        yield bar

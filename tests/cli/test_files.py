@@ -76,10 +76,17 @@ def test_what_is_skipped_is_told(cli, text):
     assert "Warning: Skipped 3" in cli("report", "log").out
 
 
-def test_a_cut_gzip_file_gives_what_it_holds(cli, text):
-    Path("log").write_bytes(gzip.compress(text.encode())[:-8])
+def test_a_cut_gzip_file_gives_what_it_holds_and_stops_no_later_file(cli, text):
+    Path("log.000001.gz").write_bytes(gzip.compress(text.encode())[:-8])
+    Path("log").write_text(text, "utf-8")
     done = cli("report", "log", "--json")
-    assert (total(done), done.json["warnings"]) == (55, ["log: the gzip data is cut short."])
+    assert total(done) == 110
+    assert done.json["warnings"] == ["log.000001.gz: the gzip data is cut short."]
+
+
+def test_a_foreign_file_is_not_followed(cli):
+    Path("log").write_text("step,loss\n")
+    assert "is no JSON log" in cli("report", "log", "--follow").error
 
 
 def test_each_rotated_file_is_read_once_however_it_is_named(cli, write, window):

@@ -1,4 +1,5 @@
 import contextlib
+import gzip
 import os
 import re
 import signal
@@ -82,6 +83,13 @@ def test_a_log_that_starts_again_is_followed(poll, write, clear):
     assert poll() == []
     write(numbered(3, 5), max_bytes=1)
     assert poll() == [3, 4]
+
+
+@pytest.mark.parametrize("encode", [gzip.compress, lambda text: text.decode().encode("utf-16")])
+def test_an_encoded_log_is_read_once(poll, write, encode):
+    log = write(numbered(2))
+    log.write_bytes(encode(log.read_bytes()))
+    assert (poll(), poll()) == ([0, 1], [])
 
 
 def test_the_screen_keeps_up_fits_80_columns_and_ends_with_the_report(cli, write, window):

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
-from unittest import mock
 
 from asyncmon.cli._bench.failures import explained, require_torch
 from asyncmon.cli._bench.importing import find
@@ -73,9 +72,7 @@ def _load_file(path: Path) -> Any:
     with explained(f"cannot load {path}"), _quietly():
         if not is_export:
             return torch.jit.load(path, map_location="cpu")
-        # An export's tensors are otherwise unpickled without limits. Its graph is code anyway.
-        forced = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
-        with mock.patch.dict(os.environ, forced), path.open("rb") as file:
+        with _weights_only(), path.open("rb") as file:
             try:
                 return torch.export.load(file)
             except pickle.UnpicklingError:
@@ -83,6 +80,18 @@ def _load_file(path: Path) -> Any:
                     f"cannot load {path}: it holds pickled objects other than plain tensors; if "
                     "you trust it, load it in a file of your own, and give file.py:model"
                 ) from None
+
+
+@contextmanager
+def _weights_only() -> Iterator[None]:
+    """An export's tensors are otherwise unpickled without limits. Its graph is code anyway."""
+    forced = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
+    usual = {name: os.environ.get(name, "0") for name in forced}
+    os.environ.update(forced)
+    try:
+        yield
+    finally:
+        os.environ.update(usual)
 
 
 @contextmanager

@@ -47,7 +47,7 @@ def _page(title: str, body: list[Element]) -> str:
     sources = [get_plotlyjs(), files.joinpath("page.js").read_text("utf-8")]
     hashes = [base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in sources]
     allowed = " ".join(f"'sha256-{each}'" for each in hashes)
-    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src {allowed}"
+    policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src {allowed}"
     head = _tag(
         "head",
         Element("meta", charset="utf-8"),

@@ -1,11 +1,13 @@
 """The lines of a log and of its rotated files, also while it grows."""
 
 import codecs
+import gzip
 import io
 import itertools
 import os
 import re
 import stat
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,7 +48,8 @@ class Log:
         if path.is_dir():
             raise CommandError(f"{path} is a folder; name the logs in it, such as {path}/*.jsonl")
         self.path = path
-        self._real = path.resolve() if path.is_file() else path  # parts lie beside a link's target
+        # Rotated files lie beside a link's target.
+        self._real = path.resolve() if path.is_symlink() and path.is_file() else path
         parts = list(self._rotated().values())
         if not parts or path.exists():  # between a rotation and the next write there is none
             parts.append(path)
@@ -55,6 +58,8 @@ class Log:
         self.size = sum(each.st_size for each in sizes)
         self.missed = 0
         """Rotated files that were deleted before they could be read."""
+        self.cut: list[str] = []
+        """A sentence on each of its files that ends too soon."""
         self.current = File(path)
         self._newest: int | None = None  # the number of the last rotated file that has been read
         self._stream: io.BufferedReader | None = None
@@ -70,7 +75,7 @@ class Log:
         while True:
             if self._stream is None:
                 yield from self._open()
-            if (stream := self._stream) is None:
+            if (stream := self._stream) is None or stream.closed:  # reading UTF-16 closes it
                 return
             moved = growing and self._has_moved(stream)  # asked first: then nothing more can come
             yield from self._read(stream, whole_lines=growing and not moved)
@@ -140,17 +145,26 @@ class Log:
             self._is_plain = not stream.peek(2).startswith(_ENCODED)
         elif not self._is_plain:  # it cannot be resumed in the middle
             return
-        for lines in _batched(stream if self._is_plain else lines_of(stream)):
-            if not self._is_plain:
-                file.bytes = file.bytes + 1 if stream.closed or self.is_pipe else stream.tell()
-                yield file, lines
-                continue
+        if not self._is_plain:
+            yield from self._read_encoded(stream, file)
+            return
+        for lines in _batched(stream):
             whole = _whole(lines) if whole_lines else lines
             file.bytes += sum(map(len, whole))
             if whole:
                 yield file, whole
             if len(whole) < len(lines):
                 return
+
+    def _read_encoded(self, stream: io.BufferedReader, file: File) -> Iterator[Batch]:
+        try:
+            for lines in _batched(lines_of(stream)):
+                file.bytes = file.bytes + 1 if stream.closed or self.is_pipe else stream.tell()
+                yield file, lines
+        except EOFError:
+            self.cut.append(f"{file.path}: the gzip data is cut short.")
+        except (gzip.BadGzipFile, zlib.error, UnicodeError) as error:
+            raise CommandError(f"{file.path} is damaged: {error}") from None
 
 
 def _whole(lines: list[bytes]) -> list[bytes]:

@@ -1,10 +1,8 @@
 """Feeding logs to a report, and telling a foreign file from a log with a few bad lines."""
 
-import gzip
 import textwrap
-import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgspec
 
@@ -29,7 +27,6 @@ class _Health:
     good: int = 0
     bad: int = 0
     first_bad: str = ""
-    cut: list[str] = field(default_factory=list)
 
 
 class Reader:
@@ -37,30 +34,28 @@ class Reader:
         self.logs = logs
         self.report = report
         self._health = {log: _Health() for log in logs}
+        self._has_read = False
 
     def read(self, *, growing: bool) -> Iterator[None]:
         """Read what is new, with a pause after each batch of lines."""
         for log, health in self._health.items():
-            try:
-                for file, lines in log.read(growing=growing):
-                    self._add(file, lines, health)
-                    if not health.good and health.bad >= _PATIENCE:
-                        break
-                    yield
-            except EOFError:
-                health.cut.append(f"{log.current.path}: the gzip data is cut short.")
-            except (gzip.BadGzipFile, zlib.error, UnicodeError) as error:
-                raise CommandError(f"{log.current.path} is damaged: {error}") from None
-            if health.bad and not health.good:
+            for file, lines in log.read(growing=growing):
+                self._add(log, file, lines)
+                if not health.good and health.bad >= _PATIENCE:
+                    break
+                yield
+            # A log that was empty at first may get a banner before its first event.
+            if not health.good and health.bad >= (_PATIENCE if self._has_read else 1):
                 raise CommandError(
                     f"{log.path} is no JSON log from asyncmon or structlog ({health.first_bad})"
                 )
+        self._has_read = True
 
     def check_not_empty(self) -> None:
         """One empty log among others is only a note: its rank may have had nothing to say."""
         if not any(health.good for health in self._health.values()):
             names = ", ".join(str(log.path) for log in self.logs)
-            cut = any(health.cut for health in self._health.values())
+            cut = any(log.cut for log in self.logs)
             state = "cut short before the first event" if cut else "empty"
             raise CommandError(f"{names} {'is' if len(self.logs) == 1 else 'are'} {state}")
 
@@ -74,7 +69,7 @@ class Reader:
                 notes.append(f"Skipped {counted(health.bad, 'bad line')}, first {health.first_bad}")
             if log.missed:
                 notes.append(f"{log.path}: {counted(log.missed, 'rotated file')} went missing.")
-            notes += health.cut[:3]
+            notes += log.cut[:3]
         if missing := self.report.missing_ranks:
             ranks = textwrap.shorten(", ".join(map(str, sorted(missing))), 60, placeholder=" ...")
             notes.append(f"Merged stats lack some samples of these ranks: {ranks}.")
@@ -85,13 +80,14 @@ class Reader:
             )
         return notes
 
-    def _add(self, file: File, lines: list[bytes], health: _Health) -> None:
+    def _add(self, log: Log, file: File, lines: list[bytes]) -> None:
+        health = self._health[log]
         add_window, add_event = self.report.add_window, self.report.add_event
         for number, line in enumerate(lines, file.lines + 1):
             try:
                 found = _decode(line)
             except ValueError as error:
-                _note_bad_line(f"{file.path}:{number}", line, error, health)
+                _note_bad_line(f"{file.path}:{number}", line, error, log, health)
                 continue
             if isinstance(found, Window):
                 add_window(found)
@@ -114,13 +110,13 @@ def _decode(line: bytes) -> Window | Event | None:
     return window_of(event) if type(event) is StatEvent else event
 
 
-def _note_bad_line(place: str, line: bytes, error: ValueError, health: _Health) -> None:
+def _note_bad_line(place: str, line: bytes, error: ValueError, log: Log, health: _Health) -> None:
     if isinstance(error, NewerFormatError):
         raise CommandError(f"{place}: {error}") from None
     if line.startswith((b"{", b"\0")) and not (
         line.endswith(b"\n") or line.rstrip().endswith(b"}")
     ):
-        health.cut.append(f"{place}: the last line is cut short.")
+        log.cut.append(f"{place}: the last line is cut short.")
         return
     health.bad += 1
     if not health.first_bad:
