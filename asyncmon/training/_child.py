@@ -12,6 +12,7 @@ from typing import Any
 
 from asyncmon._metrics import window
 from asyncmon._metrics.registry import Registry
+from asyncmon._runtime.beacon import Beacon
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.complaints import complain
 from asyncmon._runtime.gate import Gate
@@ -26,6 +27,7 @@ _INTERVAL = 0.25
 _uplinks: dict[Registry, "_Uplink"] = {}
 _alarms: list[Connection] = []
 _gate = Gate()  # one message at a time, also from a signal handler
+_hung_up = Beacon()  # `Thread.join` would deadlock if SIGTERM came inside another join
 
 
 def attach(registry: Registry, address: str, token: bytes) -> None:
@@ -33,14 +35,20 @@ def attach(registry: Registry, address: str, token: bytes) -> None:
         return
     try:
         _uplinks[registry] = _Uplink(registry, _connect(address, token))
-        if not _alarms and _may_handle_sigterm():
-            _alarms.append(_connect(address, ALARM))
-            signal.signal(signal.SIGTERM, _on_sigterm)
-            # A Python handler cannot run during a long C call. This one writes to the parent at
-            # once, which then ends the worker if the worker does not end itself.
-            faulthandler.register(signal.SIGTERM, _alarms[0].fileno(), False, chain=True)
     except (EOFError, OSError) as error:
         complain(f"this worker cannot reach its parent, and logs its own samples: {error!r}")
+
+
+def catch_sigterm(address: str) -> None:
+    """Leaving `with Pool()` terminates the workers, as a rule just after their last task."""
+    if _alarms or not _uplinks or not _may_handle_sigterm():
+        return
+    with contextlib.suppress(EOFError, OSError):  # with no parent, there is nothing to send
+        _alarms.append(_connect(address, ALARM))
+        signal.signal(signal.SIGTERM, _on_sigterm)
+        # A Python handler cannot run during a long C call. This one writes to the parent at
+        # once, which then ends the worker if the worker does not end itself.
+        faulthandler.register(signal.SIGTERM, _alarms[0].fileno(), False, chain=True)
 
 
 def leave(deadline: Deadline) -> None:
@@ -48,8 +56,7 @@ def leave(deadline: Deadline) -> None:
     uplinks = list(_uplinks.values())
     for uplink in uplinks:
         _gate.run(uplink.send, None)
-    for uplink in uplinks:
-        uplink.thread.join(deadline.left)
+    _hung_up.wait(lambda: not any(uplink.is_open for uplink in uplinks), deadline.left)
 
 
 def _connect(address: str, greeting: bytes) -> Connection:
@@ -64,12 +71,11 @@ class _Uplink:
 
     def __init__(self, registry: Registry, connection: Connection) -> None:
         self._registry, self.connection = registry, connection
-        self._has_left = False
+        self.is_open, self._has_left = True, False
         registry.close_windows()  # earlier samples are this process's own
         registry.muted = True
         self._tap = registry.open_tap()
-        self.thread = threading.Thread(target=self._serve, name="asyncmon-worker", daemon=True)
-        self.thread.start()
+        threading.Thread(target=self._serve, name="asyncmon-worker", daemon=True).start()
 
     def send(self, request: int | None) -> None:
         if self._has_left:
@@ -89,6 +95,9 @@ class _Uplink:
         except (EOFError, OSError):
             self._has_left = True
             complain("this worker's parent is gone, so its further samples are not logged")
+        finally:
+            self.is_open = False
+            _hung_up.notify()
 
 
 def _may_handle_sigterm() -> bool:
@@ -103,8 +112,9 @@ def _may_handle_sigterm() -> bool:
 
 
 def _on_sigterm(number: int, frame: object) -> None:
-    """Leaving `with Pool()` terminates the workers, as a rule just after their last task."""
-    _outside(window.gate, lambda: _outside(_gate, _leave_and_die))
+    # A later handler may call the one that it replaced. Whether the worker ends is its decision.
+    if signal.getsignal(signal.SIGTERM) is _on_sigterm:
+        _outside(window.gate, lambda: _outside(_gate, _leave_and_die))
 
 
 def _outside(gate: Gate, action: Callable[[], None]) -> None:

@@ -22,7 +22,7 @@ from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.complaints import complain
 from asyncmon._runtime.lifecycle import at_exit, at_fork
 from asyncmon.training import _child, _ranks  # noqa: F401 (for the order of exit hooks)
-from asyncmon.training._child import ALARM, PATIENCE, Connection
+from asyncmon.training._child import ALARM, Connection
 
 _listeners: dict[int, Listener] = {}  # by process id
 _registries: weakref.WeakValueDictionary[bytes, Registry] = weakref.WeakValueDictionary()
@@ -59,10 +59,13 @@ class WorkerInitializer:
         self._token, self._parent = registry._token, os.getpid()
 
     def __call__(self, *args: object) -> None:
-        if os.getpid() != self._parent:  # a pool of threads needs nothing
+        is_child = os.getpid() != self._parent  # a pool of threads needs nothing
+        if is_child:
             _child.attach(self._registry, self._address, self._token)
         if self._then is not None:
             self._then(*args)
+        if is_child:  # last, so that `then` finds the signal untouched
+            _child.catch_sigterm(self._address)
 
     def flush(self, timeout: float | None = 5.0) -> bool:
         """Wait until this process's stats have all that its workers recorded so far."""
@@ -176,7 +179,7 @@ def _see_it_end(alarm: Connection, pid: int) -> None:
     alarm.send(None)
     if not os.read(alarm.fileno(), 1):
         return
-    deadline = Deadline(PATIENCE)
+    deadline = Deadline(_child.PATIENCE)
     _fetch([link for link in list(_links) if link.pid == pid], deadline)
     while alarm.poll(deadline.left):
         if not os.read(alarm.fileno(), 2**16):
@@ -185,8 +188,8 @@ def _see_it_end(alarm: Connection, pid: int) -> None:
 
 
 def _at_exit(deadline: Deadline) -> None:
-    _fetch(list(_links), Deadline(min(deadline.left or 0, PATIENCE / 2)))
-    _child.leave(Deadline(min(deadline.left or 0, PATIENCE)))
+    _fetch(list(_links), Deadline(min(deadline.left or 0, _child.PATIENCE / 2)))
+    _child.leave(Deadline(min(deadline.left or 0, _child.PATIENCE)))
 
 
 def _after_fork() -> None:

@@ -13,8 +13,10 @@ posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and 
 PRELUDE = """
 import json, multiprocessing, os, signal, sys
 import asyncmon as mon
-from asyncmon.training import worker_initializer
+from asyncmon._runtime import lifecycle
+from asyncmon.training import _child, worker_initializer
 
+_child.PATIENCE = lifecycle.EXIT_TIMEOUT = 20  # for a loaded machine
 mon.configure(window_size="step")
 SIZES = mon.Stat("size", [mon.SUM], "step")
 
@@ -98,16 +100,18 @@ assert count("work") == 16, "an exit"
 run(grandchild).join()
 assert count("work") == 18, "a grandchild"
 
-ready, pipe = fork.Barrier(2), os.pipe()
+ready, pipe = fork.Barrier(2, timeout=80), os.pipe()
 for then in (lambda: (os.write(pipe[1], b"x"), time.sleep(80)), keep_the_gil):
     process = run(lambda: (ready.wait(), ready.wait(), then()))
     ready.wait()
     assert init.flush(None)
     ready.wait()
     os.read(pipe[0], 1)
+    _child.PATIENCE = 0.5  # in the parent, which then kills the worker
     process.terminate()
     process.join()
     assert process.exitcode in (-signal.SIGTERM, -signal.SIGKILL)
+    _child.PATIENCE = 20
 assert init.flush(None) and count("work") == 20, "terminated workers"
 
 mon.step(0)
@@ -117,6 +121,71 @@ pool.map(work, [42])
 """
     )
     assert json.loads(done.stdout)[3] == {"size.sum": 42}, "a pool that is left open at exit"
+
+
+@posix_only
+def test_sigterm_may_come_at_any_point_of_a_workers_exit(run_python):
+    run_python(
+        PRELUDE
+        + """
+import itertools
+
+def child(nth):
+    def terminate_after_nth_c_call(frame, event, arg):
+        if event == "c_return" and next(calls) == nth:
+            signal.raise_signal(signal.SIGTERM)
+
+    init()
+    work(1)
+    calls, _child.PATIENCE = itertools.count(1), 1000  # if it hangs, the parent kills it
+    sys.setprofile(terminate_after_nth_c_call)
+    _child.leave(lifecycle.Deadline(None))
+    os._exit(0)
+
+init = worker_initializer()
+for nth in itertools.count(1):
+    process = multiprocessing.get_context("fork").Process(target=child, args=(nth,))
+    process.start()
+    process.join()
+    assert process.exitcode in (0, -signal.SIGTERM) and count("work") == nth, nth
+    if process.exitcode == 0:
+        break
+assert nth > 10
+"""
+    )
+
+
+@posix_only
+def test_a_workers_own_sigterm_handler_decides_as_it_would_alone(run_python):
+    done = run_python(
+        PRELUDE
+        + """
+def install():
+    def handler(number, frame):
+        print("handled")
+        if callable(replaced):
+            replaced(number, frame)
+
+    replaced = signal.signal(signal.SIGTERM, handler)
+
+def install_if_free():
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        install()
+
+def child(*steps):
+    for step in steps:
+        step()
+    signal.raise_signal(signal.SIGTERM)
+    work(1)
+
+for steps in [(worker_initializer(), install), (worker_initializer(install_if_free),)]:
+    process = multiprocessing.get_context("fork").Process(target=child, args=steps)
+    process.start()
+    process.join()
+    print(process.exitcode, count("work"), flush=True)
+"""
+    )
+    assert done.stdout.splitlines() == ["handled", "0 1", "handled", "0 2"]
 
 
 @posix_only
