@@ -4,6 +4,7 @@ from asyncmon._events.event import Event
 from asyncmon._events.ledger import Ledger
 from asyncmon._metrics.registry import Registry
 from asyncmon._runtime import clock
+from asyncmon._runtime.checks import brief
 from asyncmon._runtime.complaints import complain
 from asyncmon.training._merger import MISSING_EVENT, Merger
 from asyncmon.training._post import Inbox
@@ -30,9 +31,9 @@ class Hub:
         self._log(merger.take_due())
         return merger.expects_more()
 
-    def close(self) -> None:
+    def finish(self) -> None:
+        """Log all that is held, complete or not."""
         self._log(self._merger.take_due(everything=True))
-        self._inbox.close()
 
     def _receive(self, rank: int, line: bytes) -> None:
         try:
@@ -48,7 +49,7 @@ class Hub:
         def publish() -> None:
             for event in events:
                 if event.name == MISSING_EVENT and event.data["step"] is None:
-                    complain(f"ranks {event.data['ranks']} are silent; merging without them")
+                    complain(f"ranks {brief(event.data['ranks'])} are silent; merging without them")
                 self._router.publish(event)
 
         if events:  # on another thread, so that a slow handler makes no rank look late

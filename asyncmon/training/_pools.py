@@ -14,7 +14,7 @@ class _Series:
         self.unit, self.aggregations, self.span_ns = window.unit, window.aggregations, 0
         self.top = 0, Summary()  # the highest rank's is merged last, to give the last value
         self.others: list[Summary] = []
-        self.slowest: tuple[float, int] | None = None  # a mean, and its rank
+        self.seconds: dict[int, tuple[float, float]] = {}  # each rank's sum and weight
 
     def add(self, rank: int, window: Window) -> None:
         summary = window.summary
@@ -22,12 +22,17 @@ class _Series:
         if window.aggregations != self.aggregations:
             self.aggregations = tuple(dict.fromkeys(self.aggregations + window.aggregations))
         if window.unit in SECONDS and summary.weight:
-            self.slowest = max(self.slowest or (summary.mean, rank), (summary.mean, rank))
+            total, weight = self.seconds.get(rank, (0.0, 0.0))
+            self.seconds[rank] = total + summary.sum, weight + summary.weight
         if rank >= self.top[0] and summary.count:
             summary, self.top = self.top[1], (rank, summary)
         self.others.append(summary)
         if len(self.others) >= _MAX_LOOSE:
             self.others = [Summary.merge(self.others)]
+
+    def slowest_rank(self) -> int | None:
+        means = [(total / weight, rank) for rank, (total, weight) in self.seconds.items()]
+        return max(means)[1] if means else None
 
 
 class Pool:
@@ -52,7 +57,7 @@ class Pool:
                 unit=series.unit,
                 step=step,
                 merged=True,
-                slowest_rank=None if series.slowest is None else series.slowest[1],
+                slowest_rank=series.slowest_rank(),
             )
             for (name, labels), series in self._series.items()
         ]

@@ -17,6 +17,22 @@ _MAX_FETCH = 64 * 2**20  # from all ranks together
 _EMPTY, _FULL = b"-", b"+"  # a value's first byte
 
 
+class Lease:
+    """A store that can be taken away from the thread that uses it.
+
+    A thread that returns from a call of torch's while the interpreter shuts down aborts the
+    process. So one that nobody waits for any more must start no call.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.store, self.is_over = store, False
+
+    def __getattr__(self, method: str) -> Any:
+        if self.is_over:
+            raise TimeoutError("it did not answer in time")
+        return getattr(self.store, method)
+
+
 def join(store: Store, rank: int) -> str:
     """The prefix of this merge's keys. Each rank's nth call gives the same one."""
     return f"asyncmon/{store.add(f'asyncmon/joined/{rank}', 1)}"
@@ -75,7 +91,7 @@ class Inbox:
                     self._partial[rank] = rest
                 yield rank, lines, last != _EMPTY
 
-    def close(self) -> None:
+    def delete_keys(self) -> None:
         for kind in ("turn", "mail", "last"):
             for key in self._keys(kind, list(range(self._world_size))):
                 self._store.delete_key(key)

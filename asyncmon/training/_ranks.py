@@ -1,12 +1,16 @@
 """Merging the ranks' windows: each rank's thread, from its start to its end."""
 
+import contextlib
 import functools
 import threading
 import time
 from typing import Self
 
+import anyio
+import anyio.to_thread
+
 from asyncmon._bus import Bus, resolve_bus
-from asyncmon._events.draining import DRAIN_TIMEOUT, GRACE, _flush
+from asyncmon._events.draining import GRACE, flush_couriers
 from asyncmon._events.event import Event
 from asyncmon._events.ledger import Ledger
 from asyncmon._events.mailbox import DEFAULT_CAPACITY, Mailbox
@@ -18,13 +22,15 @@ from asyncmon._runtime.checks import brief, check_int
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.complaints import complain
 from asyncmon._runtime.lifecycle import at_exit, at_fork
+from asyncmon._runtime.loops import current_loop
 from asyncmon.training import _post
 from asyncmon.training._checks import Duration, check_duration
 from asyncmon.training._hub import Hub
-from asyncmon.training._post import Inbox, Outbox, Store
+from asyncmon.training._post import Inbox, Lease, Outbox, Store
 from asyncmon.training._reports import Report, Reporter, encode
 
 _POLL = 0.1
+_AFTER_ERROR = 1.0  # seconds; the other ranks may be waiting for this one to fail
 _SHARE_OF_EXIT = 0.6  # the sinks need the rest of the deadline
 _STORE_METHODS = ("add", "check", "compare_set", "delete_key", "multi_get", "multi_set", "set")
 
@@ -74,7 +80,7 @@ def _current_job() -> tuple[Store, int, int]:
 
 
 class RankMerge:
-    """Runs until `close()`, the end of its `with` block, or exit."""
+    """Runs until `close()`, the end of its `with` or `async with` block, or exit."""
 
     def __init__(
         self, bus: Bus, stats: Patterns, store: Store, rank: int, world_size: int, timeout_ns: int
@@ -83,14 +89,15 @@ class RankMerge:
         self._rank, self._world_size, self._timeout_ns = rank, world_size, timeout_ns
         # The job's own object may host the server, which so outlives `destroy_process_group`.
         # The clone has its own connection, and holds up none of the job's calls.
-        self._stores = store, store.clone() if hasattr(store, "clone") else store
-        prefix = _post.join(self._stores[1], rank)
+        self._job_store: Store | None = store
+        self._store = Lease(store.clone() if hasattr(store, "clone") else store)
+        prefix = _post.join(self._store, rank)
         self._ledger = Ledger("merge_ranks", registry.router.losses)
         self._events: Mailbox[Event] = Mailbox(self._ledger, DEFAULT_CAPACITY, "drop_oldest")
         self._closing: Deadline | None = None
         self._changed = Beacon()
         self._thread = threading.Thread(
-            target=self._serve, args=(self._stores[1], prefix), name="asyncmon-ranks", daemon=True
+            target=self._serve, args=(self._store, prefix), name="asyncmon-ranks", daemon=True
         )
         registry.rank = rank
         self._handle = bus.register_event_handler(self._note, match=[*stats.globs, STEP_EVENT])
@@ -99,17 +106,26 @@ class RankMerge:
 
     def close(self) -> None:
         """Close the open windows and send them. Rank 0 waits up to `timeout` for the others'."""
-        if _merging.get(self._registry) is self:
-            self._close(Deadline(self._timeout_ns / 1e9), by_caller=True)
+        self.__exit__(None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exc_info: object) -> None:
-        if kind is None:
-            self.close()
-        elif _merging.get(self._registry) is self:  # the others may be waiting for this to fail
-            self._close(Deadline(min(self._timeout_ns / 1e9, 1.0)), by_caller=True)
+        timeout = self._timeout_ns / 1e9
+        deadline = Deadline(timeout if kind is None else min(timeout, _AFTER_ERROR))
+        if _merging.get(self._registry) is self:
+            self._close(deadline, by_caller=True)
+            flush_couriers()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *exc_info: object) -> None:
+        if current_loop() is None:  # the garbage collector is closing an abandoned coroutine
+            return
+        with anyio.CancelScope(shield=True):  # the host's own threads may hold every shared token
+            await anyio.to_thread.run_sync(self.__exit__, kind, limiter=anyio.CapacityLimiter(1))
 
     def _note(self, event: Event) -> None:
         """All that the training thread does for a window."""
@@ -120,18 +136,17 @@ class RankMerge:
             self._events.put(event)
 
     def _close(self, deadline: Deadline, by_caller: bool) -> None:
-        couriers = self._registry.router.reader, self._registry.router.courier
         self._registry.close_windows(by_caller)
-        _flush(couriers, deadline)
+        flush_couriers(deadline)
         self._handle._unregister()
         self._closing = deadline
         self._changed.notify()
-        self._thread.join((deadline.left or 0) + 2 * GRACE)
+        self._thread.join((deadline.left or 0) + GRACE)
+        self._store.is_over = True
+        self._thread.join(GRACE)
         _merging.pop(self._registry, None)
-        if by_caller:
-            _flush(couriers, Deadline(DRAIN_TIMEOUT))
         if not self._thread.is_alive():
-            del self._stores
+            self._job_store = self._store.store = None
 
     def _serve(self, store: Store, prefix: str) -> None:
         try:
@@ -144,17 +159,19 @@ class RankMerge:
 
     def _exchange(self, store: Store, prefix: str) -> None:
         outbox = Outbox(store, prefix, self._rank, self._world_size)
-        hub = None
-        if self._rank == 0:
-            inbox = Inbox(store, prefix, self._world_size)
-            hub = Hub(self._registry, inbox, self._world_size, self._timeout_ns, self._ledger)
+        if self._rank != 0:
+            self._send(outbox, None)
+            return
+        inbox = Inbox(store, prefix, self._world_size)
+        hub = Hub(self._registry, inbox, self._world_size, self._timeout_ns, self._ledger)
         try:
             deadline = self._send(outbox, hub)
-            while hub and hub.poll() and deadline.left:
+            while hub.poll() and deadline.left:
                 time.sleep(_POLL / 5)
         finally:
-            if hub:
-                hub.close()
+            hub.finish()
+        with contextlib.suppress(TimeoutError):  # all is merged, and a few keys harm nobody
+            inbox.delete_keys()
 
     def _send(self, outbox: Outbox, hub: Hub | None) -> Deadline:
         """Report until told to close, and then leave."""

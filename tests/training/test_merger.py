@@ -97,6 +97,14 @@ def test_time_windows_land_in_exactly_one_of_rank_0s_intervals():
     assert {event.end_ns - event.start_ns for event in events} == {10 * SECOND}
 
 
+def test_the_slowest_rank_is_judged_by_all_its_windows_in_an_interval():
+    job = Job()
+    for rank, values in [(0, [1.0] * 9), (0, [5.0]), (1, [2.0] * 10)]:
+        job.merger.receive(rank, Report(None, [window(values, unit="s")]))
+    [event] = job.wait(30)
+    assert event.slowest_rank == 1
+
+
 def test_the_first_format_is_still_read():
     stepped, alive = map(decode, SAMPLE.read_bytes().splitlines())
     assert stepped.step == (("*",), (0, 7, 0), 1)

@@ -2,6 +2,7 @@ import pickle
 import queue
 import threading
 
+import anyio
 import pytest
 
 import asyncmon
@@ -125,6 +126,55 @@ def test_a_store_that_fails_ends_the_merge_and_not_the_training(bus, events, cap
         bus.record("loss", 1)
     assert "rank 1 lost the job's store" in caplog.text
     assert (events[0].rank, events[0].merged) == (1, False)
+
+
+@pytest.mark.anyio
+async def test_async_with_leaves_the_loop_free_while_rank_0_waits(bus, events):
+    options = {"store": dist.HashStore(), "world_size": 2, "timeout": 100}
+
+    async def rank_1():
+        await events.wait_for(
+            asyncmon.STAT_EVENT, timeout=None
+        )  # which rank 0 logs as it starts to leave
+        async with merge_ranks(rank=1, bus=(other := asyncmon.Bus()), **options):
+            other.record("loss", 2)
+
+    async with anyio.create_task_group() as tasks, merge_ranks(rank=0, bus=bus, **options):
+        tasks.start_soon(rank_1)
+        bus.get_stat("loss", window_size="step").add(1)
+    assert sum(each.summary.sum for each in events if each.merged) == 3
+
+
+@pytest.mark.anyio
+async def test_a_cancelled_async_with_still_ends_the_merge(bus):
+    options = {"store": dist.HashStore(), "rank": 0, "world_size": 1, "bus": bus}
+    with anyio.CancelScope() as scope:
+        async with merge_ranks(**options):
+            scope.cancel()
+            await anyio.sleep_forever()
+    assert scope.cancelled_caught
+    merge_ranks(**options).close()  # or it would refuse a second merge
+
+
+def test_a_merge_that_has_ended_starts_no_further_call_of_a_slow_store(bus, caplog):
+    """In a process that is exiting, such a call ends in an abort."""
+    real, callers, release = dist.HashStore(), queue.SimpleQueue(), threading.Event()
+
+    class Slow:
+        add = staticmethod(real.add)
+
+        def hang(self, *args):
+            callers.put(threading.current_thread())
+            release.wait()
+
+        check = compare_set = delete_key = multi_get = multi_set = set = hang
+
+    with merge_ranks(store=Slow(), rank=0, world_size=2, timeout=0.01, bus=bus):
+        thread = callers.get()
+    release.set()
+    thread.join()
+    assert callers.empty()
+    assert "did not answer in time" in caplog.text
 
 
 def test_misuse_is_explained(bus):

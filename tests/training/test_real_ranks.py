@@ -34,9 +34,11 @@ run.main(["--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[1:]])
 POOLED = """
 import numpy as np, torch.distributed as dist
 import asyncmon as mon
+from asyncmon._runtime import lifecycle
 from asyncmon.sinks import JsonlSink
 from asyncmon.training import merge_ranks
 
+lifecycle.EXIT_TIMEOUT = 100  # for a loaded machine
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 mon.configure(window_size="step")
@@ -53,8 +55,9 @@ dist.destroy_process_group()
 """
 
 ONE_DIES = """
-import os, queue, signal, sys, torch.distributed as dist
+import os, signal, sys, time, torch.distributed as dist
 import asyncmon as mon
+from asyncmon._runtime import clock
 from asyncmon.sinks import JsonlSink
 from asyncmon.training import merge_ranks
 
@@ -63,19 +66,31 @@ store = dist.TCPStore("127.0.0.1", port)
 dist.init_process_group("gloo", store=store, rank=rank, world_size=3)
 mon.configure(window_size="step")
 mon.register_event_handler(JsonlSink(f"rank{rank}.jsonl"))
-seen = queue.SimpleQueue()
-mon.register_event_handler(lambda event: event.merged and seen.put(event), match="loss")
-with merge_ranks(timeout=4):
-    dist.barrier()
+seen = []
+mon.register_event_handler(lambda event: event.merged and seen.append(event), match="loss")
+real_ns, skipped = clock.real_ns, 0
+clock.real_ns = lambda: real_ns() + skipped
+
+with merge_ranks(timeout=100):
     for step in range(4):
         mon.record("loss", 10**rank)
         mon.step(step)
         if step == 0:
-            if rank == 0:
-                seen.get(), store.set("merged", "yes")
-            store.wait(["merged"])
+            while rank == 0 and not seen:
+                time.sleep(0.01)
+            dist.barrier()
             if rank == 2:
+                store.wait(["0 is past the barrier", "1 is past the barrier"])
                 os.kill(os.getpid(), signal.SIGKILL)
+            store.set(f"{rank} is past the barrier", "")
+    if rank == 0:  # the time-out passes only once the living rank has reported
+        store.wait(["1 has left"])
+        while len(seen) < 4:
+            time.sleep(0.1)
+            skipped += 25 * 10**9
+        mon.flush(None)
+store.set(f"{rank} has left", "")
+store.check([f"{rank} has left"])
 """
 
 
@@ -89,14 +104,25 @@ def loopback_store():
     yield store.port
 
 
+def torchrun(ranks, script, cwd):
+    command = [sys.executable, "-c", TORCHRUN, f"--nproc-per-node={ranks}", script]
+    options = {"cwd": cwd, "env": ENVIRONMENT, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **options) as launcher:
+        try:
+            printed, _ = launcher.communicate()
+        finally:
+            launcher.terminate()  # it passes this on to the ranks, which a kill would orphan
+    assert launcher.returncode == 0
+    return printed
+
+
 def merged(events, stat):
     return [each for each in events if getattr(each, "merged", False) and each.stat == stat]
 
 
 def test_four_ranks_under_torchrun_give_what_numpy_gives_for_all_samples(tmp_path):
     (tmp_path / "job.py").write_text(POOLED)
-    command = [sys.executable, "-c", TORCHRUN, "--nproc-per-node=4", "job.py"]
-    subprocess.run(command, cwd=tmp_path, env=ENVIRONMENT, check=True)
+    torchrun(4, "job.py", tmp_path)
 
     events = list(read_events(tmp_path / "rank0.jsonl"))
     assert [event.step for event in merged(events, "loss")] == list(range(5))
@@ -129,6 +155,7 @@ def test_a_killed_rank_is_named_and_the_others_go_on(tmp_path):
         finally:
             for rank in ranks:
                 rank.kill()
+                rank.wait()
     events = list(read_events(tmp_path / "rank0.jsonl"))
     assert [event.summary.sum for event in merged(events, "loss")] == [111, 11, 11, 11]
     missing = [event.data for event in events if event.name == "asyncmon.ranks.missing"]
@@ -136,10 +163,8 @@ def test_a_killed_rank_is_named_and_the_others_go_on(tmp_path):
     assert all(each["ranks"] == [2] for each in missing)
 
 
-def test_the_ddp_example_merges_ranks_and_their_loaders():
-    example = Path(__file__).parents[2] / "examples" / "ddp.py"
-    command = [sys.executable, "-c", TORCHRUN, "--nproc-per-node=2", example]
-    printed = subprocess.check_output(command, env=ENVIRONMENT, text=True)
+def test_the_ddp_example_merges_ranks_and_their_loaders(tmp_path):
+    printed = torchrun(2, Path(__file__).parents[2] / "examples" / "ddp.py", tmp_path)
     for epoch in range(3):
         assert f"epoch {epoch} load: 256 samples" in printed
         assert f"epoch {epoch} loss: 256 samples" in printed
