@@ -6,6 +6,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
+from pathlib import PurePath
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from asyncmon._runtime.loops import Task
 MAX_FRAMES = 100
 
 _MACHINERY = {"anyio", "asyncio", "asyncmon", "outcome", "selectors", "trio", "uvloop"}
-_INSTALLED = tuple(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib", "platlib"))
+_STANDARD = sysconfig.get_path("stdlib") + os.sep, "<frozen "
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}  # a process may use several of them
 # These have no attribute that leads to the generator or coroutine which they drive.
 _OPAQUE = {
     "anext_awaitable",
@@ -36,7 +38,8 @@ class Line(NamedTuple):
 
     @property
     def is_installed(self) -> bool:
-        return self.file.startswith((*_INSTALLED, "<frozen "))
+        folders = PurePath(self.file).parts
+        return self.file.startswith(_STANDARD) or not _PACKAGE_FOLDERS.isdisjoint(folders)
 
 
 Stack = list[Line]  # outermost first
@@ -59,8 +62,9 @@ def describe(stack: Stack) -> dict[str, Any]:
     """The `file` and `line` that a user wants to see first, and the `stack` as text."""
     plain = [line for line in stack if not line.is_machinery]
     likely = [line for line in plain if not line.is_installed] or plain or stack
-    start = stack.index(plain[0]) if plain else 0  # how the loop got to the task says nothing
-    shown = [(line.file, line.number, line.function, None) for line in stack[start:][-MAX_FRAMES:]]
+    if plain:  # how the loop got to the task, and how it suspends one, says nothing
+        stack = stack[stack.index(plain[0]) : len(stack) - stack[::-1].index(plain[-1])]
+    shown = [(line.file, line.number, line.function, None) for line in stack[-MAX_FRAMES:]]
     return {
         "file": likely[-1].file if likely else None,
         "line": likely[-1].number if likely else None,

@@ -9,7 +9,7 @@ import pytest
 from structlog.contextvars import bound_contextvars
 
 from asyncmon.testing import capture, manual_clock
-from asyncmon.training import watchdog
+from asyncmon.training import _loop_watch, watchdog
 
 BLOCKED = "asyncmon.loop.blocked"
 
@@ -90,7 +90,8 @@ async def test_a_call_that_keeps_the_gil_is_caught_as_it_returns(bus, events):
 
 
 @pytest.mark.anyio
-async def test_advancing_a_manual_clock_does_not_block_a_free_loop(bus, events):
+async def test_advancing_a_manual_clock_does_not_block_a_free_loop(bus, events, monkeypatch):
+    monkeypatch.setattr(_loop_watch, "_REAL_CHANCE", 100)  # for a loaded machine
     with manual_clock() as clock, watchdog(blocked_after=0.1, bus=bus):
         clock.advance(60)
         await anyio.to_thread.run_sync(clock.advance, 60)

@@ -83,7 +83,7 @@ async def test_a_stall_names_its_timer_task_context_and_line(bus, clock, events,
     stall = events[0]
     assert stall.name == "asyncmon.stall"
     assert stall.context == {"episode": 7}
-    assert "await self.release.wait()" in stall.data["stack"]
+    assert stall.data["stack"].endswith("await self.release.wait()"), "no frames of the loop's"
     assert f"in {way}" in stall.data["stack"]
     assert stall.data == {
         "id": stall.data["id"],
@@ -158,6 +158,16 @@ def test_a_stalled_thread_is_named_with_its_line(bus, clock, events):
         thread.join()
     events.assert_logged("asyncmon.stall", thread="loader", task=None, line=lines[0])
     events.assert_logged("asyncmon.stall.end", duration=60)
+
+
+@pytest.mark.parametrize("folder", ["site-packages", "dist-packages"])
+def test_a_package_installed_anywhere_is_passed_over_for_its_caller(bus, folder):
+    library = eval(compile("lambda call, bus: call(bus=bus)", f"/other/{folder}/lib.py", "eval"))
+    with watchdog(bus=bus), bus.timer("here"):
+        line = next_line()
+        [block] = library(in_flight, bus)
+    assert (block.file, block.line) == (__file__, line)
+    assert "lib.py" in block.stack
 
 
 def test_unwatched_blocks_are_listed_oldest_first_with_what_is_known(bus, clock):
