@@ -18,7 +18,7 @@ from asyncmon.sinks._reader import lines_of
 
 _BATCH = 4096
 _ENCODED = (b"\x1f\x8b", codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_ROTATED = re.compile(r"\.\d{6,}(\.gz)?$")
+_ROTATED = re.compile(r"\.0\d{5,}(\.gz)?$")
 
 
 @dataclass
