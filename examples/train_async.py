@@ -68,7 +68,7 @@ async def evaluate(data: Batch, snapshots: ObjectReceiveStream[tuple[int, nn.Mod
     async with snapshots:
         async for epoch, model in snapshots:
             scores = await anyio.to_thread.run_sync(torch.no_grad()(model), data[0])
-            mon.get_stat("eval/accuracy").add_many(scores.argmax(1) == data[1])
+            mon.record("eval/accuracy", (scores.argmax(1) == data[1]).float().mean())
             mon.step(epoch, match="eval/*")
 
 
@@ -89,7 +89,7 @@ async def main() -> None:
     mon.get_stat("train/load", aggregations=[mon.SUM])
     mon.get_stat("train/batch", aggregations=[mon.Aggregation.P50, mon.Aggregation.P99])
     mon.get_stat("eval/accuracy", aggregations=[mon.MEAN])
-    mon.register_event_handler(StructlogSink(), match=["train*", "eval/*", "bench.latency"])
+    mon.register_event_handler(StructlogSink(), match=["train*", "eval/*"])
     mon.register_event_handler(celebrate, match="eval/accuracy")
     if len(sys.argv) > 1:
         mon.register_event_handler(JsonlSink(sys.argv[1]))
@@ -106,7 +106,6 @@ async def main() -> None:
     for callers in (1, 2):
         with torch.inference_mode():  # safe across this await only as no other task is left
             stats = await bench.abenchmark(num_calling_threads=callers, num_iters=10_000)
-        await mon.aflush()
         print(f"\nBenchmark with {callers} caller(s), {len(held_out[0])} images a call\n{stats}")
 
 
