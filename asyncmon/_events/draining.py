@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from types import TracebackType
 
 import anyio
 import anyio.lowlevel
@@ -45,7 +44,7 @@ def _answered(flushes: list[Flush]) -> Callable[[], bool]:
     return lambda: all(each.succeeded is not None for each in flushes)
 
 
-def _flush(targets: Sequence[Target], deadline: Deadline) -> bool:
+def flush_targets(targets: Sequence[Target], deadline: Deadline) -> bool:
     with _requests(targets, blocking=True) as flushes:
         progress.wait(_answered(flushes), deadline.left)
         return all(each.succeeded for each in flushes)
@@ -55,7 +54,7 @@ def flush(router: Router, deadline: Deadline) -> bool:
     if not local.turn.busy:
         local.turn.catch_up()  # what an interrupted dispatch left behind
     router.losses.announce()
-    results = [_flush(targets, deadline) for targets in _stages(router)]
+    results = [flush_targets(targets, deadline) for targets in _stages(router)]
     return all(results) and not local.turn.backlog
 
 
@@ -63,7 +62,7 @@ def flush_couriers(deadline: Deadline | None = None) -> None:
     """Wait until every bus has dispatched the windows that are closed."""
     deadline = deadline or Deadline(DRAIN_TIMEOUT)
     for router in routers:
-        _flush(next(_stages(router)), deadline)
+        flush_targets(next(_stages(router)), deadline)
 
 
 async def aflush(router: Router, deadline: Deadline, only: Target | None = None) -> bool:
@@ -117,12 +116,7 @@ class Running:
         self._loop = require_loop()
         self._router.start_running(self._loop)
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, *exc_info: object) -> None:
         router, deadline = self._router, Deadline(self._drain_timeout)
         if current_loop() is None:  # the garbage collector is closing an abandoned coroutine
             router.stop_running(self._loop)
@@ -151,11 +145,13 @@ class Running:
 
 
 def _shut_down(deadline: Deadline) -> None:
-    for router in [*routers] * 2:  # twice, for what handlers record while they drain
-        router.close_windows(False)  # an inline handler that hangs must not hang the exit
-        for _ in range(_ROUNDS):
-            if not flush(router, deadline) or not _backlog(router):
-                break
+    for _ in range(2):  # the second time is for what handlers record while they drain
+        for router in routers:
+            router.close_windows(False)  # an inline handler that hangs must not hang the exit
+        for router in routers:
+            for _ in range(_ROUNDS):
+                if not flush(router, deadline) or not _backlog(router):
+                    break
     targets = [each for router in routers for stage in _stages(router) for each in stage]
     pending = {each: each.ledger.statistics().pending for each in targets}
     for target in targets:

@@ -1,12 +1,11 @@
 """Registering a handler: choosing its way of delivery, and ending it."""
 
 from collections.abc import Callable, Coroutine
-from types import TracebackType
 from typing import Any, Protocol, Self
 
 import anyio
 
-from asyncmon._events.draining import DRAIN_TIMEOUT, GRACE, aflush, see_off
+from asyncmon._events.draining import DRAIN_TIMEOUT, GRACE, aflush, flush_targets, see_off
 from asyncmon._events.event import Event
 from asyncmon._events.inline import InlineTarget
 from asyncmon._events.ledger import HandlerStatistics, Ledger
@@ -81,30 +80,23 @@ class EventHandlerHandle:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         self._unregister()
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, *exc_info: object) -> None:
         if inside_handler():
             self._unregister()
             return
         target, loop, deadline = self._target, require_loop(), Deadline(DRAIN_TIMEOUT)
         with anyio.CancelScope(shield=True), self._router.standing_in():
             try:
+                if self._router.reader.is_behind():
+                    await aflush(self._router, deadline, only=self._router.reader)
                 if isinstance(target, TaskTarget):
+                    target.is_draining = True
                     await aflush(self._router, deadline, only=target)
                 _stop(self._router, target)
                 await progress.until(target.is_idle, deadline.left)
@@ -135,8 +127,11 @@ class EventHandlerHandle:
 def unregister(router: Router, target: Target) -> None:
     if target.is_retired:
         return
+    deadline, may_wait = Deadline(DRAIN_TIMEOUT), not inside_handler()
+    if may_wait:  # windows that closed before now may still be waiting for their device
+        flush_targets([router.reader], deadline)
     _stop(router, target)
-    is_drained = inside_handler() or progress.wait(target.is_idle, DRAIN_TIMEOUT)
+    is_drained = not may_wait or progress.wait(target.is_idle, deadline.left)
     _give_up(target)
     if not is_drained:
         progress.wait(target.is_idle, GRACE)

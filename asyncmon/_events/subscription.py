@@ -1,6 +1,5 @@
 """Delivery to a task that asks for each event."""
 
-from types import TracebackType
 from typing import Self
 
 import anyio
@@ -53,12 +52,7 @@ class Subscription:
         self._router.add(self._inbox)
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, *exc_info: object) -> None:
         self._router.remove(self._inbox)
         self._inbox.stop()
         self._inbox.abandon(None)

@@ -35,11 +35,13 @@ class TaskTarget(QueuedTarget):
         super().__init__(handler, patterns, ledger, capacity, overflow)
         self.home = current_loop()
         self.host: Loop | None = None
+        self.is_draining = False  # it takes no new events, but goes on with those it has
         self._seat: dict[None, _Consumer] = {}  # a dict, for its atomic `setdefault`
         self._closing = threading.Lock()
 
     def accept(self, event: Event) -> None:
-        super().accept(event)
+        if not self.is_draining:
+            super().accept(event)
         if not self._seat and self.host is not None:  # the host has cancelled all its tasks
             self._wake()
 

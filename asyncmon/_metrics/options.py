@@ -1,17 +1,14 @@
 """What the series of one name share, and the checks on it."""
 
 import enum
-import math
-import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any, Literal
 
 from asyncmon._metrics.aggregation import FOR_RECORDS, FOR_TIMERS, SECONDS, Aggregations
-from asyncmon._runtime.checks import brief, check_name
+from asyncmon._runtime.checks import Duration, brief, check_duration, check_name
 
-WindowSize = timedelta | float | Literal["step"]
+WindowSize = Duration | Literal["step"]
 Length = int | Literal["step"]  # nanoseconds
 Labels = Mapping[str, object]
 LabelKey = tuple[tuple[str, str], ...]
@@ -62,17 +59,11 @@ _SHOWN: dict[str, Callable[[Any], str]] = {
 
 
 def check_window(window_size: WindowSize) -> Length:
-    advice = "use a timedelta or seconds, from 1 ms up, or 'step'"
-    if isinstance(window_size, str):
-        if window_size != "step":
-            raise ValueError(f"window_size={brief(window_size)} is unknown; {advice}")
-        return "step"
-    seconds = window_size.total_seconds() if isinstance(window_size, timedelta) else window_size
-    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
-        raise TypeError(f"window_size={brief(window_size)} is no duration; {advice}")
-    if not 0.001 <= seconds < math.inf:
-        raise ValueError(f"window_size={window_size!r} is out of range; {advice}")
-    return round(float(seconds) * 1e9)
+    if not isinstance(window_size, str):
+        return check_duration(window_size, "window_size", ", or 'step'")
+    if window_size != "step":
+        raise ValueError(f"window_size={brief(window_size)} is unknown; use a duration or 'step'")
+    return "step"
 
 
 def check_unit(unit: str | None) -> str | None:

@@ -1,7 +1,11 @@
 """Argument checks whose errors name the value and the fix."""
 
+import math
 import numbers
 import reprlib
+from datetime import timedelta
+
+Duration = timedelta | float
 
 MAX_NAME_LENGTH = 4096
 
@@ -33,6 +37,22 @@ def check_int(value: object, what: str, minimum: int) -> int:
     if int(value) < minimum:
         raise ValueError(f"{what} must be {minimum} or more, not {value}")
     return int(value)
+
+
+def as_seconds(value: object, what: str, advice: str) -> float:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+        raise TypeError(f"{what}={brief(value)} is no duration; {advice}")
+    return float(seconds)
+
+
+def check_duration(value: Duration, what: str, alternative: str = "") -> int:
+    """In nanoseconds."""
+    advice = f"use a timedelta or seconds, from 1 ms up{alternative}"
+    seconds = as_seconds(value, what, advice)
+    if not 0.001 <= seconds < math.inf:
+        raise ValueError(f"{what}={value!r} is out of range; {advice}")
+    return round(seconds * 1e9)
 
 
 def check_timeout(value: object, what: str = "timeout") -> float | None:

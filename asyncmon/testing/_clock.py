@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import numbers
 from collections.abc import Iterator
 from datetime import timedelta
 from types import SimpleNamespace
@@ -10,7 +9,7 @@ from types import SimpleNamespace
 from asyncmon._events.draining import flush_couriers
 from asyncmon._metrics.window import gate, ticker
 from asyncmon._runtime import clock
-from asyncmon._runtime.checks import brief
+from asyncmon._runtime.checks import as_seconds
 
 
 class ManualClock:
@@ -25,15 +24,12 @@ class ManualClock:
 
     def advance(self, seconds: float | timedelta) -> None:
         """Move timers, windows and the watchdog on. It returns once what became due is logged."""
-        if isinstance(seconds, timedelta):
-            seconds = seconds.total_seconds()
-        if not isinstance(seconds, numbers.Real):
-            raise TypeError(f"advance takes seconds or a timedelta, not {brief(seconds)}")
+        seconds = as_seconds(seconds, "seconds", "use a number or a timedelta")
         if not 0 <= seconds < math.inf:
             raise ValueError(f"time only moves forward; advance by 0 s or more, not {seconds}")
         if not self._is_active:
             raise RuntimeError("this clock is not in use; advance it inside `with manual_clock()`")
-        self._passed += round(float(seconds) * 1e9)
+        self._passed += round(seconds * 1e9)
         ticker.run_due(by_caller=True)
         flush_couriers()
 

@@ -18,13 +18,12 @@ from asyncmon._events.matching import STEP_EVENT, Match, Patterns
 from asyncmon._metrics.registry import Registry
 from asyncmon._metrics.stat_event import StatEvent
 from asyncmon._runtime.beacon import Beacon
-from asyncmon._runtime.checks import brief, check_int
+from asyncmon._runtime.checks import Duration, brief, check_duration, check_int
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.complaints import complain
 from asyncmon._runtime.lifecycle import at_exit, at_fork
 from asyncmon._runtime.loops import current_loop
 from asyncmon.training import _post
-from asyncmon.training._checks import Duration, check_duration
 from asyncmon.training._hub import Hub
 from asyncmon.training._post import Inbox, Lease, Outbox, Store
 from asyncmon.training._reports import Report, Reporter, encode

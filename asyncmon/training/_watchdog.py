@@ -7,10 +7,10 @@ from asyncmon._events.matching import Match, Patterns
 from asyncmon._metrics import window
 from asyncmon._metrics.registry import Registry
 from asyncmon._runtime import clock
+from asyncmon._runtime.checks import Duration, check_duration
 from asyncmon._runtime.complaints import complain_once
 from asyncmon._runtime.lifecycle import at_fork
 from asyncmon.training._alerts import gate, is_manual
-from asyncmon.training._checks import Duration, check_duration
 from asyncmon.training._in_flight import locate
 from asyncmon.training._loop_watch import LoopWatch
 from asyncmon.training._stalls import StallWatch

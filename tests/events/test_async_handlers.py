@@ -220,6 +220,21 @@ async def test_async_with_drains_a_threaded_handler_without_blocking_the_loop(bu
 
 
 @on_every_loop
+async def test_async_with_drops_nothing_while_others_keep_logging(bus):
+    async def keep_logging():
+        while True:
+            bus.emit("e")
+            await anyio.lowlevel.checkpoint()
+
+    async with anyio.create_task_group() as tasks:
+        async with bus.register_event_handler(keeper := Keeper()) as handle:
+            bus.emit("e")
+            tasks.start_soon(keep_logging)
+        tasks.cancel_scope.cancel()
+    assert handle.statistics().accepted == len(keeper.names) > 0
+
+
+@on_every_loop
 async def test_an_async_batch_handler_gets_batches(bus):
     class Batcher(list):
         async def handle_batch(self, events):

@@ -8,6 +8,7 @@ import pytest
 
 from asyncmon import COUNT, SUM, Stat, Summary
 from asyncmon._metrics import unread
+from asyncmon.testing import capture
 
 torch = pytest.importorskip("torch")
 
@@ -150,6 +151,15 @@ def test_a_time_window_keeps_its_own_samples_and_get_waits_for_them(bus, remote,
     clock.advance(10)
     stat.add(remote(torch.tensor(2.0)))
     assert (stat.get(), bus.collect()[0].summary.sum) == ({SUM: 1}, 3)
+
+
+def test_unregistering_waits_for_a_window_that_is_still_on_the_device(bus, stat, remote):
+    remote.reachable.clear()
+    with capture(bus=bus) as events:
+        stat.add(remote(torch.tensor(1.0)))
+        bus.step(0)
+        threading.Timer(0.02, remote.reachable.set).start()
+    events.assert_logged("x")
 
 
 def test_max_samples_holds_on_a_device(bus, events, remote):
