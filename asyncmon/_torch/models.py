@@ -1,7 +1,8 @@
 """Call, inspect and pickle each kind of torch model."""
 
 import io
-from collections.abc import Callable, Iterator
+import pickle
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -41,13 +42,28 @@ def is_model(model: object) -> bool:
     return isinstance(getattr(model, "__self__", model), kinds)
 
 
-def reduce_model(value: Any) -> tuple[Callable[[io.BytesIO], Any], tuple[io.BytesIO]] | None:
-    """A pickle recipe for the models that refuse pickle but have a file format; else None."""
-    if isinstance(value, _SCRIPTED):
-        return torch.jit.load, (io.BytesIO(value.save_to_buffer()),)
-    if isinstance(value, torch.export.ExportedProgram):
-        file = io.BytesIO()
-        torch.export.save(value, file)
-        file.seek(0)
-        return torch.export.load, (file,)
-    return None
+class TorchPickler(pickle.Pickler):
+    """Takes the models that refuse pickle but have a file format, and writes a storage once."""
+
+    def __init__(self, file: io.BytesIO, protocol: int) -> None:
+        super().__init__(file, protocol)
+        self._storages: dict[tuple[int, torch.dtype], object] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, _SCRIPTED):
+            return torch.jit.load, (io.BytesIO(value.save_to_buffer()),)
+        if isinstance(value, torch.export.ExportedProgram):
+            file = io.BytesIO()
+            torch.export.save(value, file)
+            file.seek(0)
+            return torch.export.load, (file,)
+        if isinstance(value, torch.TypedStorage):
+            # Each view wraps its storage anew, so each row of a data set would carry all of it.
+            first = self._storages.setdefault((value._untyped_storage._cdata, value.dtype), value)
+            if first is not value:
+                return _same, (first,)
+        return NotImplemented
+
+
+def _same(value: object) -> object:
+    return value

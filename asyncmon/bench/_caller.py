@@ -20,10 +20,6 @@ _NEVER = 2**63
 _LOOP_TICK_NS = 1_000_000
 
 
-class _NotAsyncError(TypeError):
-    """A misuse, which `on_error="count"` must not pass off as a failed call."""
-
-
 class _Caller:
     def __init__(
         self, index: int, workload: Workload, config: BenchmarkConfig, stop: threading.Event
@@ -33,6 +29,7 @@ class _Caller:
         self._stop = stop
         self._warm_up_calls = warm_up_calls(workload.inputs, config, index)
         self._wait_for_device: Callable[[], None] | None = None
+        self._misuse: TypeError | None = None  # Never to be counted as a failed call.
 
     def _settle(self) -> None:
         # Only now is the device known: the first call may be what starts it.
@@ -52,10 +49,11 @@ class _Caller:
         def arrivals() -> Iterator[Call]:
             """Those before the deadline, however late they are served, unless it is hopeless."""
             for arguments, offset in calls:
-                if (due := start_ns + offset) >= deadline:
+                if (due := start_ns + offset) >= deadline or self._stop.is_set():
                     return
                 if log.free_ns - due > config.max_queue_time * 1e9:
                     log.gave_up = True
+                    self._stop.set()  # Or the others would go on, one caller short.
                     return
                 yield arguments, due
 
@@ -63,7 +61,7 @@ class _Caller:
 
     def _failed(self, error: Exception, due: int, begin: int, log: Recorder) -> None:
         end = clock.real_ns()
-        if self._config.on_error == "raise" or isinstance(error, _NotAsyncError):
+        if self._config.on_error == "raise" or error is self._misuse:
             raise error
         log.first_error = log.first_error or describe(error)
         log.add(due, begin, end, FAILED)
@@ -149,10 +147,11 @@ class AsyncCaller(_Caller):
             output = model(*args, **kwargs)
             if inspect.isawaitable(output):
                 return output
-            raise _NotAsyncError(
+            self._misuse = TypeError(
                 f"callers='task' needs an async model, but this one returned "
                 f"{type(output).__name__}: use callers='thread'"
             )
+            raise self._misuse
 
         return model if self._workload.is_async else checked
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from asyncmon.bench._benchmark import ThroughputBenchmark
 from asyncmon.bench._concurrency import run_blocking
-from asyncmon.bench._config import DEFAULT_ITERS, positive
+from asyncmon.bench._config import DEFAULT_ITERS, BenchmarkConfig, positive
 from asyncmon.bench._inference import ALPHA, binomial_cdf, samples_needed
 from asyncmon.bench._results import Capacity
 from asyncmon.bench._stats import ExecutionStats
@@ -52,7 +52,10 @@ async def afind_capacity(
 ) -> Capacity:
     """`find_capacity`, leaving the event loop free."""
     limit, tolerance = positive("latency_limit", latency_limit), positive("tolerance", tolerance)
-    search = _Search(bench, positive("quantile", quantile), options | {"latency_limit": limit})
+    # A wait that the limit allows, or that the calls beyond the quantile may have, is no overload.
+    patience = max(BenchmarkConfig().max_queue_time, 10 * limit)
+    options = {"max_queue_time": patience, **options, "latency_limit": limit}
+    search = _Search(bench, positive("quantile", quantile), options)
     first = await search.probe() if start_rate is None else positive("start_rate", start_rate)
 
     passed, failed, rate = 0.0, math.inf, first

@@ -1,5 +1,6 @@
 """The reasons to distrust a run's numbers."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from asyncmon._metrics.summary import Summary
@@ -23,7 +24,9 @@ def is_overloaded(config: BenchmarkConfig, total: Tally, start_ns: int) -> bool:
         ns - start_ns for ns in (total.last_idle_ns, total.last_due_ns, total.last_end_ns)
     )
     unfinished = total.calls * (end - due) / end
-    return idle < due / 2 and unfinished > config.num_calling_threads + _CHANCE_QUEUE
+    # The number of Poisson arrivals strays from its mean by about its square root.
+    by_chance = max(_CHANCE_QUEUE, math.sqrt(total.calls) if config.arrivals == "poisson" else 0)
+    return idle < due / 2 and unfinished > config.num_calling_threads + by_chance
 
 
 def cautions(

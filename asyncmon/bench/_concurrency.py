@@ -2,15 +2,18 @@
 
 import threading
 from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
 import anyio
 from anyio.from_thread import start_blocking_portal
+from anyio.lowlevel import checkpoint_if_cancelled
 
 from asyncmon.bench._workload import capture_torch_state
 
 T = TypeVar("T")
+
+STRAY_CANCELLATION = "a call ended in a cancellation, though the run was not cancelled"
 
 _borrowed: ContextVar[set[threading.Thread]] = ContextVar("borrowed_threads")
 
@@ -18,11 +21,12 @@ _borrowed: ContextVar[set[threading.Thread]] = ContextVar("borrowed_threads")
 async def gather(*jobs: Callable[[], Awaitable[object]]) -> None:
     """Run the jobs at once. The first error cancels the others, and is raised as it is."""
     errors: list[BaseException] = []
+    returned: list[object] = []
     cancelled = anyio.get_cancelled_exc_class()
 
     async def run(job: Callable[[], Awaitable[object]]) -> None:
         try:
-            await job()
+            returned.append(await job())
         except cancelled:
             raise
         except BaseException as error:  # asyncio would end the loop at a task's SystemExit.
@@ -37,15 +41,19 @@ async def gather(*jobs: Callable[[], Awaitable[object]]) -> None:
         errors[:0] = sorted(wrapped.exceptions, key=lambda error: isinstance(error, cancelled))
     if errors:
         raise errors[0]
+    if len(returned) < len(jobs):  # A task group takes a child's cancellation for a normal end.
+        await checkpoint_if_cancelled()
+        raise RuntimeError(STRAY_CANCELLATION)
 
 
 def run_blocking(job: Callable[[], Awaitable[T]]) -> T:
     """Run a job to its end on a private loop, with this thread's context and torch state.
 
     The loop has a thread of its own, so this works inside another loop, and Ctrl-C lands here,
-    where it can cancel the job and wait for it.
+    where it cancels the job and waits for it. A second Ctrl-C ends that wait.
     """
     torch_state = capture_torch_state()
+    over = threading.Event()  # The job has ended, or is no longer wanted.
     workers: set[threading.Thread] = set()
     errors: list[BaseException] = []
     results: list[T] = []
@@ -54,18 +62,36 @@ def run_blocking(job: Callable[[], Awaitable[T]]) -> T:
         _borrowed.set(workers)
         try:
             with torch_state():  # Held across awaits, but no other task shares this loop.
-                results.append(await job())
+                if not over.is_set():
+                    results.append(await job())
         except anyio.get_cancelled_exc_class():
             raise
         except BaseException as error:
             errors.append(error)
 
+    def host() -> None:
+        try:
+            with start_blocking_portal() as portal:
+                task = portal.start_task_soon(run)
+                task.add_done_callback(lambda _: over.set())
+                over.wait()
+                task.cancel()
+            for worker in workers.copy():
+                worker.join(30)  # It is idle, and ends with its loop.
+            task.result()
+        except BaseException as error:
+            errors.append(error)
+            over.set()
+
+    # A portal hangs if Ctrl-C lands while it opens, so a thread that gets no signals holds it.
+    thread = threading.Thread(target=copy_context().run, args=[host], daemon=True)
     try:
-        with start_blocking_portal() as portal:
-            portal.call(run)
+        thread.start()
+        over.wait()
     finally:
-        for worker in workers.copy():
-            worker.join(1)  # It is idle, and ends with its loop.
+        over.set()
+        if thread.is_alive():
+            thread.join()
     if errors:
         raise errors[0]
     return results[0]

@@ -2,14 +2,14 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import anyio
 from anyio import to_thread
 
 from asyncmon._runtime.beacon import Beacon
-from asyncmon.bench._concurrency import gather, note_borrowed_thread
+from asyncmon.bench._concurrency import STRAY_CANCELLATION, gather, note_borrowed_thread
 from asyncmon.bench._workload import capture_torch_state
 
 
@@ -18,11 +18,15 @@ class Stopped(BaseException):
 
 
 class Crew:
-    """Worker threads with the torch state and the context of whoever runs them."""
+    """Worker threads with the torch state and the context of whoever runs them.
 
-    def __init__(self, size: int) -> None:
+    Each one calls `on_leaving()` before it goes back to the pool, even if it never got to work.
+    """
+
+    def __init__(self, size: int, on_leaving: Callable[[], None] | None = None) -> None:
         self.stopping = threading.Event()
         self._size = size
+        self._on_leaving = on_leaving
         self._torch_state = capture_torch_state()
         self._barrier = threading.Barrier(size)
         self._errors: list[BaseException] = []
@@ -31,7 +35,9 @@ class Crew:
         self._working = 0
         self._left = Beacon()
 
-    async def run(self, work: Callable[[int], None], last: Callable[[], None]) -> None:
+    async def run(
+        self, work: Callable[[int], None], last: Callable[[], None] = lambda: None
+    ) -> None:
         """Call `work(index)` on each thread, and then, however that ends, `last()` on thread 0.
 
         No thread is still working when this returns or raises.
@@ -45,6 +51,8 @@ class Crew:
             self._stop()
             await self._join()
         if self._errors:
+            if isinstance(self._errors[0], anyio.get_cancelled_exc_class()):
+                raise RuntimeError(STRAY_CANCELLATION) from self._errors[0]
             raise self._errors[0]
 
     def meet(self, index: int, alone: Callable[[], None]) -> None:
@@ -66,8 +74,11 @@ class Crew:
                 return
             self._working += 1
         try:
-            with self._stop_on_error(), _named(caller_name(index)), self._torch_state():
+            with self._stop_on_error(), _named(caller_name(index)), ExitStack() as stack:
                 note_borrowed_thread()
+                if self._on_leaving:
+                    stack.callback(self._on_leaving)
+                stack.enter_context(self._torch_state())
                 with self._stop_on_error():
                     self._wait()  # Starting a thread holds up the loop, the longer if others work.
                     work(index)

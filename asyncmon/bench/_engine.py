@@ -8,12 +8,11 @@ from functools import partial
 from typing import Any
 
 import anyio
-from anyio import to_thread
 
 from asyncmon._runtime import clock
 from asyncmon.bench._caller import AsyncCaller, SyncCaller
 from asyncmon.bench._cautions import cautions, is_overloaded
-from asyncmon.bench._concurrency import gather, note_borrowed_thread
+from asyncmon.bench._concurrency import gather
 from asyncmon.bench._config import BenchmarkConfig, as_data, checked
 from asyncmon.bench._crew import Crew, caller_name
 from asyncmon.bench._environment import environment
@@ -90,7 +89,7 @@ class _Benchmark:
                 self._close_interval(whole=False)
                 stats = self._stats()
             if self._config.profiler_output_path:
-                await to_thread.run_sync(self._write_trace)
+                await Crew(1, self._restore_thread).run(lambda _: self._write_trace())
             return stats
 
     async def _call(self) -> None:
@@ -100,13 +99,11 @@ class _Benchmark:
     async def _call_from_crew(self) -> None:
         """A process caller is a thread caller whose thread hands the calls to a process."""
         workload, config = self._workload, self._config
-        crew = Crew(config.num_calling_threads)
+        crew = Crew(config.num_calling_threads, self._restore_thread)
         pool = ProcessPool(workload, config, self._documents) if self._in_processes else None
 
         def work(index: int) -> None:
             with ExitStack() as stack:
-                if self._restore_thread:
-                    stack.callback(self._restore_thread)
                 caller: SyncCaller | ProcessCaller
                 if pool:
                     caller = stack.enter_context(pool.caller(index, crew.stopping))
@@ -120,12 +117,12 @@ class _Benchmark:
         await crew.run(work, last=self._stop_trace)
 
     async def _call_from_tasks(self) -> None:
-        cold = busy = count = self._config.num_calling_threads
-        started = anyio.Event()
+        cold = count = self._config.num_calling_threads
+        started, stop = anyio.Event(), threading.Event()
 
         async def work(index: int) -> None:
-            nonlocal cold, busy
-            caller = AsyncCaller(index, self._workload, self._config, threading.Event())
+            nonlocal cold
+            caller = AsyncCaller(index, self._workload, self._config, stop)
             with self._recording(index, "asyncmon task callers") as log:
                 await caller.warm_up()
                 cold -= 1
@@ -134,15 +131,11 @@ class _Benchmark:
                     started.set()
                 await started.wait()
                 await caller.measure(self._schedule, self._start_ns, log)
-            busy -= 1
 
         try:
             await gather(*(partial(work, index) for index in range(count)))
         finally:
             self._stop_trace()
-        if busy:
-            await anyio.lowlevel.checkpoint_if_cancelled()
-            raise RuntimeError("the model raised a cancellation, though the run was not cancelled")
 
     @contextmanager
     def _recording(self, index: int, thread_name: str) -> Iterator[Recorder]:
@@ -172,7 +165,6 @@ class _Benchmark:
             self._trace.stop()
 
     def _write_trace(self) -> None:
-        note_borrowed_thread()
         documents = [self._trace.document()] if self._trace else self._documents
         write_trace(self._config.profiler_output_path, documents)
 

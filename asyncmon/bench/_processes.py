@@ -55,7 +55,8 @@ class ProcessPool:
                 self._job = self._job or _pack(self._workload)
                 if stop.is_set():
                     raise Stopped
-                process.start()
+                with _deaf_to_ctrl_c():
+                    process.start()
             try:
                 yield ProcessCaller(process, ours, self._job, stop, self._traces)
                 process.join(_GRACE)
@@ -97,6 +98,8 @@ class ProcessCaller:
         while isinstance(message := self._receive(), list):
             log.extend(message)
         log.first_error, log.gave_up = message.first_error, message.gave_up
+        if message.gave_up:
+            self._stop.set()
         if message.trace:
             self._traces.append(message.trace)
 
@@ -144,27 +147,33 @@ class ProcessCaller:
         return RuntimeError(message)
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: object) -> Any:
-        if torch_loaded():
-            from asyncmon._torch.models import reduce_model
-
-            return reduce_model(value) or NotImplemented
-        return NotImplemented
+@contextmanager
+def _deaf_to_ctrl_c() -> Iterator[None]:
+    """A child inherits this thread's mask, which covers the seconds that its imports take."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _pack(workload: Workload) -> bytes:
     """Pickle the torch state, the model and the inputs, in the order that the worker loads them."""
     state = None
+    pickler: type[pickle.Pickler] = pickle.Pickler
     if torch_loaded():
+        from asyncmon._torch.models import TorchPickler
         from asyncmon._torch.thread_state import ProcessState, ThreadState
 
-        state = ProcessState.capture(), ThreadState.capture()
+        state, pickler = (ProcessState.capture(), ThreadState.capture()), TorchPickler
     file = io.BytesIO()
     parts = {"the active torch modes": state, "the model": workload.model}
     for what, part in (parts | {"the inputs": workload.inputs}).items():
         try:
-            _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(part)
+            pickler(file, pickle.HIGHEST_PROTOCOL).dump(part)
         except Exception as error:
             raise TypeError(
                 f"cannot send {what} to a process ({error}): callers='process' takes what pickle "

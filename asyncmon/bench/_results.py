@@ -1,6 +1,7 @@
 """The results of several runs, and loading any result."""
 
 import json
+import math
 import os
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -45,7 +46,9 @@ class Sweep(Saveable):
         )
 
     def __str__(self) -> str:
-        return "\n".join(_run_table(self.parameter, [f"{v:g}" for v in self.values], self.runs))
+        lines = _run_table({self.parameter: [f"{value:g}" for value in self.values]}, self.runs)
+        best = getattr(self.best.benchmark_config, self.parameter)
+        return "\n".join([*lines, f"Best: {self.parameter}={best:g}"])
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Repeats(Saveable):
 
     def __str__(self) -> str:
         seeds = [str(run.benchmark_config.seed) for run in self.runs]
-        return "\n".join(_run_table("seed", seeds, self.runs))
+        return "\n".join(_run_table({"seed": seeds}, self.runs))
 
 
 @dataclass(frozen=True)
@@ -81,8 +84,12 @@ class Capacity(Saveable):
             verdict = f"Capacity: no rate that was tried keeps {goal}"
         if self.failed_rate:
             verdict += f" ({self.failed_rate:.5g} failed)"
-        rates = [f"{run.benchmark_config.rate:.5g}" for run in self.runs]
-        return "\n".join([verdict, *_run_table("rate", rates, self.runs)])
+        rates = [run.benchmark_config.rate or math.inf for run in self.runs]
+        labels = {
+            "rate": [f"{rate:.5g}" for rate in rates],
+            "passed": ["yes" if rate <= self.rate else "no" for rate in rates],
+        }
+        return "\n".join([verdict, *_run_table(labels, self.runs)])
 
 
 @dataclass(frozen=True)
@@ -102,7 +109,7 @@ class Comparison(Saveable):
 
     @property
     def verdict(self) -> str:
-        """ "slower" or "faster" if the interval leaves out 1, and otherwise "inconclusive"."""
+        """Whether new is "slower" or "faster"; "inconclusive" if the interval holds 1."""
         return "slower" if self.low > 1 else "faster" if self.high < 1 else "inconclusive"
 
     def __str__(self) -> str:
@@ -161,12 +168,12 @@ def _rebuild(kind: Any, data: Any) -> Any:
     return data
 
 
-def _run_table(heading: str, labels: list[str], runs: Runs) -> list[str]:
+def _run_table(labels: dict[str, list[str]], runs: Runs) -> list[str]:
     limited = runs[0].goodput is not None
-    rows = [[heading, "calls/s", *["goodput"] * limited, "mean", *QUANTILES, "warnings"]]
-    for label, run in zip(labels, runs, strict=True):
+    rows = [[*labels, "calls/s", *["goodput"] * limited, "mean", *QUANTILES, "warnings"]]
+    for run, *label in zip(runs, *labels.values(), strict=True):
         rates = [run.iters_per_second, *[run.goodput] * limited]
         times = [run.latency.mean, *map(run.latency.quantile, QUANTILES.values())]
         cells = [*(f"{rate:.2f}" for rate in rates), *map(time_text, times)]
-        rows.append([label, *cells, ", ".join(run.warnings)])
+        rows.append([*label, *cells, ", ".join(run.warnings)])
     return table(rows)

@@ -14,8 +14,9 @@ def time_text(seconds: float) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Columns aligned to the right, but for the last, which is prose."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
+    return ["  ".join(map(str.rjust, row, [*widths[:-1], 0])).rstrip() for row in rows]
 
 
 def warning_lines(warnings: Mapping[str, str]) -> list[str]:

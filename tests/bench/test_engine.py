@@ -1,5 +1,6 @@
 import contextvars
 import functools
+import gc
 import itertools
 import threading
 import time
@@ -67,15 +68,36 @@ def test_the_seed_fixes_the_inputs_whatever_the_callers(bench_of, as_model):
     assert sorted(inputs(5, seed=1)) == sorted(inputs(1, seed=1))
 
 
-def test_memory_does_not_grow_with_the_iterations(bench_of):
-    bench = bench_of(int)
-    bench.benchmark()
-    tracemalloc.start()
-    try:
-        bench.benchmark(2, 0, 200_000, interval=1000)
-        assert tracemalloc.get_traced_memory()[1] < 4_000_000  # Even a float each takes 6 MB.
-    finally:
-        tracemalloc.stop()
+def bytes_kept_for_each_call(bench, **options):
+    """How much higher a long run's memory peaks than a short one's, for each further call."""
+
+    def peak(calls):
+        gc.collect()
+        tracemalloc.start()
+        try:
+            bench.benchmark(1, 0, calls, interval=10**6, **options)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    bench.benchmark(**options)  # The first run imports, and fills caches.
+    short, long = 7_000, 57_000  # Both fill the engine's buffers several times.
+    short_peak, long_peak = peak(short), peak(long)
+    return (long_peak - short_peak) / (long - short)
+
+
+def test_memory_does_not_grow_with_the_iterations(bench_of, as_model, virtual_time):
+    assert bytes_kept_for_each_call(bench_of(as_model(lambda: virtual_time.spend(1e-6)))) < 2
+
+
+def test_memory_does_not_grow_with_the_queue(bench_of, virtual_time):
+    assert bytes_kept_for_each_call(bench_of(lambda: virtual_time.spend(1e-6)), rate=1e9) < 2
+
+
+def test_keeping_four_bytes_for_each_call_would_be_noticed(bench_of, virtual_time):
+    kept = bytearray()
+    bench = bench_of(lambda: (virtual_time.spend(1e-6), kept.extend(b"four")))
+    assert bytes_kept_for_each_call(bench) > 2
 
 
 def test_context_variables_reach_callers_and_events(bench_of, as_model, events):
@@ -214,8 +236,9 @@ def stream():
     ],
 )
 def test_work_that_would_not_run_is_never_reported_as_fast(bench_of, model, callers, error, words):
-    with pytest.raises(error, match=words):
+    with pytest.raises(error, match=words) as raised:
         bench_of(model).benchmark(1, 0, callers=callers, on_error="count")
+    assert raised.type is error
 
 
 def test_a_function_that_returns_an_awaitable_runs_on_tasks(bench_of):

@@ -3,6 +3,7 @@
 import itertools
 import threading
 
+import anyio
 import numpy as np
 import pytest
 
@@ -75,6 +76,35 @@ def test_overload_is_reported_even_if_every_call_was_served(serving, rate, overl
     assert (stats.num_iters, stats.overloaded) == (1000, overloaded)
 
 
+def test_a_burst_in_a_short_run_is_seldom_taken_for_overload(serving):
+    def share_overloaded(rate):
+        return np.mean([serving(0.01, rate=rate, seed=seed).overloaded for seed in range(100)])
+
+    assert share_overloaded(85) <= 0.02
+    assert share_overloaded(140) >= 0.98
+
+
+@pytest.mark.parametrize("callers", ["thread", "task"])
+def test_one_caller_that_gives_up_ends_the_run_for_all(bench_of, bus, virtual_time, callers):
+    calls, one_left, second_arrival = itertools.count(), threading.Event(), virtual_time.ns + 10**9
+    together = threading.Barrier(2, lambda: virtual_time.spend(6.5), timeout=60)
+    bus.register_event_handler(lambda _: one_left.set(), match="bench.caller.finish")
+
+    def model():
+        """Two calls stall until 7.5 s: too long for the arrival at 2 s, not for that at 3 s."""
+        if (call := next(calls)) == 0:
+            virtual_time.ns = second_arrival
+        if call < 2 and together.wait():
+            one_left.wait(60)
+
+    async def on_a_thread():
+        await anyio.to_thread.run_sync(model)
+
+    load = {"rate": 1, "arrivals": "constant", "interval": 1000}
+    stats = bench_of(model if callers == "thread" else on_a_thread).benchmark(2, 0, 8, **load)
+    assert (stats.overloaded, stats.num_iters) == (True, 2)
+
+
 def test_a_run_in_which_nothing_arrives_still_prints(serving):
     stats = serving(0.01, rate=1e-9, duration=1)
     assert (stats.num_iters, stats.iters_per_second) == (0, 0)
@@ -82,7 +112,8 @@ def test_a_run_in_which_nothing_arrives_still_prints(serving):
 
 
 def test_no_caller_begins_before_its_arrival_on_the_real_clock(bench_of, as_model):
-    stats = bench_of(as_model(int)).benchmark(3, rate=500, arrivals="constant", duration=0.1)
+    load = {"rate": 500, "arrivals": "constant", "duration": 0.1, "max_queue_time": 1000}
+    stats = bench_of(as_model(int)).benchmark(3, **load)
     assert stats.num_iters == stats.queue_time.count == 50
     assert stats.queue_time.min >= 0
 

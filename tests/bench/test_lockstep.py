@@ -1,3 +1,4 @@
+import asyncio
 import functools
 import threading
 
@@ -15,7 +16,7 @@ class Script(ProfilerEventHandler):
         self.emulate_training(iteration, "hook")
 
     def emulate_training(self, iteration, thread_id):
-        self.threads.setdefault(thread_id, set()).add(threading.get_ident())
+        self.threads.setdefault(thread_id, set()).add(threading.current_thread())
         self.act(iteration, thread_id)
         self.log.append((iteration, thread_id))
 
@@ -28,7 +29,7 @@ def test_thread_0_runs_the_hook_alone_between_iterations(bus):
         assert hook == (iteration, "hook")
         assert sorted(training) == [(iteration, thread_id) for thread_id in range(50)]
     assert script.threads.pop("hook") == script.threads[0]
-    assert len(set.union(*script.threads.values()) - {threading.get_ident()}) == 50
+    assert len(set.union(*script.threads.values()) - {threading.current_thread()}) == 50
 
 
 def test_the_first_hook_is_optional(bus):
@@ -67,8 +68,17 @@ def test_an_exception_in_either_hook_frees_every_thread(bus, logged, culprit):
     with pytest.raises(KeyError):
         start_threads(script, 4, 10, bus=bus)
     assert max(iteration for iteration, _ in script.log) <= 2
-    assert not set.union(*script.threads.values()) & {t.ident for t in threading.enumerate()}
+    assert not set.union(*script.threads.values()) & set(threading.enumerate())
     assert [event["iteration"] for event in logged("bench.iteration")] == [0, 1]
+    assert logged("bench.finish")[0]["status"] == "failed"
+
+
+def test_a_cancellation_that_only_a_hook_saw_is_a_failure(bus, logged):
+    def act(iteration, thread_id):
+        raise asyncio.CancelledError
+
+    with pytest.raises(RuntimeError, match="not cancelled"):
+        start_threads(Script(act), 2, 2, bus=bus)
     assert logged("bench.finish")[0]["status"] == "failed"
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -9,6 +10,9 @@ import time
 
 import anyio
 import pytest
+
+from asyncmon.bench._processes import ProcessCaller
+from asyncmon.bench._worker import Done
 
 FOREVER = 10**12
 posix = pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
@@ -34,6 +38,7 @@ def test_processes_share_the_iterations_and_report_like_threads(bench_of, bus, l
 
 def test_processes_take_a_rate_a_duration_a_limit_and_counted_errors(bench_of):
     load = {"rate": 400, "duration": 0.25, "latency_limit": 1e6, "on_error": "count", "seed": 3}
+    load["max_queue_time"] = 1000
     bench = bench_of(int, "1", "one")
     apart, here = bench.benchmark(2, callers="process", **load), bench.benchmark(**load)
     assert (apart.num_iters, apart.num_errors) == (here.num_iters, here.num_errors)
@@ -46,6 +51,20 @@ def test_processes_take_a_rate_a_duration_a_limit_and_counted_errors(bench_of):
 def test_overload_ends_a_run_of_processes(bench_of):
     options = {"callers": "process", "rate": 1e6, "max_queue_time": 0.02}
     assert bench_of(time.sleep, 0.001).benchmark(1, 0, FOREVER, **options).overloaded
+
+
+def test_a_process_that_gives_up_ends_the_run_for_all(bench_of, monkeypatch):
+    receive = ProcessCaller._receive
+
+    def first_gives_up(caller):
+        if caller._grace and threading.current_thread().name == "asyncmon caller 0":
+            caller._send(None)
+            return Done(first_error=None, gave_up=True, trace=None)
+        return receive(caller)
+
+    monkeypatch.setattr(ProcessCaller, "_receive", first_gives_up)
+    options = {"callers": "process", "rate": 10, "max_queue_time": 1000}
+    assert bench_of(int).benchmark(2, 0, FOREVER, **options).overloaded
 
 
 def test_a_models_exception_comes_back_with_its_traceback(bench_of, logged):
@@ -112,7 +131,7 @@ async def test_cancellation_ends_the_processes_even_if_they_are_stuck(
 
 
 @posix
-@pytest.mark.parametrize("interrupt", ["kill the parent", "ctrl-c to the group"])
+@pytest.mark.parametrize("interrupt", ["kill the parent", "ctrl-c"])
 def test_no_worker_outlives_its_parent(tmp_path, interrupt):
     (tmp_path / "script.py").write_text(
         "import signal, time\n"
@@ -127,13 +146,34 @@ def test_no_worker_outlives_its_parent(tmp_path, interrupt):
         "    bench.benchmark(2, 0, 10**12, callers='process')\n"
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    parent = subprocess.Popen(
-        [sys.executable, "script.py"], cwd=tmp_path, start_new_session=True, **pipes
-    )
-    parent.stdout.readline()
-    parent.kill() if interrupt == "kill the parent" else os.killpg(parent.pid, signal.SIGINT)
-    _, errors = parent.communicate(timeout=60)  # The pipes close when the last worker has gone.
+    command, own_group = [sys.executable, "script.py"], {"start_new_session": True}
+    with subprocess.Popen(command, cwd=tmp_path, **own_group, **pipes) as parent:
+        try:
+            parent.stdout.readline()
+            os.killpg(parent.pid, signal.SIGINT) if "ctrl-c" in interrupt else parent.kill()
+            _, errors = parent.communicate(timeout=60)  # The pipes close with the last worker.
+        except BaseException:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(parent.pid, signal.SIGKILL)
+            raise
     assert errors.count("\nKeyboardInterrupt") == (interrupt != "kill the parent")
+
+
+@posix
+def test_a_worker_is_deaf_to_ctrl_c_while_it_imports(run_python):
+    done = run_python("""
+        import signal
+        from asyncmon.bench import ThroughputBenchmark
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if __name__ == "__main__":
+            bench = ThroughputBenchmark(int)
+            bench.add_input()
+            print(bench.benchmark(callers="process").num_iters)
+        else:
+            signal.raise_signal(signal.SIGINT)
+    """)
+    assert (done.stdout, done.stderr) == ("100\n", "")
 
 
 def test_a_script_without_a_main_guard_is_told_to_add_one(run_python):

@@ -1,3 +1,4 @@
+import asyncio
 import collections
 import gzip
 import json
@@ -6,7 +7,7 @@ import threading
 import anyio
 import pytest
 
-from asyncmon.bench import profile, start_threads
+from asyncmon.bench import _engine, profile, start_threads
 
 torch = pytest.importorskip("torch")
 schedule = torch.profiler.schedule
@@ -103,6 +104,25 @@ def test_a_failed_run_stops_the_profiler_and_spares_an_older_trace(bench_of, as_
             bench_of(as_model(lambda: 1 / 0)).benchmark(4, 0, 10, tmp_path / name)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old.json": "precious"}
     assert_a_profiler_can_run()
+
+
+@pytest.mark.asyncio
+async def test_a_cancellation_waits_for_a_trace_that_is_being_written(
+    bench_of, tmp_path, monkeypatch
+):
+    writing, write = threading.Barrier(2, timeout=60), _engine.write_trace
+    monkeypatch.setattr(
+        _engine, "write_trace", lambda *args: (writing.wait(), writing.wait(), write(*args))
+    )
+    task = asyncio.create_task(bench_of(add).abenchmark(1, 1, 5, tmp_path / "trace.json"))
+    await asyncio.to_thread(writing.wait)
+    task.cancel()
+    done, _ = await asyncio.wait([task], timeout=0.05)
+    await asyncio.to_thread(writing.wait)
+    assert not done
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert len(spans(tmp_path / "trace.json", "aten::add")) == 5
 
 
 @pytest.mark.parametrize("make", [profile, torch.profiler.profile])

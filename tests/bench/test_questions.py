@@ -45,6 +45,7 @@ def test_the_best_rate_is_not_an_overloaded_one(taking):
     result = sweep(taking(0.01), rate=[20, 60, 300], num_iters=500)
     assert result.best is result.runs[1]
     assert str(result).splitlines()[3].endswith("overload")
+    assert str(result).endswith("Best: rate=60")
 
 
 @pytest.mark.parametrize(
@@ -80,8 +81,16 @@ def test_capacity_doubles_then_bisects_and_needs_three_independent_passes(taking
     rates = [config.rate for config in configs]
     assert [rate for rate, _ in itertools.groupby(rates)][:5] == [10, 20, 40, 80, 60]
     assert rates.count(found.rate) == 3
+    passed = dict(line.split()[:2] for line in str(found).splitlines()[1:])
+    assert (passed["rate"], passed["40"], passed["80"]) == ("passed", "yes", "no")
     assert len({config.seed for config in configs}) == len(configs)
     assert 30 < found.rate < 56  # In M/D/1, the p99 reaches five service times at 0.56.
+
+
+def test_a_model_a_thousand_times_slower_has_a_thousandth_of_the_capacity(taking):
+    fast = find_capacity(taking(0.01), 0.05, start_rate=10)
+    slow = find_capacity(taking(10), 50, start_rate=0.01)
+    assert slow.rate == pytest.approx(fast.rate / 1000)
 
 
 def test_an_unreachable_limit_gives_no_capacity_quickly(taking):

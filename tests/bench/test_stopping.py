@@ -9,6 +9,7 @@ import pytest
 from asyncmon.bench._crew import Crew
 
 FOREVER = 10**12
+posix = pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
 
 
 @pytest.fixture
@@ -122,15 +123,22 @@ async def test_a_run_cancelled_before_it_begins_still_finishes(bench_of, as_mode
     assert logged("bench.finish")[0]["status"] == "cancelled"
 
 
-def test_a_cancellation_that_only_the_model_saw_is_a_failure(bench_of):
-    async def model():
-        raise asyncio.CancelledError
+@pytest.mark.parametrize("failing_call", [0, 50])
+def test_a_cancellation_that_only_the_model_saw_is_a_failure(
+    bench_of, as_model, logged, failing_call
+):
+    calls = itertools.count()
+
+    def model():
+        if next(calls) == failing_call:
+            raise asyncio.CancelledError
 
     with pytest.raises(RuntimeError, match="not cancelled"):
-        bench_of(model).benchmark(2)
+        bench_of(as_model(model)).benchmark(2)
+    assert logged("bench.finish")[0]["status"] == "failed"
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
+@posix
 def test_ctrl_c_stops_the_run_after_the_calls_in_flight(run_python):
     done = run_python("""
         import asyncio, itertools, os, signal, time
@@ -163,3 +171,60 @@ def test_ctrl_c_stops_the_run_after_the_calls_in_flight(run_python):
     """)
     assert done.stdout == "cancelled\nin flight 0\n" * 3
     assert not done.stderr
+
+
+@posix
+def test_ctrl_c_while_the_private_loop_starts_does_not_hang(run_python):
+    done = run_python("""
+        import selectors, signal, threading
+        from asyncmon.bench import ThroughputBenchmark
+
+        def interrupt(*_):
+            if not heard.is_set():
+                heard.set()
+                raise KeyboardInterrupt
+
+        def selector_of_a_new_loop():
+            while not heard.wait(0.02):
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            return selectors.SelectSelector()
+
+        heard, selectors.DefaultSelector = threading.Event(), selector_of_a_new_loop
+        signal.signal(signal.SIGINT, interrupt)
+        bench = ThroughputBenchmark(int)
+        bench.add_input()
+        try:
+            bench.benchmark(1, 1, 10**12)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """)
+    assert (done.stdout, done.stderr) == ("interrupted\n", "")
+
+
+@posix
+def test_a_second_ctrl_c_waits_for_no_stuck_caller(run_python):
+    done = run_python("""
+        import signal, threading, time
+        from asyncmon.bench import ThroughputBenchmark
+
+        def interrupt_twice(*_):
+            if presses:
+                raise presses.pop()
+
+        def stuck():
+            if together.wait() == 0:
+                while presses:
+                    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                    time.sleep(0.05)
+            threading.Event().wait()
+
+        presses, together = [KeyboardInterrupt] * 2, threading.Barrier(128)
+        signal.signal(signal.SIGINT, interrupt_twice)
+        bench = ThroughputBenchmark(stuck)
+        bench.add_input()
+        try:
+            bench.benchmark(128)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """)
+    assert (done.stdout, done.stderr) == ("interrupted\n", "")

@@ -1,9 +1,13 @@
+import contextlib
 import threading
 
 import anyio
 import pytest
 
 from asyncmon.bench import ThroughputBenchmark
+from asyncmon.bench._crew import Crew
+from asyncmon.bench._processes import _pack
+from asyncmon.bench._worker import _unpack
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
@@ -44,11 +48,24 @@ def test_a_dispatch_mode_sees_the_callers_operators(bench_of):
 
 
 @pytest.mark.anyio
-async def test_reused_worker_threads_get_their_torch_state_back(bench_of):
+@pytest.mark.parametrize("gets_to_work", [True, False])
+async def test_reused_worker_threads_get_their_torch_state_back(
+    bench_of, monkeypatch, gets_to_work
+):
+    def wait_at_the_barrier(crew):
+        used.add(threading.current_thread())
+        if not gets_to_work:
+            raise KeyError
+
     before, used = state(), set()
-    bench = bench_of(lambda: used.add(threading.current_thread()))
-    with torch.inference_mode(), torch.device("meta"), torch.autocast("cpu", torch.float16):
-        await bench.abenchmark(intra_op_threads=before[-1] + 1)
+    monkeypatch.setattr(Crew, "_wait", wait_at_the_barrier)
+    with (
+        torch.inference_mode(),
+        torch.device("meta"),
+        torch.autocast("cpu", torch.float16),
+        contextlib.suppress(KeyError),
+    ):
+        await bench_of(int).abenchmark(intra_op_threads=before[-1] + 1)
     [worker], after = used, {}
 
     def look(together):
@@ -114,6 +131,15 @@ def test_an_exported_program_runs(bench_of):
     bench = bench_of(torch.export.export(model, (x,)), x)
     assert torch.equal(bench.run_once(x), model(x))
     assert bench.benchmark(2).num_iters == 100
+
+
+def test_the_rows_of_a_data_set_are_sent_to_a_process_with_one_copy_of_it(bench_of):
+    data = torch.randn(50, 2000)
+    job = _pack(bench_of(torch.neg, *data, data.view(torch.int32))._workload)
+    assert len(job) < 2.5 * data.nbytes  # Once for each dtype.
+    *rows, bits = (args[0] for args, _ in _unpack(job)[1].inputs)
+    assert torch.equal(torch.stack(rows), data)
+    assert torch.equal(bits, data.view(torch.int32))
 
 
 def test_a_module_with_an_async_forward_runs_on_tasks(bench_of):
