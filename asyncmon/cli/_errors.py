@@ -3,6 +3,14 @@
 import os
 from pathlib import Path
 
+# For each option that writes a file: what it writes, how that begins, and its usual suffixes.
+_OUTPUTS = {
+    "--html": ("page", (b"<",), (".html", ".htm")),
+    "--save": ("saved result", (b'{"format"',), (".json",)),
+    "--profile": ("trace", (b"{\n", b'{"trace'), (".json", ".gz")),
+    "--log": ("log", (b'{"asyncmon"',), (".jsonl", ".log")),
+}
+
 
 class CommandError(Exception):
     pass
@@ -15,7 +23,7 @@ def reason(error: BaseException) -> str:
 
 
 def check_writable(path: Path | None, option: str) -> None:
-    """Fail before the long work whose result would have nowhere to go."""
+    """Fail before the long work whose result would have nowhere to go, or would ruin a file."""
     if path is None:
         return
     if path.is_dir():
@@ -24,3 +32,12 @@ def check_writable(path: Path | None, option: str) -> None:
         raise CommandError(f"{option} {path}: there is no folder {path.parent}")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise CommandError(f"{option} {path}: you may not write there")
+    # `--html rank*.jsonl` takes the first log for the page's name.
+    kind, starts, suffixes = _OUTPUTS[option]
+    if path.is_file() and path.suffix not in suffixes:
+        with path.open("rb") as file:
+            start = file.read(64).lstrip()
+        if start and not start.startswith(starts):
+            raise CommandError(
+                f"{option} {path} would damage a file that is no {kind}; name another"
+            )

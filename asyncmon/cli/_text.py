@@ -47,7 +47,7 @@ def number(value: float | None, unit: str | None = None) -> str:
         return NOTHING
     if unit in SECONDS and 0 < abs(value) < 1e9:
         return _duration(value)
-    if 9999.5 <= abs(value) < 999_999.5:
+    if 999.95 <= abs(value) < 9_999_999.5:
         return f"{value:,.0f}"
     return f"{value:.4g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
 

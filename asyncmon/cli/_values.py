@@ -9,6 +9,7 @@ from datetime import datetime
 from asyncmon.cli._errors import CommandError
 
 _SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_LONGEST_AGE = 1e12  # seconds, which reach back before any log
 _NUMBER = r"(\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)"
 _DURATION = re.compile(rf"{_NUMBER} ?({'|'.join(_SECONDS)})?")
 
@@ -24,7 +25,7 @@ def seconds(option: str, text: str) -> float:
 def moment_ns(option: str, text: str) -> int:
     """An ISO 8601 time, local if it has no zone, or an age such as `10m`."""
     if (age := _DURATION.fullmatch(text.strip())) and age[2]:
-        return time.time_ns() - int(seconds(option, text)) * 10**9
+        return time.time_ns() - round(min(seconds(option, text), _LONGEST_AGE) * 1e9)
     try:
         return round(datetime.fromisoformat(text.strip()).timestamp() * 1e6) * 1000
     except (OSError, OverflowError, ValueError):

@@ -22,6 +22,8 @@ MODELS = """
     def build(): return noop
     def several(): yield from [1, (2, 3), {"x": 4}]
     def nothing(): return []
+    def grouped(): raise ExceptionGroup("tasks", [ExceptionGroup("more", [KeyError("inner")])])
+    def base(): raise GeneratorExit
 
     class Model:
         def __call__(self): pass
@@ -98,7 +100,7 @@ def test_a_list_sweeps_and_its_events_go_to_a_log(cli):
 def test_a_capacity_search_takes_its_flags(cli):
     flags = "--capacity --latency-limit 0.001us --quantile 0.5 --start-rate 5000 -n 10"
     done = cli("bench", "toys:noop", *flags.split(), "--tolerance", "50%", "--save", "c.json")
-    assert re.search(r"no rate kept the p50 within 1.00 ns.*5000 .* failed", done.out, re.S)
+    assert re.search(r"no rate kept the p50 within 1.00 ns.*5,000 .* failed", done.out, re.S)
     assert load("c.json").runs[0].benchmark_config.rate == 5000
 
 
@@ -136,6 +138,8 @@ def test_progress_shows_on_a_terminal_only(cli, monkeypatch):
         ("absent:x", "No module named 'absent'"),
         ("toys:calls", "or another callable"),
         ("toys:rude", r"ValueError: first \x1b[2J[/red]second (toys.py:11)"),
+        ("toys:grouped", "failed: KeyError: 'inner'"),
+        ("toys:base", "failed: GeneratorExit"),
         ("toys:rude()", "toys:rude() failed"),
         ("toys:Model.__call__", "give each argument an --input"),
         ("toys:anoop --callers process", "callers='task'"),
@@ -153,7 +157,7 @@ def test_progress_shows_on_a_terminal_only(cli, monkeypatch):
         ("toys:noop --capacity", "needs --latency-limit"),
         ("toys:noop --quantile 0.9", "guide --capacity"),
         ("toys:noop --save no/r.json", "no folder no"),
-        ("toys:noop --log .", "cannot use --log"),
+        ("toys:noop --log .", "that is a folder"),
     ],
 )
 def test_a_mistake_gets_one_line(cli, args, words):
@@ -171,6 +175,25 @@ def test_a_mistake_gets_one_line(cli, args, words):
 def test_a_file_that_cannot_be_imported_gets_one_line(cli, name, source, words):
     Path(f"{name}.py").write_text(source)
     assert words in cli("bench", f"{name}.py:x").error
+
+
+@pytest.mark.parametrize("option", ["--save", "--log", "--profile"])
+def test_no_output_goes_into_a_file_of_another_kind(cli, option):
+    before = Path("toys.py").read_text()
+    assert "would damage" in cli("bench", "toys:noop", "-n", 1, option, "toys.py").error
+    assert Path("toys.py").read_text() == before
+
+
+def test_an_output_may_be_written_again_whatever_its_name(cli):
+    for _ in range(2):
+        assert cli("bench", "toys:noop", "-n", 1, "--save", "a", "--log", "b").code == 0
+    assert len(cli("report", "b", "--json").json["benchmarks"]) == 2
+    assert "no saved result" in cli("bench", "toys:noop", "-n", 1, "--save", "b").error
+
+
+def test_repeats_show_their_whole_seeds(cli):
+    text = cli("bench", "toys:noop", "-n", 1, "--repeats", 2, "--seed", 20260301).out
+    assert re.findall(r"^\d{8}", text, re.M) == ["20260301", "20260302"]
 
 
 def test_the_traceback_is_there_on_request(cli):
@@ -211,6 +234,7 @@ def test_compare_refuses_in_one_line_what_it_cannot_judge(cli, saved):
     assert "No such file" in cli("compare", "absent.json", good).error
     assert "two results, or two targets" in cli("compare", good, "toys:noop").error
     assert "--rate has no effect" in cli("compare", good, good, "-r", 5).error
+    assert "would replace" in cli("compare", good, good, "--save", f"./{good}").error
     assert "such as 5%" in cli("compare", good, good, "--fail-over", "0.05").error
     assert "one value" in cli("compare", "toys:noop", "toys:noop", "-c", "1,2").error
 

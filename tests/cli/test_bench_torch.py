@@ -95,6 +95,8 @@ def test_scripted_and_exported_files_run(cli, files):
         ("net.pt -i 3x5", "RuntimeError: mat1 and mat2 shapes cannot be multiplied (3x5 and 4x2)"),
         ("net.pt", "give each argument an --input"),
         ("net.pt2 -i 3x5", "the benchmark failed"),
+        ("net.pt2 -i 3x4 -i 1", "the export takes other arguments"),
+        ("net.pt --input-file net.pt", "not a whole torch.save of plain tensors"),
         ("net.pt -i 3x4:real", "'real' is no dtype"),
         ("net.pt -i 3x4:float32:9", "only whole numbers"),
         ("net.pt -i 3x4 --device abacus", "abacus"),

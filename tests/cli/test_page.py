@@ -66,6 +66,12 @@ def test_a_curve_has_the_mean_within_quantile_bands(page, window):
         assert traces[name]["y"] == pytest.approx([value, 2 * value], rel=0.0055)
 
 
+@pytest.mark.parametrize(("value", "span"), [(3e-4, [0, 6e-4]), (-5, [-10, 0])])
+def test_a_constant_is_drawn_to_its_own_scale(page, window, value, span):
+    [figure] = page(window("lr", [value], step) for step in (1, 2)).figures
+    assert figure["layout"]["yaxis"]["range"] == span
+
+
 def test_a_timers_distribution_holds_all_its_samples(page, window):
     curve, spread = page(window("t", [0.001] * 3 + [1], second=n, unit="s") for n in (0, 1)).figures
     assert (curve["layout"]["xaxis"]["type"], spread["layout"]["xaxis"]["type"]) == ("date", "log")
@@ -94,7 +100,7 @@ def test_extreme_values_can_be_drawn(page, window):
 def test_the_page_is_refused_before_any_reading_if_it_cannot_be_made(cli, write, monkeypatch):
     log = write([mon.Event("e")])
     before = log.read_bytes()
-    assert "would overwrite" in cli("report", "--html", log, "other.jsonl").error
+    assert "that is no page" in cli("report", "--html", log, "other.jsonl").error
     assert "no folder" in cli("report", log, "--html", "no/page.html").error
     monkeypatch.setitem(sys.modules, "plotly", None)
     assert "asyncmon's 'html' extra" in cli("report", log, "--html", "page.html").error

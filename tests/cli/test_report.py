@@ -121,6 +121,14 @@ def test_a_time_may_be_an_age(cli, write):
     assert "No event passes the filters" in cli("report", log, "-m", "neither").out
 
 
+@pytest.mark.parametrize(("age", "count"), [("1.5s", 1), ("900ms", 0), ("1e300d", 1)])
+def test_an_age_keeps_its_fraction(cli, write, monkeypatch, age, count):
+    event = mon.Event("e")
+    log = write([event])
+    monkeypatch.setattr("time.time_ns", lambda: event.time_ns + 1_200_000_000)
+    assert cli("report", log, "--since", age, "--json").json["count"] == count
+
+
 @pytest.mark.parametrize(
     "args", ["--since=noon", "--until=90", "--steps=9:1", "--steps=1-5", "--since=1m --until=1h"]
 )
@@ -158,7 +166,25 @@ def test_windows_that_went_through_structlog_stay_apart_too(cli, window):
         sink(window("x", [1, 3], 0, rank=0, merged=True))
         sink(window("x", [9], 0, labels={"a": "b"}))
     rows = cli("report", "app.log", "--json").json["fields"]
-    assert [(row["name"], row["count"]) for row in rows] == [("x.mean", 1), ("x.mean", 1)]
+    found = [(row["name"], row["count"], row["mean"], row["merged"]) for row in rows]
+    assert sorted(found) == [("x.mean", 1, 2, True), ("x.mean", 1, 9, False)]
+
+
+def test_the_users_own_bench_events_are_ordinary_ones(cli, write):
+    log = write(mon.Event(name, data={"ms": 3}) for name in ("bench.mine", "bench.latency"))
+    assert re.findall(r"^bench\S+", cli("report", log).out, re.M) == ["bench.mine.ms", "bench.mine"]
+
+
+def test_a_shortened_table_says_so_in_its_title(cli, write):
+    text = cli("report", write(mon.Event(f"e{n}") for n in range(12))).out
+    assert "Events (10 of 12)" in text
+    assert len(re.findall(r"^e\d", text, re.M)) == 10
+
+
+def test_thousands_have_commas_up_to_ten_million(cli, write, window):
+    log = write(window(f"x{n}", [value], 0) for n, value in enumerate([999.9, 3072, 1295043, 2e7]))
+    means = re.findall(r"^x\d +1 +(\S+)", cli("report", log).out, re.M)
+    assert means == ["999.9", "3,072", "1,295,043", "2e7"]
 
 
 def test_benchmarks_stalls_and_drops_come_from_the_librarys_own_events(cli, bus):
@@ -247,6 +273,7 @@ def test_memory_does_not_grow_with_the_log(cli, write, window):
         finally:
             tracemalloc.stop()
 
+    peak(100)  # the first report imports the command
     assert peak(30_000) < 1.3 * peak(10_000)
 
 

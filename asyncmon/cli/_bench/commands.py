@@ -103,6 +103,8 @@ def compare(
         if unused := run.given() + ["--repeats"] * bool(repeats):
             raise CommandError(f"{unused[0]} has no effect on saved results; drop it")
         check_writable(run.save, "--save")
+        if run.save and run.save.resolve() in (Path(old).resolve(), Path(new).resolve()):
+            raise CommandError(f"--save {run.save} would replace what is compared; name another")
         try:
             comparison = engine.compare(_repeats_in(old), _repeats_in(new), metric=measure)
         except ValueError as error:

@@ -13,31 +13,37 @@ from asyncmon.cli._errors import CommandError, reason
 
 _LONGEST = 400
 _NO_ARGUMENT = re.compile(r"missing (\d+ required|value for argument)")
+_OTHER_TREE = "exported input tree spec"
 _OURS = str(Path(asyncmon.__file__).parent)
 _LIBRARIES = ("<", _OURS, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
 @contextmanager
 def explained(doing: str, *, calls_model: bool = False) -> Iterator[None]:
-    """A `SystemExit` counts too: a script may parse its arguments when it is imported."""
+    """Also a `SystemExit`, as a script may parse its arguments when it is imported."""
     try:
         yield
-    except CommandError:
+    except (CommandError, KeyboardInterrupt):
         raise
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
         text = _describe(error)
-        if calls_model and _NO_ARGUMENT.search(text):
+        if calls_model and _OTHER_TREE in text:  # torch prints both trees, in its own notation
+            text = "the export takes other arguments; give as many as it was exported with, or none"
+        elif calls_model and _NO_ARGUMENT.search(text):
             text += "; give each argument an --input"
         raise CommandError(f"{doing}: {text}") from error
 
 
 def _describe(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):  # a task group's own message says nothing
+        error = error.exceptions[0]
     lines = [line.strip() for line in reason(error).splitlines() if line.strip()] or [""]
     # TorchScript puts a traceback of its own first, and the cause last.
     text = lines[-1] if "TorchScript" in lines[0] and len(lines) > 1 else " ".join(lines)
     text = text[:_LONGEST] + "..." * (len(text) > _LONGEST)
     frames = traceback.extract_tb(error.__traceback__)
-    if frames[-1].filename.startswith(_OURS) and isinstance(error, TypeError | ValueError):
+    is_ours = frames and frames[-1].filename.startswith(_OURS)
+    if is_ours and isinstance(error, TypeError | ValueError):
         return text
     name = type(error).__name__
     text = text if text.startswith(name) else f"{name}: {text}".removesuffix(": ")

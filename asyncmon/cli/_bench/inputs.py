@@ -1,8 +1,8 @@
 """The arguments of the model's calls: from shapes, a tensor file or a factory."""
 
-import pickle
 import re
 import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -63,16 +63,18 @@ def from_file(path: Path) -> list[Call]:
         require_torch("--input-file")
         import torch
 
-        with explained(f"cannot read {path} as tensors"):
-            if path.suffix == ".npy":
+        if path.suffix == ".npy":
+            with explained(f"cannot read {path} as tensors"):
                 return _calls(torch.from_numpy(np.load(file, allow_pickle=False)), str(path))
-            try:
-                return _calls(torch.load(file, map_location="cpu", weights_only=True), str(path))
-            except pickle.UnpicklingError:  # torch's own message advises the unsafe way
-                raise CommandError(
-                    f"{path} is not a torch.save of plain tensors, and nothing else is unpickled; "
-                    "make other inputs with --input-factory"
-                ) from None
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                saved = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # torch's own messages advise the unsafe way
+            raise CommandError(
+                f"{path} is not a whole torch.save of plain tensors, and nothing else is "
+                "unpickled; make other inputs with --input-factory"
+            ) from error
+        return _calls(saved, str(path))
 
 
 def from_factory(reference: str) -> list[Call]:

@@ -155,7 +155,7 @@ def _runs_table(
     has_limit = runs[0].goodput is not None
     rows = [
         [
-            number(getattr(run.benchmark_config, parameter)),
+            _exact(getattr(run.benchmark_config, parameter)),
             number(run.iters_per_second),
             *[number(run.goodput)] * has_limit,
             *_times(run.latency),
@@ -166,6 +166,11 @@ def _runs_table(
     title = short_name(parameter)
     columns = [title, "calls/s", *["goodput"] * has_limit, *_TIMES, ""]
     return table(Grid(title, columns, rows, spare=["min", "p90", "max"]), console.width)
+
+
+def _exact(value: float) -> str:
+    """Seeds that differ in their last digit must not look alike."""
+    return str(value) if isinstance(value, int) else number(value)
 
 
 def _histogram(latency: Summary, console: Console, title: str | None = None) -> Parts:

@@ -27,6 +27,7 @@ def measuring(
 ) -> Iterator[list[ThroughputBenchmark]]:
     """A benchmark for each target. Whatever fails in the block becomes one line."""
     check_writable(run.save, "--save")
+    check_writable(run.log, "--log")
     bus = Bus()
     with ExitStack() as stack:
         if run.traceback:
@@ -35,8 +36,7 @@ def measuring(
             stack.enter_context(_stdout_to_stderr())
         benchmarks = [_benchmark(target, name or target, run, bus) for target in targets]
         if run.log:
-            with explained("cannot use --log"):
-                stack.enter_context(bus.register_event_handler(JsonlSink(run.log)))
+            stack.enter_context(bus.register_event_handler(JsonlSink(run.log)))
         if (torch := sys.modules.get("torch")) and not run.grad:
             stack.enter_context(torch.inference_mode())
         with showing_progress(bus), explained("the benchmark failed", calls_model=True):

@@ -8,7 +8,6 @@ from rich.console import Console, Group, RenderableType
 from asyncmon.cli._report import tables
 from asyncmon.cli._report.reading import Reader
 from asyncmon.cli._terminal import paragraphs, plain, table, warning
-from asyncmon.cli._text import Grid
 
 _MOST_EVENTS, _MOST_INCIDENTS = 10, 30
 
@@ -34,7 +33,10 @@ def as_text(reader: Reader, console: Console, height: int | None = None) -> Rend
         for grid, most in sections:
             if length := len(grid.rows[:most][:most_rows]):
                 shown = grid.rows[-length:] if grid is runs else grid.rows[:length]
-                parts.append(_shortened(replace(grid, rows=shown), len(grid.rows), console.width))
+                cut = f" ({length:,} of {len(grid.rows):,})" * (length < len(grid.rows))
+                parts.append(
+                    table(replace(grid, title=grid.title + cut, rows=shown), console.width)
+                )
         return paragraphs([*parts, Group(*warnings)] if warnings else parts)
 
     if height is None:
@@ -44,10 +46,3 @@ def as_text(reader: Reader, console: Console, height: int | None = None) -> Rend
         range(1, height), height, key=lambda rows: len(console.render_lines(draw(rows)))
     )
     return draw(max(fitting, 1))
-
-
-def _shortened(grid: Grid, total: int, width: int) -> RenderableType:
-    if len(grid.rows) == total:
-        return table(grid, width)
-    rest = f"and {total - len(grid.rows):,} more: see --match, --json or --html"
-    return Group(table(grid, width), plain(rest, "dim"))

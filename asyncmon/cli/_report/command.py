@@ -42,7 +42,7 @@ def report(
         Option("--match", "-m", metavar="GLOB", help="Only these names, such as 'train/*'."),
     ] = None,
     since: Annotated[
-        str | None, Option(metavar="TIME", help="From 2026-03-01T14:30, or from 10m ago: 10m.")
+        str | None, Option(metavar="TIME", help="Such as 2026-03-01T14:30, or an age: 10m.")
     ] = None,
     until: Annotated[str | None, Option(metavar="TIME", help="Up to this time.")] = None,
     steps: Annotated[
@@ -66,8 +66,9 @@ def report(
     )
     if selection.since_ns > selection.until_ns:
         raise CommandError(f"--since {since} is later than --until {until}; swap them")
-    if html:
-        _check_page(html)
+    if html and find_spec("plotly") is None:
+        raise CommandError("--html needs plotly: install asyncmon's 'html' extra")
+    check_writable(html, "--html")
     points = _PAGE_POINTS if html else _TREND_POINTS
     reader = Reader(logs_of(logs), Report(selection, most_points=points, by_step=by is By.step))
     console = new_console()
@@ -90,20 +91,6 @@ def report(
         console.print(plain("No event passes the filters."))
     if html:
         console.print(plain(f"Wrote {html}", "dim"))
-
-
-def _check_page(path: Path) -> None:
-    if find_spec("plotly") is None:
-        raise CommandError("--html needs plotly: install asyncmon's 'html' extra")
-    check_writable(path, "--html")
-    # `--html rank*.jsonl` takes the first log for the page's name.
-    if path.is_file():
-        with path.open("rb") as file:
-            is_other = (start := file.read(64).lstrip()) and not start.startswith(b"<")
-        if is_other and path.suffix not in (".html", ".htm"):
-            raise CommandError(
-                f"--html {path} would overwrite a file that is no page; name another"
-            )
 
 
 def _read_with_progress(reader: Reader) -> None:

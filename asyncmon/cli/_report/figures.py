@@ -48,7 +48,10 @@ def curve(row: Row) -> Figure:
             _line("NaN or inf", bad, [top] * len(bad), _RED) | marks | {"hoverinfo": "name"}
         )
     across = {"type": "date"} if row.axis == "time" else _axis(row.axis)
-    return _figure(traces, across, _latency_axis(row.unit, summaries), hovermode="x unified")
+    upward = _latency_axis(row.unit, summaries)
+    if row.summary.min == row.summary.max != 0:  # plotly's ±1 would draw a small constant as zero
+        upward["range"] = sorted([0, 2 * row.summary.max])
+    return _figure(traces, across, upward, hovermode="x unified")
 
 
 def distribution(summary: Summary, unit: str | None) -> Figure:

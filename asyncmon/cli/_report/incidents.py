@@ -16,6 +16,11 @@ BLOCKED_EVENT = "asyncmon.loop.blocked"
 STALL_EVENTS = ("asyncmon.stall", "asyncmon.stall.end", BLOCKED_EVENT, f"{BLOCKED_EVENT}.end")
 MISSING_EVENT = "asyncmon.ranks.missing"
 LOSS_EVENTS = ("asyncmon.dropped", "asyncmon.failed")
+_BENCH_DETAILS = ("latency", "call", "iteration", "caller.start", "caller.finish")
+TABLED_EVENTS = frozenset(
+    (*BENCH_EVENTS, *(f"bench.{each}" for each in _BENCH_DETAILS), *STALL_EVENTS, *LOSS_EVENTS)
+)
+"""Those that a table of their own stands for. Any other `bench.*` is the user's."""
 
 
 def typed(data: dict[str, Any], key: str, kind: type[T]) -> T | None:

@@ -12,6 +12,7 @@ from asyncmon.cli._report.incidents import (
     LOSS_EVENTS,
     MISSING_EVENT,
     STALL_EVENTS,
+    TABLED_EVENTS,
     Run,
     Stall,
     typed,
@@ -25,7 +26,6 @@ MOST = 2000
 
 # Numbers that name something, and measure nothing.
 _NOT_MEASURES = frozenset({"step", "id", "pid", "process", "thread", "lineno", "level_number"})
-_OWN_PREFIXES = ("asyncmon.", "bench.")
 _MAX_DEPTH = 4
 _DIGITS = re.compile(r"\d+")
 
@@ -56,7 +56,13 @@ class Report:
         return _rows(self._stats)
 
     def fields(self) -> list[Row]:
-        return _rows(self._fields)
+        """A window's aggregations do not tell which kind is fuller, so merged ones go first."""
+        tracks = {
+            (name, labels, merged): track
+            for (name, labels, merged), track in self._fields.items()
+            if merged or (name, labels, True) not in self._fields
+        }
+        return _rows(tracks)
 
     def ranks(self) -> set[int]:
         """Those whose own windows were read."""
@@ -93,7 +99,7 @@ class Report:
         selection = self._selection
         if selection.is_narrow and not selection.covers(time_ns, step):
             return
-        if name.startswith(_OWN_PREFIXES):
+        if name in TABLED_EVENTS or name.startswith("asyncmon."):
             wanted = self._add_incident(event)
         elif name == STAT_EVENT:
             if not (wanted := self._add_aggregates(data, time_ns, step)) and selection.globs:

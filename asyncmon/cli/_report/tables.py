@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from asyncmon import Summary
 from asyncmon._metrics.aggregation import SECONDS
-from asyncmon.cli._report.incidents import LOSS_EVENTS, STALL_EVENTS, Run, Stall
+from asyncmon.cli._report.incidents import TABLED_EVENTS, Run, Stall
 from asyncmon.cli._report.report import Report
 from asyncmon.cli._report.series import Row
 from asyncmon.cli._text import (
@@ -24,7 +24,6 @@ from asyncmon.cli._text import (
 
 BLOCKS, ASCII_BLOCKS = "▁▂▃▄▅▆▇█", "_.-=+*#"
 _TREND_WIDTH = 12
-_TABLED = ("bench.", *STALL_EVENTS, *LOSS_EVENTS)
 
 
 def overview(report: Report) -> list[str]:
@@ -168,5 +167,5 @@ def losses_grid(report: Report) -> Grid:
 
 def other_events(report: Report) -> list[tuple[str, int]]:
     """The most frequent first, without those that have a table of their own."""
-    counts = [item for item in report.events.items() if not item[0].startswith(_TABLED)]
+    counts = [item for item in report.events.items() if item[0] not in TABLED_EVENTS]
     return sorted(counts, key=lambda item: (-item[1], item[0]))
