@@ -5,10 +5,10 @@ from pathlib import Path
 
 # For each option that writes a file: what it writes, how that begins, and its usual suffixes.
 _OUTPUTS = {
-    "--html": ("page", (b"<",), (".html", ".htm")),
-    "--save": ("saved result", (b'{"format"',), (".json",)),
-    "--profile": ("trace", (b"{\n", b'{"trace'), (".json", ".gz")),
-    "--log": ("log", (b'{"asyncmon"',), (".jsonl", ".log")),
+    "--html": ("page", b"<", (".html", ".htm")),
+    "--save": ("saved result", b'{"format"', (".json",)),
+    "--profile": ("trace", b'{"schemaVersion"', (".json", ".gz")),
+    "--log": ("log", b'{"asyncmon"', (".jsonl", ".log")),
 }
 
 
@@ -33,11 +33,11 @@ def check_writable(path: Path | None, option: str) -> None:
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise CommandError(f"{option} {path}: you may not write there")
     # `--html rank*.jsonl` takes the first log for the page's name.
-    kind, starts, suffixes = _OUTPUTS[option]
+    kind, usual_start, suffixes = _OUTPUTS[option]
     if path.is_file() and path.suffix not in suffixes:
         with path.open("rb") as file:
             start = file.read(64).lstrip()
-        if start and not start.startswith(starts):
+        if start and not start.startswith(usual_start):
             raise CommandError(
                 f"{option} {path} would damage a file that is no {kind}; name another"
             )

@@ -52,6 +52,11 @@ def number(value: float | None, unit: str | None = None) -> str:
     return f"{value:.4g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
 
 
+def exact(value: float) -> str:
+    """A setting. Seeds that differ in their last digit must not look alike."""
+    return str(int(value)) if value % 1 == 0 and abs(value) < 2**64 else number(value)
+
+
 def _duration(seconds: float) -> str:
     size, name = next(
         (unit for unit in _TIME_UNITS if abs(seconds) >= unit[0] * 0.9995), _TIME_UNITS[-1]
@@ -70,7 +75,7 @@ def short_name(parameter: str) -> str:
 
 def setting(parameter: str, value: float | str) -> str:
     """What tells one run of a series from the others."""
-    return f"{short_name(parameter)}={value if isinstance(value, str) else number(value)}"
+    return f"{short_name(parameter)}={value if isinstance(value, str) else exact(value)}"
 
 
 def local_time(time_ns: int) -> str:

@@ -100,7 +100,7 @@ def test_a_list_sweeps_and_its_events_go_to_a_log(cli):
 def test_a_capacity_search_takes_its_flags(cli):
     flags = "--capacity --latency-limit 0.001us --quantile 0.5 --start-rate 5000 -n 10"
     done = cli("bench", "toys:noop", *flags.split(), "--tolerance", "50%", "--save", "c.json")
-    assert re.search(r"no rate kept the p50 within 1.00 ns.*5,000 .* failed", done.out, re.S)
+    assert re.search(r"no rate kept the p50 within 1.00 ns.*5000 .* failed", done.out, re.S)
     assert load("c.json").runs[0].benchmark_config.rate == 5000
 
 
@@ -192,7 +192,8 @@ def test_an_output_may_be_written_again_whatever_its_name(cli):
 
 
 def test_repeats_show_their_whole_seeds(cli):
-    text = cli("bench", "toys:noop", "-n", 1, "--repeats", 2, "--seed", 20260301).out
+    text = cli("bench", "toys:noop", "-n", 1, "--repeats", 2, "--seed", 20260301, "--log", "b").out
+    assert "seed=20260302" in cli("report", "b").out
     assert re.findall(r"^\d{8}", text, re.M) == ["20260301", "20260302"]
 
 

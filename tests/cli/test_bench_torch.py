@@ -81,9 +81,10 @@ def test_inputs_come_from_tensor_files_and_go_to_the_device(seen):
 
 
 def test_scripted_and_exported_files_run(cli, files):
-    done = cli("bench", files / "net.pt", "-i", "3x4", *QUICK, "--json", "--profile", "trace.json")
-    assert done.json["num_iters"] == 2
-    assert "aten::linear" in json.dumps(json.loads(Path("trace.json").read_text()))
+    for _ in range(2):  # the second time, it has to know a trace by its content
+        done = cli("bench", files / "net.pt", "-i", "3x4", *QUICK, "--json", "--profile", "trace")
+        assert done.json["num_iters"] == 2
+    assert "aten::linear" in json.dumps(json.loads(Path("trace").read_text()))
     assert cli("bench", files / "net.pt2", *QUICK, "--json").json["num_iters"] == 2
     done = cli("compare", files / "net.pt", files / "net.pt2", "-i", "3x4", *QUICK, "--repeats", 2)
     assert "99% interval" in done.out

@@ -170,6 +170,18 @@ def test_windows_that_went_through_structlog_stay_apart_too(cli, window):
     assert sorted(found) == [("x.mean", 1, 2, True), ("x.mean", 1, 9, False)]
 
 
+def test_a_nan_that_went_through_structlog_still_shows(cli, window):
+    with open("app.log", "w") as file:
+        chain = [structlog.processors.JSONRenderer()]
+        sink = StructlogSink(structlog.wrap_logger(structlog.PrintLogger(file), chain))
+        for loss in (1.0, math.nan, -math.inf):
+            sink(mon.Event("batch", data={"loss": loss}))
+            sink(window("x", [loss], 0))
+    rows = by_name(cli("report", "app.log", "--json").json["fields"])
+    assert (rows["batch.loss"]["count"], rows["batch.loss"]["nonfinite"]) == (1, 2)
+    assert (rows["x.mean"]["count"], rows["x.mean"]["nonfinite"]) == (1, 2)
+
+
 def test_the_users_own_bench_events_are_ordinary_ones(cli, write):
     log = write(mon.Event(name, data={"ms": 3}) for name in ("bench.mine", "bench.latency"))
     assert re.findall(r"^bench\S+", cli("report", log).out, re.M) == ["bench.mine.ms", "bench.mine"]

@@ -11,7 +11,17 @@ from asyncmon.bench._capacity import meets_limit
 from asyncmon.bench._results import Result
 from asyncmon.cli._histogram import histogram
 from asyncmon.cli._terminal import paragraphs, plain, table, warning
-from asyncmon.cli._text import QUANTILES, Cell, Grid, Marked, counted, number, setting, short_name
+from asyncmon.cli._text import (
+    QUANTILES,
+    Cell,
+    Grid,
+    Marked,
+    counted,
+    exact,
+    number,
+    setting,
+    short_name,
+)
 
 _BINS, _LONGEST_BAR = 12, 40
 _AROUND_A_BAR = 34  # columns
@@ -155,7 +165,7 @@ def _runs_table(
     has_limit = runs[0].goodput is not None
     rows = [
         [
-            _exact(getattr(run.benchmark_config, parameter)),
+            exact(getattr(run.benchmark_config, parameter)),
             number(run.iters_per_second),
             *[number(run.goodput)] * has_limit,
             *_times(run.latency),
@@ -166,11 +176,6 @@ def _runs_table(
     title = short_name(parameter)
     columns = [title, "calls/s", *["goodput"] * has_limit, *_TIMES, ""]
     return table(Grid(title, columns, rows, spare=["min", "p90", "max"]), console.width)
-
-
-def _exact(value: float) -> str:
-    """Seeds that differ in their last digit must not look alike."""
-    return str(value) if isinstance(value, int) else number(value)
 
 
 def _histogram(latency: Summary, console: Console, title: str | None = None) -> Parts:

@@ -26,6 +26,7 @@ MOST = 2000
 
 # Numbers that name something, and measure nothing.
 _NOT_MEASURES = frozenset({"step", "id", "pid", "process", "thread", "lineno", "level_number"})
+_NONFINITE = frozenset({"NaN", "Infinity", "-Infinity"})  # as `StructlogSink` spells them
 _MAX_DEPTH = 4
 _DIGITS = re.compile(r"\d+")
 
@@ -135,6 +136,10 @@ class Report:
                 if track := (known and known.get(field)) or self._field_track(name, field):
                     track.add(value if kind is float else _float(value), time_ns, step, self.count)
                     wanted = True
+            elif kind is str:
+                if value in _NONFINITE and (track := self._field_track(name, field)):
+                    track.add(float(value), time_ns, step, self.count)
+                    wanted = True
             elif kind is dict and depth < _MAX_DEPTH:
                 wanted |= self._add_fields(f"{name}.{field}", value, time_ns, step, depth + 1)
         return wanted
@@ -156,6 +161,8 @@ class Report:
         stat, names, wanted = typed(data, "stat", str) or "", self._selection.names, False
         for field in data:
             value = typed(data, field, float)
+            if typed(data, field, str) in _NONFINITE:
+                value = float(data[field])
             if (
                 value is not None
                 and field.startswith(stat)
