@@ -1,10 +1,12 @@
 """What asyncmon costs its host: at import, when idle, in memory, and in a training step."""
 
+import logging
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import tracemalloc
 from collections.abc import Callable
@@ -51,6 +53,23 @@ def many_stats() -> None:
     time.sleep(5)
     share = (time.process_time() - cpu) / (time.perf_counter() - wall)
     print(f"10,000 stats, idle: {share:.4%} of a core")
+
+
+def flood() -> None:
+    """Every event has a new name and goes to a handler that is stuck."""
+    bus, resume, blocks = asyncmon.Bus(), threading.Event(), []
+    logging.getLogger("asyncmon").disabled = True  # it would report the drops
+    with bus.register_event_handler(lambda event: resume.wait(), threaded=True):
+        for million in range(10):
+            for number in range(million * 10**6, (million + 1) * 10**6):
+                bus.emit(f"name{number}")
+                bus.record("x", number * 0.5)
+            blocks.append(sys.getallocatedblocks())
+        resume.set()
+    print(
+        f"allocated blocks, by million, over ten million events and samples: {blocks[0]:,} at first, "
+        f"{blocks[-1]:,} at last, {max(blocks):,} at most"
+    )
 
 
 def overhead(report: Callable[[int], None], work: Callable[[], None]) -> tuple[float, float]:
@@ -111,3 +130,4 @@ if __name__ == "__main__":
     imports()
     many_stats()
     training_step()
+    flood()

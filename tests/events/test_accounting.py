@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
@@ -117,6 +118,7 @@ TestAccounting.settings = settings(
 )
 
 
+@pytest.mark.timeout(300)
 def test_a_million_samples_and_events_from_8_threads_and_100_tasks_are_exact():
     bus, each_thread, each_task = Bus(), 100_000, 2_000
     bus.configure(window_size=0.005)
