@@ -19,7 +19,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 bench: $(VENV)/.dev
 	for name in core footprint engine sinks training report; do $(BIN)/python benchmarks/$$name.py || exit; done

@@ -11,7 +11,7 @@ git clone --quiet "$repository" source
 "$python" -m build --outdir dist source # the wheel is built from the sdist
 cp source/examples/order_service.py .
 
-for origin in "$(echo "$scratch"/dist/*.whl)" "git+file://$repository"; do
+for origin in "$(echo "$scratch"/dist/*.whl)" "git+file://localhost$repository"; do
   rm -rf env
   "$python" -m venv env
   env/bin/pip install --quiet "$origin"
