@@ -67,7 +67,7 @@ def flood() -> None:
             blocks.append(sys.getallocatedblocks())
         resume.set()
     print(
-        f"allocated blocks, by million, over ten million events and samples: {blocks[0]:,} at first, "
+        f"allocated blocks over ten million events and samples: {blocks[0]:,} after a million, "
         f"{blocks[-1]:,} at last, {max(blocks):,} at most"
     )
 
