@@ -54,8 +54,8 @@ class Bus:
         """Log an event. It never waits, and never raises because of a handler or a value."""
         router = self._router
         try:
-            route = router.routes[name]
-        except TypeError:
+            route = router.routes.known[name]
+        except (KeyError, TypeError):
             route = router.routes[check_name(name)]
         if not route:
             return

@@ -22,7 +22,7 @@ from asyncmon.training import watchdog
 
 Trial = Callable[[], float]  # runs the work many times, and gives nanoseconds for one
 
-ROUNDS = 15
+ROUNDS = 41
 MINUTE = datetime.timedelta(minutes=1)
 VALUES = np.random.default_rng(0).lognormal(size=1_000_000)
 

@@ -1,10 +1,11 @@
 """The one thing that travels on a bus."""
 
 import contextvars
-from collections.abc import Coroutine, Hashable, Mapping
+from collections.abc import Coroutine, Mapping
 from datetime import datetime
 from typing import Any, Self
 
+from asyncmon._events.matching import Topic
 from asyncmon._events.values import capture, capture_strictly
 from asyncmon._runtime import clock
 from asyncmon._runtime.checks import brief, check_int, check_name
@@ -110,7 +111,7 @@ class Event:
     def _logged_ns(self) -> int:
         return self._relogged_ns or self._time_ns
 
-    def _topic(self) -> Hashable:
+    def _topic(self) -> Topic:
         """What the router looks up."""
         return self.name
 

@@ -2,12 +2,13 @@
 
 import fnmatch
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Generic, Protocol, TypeVar
 
 from asyncmon._runtime.checks import brief, check_name
 
 Match = str | Iterable[str]
+Topic = str | tuple[str, str]  # an event's name and, for a closed window, its stat's too
 
 SPAN_EVENT = "asyncmon.span"
 STEP_EVENT = "asyncmon.step"
@@ -49,25 +50,19 @@ class _Listener(Protocol):
 T = TypeVar("T", bound=_Listener)
 
 
-class Routes(dict[Hashable, tuple[T, ...]], Generic[T]):
-    """For one fixed list of targets, a cache of who hears each topic.
-
-    A topic is an event's name or, for a closed window, the pair of that and its stat's name.
-    """
+class Routes(Generic[T]):
+    """For one fixed list of targets, a cache of who hears each topic."""
 
     def __init__(self, targets: tuple[T, ...]) -> None:
         self.targets = targets
+        self.known: dict[Topic, tuple[T, ...]] = {}
 
-    def __missing__(self, topic: Hashable) -> tuple[T, ...]:
-        names = [check_name(name) for name in (topic if isinstance(topic, Pair) else (topic,))]
+    def __getitem__(self, topic: Topic) -> tuple[T, ...]:
+        if (route := self.known.get(topic)) is not None:
+            return route
+        names = (topic,) if isinstance(topic, str) else topic
         route = tuple(each for each in self.targets if any(map(each.patterns.matches, names)))
-        if len(self) >= _MAX_ROUTES:
-            self.clear()
-        self[topic] = route
+        if len(self.known) >= _MAX_ROUTES:
+            self.known.clear()
+        self.known[topic] = route
         return route
-
-
-class Pair(tuple[str, str]):
-    """A topic with two names. A plain tuple is a caller's mistake."""
-
-    __slots__ = ()

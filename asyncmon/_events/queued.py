@@ -25,6 +25,8 @@ class MailboxTarget(Target):
 
     def accept(self, event: Event) -> None:
         if self.accepting:
+            if not (event._origin or event._restamp):  # empty, and only work for the collector
+                event._origin = None
             self.mailbox.put(
                 event._snapshot() if event._reusable else event, self in event._awaited
             )

@@ -1,6 +1,7 @@
 """Delivery to a task that asks for each event."""
 
-from typing import Self
+from collections.abc import Coroutine
+from typing import Any, Self
 
 import anyio
 
@@ -61,7 +62,17 @@ class Subscription:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Event:
+    def __anext__(self) -> Coroutine[Any, Any, Event]:
+        return self._next(StopAsyncIteration)
+
+    def receive(self) -> Coroutine[Any, Any, Event]:
+        """Await the next event. Raises `anyio.ClosedResourceError` once the block has been left."""
+        return self._next(anyio.ClosedResourceError)
+
+    def statistics(self) -> HandlerStatistics:
+        return self._inbox.ledger.statistics()
+
+    async def _next(self, when_closed: type[Exception]) -> Event:
         inbox = self._inbox
         mailbox = inbox.mailbox
         # Every await comes before the event is taken, so a cancellation loses nothing.
@@ -72,22 +83,12 @@ class Subscription:
                 event: Event = mailbox.items.popleft()
             except IndexError:  # closed, or another task was quicker
                 if mailbox.closed:
-                    raise StopAsyncIteration from None
+                    raise when_closed("the subscription's block has been left") from None
                 continue
             next(inbox.ledger.delivered)
             if mailbox.room.waiters:
                 mailbox.room.notify()
             return event
-
-    async def receive(self) -> Event:
-        """The next event. Raises `anyio.ClosedResourceError` once the block has been left."""
-        try:
-            return await self.__anext__()
-        except StopAsyncIteration:
-            raise anyio.ClosedResourceError("the subscription's block has been left") from None
-
-    def statistics(self) -> HandlerStatistics:
-        return self._inbox.ledger.statistics()
 
     async def _wait(self) -> None:
         if not self._entered:

@@ -1,10 +1,10 @@
 """The event of a closed window."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from asyncmon._events.event import Event
-from asyncmon._events.matching import Pair
+from asyncmon._events.matching import Topic
 from asyncmon._metrics.aggregation import Aggregation, Aggregations, aggregate, check_aggregations
 from asyncmon._metrics.options import label_key
 from asyncmon._metrics.samples import Closed
@@ -86,8 +86,8 @@ class StatEvent(Event):
     def _read_context(self) -> dict[str, Any]:
         return {}
 
-    def _topic(self) -> Hashable:
-        return Pair((self.name, self.stat))
+    def _topic(self) -> Topic:
+        return self.name, self.stat
 
     def __repr__(self) -> str:
         labels = f", labels={self.labels}" if self.labels else ""

@@ -12,6 +12,7 @@ from asyncmon._metrics.decorate import decorate
 from asyncmon._metrics.options import Labels, label_key
 from asyncmon._metrics.window import gate
 from asyncmon._runtime import clock
+from asyncmon._runtime.clock import Bare
 from asyncmon._runtime.complaints import complain_once
 from asyncmon._runtime.loops import Task, current_task, task_name
 from asyncmon._runtime.untraced import untraced
@@ -82,7 +83,7 @@ class Timer:
         stat = self._stat
         if stat._registry.watched:
             self._place = get_ident(), current_task(), copy_context()
-        self._start = clock.now_ns()
+        self._start = Bare.now_ns()
         stat._flights.add(self)
         return self
 
@@ -93,7 +94,7 @@ class Timer:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        end = clock.now_ns()
+        end = Bare.now_ns()
         if self._overlaps and self._exit_again(kind):
             return
         stat = self._stat

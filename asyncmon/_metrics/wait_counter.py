@@ -8,6 +8,7 @@ from asyncmon._metrics.stat import find
 from asyncmon._metrics.timer import Timer
 from asyncmon._metrics.window import gate
 from asyncmon._runtime.checks import check_name
+from asyncmon._runtime.untraced import untraced
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,15 @@ class WaitCounter:
     def __init__(self, key: str, *, bus: HasRegistry | None = None) -> None:
         self._stat = find(registry_of(bus), check_name(key, "key"), ())
         self._stat._options.mark_timed(key)
-        self.guard = self._stat.time  # type: ignore[method-assign]  # the same, with one call less
 
+    @untraced
     def guard(self) -> Timer:
         """Time one wait, with `with` or `async with`."""
-        return self._stat.time()
+        timer = Timer()  # as in `Stat.time`; calling that would make it dearer than torch's guard
+        timer._stat = self._stat
+        timer._free = True
+        timer._labels = timer._place = timer._overlaps = None
+        return timer
 
     def statistics(self) -> WaitStatistics:
         """Over all the labels that its guards were given."""

@@ -5,7 +5,6 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from asyncmon._events.dispatch import dispatch
-from asyncmon._events.matching import Pair
 from asyncmon._metrics import unread
 from asyncmon._metrics.options import LabelKey, Length, Options
 from asyncmon._metrics.samples import MAX_LOOSE, Closed, Part, fold, is_waiting, pile_up
@@ -55,7 +54,7 @@ class Window:
         self._registry = registry
         self._key = name, labels
         self._options = options
-        self._topic = Pair((STAT_EVENT, name))
+        self._topic = STAT_EVENT, name
         self._limit = BATCH if options.max_samples is None else 0  # a quota is kept in the gate
         self._reset()
 
@@ -158,7 +157,10 @@ class Window:
         if is_bulky or taken >= MAX_LOOSE:
             parts = fold(parts)  # before the removal, so that Ctrl-C in here loses nothing
         del self._buffer[:taken]
-        pile_up(self._sealed, parts)
+        if self._sealed:
+            pile_up(self._sealed, parts)
+        else:
+            self._sealed = parts
         for totals in self._registry.totals:
             totals.add(self._key, self._options, parts)
         if self._on_device and (waiting := [*filter(is_waiting, parts)]):

@@ -19,9 +19,10 @@ class Wall(Protocol):
 
 # freezegun swaps every module attribute that is one of `time`'s functions. The partial hides this
 # one, so freezing the date gives no duration of decades.
-real_ns: Source = functools.partial(
+_real = functools.partial(
     getattr(sys.modules.get("freezegun.api"), "real_perf_counter_ns", None) or time.perf_counter_ns
 )
+real_ns: Source = _real
 now_ns: Source = real_ns
 wall: Wall = time  # its `time_ns` is looked up at each use, so that freezegun can swap it
 origin_ns = 0  # the reading of `now_ns` to which windows are aligned
@@ -33,6 +34,12 @@ _wall_offset = wall.time_ns() - now_ns()
 on_jump: list[Callable[[int], None]] = []
 
 
+class Bare:
+    """`now_ns` without the partial, for timers, where it shows. freezegun skips classes."""
+
+    now_ns: Source = _real.func
+
+
 def wall_ns() -> int:
     return wall.time_ns()
 
@@ -42,6 +49,7 @@ def switch(now: Source, new_wall: Wall, origin: int) -> None:
     global now_ns, wall, origin_ns, _wall_offset
     jump = now() - now_ns()
     now_ns, wall, origin_ns = now, new_wall, origin
+    Bare.now_ns = _real.func if now is real_ns else now
     _wall_offset = wall_ns() - now()
     for listener in on_jump:
         listener(jump)
