@@ -1,7 +1,6 @@
 """Waiting for room in mailboxes, where that wait can end."""
 
 import anyio
-import anyio.lowlevel
 
 from asyncmon._events.dispatch import Route
 from asyncmon._events.queued import MailboxTarget

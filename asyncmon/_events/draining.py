@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 import anyio
-import anyio.lowlevel
 
 from asyncmon._events.dispatch import local
 from asyncmon._events.queued import QueuedTarget

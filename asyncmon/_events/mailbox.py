@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Generic, Literal, TypeVar, get_args
 
-import anyio.lowlevel
+import anyio
 
 from asyncmon._events.ledger import Ledger
 from asyncmon._runtime import clock
