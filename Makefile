@@ -29,8 +29,9 @@ bench-load: $(VENV)/.dev
 	$(PIP) -r requirements/peers.txt
 	$(BIN)/python benchmarks/load.py
 
-# The tests that need no torch, on Python 3.13 and free-threaded 3.14. It needs micromamba.
+# The tests that need no torch, on Python 3.12, 3.13 and free-threaded 3.14. It needs micromamba.
 test-pythons:
+	scripts/test-python.sh .venv-3.12 python=3.12
 	scripts/test-python.sh .venv-3.13 python=3.13
 	scripts/test-python.sh .venv-3.14t python-freethreading=3.14
 

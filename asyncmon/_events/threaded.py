@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextvars import Context
 from typing import Any
 
 from asyncmon._events.event import Event
@@ -38,17 +39,20 @@ class ThreadTarget(QueuedTarget):
         if not self._serving.locked():
             self.start()
 
-    def start(self) -> bool:
-        """Make sure that the thread runs. False if it cannot."""
-        if self._serving.acquire(blocking=False):
-            name = f"asyncmon {self.ledger.owner}"
-            try:
-                threading.Thread(target=self._serve, name=name, daemon=True).start()
-            except RuntimeError as error:
+    def start(self) -> None:
+        """Make sure that the thread runs. If it cannot, the next event or flush tries again."""
+        if not self._serving.acquire(blocking=False):
+            return
+        name = f"asyncmon {self.ledger.owner}"
+        thread = threading.Thread(target=self._serve, args=[self._linger], name=name, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            if threading.main_thread().is_alive():
                 self._serving.release()
                 complain_once(name, f"{self.ledger.owner} has no thread: {error}")
-                return False
-        return True
+            else:  # Python 3.12.0 to 3.12.2 start no thread at exit, and there is no next time
+                Context().run(self._serve, linger=0)
 
     def is_idle(self) -> bool:
         return self.finished or not self._serving.locked()
@@ -68,11 +72,11 @@ class ThreadTarget(QueuedTarget):
     def _can_answer(self, blocking: bool) -> bool:
         return self._thread_id != threading.get_ident() and super()._can_answer(blocking)
 
-    def _serve(self) -> None:
+    def _serve(self, linger: float | None) -> None:
         self._thread_id = threading.get_ident()
         mailbox = self.mailbox
         while self.accepting or mailbox.items:
-            if mailbox.items or mailbox.changed.wait(self._has_work, self._linger):
+            if mailbox.items or mailbox.changed.wait(self._has_work, linger):
                 self._work()
                 continue
             self._thread_id = None
@@ -119,10 +123,7 @@ class Courier(ThreadTarget):
 
     def post(self, job: Callable[[], object]) -> None:
         self.mailbox.put(job)
-        if not self.start():  # Python 3.12 starts no thread at exit
-            for stranded in self.mailbox.take(DEFAULT_CAPACITY):
-                stranded()
-                next(self.ledger.delivered)
+        self.start()
 
     def is_behind(self) -> bool:
         return bool(self.mailbox.items) or self.call is not None

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 SINK = """
@@ -34,6 +36,22 @@ def test_the_last_window_is_written_and_the_sink_closed(run_python, threaded):
     assert sorted(done.stdout.split()) == ["a", "closed", "closed", "last"]
 
 
+def test_all_is_written_where_no_thread_can_start_at_exit(run_python):
+    done = run_python(f"""{SINK}
+import atexit, warnings
+warnings.simplefilter('ignore', DeprecationWarning)  # of a fork among threads
+def refuse(thread):
+    raise RuntimeError("can't create new thread at interpreter shutdown")
+atexit.register(setattr, threading.Thread, "start", refuse)
+asyncmon.register_event_handler(Sink())
+if is_parent := os.fork():
+    os.wait()
+asyncmon.record("parent" if is_parent else "child", 1)
+""")
+    assert (done.stdout.split(), done.stderr) == (["child", "closed", "parent", "closed"], "")
+
+
+@pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="it starts no thread at exit")
 def test_stuck_handlers_hold_up_neither_exit_nor_the_other_sinks(run_python):
     done = run_python(
         f"{SINK}asyncmon._runtime.lifecycle.EXIT_TIMEOUT = 1\n"
