@@ -74,8 +74,10 @@ class Mailbox(Generic[T]):
     async def share_loop(self) -> None:
         """Let other tasks run, if this consumer has kept the loop for a while."""
         if clock.real_ns() > self.yield_at:
-            await anyio.lowlevel.checkpoint()
-            self.yield_at = clock.real_ns() + _TIME_SLICE_NS
+            try:
+                await anyio.lowlevel.checkpoint()
+            finally:  # or a consumer whose time-outs are shorter than a yield would never get on
+                self.yield_at = clock.real_ns() + _TIME_SLICE_NS
 
     def close(self, why: str | None) -> None:
         """Count whatever is left as dropped."""

@@ -54,7 +54,9 @@ class QueuedTarget(MailboxTarget):
         self.finished = False
 
     def request_flush(self, blocking: bool) -> Flush:
-        if self.finished or not (self.ledger.statistics().pending or self._hook("flush")):
+        # A call outlasts its count by the report of a drop or a failure.
+        is_busy = self.ledger.statistics().pending or self.call is not None
+        if self.finished or not (is_busy or self._hook("flush")):
             return Flush(succeeded=True)
         if not self._can_answer(blocking):
             return Flush(succeeded=not self.ledger.statistics().pending and self._flush_here())

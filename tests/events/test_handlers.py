@@ -90,12 +90,23 @@ def test_a_handler_may_register_and_unregister(bus):
 def test_an_echo_is_capped_and_counted(bus, caplog, threaded):
     handle = bus.register_event_handler(lambda event: bus.emit("e"), threaded=threaded)
     bus.emit("e")
-    while not bus.flush(60) or handle.statistics().pending:
-        pass
+    while handle.statistics().pending:
+        bus.flush(60)
+    assert bus.flush(60)
     accepted, delivered, dropped, _, _ = counts(handle)
     assert (dropped, accepted) == (1, delivered + 1)
     assert 100 <= delivered <= 101
     assert "in answer to their own" in caplog.text
+
+
+def test_a_flush_waits_for_the_report_of_a_failure(bus, paused):
+    handle = bus.register_event_handler(lambda event: 1 / 0, threaded=True)
+    bus._router.losses.on_failure.append(lambda owner, error: paused(error))
+    bus.emit("e")
+    assert paused.entered.wait(60)
+    assert (handle.statistics().failed, bus.flush(0)) == (1, False)
+    paused.resume.set()
+    assert bus.flush(60)
 
 
 def test_an_echo_that_doubles_is_capped(bus):
@@ -364,3 +375,18 @@ def test_an_exit_in_the_middle_of_a_dispatch_loses_no_other_event(bus, events):
         bus.step(0)
     assert bus.flush()
     events.assert_order("a", "preempted", "b", "c", "preempted")
+
+
+def test_events_wait_while_the_process_is_out_of_threads(bus, monkeypatch, caplog):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    seen = []
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        handle = bus.register_event_handler(seen.append, threaded=True)
+        bus.emit("early")
+    assert handle.statistics().pending == 1
+    assert "has no thread: can't start new thread" in caplog.text
+    assert bus.flush()
+    assert [event.name for event in seen] == ["early"]

@@ -31,6 +31,17 @@ async def test_a_cancelled_receive_loses_nothing(bus):
     assert seen == list(range(1000))
 
 
+async def test_polling_with_no_time_to_wait_gets_what_is_queued(bus):
+    seen = []
+    async with bus.subscribe() as events:
+        bus.emit("e")
+        for _ in range(1000):
+            with anyio.CancelScope() as scope:
+                scope.cancel()
+                seen.append((await events.receive()).name)
+    assert seen == ["e"]
+
+
 async def test_leaving_ends_iteration_and_counts_the_unread(bus):
     async def drain(events):
         assert [event.name async for event in events] == ["a"]
