@@ -1,13 +1,14 @@
 # Every target sets up what it needs, in virtual environments inside this folder.
 PYTHON ?= python3
 VENV ?= .venv
+TORCH ?= 2.7.0
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 
 # Tests start many interpreters, which would each compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench bench-load test-pythons test-lowest test-package
+.PHONY: demo test lint bench bench-load test-pythons test-lowest test-torch test-package
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_async.py
@@ -40,6 +41,13 @@ test-lowest:
 	$(PYTHON) -m venv .venv-lowest
 	.venv-lowest/bin/pip install --quiet -e . -r requirements/lowest.txt -r requirements/runner.txt
 	.venv-lowest/bin/pytest -n 2 --dist worksteal -q
+
+# All tests of asyncmon on another torch, by default the oldest allowed. It downloads gigabytes.
+test-torch:
+	$(PYTHON) -m venv .venv-torch
+	grep -Ev '^(torch|setuptools|sympy)==' requirements/dev.txt > .venv-torch/pins.txt
+	.venv-torch/bin/pip install --quiet torch==$(TORCH) -r .venv-torch/pins.txt -e .
+	.venv-torch/bin/pytest -n 2 --dist worksteal -q -k 'not torch.monitor'
 
 # Build the wheel and the sdist, and use them from clean environments outside this folder.
 test-package: $(VENV)/.dev

@@ -24,7 +24,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [demo, test-lowest, test-package]
+        target: [demo, test-lowest, test-torch, test-package]
     steps:
       - uses: actions/checkout@v4
         with:

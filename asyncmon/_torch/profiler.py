@@ -130,17 +130,20 @@ def _in_session(session: Any) -> bool:
 
 
 def _with_all_threads(config: Any) -> _ExperimentalConfig:
+    plain: Any = _ExperimentalConfig()
+    all_threads: Any = _ExperimentalConfig(profile_all_threads=True)
+    if config is None:
+        return all_threads  # type: ignore[no-any-return]
     # The fields cannot be read or assigned, but the pickled state lists them.
-    states: list[Any] = [
-        each.__getstate__()
-        for each in (
-            config or _ExperimentalConfig(),
-            _ExperimentalConfig(),
-            _ExperimentalConfig(profile_all_threads=True),
-        )
-    ]
-    merged: Any = _ExperimentalConfig.__new__(_ExperimentalConfig)
-    merged.__setstate__(
-        tuple(own if off == on else on for own, off, on in zip(*states, strict=True))
-    )
-    return merged  # type: ignore[no-any-return]
+    states = [each.__getstate__() for each in (config, plain, all_threads)]
+    state = tuple(own if off == on else on for own, off, on in zip(*states, strict=True))
+    if state != states[0]:
+        config = _ExperimentalConfig.__new__(_ExperimentalConfig)
+        try:
+            config.__setstate__(state)
+        except RuntimeError:
+            raise ValueError(
+                f"torch {torch.__version__} cannot copy an experimental_config: "
+                "make yours with profile_all_threads=True"
+            ) from None
+    return config  # type: ignore[no-any-return]

@@ -26,7 +26,7 @@ class ThreadState:
     autocast_cache: bool
     function_modes: list[Any]  # The default device is one of these.
     dispatch_modes: list[Any]
-    dispatch_keys: tuple[int, int]
+    dispatch_keys: tuple[Any, ...]  # The included and the excluded set.
     accelerator: torch.device | None
     intra_op_threads: int
 
@@ -40,8 +40,8 @@ class ThreadState:
             function_modes=_get_current_function_mode_stack(),
             dispatch_modes=_python_dispatch._get_current_dispatch_mode_stack(),
             dispatch_keys=(
-                _C._dispatch_tls_local_include_set().raw_repr(),
-                _C._dispatch_tls_local_exclude_set().raw_repr(),
+                _C._dispatch_tls_local_include_set(),
+                _C._dispatch_tls_local_exclude_set(),
             ),
             accelerator=active_device(),
             intra_op_threads=torch.get_num_threads(),
@@ -77,9 +77,15 @@ class ThreadState:
                 stack.callback(_C._pop_torch_dispatch_stack, getattr(mode, "_mode_key", None))
 
             # Last: torch asserts that the keys of modes are never set without the modes.
-            keys = map(_C.DispatchKeySet.from_raw_repr, self.dispatch_keys)
-            stack.enter_context(_C._ForceDispatchKeyGuard(*keys))
+            if self.dispatch_keys:
+                stack.enter_context(_C._ForceDispatchKeyGuard(*self.dispatch_keys))
             yield
+
+    def __getstate__(self) -> dict[str, Any]:
+        if hasattr(_C.DispatchKeySet, "__setstate__"):
+            return vars(self)
+        # torch 2.7 cannot pickle them. The other fields restore all but keys that were set by hand.
+        return vars(self) | {"dispatch_keys": ()}
 
 
 @dataclass(frozen=True)

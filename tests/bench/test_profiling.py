@@ -1,5 +1,6 @@
 import asyncio
 import collections
+import copy
 import gzip
 import json
 import threading
@@ -156,8 +157,18 @@ def test_memory_profiling_is_refused_at_the_call():
         profile(profile_memory=True)
 
 
-def test_a_users_experimental_config_is_kept():
-    config = torch.profiler._ExperimentalConfig(capture_overload_names=True)
+@pytest.mark.parametrize("all_threads", [False, True])
+def test_a_users_experimental_config_is_kept(all_threads):
+    config = torch.profiler._ExperimentalConfig(
+        capture_overload_names=True, profile_all_threads=all_threads
+    )
+    try:
+        copy.copy(config)
+    except RuntimeError:  # older torch
+        if not all_threads:
+            with pytest.raises(ValueError, match="profile_all_threads=True"):
+                profile(experimental_config=config)
+            return
     profiler = profile(experimental_config=config)
     start_threads(Steering(profiler), 3, 1)
     assert [event.overload_name for event in profiler.events()] == ["Tensor"] * 3

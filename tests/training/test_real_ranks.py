@@ -20,13 +20,14 @@ ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 # torchrun's store listens on every interface, unless its process has one on that port already.
 TORCHRUN = """
-import socket, sys
+import socket, sys, torch
 from torch.distributed import TCPStore, run
 
 server = socket.create_server(("127.0.0.1", 0))
 port = server.getsockname()[1]
 store = TCPStore(
-    "127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=server.detach()
+    "127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=server.detach(),
+    use_libuv=torch.__version__ >= "2.13",
 )
 run.main(["--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[1:]])
 """
@@ -96,11 +97,14 @@ store.check([f"{rank} has left"])
 
 @contextlib.contextmanager
 def loopback_store():
-    from torch.distributed import TCPStore
+    import torch
 
     server = socket.create_server(("127.0.0.1", 0))
     port = server.getsockname()[1]
-    store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=server.detach())
+    use_libuv = torch.__version__ >= "2.13"  # older ones may refuse it a socket of ours
+    store = torch.distributed.TCPStore(
+        "127.0.0.1", port, is_master=True, master_listen_fd=server.detach(), use_libuv=use_libuv
+    )
     yield store.port
 
 
