@@ -1,6 +1,7 @@
 """The one bounded queue."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Generic, Literal, TypeVar, get_args
 
 import anyio
@@ -15,6 +16,7 @@ Overflow = Literal["drop_oldest", "drop_newest"]
 
 DEFAULT_CAPACITY = 65_536
 _TIME_SLICE_NS = 1_000_000
+_GATHER_SECONDS = 0.05
 
 
 def check_mailbox(capacity: int, overflow: Overflow) -> None:
@@ -42,6 +44,7 @@ class Mailbox(Generic[T]):
         self.items: deque[T] = deque()
         self.taken = 0  # raised before each removal, so `taken + len(items)` is never too low
         self.changed = Beacon()  # the consumer waits here
+        self._wake_at = 0  # items that are worth waking it for
         self.room = Beacon()  # `aemit` waits here
 
     def has_room(self) -> bool:
@@ -60,7 +63,7 @@ class Mailbox(Generic[T]):
             items.append(item)
         if self.closed:  # it closed after the caller looked, so nobody else will count this
             self.close(None)
-        if self.changed.waiters:
+        if self.changed.waiters and len(items) >= self._wake_at:
             self.changed.notify()
 
     def take(self, limit: int) -> list[T]:
@@ -70,6 +73,12 @@ class Mailbox(Generic[T]):
         if self.room.waiters:
             self.room.notify()
         return batch
+
+    def gather(self, is_urgent: Callable[[], object]) -> None:
+        """Let a trickle of items pile up for a moment, with no wake-up for each."""
+        self._wake_at = enough = self._capacity // 64
+        self.changed.wait(lambda: len(self.items) >= enough or is_urgent(), _GATHER_SECONDS)
+        self._wake_at = 0
 
     async def share_loop(self) -> None:
         """Let other tasks run, if this consumer has kept the loop for a while."""

@@ -98,7 +98,10 @@ class QueuedTarget(MailboxTarget):
         return False
 
     def _has_work(self) -> bool:
-        return bool(self.mailbox.items or self._flushes or not self.accepting)
+        return bool(self.mailbox.items) or self._is_awaited()
+
+    def _is_awaited(self) -> bool:
+        return bool(self._flushes) or not self.accepting
 
     def _take(self, call: Call) -> list[Event]:
         """Take a call's events. Set `self.call` first, so that whoever stops it sees it coming."""

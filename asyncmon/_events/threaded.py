@@ -78,6 +78,9 @@ class ThreadTarget(QueuedTarget):
         while self.accepting or mailbox.items:
             if mailbox.items or mailbox.changed.wait(self._has_work, linger):
                 self._work()
+                if self._batched and linger is None:
+                    # Each wake-up takes the GIL from the host, and runs on cold caches.
+                    mailbox.gather(self._is_awaited)
                 continue
             self._thread_id = None
             self._serving.release()

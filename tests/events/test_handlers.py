@@ -390,3 +390,39 @@ def test_events_wait_while_the_process_is_out_of_threads(bus, monkeypatch, caplo
     assert "has no thread: can't start new thread" in caplog.text
     assert bus.flush()
     assert [event.name for event in seen] == ["early"]
+
+
+class BatchSizes:
+    threaded = True
+
+    def __init__(self):
+        self.sizes = queue.SimpleQueue()
+
+    def handle_batch(self, events):
+        self.sizes.put(len(events))
+
+
+def test_a_trickle_reaches_a_batch_handler_without_a_flush(bus):
+    bus.register_event_handler(sink := BatchSizes())
+    for _ in range(3):
+        bus.emit("e")
+        assert sink.sizes.get(timeout=60) == 1
+
+
+@pytest.mark.parametrize(("ending", "size"), [("flush", 2), ("unregister", 2), ("burst", 3)])
+def test_a_trickle_gathers_until_something_cannot_wait(bus, monkeypatch, ending, size):
+    monkeypatch.setattr("asyncmon._events.mailbox._GATHER_SECONDS", 1000)
+    handle = bus.register_event_handler(sink := BatchSizes(), capacity=64 * 3)
+    bus.emit("first")
+    assert sink.sizes.get(timeout=60) == 1
+    for _ in range(2):
+        bus.emit("e")
+        with pytest.raises(queue.Empty):
+            sink.sizes.get(timeout=0.02)
+    if ending == "flush":
+        assert bus.flush(60)
+    elif ending == "unregister":
+        bus.unregister_event_handler(handle)
+    else:
+        bus.emit("e")
+    assert sink.sizes.get(timeout=60) == size
