@@ -85,6 +85,20 @@ def overhead(report: Callable[[int], None], work: Callable[[], None]) -> tuple[f
     return statistics.median(bare), statistics.fmean(extra)
 
 
+def slowdown(report: Callable[[int], None], work: Callable[[], None], bus: asyncmon.Bus) -> float:
+    """The seconds that a step gains in all, with the sink's thread competing for the GIL."""
+
+    def run(after_step: Callable[[int], None]) -> float:
+        start = time.perf_counter()
+        for step in range(32):
+            work()
+            after_step(step)
+        bus.flush()
+        return (time.perf_counter() - start) / 32
+
+    return statistics.median(run(report) - run(lambda step: None) for _ in range(61))
+
+
 def training_step() -> None:
     """The calls are timed right after a real step, so they meet the caches as it leaves them."""
     import torch
@@ -116,6 +130,7 @@ def training_step() -> None:
             f"10 records, 3 timers and step(), {title}: {extra * 1e6:.0f} us after a "
             f"{seconds * 1e3:.1f} ms step, {percent:.2f}% of 5 ms  {verdict(percent, 1)}"
         )
+        print(f"  the whole step takes {slowdown(report, work, bus) * 1e6:.0f} us longer")
 
     with tempfile.TemporaryDirectory() as folder:
         for window, logged in ((10, True), ("step", False), ("step", True)):

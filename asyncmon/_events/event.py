@@ -86,7 +86,7 @@ class Event:
         """Its own `step` field, or else the last step that had ended when it was logged."""
         if self._step is not None:
             return self._step
-        own = self.data.get("step")
+        own = self._data.get("step")
         return own if type(own) is int else self._bus_step
 
     @step.setter

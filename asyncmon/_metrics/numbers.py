@@ -14,6 +14,8 @@ from asyncmon._runtime.checks import brief
 
 Floats = NDArray[np.float64]
 
+_PACK_CHUNK = 8192  # a call with more arguments than this falls out of the cache
+
 
 def as_float(value: Any, what: str = "a sample") -> float:
     if is_tensor(value) or isinstance(value, np.ndarray):
@@ -77,7 +79,12 @@ def require_fit(values: tuple[int, ...], weights: tuple[int, ...]) -> None:
 
 def pack(floats: list[Any] | tuple[Any, ...]) -> Floats:
     """Raises `struct.error` if an item is no number. It takes a third of `np.array`'s time."""
-    return np.frombuffer(struct.Struct(f"{len(floats)}d").pack(*floats))
+    if len(floats) <= _PACK_CHUNK:
+        return np.frombuffer(struct.Struct(f"{len(floats)}d").pack(*floats))
+    packed = np.empty(len(floats))
+    for start in range(0, len(floats), _PACK_CHUNK):
+        packed[start : start + _PACK_CHUNK] = pack(floats[start : start + _PACK_CHUNK])
+    return packed
 
 
 def _array(values: Any, what: str) -> NDArray[Any]:

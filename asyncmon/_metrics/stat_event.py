@@ -1,7 +1,8 @@
 """The event of a closed window."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from types import MappingProxyType
+from typing import Any, cast
 
 from asyncmon._events.event import Event
 from asyncmon._events.matching import Topic
@@ -37,6 +38,7 @@ class StatEvent(Event):
     _samples: Closed
     _by_step = False  # `step()` closed it, so `step` is the step that its samples belong to
     _has_data = False
+    _data = cast(dict[str, Any], MappingProxyType({}))  # until someone reads `data`
 
     def __init__(
         self,
@@ -69,19 +71,23 @@ class StatEvent(Event):
     @property
     def data(self) -> dict[str, Any]:
         if not self._has_data:  # computed by the first handler that looks, not by the recorder
-            summary, span = self.summary, self.end_ns - self.start_ns
-            data = {
-                f"{self.stat}.{each._name_.lower()}": aggregate(each, summary, span, self.unit)
-                for each in self.aggregations
-            }
-            if summary.nonfinite:
-                data[f"{self.stat}.nonfinite"] = float(summary.nonfinite)
+            data = {f"{self.stat}.{column}": value for column, value in self._columns().items()}
             self._data, self._has_data = data, True
         return self._data
 
     @data.setter
     def data(self, data: Mapping[str, Any]) -> None:
         self._data, self._has_data = Event(self.name, data=data).data, True
+
+    def _columns(self) -> dict[str, float]:
+        """What `data` starts as, without the stat's name in its keys."""
+        summary, span, unit = self.summary, self.end_ns - self.start_ns, self.unit
+        columns = {
+            each._name_.lower(): aggregate(each, summary, span, unit) for each in self.aggregations
+        }
+        if summary.nonfinite:
+            columns["nonfinite"] = float(summary.nonfinite)
+        return columns
 
     def _read_context(self) -> dict[str, Any]:
         return {}

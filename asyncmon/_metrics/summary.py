@@ -14,6 +14,7 @@ from asyncmon._metrics.numbers import Floats, as_arrays
 from asyncmon._runtime.checks import brief
 
 _FORMAT = 1
+_CHUNK = 65_536  # values that are measured together, so that the temporaries stay in the cache
 
 
 class _State(NamedTuple):
@@ -116,7 +117,7 @@ class Summary:
         state = self._state
         if not state.weight:
             return math.nan
-        if q in (0, 1):
+        if q in (0, 1) or state.min == state.max:
             return state.max if q else state.min
         wanted, seen = q * state.weight, 0.0
         for sign, index, weight in buckets.ascending(state.negative, state.zero, state.positive):
@@ -198,7 +199,12 @@ def _mean(state: _State) -> float:
 
 def _measure_quietly(values: Floats, weights: Floats | None) -> _State:
     with np.errstate(all="ignore"):  # a sum that overflows is infinite, and no warning
-        return _measure(values, weights)
+        if len(values) <= _CHUNK:
+            return _measure(values, weights)
+        chunks = (slice(start, start + _CHUNK) for start in range(0, len(values), _CHUNK))
+        return _merge(
+            [_measure(values[each], None if weights is None else weights[each]) for each in chunks]
+        )
 
 
 def _measure(values: Floats, weights: Floats | None, nonfinite: int = 0) -> _State:

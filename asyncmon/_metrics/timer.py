@@ -12,7 +12,7 @@ from asyncmon._metrics.decorate import decorate
 from asyncmon._metrics.options import Labels, label_key
 from asyncmon._metrics.window import gate
 from asyncmon._runtime import clock
-from asyncmon._runtime.clock import Bare
+from asyncmon._runtime.clock import bare
 from asyncmon._runtime.complaints import complain_once
 from asyncmon._runtime.loops import Task, current_task, task_name
 from asyncmon._runtime.untraced import untraced
@@ -83,7 +83,7 @@ class Timer:
         stat = self._stat
         if stat._registry.watched:
             self._place = get_ident(), current_task(), copy_context()
-        self._start = Bare.now_ns()
+        self._start = bare.now_ns()
         stat._flights.add(self)
         return self
 
@@ -94,11 +94,11 @@ class Timer:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        end = Bare.now_ns()
+        end = bare.now_ns()
         if self._overlaps and self._exit_again(kind):
             return
         stat = self._stat
-        elapsed = (end - self._start) / 1e9
+        elapsed = (end - self._start) / 1_000_000_000  # quicker than by a float
         if elapsed < 0.0:  # another thread switched clocks just now
             elapsed = 0.0
         self._elapsed = elapsed

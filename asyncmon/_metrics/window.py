@@ -16,7 +16,7 @@ from asyncmon._runtime.ticker import Ticker
 if TYPE_CHECKING:
     from asyncmon._metrics.registry import Registry
 
-BATCH = 4096  # samples that are summarised together
+BATCH = 8192  # samples that are summarised together
 _SHORT_NS = 10**9  # in windows up to this long, every sample reads the clock
 _MARGIN_NS = 10**8  # and in longer ones, those this near the end
 _UNARMED = -1

@@ -34,10 +34,14 @@ _wall_offset = wall.time_ns() - now_ns()
 on_jump: list[Callable[[int], None]] = []
 
 
-class Bare:
-    """`now_ns` without the partial, for timers, where it shows. freezegun skips classes."""
+class _Bare:
+    """`now_ns` without the partial, for timers, where it shows. freezegun skips instances."""
 
-    now_ns: Source = _real.func
+    def __init__(self) -> None:
+        self.now_ns: Source = _real.func
+
+
+bare = _Bare()
 
 
 def wall_ns() -> int:
@@ -49,7 +53,7 @@ def switch(now: Source, new_wall: Wall, origin: int) -> None:
     global now_ns, wall, origin_ns, _wall_offset
     jump = now() - now_ns()
     now_ns, wall, origin_ns = now, new_wall, origin
-    Bare.now_ns = _real.func if now is real_ns else now
+    bare.now_ns = _real.func if now is real_ns else now
     _wall_offset = wall_ns() - now()
     for listener in on_jump:
         listener(jump)

@@ -113,12 +113,15 @@ def _add_window(record: Record, event: StatEvent) -> None:
             record[name] = value
     if event.merged:
         record["merged"] = True
-    for key, value in event.data.items():
-        stat, _, column = key.rpartition(".")
-        if stat == event.stat and column in _COLUMNS:
-            record[column] = value
-        else:
-            record.setdefault("data", {})[key] = value
+    if event._has_data:  # someone may have changed it
+        for key, value in event.data.items():
+            stat, _, column = key.rpartition(".")
+            if stat == event.stat and column in _COLUMNS:
+                record[column] = value
+            else:
+                record.setdefault("data", {})[key] = value
+    else:
+        record |= event._columns()
     summary = event.summary
     if summary.count == 1 and not (summary.weighted or summary.nonfinite):
         record["sample"] = summary.last

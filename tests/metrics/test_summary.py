@@ -52,6 +52,17 @@ def test_a_summary_agrees_with_numpy(data):
     assert summary.last == data[0][-1]
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_long_list_agrees_with_numpy(shape, weighted):
+    values = SHAPES[shape](np.random.default_rng(0), 200_001)
+    values[:70_000] = np.nan
+    weights = np.where(np.arange(len(values)) < 150_000, 1, 2.5) if weighted else None
+    summary = Summary.of(values.tolist(), weights)
+    assert_like_numpy(summary, values[70_000:], weights[70_000:] if weighted else None)
+    assert (summary.nonfinite, summary.last, summary.weighted) == (70_000, values[-1], weighted)
+
+
 @seeded
 @given(samples(), st.randoms(use_true_random=True))
 def test_merging_in_any_order_and_grouping_gives_the_summary_of_all(data, random):
