@@ -81,10 +81,8 @@ def pack(floats: list[Any] | tuple[Any, ...]) -> Floats:
     """Raises `struct.error` if an item is no number. It takes a third of `np.array`'s time."""
     if len(floats) <= _PACK_CHUNK:
         return np.frombuffer(struct.Struct(f"{len(floats)}d").pack(*floats))
-    packed = np.empty(len(floats))
-    for start in range(0, len(floats), _PACK_CHUNK):
-        packed[start : start + _PACK_CHUNK] = pack(floats[start : start + _PACK_CHUNK])
-    return packed
+    starts = range(0, len(floats), _PACK_CHUNK)
+    return np.concatenate([pack(floats[start : start + _PACK_CHUNK]) for start in starts])
 
 
 def _array(values: Any, what: str) -> NDArray[Any]:

@@ -52,6 +52,17 @@ def test_a_summary_agrees_with_numpy(data):
     assert summary.last == data[0][-1]
 
 
+def test_a_long_list_may_grow_while_it_is_read():
+    class Appender:
+        def __float__(self):
+            values.append(1.0)
+            return 1.0
+
+    values = [1.0, Appender(), *[1.0] * 20_000]
+    summary = Summary.of(values)
+    assert summary.count == summary.sum == 20_003
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("weighted", [False, True])
 def test_a_long_list_agrees_with_numpy(shape, weighted):
