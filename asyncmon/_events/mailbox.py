@@ -17,6 +17,7 @@ Overflow = Literal["drop_oldest", "drop_newest"]
 DEFAULT_CAPACITY = 65_536
 _TIME_SLICE_NS = 1_000_000
 _GATHER_SECONDS = 0.05
+_GATHER_ITEMS = 1024
 
 
 def check_mailbox(capacity: int, overflow: Overflow) -> None:
@@ -37,6 +38,7 @@ class Mailbox(Generic[T]):
         self._keeps_oldest = overflow == "drop_newest"
         self._when_full = f"its mailbox is full; speed it up, or raise capacity={capacity}"
         self.yield_at = 0
+        self._tried_to_yield = False
         self.closed = False
         self.reset()
 
@@ -76,17 +78,19 @@ class Mailbox(Generic[T]):
 
     def gather(self, is_urgent: Callable[[], object]) -> None:
         """Let a trickle of items pile up for a moment, with no wake-up for each."""
-        self._wake_at = enough = self._capacity // 64
+        self._wake_at = enough = min(self._capacity // 64, _GATHER_ITEMS)
         self.changed.wait(lambda: len(self.items) >= enough or is_urgent(), _GATHER_SECONDS)
         self._wake_at = 0
 
     async def share_loop(self) -> None:
         """Let other tasks run, if this consumer has kept the loop for a while."""
         if clock.real_ns() > self.yield_at:
-            try:
+            # A cancelled yield counts, or a consumer with a shorter time-out would never get on.
+            if not self._tried_to_yield:
+                self._tried_to_yield = True
                 await anyio.lowlevel.checkpoint()
-            finally:  # or a consumer whose time-outs are shorter than a yield would never get on
-                self.yield_at = clock.real_ns() + _TIME_SLICE_NS
+            self._tried_to_yield = False
+            self.yield_at = clock.real_ns() + _TIME_SLICE_NS
 
     def close(self, why: str | None) -> None:
         """Count whatever is left as dropped."""

@@ -1,5 +1,6 @@
 """Delivery on a thread of the handler's own."""
 
+import multiprocessing
 import threading
 from collections.abc import Callable
 from contextvars import Context
@@ -66,7 +67,7 @@ class ThreadTarget(QueuedTarget):
 
     def _wake(self) -> None:
         super()._wake()
-        if self.ledger.accepted.value:  # else the thread runs already, or has nothing to do
+        if self.ledger.accepted.value or self._hook("flush") or self._hook("close"):
             self.start()
 
     def _can_answer(self, blocking: bool) -> bool:
@@ -78,8 +79,9 @@ class ThreadTarget(QueuedTarget):
         while self.accepting or mailbox.items:
             if mailbox.items or mailbox.changed.wait(self._has_work, linger):
                 self._work()
-                if self._batched and linger is None:
-                    # Each wake-up takes the GIL from the host, and runs on cold caches.
+                # Each wake-up takes the GIL from the host, and runs on cold caches. Workers
+                # hold nothing back, as leaving `with Pool()` kills them.
+                if self._batched and linger is None and not multiprocessing.parent_process():
                     mailbox.gather(self._is_awaited)
                 continue
             self._thread_id = None

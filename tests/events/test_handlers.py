@@ -11,6 +11,7 @@ import pytest
 
 from asyncmon import Event
 from asyncmon._events import handle as handle_module
+from asyncmon._runtime.beacon import Beacon
 from asyncmon.testing import capture
 
 
@@ -377,13 +378,32 @@ def test_an_exit_in_the_middle_of_a_dispatch_loses_no_other_event(bus, events):
     events.assert_order("a", "preempted", "b", "c", "preempted")
 
 
-def test_events_wait_while_the_process_is_out_of_threads(bus, monkeypatch, caplog):
-    def refuse(thread):
-        raise RuntimeError("can't start new thread")
+def refuse_to_start(thread):
+    raise RuntimeError("can't start new thread")
 
+
+def test_a_sink_that_got_no_thread_and_no_event_is_flushed_and_closed(bus, monkeypatch):
+    calls = []
+
+    class Sink(BatchSizes):
+        def flush(self):
+            calls.append("flush")
+
+        def close(self):
+            calls.append("close")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse_to_start)
+        handle = bus.register_event_handler(Sink())
+    assert bus.flush()
+    bus.unregister_event_handler(handle)
+    assert calls == ["flush", "flush", "close"]
+
+
+def test_events_wait_while_the_process_is_out_of_threads(bus, monkeypatch, caplog):
     seen = []
     with monkeypatch.context() as patch:
-        patch.setattr(threading.Thread, "start", refuse)
+        patch.setattr(threading.Thread, "start", refuse_to_start)
         handle = bus.register_event_handler(seen.append, threaded=True)
         bus.emit("early")
     assert handle.statistics().pending == 1
@@ -401,6 +421,10 @@ class BatchSizes:
     def handle_batch(self, events):
         self.sizes.put(len(events))
 
+    def assert_gets_nothing(self):
+        with pytest.raises(queue.Empty):
+            self.sizes.get(timeout=0.02)
+
 
 def test_a_trickle_reaches_a_batch_handler_without_a_flush(bus):
     bus.register_event_handler(sink := BatchSizes())
@@ -417,8 +441,7 @@ def test_a_trickle_gathers_until_something_cannot_wait(bus, monkeypatch, ending,
     assert sink.sizes.get(timeout=60) == 1
     for _ in range(2):
         bus.emit("e")
-        with pytest.raises(queue.Empty):
-            sink.sizes.get(timeout=0.02)
+        sink.assert_gets_nothing()
     if ending == "flush":
         assert bus.flush(60)
     elif ending == "unregister":
@@ -426,3 +449,29 @@ def test_a_trickle_gathers_until_something_cannot_wait(bus, monkeypatch, ending,
     else:
         bus.emit("e")
     assert sink.sizes.get(timeout=60) == size
+
+
+def test_an_event_wakes_a_batch_handler_that_has_stopped_gathering(bus, monkeypatch):
+    monkeypatch.setattr("asyncmon._events.mailbox._GATHER_SECONDS", 0)
+    bus.register_event_handler(sink := BatchSizes())
+    for _ in range(3):
+        bus.emit("e")
+        assert sink.sizes.get(timeout=60) == 1
+        sink.assert_gets_nothing()
+
+
+def test_gathering_takes_one_wake_up_and_ends_early_in_a_huge_mailbox(bus, monkeypatch):
+    monkeypatch.setattr("asyncmon._events.mailbox._GATHER_SECONDS", 1000)
+    bus.register_event_handler(sink := BatchSizes(), capacity=10**9)
+    bus.emit("first")
+    assert sink.sizes.get(timeout=60) == 1
+    sink.assert_gets_nothing()
+    notifiers, notify = [], Beacon.notify
+    monkeypatch.setattr(
+        Beacon, "notify", lambda self: (notifiers.append(threading.get_ident()), notify(self))
+    )
+    for _ in range(1023):
+        bus.emit("e")
+    assert threading.get_ident() not in notifiers
+    bus.emit("e")
+    assert sink.sizes.get(timeout=60) == 1024

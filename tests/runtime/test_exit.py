@@ -127,3 +127,25 @@ def test_a_spawned_childs_last_window_can_still_go_into_a_queue(run_python):
             print(queue.get(timeout=60).name, queue.get(timeout=60).stat)
     """)
     assert done.stdout == "hello loss\n"
+
+
+def test_a_pool_worker_holds_no_event_back(run_python):
+    done = run_python("""
+        import asyncmon, multiprocessing, queue
+        asyncmon._events.mailbox._GATHER_SECONDS = 1000
+
+        class Sink(queue.SimpleQueue):
+            def handle_batch(self, events):
+                self.put(events[0].name)
+
+        asyncmon.register_event_handler(sink := Sink(), threaded=True)
+
+        def job(name):
+            asyncmon.emit(name)
+            return sink.get(timeout=30)
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(*pool.map(job, "abc"))
+    """)
+    assert done.stdout == "a b c\n"
