@@ -50,9 +50,16 @@ class Turn:
                 self.depth = self.followers = 0
 
 
+class _FirstTurn:
+    """Makes a thread's turn. With `_Local.__init__`, a finalizer could look before it is set."""
+
+    def __get__(self, local: "_Local", owner: type) -> Turn:
+        turn: Turn = vars(local).setdefault("turn", Turn())
+        return turn
+
+
 class _Local(threading.local):
-    def __init__(self) -> None:
-        self.turn = Turn()
+    turn = _FirstTurn()
 
 
 local = _Local()

@@ -1,7 +1,9 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from asyncmon._events.dispatch import Turn
 from asyncmon._runtime import gate as gate_module
 from asyncmon._runtime.gate import Gate
 
@@ -110,3 +112,18 @@ def test_a_holder_that_waits_for_the_caller_does_not_deadlock_it(monkeypatch):
 
     gate.run(finalizer)
     assert order == ["holder", "other"]
+
+
+def test_a_finalizer_may_log_during_a_threads_first_event(bus, monkeypatch):
+    interruptions, seen = ["inner"], []
+
+    def interrupted_turn():
+        if interruptions:
+            bus.emit(interruptions.pop())
+        return Turn()
+
+    bus.register_event_handler(lambda event: seen.append(event.name))
+    monkeypatch.setattr("asyncmon._events.dispatch.Turn", interrupted_turn)
+    with ThreadPoolExecutor(1) as new_thread:
+        new_thread.submit(bus.emit, "outer").result()
+    assert seen == ["inner", "outer"]
