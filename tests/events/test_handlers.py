@@ -378,6 +378,20 @@ def test_an_exit_in_the_middle_of_a_dispatch_loses_no_other_event(bus, events):
     events.assert_order("a", "preempted", "b", "c", "preempted")
 
 
+class BatchSizes:
+    threaded = True
+
+    def __init__(self):
+        self.sizes = queue.SimpleQueue()
+
+    def handle_batch(self, events):
+        self.sizes.put(len(events))
+
+    def assert_gets_nothing(self):
+        with pytest.raises(queue.Empty):
+            self.sizes.get(timeout=0.02)
+
+
 def refuse_to_start(thread):
     raise RuntimeError("can't start new thread")
 
@@ -412,27 +426,6 @@ def test_events_wait_while_the_process_is_out_of_threads(bus, monkeypatch, caplo
     assert [event.name for event in seen] == ["early"]
 
 
-class BatchSizes:
-    threaded = True
-
-    def __init__(self):
-        self.sizes = queue.SimpleQueue()
-
-    def handle_batch(self, events):
-        self.sizes.put(len(events))
-
-    def assert_gets_nothing(self):
-        with pytest.raises(queue.Empty):
-            self.sizes.get(timeout=0.02)
-
-
-def test_a_trickle_reaches_a_batch_handler_without_a_flush(bus):
-    bus.register_event_handler(sink := BatchSizes())
-    for _ in range(3):
-        bus.emit("e")
-        assert sink.sizes.get(timeout=60) == 1
-
-
 @pytest.mark.parametrize(("ending", "size"), [("flush", 2), ("unregister", 2), ("burst", 3)])
 def test_a_trickle_gathers_until_something_cannot_wait(bus, monkeypatch, ending, size):
     monkeypatch.setattr("asyncmon._events.mailbox._GATHER_SECONDS", 1000)
@@ -451,8 +444,10 @@ def test_a_trickle_gathers_until_something_cannot_wait(bus, monkeypatch, ending,
     assert sink.sizes.get(timeout=60) == size
 
 
-def test_an_event_wakes_a_batch_handler_that_has_stopped_gathering(bus, monkeypatch):
-    monkeypatch.setattr("asyncmon._events.mailbox._GATHER_SECONDS", 0)
+@pytest.mark.parametrize("comes", ["while gathering", "after gathering"])
+def test_a_trickle_reaches_a_batch_handler_without_a_flush(bus, monkeypatch, comes):
+    if comes == "after gathering":
+        monkeypatch.setattr("asyncmon._events.mailbox._GATHER_SECONDS", 0)
     bus.register_event_handler(sink := BatchSizes())
     for _ in range(3):
         bus.emit("e")
