@@ -1,29 +1,19 @@
 """The options of `asyncmon bench` and `asyncmon compare`."""
 
-import enum
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Exit
+from typer import Argument
 
 import asyncmon.bench as engine
 from asyncmon.bench._results import Result
 from asyncmon.cli import _values
+from asyncmon.cli._bench.comparing import METRIC_HELP, REPEAT_SECONDS, compare_benchmarks
 from asyncmon.cli._bench.options import RunOptions, output, question, with_run_options
 from asyncmon.cli._bench.session import deliver, measuring
 from asyncmon.cli._errors import CommandError, check_writable
 
-# How long a run lasts unless the user says. Many short repeats give the narrowest interval.
-_RUN_SECONDS, _REPEAT_SECONDS = 3.0, 0.2
-
-
-class Metric(enum.StrEnum):
-    time_per_call = "time_per_call"
-    mean = "mean"
-    p50 = "p50"
-    p90 = "p90"
-    p99 = "p99"
+_RUN_SECONDS = 3.0
 
 
 @with_run_options
@@ -54,7 +44,7 @@ def bench(
     if len(asked) > 1:
         raise CommandError(f"{asked[0]} and {asked[1]} do not go together; use one at a time")
     search = _search(run, capacity, quantile, start_rate, tolerance)
-    options = run.engine_options(None if capacity else _REPEAT_SECONDS if repeats else _RUN_SECONDS)
+    options = run.engine_options(None if capacity else REPEAT_SECONDS if repeats else _RUN_SECONDS)
     check_writable(profile, "--profile")
 
     result: Result
@@ -91,63 +81,8 @@ def compare(
     fail_over: Annotated[
         str | None, question("Exit with 1 if NEW is this much slower, such as 5%.", "PERCENT")
     ] = None,
-    metric: Annotated[
-        Metric | None, question("time_per_call, mean, p50, p90 or p99.", "NAME")
-    ] = None,
+    metric: Annotated[str | None, question(METRIC_HELP, "NAME")] = None,
     repeats: Annotated[int | None, question("Runs of each target (30).", "N", min=2)] = None,
 ) -> None:
     """Tell whether NEW is slower than OLD, with a 99% confidence interval."""
-    limit = None if fail_over is None else _values.percentage("--fail-over", fail_over)
-    measure = metric and metric.value
-    if _is_result(old) or _is_result(new):
-        if unused := run.given() + ["--repeats"] * bool(repeats):
-            raise CommandError(f"{unused[0]} has no effect on saved results; drop it")
-        check_writable(run.save, "--save")
-        if run.save and run.save.resolve() in (Path(old).resolve(), Path(new).resolve()):
-            raise CommandError(f"--save {run.save} would replace what is compared; name another")
-        try:
-            comparison = engine.compare(_repeats_in(old), _repeats_in(new), metric=measure)
-        except ValueError as error:
-            raise CommandError(str(error)) from None
-    else:
-        if run.swept():
-            raise CommandError(f"compare takes one value for {run.swept()[0]}, not a list")
-        options = run.engine_options(_REPEAT_SECONDS)
-        with measuring(run, old, new) as [before, after]:
-            comparison = engine.compare(before, after, metric=measure, repeats=repeats, **options)
-    deliver(comparison, run)
-    if limit is not None:
-        _judge(comparison, limit)
-
-
-def _is_result(side: str) -> bool:
-    try:
-        with open(side, "rb") as file:
-            return side.endswith(".json") or file.read(1) == b"{"
-    except OSError:
-        return side.endswith(".json")
-
-
-def _repeats_in(side: str) -> engine.Repeats:
-    if not _is_result(side) and (":" in side or Path(side).exists()):
-        raise CommandError(f"{side} is no saved result; compare two results, or two targets")
-    result = engine.load(side)
-    if not isinstance(result, engine.Repeats):
-        raise CommandError(
-            f"{side} holds a {result.kind}, and the interval comes from how repeats differ; "
-            "save it with: asyncmon bench TARGET --repeats 10 --save FILE"
-        )
-    return result
-
-
-def _judge(comparison: engine.Comparison, limit: float) -> None:
-    """Noise alone must not fail a build, so the slowdown has to be both large and certain."""
-    allowed = f"{limit * 100:g}%"
-    if comparison.verdict == "slower" and comparison.ratio > 1 + limit:
-        print(f"asyncmon: NEW is over {allowed} slower than OLD", file=sys.stderr)
-        raise Exit(1)
-    if comparison.high > 1 + limit:
-        print(
-            f"asyncmon: passed, but the interval does not rule out {allowed}; use more repeats",
-            file=sys.stderr,
-        )
+    compare_benchmarks(old, new, run, fail_over=fail_over, metric=metric, repeats=repeats)
