@@ -11,6 +11,7 @@ import re
 from pathlib import Path
 
 PACKAGES = ["asyncmon", *(f"asyncmon.{name}" for name in ("bench", "sinks", "testing", "training"))]
+SUBPACKAGES = {"bench", "cli", "integrations", "remote", "runs", "sinks", "testing", "training"}
 RECORD = Path(__file__).with_name("public_api.txt")
 PROTOCOLS = {"__call__", "__enter__", "__aenter__", "__aiter__", "__getitem__"}
 
@@ -68,7 +69,7 @@ def test_nothing_else_looks_public():
     for package in PACKAGES:
         module = importlib.import_module(package)
         visible = {name for name in vars(module) if not name.startswith("_")}
-        assert visible - set(module.__all__) <= {"bench", "cli", "sinks", "testing", "training"}
+        assert visible - set(module.__all__) <= SUBPACKAGES
 
 
 def test_the_reference_has_every_public_name():

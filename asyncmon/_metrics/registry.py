@@ -10,7 +10,8 @@ from asyncmon._events.matching import SPAN_EVENT, STEP_EVENT, Patterns
 from asyncmon._events.router import Router
 from asyncmon._metrics.family import Family, MakeStat
 from asyncmon._metrics.options import Length, Options
-from asyncmon._metrics.summary import repeated
+from asyncmon._metrics.summary import wrap
+from asyncmon._metrics.summary_data import repeated
 from asyncmon._metrics.totals import OVERFLOW_NAME, Key, Series, Total, Totals
 from asyncmon._metrics.window import Window, gate, ticker
 from asyncmon._runtime import clock
@@ -135,7 +136,7 @@ class Registry:
         for (name, handler), tally in self.router.losses.counts.copy().items():
             if count := tally.value:
                 found.append(
-                    Series(name, {"handler": handler}, repeated(1.0, count), self._born_ns)
+                    Series(name, {"handler": handler}, wrap(repeated(1.0, count)), self._born_ns)
                 )
         return found
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from asyncmon._metrics.numbers import pack
-from asyncmon._metrics.summary import Summary, of_arrays, repeated
+from asyncmon._metrics.summary import Summary, wrap
+from asyncmon._metrics.summary_data import of_arrays, repeated
 from asyncmon._metrics.unread import Unread, read
 
 # A value, a value with its weight, many values summarised, or values still on a device.
@@ -21,9 +22,9 @@ MAX_LOOSE = 256  # parts that wait, outside a stat's buffer, for their first rea
 def summarise(parts: list[Any]) -> Summary:
     """It waits for samples that are on a device."""
     if len(parts) == 1 and type(parts[0]) is float:
-        return repeated(parts[0], 1)
+        return wrap(repeated(parts[0], 1))
     try:
-        return of_arrays(pack(parts))
+        return wrap(of_arrays(pack(parts)))
     except struct.error:
         return _summarise_mixed(parts)
 
@@ -39,7 +40,7 @@ def _summarise_mixed(parts: list[Any]) -> Summary:
         elif kind is float:
             summaries.append(summarise(list(run)))
         else:
-            summaries.append(of_arrays(*np.array(list(run)).T))
+            summaries.append(wrap(of_arrays(*np.array(list(run)).T)))
     return summaries[0] if len(summaries) == 1 else Summary.merge(summaries)
 
 
@@ -70,7 +71,7 @@ def pile_up(pile: list[Part], parts: list[Part]) -> None:
 def fold(parts: list[Part]) -> list[Part]:
     """Summarise all that can be, without waiting for any device."""
     with contextlib.suppress(struct.error):
-        return [of_arrays(pack(parts))]
+        return [wrap(of_arrays(pack(parts)))]
     if Unread not in map(type, parts):
         return [summarise(parts)]
     folded: list[Part] = []

@@ -20,7 +20,8 @@ from asyncmon._metrics.options import (
 )
 from asyncmon._metrics.registry import HasRegistry, Registry, registry_of
 from asyncmon._metrics.samples import count_of
-from asyncmon._metrics.summary import of_arrays
+from asyncmon._metrics.summary import wrap
+from asyncmon._metrics.summary_data import of_arrays
 from asyncmon._metrics.timer import Timer
 from asyncmon._metrics.window import Window, gate
 from asyncmon._runtime import clock
@@ -114,7 +115,7 @@ class Stat(Window):
         samples, shares = as_arrays(values, weights)
         quota = self._options.max_samples
         if quota is None and len(samples) > _FEW:
-            gate.run(self._admit, of_arrays(samples, shares), True)
+            gate.run(self._admit, wrap(of_arrays(samples, shares)), True)
             return
         for index, sample in enumerate(samples[:quota].tolist()):
             self.add(sample, None if shares is None else float(shares[index]))

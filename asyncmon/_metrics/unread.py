@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from asyncmon._metrics.numbers import Floats
-from asyncmon._metrics.summary import Summary, of_arrays
+from asyncmon._metrics.summary import Summary, wrap
+from asyncmon._metrics.summary_data import of_arrays
 from asyncmon._runtime.complaints import complain
 from asyncmon._runtime.tally import Tally
 
@@ -69,5 +70,5 @@ def _as_part(values: Floats, weights: Floats | None) -> float | tuple[float, flo
     if weights is not None:  # too late to refuse a bad weight, so its sample shows as nonfinite
         values = np.where((weights >= 0) & (weights < math.inf), values, math.nan)
     if len(values) != 1:
-        return of_arrays(values, weights)
+        return wrap(of_arrays(values, weights))
     return float(values[0]) if weights is None else (float(values[0]), float(weights[0]))

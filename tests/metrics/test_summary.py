@@ -139,11 +139,24 @@ def test_the_extremes_of_float64_fit():
     assert summary.quantile(0.9) == pytest.approx(1.79e308, rel=0.0055)
 
 
-def test_a_zero_weight_counts_and_a_mask_does_not():
-    weighted, masked = Summary.of([1, 9], [1, 0]), Summary.of([1, 9], [True, False])
-    assert (weighted.count, weighted.max, weighted.mean, weighted.weighted) == (2, 9, 1, True)
-    assert (masked.count, masked.max, masked.mean, masked.weighted) == (1, 1, 1, False)
-    assert math.isnan(Summary.of([1], [0]).mean)
+@pytest.mark.parametrize("mask", [[1, 1, 0, 0], [True, True, False, False]])
+def test_a_sample_of_weight_zero_is_in_no_figure(mask):
+    assert Summary.of([1, 3, -100, math.nan], mask) == Summary.of([1, 3])
+    assert Summary.of([1], [0]) == Summary()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_quantiles_of_small_whole_numbers_are_exact(sign):
+    assert Summary.of([0, 1, 1, 1]).quantile(0.5) == 1
+    for number in range(1, 93):
+        parts = [Summary.of([sign * each] * 3) for each in (0, number, 1000)]
+        assert Summary.from_dict(Summary.merge(parts).to_dict()).quantile(0.5) == sign * number
+
+
+@pytest.mark.parametrize("weights", [None, [2, 1, 3]])
+def test_the_lowest_and_highest_samples_are_exact(weights):
+    summary = Summary.of([0.1234, 0.5, 0.9876], weights)
+    assert (summary.quantile(0.1), summary.quantile(0.99)) == (0.1234, 0.9876)
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ def test_nonfinite_samples_show_in_the_event(bus, events, clock):
 
 def test_weights_mix_with_plain_samples_in_order(bus, events, clock):
     stat = Stat("x", [MEAN], 1, bus=bus)
-    values, weights = np.arange(5000.0), np.arange(5000) % 3
+    values, weights = np.arange(5000.0), np.arange(5000) % 3 + 1
     for value, weight in zip(values.tolist(), weights.tolist(), strict=True):
         stat.add(value, None if weight == 1 else weight)
     stat.add(1e9, weight=False)
