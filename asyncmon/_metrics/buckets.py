@@ -80,10 +80,10 @@ def _side(magnitudes: Floats, weights: Floats | None) -> Side | None:
     scaled *= _PER_DOUBLING
     indexes = np.ceil(scaled, out=scaled).astype(np.intp)
     indexes -= 1
-    return _gather(indexes, weights, weights is None)
+    return gather(indexes, weights, weights is None)
 
 
-def _gather(indexes: NDArray[np.intp], weights: NDArray[Any] | None, counts: bool) -> Side:
+def gather(indexes: NDArray[np.intp], weights: NDArray[Any] | None, counts: bool) -> Side:
     """Add up the weights of equal indexes. It overwrites `indexes`."""
     first = indexes.min()
     indexes -= first
@@ -101,7 +101,7 @@ def add_sides(sides: Iterable[Side | None], counts: bool) -> Side | None:
     indexes = itertools.chain.from_iterable([side.indexes for side in used])
     weights = itertools.chain.from_iterable([side.weights for side in used])
     if size > _FEW:
-        return _gather(np.fromiter(indexes, int, size), np.fromiter(weights, float, size), counts)
+        return gather(np.fromiter(indexes, int, size), np.fromiter(weights, float, size), counts)
     totals: dict[int, float] = {}
     for index, weight in zip(indexes, weights, strict=True):
         totals[index] = totals.get(index, 0) + weight

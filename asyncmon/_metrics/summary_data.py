@@ -4,7 +4,8 @@ import bisect
 import contextvars
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -170,8 +171,13 @@ def _measure(values: Floats, weights: Floats | None, nonfinite: int = 0) -> Summ
 
 def merge(parts: Sequence[SummaryData]) -> SummaryData:
     """The summary of all their samples. `last` follows the order given."""
-    if len(parts) == 1:
-        return parts[0]
+    return parts[0] if len(parts) == 1 else merge_with(parts, buckets.add_sides)
+
+
+def merge_with(
+    parts: Sequence[SummaryData], add_sides: Callable[[Iterable[Any], bool], Side | None]
+) -> SummaryData:
+    """`merge`, for parts that keep their buckets in a form that only `add_sides` knows."""
     nonfinite = sum([each.nonfinite for each in parts])
     if not (parts := [each for each in parts if each.count]):
         return SummaryData(VERSION, 0, nonfinite=nonfinite)
@@ -183,13 +189,14 @@ def merge(parts: Sequence[SummaryData]) -> SummaryData:
     if not unweighted:
         data.weight = sum(map(weight_of, parts))
     mean, m2 = mean_of(data), float(sum(m2s))
-    for part in parts:
-        if weight := weight_of(part):
-            distance = mean_of(part) - mean
-            m2 += weight * distance * distance
+    for count, weight, total, low, high in zip(counts, weights, sums, lows, highs, strict=True):
+        if share := count if weight is None else weight:
+            own = total / share  # `mean_of`, without the cost of a call
+            distance = (low if own < low else high if own > high else own) - mean
+            m2 += share * distance * distance
     data.m2, data.nonfinite, data.zero, data.whole = m2, nonfinite, sum(zeros) or 0, all(wholes)
-    data.negative = buckets.add_sides(negatives, unweighted)
-    data.positive = buckets.add_sides(positives, unweighted)
+    data.negative = add_sides(negatives, unweighted)
+    data.positive = add_sides(positives, unweighted)
     return data
 
 

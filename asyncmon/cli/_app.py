@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 import typer
 
-from asyncmon.cli._bench.commands import bench, compare
+from asyncmon.cli._bench.commands import bench
+from asyncmon.cli._compare import compare
 from asyncmon.cli._errors import CommandError, reason
 from asyncmon.cli._report.command import report
-from asyncmon.sinks._text import printable
+from asyncmon.cli._text import printable
 
 app = typer.Typer(
-    help="Look at a run's log, and benchmark a model.",
+    help="Find out how a run went and why, and benchmark a model.",
     add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )

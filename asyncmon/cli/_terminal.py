@@ -11,8 +11,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column, Table
 from rich.text import Text
 
-from asyncmon.cli._text import Cell, Grid, Marked, text_of
-from asyncmon.sinks._text import printable
+from asyncmon.cli._text import Cell, Grid, Marked, printable, text_of
 
 _STYLES = {"good": "green", "bad": "bold red", "trend": "cyan"}
 _GAP = 2

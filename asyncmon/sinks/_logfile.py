@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import stat
 import sys
 import threading
@@ -11,6 +10,7 @@ from collections.abc import Iterator
 from io import FileIO
 from pathlib import Path
 
+from asyncmon._log.lines import rotated_files
 from asyncmon._runtime.complaints import complain, complain_once
 from asyncmon._runtime.lifecycle import Roster, at_fork
 from asyncmon.sinks._format import LINE_START
@@ -21,16 +21,6 @@ if sys.platform != "win32":
 _CHUNK = 2**16
 
 _files: Roster["LogFile"] = Roster()
-
-
-def rotated_files(path: Path) -> dict[int, Path]:
-    """The earlier parts of the log at `path`, by number, oldest first. They may be gzipped."""
-    # The zero keeps out a user's own copies with a date, which `backups` must not delete.
-    pattern = re.compile(re.escape(path.name) + r"\.(0\d{5,})(\.gz)?")
-    found = filter(None, map(pattern.fullmatch, os.listdir(path.parent)))
-    # While gzip is at work there are two of a number, and the plain one is whole.
-    ordered = sorted(found, key=lambda each: (int(each[1]), not each[2]))
-    return {int(each[1]): path.with_name(each[0]) for each in ordered}
 
 
 class LogFile:

@@ -10,15 +10,14 @@ from pathlib import Path
 import pytest
 
 import asyncmon as mon
+from asyncmon._log.lines import LogLines
 
 
 @pytest.fixture
 def poll(cli):
     """Follow `run.jsonl`: each call gives the `n` of the lines that are new."""
-    from asyncmon.cli._report.files import Log
-
     Path("run.jsonl").touch()
-    log = Log(Path("run.jsonl"))
+    log = LogLines(Path("run.jsonl"))
 
     def read():
         text = b"".join(line for _, lines in log.read(growing=True) for line in lines)

@@ -128,7 +128,7 @@ def test_a_browser_draws_it_offline_and_markup_stays_text(page, window, bus, tmp
 
     shown = Page(done.stdout)
     assert "CONSOLE" not in done.stderr  # a script's error, or a request that the policy stopped
-    assert len(shown.with_class("js-plotly-plot")) == len(written.figures) == 5
+    assert len(shown.with_class("js-plotly-plot")) == len(written.figures) == 6
     assert len([line for line in shown.with_class("js-line") if line.get("d")]) >= 5
     assert not {tag for tag, _ in shown.tags} & {"img", "a", "link", "iframe"}
     assert [each for tag, each in shown.tags if tag == "script"] == [{}, {}]

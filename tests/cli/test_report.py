@@ -249,7 +249,7 @@ def test_markup_and_escape_codes_in_names_stay_text(cli, write, window, monkeypa
     events.append(mon.Event("bench.finish", data={"run_id": "r", "name": name, "status": name}))
     log = write(events, "[b]\x1b.jsonl")
     text = cli("report", log).out
-    assert text.count(r"[/red]:smile:\x1b]0;x\x07\x9b2J\n\udc80") == 10
+    assert text.count(r"[/red]:smile:\x1b]0;x\x07\x9b2J\n\udc80") == 11
     assert not re.search("[\x1b\x07\x9b]", text + cli("report", log, "--json").out)
     assert r"\x1b[2J" in cli("report", "\x1b[2J").error
 
@@ -297,4 +297,5 @@ def test_the_stored_samples_open_and_the_json_keeps_its_form(cli, monkeypatch):
     assert now["version"] == stored["version"]
     for new, old in zip(now["stats"], stored["stats"], strict=True):
         for key, value in old.items():
-            assert new[key] == (pytest.approx(value) if isinstance(value, float) else value)
+            error = 0.0055 if key in ("p50", "p90", "p99") else 1e-9  # what quantiles promise
+            assert new[key] == (pytest.approx(value, error) if isinstance(value, float) else value)

@@ -1,66 +1,38 @@
-"""A report as strict JSON, in the form that docs/command-line.md describes."""
+"""Reports as strict JSON, in the form that docs/command-line.md describes."""
 
 import json
-from typing import Any
+from collections.abc import Sequence
 
-from asyncmon import Summary
-from asyncmon.cli._report.incidents import Run, Stall
-from asyncmon.cli._report.reading import Reader
-from asyncmon.cli._report.series import Row
-from asyncmon.cli._text import QUANTILES
-from asyncmon.sinks._text import simplify
+from asyncmon.cli._report import tables
+from asyncmon.cli._report.tables import Plain
 
 
-def as_json(reader: Reader) -> str:
-    report = reader.report
-    document = {
-        "format": "asyncmon.report",
-        "version": 1,
-        "logs": [str(log.path) for log in reader.logs],
-        "count": report.count,
-        "first_ns": report.first_ns,
-        "last_ns": report.last_ns,
-        "first_step": report.first_step,
-        "last_step": report.last_step,
-        "stats": list(map(_series, report.stats())),
-        "fields": list(map(_series, report.fields())),
-        "events": report.events,
-        "benchmarks": list(map(_run, report.runs())),
-        "stalls": list(map(_stall, report.stalls())),
-        "drops": [
-            {"handler": handler, "dropped": counts["dropped"], "failed": counts["failed"]}
-            for handler, counts in sorted(report.losses.items())
-        ],
-        "warnings": reader.notes(),
+def as_json(reports: Sequence[Plain]) -> str:
+    return json.dumps(reports[0] if len(reports) == 1 else _together(reports), allow_nan=False)
+
+
+def _together(reports: Sequence[Plain]) -> Plain:
+    """The keys that describe logs cover all runs, and `runs` has the rest for each."""
+
+    def known(key: str) -> list[int]:
+        return [report[key] for report in reports if report[key] is not None]
+
+    def listed(key: str) -> list[str]:
+        return list(dict.fromkeys(item for report in reports for item in report[key]))
+
+    whole = {
+        "format": reports[0]["format"],
+        "version": reports[0]["version"],
+        "logs": listed("logs"),
+        "count": sum(known("count")),
+        **{key: min(known(key), default=None) for key in ("first_ns", "first_step")},
+        **{key: max(known(key), default=None) for key in ("last_ns", "last_step")},
+        **{
+            key: tables.gathered(reports, key)
+            for key in ("stats", "fields", "benchmarks", "stalls", "drops")
+        },
+        "events": tables.event_counts(reports),
+        "warnings": listed("warnings"),
     }
-    return json.dumps(simplify(document, nonfinite=lambda _: None), allow_nan=False)
-
-
-def _measures(summary: Summary) -> dict[str, Any]:
-    names = ("count", "nonfinite", "weight", "sum", "mean", "stddev", "min", "max")
-    measures = {name: getattr(summary, name) for name in names}
-    return measures | {name: summary.quantile(q) for name, q in QUANTILES.items()}
-
-
-def _series(row: Row) -> dict[str, Any]:
-    return {
-        "name": row.name,
-        "labels": row.labels,
-        "unit": row.unit,
-        **_measures(row.summary),
-        "last": row.last,
-        "merged": row.merged,
-        "ranks": row.ranks,
-        "slowest_rank": row.slowest_rank,
-        "axis": row.axis,
-        "trend": [[at, summary.mean] for at, summary in row.points],
-    }
-
-
-def _run(run: Run) -> dict[str, Any]:
-    return vars(run) | {"latency": _measures(run.latency)}
-
-
-def _stall(stall: Stall) -> dict[str, Any]:
-    names = ("timer", "file", "line", "count", "unended", "longest", "latest")
-    return {name: getattr(stall, name) for name in names}
+    runs = [{key: each[key] for key in each if key not in whole} for each in reports]
+    return whole | {"runs": runs}

@@ -3,7 +3,6 @@
 import enum
 import math
 import time
-from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -11,19 +10,16 @@ from typing import Annotated
 from typer import Argument, Option
 
 from asyncmon.cli import _values
+from asyncmon.cli._bench.saved import is_saved_result, report_results
 from asyncmon.cli._errors import CommandError, check_writable
 from asyncmon.cli._report.as_html import as_html
 from asyncmon.cli._report.as_json import as_json
 from asyncmon.cli._report.as_text import as_text
-from asyncmon.cli._report.files import logs_of
 from asyncmon.cli._report.follow import follow
-from asyncmon.cli._report.reading import Reader
-from asyncmon.cli._report.report import Report
-from asyncmon.cli._report.selection import Selection
+from asyncmon.cli._report.tables import Plain
 from asyncmon.cli._terminal import new_console, plain, progress_bar
-from asyncmon.cli._text import counted
+from asyncmon.runs import Run, RunReader
 
-_TREND_POINTS, _PAGE_POINTS = 48, 300
 _REDRAW = 0.1
 
 
@@ -35,7 +31,7 @@ class By(enum.StrEnum):
 def report(
     logs: Annotated[
         list[Path],
-        Argument(metavar="LOG", help="From JsonlSink or structlog. Rotated files come along."),
+        Argument(metavar="RUN", help="A run's folder, a log, or a benchmark's saved result."),
     ],
     match: Annotated[
         list[str] | None,
@@ -48,6 +44,10 @@ def report(
     steps: Annotated[
         str | None, Option(metavar="A:B", help="Only these steps, both included.")
     ] = None,
+    group_by: Annotated[
+        list[str] | None,
+        Option("--group-by", "-g", metavar="LABEL", help="A row for each value of it, or 'rank'."),
+    ] = None,
     by: Annotated[By, Option(help="The axis of trends. Without steps, it is time.")] = By.step,
     json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
     html: Annotated[
@@ -57,48 +57,75 @@ def report(
         bool, Option("--follow", "-f", help="Keep the tables live, until Ctrl-C.")
     ] = False,
 ) -> None:
-    """Summarise logs: each stat and its trend, then benchmarks, stalls and drops."""
-    selection = Selection(
-        match or [],
-        -math.inf if since is None else _values.moment_ns("--since", since),
-        math.inf if until is None else _values.moment_ns("--until", until),
-        None if steps is None else _values.step_range("--steps", steps),
-    )
-    if selection.since_ns > selection.until_ns:
-        raise CommandError(f"--since {since} is later than --until {until}; swap them")
+    """Tell how a run ended, what is wrong with it, and where its time goes."""
     if html and find_spec("plotly") is None:
         raise CommandError("--html needs plotly: install asyncmon's 'html' extra")
     check_writable(html, "--html")
-    points = _PAGE_POINTS if html else _TREND_POINTS
-    reader = Reader(logs_of(logs), Report(selection, most_points=points, by_step=by is By.step))
-    console = new_console()
-    with ExitStack() as stack:
-        for log in reader.logs:
-            stack.callback(log.close)
-        if live:
-            follow(reader, new_console(stderr=json))
-        else:
-            _read_with_progress(reader)
-            reader.check_not_empty()
+    if saved := [path for path in logs if is_saved_result(path)]:
+        if len(saved) < len(logs):
+            raise CommandError(f"{saved[0]} is a benchmark's result; report it without the logs")
+        if any((match, since, until, steps, group_by, live)):
+            raise CommandError(f"{saved[0]} is a benchmark's result; use only --json or --html")
+        report_results(saved, as_json=json, html=html)
+        return
+    since_ns = -math.inf if since is None else _values.moment_ns("--since", since)
+    until_ns = math.inf if until is None else _values.moment_ns("--until", until)
+    if since_ns > until_ns:
+        raise CommandError(f"--since {since} is later than --until {until}; swap them")
+    keys = [key.strip() for each in group_by or () for key in each.split(",")]
+    with RunReader(
+        logs,
+        match=match or (),
+        since_ns=since_ns,
+        until_ns=until_ns,
+        steps=None if steps is None else _values.step_range("--steps", steps),
+        by="step" if by is By.step else "time",
+        bands=html is not None,
+    ) as reader:
+        try:
+            if live:
+                names, screen = ", ".join(map(str, logs)), new_console(stderr=json)
+                follow(reader, lambda: _reports(reader.runs(), keys), names, screen)
+            else:
+                _read_with_progress(reader)
+        except ValueError as error:
+            raise CommandError(str(error)) from None
+        runs = reader.runs()
 
     if html:
-        html.write_text(as_html(reader), encoding="utf-8")
+        html.write_text(as_html(_reports(runs, keys, charts=True)), encoding="utf-8")
     if json:
-        print(as_json(reader))
+        print(as_json(_reports(runs, keys or None)))
         return
-    console.print(as_text(reader, console))
-    if not reader.report.count and (match or selection.is_narrow):
+    console, reports = new_console(), _reports(runs, keys)
+    console.print(as_text(reports, console))
+    if not any(each["count"] for each in reports) and any((match, since, until, steps)):
         console.print(plain("No event passes the filters."))
     if html:
         console.print(plain(f"Wrote {html}", "dim"))
 
 
-def _read_with_progress(reader: Reader) -> None:
-    total = None if any(log.is_pipe for log in reader.logs) else sum(x.size for x in reader.logs)
+def _reports(runs: list[Run], keys: list[str] | None, charts: bool = False) -> list[Plain]:
+    reports = [run.to_dict(group_by=keys, charts=charts) for run in runs]
+    names = [each["name"] for each in reports]
+    for each in reports:
+        if names.count(each["name"]) > 1:
+            each["name"] += f" ({each['id'] or 'no id'})"
+    used = {
+        key for each in reports for row in each["stats"] + each["fields"] for key in row["labels"]
+    }
+    reports[0]["warnings"] += [
+        f"--group-by {key} splits nothing, as no stat has that label."
+        for key in keys or ()
+        if key not in used
+    ]
+    return reports
+
+
+def _read_with_progress(reader: RunReader) -> None:
     with progress_bar() as bar:
-        task, drawn = bar.add_task("Reading", total=total, detail=""), time.monotonic()
-        for _ in reader.read(growing=False):
+        task, drawn = bar.add_task("Reading", total=1, detail=""), time.monotonic()
+        for share in reader.read():
             if time.monotonic() > drawn + _REDRAW:
-                done, drawn = sum(log.position for log in reader.logs), time.monotonic()
-                detail = counted(reader.report.count, "event")
-                bar.update(task, completed=done, detail=detail, refresh=True)
+                bar.update(task, completed=share, refresh=True)
+                drawn = time.monotonic()

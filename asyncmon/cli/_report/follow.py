@@ -2,33 +2,33 @@
 
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console, Group
 from rich.live import Live
 
-from asyncmon.cli._errors import CommandError
 from asyncmon.cli._report.as_text import as_text
-from asyncmon.cli._report.reading import Reader
+from asyncmon.cli._report.tables import Plain
 from asyncmon.cli._terminal import plain
+from asyncmon.runs import RunReader
 
 _POLL = 0.25
 _DRAWING_SHARE = 0.2  # of the time, at most, so that many series do not starve the reading
 
 
-def follow(reader: Reader, console: Console) -> None:
+def follow(
+    reader: RunReader, reports: Callable[[], Sequence[Plain]], heading: str, console: Console
+) -> None:
     """Return at Ctrl-C. Without a terminal, this only reads."""
-    if pipes := [log.path for log in reader.logs if log.is_pipe]:
-        raise CommandError(f"--follow needs a file, and {pipes[0]} is none; save it to one")
     with _stop_signals() as stops, Live(console=console, screen=True, auto_refresh=False) as live:
-        screen = _Screen(reader, live)
+        screen = _Screen(reports, f"Ctrl-C stops following {heading}", live)
         while not stops:
             for _ in reader.read(growing=True):
-                screen.draw()
+                screen.draw(has_news=True)
                 if stops:
                     return
-            screen.draw()
+            screen.draw(has_news=False)
             time.sleep(_POLL)
         for _ in reader.read(growing=True):  # what came during the last sleep
             if len(stops) > 1:
@@ -36,23 +36,22 @@ def follow(reader: Reader, console: Console) -> None:
 
 
 class _Screen:
-    def __init__(self, reader: Reader, live: Live) -> None:
-        self._reader, self._live = reader, live
-        self._shown: object = None
+    def __init__(self, reports: Callable[[], Sequence[Plain]], heading: str, live: Live) -> None:
+        self._reports, self._heading, self._live = reports, heading, live
+        self._shown_at: object = None  # the terminal's size, if what it shows is up to date
         self._not_before = 0.0
 
-    def draw(self) -> None:
-        reader, console, began = self._reader, self._live.console, time.monotonic()
-        state = console.size, [log.position for log in reader.logs]
-        if not console.is_terminal or state == self._shown or began < self._not_before:
+    def draw(self, has_news: bool) -> None:
+        console, began = self._live.console, time.monotonic()
+        if has_news:
+            self._shown_at = None
+        if not console.is_terminal or console.size == self._shown_at or began < self._not_before:
             return
-        names = ", ".join(str(log.path) for log in reader.logs)
-        heading = plain(f"Ctrl-C stops following {names}", "dim")
+        heading = plain(self._heading, "dim")
         heading.truncate(console.width)
-        self._live.update(
-            Group(heading, as_text(reader, console, console.height - 1)), refresh=True
-        )
-        self._shown = state
+        tables = as_text(self._reports(), console, console.height - 1)
+        self._live.update(Group(heading, tables), refresh=True)
+        self._shown_at = console.size
         self._not_before = began + max(_POLL, (time.monotonic() - began) / _DRAWING_SHARE)
 
 

@@ -1,4 +1,4 @@
-"""Which part of a log the user asked for."""
+"""Which part of a log the user asked for, and how it is to be kept."""
 
 import functools
 import math
@@ -14,6 +14,10 @@ class Selection:
     since_ns: float = -math.inf
     until_ns: float = math.inf
     steps: tuple[float, float] | None = None
+    by_step: bool = True
+    bands: bool = False
+    """Keep the samples of each bin, for quantiles along a curve."""
+    keep_windows: bool = False
 
     def __post_init__(self) -> None:
         self.is_timed = (self.since_ns, self.until_ns) != (-math.inf, math.inf)

@@ -4,10 +4,13 @@ A program may log anything under these names, so no field is taken to have its u
 """
 
 import contextlib
+from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from asyncmon import Event, Summary
+from asyncmon._events.event import Event
+from asyncmon._metrics.summary import Summary
 
 T = TypeVar("T")
 
@@ -17,10 +20,12 @@ STALL_EVENTS = ("asyncmon.stall", "asyncmon.stall.end", BLOCKED_EVENT, f"{BLOCKE
 MISSING_EVENT = "asyncmon.ranks.missing"
 LOSS_EVENTS = ("asyncmon.dropped", "asyncmon.failed")
 _BENCH_DETAILS = ("latency", "call", "iteration", "caller.start", "caller.finish")
-TABLED_EVENTS = frozenset(
-    (*BENCH_EVENTS, *(f"bench.{each}" for each in _BENCH_DETAILS), *STALL_EVENTS, *LOSS_EVENTS)
-)
-"""Those that a table of their own stands for. Any other `bench.*` is the user's."""
+OWN_BENCH_EVENTS = frozenset((*BENCH_EVENTS, *(f"bench.{each}" for each in _BENCH_DETAILS)))
+"""Any other `bench.*` is the user's."""
+
+MOST = 2000
+"""Of each kind of thing with a name. What comes after that is only counted."""
+_MOST_MARKS = 20
 
 
 def typed(data: dict[str, Any], key: str, kind: type[T]) -> T | None:
@@ -31,7 +36,7 @@ def typed(data: dict[str, Any], key: str, kind: type[T]) -> T | None:
 
 
 @dataclass(frozen=True)
-class Run:
+class BenchmarkRun:
     """A benchmark run, as its latest event describes it."""
 
     name: str
@@ -50,13 +55,13 @@ class Run:
     value: float | str | None
 
     @staticmethod
-    def of(event: Event) -> "Run":
+    def of(event: Event) -> "BenchmarkRun":
         data, latency = event.data, Summary()
         with contextlib.suppress(ValueError):
             latency = Summary.from_dict(data.get("latency", {}))
         warnings, value = typed(data, "warnings", dict) or {}, typed(data, "value", float)
         callers = typed(data, "num_calling_threads", int)
-        return Run(
+        return BenchmarkRun(
             name=typed(data, "name", str) or typed(data, "name_", str) or "",
             time_ns=event.time_ns,
             status=typed(data, "status", str) or "unfinished",
@@ -86,7 +91,9 @@ class Stall:
     longest: float = 0.0
     """Seconds. For a stall that has not ended, its age when it was reported."""
     latest: dict[str, Any] = field(default_factory=dict)
-    """The time, step, task, thread, labels, context and stack of the latest one."""
+    """The time, step, rank, task, thread, labels, context and stack of the latest one."""
+    moments: list[tuple[int, int | None]] = field(default_factory=list)
+    """The times and steps at which the first few were reported."""
 
     @staticmethod
     def key(event: Event) -> tuple[str | None, str | None, int | None]:
@@ -101,14 +108,17 @@ class Stall:
     def unended(self) -> int:
         return self.count - self.ended
 
-    def add(self, event: Event) -> None:
+    def add(self, event: Event, rank: int | None) -> None:
         data, is_end = event.data, event.name.endswith(".end")
         self.began, self.ended = self.began + (not is_end), self.ended + is_end
         self.longest = max(self.longest, typed(data, "duration" if is_end else "age", float) or 0)
+        if not is_end and len(self.moments) < _MOST_MARKS:
+            self.moments.append((event.time_ns, event.step))
         if not self.latest or (not is_end and event.time_ns >= self.latest["time_ns"]):
             self.latest = {
                 "time_ns": event.time_ns,
                 "step": event.step,
+                "rank": data["rank"] if typed(data, "rank", int) is not None else rank,
                 "task": typed(data, "task", str),
                 "thread": typed(data, "thread", str),
                 "labels": typed(data, "labels", dict) or {},
@@ -116,3 +126,42 @@ class Stall:
                 # `StructlogSink` renames it, as structlog has a `stack` of its own.
                 "stack": typed(data, "stack", str) or typed(data, "stack_", str) or "",
             }
+
+
+class Incidents:
+    def __init__(self, left_out: Counter[str]) -> None:
+        self._left_out = left_out
+        self._benchmarks: dict[str, BenchmarkRun] = {}
+        self._stalls: dict[Hashable, Stall] = {}
+        self.losses: dict[str, Counter[str]] = {}
+        """By handler, how many events were "dropped" and how many "failed"."""
+
+    def benchmarks(self) -> list[BenchmarkRun]:
+        return sorted(self._benchmarks.values(), key=lambda run: run.time_ns)
+
+    def stalls(self) -> list[Stall]:
+        """Those that never ended come first, and then the longest."""
+        return sorted(self._stalls.values(), key=lambda stall: (not stall.unended, -stall.longest))
+
+    def add(self, event: Event, rank: int | None) -> None:
+        name, data, left_out = event.name, event.data, self._left_out
+        if name in BENCH_EVENTS and (run_id := typed(data, "run_id", str)):
+            is_news = name == "bench.finish" or run_id not in self._benchmarks
+            if is_news and has_room(self._benchmarks, run_id, "benchmarks", left_out):
+                self._benchmarks[run_id] = BenchmarkRun.of(event)
+        elif name in STALL_EVENTS:
+            if has_room(self._stalls, key := Stall.key(event), "places of stalls", left_out):
+                self._stalls.setdefault(key, Stall(*key)).add(event, rank)
+        elif name in LOSS_EVENTS:
+            handler = str(data.get("handler"))
+            if has_room(self.losses, handler, "handlers", left_out):
+                counts = self.losses.setdefault(handler, Counter())
+                counts[name.removeprefix("asyncmon.")] += typed(data, "count", int) or 0
+
+
+def has_room(held: Any, key: Hashable, kind: str, left_out: Counter[str]) -> bool:
+    """Whether `key` is in `held` or may be added. If not, that is counted under `kind`."""
+    if key in held or len(held) < MOST:
+        return True
+    left_out[kind] += 1
+    return False

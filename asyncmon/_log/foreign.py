@@ -1,4 +1,4 @@
-"""Events from the JSON lines that structlog itself writes."""
+"""Events from the JSON lines of structlog, and of trainers that log a dict for each step."""
 
 import math
 from datetime import datetime
@@ -7,7 +7,8 @@ from typing import Any
 from asyncmon._events.event import Event
 
 _NAME_KEYS = ("event", "message", "msg")
-_TIME_KEYS = ("timestamp", "@timestamp", "time", "ts")
+_TIME_KEYS = ("timestamp", "@timestamp", "time", "ts", "_timestamp")
+_STEP_KEYS = ("step", "global_step", "_step", "iteration", "iter")
 # As seconds, milliseconds, microseconds or nanoseconds, a number is a date from 1973 to 5138.
 _EARLIEST, _LATEST = 10**8, 10**11
 
@@ -18,20 +19,30 @@ def decode_foreign(record: dict[str, Any]) -> Event:
     """The event of a record, which is used up. Without a time, `time_ns` is 0."""
     event = _new(Event)
     event._data, event._time_ns = record, 0
-    event._bus_step = event._origin = None
+    event._origin = None
     for key in _TIME_KEYS:
         if key in record and (time_ns := _time_ns(record[key])) is not None:
             event._time_ns = time_ns
             del record[key]
             break
+    event._bus_step = _step(record)
     for key in _NAME_KEYS:
         if key in record:
             event.name = str(record.pop(key))
             return event
-    if not event._time_ns and "level" not in record:
-        raise ValueError("it has no 'event' key, so it is from neither asyncmon nor structlog")
+    if not event._time_ns and event.step is None and record.keys().isdisjoint(("level", "epoch")):
+        raise ValueError("it has no 'event' key, nor a step or a time")
     event.name = "log"
     return event
+
+
+def _step(record: dict[str, Any]) -> int | None:
+    for key in _STEP_KEYS:
+        if key in record:
+            value = record[key]
+            if type(value) is int or (type(value) is float and value.is_integer()):
+                return int(value)
+    return None
 
 
 def _time_ns(value: object) -> int | None:

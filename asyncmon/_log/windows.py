@@ -1,0 +1,165 @@
+"""Closed windows in the form that is cheapest to read, for those who merge very many.
+
+Most of a window's line is its buckets. They stay JSON text until `merge`, which parses those of
+many windows in one call. So damage to the buckets shows only there.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+from msgspec import UNSET, Raw, UnsetType
+from numpy.typing import NDArray
+
+from asyncmon._log.decoder import VERSION, Record, restore
+from asyncmon._metrics import buckets, summary_data
+from asyncmon._metrics.buckets import Side
+from asyncmon._metrics.summary import Summary, unwrap
+from asyncmon._metrics.summary_data import SummaryData
+
+_Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
+_NotNegative = Annotated[float, msgspec.Meta(ge=0)]
+_Column = float | None | UnsetType
+
+_decode_indexes = msgspec.json.Decoder(list[_Int64]).decode
+_decode_weights = msgspec.json.Decoder(list[_NotNegative]).decode
+
+
+class _SideText(msgspec.Struct, gc=False):
+    indexes: Raw
+    weights: Raw
+
+
+class _SummaryText(SummaryData, gc=False):
+    version: Literal[1]
+    count: _Count
+    m2: _NotNegative = math.nan
+    weight: _NotNegative | None = None
+    nonfinite: _Count = 0
+    negative: _SideText | None = None  # type: ignore[assignment]
+    positive: _SideText | None = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.count and not (self.min <= self.max and self.m2 >= 0 and self.sum == self.sum):
+            raise ValueError("it is for `window_of` to judge")
+
+
+class TimerPath(msgspec.Struct, gc=False):
+    """A timer's blocks that ran inside the same timers."""
+
+    path: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
+    count: _Count
+    total: float
+    self_time: float
+
+
+class Window(msgspec.Struct, gc=False):
+    """A line with a `stat`. It has either a `sample` or a `summary`."""
+
+    asyncmon: Literal[1]
+    event: str
+    time_ns: _Int64
+    stat: str
+    start_ns: _Int64
+    step: _Int64 | None = None
+    labels: dict[str, str] | None = None
+    unit: str | None = None
+    kind: str | None = None
+    rank: _Int64 | None = None
+    merged: bool = False
+    slowest_rank: _Int64 | None = None
+    errors: dict[str, _Count] | None = None
+    paths: list[TimerPath] | None = None
+    sample: float | None = None
+    summary: _SummaryText | None = None
+    # Only whether these columns are there matters.
+    p90: _Column = UNSET
+    min: _Column = UNSET
+    rate: _Column = UNSET
+    exact: None = None  # a line with this key goes to `window_of`
+    place: Any = None  # for the reader, to name the line should `merge` refuse it
+
+
+decode_window = msgspec.json.Decoder(Window).decode
+
+
+def window_of(record: Record) -> Window:
+    """For a line that `decode_window` refuses. Raises `ValueError` for a damaged one."""
+    restore(record)
+    stored = record.pop("summary", None)
+    if type(labels := record.get("labels")) is dict:
+        record["labels"] = {key: str(value) for key, value in labels.items()}
+    try:
+        window = msgspec.convert(record | {"asyncmon": VERSION}, Window)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"it is a damaged window: {error}") from None
+    if window.sample is None or not math.isfinite(window.sample):
+        summary = Summary.from_dict(stored) if window.sample is None else Summary.of([math.nan])
+        window.sample, window.summary = None, _as_text(unwrap(summary))
+    return window
+
+
+def _as_text(data: SummaryData) -> _SummaryText:
+    text = _SummaryText(1, 0)  # filled in afterwards, as it has been checked already
+    for name, value in msgspec.structs.asdict(data).items():
+        if isinstance(value, Side):
+            lists = value.indexes, value.weights
+            value = _SideText(*(Raw(msgspec.json.encode(each)) for each in lists))
+        setattr(text, name, value)
+    return text
+
+
+def kind_of(window: Window) -> str:
+    if window.kind is not None:
+        return window.kind
+    has_timer_columns = window.p90 is not UNSET and window.min is UNSET
+    return "timer" if window.unit == "s" and has_timer_columns else "samples"
+
+
+def seconds_of(window: Window) -> float:
+    """Never zero, so that a gauge's value counts even in a window of no length."""
+    return max(window.time_ns - window.start_ns, 1) / 1e9
+
+
+def merge(windows: Sequence[Window]) -> SummaryData:
+    """All the samples of some windows of one series. Raises `ValueError` if one is damaged."""
+    parts = []
+    if samples := [each.sample for each in windows if each.sample is not None]:
+        if windows[0].kind == "gauge":  # it held that value for the whole window
+            held = [seconds_of(each) for each in windows if each.sample is not None]
+            parts.append(summary_data.of_arrays(np.array(samples), np.array(held)))
+        else:
+            parts.append(summary_data.of_floats(samples))
+    if len(samples) < len(windows):
+        stored = [each.summary for each in windows if each.summary is not None]
+        parts.append(summary_data.check(summary_data.merge_with(stored, _add_sides)))
+    return summary_data.merge(parts)
+
+
+def _add_sides(sides: Iterable[_SideText | None], counts: bool) -> Side | None:
+    if not (used := list(filter(None, sides))):
+        return None
+    indexes = _numbers([side.indexes for side in used], b"-,0123456789", _decode_indexes)
+    weights = _numbers([side.weights for side in used], b",0123456789", _decode_weights)
+    if not 0 < len(indexes) == len(weights):
+        raise ValueError("its buckets' indexes and weights do not pair up")
+    if indexes.min() < buckets.INDEXES.start or indexes.max() >= buckets.INDEXES.stop:
+        raise ValueError("a bucket is out of range")
+    side = buckets.gather(indexes, weights, counts)
+    return side if side.indexes else None
+
+
+def _numbers(lists: list[Raw], plain: bytes, decode: Any) -> NDArray[Any]:
+    """The items of JSON lists. numpy parses those that have only `plain` characters."""
+    text = b"".join(lists).replace(b"][", b",")
+    items = text[1:-1]
+    is_plain = text.translate(None, plain) == b"[]" and items.strip(b",") == items
+    if is_plain and items and b",," not in items:
+        return np.fromstring(items, np.int64, sep=",")
+    try:
+        return np.array(decode(text))
+    except msgspec.MsgspecError:
+        raise ValueError("its buckets are not lists of numbers") from None

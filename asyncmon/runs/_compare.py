@@ -1,0 +1,192 @@
+"""Whether one run's steps are slower than another's, and which timer accounts for it."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from asyncmon.runs import _display
+from asyncmon.runs._document import strict
+from asyncmon.runs._reader import Paths, load
+from asyncmon.runs._run import Run, stats_of
+from asyncmon.runs._steps import Steps, steady_steps
+from asyncmon.runs._text import counted, duration, format_value
+
+# Neighbouring steps are alike, but the means of long blocks of them are nearly independent.
+_BLOCKS, _FEWEST_BLOCKS = 8, 3
+_STUDENT_99 = {2: 9.925, 3: 5.841, 4: 4.604, 5: 4.032, 6: 3.707, 7: 3.499}  # by degrees of freedom
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """Two runs side by side. Times are seconds a step, after the warm-up."""
+
+    __module__ = "asyncmon.runs"
+
+    old: Run
+    new: Run
+    stat: str | None
+    """The step's timer, or None if steps are timed by the clock."""
+    step_time: tuple[float, float]
+    """The old and the new."""
+    ratio: float
+    """New over old."""
+    low: float
+    high: float
+    """`low` and `high` are the ratio's 99% confidence interval."""
+    verdict: str
+    """It is "slower" or "faster" if the interval leaves out 1, and else "inconclusive"."""
+    timers: dict[str, tuple[float, float]]
+    """Each timer's old and new self time. The greatest change comes first."""
+    cause: str | None
+    """The timer that accounts for most of the change, if one does."""
+    config: dict[str, tuple[Any, Any]]
+    """The settings that differ. Nested keys join with a dot, and a missing one is None."""
+    warnings: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Strict JSON data, as `asyncmon compare --json` prints it."""
+        sides = {
+            side: {
+                "name": run.name,
+                "status": run.status,
+                "findings": list(map(asdict, run.findings)),
+            }
+            for side, run in (("old", self.old), ("new", self.new))
+        }
+        plain: dict[str, Any] = strict(
+            {"format": "asyncmon.runs.comparison", "version": 1} | vars(self) | sides
+        )
+        return plain
+
+    def __repr__(self) -> str:
+        return f"<Comparison {self.new.name!r} over {self.old.name!r}: {self.ratio:.3f}>"
+
+    def __str__(self) -> str:
+        return _display.as_text(*self._shown())
+
+    def _repr_html_(self) -> str:
+        return _display.as_html(*self._shown())
+
+    def _shown(self) -> tuple[str, list[str], list[_display.Table]]:
+        old, new = self.old.name, self.new.name
+        old, new = ("OLD", "NEW") if old == new else (old, new)
+        verdict = (
+            f"{self.verdict} than" if self.verdict != "inconclusive" else "not told apart from"
+        )
+        before, after = self.step_time
+        headline = (
+            f"{new} is {verdict} {old}: a step takes {duration(after)} against "
+            f"{duration(before)}, {self.ratio - 1:+.1%} (99% interval {self.low - 1:+.1%} to "
+            f"{self.high - 1:+.1%})"
+        )
+        sentences = []
+        if self.cause is not None:
+            was, now = self.timers[self.cause]
+            what = f"{self.cause}{' itself' * (self.cause == self.stat)}"
+            sentences.append(
+                f"{what} accounts for {_signed(now - was)} of the {_signed(after - before)}."
+            )
+        known = {(each.code, each.stat) for each in self.old.findings}
+        sentences += [
+            f"Only in {new}, {each}"
+            for each in self.new.findings
+            if (each.code, each.stat) not in known
+        ][:5]
+        sentences += [f"Warning: {each}" for each in self.warnings]
+        names = format_value(old), format_value(new)
+        timers = [["Self time a step", *names, "change"]] + [
+            [format_value(name), duration(was), duration(now), _signed(now - was)]
+            for name, (was, now) in self.timers.items()
+        ]
+        config = [["Config", *names]] + [
+            [format_value(key), *map(_display.setting, values)]
+            for key, values in self.config.items()
+        ]
+        return headline, sentences, [timers, config]
+
+
+def compare(old: Run | Paths, new: Run | Paths) -> Comparison:
+    """Compare the step time of two runs, given as `Run`s or as what `load` takes.
+
+    The interval covers the noise within each run, also where neighbouring steps are alike. It
+    cannot cover a difference between machines. Raises `ValueError` if a run has too few steps.
+    """
+    runs = [side if isinstance(side, Run) else load(side) for side in (old, new)]
+    with np.errstate(all="ignore"):
+        before, after = (steady_steps(stats_of(run)) for run in runs)
+        if before.timer != after.timer:
+            before, after = (steady_steps(stats_of(run), by_clock=True) for run in runs)
+        paces = [_paces(run, steps) for run, steps in zip(runs, (before, after), strict=True)]
+        timers = _timers(before, after)
+    ratio = after.mean / before.mean
+    error = math.hypot(*(statistics.stdev(p) / statistics.fmean(p) / len(p) ** 0.5 for p in paces))
+    margin = math.exp(_STUDENT_99[min(map(len, paces)) - 1] * error)
+    low, high = ratio / margin, ratio * margin
+    # Runs with no noise at all differ by rounding.
+    verdict = "slower" if low > 1 + 1e-6 else "faster" if high < 1 - 1e-6 else "inconclusive"
+    shares = {n: (b - a) / (after.mean - before.mean or math.inf) for n, (a, b) in timers.items()}
+    cause = max(shares, key=shares.__getitem__, default=None)
+    if verdict == "inconclusive" or cause is None or shares[cause] < 1 / 3:
+        cause = None
+    times = before.mean, after.mean
+    return Comparison(
+        runs[0],
+        runs[1],
+        after.timer,
+        times,
+        ratio,
+        low,
+        high,
+        verdict,
+        timers,
+        cause,
+        _differences(runs[0].config, runs[1].config),
+        _warnings(runs, before, after),
+    )
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    old, new = _display.flattened(old), _display.flattened(new)
+    pairs = {key: (old.get(key), new.get(key)) for key in old | new}
+    return {key: pair for key, pair in pairs.items() if repr(pair[0]) != repr(pair[1])}
+
+
+def _paces(run: Run, steps: Steps) -> list[float]:
+    if not (steps.counts.any() and steps.mean > 0):
+        raise ValueError(
+            f"{run.name} has no steps to compare: time each with timer('train/step'), or end "
+            "each with step()"
+        )
+    if len(blocks := steps.blocks(_BLOCKS)) < _FEWEST_BLOCKS:
+        raise ValueError(
+            f"{run.name} has {counted(len(blocks), 'window')} of steps after its warm-up, and an "
+            f"interval needs {_FEWEST_BLOCKS}: run it for longer, or with window_size='step'"
+        )
+    return [steps.pace(block) for block in blocks]
+
+
+def _timers(before: Steps, after: Steps) -> dict[str, tuple[float, float]]:
+    old, new = (
+        {name: steps.pace(slice(None), seconds) for name, seconds in steps.parts().items()}
+        for steps in (before, after)
+    )
+    pairs = {name: (old.get(name, 0.0), new.get(name, 0.0)) for name in old | new}
+    return dict(sorted(pairs.items(), key=lambda item: -abs(item[1][1] - item[1][0])))
+
+
+def _warnings(runs: Sequence[Run], before: Steps, after: Steps) -> list[str]:
+    notes = [f"{run.name}: {note}" for run in runs for note in run.warnings]
+    notes += [
+        f"The status of {r.name} is {r.status}." for r in runs if r.status not in ("ok", "unknown")
+    ]
+    if before.processes != after.processes:
+        notes.append(f"The runs have {before.processes:,} and {after.processes:,} processes.")
+    return notes
+
+
+def _signed(seconds: float) -> str:
+    return f"{'+' * (seconds > 0)}{duration(seconds)}"

@@ -1,0 +1,249 @@
+"""All that is known of one run, gathered a line at a time in bounded memory."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from asyncmon._events.event import Event
+from asyncmon._log.windows import Window, window_of
+from asyncmon._metrics.stat_event import STAT_EVENT
+from asyncmon.runs._incidents import MISSING_EVENT, OWN_BENCH_EVENTS, Incidents, has_room, typed
+from asyncmon.runs._selection import Selection
+from asyncmon.runs._series import LoggedSeries, Process
+
+START_EVENT, END_EVENT = "asyncmon.run.start", "asyncmon.run.end"
+
+# For each stat and attempt, its first and last step.
+StepRanges = dict[str, dict[int, tuple[float, float]]]
+
+MOST_SERIES = 50_000
+_MOST_PENDING, _LEAST_PENDING = 1024, 64  # windows of one series that are added together
+_PENDING_IN_PROCESS = 16_384
+# Numbers that name something, and measure nothing.
+_NOT_MEASURES = frozenset(
+    {"step", "global_step", "_step", "id", "pid", "process", "thread", "lineno", "level_number"}
+)
+_NONFINITE = frozenset({"NaN", "Infinity", "-Infinity"})  # as `StructlogSink` spells them
+_MAX_DEPTH = 4
+_FIELD = "field"
+
+
+class Contents:
+    """`ranges` are those of an earlier reading of the same logs, if there was one."""
+
+    def __init__(
+        self,
+        run_id: str | None,
+        selection: Selection,
+        ranges: StepRanges,
+        on_damage: Callable[[Window, ValueError], None],
+    ) -> None:
+        self.run_id, self.selection, self.ranges = run_id, selection, ranges
+        self._on_damage = on_damage
+        self.processes: list[Process] = []
+        self.logs: list[str] = []
+        self.notes: list[str] = []
+        """Sentences on what its logs lack."""
+        self.left_out: Counter[str] = Counter()
+        self.incidents = Incidents(self.left_out)
+        self.missing_ranks: set[int] = set()
+        self.events: dict[str, int] = {}
+        self.event_count = 0
+        self.times, self.steps = [math.inf, -math.inf], [math.inf, -math.inf]
+        """The least and the greatest among the events. Each series knows its own."""
+        self._series: dict[str, list[LoggedSeries]] = {"stats": [], "fields": []}
+        self._names: dict[str, set[str]] = {"stats": set(), "fields": set()}
+        self._enough = _MOST_PENDING
+
+    def stats(self) -> list[LoggedSeries]:
+        return [each for each in self._series["stats"] if each.windows]
+
+    def fields(self) -> list[LoggedSeries]:
+        """The numbers in ordinary events, each as a series of windows of one sample."""
+        return [each for each in self._series["fields"] if each.windows]
+
+    def abandoned(self) -> int:
+        """How many windows were left out because a later attempt ran their steps again."""
+        return sum(each.left_out for each in self._series["stats"])
+
+    def add_window(self, process: Process, window: Window) -> None:
+        selection = self.selection
+        if selection.is_narrow and not selection.covers(window.time_ns, window.step):
+            return
+        labels = window.labels and tuple(window.labels.items())
+        key = window.stat, labels, window.rank, window.merged
+        series = process.series.get(key)
+        if series is None and selection.names(window.stat):
+            series = self._new_series(process, key, window, "stats")
+        if series is not None:
+            series.pending.append(window)
+            if len(series.pending) >= self._enough:
+                series.settle()
+
+    def add_event(self, process: Process, event: Event) -> None:
+        name, data, time_ns, step = event.name, event.data, event.time_ns, event.step
+        if abs(time_ns) >= 2**63:
+            time_ns = 0
+        if step is not None and abs(step) >= 2**63:
+            step = None
+        process.last_event = time_ns, step
+        if name == END_EVENT and process.start is not None:  # whatever is selected
+            process.end, process.end_ns, process.end_step = data, time_ns, step
+        selection = self.selection
+        if selection.is_narrow and not selection.covers(time_ns, step):
+            return
+        if name.startswith("asyncmon.") or name in OWN_BENCH_EVENTS:
+            wanted = self._add_incident(process, event)
+        elif name == STAT_EVENT:
+            if not (wanted := self._add_aggregates(process, data, time_ns, step)) and (
+                selection.globs
+            ):
+                return  # or `t*` would match every window, by its event's name
+        else:
+            wanted = self._add_fields(process, name, data, time_ns, step, 0)
+        if wanted or selection.names(name):
+            self.event_count += 1
+            _widen(self.times, time_ns or None)
+            _widen(self.steps, step)
+            if name in self.events or has_room(self.events, name, "event names", self.left_out):
+                self.events[name] = self.events.get(name, 0) + 1
+
+    def settle(self, process: Process) -> None:
+        """Add the process's windows that are still pending."""
+        for series in process.series.values():
+            if series.pending:
+                series.settle()
+            if not series.is_resource and series.steps[0] <= series.steps[1]:
+                attempts = self.ranges.setdefault(series.name, {})
+                first, last = attempts.get(process.attempt, series.steps)
+                attempts[process.attempt] = min(first, series.steps[0]), max(last, series.steps[1])
+
+    def is_stale(self) -> bool:
+        """Whether windows were counted whose steps a later attempt has since run again."""
+        return any(
+            _within(each.repeated, each.steps) != _within(self._repeated(each), each.steps)
+            for kind in self._series.values()
+            for each in kind
+        )
+
+    def _repeated(self, series: LoggedSeries) -> list[tuple[float, float]]:
+        attempts = self.ranges.get(series.name, {}).items()
+        return sorted(steps for attempt, steps in attempts if attempt > series.process.attempt)
+
+    def _new_series(
+        self, process: Process, key: Any, first: Window, kind: str
+    ) -> LoggedSeries | None:
+        names, known = self._names[kind], self._series[kind]
+        if len(known) >= MOST_SERIES:
+            self.left_out["series"] += 1
+            return None
+        if not has_room(names, first.stat, kind, self.left_out):
+            return None
+        series = LoggedSeries(process, first, self.selection.by_step, self._on_damage)
+        series.repeated = self._repeated(series)
+        if self.selection.bands and first.stat not in names:  # several series get a line each
+            series.bins = {}
+        if self.selection.keep_windows:
+            series.kept = []
+        names.add(first.stat)
+        known.append(series)
+        process.series[key] = series
+        share = _PENDING_IN_PROCESS // len(process.series)
+        self._enough = max(_LEAST_PENDING, min(share, _MOST_PENDING))
+        return series
+
+    def _add_incident(self, process: Process, event: Event) -> bool:
+        name, data, names = event.name, event.data, self.selection.names
+        if name == MISSING_EVENT:  # whatever is selected, it says that merged stats lack samples
+            self.missing_ranks.update(r for r in typed(data, "ranks", list) or () if type(r) is int)
+        if not (names(name) or any(names(str(data[k])) for k in ("name", "timer") if k in data)):
+            return False
+        self.incidents.add(event, process.rank)
+        return True
+
+    def _add_fields(
+        self,
+        process: Process,
+        name: str,
+        data: dict[str, Any],
+        time_ns: int,
+        step: int | None,
+        depth: int,
+    ) -> bool:
+        """Each number becomes a sample of `<name>.<field>`. Whether any was wanted."""
+        wanted = False
+        for field, value in data.items():
+            kind = type(value)
+            if kind is float or kind is int or (kind is str and value in _NONFINITE):
+                series = process.series.get((name, field))
+                if series or (series := self._field_series(process, name, field)):
+                    self._add_sample(series, value, time_ns, step)
+                    wanted = True
+            elif kind is dict and depth < _MAX_DEPTH:
+                inner = f"{name}.{field}"
+                wanted |= self._add_fields(process, inner, value, time_ns, step, depth + 1)
+        return wanted
+
+    def _field_series(self, process: Process, name: str, field: str) -> LoggedSeries | None:
+        if field in _NOT_MEASURES or field.endswith("_id"):
+            return None
+        whole_name, names = f"{name}.{field}", self.selection.names
+        if not (names(whole_name) or names(name)):
+            return None
+        first = Window(1, _FIELD, 0, whole_name, 0)
+        return self._new_series(process, (name, field), first, "fields")
+
+    def _add_aggregates(
+        self, process: Process, data: dict[str, Any], time_ns: int, step: int | None
+    ) -> bool:
+        """A window that went through structlog has lost its samples, but not its series."""
+        labels = {key: str(value) for key, value in (typed(data, "labels", dict) or {}).items()}
+        stat, names, wanted = typed(data, "stat", str) or "", self.selection.names, False
+        merged = data.get("merged") is True
+        for field, value in data.items():
+            is_number = type(value) in (int, float) or typed(data, field, str) in _NONFINITE
+            is_aggregate = is_number and field.startswith(stat) and "." in field
+            if is_aggregate and (names(field) or names(stat)):
+                key = field, tuple(labels.items()), merged
+                first = Window(1, _FIELD, 0, field, 0, labels=labels, merged=merged)
+                if series := process.series.get(key) or self._new_series(
+                    process, key, first, "fields"
+                ):
+                    self._add_sample(series, value, time_ns, step)
+                    wanted = True
+        return wanted
+
+    def _add_sample(self, series: LoggedSeries, value: Any, time_ns: int, step: int | None) -> None:
+        try:
+            number = float(value)
+        except OverflowError:
+            number = math.inf
+        # Without a time, a window's start holds its place among the lines.
+        window = Window(1, _FIELD, time_ns, _FIELD, time_ns or self.event_count + 1, step)
+        window.sample = number
+        if not math.isfinite(number):
+            window.sample, window.summary = None, _ONE_NONFINITE
+        series.pending.append(window)
+        if len(series.pending) >= self._enough:
+            series.settle()
+
+
+_ONE_NONFINITE = window_of(
+    {"asyncmon": 1, "event": "", "time_ns": 0, "stat": "", "start_ns": 0, "sample": math.nan}
+).summary
+
+
+def _widen(bounds: list[float], value: int | None) -> None:
+    if value is not None:
+        if value < bounds[0]:
+            bounds[0] = value
+        if value > bounds[1]:
+            bounds[1] = value
+
+
+def _within(
+    ranges: list[tuple[float, float]], steps: tuple[float, float]
+) -> list[tuple[float, float]]:
+    clipped = [(max(first, steps[0]), min(last, steps[1])) for first, last in ranges]
+    return [(first, last) for first, last in clipped if first <= last]

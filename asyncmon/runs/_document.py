@@ -1,0 +1,142 @@
+"""A run as the JSON that docs/command-line.md describes."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from asyncmon.runs._contents import MOST_SERIES, Contents
+from asyncmon.runs._display import flattened, setting
+from asyncmon.runs._endings import last_attempt
+from asyncmon.runs._incidents import MOST, BenchmarkRun, Stall, typed
+from asyncmon.runs._rows import Plain, measures, series_rows, step_chart
+from asyncmon.runs._series import LoggedSeries, grouped
+from asyncmon.runs._text import counted, listed
+
+_CONFIG_EVENT = re.compile(r"([^.]*[./_])?(config|hparams|hyperparameters|args|start)\.")
+_MAX_DEPTH = 40
+_MAX_INT_BITS = 14_000  # Python refuses to print an int of over 4,300 digits
+
+
+def document(contents: Contents, group_by: Sequence[str] | None, charts: bool) -> Plain:
+    stats, incidents = contents.stats(), contents.incidents
+    times = [*contents.times, *(t for each in stats for t in each.times)]
+    steps = [*contents.steps, *(step for each in stats for step in each.kept_steps)]
+    times, steps = ([each for each in values if math.isfinite(each)] for values in (times, steps))
+    plain = {
+        "logs": contents.logs,
+        "count": contents.event_count + sum(each.windows for each in stats),
+        "first_ns": min(times, default=None),
+        "last_ns": max(times, default=None),
+        "first_step": min(steps, default=None),
+        "last_step": max(steps, default=None),
+        "stats": series_rows(stats, group_by, charts, fields=False),
+        "fields": series_rows(contents.fields(), group_by, charts, fields=True),
+        "events": contents.events,
+        "benchmarks": [_benchmark(each, charts) for each in incidents.benchmarks()],
+        "stalls": list(map(_stall, incidents.stalls())),
+        "drops": [
+            {"handler": handler, "dropped": counts["dropped"], "failed": counts["failed"]}
+            for handler, counts in sorted(incidents.losses.items())
+        ],
+    }
+    if charts:
+        plain |= {"step_time": step_chart(stats), "marks": _marks(contents)}
+    return plain
+
+
+def settings(contents: Contents, config: Plain) -> dict[str, str]:
+    """The config as flat text. In a log without one, the numbers of a lone event like `config`."""
+    flat = flattened(config)
+    for name, series in grouped(contents.fields(), lambda each: each.name).items():
+        if _CONFIG_EVENT.match(name) and all(each.windows == 1 for each in series):
+            values = {each.last for each in series}
+            if len(values) == 1 and math.isfinite(value := values.pop()):
+                flat[name] = int(value) if value.is_integer() and abs(value) < 2**53 else value
+    return {key: setting(strict(value)) for key, value in flat.items()}
+
+
+def warnings(contents: Contents) -> list[str]:
+    notes, stats = list(contents.notes), contents.stats()
+    if missing := sorted(contents.missing_ranks):
+        notes.append(f"Merged stats lack some samples of these ranks: {listed(missing)}.")
+    if processes := last_attempt(contents.processes):
+        world_size = max(typed(each.start or {}, "world_size", int) or 0 for each in processes)
+        found = {each.rank for each in processes}
+        if None not in found and len(found) < world_size:
+            notes.append(f"There are logs of only {len(found):,} of {counted(world_size, 'rank')}.")
+    notes += _blended(stats)[:1]
+    for kind, count in contents.left_out.items():
+        notes.append(
+            f"Only {MOST_SERIES if kind == 'series' else MOST:,} {kind} are kept, which left out "
+            f"{counted(count, 'record')}. Choose among them with --match."
+        )
+    return notes
+
+
+def _blended(stats: Sequence[LoggedSeries]) -> list[str]:
+    """Without run events, nothing tells an abandoned step from the one that counts."""
+    untracked = [each for each in stats if each.process.start is None]
+    notes = [
+        f"In {each.process.log}, {each.name} goes back from step {each.went_back[0]:,} to "
+        f"{each.went_back[1]:,}, as after a resume, and repeated steps are blended. "
+        "Use asyncmon.track to count only the later, or choose a part with --since."
+        for each in untracked
+        if each.went_back
+    ]
+    for alike in grouped(untracked, lambda s: (s.name, s.labels, s.rank, s.merged)).values():
+        first, *others = sorted(alike, key=lambda each: each.steps)
+        if (
+            others
+            and others[0].steps[0] < first.steps[1]
+            and others[0].process is not first.process
+        ):
+            notes.append(
+                f"{first.process.log} and {others[0].process.log} have {first.name} at the same "
+                "steps, and no run id or rank tells them apart, so they are blended. If they are "
+                "two runs, use asyncmon compare."
+            )
+    return notes
+
+
+def _benchmark(run: BenchmarkRun, charts: bool) -> Plain:
+    plain = vars(run) | {"latency": measures(run.latency)}
+    return plain | {"summary": run.latency.to_dict()} if charts else plain
+
+
+def _stall(stall: Stall) -> Plain:
+    names = ("timer", "file", "line", "count", "unended", "longest", "latest")
+    return {name: getattr(stall, name) for name in names}
+
+
+def _marks(contents: Contents) -> list[Plain]:
+    """Where each later attempt began, and where something stalled."""
+    marks = []
+    attempts = sorted({each.attempt for each in contents.processes})
+    for attempt in attempts[1:]:
+        own = [each for each in contents.processes if each.attempt == attempt]
+        firsts = [s.steps[0] for each in own for s in each.series.values() if not s.is_resource]
+        step = min(firsts, default=math.inf)
+        time_ns = min(each.start_ns for each in own)
+        marks.append({"kind": "attempt", "attempt": attempt, "time_ns": time_ns, "step": step})
+    for stall in contents.incidents.stalls():
+        kind = "blocked" if stall.timer is None else "stall"
+        marks += [{"kind": kind, "time_ns": at, "step": step} for at, step in stall.moments]
+    return marks
+
+
+def strict(value: Any, depth: int = 0) -> Any:
+    """A copy that strict JSON can hold: NaN and the infinities become None."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode(errors="backslashreplace").decode()
+    if isinstance(value, int) and value.bit_length() > _MAX_INT_BITS:
+        return hex(value)
+    if depth >= _MAX_DEPTH and isinstance(value, list | tuple | dict):
+        return "..."
+    if isinstance(value, list | tuple):
+        return [strict(item, depth + 1) for item in value]
+    if isinstance(value, dict):
+        return {strict(key): strict(item, depth + 1) for key, item in value.items()}
+    return value

@@ -1,0 +1,112 @@
+"""The ways in: `load` for one run, and `RunReader` for several or for growing ones."""
+
+import math
+import os
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Literal, Self
+
+from asyncmon._runtime.checks import brief
+from asyncmon.runs._logs import Source
+from asyncmon.runs._reading import Reading
+from asyncmon.runs._run import Run
+from asyncmon.runs._selection import Selection
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_REREADING_SHARE = 0.2  # of the time, at most, while a followed run repeats steps
+
+
+def load(path: Paths) -> Run:
+    """Read a run's folder, a log, or a list of the logs of one run.
+
+    Bad lines are skipped, and told of in `Run.warnings`. Raises `OSError` for a path that cannot
+    be read, and `ValueError` if it holds no log, or several runs.
+    """
+    with RunReader(path) as reader:
+        for _ in reader.read():
+            pass
+        runs = reader.runs()
+    if len(runs) > 1:
+        found = "; ".join(f"{run.name!r} in {run.logs[0]}" for run in runs[:3])
+        raise ValueError(
+            f"these logs hold {len(runs)} runs ({found}): load one at a time, or use RunReader"
+        )
+    return runs[0]
+
+
+class RunReader:
+    """Reads folders and logs that may hold several runs, and may still be growing.
+
+    It keeps the stats and events whose names `match` a glob, whose times lie from `since_ns` to
+    `until_ns`, and whose steps lie within `steps`, a pair that includes both ends. `by` is the
+    axis of trends. With `bands`, `Run.to_dict(charts=True)` has quantiles along them. Use it in a
+    `with` block, which closes the files.
+    """
+
+    __module__ = "asyncmon.runs"
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        match: str | Iterable[str] = (),
+        since_ns: float = -math.inf,
+        until_ns: float = math.inf,
+        steps: tuple[float, float] | None = None,
+        by: Literal["step", "time"] = "step",
+        bands: bool = False,
+    ) -> None:
+        if by not in ("step", "time"):
+            raise ValueError(f"by must be 'step' or 'time', not {brief(by)}")
+        globs = [match] if isinstance(match, str) else list(match)
+        selection = Selection(globs, since_ns, until_ns, steps, by == "step", bands)
+        self._reading = Reading([Source(path) for path in _checked(paths)], selection)
+        self._next_reread = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._reading.close()
+
+    def read(self, *, growing: bool = False) -> Iterator[float]:
+        """Read the logs, and yield the share that is done after each batch of lines.
+
+        With `growing`, call it again for what is new; a folder's files may come and go. Raises as
+        `load` does.
+        """
+        if growing and (pipes := [each.given for each in self._reading.sources if each.is_pipe]):
+            raise ValueError(f"only a file can be followed, and {pipes[0]} is none; save it to one")
+        yield from _with_progress(self._reading, growing)
+        if not growing:
+            self._reading.check_not_empty()
+        if self._reading.is_stale() and not (growing and time.monotonic() < self._next_reread):
+            began, fresh = time.monotonic(), self._reading.again()
+            try:
+                yield from _with_progress(fresh, growing)
+                fresh, self._reading = self._reading, fresh
+            finally:
+                fresh.close()
+            self._next_reread = began + (time.monotonic() - began) / _REREADING_SHARE
+
+    def runs(self) -> list[Run]:
+        """One for each run id, and one for all logs without run events. Good until more is read."""
+        return [Run(contents, self._reading) for contents in self._reading.runs()]
+
+
+def _with_progress(reading: Reading, growing: bool) -> Iterator[float]:
+    size = None
+    for _ in reading.read(growing):
+        logs = [log.lines for log in reading.logs.values()]
+        size = size or sum(log.size for log in logs) or 1
+        yield min(sum(log.position for log in logs) / size, 1.0)
+
+
+def _checked(paths: Paths) -> list[Path]:
+    is_one = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable)
+    given = [paths] if is_one else list(paths)  # type: ignore[arg-type]
+    if not given or not all(isinstance(each, str | os.PathLike) for each in given):
+        raise TypeError(f"path must be a folder, a log or a list of logs, not {brief(paths)}")
+    return [Path(each).expanduser() for each in given]  # type: ignore[arg-type]

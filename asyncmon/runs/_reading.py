@@ -1,0 +1,194 @@
+"""One pass over some logs, which hands each line to the run and the process that wrote it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from asyncmon._events.event import Event
+from asyncmon._log.lines import Part
+from asyncmon._log.reader import parse_window_or_event
+from asyncmon._log.windows import Window
+from asyncmon.runs._contents import START_EVENT, Contents, StepRanges
+from asyncmon.runs._incidents import typed
+from asyncmon.runs._logs import Log, Source, logs_of
+from asyncmon.runs._selection import Selection
+from asyncmon.runs._series import Process
+
+_PATIENCE = 1000  # bad lines before the first good one
+
+Writer = tuple[Contents, Process]
+
+
+class Reading:
+    """Later attempts are read first, so that the steps which they repeat are known in time.
+
+    Where that fails, as when two attempts share a file, `is_stale` says so, and `again` gives a
+    reading that knows the steps from the start.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        selection: Selection,
+        ranges: dict[str | None, StepRanges] | None = None,
+    ) -> None:
+        self.sources, self.selection, self._ranges = sources, selection, ranges or {}
+        self.logs: dict[Path, Log] = {}
+        self._runs: dict[str | None, Contents] = {}
+        self._writers: dict[Log, Writer] = {}  # of each log's latest line
+        self._started: dict[tuple[object, ...], str] = {}  # the log that has each start event
+        self._tracked: set[Source] = set()
+        self._notes: list[str] = []
+        self._has_read = False
+
+    def again(self, selection: Selection | None = None) -> "Reading":
+        return Reading(self.sources, selection or self.selection, self._ranges)
+
+    def is_stale(self) -> bool:
+        return any(run.is_stale() for run in self._runs.values())
+
+    def close(self) -> None:
+        for log in self.logs.values():
+            log.lines.close()
+
+    def read(self, growing: bool) -> Iterator[None]:
+        """Read what is new, with a pause after each batch of lines."""
+        for path, name, source in logs_of(self.sources):
+            if path not in self.logs:
+                try:
+                    self.logs[path] = Log(path, name, source)
+                except FileNotFoundError:
+                    if not source.is_folder:  # a folder's files may go at any time
+                        raise
+        logs = [log for log in self.logs.values() if not log.is_foreign]
+        if not self._has_read and len(logs) > 1:
+            logs.sort(key=lambda log: -log.first_attempt())
+        for log in logs:
+            yield from self._read_log(log, growing)
+        self._has_read = True
+
+    def runs(self) -> list[Contents]:
+        """In the order of the paths. Lines of no run make one, unless they lie beside a run."""
+        with np.errstate(all="ignore"):
+            for run, process in self._writers.values():
+                run.settle(process)
+        order = {log.name: index for index, log in enumerate(self.logs.values())}
+        runs = [run for run in self._runs.values() if self._holds_own_lines(run)]
+        runs.sort(key=lambda run: min(order[each.log] for each in run.processes))
+        runs = runs or [self._contents(None)]
+        homes = {each.log for run in runs for each in run.processes}
+        for run in runs:
+            own = {each.log for each in run.processes}
+            # The first run also tells of the logs that belong to none.
+            own |= order.keys() - homes if run is runs[0] else set()
+            run.logs = [name for name in order if name in own]
+            run.notes = [n for log in self.logs.values() if log.name in own for n in log.notes()]
+        runs[0].notes += self._notes + self._notes_on_strays(runs)
+        return runs
+
+    def check_not_empty(self) -> None:
+        """One empty log among others is only a note: its rank may have had nothing to say."""
+        logs = list(self.logs.values())
+        if not logs:
+            raise ValueError(f"{self.sources[0].given} is a folder with no *.jsonl log in it")
+        if not any(log.good for log in logs):
+            for log in logs:
+                if log.is_foreign:
+                    raise _foreign(log)
+            state = "cut short before the first event" if any(x.cut for x in logs) else "empty"
+            names = ", ".join(log.name for log in logs)
+            raise ValueError(f"{names} {'is' if len(logs) == 1 else 'are'} {state}")
+
+    def _holds_own_lines(self, run: Contents) -> bool:
+        sources = {log.name: log.source for log in self.logs.values()}
+        return any(
+            run.run_id is not None or sources[each.log] not in self._tracked
+            for each in run.processes
+        )
+
+    def _notes_on_strays(self, runs: list[Contents]) -> list[str]:
+        strays = self._runs.get(None)
+        if strays is None or strays in runs:
+            return []
+        return [
+            f"Left out the lines of {each.log} that follow no {START_EVENT}. "
+            "To see them, name that file by itself."
+            for each in strays.processes
+        ]
+
+    def _read_log(self, log: Log, growing: bool) -> Iterator[None]:
+        for part, lines in log.lines.read(growing=growing):
+            with np.errstate(all="ignore"):  # a sum may overflow, and a weight may be zero
+                self._add(log, part, lines)
+            if not log.good and log.bad >= _PATIENCE:
+                break
+            yield
+        if log in self._writers:
+            with np.errstate(all="ignore"):
+                run, process = self._writers[log]
+                run.settle(process)
+        # A log that was empty at first may get a banner before its first event.
+        log.is_foreign = not log.good and log.bad >= (_PATIENCE if self._has_read else 1)
+        if log.is_foreign or not growing:
+            log.lines.close()
+        if log.is_foreign and not log.source.is_folder:
+            raise _foreign(log)
+
+    def _add(self, log: Log, part: Part, lines: list[bytes]) -> None:
+        writer, good = self._writers.get(log), 0
+        for number, line in enumerate(lines, part.lines + 1):
+            try:
+                record = parse_window_or_event(line)
+            except ValueError as error:
+                log.skip((part.name, number), line, error)
+                continue
+            if type(record) is Window:
+                record.place = log, part.name, number
+                run, process = writer or (writer := self._begin(log, None))
+                run.add_window(process, record)
+            elif isinstance(record, Event):
+                if record.name == START_EVENT and type(record.data.get("run_id")) is str:
+                    writer = self._begin(log, record)
+                run, process = writer or (writer := self._begin(log, None))
+                run.add_event(process, record)
+            else:
+                continue
+            good += 1
+        log.good += good
+
+    def _begin(self, log: Log, start: Event | None) -> Writer:
+        if before := self._writers.get(log):
+            before[0].settle(before[1])
+        process = Process(log.name)
+        if start is None:
+            run = self._contents(None)
+        else:
+            data = process.start = start.data
+            process.start_ns, process.rank = start.time_ns, typed(data, "rank", int)
+            process.attempt = typed(data, "attempt", int) or 1
+            self._tracked.add(log.source)
+            run = self._contents(data["run_id"])
+            key = run, process.attempt, process.rank, start.time_ns, repr(data.get("pid"))
+            if (first := self._started.setdefault(key, log.name)) != log.name:
+                self._notes.append(f"{log.name} repeats a process of {first}, which counts once.")
+                run = Contents(None, self.selection, {}, _skip_damaged)  # nobody reads it
+        run.processes.append(process)
+        self._writers[log] = run, process
+        return run, process
+
+    def _contents(self, run_id: str | None) -> Contents:
+        if run_id not in self._runs:
+            ranges = self._ranges.setdefault(run_id, {})
+            self._runs[run_id] = Contents(run_id, self.selection, ranges, _skip_damaged)
+        return self._runs[run_id]
+
+
+def _skip_damaged(window: Window, error: ValueError) -> None:
+    log, *place = window.place
+    log.good -= 1
+    log.skip(tuple(place), b"", ValueError(f"it is a damaged window: {error}"))
+
+
+def _foreign(log: Log) -> ValueError:
+    return ValueError(f"{log.name} is no JSON log from asyncmon or structlog ({log.first_bad})")

@@ -1,0 +1,267 @@
+"""What one process logged of one series, in memory that does not grow with the log."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from msgspec import UNSET
+
+from asyncmon._log import windows as stored
+from asyncmon._log.windows import TimerPath, Window
+from asyncmon._metrics import summary_data
+from asyncmon._metrics.aggregation import SECONDS as TIME_UNITS
+from asyncmon._metrics.numbers import Floats
+from asyncmon._metrics.summary_data import SummaryData
+from asyncmon.runs import _curve as rows
+from asyncmon.runs._curve import MOST_BINS, Axis, Curve, greatest, least
+
+Labels = tuple[tuple[str, str], ...]
+
+RESOURCES = ("process/", "gpu/")
+_MOST_PATHS = _MOST_ERROR_KINDS = 1000
+
+
+@dataclass(eq=False)
+class Process:
+    """One start event and the lines after it. A log without run events counts as one process."""
+
+    log: str
+    start: dict[str, Any] | None = None
+    start_ns: int = 0
+    attempt: int = 1
+    rank: int | None = None
+    end: dict[str, Any] | None = None
+    end_ns: int = 0
+    end_step: int | None = None
+    last_event: tuple[int, int | None] = (0, None)
+    """The time and step of its latest event that is no window."""
+    series: dict[Any, "LoggedSeries"] = field(default_factory=dict)
+
+
+class LoggedSeries:
+    """Windows wait in `pending`, and `settle` adds them to all else. Read it only after that."""
+
+    def __init__(
+        self, process: Process, first: Window, by_step: bool, on_damage: Callable[..., None]
+    ) -> None:
+        self.process = process
+        self.name, self.unit, self.kind = first.stat, first.unit, stored.kind_of(first)
+        self.labels: Labels = tuple(sorted((first.labels or {}).items()))
+        self.merged = first.merged
+        self.rank = None if first.merged else process.rank if first.rank is None else first.rank
+        self.is_time = self.unit in TIME_UNITS and self.kind in ("timer", "samples")
+        self.has_rate = self.kind == "counter" or (first.rate is not UNSET and not self.is_time)
+        self.is_resource = self.name.startswith(RESOURCES)
+        self._by_step, self._on_damage = by_step and not self.is_resource, on_damage
+
+        self.pending: list[Window] = []
+        self.repeated: list[tuple[float, float]] = []
+        """The ranges of steps that later attempts ran again, whose windows are left out."""
+        self.steps: tuple[float, float] = math.inf, -math.inf
+        """The first and last step of all its windows, also of those left out."""
+        self.kept_steps = self.times = self.steps
+        """The first and last step and time of those that count."""
+        self.went_back: tuple[int, int] | None = None
+        """The first place where time went on and the step fell: from which step, and to which."""
+        self.windows = self.left_out = 0
+        self.summary = summary_data.EMPTY
+        self.last_ns, self.last = -math.inf, math.nan
+        self.curves: dict[Axis, Curve] = {}
+        self.errors: Counter[str] = Counter()
+        self.paths: dict[tuple[str, ...], TimerPath] = {}
+        self.first_nonfinite: tuple[int, int | None] | None = None
+        """Its time and step."""
+        self.lost_by_rank: dict[int, float] = {}
+        """For merged windows: by how much each one's slowest rank exceeded its mean, in all."""
+        self.bins: dict[tuple[Axis, float], SummaryData] | None = None
+        """If it is set to a dict: the samples of each bin, by the place of one of its windows."""
+        self.kept: list[Window] | None = None
+        """If it is set to a list: every window."""
+        self._latest = math.nan, math.nan  # the step and time of the last window
+
+    def settle(self) -> None:
+        windows, self.pending = self.pending, []
+        windows = self._counted(windows)
+        try:
+            summary = stored.merge(windows)
+        except ValueError:
+            windows = list(filter(self._is_whole, windows))
+            summary = stored.merge(windows)
+        if not windows:
+            return
+        self.windows += len(windows)
+        self.summary = summary_data.merge([self.summary, summary])
+        table = _table(windows)
+        self._note_ends(windows)
+        self._note_order(table)
+        self._note_details(windows, table)
+        self._add_to_curves(windows, table)
+        if self.kept is not None:
+            self.kept += windows
+
+    def _counted(self, windows: list[Window]) -> list[Window]:
+        self.steps = _widened(self.steps, _steps(windows))
+        before = len(windows)
+        for first, last in self.repeated:
+            windows = [w for w in windows if w.step is None or not first <= w.step <= last]
+        self.left_out += before - len(windows)
+        return windows
+
+    def _is_whole(self, window: Window) -> bool:
+        try:
+            stored.merge([window])
+        except ValueError as error:
+            self._on_damage(window, error)
+            return False
+        return True
+
+    def _note_ends(self, windows: list[Window]) -> None:
+        times = [each.time_ns for each in windows]
+        self.times = _widened(self.times, list(filter(None, times)))
+        self.kept_steps = _widened(self.kept_steps, _steps(windows))
+        latest = windows[-1 - times[::-1].index(max(times))]
+        if latest.time_ns >= self.last_ns:
+            self.last_ns = latest.time_ns
+            self.last = latest.summary.last if latest.summary else latest.sample or 0.0
+
+    def _note_order(self, table: Floats) -> None:
+        steps = np.append(self._latest[0], table[rows.STEP])
+        times = np.append(self._latest[1], table[rows.END])
+        self._latest = steps[-1], times[-1]
+        [back] = np.nonzero((steps[1:] < steps[:-1]) & (times[1:] > times[:-1]))
+        if len(back) and self.went_back is None:
+            self.went_back = int(steps[back[0]]), int(steps[back[0] + 1])
+
+    def _note_details(self, windows: list[Window], table: Floats) -> None:
+        if self.first_nonfinite is None and table[rows.NONFINITE].any():
+            first = windows[int(np.argmax(table[rows.NONFINITE] > 0))]
+            self.first_nonfinite = first.time_ns, first.step
+        if self.kind == "timer":
+            self._add_paths(windows, table)
+        for errors in filter(None, [each.errors for each in windows]):
+            for kind, count in errors.items():
+                has_room = kind in self.errors or len(self.errors) < _MOST_ERROR_KINDS
+                self.errors[kind if has_room else "others"] += count
+        if self.merged:
+            excess = np.nan_to_num(table[rows.MAX] - table[rows.SUM] / table[rows.WEIGHT])
+            for window, seconds in zip(windows, excess.tolist(), strict=True):
+                if (rank := window.slowest_rank) is not None:
+                    self.lost_by_rank[rank] = self.lost_by_rank.get(rank, 0) + seconds
+
+    def _add_paths(self, windows: list[Window], table: Floats) -> None:
+        totals, nested = self.paths, [0.0] * len(windows)
+        for index, window in enumerate(windows):
+            for each in window.paths or ():
+                nested[index] += each.total - each.self_time
+                if (total := totals.get(each.path)) is None:
+                    if len(totals) >= _MOST_PATHS:  # it then counts as a timer inside none
+                        continue
+                    total = totals[each.path] = TimerPath(each.path, 0, 0.0, 0.0)
+                total.count += each.count
+                total.total += each.total
+                total.self_time += each.self_time
+        table[rows.SELF_TIME] -= nested
+
+    def _add_to_curves(self, windows: list[Window], table: Floats) -> None:
+        has_step = ~np.isnan(table[rows.STEP]) & self._by_step
+        has_time = ~has_step & (table[rows.END] != 0)
+        places: list[tuple[Axis, Any, Floats]] = [
+            ("step", has_step, table[rows.STEP]),
+            ("time", has_time, table[rows.END]),
+            ("line", ~(has_step | has_time), table[rows.START]),
+        ]
+        for axis, chosen, at in places:
+            if not chosen.any():
+                continue
+            part = table[:, chosen]
+            part[rows.AT] = at[chosen]
+            if (old := self.curves.get(axis)) is None:
+                self.curves[axis] = Curve(part, 1, MOST_BINS)
+            else:
+                self.curves[axis] = Curve(np.hstack([old.table, part]), old.width, MOST_BINS)
+            if self.bins is not None:
+                members = [windows[index] for index in np.flatnonzero(chosen)]
+                self._add_to_bins(self.bins, axis, members, part[rows.AT].tolist())
+
+    def _add_to_bins(
+        self, bins: dict[Any, SummaryData], axis: Axis, windows: list[Window], places: list[float]
+    ) -> None:
+        width = self.curves[axis].width
+        new: dict[float, list[Window]] = {}
+        for window, at in zip(windows, places, strict=True):
+            new.setdefault(at // width * width, []).append(window)
+        parts = {at: [stored.merge(members)] for at, members in new.items()}
+        for key in [key for key in bins if key[0] == axis]:
+            parts.setdefault(key[1] // width * width, []).append(bins.pop(key))
+        bins |= {(axis, at): summary_data.merge(each) for at, each in parts.items()}
+
+
+def _steps(windows: Sequence[Window]) -> list[int]:
+    return [each.step for each in windows if each.step is not None]
+
+
+def _widened(ends: tuple[float, float], values: list[int]) -> tuple[float, float]:
+    return (min(ends[0], min(values)), max(ends[1], max(values))) if values else ends
+
+
+def _table(windows: Sequence[Window]) -> Floats:
+    """A curve's table with a column for each window, whose places are yet to be set."""
+    flat: list[float | None] = []
+    for each in windows:
+        flat += each.step, each.start_ns, each.time_ns
+        if (s := each.summary) is None:
+            flat += 1, 0, None, each.sample, each.sample, each.sample, 0
+        else:
+            flat += s.count, s.nonfinite, s.weight, s.sum, s.min, s.max, s.m2
+    step, start, end, count, nonfinite, weight, total, low, high, m2 = (
+        np.array(flat, float).reshape(-1, 10).T
+    )
+    seconds = np.maximum(end - start, 1) / 1e9
+    weight = np.where(np.isnan(weight), count, weight)
+    if windows[0].kind == "gauge":
+        held = np.array([each.summary is None for each in windows])
+        weight, total = np.where(held, seconds, weight), np.where(held, total * seconds, total)
+    total = np.where(count > 0, total, 0)
+    squares = np.where(weight > 0, m2 + total * total / weight, 0)
+    added = [count, nonfinite, weight, total, squares, total, seconds]
+    return np.array([*added, end, low, start, high, end, step])
+
+
+def seconds_spanned(series: Sequence[LoggedSeries]) -> float:
+    """From the start of their first window to the end of their last, in each attempt."""
+    total = 0.0
+    for together in grouped(series, lambda each: each.process.attempt).values():
+        table = Curve.join(curve for each in together for curve in each.curves.values()).table
+        total += max(greatest(table[rows.END]) - least(table[rows.START]), 0)
+    return total / 1e9
+
+
+def grouped(
+    series: Sequence[LoggedSeries], key: Callable[[LoggedSeries], Any]
+) -> dict[Any, list[LoggedSeries]]:
+    groups: dict[Any, list[LoggedSeries]] = {}
+    for each in series:
+        groups.setdefault(key(each), []).append(each)
+    return groups
+
+
+def once_each(series: Sequence[LoggedSeries]) -> list[LoggedSeries]:
+    """Merged windows repeat the ranks' own. So take the kind with more samples, and never both."""
+    chosen = []
+    for group in grouped(series, lambda each: (each.name, each.labels)).values():
+        local, merged = ([each for each in group if each.merged is kind] for kind in (False, True))
+        chosen += max(local, merged, key=lambda kind: (size_of(kind), bool(kind)))
+    return chosen
+
+
+def local_first(series: Sequence[LoggedSeries]) -> list[LoggedSeries]:
+    """The processes' own series, and the merged ones of names that have no other."""
+    local = {each.name for each in series if not each.merged}
+    return [each for each in series if not each.merged or each.name not in local]
+
+
+def size_of(series: Sequence[LoggedSeries]) -> int:
+    return sum(each.summary.count + each.summary.nonfinite for each in series)
