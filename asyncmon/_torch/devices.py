@@ -10,8 +10,11 @@ def active_device() -> torch.device | None:
     device = torch.accelerator.current_accelerator()
     if device is None:
         return None
-    # MPS has no lazy start-up to ask about.
-    started = getattr(torch.get_device_module(device), "is_initialized", None)
+    module = torch.get_device_module(device)
+    # MPS has no lazy start-up to ask about, so it is in use if it holds a tensor.
+    started = getattr(module, "is_initialized", None)
+    if device.type == "mps" and not (module.is_available() and module.current_allocated_memory()):
+        return None
     if not (started or torch.accelerator.is_available)():
         return None
     return torch.device(device.type, torch.accelerator.current_device_index())

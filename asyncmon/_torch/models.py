@@ -1,5 +1,7 @@
 """Call, inspect and pickle each kind of torch model."""
 
+# ruff: noqa: SLF001 (torch has no public API for these)
+
 import io
 import pickle
 from collections.abc import Iterator

@@ -1,5 +1,7 @@
 """torch's profiler across threads, with an error wherever torch would crash."""
 
+# ruff: noqa: SLF001 (torch has no public API for these)
+
 import gc
 import threading
 from collections.abc import Callable, Iterator

@@ -1,5 +1,7 @@
 """Carry torch's thread-local state from one thread to another thread or process."""
 
+# ruff: noqa: SLF001 (torch has no public API for these)
+
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,6 +16,21 @@ from asyncmon._torch.devices import active_device
 
 _C: Any = torch._C
 _AUTOCAST_DEVICES = ("cpu", "cuda", "hpu", "ipu", "mps", "mtia", "xla", "xpu")
+_ATTENTION_KERNELS = ("flash", "fa3", "mem_efficient", "math", "cudnn", "overrideable")
+_BACKEND_SETTINGS = (
+    *("float32_matmul_precision", "cudnn_allow_tf32", "cublas_allow_fp16_accumulation"),
+    "cublas_allow_fp16_reduced_precision_reduction",
+    "cublas_allow_bf16_reduced_precision_reduction",
+    *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "miopen_immediate"),
+    *("mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled", "qengine"),
+    *("blas_preferred_backend", "linalg_preferred_backend", "rocm_fa_preferred_backend"),
+    *("sdp_priority_order", "math_sdp_allow_fp16_bf16_reduction"),
+    *("deterministic_fill_uninitialized_memory", "graph_executor_optimize"),
+)
+_FP32_PRECISIONS = (
+    ("generic", "all"),
+    *((backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
+)
 
 
 @dataclass(frozen=True)
@@ -90,35 +107,45 @@ class ThreadState:
 
 @dataclass(frozen=True)
 class ProcessState:
-    """The process-wide settings that change how fast a model runs."""
+    """The process-wide settings that change which kernels a model runs."""
 
-    default_dtype: torch.dtype
-    matmul_precision: str | None
-    deterministic: bool
-    deterministic_warns: bool
-    cudnn_benchmark: bool
+    values: dict[str, Any]
 
     @classmethod
     def capture(cls) -> Self:
-        try:
-            precision = torch.get_float32_matmul_precision()
-        except RuntimeError:  # Backends were given precisions of their own.
-            precision = None
-        return cls(
-            torch.get_default_dtype(),
-            precision,
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-            torch.backends.cudnn.benchmark,
-        )
+        return cls({name: _read(get) for name, (get, _) in _settings().items()})
 
     def install(self) -> None:
-        torch.set_default_dtype(self.default_dtype)
-        if self.matmul_precision is not None:
-            torch.set_float32_matmul_precision(self.matmul_precision)
-        if self.deterministic:
-            torch.use_deterministic_algorithms(True, warn_only=self.deterministic_warns)
-        torch.backends.cudnn.benchmark = self.cudnn_benchmark
+        # Only where it differs, since torch refuses to set some even to their defaults.
+        for name, (get, set_) in _settings().items():
+            if (value := self.values[name]) is not None and value != _read(get):
+                set_(*(value if isinstance(value, tuple) else [value]))
+
+
+def _settings() -> dict[str, tuple[Callable[[], Any], Callable[..., object]]]:
+    """The getter and setter of each setting that this torch has. Later ones refine earlier ones."""
+    found: dict[str, tuple[Any, Any]] = {
+        "default_dtype": (torch.get_default_dtype, torch.set_default_dtype),
+        "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        "mha": (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+    }
+    names = [(f"_get_{name}", f"_set_{name}") for name in _BACKEND_SETTINGS]
+    names += [(f"_get_{name}_sdp_enabled", f"_set_sdp_use_{name}") for name in _ATTENTION_KERNELS]
+    for get, set_ in names:
+        if hasattr(_C, get) and hasattr(_C, set_):
+            found[get] = getattr(_C, get), getattr(_C, set_)
+    if hasattr(_C, "_get_fp32_precision_getter"):
+        getter, setter = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
+        for place in _FP32_PRECISIONS:
+            found[".".join(place)] = partial(getter, *place), partial(setter, *place)
+    return found
+
+
+def _read(get: Callable[[], Any]) -> Any:
+    try:
+        return get()
+    except RuntimeError:  # An older getter, where backends were given precisions of their own.
+        return None
 
 
 @contextmanager
