@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar, copy_context
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import anyio
@@ -15,35 +16,56 @@ T = TypeVar("T")
 
 STRAY_CANCELLATION = "a call ended in a cancellation, though the run was not cancelled"
 
-_borrowed: ContextVar[set[threading.Thread]] = ContextVar("borrowed_threads")
+Job = Callable[[], Awaitable[object]]
 
 
-async def gather(*jobs: Callable[[], Awaitable[object]]) -> None:
-    """Run the jobs at once. The first error cancels the others, and is raised as it is."""
-    errors: list[BaseException] = []
-    returned: list[object] = []
-    cancelled = anyio.get_cancelled_exc_class()
+@dataclass
+class _Leftovers:
+    """What a job leaves on the private loop of `run_blocking`."""
 
-    async def run(job: Callable[[], Awaitable[object]]) -> None:
+    workers: set[threading.Thread] = field(default_factory=set)
+    abandoned_calls: bool = False
+
+
+_leftovers: ContextVar[_Leftovers] = ContextVar("leftovers")
+
+
+class Tasks:
+    """Jobs that run at once. The first error cancels the others, and is raised as it is."""
+
+    def __init__(self) -> None:
+        self._group = anyio.create_task_group()
+        self._errors: list[BaseException] = []
+        self._unreturned = 0
+
+    async def run(self, *jobs: Job) -> None:
+        cancelled = anyio.get_cancelled_exc_class()
         try:
-            returned.append(await job())
-        except cancelled:
+            async with self._group:
+                for job in jobs:
+                    self.add(job)
+        except BaseExceptionGroup as wrapped:  # trio delivers Ctrl-C here.
+            self._errors[:0] = sorted(wrapped.exceptions, key=lambda e: isinstance(e, cancelled))
+        if self._errors:
+            raise self._errors[0]
+        if self._unreturned:  # A task group takes a child's cancellation for a normal end.
+            await checkpoint_if_cancelled()
+            raise RuntimeError(STRAY_CANCELLATION)
+
+    def add(self, job: Job) -> None:
+        """Start one more, while `run` is under way."""
+        self._group.start_soon(self._guard, job)
+        self._unreturned += 1
+
+    async def _guard(self, job: Job) -> None:
+        try:
+            await job()
+            self._unreturned -= 1
+        except anyio.get_cancelled_exc_class():
             raise
         except BaseException as error:  # asyncio would end the loop at a task's SystemExit.
-            errors.append(error)
-            group.cancel_scope.cancel()
-
-    try:
-        async with anyio.create_task_group() as group:
-            for job in jobs:
-                group.start_soon(run, job)
-    except BaseExceptionGroup as wrapped:  # trio delivers Ctrl-C here.
-        errors[:0] = sorted(wrapped.exceptions, key=lambda error: isinstance(error, cancelled))
-    if errors:
-        raise errors[0]
-    if len(returned) < len(jobs):  # A task group takes a child's cancellation for a normal end.
-        await checkpoint_if_cancelled()
-        raise RuntimeError(STRAY_CANCELLATION)
+            self._errors.append(error)
+            self._group.cancel_scope.cancel()
 
 
 def run_blocking(job: Callable[[], Awaitable[T]]) -> T:
@@ -54,12 +76,13 @@ def run_blocking(job: Callable[[], Awaitable[T]]) -> T:
     """
     torch_state = capture_torch_state()
     over = threading.Event()  # The job has ended, or is no longer wanted.
-    workers: set[threading.Thread] = set()
+    ended = threading.Event()
+    leftovers = _Leftovers()
     errors: list[BaseException] = []
     results: list[T] = []
 
     async def run() -> None:
-        _borrowed.set(workers)
+        _leftovers.set(leftovers)
         try:
             with torch_state():  # Held across awaits, but no other task shares this loop.
                 if not over.is_set():
@@ -68,6 +91,9 @@ def run_blocking(job: Callable[[], Awaitable[T]]) -> T:
             raise
         except BaseException as error:
             errors.append(error)
+        finally:
+            if leftovers.abandoned_calls:  # The loop may never close, so do not wait for that.
+                ended.set()
 
     def host() -> None:
         try:
@@ -76,12 +102,14 @@ def run_blocking(job: Callable[[], Awaitable[T]]) -> T:
                 task.add_done_callback(lambda _: over.set())
                 over.wait()
                 task.cancel()
-            for worker in workers.copy():
+            for worker in leftovers.workers.copy():
                 worker.join(30)  # It is idle, and ends with its loop.
             task.result()
         except BaseException as error:
             errors.append(error)
             over.set()
+        finally:
+            ended.set()
 
     # A portal hangs if Ctrl-C lands while it opens, so a thread that gets no signals holds it.
     thread = threading.Thread(target=copy_context().run, args=[host], daemon=True)
@@ -91,7 +119,9 @@ def run_blocking(job: Callable[[], Awaitable[T]]) -> T:
     finally:
         over.set()
         if thread.is_alive():
-            thread.join()
+            ended.wait()
+            if not leftovers.abandoned_calls:
+                thread.join()
     if errors:
         raise errors[0]
     return results[0]
@@ -99,4 +129,9 @@ def run_blocking(job: Callable[[], Awaitable[T]]) -> T:
 
 def note_borrowed_thread() -> None:
     """Have `run_blocking`, if it is what started this work, join this worker thread."""
-    _borrowed.get(set()).add(threading.current_thread())
+    _leftovers.get(_Leftovers()).workers.add(threading.current_thread())
+
+
+def note_abandoned_call() -> None:
+    """Have `run_blocking`, if it is what started this work, return before its loop has closed."""
+    _leftovers.get(_Leftovers()).abandoned_calls = True

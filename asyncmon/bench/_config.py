@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any, Literal
 
@@ -11,14 +12,19 @@ from asyncmon._runtime.checks import brief, check_int
 
 DEFAULT_ITERS = 100
 DEFAULT_WARMUP = 10
+MOST_CALLERS = 10_000
+"""How many calls can be in flight with `num_calling_threads=None`."""
+OBJECTIVES = ("ttft", "tpot", "latency")
+_LATEST_FIRST_ARRIVAL = 86_400
 
 
 @dataclass(slots=True)
 class BenchmarkConfig:
     """Every option of a run. Times are in seconds. Values are checked when a run starts."""
 
-    num_calling_threads: int = 1
-    """How many callers there are, be they threads, tasks or processes."""
+    num_calling_threads: int | None = 1
+    """How many callers there are, be they threads, tasks or processes. None, for an async
+    model with a rate, means as many as the arrivals need, up to 10,000."""
     num_warmup_iters: int = 1
     """Unmeasured calls by each caller."""
     num_iters: int = DEFAULT_ITERS
@@ -33,18 +39,35 @@ class BenchmarkConfig:
     """Run for this long, instead of for `num_iters` calls."""
     rate: float | None = None
     """Arrivals a second. None means that each caller calls back to back."""
-    arrivals: Literal["poisson", "constant"] = "poisson"
+    arrivals: Literal["poisson", "constant"] | Sequence[float] = "poisson"
+    """How calls arrive at `rate`. Or, in place of a rate, the time of each arrival."""
     max_queue_time: float = 5.0
     """Give up, as overloaded, when an arrival has waited this long for a caller."""
     latency_limit: float | None = None
     """Calls that take longer do not count as goodput."""
     on_error: Literal["raise", "count"] = "raise"
+    """Whether a failed call ends the run."""
     intra_op_threads: int | None = None
     """torch's thread count for the run."""
     seed: int = 0
     """Fixes the choice of inputs and the arrival times."""
     interval: float = 0.5
     """The time between `bench.latency` events."""
+    timeout: float | None = None
+    """A call that takes longer fails with a `TimeoutError`, and the run does not wait for it."""
+    objectives: Mapping[str, float] | None = None
+    """Limits on each call's "ttft", "tpot" and "latency". Goodput counts calls within them all."""
+    order: Literal["random", "sequential"] = "random"
+    """How calls get their inputs. "sequential" uses each once before any repeats."""
+    batch_size: int | None = None
+    """Repeat or cut the rows of each input to this many."""
+
+
+@dataclass(slots=True)
+class TaggedConfig(BenchmarkConfig):
+    """The config of a run in a series. `tags` go on the run's first and last event."""
+
+    tags: Mapping[str, Any] = field(default_factory=dict)
 
 
 def make_config(options: Mapping[str, Any]) -> BenchmarkConfig:
@@ -55,42 +78,135 @@ def make_config(options: Mapping[str, Any]) -> BenchmarkConfig:
     return BenchmarkConfig(**{"num_warmup_iters": DEFAULT_WARMUP, **options})
 
 
+def options_of(config: BenchmarkConfig) -> dict[str, Any]:
+    return {field.name: getattr(config, field.name) for field in fields(BenchmarkConfig)}
+
+
 def checked(config: BenchmarkConfig) -> BenchmarkConfig:
     """A copy that holds only plain, valid values."""
-    config = replace(config)
+    config = BenchmarkConfig(**options_of(config))
     if config.num_worker_threads != 1:
         raise RuntimeError(
             f"num_worker_threads must be 1, not {config.num_worker_threads!r}: "
             "use num_calling_threads or intra_op_threads for parallelism"
         )
-    counts = {"num_calling_threads": 1, "num_warmup_iters": 0, "num_iters": 1, "seed": 0}
-    for name, least in counts.items():
+    for name, least in {"num_warmup_iters": 0, "num_iters": 1, "seed": 0}.items():
         setattr(config, name, check_int(getattr(config, name), name, least))
+    for name in ("num_calling_threads", "intra_op_threads", "batch_size"):
+        if (value := getattr(config, name)) is not None:
+            setattr(config, name, check_int(value, name, 1))
     for name in ("max_queue_time", "interval"):
         setattr(config, name, positive(name, getattr(config, name)))
-    for name in ("duration", "rate", "latency_limit"):
+    for name in ("duration", "rate", "latency_limit", "timeout"):
         if (value := getattr(config, name)) is not None:
             setattr(config, name, positive(name, value))
-    if config.intra_op_threads is not None:
-        config.intra_op_threads = check_int(config.intra_op_threads, "intra_op_threads", 1)
     one_of("callers", config.callers, ("thread", "task", "process", None))
-    one_of("arrivals", config.arrivals, ("poisson", "constant"))
     one_of("on_error", config.on_error, ("raise", "count"))
+    one_of("order", config.order, ("random", "sequential"))
+    config.objectives = _checked_objectives(config.objectives)
+    config.arrivals = _checked_arrivals(config.arrivals)
+    path = config.profiler_output_path or ""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"profiler_output_path must be a str or a Path, not {path!r}")
+    config.profiler_output_path = os.fspath(path)
+    _check_combinations(config)
+    if not isinstance(config.arrivals, str) and config.duration is None:
+        config.num_iters = len(config.arrivals)
+    return config
+
+
+def _checked_objectives(given: object) -> dict[str, float] | None:
+    if given is None:
+        return None
+    if not isinstance(given, Mapping):
+        raise TypeError(f"objectives must be a dict such as {{'ttft': 0.2}}, not {brief(given)}")
+    for name in given:
+        one_of("an objective", name, OBJECTIVES)
+    return {name: positive(f"objectives[{name!r}]", given[name]) for name in given} or None
+
+
+def _checked_arrivals(given: Any) -> Any:
+    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        one_of("arrivals, unless it is a list of times,", given, ("poisson", "constant"))
+        return given
+    times: list[float] = []
+    for index, time in enumerate(given.tolist() if hasattr(given, "tolist") else given):
+        if type(time) is not float and (isinstance(time, bool) or not isinstance(time, Real)):
+            raise TypeError(f"arrivals[{index}] must be a number of seconds, not {brief(time)}")
+        if not (times[-1] if times else 0) <= float(time) < math.inf:
+            raise ValueError(
+                f"arrivals[{index}] is {time}: give finite times from the run's start, in "
+                "rising order, and not the gaps between them"
+            )
+        times.append(float(time))
+    if not times:
+        raise ValueError("arrivals is empty: give the time of at least one call")
+    if times[0] > _LATEST_FIRST_ARRIVAL:
+        raise ValueError(
+            f"the first arrival is {times[0]} seconds after the run's start: "
+            "if these are clock times, subtract the first from each"
+        )
+    return tuple(times)
+
+
+def _check_combinations(config: BenchmarkConfig) -> None:
     if config.duration is not None and config.num_iters != DEFAULT_ITERS:
         raise ValueError(
             f"num_iters={config.num_iters} and duration={config.duration} both say how long "
             "to run: give only one"
         )
-    path = config.profiler_output_path or ""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"profiler_output_path must be a str or a Path, not {path!r}")
-    config.profiler_output_path = os.fspath(path)
-    return config
+    if not isinstance(config.arrivals, str):
+        if config.rate is not None:
+            raise ValueError("rate and a list of arrivals both say when calls come: give only one")
+        if config.num_iters not in (DEFAULT_ITERS, len(config.arrivals)):
+            raise ValueError(
+                f"num_iters={config.num_iters}, but there are {len(config.arrivals)} arrivals: "
+                "drop num_iters, and cut the list if it is too long"
+            )
+    if config.num_calling_threads is None and (
+        not has_arrivals(config) or config.callers not in ("task", None)
+    ):
+        raise ValueError(
+            "num_calling_threads=None adds task callers as calls arrive, so it needs an async "
+            "model, and a rate or a list of arrivals: give those, or a number of callers"
+        )
+    if config.latency_limit not in (None, limits(config).get("latency")):
+        raise ValueError("latency_limit and objectives['latency'] differ: give only one")
+    if config.timeout and config.profiler_output_path:
+        raise ValueError(
+            "a call that outlives its timeout can crash the profiler as it stops: "
+            "give timeout or profiler_output_path, not both"
+        )
+
+
+def has_arrivals(config: BenchmarkConfig) -> bool:
+    """Whether calls come on a schedule, and not back to back."""
+    return config.rate is not None or not isinstance(config.arrivals, str)
+
+
+def offered_rate(config: BenchmarkConfig) -> float | None:
+    """Arrivals a second, on average. None for calls that come back to back, or all at once."""
+    times = config.arrivals
+    if isinstance(times, str):
+        return config.rate
+    if config.duration:
+        return bisect_left(times, config.duration) / config.duration
+    return (len(times) - 1) / (times[-1] - times[0]) if times[-1] > times[0] else None
+
+
+def limits(config: BenchmarkConfig) -> dict[str, float]:
+    """The objectives, `latency_limit` among them."""
+    latency = {"latency": config.latency_limit} if config.latency_limit else {}
+    return latency | dict(config.objectives or {})
 
 
 def as_data(config: BenchmarkConfig) -> dict[str, Any]:
     """The fields of a checked config, with no `num_iters` when it is not what ends the run."""
-    return asdict(config) | ({} if config.duration is None else {"num_iters": None})
+    data = options_of(config)
+    data["objectives"] = config.objectives and dict(config.objectives)
+    if not isinstance(config.arrivals, str):
+        data["arrivals"] = list(config.arrivals)
+    return data | ({} if config.duration is None else {"num_iters": None})
 
 
 def positive(name: str, value: object) -> float:

@@ -1,51 +1,45 @@
 """One benchmark run, from its checks to its stats."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import anyio
 
 from asyncmon._runtime import clock
-from asyncmon.bench._caller import AsyncCaller, SyncCaller
-from asyncmon.bench._cautions import cautions, is_overloaded
-from asyncmon.bench._concurrency import gather
-from asyncmon.bench._config import BenchmarkConfig, as_data, checked
-from asyncmon.bench._crew import Crew, caller_name
+from asyncmon.bench._caller import SyncCaller
+from asyncmon.bench._concurrency import Tasks
+from asyncmon.bench._config import BenchmarkConfig, as_data, checked, has_arrivals
 from asyncmon.bench._environment import environment
+from asyncmon.bench._http import HttpTarget
 from asyncmon.bench._processes import START_LEAD_NS, ProcessCaller, ProcessPool
-from asyncmon.bench._run import Reporter, admitted, latency_fields
+from asyncmon.bench._records import Recorder, Row, RunRecords, Totals, tpot_of
+from asyncmon.bench._replies import NeedsTasks, UsageError
+from asyncmon.bench._run import RunEvents, latency_fields, registered_run
 from asyncmon.bench._schedule import Schedule
 from asyncmon.bench._stats import ExecutionStats
-from asyncmon.bench._tally import FAILED, Ledger, Recorder
+from asyncmon.bench._task_callers import TaskCallers
+from asyncmon.bench._threads import ThreadGroup, caller_name
 from asyncmon.bench._trace import Trace, check_traceable, write_trace
+from asyncmon.bench._usage import Usage, UsageMeter, thread_busy_seconds
+from asyncmon.bench._warnings import Evidence, is_overloaded, warnings_for
 from asyncmon.bench._workload import Workload, require_torch
 
 
-def resolved(workload: Workload, config: BenchmarkConfig) -> BenchmarkConfig:
-    """A checked copy of the config that says who calls."""
-    config = checked(config)
-    if not workload.inputs:
-        raise RuntimeError(
-            "the benchmark has no inputs: call add_input() first, "
-            "with no arguments if the model takes none"
-        )
-    config.callers = config.callers or ("task" if workload.is_async else "thread")
-    if workload.is_async and config.callers != "task":
-        raise ValueError(f"an async model needs callers='task', not {config.callers!r}")
-    return config
-
-
 async def run_benchmark(
-    workload: Workload, config: BenchmarkConfig, reporter: Reporter
+    workload: Workload, config: BenchmarkConfig, events: RunEvents
 ) -> ExecutionStats:
-    config = resolved(workload, config)
+    config = checked(config)
+    may_change_callers = config.callers is None
+    config.callers = _kind_of_callers(workload, config)
+    workload = workload.snapshot(config.batch_size)
     process_wide = (n for n in ("intra_op_threads", "profiler_output_path") if getattr(config, n))
-    with ExitStack() as stack:
-        stack.enter_context(admitted(next(process_wide, None)))
+    async with AsyncExitStack() as stack:
+        stack.enter_context(_usage_errors_as_type_errors())
+        stack.enter_context(registered_run(next(process_wide, None)))
         if config.profiler_output_path:
             check_traceable(config.profiler_output_path)
         restore = None
@@ -54,128 +48,165 @@ async def run_benchmark(
             from asyncmon._torch.thread_state import intra_op_threads
 
             restore = stack.enter_context(intra_op_threads(config.intra_op_threads))
-        return await _Benchmark(workload, config, reporter, restore).run()
+        if isinstance(workload.model, HttpTarget):
+            await stack.enter_async_context(workload.model)
+        facts = environment()
+        settings = as_data(config) | {"environment": facts}
+        if not isinstance(config.arrivals, str):
+            settings["arrivals"] = "replay"  # The list can be too long for an event.
+        run = partial(_Run, workload, events, facts, restore)
+        with events.reporting(**settings):
+            try:
+                return await run(config).measure()
+            except NeedsTasks:  # Only a call can show that a plain function returns an awaitable.
+                if not may_change_callers:
+                    raise
+            return await run(replace(config, callers="task")).measure()
 
 
-class _Benchmark:
+@contextmanager
+def _usage_errors_as_type_errors() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise TypeError(str(error)) from None
+
+
+def _kind_of_callers(workload: Workload, config: BenchmarkConfig) -> Any:
+    if not workload.inputs:
+        raise RuntimeError(
+            "the benchmark has no inputs: call add_input() first, "
+            "with no arguments if the model takes none"
+        )
+    if not (workload.is_async or config.num_calling_threads is None):
+        return config.callers or "thread"
+    if config.callers not in ("task", None):
+        raise ValueError(f"an async model needs callers='task', not {config.callers!r}")
+    return "task"
+
+
+class _Run:
     def __init__(
         self,
         workload: Workload,
-        config: BenchmarkConfig,
-        reporter: Reporter,
+        events: RunEvents,
+        facts: dict[str, Any],
         restore_thread: Callable[[], None] | None,
+        config: BenchmarkConfig,
     ) -> None:
         self._restore_thread = restore_thread
         self._workload = workload
         self._config = config
-        self._reporter = reporter
-        self._environment = environment()
-        self._ledger = Ledger(config)
+        self._events = events
+        self._environment = facts
+        self._records = RunRecords(config)
         self._schedule = Schedule(workload.inputs, config)
-        self._in_processes = config.callers == "process"
-        self._trace = Trace() if config.profiler_output_path and not self._in_processes else None
-        self._documents: list[dict[str, Any]] = []
-        self._start_ns = 0
-        self._finished: set[int] = set()
+        self._meter = UsageMeter()
+        self._pool = ProcessPool(workload, config) if config.callers == "process" else None
+        self._trace = Trace() if config.profiler_output_path and not self._pool else None
+        self._working: set[int] = set()
         self._called = anyio.Event()
         self._last_rates: deque[float] = deque(maxlen=3)
+        self._loop_use = 0.0
 
-    async def run(self) -> ExecutionStats:
-        settings = as_data(self._config)
-        with self._reporter.reporting(**settings, environment=self._environment):
+    async def measure(self) -> ExecutionStats:
+        with self._meter:
             try:
-                await gather(self._call, self._report_intervals)
+                await Tasks().run(self._call, self._report_intervals)
             finally:
+                usage = self._pool.usage() if self._pool else self._meter.read()
                 self._close_interval(whole=False)
-                stats = self._stats()
-            if self._config.profiler_output_path:
-                await Crew(1, self._restore_thread).run(lambda _: self._write_trace())
-            return stats
+                stats = self._stats(usage)
+                self._set_outcome(stats)
+        if self._config.profiler_output_path:
+            await ThreadGroup(1, self._restore_thread).run(lambda _: self._write_trace())
+        return stats
 
     async def _call(self) -> None:
-        await (self._call_from_tasks if self._config.callers == "task" else self._call_from_crew)()
+        tasks = self._config.callers == "task"
+        await (self._call_from_tasks if tasks else self._call_from_threads)()
         self._called.set()
 
-    async def _call_from_crew(self) -> None:
+    async def _call_from_threads(self) -> None:
         """A process caller is a thread caller whose thread hands the calls to a process."""
-        workload, config = self._workload, self._config
-        crew = Crew(config.num_calling_threads, self._restore_thread)
-        pool = ProcessPool(workload, config, self._documents) if self._in_processes else None
+        workload, config, pool = self._workload, self._config, self._pool
+        group = ThreadGroup(config.num_calling_threads or 1, self._restore_thread)
 
         def work(index: int) -> None:
             with ExitStack() as stack:
                 caller: SyncCaller | ProcessCaller
                 if pool:
-                    caller = stack.enter_context(pool.caller(index, crew.stopping))
+                    caller = stack.enter_context(pool.caller(index, group.stopping))
                 else:
-                    caller = SyncCaller(index, workload, config, crew.stopping)
-                log = stack.enter_context(self._recording(index, caller_name(index)))
+                    caller = SyncCaller(index, workload, config, group.stopping)
+                    stack.enter_context(closing(caller))
+                log = stack.enter_context(self._recording(caller_name(index), index))
                 caller.warm_up()
-                crew.meet(index, self._start)
-                caller.measure(self._schedule, self._start_ns, log)
+                group.meet(index, self._start)
+                caller.measure(self._schedule, self._records.start_ns, log)
 
-        await crew.run(work, last=self._stop_trace)
+        await group.run(work, last=self._stop_trace)
 
     async def _call_from_tasks(self) -> None:
-        cold = count = self._config.num_calling_threads
-        started, stop = anyio.Event(), threading.Event()
+        busy_before = 0.0
 
-        async def work(index: int) -> None:
-            nonlocal cold
-            caller = AsyncCaller(index, self._workload, self._config, stop)
-            with self._recording(index, "asyncmon task callers") as log:
-                await caller.warm_up()
-                cold -= 1
-                if not cold:
-                    self._start()
-                    started.set()
-                await started.wait()
-                await caller.measure(self._schedule, self._start_ns, log)
+        def start() -> int:
+            nonlocal busy_before
+            busy_before = thread_busy_seconds()
+            self._start()
+            return self._records.start_ns
 
+        recording = partial(self._recording, "asyncmon task callers")
         try:
-            await gather(*(partial(work, index) for index in range(count)))
+            await TaskCallers(self._workload, self._config, self._schedule, recording, start).run()
+            self._loop_use = (thread_busy_seconds() - busy_before) / max(self._elapsed(), 1e-9)
         finally:
             self._stop_trace()
 
     @contextmanager
-    def _recording(self, index: int, thread_name: str) -> Iterator[Recorder]:
-        emit = partial(self._reporter.emit, caller=index)
-
-        def report_call(due: int, begin: int, end: int, flags: int) -> None:
-            latency, queued = (end - due) / 1e9, (begin - due) / 1e9
-            emit("bench.call", latency=latency, queue_time=queued, ok=not flags & FAILED)
-
+    def _recording(self, thread_name: str, index: int) -> Iterator[Recorder]:
+        emit = partial(self._events.emit, caller=index)
         if self._trace:
             self._trace.name_this_thread(thread_name)
-        log = self._ledger.new_recorder(report_call if self._reporter.hears("bench.call") else None)
+        heard = self._events.hears("bench.call")
+        log = self._records.new_recorder(
+            (lambda row: emit("bench.call", **_call_fields(row))) if heard else None
+        )
+        self._working.add(index)
         emit("bench.caller.start")
         try:
             yield log
         finally:
-            self._finished.add(index)
+            self._working.discard(index)
             emit("bench.caller.finish", calls=log.count())
 
     def _start(self) -> None:
         if self._trace:
             self._trace.start()
-        self._start_ns = clock.real_ns() + (START_LEAD_NS if self._in_processes else 0)
+        self._meter.start()
+        self._records.start_ns = clock.real_ns() + (START_LEAD_NS if self._pool else 0)
+
+    def _elapsed(self) -> float:
+        start_ns = self._records.start_ns
+        return (clock.real_ns() - start_ns) / 1e9 if start_ns else 0.0
 
     def _stop_trace(self) -> None:
         if self._trace:
             self._trace.stop()
 
     def _write_trace(self) -> None:
-        documents = [self._trace.document()] if self._trace else self._documents
+        documents = [self._trace.document()] if self._trace else []
+        documents += self._pool.traces() if self._pool else []
         write_trace(self._config.profiler_output_path, documents)
 
     async def _report_intervals(self) -> None:
         # Nothing wakes this at the start, which would take the GIL from the first measured calls.
         interval = self._config.interval
         # Processes send their calls at each edge; leave them time to.
-        lag = min(interval / 4, 0.05) if self._in_processes else 0
+        lag = min(interval / 4, 0.05) if self._pool else 0
         closed = 0
-        while len(self._finished) < self._config.num_calling_threads:
-            age = max((clock.real_ns() - self._start_ns) / 1e9 - lag, 0) if self._start_ns else 0
+        while not self._called.is_set() and (self._working or not self._records.start_ns):
+            age = max(self._elapsed() - lag, 0)
             if age // interval > closed:
                 closed = int(age // interval)
                 self._close_interval(whole=True)
@@ -183,8 +214,8 @@ class _Benchmark:
                 await self._called.wait()
 
     def _close_interval(self, *, whole: bool) -> None:
-        since_ns = self._ledger.total.last_end_ns or self._start_ns
-        interval = self._ledger.close_interval()
+        since_ns = self._records.total.last_end_ns or self._records.start_ns
+        interval = self._records.close_interval()
         if not (whole or interval.calls):
             return
         # From one completion to another, so that slow calls do not make the rate jump about.
@@ -192,58 +223,101 @@ class _Benchmark:
         rate = interval.latency.count / span if span > 0 else 0.0
         if whole and rate:
             self._last_rates.append(rate)
-        config, calls = self._config, self._ledger.total.calls
-        elapsed = (clock.real_ns() - self._start_ns) / 1e9
+        config, calls, elapsed = self._config, self._records.total.calls, self._elapsed()
         progress = elapsed / config.duration if config.duration else calls / config.num_iters
-        self._reporter.emit(
+        self._events.emit(
             "bench.latency",
             count=interval.latency.count,
             rate=rate,
             **latency_fields(interval.latency),
+            **_token_fields(interval, span),
             errors=interval.errors,
+            errors_by_kind=dict(interval.errors_by_kind),
             elapsed=elapsed,
             completed=calls,
             progress=min(progress, 1.0),
         )
 
-    def _stats(self) -> ExecutionStats:
-        config, total, logs = self._config, self._ledger.total, self._ledger.recorders
-        gave_up = any(log.gave_up for log in logs)
-        seconds = max(total.last_end_ns - self._start_ns, 0) / 1e9
+    def _stats(self, usage: Usage) -> ExecutionStats:
+        config, records, total = self._config, self._records, self._records.total
+        gave_up = any(log.gave_up for log in records.recorders)
+        overloaded = gave_up or is_overloaded(config, records)
+        seconds = max(total.last_end_ns - records.start_ns, 0) / 1e9
         if config.duration and self._called.is_set() and not gave_up:
             seconds = max(seconds, config.duration)  # The last arrival comes before the end.
+        if config.num_calling_threads == 1 and not has_arrivals(config):
+            seconds -= total.check_ns / 1e9  # The model was idle meanwhile.
         stats = ExecutionStats(
-            name=self._reporter.name,
-            run_id=self._reporter.run_id,
+            name=self._events.name,
+            run_id=self._events.run_id,
             benchmark_config=config,
             total_time_seconds=seconds,
             latency=total.latency,
             queue_time=total.queue_time,
-            service_time=total.service_time if config.rate else total.latency,
+            service_time=total.service_time if has_arrivals(config) else total.latency,
             num_errors=total.errors,
-            num_over_limit=total.over_limit,
-            overloaded=gave_up or is_overloaded(config, total, self._start_ns),
+            num_over_limit=total.misses,
+            overloaded=overloaded,
             environment=self._environment,
             warnings={},
+            ttft=total.ttft,
+            itl=total.itl,
+            tpot=total.tpot,
+            num_tokens=total.tokens,
+            errors_by_kind=dict(total.errors_by_kind.most_common()),
+            drain_seconds=max(seconds - (self._schedule_seconds() or seconds), 0.0),
+            peak_memory=usage.peak_memory,
+            cpu_time=usage.cpu_time,
         )
-        stats.warnings.update(
-            cautions(
-                stats,
-                uses_torch=self._workload.uses_torch,
-                last_rates=self._last_rates,
-                lateness=total.lateness,
-                first_error=next(filter(None, (log.first_error for log in logs)), None),
-            )
+        evidence = Evidence(
+            total,
+            callers=len(records.recorders),
+            last_rates=tuple(self._last_rates),
+            loop_use=self._loop_use,
+            uses_torch=self._workload.uses_torch,
+            calls_a_server=isinstance(self._workload.model, HttpTarget),
         )
-        self._reporter.set_outcome(
-            stats.latency,
-            seconds,
-            num_calling_threads=config.num_calling_threads,
-            offered_rate=config.rate,
-            errors=stats.num_errors,
-            goodput=stats.goodput,
-            overloaded=stats.overloaded,
-            profiled=stats.profiled,
-            warnings=stats.warnings,
-        )
+        stats.warnings.update(warnings_for(stats, evidence))
         return stats
+
+    def _schedule_seconds(self) -> float:
+        """How long calls kept arriving, or 0 if they had no schedule."""
+        config, total = self._config, self._records.total
+        if not has_arrivals(config) or total.calls < 2:
+            return 0.0
+        last = (total.last_due_ns - self._records.start_ns) / 1e9
+        # Unless they are random, the first arrival is at 0, and the last one's gap is missing.
+        is_random = config.arrivals == "poisson"
+        return config.duration or (last if is_random else last * total.calls / (total.calls - 1))
+
+    def _set_outcome(self, stats: ExecutionStats) -> None:
+        copied = ["goodput", "overloaded", "profiled", "warnings", "errors_by_kind", "peak_memory"]
+        copied += ["cpu_use", "items_per_second", "offered_rate", "steady_rate"]
+        self._events.set_outcome(
+            stats.latency,
+            stats.total_time_seconds,
+            callers=self._config.callers,
+            num_calling_threads=self._config.num_calling_threads,
+            errors=stats.num_errors,
+            **{name: getattr(stats, name) for name in copied},
+            **_token_fields(self._records.total, stats.total_time_seconds),
+        )
+
+
+def _call_fields(call: Row) -> dict[str, Any]:
+    return {
+        "latency": (call.end - call.due) / 1e9,
+        "queue_time": (call.begin - call.due) / 1e9,
+        "ok": not call.failed,
+        "tokens": call.tokens,
+        "ttft": (call.first_token - call.due) / 1e9 if call.first_token else None,
+        "tpot": float(tpot_of(call)) if call.first_token and call.tokens > 1 else None,
+    }
+
+
+def _token_fields(totals: Totals, seconds: float) -> dict[str, float | None]:
+    fields = {"tokens_per_second": totals.tokens / seconds if totals.tokens and seconds else None}
+    for part in ("ttft", "itl", "tpot"):
+        figures = latency_fields(getattr(totals, part))
+        fields |= {f"{part}_{name}": figures[name] for name in ("mean", "p50", "p99")}
+    return fields

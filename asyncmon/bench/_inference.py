@@ -1,12 +1,12 @@
 """The statistics behind `find_capacity` and `compare`, at 99% throughout."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 ALPHA = 0.01
-_TRIM = 0.2
+_DRAWS = 4000
+_Z = 2.33  # A normal value exceeds it with probability ALPHA.
 
 
 def samples_needed(quantile: float) -> int:
@@ -30,28 +30,69 @@ def t_critical(freedom: float) -> float:
     return math.sqrt(freedom) * math.tan(np.interp(1 - ALPHA, mass, angles))
 
 
-def ratio_interval(
-    old: Sequence[float], new: Sequence[float], *, paired: bool
-) -> tuple[float, float, float]:
-    """new / old, and its confidence interval, by Yuen's t-test on the logarithms.
+def ratio_interval(old: np.ndarray, new: np.ndarray, *, paired: bool) -> tuple[float, float, float]:
+    """The ratio of two means, new ÷ old, and its confidence interval.
 
-    That test trims the extremes, so a repeat that the machine disturbed does not blind it.
+    Each side has a row for each repeat: a sum, and the count that it is over. Nothing is trimmed,
+    since a rare stall is part of a mean. Each end of the interval is the wider of two methods'.
     """
-    before, after = np.log(old), np.log(new)
+    ratio = float(_mean(new) / _mean(old))
+    margin = math.exp(min(_t_margin(_influence(old), _influence(new), paired), 300))
+    low = np.quantile(_resampled_ratios(old, new, paired, -1), ALPHA / 2)
+    high = np.quantile(_resampled_ratios(old, new, paired, +1), 1 - ALPHA / 2)
+    return ratio, min(ratio / margin, float(low)), max(ratio * margin, float(high))
+
+
+def _mean(repeats: np.ndarray) -> np.ndarray:
+    return repeats[:, 0].sum() / repeats[:, 1].sum()  # type: ignore[no-any-return]
+
+
+def _influence(repeats: np.ndarray) -> np.ndarray:
+    """How much each repeat moves the logarithm of the mean."""
+    shares = repeats / repeats.sum(axis=0)
+    return shares[:, 0] - shares[:, 1]  # type: ignore[no-any-return]
+
+
+def _t_margin(old: np.ndarray, new: np.ndarray, paired: bool) -> float:
+    """Student's or Welch's. It is right for few repeats, but too narrow where a few stand out."""
+    parts = [new - old] if paired else [old, new]
+    variances = np.array([len(part) * part.var(ddof=1) for part in parts])
+    if (variance := variances.sum()) < 1e-30:
+        return 0.0
+    freedom = variance**2 / (variances**2 / [len(part) - 1 for part in parts]).sum()
+    return t_critical(freedom) * math.sqrt(variance)
+
+
+def _resampled_ratios(old: np.ndarray, new: np.ndarray, paired: bool, side: int) -> np.ndarray:
+    """A Bayesian bootstrap, with one more of the repeat that moves the ratio most to `side`.
+
+    If k repeats hold a stall, that gives the exact Poisson bounds on how often stalls come.
+    """
+    random = np.random.default_rng(0)
+
+    def weights(influence: np.ndarray) -> np.ndarray:
+        shapes = np.ones(len(influence))
+        shapes[np.argmax(side * influence)] += 1
+        return random.standard_gamma(shapes, (_DRAWS, len(shapes)))
+
     if paired:
-        shift, variance, freedom = _trimmed(after - before)
+        old_weights = new_weights = weights(_influence(new) - _influence(old))
     else:
-        (mean_a, var_a, free_a), (mean_b, var_b, free_b) = _trimmed(before), _trimmed(after)
-        shift, variance = mean_b - mean_a, var_a + var_b
-        freedom = variance**2 / (var_a**2 / free_a + var_b**2 / free_b) if variance else 1
-    margin = t_critical(freedom) * math.sqrt(variance)
-    return math.exp(shift), math.exp(shift - margin), math.exp(min(shift + margin, 700))
+        old_weights, new_weights = weights(-_influence(old)), weights(_influence(new))
+    (old_sum, old_count), (new_sum, new_count) = (old_weights @ old).T, (new_weights @ new).T
+    return new_sum / new_count / (old_sum / old_count)  # type: ignore[no-any-return]
 
 
-def _trimmed(values: np.ndarray) -> tuple[float, float, float]:
-    """The trimmed mean, its variance and its degrees of freedom."""
-    values, count = np.sort(values), len(values)
-    cut = int(_TRIM * count) if count >= 10 else 0  # Trimming fewer makes the interval too narrow.
-    kept = values[cut : count - cut]
-    squares = values.clip(kept[0], kept[-1]).var() * count
-    return float(kept.mean()), float(squares / (len(kept) * (len(kept) - 1))), len(kept) - 1
+def drifts(values: np.ndarray) -> bool:
+    """Whether neighbours are more alike than chance explains, by von Neumann's test."""
+    count, squares = len(values), ((values - values.mean()) ** 2).sum()
+    if count < 4 or np.ptp(values) <= 1e-9 * values.max():
+        return False
+    likeness = 1 - (np.diff(values) ** 2).sum() / (2 * squares)
+    return bool(likeness > _Z * math.sqrt((count - 2) / (count**2 - 1)))
+
+
+def fails_more(errors: int, calls: int, other_errors: int, other_calls: int) -> bool:
+    """Whether too few of all the errors fell on the other side for both to fail equally often."""
+    share = other_calls / (calls + other_calls)
+    return binomial_cdf(other_errors, errors + other_errors, share) < ALPHA

@@ -11,9 +11,9 @@ from asyncmon._runtime import clock
 from asyncmon._runtime.callables import is_async
 from asyncmon._runtime.checks import check_int
 from asyncmon.bench._concurrency import run_blocking
-from asyncmon.bench._crew import Crew
 from asyncmon.bench._environment import environment
-from asyncmon.bench._run import Reporter, admitted, name_of
+from asyncmon.bench._run import RunEvents, name_of, registered_run
+from asyncmon.bench._threads import ThreadGroup
 from asyncmon.bench._workload import require_torch, torch_loaded
 
 if TYPE_CHECKING:
@@ -80,10 +80,10 @@ async def astart_threads(
             )
     threads = check_int(thread_count, "thread_count", 1)
     iterations = check_int(iteration_count, "iteration_count", 1)
-    reporter = Reporter(resolve_bus(bus), name_of(handler, name), {"kind": "lockstep"})
+    events = RunEvents(resolve_bus(bus), name_of(handler, name), {"kind": "lockstep"})
     settings = {"num_calling_threads": threads, "num_iters": iterations, "attach": bool(attach)}
-    with admitted(), reporter.reporting(**settings, environment=environment()):
-        await _Lockstep(handler, threads, iterations, attach, reporter).run()
+    with registered_run(), events.reporting(**settings, environment=environment()):
+        await _Lockstep(handler, threads, iterations, attach, events).run()
 
 
 class _Lockstep:
@@ -93,13 +93,13 @@ class _Lockstep:
         threads: int,
         iterations: int,
         attach: bool,
-        reporter: Reporter,
+        events: RunEvents,
     ) -> None:
         self._handler = handler
         self._iterations = iterations
         self._attach = attach
-        self._reporter = reporter
-        self._crew = Crew(threads)
+        self._events = events
+        self._group = ThreadGroup(threads)
         # Each thread writes its own place, and thread 0 reads them while all are parked.
         self._spans = [(0, 0)] * threads
         self._first_ns = self._hook_ns = self._released_ns = self._ended_ns = 0
@@ -107,21 +107,19 @@ class _Lockstep:
 
     async def run(self) -> None:
         try:
-            await self._crew.run(self._work, last=_stop_profiler)
+            await self._group.run(self._work, last=_stop_profiler)
         finally:
             seconds = max(self._ended_ns - self._first_ns, 0) / 1e9
-            self._reporter.set_outcome(
-                self._durations, seconds, num_calling_threads=len(self._spans)
-            )
+            self._events.set_outcome(self._durations, seconds, num_calling_threads=len(self._spans))
 
     def _work(self, index: int) -> None:
         for iteration in range(self._iterations):
-            self._crew.meet(index, partial(self._between, iteration))
+            self._group.meet(index, partial(self._between, iteration))
             with self._training(index):
                 begin = clock.real_ns()
                 self._handler.emulate_training(iteration, index)
                 self._spans[index] = begin, clock.real_ns()
-        self._crew.meet(index, partial(self._report, self._iterations - 1))
+        self._group.meet(index, partial(self._report, self._iterations - 1))
 
     def _training(self, index: int) -> AbstractContextManager[None]:
         if not torch_loaded() or len(self._spans) == 1:
@@ -143,7 +141,7 @@ class _Lockstep:
         self._ended_ns = max(end for _, end in self._spans)
         duration = (self._ended_ns - self._released_ns) / 1e9
         self._durations = Summary.merge((self._durations, Summary.of([duration])))
-        self._reporter.emit(
+        self._events.emit(
             "bench.iteration",
             iteration=iteration,
             duration=duration,

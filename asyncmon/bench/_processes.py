@@ -14,9 +14,10 @@ from typing import Any
 from asyncmon._runtime import clock
 from asyncmon.bench import _worker
 from asyncmon.bench._config import BenchmarkConfig
-from asyncmon.bench._crew import Stopped, caller_name
+from asyncmon.bench._records import Batch, Recorder
 from asyncmon.bench._schedule import Call
-from asyncmon.bench._tally import Recorder
+from asyncmon.bench._threads import Stopped, caller_name
+from asyncmon.bench._usage import Usage
 from asyncmon.bench._workload import Workload, torch_loaded
 
 START_LEAD_NS = 10_000_000
@@ -28,17 +29,23 @@ _POLL = 0.05
 class ProcessPool:
     """Makes the process callers of one run."""
 
-    def __init__(
-        self, workload: Workload, config: BenchmarkConfig, traces: list[dict[str, Any]]
-    ) -> None:
+    def __init__(self, workload: Workload, config: BenchmarkConfig) -> None:
         # A fork would inherit the locks of torch's threads, and could not use an accelerator.
         self._context = multiprocessing.get_context("spawn")
         self._claimed = self._context.Value("q", 0)
         self._workload = workload
         self._config = config
-        self._traces = traces
+        self._outcomes: list[_worker.Done] = []
         self._job: bytes | None = None
         self._lock = threading.Lock()
+
+    def traces(self) -> list[dict[str, Any]]:
+        return [done.trace for done in self._outcomes if done.trace]
+
+    def usage(self) -> Usage:
+        """Summed over the processes that ran to the end."""
+        each = [done.usage for done in self._outcomes]
+        return Usage(sum(u.peak_memory for u in each), sum((u.cpu_time for u in each), 0.0))
 
     @contextmanager
     def caller(self, index: int, stop: threading.Event) -> Iterator["ProcessCaller"]:
@@ -58,7 +65,7 @@ class ProcessPool:
                 with _deaf_to_ctrl_c():
                     process.start()
             try:
-                yield ProcessCaller(process, ours, self._job, stop, self._traces)
+                yield ProcessCaller(process, ours, self._job, stop, self._outcomes)
                 process.join(_GRACE)
             finally:
                 process.kill()
@@ -74,13 +81,13 @@ class ProcessCaller:
         pipe: Connection,
         job: bytes,
         stop: threading.Event,
-        traces: list[dict[str, Any]],
+        outcomes: list[_worker.Done],
     ) -> None:
         self._process = process
         self._pipe = pipe
         self._job = job
         self._stop = stop
-        self._traces = traces
+        self._outcomes = outcomes
         self._booted = False
         self._grace = 0.0  # Before the start there is nothing to wait for.
         self._give_up_ns: int | None = None
@@ -95,13 +102,12 @@ class ProcessCaller:
         """The process draws the same `calls` from the seed, and claims its share of them."""
         self._grace = _GRACE
         self._send(start_ns)
-        while isinstance(message := self._receive(), list):
+        while isinstance(message := self._receive(), Batch):
             log.extend(message)
-        log.first_error, log.gave_up = message.first_error, message.gave_up
+        log.gave_up = message.gave_up
         if message.gave_up:
             self._stop.set()
-        if message.trace:
-            self._traces.append(message.trace)
+        self._outcomes.append(message)
 
     def _send(self, message: object) -> None:
         with suppress(OSError):  # It died, which the next receive reports.
@@ -161,7 +167,7 @@ def _deaf_to_ctrl_c() -> Iterator[None]:
 
 
 def _pack(workload: Workload) -> bytes:
-    """Pickle the torch state, the model and the inputs, in the order that the worker loads them."""
+    """Pickle the torch state, and then the workload's fields in their order."""
     state = None
     pickler: type[pickle.Pickler] = pickle.Pickler
     if torch_loaded():
@@ -171,7 +177,8 @@ def _pack(workload: Workload) -> bytes:
         state, pickler = (ProcessState.capture(), ThreadState.capture()), TorchPickler
     file = io.BytesIO()
     parts = {"the active torch modes": state, "the model": workload.model}
-    for what, part in (parts | {"the inputs": workload.inputs}).items():
+    parts |= {"the inputs": workload.inputs, "check": workload.check, "tokens": workload.tokens}
+    for what, part in parts.items():
         try:
             pickler(file, pickle.HIGHEST_PROTOCOL).dump(part)
         except Exception as error:

@@ -9,12 +9,16 @@ from typing import Any
 
 from asyncmon._metrics.summary import Summary
 from asyncmon.bench._config import BenchmarkConfig, checked
+from asyncmon.bench._inference import ALPHA
 from asyncmon.bench._run import QUANTILES
 from asyncmon.bench._saving import FORMAT, VERSION, Saveable
 from asyncmon.bench._stats import ExecutionStats
-from asyncmon.bench._text import table, time_text, warning_lines
+from asyncmon.bench._text import limits_text, table, time_text, warning_lines
 
 Runs = tuple[ExecutionStats, ...]
+
+# A run that has one of these may have failed through no fault of the model's speed.
+_OTHER_LIMITS = ("errors", "busy_client", "few_callers", "late_generator", "no_tokens")
 
 
 @dataclass(frozen=True)
@@ -33,17 +37,16 @@ class Sweep(Saveable):
 
     @property
     def best(self) -> ExecutionStats:
-        """The run with the most goodput, or without a latency limit the most throughput.
+        """The run with the most goodput, or without objectives the most throughput.
 
-        An overloaded run is the best only if all are.
+        Items count, if there is a batch size. An overloaded run is the best only if all are.
         """
-        return max(
-            self.runs,
-            key=lambda run: (
-                not run.overloaded,
-                run.iters_per_second if run.goodput is None else run.goodput,
-            ),
-        )
+
+        def merit(run: ExecutionStats) -> tuple[bool, float]:
+            rate = run.steady_rate if run.steady_goodput is None else run.steady_goodput
+            return not run.overloaded, rate * (run.benchmark_config.batch_size or 1)
+
+        return max(self.runs, key=merit)
 
     def __str__(self) -> str:
         lines = _run_table({self.parameter: [f"{value:g}" for value in self.values]}, self.runs)
@@ -74,11 +77,23 @@ class Capacity(Saveable):
     failed_rate: float | None
     """The lowest rate that failed, or None if none did."""
     quantile: float
-    latency_limit: float
+    latency_limit: float | None
+    """None if the objectives are on tokens only."""
     runs: Runs
 
+    @property
+    def warnings(self) -> dict[str, str]:
+        """Whether the lowest rate that failed may have failed for errors, callers or the client."""
+        failed = [run for run in self.runs if run.benchmark_config.rate == self.failed_rate]
+        found = failed[-1].warnings if failed else {}
+        codes = [code for code in _OTHER_LIMITS if code in found]
+        # For threads and processes, only this one says what was busy.
+        if "overload" in found and failed[-1].benchmark_config.callers != "task":
+            codes.append("overload")
+        return {code: f"At {self.failed_rate:.5g} a second: {found[code]}" for code in codes}
+
     def __str__(self) -> str:
-        goal = f"p{self.quantile * 100:g} within {time_text(self.latency_limit)}"
+        goal = f"p{self.quantile * 100:g} {limits_text(self.runs[0].objectives)}"
         verdict = f"Capacity: {self.rate:.5g} calls a second keep {goal}"
         if not self.rate:
             verdict = f"Capacity: no rate that was tried keeps {goal}"
@@ -89,7 +104,7 @@ class Capacity(Saveable):
             "rate": [f"{rate:.5g}" for rate in rates],
             "passed": ["yes" if rate <= self.rate else "no" for rate in rates],
         }
-        return "\n".join([verdict, *_run_table(labels, self.runs)])
+        return "\n".join([verdict, *_run_table(labels, self.runs), *warning_lines(self.warnings)])
 
 
 @dataclass(frozen=True)
@@ -109,8 +124,19 @@ class Comparison(Saveable):
 
     @property
     def verdict(self) -> str:
-        """Whether new is "slower" or "faster"; "inconclusive" if the interval holds 1."""
+        """Whether new is "slower" or "faster"; "inconclusive" if the interval holds 1.
+
+        A new side that fails more of its calls is "slower", whatever its times.
+        """
+        if "more_errors" in self.warnings:
+            return "slower"
         return "slower" if self.low > 1 else "faster" if self.high < 1 else "inconclusive"
+
+    @property
+    def rarest_stall(self) -> int:
+        """A stall in fewer than one call in this many may have gone unseen by the interval."""
+        calls = min(sum(run.num_iters for run in side.runs) for side in (self.old, self.new))
+        return max(int(calls / -math.log(ALPHA)), 1)
 
     def __str__(self) -> str:
         line = (
@@ -118,7 +144,8 @@ class Comparison(Saveable):
             f"(99% interval {self.low:.4g} to {self.high:.4g}, "
             f"from {len(self.old.runs)} old and {len(self.new.runs)} new repeats)"
         )
-        return "\n".join([line, *warning_lines(self.warnings)])
+        reach = f"Stalls rarer than 1 call in {self.rarest_stall:,} may have gone unseen."
+        return "\n".join([line, reach, *warning_lines(self.warnings)])
 
 
 Result = ExecutionStats | Sweep | Repeats | Capacity | Comparison
@@ -133,10 +160,16 @@ def load(path: str | os.PathLike[str]) -> Result:
         raise ValueError(f"{where} is not a saved benchmark result: it is not JSON") from error
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise ValueError(f"{where} is not a saved benchmark result: its format is not {FORMAT!r}")
-    if data.get("version") != VERSION:
+    version = data.get("version")
+    if type(version) is not int or version < 1:
         raise ValueError(
-            f"{where} has format version {data.get('version')!r}, and this asyncmon reads "
-            f"{VERSION}: upgrade asyncmon"
+            f"{where} is a damaged benchmark result: its version is the "
+            f"{type(version).__name__} {version!r:.40}, not a whole number from 1 up"
+        )
+    if version > VERSION:
+        raise ValueError(
+            f"{where} has format version {version}, and this asyncmon reads up to {VERSION}: "
+            "upgrade asyncmon"
         )
     try:
         kinds = {kind.kind: kind for kind in Result.__args__}
@@ -152,14 +185,18 @@ def _rebuild(kind: Any, data: Any) -> Any:
     if kind is Summary:
         return Summary.from_dict(data)
     if kind is BenchmarkConfig:
-        stored = {f.name: data[f.name] for f in fields(kind) if data.get(f.name) is not None}
+        stored = {f.name: data[f.name] for f in fields(kind) if f.name in data}
+        if stored.get("num_iters") is None:
+            stored.pop("num_iters", None)
         return checked(BenchmarkConfig(**stored))
     if kind == Runs:
         if not data:
             raise ValueError("it holds no runs")
         return tuple(_rebuild(ExecutionStats, run) for run in data)
     if kind in Result.__args__:
-        return kind(**{f.name: _rebuild(f.type, data[f.name]) for f in fields(kind)})
+        # A field with a default came with a later version.
+        wanted = [f for f in fields(kind) if f.name in data or f.default is f.default_factory]
+        return kind(**{f.name: _rebuild(f.type, data[f.name]) for f in wanted})
     if getattr(kind, "__origin__", None) is dict:
         kind = dict
     # JSON writers other than Python's drop the ".0" of a whole float.
@@ -169,11 +206,19 @@ def _rebuild(kind: Any, data: Any) -> Any:
 
 
 def _run_table(labels: dict[str, list[str]], runs: Runs) -> list[str]:
-    limited = runs[0].goodput is not None
-    rows = [[*labels, "calls/s", *["goodput"] * limited, "mean", *QUANTILES, "warnings"]]
-    for run, *label in zip(runs, *labels.values(), strict=True):
-        rates = [run.iters_per_second, *[run.goodput] * limited]
-        times = [run.latency.mean, *map(run.latency.quantile, QUANTILES.values())]
-        cells = [*(f"{rate:.2f}" for rate in rates), *map(time_text, times)]
-        rows.append([*label, *cells, ", ".join(run.warnings)])
-    return table(rows)
+    columns = labels | {"calls/s": [f"{run.iters_per_second:.2f}" for run in runs]}
+    if runs[0].objectives:
+        columns["goodput"] = [f"{run.goodput:.2f}" for run in runs]
+    if runs[0].benchmark_config.batch_size:
+        columns["items/s"] = [f"{run.items_per_second:.2f}" for run in runs]
+    if any(run.num_tokens for run in runs):
+        columns["tokens/s"] = [f"{run.tokens_per_second:.2f}" for run in runs]
+    columns["mean"] = [time_text(run.latency.mean) for run in runs]
+    for name, q in QUANTILES.items():
+        columns[name] = [time_text(run.latency.quantile(q)) for run in runs]
+    for part in ("ttft", "tpot") if any(run.ttft.count for run in runs) else ():
+        for name in ("p50", "p99"):
+            quantiles = (getattr(run, part).quantile(QUANTILES[name]) for run in runs)
+            columns[f"{part} {name}"] = list(map(time_text, quantiles))
+    columns["warnings"] = [", ".join(run.warnings) for run in runs]
+    return table([list(columns), *zip(*columns.values(), strict=True)])

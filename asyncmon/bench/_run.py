@@ -11,7 +11,7 @@ import anyio
 from asyncmon._bus import Bus
 from asyncmon._metrics.summary import Summary
 from asyncmon._runtime.checks import check_name
-from asyncmon.bench._caller import describe
+from asyncmon.bench._replies import describe
 
 QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 
@@ -20,17 +20,17 @@ _running: dict[object, str | None] = {}
 
 
 @contextmanager
-def admitted(needs_solitude: str | None = None) -> Iterator[None]:
-    """Count as a running run. `needs_solitude` names an option that affects the whole process."""
+def registered_run(exclusive_option: str | None = None) -> Iterator[None]:
+    """Count as a running run. `exclusive_option` names an option that affects the whole process."""
     key = object()
     with _lock:
-        option = needs_solitude or next(filter(None, _running.values()), None)
+        option = exclusive_option or next(filter(None, _running.values()), None)
         if option and _running:
             raise RuntimeError(
                 f"{option} affects the whole process, so a run that uses it cannot overlap "
                 "another: run them one after the other"
             )
-        _running[key] = needs_solitude
+        _running[key] = exclusive_option
     try:
         yield
     finally:
@@ -56,7 +56,7 @@ def latency_fields(latency: Summary) -> dict[str, float | None]:
     return {name: value if latency.count else None for name, value in values.items()}
 
 
-class Reporter:
+class RunEvents:
     """The events of one run. `tags` go on its first and last."""
 
     def __init__(self, bus: Bus, name: str, tags: Mapping[str, Any]) -> None:
@@ -70,7 +70,7 @@ class Reporter:
         self._bus.emit(event, run_id=self.run_id, name=self.name, **data)
 
     def hears(self, event: str) -> bool:
-        return self._bus._router.hears(event)
+        return self._bus._router.hears(event)  # noqa: SLF001 (the bus has no public way to ask)
 
     @contextmanager
     def reporting(self, **settings: Any) -> Iterator[None]:

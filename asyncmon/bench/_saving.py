@@ -10,7 +10,7 @@ from asyncmon._metrics.summary import Summary
 from asyncmon.bench._config import BenchmarkConfig, as_data
 
 FORMAT = "asyncmon.bench"
-VERSION = 1
+VERSION = 2
 
 
 class Saveable:
@@ -32,7 +32,7 @@ class Saveable:
 def _plain(value: Any) -> Any:
     match value:
         case Saveable():
-            names = (*value._derived, *(field.name for field in fields(value)))
+            names = (*value._derived, *(field.name for field in fields(value)))  # noqa: SLF001
             return {name: _plain(getattr(value, name)) for name in names}
         case Summary():
             return value.to_dict()

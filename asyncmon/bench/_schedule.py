@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from asyncmon.bench._config import BenchmarkConfig
+from asyncmon.bench._config import BenchmarkConfig, has_arrivals
 from asyncmon.bench._workload import Input
 
 _BLOCK = 1024
@@ -21,16 +21,20 @@ Call = tuple[Input, int]
 
 
 def warm_up_calls(inputs: Sequence[Input], config: BenchmarkConfig, caller: int) -> Iterator[Call]:
-    """Take the inputs in turn, so that as many of their shapes as possible are warm."""
+    """Take the inputs in turn, so that as many of their shapes as possible are warm.
+
+    Ahead of a sequential run they come from the end, so that its first are in no server's cache.
+    """
     count = config.num_warmup_iters
-    return ((inputs[i % len(inputs)], 0) for i in range(caller * count, (caller + 1) * count))
+    for index in range(caller * count, (caller + 1) * count):
+        yield inputs[(~index if config.order == "sequential" else index) % len(inputs)], 0
 
 
 class Schedule:
     """A run's calls, timed from its start. Each goes to just one of those who iterate."""
 
     def __init__(self, inputs: Sequence[Input], config: BenchmarkConfig) -> None:
-        calls = itertools.chain.from_iterable(_blocks(inputs, config))
+        calls = _calls(inputs, config)
         self._undrawn = calls if config.duration else itertools.islice(calls, config.num_iters)
         self._drawn: deque[Call] = deque()
         self._drawing = threading.Lock()
@@ -54,18 +58,31 @@ class Schedule:
             return bool(block)
 
 
-def _blocks(inputs: Sequence[Input], config: BenchmarkConfig) -> Iterator[Iterator[Call]]:
-    # Two streams, so that arrivals do not depend on how many inputs there are.
+def _calls(inputs: Sequence[Input], config: BenchmarkConfig) -> Iterator[Call]:
+    # Two generators, so that arrivals do not depend on how many inputs there are.
     picker, timer = np.random.default_rng(config.seed).spawn(2)
-    dues = [0] * _BLOCK
-    elapsed = 0.0
+    join = itertools.chain.from_iterable
+    picked: Iterator[Input] = itertools.cycle(inputs)
+    if config.order == "random":
+        picks = (picker.integers(len(inputs), size=_BLOCK).tolist() for _ in itertools.count())
+        picked = map(inputs.__getitem__, join(picks))
+    dues: Iterator[int] = itertools.repeat(0)
+    if has_arrivals(config):
+        blocks = (np.minimum(np.rint(times * 1e9), 2.0**62) for times in _times(config, timer))
+        dues = join(block.astype(np.int64).tolist() for block in blocks)
+    return zip(picked, dues, strict=False)
+
+
+def _times(config: BenchmarkConfig, timer: np.random.Generator) -> Iterator[np.ndarray]:
+    """Blocks of arrival times, in seconds."""
+    if config.rate is None:
+        for first in range(0, len(config.arrivals), _BLOCK):
+            yield np.array(config.arrivals[first : first + _BLOCK])
+        return
+    times = np.zeros(1)
     for first in itertools.count(0, _BLOCK):
-        if config.rate is not None:
-            if config.arrivals == "poisson":
-                offsets = elapsed + timer.exponential(1 / config.rate, _BLOCK).cumsum()
-                elapsed = offsets[-1]
-            else:
-                offsets = np.arange(first, first + _BLOCK) / config.rate
-            dues = np.minimum(np.rint(offsets * 1e9), 2.0**62).astype(np.int64).tolist()
-        picks = picker.integers(len(inputs), size=_BLOCK).tolist()
-        yield zip(map(inputs.__getitem__, picks), dues, strict=True)
+        if config.arrivals == "poisson":
+            times = times[-1] + timer.exponential(1 / config.rate, _BLOCK).cumsum()
+        else:
+            times = np.arange(first, first + _BLOCK) / config.rate
+        yield times

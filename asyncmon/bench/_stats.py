@@ -1,14 +1,14 @@
 """The result of one run."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from asyncmon._metrics.summary import Summary
-from asyncmon.bench._config import BenchmarkConfig
+from asyncmon.bench._config import BenchmarkConfig, has_arrivals, limits, offered_rate
 from asyncmon.bench._run import QUANTILES
 from asyncmon.bench._saving import Saveable
-from asyncmon.bench._text import time_text, warning_lines
+from asyncmon.bench._text import limits_text, time_text, warning_lines
 
 
 @dataclass(frozen=True, repr=False)
@@ -16,7 +16,7 @@ class ExecutionStats(Saveable):
     """What a run measured. Summaries are in seconds, and hold the calls that succeeded."""
 
     kind = "run"
-    _derived = ("num_iters", "iters_per_second", "goodput")
+    _derived = ("num_iters", "iters_per_second", "goodput", "tokens_per_second", "items_per_second")
 
     name: str
     run_id: str
@@ -30,10 +30,26 @@ class ExecutionStats(Saveable):
     """From beginning to end."""
     num_errors: int
     num_over_limit: int
+    """Calls that succeeded, but missed `latency_limit` or an objective."""
     overloaded: bool
     environment: dict[str, Any]
     warnings: dict[str, str]
     """Reasons to distrust the numbers: a code, and a sentence for people."""
+    ttft: Summary = field(default_factory=Summary)
+    """From a stream's arrival to its first token."""
+    itl: Summary = field(default_factory=Summary)
+    """The gaps between a stream's chunks, leaving out those without a token."""
+    tpot: Summary = field(default_factory=Summary)
+    """For each stream of two or more tokens, (latency − ttft) ÷ (tokens − 1)."""
+    num_tokens: int = 0
+    errors_by_kind: dict[str, int] = field(default_factory=dict)
+    """How many calls failed, by the name of the exception's type, commonest first."""
+    drain_seconds: float = 0.0
+    """The end of the run, in which no more calls arrived and those in flight finished."""
+    peak_memory: int | None = None
+    """Resident bytes of the processes that made the calls. None in a result of format 1."""
+    cpu_time: float | None = None
+    """Their CPU seconds in the measured phase. None in a result of format 1."""
 
     @property
     def num_iters(self) -> int:
@@ -45,24 +61,61 @@ class ExecutionStats(Saveable):
 
     @property
     def goodput(self) -> float | None:
-        """Calls a second that succeeded within `latency_limit`; None without a limit."""
-        if self.benchmark_config.latency_limit is None:
+        """Calls a second that succeeded within the objectives; None without any."""
+        if not limits(self.benchmark_config):
             return None
         return self._per_second(self.num_iters - self.num_over_limit)
 
     @property
+    def objectives(self) -> dict[str, float]:
+        """The limits that goodput is counted by, with `latency_limit` under "latency"."""
+        return limits(self.benchmark_config)
+
+    @property
+    def offered_rate(self) -> float | None:
+        """`rate`, or the mean rate of a list of arrivals. None for back-to-back calls."""
+        return offered_rate(self.benchmark_config)
+
+    @property
+    def steady_rate(self) -> float:
+        """Calls a second without the drain. An overloaded run's drain is real work, and stays."""
+        seconds = self.total_time_seconds - (0 if self.overloaded else self.drain_seconds)
+        return self.num_iters / seconds if seconds else 0.0
+
+    @property
+    def steady_goodput(self) -> float | None:
+        """The part of `steady_rate` that is within the objectives; None without any."""
+        goodput = self.goodput
+        return goodput and goodput * self.steady_rate / self.iters_per_second
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self._per_second(self.num_tokens)
+
+    @property
+    def items_per_second(self) -> float | None:
+        """Calls a second × `batch_size`; None without that option."""
+        size = self.benchmark_config.batch_size
+        return size and size * self.iters_per_second
+
+    @property
+    def cpu_use(self) -> float | None:
+        """How many cores were busy, on average."""
+        return None if self.cpu_time is None else self._per_second(self.cpu_time)
+
+    @property
     def latency_avg_ms(self) -> float:
         """torch's figure, wall time × callers ÷ calls. With a rate, the measured mean."""
-        if self.benchmark_config.rate is not None:
+        if has_arrivals(self.benchmark_config):
             return self.latency.mean * 1e3
-        busy = self.total_time_seconds * self.benchmark_config.num_calling_threads
+        busy = self.total_time_seconds * (self.benchmark_config.num_calling_threads or 1)
         return busy / self.num_iters * 1e3 if self.num_iters else math.nan
 
     @property
     def profiled(self) -> bool:
         return bool(self.benchmark_config.profiler_output_path)
 
-    def _per_second(self, count: int) -> float:
+    def _per_second(self, count: float) -> float:
         return count / self.total_time_seconds if self.total_time_seconds else 0.0
 
     def __repr__(self) -> str:
@@ -81,14 +134,23 @@ class ExecutionStats(Saveable):
             f"Total time: {time_text(self.total_time_seconds)}",
             f"Latency: {_spread(self.latency)}",
         ]
-        if config.rate is not None:
+        if has_arrivals(config):
             lines += [
                 f"Queue time: {_spread(self.queue_time)}",
                 f"Service time: {_spread(self.service_time)}",
             ]
-        if config.latency_limit is not None:
-            limit = time_text(config.latency_limit)
-            lines.append(f"Goodput: {self.goodput:.2f} calls a second within {limit}")
+        streams = {"TTFT": self.ttft, "ITL": self.itl, "TPOT": self.tpot}
+        lines += [f"{name}: {_spread(times)}" for name, times in streams.items() if times.count]
+        if self.num_tokens:
+            lines.append(f"Tokens per second: {self.tokens_per_second:.2f}")
+        if config.batch_size:
+            lines.append(f"Items per second: {self.items_per_second:.2f}")
+        if self.objectives:
+            goal = limits_text(self.objectives)
+            lines.append(f"Goodput: {self.goodput:.2f} calls a second {goal}")
+        if self.peak_memory:
+            lines.append(f"Peak memory: {self.peak_memory / 1e6:.0f} MB")
+            lines.append(f"CPU use: {self.cpu_use or 0:.2f} cores")
         return "\n".join(lines + warning_lines(self.warnings))
 
 

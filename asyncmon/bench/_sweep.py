@@ -8,28 +8,28 @@ from typing import Any
 from asyncmon._runtime.checks import check_int
 from asyncmon.bench._benchmark import ThroughputBenchmark
 from asyncmon.bench._concurrency import run_blocking
-from asyncmon.bench._config import BenchmarkConfig, make_config
-from asyncmon.bench._engine import resolved
+from asyncmon.bench._config import BenchmarkConfig, TaggedConfig, checked, make_config, options_of
 from asyncmon.bench._results import Repeats, Sweep
 from asyncmon.bench._run import new_id
 from asyncmon.bench._stats import ExecutionStats
 
-_SWEEPABLE = ("num_calling_threads", "rate", "intra_op_threads")
+_SWEEPABLE = ("num_calling_threads", "rate", "intra_op_threads", "batch_size")
 
 
-class Series:
+class RunSeries:
     """Runs whose events share a `sweep_id`, and say how far the series has come."""
 
     def __init__(self, question: str, parameter: str, run_count: int | None) -> None:
         self._tags = {"question": question, "sweep_id": new_id(), "parameter": parameter}
-        self._run_count = run_count
+        self.run_count = run_count
         self.runs: list[ExecutionStats] = []
 
     async def run(
         self, bench: ThroughputBenchmark, config: BenchmarkConfig, value: object
     ) -> ExecutionStats:
-        place = {"value": value, "run_index": len(self.runs), "run_count": self._run_count}
-        self.runs.append(await bench._run(config, self._tags | place))
+        place = {"value": value, "run_index": len(self.runs), "run_count": self.run_count}
+        tagged = TaggedConfig(**options_of(config), tags=self._tags | place)
+        self.runs.append(await bench.abenchmark(tagged))
         return self.runs[-1]
 
 
@@ -40,7 +40,7 @@ def series_config(bench: object, options: dict[str, Any]) -> BenchmarkConfig:
             f"expected a ThroughputBenchmark, not {type(bench).__name__}: "
             "wrap the model in one, and call its add_input()"
         )
-    config = resolved(bench._workload, make_config(options))
+    config = checked(make_config(options))
     if config.profiler_output_path:
         raise ValueError(
             "each run would overwrite the trace at profiler_output_path: "
@@ -52,8 +52,8 @@ def series_config(bench: object, options: dict[str, Any]) -> BenchmarkConfig:
 def sweep(bench: ThroughputBenchmark, /, **options: Any) -> Sweep:
     """Run once for each value of the one option that is given as a list.
 
-    That option is `num_calling_threads`, `rate` or `intra_op_threads`. The others are
-    `benchmark`'s: `sweep(bench, rate=[50, 100, 200], duration=5)`.
+    That option is `num_calling_threads`, `rate`, `intra_op_threads` or `batch_size`. The others
+    are `benchmark`'s: `sweep(bench, rate=[50, 100, 200], duration=5)`.
     """
     return run_blocking(partial(asweep, bench, **options))
 
@@ -75,7 +75,7 @@ async def asweep(bench: ThroughputBenchmark, /, **options: Any) -> Sweep:
     if not values or any(value is None for value in values):
         raise ValueError(f"{parameter} must list one or more numbers, not {values!r}")
     configs = [series_config(bench, options | {parameter: value}) for value in values]
-    series = Series("sweep", parameter, len(configs))
+    series = RunSeries("sweep", parameter, len(configs))
     for config in configs:
         await series.run(bench, config, getattr(config, parameter))
     return Sweep(parameter, tuple(series.runs))
@@ -89,7 +89,7 @@ def repeat(bench: ThroughputBenchmark, /, repeats: int = 10, **options: Any) -> 
 async def arepeat(bench: ThroughputBenchmark, /, repeats: int = 10, **options: Any) -> Repeats:
     """`repeat`, leaving the event loop free."""
     config, repeats = series_config(bench, options), check_int(repeats, "repeats", 2)
-    series = Series("repeat", "seed", repeats)
+    series = RunSeries("repeat", "seed", repeats)
     for seed in range(config.seed, config.seed + repeats):
         await series.run(bench, replace(config, seed=seed), seed)
     return Repeats(tuple(series.runs))

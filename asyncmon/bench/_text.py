@@ -13,6 +13,12 @@ def time_text(seconds: float) -> str:
     return f"{seconds * 1e6:.3f}us"
 
 
+def limits_text(limits: Mapping[str, float]) -> str:
+    if limits.keys() == {"latency"}:
+        return f"within {time_text(limits['latency'])}"
+    return "within " + ", ".join(f"{name} {time_text(limit)}" for name, limit in limits.items())
+
+
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
     """Columns aligned to the right, but for the last, which is prose."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

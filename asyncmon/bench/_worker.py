@@ -1,7 +1,7 @@
 """The child's side of a process caller.
 
 It sends None when it has started, gets the job, sends None when it is warm, and gets the start
-time. It then sends lists of rows and a `Done`, and stops early at any message. A `Failure` can
+time. It then sends batches of calls and a `Done`, and stops early at any message. A `Failure` can
 take the place of anything it sends.
 """
 
@@ -14,19 +14,21 @@ import signal
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.sharedctypes import Synchronized
 from typing import Any, Self
 
 from asyncmon._runtime import clock
-from asyncmon.bench._caller import SyncCaller, describe
-from asyncmon.bench._config import BenchmarkConfig
-from asyncmon.bench._crew import caller_name
+from asyncmon.bench._caller import SyncCaller
+from asyncmon.bench._config import BenchmarkConfig, has_arrivals
+from asyncmon.bench._records import Recorder
+from asyncmon.bench._replies import describe
 from asyncmon.bench._schedule import Call, Schedule
-from asyncmon.bench._tally import Recorder
+from asyncmon.bench._threads import caller_name
 from asyncmon.bench._trace import Trace
+from asyncmon.bench._usage import Usage, UsageMeter
 from asyncmon.bench._workload import Workload
 
 _CLAIM_NS = 500_000
@@ -34,8 +36,8 @@ _CLAIM_NS = 500_000
 
 @dataclass(frozen=True)
 class Done:
-    first_error: str | None
     gave_up: bool
+    usage: Usage
     trace: dict[str, Any] | None
 
 
@@ -89,7 +91,8 @@ def _serve(
             process_state, thread_state = state
             process_state.install()
             stack.enter_context(thread_state.applied())
-        caller = SyncCaller(index, workload, config, stop)
+        meter = stack.enter_context(UsageMeter())
+        caller = stack.enter_context(closing(SyncCaller(index, workload, config, stop)))
         schedule = Schedule(workload.inputs, config)
         caller.warm_up()
         if trace:
@@ -102,21 +105,23 @@ def _serve(
         stack.callback(log.flush)
         listen_args = pipe, stop, log, start_ns, config.interval
         threading.Thread(target=_listen, args=listen_args, daemon=True).start()
+        meter.start()
         caller.measure(_share(schedule, claimed, config), start_ns, log)
-    return Done(log.first_error, log.gave_up, trace.document() if trace else None)
+        usage = meter.read()
+    return Done(log.gave_up, usage, trace.document() if trace else None)
 
 
 def _unpack(job: bytes) -> tuple[Any, Workload]:
     file = io.BytesIO(job)
     try:
-        state, model, inputs = (pickle.load(file) for _ in range(3))
+        state, *fields = (pickle.load(file) for _ in range(5))
     except Exception as error:
         raise TypeError(
             f"a process cannot load the model or its inputs ({describe(error)}): define their "
             "classes and functions at the top level of a module that it can import, not in a "
             "notebook or under `if __name__ == '__main__':`"
         ) from error
-    return state, Workload(model, inputs)
+    return state, Workload(*fields)
 
 
 def _share(
@@ -135,14 +140,14 @@ def _share(
         claimed_ns = clock.real_ns()
         yield from itertools.islice(calls, first - position, first - position + size)
         position = first + size
-        quick = config.rate is None and clock.real_ns() - claimed_ns < _CLAIM_NS
+        quick = not has_arrivals(config) and clock.real_ns() - claimed_ns < _CLAIM_NS
         size = size * 2 if quick else max(size // 2, 1)
 
 
 def _listen(
     pipe: Connection, stop: threading.Event, log: Recorder, start_ns: int, interval: float
 ) -> None:
-    """Send the rows at the edge of each interval, even if a call is stuck, until told to stop."""
+    """Send the calls at the edge of each interval, even if a call is stuck, until told to stop."""
     with suppress(OSError):
         while not pipe.poll(min(interval - (clock.real_ns() - start_ns) / 1e9 % interval, 3600)):
             log.flush()

@@ -1,6 +1,7 @@
 """A model and its inputs. torch is touched only if the program has imported it."""
 
 import copy
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from asyncmon._runtime.callables import is_async
+from asyncmon.bench._batches import with_batch_size
 
 Input = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -34,8 +36,12 @@ def capture_torch_state() -> Callable[[], AbstractContextManager[object]]:
 
 @dataclass
 class Workload:
+    """What callers need to make a call and to judge its result."""
+
     model: Any
     inputs: list[Input] = field(default_factory=list)
+    check: Callable[[Any], object] | None = None
+    tokens: Callable[[Any], int] | None = None
     call: Callable[..., Any] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -49,10 +55,14 @@ class Workload:
                 "the model must be an nn.Module, a ScriptModule with a forward method, an "
                 f"ExportedProgram or another callable, not {type(self.model).__name__}"
             )
+        for name, function in (("check", self.check), ("tokens", self.tokens)):
+            if not (function is None or callable(function)):
+                raise TypeError(f"{name} must be a function, not {type(function).__name__}")
 
     @property
     def is_async(self) -> bool:
-        return is_async(self.call) or is_async(getattr(self.call, "forward", self.call))
+        entries = self.call, getattr(self.call, "forward", None), type(self.call).__call__
+        return any(is_async(each) or inspect.isasyncgenfunction(each) for each in entries)
 
     @property
     def uses_torch(self) -> bool:
@@ -69,10 +79,12 @@ class Workload:
             check_input(self.model, args, kwargs)
         self.inputs.append((args, kwargs))
 
-    def snapshot(self) -> Self:
+    def snapshot(self, batch_size: int | None = None) -> Self:
         """A copy that inputs added during a run do not reach."""
         twin = copy.copy(self)
         twin.inputs = self.inputs[:]
+        if batch_size:
+            twin.inputs = [with_batch_size(each, batch_size) for each in self.inputs]
         return twin
 
     def device_wait(self) -> Callable[[], None] | None:

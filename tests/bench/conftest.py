@@ -7,8 +7,8 @@ from asyncmon.bench import ThroughputBenchmark
 def bench_of(bus):
     """A benchmark on the private bus, with one input for each value, or one empty input."""
 
-    def make(model, *values):
-        bench = ThroughputBenchmark(model, bus=bus)
+    def make(model, *values, **options):
+        bench = ThroughputBenchmark(model, bus=bus, **options)
         for args in [(value,) for value in values] or [()]:
             bench.add_input(*args)
         return bench

@@ -203,6 +203,22 @@ def test_a_config_is_copied_not_kept(bench_of):
         ({"arrivals": "bursty"}, ValueError, "'poisson'.*'bursty'"),
         ({"on_error": "ignore"}, ValueError, "'count'.*'ignore'"),
         ({"profiler_output_path": 3}, TypeError, "profiler_output_path.*3"),
+        ({"timeout": 0}, ValueError, "timeout.*0"),
+        ({"timeout": 1, "profiler_output_path": "t.json"}, ValueError, "not both"),
+        ({"order": "sorted"}, ValueError, "'sequential'.*'sorted'"),
+        ({"objectives": {"ttfb": 1}}, ValueError, "'ttft'.*'ttfb'"),
+        ({"objectives": {"ttft": "1s"}}, TypeError, "ttft.*'1s'"),
+        ({"objectives": {"latency": 1}, "latency_limit": 2}, ValueError, "only one"),
+        ({"arrivals": []}, ValueError, "empty"),
+        ({"arrivals": [0.2, 0.1]}, ValueError, r"arrivals\[1\] is 0.1.*gaps"),
+        ({"arrivals": [0, float("nan")]}, ValueError, r"arrivals\[1\] is nan"),
+        ({"arrivals": [0, "1"]}, TypeError, r"arrivals\[1\].*'1'"),
+        ({"arrivals": [1.8e9]}, ValueError, "subtract the first"),
+        ({"arrivals": [0], "rate": 5}, ValueError, "only one"),
+        ({"arrivals": [0], "num_iters": 5}, ValueError, "1 arrivals"),
+        ({"num_calling_threads": None}, ValueError, "a rate"),
+        ({"num_calling_threads": None, "rate": 1, "callers": "thread"}, ValueError, "async"),
+        ({"batch_size": 4}, ValueError, "a tensor, an array or a list"),
         ({"threads": 2}, TypeError, "'threads'.*num_calling_threads"),
         ({"num_calling_threads": BenchmarkConfig(), "seed": 1}, TypeError, "on the config"),
     ],
@@ -230,8 +246,8 @@ def stream():
     ("model", "callers", "error", "words"),
     [
         (answer, "thread", ValueError, "needs callers='task'"),
-        (lambda: answer(), None, TypeError, "pass callers='task'"),
-        (stream, None, TypeError, "generator"),
+        (lambda: answer(), "thread", TypeError, "pass callers='task'"),
+        (stream, "task", TypeError, "use callers='thread'"),
         (int, "task", TypeError, "use callers='thread'"),
     ],
 )
@@ -241,8 +257,12 @@ def test_work_that_would_not_run_is_never_reported_as_fast(bench_of, model, call
     assert raised.type is error
 
 
-def test_a_function_that_returns_an_awaitable_runs_on_tasks(bench_of):
-    assert bench_of(lambda: answer()).benchmark(callers="task").num_iters == 100
+@pytest.mark.parametrize("callers", ["task", None])
+def test_a_function_that_returns_an_awaitable_runs_on_tasks(bench_of, logged, callers):
+    stats = bench_of(lambda: answer()).benchmark(2, callers=callers, on_error="count")
+    assert (stats.num_iters, stats.benchmark_config.callers) == (100, "task")
+    [finish] = logged("bench.finish")
+    assert (finish["status"], finish["callers"]) == ("ok", "task")
 
 
 def test_a_plain_callable_needs_no_torch(run_python):

@@ -7,8 +7,8 @@ import anyio
 import numpy as np
 import pytest
 
-from asyncmon import Summary
-from asyncmon.bench._cautions import cautions
+from asyncmon.bench._records import Totals
+from asyncmon.bench._warnings import Evidence, warnings_for
 
 
 @pytest.fixture
@@ -133,7 +133,7 @@ def test_errors_can_be_counted_instead(bench_of, as_model, logged):
 
     stats = bench_of(as_model(model)).benchmark(1, 4, on_error="count")
     assert (stats.num_iters, stats.num_errors) == (75, 25)
-    assert "25 of 100 calls failed, such as: ValueError: bad\\x1b[2J" in str(stats)
+    assert "25 of 100 calls failed: 25 × ValueError: bad\\x1b[2J" in str(stats)
     assert logged("bench.finish")[0]["errors"] == 25
 
 
@@ -158,10 +158,8 @@ def test_a_late_generator_is_told_apart_from_a_queue(serving, virtual_time):
     ("rates", "warns"), [([100, 105, 109], False), ([100, 105, 111], True), ([100, 200], False)]
 )
 def test_throughput_is_unsettled_if_three_intervals_differ_by_a_tenth(serving, rates, warns):
-    found = cautions(
-        serving(0.001), uses_torch=False, last_rates=rates, lateness=Summary(), first_error=None
-    )
-    assert ("unsettled" in dict(found)) == warns
+    evidence = Evidence(Totals(), 1, rates, 0.0, uses_torch=False, calls_a_server=False)
+    assert ("unsettled" in warnings_for(serving(0.001), evidence)) == warns
 
 
 def test_a_model_that_keeps_slowing_down_is_unsettled(bench_of, bus, virtual_time):

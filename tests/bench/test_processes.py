@@ -12,6 +12,7 @@ import anyio
 import pytest
 
 from asyncmon.bench._processes import ProcessCaller
+from asyncmon.bench._usage import Usage
 from asyncmon.bench._worker import Done
 
 FOREVER = 10**12
@@ -59,7 +60,7 @@ def test_a_process_that_gives_up_ends_the_run_for_all(bench_of, monkeypatch):
     def first_gives_up(caller):
         if caller._grace and threading.current_thread().name == "asyncmon caller 0":
             caller._send(None)
-            return Done(first_error=None, gave_up=True, trace=None)
+            return Done(gave_up=True, usage=Usage(0, 0.0), trace=None)
         return receive(caller)
 
     monkeypatch.setattr(ProcessCaller, "_receive", first_gives_up)
@@ -192,10 +193,16 @@ def test_torch_models_and_state_reach_processes_and_their_traces_are_joined(run_
         import json, os, torch
         from asyncmon.bench import ThroughputBenchmark
 
+        has_precisions = hasattr(torch.backends, "fp32_precision")
+
         def model(x, scripted, function, exported):
             assert torch.is_inference_mode_enabled() and torch.get_num_threads() == 3
             assert torch.get_autocast_dtype("cpu") == torch.float16
             assert (torch.empty(1).device.type, torch.empty(1).dtype) == ("meta", torch.float64)
+            assert torch.backends.cuda.math_sdp_enabled() and not torch.backends.mkldnn.enabled
+            assert not torch.backends.cuda.flash_sdp_enabled()
+            assert getattr(torch.backends, "fp32_precision", "tf32") == "tf32"
+            assert not has_precisions or torch.backends.mkldnn.matmul.fp32_precision == "bf16"
             assert isinstance(exported, torch.export.ExportedProgram)
             assert scripted(x).item() == 0 and function(x).item() == 1
 
@@ -205,7 +212,16 @@ def test_torch_models_and_state_reach_processes_and_their_traces_are_joined(run_
             models = torch.jit.script(relu), torch.jit.trace(lambda x: -x, x)
             bench.add_input(x, *models, torch.export.export(relu, (x,)))
             torch.set_default_dtype(torch.float64)
-            with torch.inference_mode(), torch.autocast("cpu", torch.float16), torch.device("meta"):
+            torch.backends.mkldnn.enabled = False
+            if has_precisions:
+                torch.backends.fp32_precision = "tf32"
+                torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+            with (
+                torch.inference_mode(),
+                torch.autocast("cpu", torch.float16),
+                torch.device("meta"),
+                torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
+            ):
                 bench.benchmark(2, 3, 20, "trace.json", callers="process", intra_op_threads=3)
             events = json.load(open("trace.json"))["traceEvents"]
             names = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
@@ -214,3 +230,11 @@ def test_torch_models_and_state_reach_processes_and_their_traces_are_joined(run_
             print(len(calls), os.getpid() in {e["pid"] for e in calls})
     """)
     assert done.stdout == "20 False\n"
+
+
+def test_processes_read_streams_check_results_and_report_their_usage(bench_of):
+    bench = bench_of(iter, ["ab", "c"], [], check=bool, tokens=len)
+    stats = bench.benchmark(2, 0, 10, callers="process", order="sequential", on_error="count")
+    assert (stats.num_tokens, stats.itl.count) == (15, 5)
+    assert stats.errors_by_kind == {"CheckFailed": 5}
+    assert stats.peak_memory > 2 * 10**7

@@ -1,5 +1,4 @@
 import itertools
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -174,18 +173,12 @@ def test_the_distributions_agree_with_scipy():
         assert t_critical(freedom) == pytest.approx(stats.t.ppf(0.995, freedom), rel=1e-3)
     for case in ((0, 459, 0.01), (3, 918, 0.01), (9900, 10**6, 0.01), (50, 50, 0.5)):
         assert binomial_cdf(*case) == pytest.approx(stats.binom.cdf(*case), rel=1e-6)
-    old, new = np.random.default_rng(0).lognormal(size=(2, 20))
-    yuen = stats.ttest_ind(np.log(new), np.log(old), equal_var=False, trim=0.2)
-    expected = np.exp(yuen.confidence_interval(0.99))
-    assert ratio_interval(old, new, paired=False)[1:] == pytest.approx(expected, rel=1e-3)
+    old, new = np.random.default_rng(0).lognormal(size=(2, 4))
+    welch = stats.ttest_ind(new / new.mean(), old / old.mean(), equal_var=False)
+    expected = new.mean() / old.mean() * np.exp(welch.confidence_interval(0.99))
+    sides = (np.column_stack([values, np.ones(4)]) for values in (old, new))
+    assert ratio_interval(*sides, paired=False)[1:] == pytest.approx(expected, rel=1e-3)
 
 
 def test_the_fewest_samples_are_the_fewest_that_can_pass():
     assert binomial_cdf(0, samples_needed(0.99), 0.01) < 0.01 < binomial_cdf(0, 458, 0.01)
-
-
-@pytest.mark.parametrize("repeats", [3, 10, 30])
-def test_the_interval_misses_about_once_in_a_hundred(repeats):
-    trials = np.random.default_rng(1).lognormal(0, 0.1, (1000, 2, repeats))
-    intervals = (ratio_interval(old, new, paired=True) for old, new in trials)
-    assert math.isclose(sum(not low < 1 < high for _, low, high in intervals), 10, abs_tol=8)

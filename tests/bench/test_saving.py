@@ -11,13 +11,14 @@ SAMPLES = Path(__file__).parent.parent / "samples"
 KINDS = {kind.kind: kind for kind in (ExecutionStats, Sweep, Repeats, Capacity, Comparison)}
 
 
-def sample(kind):
-    return SAMPLES / f"bench-v1-{kind}.json"
+def sample(kind, version=1):
+    return SAMPLES / f"bench-v{version}-{kind}.json"
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("kind", KINDS)
-def test_version_1_opens_and_survives_another_save(kind, tmp_path):
-    result = load(sample(kind))
+def test_each_version_opens_and_survives_another_save(kind, version, tmp_path):
+    result = load(sample(kind, version))
     assert type(result) is KINDS[kind]
     result.save(tmp_path / "again.json")
     assert load(tmp_path / "again.json") == result == pickle.loads(pickle.dumps(result))
@@ -27,6 +28,17 @@ def test_version_1_keeps_its_meaning():
     run = load(sample("run"))
     assert (run.num_iters, run.benchmark_config.rate, run.service_time.max) == (20, 50, 0.01)
     assert run.goodput == json.loads(sample("run").read_text())["goodput"]
+    assert (run.ttft.count, run.peak_memory, run.cpu_use) == (0, None, None)
+
+
+def test_version_2_keeps_its_meaning():
+    run = load(sample("run", 2))
+    assert (run.ttft.max, run.tpot.max, run.itl.count, run.num_tokens) == (0.1, 0.01, 12, 15)
+    assert (run.errors_by_kind, run.objectives) == ({"TimeoutError": 1}, {"ttft": 0.2})
+    config = run.benchmark_config
+    assert (config.arrivals, config.order) == ((0, 1, 2.5, 4), "sequential")
+    assert load(sample("sweep", 2)).values == (1, 8)
+    assert load(sample("capacity", 2)).latency_limit is None
 
 
 @pytest.mark.parametrize("options", [{}, {"rate": 1e-9, "duration": 0.01, "latency_limit": 1}])
@@ -41,7 +53,8 @@ def test_a_run_comes_back_equal_from_strict_json(bench_of, tmp_path, options):
     ("kind", "change", "words"),
     [
         ("run", {"format": "other"}, "not a saved benchmark result"),
-        ("run", {"version": 2}, "upgrade asyncmon"),
+        ("run", {"version": 3}, "upgrade asyncmon"),
+        ("run", {"version": "1"}, "the str '1'"),
         ("run", {"kind": "poem"}, "damaged"),
         ("run", {"latency": {}}, "damaged"),
         ("run", {"total_time_seconds": "long"}, "damaged"),
@@ -68,6 +81,7 @@ def test_the_public_names_are_these():
     assert set(package.__all__) == {
         *("ThroughputBenchmark", "BenchmarkConfig", "BenchmarkExecutionStats"),
         *("ProfilerEventHandler", "profile", "load"),
+        *("HttpTarget", "OpenAITarget", "read_prompts", "ramp", "bursts"),
         *(kind.__name__ for kind in KINDS.values()),
         *questions,
         *(f"a{name}" for name in questions),

@@ -6,7 +6,7 @@ import threading
 import anyio
 import pytest
 
-from asyncmon.bench._crew import Crew
+from asyncmon.bench._threads import ThreadGroup
 
 FOREVER = 10**12
 posix = pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
@@ -14,9 +14,9 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
 
 @pytest.fixture
 def stopping(monkeypatch):
-    """Set once a crew has been told to stop."""
-    told, stop = threading.Event(), Crew._stop
-    monkeypatch.setattr(Crew, "_stop", lambda crew: (stop(crew), told.set()))
+    """Set once a group has been told to stop."""
+    told, stop = threading.Event(), ThreadGroup._stop
+    monkeypatch.setattr(ThreadGroup, "_stop", lambda group: (stop(group), told.set()))
     return told
 
 

@@ -5,8 +5,8 @@ import anyio
 import pytest
 
 from asyncmon.bench import ThroughputBenchmark
-from asyncmon.bench._crew import Crew
 from asyncmon.bench._processes import _pack
+from asyncmon.bench._threads import ThreadGroup
 from asyncmon.bench._worker import _unpack
 
 torch = pytest.importorskip("torch")
@@ -52,13 +52,13 @@ def test_a_dispatch_mode_sees_the_callers_operators(bench_of):
 async def test_reused_worker_threads_get_their_torch_state_back(
     bench_of, monkeypatch, gets_to_work
 ):
-    def wait_at_the_barrier(crew):
+    def wait_at_the_barrier(group):
         used.add(threading.current_thread())
         if not gets_to_work:
             raise KeyError
 
     before, used = state(), set()
-    monkeypatch.setattr(Crew, "_wait", wait_at_the_barrier)
+    monkeypatch.setattr(ThreadGroup, "_wait", wait_at_the_barrier)
     with (
         torch.inference_mode(),
         torch.device("meta"),
@@ -202,3 +202,41 @@ def test_a_call_on_a_gpu_leaves_nothing_queued(bench_of):
 
     bench_of(model, torch.ones(4096, 4096, device="cuda")).benchmark(1, 1, 5)
     assert all(idle[1:])
+
+
+@pytest.mark.parametrize(("allocated", "waits"), [(0, False), (512, True)])
+def test_a_cpu_model_on_a_mac_waits_for_no_device(bench_of, monkeypatch, allocated, waits):
+    waited = []
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("mps"))
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
+    monkeypatch.setattr(torch.accelerator, "synchronize", waited.append)
+    monkeypatch.setattr(torch.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: allocated)
+    stats = bench_of(torch.neg, torch.ones(1)).benchmark()
+    assert (bool(waited), stats.environment["accelerator"]) == (waits, "mps" if waits else None)
+
+
+def test_a_torch_future_is_waited_for(bench_of):
+    def model():
+        future = torch.futures.Future()
+        threading.Timer(0.001, future.set_result, [7]).start()
+        return future
+
+    assert bench_of(model, check=lambda result: result == 7).benchmark(1, 0, 3).num_iters == 3
+
+
+def test_a_batch_size_repeats_or_cuts_a_tensors_rows(bench_of):
+    seen, x = [], torch.arange(3.0).requires_grad_()
+    for size in (2, 5):
+        bench_of(seen.append, x).benchmark(1, 0, 1, batch_size=size)
+    assert [batch.tolist() for batch in seen] == [[0, 1], [0, 1, 2, 0, 1]]
+    assert all(batch.is_leaf and batch.requires_grad for batch in seen)
+
+
+def test_a_timeout_keeps_the_torch_state(bench_of):
+    seen = set()
+    with torch.inference_mode(), torch.autocast("cpu"):
+        bench_of(lambda: seen.add(state())).benchmark(timeout=1000)
+        assert seen == {state()}

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from asyncmon.bench import Repeats, load
+from asyncmon.bench import Repeats, load, ramp
 
+HOPELESS_SEARCH = "--capacity --latency-limit 0.001us --quantile 0.5 --start-rate 5000"
 MODELS = """
     import itertools, os
 
@@ -24,6 +25,10 @@ MODELS = """
     def nothing(): return []
     def grouped(): raise ExceptionGroup("tasks", [ExceptionGroup("more", [KeyError("inner")])])
     def base(): raise GeneratorExit
+
+    def words(): yield from ['a', 'bc']
+    def rows(): return [([1, 2],)]
+    def slow(): import time; time.sleep(0.005)
 
     class Model:
         def __call__(self): pass
@@ -80,6 +85,61 @@ def test_each_flag_reaches_the_engine(cli):
     assert result["benchmark_config"].items() >= expected.items()
 
 
+def test_streams_checks_and_objectives_reach_the_engine(cli):
+    flags = "-n 3 --tokens builtins:len --check builtins:all --timeout 1m --order sequential"
+    result = cli("bench", "toys:words", *flags.split(), "--objective", "ttft=1m", "--json").json
+    assert (result["num_tokens"], result["num_over_limit"]) == (9, 0)
+    expected = {"timeout": 60, "order": "sequential", "objectives": {"ttft": 60}}
+    assert result["benchmark_config"].items() >= expected.items()
+    assert "CheckFailed" in cli("bench", "toys:noop", "--check", "builtins:bool").error
+
+
+def test_arrivals_are_replayed_or_shaped(cli):
+    def arrivals(*flags):
+        return cli("bench", "toys:anoop", *flags, "--json").json["benchmark_config"]["arrivals"]
+
+    Path("times.txt").write_bytes("\ufeff# seconds\r\n0\r\n0.01 \r\n\r\n2e-2".encode())
+    assert arrivals("--arrivals", "times.txt", "-c", "auto") == [0, 0.01, 0.02]
+    assert arrivals("--bursts", "2:10ms", "-d", "20ms") == [0, 0, 0.01, 0.01]
+    assert arrivals("--ramp", "0:2000", "-d", "20ms") == ramp(0, 2000, 0.02)
+
+
+def test_a_sweep_of_batch_sizes_shows_items_and_memory(cli):
+    flags = "--input-factory toys:rows --batch-size 1,64 -n 5"
+    text = cli("bench", "builtins:len", *flags.split()).out
+    assert re.search(r"best with batch_size=\d+, .* items a second.*items/s.*memory", text, re.S)
+
+
+@pytest.mark.parametrize(
+    ("args", "reason"),
+    [
+        ("noop --require p99<1h --require throughput>=0.001 --require peak_memory<900GB", None),
+        ("slow --require p99.9<1ms", "p99.9<1ms is not met: it is "),
+        ("noop --require peak_memory<1MiB", " MB"),
+        ("noop --require ttft_p50<1h", "has no ttft_p50"),
+        ("words --require ttft_p50<1h --require tokens_per_second>0", None),
+        ("flaky --require errors<=50%", None),
+        ("flaky --require errors<1%", "it is 50.00%"),
+        ("flaky --require errors<=4", "it is 5"),
+        ("flaky --count-errors --require p99<1h", "5 of the calls failed"),
+        ("slow -r 1e6 --max-queue-time 1ms --require p99<1h", "overloaded"),
+        ("slow -c 1,2 --require mean<1ms", "with callers=2, mean<1ms"),
+        (f"noop {HOPELESS_SEARCH} --require capacity>1", "no rate"),
+    ],
+)
+def test_a_requirement_that_is_not_met_gives_exit_code_1(cli, args, reason):
+    done = cli("bench", *f"toys:{args}".split(), "-n", 10, "--warmup", 0, "--save", "r.json")
+    assert done.code == (1 if reason else 0)
+    assert reason in done.err if reason else not done.err
+    assert load("r.json")
+
+
+def test_a_model_that_fails_more_does_not_pass_the_gate(cli):
+    flags = "--count-errors --fail-over 5% --repeats 2 -n 10 --warmup 0"
+    done = cli("compare", "toys:slow", "toys:flaky", *flags.split())
+    assert (done.code, "fails more" in done.out, "Faster" in done.out) == (1, True, False)
+
+
 def test_json_is_all_that_is_printed_even_from_process_callers(cli):
     done = cli("bench", "toys.py:chatty", "--callers", "process", "-n", 3, "--json")
     assert done.json["num_iters"] == 3
@@ -98,7 +158,7 @@ def test_a_list_sweeps_and_its_events_go_to_a_log(cli):
 
 
 def test_a_capacity_search_takes_its_flags(cli):
-    flags = "--capacity --latency-limit 0.001us --quantile 0.5 --start-rate 5000 -n 10"
+    flags = f"{HOPELESS_SEARCH} -n 10"
     done = cli("bench", "toys:noop", *flags.split(), "--tolerance", "50%", "--save", "c.json")
     assert re.search(r"no rate kept the p50 within 1.00 ns.*5000 .* failed", done.out, re.S)
     assert load("c.json").runs[0].benchmark_config.rate == 5000
@@ -158,6 +218,21 @@ def test_progress_shows_on_a_terminal_only(cli, monkeypatch):
         ("toys:noop --quantile 0.9", "guide --capacity"),
         ("toys:noop --save no/r.json", "no folder no"),
         ("toys:noop --log .", "that is a folder"),
+        ("toys:noop --require p99", "in quotes"),
+        ("toys:noop --require p99<50", "needs a unit"),
+        ("toys:noop --require speed>5", "no figure 'speed'"),
+        ("toys:noop --require peak_memory<5", "500MB"),
+        ("toys:noop --require capacity>5", "needs --capacity"),
+        ("toys:noop --objective ttfb=1s", "ttft=200ms"),
+        ("toys:noop --objective ttft=200", "needs a unit"),
+        ("toys:noop -c auto", "add --rate"),
+        ("toys:noop -c auto -r 5", "need an async model"),
+        ("toys:noop --ramp 5", "10:200"),
+        ("toys:noop --ramp 1:5 -r 5", "give one"),
+        ("toys:noop --bursts 5:1s -n 5", "drop --iters"),
+        ("toys:noop --arrivals bursty", "a file of times"),
+        ("toys:noop --arrivals toys.py", "toys.py, line 2"),
+        ("toys:noop --batch-size 4", "batch_size needs"),
     ],
 )
 def test_a_mistake_gets_one_line(cli, args, words):

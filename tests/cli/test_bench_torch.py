@@ -80,6 +80,31 @@ def test_inputs_come_from_tensor_files_and_go_to_the_device(seen):
     assert seen("--input-file", "x.pt", "--device", "meta")[1]["x"].is_meta
 
 
+def test_an_input_files_kind_is_told_by_its_content(seen):
+    with open("X.NPY", "wb") as file:
+        np.save(file, np.arange(3))
+    np.savez("named.npz", x=np.ones(2))
+    np.savez_compressed("plain.npz", *np.arange(12).reshape(12, 1))
+    assert seen("--input-file", "X.NPY")[0][0].tolist() == [0, 1, 2]
+    assert seen("--input-file", "named.npz")[1]["x"].tolist() == [1, 1]
+    assert [x.item() for x in seen("--input-file", "plain.npz")[0]] == list(range(12))
+    pytest.importorskip("safetensors.torch").save_file({"x": torch.ones(2)}, "x.bin")
+    assert seen("--input-file", "x.bin")[1]["x"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:1\n", "git lfs pull"),
+        (b"", "empty"),
+    ],
+)
+def test_a_file_without_its_content_is_named_as_such(cli, content, words):
+    Path("x.pt").write_bytes(content)
+    assert words in cli("bench", "os:getpid", "--input-file", "x.pt").error
+    assert words in cli("bench", "x.pt").error
+
+
 def test_scripted_and_exported_files_run(cli, files):
     for _ in range(2):  # the second time, it has to know a trace by its content
         done = cli("bench", files / "net.pt", "-i", "3x4", *QUICK, "--json", "--profile", "trace")

@@ -8,10 +8,12 @@ from typer import Exit
 import asyncmon.bench as engine
 from asyncmon.cli import _values
 from asyncmon.cli._bench.options import RunOptions
-from asyncmon.cli._bench.session import deliver, measuring
-from asyncmon.cli._errors import CommandError, check_writable
+from asyncmon.cli._bench.saved import is_saved_result
+from asyncmon.cli._bench.servers import is_url
+from asyncmon.cli._bench.session import check_outputs, deliver, measuring
+from asyncmon.cli._errors import CommandError
 
-METRIC_HELP = "time_per_call, mean, p50, p90 or p99."
+METRIC_HELP = "time_per_call, time_per_token, mean, p50, p90, p99, ttft, tpot_p99 and so on."
 REPEAT_SECONDS = 0.2  # Many short repeats give the narrowest interval.
 
 
@@ -29,7 +31,7 @@ def compare_benchmarks(
     if _is_result(old) or _is_result(new):
         if unused := run.given() + ["--repeats"] * bool(repeats):
             raise CommandError(f"{unused[0]} has no effect on saved results; drop it")
-        check_writable(run.save, "--save")
+        check_outputs(run)
         if run.save and run.save.resolve() in (Path(old).resolve(), Path(new).resolve()):
             raise CommandError(f"--save {run.save} would replace what is compared; name another")
         try:
@@ -39,7 +41,7 @@ def compare_benchmarks(
     else:
         if run.swept():
             raise CommandError(f"compare takes one value for {run.swept()[0]}, not a list")
-        options = run.engine_options(REPEAT_SECONDS)
+        options = run.engine_options(REPEAT_SECONDS, server=is_url(old) or is_url(new))
         with measuring(run, old, new) as [before, after]:
             comparison = engine.compare(before, after, metric=metric, repeats=repeats, **options)
     deliver(comparison, run)
@@ -48,14 +50,12 @@ def compare_benchmarks(
 
 
 def _is_result(side: str) -> bool:
-    try:
-        with open(side, "rb") as file:
-            return side.endswith(".json") or file.read(1) == b"{"
-    except OSError:
-        return side.endswith(".json")
+    return not is_url(side) and (side.endswith(".json") or is_saved_result(side))
 
 
 def _repeats_in(side: str) -> engine.Repeats:
+    if is_url(side):  # It may hold a key, so it is not quoted.
+        raise CommandError("a URL is no saved result; compare two results, or two targets")
     if not _is_result(side) and (":" in side or Path(side).exists()):
         raise CommandError(f"{side} is no saved result; compare two results, or two targets")
     result = engine.load(side)
@@ -70,6 +70,9 @@ def _repeats_in(side: str) -> engine.Repeats:
 def _judge(comparison: engine.Comparison, limit: float) -> None:
     """Noise alone must not fail a build, so the slowdown has to be both large and certain."""
     allowed = f"{limit * 100:g}%"
+    if "more_errors" in comparison.warnings:
+        print("asyncmon: NEW fails more of its calls than OLD", file=sys.stderr)
+        raise Exit(1)
     if comparison.verdict == "slower" and comparison.ratio > 1 + limit:
         print(f"asyncmon: NEW is over {allowed} slower than OLD", file=sys.stderr)
         raise Exit(1)

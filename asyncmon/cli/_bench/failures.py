@@ -51,6 +51,16 @@ def _describe(error: BaseException) -> str:
     return f"{text} ({Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else text
 
 
+def refuse_placeholder(path: Path) -> None:
+    """Name the cause, for a file that a checkout or a download left without its content."""
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"version https://git-lfs."):
+        raise CommandError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    if not start:
+        raise CommandError(f"{path} is empty")
+
+
 def require_torch(feature: str) -> None:
     if find_spec("torch") is None:
         raise CommandError(f"{feature} needs torch: install asyncmon's 'torch' extra")

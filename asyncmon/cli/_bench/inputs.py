@@ -3,13 +3,15 @@
 import re
 import sys
 import warnings
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from asyncmon.cli._bench.failures import explained, require_torch
+from asyncmon.cli._bench.failures import explained, refuse_placeholder, require_torch
 from asyncmon.cli._bench.importing import find
 from asyncmon.cli._errors import CommandError
 
@@ -59,22 +61,61 @@ def _random_tensor(shape: re.Match[str], seed: int) -> Any:
 
 def from_file(path: Path) -> list[Call]:
     """Nothing but tensors, numbers, text and their containers is ever unpickled."""
+    refuse_placeholder(path)
+    require_torch("--input-file")
     with path.open("rb") as file:
-        require_torch("--input-file")
-        import torch
+        start = file.read(9)
+    read = _torch_file
+    if start.startswith(b"\x93NUMPY") or _is_npz(path):
+        read = _numpy_file
+    elif start[8:] == b"{" or path.suffix.lower() == ".safetensors":  # A length, and then JSON.
+        read = _safetensors_file
+    with explained(f"cannot read {path} as tensors"):
+        return _calls(read(path), str(path))
 
-        if path.suffix == ".npy":
-            with explained(f"cannot read {path} as tensors"):
-                return _calls(torch.from_numpy(np.load(file, allow_pickle=False)), str(path))
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                saved = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # torch's own messages advise the unsafe way
-            raise CommandError(
-                f"{path} is not a whole torch.save of plain tensors, and nothing else is "
-                "unpickled; make other inputs with --input-factory"
-            ) from error
-        return _calls(saved, str(path))
+
+def _is_npz(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return all(name.endswith(".npy") for name in archive.namelist())
+    except zipfile.BadZipFile:
+        if path.suffix.lower() == ".npz":
+            raise CommandError(f"{path} is not a whole .npz file; save or copy it again") from None
+        return False
+
+
+def _numpy_file(path: Path) -> object:
+    import torch
+
+    with path.open("rb") as file:
+        saved = np.load(file, allow_pickle=False)
+        if isinstance(saved, np.ndarray):
+            return torch.from_numpy(saved)
+        tensors = {name: torch.from_numpy(array) for name, array in saved.items()}
+    # `savez` numbers the arrays that it is given without a name.
+    numbered = [f"arr_{index}" for index in range(len(tensors))]
+    return tuple(map(tensors.get, numbered)) if set(numbered) == set(tensors) else tensors
+
+
+def _safetensors_file(path: Path) -> object:
+    if find_spec("safetensors") is None:
+        raise CommandError(f"{path} is a safetensors file; install the safetensors package")
+    from safetensors.torch import load_file
+
+    return load_file(path)
+
+
+def _torch_file(path: Path) -> object:
+    import torch
+
+    try:
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # torch's own messages advise the unsafe way
+        raise CommandError(
+            f"{path} is not a whole torch.save of plain tensors, nor a .npy, .npz or .safetensors "
+            "file, and nothing else is unpickled; make other inputs with --input-factory"
+        ) from error
 
 
 def from_factory(reference: str) -> list[Call]:

@@ -4,6 +4,7 @@ import inspect
 import logging
 import os
 import pickle
+import re
 import sys
 import warnings
 import zipfile
@@ -12,11 +13,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from asyncmon.cli._bench.failures import explained, require_torch
+from asyncmon.cli._bench.failures import explained, refuse_placeholder, require_torch
 from asyncmon.cli._bench.importing import find
 from asyncmon.cli._errors import CommandError
 
-_KINDS = "module:name, file.py:name, a TorchScript file or a .pt2 export"
+_KINDS = "module:name, file.py:name, a TorchScript file, a .pt2 export or an http:// URL"
 
 
 def load_model(target: str, device: str | None) -> Any:
@@ -26,6 +27,8 @@ def load_model(target: str, device: str | None) -> Any:
         raise CommandError(f"say which object of {target} to call, as in {target}:model")
     if os.path.isfile(path):
         model = _load_file(path)
+    elif re.match(r"[\w.-]+:\d+(/|$)", target):
+        raise CommandError("that looks like a server's address; begin it with http://")
     elif ":" in target.removeprefix(path.drive):
         model = find(target)
     else:
@@ -53,6 +56,7 @@ def _prepared(model: Any, device: str | None) -> Any:
 
 
 def _load_file(path: Path) -> Any:
+    refuse_placeholder(path)
     try:
         with zipfile.ZipFile(path) as archive:
             names = {PurePosixPath(name).name for name in archive.namelist()}

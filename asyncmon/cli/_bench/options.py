@@ -4,13 +4,14 @@ import dataclasses
 import enum
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from asyncmon.cli import _values
+from asyncmon.cli._bench import loads
 from asyncmon.cli._errors import CommandError
 
 
@@ -20,9 +21,9 @@ class Callers(enum.StrEnum):
     process = "process"
 
 
-class Arrivals(enum.StrEnum):
-    poisson = "poisson"
-    constant = "constant"
+class Order(enum.StrEnum):
+    random = "random"
+    sequential = "sequential"
 
 
 def _panel(title: str) -> Callable[..., Any]:
@@ -32,7 +33,8 @@ def _panel(title: str) -> Callable[..., Any]:
     return option
 
 
-model, load, question, output = map(_panel, ("Model and inputs", "Load", "Questions", "Output"))
+subject, server = _panel("Model and inputs"), _panel("Servers")
+load, question, output = map(_panel, ("Load", "Questions", "Output"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,26 +43,51 @@ class RunOptions:
 
     shapes: Annotated[
         list[str] | None,
-        model("A random tensor for the next argument, such as 8x64.", "SHAPE", "--input", "-i"),
+        subject("A random tensor for the next argument, such as 8x64.", "SHAPE", "--input", "-i"),
     ] = None
-    input_file: Annotated[Path | None, model("Tensors from torch.save, or a .npy.", "FILE")] = None
+    input_file: Annotated[
+        Path | None, subject("Tensors: torch.save, .npy, .npz or .safetensors.", "FILE")
+    ] = None
     input_factory: Annotated[
-        str | None, model("A function that makes the inputs: file.py:name.", "REF")
+        str | None, subject("A function that makes the inputs: file.py:name.", "REF")
     ] = None
-    device: Annotated[str | None, model("Move the model and its inputs there.", "NAME")] = None
-    grad: Annotated[bool, model("Leave gradients on.", None, "--grad")] = False
+    order: Annotated[Order | None, subject("Of the inputs: random or sequential.", "KIND")] = None
+    batch_size: Annotated[str | None, subject("Rows in each input. A list sweeps.", "N")] = None
+    check: Annotated[str | None, subject("A function that checks each result.", "REF")] = None
+    tokens: Annotated[str | None, subject("One that counts a chunk's tokens.", "REF")] = None
+    device: Annotated[str | None, subject("Move the model and its inputs there.", "NAME")] = None
+    grad: Annotated[bool, subject("Leave gradients on.", None, "--grad")] = False
+
+    openai: Annotated[
+        bool, server("Stream from an OpenAI-compatible server.", None, "--openai")
+    ] = False
+    model: Annotated[str | None, server("The LLM's name on that server.", "NAME")] = None
+    prompts: Annotated[Path | None, server("JSON Lines, or a prompt a line.", "FILE")] = None
+    max_tokens: Annotated[int | None, server("The longest answer.", "N", min=1)] = None
+    header: Annotated[
+        list[str] | None, server("Such as 'X-Api-Key: abc'.", "TEXT", "--header", "-H")
+    ] = None
+    method: Annotated[str | None, server("GET, or POST if there is a body.", "NAME")] = None
+    body: Annotated[
+        str | None, server("The body, or @FILE. With --openai, more JSON fields.", "TEXT")
+    ] = None
 
     callers: Annotated[
         Callers | None, load("thread, task (the default if async) or process.", "KIND")
     ] = None
     concurrency: Annotated[
-        str | None, load("How many callers. A list sweeps: 1,2,4.", "N", "--concurrency", "-c")
+        str | None,
+        load("How many callers, or auto. A list sweeps: 1,2,4.", "N", "--concurrency", "-c"),
     ] = None
     rate: Annotated[str | None, load("Arrivals a second. A list sweeps.", "R", "--rate", "-r")] = (
         None
     )
     intra_op_threads: Annotated[str | None, load("torch's threads. A list sweeps.", "N")] = None
-    arrivals: Annotated[Arrivals | None, load("poisson (the default) or constant.", "KIND")] = None
+    arrivals: Annotated[
+        str | None, load("poisson (the default), constant, or a file of times.", "KIND")
+    ] = None
+    ramp: Annotated[str | None, load("A rate that rises, such as 10:200.", "FROM:TO")] = None
+    bursts: Annotated[str | None, load("So many at once, so often: 20:500ms.", "N:TIME")] = None
     duration: Annotated[
         str | None, load("The length of each run, such as 10s.", "TIME", "--duration", "-d")
     ] = None
@@ -69,6 +96,10 @@ class RunOptions:
     )
     warmup: Annotated[int | None, load("Unmeasured calls by each caller.", "N", min=0)] = None
     latency_limit: Annotated[str | None, load("Slower calls are not goodput.", "TIME")] = None
+    objective: Annotated[
+        list[str] | None, load("The same for ttft, tpot or latency: ttft=200ms.", "NAME=TIME")
+    ] = None
+    timeout: Annotated[str | None, load("A longer call is an error.", "TIME")] = None
     max_queue_time: Annotated[str | None, load("A longer wait is overload.", "TIME")] = None
     count_errors: Annotated[
         bool, load("Count failed calls, and go on.", None, "--count-errors")
@@ -77,46 +108,84 @@ class RunOptions:
 
     json: Annotated[bool, output("Print only the result, as JSON.", None, "--json")] = False
     save: Annotated[Path | None, output("Write the result there, as JSON.", "FILE")] = None
+    html: Annotated[Path | None, output("Draw the result in one HTML file.", "FILE")] = None
     log: Annotated[Path | None, output("Append the events, for asyncmon report.", "FILE")] = None
     interval: Annotated[str | None, output("Between progress events.", "TIME")] = None
     traceback: Annotated[bool, output("Show an error's traceback.", None, "--traceback")] = False
 
-    def engine_options(self, usual_seconds: float | None) -> dict[str, Any]:
-        """Keywords for `asyncmon.bench`. Runs last `usual_seconds` unless a length is given."""
+    def engine_options(self, usual_seconds: float | None, *, server: bool) -> dict[str, Any]:
+        """Keywords for `asyncmon.bench`. Runs last `usual_seconds` unless a length is given.
+
+        That is None for a search, which chooses its own lengths and rates.
+        """
         if self.iters and self.duration:
             raise CommandError("--iters and --duration both say how long to run; give only one")
-        if self.arrivals and not self.rate and usual_seconds:
-            raise CommandError("--arrivals says how calls arrive at a rate; add --rate")
         options: dict[str, Any] = {
             "callers": self.callers and self.callers.value,
-            "arrivals": self.arrivals and self.arrivals.value,
             "duration": None if self.iters else usual_seconds,
             "num_iters": self.iters,
-            "num_warmup_iters": self.warmup,
-            "on_error": "count" if self.count_errors else None,
+            # An LLM's calls take seconds, and a repeated prompt would come from its cache.
+            "num_warmup_iters": 1 if self.openai and self.warmup is None else self.warmup,
+            "order": self.order.value if self.order else "sequential" if self.prompts else None,
+            "objectives": self.objective and loads.objectives(self.objective),
+            "on_error": "count" if self.count_errors or server else None,
             "seed": self.seed,
         }
-        for name in ("duration", "latency_limit", "max_queue_time", "interval"):
+        for name in ("duration", "latency_limit", "max_queue_time", "interval", "timeout"):
             if (text := getattr(self, name)) is not None:
                 options[name] = _values.seconds(_flag(name), text)
         for name, keyword, kind in _SWEEPABLE:
-            if (text := getattr(self, name)) is not None:
+            if (text := getattr(self, name)) is not None and (name, text) != _AUTO:
                 options[keyword] = _values.numbers(_flag(name), text, kind)
-        return {name: value for name, value in options.items() if value is not None}
+        options |= self._arrivals(options["duration"], searching=usual_seconds is None)
+        options = {name: value for name, value in options.items() if value is not None}
+        scheduled = self.rate or "arrivals" in options or usual_seconds is None
+        if self.concurrency == "auto" and not scheduled:
+            raise CommandError("--concurrency auto adds callers as calls arrive; add --rate")
+        if self.concurrency == "auto" or (server and scheduled and not self.concurrency):
+            options["num_calling_threads"] = None
+        return options
+
+    def _arrivals(self, duration: float | None, *, searching: bool) -> dict[str, Any]:
+        if self.arrivals in ("poisson", "constant"):
+            self.refuse(("ramp", "bursts"), "and --arrivals both say when calls come; give one")
+            if not (self.rate or searching):
+                raise CommandError("--arrivals says how calls arrive at a rate; add --rate")
+            return {"arrivals": self.arrivals}
+        flags = [_flag(n) for n in ("arrivals", "ramp", "bursts", "rate") if getattr(self, n)]
+        if len(flags := flags + ["--capacity"] * searching) > 1:
+            raise CommandError(f"{flags[0]} and {flags[1]} both say when calls come; give one")
+        if self.arrivals:
+            times = loads.replayed_times(Path(self.arrivals))
+            return {"arrivals": times, "duration": duration if self.duration else None}
+        if not (self.ramp or self.bursts):
+            return {}
+        if duration is None:
+            raise CommandError(f"{flags[0]} lasts for --duration; drop --iters")
+        if self.ramp:
+            return {"arrivals": loads.ramp_times(self.ramp, duration, self.seed or 0)}
+        return {"arrivals": loads.burst_times(self.bursts or "", duration)}
+
+    def refuse(self, names: Sequence[str], why: str) -> None:
+        if used := [flag for flag in map(_flag, names) if flag in self.given()]:
+            raise CommandError(f"{used[0]} {why}")
 
     def swept(self) -> list[str]:
         return [_flag(name) for name, _, _ in _SWEEPABLE if "," in (getattr(self, name) or "")]
 
     def given(self) -> list[str]:
         """The flags that were used, among those that only matter to a run."""
-        usual = vars(RunOptions(json=self.json, save=self.save, traceback=self.traceback))
+        outputs = {name: getattr(self, name) for name in ("json", "save", "html", "traceback")}
+        usual = vars(RunOptions(**outputs))
         return [_flag(name) for name, value in vars(self).items() if value != usual[name]]
 
 
+_AUTO = ("concurrency", "auto")
 _SWEEPABLE = (
     ("concurrency", "num_calling_threads", int),
     ("rate", "rate", float),
     ("intra_op_threads", "intra_op_threads", int),
+    ("batch_size", "batch_size", int),
 )
 
 

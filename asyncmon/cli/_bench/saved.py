@@ -4,10 +4,13 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from rich.console import RenderableType
+
 from asyncmon.bench import load
-from asyncmon.cli._bench.results import as_text
+from asyncmon.cli._bench.as_text import as_text
+from asyncmon.cli._bench.results import overview
 from asyncmon.cli._errors import CommandError
-from asyncmon.cli._terminal import new_console, paragraphs
+from asyncmon.cli._terminal import new_console, paragraphs, plain, table
 
 
 def is_saved_result(path: str | Path) -> bool:
@@ -23,13 +26,19 @@ def is_saved_result(path: str | Path) -> bool:
 
 def report_results(paths: Sequence[Path], *, as_json: bool, html: Path | None) -> None:
     try:
-        results = [load(path) for path in paths]
+        results = {str(path): load(path) for path in paths}
     except ValueError as error:
         raise CommandError(str(error)) from None
     if html:
         raise CommandError("--html cannot draw saved results")
     if as_json:
-        print(json.dumps({"results": [result.to_dict() for result in results]}, allow_nan=False))
-    else:
+        print(json.dumps({"results": [r.to_dict() for r in results.values()]}, allow_nan=False))
+    elif not html:
         console = new_console()
-        console.print(paragraphs([as_text(result, console) for result in results]))
+        parts: list[RenderableType] = []
+        for name, result in results.items():
+            parts += [plain(name, "bold underline")] * (len(results) > 1)
+            parts.append(as_text(result, console))
+        if len(results) > 1:
+            parts.append(table(overview(results), console.width))
+        console.print(paragraphs(parts))

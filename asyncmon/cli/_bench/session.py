@@ -9,16 +9,25 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 
 from asyncmon import Bus
 from asyncmon.bench import ThroughputBenchmark
-from asyncmon.bench._results import Result
 from asyncmon.cli._bench import inputs
+from asyncmon.cli._bench.as_text import as_text
 from asyncmon.cli._bench.failures import explained, require_torch
+from asyncmon.cli._bench.importing import find
 from asyncmon.cli._bench.models import load_model
 from asyncmon.cli._bench.options import RunOptions
 from asyncmon.cli._bench.progress import showing_progress
-from asyncmon.cli._bench.results import as_text
+from asyncmon.cli._bench.results import Result
+from asyncmon.cli._bench.servers import is_url, load_target
 from asyncmon.cli._errors import CommandError, check_writable
 from asyncmon.cli._terminal import new_console
 from asyncmon.sinks import JsonlSink
+
+_SERVER_OPTIONS = ("openai", "model", "prompts", "max_tokens", "header", "method", "body")
+
+
+def check_outputs(run: RunOptions) -> None:
+    for option, path in {"--save": run.save, "--log": run.log, "--html": run.html}.items():
+        check_writable(path, option)
 
 
 @contextmanager
@@ -26,15 +35,16 @@ def measuring(
     run: RunOptions, *targets: str, name: str | None = None
 ) -> Iterator[list[ThroughputBenchmark]]:
     """A benchmark for each target. Whatever fails in the block becomes one line."""
-    check_writable(run.save, "--save")
-    check_writable(run.log, "--log")
+    check_outputs(run)
+    if not any(map(is_url, targets)):
+        run.refuse(_SERVER_OPTIONS, "is for a URL, such as http://localhost:8000; give one")
     bus = Bus()
     with ExitStack() as stack:
         if run.traceback:
             stack.enter_context(_showing_tracebacks())
         if run.json:
             stack.enter_context(_stdout_to_stderr())
-        benchmarks = [_benchmark(target, name or target, run, bus) for target in targets]
+        benchmarks = [_benchmark(target, name, run, bus) for target in targets]
         if run.log:
             stack.enter_context(bus.register_event_handler(JsonlSink(run.log)))
         if (torch := sys.modules.get("torch")) and not run.grad:
@@ -54,7 +64,23 @@ def deliver(result: Result, run: RunOptions) -> None:
         result.save(run.save)
 
 
-def _benchmark(target: str, name: str, run: RunOptions, bus: Bus) -> ThroughputBenchmark:
+def _benchmark(target: str, name: str | None, run: RunOptions, bus: Bus) -> ThroughputBenchmark:
+    model: object
+    if is_url(target):  # The target names itself, without the URL's password and query.
+        run.refuse(("shapes", "input_file", "device"), "is for a model, and not for a URL")
+        model, calls = load_target(target, run)
+        calls = inputs.from_factory(run.input_factory) if run.input_factory else calls
+    else:
+        (model, calls), name = _model_and_calls(target, run), name or target
+    check, tokens = (find(each) if each else None for each in (run.check, run.tokens))
+    with explained(f"cannot benchmark {name or 'the URL'}", calls_model=True):
+        benchmark = ThroughputBenchmark(model, name=name, bus=bus, check=check, tokens=tokens)
+        for args, kwargs in inputs.moved(calls, run.device) if run.device else calls:
+            benchmark.add_input(*args, **kwargs)
+    return benchmark
+
+
+def _model_and_calls(target: str, run: RunOptions) -> tuple[object, list[inputs.Call]]:
     if sum(map(bool, (run.shapes, run.input_file, run.input_factory))) > 1:
         raise CommandError("give only one of --input, --input-file and --input-factory")
     calls = None
@@ -68,11 +94,7 @@ def _benchmark(target: str, name: str, run: RunOptions, bus: Bus) -> ThroughputB
     if calls is None:
         factory = run.input_factory
         calls = inputs.from_factory(factory) if factory else inputs.of_export(model)
-    with explained(f"cannot benchmark {target}", calls_model=True):
-        benchmark = ThroughputBenchmark(model, name=name, bus=bus)
-        for args, kwargs in inputs.moved(calls, run.device) if run.device else calls:
-            benchmark.add_input(*args, **kwargs)
-    return benchmark
+    return model, calls
 
 
 @contextmanager

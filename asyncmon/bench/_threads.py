@@ -9,15 +9,15 @@ import anyio
 from anyio import to_thread
 
 from asyncmon._runtime.beacon import Beacon
-from asyncmon.bench._concurrency import STRAY_CANCELLATION, gather, note_borrowed_thread
+from asyncmon.bench._concurrency import STRAY_CANCELLATION, Tasks, note_borrowed_thread
 from asyncmon.bench._workload import capture_torch_state
 
 
 class Stopped(BaseException):
-    """Unwinds a thread whose crew has stopped."""
+    """Unwinds a thread whose group has stopped."""
 
 
-class Crew:
+class ThreadGroup:
     """Worker threads with the torch state and the context of whoever runs them.
 
     Each one calls `on_leaving()` before it goes back to the pool, even if it never got to work.
@@ -31,7 +31,7 @@ class Crew:
         self._barrier = threading.Barrier(size)
         self._errors: list[BaseException] = []
         # A thread enters only while `stopping` is clear. So once it is set, `_working` only falls.
-        self._door = threading.Lock()
+        self._lock = threading.Lock()
         self._working = 0
         self._left = Beacon()
 
@@ -46,7 +46,8 @@ class Crew:
         # asyncio's own cancellation abandons a thread whatever we ask, so `_join` does the waiting.
         offload = partial(to_thread.run_sync, abandon_on_cancel=True, limiter=limiter)
         try:
-            await gather(*(partial(offload, self._serve, i, work, last) for i in range(self._size)))
+            jobs = (partial(offload, self._serve, i, work, last) for i in range(self._size))
+            await Tasks().run(*jobs)
         finally:
             self._stop()
             await self._join()
@@ -69,7 +70,7 @@ class Crew:
             raise Stopped from None
 
     def _serve(self, index: int, work: Callable[[int], None], last: Callable[[], None]) -> None:
-        with self._door:
+        with self._lock:
             if self.stopping.is_set():
                 return
             self._working += 1
@@ -86,7 +87,7 @@ class Crew:
                     self._left.wait(lambda: self._working == 1)
                     last()
         finally:
-            with self._door:
+            with self._lock:
                 self._working -= 1
             self._left.notify()
 
@@ -101,7 +102,7 @@ class Crew:
             self._stop()
 
     def _stop(self) -> None:
-        with self._door:
+        with self._lock:
             self.stopping.set()
         self._barrier.abort()
 

@@ -1,0 +1,78 @@
+"""The memory and the CPU time that a run takes."""
+
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import psutil
+
+_SAMPLE_SECONDS = 0.05
+
+
+class Usage(NamedTuple):
+    peak_memory: int
+    cpu_time: float
+
+
+class UsageMeter:
+    """Watches this process's memory while it is entered, and its CPU time from `start()` on."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._earlier_peak = self._lifetime_peak()
+        self._sampled_peak = self._resident()
+        self._cpu_start: float | None = None
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._sample, name="asyncmon memory", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def start(self) -> None:
+        self._cpu_start = time.process_time()
+
+    def read(self) -> Usage:
+        cpu_time = 0.0 if self._cpu_start is None else time.process_time() - self._cpu_start
+        # The system's own figure misses no brief peak, but it is the run's only if it rose.
+        lifetime = self._lifetime_peak()
+        exact = lifetime if lifetime > self._earlier_peak else 0
+        return Usage(max(exact, self._sampled_peak, self._resident()), cpu_time)
+
+    def _sample(self) -> None:
+        while not self._closed.wait(_SAMPLE_SECONDS):
+            self._sampled_peak = max(self._sampled_peak, self._resident())
+
+    def _resident(self) -> int:
+        try:
+            return self._process.memory_info().rss
+        except OSError:  # A run with many connections can use up the file descriptors.
+            return 0
+
+    def _lifetime_peak(self) -> int:
+        if sys.platform == "win32":
+            return self._process.memory_info().peak_wset
+        if sys.platform == "linux":  # There, `getrusage` starts from the parent's peak.
+            with suppress(OSError, IndexError):
+                status = Path("/proc/self/status").read_bytes()
+                return int(status.split(b"VmHWM:")[1].split()[0]) * 1024
+            return 0
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def thread_busy_seconds() -> float:
+    """How long this thread has run and, on Linux, has been waiting for a core to run on."""
+    waited = 0.0
+    with suppress(OSError):
+        waited = int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    return time.thread_time() + waited

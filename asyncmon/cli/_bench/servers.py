@@ -1,0 +1,79 @@
+"""A URL as the TARGET, and the requests to send it."""
+
+import json
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from asyncmon.bench import HttpTarget, OpenAITarget, read_prompts
+from asyncmon.cli._bench.inputs import Call
+from asyncmon.cli._bench.options import RunOptions
+from asyncmon.cli._errors import CommandError
+
+_MOST_OPEN_FILES = 10_240  # macOS refuses more, and a run has at most 10,000 calls in flight.
+
+
+def is_url(target: str) -> bool:
+    return target.lower().startswith(("http://", "https://"))
+
+
+def load_target(url: str, run: RunOptions) -> tuple[HttpTarget, list[Call]]:
+    """The target, and the calls that --prompts or --body stand for."""
+    _allow_many_connections()
+    try:
+        return (_openai if run.openai else _plain)(url, run)
+    except (ImportError, ValueError) as error:
+        raise CommandError(str(error)) from None
+
+
+def _plain(url: str, run: RunOptions) -> tuple[HttpTarget, list[Call]]:
+    run.refuse(("model", "prompts", "max_tokens"), "is for an LLM server; add --openai")
+    headers, body = _headers(run), _body(run)
+    if body is not None and "content-type" not in map(str.lower, headers):
+        with suppress(ValueError, RecursionError):
+            json.loads(body)
+            headers["Content-Type"] = "application/json"
+    return HttpTarget(url, method=run.method, headers=headers), [((body,), {})]
+
+
+def _openai(url: str, run: RunOptions) -> tuple[HttpTarget, list[Call]]:
+    run.refuse(("method",), "has no effect with --openai; drop it")
+    if not run.model or bool(run.prompts) == bool(run.input_factory):
+        raise CommandError("--openai needs --model NAME, and --prompts FILE or --input-factory")
+    fields: Any = None
+    with suppress(ValueError, RecursionError):
+        fields = json.loads(_body(run) or "{}")
+    if not isinstance(fields, dict):
+        raise CommandError('with --openai, --body is a JSON object, such as {"temperature": 0}')
+    if run.max_tokens:
+        fields["max_tokens"] = run.max_tokens
+    key = os.environ.get("OPENAI_API_KEY")
+    target = OpenAITarget(url, run.model, api_key=key, headers=_headers(run), body=fields)
+    return target, [((prompt,), {}) for prompt in read_prompts(run.prompts)] if run.prompts else []
+
+
+def _headers(run: RunOptions) -> dict[str, str]:
+    parts = [header.partition(":") for header in run.header or ()]
+    if not all(colon for _, colon, _ in parts):  # It may be a key, so it is not quoted.
+        raise CommandError("a --header has no colon; write it as 'Name: value'")
+    return {name.strip(): value for name, _, value in parts}
+
+
+def _body(run: RunOptions) -> bytes | None:
+    if run.body is None:
+        return None
+    return Path(run.body[1:]).read_bytes() if run.body.startswith("@") else os.fsencode(run.body)
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 open files, or 256 on macOS, would fail calls before the server."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _MOST_OPEN_FILES if hard < 0 else min(hard, _MOST_OPEN_FILES)
+        if 0 <= soft < wanted:
+            with suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

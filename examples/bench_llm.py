@@ -1,0 +1,63 @@
+"""Find how many requests a second an LLM server can take, under objectives on TTFT and TPOT.
+
+    python examples/bench_llm.py http://localhost:8000 --model NAME --ttft 0.5 --tpot 0.05
+
+Without a URL it starts the stand-in server beside it, which runs 16 streams at full speed, and
+takes about a minute. Needs asyncmon's 'http' extra.
+"""
+
+import argparse
+import contextlib
+import os
+
+import bench_llm_server
+
+import asyncmon as mon
+from asyncmon.bench import OpenAITarget, ThroughputBenchmark, find_capacity, read_prompts
+
+TOPICS = ["tides", "sourdough", "compound interest", "vaccines", "chess openings", "volcanoes"]
+PROMPTS = [f"Explain {topic} to a child of {age}." for age in range(5, 15) for topic in TOPICS]
+
+
+def show_progress(event: mon.Event) -> None:
+    run = event.data
+    if run["offered_rate"] and run["ttft_p99"]:
+        times = f"TTFT p99 {run['ttft_p99']:.3f} s, TPOT p99 {run['tpot_p99'] or 0:.4f} s"
+        print(f"{run['offered_rate']:7.2f} a second: {times}", flush=True)
+
+
+def main(given: argparse.Namespace, url: str) -> None:
+    key, body = os.environ.get("OPENAI_API_KEY"), {"max_tokens": given.max_tokens}
+    bench = ThroughputBenchmark(OpenAITarget(url, given.model, api_key=key, body=body))
+    for prompt in read_prompts(given.prompts) if given.prompts else PROMPTS:
+        bench.add_input(prompt)
+    with mon.register_event_handler(show_progress, match="bench.finish"):
+        capacity = find_capacity(
+            bench,
+            objectives={"ttft": given.ttft, "tpot": given.tpot},
+            quantile=given.quantile,
+            tolerance=0.15,
+            num_calling_threads=None,  # Requests arrive whether or not the earlier ones are done.
+            num_warmup_iters=1,
+            timeout=60,
+            on_error="count",
+        )
+    print(capacity)
+    if given.save:
+        capacity.save(given.save)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("url", nargs="?")
+    parser.add_argument("--model", default="stand-in")
+    parser.add_argument("--prompts", help="a file: JSON Lines, or a prompt on each line")
+    parser.add_argument("--max-tokens", type=int, default=20)
+    parser.add_argument("--ttft", type=float, default=0.2, help="the objective, in seconds")
+    parser.add_argument("--tpot", type=float, default=0.02, help="the objective, in seconds")
+    parser.add_argument("--quantile", type=float, default=0.9, help="the share that must meet both")
+    parser.add_argument("--save", help="a file for the result, which `asyncmon report` draws")
+    arguments = parser.parse_args()
+    stand_in = bench_llm_server.running("--batch", "16")
+    with contextlib.nullcontext(arguments.url) if arguments.url else stand_in as address:
+        main(arguments, address)
