@@ -105,10 +105,14 @@ def check_same() -> None:
 
 
 def check_slower() -> None:
-    caught = verdicts(0.1).count("slower")
-    report(
-        "a model made 10% slower", f"caught in {caught} of {TRIALS}", "at least 18", caught >= 18
-    )
+    """The smallest slowdown that is caught nine times in ten."""
+    for slowdown in (0.01, 0.02, 0.03, 0.05, 0.1, 0.2):
+        caught = verdicts(slowdown).count("slower")
+        print(f"  {slowdown:.0%} more work: caught in {caught} of {TRIALS}", flush=True)
+        if enough := caught >= 0.9 * TRIALS:
+            break
+    figures = f"{slowdown:.0%}" if enough else f"over {slowdown:.0%}"
+    report("the smallest slowdown caught", figures, "at most 2%", enough and slowdown <= 0.02)
 
 
 if __name__ == "__main__":

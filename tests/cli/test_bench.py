@@ -1,3 +1,4 @@
+import html
 import json
 import re
 import textwrap
@@ -324,3 +325,37 @@ def test_two_checkouts_of_a_model_each_get_their_own_modules(cli):
     done = cli("compare", "old/net.py:call", "new/net.py:call", *flags.split())
     assert done.err.split() == ["old", "new", "new", "old"]
     assert done.json["metric"] == "mean"
+
+
+SAVED = sorted((Path(__file__).parent.parent / "samples").glob("bench-v*.json"))
+
+
+def figures_in(page):
+    """For each figure's title, its traces."""
+    found = re.findall(r'<figcaption><b>(.*?)</b>.*?data-figure="(.*?)"', Path(page).read_text())
+    return {title: json.loads(html.unescape(figure))["data"] for title, figure in found}
+
+
+def test_report_shows_saved_results_of_every_kind_and_version_together(cli):
+    pytest.importorskip("plotly")
+    text = cli("report", *SAVED).out
+    assert all(path.name in text for path in SAVED)
+    assert len(cli("report", *SAVED, "--json").json["results"]) == len(SAVED)
+    assert cli("report", *SAVED, "--html", "all.html").code == 0
+    figures = figures_in("all.html")
+    assert len(figures["Latency"]) == len(SAVED) + 2  # A comparison has two sides.
+    assert {"TTFT", "TPOT, p99", "Goodput", "Items a second"} <= set(figures)
+
+
+def test_sweeps_are_overlaid_and_names_stay_text(cli):
+    pytest.importorskip("plotly")
+    for name in ("a", "b"):
+        outputs = "--name", "<img src=x>", "--save", f"{name}.json", "--html", f"{name}.html"
+        assert cli("bench", "toys:noop", "-c", "2,1", "-n", 5, *outputs).code == 0
+    assert len(figures_in("a.html")["Calls a second"]) == 1
+    assert cli("report", "a.json", "b.json", "--html", "both.html").code == 0
+    curves = figures_in("both.html")["Calls a second"]
+    for curve, name in zip(curves, "ab", strict=True):
+        rates = [run.iters_per_second for run in load(f"{name}.json").runs]
+        assert (curve["x"], curve["y"]) == ([1, 2], rates[::-1])
+    assert "<img src=x>" not in Path("both.html").read_text()

@@ -1,4 +1,4 @@
-"""The options of `asyncmon bench` and `asyncmon compare`."""
+"""`asyncmon bench`."""
 
 import sys
 from pathlib import Path
@@ -8,7 +8,7 @@ from typer import Argument, Exit
 
 import asyncmon.bench as engine
 from asyncmon.cli import _values
-from asyncmon.cli._bench.comparing import METRIC_HELP, REPEAT_SECONDS, compare_benchmarks
+from asyncmon.cli._bench.comparing import REPEAT_SECONDS
 from asyncmon.cli._bench.options import RunOptions, output, question, with_run_options
 from asyncmon.cli._bench.requirements import parse_requirement, unmet
 from asyncmon.cli._bench.servers import is_url
@@ -92,18 +92,3 @@ def _search(
             "--capacity needs --latency-limit, such as 50ms, or an --objective, and takes no --rate"
         )
     return search
-
-
-@with_run_options
-def compare(
-    old: Annotated[str, Argument(metavar="OLD", help="A target, or a result of bench --repeats.")],
-    new: Annotated[str, Argument(metavar="NEW", help="Another of the same kind.")],
-    run: RunOptions,
-    fail_over: Annotated[
-        str | None, question("Exit with 1 if NEW is this much slower, such as 5%.", "PERCENT")
-    ] = None,
-    metric: Annotated[str | None, question(METRIC_HELP, "NAME")] = None,
-    repeats: Annotated[int | None, question("Runs of each target (30).", "N", min=2)] = None,
-) -> None:
-    """Tell whether NEW is slower than OLD, with a 99% confidence interval."""
-    compare_benchmarks(old, new, run, fail_over=fail_over, metric=metric, repeats=repeats)

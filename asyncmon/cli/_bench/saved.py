@@ -7,6 +7,7 @@ from pathlib import Path
 from rich.console import RenderableType
 
 from asyncmon.bench import load
+from asyncmon.cli._bench.as_html import check_page, write_page
 from asyncmon.cli._bench.as_text import as_text
 from asyncmon.cli._bench.results import overview
 from asyncmon.cli._errors import CommandError
@@ -25,12 +26,14 @@ def is_saved_result(path: str | Path) -> bool:
 
 
 def report_results(paths: Sequence[Path], *, as_json: bool, html: Path | None) -> None:
+    """Print the results, or with `html` draw them there."""
+    check_page(html)
     try:
         results = {str(path): load(path) for path in paths}
     except ValueError as error:
         raise CommandError(str(error)) from None
     if html:
-        raise CommandError("--html cannot draw saved results")
+        write_page(html, results)
     if as_json:
         print(json.dumps({"results": [r.to_dict() for r in results.values()]}, allow_nan=False))
     elif not html:

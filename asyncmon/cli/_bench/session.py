@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from asyncmon import Bus
 from asyncmon.bench import ThroughputBenchmark
 from asyncmon.cli._bench import inputs
+from asyncmon.cli._bench.as_html import check_page, write_page
 from asyncmon.cli._bench.as_text import as_text
 from asyncmon.cli._bench.failures import explained, require_torch
 from asyncmon.cli._bench.importing import find
@@ -26,8 +27,9 @@ _SERVER_OPTIONS = ("openai", "model", "prompts", "max_tokens", "header", "method
 
 
 def check_outputs(run: RunOptions) -> None:
-    for option, path in {"--save": run.save, "--log": run.log, "--html": run.html}.items():
-        check_writable(path, option)
+    check_writable(run.save, "--save")
+    check_writable(run.log, "--log")
+    check_page(run.html)
 
 
 @contextmanager
@@ -62,6 +64,8 @@ def deliver(result: Result, run: RunOptions) -> None:
         console.print(as_text(result, console))
     if run.save:
         result.save(run.save)
+    if run.html:
+        write_page(run.html, {run.html.stem: result})
 
 
 def _benchmark(target: str, name: str | None, run: RunOptions, bus: Bus) -> ThroughputBenchmark:
