@@ -1,12 +1,16 @@
 """asyncmon's pytest plugin.
 
-It stands outside the package, and imports it only inside fixtures, so that a suite which does not
-use them pays for neither numpy nor anyio.
+It stands outside the package, and imports it only for a fixture or a guard, so that a suite which
+uses neither pays for no import.
 """
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -15,11 +19,85 @@ if TYPE_CHECKING:
     from asyncmon.testing import Capture, ManualClock
     from asyncmon.testing._bench import BenchFixture
     from asyncmon.testing._isolation import Isolation
+    from asyncmon.testing._pytest_guards import GuardHooks, WatchedTest
+
+_IS_SUPPORTED = hasattr(pytest, "StashKey")  # pytest 7 and later
+if _IS_SUPPORTED:
+    _ISOLATION: pytest.StashKey[Isolation] = pytest.StashKey()
+    _EVENTS: pytest.StashKey[Capture] = pytest.StashKey()
+    _AT_TIME_OUT: pytest.StashKey[str] = pytest.StashKey()
+    _DEFAULTS: pytest.StashKey[dict[str, Any]] = pytest.StashKey()
+    _GUARDS: pytest.StashKey[GuardHooks] = pytest.StashKey()
 
 _FIXTURES = ("_asyncmon_isolation", "asyncmon_clock", "asyncmon_events")
-_ISOLATION: pytest.StashKey[Isolation] = pytest.StashKey()
-_EVENTS: pytest.StashKey[Capture] = pytest.StashKey()
 _BENCH = "asyncmon_bench"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    if not _IS_SUPPORTED:
+        return
+    seconds: Any = "float" if pytest.version_tuple >= (8, 4) else "string"
+    parser.addini(
+        "asyncmon_max_blocking",
+        "fail a test in which one turn of the event loop takes more than this many seconds",
+        type=seconds,
+        default="",
+    )
+    parser.addini(
+        "asyncmon_no_leaks",
+        "fail a test that leaves behind a task, a thread, a timed block or an unseen exception",
+        type="bool",
+        default=False,
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if not _IS_SUPPORTED:
+        config.pluginmanager.unregister(sys.modules[__name__])
+        return
+    config.addinivalue_line(
+        "markers",
+        "asyncmon(max_blocking=None, no_leaks=False): fail the test if one turn of its event loop "
+        "takes more than max_blocking seconds, or if it leaves a task or a thread behind",
+    )
+    config.stash[_DEFAULTS] = _read_ini(config)
+
+
+def _read_ini(config: pytest.Config) -> dict[str, Any]:
+    name, advice = "asyncmon_no_leaks", "use true or false"
+    try:
+        no_leaks = config.getini(name)
+        name, advice = "asyncmon_max_blocking", "use seconds from 0.001 up, or 0 for no limit"
+        seconds = float(config.getini(name) or 0)
+        if seconds and not 0.001 <= seconds < float("inf"):
+            raise ValueError(f"{seconds} is out of range")
+    except (TypeError, ValueError, pytest.UsageError) as error:
+        raise pytest.UsageError(f"{name}: {error}; {advice}") from None
+    return {"max_blocking": seconds or None, "no_leaks": no_leaks}
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    config, defaults = session.config, session.config.stash[_DEFAULTS]
+
+    def wants_watching(item: pytest.Item) -> bool:
+        return (
+            any(defaults.values())
+            or item.get_closest_marker("asyncmon") is not None
+            or not {"asyncmon_clock", "asyncmon_events"}.isdisjoint(
+                getattr(item, "fixturenames", ())
+            )
+        )
+
+    if _GUARDS not in config.stash and any(map(wants_watching, session.items)):
+        from asyncmon.testing._pytest_guards import GuardHooks
+
+        hooks = config.stash[_GUARDS] = GuardHooks(defaults, wants_watching)
+        config.pluginmanager.register(hooks, "asyncmon-guards")
+
+
+def _watched_test(config: pytest.Config) -> WatchedTest | None:
+    hooks = config.stash.get(_GUARDS, None)
+    return hooks.test if hooks else None
 
 
 @pytest.fixture
@@ -71,6 +149,13 @@ def pytest_fixture_setup(
         for name in _FIXTURES:
             if name in request.fixturenames:
                 request.getfixturevalue(name)
+    test = _watched_test(request.config)
+    if test is not None and fixturedef.scope != "function":
+        with test.wider_fixture():
+            yield
+        return
+    if test is not None and fixturedef.argname not in _FIXTURES:
+        test.follow_leaks()
     yield
 
 
@@ -78,7 +163,7 @@ def pytest_fixture_setup(
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, Any, None]:
-    """Fail a test in which a handler raised, and show a failing test's events."""
+    """Fail a test in which a handler raised or the loop was blocked, and explain any failure."""
     __tracebackhide__ = True
     isolation = item.stash.get(_ISOLATION, None)
     if isolation is not None and call.when == "call":
@@ -87,9 +172,57 @@ def pytest_runtest_makereport(
         except AssertionError as error:
             if call.excinfo is None:
                 call.excinfo = pytest.ExceptionInfo.from_exception(error)
+    if call.when == "call" and (test := _watched_test(item.config)) is not None:
+        test.fail_if_blocked(call)
     report = (yield).get_result()
-    if report.failed and (events := item.stash.get(_EVENTS, None)) is not None:
+    if not report.failed:
+        return
+    if (events := item.stash.get(_EVENTS, None)) is not None:
         report.sections.append((f"Captured asyncmon events {call.when}", str(events)))
+    if waiting := item.stash.get(_AT_TIME_OUT, "") or _describe_waiting(item.config):
+        report.sections.append((f"Captured asyncmon waits {call.when}", waiting))
+    item.stash[_AT_TIME_OUT] = ""
+
+
+def _describe_waiting(config: pytest.Config) -> str:
+    if "asyncmon" not in sys.modules:
+        return ""
+    try:
+        if (test := _watched_test(config)) is not None:
+            return test.waits.describe()
+        from asyncmon.testing._waiting import describe_waiting
+
+        return describe_waiting()
+    except Exception as error:  # the test's mocks may be in force, and its failure matters more
+        return f"The tasks could not be read: {error!r}"
+
+
+@pytest.hookimpl(hookwrapper=True, optionalhook=True)
+def pytest_timeout_set_timer(item: pytest.Item) -> Generator[None, Any, None]:
+    """Look at a test just before pytest-timeout unwinds its stack, or ends the process."""
+    yield
+    if "asyncmon" not in sys.modules:
+        return
+    for thread in threading.enumerate():
+        if isinstance(thread, threading.Timer) and thread.name == f"pytest_timeout {item.nodeid}":
+            thread.function = _looking_first(item, thread.function)
+            return
+    handler = signal.getsignal(signal.SIGALRM) if hasattr(signal, "SIGALRM") else None
+    if callable(handler) and getattr(handler, "__module__", None) == "pytest_timeout":
+        signal.signal(signal.SIGALRM, _looking_first(item, handler))
+
+
+def _looking_first(item: pytest.Item, time_out: Callable[..., object]) -> Callable[..., None]:
+    def look_and_time_out(*args: object) -> None:
+        __tracebackhide__ = True
+        item.stash[_AT_TIME_OUT] = waiting = _describe_waiting(item.config)
+        if waiting:  # no report follows if the process ends, or the test goes on hanging
+            capture = item.config.pluginmanager.get_plugin("capturemanager")
+            with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+                print(f"\n{item.nodeid} timed out.\n{waiting}", file=sys.stderr, flush=True)
+        time_out(*args)
+
+    return look_and_time_out
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:

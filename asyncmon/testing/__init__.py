@@ -1,6 +1,11 @@
-"""Assert on events and stats, and move time by hand. The pytest fixtures are built on these."""
+"""Assert on events and stats, move time by hand, and catch a blocked loop or a leaked task.
 
+The pytest fixtures and the marker are built on these.
+"""
+
+from asyncmon.testing._blocking import allow_blocking
 from asyncmon.testing._capture import Capture, capture
 from asyncmon.testing._clock import ManualClock, manual_clock
+from asyncmon.testing._guard import guard
 
-__all__ = ["Capture", "ManualClock", "capture", "manual_clock"]
+__all__ = ["Capture", "ManualClock", "allow_blocking", "capture", "guard", "manual_clock"]

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, overload
+from typing import Any, Self, overload
 
 from asyncmon._bus import Bus, resolve_bus
 from asyncmon._events.event import Event
 from asyncmon._events.matching import OPT_IN, Match, Patterns
 from asyncmon._metrics.options import Labels, label_key
+from asyncmon._metrics.registry import registry_of
 from asyncmon._metrics.summary import Summary
 from asyncmon._metrics.totals import Key, Total
 from asyncmon._runtime.beacon import Beacon
@@ -34,7 +35,7 @@ class Capture(Sequence[Event]):
         self._patterns = patterns
         self._events: list[Event] = []
         self._arrival = Beacon()
-        self._registry = bus._registry
+        self._registry = registry_of(bus)
         self._tap = self._registry.open_tap()
 
     @overload
@@ -152,6 +153,14 @@ class Capture(Sequence[Event]):
     def _recorded(self) -> dict[Key, Total]:
         return self._registry.read_tap(self._tap)
 
+    @contextlib.contextmanager
+    def _listening(self, bus: Bus) -> Iterator[Self]:
+        try:
+            with bus.register_event_handler(self._keep, match=self._patterns.globs):
+                yield self
+        finally:
+            self._registry.close_tap(self._tap)
+
     def _keep(self, event: Event) -> None:
         self._events.append(event)
         self._arrival.notify()
@@ -161,10 +170,5 @@ class Capture(Sequence[Event]):
 def capture(match: Match = "*", *, bus: Bus | None = None) -> Iterator[Capture]:
     """Keep the matching events, and what every stat records, while the block runs."""
     bus = resolve_bus(bus)
-    patterns = Patterns(match)
-    events = Capture(bus, patterns)
-    try:
-        with bus.register_event_handler(events._keep, match=patterns.globs):
-            yield events
-    finally:
-        bus._registry.close_tap(events._tap)
+    with Capture(bus, Patterns(match))._listening(bus) as events:  # noqa: SLF001 (of this file)
+        yield events

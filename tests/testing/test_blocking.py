@@ -1,0 +1,259 @@
+"""max_blocking. Blocks are well over the limit here; benchmarks/guards.py tries 1.3 times it."""
+
+import asyncio
+import contextlib
+import gc
+import io
+import pdb
+import socket
+import sys
+import threading
+import time
+from datetime import timedelta
+
+import anyio
+import pytest
+
+from asyncmon.testing import _blocking, allow_blocking, guard
+from asyncmon.testing._usage import Usage, own_time
+
+pytestmark = pytest.mark.anyio
+
+LIMIT = 0.02
+LONG = 0.08
+MS = 1_000_000
+
+
+def compute(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+
+
+def read_socket(seconds):
+    near, far = socket.socketpair()
+    with near, far, contextlib.suppress(TimeoutError):
+        near.settimeout(seconds)
+        near.recv(1)
+
+
+def sleep_until_sampled():
+    """Long enough for a stack, however busy the machine."""
+    (watch,) = _blocking.listeners[threading.get_ident()]
+    while True:
+        time.sleep(LONG)
+        if watch._samples and watch._samples.began == watch._began:
+            return
+
+
+def call_soon(callback):
+    try:
+        asyncio.get_running_loop().call_soon(callback)
+    except RuntimeError:
+        sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon(callback)
+
+
+def blocked(match="The loop was blocked for"):
+    return pytest.raises(AssertionError, match=match)
+
+
+@pytest.mark.parametrize("block", [time.sleep, compute, read_socket])
+@pytest.mark.parametrize("in_callback", [False, True])
+async def test_any_kind_of_block_is_caught_even_under_the_manual_clock(block, in_callback, clock):
+    done = anyio.Event()
+
+    def work():
+        block(LONG)
+        done.set()
+
+    with blocked(), guard(max_blocking=LIMIT):
+        await anyio.lowlevel.checkpoint()
+        call_soon(work) if in_callback else work()
+        await done.wait()
+
+
+async def test_the_failure_shows_the_code_that_held_the_loop_and_none_of_the_loops_own():
+    with blocked() as failure:
+        async with guard(max_blocking=timedelta(milliseconds=20)):
+            for _ in range(2):
+                sleep_until_sampled()
+                await anyio.lowlevel.checkpoint()
+    text = str(failure.value)
+    assert "(max_blocking is 20 ms). It was the longest of 2 blocks there." in text
+    assert "in sleep_until_sampled\n" in text
+    assert {line.split('"')[1] for line in text.splitlines() if "File" in line} == {__file__}
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_block_that_the_sampler_misses_is_still_reported(monkeypatch):
+    def slow():
+        time.sleep(LONG)
+
+    monkeypatch.setattr(_blocking.BlockWatch, "sample", lambda self: 1.0)
+    place = f"near .*test_blocking.py:{slow.__code__.co_firstlineno}, by callback .*slow"
+    with blocked(place), guard(max_blocking=LIMIT):
+        call_soon(slow)
+        await asyncio.sleep(0)
+
+
+async def test_every_turn_is_measured_so_100_of_100_are_caught(monkeypatch):
+    """On a clock that only the turns move, just over the limit and just under it."""
+    now = 0
+
+    def usage(*since):
+        return Usage(now, now, 0, 0, 0, 0)
+
+    monkeypatch.setattr(_blocking, "real_ns", lambda: now)
+    monkeypatch.setattr(_blocking, "thread_time_ns", lambda: now)
+    monkeypatch.setattr(_blocking, "usage_at_start", usage)
+    monkeypatch.setattr(_blocking, "usage_at_end", usage)
+    monkeypatch.setattr(_blocking.BlockWatch, "sample", lambda self: 1.0)
+    with blocked(r"for 51\.0 ms.* longest of 100 blocks"), guard(max_blocking=0.05):
+        for milliseconds in [51, 49] * 100:
+            now += milliseconds * MS
+            await anyio.lowlevel.checkpoint()
+
+
+async def test_many_short_turns_and_waiting_are_no_block():
+    async def short():
+        compute(0.002)
+
+    async with guard(max_blocking=0.05):
+        async with anyio.create_task_group() as tasks:
+            for _ in range(50):
+                tasks.start_soon(short)
+        await anyio.sleep(LONG)
+
+
+async def test_work_on_another_thread_is_no_block_even_in_a_loop_there():
+    async def block():
+        compute(LONG)
+
+    await anyio.to_thread.run_sync(int)  # its imports would count
+    async with guard(max_blocking=0.05):
+        await anyio.to_thread.run_sync(asyncio.run, block())
+
+
+@pytest.mark.parametrize(
+    ("after", "own"),
+    [
+        pytest.param(Usage(65, 65, 0, 0, 0, 0), 65, id="computing"),
+        pytest.param(Usage(65, 0, 0, 1, 0, 1), 65, id="sleeping"),
+        pytest.param(Usage(95, 0, 0, 1, 30, 1), 65, id="sleeping, then waiting for a core"),
+        pytest.param(Usage(65, 0, 65, 1, 0, 1), 65, id="joining a thread that computes"),
+        pytest.param(Usage(65, 0, 0, 50, 0, 50), 65, id="many short reads"),
+        pytest.param(Usage(200, 20, 0, 0, 180, 9), 20, id="a busy machine"),
+        pytest.param(Usage(200, 20, 0, 0, 0, 0), 20, id="a paused virtual machine"),
+        pytest.param(Usage(201, 1, 200, 41, 0, 41), 1, id="waiting for the GIL"),
+        pytest.param(Usage(201, 1, 50, 41, 0, 41), 1, id="the GIL's holder waits for a core"),
+        pytest.param(Usage(65, 0, 0, None, None, None), 65, id="sleeping, not on Linux"),
+        pytest.param(Usage(201, 1, 200, None, None, None), 1, id="the GIL, not on Linux"),
+    ],
+)
+def test_a_thread_is_blamed_only_for_its_own_time(after, own):
+    in_ns = after._replace(
+        **{key: (getattr(after, key) or 0) * MS for key in ("wall", "cpu", "others_cpu", "queued")}
+    )
+    assert own_time(Usage(0, 0, 0, 0, 0, 0), in_ns, 0, 0) == own * MS
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+class TestPauses:
+    async def test_a_collection_is_no_block_and_hides_none(self):
+        class Slow:
+            def __del__(self):
+                compute(LONG)
+
+        def collect():
+            garbage = Slow()
+            garbage.cycle = garbage
+            del garbage
+            gc.collect(1)
+
+        with guard(max_blocking=0.05):
+            collect()
+        with blocked(), guard(max_blocking=0.05):
+            compute(0.03)
+            collect()
+            compute(0.03)
+
+    async def test_time_in_a_debugger_is_no_block(self):
+        class SlowTypist(io.StringIO):
+            def readline(self):
+                sleep_until_sampled()
+                return "continue\n"
+
+        tracer = sys.gettrace()
+        debugger = pdb.Pdb(stdin=SlowTypist(), stdout=io.StringIO(), nosigint=True, readrc=False)
+        with guard(max_blocking=LIMIT):
+            debugger.set_trace()
+            sys.settrace(tracer)
+
+
+async def test_a_known_block_can_be_allowed_also_across_awaits_and_in_child_tasks():
+    async def child():
+        time.sleep(LONG)
+
+    async with guard(max_blocking=0.05):
+        with allow_blocking(), allow_blocking():
+            time.sleep(LONG)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(child)
+            time.sleep(LONG)
+
+
+@pytest.mark.parametrize("where", ["before", "after", "around", "in another task"])
+async def test_an_allowance_covers_nothing_else(where):
+    allowed, done = anyio.Event(), anyio.Event()
+
+    async def other():
+        await allowed.wait()
+        compute(0.03 * (where == "in another task"))
+        done.set()
+
+    with blocked(), guard(max_blocking=LIMIT):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(other)
+            compute({"before": 0.03, "around": 0.015}.get(where, 0))
+            with allow_blocking():
+                allowed.set()
+                if where != "around":
+                    await done.wait()
+            compute({"after": 0.03, "around": 0.015}.get(where, 0))
+
+
+@pytest.mark.parametrize("library", ["asyncio", "uvloop", "trio"])
+def test_a_loop_that_starts_inside_the_guard_is_watched_and_other_code_is_not(library):
+    module = pytest.importorskip(library)
+
+    async def main():
+        time.sleep(LONG)
+
+    with guard(max_blocking=LIMIT):
+        time.sleep(0.03)
+    with blocked(), guard(max_blocking=LIMIT):
+        module.run(main if library == "trio" else main())
+
+
+async def test_each_of_two_guards_has_its_own_limit_and_they_may_end_in_any_order():
+    loose, strict = guard(max_blocking=60), guard(max_blocking=LIMIT)
+    loose.__enter__()
+    strict.__enter__()
+    loose.__exit__(None, None, None)
+    await anyio.lowlevel.checkpoint()
+    time.sleep(LONG)
+    with blocked():
+        strict.__exit__(None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"max_blocking": 0}, ValueError, "max_blocking=0 is out of range.*None for no limit"),
+        ({"max_blocking": "50ms"}, TypeError, "max_blocking='50ms' is no duration"),
+        ({"no_leaks": "yes"}, TypeError, "no_leaks must be True or False, not 'yes'"),
+    ],
+)
+def test_a_bad_option_is_named(options, error, message):
+    with pytest.raises(error, match=message):
+        guard(**options)

@@ -1,0 +1,238 @@
+"""no_leaks, and what a failure shows, through the context manager."""
+
+import asyncio
+import contextlib
+import gc
+import inspect
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import anyio
+import pytest
+
+from asyncmon.testing import guard
+
+pytestmark = pytest.mark.anyio
+
+
+def began_here():
+    return f"began at tests/testing/test_leaks.py:{inspect.currentframe().f_back.f_lineno}\n"
+
+
+@contextlib.contextmanager
+def leak_report():
+    """Gives a list, which holds the failure's text afterwards."""
+    text = []
+    with pytest.raises(AssertionError) as failure:
+        yield text
+    text.append(str(failure.value))
+
+
+@pytest.fixture(autouse=True)
+def in_root(monkeypatch, pytestconfig):
+    monkeypatch.chdir(pytestconfig.rootpath)
+
+
+@pytest.fixture
+def release():
+    event = threading.Event()
+    yield event
+    event.set()
+
+
+async def wait_for_ever():
+    await anyio.sleep_forever()
+
+
+async def fail():
+    raise KeyError("lost")
+
+
+async def test_tasks_that_are_left_are_named_once_a_line_with_where_they_wait():
+    async with anyio.create_task_group() as tasks:
+        with leak_report() as text:
+            async with guard(no_leaks=True):
+                for _ in range(3):
+                    _, line = tasks.start_soon(wait_for_ever, name="poller"), began_here()
+        tasks.cancel_scope.cancel()
+    assert f"Task 'poller' (and 2 more like it) is still running. It {line}" in text[0]
+    assert "in wait_for_ever\n    await anyio.sleep_forever()" in text[0]
+
+
+async def test_what_was_running_before_is_no_leak_and_nor_is_what_that_starts(release, bus):
+    go, started = anyio.Event(), anyio.Event()
+
+    async def server():
+        await go.wait()
+        tasks.start_soon(wait_for_ever)
+        threading.Thread(target=release.wait).start()
+        with bus.timer("serve"):
+            started.set()
+            await wait_for_ever()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(server)
+        async with guard(no_leaks=True, bus=bus):
+            go.set()
+            await started.wait()
+        tasks.cancel_scope.cancel()
+
+
+async def test_a_task_that_is_cancelled_or_about_to_end_is_no_leak():
+    async with anyio.create_task_group() as tasks, guard(no_leaks=True):
+        tasks.start_soon(anyio.lowlevel.checkpoint)
+    async with anyio.create_task_group() as tasks:
+        with guard(no_leaks=True):
+            tasks.start_soon(wait_for_ever)
+            await anyio.wait_all_tasks_blocked()
+            tasks.cancel_scope.cancel()
+
+
+async def test_the_loops_own_workers_and_asyncmons_are_no_leak(bus):
+    async def handler(event):
+        pass
+
+    async with bus.running(), contextlib.AsyncExitStack() as stack, guard(no_leaks=True):
+        await stack.enter_async_context(bus.register_event_handler(handler))
+        bus.register_event_handler(lambda event: None, threaded=True)
+        bus.emit("e")
+        await bus.aflush()
+        await anyio.to_thread.run_sync(int)
+
+
+@pytest.mark.parametrize("library", ["asyncio", "uvloop"])
+class TestOnAsyncio:
+    @pytest.fixture
+    def run(self, library):
+        factory = pytest.importorskip(library).new_event_loop
+        with asyncio.Runner(loop_factory=factory) as runner:
+            yield runner.run
+
+    def test_a_task_is_seen_before_its_closing_loop_cancels_it(self, library):
+        async def main():
+            kept.extend([asyncio.ensure_future(wait_for_ever()), began_here()])
+            kept.append(asyncio.Task(asyncio.Event().wait()))
+            kept.append(asyncio.Task(wait_for_ever(), name="direct"))
+
+        kept = []
+        with leak_report() as text, guard(no_leaks=True):
+            pytest.importorskip(library).run(main())
+        assert kept[1] in text[0]
+        assert "Task 'direct' is still running" in text[0]
+
+    def test_a_task_that_outlives_its_cancellation_is_a_leak(self, run):
+        async def stubborn():
+            with contextlib.suppress(asyncio.CancelledError):
+                await wait_for_ever()
+            await wait_for_ever()
+
+        async def main(function):
+            task = asyncio.create_task(function())
+            await asyncio.sleep(0)
+            task.cancel()
+            return task
+
+        with guard(no_leaks=True):
+            run(main(wait_for_ever))
+        with leak_report() as text, guard(no_leaks=True):
+            run(main(stubborn))
+        assert "was cancelled, but has not ended" in text[0]
+
+    @pytest.mark.parametrize("is_kept", [False, True])
+    def test_an_exception_that_nobody_retrieves_is_a_leak(self, run, is_kept, caplog):
+        async def main():
+            task, line = asyncio.create_task(fail()), began_here()
+            await asyncio.wait([task])
+            return line, task if is_kept else None
+
+        with leak_report() as text, guard(no_leaks=True):
+            line, _ = run(main())
+            gc.collect(1)
+        assert f"raised KeyError, which nobody retrieved. It {line}" in text[0]
+        assert text[0].endswith("KeyError: 'lost'")
+        assert not caplog.records
+
+    def test_a_task_that_is_freed_while_it_waits_is_a_leak(self, run):
+        async def forgotten():
+            await asyncio.Future()
+
+        async def main():
+            asyncio.create_task(forgotten())  # noqa: RUF006
+            await asyncio.sleep(0)
+            gc.collect()
+
+        with leak_report() as text, guard(no_leaks=True):
+            run(main())
+        assert "was garbage-collected before it ended" in text[0]
+
+    def test_retrieved_exceptions_and_the_default_pool_are_none_and_no_task_is_kept(self, run):
+        async def main():
+            await asyncio.gather(fail(), fail(), return_exceptions=True)
+            await asyncio.to_thread(int)
+            await (task := asyncio.create_task(asyncio.sleep(0)))
+            return weakref.ref(task)
+
+        with guard(no_leaks=True):
+            assert run(main())() is None
+
+
+def test_a_trio_system_task_is_seen_before_the_run_cancels_it():
+    trio = pytest.importorskip("trio")
+
+    async def main():
+        return trio.lowlevel.spawn_system_task(wait_for_ever), began_here()
+
+    with leak_report() as text, guard(no_leaks=True):
+        _, line = trio.run(main)
+    assert line in text[0]
+
+
+def test_a_thread_is_a_leak_unless_it_is_a_daemon_also_if_another_thread_started_it(release):
+    def start():
+        lines.append((threading.Thread(target=release.wait, name="left").start(), began_here())[1])
+
+    lines = []
+    with leak_report() as text, guard(no_leaks=True):
+        threading.Thread(target=release.wait, name="daemon", daemon=True).start()
+        (starter := threading.Thread(target=start)).start()
+        starter.join()
+    assert text[0].startswith(f"Thread 'left' is still running. It {lines[0]}")
+    assert "daemon" not in text[0]
+
+
+def test_a_pools_workers_belong_to_whoever_made_the_pool():
+    with ThreadPoolExecutor() as older, guard(no_leaks=True):
+        older.submit(int).result()
+    with leak_report() as text, guard(no_leaks=True):
+        pool, line = ThreadPoolExecutor(), began_here()
+        pool.submit(int).result()
+    pool.shutdown()
+    assert line in text[0]
+
+
+async def test_a_failure_keeps_its_exception_and_gains_what_was_waiting(bus):
+    async def query():
+        with bus.timer("db.query"):
+            await wait_for_ever()
+
+    async with anyio.create_task_group() as tasks:
+        with pytest.raises(KeyError) as failure, guard(bus=bus):  # noqa: PT012
+            tasks.start_soon(query, name="client")
+            await anyio.wait_all_tasks_blocked()
+            await fail()
+        tasks.cancel_scope.cancel()
+    (note,) = failure.value.__notes__
+    assert "In flight: 'db.query'" in note
+    assert "Task 'client' waits at:" in note
+
+
+def test_nothing_stays_patched_after_a_guard():
+    def functions():
+        loop = asyncio.BaseEventLoop
+        return asyncio.Handle._run, loop.create_task, threading.Thread.start, [*gc.callbacks]
+
+    before = functions()
+    with guard(max_blocking=60, no_leaks=True):
+        assert all(now != then for now, then in zip(functions(), before, strict=True))
+    assert functions() == before
