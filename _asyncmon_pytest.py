@@ -169,9 +169,9 @@ def pytest_runtest_makereport(
     if isolation is not None and call.when == "call":
         try:
             isolation.check_handlers()
-        except AssertionError as error:
+        except AssertionError:
             if call.excinfo is None:
-                call.excinfo = pytest.ExceptionInfo.from_exception(error)
+                call.excinfo = pytest.ExceptionInfo.from_current()
     if call.when == "call" and (test := _watched_test(item.config)) is not None:
         test.fail_if_blocked(call)
     report = (yield).get_result()
