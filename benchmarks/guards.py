@@ -38,17 +38,17 @@ def verdict(is_met: bool) -> str:
 
 # What the guards cost
 
-# The suites take turns, 25 tests at a time, so that all of them meet the same noise.
+# The suites take turns, ten tests at a time, so that all of them meet the same noise.
 CONFTEST = """
 import os, socket, struct, time, pytest
 
 def pytest_runtestloop(session):
     with socket.socket(fileno=int(os.environ["CHANNEL"])) as channel:
         channel.send(struct.pack("d", time.process_time()))
-        for first in range(0, len(session.items), 25):
+        for first in range(0, len(session.items), 10):
             channel.recv(1)
             began = time.process_time()
-            for index in range(first, first + 25):
+            for index in range(first, first + 10):
                 item, after = [*session.items[index : index + 2], None][:2]
                 item.config.hook.pytest_runtest_protocol(item=item, nextitem=after)
             channel.send(struct.pack("d", time.process_time() - began))
@@ -76,7 +76,7 @@ async def client(port):
     await reader.read()
     writer.close()
 
-@pytest.mark.parametrize("n", range(300))
+@pytest.mark.parametrize("n", range(500))
 async def test_it(port, n):
     await asyncio.gather(*(client(port) for _ in range(3)))
 """
@@ -107,7 +107,7 @@ MODES = {
 
 @contextlib.contextmanager
 def suite(folder: str, mode: str) -> Iterator[socket.socket]:
-    """A pytest process, which runs 25 tests for each byte that it is sent."""
+    """A pytest process, which runs ten tests for each byte that it is sent."""
     options = f"-q -p no:cacheprovider -p asyncio -p anyio {MODES[mode]}".split()
     ours, theirs = socket.socketpair()
     with theirs:

@@ -198,13 +198,16 @@ async def test_on_this_loop(asyncmon_bench):
     )
 
 
-def test_a_suite_that_uses_no_fixture_does_not_even_import_the_package(run):
+def test_a_suite_that_uses_no_fixture_runs_no_hook_for_a_test_and_does_not_import_the_package(run):
     result = run("""
         import sys
         def test_it(request, tmp_path):
             assert request.config.pluginmanager.has_plugin("asyncmon")
             assert not {"asyncmon", "numpy", "structlog"} & sys.modules.keys()
             assert not [name for name in request.fixturenames if "asyncmon" in name]
+            manager = request.config.pluginmanager
+            hooks = manager.get_hookcallers(manager.get_plugin("asyncmon"))
+            assert not [each for each in hooks if "runtest" in each.name or "fixture" in each.name]
     """)
     result.assert_outcomes(passed=1)
     result.stdout.no_fnmatch_line("*asyncmon benchmarks*")
