@@ -9,6 +9,7 @@ from asyncmon._events.event import Event
 _NAME_KEYS = ("event", "message", "msg")
 _TIME_KEYS = ("timestamp", "@timestamp", "time", "ts", "_timestamp")
 _STEP_KEYS = ("step", "global_step", "_step", "iteration", "iter")
+_STEP_KEY_SET = frozenset(_STEP_KEYS)
 # As seconds, milliseconds, microseconds or nanoseconds, a number is a date from 1973 to 5138.
 _EARLIEST, _LATEST = 10**8, 10**11
 
@@ -25,7 +26,7 @@ def decode_foreign(record: dict[str, Any]) -> Event:
             event._time_ns = time_ns
             del record[key]
             break
-    event._bus_step = _step(record)
+    event._bus_step = None if _STEP_KEY_SET.isdisjoint(record) else _step(record)
     for key in _NAME_KEYS:
         if key in record:
             event.name = str(record.pop(key))

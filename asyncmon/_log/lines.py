@@ -108,7 +108,7 @@ class LogLines:
         while True:
             earlier = self._rotated()
             try:
-                self._stream = open(self._path, "rb")  # noqa: SIM115 (kept between calls)
+                self._stream = open(self._path, "rb", _BATCH_BYTES)  # noqa: SIM115 (kept open)
             except FileNotFoundError:
                 if not (growing or earlier):
                     raise
@@ -127,7 +127,7 @@ class LogLines:
     def _read_rotated(self, number: int, path: Path) -> Iterator[Batch]:
         self._begin(str(Path(self.name).with_name(path.name)))
         try:
-            with open(path, "rb") as stream:
+            with open(path, "rb", _BATCH_BYTES) as stream:
                 yield from self._read(stream, whole_lines=False)
         except FileNotFoundError:
             self._miss(range(number, number + 1))

@@ -71,21 +71,29 @@ def parse_event(line: bytes) -> Event | None:
     return decode(record) if is_ours(record) else decode_foreign(record)
 
 
-def parse_window_or_event(line: bytes) -> Window | Event | None:
-    """As `parse_event`, but a closed window comes in a form that costs less than a `StatEvent`."""
-    if b'"stat":' in line:
+def parse_lines(lines: list[bytes]) -> list[Window | Event | ValueError | None]:
+    """What `parse_event` returns or raises for each line, but with windows in a cheaper form."""
+    records: list[Window | Event | ValueError | None] = []
+    remaining = iter(lines)
+    for line in remaining:
+        if b'"stat":' in line:
+            try:
+                # Windows come in long rows. `extend` keeps those before a line that is none.
+                records.append(decode_window(line))
+                records.extend(map(decode_window, remaining))
+                break
+            except (msgspec.MsgspecError, ValueError, RecursionError):
+                line = lines[len(records)]
         try:
-            window = decode_window(line)
-        except (msgspec.MsgspecError, ValueError, RecursionError):
-            pass
-        else:
-            if (window.sample is None) is not (window.summary is None):
-                return window
-    if (record := _record_of(line)) is None:
-        return None
-    if not is_ours(record):
-        return decode_foreign(record)
-    return window_of(record) if "stat" in record else decode(record)
+            if (record := _record_of(line)) is None:
+                records.append(None)
+            elif not is_ours(record):
+                records.append(decode_foreign(record))
+            else:
+                records.append(window_of(record) if "stat" in record else decode(record))
+        except ValueError as error:
+            records.append(error.with_traceback(None))
+    return records
 
 
 class _NotJsonError(ValueError):

@@ -1,11 +1,11 @@
 """Closed windows in the form that is cheapest to read, for those who merge very many.
 
 Most of a window's line is its buckets. They stay JSON text until `merge`, which parses those of
-many windows in one call. So damage to the buckets shows only there.
+many windows in one call. So some kinds of damage show only there.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -24,6 +24,10 @@ _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
 _NotNegative = Annotated[float, msgspec.Meta(ge=0)]
 _Column = float | None | UnsetType
 
+_NOT_WHOLE = b'.eE"n{'  # any JSON value but a whole number or a list has one of these
+_SHORT_TEXT = 2000  # bytes, below which numpy's fixed cost outweighs its speed
+_MINUS = (ord("-") - ord("0")) % 256
+
 _decode_indexes = msgspec.json.Decoder(list[_Int64]).decode
 _decode_weights = msgspec.json.Decoder(list[_NotNegative]).decode
 
@@ -36,15 +40,15 @@ class _SideText(msgspec.Struct, gc=False):
 class _SummaryText(SummaryData, gc=False):
     version: Literal[1]
     count: _Count
-    m2: _NotNegative = math.nan
+    sum: float
+    min: float
+    max: float
+    last: float
+    m2: _NotNegative
     weight: _NotNegative | None = None
     nonfinite: _Count = 0
     negative: _SideText | None = None  # type: ignore[assignment]
     positive: _SideText | None = None  # type: ignore[assignment]
-
-    def __post_init__(self) -> None:
-        if self.count and not (self.min <= self.max and self.m2 >= 0 and self.sum == self.sum):
-            raise ValueError("it is for `window_of` to judge")
 
 
 class TimerPath(msgspec.Struct, gc=False):
@@ -80,7 +84,9 @@ class Window(msgspec.Struct, gc=False):
     min: _Column = UNSET
     rate: _Column = UNSET
     exact: None = None  # a line with this key goes to `window_of`
-    place: Any = None  # for the reader, to name the line should `merge` refuse it
+    # The reader sets these, to name the line should `merge` refuse it.
+    file: Any = None
+    line: Any = None
 
 
 decode_window = msgspec.json.Decoder(Window).decode
@@ -98,18 +104,17 @@ def window_of(record: Record) -> Window:
         raise ValueError(f"it is a damaged window: {error}") from None
     if window.sample is None or not math.isfinite(window.sample):
         summary = Summary.from_dict(stored) if window.sample is None else Summary.of([math.nan])
-        window.sample, window.summary = None, _as_text(unwrap(summary))
+        window.sample, window.summary = None, as_text(unwrap(summary))
     return window
 
 
-def _as_text(data: SummaryData) -> _SummaryText:
-    text = _SummaryText(1, 0)  # filled in afterwards, as it has been checked already
-    for name, value in msgspec.structs.asdict(data).items():
-        if isinstance(value, Side):
-            lists = value.indexes, value.weights
-            value = _SideText(*(Raw(msgspec.json.encode(each)) for each in lists))
-        setattr(text, name, value)
-    return text
+def as_text(data: SummaryData) -> _SummaryText:
+    fields = msgspec.structs.asdict(data)
+    for name in ("negative", "positive"):
+        if side := fields[name]:
+            lists = side.indexes, side.weights
+            fields[name] = _SideText(*(Raw(msgspec.json.encode(each)) for each in lists))
+    return _SummaryText(**fields)
 
 
 def kind_of(window: Window) -> str:
@@ -133,8 +138,10 @@ def merge(windows: Sequence[Window]) -> SummaryData:
             parts.append(summary_data.of_arrays(np.array(samples), np.array(held)))
         else:
             parts.append(summary_data.of_floats(samples))
-    if len(samples) < len(windows):
-        stored = [each.summary for each in windows if each.summary is not None]
+    stored = [each.summary for each in windows if each.summary is not None]
+    if len(samples) + len(stored) != len(windows):
+        raise ValueError("it needs either a sample or a summary")
+    if stored:
         parts.append(summary_data.check(summary_data.merge_with(stored, _add_sides)))
     return summary_data.merge(parts)
 
@@ -142,24 +149,44 @@ def merge(windows: Sequence[Window]) -> SummaryData:
 def _add_sides(sides: Iterable[_SideText | None], counts: bool) -> Side | None:
     if not (used := list(filter(None, sides))):
         return None
-    indexes = _numbers([side.indexes for side in used], b"-,0123456789", _decode_indexes)
-    weights = _numbers([side.weights for side in used], b",0123456789", _decode_weights)
+    indexes = _numbers([side.indexes for side in used], _decode_indexes)
+    weights = _numbers([side.weights for side in used], _decode_weights)
     if not 0 < len(indexes) == len(weights):
         raise ValueError("its buckets' indexes and weights do not pair up")
-    if indexes.min() < buckets.INDEXES.start or indexes.max() >= buckets.INDEXES.stop:
+    valid = buckets.INDEXES
+    if indexes.min() < valid.start or indexes.max() >= valid.stop or weights.min() < 0:
         raise ValueError("a bucket is out of range")
     side = buckets.gather(indexes, weights, counts)
     return side if side.indexes else None
 
 
-def _numbers(lists: list[Raw], plain: bytes, decode: Any) -> NDArray[Any]:
-    """The items of JSON lists. numpy parses those that have only `plain` characters."""
-    text = b"".join(lists).replace(b"][", b",")
-    items = text[1:-1]
-    is_plain = text.translate(None, plain) == b"[]" and items.strip(b",") == items
-    if is_plain and items and b",," not in items:
-        return np.fromstring(items, np.int64, sep=",")
+def _numbers(lists: list[Raw], decode: Callable[[bytes], list[Any]]) -> NDArray[Any]:
+    """The items of JSON lists."""
+    text = b"".join(lists)
+    is_plain = len(text) > _SHORT_TEXT and not any(mark in text for mark in _NOT_WHOLE)
+    if is_plain and (numbers := _whole_numbers(text)) is not None:
+        return numbers
     try:
-        return np.array(decode(text))
+        return np.array(decode(text.replace(b"][", b",")))
     except msgspec.MsgspecError:
         raise ValueError("its buckets are not lists of numbers") from None
+
+
+def _whole_numbers(text: bytes) -> NDArray[np.intp] | None:
+    """The whole numbers in JSON lists, or None if one is long.
+
+    It reads them all at once, from their last digits leftward. That takes under half the time of
+    `np.fromstring`, and parsing is otherwise most of the time of a report.
+    """
+    digits = np.frombuffer(text, np.uint8) - np.uint8(ord("0"))  # all else wraps to 10 or more
+    is_digit = digits < 10
+    at = np.flatnonzero(is_digit[:-1] > is_digit[1:])
+    numbers, unfinished = digits.take(at).astype(np.int32), np.ones(len(at), bool)
+    for place in range(1, 9):
+        at -= unfinished
+        before = digits.take(at)
+        unfinished &= before < 10
+        if not unfinished.any():
+            return np.where(before == _MINUS, -numbers, numbers).astype(np.intp)
+        numbers += (before * unfinished).astype(np.int32) * 10**place
+    return None

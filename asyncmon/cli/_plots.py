@@ -76,6 +76,7 @@ def latency_axis(unit: str | None, summaries: Sequence[Summary]) -> Figure:
 
 def figure(traces: list[Figure], across: Figure, upward: Figure, **more: object) -> Figure:
     common = {"gridcolor": "rgba(125,135,153,0.18)", "zeroline": False, "automargin": True}
+    common["ticklabelstandoff"] = 4
     layout = {
         "xaxis": common | across,
         "yaxis": common | upward,

@@ -189,4 +189,4 @@ def _warnings(runs: Sequence[Run], before: Steps, after: Steps) -> list[str]:
 
 
 def _signed(seconds: float) -> str:
-    return f"{'+' * (seconds > 0)}{duration(seconds)}"
+    return f"{'+' * (seconds > 0)}{duration(seconds)}" if abs(seconds) >= 1e-9 else "0"

@@ -2,11 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 from asyncmon._events.event import Event
-from asyncmon._log.windows import Window, window_of
+from asyncmon._log.windows import Window, as_text
+from asyncmon._metrics import summary_data
 from asyncmon._metrics.stat_event import STAT_EVENT
 from asyncmon.runs._incidents import MISSING_EVENT, OWN_BENCH_EVENTS, Incidents, has_room, typed
 from asyncmon.runs._selection import Selection
@@ -26,21 +26,16 @@ _NOT_MEASURES = frozenset(
 )
 _NONFINITE = frozenset({"NaN", "Infinity", "-Infinity"})  # as `StructlogSink` spells them
 _MAX_DEPTH = 4
+_INT64 = 2**63
 _FIELD = "field"
+_ONE_NONFINITE = as_text(summary_data.repeated(math.nan))
 
 
 class Contents:
     """`ranges` are those of an earlier reading of the same logs, if there was one."""
 
-    def __init__(
-        self,
-        run_id: str | None,
-        selection: Selection,
-        ranges: StepRanges,
-        on_damage: Callable[[Window, ValueError], None],
-    ) -> None:
+    def __init__(self, run_id: str | None, selection: Selection, ranges: StepRanges) -> None:
         self.run_id, self.selection, self.ranges = run_id, selection, ranges
-        self._on_damage = on_damage
         self.processes: list[Process] = []
         self.logs: list[str] = []
         self.notes: list[str] = []
@@ -83,9 +78,9 @@ class Contents:
 
     def add_event(self, process: Process, event: Event) -> None:
         name, data, time_ns, step = event.name, event.data, event.time_ns, event.step
-        if abs(time_ns) >= 2**63:
+        if not -_INT64 < time_ns < _INT64:
             time_ns = 0
-        if step is not None and abs(step) >= 2**63:
+        if step is not None and not -_INT64 < step < _INT64:
             step = None
         process.last_event = time_ns, step
         if name == END_EVENT and process.start is not None:  # whatever is selected
@@ -104,8 +99,10 @@ class Contents:
             wanted = self._add_fields(process, name, data, time_ns, step, 0)
         if wanted or selection.names(name):
             self.event_count += 1
-            _widen(self.times, time_ns or None)
-            _widen(self.steps, step)
+            if time_ns > self.times[1] or time_ns < self.times[0]:
+                _widen(self.times, time_ns or None)
+            if step is not None:
+                _widen(self.steps, step)
             if name in self.events or has_room(self.events, name, "event names", self.left_out):
                 self.events[name] = self.events.get(name, 0) + 1
 
@@ -140,7 +137,7 @@ class Contents:
             return None
         if not has_room(names, first.stat, kind, self.left_out):
             return None
-        series = LoggedSeries(process, first, self.selection.by_step, self._on_damage)
+        series = LoggedSeries(process, first, self.selection.by_step)
         series.repeated = self._repeated(series)
         if self.selection.bands and first.stat not in names:  # several series get a line each
             series.bins = {}
@@ -227,11 +224,6 @@ class Contents:
         series.pending.append(window)
         if len(series.pending) >= self._enough:
             series.settle()
-
-
-_ONE_NONFINITE = window_of(
-    {"asyncmon": 1, "event": "", "time_ns": 0, "stat": "", "start_ns": 0, "sample": math.nan}
-).summary
 
 
 def _widen(bounds: list[float], value: int | None) -> None:

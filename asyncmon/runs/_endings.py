@@ -82,7 +82,7 @@ def ending_findings(processes: Sequence[Process]) -> Iterator[Finding]:
             advice = (
                 f"A launcher does that once a rank is gone, so see {_who((failures or killed)[0])}."
             )
-        how = f"was stopped by {_cause(alike[0]) or 'a signal'}{_at(alike)}"
+        how = f"died of {_cause(alike[0]) or 'a signal'}{_at(alike)}"
         yield Finding(
             "terminated", f"{_subject(alike, processes)} {how}. {advice}", rank=alike[0].rank
         )

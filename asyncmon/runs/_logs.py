@@ -11,7 +11,8 @@ from pathlib import Path
 from asyncmon._events.event import Event
 from asyncmon._log.decoder import NewerFormatError
 from asyncmon._log.lines import ROTATED_SUFFIX, LogLines
-from asyncmon._log.reader import is_torn, parse_window_or_event
+from asyncmon._log.reader import is_torn, parse_lines
+from asyncmon._log.windows import Window
 from asyncmon.runs._contents import START_EVENT
 from asyncmon.runs._incidents import typed
 from asyncmon.runs._text import counted
@@ -90,9 +91,10 @@ class Log:
             contextlib.closing(LogLines(self._path)) as lines,
         ):
             for _, batch in lines.read():
-                first = parse_window_or_event(batch[0])
-                is_start = isinstance(first, Event) and first.name == START_EVENT
-                return (is_start and typed(first.data, "attempt", int)) or 0  # type: ignore[union-attr]
+                [first] = parse_lines(batch[:1])
+                if isinstance(first, Event) and first.name == START_EVENT:
+                    return typed(first.data, "attempt", int) or 0
+                break
         return 0
 
     def skip(self, place: tuple[str, int], line: bytes, error: ValueError) -> None:
@@ -108,6 +110,11 @@ class Log:
         if first is None or (place[0] == first[0][0] and place < first[0]):
             why = str(error)
             self._first_bad = place, why[:_LONGEST_REASON] + "..." * (len(why) > _LONGEST_REASON)
+
+    def skip_damaged(self, window: Window, error: ValueError) -> None:
+        """For a line that was taken for good."""
+        self.good -= 1
+        self.skip((window.file, window.line), b"", ValueError(f"it is a damaged window: {error}"))
 
     @property
     def first_bad(self) -> str:

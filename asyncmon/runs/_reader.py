@@ -79,13 +79,13 @@ class RunReader:
         """
         if growing and (pipes := [each.given for each in self._reading.sources if each.is_pipe]):
             raise ValueError(f"only a file can be followed, and {pipes[0]} is none; save it to one")
-        yield from _with_progress(self._reading, growing)
+        yield from self._reading.read(growing)
         if not growing:
             self._reading.check_not_empty()
         if self._reading.is_stale() and not (growing and time.monotonic() < self._next_reread):
             began, fresh = time.monotonic(), self._reading.again()
             try:
-                yield from _with_progress(fresh, growing)
+                yield from fresh.read(growing)
                 fresh, self._reading = self._reading, fresh
             finally:
                 fresh.close()
@@ -94,14 +94,6 @@ class RunReader:
     def runs(self) -> list[Run]:
         """One for each run id, and one for all logs without run events. Good until more is read."""
         return [Run(contents, self._reading) for contents in self._reading.runs()]
-
-
-def _with_progress(reading: Reading, growing: bool) -> Iterator[float]:
-    size = None
-    for _ in reading.read(growing):
-        logs = [log.lines for log in reading.logs.values()]
-        size = size or sum(log.size for log in logs) or 1
-        yield min(sum(log.position for log in logs) / size, 1.0)
 
 
 def _checked(paths: Paths) -> list[Path]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from asyncmon._events.event import Event
 from asyncmon._log.lines import Part
-from asyncmon._log.reader import parse_window_or_event
+from asyncmon._log.reader import parse_lines
 from asyncmon._log.windows import Window
 from asyncmon.runs._contents import START_EVENT, Contents, StepRanges
 from asyncmon.runs._incidents import typed
@@ -52,8 +52,8 @@ class Reading:
         for log in self.logs.values():
             log.lines.close()
 
-    def read(self, growing: bool) -> Iterator[None]:
-        """Read what is new, with a pause after each batch of lines."""
+    def read(self, growing: bool) -> Iterator[float]:
+        """Read what is new. After each batch of lines, yield the share of the logs that is done."""
         for path, name, source in logs_of(self.sources):
             if path not in self.logs:
                 try:
@@ -64,8 +64,11 @@ class Reading:
         logs = [log for log in self.logs.values() if not log.is_foreign]
         if not self._has_read and len(logs) > 1:
             logs.sort(key=lambda log: -log.first_attempt())
+        size, done = sum(log.lines.size for log in logs) or 1, 0
         for log in logs:
-            yield from self._read_log(log, growing)
+            for _ in self._read_log(log, growing):
+                yield min((done + log.lines.position) / size, 1.0)
+            done += log.lines.position
         self._has_read = True
 
     def runs(self) -> list[Contents]:
@@ -136,15 +139,10 @@ class Reading:
             raise _foreign(log)
 
     def _add(self, log: Log, part: Part, lines: list[bytes]) -> None:
-        writer, good = self._writers.get(log), 0
-        for number, line in enumerate(lines, part.lines + 1):
-            try:
-                record = parse_window_or_event(line)
-            except ValueError as error:
-                log.skip((part.name, number), line, error)
-                continue
+        writer, good, file = self._writers.get(log), len(lines), part.name
+        for number, record in enumerate(parse_lines(lines), part.lines + 1):
             if type(record) is Window:
-                record.place = log, part.name, number
+                record.file, record.line = file, number
                 run, process = writer or (writer := self._begin(log, None))
                 run.add_window(process, record)
             elif isinstance(record, Event):
@@ -153,14 +151,15 @@ class Reading:
                 run, process = writer or (writer := self._begin(log, None))
                 run.add_event(process, record)
             else:
-                continue
-            good += 1
+                good -= 1
+                if record is not None:
+                    log.skip((file, number), lines[number - part.lines - 1], record)
         log.good += good
 
     def _begin(self, log: Log, start: Event | None) -> Writer:
         if before := self._writers.get(log):
             before[0].settle(before[1])
-        process = Process(log.name)
+        process = Process(log.name, log.skip_damaged)
         if start is None:
             run = self._contents(None)
         else:
@@ -172,7 +171,7 @@ class Reading:
             key = run, process.attempt, process.rank, start.time_ns, repr(data.get("pid"))
             if (first := self._started.setdefault(key, log.name)) != log.name:
                 self._notes.append(f"{log.name} repeats a process of {first}, which counts once.")
-                run = Contents(None, self.selection, {}, _skip_damaged)  # nobody reads it
+                run = Contents(None, self.selection, {})  # nobody reads it
         run.processes.append(process)
         self._writers[log] = run, process
         return run, process
@@ -180,14 +179,8 @@ class Reading:
     def _contents(self, run_id: str | None) -> Contents:
         if run_id not in self._runs:
             ranges = self._ranges.setdefault(run_id, {})
-            self._runs[run_id] = Contents(run_id, self.selection, ranges, _skip_damaged)
+            self._runs[run_id] = Contents(run_id, self.selection, ranges)
         return self._runs[run_id]
-
-
-def _skip_damaged(window: Window, error: ValueError) -> None:
-    log, *place = window.place
-    log.good -= 1
-    log.skip(tuple(place), b"", ValueError(f"it is a damaged window: {error}"))
 
 
 def _foreign(log: Log) -> ValueError:

@@ -1,5 +1,6 @@
 """Series as plain data: the rows of a report, and what its charts draw."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ _TREND_POINTS = 48
 _QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 _BANDS = {"p1": 0.01, "p10": 0.1, "p90": 0.9, "p99": 0.99}
 _MOST_PARTS = 7
+_NOTABLE = 0.05  # of a rank's time, for it to be called the slowest
 _AXES: tuple[Axis, ...] = ("step", "time", "line")
 
 
@@ -116,7 +118,7 @@ def _size(curve: Curve) -> float:
     return float(curve.table[rows.COUNT].sum() + curve.table[rows.NONFINITE].sum())
 
 
-def _pairs(places: Sequence[float], values: Any) -> list[list[float]]:
+def _pairs(places: Any, values: Any) -> list[list[float]]:
     return [[int(at), value] for at, value in zip(places, values.tolist(), strict=True)]
 
 
@@ -141,6 +143,8 @@ def _slowest_rank(series: list[LoggedSeries], both_kinds: list[LoggedSeries]) ->
             for each in alike:
                 own = wrap(each.summary)
                 lost[each.rank or 0] = lost.get(each.rank or 0, 0) + own.sum - own.weight * mean
+        usual = summary_of(timed).sum / len(lost)
+        lost = {rank: seconds for rank, seconds in lost.items() if seconds > _NOTABLE * usual}
     else:
         for each in both_kinds:
             for rank, seconds in each.lost_by_rank.items():
@@ -160,9 +164,15 @@ def _lines(series: Sequence[LoggedSeries], axis: Axis, shared: dict[str, str]) -
     # Fewer points for many lines keep the page small, and the noise from hiding one that is apart.
     most = MOST_BINS if len(groups) <= 8 else 64
     for key in sorted(groups, key=as_people_count) if len(groups) > 1 else ():
-        curve = Curve.join(_curves(groups[key], axis), most=most)
-        values = _rates(groups[key], axis, curve) if series[0].has_rate else curve.means()
-        lines.append({"name": key, "trend": _pairs(curve.table[rows.AT], values)})
+        # In time, a point without a value keeps the attempts apart.
+        pieces = grouped(groups[key], lambda each: each.process.attempt * (axis == "time"))
+        trend: list[list[float]] = []
+        for _, piece in sorted(pieces.items()):
+            curve = Curve.join(_curves(piece, axis), most=most)
+            values = _rates(piece, axis, curve) if series[0].has_rate else curve.means()
+            trend += [[trend[-1][0], math.nan]] if trend else []
+            trend += _pairs(curve.table[rows.AT], values)
+        lines.append({"name": key, "trend": trend})
     return lines
 
 

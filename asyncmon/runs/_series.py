@@ -13,7 +13,7 @@ from asyncmon._log import windows as stored
 from asyncmon._log.windows import TimerPath, Window
 from asyncmon._metrics import summary_data
 from asyncmon._metrics.aggregation import SECONDS as TIME_UNITS
-from asyncmon._metrics.numbers import Floats
+from asyncmon._metrics.numbers import Floats, pack
 from asyncmon._metrics.summary_data import SummaryData
 from asyncmon.runs import _curve as rows
 from asyncmon.runs._curve import MOST_BINS, Axis, Curve, greatest, least
@@ -29,6 +29,7 @@ class Process:
     """One start event and the lines after it. A log without run events counts as one process."""
 
     log: str
+    on_damage: Callable[[Window, ValueError], None]
     start: dict[str, Any] | None = None
     start_ns: int = 0
     attempt: int = 1
@@ -44,9 +45,7 @@ class Process:
 class LoggedSeries:
     """Windows wait in `pending`, and `settle` adds them to all else. Read it only after that."""
 
-    def __init__(
-        self, process: Process, first: Window, by_step: bool, on_damage: Callable[..., None]
-    ) -> None:
+    def __init__(self, process: Process, first: Window, by_step: bool) -> None:
         self.process = process
         self.name, self.unit, self.kind = first.stat, first.unit, stored.kind_of(first)
         self.labels: Labels = tuple(sorted((first.labels or {}).items()))
@@ -55,7 +54,7 @@ class LoggedSeries:
         self.is_time = self.unit in TIME_UNITS and self.kind in ("timer", "samples")
         self.has_rate = self.kind == "counter" or (first.rate is not UNSET and not self.is_time)
         self.is_resource = self.name.startswith(RESOURCES)
-        self._by_step, self._on_damage = by_step and not self.is_resource, on_damage
+        self._by_step = by_step and not self.is_resource
 
         self.pending: list[Window] = []
         self.repeated: list[tuple[float, float]] = []
@@ -114,7 +113,7 @@ class LoggedSeries:
         try:
             stored.merge([window])
         except ValueError as error:
-            self._on_damage(window, error)
+            self.process.on_damage(window, error)
             return False
         return True
 
@@ -209,25 +208,25 @@ def _widened(ends: tuple[float, float], values: list[int]) -> tuple[float, float
 
 def _table(windows: Sequence[Window]) -> Floats:
     """A curve's table with a column for each window, whose places are yet to be set."""
-    flat: list[float | None] = []
+    flat: list[Any] = []
+    nan = math.nan
     for each in windows:
-        flat += each.step, each.start_ns, each.time_ns
+        step = nan if each.step is None else each.step
         if (s := each.summary) is None:
-            flat += 1, 0, None, each.sample, each.sample, each.sample, 0
+            one = each.sample
+            flat += step, each.start_ns, each.time_ns, 1.0, 0.0, 1.0, one, one, one, 0.0
         else:
-            flat += s.count, s.nonfinite, s.weight, s.sum, s.min, s.max, s.m2
-    step, start, end, count, nonfinite, weight, total, low, high, m2 = (
-        np.array(flat, float).reshape(-1, 10).T
-    )
+            flat += step, each.start_ns, each.time_ns, s.count, s.nonfinite
+            flat += s.count if s.weight is None else s.weight, s.sum, s.min, s.max, s.m2
+    steps, start, end, count, nonfinite, weight, total, low, high, m2 = pack(flat).reshape(-1, 10).T
     seconds = np.maximum(end - start, 1) / 1e9
-    weight = np.where(np.isnan(weight), count, weight)
     if windows[0].kind == "gauge":
         held = np.array([each.summary is None for each in windows])
         weight, total = np.where(held, seconds, weight), np.where(held, total * seconds, total)
     total = np.where(count > 0, total, 0)
     squares = np.where(weight > 0, m2 + total * total / weight, 0)
     added = [count, nonfinite, weight, total, squares, total, seconds]
-    return np.array([*added, end, low, start, high, end, step])
+    return np.array([*added, end, low, start, high, end, steps])
 
 
 def seconds_spanned(series: Sequence[LoggedSeries]) -> float:

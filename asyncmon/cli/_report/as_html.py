@@ -44,8 +44,7 @@ def _opening(report: Plain) -> Iterator[Element]:
     facts = [tag("li", fact) for fact in tables.overview(report)]
     yield tag("header", tag("h1", report["name"]), tag("ul", *facts))
     if report["status"] != "unknown":
-        ending = report["ending"][0].upper() + report["ending"][1:]
-        ending += "." if report["findings"] else ". No findings."
+        ending = report["ending"] + ", with no findings" * (not report["findings"])
         yield tag("p", ending, kind=f"ending {'good' if report['status'] == 'ok' else 'bad'}")
     for each in report["findings"]:
         yield tag("p", tag("b", each["code"]), tag("span", each["message"]), kind="finding")
@@ -57,7 +56,7 @@ def _time(reports: Sequence[Plain]) -> Iterator[Element]:
     pairs = []
     for report in reports:
         grid = tables.time_grid(report, len(reports) > 1)
-        parts = [charts.step_card(report, len(reports) > 1)] if report["step_time"] else []
+        parts = [charts.step_card(report, reports)] if report["step_time"] else []
         parts += [sheet(grid)] if grid.rows else []
         pairs += [tag("div", *parts, kind="pair")] if parts else []
     if pairs:

@@ -1,5 +1,7 @@
 """The charts of a report's page, each as a card."""
 
+import itertools
+import math
 import statistics
 from collections.abc import Sequence
 from datetime import datetime
@@ -17,7 +19,9 @@ from asyncmon.cli._report.tables import Plain
 from asyncmon.cli._text import SECONDS, number, short_name
 
 _FEW_POINTS = 30
-_STANDING_OUT = 3  # the lines that get a colour among many
+_MOST_COLOURED = 4  # among many lines
+_FAR = 6  # times the usual distance between lines
+_REST = "#b4bccb"
 _MOST_LINES, _MOST_MARKS = 256, 40
 _FAINT = "rgba(125,135,153,0.35)"
 _LIGHT_SHADE = "rgba(47,111,222,0.13)"
@@ -25,14 +29,15 @@ _MARKS = {"attempt": GREY, "stall": RED, "blocked": ORANGE}
 _WIDE = 30
 
 
-def step_card(report: Plain, named: bool) -> Element:
-    """Step time, as a stack of its parts."""
-    chart = report["step_time"]
-    x, parts = _places(chart["at"], chart["axis"]), chart["parts"]
-    layers = [(p["name"], p["seconds"], c) for p, c in zip(parts, COLOURS, strict=False)]
-    layers.append(
-        ("the rest", chart["rest"], "#b4bccb") if parts else ("step", chart["rest"], BLUE)
-    )
+def step_card(report: Plain, reports: Sequence[Plain]) -> Element:
+    """Step time, as a stack of its parts. A part has one colour in all the runs."""
+    chart, named = report["step_time"], len(reports) > 1
+    names = [p["name"] for each in reports if each["step_time"] for p in each["step_time"]["parts"]]
+    colours = dict(zip(dict.fromkeys(names), itertools.cycle(COLOURS)))
+    # The steadiest lie lowest, so that one part's peaks do not lift the others.
+    x, parts = _places(chart["at"], chart["axis"]), sorted(chart["parts"], key=_unrest)
+    layers = [(part["name"], part["seconds"], colours[part["name"]]) for part in parts]
+    layers.insert(0, ("the rest", chart["rest"], _REST) if parts else ("step", chart["rest"], BLUE))
     traces = [
         line("", x, seconds, colour)
         | {"stackgroup": "step", "fillcolor": colour, "line": {"width": 0}, "hoverinfo": "x+y"}
@@ -51,22 +56,30 @@ def step_card(report: Plain, named: bool) -> Element:
     return card(title, about, figure, legend, [name for name, _, _ in layers])
 
 
+def _unrest(part: Plain) -> float:
+    later = np.array(part["seconds"][len(part["seconds"]) // 10 :], float)
+    return float(np.nan_to_num(later).std())
+
+
 def series_cards(rows: Sequence[Plain], reports: Sequence[Plain]) -> list[Element]:
-    cards = []
-    for alike in tables.alike(rows):
+    """A chart for each series, and then the distributions."""
+    curves, distributions = [], []
+    for alike in tables.alike([row for row in rows if not row["name"].endswith("/memory_limit")]):
         row = alike[0]
         title, summary = tables.series_title(row), _summary(row)
         if len(reports) > 1:
-            cards += [_runs_card(title, alike, reports)] * any(len(r["trend"]) > 1 for r in alike)
+            if any(len(each["trend"]) > 1 for each in alike):
+                curves.append(_runs_card(title, alike, reports))
             continue
         if len(row["trend"]) > 1:
             draw = _lines_card if row["lines"] else _curve_card
-            cards.append(draw(title, row, _marks(reports[0], row["axis"])))
+            curves.append(draw(title, row, _marks(reports[0], row["axis"])))
         is_steady = row["unit"] in SECONDS or row["axis"] != "step" or len(row["trend"]) == 1
         has_samples = row["kind"] in ("timer", "samples") and "rate_trend" not in row
         if summary.weight and summary.min < summary.max and is_steady and has_samples:
-            cards.append(card(title, "distribution", _plots.distribution(summary, row["unit"])))
-    return cards
+            figure = _plots.distribution(summary, row["unit"])
+            distributions.append(card(title, "distribution", figure))
+    return curves + distributions
 
 
 def _curve_card(title: str, row: Plain, marks: Figure) -> Element:
@@ -88,38 +101,44 @@ def _curve_card(title: str, row: Plain, marks: Figure) -> Element:
 
 
 def _lines_card(title: str, row: Plain, marks: Figure) -> Element:
-    """A line for each rank or label. Among many, only those furthest from the rest have colour."""
-    lines = row["lines"]
-    if is_crowded := len(lines) > len(COLOURS):
-        lines = _most_unusual_first(lines)[:_MOST_LINES]
-    coloured = lines[: _STANDING_OUT if is_crowded else None]
-    legend = [(each["name"] or "no labels", c) for each, c in zip(coloured, COLOURS, strict=False)]
-    colours = [colour for _, colour in legend] + [_FAINT] * (len(lines) - len(legend))
-    if is_crowded:
-        legend.append((f"{len(lines) - len(legend):,} others", _FAINT))
-    traces: list[Figure] = [
-        _trace("", *_columns(each["trend"], row["axis"]), colour) | {"hoverinfo": "x+y"}
-        for each, colour in zip(lines, colours, strict=True)
+    """A line for each rank or label. Among many, only those that stand out have a colour."""
+    lines, coloured = row["lines"], len(row["lines"])
+    if coloured > len(COLOURS):
+        lines, coloured = _most_unusual_first(lines)
+    lines = lines[:_MOST_LINES]
+    legend = [
+        (x["name"] or "no labels", c) for x, c in zip(lines, COLOURS[:coloured], strict=False)
     ]
-    for faint in traces[len(coloured) :]:
-        faint["mode"], faint["line"]["width"] = "lines", 0.8
-    traces = [*reversed(traces), *_crosses(row)]  # the coloured ones are drawn on top
+    traces: list[Figure] = []
+    for index, each in enumerate(lines):
+        x, y = _columns(each["trend"], row["axis"])
+        faint = {"mode": "lines", "line": {"color": _FAINT, "width": 1}}
+        trace = _trace("", x, y, COLOURS[index]) if index < coloured else line("", x, y, "") | faint
+        traces.insert(0, trace | {"hoverinfo": "x+y"})  # the coloured ones are drawn on top
+    if others := len(lines) - coloured:
+        legend.append((f"{others:,} others" if coloured else f"{others:,}, none apart", _FAINT))
     names = [*(each["name"] for each in reversed(lines)), "NaN or inf"]
-    upward = _upward(row, traces)
+    traces += _crosses(row)
+    upward, about = _upward(row, traces), _about(row)
+    if len(lines) < len(row["lines"]):
+        about += f", the {len(lines)} most unusual of {len(row['lines']):,}"
     figure = _plots.figure(traces, _across(row["axis"]), upward, hovermode="closest", **marks)
-    about = _about(row) + f", {len(lines)} of {len(row['lines']):,}" * (
-        len(lines) < len(row["lines"])
-    )
     return card(title, about, figure, legend, names)
 
 
-def _most_unusual_first(lines: Sequence[Plain]) -> list[Plain]:
+def _most_unusual_first(lines: Sequence[Plain]) -> tuple[list[Plain], int]:
+    """By the distance of their mean from the middle line's, and how many are far from the rest."""
+
     def level(each: Plain) -> float:
         values = [value for _, value in each["trend"] if value is not None]
-        return sum(value / len(values) for value in values)
+        return float(sum(value / len(values) for value in values))
 
-    middle = statistics.median_low(map(level, lines))
-    return sorted(lines, key=lambda each: -abs(level(each) - middle))
+    levels = list(map(level, lines))
+    middle = statistics.median_low(levels)
+    distances = [abs(each - middle) for each in levels]
+    far = max(_FAR * statistics.median_low(distances), abs(middle) / 50)
+    order = sorted(range(len(lines)), key=lambda index: -distances[index])
+    return [lines[i] for i in order], min(sum(each > far for each in distances), _MOST_COLOURED)
 
 
 def _runs_card(title: str, rows: Sequence[Plain], reports: Sequence[Plain]) -> Element:
@@ -202,7 +221,14 @@ def _upward(row: Plain, traces: Sequence[Figure]) -> Figure:
         return _plots.log_axis(row["unit"], low, high)
     if low == high != 0:  # plotly's ±1 would draw a small constant as zero
         return axis | {"range": sorted([0, 2 * high])}
-    return axis | {"rangemode": "tozero"} if "rate_trend" in row else axis
+    if row["unit"] == "By" and low >= 0 and 1024 < high < 2**50:  # plotly counts in thousands
+        gap = 2 ** math.ceil(math.log2(high / 5))
+        ticks = list(range(0, int(high) + gap, gap))
+        texts = [number(tick, "By") for tick in ticks]
+        return axis | {"rangemode": "tozero", "tickvals": ticks, "ticktext": texts}
+    if "rate_trend" in row:
+        return axis | {"rangemode": "tozero", "exponentformat": "SI"}
+    return axis
 
 
 def _columns(points: Sequence[Sequence[Any]], axis: str) -> tuple[list[Any], list[float | None]]:

@@ -1,0 +1,292 @@
+"""Every planted trouble is named, with its timer or rank, and no healthy run gets a finding."""
+
+import math
+import os
+
+import pytest
+
+from asyncmon import runs
+from tests.runs.planted import (
+    ALL_REDUCE,
+    BACKWARD,
+    DATA,
+    FORWARD,
+    GIB,
+    OPTIMIZER,
+    STEP,
+    Job,
+    end,
+    event,
+    start,
+    timer,
+    window,
+    write,
+)
+
+SEEDS = range(int(os.environ.get("ASYNCMON_SEEDS", "5")))
+WITH_ALL_REDUCE = {DATA: 0.006, FORWARD: 0.03, BACKWARD: 0.05, ALL_REDUCE: 0.004, OPTIMIZER: 0.009}
+OWN_NAMES = {"prepare": 0.01, "model": 0.07, "exchange": 0.005}
+
+
+def slower(part, seconds, *, rank=None, every=1, since=0):
+    def extra(name, step, own_rank):
+        is_hit = name == part and rank in (None, own_rank) and step >= since
+        return seconds * (is_hit and step % every == every - 1)
+
+    return extra
+
+
+def at(wanted_step, wanted_rank, make):
+    return lambda step, rank, span: (
+        [make(step, span)] * ((step, rank) == (wanted_step, wanted_rank))
+    )
+
+
+def ending(wanted_rank, fields):
+    return lambda rank: (fields and dict(fields)) if rank == wanted_rank else {}
+
+
+def report(name, **fields):
+    return lambda step, span: event(name, span[1], step, **fields)
+
+
+HEALTHY = {
+    "one process": Job(),
+    "short": Job(steps=12),
+    "long": Job(steps=900),
+    "very noisy": Job(noise=0.5),
+    "a long warm-up": Job(warm_up=35),
+    "a wandering machine": Job(steps=300, drift=0.05),
+    "two ranks": Job(ranks=2),
+    "two noisy ranks, briefly": Job(ranks=2, noise=0.5, steps=30),
+    "eight ranks": Job(ranks=8, steps=50, noise=0.25),
+    "ranks with a timed collective": Job(80, 4, WITH_ALL_REDUCE, collective=ALL_REDUCE),
+    "ranks that never wait": Job(steps=80, ranks=3, collective=None),
+    "a rank that is 4% slower": Job(80, 4, extra=slower(FORWARD, 0.004, rank=2)),
+    "a rank that is quicker": Job(80, 4, extra=lambda n, s, r: 0.03 * (n == FORWARD and r != 1)),
+    "checkpoints on rank 0": Job(steps=100, ranks=3, chore=("train/checkpoint", 20, 1.5)),
+    "evaluation on rank 0": Job(ranks=2, chore=("train/eval", 10, 0.5)),
+    "the same, without nesting": Job(ranks=2, chore=("train/eval", 10, 0.5), nested=False),
+    "one hiccup": Job(ranks=2, extra=lambda n, s, r: 20 * ((n, s, r) == (DATA, 140, 1))),
+    "one hiccup, alone": Job(extra=lambda n, s, r: 20 * ((n, s) == (DATA, 140))),
+    "an optimizer step in every fourth": Job(extra=slower(OPTIMIZER, 0.1, every=4)),
+    "input at 15%": Job(extra=slower(DATA, 0.011)),
+    "getting quicker": Job(
+        extra=lambda name, step, rank: (name == FORWARD) * 0.1 / (1 + step / 20)
+    ),
+    "windows of many steps": Job(steps=300, ranks=2, steps_in_window=25),
+    "a single window": Job(steps=100, steps_in_window=100, warm_up=1),
+    "steps of microseconds": Job(parts={DATA: 5e-5, FORWARD: 5e-5}, noise=0.5),
+    "flat memory": Job(memory=lambda done, rank: 4 * GIB),
+    "a cache that fills": Job(memory=lambda done, rank: GIB * (6 - 4 * math.exp(-5 * done))),
+    "memory that is freed in turns": Job(memory=lambda done, rank: GIB * (2 + done * 7 % 1)),
+    "one late allocation": Job(memory=lambda done, rank: GIB * (2 + (done > 0.8))),
+    "alike actors": Job(steps=60, actors=(0.02, 0.021, 0.019, 0.022, 0.02)),
+    "actors, of which one is quick": Job(steps=60, actors=(0.02, 0.005, 0.02)),
+}
+
+OUT_OF_MEMORY = {"status": "failed", "error": "MemoryError: 2 GiB", "file": "/a/b.py", "line": 8}
+STALL = {"timer": DATA, "age": 31.0, "file": "/src/loader.py", "line": 40}
+
+# Each job, and the code, stat and rank of its one finding.
+TROUBLED = {
+    "slow input": (Job(extra=slower(DATA, 0.05)), "input_bound", DATA, None),
+    "slow input on all ranks": (Job(60, 4, extra=slower(DATA, 0.06)), "input_bound", DATA, None),
+    "slow input every 8 steps": (Job(extra=slower(DATA, 0.5, every=8)), "input_bound", DATA, None),
+    "slow input, in long windows": (
+        Job(steps=200, steps_in_window=50, extra=slower(DATA, 0.06), nested=False),
+        *("input_bound", DATA, None),
+    ),
+    "a slow rank of 2": (Job(80, 2, extra=slower(FORWARD, 0.025, rank=1)), "straggler", FORWARD, 1),
+    "a slow rank of 8": (Job(50, 8, extra=slower(FORWARD, 0.03, rank=5)), "straggler", FORWARD, 5),
+    "a rank's slow disk": (Job(60, 4, extra=slower(DATA, 0.08, rank=0)), "straggler", DATA, 0),
+    "a rank that is slow every 10 steps": (
+        Job(100, 3, extra=slower(FORWARD, 0.4, rank=2, every=10)),
+        *("straggler", FORWARD, 2),
+    ),
+    "a slow rank, without nesting": (
+        Job(80, 2, extra=slower(DATA, 0.03, rank=0), nested=False),
+        *("straggler", DATA, 0),
+    ),
+    "a slow backward beside a timed collective": (
+        Job(60, 4, WITH_ALL_REDUCE, collective=ALL_REDUCE, extra=slower(BACKWARD, 0.03, rank=3)),
+        *("straggler", BACKWARD, 3),
+    ),
+    "a rank that is slow outside any timer": (
+        Job(60, 4, WITH_ALL_REDUCE, collective=ALL_REDUCE, untimed=lambda s, r: 0.04 * (r == 1)),
+        *("straggler", ALL_REDUCE, 1),
+    ),
+    "the same, of 2 and without nesting": (
+        Job(80, 2, untimed=lambda step, rank: 0.04 * (rank == 1), nested=False),
+        *("straggler", BACKWARD, 1),
+    ),
+    "a slow rank that nobody waits for": (
+        Job(60, 3, collective=None, extra=slower(BACKWARD, 0.04, rank=1)),
+        *("straggler", BACKWARD, 1),
+    ),
+    "a slow rank among timers of other names": (
+        Job(60, 4, OWN_NAMES, collective="exchange", extra=slower("model", 0.03, rank=2)),
+        *("straggler", "model", 2),
+    ),
+    "a slow actor": (Job(60, actors=(0.02, 0.02, 0.05, 0.02)), "straggler", "rollout", None),
+    "steps that grow": (
+        Job(extra=lambda name, step, rank: (name == OPTIMIZER) * step * 4e-4),
+        *("slowdown", OPTIMIZER, None),
+    ),
+    "steps that jump": (Job(extra=slower(FORWARD, 0.04, since=90)), "slowdown", FORWARD, None),
+    "pauses that begin midway": (
+        Job(steps=300, extra=slower(BACKWARD, 0.3, every=5, since=150)),
+        *("slowdown", BACKWARD, None),
+    ),
+    "a leak": (
+        Job(memory=lambda done, rank: GIB * (2 + done)),
+        *("memory_growth", "process/memory", None),
+    ),
+    "a leak on one rank, under a saw": (
+        Job(80, 3, memory=lambda done, rank: GIB * (2 + done * 9 % 1 / 2 + 2 * done * (rank == 2))),
+        *("memory_growth", "process/memory", 2),
+    ),
+    "an exception": (Job(40, 3, ending=ending(1, OUT_OF_MEMORY)), "failed", None, 1),
+    "SIGKILL": (Job(40, 3, ending=ending(2, None)), "unfinished", None, 2),
+    "SIGTERM": (
+        Job(40, 3, ending=ending(0, {"status": "terminated", "signal": "SIGTERM"})),
+        *("terminated", None, 0),
+    ),
+    "a stall": (Job(40, 2, more=at(20, 1, report("asyncmon.stall", **STALL))), "stall", DATA, 1),
+    "a blocked loop": (
+        Job(40, 2, more=at(20, 0, report("asyncmon.loop.blocked", age=1.5))),
+        *("loop_blocked", None, 0),
+    ),
+    "errors": (
+        Job(40, 2, more=at(9, 1, lambda s, span: timer("db", [1], s, errors={"OSError": 1}))),
+        *("errors", "db", 1),
+    ),
+    "NaN": (
+        Job(40, 2, more=at(33, 1, lambda step, span: window("norm", [math.nan], step))),
+        *("nonfinite", "norm", 1),
+    ),
+    "drops": (
+        Job(40, more=at(9, 0, report("asyncmon.dropped", handler="JsonlSink", count=7))),
+        *("dropped", None, None),
+    ),
+}
+
+
+def findings(job, folder, seed=0):
+    return runs.load(job.run(folder / str(seed), seed)).findings
+
+
+@pytest.mark.parametrize("shape", HEALTHY)
+def test_a_healthy_run_has_no_finding(shape, tmp_path):
+    assert [each for seed in SEEDS for each in findings(HEALTHY[shape], tmp_path, seed)] == []
+
+
+@pytest.mark.parametrize("trouble", TROUBLED)
+def test_a_planted_trouble_is_the_one_finding(trouble, tmp_path):
+    job, *planted = TROUBLED[trouble]
+    for seed in SEEDS:
+        found = findings(job, tmp_path, seed)
+        assert [[each.code, each.stat, each.rank] for each in found] == [planted], (seed, found)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "evidence"),
+    [
+        ("slow input", "train/data takes 37% of each step"),
+        ("slow input every 8 steps", "mostly in 1 wait of 8, of about 4"),
+        ("a slow rank of 8", "waits least in train/backward"),
+        ("a slow actor", "actor=2 is the slowest of 4"),
+        ("steps that jump", "train/forward grew by 4"),
+        ("a leak", "would reach the limit of 16.0 GiB in 3."),
+        ("an exception", "Rank 1 failed at step 39: MemoryError: 2 GiB, b.py:8. Try a smaller"),
+        ("SIGKILL", "Rank 2 left no end event: killed, crashed or still running. The log stops at"),
+        ("SIGTERM", "Rank 0 died of SIGTERM at step 39."),
+        ("a stall", "for over 31.0 s, at loader.py:40 on rank 1, after step 20. It never ended."),
+        ("errors", "db raised in 1 of 1 block (100.0%) on rank 1: 1 OSError."),
+        ("NaN", "first at step 33 on rank 1"),
+        ("drops", "JsonlSink dropped 7 events"),
+    ],
+)
+def test_a_finding_gives_its_evidence(trouble, evidence, tmp_path):
+    [finding] = findings(TROUBLED[trouble][0], tmp_path)
+    assert evidence in finding.message
+
+
+def test_the_straggler_is_the_rank_that_cost_most_not_most_often(tmp_path):
+    rare, often = slower(FORWARD, 1.3, rank=1, every=10), slower(FORWARD, 0.02, rank=2)
+    job = Job(100, 4, extra=lambda *where: rare(*where) + often(*where))
+    run = runs.load(job.run(tmp_path))
+    assert [(each.code, each.rank) for each in run.findings] == [("straggler", 1)]
+    assert {row["name"]: row["slowest_rank"] for row in run.to_dict()["stats"]}[FORWARD] == 1
+
+
+def test_the_first_failure_comes_first_and_its_error_is_told_once(tmp_path):
+    def ends(rank):
+        lost = {"status": "failed", "error": "RuntimeError: connection reset", "later": 1}
+        return [lost, dict(lost), {"status": "terminated", "signal": "SIGTERM"}, OUT_OF_MEMORY][
+            rank
+        ]
+
+    raised = at(39, 3, lambda step, span: timer("db", [1], step, errors={"MemoryError": 1}))
+    run = runs.load(Job(40, 4, ending=ends, more=raised).run(tmp_path))
+    found = [(each.code, each.rank) for each in run.findings]
+    assert found == [("failed", 3), ("failed", 0), ("terminated", 2)]
+    assert run.findings[1].message.startswith("Ranks 0 and 1 failed at step 39")
+    assert str(run).startswith("r: failed at step 39 on rank 3 (MemoryError: 2 GiB, b.py:8)\n")
+
+
+def loop(tmp_path, *, data, step, wall, more=lambda n: ()):
+    """A loop that loads its batches outside the step's timer."""
+    lines = [start()]
+    for n in range(40):
+        span = n * wall, (n + 1) * wall
+        lines += [timer(DATA, [data], n, inside=[], span=span), *more(n)]
+        lines += [timer(STEP, [step], n, inside=[], span=span)]
+    return runs.load(write(tmp_path / "log.jsonl", [*lines, end(40 * wall, 39)]))
+
+
+def test_input_that_is_timed_before_the_step_counts_with_it(tmp_path):
+    def queue(step):
+        return [window("queue", [0 if step % 10 else 2], step, kind="gauge")]
+
+    [finding] = loop(tmp_path, data=0.3, step=0.1, wall=0.4, more=queue).findings
+    assert "takes 75% of each step (300 ms of 400 ms), and queue is empty 90%" in finding.message
+
+
+def test_input_that_loads_during_the_step_keeps_nobody_waiting(tmp_path):
+    assert loop(tmp_path, data=0.09, step=0.1, wall=0.101).findings == []
+
+
+def test_the_end_of_an_epoch_is_no_error(tmp_path):
+    def exhausted(step):
+        return [timer("next", [0.0], step, errors={"StopIteration": 1})]
+
+    assert loop(tmp_path, data=0, step=0.1, wall=0.1, more=exhausted).findings == []
+
+
+def test_routes_are_no_actors(tmp_path):
+    def routes(step):
+        times = {"/a": 0.01, "/b": 0.01, "/slow": 2}
+        return [timer("http", [t], step, labels={"route": route}) for route, t in times.items()]
+
+    assert loop(tmp_path, data=0, step=0.1, wall=0.1, more=routes).findings == []
+
+
+@pytest.mark.parametrize(("more_tokens", "codes"), [(0, ["slowdown"]), (100, [])])
+def test_without_timers_the_clock_shows_a_slowdown_unless_the_work_grew(
+    tmp_path, more_tokens, codes
+):
+    lines, now = [], 0
+    for step in range(80):
+        span = now, (now := now + 1 + (step >= 50))
+        tokens = 100 + more_tokens * (step >= 50)
+        lines.append(window("train/tokens", [tokens], step, span=span, kind="counter"))
+    run = runs.load(write(tmp_path / "log.jsonl", lines))
+    assert [each.code for each in run.findings] == codes
+
+
+def test_a_resumed_run_warms_up_again_and_its_first_end_is_no_finding(tmp_path):
+    Job(ending=lambda rank: None).run(tmp_path)
+    Job(steps=60, first_step=120, began=100.0, identity={"attempt": 2}).run(tmp_path)
+    run = runs.load(tmp_path)
+    assert (run.status, run.attempts, run.findings) == ("ok", 2, [])
