@@ -35,7 +35,8 @@ def restore(record: Record) -> None:
     """Check a record's version, and put back the values that JSON could not hold."""
     if (version := record["asyncmon"]) != VERSION:
         if type(version) is not int:
-            raise ValueError(f"its 'asyncmon' key holds {brief(version)}, not a version number")
+            held = f"the {type(version).__name__} {brief(version)}"
+            raise ValueError(f"its 'asyncmon' key holds {held}, not a version number")
         raise NewerFormatError(
             f"it is in asyncmon log format {brief(version)}, and this version reads format "
             f"{VERSION}; upgrade asyncmon"

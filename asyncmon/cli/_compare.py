@@ -40,7 +40,7 @@ def compare(
     own = {"--metric": metric, "--repeats": repeats, "--save": run.save}
     if unused := run.given() + [flag for flag, value in own.items() if value]:
         raise CommandError(f"{unused[0]} is for benchmarks, and has no effect on runs; drop it")
-    if getattr(run, "html", None):
+    if run.html:
         raise CommandError(f"for a page of two runs, use: asyncmon report {old} {new} --html FILE")
     limit = None if fail_over is None else _values.percentage("--fail-over", fail_over)
     try:

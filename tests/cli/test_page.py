@@ -13,6 +13,8 @@ import pytest
 import asyncmon as mon
 from asyncmon.bench import ThroughputBenchmark, sweep
 from asyncmon.testing import capture
+from tests.runs import planted
+from tests.runs.planted import FORWARD, Job
 
 pytest.importorskip("plotly")
 
@@ -89,6 +91,41 @@ def test_a_sweep_is_drawn_as_latency_against_throughput(page, bus):
     assert load["data"][1]["x"] == [run.iters_per_second for run in runs]
     assert load["data"][1]["y"] == [run.latency.quantile(0.99) for run in runs]
     assert load["data"][1]["text"] == ["1", "2"]
+
+
+def run_page(cli, *folders):
+    assert cli("report", *folders, "--html", "page.html").code == 0
+    return Page(Path("page.html").read_text("utf-8"))
+
+
+def test_the_findings_come_first_and_the_stack_adds_up_to_the_step(cli):
+    stall = planted.event("asyncmon.stall", 1, 9, timer="t", age=5.0)
+    Job(20, noise=0, more=lambda step, *_: [stall] * (step == 9)).run("run")
+    Job(20, noise=0, first_step=15, began=50.0, identity={"attempt": 2}).run("run")
+    shown = run_page(cli, "run")
+    assert shown.texts.index("stall") < shown.texts.index("Where the time goes")
+    stack = shown.figures[0]
+    assert sum(trace["y"][-1] for trace in stack["data"]) == pytest.approx(0.1002)
+    assert len(stack["data"]) == 5
+    marks = {each["text"]: each["x"] for each in stack["layout"]["annotations"]}
+    assert marks == {"attempt 2": 15, "stall": 9}
+
+
+def test_of_many_ranks_the_one_that_stands_out_has_the_colour(cli):
+    Job(8, 64, {FORWARD: 0.1}, 0.01, extra=lambda part, step, rank: rank == 37).run("run")
+    shown = run_page(cli, "run", "-m", FORWARD)
+    [lines] = [each["data"] for each in shown.figures if len(each["data"]) == 64]
+    assert len({each["line"]["color"] for each in lines}) == 2
+    assert lines[-1]["y"][-1] == pytest.approx(1.1, rel=0.01)
+    assert shown.texts[shown.texts.index("rank=37") + 1] == "63 others"
+
+
+def test_several_runs_share_each_chart(cli):
+    for seed, name in enumerate("ab"):
+        Job(10, identity={"run_id": name, "config": {"seed": seed, "same": 1}}).run(name, seed)
+    shown = run_page(cli, "a", "b", "-m", "loss")
+    assert [len(each["data"]) for each in shown.figures] == [1, 1, 2]
+    assert ("seed" in shown.texts, "same" in shown.texts) == (True, False)
 
 
 def test_extreme_values_can_be_drawn(page, window):
