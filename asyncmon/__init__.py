@@ -6,15 +6,20 @@ from asyncmon._bus import Bus
 from asyncmon._bus import default_bus as _default
 from asyncmon._events.event import Event
 from asyncmon._events.handle import EventHandlerHandle
+from asyncmon._events.matching import STAT_EVENT
 from asyncmon._events.subscription import Subscription
 from asyncmon._events.values import data_value_t
 from asyncmon._metrics.aggregation import Aggregation
+from asyncmon._metrics.counter import Counter
+from asyncmon._metrics.gauge import Gauge
 from asyncmon._metrics.stat import Stat
-from asyncmon._metrics.stat_event import STAT_EVENT, StatEvent
+from asyncmon._metrics.stat_event import StatEvent
 from asyncmon._metrics.summary import Summary
 from asyncmon._metrics.timer import Timer
 from asyncmon._metrics.totals import Series
 from asyncmon._metrics.wait_counter import WaitCounter
+from asyncmon._watchdog.in_flight import in_flight
+from asyncmon._watchdog.watchdog import watchdog
 
 emit = _default.emit
 aemit = _default.aemit
@@ -26,7 +31,11 @@ running = _default.running
 flush = _default.flush
 aflush = _default.aflush
 record = _default.record
+record_many = _default.record_many
 timer = _default.timer
+timed = _default.timed
+counter = _default.counter
+gauge = _default.gauge
 get_stat = _default.get_stat
 configure = _default.configure
 step = _default.step
@@ -61,8 +70,10 @@ __all__ = [
     "VALUE",
     "Aggregation",
     "Bus",
+    "Counter",
     "Event",
     "EventHandlerHandle",
+    "Gauge",
     "Series",
     "Stat",
     "StatEvent",
@@ -75,16 +86,22 @@ __all__ = [
     "aflush",
     "collect",
     "configure",
+    "counter",
     "data_value_t",
     "emit",
     "flush",
+    "gauge",
     "get_stat",
+    "in_flight",
     "log_event",
     "record",
+    "record_many",
     "register_event_handler",
     "running",
     "step",
     "subscribe",
+    "timed",
     "timer",
     "unregister_event_handler",
+    "watchdog",
 ]

@@ -1,36 +1,53 @@
 """The bus: events and metrics behind one object."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from contextvars import copy_context
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, TypeVar
 
 from asyncmon._events import draining
 from asyncmon._events.backpressure import wait_for_room
-from asyncmon._events.dispatch import dispatch, local
-from asyncmon._events.event import Emitted, Event
+from asyncmon._events.dispatch import Accept, dispatch
+from asyncmon._events.event import Event, new_event, snapshot, stamp, topic_of
 from asyncmon._events.handle import EventHandlerHandle, Handler
 from asyncmon._events.mailbox import DEFAULT_CAPACITY, Overflow
 from asyncmon._events.matching import UNLESS_OWN, Match, Patterns
 from asyncmon._events.subscription import Subscription
-from asyncmon._events.values import MAX_FIELDS, MAX_TEXT, SCALARS, capture
+from asyncmon._events.values import MAX_FIELDS, MAX_TEXT, SCALARS
 from asyncmon._metrics import registry
 from asyncmon._metrics.aggregation import Aggregation, check_aggregations
-from asyncmon._metrics.options import (
-    Labels,
-    Options,
+from asyncmon._metrics.collecting import collect
+from asyncmon._metrics.counter import Counter, find_counter
+from asyncmon._metrics.gauge import Gauge, find_gauge
+from asyncmon._metrics.handle import handle_of
+from asyncmon._metrics.labels import Labels, label_key
+from asyncmon._metrics.mappings import numbers_in
+from asyncmon._metrics.registry import NO_SHORTCUT, shortcut_key
+from asyncmon._metrics.series_info import (
+    MergeRule,
+    SeriesInfo,
     WindowSize,
     check_unit,
     check_window,
-    label_key,
 )
-from asyncmon._metrics.stat import Stat, find
+from asyncmon._metrics.stat import Stat
+from asyncmon._metrics.timed import timed_iterable
 from asyncmon._metrics.timer import Timer
 from asyncmon._metrics.totals import Series
 from asyncmon._runtime import clock
-from asyncmon._runtime.checks import brief, check_int, check_name, check_timeout
+from asyncmon._runtime.backlog import local
+from asyncmon._runtime.checks import brief, check_name, check_step, check_timeout
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.untraced import untraced
+
+Items = TypeVar("Items")
+
+
+class _Unsaid(str):
+    __slots__ = ()
+
+
+_SUM: Any = _Unsaid("sum")  # unlike a "sum" that is passed, it gives way to an earlier rule
 
 
 class Bus:
@@ -39,15 +56,14 @@ class Bus:
     __module__ = "asyncmon"
 
     def __init__(self) -> None:
-        self._attach(registry.Registry())
+        self.__setstate__(registry.Registry())
 
-    def _attach(self, stats: registry.Registry) -> None:
-        self._registry = stats
-        self._router = stats.router
-        self._unlabelled = stats.unlabelled
+    def __getstate__(self) -> registry.Registry:
+        return self._registry
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _bus_of, (self._registry,)
+    def __setstate__(self, stats: registry.Registry) -> None:
+        self._registry, self._router, self._windows = stats, stats.router, stats.windows
+        self._cells, self._timers = stats.known_cells, stats.known_timers
 
     @untraced
     def emit(self, name: str, /, **data: object) -> None:
@@ -62,38 +78,33 @@ class Bus:
         value: Any
         for value in data.values():
             kind = type(value)
-            if kind is float or kind is int:
+            if kind is float or kind is int or (kind is str and len(value) <= MAX_TEXT):
                 continue
-            if (len(value) > MAX_TEXT) if kind is str else (kind not in SCALARS):
-                data = capture(data, name)
+            if kind not in SCALARS or "exc_info" in data:
                 break
         else:
-            if len(data) > MAX_FIELDS:
-                data = capture(data, name)
-        event = Emitted()
-        event.name = name
-        event._data = data
-        event._time_ns = clock.wall.time_ns()
-        event._bus_step = router.step
-        event._origin = copy_context()
-        turn = local.turn
-        if turn.busy or turn.backlog:
-            dispatch(route, event)
-            return
-        try:  # what `dispatch` comes to in the usual case, without its queue
-            turn.busy = True
-            for target in route:
-                target.accept(event)
-        finally:
-            turn.busy = False
-        if turn.backlog:
-            turn.catch_up()
+            backlog = local.backlog
+            if not (backlog.busy or backlog.events or router.is_secret or len(data) > MAX_FIELDS):
+                # What `dispatch` comes to in the usual case, without its queue.
+                event = new_event(name, data, clock.wall.time_ns(), router.step, copy_context())
+                try:
+                    backlog.busy = True
+                    for target in route:
+                        target.accept(event)
+                finally:
+                    backlog.busy = False
+                if backlog.events or backlog.later:
+                    backlog.run()
+                return
+        dispatch(route, router.users_event(name, data))
 
     async def aemit(self, name: str, /, **data: object) -> None:
         """`emit`, but wait for room in each full mailbox that another task or thread empties."""
-        event = self._router.own_event(check_name(name), capture(data, name))
-        event._awaited = await wait_for_room(self._router.routes[name])
-        self._router.publish(event)
+        event = self._router.users_event(check_name(name), data)
+        waited_for = await wait_for_room(self._router.routes[name])
+        awaited: dict[object, Accept] = {each: each.accept_awaited for each in waited_for}
+        if route := self._router.routes[name]:
+            dispatch(route, event, [awaited.get(each, each.accept) for each in route])
 
     @untraced
     def log_event(self, event: Event) -> None:
@@ -101,28 +112,32 @@ class Bus:
         if not isinstance(event, Event):
             raise TypeError(f"log_event takes an Event, not {brief(event)}; or use emit(name, ...)")
         check_name(event.name)
-        if local.turn.busy:  # it waits its turn, and may be the event that others are yet to see
-            is_new = event._restamp and event._origin is None
-            event = event._snapshot()
-            event._restamp = is_new
-        event._stamp(self._router.step)
-        self._router.publish(event)
+        router = self._router
+        # Inside a handler it has to wait, and may be the event that others are yet to see.
+        if local.backlog.busy or router.is_secret:
+            event = snapshot(event, to_log=True)
+        stamp(event, router.step, router.is_secret)
+        if route := router.routes[topic_of(event)]:
+            dispatch(route, event, [each.accept_reusable for each in route])
 
     def register_event_handler(
         self,
         callback: Handler,
         *,
         match: Match = UNLESS_OWN,
+        exclude: Match = (),
         threaded: bool | None = None,
         capacity: int = DEFAULT_CAPACITY,
         overflow: Overflow = "drop_oldest",
     ) -> EventHandlerHandle:
-        """Call `callback` with each event whose name matches one of the globs in `match`.
+        """Call `callback` with each event that a glob in `match` names, and none in `exclude`.
 
         A plain callable runs inline, or on a thread of its own if `threaded`. An async one runs
         as a task inside `running()`. For those two, up to `capacity` events wait their turn.
         """
-        return EventHandlerHandle(self._router, callback, match, threaded, capacity, overflow)
+        return EventHandlerHandle(
+            self._router, callback, match, exclude, threaded, capacity, overflow
+        )
 
     def unregister_event_handler(self, handler: EventHandlerHandle) -> None:
         """Stop a handler; no call starts afterwards. A threaded one gets 5 s to catch up first."""
@@ -130,17 +145,18 @@ class Bus:
             raise TypeError(
                 f"pass the handle that register_event_handler returned, not {brief(handler)}"
             )
-        handler._unregister()
+        handler.__exit__()
 
     def subscribe(
         self,
         match: Match = "*",
         *,
+        exclude: Match = (),
         capacity: int = DEFAULT_CAPACITY,
         overflow: Overflow = "drop_oldest",
     ) -> Subscription:
         """Receive events in a task: `async with subscribe() as events`, then `async for`."""
-        return Subscription(self._router, match, capacity, overflow)
+        return Subscription(self._router, Patterns(match, exclude), capacity, overflow)
 
     def running(self, drain_timeout: float | None = 5.0) -> AbstractAsyncContextManager[None]:
         """Host async handlers on this loop. Leaving drains; the last to leave closes windows."""
@@ -148,7 +164,11 @@ class Bus:
         return draining.Running(self._router, timeout)
 
     def flush(self, timeout: float | None = 5.0) -> bool:
-        """Wait until what was logged so far is handled and written. False if it is not."""
+        """Wait until what was logged so far is handled and written.
+
+        False if the time runs out, or if a threaded or async handler has raised `OSError` since
+        the last flush, as on a full disk.
+        """
         return draining.flush(self._router, Deadline(check_timeout(timeout)))
 
     async def aflush(self, timeout: float | None = 5.0) -> bool:
@@ -165,21 +185,79 @@ class Bus:
         labels: Labels | None = None,
     ) -> None:
         """Add a sample to the stat of this name and labels, which is made on first use."""
-        stat = self._unlabelled.get(name) if labels is None and type(name) is str else None
-        if stat is None:
-            stat = self._find(name, labels)
-        stat.add(value, weight)
+        try:
+            cell = self._cells[name if labels is None else shortcut_key(name, labels)]
+        except NO_SHORTCUT:
+            cell = None
+        (cell or self._registry.cell(name, labels)).add(value, weight)
+
+    @untraced
+    def record_many(
+        self, values: Mapping[Any, Any], *, labels: Labels | None = None, step: int | None = None
+    ) -> None:
+        """`record` each number in a dict, and with `step` then end that step.
+
+        Nested keys join with "/". What is not a number is skipped, with one warning for each key.
+        A key that cannot be a stat's name raises `ValueError`, once the others are recorded.
+        """
+        if not isinstance(values, Mapping):
+            raise TypeError(f"values must be a dict such as {{'loss': 0.5}}, not {brief(values)}")
+        number, refused = None if step is None else check_step(step), None
+        label_key(labels)
+        for name, value in numbers_in(values):
+            try:
+                cell = self._cells.get(name) if labels is None else None
+                (cell or self._registry.cell(name, labels, scalar=True)).add(value)
+            except ValueError as error:
+                refused = refused or error
+        if number is not None:
+            self.step(number)
+        if refused:
+            raise refused
 
     @untraced
     def timer(self, name: str, *, labels: Labels | None = None) -> Timer:
         """Time a block or a function, in seconds, into the stat of this name and labels."""
-        stat = self._unlabelled.get(name) if labels is None and type(name) is str else None
-        if stat is None:
-            stat = self._find(name, labels)
-        return stat.time()
+        try:
+            series = self._timers[name if labels is None else shortcut_key(name, labels)]
+        except NO_SHORTCUT:
+            series = None
+        return Timer(series or self._registry.timer_series(name, labels))
 
-    def _find(self, name: str, labels: Labels | None) -> Stat:
-        return find(self._registry, check_name(name), label_key(labels))
+    def timed(self, name: str, iterable: Items, *, labels: Labels | None = None) -> Items:
+        """Yield the items of a sync or async iterable, and time each wait for one.
+
+        The result keeps `len()`, and can be iterated again if `iterable` can.
+        """
+        wrapped: Items = timed_iterable(iterable, self._registry.timer_series(name, labels))
+        return wrapped
+
+    @untraced
+    def counter(
+        self, name: str, *, labels: Labels | None = None, unit: str | None = None
+    ) -> Counter:
+        """The counter of this name and labels. Raises `ValueError` if the name has another kind."""
+        return find_counter(self._registry, name, labels, unit)
+
+    @untraced
+    def gauge(
+        self,
+        name: str,
+        read: Callable[[], SupportsFloat] | None = None,
+        *,
+        labels: Labels | None = None,
+        unit: str | None = None,
+        merge: MergeRule = _SUM,
+    ) -> Gauge:
+        """The gauge of this name and labels. Raises `ValueError` if the name has another kind.
+
+        `read` is called for its value on a background thread, ten times a second and at each
+        `collect()`, until `close()`. `merge` joins the values of live processes: "sum", "mean",
+        "min" or "max".
+        """
+        return find_gauge(
+            self._registry, name, read, labels, unit, None if merge is _SUM else merge
+        )
 
     @untraced
     def get_stat(
@@ -192,35 +270,45 @@ class Bus:
         unit: str | None = None,
     ) -> Stat:
         """The stat that `record` and `timer` use. Options hold for the name, with any labels."""
-        declared = Options(
-            None if aggregations is None else check_aggregations(aggregations),
-            None if window_size is None else check_window(window_size),
-            check_unit(unit),
+        wanted = SeriesInfo(
+            check_name(name),
+            declared_aggregations=None
+            if aggregations is None
+            else check_aggregations(aggregations),
+            window_size=None if window_size is None else check_window(window_size),
+            unit=check_unit(unit),
         )
-        return find(self._registry, check_name(name), label_key(labels), declared)
+        key = label_key(labels)
+        return handle_of(Stat, self._registry, self._registry.family(wanted), key)
 
-    def configure(self, *, window_size: WindowSize) -> None:
-        """Set the window of the stats found by name that declare none. At first it is 10 s."""
-        self._registry.set_window_size(check_window(window_size))
+    def configure(
+        self, *, window_size: WindowSize | None = None, redact: Match | None = None
+    ) -> None:
+        """Change the settings that are given.
+
+        `window_size` is the window of the series found by name that declare none; at first 10 s.
+        `redact` has globs for keys, in any letter case and at any depth, whose values no handler
+        sees in an event's data or context. It replaces the earlier globs.
+        """
+        length = None if window_size is None else check_window(window_size)
+        if redact is not None:
+            self._router.redact(redact)
+        if length is not None:
+            self._windows.set_default_length(length)
 
     @untraced
     def step(self, n: int, *, match: Match = "*") -> None:
         """Step `n` is over: close the `"step"` windows of the stats whose names match."""
-        step = n if type(n) is int else check_int(n, "the step", -(2**63))
-        self._registry.end_step(step, None if match == "*" else Patterns(match))
+        step = n if type(n) is int else check_step(n)
+        self._windows.end_step(step, None if match == "*" else Patterns(match))
 
     def collect(self) -> list[Series]:
         """Each series' samples so far, its open window included, and its timers in flight."""
-        return self._registry.collect()
+        return collect(self._registry)
 
 
-def _bus_of(stats: registry.Registry) -> Bus:
-    bus = Bus.__new__(Bus)
-    bus._attach(stats)
-    return bus
-
-
-default_bus = _bus_of(registry.default)
+default_bus = Bus.__new__(Bus)
+default_bus.__setstate__(registry.default)
 
 
 def resolve_bus(bus: Bus | None) -> Bus:

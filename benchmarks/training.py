@@ -11,7 +11,7 @@ import trio
 from torch.distributed import TCPStore
 
 import asyncmon
-from asyncmon._events.ledger import Ledger
+from asyncmon._events.accounting import DeliveryCounts
 from asyncmon.training import watchdog
 from asyncmon.training._hub import Hub
 from asyncmon.training._post import Inbox, Outbox
@@ -45,8 +45,8 @@ def merge(store: TCPStore, ranks: int, samples: int) -> float:
     """The ranks post a step to a real store. Rank 0 is timed from there to its handler."""
     bus, prefix, counts = asyncmon.Bus(), f"{ranks}x{samples}", []
     bus.register_event_handler(lambda event: counts.append(event.summary.count))
-    ledger = Ledger("benchmark", bus._router.losses)
-    hub = Hub(bus._registry, Inbox(store, prefix, ranks), ranks, 10**12, ledger)
+    counts = DeliveryCounts("benchmark", bus._router.losses)
+    hub = Hub(bus._registry, Inbox(store, prefix, ranks), ranks, 10**12, counts)
     outboxes = [Outbox(store, prefix, rank, ranks) for rank in range(ranks)]
     kinds = [windows(seed, samples) for seed in range(16)]
     seconds = []

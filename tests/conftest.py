@@ -8,6 +8,7 @@ import pytest
 
 import asyncmon
 from asyncmon._events.handle import unregister
+from asyncmon._runtime.warn import wait_for_warnings
 from asyncmon.testing import capture, manual_clock
 
 LOOPS = {"asyncio": "asyncio", "uvloop": ("asyncio", {"use_uvloop": True}), "trio": "trio"}
@@ -46,6 +47,25 @@ def run_python(tmp_path):
         return done
 
     return run
+
+
+@pytest.fixture
+def caplog(caplog, monkeypatch):
+    """pytest's, which first waits for the thread that passes asyncmon's warnings to the logger."""
+
+    def after_warnings(original):
+        return property(lambda self: (wait_for_warnings(), original.fget(self))[1])
+
+    for name in ("records", "text"):
+        monkeypatch.setattr(type(caplog), name, after_warnings(getattr(type(caplog), name)))
+    return caplog
+
+
+@pytest.fixture(autouse=True)
+def _own_warnings():
+    """Keep one test's warnings out of the next one's log."""
+    yield
+    wait_for_warnings()
 
 
 @pytest.fixture

@@ -1,82 +1,103 @@
 """Waiting for delivery: a flush, the end of `running()`, and exit."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import anyio
 
-from asyncmon._events.dispatch import local
 from asyncmon._events.queued import QueuedTarget
 from asyncmon._events.router import Router, routers
-from asyncmon._events.target import Call, Flush, Target, current_call, progress
+from asyncmon._events.target import Call, Flush, Target, current_call, stopping
 from asyncmon._events.tasks import TaskTarget
+from asyncmon._runtime.backlog import local
 from asyncmon._runtime.clock import Deadline
-from asyncmon._runtime.complaints import complain, complain_at_exit
-from asyncmon._runtime.lifecycle import at_exit
+from asyncmon._runtime.lifecycle import Phase, at_exit
 from asyncmon._runtime.loops import Loop, current_loop, require_loop
+from asyncmon._runtime.warn import until_warned, wait_for_warnings, warn, warn_on_stderr
 
 DRAIN_TIMEOUT = 5.0
 GRACE = 0.25  # seconds, past a deadline, for a call that is just starting or ending
 _ROUNDS = 8  # a drain repeats for what handlers log meanwhile, but a busy producer must not hold it
 
 
-def _stages(router: Router, only: Target | None = None) -> Iterator[Sequence[Target]]:
-    yield [router.reader, router.courier]
-    yield router.routes.targets if only is None else [only]
+def flush(router: Router, deadline: Deadline) -> bool:
+    """Whether all that was logged so far is handled, and no write failed since the last flush."""
+    told = router.failed_writes_told
+    is_done = _flush(router, deadline)
+    wait_for_warnings(deadline)
+    return _all_written(router, told) and is_done
+
+
+async def aflush(router: Router, deadline: Deadline, only: Target | None = None) -> bool:
+    told = router.failed_writes_told
+    is_done = await _aflush(router, deadline, only)
+    await until_warned(deadline)
+    return _all_written(router, told) and is_done
+
+
+def wait_for_dispatch(deadline: Deadline | None = None) -> None:
+    """Wait until every bus has handed its closed windows to its handlers."""
+    deadline = deadline or Deadline(DRAIN_TIMEOUT)
+    for router in routers:
+        _wait_for_jobs(router, deadline)
+
+
+def _all_written(router: Router, told: int) -> bool:
+    router.failed_writes_told = failed = router.losses.failed_writes.value
+    return failed <= told
+
+
+def _wait_for_jobs(router: Router, deadline: Deadline) -> bool:
+    return router.device_reader.wait(deadline.left) & router.dispatcher.wait(deadline.left)
+
+
+@contextlib.contextmanager
+def _flushing() -> Iterator[None]:
+    """Note it on a handler's call, so that two handlers never wait for each other."""
+    call = current_call.get() or Call()
+    call.is_flushing = True
+    try:
+        yield
+    finally:
+        call.is_flushing = False
 
 
 @contextlib.contextmanager
 def _requests(targets: Sequence[Target], blocking: bool) -> Iterator[list[Flush]]:
-    call = current_call.get() or Call()
-    call.is_flushing = True
     flushes = [target.request_flush(blocking) for target in targets]
     try:
         yield flushes
     finally:
-        call.is_flushing = False
         for target, request in zip(targets, flushes, strict=True):
-            if isinstance(target, QueuedTarget):
-                target.withdraw(request)
+            target.withdraw(request)
 
 
-def _answered(flushes: list[Flush]) -> Callable[[], bool]:
-    return lambda: all(each.succeeded is not None for each in flushes)
-
-
-def flush_targets(targets: Sequence[Target], deadline: Deadline) -> bool:
-    with _requests(targets, blocking=True) as flushes:
-        progress.wait(_answered(flushes), deadline.left)
-        return all(each.succeeded for each in flushes)
-
-
-def flush(router: Router, deadline: Deadline) -> bool:
-    if not local.turn.busy:
-        local.turn.catch_up()  # what an interrupted dispatch left behind
+def _flush(router: Router, deadline: Deadline) -> bool:
+    backlog = local.backlog
+    backlog.run()  # what an interrupted dispatch left behind
     router.losses.announce()
-    results = [flush_targets(targets, deadline) for targets in _stages(router)]
-    return all(results) and not local.turn.backlog
+    with _flushing():
+        is_done = _wait_for_jobs(router, deadline)
+        with _requests(router.routes.targets, blocking=True) as flushes:
+            for each in flushes:
+                each.answered.wait(each.is_answered, deadline.left)
+    return is_done and all(each.succeeded for each in flushes) and not backlog.has_work()
 
 
-def flush_couriers(deadline: Deadline | None = None) -> None:
-    """Wait until every bus has dispatched the windows that are closed."""
-    deadline = deadline or Deadline(DRAIN_TIMEOUT)
-    for router in routers:
-        flush_targets(next(_stages(router)), deadline)
-
-
-async def aflush(router: Router, deadline: Deadline, only: Target | None = None) -> bool:
+async def _aflush(router: Router, deadline: Deadline, only: Target | None = None) -> bool:
     await anyio.lowlevel.checkpoint()
     loop = require_loop()
-    complete = True
+    local.backlog.run()
     router.losses.announce()
-    with router.standing_in():
-        for targets in _stages(router, only):
-            with _requests(targets, blocking=False) as flushes:
-                await progress.until(_answered(flushes), deadline.left)
-                complete &= all(each.succeeded for each in flushes)
+    with router.standing_in(), _flushing():
+        is_done = await router.device_reader.until_done(deadline.left)
+        is_done &= await router.dispatcher.until_done(deadline.left)
+        with _requests([only] if only else router.routes.targets, blocking=False) as flushes:
+            for each in flushes:
+                await each.answered.until(each.is_answered, deadline.left)
     idle = [each for each in _leaving(router, loop) if each.call is None]
     await _until_gone(idle, loop, GRACE)
-    return complete
+    return is_done and all(each.succeeded for each in flushes)
 
 
 def _leaving(router: Router, loop: Loop) -> list[TaskTarget]:
@@ -87,10 +108,10 @@ async def _until_gone(targets: list[TaskTarget], loop: Loop, timeout: float | No
     def gone() -> bool:
         return not any(each.runs_on(loop) and each.host != loop for each in targets)
 
-    return await progress.until(gone, timeout)
+    return await stopping.until(gone, timeout)
 
 
-async def see_off(targets: list[TaskTarget], loop: Loop, deadline: Deadline) -> None:
+async def stop_tasks(targets: list[TaskTarget], loop: Loop, deadline: Deadline) -> None:
     """Wait for the tasks of handlers that `loop` no longer hosts, and cancel any that overstay."""
     if not await _until_gone(targets, loop, deadline.left):
         for target in targets:
@@ -99,9 +120,9 @@ async def see_off(targets: list[TaskTarget], loop: Loop, deadline: Deadline) -> 
         await _until_gone(targets, loop, GRACE)
 
 
-def _backlog(router: Router) -> int:
+def _pending(router: Router) -> int:
     handlers = (each for each in router.routes.targets if isinstance(each, QueuedTarget))
-    return sum(each.ledger.statistics().pending for each in handlers)
+    return sum(each.counts.statistics().pending for each in handlers)
 
 
 class Running:
@@ -125,19 +146,20 @@ class Running:
             leaving.append(self)
             try:
                 if len(leaving) >= len(router.running):
-                    router.close_windows(True)
+                    router.close_windows()
                 await self._drain(deadline)
             finally:
                 leaving.remove(self)
                 router.stop_running(self._loop)
-            await see_off(_leaving(router, self._loop), self._loop, deadline)
+            await stop_tasks(_leaving(router, self._loop), self._loop, deadline)
+            await until_warned(Deadline(None))
 
     async def _drain(self, deadline: Deadline) -> None:
         for _ in range(_ROUNDS):
-            if not await aflush(self._router, deadline) or not _backlog(self._router):
+            if not await _aflush(self._router, deadline) or not _pending(self._router):
                 break
-        if deadline.left == 0 and (left := _backlog(self._router)):
-            complain(
+        if deadline.left == 0 and (left := _pending(self._router)):
+            warn(
                 f"running() ended with {left} events undelivered after "
                 f"drain_timeout={self._drain_timeout} s; they stay queued"
             )
@@ -146,38 +168,44 @@ class Running:
 def _shut_down(deadline: Deadline) -> None:
     for _ in range(2):  # the second time is for what handlers record while they drain
         for router in routers:
-            router.close_windows(False)  # an inline handler that hangs must not hang the exit
+            router.close_windows(in_background=True)  # an inline handler must not hang the exit
         for router in routers:
             for _ in range(_ROUNDS):
-                if not flush(router, deadline) or not _backlog(router):
+                if not _flush(router, deadline) or not _pending(router):
                     break
-    targets = [each for router in routers for stage in _stages(router) for each in stage]
-    pending = {each: each.ledger.statistics().pending for each in targets}
+    targets = [each for router in routers for each in router.routes.targets]
+    pending = {each: each.counts.statistics().pending for each in targets}
     for target in targets:
         if isinstance(target, TaskTarget):
             target.abandon(None)
         target.stop()
-    progress.wait(lambda: all(each.is_idle() for each in targets), max(deadline.left or 0, GRACE))
+    stopping.wait(lambda: all(each.is_idle() for each in targets), max(deadline.left or 0, GRACE))
+    for router in routers:
+        if left := router.device_reader.backlog() + router.dispatcher.backlog():
+            warn_on_stderr(
+                f"{left} events were not delivered to the dispatcher of closed windows: an inline "
+                "handler or a device was still busy at the exit deadline"
+            )
     for target in targets:
         _report_at_exit(target, pending[target])
 
 
 def _report_at_exit(target: Target, pending_before: int) -> None:
-    owner = target.ledger.owner
+    owner = target.counts.owner
     if isinstance(target, TaskTarget) and pending_before:
-        complain_at_exit(
+        warn_on_stderr(
             f"{pending_before} events were not delivered to {owner}: it is async, and its loop is "
             "gone; log them inside `async with asyncmon.running():`, with a drain_timeout that is "
             "long enough, or `await asyncmon.aflush()`"
         )
     elif not target.is_idle():
-        complain_at_exit(
-            f"{target.ledger.statistics().pending} events were not delivered to {owner}: "
+        warn_on_stderr(
+            f"{target.counts.statistics().pending} events were not delivered to {owner}: "
             "it was still busy at the exit deadline"
         )
     else:
-        target.ledger.report_totals()
+        target.counts.report_totals()
     target.abandon(None)
 
 
-at_exit(_shut_down)
+at_exit(Phase.HANDLERS, _shut_down)

@@ -1,14 +1,16 @@
 """The one thing that travels on a bus."""
 
-import contextvars
-from collections.abc import Coroutine, Mapping
+# ruff: noqa: SLF001 (the functions below are the library's side of `Event`)
+
+from collections.abc import Mapping
+from contextvars import Context, copy_context
 from datetime import datetime
-from typing import Any, Self
+from typing import Any
 
 from asyncmon._events.matching import Topic
-from asyncmon._events.values import capture, capture_strictly
+from asyncmon._events.values import KeyTest, capture, capture_strictly
 from asyncmon._runtime import clock
-from asyncmon._runtime.checks import brief, check_int, check_name
+from asyncmon._runtime.checks import brief, check_int, check_name, check_step
 
 _PREFIX = "structlog_"  # of its context variables, which hold `...` while they are unbound
 
@@ -21,22 +23,17 @@ class Event:
 
     __module__ = "asyncmon"
 
-    # `emit` sets only `name` and these four, so that the rest costs nothing until it is read.
+    # `new_event` sets only `name` and these four, so that the rest costs nothing until it is read.
     _data: dict[str, Any]
     _time_ns: int
     _bus_step: int | None
-    _origin: contextvars.Context | None  # the context variables where it was logged
+    _origin: Context | None  # the context variables where it was logged
 
     _timestamp: datetime | None = None
     _step: int | None = None
     _context: dict[str, Any] | None = None
 
-    # What delivery notes on an event.
-    _reusable = False  # its maker may change it and log it again, so mailboxes take a copy
-    _relogged_ns = 0  # when `log_event` last got it, whatever time it tells
     _restamp = False  # each logging gives it the bus's step and the current context
-    _awaited: tuple[object, ...] = ()  # the targets in which `aemit` waited for room
-    _started: Coroutine[Any, Any, object] | None = None  # a handler's call, yet to be awaited
 
     def __init__(
         self, name: str, timestamp: datetime | None = None, data: Mapping[str, Any] | None = None
@@ -51,6 +48,7 @@ class Event:
 
     @property
     def data(self) -> dict[str, Any]:
+        """A copy of what was logged, as plain values."""
         return self._data
 
     @data.setter
@@ -87,11 +85,13 @@ class Event:
         if self._step is not None:
             return self._step
         own = self._data.get("step")
+        if type(own) is float and own.is_integer():
+            return int(own)
         return own if type(own) is int else self._bus_step
 
     @step.setter
     def step(self, step: int | None) -> None:
-        self._step = None if step is None else check_int(step, "step", -(2**63))
+        self._step = None if step is None else check_step(step)
         self._bus_step = None
 
     @property
@@ -108,51 +108,90 @@ class Event:
     def _read_context(self) -> dict[str, Any]:
         return read_context(self._origin)
 
-    def _logged_ns(self) -> int:
-        return self._relogged_ns or self._time_ns
-
-    def _topic(self) -> Topic:
-        """What the router looks up."""
-        return self.name
-
-    def _stamp(self, step: int | None) -> None:
-        """Get ready to be logged by `log_event`. A forwarded event keeps its step and context."""
-        self._data = capture(self.data, self.name)
-        if self._restamp:
-            self._bus_step, self._context = step, None
-        else:
-            self._context = self.context
-        self._origin, self._reusable = contextvars.copy_context(), True
-        self._relogged_ns = clock.wall_ns()
-
-    def _snapshot(self) -> Self:
-        """A copy that later changes to this event do not reach."""
-        twin = object.__new__(type(self))
-        data = capture(self.data, None)
-        vars(twin).update(vars(self), _data=data, _restamp=False)
-        return twin
-
     def __getstate__(self) -> dict[str, Any]:
         resolved = {"_data": self.data, "_context": self.context, "_origin": None}
-        state = vars(self) | resolved
-        for note in ("_reusable", "_relogged_ns", "_awaited", "_started"):
-            state.pop(note, None)
-        return state | {"_restamp": self._restamp and self._origin is None}
+        return vars(self) | resolved | {"_restamp": self._restamp and self._origin is None}
 
     def __repr__(self) -> str:
         return f"Event({self.name!r}, {self.timestamp!r}, {self.data!r})"
 
+    def _topic(self) -> Topic:
+        return self.name
 
-class Emitted(Event):
-    """An `Event` that `emit` fills in. Without an `__init__`, making one takes half the time."""
+
+class _Unchecked(Event):
+    """Without an `__init__`, making one takes half the time."""
 
     __init__ = object.__init__
 
 
-def read_context(origin: contextvars.Context | None) -> dict[str, Any]:
+def new_event(
+    name: str, data: dict[str, Any], time_ns: int, step: int | None, origin: Context | None
+) -> Event:
+    """An event of values that are known to be right. `origin` is where it was logged."""
+    event: Event = _Unchecked()
+    event.name = name
+    event._data = data
+    event._time_ns = time_ns
+    event._bus_step = step
+    event._origin = origin
+    return event
+
+
+def restore(
+    event: Event,
+    context: dict[str, Any] | None = None,
+    timestamp: datetime | None = None,
+    step: int | None = None,
+) -> None:
+    """Set, with no checks, what most events lack. `step` overrides a field of that name."""
+    event._context, event._timestamp, event._step = context, timestamp, step
+
+
+def topic_of(event: Event) -> Topic:
+    """What the router looks up."""
+    return event._topic()
+
+
+def origin_of(event: Event) -> Context | None:
+    """The context variables where it was logged. Run code only in a copy of them."""
+    return event._origin
+
+
+def given_timestamp(event: Event) -> datetime | None:
+    return event._timestamp
+
+
+def known_context(event: Event) -> dict[str, Any] | None:
+    """Its `context`, if that has been read or set."""
+    return event._context
+
+
+def stamp(event: Event, step: int | None, is_secret: KeyTest | None) -> None:
+    """Get it ready for `log_event`. A forwarded event keeps its step and context."""
+    is_window = not isinstance(event._topic(), str)  # its keys are stats' names, such as "tokens"
+    event._data = capture(event.data, event.name, None if is_window else is_secret)
+    if event._restamp:
+        event._bus_step, event._context = step, None
+    else:
+        event._context = event.context
+    event._origin = copy_context()
+    if is_secret is not None:
+        event._context = capture(event.context, None, is_secret)
+
+
+def snapshot(event: Event, to_log: bool = False) -> Event:
+    """A copy that later changes do not reach. `to_log`: it is logged in the event's place."""
+    twin: Event = Event.__new__(type(event))
+    restamp = to_log and event._restamp and event._origin is None
+    vars(twin).update(vars(event), _data=capture(event.data, None), _restamp=restamp)
+    return twin
+
+
+def read_context(origin: Context | None, is_secret: KeyTest | None = None) -> dict[str, Any]:
     """What `structlog.contextvars.get_contextvars` gives there, without importing structlog."""
     bound = {}
     for variable, value in origin.items() if origin else ():
         if variable.name.startswith(_PREFIX) and value is not ...:
             bound[variable.name.removeprefix(_PREFIX)] = value
-    return bound and capture(bound, None)
+    return bound and capture(bound, None, is_secret)

@@ -5,20 +5,21 @@ from typing import Any, Protocol, Self
 
 import anyio
 
-from asyncmon._events.draining import DRAIN_TIMEOUT, GRACE, aflush, flush_targets, see_off
+from asyncmon._events.accounting import DeliveryCounts, HandlerStatistics
+from asyncmon._events.draining import DRAIN_TIMEOUT, GRACE, aflush, stop_tasks
 from asyncmon._events.event import Event
 from asyncmon._events.inline import InlineTarget
-from asyncmon._events.ledger import HandlerStatistics, Ledger
 from asyncmon._events.mailbox import Overflow, check_mailbox
 from asyncmon._events.matching import UNLESS_OWN, Match, Patterns
 from asyncmon._events.router import Router
-from asyncmon._events.target import Target, inside_handler, progress
+from asyncmon._events.target import Target, inside_handler, stopping
 from asyncmon._events.tasks import TaskTarget
 from asyncmon._events.threaded import ThreadTarget
 from asyncmon._runtime.callables import is_async, member, name_of
 from asyncmon._runtime.checks import brief
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.loops import require_loop
+from asyncmon._runtime.warn import until_warned, wait_for_warnings
 
 
 class BatchHandler(Protocol):
@@ -38,6 +39,7 @@ class EventHandlerHandle:
         router: Router,
         handler: Handler,
         match: Match,
+        exclude: Match,
         threaded: bool | None,
         capacity: int,
         overflow: Overflow,
@@ -60,8 +62,8 @@ class EventHandlerHandle:
             match = own
 
         self._router = router
-        ledger = Ledger(f"handler {name_of(handler)}", router.losses)
-        self._queue = handler, Patterns(match), ledger, capacity, overflow
+        counts = DeliveryCounts(f"handler {name_of(handler)}", router.losses)
+        self._queue = handler, Patterns(match, exclude), counts, capacity, overflow
         self._promoted: dict[None, TaskTarget] = {}
         self._target: Target
         if is_async(entry):
@@ -75,47 +77,44 @@ class EventHandlerHandle:
 
     def statistics(self) -> HandlerStatistics:
         """What became of the events that it accepted, in this process."""
-        return self._target.ledger.statistics()
+        return self._target.counts.statistics()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._unregister()
+        unregister(self._router, self._target)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         if inside_handler():
-            self._unregister()
+            self.__exit__()
             return
         target, loop, deadline = self._target, require_loop(), Deadline(DRAIN_TIMEOUT)
         with anyio.CancelScope(shield=True), self._router.standing_in():
             try:
-                if self._router.reader.is_behind():
-                    await aflush(self._router, deadline, only=self._router.reader)
+                await self._router.device_reader.until_done(deadline.left)
                 if isinstance(target, TaskTarget):
                     target.is_draining = True
                     await aflush(self._router, deadline, only=target)
                 _stop(self._router, target)
-                await progress.until(target.is_idle, deadline.left)
+                await stopping.until(target.is_idle, deadline.left)
                 if isinstance(target, TaskTarget):
-                    await see_off([target], loop, deadline)
+                    await stop_tasks([target], loop, deadline)
             finally:
                 _stop(self._router, target)
                 _give_up(target)
+            await until_warned(deadline)
 
     def __repr__(self) -> str:
-        return f"<EventHandlerHandle of {self._target.ledger.owner}>"
+        return f"<EventHandlerHandle of {self._target.counts.owner}>"
 
-    def _unregister(self) -> None:
-        unregister(self._router, self._target)
-
-    def _turn_async(self, event: Event, started: Coroutine[Any, Any, object]) -> None:
+    def _turn_async(self, started: Coroutine[Any, Any, object]) -> None:
         """A plain callable, such as a lambda, returned a coroutine: it is async from now on."""
         target = self._promoted.setdefault(None, TaskTarget(*self._queue))
-        target.adopt(event, started)
+        target.adopt(started)
         if self._target.accepting:
             self._target = target
             self._router.add(target)
@@ -129,12 +128,14 @@ def unregister(router: Router, target: Target) -> None:
         return
     deadline, may_wait = Deadline(DRAIN_TIMEOUT), not inside_handler()
     if may_wait:  # windows that closed before now may still be waiting for their device
-        flush_targets([router.reader], deadline)
+        router.device_reader.wait(deadline.left)
     _stop(router, target)
-    is_drained = not may_wait or progress.wait(target.is_idle, deadline.left)
+    is_drained = not may_wait or stopping.wait(target.is_idle, deadline.left)
     _give_up(target)
     if not is_drained:
-        progress.wait(target.is_idle, GRACE)
+        stopping.wait(target.is_idle, GRACE)
+    if may_wait:
+        wait_for_warnings()
 
 
 def _stop(router: Router, target: Target) -> None:
@@ -146,4 +147,4 @@ def _stop(router: Router, target: Target) -> None:
 def _give_up(target: Target) -> None:
     target.is_retired = True
     target.abandon("it was unregistered before it had caught up")
-    target.ledger.report_totals()
+    target.counts.report_totals()

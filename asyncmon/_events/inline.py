@@ -1,14 +1,19 @@
-"""Delivery on the thread that logs."""
+"""Delivery on the thread that logs.
+
+Invariant: a call begins only while its event counts as pending, so whoever unregisters the
+handler, and then waits until nothing is pending, sees no call start afterwards.
+"""
 
 import threading
 from collections.abc import Callable, Coroutine
 from types import CoroutineType
 from typing import Any
 
+from asyncmon._events.accounting import DeliveryCounts
 from asyncmon._events.event import Event
-from asyncmon._events.ledger import Ledger
 from asyncmon._events.matching import Patterns
-from asyncmon._events.target import Flush, Target, progress
+from asyncmon._events.target import Flush, Target, stopping
+from asyncmon._runtime.backlog import Queue
 
 _TOO_LATE = object()
 
@@ -18,36 +23,37 @@ class InlineTarget(Target):
         self,
         handler: Any,
         patterns: Patterns,
-        ledger: Ledger,
-        turned_async: Callable[[Event, Coroutine[Any, Any, object]], None],
+        counts: DeliveryCounts,
+        turned_async: Callable[[Coroutine[Any, Any, object]], None],
     ) -> None:
-        super().__init__(patterns, ledger)
+        super().__init__(patterns, counts)
         self.handler = handler
         self._call = handler if callable(handler) else lambda event: handler.handle_batch([event])
         self._turned_async = turned_async
         self._closing = threading.Lock()
 
-    def accept(self, event: Event) -> None:
+    def accept(self, event: Event, queue: Queue | None = None) -> None:
         if not self.accepting:
             self._refuse()
             return
-        ledger, call = self.ledger, self._call
+        counts, call = self.counts, self._call
+        if queue:
+            del queue[0]
         try:  # Ctrl-C can land after any call, so each count is on the right side of this `try`
-            next(ledger.accepted)
-            # Look again now that the event is pending, which makes unregistering wait for it.
+            next(counts.accepted)
             result = call(event) if self.accepting else _TOO_LATE
         except (KeyboardInterrupt, SystemExit):  # a signal handler's, as likely as not
-            next(ledger.failed)
+            next(counts.failed)
             raise
         except BaseException as error:
-            ledger.fail(1, error)
+            counts.fail(1, [event], error)
         else:
             if result is None:
-                next(ledger.delivered)
+                next(counts.delivered)
             elif type(result) is CoroutineType:
-                self._turned_async(event, result)
+                self._turned_async(result)
             else:
-                next(ledger.dropped if result is _TOO_LATE else ledger.delivered)
+                next(counts.dropped if result is _TOO_LATE else counts.delivered)
         finally:
             if not self.accepting:
                 self._finish()
@@ -60,11 +66,11 @@ class InlineTarget(Target):
         self._finish()
 
     def is_idle(self) -> bool:
-        return not self.ledger.statistics().pending
+        return not self.counts.statistics().pending
 
     def _finish(self) -> None:
         """Whoever leaves last closes the handler."""
         if self.is_idle() and self._closing.acquire(blocking=False):
             self._run_hook("flush")
             self._run_hook("close")
-        progress.notify()
+        stopping.notify()

@@ -1,4 +1,4 @@
-"""Which targets hear which names."""
+"""Which names a handler hears, and which of them are the library's own."""
 
 import fnmatch
 import re
@@ -10,12 +10,15 @@ from asyncmon._runtime.checks import brief, check_name
 Match = str | Iterable[str]
 Topic = str | tuple[str, str]  # an event's name and, for a closed window, its stat's too
 
+STAT_EVENT = "torch.monitor.Stat"
 SPAN_EVENT = "asyncmon.span"
 STEP_EVENT = "asyncmon.step"
 DROPPED_EVENT = "asyncmon.dropped"
 FAILED_EVENT = "asyncmon.failed"
-OPT_IN = frozenset({SPAN_EVENT, STEP_EVENT, DROPPED_EVENT, FAILED_EVENT, "bench.call"})
-_MAX_ROUTES = 16_384
+LOSS_EVENTS = (DROPPED_EVENT, FAILED_EVENT)
+_FOR_EACH_CALL = (SPAN_EVENT, "bench.call")
+OPT_IN = frozenset({STEP_EVENT, *LOSS_EVENTS, *_FOR_EACH_CALL})
+_MAX_ROUTES = 32_768
 
 
 class _Default(str):
@@ -25,22 +28,42 @@ class _Default(str):
 UNLESS_OWN = _Default("*")  # unlike a "*" that is passed, it gives way to a handler's own `match`
 
 
-class Patterns:
-    """One or several case-sensitive globs."""
+def is_report(name: str) -> bool:
+    """Whether it is a window or one of the library's reports, which no flood may push out."""
+    return name.startswith((STAT_EVENT, "asyncmon.", "bench.")) and name not in _FOR_EACH_CALL
 
-    def __init__(self, match: Match) -> None:
-        if isinstance(match, bytes) or not isinstance(match, Iterable):
-            raise TypeError(
-                f"match must be a glob such as 'train/*', or several, not {brief(match)}"
-            )
-        globs = [match] if isinstance(match, str) else match
-        self.globs = [check_name(glob, "a match pattern") for glob in globs]
+
+def check_globs(globs: Match, what: str) -> list[str]:
+    if isinstance(globs, bytes) or not isinstance(globs, Iterable):
+        raise TypeError(f"{what} must be a glob such as 'train/*', or several, not {brief(globs)}")
+    given = [globs] if isinstance(globs, str) else globs
+    return [check_name(glob, f"a pattern in {what}") for glob in given]
+
+
+def compile_globs(globs: list[str], flags: int = 0) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)", flags)
+
+
+class Patterns:
+    """Case-sensitive globs for the names to hear, and for those among them to leave out."""
+
+    def __init__(self, match: Match, exclude: Match = ()) -> None:
+        self.globs = check_globs(match, "match")
         if not self.globs:
             raise ValueError(f"match={brief(match)} matches nothing; use '*' for everything")
-        self._regex = re.compile("|".join(map(fnmatch.translate, self.globs)))
+        self._wanted = compile_globs(self.globs)
+        self._unwanted_globs = check_globs(exclude, "exclude")
+        self._unwanted = compile_globs(self._unwanted_globs)
 
-    def matches(self, name: str) -> bool:
-        return name in self.globs or (name not in OPT_IN and bool(self._regex.match(name)))
+    def matches(self, *names: str) -> bool:
+        """Whether something that goes by all these names is heard."""
+        return any(map(self._wants, names)) and not any(map(self._excludes, names))
+
+    def _wants(self, name: str) -> bool:
+        return name in self.globs or (name not in OPT_IN and bool(self._wanted.match(name)))
+
+    def _excludes(self, name: str) -> bool:
+        return name in self._unwanted_globs or bool(self._unwanted.match(name))
 
 
 class _Listener(Protocol):
@@ -61,7 +84,7 @@ class Routes(Generic[T]):
         if (route := self.known.get(topic)) is not None:
             return route
         names = (topic,) if isinstance(topic, str) else topic
-        route = tuple(each for each in self.targets if any(map(each.patterns.matches, names)))
+        route = tuple(each for each in self.targets if each.patterns.matches(*names))
         if len(self.known) >= _MAX_ROUTES:
             self.known.clear()
         self.known[topic] = route

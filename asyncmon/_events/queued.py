@@ -1,15 +1,30 @@
-"""What delivery on a thread and delivery in a task share."""
+"""What delivery on a thread, in a task and to a subscription share.
 
+Invariant: a flush is answered only between two calls of the handler, once the mailbox holds
+nothing that was accepted before the request.
+"""
+
+import itertools
 from typing import Any
 
-from asyncmon._events.dispatch import CHAIN_TOO_LONG, MAX_CHAIN_DEPTH
-from asyncmon._events.event import Event
-from asyncmon._events.ledger import Ledger
-from asyncmon._events.mailbox import Mailbox, Overflow
-from asyncmon._events.matching import Patterns
-from asyncmon._events.target import Call, Flush, Target, current_call, progress
-from asyncmon._runtime import clock
+from asyncmon._events import batch as batches
+from asyncmon._events.accounting import DeliveryCounts
+from asyncmon._events.batch import Batch
+from asyncmon._events.event import Event, snapshot
+from asyncmon._events.mailbox import Entry, Mailbox, Overflow
+from asyncmon._events.matching import Patterns, is_report
+from asyncmon._events.target import (
+    CHAIN_TOO_LONG,
+    MAX_CHAIN_DEPTH,
+    Call,
+    Flush,
+    Target,
+    current_call,
+    stopping,
+)
+from asyncmon._runtime.backlog import Queue
 from asyncmon._runtime.callables import member
+from asyncmon._runtime.loops import Task
 
 _MAX_BATCH = 16_384  # each system call of a sink can cost it a wait for the GIL
 
@@ -18,20 +33,46 @@ class MailboxTarget(Target):
     """A target whose events wait in a mailbox."""
 
     def __init__(
-        self, patterns: Patterns, ledger: Ledger, capacity: int, overflow: Overflow
+        self, patterns: Patterns, counts: DeliveryCounts, capacity: int, overflow: Overflow
     ) -> None:
-        super().__init__(patterns, ledger)
-        self.mailbox: Mailbox[Any] = Mailbox(ledger, capacity, overflow)
+        super().__init__(patterns, counts)
+        self.mailbox = Mailbox(counts, capacity, overflow)
+        self.is_draining = False  # it takes no new events, but goes on with those it has
+        self.has_consumer = True
 
-    def accept(self, event: Event) -> None:
-        if self.accepting:
-            if not (event._origin or event._restamp):  # empty, and only work for the collector
-                event._origin = None
-            self.mailbox.put(
-                event._snapshot() if event._reusable else event, self in event._awaited
-            )
-        else:
+    def accept(self, event: Event, queue: Queue | None = None, force: bool = False) -> None:
+        if not self.accepting or self.is_draining:
             self._refuse()
+            return
+        call = current_call.get()
+        depth = call.depth + 1 if call is not None and call.is_running else 0
+        if is_report(event.name):
+            self.mailbox.put_report(Entry(event, depth), queue)
+        else:
+            self.mailbox.put(event, depth, queue, force)
+        if not self.has_consumer:
+            self._wake()
+
+    def accept_reusable(self, event: Event, queue: Queue) -> None:
+        self.accept(snapshot(event), queue)
+
+    def accept_awaited(self, event: Event, queue: Queue) -> None:
+        """Take an event that has waited for room, even if another has taken that since."""
+        self.accept(event, queue, force=True)
+
+    def accept_batch(self, batch: Batch, queue: Queue) -> None:
+        if not self.accepting or self.is_draining:
+            self._refuse()
+            return
+        call = current_call.get()
+        depth = call.depth + 1 if call is not None and call.is_running else 0
+        self.mailbox.put_report(Entry(batch, depth, len(batch), is_batch=True), queue)
+        if not self.has_consumer:
+            self._wake()
+
+    def consumer(self) -> Task | None:
+        """The task that makes room in its mailbox, or True for a thread."""
+        raise NotImplementedError
 
     def abandon(self, why: str | None) -> None:
         self.mailbox.close(why)
@@ -40,39 +81,45 @@ class MailboxTarget(Target):
         super().after_fork()
         self.mailbox.reset()
 
+    def _wake(self) -> None:
+        """Have the consumer look at its work, and start one if there is none."""
+        self.mailbox.changed.notify()
+
 
 class QueuedTarget(MailboxTarget):
     """A handler that a single consumer feeds from a mailbox, one call at a time."""
 
     def __init__(
-        self, handler: Any, patterns: Patterns, ledger: Ledger, capacity: int, overflow: Overflow
+        self,
+        handler: Any,
+        patterns: Patterns,
+        counts: DeliveryCounts,
+        capacity: int,
+        overflow: Overflow,
     ) -> None:
-        super().__init__(patterns, ledger, capacity, overflow)
+        super().__init__(patterns, counts, capacity, overflow)
         self.handler = handler
-        self._batched = callable(member(handler, "handle_batch"))
-        self._flushes: list[Flush] = []
-        self.finished = False
+        self._batched = callable(handle_batch := member(handler, "handle_batch"))
+        self._takes_batches = batches.is_marked(handle_batch)
+        self._flushes: dict[Flush, None] = {}  # oldest first
+        self.has_consumer = self.finished = False
 
     def request_flush(self, blocking: bool) -> Flush:
         # A call outlasts its count by the report of a drop or a failure.
-        is_busy = self.ledger.statistics().pending or self.call is not None
+        is_busy = self.counts.statistics().pending or self.call is not None
         if self.finished or not (is_busy or self._hook("flush")):
             return Flush(succeeded=True)
         if not self._can_answer(blocking):
-            return Flush(succeeded=not self.ledger.statistics().pending and self._flush_here())
-        flush = Flush(due=len(self.mailbox.items) + self.mailbox.taken)
-        self._flushes.append(flush)
+            return Flush(succeeded=not self.counts.statistics().pending and self._flush_here())
+        flush = Flush(due=self.counts.accepted.value)
+        self._flushes[flush] = None
         if self.finished:  # too late for the consumer to see the request
             flush.succeeded = True
         self._wake()
         return flush
 
     def withdraw(self, flush: Flush) -> None:
-        """Forget a request, so that a stuck handler does not collect them."""
-        try:  # noqa: SIM105 (the consumer may be doing the same)
-            self._flushes.remove(flush)
-        except ValueError:
-            pass
+        self._flushes.pop(flush, None)
 
     def stop(self) -> None:
         super().stop()
@@ -80,16 +127,13 @@ class QueuedTarget(MailboxTarget):
 
     def after_fork(self) -> None:
         super().after_fork()
-        self._flushes = []
-        self.call = None
-
-    def _wake(self) -> None:
-        self.mailbox.changed.notify()
+        self._flushes = {}
+        self.call, self.has_consumer = None, False
 
     def _can_answer(self, blocking: bool) -> bool:
         """Whether the consumer can get on while the caller waits."""
         theirs, ours = self.call, current_call.get()
-        if theirs is None or ours is None or ours.ended_ns is not None:
+        if theirs is None or ours is None or not ours.is_running:
             return True
         return theirs is not ours and not theirs.is_flushing
 
@@ -98,47 +142,56 @@ class QueuedTarget(MailboxTarget):
         return False
 
     def _has_work(self) -> bool:
-        return bool(self.mailbox.items) or self._is_awaited()
+        return self.mailbox.has_items() or self._is_awaited()
 
     def _is_awaited(self) -> bool:
         return bool(self._flushes) or not self.accepting
 
-    def _take(self, call: Call) -> list[Event]:
-        """Take a call's events. Set `self.call` first, so that whoever stops it sees it coming."""
+    def _take(self, call: Call) -> tuple[list[Any], int]:
+        """A call's items, and how many events they are.
+
+        Set `self.call` first, so that whoever stops the handler sees the call coming.
+        """
         current_call.set(call)
-        events = self.mailbox.take(_MAX_BATCH if self._batched else 1)
-        if events and (cause := _depth(events[0])):
-            cause = min(map(_depth, events))
-            if cause >= MAX_CHAIN_DEPTH:
-                self.ledger.drop(len(events), CHAIN_TOO_LONG)
-                return []
-            call.depth = cause
-        return events
+        items: list[Any] = []
+        size, depth, limit = 0, MAX_CHAIN_DEPTH, _MAX_BATCH if self._batched else 1
+        take, whole = self.mailbox.take, self._takes_batches
+        while size < limit and (entry := take(whole)) is not None:
+            items.append(entry.item)
+            size += entry.size
+            if entry.depth < depth:
+                depth = entry.depth
+        if items and depth >= MAX_CHAIN_DEPTH:
+            self.counts.drop(size, CHAIN_TOO_LONG)
+            return [], 0
+        call.depth = depth if items else 0
+        return items, size
+
+    def _fail(self, size: int, items: list[Any], error: BaseException) -> None:
+        if isinstance(error, OSError):
+            next(self.counts.losses.failed_writes)
+        self.counts.fail(size, items, error)
 
     def _end_call(self, call: Call) -> None:
-        call.ended_ns, self.call = clock.wall_ns(), None
+        call.is_running, self.call = False, None
+        if not self.accepting:
+            stopping.notify()
 
-    def _invoke(self, events: list[Event]) -> object:
-        return self.handler.handle_batch(events) if self._batched else self.handler(events[0])
+    def _invoke(self, items: list[Any]) -> object:
+        return self.handler.handle_batch(items) if self._batched else self.handler(items[0])
 
     def _due_flushes(self) -> list[Flush]:
-        flushes, mailbox = self._flushes.copy(), self.mailbox  # copied before looking at the items
-        return [each for each in flushes if not mailbox.items or mailbox.taken >= each.due]
+        flushes = list(self._flushes)  # copied before looking at the mailbox
+        oldest = self.mailbox.oldest_number()
+        return list(itertools.takewhile(lambda each: each.due <= oldest, flushes))
 
     def _answer(self, flushes: list[Flush], succeeded: bool) -> None:
         for flush in flushes:
             flush.succeeded = succeeded
             self.withdraw(flush)
-        progress.notify()
+            flush.answered.notify()
 
     def _mark_finished(self, flushed: bool) -> None:
         self.finished = True
-        self._answer(self._flushes.copy(), flushed)
-
-
-def _depth(event: Event) -> int:
-    """How many queued calls, each logging the next one's event, led to this one."""
-    call = None if event._origin is None else event._origin.get(current_call)
-    if call is None or (call.ended_ns is not None and event._logged_ns() > call.ended_ns):
-        return 0  # a task that a call started inherits its context, and may outlive it
-    return call.depth + 1
+        self._answer(list(self._flushes), flushed)
+        stopping.notify()

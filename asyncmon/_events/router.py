@@ -1,71 +1,107 @@
-"""One bus's targets, and the loops that host its async handlers."""
+"""One bus's targets, and the loops that host its async handlers.
+
+Invariant: `routes` is replaced whole whenever the targets change, so logging reads it with no lock.
+"""
 
 import contextlib
+import functools
+import re
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from typing import Any
 
-from asyncmon._events.dispatch import dispatch, local
-from asyncmon._events.event import Event
-from asyncmon._events.ledger import Ledger, Losses
-from asyncmon._events.matching import Routes
-from asyncmon._events.target import Target, progress
+from asyncmon._events.accounting import DeliveryCounts, Losses
+from asyncmon._events.dispatch import dispatch
+from asyncmon._events.event import Event, new_event, read_context, restore, topic_of
+from asyncmon._events.matching import Match, Routes, check_globs, compile_globs
+from asyncmon._events.target import Target
 from asyncmon._events.tasks import TaskTarget
-from asyncmon._events.threaded import Courier
-from asyncmon._runtime.lifecycle import Roster, at_fork
+from asyncmon._events.threaded import ThreadTarget
+from asyncmon._events.values import KeyTest, capture, with_traceback
+from asyncmon._runtime import clock
+from asyncmon._runtime.atomic import OrderedWeakSet
+from asyncmon._runtime.jobs import Job, JobQueue
+from asyncmon._runtime.lifecycle import at_fork
 from asyncmon._runtime.loops import Loop, require_loop
 
-routers: Roster["Router"] = Roster()
+routers: OrderedWeakSet["Router"] = OrderedWeakSet()
 
-# A bus with a handler lives until exit, even if its owner lets go: there may be events to drain.
+# A router with a handler lives until exit, even if its bus is dropped: it may have events to drain.
 _in_use: set["Router"] = set()
 
 
 class Router:
-    def __init__(self, close_windows: Callable[[bool], None]) -> None:
-        self.close_windows = close_windows  # takes whether the caller may dispatch them itself
+    def __init__(self) -> None:
         self.routes: Routes[Target] = Routes(())
         self.step: int | None = None
+        self.is_secret: KeyTest | None = None
         self.on_change: list[Callable[[], None]] = []
+        self.on_end: list[Callable[[bool], None]] = []  # see `close_windows`
         self.losses = Losses(self._log_loss)
+        self.failed_writes_told = 0  # as far as a flush has returned False for them
         # Events on their way to the routes, in the order in which a flush must wait for them.
-        self.reader = Courier(Ledger("the reader of device samples", self.losses))
-        self.courier = Courier(Ledger("the dispatcher of closed windows", self.losses))
-        self.running: list[Loop] = []  # one entry for each `running()`, oldest first
-        self.leaving: list[object] = []  # those of them that are draining
-        self._stand_ins: list[Loop] = []  # loops that wait for handlers which nothing else hosts
-        self._targets: dict[object, Target] = {}
-        self._lock = threading.RLock()
+        self.device_reader = JobQueue()
+        self.dispatcher = JobQueue()
+        self._undispatched = DeliveryCounts("the dispatcher of closed windows", self.losses)
+        self._targets: dict[DeliveryCounts, Target] = {}
+        self._forget_loops()
         routers.add(self)
 
     def hears(self, name: str) -> bool:
         return bool(self.routes[name])
 
-    def own_event(self, name: str, data: dict[str, Any]) -> Event:
-        """An event of the current step and context, from data that is plain already."""
-        event = Event(name)
-        event._data, event._bus_step, event._origin = data, self.step, copy_context()
-        event._restamp = False
+    def redact(self, keys: Match) -> None:
+        globs = check_globs(keys, "redact")
+        self.is_secret = compile_globs(globs, re.IGNORECASE).match if globs else None
+
+    def own_event(self, name: str, data: dict[str, Any], origin: Context | None = None) -> Event:
+        """An event of this moment and step, from data that is plain already."""
+        origin = copy_context() if origin is None else origin
+        if (is_secret := self.is_secret) is None:
+            return new_event(name, data, clock.wall_ns(), self.step, origin)
+        event = new_event(name, capture(data, None, is_secret), clock.wall_ns(), self.step, origin)
+        restore(event, context=read_context(origin, is_secret))
         return event
+
+    def users_event(self, name: str, data: dict[str, Any]) -> Event:
+        """`own_event`, from data of any kind."""
+        data = with_traceback(data) if "exc_info" in data else data
+        return self.own_event(name, capture(data, name, self.is_secret))
 
     def publish(self, event: Event) -> None:
         """Dispatch an event just as it is."""
-        if route := self.routes[event._topic()]:
+        if route := self.routes[topic_of(event)]:
             dispatch(route, event)
 
-    def _log_loss(self, name: str, data: dict[str, object]) -> None:
-        event = self.own_event(name, data)
-        event._awaited, event._context = self.routes[name], {}  # a full mailbox takes it too
-        self.publish(event)
+    def publish_later(self, event: Event) -> None:
+        """`publish` on a background thread, for a caller that must not run handlers."""
+        self.post(self.dispatcher, functools.partial(self.publish, event))
+
+    def post(self, queue: JobQueue, job: Job, events: int = 1) -> None:
+        """Queue a job that publishes this many events, or count them as dropped."""
+        if not queue.post(job, events):
+            self._undispatched.accepted.add(events)
+            self._undispatched.drop(events, "an inline handler or a device is stuck")
+
+    def close_windows(self, in_background: bool = False) -> None:
+        """Have the metrics layer log all open windows, on this thread or a background one."""
+        for listener in self.on_end:
+            listener(in_background)
 
     def add(self, target: Target) -> None:
-        self._targets[target.ledger] = target  # one that takes over a ledger keeps its place
+        self._targets[target.counts] = target  # one that takes over these counts keeps its place
         self._refresh()
 
     def remove(self, target: Target) -> None:
-        self._targets.pop(target.ledger, None)
+        self._targets.pop(target.counts, None)
         self._refresh()
+
+    def release_threads(self) -> None:
+        for target in self.routes.targets:
+            if isinstance(target, ThreadTarget):
+                target.release_thread()
 
     def async_targets(self) -> list[TaskTarget]:
         return [each for each in self.routes.targets if isinstance(each, TaskTarget)]
@@ -88,13 +124,31 @@ class Router:
         """Host async handlers on the current loop, for as long as no `running()` does."""
         self._forget_dead_loops()
         stand_ins, loop = self._stand_ins, require_loop()
-        stand_ins.append(loop)
+        with self._lock:
+            stand_ins[loop] += 1
         try:
             self._rehost()
             yield
         finally:
-            stand_ins.remove(loop)
+            with self._lock:
+                stand_ins -= Counter([loop])
             self._rehost()
+
+    def after_fork(self) -> None:
+        self._forget_loops()
+        self.losses.reset()
+        self.failed_writes_told = 0
+        for target in self._targets.values():
+            target.after_fork()
+
+    def _log_loss(self, name: str, data: dict[str, object]) -> None:
+        self.publish(new_event(name, data, clock.wall_ns(), self.step, None))
+
+    def _forget_loops(self) -> None:
+        self._lock = threading.RLock()
+        self.running: list[Loop] = []  # one entry for each `running()`, oldest first
+        self.leaving: list[object] = []  # those of them that are draining
+        self._stand_ins: Counter[Loop] = Counter()  # loops that wait in `aflush`
 
     def _forget_dead_loops(self) -> None:
         for gone in [each for each in self.running if not each.is_alive()]:
@@ -112,25 +166,17 @@ class Router:
 
     def _rehost(self) -> None:
         with self._lock:
-            oldest = next(iter(self.running + self._stand_ins), None)
+            loops = [*self.running, *self._stand_ins]
+            # A wider fixture's loop is paused while a test runs on its own.
+            loops = [each for each in loops if not each.is_paused()] or loops
             for target in self.async_targets():
-                target.move_to(target.home if target.home in self.running else oldest)
-
-    def _after_fork(self) -> None:
-        self._lock = threading.RLock()
-        self.running, self.leaving, self._stand_ins = [], [], []
-        self.losses.reset()
-        for target in (self.reader, self.courier, *self._targets.values()):
-            target.after_fork()
+                is_at_home = target.home in self.running and target.home in loops
+                target.move_to(target.home if is_at_home else next(iter(loops), None))
 
 
 def _after_fork() -> None:
-    progress.waiters.clear()
-    # A child that is forked inside a handler may never return from it.
-    local.turn.backlog.clear()
-    local.turn.busy = False
     for router in routers:
-        router._after_fork()
+        router.after_fork()
 
 
 at_fork(after_in_child=_after_fork)

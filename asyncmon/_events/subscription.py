@@ -5,10 +5,10 @@ from typing import Any, Self
 
 import anyio
 
+from asyncmon._events.accounting import DeliveryCounts, HandlerStatistics
 from asyncmon._events.event import Event
-from asyncmon._events.ledger import HandlerStatistics, Ledger
 from asyncmon._events.mailbox import Overflow, check_mailbox
-from asyncmon._events.matching import Match, Patterns
+from asyncmon._events.matching import Patterns
 from asyncmon._events.queued import MailboxTarget
 from asyncmon._events.router import Router
 from asyncmon._runtime import clock
@@ -38,11 +38,14 @@ class Subscription:
 
     __module__ = "asyncmon"
 
-    def __init__(self, router: Router, match: Match, capacity: int, overflow: Overflow) -> None:
+    def __init__(
+        self, router: Router, patterns: Patterns, capacity: int, overflow: Overflow
+    ) -> None:
         check_mailbox(capacity, overflow)
         self._router = router
-        ledger = Ledger(f"the subscription to {brief(match)}", router.losses)
-        self._inbox = _Inbox(Patterns(match), ledger, capacity, overflow)
+        match = patterns.globs[0] if len(patterns.globs) == 1 else patterns.globs
+        counts = DeliveryCounts(f"the subscription to {brief(match)}", router.losses)
+        self._inbox = _Inbox(patterns, counts, capacity, overflow)
         self._entered = False
 
     async def __aenter__(self) -> Self:
@@ -57,7 +60,7 @@ class Subscription:
         self._router.remove(self._inbox)
         self._inbox.stop()
         self._inbox.abandon(None)
-        self._inbox.ledger.report_totals()
+        self._inbox.counts.report_totals()
 
     def __aiter__(self) -> Self:
         return self
@@ -70,25 +73,22 @@ class Subscription:
         return self._next(anyio.ClosedResourceError)
 
     def statistics(self) -> HandlerStatistics:
-        return self._inbox.ledger.statistics()
+        """What became of the events that it accepted."""
+        return self._inbox.counts.statistics()
 
     async def _next(self, when_closed: type[Exception]) -> Event:
         inbox = self._inbox
         mailbox = inbox.mailbox
         # Every await comes before the event is taken, so a cancellation loses nothing.
         while True:
-            if not mailbox.items or clock.real_ns() > mailbox.yield_at:
+            if clock.real_ns() > mailbox.yield_at or not mailbox.has_items():
                 await self._wait()
-            try:
-                event: Event = mailbox.items.popleft()
-            except IndexError:  # closed, or another task was quicker
-                if mailbox.closed:
-                    raise when_closed("the subscription's block has been left") from None
-                continue
-            next(inbox.ledger.delivered)
-            if mailbox.room.waiters:
-                mailbox.room.notify()
-            return event
+            if (entry := mailbox.take()) is not None:
+                next(inbox.counts.delivered)
+                event: Event = entry.item
+                return event
+            if mailbox.closed:
+                raise when_closed("the subscription's block has been left")
 
     async def _wait(self) -> None:
         if not self._entered:
@@ -96,5 +96,5 @@ class Subscription:
         mailbox = self._inbox.mailbox
         self._inbox.reader, self._inbox.has_received = current_task(), True
         await mailbox.share_loop()
-        await mailbox.changed.until(lambda: mailbox.items or mailbox.closed)
+        await mailbox.changed.until(lambda: mailbox.has_items() or mailbox.closed)
         self._inbox.active_ns = clock.real_ns()

@@ -4,18 +4,22 @@ import contextvars
 import inspect
 from typing import Any
 
-from asyncmon._events.dispatch import local
+from asyncmon._events.accounting import DeliveryCounts
 from asyncmon._events.event import Event
-from asyncmon._events.ledger import Ledger
 from asyncmon._events.matching import Patterns
 from asyncmon._runtime import lifecycle
-from asyncmon._runtime.beacon import Beacon
+from asyncmon._runtime.backlog import Queue, local
 from asyncmon._runtime.callables import member
-from asyncmon._runtime.complaints import complain_at_exit
-from asyncmon._runtime.loops import Task
+from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.wakeup import Wakeup
+from asyncmon._runtime.warn import warn_on_stderr
 
-# Lit when a flush is answered or a handler ends. Both are rare, so one beacon serves all.
-progress = Beacon()
+MAX_CHAIN_DEPTH = 100  # events that each came from handling the one before
+CHAIN_TOO_LONG = "handlers keep logging events in answer to their own; narrow their `match`"
+
+# Notified when a handler that is being stopped gets on. That is rare, so one serves all.
+stopping = Wakeup()
+at_fork(after_in_child=stopping.waiters.clear)
 
 
 class Flush:
@@ -23,15 +27,19 @@ class Flush:
 
     def __init__(self, succeeded: bool | None = None, due: int = 0) -> None:
         self.succeeded = succeeded
-        self.due = due  # the count of taken events that covers all that came before it
+        self.due = due  # the number of events that had been accepted when it was made
+        self.answered = Wakeup()
+
+    def is_answered(self) -> bool:
+        return self.succeeded is not None
 
 
 class Call:
-    """A queued handler's call. Events logged in it find it in their context."""
+    """A queued handler's call. Whatever logs in it finds it in its context."""
 
     def __init__(self) -> None:
         self.depth = 0  # of the chain of calls that led to it
-        self.ended_ns: int | None = None
+        self.is_running = True  # a task that it starts inherits its context, and may outlive it
         self.is_flushing = False
 
 
@@ -42,30 +50,37 @@ current_call: contextvars.ContextVar[Call | None] = contextvars.ContextVar(
 
 def inside_handler() -> bool:
     call = current_call.get()
-    return local.turn.busy or (call is not None and call.ended_ns is None)
+    return local.backlog.busy or (call is not None and call.is_running)
 
 
 class Target:
-    """A place on a route. As it stands, one with no handler to wait for."""
+    """Base class of event receivers. By default, flushing succeeds at once."""
 
     call: Call | None = None
     is_retired = False  # unregistering it has run to its end
     handler: Any = None
 
-    def __init__(self, patterns: Patterns, ledger: Ledger) -> None:
+    def __init__(self, patterns: Patterns, counts: DeliveryCounts) -> None:
         self.patterns = patterns
-        self.ledger = ledger
+        self.counts = counts
         self.accepting = True
         self._inherited = False
         self._warned_late = False
 
-    def accept(self, event: Event) -> None:
-        """Take one event. It never waits, and never raises because of a handler."""
+    def accept(self, event: Event, queue: Queue | None = None) -> None:
+        """Take one event, and with it the head of `queue`. It never raises because of a handler."""
         raise NotImplementedError
+
+    def accept_reusable(self, event: Event, queue: Queue) -> None:
+        """`accept`, for an event that its maker may change and log again."""
+        self.accept(event, queue)
 
     def request_flush(self, blocking: bool) -> Flush:
         """Ask for what came so far to be written. `blocking`: the caller's thread will wait."""
         return Flush(succeeded=True)
+
+    def withdraw(self, flush: Flush) -> None:
+        """Forget a request, so that a stuck handler does not collect them."""
 
     def stop(self) -> None:
         """Accept no more, and begin to finish. It does not wait."""
@@ -78,23 +93,19 @@ class Target:
     def abandon(self, why: str | None) -> None:
         """After `stop`: give up on whatever is not yet delivered."""
 
-    def consumer(self) -> Task | None:
-        """The task that makes room in its mailbox, or True for a thread."""
-        return None
-
     def after_fork(self) -> None:
         """Forget what belongs to the parent."""
         self._inherited = True
-        self.ledger.reset()
+        self.counts.reset()
 
     def _refuse(self) -> None:
         if lifecycle.exited and not self._warned_late:
             self._warned_late = True
-            complain_at_exit(f"{self.ledger.owner} missed events logged after the shutdown")
+            warn_on_stderr(f"{self.counts.owner} missed events logged after the shutdown")
 
     def _hook(self, name: str) -> Any:
         # In a forked child that never used it, the handler's buffers and files are the parent's.
-        if self._inherited and not self.ledger.accepted.value:
+        if self._inherited and not self.counts.accepted.value:
             return None
         hook = member(self.handler, name)
         return hook if callable(hook) else None
@@ -107,7 +118,7 @@ class Target:
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            self.ledger.fail(0, error, name)
+            self.counts.fail_in(name, error)
             return False
         return True
 

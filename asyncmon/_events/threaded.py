@@ -1,159 +1,126 @@
-"""Delivery on a thread of the handler's own."""
+"""Delivery on a thread of the handler's own.
+
+Invariant: only the thread that holds `_serving` calls the handler. A thread takes that lock
+itself, so starting several at once, or none because Ctrl-C landed, does no harm.
+"""
 
 import multiprocessing
 import threading
-from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
-from asyncmon._events.event import Event
-from asyncmon._events.ledger import Ledger
-from asyncmon._events.mailbox import DEFAULT_CAPACITY, Overflow
-from asyncmon._events.matching import DROPPED_EVENT, FAILED_EVENT, Patterns
+from asyncmon._events.accounting import DeliveryCounts
+from asyncmon._events.mailbox import Overflow
+from asyncmon._events.matching import LOSS_EVENTS, Patterns
 from asyncmon._events.queued import QueuedTarget
-from asyncmon._events.target import Call, progress, refuse_coroutine
-from asyncmon._runtime.complaints import complain_once
-from asyncmon._runtime.lifecycle import Roster, at_fork
+from asyncmon._events.target import Call, refuse_coroutine
 from asyncmon._runtime.loops import Task
-
-_FORK_PATIENCE = 0.5
-
-_threaded: Roster["ThreadTarget"] = Roster()
-_forking: set[int] = set()  # threads that are about to fork
+from asyncmon._runtime.threads import call_between_forks, is_exiting, start_thread
+from asyncmon._runtime.warn import warn_once
 
 
 class ThreadTarget(QueuedTarget):
-    _linger: float | None = None  # seconds that an idle thread stays
-
     def __init__(
-        self, handler: Any, patterns: Patterns, ledger: Ledger, capacity: int, overflow: Overflow
+        self,
+        handler: Any,
+        patterns: Patterns,
+        counts: DeliveryCounts,
+        capacity: int,
+        overflow: Overflow,
     ) -> None:
-        super().__init__(handler, patterns, ledger, capacity, overflow)
-        self._serving = threading.Lock()  # never waited for: who gets it starts the one thread
-        self._logs_losses = patterns.matches(DROPPED_EVENT) or patterns.matches(FAILED_EVENT)
-        self._thread_id: int | None = None
-        self._stuck_call: Call | None = None
-        _threaded.add(self)
-
-    def accept(self, event: Event) -> None:
-        super().accept(event)
-        if not self._serving.locked():
-            self.start()
+        super().__init__(handler, patterns, counts, capacity, overflow)
+        self._logs_losses = any(map(patterns.matches, LOSS_EVENTS))
+        self._stays = True  # the thread waits for more events when it has none
+        self._forget_thread()
 
     def start(self) -> None:
-        """Make sure that the thread runs. If it cannot, the next event or flush tries again."""
-        if not self._serving.acquire(blocking=False):
+        """Start the thread. If that fails, the next event or flush tries again."""
+        name = f"asyncmon {self.counts.owner}"
+        self._is_expected = True
+        if (error := start_thread(name, self._serve)) is None:
             return
-        name = f"asyncmon {self.ledger.owner}"
-        thread = threading.Thread(target=self._serve, args=[self._linger], name=name, daemon=True)
-        try:
-            thread.start()
-        except RuntimeError as error:
-            if threading.main_thread().is_alive():
-                self._serving.release()
-                complain_once(name, f"{self.ledger.owner} has no thread: {error}")
-            else:  # Python 3.12.0 to 3.12.2 start no thread at exit, and there is no next time
-                Context().run(self._serve, linger=0)
+        if is_exiting():  # there is no next time
+            self._stays = False
+            Context().run(self._serve)
+        else:
+            self._is_expected = False
+            warn_once(name, f"{self.counts.owner} has no thread: {error}")
+
+    def release_thread(self) -> None:
+        """Let the thread end whenever it is idle. It is for a bus that has been dropped."""
+        self._stays = False
+        self.mailbox.changed.notify()
 
     def is_idle(self) -> bool:
-        return self.finished or not self._serving.locked()
+        return self.finished or not self._is_expected
 
     def consumer(self) -> Task | None:
         return True if self._can_answer(blocking=True) else None
 
     def after_fork(self) -> None:
         super().after_fork()
-        self._serving, self._thread_id = threading.Lock(), None
+        self._forget_thread()
+
+    def _forget_thread(self) -> None:
+        self._serving = threading.Lock()
+        self._thread_id: int | None = None
+        self._is_expected = False  # a thread has been started, so one will finish the handler
 
     def _wake(self) -> None:
         super()._wake()
-        if self.ledger.accepted.value or self._hook("flush") or self._hook("close"):
+        if self.has_consumer:
+            return
+        has_hooks = self._hook("flush") or self._hook("close")
+        if self._is_expected or has_hooks or self.counts.accepted.value:
             self.start()
 
     def _can_answer(self, blocking: bool) -> bool:
         return self._thread_id != threading.get_ident() and super()._can_answer(blocking)
 
-    def _serve(self, linger: float | None) -> None:
-        self._thread_id = threading.get_ident()
-        mailbox = self.mailbox
-        while self.accepting or mailbox.items:
-            if mailbox.items or mailbox.changed.wait(self._has_work, linger):
-                self._work()
-                # Each wake-up takes the GIL from the host, and runs on cold caches. Workers
-                # hold nothing back, as leaving `with Pool()` kills them.
-                if self._batched and linger is None and not multiprocessing.parent_process():
-                    mailbox.gather(self._is_awaited)
-                continue
-            self._thread_id = None
+    def _serve(self) -> None:
+        while self._serving.acquire(blocking=False):
+            self._thread_id = threading.get_ident()
+            self.has_consumer = True
+            self._work_until_idle()
+            if not (self.accepting or self.mailbox.has_items()):
+                self._finish()
+                return
+            self._thread_id, self.has_consumer = None, False
             self._serving.release()
-            if self._has_work():  # it came while the lock still said that a thread runs
-                self.start()
-            return
-        mailbox.close(None)
+            if not self._has_work():  # else it came while this thread still counted
+                return
+
+    def _work_until_idle(self) -> None:
+        mailbox = self.mailbox
+        while self.accepting or mailbox.has_items():
+            mailbox.changed.wait(lambda: self._has_work() or not self._stays)
+            if not (self._stays or self._has_work()):
+                return
+            call_between_forks(self._work)
+            # Each wake-up takes the GIL from the host, and runs on cold caches. Workers hold
+            # nothing back, as leaving `with Pool()` kills them.
+            if self._batched and self._stays and not multiprocessing.parent_process():
+                mailbox.gather(self._is_awaited)
+
+    def _work(self) -> None:
+        self.call = call = Call()
+        items, size = self._take(call)
+        if items:
+            try:
+                refuse_coroutine(self._invoke(items))
+            except BaseException as error:
+                self._fail(size, items, error)
+            else:
+                self.counts.delivered.add(size)
+        if self._logs_losses and not self.mailbox.has_items():  # the count is final for now
+            self.counts.losses.announce(urgent=False)
+        if self._flushes and (due := self._due_flushes()):
+            self._answer(due, self._run_hook("flush"))
+        self._end_call(call)
+
+    def _finish(self) -> None:
+        self.mailbox.close(None)
         flushed = self._run_hook("flush")
         self._run_hook("close")
         self._thread_id = None
         self._mark_finished(flushed)
-
-    def _work(self) -> None:
-        self.call = call = Call()
-        if _forking:  # `call` is set first, so either the fork waits or this thread does
-            self.call = None
-            progress.notify()
-            progress.wait(lambda: not _forking)
-            return
-        if events := self._take(call):
-            try:
-                refuse_coroutine(self._invoke(events))
-            except BaseException as error:
-                self.ledger.fail(len(events), error)
-            else:
-                self.ledger.delivered.add(len(events))
-        if self._logs_losses and not self.mailbox.items:  # now there is room for the news
-            self.ledger.losses.announce(urgent=False)
-        if self._flushes and (due := self._due_flushes()):
-            self._answer(due, self._run_hook("flush"))
-        self._end_call(call)
-        if _forking or not self.accepting:
-            progress.notify()
-
-
-class Courier(ThreadTarget):
-    """Runs the library's own jobs in order, on a thread that exists only while there are some."""
-
-    _linger = 2.0
-
-    def __init__(self, ledger: Ledger) -> None:
-        super().__init__(lambda job: job(), Patterns("*"), ledger, DEFAULT_CAPACITY, "drop_oldest")
-
-    def post(self, job: Callable[[], object]) -> None:
-        self.mailbox.put(job)
-        self.start()
-
-    def is_behind(self) -> bool:
-        return bool(self.mailbox.items) or self.call is not None
-
-    def _take(self, call: Call) -> list[Any]:
-        return self.mailbox.take(1)
-
-
-def _park_threads() -> None:
-    """Let calls in progress end, so that the child inherits no lock that a handler holds."""
-    me = threading.get_ident()
-    _forking.add(me)
-
-    def in_a_call() -> list[ThreadTarget]:
-        others = (each for each in _threaded if each._thread_id != me)
-        return [each for each in others if each.call not in (None, each._stuck_call)]
-
-    if not progress.wait(lambda: not in_a_call(), _FORK_PATIENCE):
-        for target in in_a_call():
-            target._stuck_call = target.call  # the next fork need not wait for it again
-
-
-def _release_threads() -> None:
-    _forking.discard(threading.get_ident())
-    progress.notify()
-
-
-at_fork(before=_park_threads, after_in_parent=_release_threads, after_in_child=_forking.clear)

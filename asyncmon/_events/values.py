@@ -5,14 +5,15 @@ import enum
 import itertools
 import os
 import sys
+import traceback
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from asyncmon._runtime.checks import brief
-from asyncmon._runtime.complaints import complain_once
+from asyncmon._runtime.warn import warn_once
 
 # What an event's data can hold, for annotations. torch's name.
 data_value_t: TypeAlias = bool | int | float | str | list[Any] | dict[str, Any] | None
@@ -21,6 +22,9 @@ MAX_FIELDS = 10_000
 MAX_TEXT = 2**20  # characters in one string
 MAX_ITEMS = 100_000  # in one field, at every depth together
 MAX_NESTING = 32
+
+REDACTED = "[redacted]"
+KeyTest = Callable[[str], object]
 
 SCALARS = frozenset({bool, int, float, type(None)})
 _ALLOWED = "bool, int, float, str, None, or a list or str-keyed dict of them"
@@ -46,21 +50,23 @@ def capture_strictly(data: Mapping[str, object]) -> dict[str, Any]:
     return captured
 
 
-def capture(data: Mapping[str, object], event_name: str | None) -> dict[str, Any]:
+def capture(
+    data: Mapping[str, object], event_name: str | None, is_secret: KeyTest | None = None
+) -> dict[str, Any]:
     """Copy `data`, with a short repr for what cannot be kept. A named event warns once of that."""
     captured: dict[str, Any] = {}
     for key, value in itertools.islice(data.items(), MAX_FIELDS):
-        if type(key) is str and _is_plain(value):
+        if is_secret is None and type(key) is str and _is_plain(value):
             captured[key] = value
             continue
-        field = _Field(strict=False)
+        field = _Field(strict=False, is_secret=is_secret)
         key = field.key(key)
         try:
-            captured[key] = field.convert(value)
+            captured[key] = field.entry(key, value, 0)
         except Exception as error:  # a limit, or the value's own methods
-            captured[key], field.problem = brief(value), brief(error)
+            captured[key], field.problem = field.repr(value), brief(error)
         if field.problem and event_name is not None:
-            complain_once(
+            warn_once(
                 (event_name, key),
                 f"field {brief(key)} of event {brief(event_name)} was logged as a repr: "
                 f"{field.problem}",
@@ -70,6 +76,18 @@ def capture(data: Mapping[str, object], event_name: str | None) -> dict[str, Any
     return captured
 
 
+def with_traceback(data: dict[str, Any]) -> dict[str, Any]:
+    """Add `exception`, the traceback of `exc_info` as text, so that no frame is kept alive."""
+    given = data["exc_info"]
+    error = sys.exception() if given is True else given
+    if isinstance(given, tuple) and len(given) == 3:
+        error = given[1]
+    if not isinstance(error, BaseException) or "exception" in data:
+        return data
+    text = "".join(traceback.format_exception(error)).removesuffix("\n")
+    return data | {"exc_info": True if given is True else error, "exception": text[-MAX_TEXT:]}
+
+
 def _is_plain(value: Any) -> bool:
     return type(value) in SCALARS or (type(value) is str and len(value) <= MAX_TEXT)
 
@@ -77,8 +95,9 @@ def _is_plain(value: Any) -> bool:
 class _Field:
     """The conversion of one field's value."""
 
-    def __init__(self, strict: bool) -> None:
+    def __init__(self, strict: bool, is_secret: KeyTest | None = None) -> None:
         self._strict = strict
+        self._is_secret = is_secret
         self._items = 0
         self.problem = ""
 
@@ -86,6 +105,14 @@ class _Field:
         if isinstance(key, str):
             return str.__str__(key)
         return self._refuse(key, f"the key {brief(key)} is not a str; convert it with str()")
+
+    def entry(self, key: str, value: object, depth: int) -> Any:
+        is_secret = self._is_secret is not None and self._is_secret(key)
+        return REDACTED if is_secret else self.convert(value, depth)
+
+    def repr(self, value: object) -> str:
+        # A repr shows an object's fields, whose names cannot be checked.
+        return brief(value) if self._is_secret is None else f"<{type(value).__qualname__}>"
 
     def convert(self, value: Any, depth: int = 0) -> Any:
         if _is_plain(value):
@@ -103,10 +130,11 @@ class _Field:
             return [self.convert(item, depth + 1) for item in value]
         if isinstance(value, Mapping):
             self._spend(len(value))
-            return {self.key(key): self.convert(item, depth + 1) for key, item in value.items()}
+            pairs = [(self.key(key), item) for key, item in value.items()]
+            return {key: self.entry(key, item, depth + 1) for key, item in pairs}
         plain = _stand_in(value)
         if plain is value:
-            return self._refuse(value, f"{brief(value)} cannot be logged; use {_ALLOWED}")
+            return self._refuse(value, f"{self.repr(value)} cannot be logged; use {_ALLOWED}")
         return self.convert(plain, depth + 1)
 
     def _spend(self, items: int) -> None:
@@ -118,7 +146,7 @@ class _Field:
         if self._strict:
             raise TypeError(problem)
         self.problem = problem
-        return brief(value)
+        return self.repr(value)
 
 
 def _stand_in(value: Any) -> object:
@@ -128,6 +156,9 @@ def _stand_in(value: Any) -> object:
     if isinstance(value, int):
         return int(value)
     if isinstance(value, bytes | bytearray):
+        # Escaping is slow, so first see whether the text could fit.
+        if len(value[: 4 * MAX_TEXT + 1].decode(errors="replace")) > MAX_TEXT:
+            raise ValueError(f"it has {len(value)} bytes; cut it to {MAX_TEXT}")
         return value.decode(errors="backslashreplace")
     if isinstance(value, datetime.date):
         return value.isoformat()

@@ -3,23 +3,21 @@
 import functools
 import json
 from datetime import datetime, timedelta, timezone
-from typing import Any
+from typing import get_args
 
-from asyncmon._events.event import Event
-from asyncmon._metrics.aggregation import Aggregation, Aggregations
-from asyncmon._metrics.samples import Closed
-from asyncmon._metrics.stat_event import StatEvent
-from asyncmon._metrics.summary import Summary
+import msgspec
+
+from asyncmon._events import event as events
+from asyncmon._events.event import Event, new_event
+from asyncmon._log.format import AGGREGATIONS, VERSION, Record
+from asyncmon._metrics.aggregation import FOR_TIMERS, Kind
+from asyncmon._metrics.samples import Aggregate, Part, PathTotals, summarise
+from asyncmon._metrics.series_info import SeriesInfo
+from asyncmon._metrics.stat_event import StatEvent, window_event
+from asyncmon._metrics.summary import Summary, unwrap
 from asyncmon._runtime.checks import brief
 
-VERSION = 1
-
-Record = dict[str, Any]
-
-_AGGREGATIONS = {each.name.lower(): each for each in Aggregation}
 _STEP_TYPES = (int, type(None))
-
-_new = object.__new__
 
 
 class NewerFormatError(ValueError):
@@ -58,25 +56,24 @@ def decode(record: Record) -> Event:
     take = record.pop
     take("asyncmon")
     try:
-        event = _new(StatEvent) if "stat" in record else _new(Event)
-        event.name = name = take("event")
-        event._time_ns = time_ns = take("time_ns")
-        event._bus_step = step = take("step", None)
-        event._origin = None
+        name, time_ns, step = take("event"), take("time_ns"), take("step", None)
         if type(name) is not str or type(time_ns) is not int or type(step) not in _STEP_TYPES:
             raise TypeError("event must be text, and time_ns and step whole numbers")
-        if "context" in record:
-            event._context = {**take("context")}
-        if "utc_offset" in record:
-            event._timestamp = _zoned(time_ns, take("utc_offset"))
+        context = {**take("context")} if "context" in record else None
+        timestamp = _zoned(time_ns, take("utc_offset")) if "utc_offset" in record else None
         set_aside = take("data", None)
-        event._data = _read_window(record, event) if type(event) is StatEvent else record
+        if "stat" in record:
+            event: Event = _read_window(record, time_ns, step)
+            event.name = name
+        else:
+            event = new_event(name, record, time_ns, step, None)
         if set_aside is not None:
-            event._data |= set_aside
-            event._step = step  # a `step` field need not be the event's step
+            event.data.update({**set_aside})
+        if context or timestamp or set_aside:  # a `step` field need not be the event's step
+            events.restore(event, context, timestamp, step)
     except KeyError as error:
         raise ValueError(f"it lacks the key {error}") from None
-    except (AttributeError, OverflowError, TypeError) as error:
+    except (AttributeError, OverflowError, TypeError, msgspec.ValidationError) as error:
         raise ValueError(f"one of asyncmon's own keys holds a wrong value ({error})") from None
     return event
 
@@ -88,29 +85,42 @@ def _zoned(time_ns: int, utc_offset: object) -> datetime:
     return epoch + timedelta(microseconds=time_ns // 1000)
 
 
-def _read_window(record: Record, event: StatEvent) -> Record:
-    """Fill in `event`, and return its data."""
+def _read_window(record: Record, time_ns: int, step: int | None) -> StatEvent:
     take = record.pop
-    event.stat = stat = take("stat")
-    event.start_ns = start_ns = take("start_ns")
-    event.end_ns = end_ns = take("end_ns", event._time_ns)
-    event.labels = labels = take("labels", {})
-    event.unit = take("unit", None)
+    stat, start_ns, end_ns = take("stat"), take("start_ns"), take("end_ns", time_ns)
+    labels, unit, kind = take("labels", {}), take("unit", None), take("kind", None)
     if not (type(stat) is str and type(start_ns) is type(end_ns) is int and type(labels) is dict):
         raise TypeError("stat must be text, labels an object, and its times whole numbers")
-    if "rank" in record or "merged" in record or "slowest_rank" in record:
-        event.rank, event.slowest_rank = take("rank", None), take("slowest_rank", None)
-        event.merged = take("merged", False)
+    ranks = take("rank", None), take("slowest_rank", None), take("merged", False)
+    part: Part
     if "sample" in record:
-        event._samples = Closed([float(take("sample"))])
+        part = float(take("sample"))
+        if kind == "gauge":  # it held that value for the whole window
+            part = part, max(end_ns - start_ns, 1) / 1e9
     else:
-        event._samples = Closed(Summary.from_dict(take("summary")))
-    keys, event.aggregations = _layout(stat, *record)
-    event._has_data = True
-    return dict(zip(keys, record.values()))  # noqa: B905 (the keyword is slow)
+        part = Aggregate(unwrap(Summary.from_dict(take("summary"))))
+    if "errors" in record or "paths" in record:
+        errors = msgspec.convert(take("errors", None), dict[str, int] | None)
+        paths = msgspec.convert(take("paths", None), list[PathTotals] | None)
+        part = Aggregate(summarise([part]).summary, errors, paths)
+    keys, info = _layout(stat, unit, kind, take("scalar", False), *record)
+    data = dict(zip(keys, record.values()))  # noqa: B905 (the keyword is slow)
+    event = window_event(info, [part], start_ns, end_ns, step, None, data)
+    event.labels = labels
+    event.rank, event.slowest_rank, event.merged = ranks
+    if end_ns != time_ns:
+        event.time_ns = time_ns
+    return event
 
 
 @functools.lru_cache(maxsize=4096)
-def _layout(stat: str, *columns: str) -> tuple[list[str], Aggregations]:
-    aggregations = tuple(_AGGREGATIONS[each] for each in columns if each in _AGGREGATIONS)
-    return [f"{stat}.{each}" for each in columns], aggregations
+def _layout(
+    stat: str, unit: str | None, kind: Kind | None, scalar: bool, *columns: str
+) -> tuple[list[str], SeriesInfo]:
+    aggregations = tuple(AGGREGATIONS[each] for each in columns if each in AGGREGATIONS)
+    if kind is None:
+        kind = "timer" if unit == "s" and aggregations == FOR_TIMERS else "samples"
+    elif kind not in get_args(Kind):
+        raise TypeError(f"kind must be one of {get_args(Kind)}")
+    info = SeriesInfo(stat, (), kind, unit, aggregations, scalar=scalar)
+    return [f"{stat}.{each}" for each in columns], info

@@ -4,7 +4,7 @@ import math
 from datetime import datetime
 from typing import Any
 
-from asyncmon._events.event import Event
+from asyncmon._events.event import Event, new_event
 
 _NAME_KEYS = ("event", "message", "msg")
 _TIME_KEYS = ("timestamp", "@timestamp", "time", "ts", "_timestamp")
@@ -13,28 +13,21 @@ _STEP_KEY_SET = frozenset(_STEP_KEYS)
 # As seconds, milliseconds, microseconds or nanoseconds, a number is a date from 1973 to 5138.
 _EARLIEST, _LATEST = 10**8, 10**11
 
-_new = object.__new__
-
 
 def decode_foreign(record: dict[str, Any]) -> Event:
     """The event of a record, which is used up. Without a time, `time_ns` is 0."""
-    event = _new(Event)
-    event._data, event._time_ns = record, 0
-    event._origin = None
+    time_ns = 0
     for key in _TIME_KEYS:
-        if key in record and (time_ns := _time_ns(record[key])) is not None:
-            event._time_ns = time_ns
+        if key in record and (time_ns := _time_ns(record[key]) or 0):
             del record[key]
             break
-    event._bus_step = None if _STEP_KEY_SET.isdisjoint(record) else _step(record)
+    step = None if _STEP_KEY_SET.isdisjoint(record) else _step(record)
     for key in _NAME_KEYS:
         if key in record:
-            event.name = str(record.pop(key))
-            return event
-    if not event._time_ns and event.step is None and record.keys().isdisjoint(("level", "epoch")):
+            return new_event(str(record.pop(key)), record, time_ns, step, None)
+    if not time_ns and step is None and record.keys().isdisjoint(("level", "epoch")):
         raise ValueError("it has no 'event' key, nor a step or a time")
-    event.name = "log"
-    return event
+    return new_event("log", record, time_ns, step, None)
 
 
 def _step(record: dict[str, Any]) -> int | None:

@@ -15,7 +15,7 @@ from asyncmon._log.foreign import decode_foreign
 from asyncmon._log.lines import LogLines
 from asyncmon._log.windows import Window, decode_window, window_of
 from asyncmon._runtime.checks import brief
-from asyncmon._runtime.complaints import complain
+from asyncmon._runtime.warn import warn_now
 
 _MAX_WARNINGS = 10
 _PADDING = " \t\r\n\ufeff"  # joining files leaves a BOM at the start of any line
@@ -45,23 +45,23 @@ def _events(log: LogLines, skip_bad_lines: bool) -> Iterator[Event]:
                     event = parse_event(line)
                 except ValueError as error:
                     if is_torn(line, error):
-                        complain(f"{part.name}:{number}: skipped a last line that was cut short")
+                        warn_now(f"{part.name}:{number}: skipped a last line that was cut short")
                     elif isinstance(error, NewerFormatError) or not skip_bad_lines:
                         raise ValueError(f"{part.name}:{number}: {error}") from None
                     elif (skipped := skipped + 1) <= _MAX_WARNINGS:
-                        complain(f"{part.name}:{number}: skipped, as {error}")
+                        warn_now(f"{part.name}:{number}: skipped, as {error}")
                 else:
                     if event is not None:
                         yield event
     finally:
         log.close()
         for note in log.cut:
-            complain(note)
+            warn_now(note)
         if log.missed:
             more = f", and so were {log.missed - 1} more" * (log.missed > 1)
-            complain(f"{log.first_missed}: skipped, as it was removed before its turn came{more}")
+            warn_now(f"{log.first_missed}: skipped, as it was removed before its turn came{more}")
     if skipped > _MAX_WARNINGS:
-        complain(f"{log.name}: skipped {skipped} lines in all")
+        warn_now(f"{log.name}: skipped {skipped} lines in all")
 
 
 def parse_event(line: bytes) -> Event | None:

@@ -13,7 +13,8 @@ import numpy as np
 from msgspec import UNSET, Raw, UnsetType
 from numpy.typing import NDArray
 
-from asyncmon._log.decoder import VERSION, Record, restore
+from asyncmon._log.decoder import restore
+from asyncmon._log.format import VERSION, Record
 from asyncmon._metrics import buckets, summary_data
 from asyncmon._metrics.buckets import Side
 from asyncmon._metrics.summary import Summary, unwrap

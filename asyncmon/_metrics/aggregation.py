@@ -2,10 +2,13 @@
 
 import enum
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Literal
 
-from asyncmon._metrics.summary import Summary
+from asyncmon._metrics.summary_data import SummaryData, mean_of, quantile_of, stddev_of
 from asyncmon._runtime.checks import brief
+
+Kind = Literal["samples", "timer", "counter", "gauge"]
 
 SECONDS = ("s", "seconds")  # the units that a timer may have
 
@@ -22,7 +25,7 @@ class Aggregation(enum.Enum):
     MAX = 4
     MIN = 5
     STDDEV = 6
-    RATE = 7  # the sum per second or, for a stat in seconds, the count per second
+    RATE = 7  # the sum per second or, for durations, the count per second
     P50 = 8
     P90 = 9
     P95 = 10
@@ -36,9 +39,29 @@ class Aggregation(enum.Enum):
 Aggregations = tuple[Aggregation, ...]
 
 _A = Aggregation
-FOR_RECORDS = (_A.MEAN, _A.MIN, _A.MAX, _A.COUNT, _A.SUM, _A.VALUE)
-FOR_TIMERS = (_A.COUNT, _A.SUM, _A.MEAN, _A.MAX, _A.P50, _A.P90, _A.P99)
-_QUANTILES = {"P50": 0.5, "P90": 0.9, "P95": 0.95, "P99": 0.99, "P999": 0.999}
+DEFAULT_AGGREGATIONS: dict[Kind, Aggregations] = {
+    "samples": (_A.MEAN, _A.MIN, _A.MAX, _A.COUNT, _A.SUM, _A.VALUE),
+    "timer": (_A.COUNT, _A.SUM, _A.MEAN, _A.MAX, _A.P50, _A.P90, _A.P99),
+    "counter": (_A.SUM, _A.RATE),
+    "gauge": (_A.VALUE, _A.MIN, _A.MAX, _A.MEAN),
+}
+FOR_TIMERS = DEFAULT_AGGREGATIONS["timer"]
+
+# By each aggregation's name in lower case, which is its column in the log. RATE needs the window.
+_COLUMNS: dict[str, Callable[[SummaryData], float]] = {
+    "value": lambda data: data.last,
+    "mean": mean_of,
+    "count": lambda data: float(data.count),
+    "sum": lambda data: data.sum if data.count else 0.0,
+    "max": lambda data: data.max,
+    "min": lambda data: data.min,
+    "stddev": stddev_of,
+    "p50": lambda data: quantile_of(data, 0.5),
+    "p90": lambda data: quantile_of(data, 0.9),
+    "p95": lambda data: quantile_of(data, 0.95),
+    "p99": lambda data: quantile_of(data, 0.99),
+    "p999": lambda data: quantile_of(data, 0.999),
+}
 
 
 def check_aggregations(aggregations: Iterable[Aggregation]) -> Aggregations:
@@ -52,11 +75,21 @@ def check_aggregations(aggregations: Iterable[Aggregation]) -> Aggregations:
     return tuple(dict.fromkeys(chosen))
 
 
-def aggregate(aggregation: Aggregation, summary: Summary, span_ns: int, unit: str | None) -> float:
-    name = aggregation._name_
-    if name in _QUANTILES:
-        return summary.quantile(_QUANTILES[name])
-    if name == "RATE":
-        amount = summary.count if unit in SECONDS else summary.sum
-        return amount / (span_ns / 1e9) if span_ns > 0 else math.nan
-    return float(getattr(summary, "last" if name == "VALUE" else name.lower()))
+def column_names(aggregations: Aggregations) -> list[str]:
+    return [each.name.lower() for each in aggregations]
+
+
+def compute_columns(
+    names: Iterable[str], data: SummaryData, span_ns: int, kind: Kind, unit: str | None
+) -> dict[str, float]:
+    """These columns of one window, and `nonfinite` if it is not zero."""
+    columns = {}
+    for name in names:
+        if name != "rate":
+            columns[name] = _COLUMNS[name](data)
+        else:
+            amount = _COLUMNS["count" if unit in SECONDS and kind != "counter" else "sum"](data)
+            columns[name] = amount / (span_ns / 1e9) if span_ns > 0 else math.nan
+    if data.nonfinite:
+        columns["nonfinite"] = float(data.nonfinite)
+    return columns

@@ -5,22 +5,28 @@ import inspect
 import sys
 import types
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, Protocol, Self, TypeVar, cast
 
 from asyncmon._runtime.callables import is_async
 from asyncmon._runtime.checks import brief
 
-if TYPE_CHECKING:
-    from asyncmon._metrics.timer import Timer
-
 F = TypeVar("F", bound=Callable[..., Any])
 Function = Callable[..., Any]
-NewTimer = Callable[[], "Timer"]
 
 
-def decorate(function: F, new_timer: NewTimer) -> F:
+class OneUse(Protocol):
+    """A new `Timer`, which this module cannot name."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> None: ...
+
+
+NewTimer = Callable[[], OneUse]
+
+
+def decorate(function: F, new_timer: NewTimer, cancel: Callable[[Any], object]) -> F:
     if isinstance(function, staticmethod | classmethod):
-        return cast(F, type(function)(decorate(function.__func__, new_timer)))
+        return cast(F, type(function)(decorate(function.__func__, new_timer, cancel)))
     if not callable(function):
         raise TypeError(f"a timer decorates a function, not {brief(function)}; use `with` instead")
 
@@ -34,7 +40,7 @@ def decorate(function: F, new_timer: NewTimer) -> F:
         # Another decorator may hide what kind of function it is.
         follow = _FOLLOWERS.get(type(result))
         if follow and (inspect.iscoroutine(result) or _is_generator(inspect.unwrap(function))):
-            timer._cancel()
+            cancel(timer)
             return follow(new_timer, lambda: result)()
         timer.__exit__(None, None, None)
         return result

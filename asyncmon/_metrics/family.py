@@ -1,50 +1,75 @@
 """The series of one name, and the limits on them."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-from asyncmon._metrics.options import LabelKey, Options
+from msgspec.structs import replace
+
+from asyncmon._metrics.cell import Cell, lock
+from asyncmon._metrics.labels import LabelKey
+from asyncmon._metrics.series_info import SeriesInfo
 from asyncmon._metrics.totals import MAX_SERIES
-from asyncmon._metrics.window import gate
-from asyncmon._runtime.complaints import complain_once
-
-if TYPE_CHECKING:
-    from asyncmon._metrics.registry import Registry
-    from asyncmon._metrics.stat import Stat
-
-MakeStat = Callable[["Family", LabelKey], "Stat"]
+from asyncmon._metrics.windows import Windows
+from asyncmon._runtime.warn import warn_once
 
 MAX_SERIES_PER_NAME = 2_000
 OVERFLOW_LABELS = (("overflow", "true"),)
 
 
-class Family:
-    def __init__(self, registry: "Registry", name: str, options: Options, make: MakeStat) -> None:
-        self.registry = registry
-        self.name = name
-        self.options = options
-        self.series: dict[LabelKey, Stat] = {}
-        self._make = make
+class Address(NamedTuple):
+    """What a pickle holds of a family, to find it or make it again."""
 
-    def series_for(self, labels: LabelKey) -> "Stat":
-        if (stat := self.series.get(labels)) is not None:
-            return stat
-        is_full = len(self.series) >= MAX_SERIES_PER_NAME or len(self.registry.stats) >= MAX_SERIES
-        if is_full and labels not in ((), OVERFLOW_LABELS):
-            complain_once(
-                (Family, self.name),
-                f"stat {self.name!r} has too many series, so new ones are recorded under "
+    bus_token: bytes
+    info: SeriesInfo
+    is_named: bool
+
+
+class Family:
+    """`is_named`: it is found by its name. Otherwise it belongs to one `Stat` object."""
+
+    def __init__(
+        self, info: SeriesInfo, windows: Windows, bus_token: bytes, is_named: bool
+    ) -> None:
+        self.info = replace(info, labels=())
+        self.windows = windows
+        self.bus_token = bus_token
+        self.is_named = is_named
+        self.cells: dict[LabelKey, Cell] = {}
+
+    def address(self) -> Address:
+        return Address(self.bus_token, self.info, self.is_named)
+
+    def cell(self, labels: LabelKey) -> Cell:
+        """The cell of these labels or, past a limit, the one for the overflow."""
+        if (cell := self.cells.get(labels)) is not None:
+            return cell
+        is_full = len(self.cells) >= MAX_SERIES_PER_NAME or len(self.windows.cells) >= MAX_SERIES
+        if is_full and labels not in ((), OVERFLOW_LABELS) and (self.is_named or self.cells):
+            warn_once(
+                (Family, self.info.name),
+                f"stat {self.info.name!r} has too many series, so new ones are recorded under "
                 f"{dict(OVERFLOW_LABELS)}; keep ids and other unbounded values out of labels",
             )
-            return self.series_for(OVERFLOW_LABELS)
-        return self.series.setdefault(labels, self._make(self, labels))
+            return self.cell(OVERFLOW_LABELS)
+        info = self.info
+        cell = self.cells.setdefault(
+            labels, self.windows.new_cell(replace(info, labels=labels), self.is_named)
+        )
+        if self.info is not info:  # an option was declared meanwhile
+            self.describe(self.info)
+        return cell
 
-    def declare(self, wanted: Options) -> None:
-        before = self.options.window_size
-        self.options.declare(self.name, wanted)
-        if self.options.window_size != before:
-            self.rearm()
+    def declare(self, wanted: SeriesInfo) -> None:
+        """Take over what `wanted` declares: all of it or, on a conflict, nothing."""
+        if (info := self.info.declaring(wanted)) is not self.info:
+            self.describe(info)
 
-    def rearm(self) -> None:
-        for stat in list(self.series.values()):
-            gate.run(stat._rearm)
+    def describe(self, info: SeriesInfo) -> None:
+        self.info = info
+        cells = list(self.cells.values())
+        moved = [cell for cell in cells if cell.info.window_size != info.window_size]
+        lock.run(self._describe, cells)
+        self.windows.reopen(moved)
+
+    def _describe(self, cells: list[Cell]) -> None:
+        for cell in cells:
+            cell.describe(replace(self.info, labels=cell.info.labels))

@@ -39,16 +39,15 @@ def require_single(array: Any, what: str) -> None:
         )
 
 
-def as_weight(weight: Any) -> float | None:
-    """None if `weight` is a mask that leaves the sample out."""
+def as_weight(weight: Any) -> float:
     number = as_float(weight, "a weight")
     if not 0 <= number < math.inf:
         raise ValueError(f"a weight must be finite and 0 or more, not {number}")
-    return None if number == 0 and _array(weight, "a weight").dtype == bool else number
+    return number
 
 
 def as_arrays(values: Any, weights: Any = None) -> tuple[Floats, Floats | None]:
-    """Flat samples and their weights. Boolean weights are a mask, and are applied here."""
+    """Flat samples and their weights. Samples of weight 0 or False are left out."""
     if isinstance(values, np.ndarray) and hasattr(values, "mask"):  # a masked array
         shown = ~np.ma.getmaskarray(values)
         if weights is not None:
@@ -65,7 +64,7 @@ def as_arrays(values: Any, weights: Any = None) -> tuple[Floats, Floats | None]:
     shares = shares.astype(np.float64).ravel()
     if not (valid := (shares >= 0) & (shares < math.inf)).all():
         raise ValueError(f"weights must be finite and 0 or more, not {shares[~valid][0]}")
-    return samples.ravel(), shares
+    return samples.ravel()[shares > 0], shares[shares > 0]
 
 
 def require_fit(values: tuple[int, ...], weights: tuple[int, ...]) -> None:

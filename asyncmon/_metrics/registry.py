@@ -1,178 +1,230 @@
-"""One bus's stats."""
+"""One bus's series, found by name."""
 
-import functools
+import contextlib
 import os
+import weakref
 from collections import Counter
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol, TypeVar
 
-from asyncmon._events.event import Event
-from asyncmon._events.matching import SPAN_EVENT, STEP_EVENT, Patterns
+from msgspec.structs import replace
+
+from asyncmon._events.matching import SPAN_EVENT
 from asyncmon._events.router import Router
-from asyncmon._metrics.family import Family, MakeStat
-from asyncmon._metrics.options import Length, Options
-from asyncmon._metrics.summary import wrap
-from asyncmon._metrics.summary_data import repeated
-from asyncmon._metrics.totals import OVERFLOW_NAME, Key, Series, Total, Totals
-from asyncmon._metrics.window import Window, gate, ticker
+from asyncmon._metrics.aggregation import Kind
+from asyncmon._metrics.blocks import Blocks
+from asyncmon._metrics.cell import Cell
+from asyncmon._metrics.family import Address, Family
+from asyncmon._metrics.labels import LabelKey, Labels, label_key
+from asyncmon._metrics.polling import Poll
+from asyncmon._metrics.series_info import Key, SeriesInfo, check_kinds
+from asyncmon._metrics.timer import Flight, TimedSeries, Timer, cancel
+from asyncmon._metrics.totals import MAX_SERIES, overflow_name
+from asyncmon._metrics.windows import Windows
 from asyncmon._runtime import clock
-from asyncmon._runtime.checks import brief
-from asyncmon._runtime.complaints import complain
-from asyncmon._runtime.lifecycle import Roster, at_fork
+from asyncmon._runtime.atomic import OrderedWeakSet
+from asyncmon._runtime.checks import brief, check_name
+from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.warn import warn_once
 
-if TYPE_CHECKING:
-    from asyncmon._metrics.stat import Stat
-    from asyncmon._metrics.timer import Timer
+T = TypeVar("T")
 
 MAX_NAMES = 20_000
+NO_SHORTCUT = (KeyError, TypeError, AttributeError)  # also for arguments that need checking
+_STABLE_TYPES = frozenset({str, int, bool})  # equal values of one of these have equal text
 
-registries: Roster["Registry"] = Roster()
+registries: OrderedWeakSet["Registry"] = OrderedWeakSet()
 
 
 class Registry:
+    """It is in no reference cycle until a handle is asked for, so a dropped bus goes at once."""
+
     def __init__(self) -> None:
-        self.router = Router(self.close_windows)
-        self.stats: Roster[Stat] = Roster()
-        self.stepped: Roster[Window] = Roster()
-        self.families: dict[str, Family] = {}  # of the stats that are found by name
-        self.unlabelled: dict[str, Stat] = {}  # a short cut to the commonest of those
-        self.window_size: Length = 10 * 10**9
-        self.totals = [Totals()]  # the first is `collect()`'s, and the others are taps
-        self.rank: int | None = None
-        self.muted = False  # windows are not logged, as their samples go to a parent process
-        self.watched = False  # timers note where they run
-        self.logs_spans = False
-        self._watchers: set[object] = set()
-        self.pid = os.getpid()
-        self._token = os.urandom(16)
-        self._born_ns = clock.wall_ns()
-        self.router.on_change.append(self._update_watched)
+        self.router = router = Router()
+        self.windows = Windows(router)
+        self.blocks = blocks = Blocks()
+        self.token = os.urandom(16)
+        self.born_ns = clock.wall_ns()
+        self.families: dict[str, Family] = {}
+        self.polls: dict[Key, Poll] = {}
+        self.remote_in_flight: dict[Hashable, dict[Key, int]] = {}  # by the process that told
+        # Short cuts, by a name or by `shortcut_key`.
+        self.known_cells: dict[Hashable, Cell] = {}
+        self.known_timers: dict[Hashable, TimedSeries] = {}
+        self.known_counters: dict[Hashable, Any] = {}
+        self.known_gauges: dict[Hashable, Any] = {}
+        self._handles: dict[tuple[type, Cell], Any] = {}
+        self._kinds: dict[str, Kind] = {}  # also of `Stat` objects, whose totals outlive them
+        self._own_families: OrderedWeakSet[Family] = OrderedWeakSet()
+        self._timed: OrderedWeakSet[TimedSeries] = OrderedWeakSet()
+        router.on_change.append(lambda: _follow_span_handlers(router, blocks))
+        weakref.finalize(self, router.release_threads).atexit = False
         registries.add(self)
 
-    def family(self, name: str, make: MakeStat) -> Family:
-        if (family := self.families.get(name)) is not None:
-            return family
-        if len(self.families) >= MAX_NAMES:
-            if (family := self.families.get(OVERFLOW_NAME)) is not None:
-                return family
-            complain(
+    def family(self, wanted: SeriesInfo) -> Family:
+        """The family that is found by this name, with what `wanted` declares."""
+        name = wanted.name
+        if name not in self.families and len(self.families) >= MAX_NAMES:
+            warn_once(
+                (Registry, self.token),
                 f"there are {MAX_NAMES} stat names, so {brief(name)} and later ones are recorded "
-                f"as {OVERFLOW_NAME!r}; keep ids and other unbounded values out of names",
+                f"as {overflow_name(wanted.kind)!r}; keep ids and other unbounded values out of "
+                "names",
             )
-            name = OVERFLOW_NAME
-        return self.families.setdefault(name, Family(self, name, Options(), make))
+            wanted = SeriesInfo(name := overflow_name(wanted.kind), kind=wanted.kind)
+        if (family := self.families.get(name)) is None:
+            family = self.families.setdefault(name, self._new_family(wanted, is_named=True))
+        family.declare(wanted)
+        return family
 
-    def set_window_size(self, length: Length) -> None:
-        if length != self.window_size:
-            self.window_size = length
-            for family in list(self.families.values()):
-                if family.options.window_size is None:
-                    family.rearm()
+    def own_family(self, info: SeriesInfo) -> Family:
+        """A family for one `Stat` object."""
+        self._own_families.add(family := self._new_family(info, is_named=False))
+        return family
 
-    def end_step(self, step: int, patterns: Patterns | None) -> None:
-        if patterns is None:
-            self.router.step = step
-        if self.stepped or self.router.routes[STEP_EVENT]:
-            gate.run(self._end_step, step, patterns)
+    def family_like(self, info: SeriesInfo) -> Family:
+        """For another process's series: the family of that name, or else a `Stat` object's.
 
-    def _end_step(self, step: int, patterns: Patterns | None) -> None:
-        now = clock.now_ns()
-        for window in self.stepped:
-            if patterns is None or patterns.matches(window._key[0]):
-                window._quota = window._options.max_samples
-                window._close(now, True, step)
-        router = self.router
-        if router.hears(STEP_EVENT):
-            match = None if patterns is None else patterns.globs
-            event = router.own_event(STEP_EVENT, {"step": step, "match": match})
-            gate.afterwards(self._after_windows, event)
+        Where options conflict, those of this process hold. Where kinds do, it raises `ValueError`.
+        """
+        family = self.families.get(info.name)
+        if family is None and info.name in self._kinds:
+            kin = [each for each in self._own_families if each.info.name == info.name]
+            family = max(kin, key=lambda each: info.labels in each.cells, default=None)
+        if family is None:
+            return self.family(replace(info, max_samples=None))
+        check_kinds(info.name, family.info.kind, info.kind)
+        with contextlib.suppress(ValueError):
+            family.declare(info)
+        return family
 
-    def _after_windows(self, event: Event) -> None:
-        if self.router.reader.is_behind():
-            self.router.reader.post(functools.partial(self.router.publish, event))
-        else:
-            self.router.publish(event)
+    def cell(self, name: str, labels: Labels | None, scalar: bool = False) -> Cell:
+        """Where `record` puts its samples."""
+        key = label_key(labels)
+        cell = self.family(SeriesInfo(check_name(name), scalar=scalar)).cell(key)
+        return self.remember(self.known_cells, name, labels, cell, cell)
 
-    def close_windows(self, by_caller: bool = True) -> None:
-        for stat in self.stats:
-            if stat._buffer or stat._sealed:
-                gate.run(stat._close_now, by_caller)
+    def timer_series(self, name: str, labels: Labels | None) -> TimedSeries:
+        key = label_key(labels)
+        series = self.timed(self.family(SeriesInfo(check_name(name), kind="timer")), key)
+        return self.remember(self.known_timers, name, labels, series.cell, series)
 
-    def open_tap(self) -> Totals:
-        """Start gathering all that is recorded from now on, whatever the windows do."""
-        self.seal()
-        tap = Totals()
-        gate.run(self.totals.append, tap)
-        return tap
+    def timed(self, family: Family, labels: LabelKey) -> TimedSeries:
+        def make() -> TimedSeries:
+            self._timed.add(
+                series := TimedSeries(family, labels, self.blocks, self.router, _timer_at)
+            )
+            return series
 
-    def close_tap(self, tap: Totals) -> None:
-        self.seal()
-        gate.run(lambda: setattr(self, "totals", [x for x in self.totals if x is not tap]))
+        return self.handle(TimedSeries, family.cell(labels), make) if family.is_named else make()
 
-    def read_tap(self, tap: Totals, *, clear: bool = False) -> dict[Key, Total]:
-        """A copy of what the tap has, open windows included. `Total.series` summarises one."""
-
-        def look() -> dict[Key, Total]:
-            found = {key: total.copy() for key, total in tap.copy().items()}
-            if clear:
-                tap.clear()
-            return found
-
-        self.seal()
-        return gate.read(look)
-
-    def seal(self) -> None:
-        """Bring the totals up to date."""
-        for stat in self.stats:
-            if stat._buffer:
-                gate.run(stat._seal)
-
-    def collect(self) -> list[Series]:
-        cumulative = self.totals[0]
-        for stat in self.stats:
-            if stat._key not in cumulative:
-                gate.run(cumulative.entry, stat._key, stat._options)
-        flying = Counter(timer._stat._key for timer in self.in_flight())
-        found = [total.series(key, flying[key]) for key, total in self.read_tap(cumulative).items()]
-        for (name, handler), tally in self.router.losses.counts.copy().items():
-            if count := tally.value:
-                found.append(
-                    Series(name, {"handler": handler}, wrap(repeated(1.0, count)), self._born_ns)
-                )
+    def handle(self, kind: type[T], cell: Cell, make: Callable[[], T]) -> T:
+        """The one object of this type for a cell that is found by name."""
+        found: T = self._handles.get((kind, cell)) or self._handles.setdefault((kind, cell), make())
         return found
 
-    def in_flight(self) -> list["Timer"]:
-        return [timer for stat in self.stats if stat._flights for timer in stat._flights.copy()]
+    def remember(self, known: dict[Hashable, T], name: str, labels: Any, cell: Cell, found: T) -> T:
+        """Note a short cut, unless the series overflowed, as those would have no end."""
+        if cell.info.name != name:
+            return found
+        if labels is None:
+            known[name] = found
+        elif (
+            _STABLE_TYPES.issuperset(map(type, labels.values()))
+            and cell.info.labels == label_key(labels)
+            and len(known) < 2 * MAX_SERIES
+        ):
+            known[shortcut_key(name, labels)] = found
+        return found
 
-    def watch(self, watcher: object) -> None:
-        """Have timers note their thread, task and context, until `unwatch`."""
-        self._watchers.add(watcher)
-        self._update_watched()
+    def timed_series(self) -> list[TimedSeries]:
+        return list(self._timed)
 
-    def unwatch(self, watcher: object) -> None:
-        self._watchers.discard(watcher)
-        self._update_watched()
+    def in_flight(self) -> list[Flight]:
+        return [flight for series in self._timed if series.running for flight in series.in_flight()]
 
-    def _update_watched(self) -> None:
-        self.logs_spans = self.router.hears(SPAN_EVENT)
-        self.watched = bool(self._watchers) or self.logs_spans
+    def count_in_flight(self) -> Counter[Key]:
+        """By each block's labels as they are now, with those of other processes."""
+        counts = Counter((flight.name, flight.labels) for flight in self.in_flight())
+        for theirs in list(self.remote_in_flight.values()):
+            counts.update(theirs)
+        return counts
 
-    def forget_samples(self) -> None:
-        """Drop every sample, closed or not, and log none of them."""
-        self.stepped = Roster()
-        for stat in self.stats:
-            gate.run(stat._reset)
-        gate.run(self.totals[0].clear)
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that puts the names, their options and their series back as they are now."""
+        families = {each: (each.info, set(each.cells)) for each in list(self.families.values())}
+        kinds, polls, length = self._kinds.copy(), self.polls.copy(), self.windows.default_length
+
+        def restore() -> None:
+            for poll in set(self.polls.values()) - set(polls.values()):
+                poll.is_active = False
+            self._kinds, self.polls = kinds, polls
+            self.windows.set_default_length(length)
+            # A handle that is held elsewhere keeps working, on its own.
+            self.families = {family.info.name: family for family in families}
+            for family, (info, labels) in families.items():
+                family.cells = {key: cell for key, cell in family.cells.items() if key in labels}
+                family.describe(info)
+            kept = {cell for family in families for cell in family.cells.values()}
+            self._handles = {key: each for key, each in self._handles.items() if key[1] in kept}
+            for known in (
+                self.known_cells,
+                self.known_timers,
+                self.known_counters,
+                self.known_gauges,
+            ):
+                known.clear()
+
+        return restore
+
+    def _new_family(self, info: SeriesInfo, is_named: bool) -> Family:
+        check_kinds(info.name, self._kinds.get(info.name, info.kind), info.kind)
+        if len(self._kinds) < MAX_SERIES:
+            self._kinds.setdefault(info.name, info.kind)
+        if info.kind == "timer":
+            info = replace(info, kind="samples").declaring(info)
+        return Family(info, self.windows, self.token, is_named)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _find_registry, (self._token,)
+        return registry_with, (self.token,)
+
+
+def shortcut_key(name: str, labels: Any) -> Hashable:
+    """With the values' types, since 1, 1.0 and True are equal but are different labels."""
+    return (name, *labels.items(), *map(type, labels.values()))
+
+
+def look_up(known: dict[Hashable, T], name: str, labels: Labels | None) -> T | None:
+    try:
+        return known[name if labels is None else shortcut_key(name, labels)]
+    except NO_SHORTCUT:
+        return None
+
+
+def _follow_span_handlers(router: Router, blocks: Blocks) -> None:
+    if router.hears(SPAN_EVENT):
+        blocks.watch(SPAN_EVENT, "place", "nesting")
+    else:
+        blocks.unwatch(SPAN_EVENT)
 
 
 default = Registry()
 
 
-def _find_registry(token: bytes) -> Registry:
+def registry_with(token: bytes) -> Registry:
     """The same bus in this process or a fork of it, and the default bus in any other."""
-    return next((each for each in registries if each._token == token), default)
+    return next((each for each in registries if each.token == token), default)
+
+
+def family_at(address: Address) -> tuple[Registry, Family]:
+    registry = registry_with(address.bus_token)
+    find = registry.family if address.is_named else registry.own_family
+    return registry, find(address.info)
+
+
+def _timer_at(address: Address, labels: LabelKey) -> Timer:
+    registry, family = family_at(address)
+    return Timer(registry.timed(family, labels))
 
 
 class HasRegistry(Protocol):
@@ -183,31 +235,24 @@ class HasRegistry(Protocol):
 
 def registry_of(bus: HasRegistry | None) -> Registry:
     registry = default if bus is None else getattr(bus, "_registry", None)
-    if not isinstance(registry, Registry) or isinstance(bus, Window):
+    if not isinstance(registry, Registry) or not (bus is None or hasattr(bus, "emit")):
         raise TypeError(f"bus must be a Bus, or None for the default one, not {brief(bus)}")
     return registry
 
 
 def _follow_clock(jump: int) -> None:
-    ticker.clock_changed()
     for registry in registries:
-        for timer in registry.in_flight():
-            timer._start += jump
-        for stat in registry.stats:
-            gate.run(stat._rearm, jump)
+        for series in registry.timed_series():
+            series.shift(jump)
 
 
 def _after_fork() -> None:
-    gate.reset()
-    ticker.reset()
     for registry in registries:
-        del registry.totals[1:]
-        registry.pid = os.getpid()
-        registry._watchers.clear()
-        registry._update_watched()
-        registry.forget_samples()
-        for timer in registry.in_flight():
-            timer._cancel()
+        registry.remote_in_flight.clear()
+        registry.blocks.unwatch_all()
+        _follow_span_handlers(registry.router, registry.blocks)
+        for flight in registry.in_flight():
+            cancel(flight.timer)
 
 
 clock.on_jump.append(_follow_clock)

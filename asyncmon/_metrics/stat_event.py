@@ -1,25 +1,35 @@
 """The event of a closed window."""
 
+# ruff: noqa: SLF001 (the functions below are the library's side of `StatEvent`)
+
 from collections.abc import Iterable, Mapping
+from contextvars import Context
 from types import MappingProxyType
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 from asyncmon._events.event import Event
-from asyncmon._events.matching import Topic
-from asyncmon._metrics.aggregation import Aggregation, Aggregations, aggregate, check_aggregations
-from asyncmon._metrics.options import label_key
-from asyncmon._metrics.samples import Closed
-from asyncmon._metrics.summary import Summary
-from asyncmon._runtime.checks import brief, check_name
-
-STAT_EVENT = "torch.monitor.Stat"
+from asyncmon._events.matching import STAT_EVENT, Topic
+from asyncmon._metrics.aggregation import (
+    Aggregation,
+    Aggregations,
+    Kind,
+    check_aggregations,
+    column_names,
+    compute_columns,
+)
+from asyncmon._metrics.labels import label_key
+from asyncmon._metrics.samples import Aggregate, Part, summarise
+from asyncmon._metrics.series_info import SeriesInfo
+from asyncmon._metrics.summary import Summary, unwrap, wrap
+from asyncmon._runtime.checks import brief, check_int, check_name
 
 
 class StatEvent(Event):
     """A closed window. `data` maps `<stat>.<aggregation>` to floats.
 
-    `start_ns` and `end_ns` are times since the Unix epoch. A `merged` event holds the samples of
-    all ranks, which their own events hold too, so never add the two kinds together.
+    `kind` is "samples", "timer", "counter" or "gauge". `start_ns` and `end_ns` are times since the
+    Unix epoch. A `merged` event holds the samples of all ranks, which their own events hold too,
+    so never add the two kinds together.
     """
 
     __module__ = "asyncmon"
@@ -28,6 +38,7 @@ class StatEvent(Event):
     stat: str
     labels: dict[str, str]
     unit: str | None
+    kind: Kind
     aggregations: Aggregations
     start_ns: int
     end_ns: int
@@ -35,8 +46,9 @@ class StatEvent(Event):
     merged = False
     slowest_rank: int | None = None
 
-    _samples: Closed
-    _by_step = False  # `step()` closed it, so `step` is the step that its samples belong to
+    _parts: list[Part]
+    _summary: Summary | None = None
+    _scalar = _by_step = False
     _has_data = False
     _data = cast(dict[str, Any], MappingProxyType({}))  # until someone reads `data`
 
@@ -54,11 +66,17 @@ class StatEvent(Event):
         rank: int | None = None,
         merged: bool = False,
         slowest_rank: int | None = None,
+        kind: Kind = "samples",
+        errors: Mapping[str, int] | None = None,
     ) -> None:
         if not isinstance(summary, Summary):
             raise TypeError(f"summary must be a Summary, not {brief(summary)}")
+        if kind not in get_args(Kind):
+            raise ValueError(f"kind must be one of {get_args(Kind)}, not {brief(kind)}")
         self.stat, self.labels, self.unit = check_name(stat), dict(label_key(labels)), unit
-        self._samples, self.aggregations = Closed(summary), check_aggregations(aggregations)
+        self.kind, self.aggregations = kind, check_aggregations(aggregations)
+        counts = {check_name(key): check_int(n, "errors", 0) for key, n in (errors or {}).items()}
+        self._parts = [Aggregate(unwrap(summary), counts or None)]
         self.start_ns = start_ns
         self.end_ns = self._time_ns = end_ns
         self.rank, self.merged, self.slowest_rank = rank, merged, slowest_rank
@@ -66,12 +84,20 @@ class StatEvent(Event):
 
     @property
     def summary(self) -> Summary:
-        return self._samples.summary()
+        """The window's samples. A gauge's are weighted by the seconds that each value lasted."""
+        if self._summary is None:
+            self._summary = wrap(aggregate_of(self).summary)
+        return self._summary
+
+    @property
+    def errors(self) -> dict[str, int]:
+        """For a timer, how many of the window's blocks raised, by the exception's type."""
+        return dict(aggregate_of(self).errors or {})
 
     @property
     def data(self) -> dict[str, Any]:
         if not self._has_data:  # computed by the first handler that looks, not by the recorder
-            data = {f"{self.stat}.{column}": value for column, value in self._columns().items()}
+            data = {f"{self.stat}.{column}": value for column, value in columns_of(self).items()}
             self._data, self._has_data = data, True
         return self._data
 
@@ -79,22 +105,65 @@ class StatEvent(Event):
     def data(self, data: Mapping[str, Any]) -> None:
         self._data, self._has_data = Event(self.name, data=data).data, True
 
-    def _columns(self) -> dict[str, float]:
-        """What `data` starts as, without the stat's name in its keys."""
-        summary, span, unit = self.summary, self.end_ns - self.start_ns, self.unit
-        columns = {
-            each._name_.lower(): aggregate(each, summary, span, unit) for each in self.aggregations
-        }
-        if summary.nonfinite:
-            columns["nonfinite"] = float(summary.nonfinite)
-        return columns
-
     def _read_context(self) -> dict[str, Any]:
         return {}
 
     def _topic(self) -> Topic:
         return self.name, self.stat
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_parts": [aggregate_of(self)]}
+
     def __repr__(self) -> str:
         labels = f", labels={self.labels}" if self.labels else ""
         return f"StatEvent({self.stat!r}{labels}, step={self.step}, data={self.data})"
+
+
+def window_event(
+    info: SeriesInfo,
+    parts: list[Part],
+    start_ns: int,
+    end_ns: int,
+    step: int | None,
+    origin: Context | None = None,
+    data: dict[str, Any] | None = None,
+    by_step: bool = False,
+) -> StatEvent:
+    """An event of values that are known to be right. `data` is computed unless it is given."""
+    event = StatEvent.__new__(StatEvent)
+    event.stat, event.labels, event.unit = info.name, dict(info.labels), info.unit
+    event.kind, event.aggregations, event._scalar = info.kind, info.aggregations, info.scalar
+    event.start_ns = start_ns
+    event.end_ns = event._time_ns = end_ns
+    event._parts, event._bus_step, event._origin = parts, step, origin
+    event._by_step = by_step
+    if data is not None:
+        event._data, event._has_data = data, True
+    return event
+
+
+def aggregate_of(event: StatEvent) -> Aggregate:
+    """Its first reader pays for the summary."""
+    event._parts = [aggregate := summarise(event._parts)]
+    return aggregate
+
+
+def columns_of(event: StatEvent) -> dict[str, float]:
+    """What `data` starts as, without the stat's name in its keys."""
+    names, span = column_names(event.aggregations), event.end_ns - event.start_ns
+    return compute_columns(names, aggregate_of(event).summary, span, event.kind, event.unit)
+
+
+def known_data(event: StatEvent) -> dict[str, Any] | None:
+    """Its `data`, if that has been read, and so may have been changed."""
+    return event._data if event._has_data else None
+
+
+def is_scalar(event: StatEvent) -> bool:
+    """Whether `record_many` made its series, which viewers then draw as one curve."""
+    return event._scalar
+
+
+def closed_by_step(event: StatEvent) -> bool:
+    """Whether `step()` closed it, so that its samples belong to its step."""
+    return event._by_step

@@ -1,16 +1,13 @@
-"""Recording tensors that are on an accelerator, without reading them."""
+"""Holding tensors that are on an accelerator, without reading them."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
-from asyncmon._events.matching import DROPPED_EVENT
 from asyncmon._events.values import is_tensor
-from asyncmon._metrics import unread
 from asyncmon._metrics.numbers import as_arrays, as_float, require_fit, require_single
-from asyncmon._metrics.window import Window, gate
-from asyncmon._runtime.complaints import complain_once
+from asyncmon._metrics.unread import Unread
 
-if TYPE_CHECKING:
-    from asyncmon._torch.samples import Held
+HasRoom = Callable[[int], bool]  # whether this many more samples may be held
 
 
 def on_device(value: Any) -> bool:
@@ -20,16 +17,17 @@ def on_device(value: Any) -> bool:
     return is_tensor(value) and value.device.type != "cpu"
 
 
-def add(window: Window, value: Any, weight: Any) -> None:
+def hold_one(value: Any, weight: Any, has_room: HasRoom) -> list[Unread]:
     for each, what in ((value, "a sample"), (weight, "a weight")):
         if is_tensor(each):
             require_single(each, what)
         elif each is not None or what == "a sample":
             as_float(each, what)
-    add_many(window, *(each.reshape(()) if is_tensor(each) else each for each in (value, weight)))
+    value, weight = (each.reshape(()) if is_tensor(each) else each for each in (value, weight))
+    return hold_many(value, weight, None, has_room)
 
 
-def add_many(window: Window, values: Any, weights: Any) -> None:
+def hold_many(values: Any, weights: Any, quota: int | None, has_room: HasRoom) -> list[Unread]:
     from asyncmon._torch.samples import as_tensor, hold
 
     if weights is not None and not on_device(weights):
@@ -39,31 +37,11 @@ def add_many(window: Window, values: Any, weights: Any) -> None:
         weights = as_tensor(weights)
         require_fit(values.shape, weights.shape)
         weights = weights.expand(values.shape)
-    if not has_room(window, values.numel()):
-        return
-    quota = window._options.max_samples
+    if not values.numel() or not has_room(values.numel()):
+        return []
     if quota is None:
-        put(window, hold(values, weights))
-        return
-    for index in range(min(quota, values.numel())):  # a quota counts one sample at a time
-        weight = None if weights is None else weights.flatten()[index]
-        put(window, hold(values.flatten()[index], weight))
-
-
-def has_room(window: Window, count: int) -> bool:
-    """Whether more may be held on the device. If not, `count` samples are counted as dropped."""
-    if unread.held_bytes() < unread.MAX_HELD:
-        return count > 0
-    window._registry.router.losses.add(DROPPED_EVENT, "device samples", count)
-    complain_once(
-        unread.Unread,
-        f"samples of {window._key[0]!r} are being dropped: {unread.MAX_HELD >> 20} MiB are waiting "
-        "to be read from the device; reduce tensors before recording them",
-    )
-    return False
-
-
-def put(window: Window, held: "Held") -> None:
-    gate.run(window._admit, unread.Unread(held), False)
-    if unread.held_bytes() > unread.READ_ABOVE:
-        window._registry.seal()
+        return [Unread(hold(values, weights))]
+    return [  # a quota counts one sample at a time
+        Unread(hold(values.flatten()[index], None if weights is None else weights.flatten()[index]))
+        for index in range(min(quota, values.numel()))
+    ]

@@ -1,210 +1,368 @@
-"""Timing a block, and knowing which blocks are in flight."""
+"""Timing a block, and knowing which blocks are in flight.
 
+Invariant: a timer is in use exactly while it is a key of its series' `running`. `setdefault`
+claims it and `pop` frees it, both atomically. A use that finds it taken runs on a twin.
+"""
+
+# ruff: noqa: SLF001 (`Timer` and `TimedSeries` are two halves of one thing)
+
+import asyncio
+import contextlib
 import sys
+import traceback
 from collections.abc import Callable
-from contextvars import Context, copy_context
-from threading import current_thread, get_ident
 from types import FrameType, TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
 
 from asyncmon._events.matching import SPAN_EVENT
+from asyncmon._events.router import Router
+from asyncmon._metrics import blocks
+from asyncmon._metrics.blocks import Block, Blocks
 from asyncmon._metrics.decorate import decorate
-from asyncmon._metrics.options import Labels, label_key
-from asyncmon._metrics.window import gate
+from asyncmon._metrics.family import Family
+from asyncmon._metrics.labels import LabelKey, Labels, label_key
+from asyncmon._metrics.samples import TimedBlock
+from asyncmon._metrics.series_info import SeriesInfo
+from asyncmon._metrics.spans import span_event
 from asyncmon._runtime import clock
 from asyncmon._runtime.clock import bare
-from asyncmon._runtime.complaints import complain_once
-from asyncmon._runtime.loops import Task, current_task, task_name
 from asyncmon._runtime.untraced import untraced
-
-if TYPE_CHECKING:
-    from asyncmon._metrics.stat import Stat
+from asyncmon._runtime.warn import warn_once
 
 F = TypeVar("F", bound=Callable[..., Any])
-Place = tuple[int, Task | None, Context]  # the thread, task and context where a block began
+
+_GLOBALS = globals()
 
 
-class Timer:
-    """Records the seconds that a block takes, however it ends.
+class TimedSeries:
+    """What the timers of one series share. `restore` makes one of them again after pickling."""
 
-    Use it with `with` or `async with`, or as a decorator. Uses of one timer may overlap.
+    __slots__ = (
+        "__weakref__",
+        "add",
+        "blocks",
+        "cell",
+        "family",
+        "has_moved",
+        "name",
+        "restore",
+        "router",
+        "running",
+    )
+
+    def __init__(
+        self,
+        family: Family,
+        labels: LabelKey,
+        watchers: Blocks,
+        router: Router,
+        restore: Callable[[Any, LabelKey], "Timer"],
+    ) -> None:
+        family.declare(SeriesInfo(family.info.name, kind="timer"))
+        self.family, self.cell, self.name = family, family.cell(labels), family.info.name
+        self.add = self.cell.add
+        self.blocks, self.router, self.restore = watchers, router, restore
+        self.running: dict[Timer, int] = {}  # with each one's start
+        self.has_moved = False  # a block's labels have been changed to those of another series
+
+    def in_flight(self) -> list["Flight"]:
+        self._forget_abandoned()
+        return [Flight(timer, start) for timer, start in list(self.running.items())]
+
+    def shift(self, clock_jump: int) -> None:
+        for timer, start in list(self.running.items()):
+            if self.running.get(timer) is start:
+                self.running[timer] = start + clock_jump
+                if (block := timer._block) is not None:
+                    block.start += clock_jump
+                    block.alone_since += clock_jump
+
+    def _forget_abandoned(self) -> None:
+        """Ctrl-C can land before the first line of `__exit__`, and the block then never ends.
+
+        Such a timer is held by nothing else. A weak reference would tell the same, but would cost
+        each block a fifth more.
+        """
+        _release_interrupted_timer()
+        control = {Timer(): 0}
+        timers = [*self.running, *control]
+        *counts, when_abandoned = map(sys.getrefcount, timers)
+        for timer, count in zip(timers, counts, strict=False):
+            if count <= when_abandoned:
+                cancel(timer)
+
+
+class _Extras(msgspec.Struct):
+    """What few timers need."""
+
+    labels: dict[str, Any] | None = None  # for one use only
+    final_labels: dict[str, Any] | None = None  # those of the last use
+    overlaps: dict[FrameType, list["Timer"]] = {}  # twins, by the frame that entered each
+
+
+class Timer(msgspec.Struct, eq=False, weakref=True):  # a Struct is made in half the time
+    """Records the seconds that a block takes, however it ends, and the type of what it raises.
+
+    Use it with `with` or `async with`, as a decorator, or with `start()` and `stop()`. Uses of one
+    timer may overlap.
     """
 
     __module__ = "asyncmon"
-    __slots__ = (
-        "_elapsed",
-        "_final_labels",
-        "_free",
-        "_labels",
-        "_overlaps",
-        "_place",
-        "_start",
-        "_stat",
-    )
 
-    # `Stat.time` fills these in, which costs half of what an `__init__` would.
-    _stat: "Stat"
-    _free: bool  # deleting it is atomic, and claims the timer
-    _labels: dict[str, Any] | None  # for one use only
-    _overlaps: list[tuple[FrameType, "Timer"]] | None
-    _place: Place | None  # noted only while something watches
-
-    _start: int
-    _elapsed: float
-    _final_labels: dict[str, Any]
+    _series: TimedSeries = None  # type: ignore[assignment]
+    _extras: _Extras | None = None
+    _block: Block | None = None  # only while something watches
+    _elapsed: float = 0.0
 
     @property
     def elapsed(self) -> float:
         """Seconds so far or, after the block, in all."""
-        is_running = self in self._stat._flights
-        return (
-            (clock.now_ns() - self._start) / 1e9 if is_running else getattr(self, "_elapsed", 0.0)
-        )
+        start = self._series.running.get(self)
+        return self._elapsed if start is None else (clock.now_ns() - start) / 1e9
 
     @property
     def labels(self) -> dict[str, Any]:
         """The labels of the series that will get the sample. Change them until the block ends."""
-        if self._labels is None:
-            if hasattr(self, "_free") and hasattr(self, "_final_labels"):
-                return self._final_labels
-            self._labels = self._stat.labels
-        return self._labels
+        extras = self._need_extras()
+        if extras.labels is None:
+            if extras.final_labels is not None and self not in self._series.running:
+                return extras.final_labels
+            extras.labels = dict(self._series.cell.info.labels)
+        return extras.labels
 
     @labels.setter
     def labels(self, labels: Labels | None) -> None:
-        self._labels = dict(label_key(labels))
+        self._need_extras().labels = dict(label_key(labels))
+
+    @untraced
+    def start(self) -> "Timer":
+        """Begin a block that `stop()` ends, as for callbacks that come in pairs."""
+        return self.__enter__()
+
+    @untraced
+    def stop(self) -> float:
+        """End the block that `start()` began, record it, and return its seconds.
+
+        Raises `RuntimeError` if none is running.
+        """
+        if (seconds := self._end(None, None)) is None:
+            raise RuntimeError(f"the timer {self._series.name!r} is not running; start() it first")
+        return seconds
 
     @untraced
     def __enter__(self) -> "Timer":
+        series, start = self._series, bare.now_ns()
         try:
-            del self._free
-        except AttributeError:
-            return self._enter_again()
-        stat = self._stat
-        if stat._registry.watched:
-            self._place = get_ident(), current_task(), copy_context()
-        self._start = bare.now_ns()
-        stat._flights.add(self)
+            if series.running.setdefault(self, start) is not start:
+                return self._enter_again()
+            if series.blocks.is_watched:
+                frame = sys._getframe(1)
+                frame = _user_frame() if frame.f_globals is _GLOBALS else frame
+                self._block = series.blocks.begin(self, series.name, start, frame)
+        except BaseException:  # such as Ctrl-C, after which nobody calls `__exit__`
+            if series is None:
+                message = "get a Timer from timer(name) or stat.time(), not from Timer()"
+                raise TypeError(message) from None
+            if series.running.get(self) is start:
+                del series.running[self]
+            raise
         return self
 
     @untraced
     def __exit__(
         self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
+        kind: type[BaseException] | None = None,
+        error: BaseException | None = None,
+        traceback: TracebackType | None = None,
     ) -> None:
-        end = bare.now_ns()
-        if self._overlaps and self._exit_again(kind):
+        if kind is not None or self._extras is not None or self._block is not None:
+            self._end(kind, error)
             return
-        stat = self._stat
-        elapsed = (end - self._start) / 1_000_000_000  # quicker than by a float
-        if elapsed < 0.0:  # another thread switched clocks just now
-            elapsed = 0.0
-        self._elapsed = elapsed
+        series = self._series
         try:
-            stat._flights.remove(self)
+            nanoseconds = -series.running.pop(self) + bare.now_ns()
         except KeyError:  # cancelled: it began in the parent process, or in an earlier test
-            self._free, self._place = True, None
             return
-        if self._labels is not None:
-            stat = self._relabelled()
-        if self._place is not None:
-            if stat._registry.logs_spans:
-                self._log_span(stat, self._place, kind)
-            self._place = None
-        self._free = True
-        if len(stat._buffer) < stat._room:  # `stat.add`, without the call
-            stat._buffer.append(elapsed)
-        else:
-            stat._put(elapsed)
+        # It is negative if another thread switched clocks just now.
+        self._elapsed = seconds = nanoseconds / 1_000_000_000 if nanoseconds > 0 else 0.0
+        series.add(seconds)
 
     async def __aenter__(self) -> "Timer":
         return self.__enter__()
 
     async def __aexit__(
         self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
+        kind: type[BaseException] | None = None,
+        error: BaseException | None = None,
+        traceback: TracebackType | None = None,
     ) -> None:
         self.__exit__(kind, error, traceback)
 
     def __call__(self, function: F) -> F:
         """Time each call: a coroutine to its end, a generator from its first resume to its end."""
-        return decorate(function, self._twin)
+        return decorate(function, self._twin, cancel)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self._stat).time, (self._stat,), (None, {"_labels": self._labels})
+        series, labels = self._series, self._extras and self._extras.labels
+        return _restore, (series.restore, series.family.address(), series.cell.info.labels, labels)
+
+    def __copy__(self) -> "Timer":
+        return self._twin()
 
     def __repr__(self) -> str:
-        return f"<Timer of {self._stat.name!r}, {self.elapsed:.6g} s>"
+        return f"<Timer of {self._series.name!r}, {self.elapsed:.6g} s>"
+
+    def _need_extras(self) -> _Extras:
+        extras = _Extras()  # made first, so that no other thread gets in between the next two lines
+        if self._extras is None:
+            self._extras = extras
+        return self._extras
 
     def _twin(self) -> "Timer":
-        twin = self._stat.time()
-        if self._labels is not None and hasattr(self, "_free"):  # not those of a use in progress
-            twin._labels = self._labels.copy()
+        twin, extras = Timer(self._series), self._extras
+        # Not the labels of a use in progress.
+        if extras is not None and extras.labels is not None and self not in self._series.running:
+            twin._extras = _Extras(extras.labels.copy())
         return twin
 
-    def _cancel(self) -> None:
-        """End without a sample."""
-        self._stat._flights.discard(self)
-
     def _enter_again(self) -> "Timer":
-        if not hasattr(self, "_stat"):
-            raise TypeError("get a Timer from timer(name) or stat.time(), not from Timer()")
         # The frame that holds the `with` will also leave it, from whatever task or thread.
-        twin = self._twin()
-        gate.read(self._overlap_list).append((_user_frame(), twin))
-        return twin.__enter__()
+        twins = self._need_extras().overlaps.setdefault(_user_frame(), [])
+        twin = self._twin().__enter__()
+        twins += (twin,)
+        return twin
 
-    def _overlap_list(self) -> list[tuple[FrameType, "Timer"]]:
-        if self._overlaps is None:
-            self._overlaps = []
-        return self._overlaps
-
-    def _exit_again(self, kind: type[BaseException] | None) -> bool:
-        """End the overlapping use that is being left. False if it is the timer's own."""
-        frame, overlaps = _user_frame(), self._overlaps or []
-        candidates = [each for each in overlaps.copy() if each[0] is frame]
-        if not candidates and hasattr(self, "_free"):  # entered elsewhere, as by an ExitStack
-            candidates = overlaps.copy()
-        if candidates:
-            overlaps.remove(candidates[-1])
-            candidates[-1][1].__exit__(kind, None, None)
-        return bool(candidates)
-
-    def _relabelled(self) -> "Stat":
-        self._final_labels, self._labels = self.labels, None
+    def _leaving_twin(self, overlaps: dict[FrameType, list["Timer"]]) -> "Timer | None":
+        """The overlapping use that is being left, or None if it is the timer's own."""
+        frame = _user_frame()
         try:
-            key = label_key(self._final_labels)
-            return self._stat if key == self._stat._key[1] else self._stat._family.series_for(key)
-        except (TypeError, ValueError) as error:  # raising here would hide the block's own result
-            complain_once((Timer, self._stat.name), f"a timer's labels were ignored: {error}")
-            return self._stat
+            if frame not in overlaps and self not in self._series.running:
+                frame, twins = overlaps.popitem()  # it was entered elsewhere, as by an ExitStack
+            else:
+                twins = overlaps.pop(frame)
+        except KeyError:
+            return None
+        if len(twins) > 1:
+            overlaps[frame] = twins
+        return twins.pop() if twins else None
 
-    def _log_span(self, stat: "Stat", place: Place, kind: type[BaseException] | None) -> None:
-        router = stat._registry.router
-        thread_id, task, context = place
-        thread = current_thread()
-        event = router.own_event(SPAN_EVENT, {})
-        event._origin = context
-        event._data = {
-            "timer": stat.name,
-            "labels": stat.labels,
-            "start_ns": clock.to_wall(self._start),
-            "duration": self._elapsed,
-            "error": kind and kind.__qualname__,
-            "thread": thread.name if thread.ident == thread_id else None,
-            "thread_id": thread_id,
-            "task": task and task_name(task),
-            "task_id": task and id(task),
-        }
-        router.publish(event)
+    def _end(self, kind: type[BaseException] | None, error: BaseException | None) -> float | None:
+        """All that `__exit__` may have to do. It returns the seconds, if a block ran."""
+        series, extras, block = self._series, self._extras, self._block
+        cell = series.cell
+        if extras is not None:
+            if extras.overlaps and (twin := self._leaving_twin(extras.overlaps)) is not None:
+                return twin._end(kind, error)
+            if extras.labels is not None and self in series.running:
+                cell = series.family.cell(_labels_of(self))
+                series.has_moved |= cell is not series.cell
+                extras.final_labels, extras.labels = extras.labels, None
+        self._block = None
+        if (start := series.running.pop(self, None)) is None:
+            return None
+        now = bare.now_ns()
+        self._elapsed = seconds = (now - start) / 1_000_000_000 if now > start else 0.0
+        failure = None if kind is None else _failure(kind, error)
+        if block is None:
+            cell.put(seconds if failure is None else TimedBlock(seconds, error=failure))
+            return seconds
+        span = None
+        if block.thread_id is not None and series.router.routes[SPAN_EVENT]:
+            span = span_event(series.router, block, cell.info.labels, seconds, kind)
+        blocks.end(block, now)
+        if block.path is None and failure is None:
+            cell.add(seconds)
+        else:
+            self_time = block.self_ns / 1_000_000_000 if block.self_ns > 0 else 0.0
+            cell.put(TimedBlock(seconds, block.path, self_time, failure))
+        if span is not None:
+            series.router.publish(span)
+        return seconds
+
+
+class Flight(NamedTuple):
+    """One use of a timer that has begun. It stays valid after that has ended."""
+
+    timer: Timer
+    start: int
+
+    @property
+    def name(self) -> str:
+        return self.timer._series.name
+
+    @property
+    def labels(self) -> LabelKey:
+        """As they are now."""
+        return _labels_of(self.timer)
+
+    @property
+    def block(self) -> Block | None:
+        return self.timer._block
+
+    def is_running(self) -> bool:
+        return self.timer._series.running.get(self.timer) == self.start
+
+    def seconds(self) -> float:
+        """How long it took, once it has ended. If the timer is in use again, at most how long."""
+        next_start = self.timer._series.running.get(self.timer)
+        return self.timer._elapsed if next_start is None else (next_start - self.start) / 1e9
+
+    def note(self, block: Block) -> None:
+        """Give a block that began while nothing watched the details that have been found since."""
+        self.timer._block = block
+
+
+def cancel(timer: Timer) -> None:
+    """End its use without a sample."""
+    block, timer._block = timer._block, None
+    if timer._series.running.pop(timer, None) is not None and block is not None:
+        blocks.end(block, clock.now_ns())
+
+
+def _labels_of(timer: Timer) -> LabelKey:
+    series, extras = timer._series, timer._extras
+    labels = None if extras is None else extras.labels
+    try:
+        return series.cell.info.labels if labels is None else label_key(dict(labels))
+    except (TypeError, ValueError) as error:  # raising here would hide the block's own result
+        warn_once((Timer, series.name), f"a timer's labels were ignored: {error}")
+        return series.cell.info.labels
+
+
+def _failure(kind: type[BaseException], error: BaseException | None) -> str | None:
+    """The name to count it under. Cancellation, and the end of an iteration, are no errors."""
+    cancelled = getattr(sys.modules.get("trio"), "Cancelled", ())
+    harmless = asyncio.CancelledError, cancelled, GeneratorExit, StopIteration, StopAsyncIteration
+    if isinstance(error, BaseExceptionGroup):
+        is_harmless = not any(_failure(type(each), each) for each in error.exceptions)
+    else:
+        is_harmless = issubclass(kind, harmless) or (
+            isinstance(error, SystemExit) and not error.code
+        )
+    return None if is_harmless else kind.__name__
+
+
+def _release_interrupted_timer() -> None:
+    """An interactive session keeps the last error, and with it the timer that it interrupted."""
+    exits = Timer.__exit__.__code__, Timer.__aexit__.__code__
+    for frame, _ in traceback.walk_tb(getattr(sys, "last_traceback", None)):
+        if frame.f_code in exits:
+            with contextlib.suppress(RuntimeError):
+                frame.clear()
+
+
+def _restore(
+    restore: Callable[[Any, LabelKey], Timer], family: object, labels: LabelKey, changed: Any
+) -> Timer:
+    timer = restore(family, labels)
+    timer._extras = None if changed is None else _Extras(changed)
+    return timer
 
 
 def _user_frame() -> FrameType:
     frame = sys._getframe()
-    while frame.f_globals is globals() and frame.f_back is not None:
+    while frame.f_globals is _GLOBALS and frame.f_back is not None:
         frame = frame.f_back
     return frame

@@ -1,4 +1,7 @@
-"""Samples that are still on an accelerator, and the memory that they may hold there."""
+"""Samples that are still on an accelerator, and the memory that they may hold there.
+
+Invariant: an `Unread` is settled by the first thread to read it, and frees its memory once.
+"""
 
 import math
 from typing import TYPE_CHECKING
@@ -6,19 +9,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from asyncmon._metrics.numbers import Floats
-from asyncmon._metrics.summary import Summary, wrap
-from asyncmon._metrics.summary_data import of_arrays
-from asyncmon._runtime.complaints import complain
-from asyncmon._runtime.tally import Tally
+from asyncmon._metrics.summary_data import SummaryData, of_arrays
+from asyncmon._runtime.atomic import AtomicCount
+from asyncmon._runtime.warn import warn
 
 if TYPE_CHECKING:
     from asyncmon._torch.samples import Held
+
+Result = float | tuple[float, float] | SummaryData  # a tuple is a value and its weight
 
 READ_ABOVE = 8 * 2**20  # bytes held, from which each further sample is read without delay
 MAX_HELD = 256 * 2**20
 _BLOCK = 512  # the least that an allocator sets aside for a tensor
 
-_reserved, _released = Tally(), Tally()  # in blocks
+_reserved, _released = AtomicCount(), AtomicCount()  # in blocks
 
 
 def held_bytes() -> int:
@@ -26,18 +30,18 @@ def held_bytes() -> int:
 
 
 class Unread:
-    """`result` is None until the samples are read, and then the part that replaces them."""
+    """`result` is None until the samples are read."""
 
     __slots__ = ("_blocks", "count", "held", "result")
 
     def __init__(self, held: "Held") -> None:
         self.held: Held | None = held
         self.count = held.count
-        self.result: float | tuple[float, float] | Summary | None = None
+        self.result: Result | None = None
         self._blocks = [held.nbytes // _BLOCK + 1]
         _reserved.add(self._blocks[0])
 
-    def settle(self, result: float | tuple[float, float] | Summary) -> None:
+    def settle(self, result: Result) -> None:
         self.result, self.held = result, None
         self._release()
 
@@ -60,15 +64,15 @@ def read(parts: list[Unread]) -> None:
     try:
         fetched = fetch([held for _, held in waiting])
     except Exception as error:
-        complain("samples could not be read from their device, and count as nonfinite", error)
+        warn("samples could not be read from their device, and count as nonfinite", error)
         fetched = [(np.broadcast_to(math.nan, held.count), None) for _, held in waiting]
     for (part, _), (values, weights) in zip(waiting, fetched, strict=True):
         part.settle(_as_part(values, weights))
 
 
-def _as_part(values: Floats, weights: Floats | None) -> float | tuple[float, float] | Summary:
+def _as_part(values: Floats, weights: Floats | None) -> Result:
     if weights is not None:  # too late to refuse a bad weight, so its sample shows as nonfinite
         values = np.where((weights >= 0) & (weights < math.inf), values, math.nan)
     if len(values) != 1:
-        return wrap(of_arrays(values, weights))
+        return of_arrays(values, weights)
     return float(values[0]) if weights is None else (float(values[0]), float(weights[0]))

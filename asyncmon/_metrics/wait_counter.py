@@ -1,12 +1,12 @@
 """A timer that can be asked how it is doing."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from asyncmon._metrics.registry import HasRegistry, registry_of
-from asyncmon._metrics.samples import summarise
-from asyncmon._metrics.stat import find
+from asyncmon._metrics.collecting import cumulative
+from asyncmon._metrics.registry import HasRegistry, Registry, registry_of
+from asyncmon._metrics.summary import wrap
 from asyncmon._metrics.timer import Timer
-from asyncmon._metrics.window import gate
 from asyncmon._runtime.checks import check_name
 from asyncmon._runtime.untraced import untraced
 
@@ -28,29 +28,28 @@ class WaitCounter:
     __module__ = "asyncmon"
 
     def __init__(self, key: str, *, bus: HasRegistry | None = None) -> None:
-        self._stat = find(registry_of(bus), check_name(key, "key"), ())
-        self._stat._options.mark_timed(key)
+        self.__setstate__((registry_of(bus), check_name(key, "key")))
 
     @untraced
     def guard(self) -> Timer:
         """Time one wait, with `with` or `async with`."""
-        timer = Timer()  # as in `Stat.time`; calling that would make it dearer than torch's guard
-        timer._stat = self._stat
-        timer._free = True
-        timer._labels = timer._place = timer._overlaps = None
-        return timer
+        return Timer(self._series)
 
     def statistics(self) -> WaitStatistics:
         """Over all the labels that its guards were given."""
-        series = {self._stat, *self._stat._family.series.values()}
-        totals = self._stat._registry.totals[0]
-        ages = [timer.elapsed for stat in series for timer in stat._flights.copy()]
-        for stat in series:
-            gate.run(stat._seal)
-        found = [total for stat in series if (total := totals.get(stat._key))]
-        ended = summarise(gate.read(lambda: [part for total in found for part in total.parts]))
+        family = self._series.family
+        timed = [each for each in self._registry.timed_series() if each.family is family]
+        ages = [flight.timer.elapsed for series in timed for flight in series.in_flight()]
+        ended = wrap(cumulative(list({self._series.cell, *family.cells.values()})).summary)
         longest = ended.max if ended.count else 0.0
         return WaitStatistics(len(ages), ended.count, ended.sum, longest, max(ages, default=0.0))
 
+    def __getstate__(self) -> Any:
+        return self._registry, self._series.name
+
+    def __setstate__(self, state: tuple[Registry, str]) -> None:
+        self._registry, key = state
+        self._series = self._registry.timer_series(key, None)
+
     def __repr__(self) -> str:
-        return f"WaitCounter({self._stat.name!r})"
+        return f"WaitCounter({self._series.name!r})"

@@ -4,12 +4,21 @@ import math
 import numbers
 import reprlib
 from datetime import timedelta
+from typing import Any
 
 Duration = timedelta | float
 
 MAX_NAME_LENGTH = 4096
 
-_repr = reprlib.Repr()
+
+class _Repr(reprlib.Repr):
+    def repr_bytes(self, value: bytes | bytearray, level: int) -> str:
+        return self.repr_instance(value[: self.maxother], level)  # the rest would be cut anyway
+
+    repr_bytearray = repr_bytes
+
+
+_repr = _Repr()
 _repr.maxstring = _repr.maxother = 200
 
 
@@ -37,6 +46,24 @@ def check_int(value: object, what: str, minimum: int) -> int:
     if int(value) < minimum:
         raise ValueError(f"{what} must be {minimum} or more, not {value}")
     return int(value)
+
+
+def as_whole(value: Any) -> int | None:
+    """The whole number that an int, a float, or a one-element array or tensor holds."""
+    if type(value) is int:
+        return value
+    if getattr(value, "shape", None) is not None and math.prod(value.shape) == 1:
+        value = value.item()
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else None
+    return (
+        None if isinstance(value, bool) or not isinstance(value, numbers.Integral) else int(value)
+    )
+
+
+def check_step(step: object) -> int:
+    whole = as_whole(step)
+    return check_int(step if whole is None else whole, "the step", -(2**63))
 
 
 def as_seconds(value: object, what: str, advice: str) -> float:

@@ -44,6 +44,10 @@ class _Bare:
 bare = _Bare()
 
 
+def is_manual() -> bool:
+    return now_ns is not real_ns
+
+
 def wall_ns() -> int:
     return wall.time_ns()
 

@@ -1,69 +1,60 @@
 """Exit and fork, for ordinary processes and for `multiprocessing` children."""
 
 import atexit
+import enum
 import multiprocessing
 import multiprocessing.util
 import os
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from collections.abc import Callable
 
 from asyncmon._runtime.clock import Deadline
-from asyncmon._runtime.complaints import complain
-
-T = TypeVar("T")
 
 EXIT_TIMEOUT = 5.0
 
-_exit_hooks: list[Callable[[Deadline], None]] = []
+
+class Phase(enum.Enum):
+    """The steps of a shutdown, in order. Each hands what it has to those after it."""
+
+    WORKERS = enum.auto()  # samples come in from child processes, and go out to the parent
+    RANKS = enum.auto()  # the last windows are merged
+    RUNS = enum.auto()  # a tracked run logs how it ended
+    HANDLERS = enum.auto()  # open windows close, mailboxes drain, and sinks close
+    WARNINGS = enum.auto()  # what the logger did not get goes to stderr
+
+
+_exit_hooks: dict[Phase, list[Callable[[Deadline], None]]] = {phase: [] for phase in Phase}
 exited = False
 
 
-class Roster(Generic[T]):
-    """A weak set that any thread may change while another walks it. It keeps their order."""
-
-    def __init__(self) -> None:
-        self._refs: dict[weakref.ref[T], None] = {}
-
-    def add(self, member: T) -> None:
-        self._refs[weakref.ref(member, self._forget)] = None
-
-    def discard(self, member: T) -> None:
-        self._forget(weakref.ref(member))
-
-    def _forget(self, ref: weakref.ref[T]) -> None:
-        self._refs.pop(ref, None)
-
-    def __len__(self) -> int:
-        return len(self._refs)
-
-    def __iter__(self) -> Iterator[T]:
-        # `list` is atomic. `dict.copy` is not: on Python 3.11 it can start a garbage collection.
-        return iter([member for ref in list(self._refs) if (member := ref()) is not None])
-
-
-def at_exit(hook: Callable[[Deadline], None]) -> None:
-    """Call `hook` at exit, before those registered earlier. They all share one deadline."""
-    _exit_hooks.append(hook)
+def at_exit(phase: Phase, hook: Callable[[Deadline], None]) -> None:
+    """Call `hook` in that phase of the shutdown. All hooks share one deadline."""
+    _exit_hooks[phase].append(hook)
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:
-    """`os.register_at_fork`, where there is a fork."""
+    """`os.register_at_fork`, where there is a fork.
+
+    In the child, hooks run in the order of import, so each finds the layers below it reset.
+    """
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**hooks)
 
 
-def _exit() -> None:
+def shut_down() -> None:
+    """Run every phase, once. One that fails keeps no other from running."""
     global exited
     if exited:
         return
-    deadline = Deadline(EXIT_TIMEOUT)
-    for hook in reversed(_exit_hooks):
-        try:
-            hook(deadline)
-        except Exception as error:
-            complain("a step of the shutdown failed", error)
+    deadline, errors = Deadline(EXIT_TIMEOUT), []
+    for phase in Phase:
+        for hook in _exit_hooks[phase]:
+            try:
+                hook(deadline)
+            except Exception as error:
+                errors.append(error)
     exited = True
+    if errors:
+        raise ExceptionGroup("asyncmon's shutdown failed in part", errors)
 
 
 def _exit_with_child(exit_hook: Callable[[], None]) -> None:
@@ -72,8 +63,8 @@ def _exit_with_child(exit_hook: Callable[[], None]) -> None:
     multiprocessing.util.Finalize(None, exit_hook, exitpriority=20)
 
 
-atexit.register(_exit)
-multiprocessing.util.register_after_fork(_exit, _exit_with_child)
+atexit.register(shut_down)
+multiprocessing.util.register_after_fork(shut_down, _exit_with_child)
 # A spawned child imports its main module, and so perhaps this one, before it knows its parent.
 if multiprocessing.parent_process() or hasattr(multiprocessing.current_process(), "_inheriting"):
-    _exit_with_child(_exit)
+    _exit_with_child(shut_down)

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import sys
 import threading
+from asyncio import _get_running_loop  # it returns None where the public one raises
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +32,10 @@ class Loop:
 
     def is_alive(self) -> bool:
         return self.call_soon(lambda: None)
+
+    def is_paused(self) -> bool:
+        """Whether nothing runs it for now, as between two calls of `run_until_complete`."""
+        return isinstance(self.native, asyncio.AbstractEventLoop) and not self.native.is_running()
 
     def spawn(
         self, work: Callable[[], Coroutine[Any, Any, None]], done: Callable[[], None], name: str
@@ -82,7 +87,7 @@ def current_loop() -> Loop | None:
     if trio := _in_trio():
         token = trio.current_trio_token()
         return Loop(token, token.run_sync_soon)
-    native = asyncio._get_running_loop()
+    native = _get_running_loop()
     return None if native is None else Loop(native, native.call_soon_threadsafe)
 
 
@@ -94,7 +99,7 @@ def require_loop() -> Loop:
 
 
 def current_task() -> Task | None:
-    native = asyncio._get_running_loop()
+    native = _get_running_loop()
     if native is not None and (task := asyncio.current_task(native)) is not None:
         return task
     trio = _in_trio()

@@ -10,8 +10,8 @@ import anyio
 from anyio.lowlevel import checkpoint
 
 from asyncmon._runtime import clock
-from asyncmon._runtime.beacon import Beacon
 from asyncmon._runtime.checks import brief
+from asyncmon._runtime.wakeup import Wakeup
 from asyncmon.bench._workload import Workload
 
 _CHUNKS_IN_A_ROW = 1024
@@ -216,7 +216,7 @@ def _result_of(future: Any) -> Any:
 
 
 async def _future_result(future: Any) -> Any:
-    done = Beacon()
+    done = Wakeup()
     future.add_done_callback(lambda _: done.notify())
     try:
         await done.until(future.done)

@@ -8,7 +8,7 @@ from functools import partial
 import anyio
 from anyio import to_thread
 
-from asyncmon._runtime.beacon import Beacon
+from asyncmon._runtime.wakeup import Wakeup
 from asyncmon.bench._concurrency import STRAY_CANCELLATION, Tasks, note_borrowed_thread
 from asyncmon.bench._workload import capture_torch_state
 
@@ -33,7 +33,7 @@ class ThreadGroup:
         # A thread enters only while `stopping` is clear. So once it is set, `_working` only falls.
         self._lock = threading.Lock()
         self._working = 0
-        self._left = Beacon()
+        self._left = Wakeup()
 
     async def run(
         self, work: Callable[[int], None], last: Callable[[], None] = lambda: None

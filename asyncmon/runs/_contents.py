@@ -5,9 +5,9 @@ from collections import Counter
 from typing import Any
 
 from asyncmon._events.event import Event
+from asyncmon._events.matching import STAT_EVENT
 from asyncmon._log.windows import Window, as_text
 from asyncmon._metrics import summary_data
-from asyncmon._metrics.stat_event import STAT_EVENT
 from asyncmon.runs._incidents import MISSING_EVENT, OWN_BENCH_EVENTS, Incidents, has_room, typed
 from asyncmon.runs._selection import Selection
 from asyncmon.runs._series import LoggedSeries, Process

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncmon._metrics.options import label_key
+from asyncmon._metrics.labels import label_key
 from asyncmon._metrics.summary import Summary
 from asyncmon._runtime.checks import brief
 from asyncmon.runs import _display, _document, _endings, _reported, _slowness

@@ -36,7 +36,7 @@ class Chain:
         self._own: list[Processor] = list(getattr(self._logger, "_processors", ()))
         branches: list[Sequence[Processor]] = []
         if ProcessorFormatter.wrap_for_formatter in self._own:
-            branches = list(_formatters(self._logger._logger))
+            branches = list(_formatters(self._logger._logger))  # noqa: SLF001 (structlog's)
         self._all = self._own + [each for branch in branches for each in branch]
         self._renderers = [branch[-1] if branch else None for branch in branches or [self._own]]
 
@@ -66,7 +66,7 @@ class Chain:
         is_stamped = any(map(_stamper_in, self._own))
         # A copy, since a caching proxy's `bind` gave the logger that everyone shares.
         logger = self._logger.bind() if is_stamped else self._logger.bind(timestamp=_iso(moment))
-        logger._processors = [
+        logger._processors = [  # noqa: SLF001 (structlog's)
             _stamping(stamper, moment) if (stamper := _stamper_in(each)) else each
             for each in self._own
             if each is not merge_contextvars

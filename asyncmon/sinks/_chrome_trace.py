@@ -8,9 +8,9 @@ from typing import Any
 
 from asyncmon._events.event import Event
 from asyncmon._events.matching import SPAN_EVENT
+from asyncmon._log.text import encode_strictly, json_bytes, simplify
 from asyncmon._runtime import clock
 from asyncmon.sinks._checks import StrPath, check_path
-from asyncmon.sinks._text import encode_strictly, json_bytes, simplify
 from asyncmon.sinks._tracks import Tracks
 
 _CLOSING = b"\n]}\n"

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 
 from asyncmon._events.event import Event
+from asyncmon._log.text import printable
 from asyncmon._metrics.stat_event import StatEvent
 from asyncmon._metrics.summary import Summary
-from asyncmon.sinks._text import printable
 
 _SEPARATORS = re.compile(r"[%/=\\]")
 _BINS = 30

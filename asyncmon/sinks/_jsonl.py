@@ -3,12 +3,13 @@
 import os
 from collections import Counter
 
+from asyncmon._events.batch import takes_batches
 from asyncmon._events.event import Event
+from asyncmon._events.matching import LOSS_EVENTS
+from asyncmon._log.encoder import encode
+from asyncmon._log.file import LogFile
 from asyncmon._runtime.checks import check_int
 from asyncmon.sinks._checks import StrPath, check_path
-from asyncmon.sinks._format import encode
-from asyncmon.sinks._logfile import LogFile
-from asyncmon.sinks._naming import LOSSES
 
 
 class JsonlSink:
@@ -21,7 +22,7 @@ class JsonlSink:
     __module__ = "asyncmon.sinks"
 
     threaded = True
-    match = ("*", *LOSSES)  # so that a log says what is missing from it
+    match = ("*", *LOSS_EVENTS)  # so that a log says what is missing from it
 
     def __init__(
         self, path: StrPath, *, max_bytes: int | None = None, backups: int | None = None
@@ -41,6 +42,7 @@ class JsonlSink:
         # Losses that a failed write kept out of the log, by process, since a fork inherits them.
         self._untold: Counter[tuple[int, str, str]] = Counter()
 
+    @takes_batches
     def handle_batch(self, events: list[Event]) -> None:
         pid = os.getpid()
         overdue = [
@@ -52,7 +54,7 @@ class JsonlSink:
             self._file.append(encode(overdue + events))
         except OSError:
             for event in events:
-                if event.name in LOSSES:
+                if isinstance(event, Event) and event.name in LOSS_EVENTS:
                     self._untold[pid, event.name, event.data["handler"]] += event.data["count"]
             raise
         self._untold.clear()

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 
 from asyncmon._events.matching import DROPPED_EVENT, FAILED_EVENT
 from asyncmon._runtime.checks import brief
-from asyncmon._runtime.complaints import complain_once
+from asyncmon._runtime.warn import warn_once
 
 # The series, and the events, in which a bus counts its own losses.
 LOSSES = (DROPPED_EVENT, FAILED_EVENT)
@@ -30,7 +30,7 @@ class Namespace:
         while not self._take(given, suffixes, owner=(name, suffixes)):
             given = f"{given}_{_fingerprint(name)}"
         if given != wanted:
-            complain_once(
+            warn_once(
                 (self._system, name),
                 f"{brief(name)} is {given!r} in {self._system}, as {wanted!r} is taken; rename it",
             )

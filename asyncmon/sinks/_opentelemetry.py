@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from asyncmon._bus import Bus, resolve_bus
+from asyncmon._log.text import encodable
 from asyncmon._metrics.aggregation import SECONDS
 from asyncmon._metrics.summary import Summary
 from asyncmon._metrics.totals import Series
 from asyncmon._runtime import clock
 from asyncmon.sinks._checks import require
 from asyncmon.sinks._naming import LOSSES, Namespace
-from asyncmon.sinks._text import encodable
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.metrics.export import Buckets, DataT, MetricProducer, ScopeMetrics

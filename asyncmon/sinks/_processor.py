@@ -16,8 +16,8 @@ from asyncmon._events.event import Event
 from asyncmon._events.values import capture
 from asyncmon._metrics.aggregation import FOR_TIMERS
 from asyncmon._runtime.checks import brief, check_name
-from asyncmon._runtime.complaints import complain_once
-from asyncmon._runtime.complaints import logger as own_logger
+from asyncmon._runtime.warn import logger as own_logger
+from asyncmon._runtime.warn import warn_once
 
 _LEVELS = {"warn": "warning", "exception": "error", "fatal": "critical", "msg": "info"}
 _NOT_FIELDS = frozenset({"event", "exc_info", "stack_info", "_record", "_from_structlog"})
@@ -83,7 +83,7 @@ class EventProcessor:
                     self._record(event_dict)
             except Exception as error:
                 problem = f"EventProcessor could not take in a log call: {brief(error)}"
-                complain_once((EventProcessor, type(error).__name__), problem)
+                warn_once((EventProcessor, type(error).__name__), problem)
         return event_dict
 
     def _is_news(self, record: object) -> bool:
@@ -109,7 +109,7 @@ class EventProcessor:
                 self._declare(name, labels)
                 self._bus.record(name, value, labels=labels or None)
             except (TypeError, ValueError) as error:
-                complain_once((EventProcessor, field), f"log field {field!r} was skipped: {error}")
+                warn_once((EventProcessor, field), f"log field {field!r} was skipped: {error}")
 
     def _declare(self, name: str, labels: dict[str, object]) -> None:
         """Ask for quantiles, unless the user has chosen this stat's aggregations by now."""

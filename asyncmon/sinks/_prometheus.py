@@ -11,12 +11,12 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from asyncmon._bus import Bus, resolve_bus
+from asyncmon._log.text import encodable, printable
 from asyncmon._metrics.summary import Summary
 from asyncmon._metrics.totals import Series
 from asyncmon._runtime.checks import brief, check_name
 from asyncmon.sinks._checks import require
 from asyncmon.sinks._naming import LOSSES, Namespace
-from asyncmon.sinks._text import encodable, printable
 
 if TYPE_CHECKING:
     from prometheus_client import Metric

@@ -9,11 +9,11 @@ from structlog.processors import JSONRenderer, LogfmtRenderer
 
 from asyncmon._events.event import Event
 from asyncmon._events.matching import SPAN_EVENT, STEP_EVENT
+from asyncmon._log.text import encodable, printable, simplify
 from asyncmon._metrics.stat_event import StatEvent
 from asyncmon._runtime.checks import brief
 from asyncmon.sinks._chain import Chain
 from asyncmon.sinks._processor import LogEvent, bridge
-from asyncmon.sinks._text import encodable, printable, simplify
 
 _STALL_EVENT = "asyncmon.stall"
 _LEVELS = ("debug", "info", "warning", "error", "critical")

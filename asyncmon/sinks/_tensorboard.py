@@ -4,7 +4,8 @@ import os
 from typing import Any
 
 from asyncmon._events.event import Event
-from asyncmon._metrics.stat_event import STAT_EVENT, StatEvent
+from asyncmon._events.matching import STAT_EVENT
+from asyncmon._metrics.stat_event import StatEvent
 from asyncmon._metrics.summary import Summary
 from asyncmon._runtime.checks import brief
 from asyncmon.sinks._curves import Steps, curve_name, has_spread, histogram

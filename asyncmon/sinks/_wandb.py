@@ -7,8 +7,9 @@ import numpy as np
 
 from asyncmon._events import draining
 from asyncmon._events.event import Event
+from asyncmon._events.matching import STAT_EVENT
 from asyncmon._metrics.registry import registries
-from asyncmon._metrics.stat_event import STAT_EVENT, StatEvent
+from asyncmon._metrics.stat_event import StatEvent
 from asyncmon._runtime.checks import brief, check_name
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.lifecycle import EXIT_TIMEOUT
@@ -61,5 +62,5 @@ def _deliver_last_windows() -> None:
     deadline = Deadline(EXIT_TIMEOUT)
     for registry in registries:
         if any(isinstance(each.handler, WandbSink) for each in registry.router.routes.targets):
-            registry.close_windows(by_caller=False)
+            registry.router.close_windows(in_background=True)
             draining.flush(registry.router, deadline)

@@ -17,6 +17,7 @@ from typing import Any
 from asyncmon._runtime.callables import name_of
 from asyncmon._runtime.clock import real_ns
 from asyncmon._runtime.loops import task_name
+from asyncmon._watchdog import stacks
 from asyncmon.testing._origins import inside_runner, short_place
 from asyncmon.testing._sampler import sampler
 from asyncmon.testing._turns import (
@@ -28,7 +29,6 @@ from asyncmon.testing._turns import (
     runner_of,
 )
 from asyncmon.testing._usage import own_time, usage_at_end, usage_at_start
-from asyncmon.training import _stacks
 
 _SHOWN = 5  # places
 _DEBUGGERS = {"bdb", "pdb", "ipdb", "pudb"}
@@ -42,7 +42,7 @@ class _Samples:
 
     began: int
     last: int
-    stacks: Counter[tuple[_stacks.Line, ...]] = field(default_factory=Counter)
+    seen: Counter[tuple[stacks.Line, ...]] = field(default_factory=Counter)
 
 
 @dataclass
@@ -51,7 +51,7 @@ class _Block:
 
     held: int
     runner: str
-    stack: _stacks.Stack
+    stack: stacks.Stack
     is_sampled: bool
     count: int = 1
 
@@ -127,12 +127,12 @@ class BlockWatch:
             return self._limit / 2e9
         if (early := began + self._limit // 2 - now) > 0:
             return early / 1e9
-        stack = tuple(_stacks.snapshot(_stacks.thread_frames(self._thread_id)))
+        stack = tuple(stacks.snapshot(stacks.thread_frames(self._thread_id)))
         if self._began == began and self._paused_at is None:
             samples = self._samples
             if samples is None or samples.began != began:
                 samples = self._samples = _Samples(began, now - self._limit // 4)
-            samples.stacks[stack] += now - samples.last
+            samples.seen[stack] += now - samples.last
             samples.last = now
         return self._limit / 4e9
 
@@ -162,15 +162,15 @@ class BlockWatch:
         held = own_time(self._usage, usage, self._paused_wall, self._paused_cpu)
         held = min(held, usage.wall - self._began)
         samples = self._samples
-        seen = dict(samples.stacks) if samples and samples.began == self._began else {}
+        seen = dict(samples.seen) if samples and samples.began == self._began else {}
         if held <= self._limit or _is_debugging([line for stack in seen for line in stack]):
             return
-        stacks = [inside_runner(list(each)) for each in sorted(seen, key=lambda s: -seen[s])]
-        stack = next((s for s in stacks if not all(line.is_machinery for line in s)), None)
+        by_time = [inside_runner(list(each)) for each in sorted(seen, key=lambda s: -seen[s])]
+        stack = next((s for s in by_time if not all(line.is_machinery for line in s)), None)
         runner = runner_of(turn)
         name = f"callback {name_of(runner)}" if callable(runner) else f"task {task_name(runner)!r}"
         block = _Block(held, name, stack or _stack_without_sample(runner), stack is not None)
-        found = _stacks.describe(block.stack)
+        found = stacks.describe(block.stack)
         place = found["file"], found["line"]
         if (earlier := self._blocks.get(place)) is not None:
             block = max(earlier, block, key=lambda each: each.held)
@@ -178,7 +178,7 @@ class BlockWatch:
         self._blocks[place] = block
 
     def _describe(self, block: _Block) -> str:
-        found = _stacks.describe(block.stack)
+        found = stacks.describe(block.stack)
         text = f"The loop was blocked for {block.held / 1e6:,.1f} ms"
         if found["file"] is not None:
             place = short_place(found["file"], found["line"])
@@ -189,19 +189,19 @@ class BlockWatch:
         return f"{text}\n{found['stack']}".rstrip()
 
 
-def _stack_without_sample(runner: Any) -> _stacks.Stack:
+def _stack_without_sample(runner: Any) -> stacks.Stack:
     """Where the task waits now or, failing that, where its function or the callback begins."""
     if callable(runner):
         code = getattr(inspect.unwrap(getattr(runner, "func", runner)), "__code__", None)
     else:
-        coroutine = _stacks.coroutine_of(runner)
-        if stack := _stacks.snapshot(frame for _, frame in _stacks.awaits(coroutine)):
+        coroutine = stacks.coroutine_of(runner)
+        if stack := stacks.snapshot(frame for _, frame in stacks.awaits(coroutine)):
             return stack
         code = getattr(coroutine, "cr_code", None)
-    return [_stacks.Line(code.co_filename, code.co_firstlineno, code.co_name, "")] if code else []
+    return [stacks.Line(code.co_filename, code.co_firstlineno, code.co_name, "")] if code else []
 
 
-def _is_debugging(seen: _stacks.Stack) -> bool:
+def _is_debugging(seen: stacks.Stack) -> bool:
     """Whether a debugger is attached, or was seen in the turn: `continue` detaches pdb."""
     modules = {line.module for line in seen} | {getattr(sys.gettrace(), "__module__", "")}
     monitoring = getattr(sys, "monitoring", None)

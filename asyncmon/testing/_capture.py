@@ -7,12 +7,12 @@ from typing import Any, Self, overload
 from asyncmon._bus import Bus, resolve_bus
 from asyncmon._events.event import Event
 from asyncmon._events.matching import OPT_IN, Match, Patterns
-from asyncmon._metrics.options import Labels, label_key
+from asyncmon._metrics.collecting import Tap
+from asyncmon._metrics.labels import Labels, label_key
 from asyncmon._metrics.registry import registry_of
-from asyncmon._metrics.summary import Summary
-from asyncmon._metrics.totals import Key, Total
-from asyncmon._runtime.beacon import Beacon
+from asyncmon._metrics.summary import Summary, wrap
 from asyncmon._runtime.checks import brief, check_name, check_timeout
+from asyncmon._runtime.wakeup import Wakeup
 from asyncmon.testing._expectation import Expectation, describe
 
 _SHOWN = 50  # events, from the end
@@ -34,9 +34,8 @@ class Capture(Sequence[Event]):
     def __init__(self, bus: Bus, patterns: Patterns) -> None:
         self._patterns = patterns
         self._events: list[Event] = []
-        self._arrival = Beacon()
-        self._registry = registry_of(bus)
-        self._tap = self._registry.open_tap()
+        self._arrival = Wakeup()
+        self._tap = Tap(registry_of(bus))
 
     @overload
     def __getitem__(self, index: int) -> Event: ...
@@ -60,9 +59,9 @@ class Capture(Sequence[Event]):
         skipped = max(len(events) - _SHOWN, 0)
         lines = [f"({skipped} earlier events)"] if skipped else []
         lines += [f"[{i}] {describe(each)}" for i, each in enumerate(events[skipped:], skipped)]
-        for key, total in list(self._recorded().items())[:_SHOWN]:
-            labels = f" {dict(key[1])}" if key[1] else ""
-            lines.append(f"stat {key[0]!r}{labels}: {total.series(key).summary}")
+        for info, samples in self._tap.read()[:_SHOWN]:
+            labels = f" {dict(info.labels)}" if info.labels else ""
+            lines.append(f"stat {info.name!r}{labels}: {wrap(samples.summary)}")
         return "\n".join(lines) or "Nothing was logged or recorded."
 
     async def wait_for(self, name: str, /, timeout: float | None = 5.0, **fields: Any) -> Event:
@@ -131,9 +130,9 @@ class Capture(Sequence[Event]):
         """
         name, wanted = check_name(stat_name, "a stat's name"), set(label_key(labels))
         return Summary.merge(
-            total.series(key).summary
-            for key, total in self._recorded().items()
-            if key[0] == name and wanted <= set(key[1])
+            wrap(samples.summary)
+            for info, samples in self._tap.read()
+            if info.name == name and wanted <= set(info.labels)
         )
 
     def _expect(self, name: str, fields: Mapping[str, Any]) -> Expectation:
@@ -150,16 +149,13 @@ class Capture(Sequence[Event]):
                 return self._expect(name, fields)
         raise TypeError(f"expected a name or a (name, fields) pair, not {brief(item)}")
 
-    def _recorded(self) -> dict[Key, Total]:
-        return self._registry.read_tap(self._tap)
-
     @contextlib.contextmanager
     def _listening(self, bus: Bus) -> Iterator[Self]:
         try:
             with bus.register_event_handler(self._keep, match=self._patterns.globs):
                 yield self
         finally:
-            self._registry.close_tap(self._tap)
+            self._tap.close()
 
     def _keep(self, event: Event) -> None:
         self._events.append(event)

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from datetime import timedelta
 from types import SimpleNamespace
 
-from asyncmon._events.draining import flush_couriers
-from asyncmon._metrics.window import gate, ticker
-from asyncmon._runtime import clock
+from asyncmon._events.draining import wait_for_dispatch
+from asyncmon._metrics.cell import lock
+from asyncmon._metrics.polling import poll_now
+from asyncmon._runtime import clock, scheduler
 from asyncmon._runtime.checks import as_seconds
 
 
@@ -29,9 +30,21 @@ class ManualClock:
             raise ValueError(f"time only moves forward; advance by 0 s or more, not {seconds}")
         if not self._is_active:
             raise RuntimeError("this clock is not in use; advance it inside `with manual_clock()`")
+        poll_now()  # what a gauge's function says now is its value for the time that passes
         self._passed += round(seconds * 1e9)
-        ticker.run_due(by_caller=True)
-        flush_couriers()
+        scheduler.run_due()
+        wait_for_dispatch()
+
+    @contextlib.contextmanager
+    def _in_use(self) -> Iterator[None]:
+        previous = clock.now_ns, clock.wall, clock.origin_ns
+        lock.run(clock.switch, self._now_ns, SimpleNamespace(time_ns=self._wall_ns), self._origin)
+        self._is_active = True
+        try:
+            yield
+        finally:
+            self._is_active = False
+            lock.run(clock.switch, *previous)
 
     def _now_ns(self) -> int:
         return self._origin + self._passed
@@ -44,11 +57,5 @@ class ManualClock:
 def manual_clock() -> Iterator[ManualClock]:
     """Stop asyncmon's time, on every bus and thread. Loops, sleeps and time-outs keep real time."""
     manual = ManualClock()
-    previous = clock.now_ns, clock.wall, clock.origin_ns
-    gate.run(clock.switch, manual._now_ns, SimpleNamespace(time_ns=manual._wall_ns), manual._origin)
-    manual._is_active = True
-    try:
+    with manual._in_use():  # noqa: SLF001
         yield manual
-    finally:
-        manual._is_active = False
-        gate.run(clock.switch, *previous)

@@ -1,12 +1,12 @@
 """Keeping one test's samples, steps, configuration and handlers from the next."""
 
-import dataclasses
-
 from asyncmon._bus import Bus
-from asyncmon._events.draining import flush_couriers
+from asyncmon._events.draining import wait_for_dispatch
 from asyncmon._events.handle import unregister
 from asyncmon._events.tasks import TaskTarget
-from asyncmon._runtime.complaints import forget_topics
+from asyncmon._metrics.registry import registry_of
+from asyncmon._metrics.timer import cancel
+from asyncmon._runtime.warn import forget_topics
 
 
 class Isolation:
@@ -14,18 +14,16 @@ class Isolation:
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
-        registry, router = bus._registry, bus._router
-        registry.forget_samples()
-        flush_couriers()
+        self._registry = registry = registry_of(bus)
+        router = registry.router
+        registry.windows.forget_samples()
+        wait_for_dispatch()
         forget_topics()
         self._step, router.step = router.step, None
-        self._window_size = registry.window_size
-        self._targets = {target.ledger for target in router.routes.targets}
-        self._flights = set(registry.in_flight())
-        self._families = {
-            family: (dataclasses.replace(family.options), set(family.series))
-            for family in list(registry.families.values())
-        }
+        self._is_secret = router.is_secret
+        self._targets = {target.counts for target in router.routes.targets}
+        self._flights = {flight.timer for flight in registry.in_flight()}
+        self._restore_stats = registry.checkpoint()
         self._failures: list[tuple[str, BaseException]] = []
         router.losses.reset()
         router.losses.on_failure.append(self._note_failure)
@@ -42,37 +40,25 @@ class Isolation:
 
     def end(self) -> None:
         __tracebackhide__ = True
-        registry, router = self._bus._registry, self._bus._router
-        registry.forget_samples()
-        flush_couriers()
+        registry, router = self._registry, self._registry.router
+        registry.windows.forget_samples()
+        wait_for_dispatch()
         for target in router.routes.targets:
-            if target.ledger not in self._targets:
+            if target.counts not in self._targets:
                 if isinstance(target, TaskTarget):
                     target.abandon(None)  # its loop is over, which is worth no warning here
                 unregister(router, target)
-        for timer in set(registry.in_flight()) - self._flights:
-            timer._cancel()
+        for flight in registry.in_flight():
+            if flight.timer not in self._flights:
+                cancel(flight.timer)
         self._restore_stats()
-        router.step = self._step
+        registry.windows.forget_samples()  # again, for what the handlers recorded as they ended
+        router.step, router.is_secret = self._step, self._is_secret
         try:
             self.check_handlers()
         finally:
             router.losses.on_failure.remove(self._note_failure)
             router.losses.reset()
-
-    def _restore_stats(self) -> None:
-        registry = self._bus._registry
-        registry.forget_samples()  # again, for what the handlers recorded as they ended
-        registry.window_size = self._window_size
-        registry.unlabelled.clear()
-        for name, family in registry.families.copy().items():
-            options, series = self._families.get(family, (None, set()))
-            for labels in family.series.keys() - series:
-                del family.series[labels]
-            if options is None:  # a handle that outlives the test keeps working, on its own
-                del registry.families[name]
-            else:
-                vars(family.options).update(vars(options))
 
     def _note_failure(self, owner: str, error: BaseException) -> None:
         self._failures.append((owner, error))

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from asyncmon._bus import Bus
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.loops import Task, current_loop, current_task, task_name
+from asyncmon._watchdog import stacks
 from asyncmon.testing._closing import add_close_callback, loop_of, remove_close_callback
 from asyncmon.testing._origins import Origin, describe_origin, inside_runner
 from asyncmon.testing._owners import Owner, loop_classes
 from asyncmon.testing._patches import Function, Patches, Wrap
 from asyncmon.testing._waiting import stack_of
-from asyncmon.training import _stacks
 
 LAST_TURNS = 20  # that a loop gets, for tasks that are about to end
 _THREAD_GRACE = 0.1  # seconds, for threads that are about to end
@@ -28,7 +28,7 @@ class _Leak(NamedTuple):
     fault: str
     origin: Origin | None
     # Not text yet: a finalizer may note a leak, and formatting there can break Python's parser.
-    detail: _stacks.Stack | BaseException | None
+    detail: stacks.Stack | BaseException | None
 
 
 _watches: list["LeakWatch"] = []
@@ -134,7 +134,7 @@ class LeakWatch:
                 continue
             thread.join(deadline.left)
             if thread.is_alive() and thread.ident is not None:
-                stack = inside_runner(_stacks.snapshot(_stacks.thread_frames(thread.ident)))
+                stack = inside_runner(stacks.snapshot(stacks.thread_frames(thread.ident)))
                 subject = f"Thread {thread.name!r}"
                 self._leaks.append(_Leak(subject, "is still running", origin, stack))
 
@@ -145,23 +145,23 @@ def _install(wrap: Wrap) -> None:
 
 
 def _around_complaint(call_exception_handler: Function) -> Function:
-    def complain(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    def warn(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         task, message = context.get("future", context.get("task")), context.get("message")
         if not isinstance(task, asyncio.Task) or not any(
             watch.takes_complaint(task, message) for watch in _watches[::-1]
         ):
             call_exception_handler(loop, context)
 
-    return complain
+    return warn
 
 
 _patches = Patches(_install)
 
 
-def _format(detail: _stacks.Stack | BaseException | None) -> str:
+def _format(detail: stacks.Stack | BaseException | None) -> str:
     if isinstance(detail, BaseException):
         return "\n" + "".join(traceback.format_exception(detail)).rstrip()
-    return f"\nIt waits at:\n{_stacks.describe(detail)['stack']}" if detail else ""
+    return f"\nIt waits at:\n{stacks.describe(detail)['stack']}" if detail else ""
 
 
 def _describe(leaks: list[_Leak]) -> list[str]:

@@ -4,7 +4,7 @@ import linecache
 import os
 from types import FrameType
 
-from asyncmon.training._stacks import Stack, snapshot
+from asyncmon._watchdog.stacks import Stack, snapshot
 
 # The functions that run a test, a turn or a thread, and their packages. Their callers say nothing.
 _RUNNERS = {

@@ -18,10 +18,10 @@ from typing import Any
 from weakref import ref
 
 from asyncmon._runtime.loops import Task, current_task
+from asyncmon._watchdog import stacks
+from asyncmon._watchdog.in_flight import context_of
 from asyncmon.testing._origins import Origin, origin_of
 from asyncmon.testing._patches import Function, Patches, Wrap, installed
-from asyncmon.training import _stacks
-from asyncmon.training._in_flight import context_of
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _RUNNER_GLOBALS = vars(asyncio.runners)
@@ -202,13 +202,13 @@ _patches = Patches(_install, _TrioInstrument())
 
 def _runs_tests(task: Task) -> bool:
     """anyio's plugin runs all tests and fixtures in one task, whose context is the first one's."""
-    name = getattr(_stacks.coroutine_of(task), "__qualname__", None)
+    name = getattr(stacks.coroutine_of(task), "__qualname__", None)
     return name == "TestRunner._run_tests_and_fixtures"
 
 
 def _task_origin(task: Task, creator: FrameType | None) -> Origin | None:
     """The line that made a task, or else its function's. None for a loop's or asyncmon's own."""
-    coroutine = _stacks.coroutine_of(task)
+    coroutine = stacks.coroutine_of(task)
     if type(coroutine) is not CoroutineType:  # such as Cython's
         return origin_of(creator)
     if coroutine.cr_code.co_filename.startswith(_OWN_FOLDER):

@@ -10,8 +10,8 @@ from threading import get_ident
 from typing import Any, Protocol
 
 from asyncmon._runtime.loops import Task, current_loop, current_task
+from asyncmon._watchdog.in_flight import context_of
 from asyncmon.testing._patches import Function, Patches, Wrap, installed
-from asyncmon.training._in_flight import context_of
 
 Turn = Any  # an asyncio handle, a callback on uvloop, or a task
 

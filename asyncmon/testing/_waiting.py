@@ -10,8 +10,9 @@ from typing import Any
 from asyncmon._bus import Bus, default_bus
 from asyncmon._metrics.registry import registry_of
 from asyncmon._runtime.loops import Task, task_is_done, task_name
+from asyncmon._watchdog import stacks
+from asyncmon._watchdog.in_flight import in_flight
 from asyncmon.testing._closing import add_close_callback, remove_close_callback
-from asyncmon.training import _stacks, in_flight
 
 _SHOWN = 20  # blocks, and different stacks of tasks
 _OWN_TASKS = ("anyio.", "asyncmon.", "trio.")
@@ -24,11 +25,11 @@ class WaitWatch:
         self._bus = bus
         self._at_close = ""
         add_close_callback(self._remember)
-        registry_of(bus).watch(self)
+        registry_of(bus).blocks.watch(self, "location")
 
     def stop(self) -> None:
         remove_close_callback(self._remember)
-        registry_of(self._bus).unwatch(self)
+        registry_of(self._bus).blocks.unwatch(self)
 
     def describe(self) -> str:
         """What waits now, or else what did when the last loop closed."""
@@ -48,14 +49,14 @@ def describe_waiting() -> str:
     return _describe(default_bus, _by_stack(_all_tasks()))
 
 
-def stack_of(task: Task) -> _stacks.Stack:
+def stack_of(task: Task) -> stacks.Stack:
     """Where a task waits or, if it is running on any thread, where it is."""
-    coroutine = _stacks.coroutine_of(task)
+    coroutine = stacks.coroutine_of(task)
     is_running = getattr(coroutine, "cr_running", False)
     threads = threading.enumerate() if is_running else [threading.current_thread()]
-    stacks = (_stacks.task_frames(task, thread.ident or 0) for thread in threads)
-    frames = max(stacks, key=len)
-    return _stacks.snapshot(frames)
+    found = (stacks.task_frames(task, thread.ident or 0) for thread in threads)
+    frames = max(found, key=len)
+    return stacks.snapshot(frames)
 
 
 def _all_tasks() -> list[Task]:
@@ -73,7 +74,7 @@ def _is_abandoned(task: Task) -> bool:
     return isinstance(task, asyncio.Task) and task.get_loop().is_closed()
 
 
-def _by_stack(tasks: list[Task]) -> dict[tuple[_stacks.Line, ...], list[str]]:
+def _by_stack(tasks: list[Task]) -> dict[tuple[stacks.Line, ...], list[str]]:
     """The names of the tasks that wait at each stack, without the libraries' own."""
     names = defaultdict(list)
     for task in tasks:
@@ -84,14 +85,14 @@ def _by_stack(tasks: list[Task]) -> dict[tuple[_stacks.Line, ...], list[str]]:
     return names
 
 
-def _describe(bus: Bus, tasks: dict[tuple[_stacks.Line, ...], list[str]]) -> str:
+def _describe(bus: Bus, tasks: dict[tuple[stacks.Line, ...], list[str]]) -> str:
     blocks = in_flight(bus=bus)
     lines = [_describe_block(each) for each in blocks[:_SHOWN]]
     if len(blocks) > _SHOWN:
         lines.append(f"{len(blocks) - _SHOWN} more timed blocks are in flight.")
     for stack, names in list(tasks.items())[:_SHOWN]:
         more = f" (and {len(names) - 1} more like it)" if len(names) > 1 else ""
-        lines += [f"Task {names[0]!r}{more} waits at:", _stacks.describe(list(stack))["stack"]]
+        lines += [f"Task {names[0]!r}{more} waits at:", stacks.describe(list(stack))["stack"]]
     if len(tasks) > _SHOWN:
         lines.append(f"Tasks wait at {len(tasks) - _SHOWN} more places.")
     return "\n".join(lines)

@@ -1,9 +1,9 @@
 """For training loops: what is stuck, device time, many ranks, and worker processes."""
 
+from asyncmon._watchdog.in_flight import InFlight, in_flight
+from asyncmon._watchdog.watchdog import watchdog
 from asyncmon.training._device_timer import device_timer
-from asyncmon.training._in_flight import InFlight, in_flight
 from asyncmon.training._ranks import merge_ranks
-from asyncmon.training._watchdog import watchdog
 from asyncmon.training._workers import worker_initializer
 
 __all__ = [

@@ -10,13 +10,15 @@ from collections.abc import Callable
 from multiprocessing.connection import Client
 from typing import Any
 
-from asyncmon._metrics import window
+from asyncmon._metrics import cell
+from asyncmon._metrics.collecting import Tap
 from asyncmon._metrics.registry import Registry
-from asyncmon._runtime.beacon import Beacon
+from asyncmon._runtime.backlog import local
 from asyncmon._runtime.clock import Deadline
-from asyncmon._runtime.complaints import complain
-from asyncmon._runtime.gate import Gate
 from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lock import DeferringLock
+from asyncmon._runtime.wakeup import Wakeup
+from asyncmon._runtime.warn import warn
 
 Connection = Any  # multiprocessing's, of which Windows has another class
 
@@ -26,8 +28,8 @@ _INTERVAL = 0.25
 
 _uplinks: dict[Registry, "_Uplink"] = {}
 _alarms: list[Connection] = []
-_gate = Gate()  # one message at a time, also from a signal handler
-_hung_up = Beacon()  # `Thread.join` would deadlock if SIGTERM came inside another join
+_gate = DeferringLock()  # one message at a time, also from a signal handler
+_hung_up = Wakeup()  # `Thread.join` would deadlock if SIGTERM came inside another join
 
 
 def attach(registry: Registry, address: str, token: bytes) -> None:
@@ -36,7 +38,7 @@ def attach(registry: Registry, address: str, token: bytes) -> None:
     try:
         _uplinks[registry] = _Uplink(registry, _connect(address, token))
     except (EOFError, OSError) as error:
-        complain(f"this worker cannot reach its parent, and logs its own samples: {error!r}")
+        warn(f"this worker cannot reach its parent, and logs its own samples: {error!r}")
 
 
 def catch_sigterm(address: str) -> None:
@@ -72,17 +74,16 @@ class _Uplink:
     def __init__(self, registry: Registry, connection: Connection) -> None:
         self._registry, self.connection = registry, connection
         self.is_open, self._has_left = True, False
-        registry.close_windows()  # earlier samples are this process's own
-        registry.muted = True
-        self._tap = registry.open_tap()
+        registry.router.close_windows()  # earlier samples are this process's own
+        registry.windows.publisher.muted = True
+        self._tap = Tap(registry)
         threading.Thread(target=self._serve, name="asyncmon-worker", daemon=True).start()
 
     def send(self, request: int | None) -> None:
         if self._has_left:
             return
         self._has_left = request is None
-        totals = self._registry.read_tap(self._tap, clear=True)
-        batch = [(key, total.options, total.series(key).summary) for key, total in totals.items()]
+        batch = self._tap.read(clear=True)
         if batch or request != 0:
             with contextlib.suppress(OSError):  # `_serve` sees that too
                 self.connection.send((request, batch))
@@ -94,7 +95,7 @@ class _Uplink:
                 _gate.run(self.send, request)
         except (EOFError, OSError):
             self._has_left = True
-            complain("this worker's parent is gone, so its further samples are not logged")
+            warn("this worker's parent is gone, so its further samples are not logged")
         finally:
             self.is_open = False
             _hung_up.notify()
@@ -114,12 +115,12 @@ def _may_handle_sigterm() -> bool:
 def _on_sigterm(number: int, frame: object) -> None:
     # A later handler may call the one that it replaced. Whether the worker ends is its decision.
     if signal.getsignal(signal.SIGTERM) is _on_sigterm:
-        _outside(window.gate, lambda: _outside(_gate, _leave_and_die))
+        _outside(cell.lock, lambda: _outside(_gate, _leave_and_die))
 
 
-def _outside(gate: Gate, action: Callable[[], None]) -> None:
+def _outside(gate: DeferringLock, action: Callable[[], None]) -> None:
     """Act now or, if the signal came inside the gate, once this thread has left it."""
-    gate.run(lambda: gate.afterwards(action))
+    gate.run(lambda: local.backlog.call_later(action))
 
 
 def _leave_and_die() -> None:
@@ -137,13 +138,12 @@ def _restore_sigterm() -> None:
 
 
 def _after_fork() -> None:
-    _gate.reset()
     while _alarms:
         _restore_sigterm()
         _alarms.pop().close()
     while _uplinks:
         registry, uplink = _uplinks.popitem()
-        registry.muted = False
+        registry.windows.publisher.muted = False
         uplink.connection.close()
 
 

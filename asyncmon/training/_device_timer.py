@@ -4,9 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from asyncmon._bus import Bus, resolve_bus
-from asyncmon._metrics import tensors
-from asyncmon._metrics.options import Labels
+from asyncmon._bus import Bus
+from asyncmon._metrics.labels import Labels
+from asyncmon._metrics.registry import registry_of
+from asyncmon._metrics.samples import OnDevice
+from asyncmon._metrics.timer import Timer
+from asyncmon._metrics.unread import Unread
 
 if TYPE_CHECKING:
     import torch
@@ -30,10 +33,9 @@ def device_timer(
     except ModuleNotFoundError as error:
         raise ImportError("device_timer needs torch; install asyncmon's 'torch' extra") from error
 
-    stat, target = resolve_bus(bus).get_stat(name, labels=labels), resolve_device(device)
-    on_host = stat.time()  # made either way, since that declares the stat a timer
+    series, target = registry_of(bus).timer_series(name, labels), resolve_device(device)
     if target.type == "cpu":
-        with on_host:
+        with Timer(series):
             yield
         return
     start = mark(target, timed=True)
@@ -43,5 +45,5 @@ def device_timer(
         yield
     finally:
         end = mark(target, timed=True)
-        if end is not None and tensors.has_room(stat, 1):
-            tensors.put(stat, HeldInterval(start, end))
+        if end is not None and series.cell.has_device_room(1):
+            series.cell.merge(OnDevice(Unread(HeldInterval(start, end))))

@@ -1,9 +1,9 @@
 """The ranks' windows of one step or interval, on their way to being one event a series."""
 
 from asyncmon._metrics.aggregation import SECONDS
+from asyncmon._metrics.series_info import Key
 from asyncmon._metrics.stat_event import StatEvent
 from asyncmon._metrics.summary import Summary
-from asyncmon._metrics.totals import Key
 from asyncmon.training._reports import Window
 
 _MAX_LOOSE = 32

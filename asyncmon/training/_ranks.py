@@ -10,19 +10,19 @@ import anyio
 import anyio.to_thread
 
 from asyncmon._bus import Bus, resolve_bus
-from asyncmon._events.draining import GRACE, flush_couriers
+from asyncmon._events.accounting import DeliveryCounts
+from asyncmon._events.draining import GRACE, wait_for_dispatch
 from asyncmon._events.event import Event
-from asyncmon._events.ledger import Ledger
 from asyncmon._events.mailbox import DEFAULT_CAPACITY, Mailbox
 from asyncmon._events.matching import STEP_EVENT, Match, Patterns
-from asyncmon._metrics.registry import Registry
+from asyncmon._metrics.registry import Registry, registry_of
 from asyncmon._metrics.stat_event import StatEvent
-from asyncmon._runtime.beacon import Beacon
 from asyncmon._runtime.checks import Duration, brief, check_duration, check_int
 from asyncmon._runtime.clock import Deadline
-from asyncmon._runtime.complaints import complain
-from asyncmon._runtime.lifecycle import at_exit, at_fork
+from asyncmon._runtime.lifecycle import Phase, at_exit, at_fork
 from asyncmon._runtime.loops import current_loop
+from asyncmon._runtime.wakeup import Wakeup
+from asyncmon._runtime.warn import warn
 from asyncmon.training import _post
 from asyncmon.training._hub import Hub
 from asyncmon.training._post import Inbox, Lease, Outbox, Store
@@ -53,7 +53,7 @@ def merge_ranks(
     """
     timeout_ns, patterns = check_duration(timeout, "timeout"), Patterns(match)
     bus = resolve_bus(bus)
-    if bus._registry in _merging:
+    if registry_of(bus) in _merging:
         raise RuntimeError("this bus merges its ranks already; close() that merge first")
     if store is None and rank is None and world_size is None:
         store, rank, world_size = _current_job()
@@ -84,21 +84,21 @@ class RankMerge:
     def __init__(
         self, bus: Bus, stats: Patterns, store: Store, rank: int, world_size: int, timeout_ns: int
     ) -> None:
-        self._registry = registry = bus._registry
+        self._registry = registry = registry_of(bus)
         self._rank, self._world_size, self._timeout_ns = rank, world_size, timeout_ns
         # The job's own object may host the server, which so outlives `destroy_process_group`.
         # The clone has its own connection, and holds up none of the job's calls.
         self._job_store: Store | None = store
         self._store = Lease(store.clone() if hasattr(store, "clone") else store)
         prefix = _post.join(self._store, rank)
-        self._ledger = Ledger("merge_ranks", registry.router.losses)
-        self._events: Mailbox[Event] = Mailbox(self._ledger, DEFAULT_CAPACITY, "drop_oldest")
+        self._counts = DeliveryCounts("merge_ranks", registry.router.losses)
+        self._events = Mailbox(self._counts, DEFAULT_CAPACITY, "drop_oldest")
         self._closing: Deadline | None = None
-        self._changed = Beacon()
+        self._changed = Wakeup()
         self._thread = threading.Thread(
             target=self._serve, args=(self._store, prefix), name="asyncmon-ranks", daemon=True
         )
-        registry.rank = rank
+        registry.windows.publisher.rank = rank
         self._handle = bus.register_event_handler(self._note, match=[*stats.globs, STEP_EVENT])
         _merging[registry] = self
         self._thread.start()
@@ -114,8 +114,8 @@ class RankMerge:
         timeout = self._timeout_ns / 1e9
         deadline = Deadline(timeout if kind is None else min(timeout, _AFTER_ERROR))
         if _merging.get(self._registry) is self:
-            self._close(deadline, by_caller=True)
-            flush_couriers()
+            self.close_by(deadline, by_caller=True)
+            wait_for_dispatch()
 
     async def __aenter__(self) -> Self:
         return self
@@ -126,18 +126,21 @@ class RankMerge:
         with anyio.CancelScope(shield=True):  # the host's own threads may hold every shared token
             await anyio.to_thread.run_sync(self.__exit__, kind, limiter=anyio.CapacityLimiter(1))
 
+    def unregister(self) -> None:
+        self._handle.__exit__()
+
     def _note(self, event: Event) -> None:
         """All that the training thread does for a window."""
         if isinstance(event, StatEvent):
             if not event.merged and event.rank == self._rank:
-                self._events.put(event)
+                self._events.put(event, 0, None)
         elif event.name == STEP_EVENT:
-            self._events.put(event)
+            self._events.put(event, 0, None)
 
-    def _close(self, deadline: Deadline, by_caller: bool) -> None:
-        self._registry.close_windows(by_caller)
-        flush_couriers(deadline)
-        self._handle._unregister()
+    def close_by(self, deadline: Deadline, by_caller: bool) -> None:
+        self._registry.router.close_windows(not by_caller)
+        wait_for_dispatch(deadline)
+        self._handle.__exit__()
         self._closing = deadline
         self._changed.notify()
         self._thread.join((deadline.left or 0) + GRACE)
@@ -151,10 +154,10 @@ class RankMerge:
         try:
             self._exchange(store, prefix)
         except Exception as error:
-            self._handle._unregister()
+            self._handle.__exit__()
             problem = str(error).partition("\n")[0]  # torch adds a C++ stack
-            complain(f"rank {self._rank} lost the job's store, and merges no more: {problem}")
-        self._ledger.report_totals()
+            warn(f"rank {self._rank} lost the job's store, and merges no more: {problem}")
+        self._counts.report_totals()
 
     def _exchange(self, store: Store, prefix: str) -> None:
         outbox = Outbox(store, prefix, self._rank, self._world_size)
@@ -162,7 +165,7 @@ class RankMerge:
             self._send(outbox, None)
             return
         inbox = Inbox(store, prefix, self._world_size)
-        hub = Hub(self._registry, inbox, self._world_size, self._timeout_ns, self._ledger)
+        hub = Hub(self._registry, inbox, self._world_size, self._timeout_ns, self._counts)
         try:
             deadline = self._send(outbox, hub)
             while hub.poll() and deadline.left:
@@ -177,13 +180,13 @@ class RankMerge:
         reporter, heartbeat = Reporter(self._registry), Deadline(0)
         while True:
             closing = self._closing  # read first, so that every event before it is taken
-            for report in reporter.reports(self._events.take(DEFAULT_CAPACITY * 2)):
+            for report in reporter.reports([each.item for each in iter(self._events.take, None)]):
                 if not outbox.put(encode(report)):
-                    self._ledger.drop(len(report.windows), "rank 0 is too far behind, or gone")
+                    self._counts.drop(len(report.windows), "rank 0 is too far behind, or gone")
             if closing and (outbox.can_leave() or not closing.left):
                 outbox.leave()
                 if outbox.waiting:
-                    complain(f"rank {self._rank} left with {len(outbox.waiting)} bytes unmerged")
+                    warn(f"rank {self._rank} left with {len(outbox.waiting)} bytes unmerged")
                 return closing
             if not outbox.waiting and not heartbeat.left:
                 outbox.put(encode(Report(None, [])))
@@ -200,14 +203,14 @@ class RankMerge:
 def _close_all(deadline: Deadline) -> None:
     share = Deadline((deadline.left or 0) * _SHARE_OF_EXIT)
     for merge in list(_merging.values()):
-        merge._close(share, by_caller=False)
+        merge.close_by(share, by_caller=False)
 
 
 def _after_fork() -> None:
     while _merging:
         _inherited.append(merge := _merging.popitem()[1])
-        merge._handle._unregister()
+        merge.unregister()
 
 
-at_exit(_close_all)
+at_exit(Phase.RANKS, _close_all)
 at_fork(after_in_child=_after_fork)

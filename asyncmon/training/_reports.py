@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from asyncmon._events.event import Event
 from asyncmon._events.matching import STEP_EVENT, Patterns
 from asyncmon._metrics.aggregation import Aggregation, Aggregations
-from asyncmon._metrics.options import label_key
+from asyncmon._metrics.labels import label_key
 from asyncmon._metrics.registry import Registry
-from asyncmon._metrics.stat_event import StatEvent
+from asyncmon._metrics.series_info import Key
+from asyncmon._metrics.stat_event import StatEvent, closed_by_step
 from asyncmon._metrics.summary import Summary
-from asyncmon._metrics.totals import Key
 from asyncmon._runtime.checks import brief, check_name
 
 _FORMAT = 1
@@ -102,11 +102,12 @@ class Reporter:
         timed: list[StatEvent] = []
         for event in events:
             if isinstance(event, StatEvent):
-                (self._stepped if event._by_step else timed).append(event)
+                (self._stepped if closed_by_step(event) else timed).append(event)
             elif event.name == STEP_EVENT:
                 yield self._end_step(event)
         if timed:
-            lengths = {stat.name: stat._length() for stat in self._registry.stats}
+            windows = self._registry.windows
+            lengths = {cell.info.name: windows.length_of(cell.info) for cell in windows.cells}
             yield Report(None, [_window_of(each, lengths.get(each.stat)) for each in timed])
 
     def _end_step(self, event: Event) -> Report:

@@ -9,19 +9,16 @@ import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Listener
 
-from asyncmon._bus import Bus, resolve_bus
-from asyncmon._metrics.options import Options
-from asyncmon._metrics.registry import Registry
-from asyncmon._metrics.stat import Stat, find
-from asyncmon._metrics.summary import Summary
-from asyncmon._metrics.totals import Key
-from asyncmon._metrics.window import gate
-from asyncmon._runtime.beacon import Beacon
+from asyncmon._bus import Bus
+from asyncmon._metrics.registry import Registry, registry_of
+from asyncmon._metrics.samples import Aggregate
+from asyncmon._metrics.series_info import SeriesInfo
 from asyncmon._runtime.checks import brief, check_timeout
 from asyncmon._runtime.clock import Deadline
-from asyncmon._runtime.complaints import complain
-from asyncmon._runtime.lifecycle import at_exit, at_fork
-from asyncmon.training import _child, _ranks  # noqa: F401 (for the order of exit hooks)
+from asyncmon._runtime.lifecycle import Phase, at_exit, at_fork
+from asyncmon._runtime.wakeup import Wakeup
+from asyncmon._runtime.warn import warn
+from asyncmon.training import _child
 from asyncmon.training._child import ALARM, Connection
 
 _listeners: dict[int, Listener] = {}  # by process id
@@ -29,7 +26,7 @@ _registries: weakref.WeakValueDictionary[bytes, Registry] = weakref.WeakValueDic
 _links: set["_Link"] = set()
 _connections: set[Connection] = set()
 _requests = itertools.count(1)
-_answers = Beacon()
+_answers = Wakeup()
 
 
 def worker_initializer(
@@ -44,8 +41,8 @@ def worker_initializer(
             f"then must be a function, not {brief(then)}; as worker_init_fn or initializer, "
             "pass worker_initializer(), with the parentheses"
         )
-    registry = resolve_bus(bus)._registry
-    _registries[registry._token] = registry
+    registry = registry_of(bus)
+    _registries[registry.token] = registry
     return WorkerInitializer(registry, _address(), then)
 
 
@@ -56,7 +53,7 @@ class WorkerInitializer:
         self, registry: Registry, address: str, then: Callable[..., object] | None
     ) -> None:
         self._registry, self._address, self._then = registry, address, then
-        self._token, self._parent = registry._token, os.getpid()
+        self._token, self._parent = registry.token, os.getpid()
 
     def __call__(self, *args: object) -> None:
         is_child = os.getpid() != self._parent  # a pool of threads needs nothing
@@ -115,25 +112,10 @@ def _fetch(links: list[_Link], deadline: Deadline) -> bool:
     )
 
 
-def _admit(registry: Registry, batch: list[tuple[Key, Options, Summary]]) -> None:
-    held: dict[Key, Stat] | None = None
-    for key, options, summary in batch:
-        name, labels = key
-        if name in registry.families:
-            stat = find(registry, name, labels)
-        else:  # a `Stat` object, as at a module's top level, or a name that only workers use
-            if held is None:
-                held = {each._key: each for each in registry.stats}
-            kin = held.get(key) or next((held[each] for each in held if each[0] == name), None)
-            if kin is None:
-                stat = find(registry, name, labels, options)
-            else:
-                stat = kin if kin._key == key else kin._family.series_for(labels)
-        with contextlib.suppress(ValueError):  # on a conflict, the parent's declaration holds
-            stat._family.declare(options)
-            if options.timed:
-                stat._options.mark_timed(name)
-        gate.run(stat._admit, summary, True)
+def _admit(registry: Registry, batch: list[tuple[SeriesInfo, Aggregate]]) -> None:
+    for info, samples in batch:
+        if info.kind != "gauge":
+            registry.family_like(info).cell(info.labels).merge(samples)
 
 
 def _address() -> str:
@@ -157,7 +139,7 @@ def _accept(listener: Listener) -> None:
     except (OSError, RuntimeError) as error:  # out of files or threads
         _listeners.pop(os.getpid(), None)
         listener.close()
-        complain("no more workers can send their samples here", error)
+        warn("no more workers can send their samples here", error)
 
 
 def _serve(connection: Connection) -> None:
@@ -200,5 +182,5 @@ def _after_fork() -> None:
         _connections.pop().close()
 
 
-at_exit(_at_exit)  # after the ranks' hook, so that it runs before it
+at_exit(Phase.WORKERS, _at_exit)
 at_fork(after_in_child=_after_fork)

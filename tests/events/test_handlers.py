@@ -11,7 +11,7 @@ import pytest
 
 from asyncmon import Event
 from asyncmon._events import handle as handle_module
-from asyncmon._runtime.beacon import Beacon
+from asyncmon._runtime.wakeup import Wakeup
 from asyncmon.testing import capture
 
 
@@ -461,9 +461,9 @@ def test_gathering_takes_one_wake_up_and_ends_early_in_a_huge_mailbox(bus, monke
     bus.emit("first")
     assert sink.sizes.get(timeout=60) == 1
     sink.assert_gets_nothing()
-    notifiers, notify = [], Beacon.notify
+    notifiers, notify = [], Wakeup.notify
     monkeypatch.setattr(
-        Beacon, "notify", lambda self: (notifiers.append(threading.get_ident()), notify(self))
+        Wakeup, "notify", lambda self: (notifiers.append(threading.get_ident()), notify(self))
     )
     for _ in range(1023):
         bus.emit("e")

@@ -74,7 +74,7 @@ def test_a_slow_handler_holds_up_no_window(bus, paused):
     stat.add(1.0)
     assert paused.entered.wait(60)
     stat.add(2.0)
-    while stat._end >= 0:  # `get` and `count` would close it themselves
+    while stat._cell.end >= 0:  # `get` and `count` would close it themselves
         time.sleep(0.005)
     assert not bus.flush(0)
     paused.resume.set()
@@ -86,7 +86,7 @@ def test_a_sample_appended_just_after_the_close_is_in_the_next_window(bus, event
     stat = Stat("x", [SUM], 10, bus=bus)
     stat.add(1.0)
     clock.advance(10)
-    stat._buffer.append(2.0)  # by a thread that saw room, and was then suspended
+    stat._cell._buffer.append(2.0)  # by a thread that saw room, and was then suspended
     clock.advance(10)
     clock.advance(10)
     assert [event.data["x.sum"] for event in events] == [1, 2]
@@ -216,6 +216,6 @@ def test_a_full_step_window_waits_for_its_steps_number(bus, events):
 
 def test_an_open_window_keeps_its_length_until_it_hears_of_a_new_one(bus, events, clock):
     bus.record("x", 1)
-    bus._registry.window_size = "step"  # as far as `configure` has got on another thread
+    bus._registry.windows.default_length = "step"  # as far as `configure` has got on another thread
     clock.advance(10)
     events.assert_logged("x")

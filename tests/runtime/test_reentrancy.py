@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from asyncmon._events.dispatch import Turn
-from asyncmon._runtime import gate as gate_module
-from asyncmon._runtime.gate import Gate
+from asyncmon._runtime import lock as gate_module
+from asyncmon._runtime.backlog import Backlog as Turn
+from asyncmon._runtime.lock import DeferringLock
 
 INTERRUPTERS = {
     "signal": """
@@ -102,7 +102,7 @@ def test_ctrl_c_anywhere_leaves_the_library_working(run_python):
 
 def test_a_holder_that_waits_for_the_caller_does_not_deadlock_it(monkeypatch):
     monkeypatch.setattr(gate_module, "_PATIENCE", 0.01)
-    gate, order = Gate(), []
+    gate, order = DeferringLock(), []
 
     def finalizer():
         other = threading.Thread(target=gate.run, args=(order.append, "other"))
@@ -123,7 +123,7 @@ def test_a_finalizer_may_log_during_a_threads_first_event(bus, monkeypatch):
         return Turn()
 
     bus.register_event_handler(lambda event: seen.append(event.name))
-    monkeypatch.setattr("asyncmon._events.dispatch.Turn", interrupted_turn)
+    monkeypatch.setattr("asyncmon._runtime.backlog.Backlog", interrupted_turn)
     with ThreadPoolExecutor(1) as new_thread:
         new_thread.submit(bus.emit, "outer").result()
     assert seen == ["inner", "outer"]

@@ -254,7 +254,7 @@ def test_a_full_disk_is_counted_and_reported_and_writing_resumes(run_python, pat
     records = strict_records(path)
     assert [each["event"] for each in records if "handler" not in each] == ["before", "after"]
     told = sum(each["count"] for each in records if each["event"] == "asyncmon.failed")
-    assert told == int(done.stdout) > 100  # reports of the loss failed too
+    assert told == int(done.stdout) == 100
 
 
 @pytest.mark.parametrize(

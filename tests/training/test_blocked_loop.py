@@ -8,8 +8,9 @@ import anyio
 import pytest
 from structlog.contextvars import bound_contextvars
 
+from asyncmon._watchdog import loop_watch
 from asyncmon.testing import capture, manual_clock
-from asyncmon.training import _loop_watch, watchdog
+from asyncmon.training import watchdog
 
 BLOCKED = "asyncmon.loop.blocked"
 
@@ -91,7 +92,7 @@ async def test_a_call_that_keeps_the_gil_is_caught_as_it_returns(bus, events):
 
 @pytest.mark.anyio
 async def test_advancing_a_manual_clock_does_not_block_a_free_loop(bus, events, monkeypatch):
-    monkeypatch.setattr(_loop_watch, "_REAL_CHANCE", 100)  # for a loaded machine
+    monkeypatch.setattr(loop_watch, "_REAL_CHANCE", 100)  # for a loaded machine
     with manual_clock() as clock, watchdog(blocked_after=0.1, bus=bus):
         clock.advance(60)
         await anyio.to_thread.run_sync(clock.advance, 60)

@@ -1,4 +1,6 @@
 import contextlib
+import os
+import socket
 import sys
 import threading
 from datetime import timedelta
@@ -86,6 +88,9 @@ async def test_a_stall_names_its_timer_task_context_and_line(bus, clock, events,
     assert stall.data["stack"].endswith("await self.release.wait()"), "no frames of the loop's"
     assert f"in {way}" in stall.data["stack"]
     assert stall.data == {
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "rank": None,
         "id": stall.data["id"],
         "timer": "rollout",
         "labels": {"env": "maze"},
@@ -223,12 +228,12 @@ def test_a_stuck_handler_does_not_blind_the_watchdog(bus):
         entered.set()
         release.wait()
 
-    waiting = bus._router.courier.mailbox
+    waiting = bus._router.dispatcher
     handle = bus.register_event_handler(stuck, match="asyncmon.stall")
     with handle, watchdog(stall_after=0.01, bus=bus), bus.timer("first"):
         entered.wait()
         with bus.timer("second"):
-            while not waiting.items:
+            while waiting.backlog() < 2:
                 release.wait(0.01)
         release.set()
         bus.flush(None)

@@ -1,13 +1,17 @@
-"""What became of each event that a handler accepted."""
+"""What became of each event that a handler accepted.
+
+Invariant: an event is counted as accepted before it is counted as delivered, dropped or failed.
+"""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from asyncmon._events.matching import DROPPED_EVENT, FAILED_EVENT
+from asyncmon._events.event import Event
+from asyncmon._events.matching import DROPPED_EVENT, FAILED_EVENT, LOSS_EVENTS
 from asyncmon._runtime import clock
-from asyncmon._runtime.complaints import complain
-from asyncmon._runtime.tally import Tally
+from asyncmon._runtime.atomic import AtomicCount
+from asyncmon._runtime.warn import warn
 
 _REPORT_EVERY_NS = 10 * 10**9
 _MAX_OWNERS = 1000
@@ -33,16 +37,17 @@ class Losses:
         self.reset()
 
     def reset(self) -> None:
-        self.counts: dict[tuple[str, str], Tally] = {}
+        self.counts: dict[tuple[str, str], AtomicCount] = {}
+        self.failed_writes = AtomicCount()
         self._announced: dict[tuple[str, str], int] = {}
-        self._announcing = threading.Lock()
+        self._announcing = threading.RLock()
         self._quiet_until = 0
 
     def add(self, name: str, owner: str, count: int) -> None:
         key = name, owner.removeprefix("handler ")
         if key not in self.counts and len(self.counts) >= _MAX_OWNERS:
             key = key[0], "others"
-        (self.counts.get(key) or self.counts.setdefault(key, Tally())).add(count)
+        (self.counts.get(key) or self.counts.setdefault(key, AtomicCount())).add(count)
 
     def announce(self, *, urgent: bool = True) -> None:
         """Log what was lost since the last time, so that a log file knows its own gaps."""
@@ -52,8 +57,8 @@ class Losses:
             return
         try:
             self._quiet_until = clock.real_ns() + _REPORT_EVERY_NS
-            for key, tally in self.counts.copy().items():
-                total, before = tally.value, self._announced.get(key, 0)
+            for key, count in self.counts.copy().items():
+                total, before = count.value, self._announced.get(key, 0)
                 if total > before:
                     self._announced[key] = total
                     self._log(key[0], {"handler": key[1], "count": total - before})
@@ -61,51 +66,65 @@ class Losses:
             announcing.release()
 
 
-class Ledger:
+class DeliveryCounts:
+    """One handler's counts, and the warnings about them. `owner` names it in those."""
+
     def __init__(self, owner: str, losses: Losses) -> None:
         self.owner = owner
         self.losses = losses
         self.reset()
 
     def reset(self) -> None:
-        self.accepted, self.delivered = Tally(), Tally()
-        self.dropped, self.failed = Tally(), Tally()
+        self.accepted, self.delivered = AtomicCount(), AtomicCount()
+        self.dropped, self.failed = AtomicCount(), AtomicCount()
+        # Reports of losses that failed in turn. Counted, they would swell the loss that they tell.
+        self._withdrawn = AtomicCount()
         self._quiet_until = {"drop": 0, "failure": 0}
         self._unreported = False
 
     def statistics(self) -> HandlerStatistics:
-        # An event is accepted before it is settled, so with this order pending is never negative.
+        # `accepted` is read last, so that pending is never negative.
         settled = self.delivered.value, self.dropped.value, self.failed.value
-        accepted = self.accepted.value
+        accepted = -self._withdrawn.value + self.accepted.value
         return HandlerStatistics(accepted, *settled, pending=accepted - sum(settled))
 
     def drop(self, count: int, why: str | None) -> None:
         """Count dropped events. Without a `why`, the drop is expected and goes unreported."""
         self.dropped.add(count)
-        if not (count and why):
-            return
+        if count and why:
+            self.report_drop(count, why)
+
+    def report_drop(self, count: int, why: str) -> None:
         self.losses.add(DROPPED_EVENT, self.owner, count)
         if self._may_report("drop"):
-            complain(f"{self.owner} is dropping events ({self.dropped.value} so far): {why}")
+            warn(f"{self.owner} is dropping events ({self.dropped.value} so far): {why}")
 
-    def fail(self, count: int, error: BaseException, hook: str = "") -> None:
-        self.failed.add(count)
-        self.losses.add(FAILED_EVENT, self.owner, count)
-        for listener in self.losses.on_failure.copy():
-            listener(self.owner, error)
-        if self._may_report("failure"):
-            detail = f"in {hook}()" if hook else f"({self.failed.value} events failed so far)"
-            complain(f"{self.owner} raised {detail}", error)
+    def fail(self, count: int, items: Sequence[object], error: BaseException) -> None:
+        """The call that got `items`, which are `count` events, raised."""
+        reports = sum(isinstance(each, Event) and each.name in LOSS_EVENTS for each in items)
+        self._withdrawn.add(reports)
+        self.failed.add(count - reports)
+        self.losses.add(FAILED_EVENT, self.owner, count - reports)
+        self._report_failure(error, f"({self.failed.value} events failed so far)")
+
+    def fail_in(self, hook: str, error: BaseException) -> None:
+        self._report_failure(error, f"in {hook}()")
 
     def report_totals(self) -> None:
         """Tell what the rate limit held back."""
         if self._unreported:
             self._unreported = False
             totals = self.statistics()
-            complain(
+            warn(
                 f"{self.owner}: {totals.dropped} dropped and {totals.failed} failed "
                 f"of {totals.accepted} events"
             )
+
+    def _report_failure(self, error: BaseException, detail: str) -> None:
+        for listener in self.losses.on_failure.copy():
+            listener(self.owner, error)
+        if self._may_report("failure"):
+            warn(f"{self.owner} raised {detail}", error)
 
     def _may_report(self, kind: str) -> bool:
         now = clock.real_ns()

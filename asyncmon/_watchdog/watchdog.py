@@ -2,18 +2,17 @@
 
 from typing import Self
 
-from asyncmon._bus import Bus, resolve_bus
+from asyncmon._bus import Bus
 from asyncmon._events.matching import Match, Patterns
-from asyncmon._metrics import window
-from asyncmon._metrics.registry import Registry
-from asyncmon._runtime import clock
+from asyncmon._metrics.registry import Registry, registry_of
+from asyncmon._runtime import clock, scheduler
 from asyncmon._runtime.checks import Duration, check_duration
-from asyncmon._runtime.complaints import complain_once
 from asyncmon._runtime.lifecycle import at_fork
-from asyncmon.training._alerts import gate, is_manual
-from asyncmon.training._in_flight import locate
-from asyncmon.training._loop_watch import LoopWatch
-from asyncmon.training._stalls import StallWatch
+from asyncmon._runtime.warn import warn_once
+from asyncmon._watchdog.alerts import lock
+from asyncmon._watchdog.in_flight import locate
+from asyncmon._watchdog.loop_watch import LoopWatch
+from asyncmon._watchdog.stalls import StallWatch
 
 _SHORTEST_BEAT_NS = 100_000_000  # which keeps an idle watchdog cheap
 _LONGEST_BEAT_NS = 250_000_000
@@ -33,7 +32,7 @@ def watchdog(
     Use it with `with` or `async with`. `match` chooses the timers, and None turns a report off.
     """
     return Watchdog(
-        resolve_bus(bus)._registry,
+        registry_of(bus),
         None if stall_after is None else check_duration(stall_after, "stall_after"),
         None if blocked_after is None else check_duration(blocked_after, "blocked_after"),
         Patterns(match),
@@ -41,7 +40,7 @@ def watchdog(
 
 
 class Watchdog:
-    """It looks from the ticker's thread or, under a manual clock, from the one that advances it."""
+    """It looks from the scheduler's thread, or from the one that advances a manual clock."""
 
     def __init__(
         self, registry: Registry, stall_ns: int | None, blocked_ns: int | None, patterns: Patterns
@@ -56,17 +55,18 @@ class Watchdog:
         if self in _watching:
             raise RuntimeError("this watchdog is watching already; call watchdog() for another")
         self._loop = LoopWatch(self._registry, self._blocked_ns)
-        self._registry.watch(self)
+        self._registry.blocks.watch(self, "place")
         locate(self._registry.in_flight())
         _watching.add(self)
-        window.gate.run(self._wait_a_beat)
+        self._wait_a_beat()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         if self in _watching:  # it is not in a forked child
             _watching.discard(self)
-            self._registry.unwatch(self)
-            gate.run(self._stop)
+            self._registry.blocks.unwatch(self)
+            self._alarm.cancel()
+            lock.run(self._stop)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -74,29 +74,34 @@ class Watchdog:
     async def __aexit__(self, *exc_info: object) -> None:
         self.__exit__()
 
+    def follow_clock(self, jump: int) -> None:
+        lock.run(self._shift, jump)
+        self._wait_a_beat()
+
     def _wait_a_beat(self) -> None:
-        self._due = clock.now_ns() + (1 if is_manual() else self._beat)  # 1: at every advance
-        window.ticker.wake_at(self._due, self)
+        self._due = clock.now_ns() + (1 if clock.is_manual() else self._beat)  # 1: at every advance
+        self._alarm = scheduler.call_at(self._due, self._on_beat)
 
-    def _tick(self, by_caller: bool) -> None:
-        if self in _watching and clock.now_ns() >= self._due:
-            window.gate.afterwards(gate.run, self._check, self._due, by_caller)
+    def _on_beat(self) -> None:
+        if self in _watching:
+            due = self._due
             self._wait_a_beat()
+            lock.run(self._check, due)
 
-    def _check(self, due: int, by_caller: bool) -> None:
+    def _check(self, due: int) -> None:
         if self not in _watching:
             return
         try:
-            self._loop.check(due, clock.now_ns(), by_caller)
+            self._loop.check(due, clock.now_ns())
             if self._stalls is not None:
-                self._stalls.check(clock.now_ns(), by_caller)
+                self._stalls.check(clock.now_ns())
         except Exception as error:  # it reads other threads' state while they change it
-            complain_once(Watchdog, f"the watchdog missed a look: {error!r}")
+            warn_once(Watchdog, f"the watchdog missed a look: {error!r}")
 
     def _stop(self) -> None:
         self._loop.stop(clock.now_ns())
         if self._stalls is not None:
-            self._stalls.stop(clock.now_ns())
+            self._stalls.stop()
 
     def _shift(self, jump: int) -> None:
         self._loop.shift(jump)
@@ -106,8 +111,7 @@ class Watchdog:
 
 def _follow_clock(jump: int) -> None:
     for each in _watching.copy():
-        gate.run(each._shift, jump)
-        window.gate.run(each._wait_a_beat)
+        each.follow_clock(jump)
 
 
 clock.on_jump.append(_follow_clock)

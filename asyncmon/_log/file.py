@@ -1,4 +1,7 @@
-"""A file of lines that several processes append to, and that is rotated by size."""
+"""A file of lines that several processes append to, and that is rotated by size.
+
+Invariant: whoever holds the file's lock finds it ending with a whole line, or makes it so.
+"""
 
 import contextlib
 import json
@@ -6,21 +9,24 @@ import os
 import stat
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from io import FileIO
 from pathlib import Path
 
+from asyncmon._log.format import LINE_START
 from asyncmon._log.lines import rotated_files
-from asyncmon._runtime.complaints import complain, complain_once
-from asyncmon._runtime.lifecycle import Roster, at_fork
-from asyncmon.sinks._format import LINE_START
+from asyncmon._runtime.atomic import OrderedWeakSet
+from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.warn import warn, warn_once
 
 if sys.platform != "win32":
     import fcntl
 
 _CHUNK = 2**16
+_ROTATION_RETRY = 0.1  # seconds
 
-_files: Roster["LogFile"] = Roster()
+_files: OrderedWeakSet["LogFile"] = OrderedWeakSet()
 
 
 class LogFile:
@@ -29,28 +35,27 @@ class LogFile:
     def __init__(self, path: Path, max_bytes: int | None, backups: int | None) -> None:
         self._path, self._max_bytes, self._backups = path, max_bytes, backups
         self._file: FileIO | None = None
+        self._next_rotation = Deadline(0)
         self._open()  # now, so that a bad path fails where it was given
-        self._start_afresh()
+        self.reopen()
         _files.add(self)
 
-    def append(self, lines: bytes) -> None:
-        """Write whole lines. If the disk fills up, no part of a line is left behind."""
+    def append(self, pieces: Iterable[bytes]) -> None:
+        """Write pieces of whole lines. If that fails, those in the current file are taken back."""
+        rest = iter(pieces)
+        lines = next(rest, b"")
         with self._threads:
             while lines:
                 with self._locked() as (file, size):
-                    count = len(lines) if size is None else self._fitting(lines, size)
-                    if count:
-                        self._write(file, lines[:count], size)
-                    else:
+                    if lines := self._fill(file, size, lines, rest):
                         self._rotate()
-                lines = lines[count:]
 
     def close(self) -> None:
         with self._threads:
             self._close()
 
-    def _start_afresh(self) -> None:
-        # A forked child must not share the parent's open file: the lock belongs to that.
+    def reopen(self) -> None:
+        """A forked child must not share the parent's open file: the lock belongs to that."""
         self._threads = threading.Lock()
         self._close()
 
@@ -92,38 +97,46 @@ class LogFile:
             return size
         if not _is_torn(tail):  # it is someone's data, and lacks only its newline
             return size + file.write(b"\n")
-        complain(f"{self._path}: removed {len(tail)} bytes of a line that a writer left unfinished")
+        warn(f"{self._path}: removed {len(tail)} bytes of a line that a writer left unfinished")
         return file.truncate(size - len(tail))
 
     def _fitting(self, lines: bytes, size: int) -> int:
         """How many bytes of `lines` go into a file of this size."""
-        if self._max_bytes is None:
+        if self._max_bytes is None or self._next_rotation.left:
             return len(lines)
         count = lines.rfind(b"\n", 0, max(self._max_bytes - size, 0)) + 1
         return count if count or size else lines.index(b"\n") + 1
 
-    def _write(self, file: FileIO, lines: bytes, size: int | None) -> None:
-        rest = memoryview(lines)
+    def _fill(self, file: FileIO, start: int | None, lines: bytes, rest: Iterator[bytes]) -> bytes:
+        """Write until all is written or the file is full. It returns the lines that did not fit."""
+        size = start or 0
         try:
-            while rest:
-                rest = rest[file.write(rest) :]
-        except OSError:
-            if size is not None:
+            while lines and (count := len(lines) if start is None else self._fitting(lines, size)):
+                unwritten = memoryview(lines)[:count]
+                while unwritten:
+                    unwritten = unwritten[file.write(unwritten) :]
+                size, lines = size + count, lines[count:] or next(rest, b"")
+        except Exception:
+            if start is not None:
                 with contextlib.suppress(OSError):  # the next writer mends it
-                    file.truncate(size)
+                    file.truncate(start)
             raise
-        self._clean_size = (size or 0) + len(lines)
+        self._clean_size = size
+        return lines
 
     def _rotate(self) -> None:
         if sys.platform == "win32":  # it renames no open file
             self._close()
-        earlier = rotated_files(self._path)
-        number = max(earlier, default=0) + 1
-        os.rename(self._path, f"{self._path}.0{number:05d}")
-        if self._backups is not None:
+        try:
+            earlier = rotated_files(self._path)
+            number = max(earlier, default=0) + 1
+            os.rename(self._path, f"{self._path}.0{number:05d}")
             for old, path in earlier.items():
-                if old <= number - self._backups:
+                if self._backups is not None and old <= number - self._backups:
                     path.unlink(missing_ok=True)
+        except OSError as error:  # as on Windows, while a reader has the file open
+            self._next_rotation = Deadline(_ROTATION_RETRY)
+            warn_once((LogFile, self._path), f"{self._path} grows until it can be rotated: {error}")
 
 
 @contextlib.contextmanager
@@ -132,7 +145,7 @@ def _exclusively(file: FileIO) -> Iterator[None]:
         if sys.platform != "win32":
             fcntl.flock(file, fcntl.LOCK_EX)
     except OSError as error:
-        complain_once(file.name, f"{file.name} cannot be locked, so give it one writer: {error}")
+        warn_once(file.name, f"{file.name} cannot be locked, so give it one writer: {error}")
     try:
         yield
     finally:
@@ -163,7 +176,7 @@ def _is_torn(line: bytes) -> bool:
 
 def _after_fork() -> None:
     for file in _files:
-        file._start_afresh()
+        file.reopen()
 
 
 at_fork(after_in_child=_after_fork)

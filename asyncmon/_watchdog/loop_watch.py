@@ -8,14 +8,13 @@ from types import FrameType
 from typing import Any
 
 from asyncmon._metrics.aggregation import Aggregation
-from asyncmon._metrics.options import Options
 from asyncmon._metrics.registry import Registry
-from asyncmon._metrics.stat import find
+from asyncmon._metrics.series_info import SeriesInfo
 from asyncmon._runtime import clock
 from asyncmon._runtime.loops import Loop, Task, current_loop, task_name
-from asyncmon.training import _stacks
-from asyncmon.training._alerts import Alert, gate, is_manual
-from asyncmon.training._in_flight import context_of, thread_name
+from asyncmon._watchdog import stacks
+from asyncmon._watchdog.alerts import Alert, lock
+from asyncmon._watchdog.in_flight import context_of, thread_name
 
 BLOCKED_EVENT = "asyncmon.loop.blocked"
 LAG_STAT = "asyncmon.loop.lag"
@@ -42,22 +41,24 @@ class _Ping:
 
 
 class LoopWatch:
-    """Pings whichever loop runs on the thread that made it. Use it inside the alerts' gate."""
+    """Pings whichever loop runs on the thread that made it. Use it under the alerts' lock."""
 
     def __init__(self, registry: Registry, limit: int | None) -> None:
         self._registry, self._limit = registry, limit
         self._thread_id = threading.get_ident()
         self._loop = current_loop()
         self._ping: _Ping | None = None
-        self._lag = find(registry, LAG_STAT, (), Options(unit="s"))
-        if self._lag._options.aggregations is None:
-            self._lag._options.aggregations = _LAG_AGGREGATIONS
+        lag = registry.family(SeriesInfo(LAG_STAT, unit="s"))
+        if lag.info.declared_aggregations is None:
+            lag.declare(SeriesInfo(LAG_STAT, declared_aggregations=_LAG_AGGREGATIONS))
+        self._lag = lag.cell(())
 
-    def check(self, due: int, now: int, by_caller: bool) -> None:
+    def check(self, due: int, now: int) -> None:
         if threading.get_ident() == self._thread_id:
             return  # the loop's own code moves a manual clock: that stands for time spent waiting
-        if self._loop is not None and not self._is_running(self._loop):
-            self._settle(now, by_caller)
+        # trio answers every ping that it accepted, and refuses them once it ends.
+        if self._loop is not None and self._loop.is_paused():
+            self._settle(now)
             self._loop = None
         if self._loop is None:
             self._loop, due = _loop_on(self._thread_id), now
@@ -74,60 +75,53 @@ class LoopWatch:
             if not loop.call_soon(lambda: self._answer(ping)):
                 self._loop = self._ping = None
                 return
-        if holder and holder.stack and not (is_manual() and ping.answered.wait(_REAL_CHANCE)):
-            ping.alert = Alert(
-                self._registry.router, BLOCKED_EVENT, self._subject(), holder.context
-            )
-            ping.alert.begin(lambda: {"age": (now - ping.since) / 1e9} | holder.fields(), by_caller)
+        if holder and holder.stack and not (clock.is_manual() and ping.answered.wait(_REAL_CHANCE)):
+            ping.alert = Alert(self._registry, BLOCKED_EVENT, self._subject(), holder.context)
+            ping.alert.begin(lambda: {"age": (now - ping.since) / 1e9} | holder.fields())
 
     def shift(self, jump: int) -> None:
         if self._ping is not None:
             self._ping.since += jump
 
     def stop(self, now: int) -> None:
-        if self._ping is not None and not is_manual():  # the loop may never get to answer it
-            gate.afterwards(self._lag.add, max(now - self._ping.since, 0) / 1e9)
-        self._settle(now, by_caller=True)
+        if self._ping is not None and not clock.is_manual():  # the loop may never get to answer it
+            self._lag.add(max(now - self._ping.since, 0) / 1e9)
+        self._settle(now)
 
     def _subject(self) -> tuple[Registry, int]:
         return self._registry, self._thread_id
 
-    def _is_running(self, loop: Loop) -> bool:
-        if isinstance(loop.native, asyncio.AbstractEventLoop):
-            return loop.native.is_running()
-        return True  # trio answers every ping that it accepted, and refuses them once it ends
-
     def _answer(self, ping: _Ping) -> None:
         """On the loop's thread."""
         ping.answered.set()
-        gate.run(self._answered, ping, clock.now_ns())
+        lock.run(self._answered, ping, clock.now_ns())
 
     def _answered(self, ping: _Ping, now: int) -> None:
         if ping is self._ping:
-            if ping.alert or not is_manual():
-                gate.afterwards(self._lag.add, max(now - ping.since, 0) / 1e9)
-            self._settle(now, by_caller=True)
+            if ping.alert or not clock.is_manual():
+                self._lag.add(max(now - ping.since, 0) / 1e9)
+            self._settle(now)
 
-    def _settle(self, now: int, by_caller: bool) -> None:
+    def _settle(self, now: int) -> None:
         ping, self._ping = self._ping, None
         if ping is not None and ping.alert is not None:
-            ping.alert.end((now - ping.since) / 1e9, by_caller)
+            ping.alert.end((now - ping.since) / 1e9)
 
 
 class _Holder:
     """The code that a loop is running right now. `stack` is empty if it waits for work."""
 
     def __init__(self, loop: Loop) -> None:
-        frames = _stacks.thread_frames(loop.thread_id)
+        frames = stacks.thread_frames(loop.thread_id)
         drivers = [index for index, frame in enumerate(frames) if _is_driver(frame)]
-        stack = _stacks.snapshot(frames[drivers[-1] + 1 :] if drivers else frames)
+        stack = stacks.snapshot(frames[drivers[-1] + 1 :] if drivers else frames)
         self.stack = [] if stack and stack[0].module.startswith(_POLLERS) else stack
         task = _running_task(loop, frames[drivers[-1]] if drivers else None)
         self.context: contextvars.Context | None = task and context_of(task)
         self._facts = {"thread": thread_name(loop.thread_id), "task": task and task_name(task)}
 
     def fields(self) -> dict[str, Any]:
-        return self._facts | _stacks.describe(self.stack)
+        return self._facts | stacks.describe(self.stack)
 
 
 def _is_driver(frame: FrameType) -> bool:
@@ -143,7 +137,7 @@ def _running_task(loop: Loop, driver: FrameType | None) -> Task | None:
 
 def _loop_on(thread_id: int) -> Loop | None:
     """Neither library tells which loop another thread runs, but that thread's stack does."""
-    for frame in filter(_is_driver, _stacks.thread_frames(thread_id)):
+    for frame in filter(_is_driver, stacks.thread_frames(thread_id)):
         names = frame.f_locals
         if (entry := getattr(names.get("runner"), "entry_queue", None)) is not None:  # trio's
             return Loop(entry, entry.run_sync_soon, thread_id)

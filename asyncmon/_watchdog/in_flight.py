@@ -11,17 +11,23 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
-from asyncmon._bus import Bus, resolve_bus
+from asyncmon._bus import Bus
 from asyncmon._events.event import read_context
-from asyncmon._metrics.timer import Timer
+from asyncmon._metrics.blocks import Block
+from asyncmon._metrics.registry import registry_of
+from asyncmon._metrics.timer import Flight, Timer
 from asyncmon._runtime import clock
 from asyncmon._runtime.loops import Task, current_loop, task_name
-from asyncmon.training import _stacks
+from asyncmon._watchdog import stacks
 
 
 @dataclass(frozen=True)
 class InFlight:
-    """A timed block that is running. `age` is in seconds, and what is not known is None."""
+    """A timed block that is running. `age` is in seconds, and what is not known is None.
+
+    `file` and `line` are where it is now. `location` is the "file:line" where it began, which only
+    the guards of `asyncmon.testing` have timers note.
+    """
 
     __module__ = "asyncmon.training"
 
@@ -34,6 +40,7 @@ class InFlight:
     file: str | None
     line: int | None
     stack: str
+    location: str | None = None
 
     def __str__(self) -> str:
         runner = f"task {self.task!r}" if self.task else self.thread and f"thread {self.thread!r}"
@@ -48,54 +55,60 @@ class InFlight:
         return " ".join(part for part in parts if part)
 
 
-class Sighting:
+class Snapshot:
     """A block as it is right now. Taking one is quick; `fields` reads source files."""
 
-    def __init__(self, timer: Timer, age_ns: int) -> None:
-        self.context: contextvars.Context | None
-        thread_id, task, self.context = timer._place or (None, None, None)
+    def __init__(self, flight: Flight, now: int) -> None:
+        block = flight.block or Block(flight.name, 0, 0)
+        thread_id, task = block.thread_id, block.task
+        self.context, self.location = block.context, block.location
         self._facts = {
-            "timer": timer._stat.name,
-            "labels": dict(timer._labels or timer._stat.labels),
-            "age": age_ns / 1e9,
+            "timer": flight.name,
+            "labels": dict(flight.labels),
+            "age": max(now - flight.start, 0) / 1e9,
             "thread": thread_name(thread_id),
             "task": task and task_name(task),
         }
         if thread_id is None:
             self._stack = []
         elif task is None:
-            self._stack = _stacks.snapshot(_stacks.thread_frames(thread_id))
+            self._stack = stacks.snapshot(stacks.thread_frames(thread_id))
         else:
-            self._stack = _stacks.snapshot(_stacks.task_frames(task, thread_id))
+            self._stack = stacks.snapshot(stacks.task_frames(task, thread_id))
 
     def fields(self) -> dict[str, Any]:
-        return self._facts | _stacks.describe(self._stack)
+        return self._facts | stacks.describe(self._stack)
 
 
 def in_flight(*, bus: Bus | None = None) -> list[InFlight]:
     """The timed blocks that are running now, oldest first."""
-    timers = resolve_bus(bus)._registry.in_flight()
-    locate(timers)
-    timers.sort(key=lambda timer: timer._start)
-    now = clock.now_ns()
-    sightings = [Sighting(timer, max(now - timer._start, 0)) for timer in timers]
-    return [InFlight(context=read_context(each.context), **each.fields()) for each in sightings]
+    registry = registry_of(bus)
+    flights = sorted(registry.in_flight(), key=lambda each: each.start)
+    locate(flights)
+    now, is_secret = clock.now_ns(), registry.router.is_secret
+    return [
+        InFlight(
+            context=read_context(each.context, is_secret), location=each.location, **each.fields()
+        )
+        for each in [Snapshot(flight, now) for flight in flights]
+    ]
 
 
 def thread_name(thread_id: int | None) -> str | None:
     return next((each.name for each in threading.enumerate() if each.ident == thread_id), None)
 
 
-def locate(timers: list[Timer]) -> None:
+def locate(flights: list[Flight]) -> None:
     """Find, among this loop's waiting tasks, the blocks that began while nothing watched."""
-    lost = {timer for timer in timers if timer._place is None}
-    if not lost:
-        return
-    for task in _tasks():
-        for link, _ in _stacks.awaits(_stacks.coroutine_of(task)):
-            for timer in lost.intersection(_entered_by(link)):
-                timer._place = threading.get_ident(), task, context_of(task)
-                lost.remove(timer)
+    lost = {each.timer: each for each in flights if not (each.block and each.block.thread_id)}
+    for task in _tasks() if lost else ():
+        for link, _ in stacks.awaits(stacks.coroutine_of(task)):
+            for timer in _entered_by(link):
+                if (flight := lost.pop(timer, None)) is not None:
+                    block = flight.block or Block(flight.name, flight.start, flight.start)
+                    block.thread_id, block.task = threading.get_ident(), task
+                    block.context = context_of(task)
+                    flight.note(block)
 
 
 def _entered_by(coroutine: object) -> Iterator[Timer]:

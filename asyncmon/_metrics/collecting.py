@@ -1,0 +1,125 @@
+"""Reading a bus's totals: all of them for `collect()`, or those since a tap was opened."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from asyncmon._metrics.cell import Cell, lock
+from asyncmon._metrics.gauge_cell import GaugeCell, number_of
+from asyncmon._metrics.polling import poll_now
+from asyncmon._metrics.registry import Registry
+from asyncmon._metrics.samples import Aggregate, summarise
+from asyncmon._metrics.series_info import Key, SeriesInfo
+from asyncmon._metrics.summary import wrap
+from asyncmon._metrics.summary_data import EMPTY, repeated
+from asyncmon._metrics.totals import CUMULATIVE, Series, Total
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_CHUNK = 2048
+
+
+class Tap:
+    """Gathers all that is recorded from now on, whatever the windows do, in bounded memory."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._windows = windows = registry.windows
+        self._final: list[tuple[SeriesInfo, Aggregate]] | None = None
+        windows.seal()
+        _read_each(Total.settle, self._totals())
+        lock.run(windows.totals.taps.append, self)
+
+    def read(self, *, clear: bool = False) -> list[tuple[SeriesInfo, Aggregate]]:
+        """Each series that has samples, open windows included. `clear` starts over."""
+        if self._final is not None:
+            return self._final
+        self._windows.seal()
+        totals = self._totals()
+        found = _read_each(lambda total: total.take(self) if clear else total.parts(self), totals)
+        pairs = zip(totals, found, strict=True)
+        return [(total.info, summarise(parts)) for total, parts in pairs if parts]
+
+    def close(self) -> None:
+        """Gather no more. It can still be read."""
+        self._final = self.read(clear=True)
+        lock.run(self._windows.totals.close_tap, self)
+
+    def _totals(self) -> list[Total]:
+        return list(self._windows.totals.by_key.values())
+
+
+def gauge_values(registry: Registry) -> list[tuple[SeriesInfo, float]]:
+    """Each gauge that has a value, with that value. It calls no polled function."""
+    cells = [cell for cell in registry.windows.cells if isinstance(cell, GaugeCell)]
+    values = map(number_of, _read_each(GaugeCell.value, cells))
+    return [(cell.info, n) for cell, n in zip(cells, values, strict=True) if n is not None]
+
+
+def cumulative(cells: list[Cell]) -> Aggregate:
+    """All that these cells' series have recorded."""
+
+    def look(cell: Cell) -> list[object]:
+        return [*cell.total().parts(CUMULATIVE), *cell.unsealed()]
+
+    return summarise([part for parts in _read_each(look, cells) for part in parts])
+
+
+def collect(registry: Registry) -> list[Series]:
+    windows = registry.windows
+    poll_now(list(registry.polls.values()))
+    windows.seal()
+    _read_each(Cell.total, list(windows.cells))  # a series shows before its first sample
+    flying, levels = registry.count_in_flight(), {i.key: n for i, n in gauge_values(registry)}
+    hidden = _left_by_labels(registry, flying)
+    totals = list(windows.totals.by_key.values())
+    found = []
+    for total, parts in zip(totals, _read_each(lambda t: t.parts(CUMULATIVE), totals), strict=True):
+        info = total.info
+        in_flight = flying.pop(info.key, 0)
+        if info.key in levels if info.kind == "gauge" else parts or info.key not in hidden:
+            found.append(_series(info, summarise(parts), total.start_ns, in_flight, levels))
+    for (name, labels), count in flying.items():  # their labels are set, and none has ended yet
+        family = registry.families.get(name)
+        info = SeriesInfo(name, labels, "timer", family.info.unit if family else "s")
+        found.append(_series(info, Aggregate(EMPTY), registry.born_ns, count, levels))
+    for (name, handler), lost in registry.router.losses.counts.copy().items():
+        if count := lost.value:
+            summary = wrap(repeated(1.0, count))
+            found.append(Series(name, {"handler": handler}, summary, registry.born_ns))
+    return found
+
+
+def _left_by_labels(registry: Registry, flying: dict[Key, int]) -> set[Key]:
+    """The series that blocks begin in, only to get their real labels later."""
+    keys = [
+        (each.cell.info.key, each.has_moved or each.running) for each in registry.timed_series()
+    ]
+    return {key for key, is_used in keys if is_used and key not in flying}
+
+
+def _series(
+    info: SeriesInfo, aggregate: Aggregate, start_ns: int, in_flight: int, levels: dict[Key, float]
+) -> Series:
+    summary = wrap(aggregate.summary)
+    return Series(
+        info.name,
+        dict(info.labels),
+        summary,
+        start_ns,
+        info.unit,
+        timed=info.kind == "timer",
+        in_flight=in_flight,
+        kind=info.kind,
+        value=summary.sum if info.kind == "counter" else levels.get(info.key),
+        errors=dict(aggregate.errors or {}),
+        aggregations=info.aggregations,
+    )
+
+
+def _read_each(look: Callable[[T], R], items: list[T]) -> list[R]:
+    """`look` at each under the lock, which others can take in between."""
+    found: list[R] = []
+    for start in range(0, len(items), _CHUNK):
+        chunk = items[start : start + _CHUNK]
+        found += lock.read(lambda: list(map(look, chunk)))  # noqa: B023 (it is called at once)
+    return found

@@ -1,0 +1,217 @@
+"""A gauge's state: a value that lasts from one change to the next.
+
+Invariant: as in `cell`, but the buffer holds changes, as pairs of a time and a number. Sealing
+replays them, and makes each value that was held a sample, weighted by the seconds it lasted.
+"""
+
+import functools
+import math
+import statistics
+from collections.abc import Callable, Hashable
+from typing import Any, SupportsFloat
+
+import msgspec
+import numpy as np
+
+from asyncmon._metrics import tensors
+from asyncmon._metrics.cell import Cell, Window
+from asyncmon._metrics.numbers import as_float, pack
+from asyncmon._metrics.samples import MAX_LOOSE, Aggregate, OnDevice, Part, joined, summarise
+from asyncmon._metrics.summary_data import of_arrays
+from asyncmon._metrics.unread import Result, Unread
+from asyncmon._runtime import clock
+from asyncmon._runtime.clock import bare
+from asyncmon._runtime.untraced import untraced
+
+# The weight of a value that lasted no time. It shows in the minimum and maximum, not in the mean.
+_INSTANT = 1e-30
+_RULES: dict[str, Callable[[list[float]], float]] = {
+    "sum": sum,
+    "mean": statistics.fmean,
+    "min": min,
+    "max": max,
+}
+
+
+class _Level(msgspec.Struct):
+    """This process's value: `offset`, or None for no value, on top of a tensor if there is one."""
+
+    offset: float | None = None
+    tensor: Unread | None = None
+    since: int = 0
+    is_logged: bool = False  # an earlier sample covers it up to `since`
+
+
+class GaugeCell(Cell):
+    __slots__ = ("_has_news", "_level", "_others")
+
+    @untraced
+    def set(self, value: SupportsFloat) -> None:
+        if type(value) is not float:
+            if type(value) is not int and tensors.on_device(value):
+                for held in tensors.hold_one(value, None, self.has_device_room):
+                    self.merge(OnDevice(held))
+                return
+            value = as_float(value, "a gauge's value")
+        if len(self._buffer) < self._room:
+            self._buffer += (bare.now_ns(), value)
+        else:
+            self._change(value, 1)
+
+    def shift(self, amount: float) -> None:
+        if len(self._buffer) < self._room:
+            self._buffer += (-bare.now_ns(), amount)  # a negative time marks an increment
+        else:
+            self._change(amount, -1)
+
+    def clear(self) -> None:
+        """Have no value of its own, until the next change."""
+        self._owner.admit(self, (1, None))
+
+    def set_other(self, source: Hashable, value: float | None) -> None:
+        """Join in another process's value or, with None, leave that process out again."""
+        self._owner.admit(self, {source: value})
+
+    def value(self) -> Part | None:
+        """A part whose one sample is the value now. It is safe without the lock too."""
+        return self._sample(self._replay(self._level, self._buffer[:], None), 1.0)
+
+    def _change(self, number: float, sign: int) -> None:
+        now, end = clock.now_ns(), self._end
+        if now < end and len(self._buffer) < self._limit:
+            self._buffer += (sign * now, number)
+            if self._end != end:  # it closed just now
+                self._owner.catch_up(self)
+        else:
+            self._owner.admit(self, (sign, number))
+
+    # The rest is called under the lock.
+
+    def reset(self, start: int) -> None:
+        self._level = _Level(since=start)
+        self._others: dict[Hashable, float] = {}
+        self._has_news = False
+        super().reset(start)
+
+    def is_empty(self) -> bool:
+        """Whether nothing has changed since its last window."""
+        return not (self._buffer or self._has_news)
+
+    def is_continuous(self) -> bool:
+        return self._level.offset is not None or bool(self._others or self._buffer)
+
+    def suspend(self, clock_jump: int = 0) -> None:
+        self._seal_until(clock.now_ns() - clock_jump)
+        self._level.since += clock_jump
+        super().suspend(clock_jump)
+
+    def append(self, part: Any) -> bool:
+        now = clock.now_ns()
+        if type(part) is dict:
+            self._seal_until(now)
+            others = self._others | part
+            self._others = {source: value for source, value in others.items() if value is not None}
+            self._level.is_logged, self._has_news = False, True
+            return False
+        sign, number = (1, part.source) if type(part) is OnDevice else part
+        self._buffer += (sign * now, number)
+        if len(self._buffer) >= self._limit:
+            self._seal_until(now)
+        return False
+
+    def seal(self) -> None:
+        self._seal_until(min(clock.now_ns(), self._end) if self._end > 0 else clock.now_ns())
+
+    def close(self, end: int, renew_quota: bool = True) -> Window | None:
+        self._seal_until(end)
+        parts = self._sealed
+        if not parts and (instant := self._sample(self._level, _INSTANT)) is not None:
+            parts = [instant]
+        window = Window(self._info, parts, self._start, end) if parts else None
+        self._sealed, self._start, self._has_news = [], end, False
+        if window is not None:
+            self._idle_steps = 0
+        return window
+
+    def _reaches_back(self, end: int) -> bool:
+        return self._level.offset is not None or bool(self._others)
+
+    def _seal_until(self, now: int) -> None:
+        changes, parts = self._buffer[:], list[Part]()
+        level = self._replay(self._level, changes, parts, now)
+        self._hold(level, now, parts)
+        level = _Level(level.offset, level.tensor, max(now, level.since), is_logged=True)
+        taken, sealed, recent = len(changes), joined(self._sealed, parts), self._recent()
+        del self._buffer[:taken]
+        self._level, self._sealed = level, sealed
+        self._has_news = self._has_news or taken > 0
+        recent += parts
+
+    def _replay(
+        self, level: _Level, changes: list[Any], parts: list[Part] | None, now: int = 2**100
+    ) -> _Level:
+        """The level after `changes`. The values held before it are added to `parts`."""
+        if len(changes) >= MAX_LOOSE and (last := self._replay_many(level, changes, parts, now)):
+            return last
+        for time, number in zip(changes[::2], changes[1::2], strict=True):
+            at = max(min(abs(time), now), level.since)  # threads may append out of order
+            if time < 0 and level.offset is None:  # a count starts from 0
+                level = _Level(0.0, None, level.since)
+            if parts is not None:
+                self._hold(level, at, parts)
+            if time < 0:
+                level = _Level(level.offset + number, level.tensor, at)
+            else:
+                level = (
+                    _Level(0.0, number, at) if type(number) is Unread else _Level(number, None, at)
+                )
+        return level
+
+    def _replay_many(
+        self, level: _Level, changes: list[Any], parts: list[Part] | None, now: int
+    ) -> _Level | None:
+        """`_replay` with numpy, or None if that cannot be."""
+        numbers = changes[1::2]
+        if level.tensor or self._others or set(map(type, numbers)) != {float}:
+            return None
+        times = pack(changes[::2])
+        first = self._replay(level, changes[:2], parts, now)
+        numbers[0] = first.offset
+        for index in np.flatnonzero(times[1:] < 0).tolist():
+            numbers[index + 1] += numbers[index]
+        edges = np.maximum.accumulate(np.abs(times).clip(first.since, max(now, first.since)))
+        if parts is not None:
+            seconds = np.maximum(np.diff(edges) / 1e9, _INSTANT)
+            parts.append(Aggregate(of_arrays(pack(numbers)[:-1], seconds)))
+        return _Level(numbers[-1], None, int(edges[-1]))
+
+    def _hold(self, level: _Level, until: int, parts: list[Part]) -> None:
+        if until > level.since or not level.is_logged:
+            seconds = max((until - level.since) / 1e9, _INSTANT)
+            if (sample := self._sample(level, seconds)) is not None:
+                parts.append(sample)
+
+    def _sample(self, level: _Level, seconds: float) -> Part | None:
+        others = list(self._others.values())
+        if level.offset is None and not others:
+            return None
+        join = functools.partial(_joined_sample, self._info.merge, level.offset, others, seconds)
+        return join(0.0) if level.tensor is None else OnDevice(level.tensor, join)
+
+
+def _joined_sample(
+    rule: str | None, offset: float | None, others: list[float], seconds: float, tensor: Result
+) -> Part:
+    values = others if offset is None else [*others, offset + _number(tensor)]
+    return (values[0] if len(values) == 1 else _RULES[rule or "sum"](values)), seconds
+
+
+def _number(result: Result) -> float:
+    return result if isinstance(result, float) else math.nan
+
+
+def number_of(part: Part | None) -> float | None:
+    """What `GaugeCell.value` stands for. It waits for a tensor that is on a device."""
+    if type(part) is OnDevice:
+        return summarise([part]).summary.last
+    return part[0] if isinstance(part, tuple) else None

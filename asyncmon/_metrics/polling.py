@@ -1,0 +1,110 @@
+"""Calling the functions of polled gauges, off the recording threads.
+
+Invariant: each function has a job queue of its own with at most two calls in it, so one that hangs
+holds up no other, and takes one thread at most.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import SupportsFloat
+
+from asyncmon._events.accounting import Losses
+from asyncmon._events.matching import FAILED_EVENT
+from asyncmon._metrics.gauge_cell import GaugeCell
+from asyncmon._runtime import clock, scheduler
+from asyncmon._runtime.atomic import OrderedWeakSet
+from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.jobs import JobQueue
+from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.warn import warn
+
+INTERVAL = 0.1
+PATIENCE = 1.0  # seconds, after which a call counts as hanging
+
+
+class Poll:
+    """While its function fails or hangs, the gauge has no value rather than an old one."""
+
+    def __init__(self, cell: GaugeCell, read: Callable[[], SupportsFloat], losses: Losses) -> None:
+        self._cell, self._read, self._losses = cell, read, losses
+        self._jobs = JobQueue()
+        self._began_ns: int | None = None  # of the call that is running
+        self._is_failing = self._has_warned = False
+        self.is_active = True
+        _polls.add(self)
+        self.request()
+        if not _alarm.is_set():
+            _keep_polling()
+
+    def request(self, is_urgent: bool = False) -> None:
+        """An urgent call queues behind a running one, which may have read an older value."""
+        if self._jobs.backlog() < 1 + (is_urgent and not self._is_hanging()):
+            self._jobs.post(self._call)
+        elif self._is_hanging() and not self._is_failing:
+            self._fail(f"has not returned for {PATIENCE:g} s", None)
+
+    def wait(self, deadline: Deadline) -> None:
+        if not self._is_hanging() and not self._jobs.wait(deadline.left):
+            self.request()
+
+    def _is_hanging(self) -> bool:
+        began = self._began_ns
+        return began is not None and clock.real_ns() - began >= PATIENCE * 0.9e9
+
+    def _call(self) -> None:
+        if not self.is_active:
+            return
+        self._began_ns = clock.real_ns()
+        try:
+            value = self._read()
+            if self.is_active:
+                self._cell.set(value)
+            self._is_failing = False
+        except BaseException as error:
+            self._fail("failed", error)
+        finally:
+            self._began_ns = None
+
+    def _fail(self, how: str, error: BaseException | None) -> None:
+        owner = f"gauge {self._cell.info.name!r}"
+        if not self._is_failing:
+            self._is_failing = True
+            self._cell.clear()
+            self._losses.add(FAILED_EVENT, owner, 1)
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"the function of {owner} {how}, so it has no value until a call succeeds", error)
+
+
+def poll_now(polls: Iterable[Poll] | None = None) -> None:
+    """Call these functions, or all, and give them a moment to return."""
+    active = [each for each in (_polls if polls is None else polls) if each.is_active]
+    deadline = Deadline(PATIENCE)
+    for each in active:
+        each.request(is_urgent=True)
+    for each in active:
+        each.wait(deadline)
+
+
+def _keep_polling() -> None:
+    global _alarm
+    _alarm.cancel()
+    _alarm = scheduler.call_later(INTERVAL, _poll_all)
+
+
+def _poll_all() -> None:
+    if active := [each for each in _polls if each.is_active]:
+        _keep_polling()
+    if not clock.is_manual():  # that clock polls whenever it is advanced
+        for each in active:
+            each.request()
+
+
+def _after_fork() -> None:
+    """What the functions look at is the parent's."""
+    for each in _polls:
+        each.is_active = False
+
+
+_polls: OrderedWeakSet[Poll] = OrderedWeakSet()
+_alarm = scheduler.Alarm(0, _poll_all, is_real=True)
+at_fork(after_in_child=_after_fork)

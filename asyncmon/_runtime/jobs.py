@@ -1,0 +1,162 @@
+"""Queues of background work, which share a few threads.
+
+Invariant: a queue's jobs run one at a time, in order, on the thread that holds its `_running`
+lock. A job stays at the head of its queue until it has returned. The pool has one thread, and
+gains another only when a queue has waited too long, so a stuck job holds up no other queue.
+"""
+
+import functools
+import itertools
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context
+
+from asyncmon._runtime import clock, scheduler
+from asyncmon._runtime.atomic import AtomicCount, OrderedWeakSet
+from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.threads import call_between_forks, is_exiting, start_thread
+from asyncmon._runtime.wakeup import Wakeup
+
+Job = Callable[[], object]
+
+_PATIENCE = 0.05  # seconds that a queue waits for a thread before another is started
+_LINGER = 2.0  # seconds that an idle thread stays
+
+
+class JobQueue:
+    def __init__(self, capacity: int = 65_536) -> None:
+        self._capacity = capacity
+        self.reset()
+        _queues.add(self)
+
+    def reset(self) -> None:
+        """Forget the parent's jobs, in a forked child."""
+        self._jobs: deque[tuple[Job, int]] = deque()
+        self._posted, self._done = AtomicCount(), AtomicCount()  # in the jobs' sizes
+        self._running = threading.Lock()
+        self._thread_id: int | None = None
+        self._progress = Wakeup()
+
+    def post(self, job: Job, size: int = 1) -> bool:
+        """Never waits. False if the queue is full, and the job was not taken."""
+        if len(self._jobs) > 1 and self.backlog() >= self._capacity:
+            return False
+        # A `for` counts and appends with no point in between at which Ctrl-C can land.
+        for _ in itertools.islice(self._posted, size - 1, size):
+            self._jobs.append((job, size))
+        self._wake()
+        return True
+
+    def backlog(self) -> int:
+        """The size of the jobs that have not returned."""
+        done = self._done.value
+        return self._posted.value - done
+
+    def is_behind(self) -> bool:
+        return bool(self._jobs)
+
+    def wait(self, timeout: float | None) -> bool:
+        """Wait for the jobs posted so far. False if they are not done, as from one of them."""
+        return self._progress.wait(self._caught_up(), 0 if self._is_mine() else timeout)
+
+    async def until_done(self, timeout: float | None) -> bool:
+        """`wait` for a task."""
+        return await self._progress.until(self._caught_up(), 0 if self._is_mine() else timeout)
+
+    def run(self) -> None:
+        """Run its jobs on this thread, unless another thread does."""
+        jobs, running = self._jobs, self._running
+        while jobs and running.acquire(blocking=False):
+            self._thread_id = threading.get_ident()
+            while jobs:
+                job, size = jobs[0]
+                try:
+                    call_between_forks(functools.partial(Context().run, job))
+                except Exception:
+                    sys.excepthook(*sys.exc_info())  # a fault of ours; jobs catch the host's
+                except BaseException:  # a handler's, which has been counted as a failure
+                    pass
+                jobs.popleft()
+                self._done.add(size)
+                self._progress.notify()
+            self._thread_id = None
+            running.release()
+
+    def _is_mine(self) -> bool:
+        return self._thread_id == threading.get_ident()
+
+    def _caught_up(self) -> Callable[[], bool]:
+        if not self._jobs:
+            return lambda: True
+        self._wake()  # Ctrl-C may have kept `post` from it
+        posted = self._posted.value
+        return lambda: self._done.value >= posted
+
+    def _wake(self) -> None:
+        if not self._running.locked():
+            _pool.submit(self)
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._ready: dict[JobQueue, int] = {}  # with the time since which each has waited
+        self._threads: set[object] = set()
+        self._changed = Wakeup()
+        self._check_at = 0
+
+    def submit(self, queue: JobQueue) -> None:
+        self._ready.setdefault(queue, clock.real_ns())
+        if self._changed.waiters:
+            self._changed.notify()
+        elif not self._threads:
+            self._add_thread()
+        else:
+            self._check_soon()
+
+    def _add_thread(self) -> None:
+        self._check_soon()  # in case Ctrl-C lands, or the process is out of threads
+        self._threads.add(token := object())
+        if start_thread("asyncmon-jobs", functools.partial(self._serve, token)) is not None:
+            self._threads.discard(token)
+            if is_exiting():  # there is no later chance
+                self._run_ready()
+
+    def _check_soon(self) -> None:
+        if (now := clock.real_ns()) >= self._check_at:
+            scheduler.call_later(_PATIENCE, self._check)
+            self._check_at = now + round(_PATIENCE * 1e9)
+
+    def _check(self) -> None:
+        self._check_at = 0
+        if since := list(self._ready.values()):
+            if clock.real_ns() - min(since) >= _PATIENCE * 1e9:
+                self._add_thread()
+            self._check_soon()
+
+    def _serve(self, token: object) -> None:
+        while self._changed.wait(self._ready.__len__, _LINGER):
+            self._run_ready()
+        self._threads.discard(token)
+        if self._ready:  # it came while this thread still counted
+            self._check_soon()
+
+    def _run_ready(self) -> None:
+        for queue in list(self._ready):
+            if self._ready.pop(queue, None) is not None:
+                if self._ready:
+                    self._check_soon()
+                queue.run()
+
+
+def _after_fork() -> None:
+    global _pool
+    _pool = _Pool()
+    for queue in _queues:
+        queue.reset()
+
+
+_queues: OrderedWeakSet[JobQueue] = OrderedWeakSet()
+_pool = _Pool()
+at_fork(after_in_child=_after_fork)

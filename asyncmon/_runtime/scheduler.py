@@ -1,0 +1,127 @@
+"""One thread that calls back at given moments: for windows, the watchdog, polls and time-outs.
+
+Invariant: an alarm is called by whoever removes it from `_alarms`, so at most once. A callback
+must be quick, and leaves the host's code to a `JobQueue`.
+"""
+
+import contextlib
+import queue
+import sys
+import threading
+from collections.abc import Callable
+
+from asyncmon._runtime import clock
+from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.threads import start_thread, stop_if_inherited
+
+_NEVER = 2**100
+_LONGEST_SLEEP = 1e6  # seconds; locks refuse huge time-outs
+
+
+class Alarm:
+    __slots__ = ("callback", "is_real", "moment")
+
+    def __init__(self, moment: int, callback: Callable[[], object], is_real: bool) -> None:
+        self.moment, self.callback, self.is_real = moment, callback, is_real
+
+    def is_set(self) -> bool:
+        return self in _alarms
+
+    def cancel(self) -> None:
+        _alarms.pop(self, None)
+
+
+class _Thread:
+    """Any number may be started at once, or none if Ctrl-C lands. The one with the lock serves."""
+
+    def __init__(self) -> None:
+        self._serving = threading.Lock()
+        self._inbox: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._sleeps_until = _NEVER  # while it is awake too, as it may have looked already
+        self.id: int | None = None
+
+    def wake_by(self, moment: int) -> None:
+        if not self._serving.locked():
+            start_thread("asyncmon-scheduler", self._serve)  # if it fails, the next alarm tries
+        elif moment < self._sleeps_until:
+            self._inbox.put(None)
+
+    def _serve(self) -> None:
+        if not self._serving.acquire(blocking=False):
+            return
+        self.id = threading.get_ident()
+        while True:
+            for alarm in _due(clock.real_ns(), _on_real_time()):
+                try:
+                    _call(alarm)
+                except Exception:
+                    sys.excepthook(*sys.exc_info())  # a fault of ours must not stop all windows
+            moment = min([each.moment for each in _on_real_time()], default=_NEVER)
+            self._sleeps_until = moment
+            with contextlib.suppress(queue.Empty):
+                seconds = (moment - clock.real_ns()) / 1e9
+                self._inbox.get(timeout=min(max(seconds, 0), _LONGEST_SLEEP))
+            stop_if_inherited()
+            self._sleeps_until = _NEVER
+
+
+_alarms: dict[Alarm, bool] = {}
+_thread = _Thread()
+
+
+def call_at(moment: int, callback: Callable[[], object]) -> Alarm:
+    """Call back once `clock.now_ns()` reaches `moment`. After a clock's switch, ask again."""
+    return _set(Alarm(moment, callback, is_real=False))
+
+
+def call_later(seconds: float, callback: Callable[[], object]) -> Alarm:
+    """Call back after this much real time, whatever a manual clock says."""
+    return _set(Alarm(clock.real_ns() + round(seconds * 1e9), callback, is_real=True))
+
+
+def is_current_thread() -> bool:
+    return threading.get_ident() == _thread.id
+
+
+def run_due() -> None:
+    """Make the calls whose moment has come, on this thread. A manual clock does this."""
+    while due := _due(clock.now_ns(), [each for each in list(_alarms) if not each.is_real]):
+        for alarm in due:
+            _call(alarm)
+
+
+def _set(alarm: Alarm) -> Alarm:
+    _alarms[alarm] = True
+    if alarm.is_real or not clock.is_manual():
+        _thread.wake_by(alarm.moment)
+    return alarm
+
+
+def _on_real_time() -> list[Alarm]:
+    alarms = list(_alarms)
+    return [each for each in alarms if each.is_real] if clock.is_manual() else alarms
+
+
+def _due(now: int, alarms: list[Alarm]) -> list[Alarm]:
+    return sorted([each for each in alarms if each.moment <= now], key=lambda each: each.moment)
+
+
+def _call(alarm: Alarm) -> None:
+    if _alarms.pop(alarm, False):
+        alarm.callback()
+
+
+def _drop_old_clocks_alarms(jump: int) -> None:
+    for alarm in list(_alarms):
+        if not alarm.is_real:
+            alarm.cancel()
+
+
+def _after_fork() -> None:
+    global _thread
+    _alarms.clear()
+    _thread = _Thread()
+
+
+clock.on_jump.append(_drop_old_clocks_alarms)
+at_fork(after_in_child=_after_fork)

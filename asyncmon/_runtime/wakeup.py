@@ -1,0 +1,67 @@
+"""A condition variable without a lock, for threads and tasks alike.
+
+Invariant: no wake-up is lost, because a waiter enlists before it looks at the state, and a
+notifier changes the state before it looks for waiters.
+"""
+
+import functools
+import queue
+from collections.abc import Callable
+
+import anyio
+
+from asyncmon._runtime import scheduler
+from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.loops import require_loop
+from asyncmon._runtime.threads import stop_if_inherited
+
+
+class Wakeup:
+    """Change some state, then `notify()`, which never waits and is safe from a signal handler."""
+
+    __slots__ = ("waiters",)
+
+    def __init__(self) -> None:
+        self.waiters: dict[Callable[[], object], None] = {}
+
+    def notify(self) -> None:
+        for wake in list(self.waiters):
+            wake()
+            self.waiters.pop(wake, None)
+
+    def wait(self, ready: Callable[[], object], timeout: float | None = None) -> bool:
+        """Block this thread until `ready()`. False if `timeout` seconds pass first."""
+        deadline = Deadline(timeout)
+        while not ready():
+            inbox: queue.SimpleQueue[None] = queue.SimpleQueue()
+            wake = functools.partial(inbox.put, None)
+            self.waiters[wake] = None
+            try:
+                if not ready():
+                    inbox.get(timeout=deadline.left)
+            except queue.Empty:
+                return bool(ready())
+            finally:
+                self.waiters.pop(wake, None)
+                stop_if_inherited()
+        return True
+
+    async def until(self, ready: Callable[[], object], timeout: float | None = None) -> bool:
+        """`wait` for a task. It does not yield to the loop if `ready()` holds already."""
+        deadline = Deadline(timeout)
+        while not ready():
+            if (left := deadline.left) == 0:
+                return False
+            woken = anyio.Event()
+            wake = functools.partial(require_loop().call_soon, woken.set)
+            self.waiters[wake] = None
+            # Not the loop's timer: a test may have frozen that clock, or made it jump.
+            alarm = None if left is None else scheduler.call_later(left, wake)
+            try:
+                if not ready():
+                    await woken.wait()
+            finally:
+                self.waiters.pop(wake, None)
+                if alarm is not None:
+                    alarm.cancel()
+        return True
