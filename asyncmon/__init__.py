@@ -18,6 +18,7 @@ from asyncmon._metrics.summary import Summary
 from asyncmon._metrics.timer import Timer
 from asyncmon._metrics.totals import Series
 from asyncmon._metrics.wait_counter import WaitCounter
+from asyncmon._resources.watch import watch_resources
 from asyncmon._watchdog.in_flight import in_flight
 from asyncmon._watchdog.watchdog import watchdog
 
@@ -103,5 +104,6 @@ __all__ = [
     "timed",
     "timer",
     "unregister_event_handler",
+    "watch_resources",
     "watchdog",
 ]

@@ -1,0 +1,1 @@
+"""CPU, memory and GPU use, as gauges. psutil is imported when watching begins."""

@@ -1,0 +1,61 @@
+"""What this process uses of its GPUs, from torch's allocator and from NVML.
+
+Invariant: nothing here imports torch, starts a device or makes a context on one. The allocator's
+figures are kept on the host, and NVML asks the driver.
+"""
+
+import contextlib
+import functools
+import importlib
+import sys
+from typing import Any
+
+_BACKENDS = ("cuda", "xpu")  # ROCm is "cuda" too
+
+
+def read_gpus() -> dict[str, dict[str, float]]:
+    """The gauges' values, by device and name, for the devices on which torch has held memory."""
+    found = {}
+    for backend in _BACKENDS:
+        module: Any = sys.modules.get(f"torch.{backend}")  # another thread may be importing it
+        if hasattr(module, "memory_stats_as_nested_dict") and module.is_initialized():
+            for index in range(module.device_count()):
+                if values := _read_device(module, index):
+                    found[f"{backend}:{index}"] = values
+    return found
+
+
+def _read_device(module: Any, index: int) -> dict[str, float]:
+    stats = module.memory_stats_as_nested_dict(index)
+    if not stats or not stats["reserved_bytes"]["all"]["peak"]:
+        return {}
+    properties = module.get_device_properties(index)
+    values = {
+        "gpu/memory": stats["allocated_bytes"]["all"]["current"],
+        "gpu/memory_reserved": stats["reserved_bytes"]["all"]["current"],
+        "gpu/memory_limit": properties.total_memory,
+    }
+    if (nvml := _nvml()) is not None:
+        with contextlib.suppress(nvml.NVMLError):  # another maker's GPU, or a MIG slice
+            # By UUID, since NVML numbers the devices without regard to CUDA_VISIBLE_DEVICES.
+            handle = _handle(nvml, f"GPU-{properties.uuid}")
+            values["gpu/utilization"] = nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
+    return values
+
+
+@functools.cache
+def _handle(nvml: Any, uuid: str) -> object:
+    return nvml.nvmlDeviceGetHandleByUUID(uuid)
+
+
+@functools.cache
+def _nvml() -> Any:
+    try:
+        nvml = importlib.import_module("pynvml")
+    except ImportError:
+        return None
+    try:
+        nvml.nvmlInit()
+    except nvml.NVMLError:
+        return None
+    return nvml
