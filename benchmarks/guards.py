@@ -10,6 +10,7 @@ import gc
 import importlib.util
 import itertools
 import os
+import random
 import socket
 import statistics
 import struct
@@ -141,7 +142,8 @@ def time_suites(source: str) -> tuple[dict[str, float], dict[str, float]]:
         for mode in MODES:
             channels[mode] = stack.enter_context(suite(folder, mode))
             starts[mode] = cpu_seconds(channels[mode])
-        for mode in itertools.cycle(MODES):
+        shuffled = (random.sample(list(MODES), len(MODES)) for _ in itertools.count())
+        for mode in itertools.chain.from_iterable(shuffled):
             channels[mode].send(b".")
             if (seconds := cpu_seconds(channels[mode])) is None:
                 break

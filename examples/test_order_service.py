@@ -4,7 +4,8 @@ import anyio
 import pytest
 from order_service import OrderService
 
-pytestmark = pytest.mark.anyio
+# Each test also fails if it holds the event loop for 0.25 s, or leaves a task or a thread behind.
+pytestmark = [pytest.mark.anyio, pytest.mark.asyncmon(max_blocking=0.25, no_leaks=True)]
 
 
 @pytest.fixture

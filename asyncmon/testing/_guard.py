@@ -1,7 +1,5 @@
 """The guards as a context manager, and their options."""
 
-from types import TracebackType
-
 import anyio.lowlevel
 
 from asyncmon._bus import Bus, resolve_bus
@@ -53,12 +51,7 @@ class Guard:
         if self._blocks is not None:
             join_turn(self._blocks)
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         __tracebackhide__ = True
         self._is_entered = False
         faults = self._blocks.stop() if self._blocks else []
@@ -77,12 +70,7 @@ class Guard:
         await anyio.lowlevel.cancel_shielded_checkpoint()  # anyio imports its backend here
         self.__enter__()
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         __tracebackhide__ = True
         try:
             if error is None and self._leaks and self._leaks.has_running_tasks():

@@ -9,8 +9,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from asyncmon._bus import Bus
+from asyncmon._metrics.blocks import Block
+from asyncmon._metrics.registry import registry_of
+from asyncmon._metrics.timer import cancel
 from asyncmon._runtime.clock import Deadline
-from asyncmon._runtime.loops import Task, current_loop, current_task, task_name
+from asyncmon._runtime.loops import Task, current_loop, current_task, task_is_done, task_name
 from asyncmon._watchdog import stacks
 from asyncmon.testing._closing import add_close_callback, loop_of, remove_close_callback
 from asyncmon.testing._origins import Origin, describe_origin, inside_runner
@@ -35,11 +38,13 @@ _watches: list["LeakWatch"] = []
 
 
 class LeakWatch:
-    """Follows what the calling code starts, until `stop`."""
+    """Follows what the calling code starts, until `stop`. It needs a `WaitWatch` on `bus`."""
 
     def __init__(self, bus: Bus) -> None:
         self._leaks: list[_Leak] = []
         self._reported: set[Task] = set()
+        self._registry = registry_of(bus)
+        self._others_blocks = self._running_blocks()
         self._owner = Owner()
         _watches.append(self)
         _patches.acquire()
@@ -48,8 +53,10 @@ class LeakWatch:
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         """What begins in this block is not the test's."""
+        before = self._running_blocks()
         with self._owner.suspended():
             yield
+        self._others_blocks |= self._running_blocks() - before
 
     def has_running_tasks(self) -> bool:
         owner = self._owner
@@ -70,6 +77,7 @@ class LeakWatch:
                 # Nothing public tells whether an exception was retrieved, without retrieving it.
                 if task and task._log_traceback and (origin := owner.origin(task)):  # noqa: SLF001
                     self._note_exception(task, origin)
+            self._note_blocks()
         finally:
             remove_close_callback(self._note_tasks)
             _patches.release()
@@ -95,6 +103,8 @@ class LeakWatch:
         for task in list(self._owner.trio_tasks):
             if loop_of(task) is loop:
                 self._note_trio_task(task)
+        if self._reported:
+            self._note_blocks(of_leaked_tasks=True)
 
     def _note_trio_task(self, task: Task) -> None:
         status = task._cancel_status  # noqa: SLF001 (trio tells only the task itself)
@@ -126,6 +136,32 @@ class LeakWatch:
         error = task.exception()
         fault = f"raised {type(error).__name__}, which nobody retrieved"
         self._leaks.append(_Leak(f"Task {task_name(task)!r}", fault, origin, error))
+
+    def _running_blocks(self) -> set[Block | None]:
+        return {flight.block for flight in self._registry.in_flight()}
+
+    def _note_blocks(self, of_leaked_tasks: bool = False) -> None:
+        for flight in self._registry.in_flight():
+            block = flight.block
+            if block is None or block in self._others_blocks or not block.location:
+                continue
+            task, context = block.task, block.context
+            if task not in self._reported and (of_leaked_tasks or self._is_ending(task)):
+                continue
+            if context is not None and self._owner.owns(context, task, block.thread_id or 0):
+                file, _, line = block.location.rpartition(":")
+                subject = f"The timed block {flight.name!r}"
+                self._leaks.append(_Leak(subject, "has not ended", (file, int(line)), None))
+                cancel(flight.timer)  # or it would be in flight in all later tests
+
+    def _is_ending(self, task: Task | None) -> bool:
+        """Given that it is no leak: a task of the test's that still runs has been cancelled."""
+        return (
+            task is not None
+            and task is not current_task()
+            and self._owner.origin(task) is not None
+            and not task_is_done(task)
+        )
 
     def _note_threads(self) -> None:
         deadline = Deadline(_THREAD_GRACE)

@@ -5,13 +5,12 @@ import gc
 import sys
 import threading
 from collections import defaultdict
-from typing import Any
 
 from asyncmon._bus import Bus, default_bus
 from asyncmon._metrics.registry import registry_of
 from asyncmon._runtime.loops import Task, task_is_done, task_name
 from asyncmon._watchdog import stacks
-from asyncmon._watchdog.in_flight import in_flight
+from asyncmon._watchdog.in_flight import InFlight, in_flight
 from asyncmon.testing._closing import add_close_callback, remove_close_callback
 
 _SHOWN = 20  # blocks, and different stacks of tasks
@@ -32,21 +31,19 @@ class WaitWatch:
         registry_of(self._bus).blocks.unwatch(self)
 
     def describe(self) -> str:
-        """What waits now, or else what did when the last loop closed."""
-        if (tasks := _all_tasks()) or not self._at_close:
-            return _describe(self._bus, _by_stack(tasks))
-        return self._at_close
+        """What waits now, and what did when the last loop closed."""
+        return "\n".join(filter(None, [describe_waiting(self._bus), self._at_close]))
 
     def _remember(self, loop: object) -> None:
         if not isinstance(loop, asyncio.AbstractEventLoop):
             return  # a trio run's tasks have ended before it
         if tasks := _by_stack(list(asyncio.all_tasks(loop))):
-            self._at_close = _describe(self._bus, tasks)
+            self._at_close = f"When the loop closed:\n{_describe(self._bus, tasks)}"
 
 
-def describe_waiting() -> str:
+def describe_waiting(bus: Bus = default_bus) -> str:
     """The blocks in flight, and where each task of any loop waits. Empty if there is neither."""
-    return _describe(default_bus, _by_stack(_all_tasks()))
+    return _describe(bus, _by_stack(_all_tasks()))
 
 
 def stack_of(task: Task) -> stacks.Stack:
@@ -98,5 +95,5 @@ def _describe(bus: Bus, tasks: dict[tuple[stacks.Line, ...], list[str]]) -> str:
     return "\n".join(lines)
 
 
-def _describe_block(block: Any) -> str:
-    return f"In flight: {block}"
+def _describe_block(block: InFlight) -> str:
+    return f"In flight: {block}" + (f", begun at {block.location}" if block.location else "")

@@ -41,7 +41,7 @@ async def server({backend}):
                 await idle()
     stops, done = [spawn(serve)], threading.Event()
     threading.Thread(target=done.wait).start()
-    with send, receive, ThreadPoolExecutor() as pool:
+    with send, receive, ThreadPoolExecutor() as pool, mon.timer("server"):
         yield send, pool
         done.set()
         for stop in stops:
@@ -50,10 +50,11 @@ async def server({backend}):
 {fixture}
 async def jobs():
     stops, done = [spawn(idle)], threading.Event()
-    threading.Thread(target=done.wait).start()
+    (thread := threading.Thread(target=done.wait)).start()
     with mon.timer("jobs"):
         yield stops
     done.set()
+    thread.join()
     for stop in stops:
         stop()
 
@@ -93,6 +94,10 @@ async def test_fails_for_a_task_on_a_shared_loop(server):
     spawn(idle)
 
 {wide_mark}
+async def test_fails_for_a_timer(server, asyncmon_events):
+    mon.timer("query").start()
+
+{wide_mark}
 async def test_passes_after_that(server):
     await anyio.sleep(0)
 """
@@ -125,6 +130,9 @@ def assert_as_named(outcomes, count):
         elif "block" in name:
             assert outcome.startswith("failure: The loop was blocked for"), name
             assert "in load_config\n    time.sleep(0.6)" in outcome
+        elif "timer" in name:
+            assert outcome.startswith("failure: The timed block 'query' has not ended"), name
+            assert outcome.endswith('mon.timer("query").start()')
         else:
             assert outcome.startswith("failure: Task "), name
             assert "is still running. It began at test_it.py:" in outcome
@@ -139,8 +147,8 @@ def test_under_pytest_asyncio_in_strict_mode_and_xdist(run):
         wide_mark="@pytest.mark.asyncio(loop_scope='module')",
     )
     result, outcomes = run(source, *GUARDS, "--asyncio-mode=strict", "-n1")
-    assert_as_named(outcomes, 8)
-    result.assert_outcomes(passed=4, failed=4)
+    assert_as_named(outcomes, 9)
+    result.assert_outcomes(passed=4, failed=5)
 
 
 def test_under_pytest_asyncio_in_auto_mode_with_the_marker(run):
@@ -152,7 +160,7 @@ def test_under_pytest_asyncio_in_auto_mode_with_the_marker(run):
         wide_mark="@pytest.mark.asyncio(loop_scope='module')",
     )
     source += "pytestmark = pytest.mark.asyncmon(max_blocking=0.3, no_leaks=True)"
-    assert_as_named(run(source, "--asyncio-mode=auto", "--strict-markers")[1], 8)
+    assert_as_named(run(source, "--asyncio-mode=auto", "--strict-markers")[1], 9)
 
 
 def test_under_anyio_on_asyncio_uvloop_and_trio(run):
@@ -170,7 +178,7 @@ def test_under_anyio_on_asyncio_uvloop_and_trio(run):
 def anyio_backend(request):
     return request.param
 """
-    assert_as_named(run(source, *GUARDS)[1], 24)
+    assert_as_named(run(source, *GUARDS)[1], 27)
 
 
 def test_the_nearest_marker_decides_and_a_guards_failure_is_like_any_other(run):
@@ -250,7 +258,7 @@ def time_out():
     signal.setitimer(signal.ITIMER_REAL, 0.05)
 """
 SHOWN = [
-    "In flight: 'db.query' for *test_it.py:*",
+    "In flight: 'db.query' for *, begun at *test_it.py:4",
     "Task * waits at:",
     "*test_it.py*line 9, in query",
 ]

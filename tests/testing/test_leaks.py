@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 import pytest
 
+from asyncmon import in_flight
 from asyncmon.testing import guard
 
 pytestmark = pytest.mark.anyio
@@ -211,6 +212,34 @@ def test_a_pools_workers_belong_to_whoever_made_the_pool():
     assert line in text[0]
 
 
+async def test_a_timed_block_that_is_left_open_is_a_leak_even_if_nothing_holds_it(bus):
+    with bus.timer("older"), leak_report() as text, guard(no_leaks=True, bus=bus):
+        _, line = bus.timer("query").start(), began_here()
+        with bus.timer("ended"):
+            pass
+    assert text[0].startswith(f"The timed block 'query' has not ended. It {line}")
+    assert text[0].count("timed block") == 1
+    assert in_flight(bus=bus) == []
+
+
+def test_a_leaked_tasks_block_is_seen_before_its_loop_closes_and_a_cancelled_ones_is_none(bus):
+    async def query(name):
+        with bus.timer(name):
+            await wait_for_ever()
+
+    async def main():
+        with guard(no_leaks=True, bus=bus):
+            cancelled = asyncio.create_task(query("cancelled"))
+            await asyncio.sleep(0)
+            cancelled.cancel()
+        return asyncio.create_task(query("left"))
+
+    with leak_report() as text, guard(no_leaks=True, bus=bus):
+        asyncio.run(main())
+    assert "The timed block 'left' has not ended" in text[0]
+    assert "cancelled" not in text[0]
+
+
 async def test_a_failure_keeps_its_exception_and_gains_what_was_waiting(bus):
     async def query():
         with bus.timer("db.query"):
@@ -224,6 +253,7 @@ async def test_a_failure_keeps_its_exception_and_gains_what_was_waiting(bus):
         tasks.cancel_scope.cancel()
     (note,) = failure.value.__notes__
     assert "In flight: 'db.query'" in note
+    assert f"begun at {__file__}:{query.__code__.co_firstlineno + 1}\n" in note
     assert "Task 'client' waits at:" in note
 
 

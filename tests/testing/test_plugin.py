@@ -74,6 +74,29 @@ def test_it_works_with_anyio_on_asyncio_and_trio(run):
     run(source).assert_outcomes(passed=4)
 
 
+def test_a_handler_whose_loop_is_idle_is_flushed_on_the_tests_loop(run):
+    result = run("""
+        import pytest, pytest_asyncio, asyncmon as mon
+        handled = []
+
+        @pytest_asyncio.fixture(scope="module", loop_scope="module")
+        async def app():
+            async def handler(event):
+                handled.append(event.data["n"])
+            async with mon.running(), mon.register_event_handler(handler):
+                yield
+
+        @pytest.mark.asyncio
+        @pytest.mark.asyncmon(no_leaks=True)
+        @pytest.mark.parametrize("n", [1, 2])
+        async def test_it(app, n):
+            mon.emit("e", n=n)
+            assert await mon.aflush(60)
+            assert handled == [1, 2][:n]
+    """)
+    result.assert_outcomes(passed=2)
+
+
 def test_the_context_managers_work_with_unittest(run):
     source = f"""{SCENARIO}
 import unittest
