@@ -26,7 +26,7 @@ def decode_foreign(record: dict[str, Any]) -> Event:
         if key in record:
             return new_event(str(record.pop(key)), record, time_ns, step, None)
     if not time_ns and step is None and record.keys().isdisjoint(("level", "epoch")):
-        raise ValueError("it has no 'event' key, nor a step or a time")
+        raise ValueError("it has no 'event' key, nor a time, nor a number as its 'step'")
     return new_event("log", record, time_ns, step, None)
 
 

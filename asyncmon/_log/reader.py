@@ -114,6 +114,10 @@ def _record_of(line: bytes) -> dict[str, Any] | None:
         raise _NotJsonError(f"it is not UTF-8 text, at byte {error.start + 1}") from None
     except (ValueError, RecursionError):
         raise _NotJsonError(f"it is not one JSON object: {brief(text)}") from None
+    if type(record) is list:
+        raise ValueError("it is a JSON array, and a log has one object a line: try jq -c '.[]'")
+    if text.startswith("\r", end):
+        raise ValueError("it is not one JSON object, as the lines end in CR alone; use LF or CRLF")
     if end != len(text) or type(record) is not dict:
         raise ValueError(f"it is not one JSON object: {brief(text)}")
     return record

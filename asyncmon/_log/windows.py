@@ -26,6 +26,7 @@ _NotNegative = Annotated[float, msgspec.Meta(ge=0)]
 _Column = float | None | UnsetType
 
 _NOT_WHOLE = b'.eE"n{'  # any JSON value but a whole number or a list has one of these
+_DEEPEST = 4  # of the numbers on a window's line
 _SHORT_TEXT = 2000  # bytes, below which numpy's fixed cost outweighs its speed
 _MINUS = (ord("-") - ord("0")) % 256
 
@@ -96,6 +97,7 @@ decode_window = msgspec.json.Decoder(Window).decode
 def window_of(record: Record) -> Window:
     """For a line that `decode_window` refuses. Raises `ValueError` for a damaged one."""
     restore(record)
+    record = _with_ints(record)
     stored = record.pop("summary", None)
     if type(labels := record.get("labels")) is dict:
         record["labels"] = {key: str(value) for key, value in labels.items()}
@@ -107,6 +109,17 @@ def window_of(record: Record) -> Window:
         summary = Summary.from_dict(stored) if window.sample is None else Summary.of([math.nan])
         window.sample, window.summary = None, as_text(unwrap(summary))
     return window
+
+
+def _with_ints(value: Any, depth: int = 0) -> Any:
+    """A tool that rewrites a log, such as pandas, may turn 1 into 1.0."""
+    if type(value) is dict and depth < _DEEPEST:
+        return {key: _with_ints(item, depth + 1) for key, item in value.items()}
+    if type(value) is list and depth < _DEEPEST:
+        return [_with_ints(item, depth + 1) for item in value]
+    return (
+        int(value) if type(value) is float and value.is_integer() and abs(value) < 2**63 else value
+    )
 
 
 def as_text(data: SummaryData) -> _SummaryText:

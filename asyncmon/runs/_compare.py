@@ -121,9 +121,9 @@ def compare(old: Run | Paths, new: Run | Paths) -> Comparison:
         if before.timer != after.timer:
             before, after = (steady_steps(stats_of(run), by_clock=True) for run in runs)
         paces = [_paces(run, steps) for run, steps in zip(runs, (before, after), strict=True)]
+        error = math.hypot(*map(_relative_error, (before, after), paces))
         timers = _timers(before, after)
     ratio = after.mean / before.mean
-    error = math.hypot(*(statistics.stdev(p) / statistics.fmean(p) / len(p) ** 0.5 for p in paces))
     margin = math.exp(_STUDENT_99[min(map(len, paces)) - 1] * error)
     low, high = ratio / margin, ratio * margin
     # Runs with no noise at all differ by rounding.
@@ -167,6 +167,21 @@ def _paces(run: Run, steps: Steps) -> list[float]:
             f"interval needs {_FEWEST_BLOCKS}: run it for longer, or with window_size='step'"
         )
     return [steps.pace(block) for block in blocks]
+
+
+def _relative_error(steps: Steps, blocks: list[float]) -> float:
+    """The mean's standard error over the mean, as the greater of two estimates.
+
+    One takes the blocks for independent. That is too bold where steps stay alike for longer than
+    a block, so the other takes each bin to echo the one before it, as in an AR(1) process.
+    """
+    by_blocks = statistics.stdev(blocks) / len(blocks) ** 0.5
+    paces = (steps.seconds / steps.counts)[steps.counts > 0]
+    apart, count = paces - paces.mean(), len(paces)
+    echo = float(np.nan_to_num(apart[1:] @ apart[:-1] / (apart @ apart)))
+    echo = min(echo + (1 + 3 * echo) / count, 0.99)  # a short series understates it
+    independent = max(count * (1 - echo) / (1 + echo), 2) if echo > 0 else math.inf
+    return max(by_blocks, float(paces.std()) / independent**0.5) / steps.mean
 
 
 def _timers(before: Steps, after: Steps) -> dict[str, tuple[float, float]]:

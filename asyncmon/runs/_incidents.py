@@ -32,6 +32,8 @@ def typed(data: dict[str, Any], key: str, kind: type[T]) -> T | None:
     value = data.get(key)
     if kind is float and type(value) is int and abs(value) < 2**63:
         value = float(value)
+    elif kind is int and type(value) is float and value.is_integer():
+        value = int(value)
     return value if type(value) is kind else None
 
 
@@ -118,7 +120,7 @@ class Stall:
             self.latest = {
                 "time_ns": event.time_ns,
                 "step": event.step,
-                "rank": data["rank"] if typed(data, "rank", int) is not None else rank,
+                "rank": rank if (own := typed(data, "rank", int)) is None else own,
                 "task": typed(data, "task", str),
                 "thread": typed(data, "thread", str),
                 "labels": typed(data, "labels", dict) or {},

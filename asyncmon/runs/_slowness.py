@@ -3,6 +3,7 @@
 docs/slow-runs.md gives each rule in words. Change both together.
 """
 
+import math
 import re
 import statistics
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,7 @@ from asyncmon.runs._text import duration, format_value
 
 SHORTEST_STEP = 1e-3  # below it, the clock and the interpreter make most of any difference
 FEWEST_STEPS = 8
+STANDARD_ERRORS = 4  # by which a difference must exceed the noise
 
 _INPUT_SHARE = 0.25
 _SLOWDOWN = 1.2
@@ -106,6 +108,7 @@ def slowdown_findings(steps: Steps) -> Iterator[Finding]:
     early, late = (sorted(ends, key=steps.pace) for ends in (blocks[:quarter], blocks[-quarter:]))
     before, after = (statistics.median(map(steps.pace, ends)) for ends in (early, late))
     is_clear = steps.pace(late[1]) > _SLOWDOWN * steps.pace(early[-2])
+    is_clear &= after - before > STANDARD_ERRORS * _noise(steps)
     if not is_clear or after < SHORTEST_STEP or _work_grew(steps, early, late, after / before):
         return
 
@@ -129,6 +132,14 @@ def slowdown_findings(steps: Steps) -> Iterator[Finding]:
         f"{duration(after)}.{cause} {advice}"
     )
     yield Finding("slowdown", message, name)
+
+
+def _noise(steps: Steps) -> float:
+    """The standard error of the difference between the medians of two quarters of the steps."""
+    paces = (steps.seconds / steps.counts)[steps.counts > 0]
+    # For normal noise, this is its deviation. A trend or a few long pauses hardly change it.
+    deviation = 1.05 * float(np.median(np.abs(np.diff(paces))))
+    return deviation * math.sqrt(math.pi / (len(paces) / 4))
 
 
 def _work_grew(steps: Steps, early: list[slice], late: list[slice], ratio: float) -> bool:

@@ -14,13 +14,12 @@ from typing import Any, NamedTuple
 from asyncmon.runs._curve import COUNT, MAX, SELF_TIME, SQUARES, SUM, greatest
 from asyncmon.runs._finding import Finding
 from asyncmon.runs._series import LoggedSeries, grouped
-from asyncmon.runs._slowness import FEWEST_STEPS, SHORTEST_STEP
+from asyncmon.runs._slowness import FEWEST_STEPS, SHORTEST_STEP, STANDARD_ERRORS
 from asyncmon.runs._steps import Steps
 from asyncmon.runs._text import duration
 
 _STEP_SHARE = 0.1  # that a rank must cost
 _SLOW_ACTOR = 1.5
-_STANDARD_ERRORS = 4
 
 _INPUT = re.compile("data|batch|load|fetch|queue|input", re.I)
 _COMPUTE = re.compile("forward|fwd|compute", re.I)
@@ -200,7 +199,7 @@ def _gaps(timer: str, times: dict[Any, _Time], everyone: int) -> dict[Any, _Gap]
             peer, slower, variance = upper, upper, own.variance
         error = math.sqrt(max(variance, 0) * (1 / own.calls + 1 / peer.calls))
         gap = abs(own.mean - peer.mean)
-        is_clear = gap - slower.outlier > max(_STANDARD_ERRORS * error, gap / 2)
+        is_clear = gap - slower.outlier > max(STANDARD_ERRORS * error, gap / 2)
         if is_clear and min(own.calls, peer.calls) >= FEWEST_STEPS / 2:
             gaps[owner] = _Gap((own.mean - peer.mean) * own.calls, timer, own.mean, peer.mean)
     return gaps

@@ -1,4 +1,5 @@
 import gzip
+import re
 import shutil
 from pathlib import Path
 
@@ -22,6 +23,9 @@ FORMS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank lines": lambda text: text.replace("\n", "\n\n").encode(),
     "no last newline": lambda text: text.rstrip().encode(),
+    "whole numbers with a point": lambda text: re.sub(
+        r"(?<=[:,\[])(-?\d+)(?=[],}])", r"\1.0", text
+    ).encode(),
     "spaces": lambda text: text.replace('":', '" : ').encode(),
 }
 
@@ -41,8 +45,9 @@ def test_a_log_reads_the_same_however_it_was_saved(cli, text, form):
         (b"step,loss\n1,0.5\n", "is no JSON log from asyncmon or structlog (log:1: "),
         (b'{"a": 1}\n', "no 'event' key"),
         (b'{\n  "event": "pretty"\n}\n', "not one JSON object"),
-        (b'{"event": "a"}\r{"event": "b"}\r', "not one JSON object"),
+        (b'{"event": "a"}\r{"event": "b"}\r', "the lines end in CR alone"),
         (bytes(range(256)) * 3000, "is no JSON log"),
+        (b'[{"event": "a"}]', "is a JSON array"),
         (b"[" * 100_000, "is no JSON log"),
         (b'{"asyncmon":1,"ev', "cut short"),
         (b"\x1f\x8b" + b"junk" * 9, "log is damaged"),
