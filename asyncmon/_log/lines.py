@@ -108,7 +108,7 @@ class LogLines:
         while True:
             earlier = self._rotated()
             try:
-                self._stream = open(self._path, "rb", _BATCH_BYTES)  # noqa: SIM115 (kept open)
+                self._stream = _open(self._path)
             except FileNotFoundError:
                 if not (growing or earlier):
                     raise
@@ -127,7 +127,7 @@ class LogLines:
     def _read_rotated(self, number: int, path: Path) -> Iterator[Batch]:
         self._begin(str(Path(self.name).with_name(path.name)))
         try:
-            with open(path, "rb", _BATCH_BYTES) as stream:
+            with _open(path) as stream:
                 yield from self._read(stream, whole_lines=False)
         except FileNotFoundError:
             self._miss(range(number, number + 1))
@@ -172,6 +172,10 @@ class LogLines:
             self.cut.append(f"{part.name}: the gzip data is cut short.")
         except (gzip.BadGzipFile, zlib.error, UnicodeError) as error:
             raise ValueError(f"{part.name} is damaged at line {part.lines + 1}: {error}") from None
+
+
+def _open(path: Path) -> io.BufferedReader:
+    return io.BufferedReader(io.FileIO(os.fspath(path)), _BATCH_BYTES)
 
 
 def _batch(part: Part, chunk: bytes) -> Iterator[Batch]:

@@ -17,6 +17,7 @@ from asyncmon._log.decoder import restore
 from asyncmon._log.format import VERSION, Record
 from asyncmon._metrics import buckets, summary_data
 from asyncmon._metrics.buckets import Side
+from asyncmon._metrics.samples import PathTotals
 from asyncmon._metrics.summary import Summary, unwrap
 from asyncmon._metrics.summary_data import SummaryData
 
@@ -53,15 +54,6 @@ class _SummaryText(SummaryData, gc=False):
     positive: _SideText | None = None  # type: ignore[assignment]
 
 
-class TimerPath(msgspec.Struct, gc=False):
-    """A timer's blocks that ran inside the same timers."""
-
-    path: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
-    count: _Count
-    total: float
-    self_time: float
-
-
 class Window(msgspec.Struct, gc=False):
     """A line with a `stat`. It has either a `sample` or a `summary`."""
 
@@ -78,7 +70,7 @@ class Window(msgspec.Struct, gc=False):
     merged: bool = False
     slowest_rank: _Int64 | None = None
     errors: dict[str, _Count] | None = None
-    paths: list[TimerPath] | None = None
+    paths: list[PathTotals] | None = None
     sample: float | None = None
     summary: _SummaryText | None = None
     # Only whether these columns are there matters.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from asyncmon._log.windows import TimerPath
+from asyncmon._metrics.samples import PathTotals
 from asyncmon.runs._series import LoggedSeries, grouped, local_first, seconds_spanned
 
 Path = tuple[str, ...]
@@ -31,12 +31,12 @@ class Timing:
 
 def breakdown(stats: Sequence[LoggedSeries]) -> list[Timing]:
     timers = [each for each in local_first(stats) if each.kind == "timer"]
-    totals: dict[Path, TimerPath] = {}
+    totals: dict[Path, PathTotals] = {}
     for series in timers:
         for each in _paths(series):
             # A parent that never ended, as in a killed process, still gets its row.
             for depth in range(1, len(each.path) + 1):
-                total = totals.setdefault(each.path[:depth], TimerPath(each.path[:depth], 0, 0, 0))
+                total = totals.setdefault(each.path[:depth], PathTotals(each.path[:depth], 0, 0, 0))
             total.count += each.count
             total.total += each.total
             total.self_time += each.self_time
@@ -57,9 +57,9 @@ def breakdown(stats: Sequence[LoggedSeries]) -> list[Timing]:
     return [timing(path) for path in sorted(totals, key=largest_first)]
 
 
-def _paths(series: LoggedSeries) -> Iterator[TimerPath]:
+def _paths(series: LoggedSeries) -> Iterator[PathTotals]:
     """Samples without a path, as from a worker or an older log, count as inside no timer."""
     yield from series.paths.values()
     if (count := series.summary.count - sum(each.count for each in series.paths.values())) > 0:
         rest = max(series.summary.sum - sum(each.total for each in series.paths.values()), 0.0)
-        yield TimerPath((series.name,), count, rest, rest)
+        yield PathTotals((series.name,), count, rest, rest)

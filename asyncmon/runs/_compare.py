@@ -57,8 +57,13 @@ class Comparison:
             }
             for side, run in (("old", self.old), ("new", self.new))
         }
+        pairs = {
+            "step_time": list(self.step_time),
+            "timers": {name: list(pair) for name, pair in self.timers.items()},
+            "config": {key: list(pair) for key, pair in self.config.items()},
+        }
         plain: dict[str, Any] = strict(
-            {"format": "asyncmon.runs.comparison", "version": 1} | vars(self) | sides
+            {"format": "asyncmon.runs.comparison", "version": 1} | vars(self) | sides | pairs
         )
         return plain
 
@@ -181,7 +186,7 @@ def _relative_error(steps: Steps, blocks: list[float]) -> float:
     echo = float(np.nan_to_num(apart[1:] @ apart[:-1] / (apart @ apart)))
     echo = min(echo + (1 + 3 * echo) / count, 0.99)  # a short series understates it
     independent = max(count * (1 - echo) / (1 + echo), 2) if echo > 0 else math.inf
-    return max(by_blocks, float(paces.std()) / independent**0.5) / steps.mean
+    return float(max(by_blocks, paces.std() / math.sqrt(independent)) / steps.mean)
 
 
 def _timers(before: Steps, after: Steps) -> dict[str, tuple[float, float]]:

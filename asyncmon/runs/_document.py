@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from asyncmon._log.text import simplify
 from asyncmon.runs._contents import MOST_SERIES, Contents
 from asyncmon.runs._display import flattened, setting
 from asyncmon.runs._endings import last_attempt
@@ -14,8 +15,6 @@ from asyncmon.runs._series import LoggedSeries, grouped
 from asyncmon.runs._text import counted, listed
 
 _CONFIG_EVENT = re.compile(r"([^.]*[./_])?(config|hparams|hyperparameters|args|start)\.")
-_MAX_DEPTH = 40
-_MAX_INT_BITS = 14_000  # Python refuses to print an int of over 4,300 digits
 
 
 def document(contents: Contents, group_by: Sequence[str] | None, charts: bool) -> Plain:
@@ -125,18 +124,6 @@ def _marks(contents: Contents) -> list[Plain]:
     return marks
 
 
-def strict(value: Any, depth: int = 0) -> Any:
+def strict(value: Any) -> Any:
     """A copy that strict JSON can hold: NaN and the infinities become None."""
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
-    if isinstance(value, str):
-        return value if value.isascii() else value.encode(errors="backslashreplace").decode()
-    if isinstance(value, int) and value.bit_length() > _MAX_INT_BITS:
-        return hex(value)
-    if depth >= _MAX_DEPTH and isinstance(value, list | tuple | dict):
-        return "..."
-    if isinstance(value, list | tuple):
-        return [strict(item, depth + 1) for item in value]
-    if isinstance(value, dict):
-        return {strict(key): strict(item, depth + 1) for key, item in value.items()}
-    return value
+    return simplify(value, nonfinite=lambda _: None)

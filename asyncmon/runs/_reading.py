@@ -152,7 +152,7 @@ class Reading:
                 run.add_event(process, record)
             else:
                 good -= 1
-                if record is not None:
+                if isinstance(record, ValueError):
                     log.skip((file, number), lines[number - part.lines - 1], record)
         log.good += good
 

@@ -160,7 +160,7 @@ class Run:
                 "config": self.config,
                 "settings": _document.settings(self._contents, self.config),
                 "findings": [vars(each) for each in self.findings],
-                "breakdown": [vars(each) for each in self.breakdown()],
+                "breakdown": [vars(each) | {"path": list(each.path)} for each in self.breakdown()],
                 **tables,
                 "warnings": self.warnings,
             }

@@ -10,10 +10,11 @@ import numpy as np
 from msgspec import UNSET
 
 from asyncmon._log import windows as stored
-from asyncmon._log.windows import TimerPath, Window
+from asyncmon._log.windows import Window
 from asyncmon._metrics import summary_data
 from asyncmon._metrics.aggregation import SECONDS as TIME_UNITS
 from asyncmon._metrics.numbers import Floats, pack
+from asyncmon._metrics.samples import PathTotals
 from asyncmon._metrics.summary_data import SummaryData
 from asyncmon.runs import _curve as rows
 from asyncmon.runs._curve import MOST_BINS, Axis, Curve, greatest, least
@@ -70,7 +71,7 @@ class LoggedSeries:
         self.last_ns, self.last = -math.inf, math.nan
         self.curves: dict[Axis, Curve] = {}
         self.errors: Counter[str] = Counter()
-        self.paths: dict[tuple[str, ...], TimerPath] = {}
+        self.paths: dict[tuple[str, ...], PathTotals] = {}
         self.first_nonfinite: tuple[int, int | None] | None = None
         """Its time and step."""
         self.lost_by_rank: dict[int, float] = {}
@@ -156,9 +157,9 @@ class LoggedSeries:
             for each in window.paths or ():
                 nested[index] += each.total - each.self_time
                 if (total := totals.get(each.path)) is None:
-                    if len(totals) >= _MOST_PATHS:  # it then counts as a timer inside none
-                        continue
-                    total = totals[each.path] = TimerPath(each.path, 0, 0.0, 0.0)
+                    if len(totals) >= _MOST_PATHS or not each.path:
+                        continue  # it then counts as a timer inside none
+                    total = totals[each.path] = PathTotals(each.path, 0, 0.0, 0.0)
                 total.count += each.count
                 total.total += each.total
                 total.self_time += each.self_time

@@ -4,14 +4,12 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
+from asyncmon._log.text import printable
 from asyncmon._metrics.aggregation import SECONDS
 
 _TIME_UNITS = ((3600, "h"), (60, "min"), (1, "s"), (1e-3, "ms"), (1e-6, "us"), (1e-9, "ns"))
 _BYTE_UNITS = ((2**40, "TiB"), (2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "B"))
-# Controls, line separators, the marks that reorder text, and lone surrogates.
-_UNPRINTABLE = re.compile(
-    "[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
-)
+_REORDERS_TEXT = re.compile("[\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]")
 _DIGITS = re.compile(r"\d+")
 _MOST_LISTED = 6
 
@@ -23,7 +21,7 @@ def format_value(value: float | str | None, unit: str | None = None) -> str:
     None and NaN are "-". In text, whatever would steer a terminal is spelled as an escape.
     """
     if isinstance(value, str):
-        return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], value)
+        return _REORDERS_TEXT.sub(lambda found: repr(found[0])[1:-1], printable(value))
     if value is None or math.isnan(value):
         return "-"
     if unit in SECONDS and 0 < abs(value) < 1e9:
