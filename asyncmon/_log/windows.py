@@ -99,7 +99,7 @@ def window_of(record: Record) -> Window:
         raise ValueError(f"it is a damaged window: {error}") from None
     if window.sample is None or not math.isfinite(window.sample):
         summary = Summary.from_dict(stored) if window.sample is None else Summary.of([math.nan])
-        window.sample, window.summary = None, as_text(unwrap(summary))
+        window.sample, window.summary = None, _as_text(unwrap(summary))
     return window
 
 
@@ -114,7 +114,7 @@ def _with_ints(value: Any, depth: int = 0) -> Any:
     )
 
 
-def as_text(data: SummaryData) -> _SummaryText:
+def _as_text(data: SummaryData) -> _SummaryText:
     fields = msgspec.structs.asdict(data)
     for name in ("negative", "positive"):
         if side := fields[name]:

@@ -6,20 +6,21 @@ from typing import Any
 
 from asyncmon._events.event import Event
 from asyncmon._events.matching import STAT_EVENT
-from asyncmon._log.windows import Window, as_text
-from asyncmon._metrics import summary_data
+from asyncmon._log.windows import Window
 from asyncmon.runs._incidents import MISSING_EVENT, OWN_BENCH_EVENTS, Incidents, has_room, typed
 from asyncmon.runs._selection import Selection
-from asyncmon.runs._series import LoggedSeries, Process
+from asyncmon.runs._series import LoggedField, LoggedSeries, Process
 
 START_EVENT, END_EVENT = "asyncmon.run.start", "asyncmon.run.end"
 
 # For each stat and attempt, its first and last step.
 StepRanges = dict[str, dict[int, tuple[float, float]]]
+Place = tuple[float, int, int]  # of an event, as `LoggedField` takes it
 
 MOST_SERIES = 50_000
 _MOST_PENDING, _LEAST_PENDING = 1024, 64  # windows of one series that are added together
 _PENDING_IN_PROCESS = 16_384
+_MOST_NUMBERS = 4 * _MOST_PENDING  # pending for one field
 # Numbers that name something, and measure nothing.
 _NOT_MEASURES = frozenset(
     {"step", "global_step", "_step", "id", "pid", "process", "thread", "lineno", "level_number"}
@@ -27,8 +28,6 @@ _NOT_MEASURES = frozenset(
 _NONFINITE = frozenset({"NaN", "Infinity", "-Infinity"})  # as `StructlogSink` spells them
 _MAX_DEPTH = 4
 _INT64 = 2**63
-_FIELD = "field"
-_ONE_NONFINITE = as_text(summary_data.repeated(math.nan))
 
 
 class Contents:
@@ -88,15 +87,13 @@ class Contents:
         selection = self.selection
         if selection.is_narrow and not selection.covers(time_ns, step):
             return
+        place = math.nan if step is None else step, time_ns, self.event_count + 1
         if name.startswith("asyncmon.") or name in OWN_BENCH_EVENTS:
             wanted = self._add_incident(process, event)
-        elif name == STAT_EVENT:
-            if not (wanted := self._add_aggregates(process, data, time_ns, step)) and (
-                selection.globs
-            ):
-                return  # or `t*` would match every window, by its event's name
-        else:
-            wanted = self._add_fields(process, name, data, time_ns, step, 0)
+        elif name != STAT_EVENT:
+            wanted = self._add_fields(process, name, data, place)
+        elif not (wanted := self._add_aggregates(process, data, place)) and selection.globs:
+            return  # or `t*` would match every window, by its event's name
         if wanted or selection.names(name):
             self.event_count += 1
             if time_ns > self.times[1] or time_ns < self.times[0]:
@@ -137,7 +134,8 @@ class Contents:
             return None
         if not has_room(names, first.stat, kind, self.left_out):
             return None
-        series = LoggedSeries(process, first, self.selection.by_step)
+        make = LoggedSeries if kind == "stats" else LoggedField
+        series = make(process, first, self.selection.by_step)
         series.repeated = self._repeated(series)
         if self.selection.bands and first.stat not in names:  # several series get a line each
             series.bins = {}
@@ -160,70 +158,58 @@ class Contents:
         return True
 
     def _add_fields(
-        self,
-        process: Process,
-        name: str,
-        data: dict[str, Any],
-        time_ns: int,
-        step: int | None,
-        depth: int,
+        self, process: Process, name: str, data: dict[str, Any], place: Place, depth: int = 0
     ) -> bool:
         """Each number becomes a sample of `<name>.<field>`. Whether any was wanted."""
         wanted = False
         for field, value in data.items():
-            kind = type(value)
-            if kind is float or kind is int or (kind is str and value in _NONFINITE):
-                series = process.series.get((name, field))
-                if series or (series := self._field_series(process, name, field)):
-                    self._add_sample(series, value, time_ns, step)
-                    wanted = True
-            elif kind is dict and depth < _MAX_DEPTH:
-                inner = f"{name}.{field}"
-                wanted |= self._add_fields(process, inner, value, time_ns, step, depth + 1)
+            if (kind := type(value)) is not float:
+                if kind is dict and depth < _MAX_DEPTH:
+                    wanted |= self._add_fields(process, f"{name}.{field}", value, place, depth + 1)
+                if (kind is not int and kind is not str) or (value := _number(value)) is None:
+                    continue
+            series = process.series.get((name, field)) or self._field(process, name, field)
+            if series is not None:
+                wanted = True
+                series.pending += (*place, value)
+                if len(series.pending) >= _MOST_NUMBERS:
+                    series.settle()
         return wanted
 
-    def _field_series(self, process: Process, name: str, field: str) -> LoggedSeries | None:
+    def _field(self, process: Process, name: str, field: str) -> LoggedSeries | None:
         if field in _NOT_MEASURES or field.endswith("_id"):
             return None
         whole_name, names = f"{name}.{field}", self.selection.names
         if not (names(whole_name) or names(name)):
             return None
-        first = Window(1, _FIELD, 0, whole_name, 0)
-        return self._new_series(process, (name, field), first, "fields")
+        return self._new_series(process, (name, field), Window(1, name, 0, whole_name, 0), "fields")
 
-    def _add_aggregates(
-        self, process: Process, data: dict[str, Any], time_ns: int, step: int | None
-    ) -> bool:
+    def _add_aggregates(self, process: Process, data: dict[str, Any], place: Place) -> bool:
         """A window that went through structlog has lost its samples, but not its series."""
         labels = {key: str(value) for key, value in (typed(data, "labels", dict) or {}).items()}
         stat, names, wanted = typed(data, "stat", str) or "", self.selection.names, False
         merged = data.get("merged") is True
-        for field, value in data.items():
-            is_number = type(value) in (int, float) or typed(data, field, str) in _NONFINITE
-            is_aggregate = is_number and field.startswith(stat) and "." in field
-            if is_aggregate and (names(field) or names(stat)):
-                key = field, tuple(labels.items()), merged
-                first = Window(1, _FIELD, 0, field, 0, labels=labels, merged=merged)
-                if series := process.series.get(key) or self._new_series(
-                    process, key, first, "fields"
-                ):
-                    self._add_sample(series, value, time_ns, step)
-                    wanted = True
+        for field in data:
+            is_aggregate = field.startswith(stat) and "." in field and (names(field) or names(stat))
+            if not is_aggregate or (value := _number(data[field])) is None:
+                continue
+            key = field, tuple(labels.items()), merged
+            first = Window(1, STAT_EVENT, 0, field, 0, labels=labels, merged=merged)
+            if series := process.series.get(key) or self._new_series(process, key, first, "fields"):
+                wanted = True
+                series.pending += (*place, value)
+                if len(series.pending) >= _MOST_NUMBERS:
+                    series.settle()
         return wanted
 
-    def _add_sample(self, series: LoggedSeries, value: Any, time_ns: int, step: int | None) -> None:
-        try:
-            number = float(value)
-        except OverflowError:
-            number = math.inf
-        # Without a time, a window's start holds its place among the lines.
-        window = Window(1, _FIELD, time_ns, _FIELD, time_ns or self.event_count + 1, step)
-        window.sample = number
-        if not math.isfinite(number):
-            window.sample, window.summary = None, _ONE_NONFINITE
-        series.pending.append(window)
-        if len(series.pending) >= self._enough:
-            series.settle()
+
+def _number(value: Any) -> float | None:
+    if type(value) is str:
+        return float(value) if value in _NONFINITE else None
+    try:
+        return float(value) if type(value) in (int, float) else None
+    except OverflowError:
+        return math.inf
 
 
 def _widen(bounds: list[float], value: int | None) -> None:

@@ -21,7 +21,7 @@ from asyncmon.runs._curve import MOST_BINS, Axis, Curve, greatest, least
 
 Labels = tuple[tuple[str, str], ...]
 
-RESOURCES = ("process/", "gpu/")
+_RESOURCES = ("process/", "gpu/")
 _MOST_PATHS = _MOST_ERROR_KINDS = 1000
 
 
@@ -54,10 +54,10 @@ class LoggedSeries:
         self.rank = None if first.merged else process.rank if first.rank is None else first.rank
         self.is_time = self.unit in TIME_UNITS and self.kind in ("timer", "samples")
         self.has_rate = self.kind == "counter" or (first.rate is not UNSET and not self.is_time)
-        self.is_resource = self.name.startswith(RESOURCES)
+        self.is_resource = self.name.startswith(_RESOURCES)
         self._by_step = by_step and not self.is_resource
 
-        self.pending: list[Window] = []
+        self.pending: list[Any] = []
         self.repeated: list[tuple[float, float]] = []
         """The ranges of steps that later attempts ran again, whose windows are left out."""
         self.steps: tuple[float, float] = math.inf, -math.inf
@@ -72,19 +72,22 @@ class LoggedSeries:
         self.curves: dict[Axis, Curve] = {}
         self.errors: Counter[str] = Counter()
         self.paths: dict[tuple[str, ...], PathTotals] = {}
-        self.first_nonfinite: tuple[int, int | None] | None = None
+        self.first_nonfinite: tuple[float, int | None] | None = None
         """Its time and step."""
         self.lost_by_rank: dict[int, float] = {}
         """For merged windows: by how much each one's slowest rank exceeded its mean, in all."""
         self.bins: dict[tuple[Axis, float], SummaryData] | None = None
-        """If it is set to a dict: the samples of each bin, by the place of one of its windows."""
+        """If it is set to a dict: the samples of each bin, by its axis and where it begins."""
         self.kept: list[Window] | None = None
         """If it is set to a list: every window."""
         self._latest = math.nan, math.nan  # the step and time of the last window
 
     def settle(self) -> None:
-        windows, self.pending = self.pending, []
-        windows = self._counted(windows)
+        windows: list[Window] = self.pending
+        self.pending = []
+        counts = self._counts(pack([math.nan if w.step is None else w.step for w in windows]))
+        if not counts.all():
+            windows = [windows[index] for index in np.flatnonzero(counts)]
         try:
             summary = stored.merge(windows)
         except ValueError:
@@ -92,23 +95,21 @@ class LoggedSeries:
             summary = stored.merge(windows)
         if not windows:
             return
-        self.windows += len(windows)
-        self.summary = summary_data.merge([self.summary, summary])
-        table = _table(windows)
-        self._note_ends(windows)
-        self._note_order(table)
+        table, lasts = _table(windows)
         self._note_details(windows, table)
-        self._add_to_curves(windows, table)
+        self._add(table, lasts, summary, lambda some: stored.merge([windows[i] for i in some]))
+        if times := list(filter(None, [each.time_ns for each in windows])):  # exact, unlike floats
+            self.times = min(self.times[0], min(times)), max(self.times[1], max(times))
         if self.kept is not None:
             self.kept += windows
 
-    def _counted(self, windows: list[Window]) -> list[Window]:
-        self.steps = _widened(self.steps, _steps(windows))
-        before = len(windows)
+    def _counts(self, steps: Floats) -> Any:
+        """For each step, whether no later attempt ran it again."""
+        self.steps, counts = _widened(self.steps, steps), np.ones(len(steps), bool)
         for first, last in self.repeated:
-            windows = [w for w in windows if w.step is None or not first <= w.step <= last]
-        self.left_out += before - len(windows)
-        return windows
+            counts &= ~((first <= steps) & (steps <= last))
+        self.left_out += len(steps) - int(counts.sum())
+        return counts
 
     def _is_whole(self, window: Window) -> bool:
         try:
@@ -118,30 +119,10 @@ class LoggedSeries:
             return False
         return True
 
-    def _note_ends(self, windows: list[Window]) -> None:
-        times = [each.time_ns for each in windows]
-        self.times = _widened(self.times, list(filter(None, times)))
-        self.kept_steps = _widened(self.kept_steps, _steps(windows))
-        latest = windows[-1 - times[::-1].index(max(times))]
-        if latest.time_ns >= self.last_ns:
-            self.last_ns = latest.time_ns
-            self.last = latest.summary.last if latest.summary else latest.sample or 0.0
-
-    def _note_order(self, table: Floats) -> None:
-        steps = np.append(self._latest[0], table[rows.STEP])
-        times = np.append(self._latest[1], table[rows.END])
-        self._latest = steps[-1], times[-1]
-        [back] = np.nonzero((steps[1:] < steps[:-1]) & (times[1:] > times[:-1]))
-        if len(back) and self.went_back is None:
-            self.went_back = int(steps[back[0]]), int(steps[back[0] + 1])
-
     def _note_details(self, windows: list[Window], table: Floats) -> None:
-        if self.first_nonfinite is None and table[rows.NONFINITE].any():
-            first = windows[int(np.argmax(table[rows.NONFINITE] > 0))]
-            self.first_nonfinite = first.time_ns, first.step
         if self.kind == "timer":
             self._add_paths(windows, table)
-        for errors in filter(None, [each.errors for each in windows]):
+        for errors in [each.errors for each in windows if each.errors]:
             for kind, count in errors.items():
                 has_room = kind in self.errors or len(self.errors) < _MOST_ERROR_KINDS
                 self.errors[kind if has_room else "others"] += count
@@ -165,65 +146,116 @@ class LoggedSeries:
                 total.self_time += each.self_time
         table[rows.SELF_TIME] -= nested
 
-    def _add_to_curves(self, windows: list[Window], table: Floats) -> None:
-        has_step = ~np.isnan(table[rows.STEP]) & self._by_step
-        has_time = ~has_step & (table[rows.END] != 0)
+    def _add(
+        self,
+        table: Floats,
+        lasts: Floats,
+        summary: SummaryData,
+        summarise: Callable[[list[int]], SummaryData],
+    ) -> None:
+        """`table` has a column for each window, and `summarise` takes the indexes of some."""
+        steps, times = table[rows.STEP], table[rows.END]
+        self.windows += len(steps)
+        self.summary = summary_data.merge([self.summary, summary])
+        self.kept_steps = _widened(self.kept_steps, steps)
+        if times[latest := -1 - int(times[::-1].argmax())] >= self.last_ns:
+            self.last_ns, self.last = float(times[latest]), float(lasts[latest])
+        if self.first_nonfinite is None and summary.nonfinite:
+            first = np.argmax(table[rows.NONFINITE] > 0)
+            step = None if np.isnan(steps[first]) else int(steps[first])
+            self.first_nonfinite = float(times[first]), step
+        if self.process.start is None:
+            self._note_order(steps, times)
+        has_step = ~np.isnan(steps) & self._by_step
+        has_time = ~has_step & (times != 0)
         places: list[tuple[Axis, Any, Floats]] = [
-            ("step", has_step, table[rows.STEP]),
-            ("time", has_time, table[rows.END]),
+            ("step", has_step, steps),
+            ("time", has_time, times),
             ("line", ~(has_step | has_time), table[rows.START]),
         ]
         for axis, chosen, at in places:
-            if not chosen.any():
-                continue
-            part = table[:, chosen]
-            part[rows.AT] = at[chosen]
-            if (old := self.curves.get(axis)) is None:
-                self.curves[axis] = Curve(part, 1, MOST_BINS)
-            else:
-                self.curves[axis] = Curve(np.hstack([old.table, part]), old.width, MOST_BINS)
-            if self.bins is not None:
-                members = [windows[index] for index in np.flatnonzero(chosen)]
-                self._add_to_bins(self.bins, axis, members, part[rows.AT].tolist())
+            if chosen.any():
+                table[rows.AT] = at
+                self._add_to_curve(axis, table[:, chosen])
+                self._add_to_bins(axis, at, chosen, summarise)
+
+    def _note_order(self, steps: Floats, times: Floats) -> None:
+        steps, times = np.append(self._latest[0], steps), np.append(self._latest[1], times)
+        self._latest = steps[-1], times[-1]
+        [back] = np.nonzero((steps[1:] < steps[:-1]) & (times[1:] > times[:-1]))
+        if len(back) and self.went_back is None:
+            self.went_back = int(steps[back[0]]), int(steps[back[0] + 1])
+
+    def _add_to_curve(self, axis: Axis, table: Floats) -> None:
+        if (old := self.curves.get(axis)) is None:
+            self.curves[axis] = Curve(table, 1, MOST_BINS)
+        else:
+            self.curves[axis] = Curve(np.hstack([old.table, table]), old.width, MOST_BINS)
 
     def _add_to_bins(
-        self, bins: dict[Any, SummaryData], axis: Axis, windows: list[Window], places: list[float]
+        self, axis: Axis, places: Floats, chosen: Any, summarise: Callable[[list[int]], SummaryData]
     ) -> None:
+        if (bins := self.bins) is None:
+            return
         width = self.curves[axis].width
-        new: dict[float, list[Window]] = {}
-        for window, at in zip(windows, places, strict=True):
-            new.setdefault(at // width * width, []).append(window)
-        parts = {at: [stored.merge(members)] for at, members in new.items()}
+        new: dict[float, list[int]] = {}
+        for index in np.flatnonzero(chosen).tolist():
+            new.setdefault(places[index] // width * width, []).append(index)
+        parts = {at: [summarise(indexes)] for at, indexes in new.items()}
         for key in [key for key in bins if key[0] == axis]:
             parts.setdefault(key[1] // width * width, []).append(bins.pop(key))
         bins |= {(axis, at): summary_data.merge(each) for at, each in parts.items()}
 
 
-def _steps(windows: Sequence[Window]) -> list[int]:
-    return [each.step for each in windows if each.step is not None]
+class LoggedField(LoggedSeries):
+    """A number in ordinary events, as windows of one sample.
+
+    `pending` has four numbers for each: its step or NaN, its time or 0, its place among the
+    events, and its value.
+    """
+
+    def settle(self) -> None:
+        samples, self.pending = pack(self.pending).reshape(-1, 4).T, []
+        steps, times, places, values = samples[:, self._counts(samples[0])]
+        if len(values):
+            count = np.isfinite(values).astype(float)
+            finite, start = np.where(count, values, np.nan), np.where(times, times, places)
+            table = _columns(steps, start, times, count, 1 - count, count, *[finite] * 3, 0 * count)
+            whole = summary_data.of_arrays(values)
+            self._add(table, finite, whole, lambda some: summary_data.of_arrays(values[some]))
 
 
-def _widened(ends: tuple[float, float], values: list[int]) -> tuple[float, float]:
-    return (min(ends[0], min(values)), max(ends[1], max(values))) if values else ends
+def _widened(ends: tuple[float, float], steps: Floats) -> tuple[float, float]:
+    if math.isnan(first := least(steps)):
+        return ends
+    return min(ends[0], int(first)), max(ends[1], int(greatest(steps)))
 
 
-def _table(windows: Sequence[Window]) -> Floats:
-    """A curve's table with a column for each window, whose places are yet to be set."""
+def _table(windows: Sequence[Window]) -> tuple[Floats, Floats]:
+    """A curve's table with a column for each window, and each one's last sample."""
     flat: list[Any] = []
     nan = math.nan
     for each in windows:
         step = nan if each.step is None else each.step
         if (s := each.summary) is None:
             one = each.sample
-            flat += step, each.start_ns, each.time_ns, 1.0, 0.0, 1.0, one, one, one, 0.0
+            flat += step, each.start_ns, each.time_ns, 1.0, 0.0, 1.0, one, one, one, 0.0, one
         else:
+            weight = s.count if s.weight is None else s.weight
             flat += step, each.start_ns, each.time_ns, s.count, s.nonfinite
-            flat += s.count if s.weight is None else s.weight, s.sum, s.min, s.max, s.m2
-    steps, start, end, count, nonfinite, weight, total, low, high, m2 = pack(flat).reshape(-1, 10).T
-    seconds = np.maximum(end - start, 1) / 1e9
-    if windows[0].kind == "gauge":
+            flat += weight, s.sum, s.min, s.max, s.m2, s.last
+    *fields, lasts = pack(flat).reshape(-1, 11).T
+    table = _columns(*fields)
+    if windows[0].kind == "gauge":  # a lone sample was held for the whole window
         held = np.array([each.summary is None for each in windows])
-        weight, total = np.where(held, seconds, weight), np.where(held, total * seconds, total)
+        table[[rows.WEIGHT, rows.SUM, rows.SQUARES]] *= np.where(held, table[rows.SECONDS], 1)
+    return table, lasts
+
+
+def _columns(*fields: Floats) -> Floats:
+    """A curve's table, whose places are yet to be set."""
+    steps, start, end, count, nonfinite, weight, total, low, high, m2 = fields
+    seconds = np.maximum(end - start, 1) / 1e9
     total = np.where(count > 0, total, 0)
     squares = np.where(weight > 0, m2 + total * total / weight, 0)
     added = [count, nonfinite, weight, total, squares, total, seconds]

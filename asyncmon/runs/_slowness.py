@@ -160,6 +160,8 @@ def memory_findings(stats: Sequence[LoggedSeries]) -> Iterator[Finding]:
             (speed, low, high), worst = max(rising, key=lambda pair: pair[0][2] - pair[0][1])
             where = "".join(f" of {key} {value}" for key, value in worst.labels)
             where += "" if worst.rank is None else f" on rank {worst.rank}"
+            if worst.process.attempt < max(each.process.attempt for each in stats):
+                where += f" in attempt {worst.process.attempt}"
             message = (
                 f"{name}{where} keeps rising after the warm-up, from {format_value(low, 'By')} to "
                 f"{format_value(high, 'By')}, by {format_value(speed * 60, 'By')} a minute"

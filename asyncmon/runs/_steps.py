@@ -25,9 +25,10 @@ class Steps:
 
     def __init__(self, stats: Sequence[LoggedSeries], by_clock: bool = False) -> None:
         stats = [each for each in local_first(stats) if not each.is_resource]
+        stats = [each for each in stats if not each.name.startswith("asyncmon.")]
         self.axis: Axis = "step" if any("step" in each.curves for each in stats) else "time"
         self.stats = [each for each in stats if self.axis in each.curves]
-        times = [s for s in self.stats if s.is_time and not s.name.startswith("asyncmon.")]
+        times = [each for each in self.stats if each.is_time]
         self.times: dict[str, list[LoggedSeries]] = grouped(times, lambda each: each.name)
         """The stats in seconds, whether they came from a timer or from `record`."""
         self.timer = None if by_clock else _step_timer(self.times)
