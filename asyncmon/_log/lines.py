@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-_BATCH_BYTES = 2**18
+_BATCH_BYTES = 2**16
 _GZIP = b"\x1f\x8b"
 _UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # what PowerShell's `>` writes
 # The zero keeps out a user's own copies with a date, which `backups` must not delete.

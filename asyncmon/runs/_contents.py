@@ -19,7 +19,7 @@ Place = tuple[float, int, int]  # of an event, as `LoggedField` takes it
 
 MOST_SERIES = 50_000
 _MOST_PENDING, _LEAST_PENDING = 1024, 64  # windows of one series that are added together
-_PENDING_IN_PROCESS = 16_384
+_PENDING_IN_PROCESS = 6000  # more would save calls to numpy, but fall out of the CPU's cache
 _MOST_NUMBERS = 4 * _MOST_PENDING  # pending for one field
 # Numbers that name something, and measure nothing.
 _NOT_MEASURES = frozenset(
