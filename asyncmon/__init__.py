@@ -49,11 +49,16 @@ _WaitCounter = WaitCounter
 _WaitCounterTracker = Timer
 
 if _typing.TYPE_CHECKING:
+    from asyncmon.runs._track import track
     from asyncmon.sinks import TensorboardEventHandler
 else:
 
     def __getattr__(name: str) -> object:
         # The sinks import structlog, which imports rich where that extra is installed.
+        if name == "track":
+            from asyncmon.runs._track import track
+
+            return track
         if name != "TensorboardEventHandler":
             raise AttributeError(f"module 'asyncmon' has no attribute {name!r}")
         from asyncmon.sinks import TensorboardEventHandler
@@ -103,6 +108,7 @@ __all__ = [
     "subscribe",
     "timed",
     "timer",
+    "track",
     "unregister_event_handler",
     "watch_resources",
     "watchdog",
