@@ -248,7 +248,12 @@ class Timer(msgspec.Struct, eq=False, weakref=True):  # a Struct is made in half
             overlaps[frame] = twins
         return twins.pop() if twins else None
 
-    def _end(self, kind: type[BaseException] | None, error: BaseException | None) -> float | None:
+    def _end(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        keep: Callable[[Any], None] | None = None,  # takes the sample in the cell's place
+    ) -> float | None:
         """All that `__exit__` may have to do. It returns the seconds, if a block ran."""
         series, extras, block = self._series, self._extras, self._block
         cell = series.cell
@@ -266,17 +271,17 @@ class Timer(msgspec.Struct, eq=False, weakref=True):  # a Struct is made in half
         self._elapsed = seconds = (now - start) / 1_000_000_000 if now > start else 0.0
         failure = None if kind is None else _failure(kind, error)
         if block is None:
-            cell.put(seconds if failure is None else TimedBlock(seconds, error=failure))
+            (keep or cell.put)(seconds if failure is None else TimedBlock(seconds, error=failure))
             return seconds
         span = None
         if block.thread_id is not None and series.router.routes[SPAN_EVENT]:
             span = span_event(series.router, block, cell.info.labels, seconds, kind)
         blocks.end(block, now)
         if block.path is None and failure is None:
-            cell.add(seconds)
+            (keep or cell.add)(seconds)
         else:
             self_time = block.self_ns / 1_000_000_000 if block.self_ns > 0 else 0.0
-            cell.put(TimedBlock(seconds, block.path, self_time, failure))
+            (keep or cell.put)(TimedBlock(seconds, block.path, self_time, failure))
         if span is not None:
             series.router.publish(span)
         return seconds
@@ -319,6 +324,13 @@ def cancel(timer: Timer) -> None:
     block, timer._block = timer._block, None
     if timer._series.running.pop(timer, None) is not None and block is not None:
         blocks.end(block, clock.now_ns())
+
+
+def end_unrecorded(timer: Timer, error: BaseException | None) -> TimedBlock | None:
+    """End its use, and return the sample instead of recording it. None if it was cancelled."""
+    kept: list[float | TimedBlock] = []
+    timer._end(None if error is None else type(error), error, kept.append)
+    return next((each if isinstance(each, TimedBlock) else TimedBlock(each) for each in kept), None)
 
 
 def _labels_of(timer: Timer) -> LabelKey:
