@@ -8,6 +8,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Iterator
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -16,7 +17,7 @@ from asyncmon._metrics.gauge import Gauge
 from asyncmon._metrics.handle import H, handle_of
 from asyncmon._metrics.labels import LabelKey
 from asyncmon._metrics.registry import Registry
-from asyncmon._metrics.series_info import Key, SeriesInfo
+from asyncmon._metrics.series_info import Key, MergeRule, SeriesInfo
 from asyncmon._resources.gc_time import GcTime
 from asyncmon._resources.gpus import read_gpus
 from asyncmon._runtime import scheduler
@@ -27,7 +28,7 @@ from asyncmon._runtime.warn import warn_once
 _READINGS_PER_WINDOW = 5
 _GC_TIME = SeriesInfo("process/gc_time", kind="counter", unit="s")
 _GAUGES = {
-    name: SeriesInfo(name, kind="gauge", unit=unit, merge=merge)
+    name: SeriesInfo(name, kind="gauge", unit=unit, merge=cast(MergeRule, merge))
     for name, unit, merge in (
         ("process/cpu", None, "sum"),
         ("process/cpu_limit", None, "max"),
