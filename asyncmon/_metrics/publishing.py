@@ -69,14 +69,10 @@ class Publisher:
 
     def has_device_room(self, name: str, count: int) -> bool:
         """Whether more may be held on the device. If not, `count` samples count as dropped."""
-        if unread.held_bytes() < unread.MAX_HELD:
+        if (reason := unread.refusal()) is None:
             return True
         self._router.losses.add(DROPPED_EVENT, "device samples", count)
-        warn_once(
-            unread.Unread,
-            f"samples of {name!r} are being dropped: {unread.MAX_HELD >> 20} MiB are waiting "
-            "to be read from the device; reduce tensors before recording them",
-        )
+        warn_once(reason, f"samples of {name!r} are being dropped: {reason}")
         return False
 
     def note_held(self, key: Key, held: unread.Unread) -> None:

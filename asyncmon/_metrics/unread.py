@@ -4,6 +4,7 @@ Invariant: an `Unread` is settled by the first thread to read it, and frees its 
 """
 
 import math
+from collections import defaultdict
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -29,6 +30,20 @@ def held_bytes() -> int:
     return (_reserved.value - _released.value) * _BLOCK
 
 
+def refusal() -> str | None:
+    """Why no sample can be held on a device just now, and what to do about it."""
+    from asyncmon._torch.streams import is_capturing
+
+    if is_capturing():
+        return "a CUDA graph is being captured; record its outputs after each replay instead"
+    if held_bytes() >= MAX_HELD:
+        return (
+            f"{MAX_HELD >> 20} MiB are waiting to be read from the device; "
+            "reduce tensors before recording them"
+        )
+    return None
+
+
 class Unread:
     """`result` is None until the samples are read."""
 
@@ -42,7 +57,8 @@ class Unread:
         _reserved.add(self._blocks[0])
 
     def settle(self, result: Result) -> None:
-        self.result, self.held = result, None
+        if self.result is None:
+            self.result, self.held = result, None
         self._release()
 
     def _release(self) -> None:
@@ -56,17 +72,23 @@ class Unread:
 
 def read(parts: list[Unread]) -> None:
     """Wait for the devices and fetch these samples, with one transfer from each."""
-    waiting = [(part, held) for part in parts if (held := part.held) is not None]
-    if not waiting:
-        return
+    by_device: dict[object, dict[Unread, Held]] = defaultdict(dict)
+    for part in parts:
+        if (held := part.held) is not None:
+            by_device[held.device][part] = held
+    for waiting in by_device.values():  # one at a time, so a broken device spoils no other's
+        _read_from_one_device(waiting)
+
+
+def _read_from_one_device(waiting: dict[Unread, "Held"]) -> None:
     from asyncmon._torch.samples import fetch
 
     try:
-        fetched = fetch([held for _, held in waiting])
+        fetched = fetch(list(waiting.values()))
     except Exception as error:
         warn("samples could not be read from their device, and count as nonfinite", error)
-        fetched = [(np.broadcast_to(math.nan, held.count), None) for _, held in waiting]
-    for (part, _), (values, weights) in zip(waiting, fetched, strict=True):
+        fetched = [(np.broadcast_to(math.nan, held.count), None) for held in waiting.values()]
+    for part, (values, weights) in zip(waiting, fetched, strict=True):
         part.settle(_as_part(values, weights))
 
 

@@ -1,6 +1,6 @@
 """Copying samples on their device, and fetching them later in one transfer."""
 
-import contextlib
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +9,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from asyncmon._torch.streams import Mark, mark, reading_from
+
 Floats = NDArray[np.float64]
+
+_FOLD_EVERY = 256  # intervals
 
 
 @dataclass(slots=True)
 class HeldTensors:
     values: torch.Tensor
     weights: torch.Tensor | None
-    written: torch.Event | None  # when the copies are done, on whichever stream made them
+    device: torch.device
+    written: list[Mark]  # when the copies are done, on whichever streams made them
 
     @property
     def count(self) -> int:
@@ -27,14 +32,45 @@ class HeldTensors:
         return self.values.nbytes + (0 if self.weights is None else self.weights.nbytes)
 
 
-@dataclass(slots=True)
-class HeldInterval:
-    """The time between two device events: one sample."""
+class Intervals:
+    """A sum of intervals, which keeps only those that are yet to be read."""
 
-    start: torch.Event
-    end: torch.Event
-    count: int = 1
-    nbytes: int = 0
+    def __init__(self) -> None:
+        self._state: tuple[float, list[HeldInterval]] = 0.0, []
+
+    def add(self, interval: "HeldInterval") -> None:
+        seconds, unread = self._state
+        unread.append(interval)
+        if len(unread) % _FOLD_EVERY == 0:
+            known = [(each, each.seconds) for each in unread]
+            seconds += sum(found for _, found in known if found is not None)
+            self._state = seconds, [each for each, found in known if found is None]
+
+    def read(self) -> float:
+        seconds, unread = self._state
+        return seconds + sum(each.read() for each in unread)
+
+
+class HeldInterval:
+    """The time between two marks: one sample. `inner` has the intervals directly inside it."""
+
+    count, nbytes = 1, 0
+
+    def __init__(self, start: Mark, end: Mark, inner: Intervals) -> None:
+        self.device = start.device
+        self._unread: tuple[Mark, Mark, Intervals] | None = start, end, inner
+        self.seconds: float | None = None
+        self.inner_seconds = 0.0
+
+    def read(self) -> float:
+        """Wait for the device. Two threads may, and both find the same."""
+        if (unread := self._unread) is not None:
+            start, end, inner = unread
+            self.inner_seconds = inner.read()
+            self.seconds = max(end.seconds_since(start), 0.0)  # they may be on two streams
+            self._unread = None
+        assert self.seconds is not None
+        return self.seconds
 
 
 Held = HeldTensors | HeldInterval
@@ -42,14 +78,27 @@ Held = HeldTensors | HeldInterval
 
 def as_tensor(values: Any) -> torch.Tensor:
     if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
-        values = torch.stack([each.detach() for each in values])
+        values = torch.stack([_whole(each) for each in values])
     elif not isinstance(values, torch.Tensor):
         array = np.array(values)
         values = torch.from_numpy(array if array.dtype == bool else array.astype(np.float64))
     if values.is_complex():
         raise TypeError(f"samples must be real numbers, not {values.dtype}; take abs() or .real")
-    tensor: torch.Tensor = values.detach()
-    return tensor
+    return _whole(values)
+
+
+def _whole(tensor: Any) -> torch.Tensor:
+    """Detached. A DTensor must be whole on this rank, since a collective here could deadlock."""
+    if isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+        spread = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+        if any(ranks > 1 and not placement.is_replicate() for placement, ranks in spread):
+            raise ValueError(
+                f"this rank has only a part of a DTensor with placements {tensor.placements}; "
+                "record its full_tensor() on every rank, or its to_local() for this rank's part"
+            )
+        tensor = tensor.to_local()
+    detached: torch.Tensor = tensor.detach()
+    return detached
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
@@ -60,10 +109,16 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
 
 def hold(values: torch.Tensor, weights: torch.Tensor | None) -> HeldTensors:
     """Copy the tensors where they are, since the caller may overwrite them in the next step."""
-    values = values.flatten().clone()
-    weights = None if weights is None else weights.flatten().clone()
-    device = values.device if weights is None or not values.is_cpu else weights.device
-    return HeldTensors(values, weights, mark(device))
+    values = _copy(values)
+    weights = None if weights is None else _copy(weights)
+    copies = [each for each in (values, weights) if each is not None]
+    devices = [*dict.fromkeys(each.device for each in copies if not each.is_cpu)]
+    marks = [found for each in devices if (found := mark(each, tensors=copies)) is not None]
+    return HeldTensors(values, weights, (devices or [values.device])[0], marks)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format).flatten()
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device:
@@ -78,40 +133,33 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
         raise ValueError(f"device={device!r} is unknown; use 'cuda:0' or the like") from error
 
 
-def mark(device: torch.device, *, timed: bool = False) -> torch.Event | None:
-    """An event at the end of the device's current stream, or None for a device without streams."""
-    accelerator = torch.accelerator.current_accelerator()
-    if accelerator is None or accelerator.type != device.type:
-        return None
-    with contextlib.suppress(RuntimeError):
-        event = torch.Event(device, enable_timing=timed)
-        event.record(torch.accelerator.current_stream(device))
-        return event
-    return None
-
-
 def fetch(batch: list[Held]) -> list[tuple[Floats, Floats | None]]:
-    """Wait for the devices, and return each one's values and weights."""
+    """Wait for the one device that these are on, and return each one's values and weights."""
+    with reading_from(batch[0].device):
+        arrays = _copy_to_host([held for held in batch if isinstance(held, HeldTensors)])
+        return [_unpack(held, arrays) for held in batch]
+
+
+def _copy_to_host(batch: list[HeldTensors]) -> dict[int, NDArray[Any]]:
+    """By the tensors' ids."""
     groups: dict[object, list[torch.Tensor]] = defaultdict(list)
     for held in batch:
-        if isinstance(held, HeldTensors):
-            if held.written is not None:
-                held.written.synchronize()
-            for tensor in (held.values, held.weights):
-                if tensor is not None:
-                    groups[tensor.device, tensor.dtype].append(tensor)
+        for written in held.written:
+            written.wait()
+        for tensor in (held.values, held.weights):
+            if tensor is not None:
+                groups[tensor.device, tensor.dtype].append(tensor)
     arrays: dict[int, NDArray[Any]] = {}
     for tensors in groups.values():
         edges = np.cumsum([tensor.numel() for tensor in tensors])
         pieces = np.split(to_numpy(torch.cat(tensors)), edges[:-1])
         arrays.update(zip(map(id, tensors), pieces, strict=True))
-    return [_unpack(held, arrays) for held in batch]
+    return arrays
 
 
 def _unpack(held: Held, arrays: dict[int, NDArray[Any]]) -> tuple[Floats, Floats | None]:
     if isinstance(held, HeldInterval):
-        held.end.synchronize()
-        return np.array([held.start.elapsed_time(held.end) / 1000]), None
+        return np.array([held.read()]), None
     values = arrays[id(held.values)].astype(np.float64, copy=False)
     weights = None if held.weights is None else arrays[id(held.weights)]
     if weights is not None and weights.dtype == bool:

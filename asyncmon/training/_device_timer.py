@@ -1,18 +1,30 @@
-"""Timing work on an accelerator, without waiting for it."""
+"""Timing work on an accelerator, without waiting for it.
+
+An ordinary timer runs alongside, and gives the block its path, its error and its place in flight.
+That timer's sample is not recorded, but completed with the device's seconds once they are read.
+"""
 
 import contextlib
+import functools
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from asyncmon._bus import Bus
+from asyncmon._metrics.blocks import Block
 from asyncmon._metrics.labels import Labels
 from asyncmon._metrics.registry import registry_of
-from asyncmon._metrics.samples import OnDevice
-from asyncmon._metrics.timer import Timer
-from asyncmon._metrics.unread import Unread
+from asyncmon._metrics.samples import OnDevice, TimedBlock
+from asyncmon._metrics.timer import Flight, TimedSeries, Timer, end_unrecorded
+from asyncmon._metrics.unread import Result, Unread
+from asyncmon._runtime.untraced import untraced
 
 if TYPE_CHECKING:
     import torch
+
+    from asyncmon._torch.samples import HeldInterval
+
+_running: dict[Block, "_DeviceBlock"] = {}  # while timers note their parents
 
 
 @contextlib.contextmanager
@@ -25,11 +37,15 @@ def device_timer(
 ) -> Iterator[None]:
     """Record the seconds that the device's current stream takes over the block's work.
 
-    The time is read later, and lands in the window and step in which the block ended. `device`
-    defaults to the current accelerator. On the CPU this is `timer(name)`.
+    The time is read later, and lands in the window and step in which the block ended. Like a
+    timer, it nests, counts errors and shows in flight. `device` defaults to the current
+    accelerator. On the CPU this is `timer(name)`, and on MPS it waits for the device at both ends.
+    Raises `ValueError` for a device that is unknown or has no events.
     """
     try:
-        from asyncmon._torch.samples import HeldInterval, mark, resolve_device
+        import torch
+
+        from asyncmon._torch.samples import resolve_device
     except ModuleNotFoundError as error:
         raise ImportError("device_timer needs torch; install asyncmon's 'torch' extra") from error
 
@@ -37,13 +53,80 @@ def device_timer(
     if target.type == "cpu":
         with Timer(series):
             yield
-        return
-    start = mark(target, timed=True)
-    if start is None:
-        raise ValueError(f"device {str(target)!r} has no events to time with; use timer() instead")
-    try:
-        yield
-    finally:
-        end = mark(target, timed=True)
-        if end is not None and series.cell.has_device_room(1):
-            series.cell.merge(OnDevice(Unread(HeldInterval(start, end))))
+    elif target.type == "mps":  # its events can deadlock, and no other thread may use it
+        torch.mps.synchronize()
+        with Timer(series):
+            yield
+            torch.mps.synchronize()
+    else:
+        block = _DeviceBlock(series, target)
+        try:
+            yield
+        except BaseException as error:
+            block.end(error)
+            raise
+        block.end(None)
+
+
+class _DeviceBlock:
+    @untraced
+    def __init__(self, series: TimedSeries, device: "torch.device") -> None:
+        from asyncmon._torch.samples import Intervals
+        from asyncmon._torch.streams import is_capturing, mark
+
+        self._cell, self._start = series.cell, None
+        if not is_capturing():
+            self._start = mark(device, timed=True)
+            if self._start is None:
+                raise ValueError(
+                    f"device {str(device)!r} has no events to time with; use timer() instead"
+                )
+        # The device timers directly inside it: their intervals, and what they took on the host.
+        self._inner, self._inner_host_seconds = Intervals(), 0.0
+        self._timer = Timer(series).start()
+        self._block = Flight(self._timer, 0).block
+        if self._block is not None:
+            _running[self._block] = self
+
+    @untraced
+    def end(self, error: BaseException | None) -> None:
+        from asyncmon._torch.samples import HeldInterval
+        from asyncmon._torch.streams import mark
+
+        outer = self._leave()
+        on_host = end_unrecorded(self._timer, error)
+        if on_host is None or not self._cell.has_device_room(1):  # None: as in a forked child
+            return
+        if self._start is None or (end := mark(self._start.device, timed=True)) is None:
+            self._cell.put(TimedBlock(math.nan, error=on_host.error))
+            return
+        interval = HeldInterval(self._start, end, self._inner)
+        if outer is not None:
+            outer._add_inner(interval, on_host.seconds)  # noqa: SLF001
+        in_children = on_host.seconds - on_host.self_time
+        in_host_timers = max(in_children - self._inner_host_seconds, 0.0)
+        complete = functools.partial(_completed, on_host, in_host_timers, interval)
+        self._cell.merge(OnDevice(Unread(interval), complete))
+
+    def _leave(self) -> "_DeviceBlock | None":
+        """Returns the nearest device timer that is running around it."""
+        if (block := self._block) is None:
+            return None
+        _running.pop(block, None)
+        while (block := block.parent) is not None:
+            if (outer := _running.get(block)) is not None:
+                return outer
+        return None
+
+    def _add_inner(self, interval: "HeldInterval", host_seconds: float) -> None:
+        self._inner.add(interval)
+        self._inner_host_seconds += host_seconds
+
+
+def _completed(
+    on_host: TimedBlock, in_host_timers: float, interval: "HeldInterval", seconds: Result
+) -> TimedBlock:
+    if not (isinstance(seconds, float) and math.isfinite(seconds)):  # it could not be read
+        return TimedBlock(math.nan, error=on_host.error)
+    self_time = max(seconds - interval.inner_seconds - in_host_timers, 0.0)
+    return TimedBlock(seconds, on_host.path, self_time, on_host.error)

@@ -1,7 +1,6 @@
 """Tensors as samples. A stand-in device proves that nothing is read; a GPU repeats the checks."""
 
 import threading
-import types
 
 import numpy as np
 import pytest
@@ -12,51 +11,22 @@ from asyncmon.testing import capture
 
 torch = pytest.importorskip("torch")
 
-from torch.utils._pytree import tree_map  # noqa: E402
-
-from asyncmon._torch import samples  # noqa: E402
-from asyncmon.training._device_timer import device_timer  # noqa: E402
+from tests.training.stand_in_device import StandIn  # noqa: E402
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-aten = torch.ops.aten
-
-
-class Remote(torch.Tensor):
-    """Claims to be off the CPU, and notes each thread that reads it or copies it to the host."""
-
-    reads: list
-    reachable: threading.Event
-
-    @staticmethod
-    def __new__(cls, inner):
-        self = cls._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device="meta")
-        self.inner = inner
-        return self
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
-    @classmethod
-    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
-        is_read = op in (aten._local_scalar_dense.default, aten._to_copy.default)
-        if is_read:
-            cls.reads.append(threading.get_ident())
-            assert cls.reachable.wait(60)
-        args = tree_map(lambda each: each.inner if isinstance(each, cls) else each, args)
-        result = op(*args, **(kwargs or {}))
-        return result if is_read else tree_map(cls, result)
 
 
 @pytest.fixture
-def remote():
-    Remote.reads, Remote.reachable = [], threading.Event()
-    Remote.reachable.set()
-    yield Remote
-    Remote.reachable.set()
+def remote(monkeypatch):
+    yield (device := StandIn(monkeypatch))
+    device.reachable.set()
 
 
 @pytest.fixture(params=["cpu", "stand-in", pytest.param("cuda", marks=needs_gpu)])
-def place(request, remote):
-    return remote if request.param == "stand-in" else lambda tensor: tensor.to(request.param)
+def place(request):
+    if request.param == "stand-in":
+        return request.getfixturevalue("remote")
+    return lambda tensor: tensor.to(request.param)
 
 
 def closed(bus, events, step=0):
@@ -190,48 +160,54 @@ def test_samples_that_cannot_be_read_show_as_nonfinite(bus, events, stat, caplog
     assert "could not be read" in caplog.text
 
 
-def test_a_device_timer_reads_its_events_later(bus, events, monkeypatch):
-    waits, moments = [], iter([1000, 1250])
-
-    def mark(device, timed):
-        at = next(moments)
-        return types.SimpleNamespace(
-            at=at,
-            synchronize=lambda: waits.append(threading.get_ident()),
-            elapsed_time=lambda end: end.at - at,
-        )
-
-    monkeypatch.setattr(samples, "mark", mark)
+def test_counters_gauges_and_dicts_take_tensors(bus, events, place, clock):
     bus.configure(window_size="step")
-    with device_timer("forward", "cuda", bus=bus):
-        pass
-    assert (closed(bus, events).sum, events[0].unit) == (0.25, "s")
-    assert waits
-    assert threading.get_ident() not in waits
+    tokens, scale = bus.counter("tokens"), bus.gauge("scale")
+    for level, seconds in ((8.0, 3), (4.0, 1)):
+        tokens.inc(place(torch.tensor(10)))
+        scale.set(place(torch.tensor([level])))
+        clock.advance(seconds)
+    tokens.inc(1)
+    bus.record_many({"train": {"loss": place(torch.tensor(0.5))}, "lr": 0.1}, step=0)
+    scale.inc(1)
+    clock.advance(2)
+    closed(bus, events, 1)
+    events.assert_logged("tokens", step=0, **{"tokens.sum": 21})
+    events.assert_logged("train/loss", step=0, **{"train/loss.mean": 0.5})
+    events.assert_logged("scale", step=0, **{"scale.mean": 7, "scale.value": 4, "scale.max": 8})
+    events.assert_logged("scale", step=1, **{"scale.mean": 5, "scale.value": 5})
+    assert (tokens.value, scale.value) == (21, 5)
+    values = {each.name: each.value for each in bus.collect()}
+    assert (values["tokens"], values["scale"]) == (21, 5)
 
 
-def test_a_device_timer_on_the_cpu_is_a_timer(bus, clock):
-    with device_timer("forward", "cpu", bus=bus):
-        clock.advance(2)
-    assert bus.collect()[0].summary.sum == 2
-    with pytest.raises(ValueError, match="has no events"), device_timer("x", "meta", bus=bus):
-        pass
-
-
-@needs_gpu
-def test_on_a_gpu_nothing_synchronises_and_the_timer_sees_the_work(bus, events, stat):
+def test_counters_gauges_and_dicts_never_wait_for_the_device(bus, events, remote):
     bus.configure(window_size="step")
-    ones = torch.ones(1000, device="cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with torch.cuda.stream(torch.cuda.Stream()), device_timer("work", bus=bus):
-            torch.cuda._sleep(10**8)
-            stat.add(ones.sum())
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    closed(bus, events)
-    assert events.summary("x").sum == 1000
-    assert events.summary("work").sum > 0.01
+    remote.reachable.clear()
+    for step in range(3):
+        for level in range(300):  # past the number at which each is summarised in bulk
+            bus.counter("tokens").inc(remote(torch.tensor(2)))
+            bus.gauge("scale").set(remote(torch.tensor(level)))
+        bus.record_many({"loss": remote(torch.tensor(0.5))}, step=step)
+    remote.reachable.set()
+    assert bus.flush(60)
+    assert threading.get_ident() not in remote.reads + remote.waits
+    assert (events.summary("tokens").sum, events.summary("loss").sum) == (1800, 1.5)
+    assert (events.summary("scale").min, events.summary("scale").last) == (0, 299)
+
+
+def test_a_negative_increment_on_a_device_does_not_lower_a_counter(bus, remote):
+    for amount in (3, -2):
+        bus.counter("tokens").inc(remote(torch.tensor(amount)))
+    [series] = bus.collect()
+    assert (series.value, series.summary.nonfinite) == (3, 1)
+
+
+def test_a_device_that_cannot_be_read_spoils_no_others_samples(bus, events, stat, remote):
+    stat.add_many(torch.ones(3, device="meta"))
+    stat.add(remote(torch.tensor(2.0)))
+    summary = closed(bus, events)
+    assert (summary.sum, summary.nonfinite) == (2, 3)
 
 
 def test_under_torch_compile_values_are_right_and_nothing_recompiles(bus, events, stat, recwarn):

@@ -1,0 +1,102 @@
+"""Events on a device's stream, and using a device from a thread that is not its user's.
+
+Invariant: an event is recorded, read and destroyed with its own device selected, and only in the
+process that made it. torch's event calls end by selecting the thread's earlier device, which is
+GPU 0 in a new thread, and that makes a context there. In a forked child they abort the process.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+_RELAXED = 2  # cudaStreamCaptureModeRelaxed
+
+
+class Mark:
+    """The end of the work that a device's current stream has been given so far."""
+
+    __slots__ = ("_event", "_pid", "_tensors", "device")
+
+    def __init__(self, event: torch.Event, device: torch.device, tensors: object) -> None:
+        self._event, self.device, self._tensors, self._pid = event, device, tensors, os.getpid()
+
+    def wait(self) -> None:
+        self._event.synchronize()
+
+    def seconds_since(self, start: "Mark") -> float:
+        """It waits for both."""
+        start.wait()
+        self.wait()
+        return start._event.elapsed_time(self._event) / 1000  # noqa: SLF001
+
+    def __del__(  # the defaults outlive the module's globals
+        self,
+        getpid: Callable[[], int] = os.getpid,
+        is_finalizing: Callable[[], bool] = sys.is_finalizing,
+        leak: Callable[[Any], object] = ctypes.pythonapi.Py_IncRef,
+        pointer: Callable[[Any], object] = ctypes.py_object,
+    ) -> None:
+        if getpid() != self._pid or is_finalizing():
+            leak(pointer((self._event, self._tensors)))  # a global would be cleared at exit
+            return
+        with contextlib.suppress(RuntimeError), _selected(self.device):
+            del self._event
+
+
+def mark(device: torch.device, *, timed: bool = False, tensors: object = None) -> Mark | None:
+    """None for a device that has no streams, or has failed. A child frees none of `tensors`."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None or accelerator.type != device.type:
+        return None
+    with contextlib.suppress(RuntimeError):
+        stream = torch.accelerator.current_stream(device)
+        with _selected(stream.device):
+            event = torch.Event(device, enable_timing=timed)
+            event.record(stream)
+        return Mark(event, stream.device, tensors)
+    return None
+
+
+def is_capturing() -> bool:
+    """Whether this thread's work is going into a CUDA graph, and so does not run now."""
+    with contextlib.suppress(RuntimeError):
+        return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    return False
+
+
+@contextlib.contextmanager
+def reading_from(device: torch.device) -> Iterator[None]:
+    """Let this thread wait for `device` and copy from it, whatever other threads do.
+
+    While any thread captures a CUDA graph, such calls are errors that also ruin the capture, except
+    on a thread whose capture mode is relaxed.
+    """
+    exchange = _capture_mode_exchange() if device.type == "cuda" else None
+    with _selected(device):
+        mode = ctypes.pointer(ctypes.c_int(_RELAXED))
+        is_relaxed = exchange is not None and exchange(mode) == 0
+        try:
+            yield
+        finally:
+            if exchange is not None and is_relaxed:
+                exchange(mode)
+
+
+def _selected(device: torch.device) -> AbstractContextManager[object]:
+    """On leaving, torch's guard goes back to the earlier device without making a context there."""
+    guard = getattr(getattr(torch, device.type, None), "device", None)
+    return contextlib.nullcontext() if guard is None else guard(device.index)
+
+
+@functools.cache
+def _capture_mode_exchange() -> Callable[[Any], int] | None:
+    """torch has no call for it. Except on Windows, it is found in the runtime that torch loaded."""
+    name = f"{'hip' if torch.version.hip else 'cuda'}ThreadExchangeStreamCaptureMode"
+    return getattr(ctypes.CDLL(torch._C.__file__), name, None)  # noqa: SLF001
