@@ -10,7 +10,7 @@ import re
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from asyncmon.bench import ThroughputBenchmark, compare
@@ -92,27 +92,28 @@ def check_stall() -> None:
     report("p99 with one 1 s stall", figures, "over 0.8 s", p99 > 0.8)
 
 
-def verdicts(extra_work: float) -> list[str]:
+def verdicts(extra_work: float) -> Iterator[str]:
     """Compare real computation, so that the machine's noise is in the repeats."""
-    old = benchmark_of(lambda: sum(range(1000, 6000)))
-    new = benchmark_of(lambda: sum(range(1000, 6000 + round(5000 * extra_work))))
-    return [compare(old, new, seed=1000 * trial).verdict for trial in range(TRIALS)]
+    old = benchmark_of(lambda: sum(range(1000, 3000)))
+    new = benchmark_of(lambda: sum(range(1000, 3000 + round(2000 * extra_work))))
+    return (compare(old, new, seed=1000 * trial).verdict for trial in range(TRIALS))
 
 
 def check_same() -> None:
-    wrong = TRIALS - verdicts(0).count("inconclusive")
+    wrong = sum(verdict != "inconclusive" for verdict in verdicts(0))
     report("a model against itself", f"different in {wrong} of {TRIALS}", "at most 1", wrong <= 1)
 
 
+def is_caught(slowdown: float) -> bool:
+    """Nine times in ten. It stops at the miss that settles it."""
+    misses = (verdict for verdict in verdicts(slowdown) if verdict != "slower")
+    return next(itertools.islice(misses, TRIALS // 10, None), None) is None
+
+
 def check_slower() -> None:
-    """The smallest slowdown that is caught nine times in ten."""
-    for slowdown in (0.01, 0.02, 0.03, 0.05, 0.1, 0.2):
-        caught = verdicts(slowdown).count("slower")
-        print(f"  {slowdown:.0%} more work: caught in {caught} of {TRIALS}", flush=True)
-        if enough := caught >= 0.9 * TRIALS:
-            break
-    figures = f"{slowdown:.0%}" if enough else f"over {slowdown:.0%}"
-    report("the smallest slowdown caught", figures, "at most 2%", enough and slowdown <= 0.02)
+    smallest = next(filter(is_caught, (0.01, 0.02, 0.03, 0.05, 0.1, 0.2)), 1)
+    figures = f"{smallest:.0%}" if smallest < 1 else "over 20%"
+    report("least slowdown caught 9 in 10", figures, "at most 2%", smallest <= 0.02)
 
 
 if __name__ == "__main__":
