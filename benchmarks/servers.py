@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -143,9 +144,10 @@ def running(*command: object) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     words = [*map(str, command), "--port", str(port)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}  # The other core is the client's.
     with (
         tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(words, stdout=log, stderr=log) as server,
+        subprocess.Popen(words, stdout=log, stderr=log, env=environment) as server,
     ):
         try:
             while not is_listening(port):

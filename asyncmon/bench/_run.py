@@ -9,6 +9,7 @@ from typing import Any
 import anyio
 
 from asyncmon._bus import Bus
+from asyncmon._metrics.registry import registry_of
 from asyncmon._metrics.summary import Summary
 from asyncmon._runtime.checks import check_name
 from asyncmon.bench._replies import describe
@@ -70,7 +71,7 @@ class RunEvents:
         self._bus.emit(event, run_id=self.run_id, name=self.name, **data)
 
     def hears(self, event: str) -> bool:
-        return self._bus._router.hears(event)  # noqa: SLF001 (the bus has no public way to ask)
+        return registry_of(self._bus).router.hears(event)
 
     @contextmanager
     def reporting(self, **settings: Any) -> Iterator[None]:
