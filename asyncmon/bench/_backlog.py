@@ -9,7 +9,7 @@ from asyncmon.bench._config import BenchmarkConfig
 _BINS = 256
 _CHANCE_GROWTH = 4  # A short run's backlog can grow by this many calls by bad luck alone.
 _STANDARD_ERRORS = 4
-_LEAST_SLOWDOWN = 1.1
+_LEAST_SLOWDOWN = 1.5  # A batching server gets somewhat slower whenever more calls come.
 
 
 class Backlog:

@@ -1,5 +1,6 @@
 """Whether one model is slower than another."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -202,10 +203,13 @@ def _differences(old: Repeats, new: Repeats) -> Iterator[tuple[str, str]]:
 
 
 def _doubts(old: Repeats, new: Repeats, metric: str) -> Iterator[tuple[str, str]]:
-    runs, (part, quantile) = (*old.runs, *new.runs), _METRICS[metric]
+    sides, (part, quantile) = {"old": old, "new": new}, _METRICS[metric]
+    runs = (*old.runs, *new.runs)
     # Taking turns and the interval answer the other warnings of single runs.
-    for run in runs:
-        yield from ((code, run.warnings[code]) for code in _CARRIED if code in run.warnings)
+    for name, side in sides.items():
+        for code, run in itertools.product(_CARRIED, side.runs):
+            if code in run.warnings:
+                yield code, f"In a run of {name}: {run.warnings[code]}"
     if metric.startswith("time_per") and has_arrivals(runs[0].benchmark_config):
         yield "metric", f"With arrivals, {metric} follows them and not the model: use the mean."
     if quantile is not None:
@@ -213,7 +217,6 @@ def _doubts(old: Repeats, new: Repeats, metric: str) -> Iterator[tuple[str, str]
         if fewest < needed:
             yield "few_samples", f"A repeat had {fewest} samples, and its {metric} needs {needed}."
         return
-    sides = {"old": old, "new": new}
     pooled = {name: Summary.merge(getattr(r, part) for r in s.runs) for name, s in sides.items()}
     if (fewest := min(times.count for times in pooled.values())) < samples_needed(0.99):
         text = (

@@ -49,6 +49,7 @@ def shared(due, services, slots):
         (served, 4, 0.04, 0, 80, 2, False),
         (served, 1, 0.01, 1, 70, 2, False),
         (shared, 16, 0.5, 0.5, 24, 20, False),
+        (shared, 16, 0.2, 0, 70, 1.5, False),
         (served, 10**4, 2, 0, 50, 3, False),
         (served, 10**4, 1, 1, 500, 3, False),
     ],

@@ -232,3 +232,8 @@ def test_a_sweep_of_batch_sizes_counts_items(bench_of, virtual_time):
     assert "items/s" in str(result)
     assert str(result).endswith("Best: batch_size=8")
     assert len(batch["ids"]) == 2
+
+
+def test_the_fixture_takes_a_check_and_a_token_count(asyncmon_bench):
+    stats = asyncmon_bench(iter, ["ab", "c"], check=all, tokens=len, num_iters=2)
+    assert stats.num_tokens == 6

@@ -105,8 +105,8 @@ Measure = Callable[[ExecutionStats], float | None]
 
 def _measures(runs: Runs) -> Iterator[tuple[str, Measure, plots.Figure]]:
     rates: dict[str, Measure] = {
-        "Calls a second": lambda run: run.steady_rate,
-        "Goodput": lambda run: run.steady_goodput,
+        "Calls a second": lambda run: run.iters_per_second,
+        "Goodput": lambda run: run.goodput,
         "Items a second": lambda run: run.items_per_second,
         "Tokens a second": lambda run: run.tokens_per_second,
     }

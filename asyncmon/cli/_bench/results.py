@@ -112,9 +112,8 @@ def _sweep(sweep: Sweep) -> Description:
     verdict = f"{best.name}: best with {choice}, {speed} a second"
     marks = [_overload(run) or (Marked("best", "good") if run is best else "") for run in runs]
     grid = _grid_by(sweep.parameter, runs, marks)
-    return Description(
-        verdict, [], _machine(best), grid, _warnings(runs), {f"with {choice}": [best]}
-    )
+    warnings = _warnings(runs, sweep.parameter)
+    return Description(verdict, [], _machine(best), grid, warnings, {f"with {choice}": [best]})
 
 
 def _repeats(repeats: Repeats) -> Description:
@@ -172,11 +171,13 @@ def _comparison(comparison: Comparison) -> Description:
     )
 
 
-def _warnings(runs: Runs, but: Sequence[str] = ()) -> list[str]:
+def _warnings(runs: Runs, parameter: str | None = None, but: Sequence[str] = ()) -> list[str]:
+    """The first of each kind, with the value of `parameter` in the run that it is from."""
     first_of_each: dict[str, str] = {}
     for run in runs:
+        which = parameter and setting(parameter, getattr(run.benchmark_config, parameter))
         for code, text in run.warnings.items():
-            first_of_each.setdefault(code, text)
+            first_of_each.setdefault(code, f"With {which}: {text}" if which else text)
     return [text for code, text in first_of_each.items() if code not in but]
 
 
@@ -229,11 +230,12 @@ def _runs_grid(
     """A row for each group of runs, with the columns that any of them has a figure for."""
     figures = [dict(_figures(runs)) for runs in groups]
     names = [name for name in next(iter(figures), ()) if any(each[name] for each in figures)]
+    width = 1 + len(names) + any(marks)
     rows = [
-        [label, *(each[name] or NOTHING for name in names), mark]
+        [label, *(each[name] or NOTHING for name in names), mark][:width]
         for label, each, mark in zip(labels, figures, marks, strict=True)
     ]
-    return Grid(title, [title, *names, ""], rows, spare=_SPARE)
+    return Grid(title, [title, *names, ""][:width], rows, spare=_SPARE)
 
 
 def _figures(runs: Runs) -> Iterator[tuple[str, str | None]]:
