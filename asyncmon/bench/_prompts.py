@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -78,11 +79,15 @@ def _request(entry: Any) -> dict[str, Any]:
         entry = entry["body"]
     key = next((key for key in ("messages", *_TEXT_KEYS) if entry.get(key) is not None), None)
     if key is None:
-        raise ValueError(f"it has no prompt, only the keys {list(entry)!r:.200}; {_EXAMPLE}")
+        raise ValueError(f"it has no prompt: {json.dumps(entry):.100}; {_EXAMPLE}")
     prompt = entry[key]
     if key == "instruction" and isinstance(prompt, str) and entry.get("input"):  # Alpaca's form.
         prompt = f"{prompt}\n\n{entry['input']}"
     fields = {name: entry[name] for name in _REQUEST_KEYS if entry.get(name) is not None}
+    for name in [name for name in fields if name.endswith("_tokens")]:
+        if not (count := re.fullmatch(r"(\d+)(\.0)?", str(fields[name]).strip())):
+            raise ValueError(f"its {name} is {json.dumps(fields[name]):.40}, not a whole number")
+        fields[name] = int(count[1])
     if _are_messages(prompt):
         return {"messages": prompt, **fields}
     if key == "messages" or not (isinstance(prompt, str) and prompt.strip()):

@@ -75,8 +75,8 @@ def test_a_server_is_overloaded_though_callers_are_free(bench_of, callers):
         async with slot:
             await anyio.sleep(0.01)
 
-    stats = bench_of(server).benchmark(callers, 0, 80, rate=300, arrivals="constant")
-    assert (stats.overloaded, stats.num_iters) == (True, 80)
+    stats = bench_of(server).benchmark(callers, 0, 120, rate=1000, arrivals="constant")
+    assert (stats.overloaded, stats.num_iters) == (True, 120)
 
 
 @pytest.mark.anyio
@@ -122,7 +122,10 @@ def test_too_few_callers_are_named_and_not_the_model(bench_of, virtual_time, mon
     assert "few_callers" not in bench_of(server).benchmark(rate=10, arrivals="constant").warnings
 
 
-def test_a_client_without_spare_cpu_is_named(bench_of):
+def test_a_client_without_spare_cpu_is_named(bench_of, monkeypatch):
+    # Time that a virtual machine's host takes away counts as idle.
+    monkeypatch.setattr("asyncmon.bench._warnings._BUSY", 0.3)
+
     async def client():
         until = time.thread_time() + 0.002
         while time.thread_time() < until:

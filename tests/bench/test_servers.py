@@ -258,7 +258,7 @@ def test_a_prompt_may_be_messages_with_fields_of_its_own(tmp_path):
     messages = [{"role": "user", "content": "Hi"}]
     for entry, more in (
         (messages, {}),
-        ({"messages": messages, "max_tokens": 5}, {"max_tokens": 5}),
+        ({"messages": messages, "max_tokens": "5.0"}, {"max_tokens": 5}),
     ):
         (tmp_path / "p.jsonl").write_text(json.dumps(entry))
         assert read_prompts(tmp_path / "p.jsonl") == [{"messages": messages, **more}]
@@ -270,6 +270,7 @@ def test_a_prompt_may_be_messages_with_fields_of_its_own(tmp_path):
         (b'{"prompt": "a"}\n\n{"prompt": "b"\n', "line 3: it is not JSON"),
         (b'{"prompt": "a"}\n{"promt": "b"}', "line 2: it has no prompt.*promt"),
         (b'{"prompt": ""}', 'line 1: its prompt is ""'),
+        (b'{"prompt": "a", "max_tokens": NaN}', "line 1: its max_tokens is NaN"),
         (b'{"messages": "a"}', "line 1: its messages"),
         (b'[\n{"prompt": "a"},\n{"prompt" "b"}\n]', "line 3: it is not JSON"),
         (b'[{"prompt": "a"}, 7]', "entry 2: 7 is no prompt"),
