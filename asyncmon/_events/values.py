@@ -1,6 +1,7 @@
 """Turning what users log into plain values that nothing can change later."""
 
 import datetime
+import decimal
 import enum
 import itertools
 import os
@@ -27,6 +28,10 @@ REDACTED = "[redacted]"
 KeyTest = Callable[[str], object]
 
 SCALARS = frozenset({bool, int, float, type(None)})
+# Their reprs show nothing but their own value.
+_WITHOUT_FIELDS = frozenset(
+    {*SCALARS, bytes, complex, range, decimal.Decimal, datetime.time, datetime.timedelta}
+)
 _ALLOWED = "bool, int, float, str, None, or a list or str-keyed dict of them"
 
 
@@ -60,9 +65,9 @@ def capture(
             captured[key] = value
             continue
         field = _Field(strict=False, is_secret=is_secret)
-        key = field.key(key)
+        given, key = key, field.key(key)
         try:
-            captured[key] = field.entry(key, value, 0)
+            captured[key] = field.entry(given, value, 0)
         except Exception as error:  # a limit, or the value's own methods
             captured[key], field.problem = field.repr(value), brief(error)
         if field.problem and event_name is not None:
@@ -104,15 +109,19 @@ class _Field:
     def key(self, key: object) -> str:
         if isinstance(key, str):
             return str.__str__(key)
-        return self._refuse(key, f"the key {brief(key)} is not a str; convert it with str()")
+        shown = self._refuse(key, f"the key {self.repr(key)} is not a str; convert it with str()")
+        is_flat = type(key) is tuple and all(type(each) in (str, int) for each in key)
+        # Redaction hides most reprs, which would make these keys all one.
+        return brief(key) if is_flat or isinstance(key, enum.Enum | uuid.UUID) else shown
 
-    def entry(self, key: str, value: object, depth: int) -> Any:
-        is_secret = self._is_secret is not None and self._is_secret(key)
-        return REDACTED if is_secret else self.convert(value, depth)
+    def entry(self, key: object, value: object, depth: int) -> Any:
+        return REDACTED if self._hides(key) else self.convert(value, depth)
 
     def repr(self, value: object) -> str:
         # A repr shows an object's fields, whose names cannot be checked.
-        return brief(value) if self._is_secret is None else f"<{type(value).__qualname__}>"
+        if self._is_secret is None or type(value) in _WITHOUT_FIELDS:
+            return brief(value)
+        return f"<{type(value).__qualname__}>"
 
     def convert(self, value: Any, depth: int = 0) -> Any:
         if _is_plain(value):
@@ -127,15 +136,20 @@ class _Field:
             return str.__str__(value)
         if isinstance(value, list | tuple):
             self._spend(len(value))
+            if self._is_secret is not None and (names := _names_of_items(value)):
+                return [self.entry(*pair, depth + 1) for pair in zip(names, value, strict=True)]
             return [self.convert(item, depth + 1) for item in value]
         if isinstance(value, Mapping):
             self._spend(len(value))
-            pairs = [(self.key(key), item) for key, item in value.items()]
-            return {key: self.entry(key, item, depth + 1) for key, item in pairs}
+            pairs = list(value.items())
+            return {self.key(key): self.entry(key, item, depth + 1) for key, item in pairs}
         plain = _stand_in(value)
         if plain is value:
             return self._refuse(value, f"{self.repr(value)} cannot be logged; use {_ALLOWED}")
         return self.convert(plain, depth + 1)
+
+    def _hides(self, key: object) -> bool:
+        return self._is_secret is not None and any(map(self._is_secret, _spellings(key)))
 
     def _spend(self, items: int) -> None:
         self._items += items
@@ -147,6 +161,26 @@ class _Field:
             raise TypeError(problem)
         self.problem = problem
         return self.repr(value)
+
+
+def _spellings(key: object) -> list[str]:
+    """The names in a key. ASGI's headers have bytes for keys."""
+    if isinstance(key, enum.Enum):
+        return [key.name, *_spellings(key.value)]
+    if isinstance(key, tuple):
+        return [name for part in key for name in _spellings(part)]
+    if isinstance(key, bytes):
+        return [key.decode(errors="replace")]
+    return [key] if isinstance(key, str) else []
+
+
+def _names_of_items(items: list[Any] | tuple[Any, ...]) -> tuple[object, ...] | None:
+    """What stands for keys in a named tuple, or in a pair such as one of a list of headers."""
+    names: Any = getattr(items, "_fields", None)
+    is_named = isinstance(names, tuple) and len(names) == len(items)
+    if len(items) == 2 and isinstance(items[0], str | bytes):
+        return (names[0], (names[1], items[0])) if is_named else (None, items[0])
+    return names if is_named else None
 
 
 def _stand_in(value: Any) -> object:

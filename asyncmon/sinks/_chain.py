@@ -1,10 +1,11 @@
 """What a structlog logger will do to an entry, as far as its processors tell."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+import structlog
 from structlog.contextvars import merge_contextvars
 from structlog.processors import (
     CallsiteParameter,
@@ -36,7 +37,8 @@ class Chain:
         self._own: list[Processor] = list(getattr(self._logger, "_processors", ()))
         branches: list[Sequence[Processor]] = []
         if ProcessorFormatter.wrap_for_formatter in self._own:
-            branches = list(_formatters(self._logger._logger))  # noqa: SLF001 (structlog's)
+            formatters = _formatters(self._logger._logger)  # noqa: SLF001 (structlog's)
+            branches = [each.processors if each else () for each in formatters]
         self._all = self._own + [each for branch in branches for each in branch]
         self._renderers = [branch[-1] if branch else None for branch in branches or [self._own]]
 
@@ -60,28 +62,66 @@ class Chain:
                 taken |= _RECORD_KEYS
         return taken
 
-    def logger_at(self, time_ns: int) -> Any:
-        """A logger that stamps this time, and adds none of the writing thread's context."""
+    def logger_at(self, time_ns: int, clashes: Mapping[str, str]) -> Any:
+        """A logger that stamps this time, and merges no context variables.
+
+        `clashes` maps each field that was renamed to the field that took its name.
+        """
         moment = _EPOCH + timedelta(microseconds=time_ns // 1000)
         is_stamped = any(map(_stamper_in, self._own))
         # A copy, since a caching proxy's `bind` gave the logger that everyone shares.
         logger = self._logger.bind() if is_stamped else self._logger.bind(timestamp=_iso(moment))
-        logger._processors = [  # noqa: SLF001 (structlog's)
+        processors = [
             _stamping(stamper, moment) if (stamper := _stamper_in(each)) else each
             for each in self._own
             if each is not merge_contextvars
         ]
+        logger._processors = _guarded(processors, clashes)  # noqa: SLF001 (structlog's)
         return logger
 
 
-def _formatters(logger: object) -> Iterator[Sequence[Processor]]:
-    """The processors of each handler that a record reaches. Another kind of formatter has none."""
+def is_before_masking(processor: Processor, record: object) -> bool:
+    """Whether it is known that nothing ahead of `processor` merges or masks context variables."""
+    chains: list[Sequence[Processor]] = [structlog.get_config()["processors"]]
+    if isinstance(record, logging.LogRecord):
+        formatters = _formatters(logging.getLogger(record.name))
+        chains += [each.foreign_pre_chain or () for each in formatters if each]
+    ahead = [chain[: chain.index(processor)] for chain in map(list, chains) if processor in chain]
+    return bool(ahead) and all(_leaves_context_alone(each) for chain in ahead for each in chain)
+
+
+def _leaves_context_alone(processor: Processor) -> bool:
+    is_structlogs = str(getattr(processor, "__module__", "")).startswith("structlog.")
+    return is_structlogs and processor is not merge_contextvars
+
+
+def _guarded(processors: list[Processor], clashes: Mapping[str, str]) -> list[Processor]:
+    """A processor that masks `token` knows nothing of `token_`, so that one is then left out."""
+    if not clashes:
+        return processors
+    before: dict[str, object] = {}
+
+    def note(logger: object, method_name: str, event_dict: EventDict) -> EventDict:
+        before.update({key: repr(event_dict.get(key, ...)) for key in clashes.values()})
+        return event_dict
+
+    def check(logger: object, method_name: str, event_dict: EventDict) -> EventDict:
+        for renamed, key in clashes.items():
+            if repr(event_dict.get(key, ...)) != before[key]:
+                event_dict.pop(renamed, None)
+        return event_dict
+
+    return [note, *processors[:-1], check, *processors[-1:]]
+
+
+def _formatters(logger: object) -> Iterator[ProcessorFormatter | None]:
+    """The formatter of each handler that a record reaches, or None for one of another kind."""
     while isinstance(logger, logging.Logger):
         for handler in logger.handlers:
             if isinstance(handler.formatter, ProcessorFormatter):
-                yield handler.formatter.processors
+                yield handler.formatter
             elif not isinstance(handler, logging.NullHandler):
-                yield ()
+                yield None
         logger = logger.parent if logger.propagate else None
 
 

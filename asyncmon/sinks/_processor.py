@@ -6,21 +6,28 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
+from contextvars import copy_context
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
 from structlog.typing import EventDict
 
 from asyncmon._bus import Bus, resolve_bus
 from asyncmon._events.event import Event
-from asyncmon._events.values import capture
+from asyncmon._events.values import KeyTest, capture
 from asyncmon._metrics.aggregation import FOR_TIMERS
+from asyncmon._metrics.labels import Labels
+from asyncmon._metrics.numbers import as_float
+from asyncmon._metrics.registry import registry_of
 from asyncmon._runtime.checks import brief, check_name
 from asyncmon._runtime.warn import logger as own_logger
 from asyncmon._runtime.warn import warn_once
+from asyncmon.sinks._chain import is_before_masking
+from asyncmon.sinks._context import changed, differences
 
 _LEVELS = {"warn": "warning", "exception": "error", "fatal": "critical", "msg": "info"}
 _NOT_FIELDS = frozenset({"event", "exc_info", "stack_info", "_record", "_from_structlog"})
+_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _MAX_NAME = 1000
 _MAX_RECORDS = 10_000  # how far one handler of `logging` may lag behind another
 
@@ -50,8 +57,12 @@ class LogEvent(Event):
 class EventProcessor:
     """A structlog processor that logs each call as an event, and passes it on unchanged.
 
-    `stats` names numeric fields to record as stats, or maps them to the stats' names. `labels`
-    names the fields that label those stats; "event" is one. `events=False` records stats only.
+    Put it after any processor that masks secrets, and before the renderer.
+
+    `stats` names numeric fields to record as stats, or maps them to the stats' names. `durations`
+    does the same for fields to record as timers, whose numbers are in `duration_unit`: "s", "ms",
+    "us" or "ns". `count` names a counter of the log calls. `labels` names the fields that label all
+    of these; "event" and "level" are two. `events=False` records the numbers only.
     """
 
     __module__ = "asyncmon.sinks"
@@ -60,15 +71,26 @@ class EventProcessor:
         self,
         *,
         stats: Iterable[str] | Mapping[str, str] = (),
+        durations: Iterable[str] | Mapping[str, str] = (),
+        duration_unit: Literal["s", "ms", "us", "ns"] = "s",
+        count: str | None = None,
         labels: Iterable[str] = (),
         events: bool = True,
         bus: Bus | None = None,
     ) -> None:
-        fields = _field_names(stats, "stats")
-        names = stats.values() if isinstance(stats, Mapping) else fields
-        self._stats = dict(zip(fields, _field_names(names, "stats"), strict=True))
+        self._stats = _stat_names(stats, "stats")
+        self._durations = _stat_names(durations, "durations")
+        if duration_unit not in list(_PER_SECOND):
+            raise ValueError(
+                f"duration_unit must be 's', 'ms', 'us' or 'ns', not {brief(duration_unit)}"
+            )
+        self._per_second = _PER_SECOND[duration_unit]
+        self._count = None if count is None else check_name(count, "count, a counter's name,")
+        names = [*set(self._stats.values()), *set(self._durations.values()), self._count]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"{twice[0]!r} is in two of stats, durations and count; keep one")
         self._labels = _field_names(labels, "labels")
-        self._events, self._bus = events, resolve_bus(bus)
+        self._events, self._bus, self._router = events, resolve_bus(bus), registry_of(bus).router
         self._undeclared = set(self._stats.values())
         self._seen: OrderedDict[int, float] = OrderedDict()
 
@@ -78,9 +100,10 @@ class EventProcessor:
         with bridge:
             try:
                 if self._is_news(event_dict.get("_record")):
+                    level = _LEVELS.get(method_name, method_name)
                     if self._events:
-                        self._bus.log_event(_event(method_name, event_dict))
-                    self._record(event_dict)
+                        self._log(_event(level, event_dict, self._router.is_secret), event_dict)
+                    self._record(level, event_dict)
             except Exception as error:
                 problem = f"EventProcessor could not take in a log call: {brief(error)}"
                 warn_once((EventProcessor, type(error).__name__), problem)
@@ -98,25 +121,64 @@ class EventProcessor:
             self._seen.popitem(last=False)
         return True
 
-    def _record(self, event_dict: EventDict) -> None:
-        for field, name in self._stats.items():
-            if (value := event_dict.get(field)) is None:
-                continue
-            if isinstance(value, timedelta):
-                value = value.total_seconds()
-            labels = {key: event_dict[key] for key in self._labels if key in event_dict}
-            try:
-                self._declare(name, labels)
-                self._bus.record(name, value, labels=labels or None)
-            except (TypeError, ValueError) as error:
-                warn_once((EventProcessor, field), f"log field {field!r} was skipped: {error}")
+    def _log(self, event: Event, event_dict: EventDict) -> None:
+        """With the context variables as earlier processors left them, so a masked one stays so."""
+        context = copy_context()
+        masked = differences(context, event_dict)
+        if masked and not is_before_masking(self, event_dict.get("_record")):
+            changed(context, masked).run(self._bus.log_event, event)
+        else:
+            self._bus.log_event(event)
 
-    def _declare(self, name: str, labels: dict[str, object]) -> None:
+    def _record(self, level: str, event_dict: EventDict) -> None:
+        labels = self._labels_of(level, event_dict)
+        for fields, add in ((self._stats, self._add_stat), (self._durations, self._add_duration)):
+            for field, name in fields.items():
+                try:
+                    if (value := event_dict.get(field)) is not None:
+                        add(name, value, labels)
+                except (TypeError, ValueError) as error:
+                    warn_once((EventProcessor, field), f"log field {field!r} was skipped: {error}")
+        if self._count is not None:
+            self._bus.counter(self._count, labels=labels).inc()
+
+    def _labels_of(self, level: str, event_dict: EventDict) -> Labels | None:
+        labels = {}
+        is_secret = self._router.is_secret
+        for key in self._labels:
+            if key in event_dict or key == "level":
+                value = event_dict.get(key, level)
+                labels[key] = value[:_MAX_NAME] if isinstance(value, str) else value
+        return (labels if is_secret is None else capture(labels, None, is_secret)) or None
+
+    def _add_stat(self, name: str, value: Any, labels: Labels | None) -> None:
+        self._declare(name, labels)
+        number = value.total_seconds() if isinstance(value, timedelta) else value
+        self._bus.record(name, number, labels=labels)
+
+    def _add_duration(self, name: str, value: Any, labels: Labels | None) -> None:
+        if isinstance(value, timedelta):
+            seconds = value.total_seconds()
+        else:
+            seconds = as_float(value, "a duration") / self._per_second
+        if seconds < 0:
+            raise ValueError(f"a duration cannot be negative, as {brief(value)} is")
+        self._bus.timer(name, labels=labels)  # which makes it a timer's series
+        self._bus.record(name, seconds, labels=labels)
+
+    def _declare(self, name: str, labels: Labels | None) -> None:
         """Ask for quantiles, unless the user has chosen this stat's aggregations by now."""
         if name in self._undeclared:
             with contextlib.suppress(ValueError):
                 self._bus.get_stat(name, labels=labels, aggregations=FOR_TIMERS)
             self._undeclared.discard(name)
+
+
+def _stat_names(given: Iterable[str] | Mapping[str, str], what: str) -> dict[str, str]:
+    """By the field that feeds each."""
+    fields = _field_names(given, what)
+    names = _field_names(given.values(), what) if isinstance(given, Mapping) else fields
+    return dict(zip(fields, names, strict=True))
 
 
 def _field_names(names: Iterable[str], what: str) -> list[str]:
@@ -125,15 +187,16 @@ def _field_names(names: Iterable[str], what: str) -> list[str]:
     return [check_name(name, f"a name in {what}") for name in names]
 
 
-def _event(method_name: str, event_dict: EventDict) -> Event:
+def _event(level: str, event_dict: EventDict, is_secret: KeyTest | None) -> Event:
     event = LogEvent(str(event_dict.get("event", "log"))[:_MAX_NAME])
-    data: dict[str, object] = {"level": _LEVELS.get(method_name, method_name)}
+    data: dict[str, object] = {"level": level}
     if isinstance(record := event_dict.get("_record"), logging.LogRecord):
         data["logger"], event.time_ns = record.name, round(record.created * 1e9)
     if (error := _exception(event_dict.get("exc_info"))) is not None:
         data["exception"] = error
     data |= {key: event_dict[key] for key in event_dict if key not in _NOT_FIELDS}
-    event.data.update(capture(data, None))  # with no warning: any object is at home in a log call
+    # With no warning: any object is at home in a log call.
+    event.data.update(capture(data, None, is_secret))
     return event
 
 

@@ -1,25 +1,28 @@
 """Events as structlog entries."""
 
 from collections.abc import Callable
-from typing import Any
+from contextvars import Context, copy_context
+from typing import Any, NamedTuple
 
 import structlog
 from structlog.dev import ConsoleRenderer
 from structlog.processors import JSONRenderer, LogfmtRenderer
 
-from asyncmon._events.event import Event
-from asyncmon._events.matching import SPAN_EVENT, STEP_EVENT
+from asyncmon._events.event import Event, origin_of
+from asyncmon._events.matching import LOSS_EVENTS, SPAN_EVENT, STEP_EVENT
+from asyncmon._events.target import current_call
 from asyncmon._log.text import encodable, printable, simplify
 from asyncmon._metrics.stat_event import StatEvent
 from asyncmon._runtime.checks import brief
 from asyncmon.sinks._chain import Chain
+from asyncmon.sinks._context import changed, differences
 from asyncmon.sinks._processor import LogEvent, bridge
 
-_STALL_EVENT = "asyncmon.stall"
+_WITH_STACK = ("asyncmon.stall", "asyncmon.loop.blocked")
 _LEVELS = ("debug", "info", "warning", "error", "critical")
 _LEVEL_BY_STATUS = {"failed": "error", "cancelled": "warning"}
 _LEVEL_BY_NAME = {
-    _STALL_EVENT: "warning",
+    **dict.fromkeys((*_WITH_STACK, *LOSS_EVENTS), "warning"),
     SPAN_EVENT: "debug",
     STEP_EVENT: "debug",
     "bench.call": "debug",
@@ -30,9 +33,16 @@ _LEVEL_BY_NAME = {
 Fields = dict[str, Any]
 
 
+class _Entry(NamedTuple):
+    title: str
+    fields: Fields
+    clashes: dict[str, str]  # each field that was renamed, and the field that took its name
+
+
 class StructlogSink:
     """Logs each event through structlog, with the event's own time and context.
 
+    The chain runs on the sink's thread, in a copy of the context variables that the event had.
     `logger` defaults to `structlog.get_logger("asyncmon")`. `level` is the level of ordinary
     events, or a function that gives an event's level, or None to leave the choice to the sink.
     """
@@ -55,9 +65,20 @@ class StructlogSink:
             return
         level = _check_level(self._choose(event) or _special_level(event) or self._usual)
         chain = Chain(self._logger)  # anew, as structlog may be configured late
-        title, fields = _entry(event, level, chain)
+        title, fields, clashes = _entry(event, level, chain)
+        log = getattr(chain.logger_at(event.time_ns, clashes), level)
         with bridge:
-            getattr(chain.logger_at(event.time_ns), level)(title, **fields)
+            _context_of(event).run(log, title, **fields)
+
+
+def _context_of(event: Event) -> Context:
+    """Where it was logged, for what reads a trace id. What was redacted stays so."""
+    origin = origin_of(event)
+    if isinstance(event, StatEvent):  # it does not belong to the request that happened to close it
+        origin = Context()
+    elif origin is None:
+        origin = copy_context()
+    return changed(origin, differences(origin, event.context) | {current_call: current_call.get()})
 
 
 def _check_level(level: object) -> str:
@@ -77,7 +98,7 @@ def _special_level(event: Event) -> str | None:
     return _LEVEL_BY_NAME.get(event.name)
 
 
-def _entry(event: Event, level: str, chain: Chain) -> tuple[str, Fields]:
+def _entry(event: Event, level: str, chain: Chain) -> _Entry:
     title, data, attributes = event.name, event.data, _attributes(event)
     if chain.renders_only(ConsoleRenderer):
         if isinstance(event, StatEvent):
@@ -92,18 +113,33 @@ def _entry(event: Event, level: str, chain: Chain) -> tuple[str, Fields]:
     if data.get("level") == level:
         taken.remove("level")
 
+    blocks = _blocks_of_text(event)
+    left_out = {*blocks, "exc_info"} if "exception" in blocks else set(blocks)
+    data = {key: value for key, value in data.items() if key not in left_out}
+
     fields: Fields = {}
+    clashes = {}
     for source in (data, attributes, event.context):
-        for key, value in source.items():
-            key = text(str(key)).replace(" ", space)
+        for given, value in source.items():
+            key = wanted = text(str(given)).replace(" ", space)
             value = text(value) if isinstance(value, str) else simplify(value)  # nested is quoted
             while key in taken or (key in fields and fields[key] != value):
                 key += "_"
+            if key not in fields and wanted in fields:
+                clashes[key] = wanted
             fields.setdefault(key, value)
-    if event.name == _STALL_EVENT and isinstance(stack := data.get("stack"), str):
-        del fields["stack_"]  # under structlog's own key, a console prints it line by line
-        fields["stack"] = "\n".join(map(text, stack.split("\n")))
-    return text(title), fields
+    for key, block in blocks.items():
+        fields[key] = "\n".join(map(text, block.split("\n")))
+    return _Entry(text(title), fields, clashes)
+
+
+def _blocks_of_text(event: Event) -> dict[str, str]:
+    """What goes under structlog's own keys, which a console prints line by line."""
+    keys = ["stack"] if event.name in _WITH_STACK else []
+    error = event.data.get("exc_info")
+    if error is True or (isinstance(error, str) and error in str(event.data.get("exception"))):
+        keys.append("exception")  # it is the traceback of `exc_info`, and no field of the user's
+    return {key: block for key in keys if isinstance(block := event.data.get(key), str)}
 
 
 def _attributes(event: Event) -> Fields:

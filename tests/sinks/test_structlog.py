@@ -227,6 +227,27 @@ def test_a_timedelta_is_recorded_in_seconds(bus):
     assert [each.summary.sum for each in bus.collect()] == [0.25]
 
 
+def test_log_lines_are_counted_by_their_labels_with_no_numeric_field(bus, events):
+    processor = EventProcessor(count="lines", labels=["level", "event"], events=False, bus=bus)
+    for method, message in [("info", "a"), ("info", "a"), ("exception", "b" * 5000)]:
+        processor(None, method, {"event": message})
+    assert [(each.kind, each.labels, each.value) for each in bus.collect()] == [
+        ("counter", {"event": "a", "level": "info"}, 2),
+        ("counter", {"event": "b" * 1000, "level": "error"}, 1),
+    ]
+    assert not events
+
+
+def test_a_duration_is_a_timers_sample_in_seconds(bus, caplog):
+    processor = EventProcessor(durations={"ms": "took"}, duration_unit="ms", labels=["r"], bus=bus)
+    for value in (250, timedelta(seconds=1), -1, "slow", None):
+        processor(None, "info", {"ms": value, "r": "/a"})
+    [series] = bus.collect()
+    assert (series.name, series.labels, series.kind) == ("took", {"r": "/a"}, "timer")
+    assert (series.summary.count, series.summary.sum, series.unit) == (2, 1.25, "s")
+    assert "log field 'ms' was skipped: a duration cannot be negative" in caplog.text
+
+
 def test_an_object_in_a_log_call_brings_no_warning(bus, events, caplog):
     EventProcessor(bus=bus)(None, "info", {"event": "quiet", "request": range(2)})
     assert (events[0].data["request"], caplog.text) == ("range(0, 2)", "")
@@ -287,3 +308,11 @@ def test_bad_arguments_fail_at_the_call():
         StructlogSink(logging.getLogger())
     with pytest.raises(TypeError, match="stats must list"):
         EventProcessor(stats="ms")
+    with pytest.raises(TypeError, match="durations must list"):
+        EventProcessor(durations="ms")
+    with pytest.raises(ValueError, match="not 'minutes'"):
+        EventProcessor(duration_unit="minutes")
+    with pytest.raises(TypeError, match="a counter's name"):
+        EventProcessor(count=True)
+    with pytest.raises(ValueError, match="'ms' is in two"):
+        EventProcessor(stats=["ms"], durations=["ms"])
