@@ -1,0 +1,282 @@
+"""The middleware around hand-written ASGI apps, on every kind of loop."""
+
+import gzip
+import threading
+from http import HTTPStatus
+
+import anyio
+import pytest
+
+import asyncmon as mon
+from asyncmon.integrations.asgi import AsyncmonMiddleware
+
+pytestmark = pytest.mark.anyio
+
+START = {"type": "http.response.start", "status": 200}
+CHUNK = {"type": "http.response.body", "body": b"a", "more_body": True}
+LAST = {"type": "http.response.body", "body": b"z"}
+DISCONNECT = {"type": "http.disconnect"}
+
+
+async def ok(scope, receive, send):
+    await send(START)
+    await send(LAST)
+
+
+async def request(app, *incoming, send_error=None, **scope):
+    incoming, sent = list(incoming), []
+
+    async def receive():
+        return incoming.pop(0)
+
+    async def send(message):
+        if send_error and sent:
+            raise send_error
+        sent.append(message)
+
+    await app({"type": "http", "method": "GET", "path": "/"} | scope, receive, send)
+    return sent
+
+
+def requests(bus):
+    return [each for each in bus.collect() if each.name == "http/request" and each.summary.count]
+
+
+def in_flight(bus):
+    return sum(each.in_flight for each in bus.collect())
+
+
+def outcome(bus):
+    [series] = requests(bus)
+    assert (series.summary.count, in_flight(bus)) == (1, 0)
+    return series.labels["status"], series.errors
+
+
+@pytest.mark.parametrize(
+    "last", [LAST, {"type": "http.response.pathsend"}, {"type": "http.response.zerocopysend"}]
+)
+async def test_a_stream_is_timed_to_its_last_byte_and_background_work_is_not(bus, clock, last):
+    async def app(scope, receive, send):
+        scope["path_template"] = "/stream"
+        for message in (START | {"status": HTTPStatus.CREATED}, CHUNK, last):
+            clock.advance(1)
+            assert in_flight(bus) == 1
+            await send(message)
+        assert in_flight(bus) == 0
+        clock.advance(100)
+
+    sent = await request(AsyncmonMiddleware(app, bus=bus))
+    [series] = bus.collect()
+    assert series.labels == {"method": "GET", "route": "/stream", "status": "201"}
+    assert (series.kind, series.summary.count, series.summary.sum) == ("timer", 1, 3)
+    assert sent[1:] == [CHUNK, last]
+
+
+async def test_a_client_cannot_make_series(bus):
+    app = AsyncmonMiddleware(ok, bus=bus)
+    for number in range(50):
+        await request(app, method=f"X{number}", path=f"/{number}")
+    [series] = bus.collect()
+    assert series.labels == {"method": "other", "route": "unmatched", "status": "200"}
+    assert series.summary.count == 50
+
+
+@pytest.mark.parametrize("before", [[], [START, CHUNK]])
+async def test_an_exception_is_a_500_and_still_reaches_the_server(bus, before):
+    async def app(scope, receive, send):
+        for message in before:
+            await send(message)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        await request(AsyncmonMiddleware(app, bus=bus))
+    assert outcome(bus) == ("500", {"KeyError": 1})
+
+
+async def test_an_app_that_returns_with_no_answer_is_a_500(bus):
+    await request(AsyncmonMiddleware(lambda *_: anyio.sleep(0), bus=bus))
+    assert outcome(bus) == ("500", {})
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "status"),
+    [([], [], "499"), ([], [START, LAST], "499"), ([START], [], "200")],
+)
+async def test_a_client_that_leaves_is_no_error(bus, before, after, status):
+    async def app(scope, receive, send):
+        for message in before:
+            await send(message)
+        assert await receive() == DISCONNECT
+        for message in after:
+            await send(message)
+        raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        await request(AsyncmonMiddleware(app, bus=bus), DISCONNECT)
+    assert outcome(bus) == (status, {})
+
+
+async def test_a_send_that_finds_the_connection_closed_is_no_error(bus):
+    with pytest.raises(BrokenPipeError):
+        await request(AsyncmonMiddleware(ok, bus=bus), send_error=BrokenPipeError())
+    assert outcome(bus) == ("200", {})
+
+
+async def test_a_cancelled_request_is_counted_once(bus):
+    with anyio.CancelScope() as cancelling:
+        cancelling.cancel()
+        await request(AsyncmonMiddleware(lambda *_: anyio.sleep_forever(), bus=bus))
+    assert outcome(bus) == ("499", {})
+
+
+async def test_two_layers_of_it_count_a_request_once_on_each_bus(bus):
+    other = mon.Bus()
+    app = AsyncmonMiddleware(
+        AsyncmonMiddleware(AsyncmonMiddleware(ok, bus=bus), bus=other), bus=bus
+    )
+    await request(app)
+    assert outcome(bus) == outcome(other) == ("200", {})
+
+
+async def test_a_websocket_passes_through_untimed(bus):
+    async def echo(scope, receive, send):
+        await send(await receive())
+
+    message = {"type": "websocket.send", "text": "hi"}
+    assert await request(AsyncmonMiddleware(echo, bus=bus), message, type="websocket") == [message]
+    assert bus.collect() == []
+
+
+async def test_a_scrape_is_answered_off_the_loop_and_is_not_timed(bus):
+    pytest.importorskip("prometheus_client")
+    app, readers = AsyncmonMiddleware(ok, metrics_path="/metrics", bus=bus), set()
+    gauge = bus.gauge("g", lambda: readers.add(threading.get_ident()) or 1)
+    await request(app, path="/metrics", method="POST")
+    headers = [(b"accept", b"application/openmetrics-text"), (b"accept-encoding", b"gzip,\xff")]
+    _, plain = await request(app, path="/api/metrics", root_path="/api")
+    start, packed = await request(app, path="/metrics", headers=headers)
+    _, head = await request(app, path="/metrics", method="HEAD")
+    gauge.close()
+    line = b'asyncmon_http_request_seconds_count{method="POST",route="unmatched",status="200"} 1.0'
+    assert line in plain["body"].splitlines()
+    assert gzip.decompress(packed["body"]).endswith(b"# EOF\n")
+    assert int(dict(start["headers"])[b"content-length"]) == len(packed["body"])
+    assert (head["body"], outcome(bus)) == (b"", ("200", {}))
+    assert readers
+    assert threading.get_ident() not in readers
+
+
+def test_bad_arguments_fail_at_the_call():
+    with pytest.raises(ValueError, match="such as '/metrics'"):
+        AsyncmonMiddleware(ok, metrics_path="metrics")
+    with pytest.raises(ValueError, match="stall_after"):
+        AsyncmonMiddleware(ok, stall_after=-1)
+    with pytest.raises(TypeError, match="bus must be"):
+        AsyncmonMiddleware(ok, bus="main")
+    with pytest.raises(TypeError, match="ASGI app"):
+        AsyncmonMiddleware("app:app")
+
+
+class Server:
+    """The server's side of a lifespan. It notes the samples that were written by each answer."""
+
+    def __init__(self, bus, serve=lambda: anyio.sleep(0)):
+        self.bus, self.serve, self.samples, self.answers = bus, serve, 0, []
+
+    async def write(self, window):
+        self.samples += window.summary.count
+
+    async def receive(self):
+        if not self.answers:
+            return {"type": "lifespan.startup"}
+        await self.serve()
+        return {"type": "lifespan.shutdown"}
+
+    async def send(self, message):
+        self.answers.append((message["type"].removeprefix("lifespan."), self.samples))
+
+    async def run(self, app):
+        async with self.bus.register_event_handler(self.write, match="http/request"):
+            await app({"type": "lifespan"}, self.receive, self.send)
+        return self.answers
+
+
+async def with_lifespan(scope, receive, send):
+    for _ in range(2):
+        await send({"type": f"{(await receive())['type']}.complete"})
+
+
+async def refusing(scope, receive, send):
+    raise ValueError("only HTTP")
+
+
+async def ignoring(scope, receive, send):
+    pass
+
+
+async def only_starting(scope, receive, send):
+    await receive()
+    await send({"type": "lifespan.startup.complete"})
+
+
+async def unaware(scope, receive, send):
+    await receive()
+    await ok(scope, receive, send)
+
+
+@pytest.mark.parametrize(
+    "lifespan", [with_lifespan, refusing, ignoring, only_starting, unaware, ok]
+)
+async def test_the_last_window_is_written_before_the_server_may_exit(bus, lifespan):
+    def app(scope, receive, send):
+        return (ok if scope["type"] == "http" else lifespan)(scope, receive, send)
+
+    bus.configure(window_size=3600)
+    wrapped = AsyncmonMiddleware(app, bus=bus)
+    answers = await Server(bus, lambda: request(wrapped)).run(wrapped)
+    assert answers == [("startup.complete", 0), ("shutdown.complete", 1)]
+
+
+@pytest.mark.parametrize("has_running", [False, True])
+async def test_a_sink_of_the_apps_own_lifespan_gets_the_last_window(bus, has_running):
+    windows = []
+
+    async def app(scope, receive, send):
+        await receive()
+        with bus.register_event_handler(windows.append, match="http/request"):
+            async with bus.running() if has_running else anyio.create_task_group():
+                await send({"type": "lifespan.startup.complete"})
+                bus.record("http/request", 1)
+                await receive()
+        bus.record("http/request", 1)
+        await send({"type": "lifespan.shutdown.complete"})
+
+    answers = await Server(bus).run(AsyncmonMiddleware(app, bus=bus))
+    assert (len(windows), answers[-1]) == (1, ("shutdown.complete", 2))
+
+
+@pytest.mark.parametrize("says_so", [False, True])
+async def test_a_failed_start_is_not_hidden(bus, says_so):
+    async def app(scope, receive, send):
+        await receive()
+        bus.record("http/request", 1)
+        if says_so:
+            await send({"type": "lifespan.startup.failed"})
+        raise OSError("no database")
+
+    server = Server(bus)
+    with pytest.raises(OSError, match="no database"):
+        await server.run(AsyncmonMiddleware(app, bus=bus))
+    assert (server.answers, server.samples) == ([("startup.failed", 1)] * says_so, 1)
+
+
+async def test_the_watchdog_reports_a_stalled_request_during_the_lifespan(bus):
+    async def app(scope, receive, send):
+        if scope["type"] == "http":
+            reports.append(await anext(stalls))
+            await ok(scope, receive, send)
+
+    wrapped, reports = AsyncmonMiddleware(app, stall_after=0.01, bus=bus), []
+    async with bus.subscribe("asyncmon.stall") as stalls:
+        await Server(bus, lambda: request(wrapped)).run(wrapped)
+    assert (reports[0].data["timer"], reports[0].data["file"]) == ("http/request", __file__)
