@@ -1,6 +1,7 @@
 """How a run's processes ended."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
@@ -10,7 +11,11 @@ from asyncmon.runs._series import Process
 from asyncmon.runs._text import counted, duration, listed
 
 _WORST_FIRST = ("failed", "unfinished", "terminated", "cancelled", "ok")
-_LONGEST_ERROR = 300
+_LONGEST_ERROR, _LONGEST_IN_HEADLINE = 200, 80
+# What a collective raises when another rank is gone.
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset)|by peer|remote process|DistNetworkError|collective.*timeout", re.I
+)
 _NEARLY_FULL = 0.9
 
 
@@ -55,37 +60,38 @@ def ending(processes: Sequence[Process]) -> str:
     if status == "ok":
         steps = [step for step in map(last_step, alike) if step is not None]
         return f"ok, up to step {max(steps):,}" if steps else "ok"
-    who = f" on {_who(alike)}" if len(processes) > 1 else ""
-    cause = _cause(alike[0])
-    return f"{status}{_at(alike)}{who}{f' ({cause})' if cause else ''}"
+    words = f"{status}{_at(alike)}" + f" on {_who(alike)}" * (len(processes) > 1)
+    if _lost_a_peer(alike[0]) and (killed := _groups(processes, "unfinished")):
+        return f"{words}, having lost {_who(killed[0])}"
+    cause = _cause(alike[0], _LONGEST_IN_HEADLINE)
+    return f"{words} ({cause})" if cause else words
 
 
 def ending_findings(processes: Sequence[Process]) -> Iterator[Finding]:
-    """One for each way of ending. Among failures the earliest comes first, as the likely cause."""
-    failures = _groups(processes, "failed")
-    killed = _groups(processes, "unfinished")
-    for alike in failures:
+    """One for each way of ending. The likely cause comes before what followed from it."""
+    failures, killed = _groups(processes, "failed"), _groups(processes, "unfinished")
+    own = [alike for alike in failures if not _lost_a_peer(alike[0])]
+    groups = own + killed + [alike for alike in failures if alike not in own]
+    for alike in groups:
+        first = alike[0]
+        if alike in killed:
+            yield Finding("unfinished", _unfinished(alike, processes), rank=first.rank)
+            continue
+        cause = _cause(first, _LONGEST_ERROR)
         advice = "Its traceback is in the log's asyncmon.run.end event."
-        if "memory" in _cause(alike[0]).lower():
+        if alike is not groups[0] and _lost_a_peer(first):
+            advice = f"That follows from losing {_who(groups[0])}, so look there first."
+        elif "memory" in cause.lower():
             advice = "Try a smaller batch, or activation checkpointing."
-        elif alike is not failures[0]:
-            advice = f"It came after the failure of {_who(failures[0])}, so mend that first."
-        elif killed:
-            advice = f"It may only have lost {_who(killed[0])}, which left no end event."
-        message = f"{_subject(alike, processes)} failed{_at(alike)}: {_cause(alike[0])}. {advice}"
-        yield Finding("failed", message, rank=alike[0].rank)
-    for alike in killed:
-        yield Finding("unfinished", _unfinished(alike, processes), rank=alike[0].rank)
+        message = f"{_subject(alike, processes)} failed{_at(alike)}: {cause}. {advice}"
+        yield Finding("failed", message, rank=first.rank)
     for alike in _groups(processes, "terminated"):
         advice = "Look for a time limit or a preemption in the scheduler's log, and resume."
-        if failures or killed:
-            advice = (
-                f"A launcher does that once a rank is gone, so see {_who((failures or killed)[0])}."
-            )
-        how = f"died of {_cause(alike[0]) or 'a signal'}{_at(alike)}"
-        yield Finding(
-            "terminated", f"{_subject(alike, processes)} {how}. {advice}", rank=alike[0].rank
-        )
+        if groups:
+            advice = f"A launcher does that once a rank is gone, so see {_who(groups[0])}."
+        signal = _cause(alike[0], _LONGEST_ERROR) or "a signal"
+        message = f"{_subject(alike, processes)} died of {signal}{_at(alike)}. {advice}"
+        yield Finding("terminated", message, rank=alike[0].rank)
 
 
 def _unfinished(alike: list[Process], processes: Sequence[Process]) -> str:
@@ -94,9 +100,8 @@ def _unfinished(alike: list[Process], processes: Sequence[Process]) -> str:
     stops = f"after {ran}" if step is None else f"at step {step:,}, after {ran}"
     advice = "Look for the kernel's OOM killer in dmesg, or for a kill in the scheduler's log."
     last = {s.name: s.last for s in first.series.values() if s.name.startswith("process/memory")}
-    if (share := last.get("process/memory", 0) / (last.get("process/memory_limit") or math.inf)) > (
-        _NEARLY_FULL
-    ):
+    share = last.get("process/memory", 0) / (last.get("process/memory_limit") or math.inf)
+    if share > _NEARLY_FULL:
         advice = f"It used {share:.0%} of its memory limit, so it probably ran out of memory."
     return (
         f"{_subject(alike, processes)} left no end event: killed, crashed or still running. "
@@ -105,21 +110,29 @@ def _unfinished(alike: list[Process], processes: Sequence[Process]) -> str:
 
 
 def _groups(processes: Sequence[Process], status: str) -> list[list[Process]]:
-    """Those with this status, by their cause. What stopped first comes first."""
+    """Those with this status, by the type and line of their error, the likeliest cause first."""
     groups: dict[str, list[Process]] = {}
-    for each in sorted(processes, key=lambda each: each.end_ns or last_time_ns(each)):
+    for each in sorted(processes, key=lambda p: (_lost_a_peer(p), p.end_ns or last_time_ns(p))):
         if _status(each) == status:
-            groups.setdefault(_cause(each), []).append(each)
+            end = each.end or {}
+            key = _error(each).partition(":")[0], *map(end.get, ("file", "line", "signal"))
+            groups.setdefault(repr(key), []).append(each)
     return list(groups.values())
 
 
-def _cause(process: Process) -> str:
-    end = process.end or {}
-    error = (typed(end, "error", str) or "").strip().partition("\n")[0].rstrip(".")
-    if len(error) > _LONGEST_ERROR:
-        error = f"{error[:_LONGEST_ERROR]}..."
+def _error(process: Process) -> str:
+    return (typed(process.end or {}, "error", str) or "").strip()
+
+
+def _lost_a_peer(process: Process) -> bool:
+    return process.rank is not None and bool(_LOST_PEER.search(_error(process)))
+
+
+def _cause(process: Process, longest: int) -> str:
+    end, error = process.end or {}, _error(process).partition("\n")[0].rstrip(".")
     file = typed(end, "file", str)
     place = file and f"{PurePath(file).name}:{typed(end, 'line', int)}"
+    error = error[:longest] + "..." * (len(error) > longest)
     return ", ".join(filter(None, [error, place, typed(end, "signal", str)]))
 
 

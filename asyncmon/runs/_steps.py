@@ -14,6 +14,7 @@ _NOT_TRAINING_STEPS = re.compile(r"eval|val|test|optim|env|sched", re.IGNORECASE
 _WARM_UP_SHARE, _LONGEST_WARM_UP = 0.1, 1 / 3
 _WARM_UP_STEPS = 3
 _STILL_WARMING = 1.25  # times the later steps
+_ENOUGH_BINS = 6  # to do without one
 _ENOUGH_STEPS = 30  # for an attempt to stand for the run
 
 
@@ -87,8 +88,16 @@ class Steps:
             usual = np.median(pace[(done > total / 2) & (self.counts > 0)])
             while done[first] <= _LONGEST_WARM_UP * total and pace[first] > _STILL_WARMING * usual:
                 first += 1
-        self._keys, self.all = self._keys[first:], self.all[:, first:]
-        self.seconds, self.counts = self.seconds[first:], self.counts[first:]
+        self._keep(slice(first, None))
+
+    def drop_end(self) -> None:
+        """The last windows may hold half a step, or a long wait for a rank that has died."""
+        if len(self._keys) > _ENOUGH_BINS:
+            self._keep(slice(-1))
+
+    def _keep(self, bins: slice) -> None:
+        self._keys, self.all = self._keys[bins], self.all[:, bins]
+        self.seconds, self.counts = self.seconds[bins], self.counts[bins]
 
     @property
     def count(self) -> float:
@@ -126,6 +135,7 @@ def steady_steps(stats: Sequence[LoggedSeries], by_clock: bool = False) -> Steps
             break
     steps = max(seen, key=lambda each: each.count) if seen else Steps([])
     steps.drop_warm_up()
+    steps.drop_end()
     return steps
 
 

@@ -11,6 +11,8 @@ import statistics
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from asyncmon.runs._curve import COUNT, MAX, SELF_TIME, SQUARES, SUM, greatest
 from asyncmon.runs._finding import Finding
 from asyncmon.runs._series import LoggedSeries, grouped
@@ -235,8 +237,10 @@ def _chores(times: dict[str, dict[int, _Time]], ranks: set[int]) -> dict[int, fl
 def _in_step(steps: Steps) -> bool:
     """Whether all ranks move from step to step at one pace, as a collective makes them."""
     clocks = [steps.clock(own) for own in _by_rank(steps.stats).values()]
-    paces = [seconds.sum() / counts.sum() for seconds, counts in clocks if counts.any()]
-    return not paces or bool(max(paces) < min(paces) * (1 + _STEP_SHARE / 2))
+    seconds, counts = np.array(clocks).transpose(1, 0, 2)
+    shared = np.flatnonzero(counts.all(axis=0))[:-1]  # the last may end with one rank's death
+    paces = seconds[:, shared].sum(axis=1) / counts[:, shared].sum(axis=1)
+    return not paces.max() > paces.min() * (1 + _STEP_SHARE / 2)
 
 
 def _step_is_longer(steps: Steps, rank: int) -> bool:

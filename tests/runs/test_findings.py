@@ -192,7 +192,7 @@ def test_a_planted_trouble_is_the_one_finding(trouble, tmp_path):
 @pytest.mark.parametrize(
     ("trouble", "evidence"),
     [
-        ("slow input", "train/data takes 37% of each step"),
+        ("slow input", "train/data takes 38% of each step (56.1 ms of 150 ms)"),
         ("slow input every 8 steps", "mostly in 1 wait of 8, of about 4"),
         ("a slow rank of 8", "waits least in train/backward"),
         ("a slow actor", "actor=2 is the slowest of 4"),
@@ -233,6 +233,26 @@ def test_the_first_failure_comes_first_and_its_error_is_told_once(tmp_path):
     assert found == [("failed", 3), ("failed", 0), ("terminated", 2)]
     assert run.findings[1].message.startswith("Ranks 0 and 1 failed at step 39")
     assert str(run).startswith("r: failed at step 39 on rank 3 (MemoryError: 2 GiB, b.py:8)\n")
+
+
+def test_a_killed_rank_is_named_before_those_that_lost_it_and_waited(tmp_path):
+    """The others wait out a time-out in their last backward, which must not make them slow."""
+
+    def ends(rank):
+        error = f"RuntimeError: Connection closed by peer [127.0.0.1]:{5000 + rank}"
+        return None if rank == 1 else {"status": "failed", "error": error, "later": 600}
+
+    def waited(step, rank, span):
+        late = timer(BACKWARD, [600], step, inside=[STEP], span=(span[1], span[1] + 600), rank=rank)
+        return [late] * (step == 49 and rank != 1)
+
+    for ranks in (2, 3):
+        job = Job(50, ranks, extra=slower(DATA, 0.03, rank=1), ending=ends, more=waited)
+        run = runs.load(job.run(tmp_path / str(ranks)))
+        found = [(each.code, each.rank) for each in run.findings]
+        assert [code for code, _ in found] == ["unfinished", "failed", "straggler"]
+        assert (found[0][1], found[2][1]) == (1, 1)
+        assert run.to_dict()["ending"].endswith("having lost rank 1")
 
 
 def loop(tmp_path, *, data, step, wall, more=lambda n: ()):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import statistics
 from collections.abc import Sequence
 from datetime import datetime
@@ -18,6 +19,7 @@ from asyncmon.cli._report import tables
 from asyncmon.cli._report.tables import Plain
 from asyncmon.cli._text import SECONDS, number, short_name
 
+_LIMIT = re.compile(r"(process|gpu)/\w+_limit")  # a constant, for which the table is enough
 _FEW_POINTS = 30
 _MOST_COLOURED = 4  # among many lines
 _FAR = 6  # times the usual distance between lines
@@ -64,7 +66,7 @@ def _unrest(part: Plain) -> float:
 def series_cards(rows: Sequence[Plain], reports: Sequence[Plain]) -> list[Element]:
     """A chart for each series, and then the distributions."""
     curves, distributions = [], []
-    for alike in tables.alike([row for row in rows if not row["name"].endswith("/memory_limit")]):
+    for alike in tables.alike([row for row in rows if not _LIMIT.fullmatch(row["name"])]):
         row = alike[0]
         title, summary = tables.series_title(row), _summary(row)
         if len(reports) > 1:
