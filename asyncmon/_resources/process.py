@@ -1,73 +1,93 @@
 """What this process and its descendants use.
 
-Finding the descendants takes longer on a busy host, and finding the memory that they share takes
-longer the more there is. So both are done only as often as a small share of a core allows.
+Reading the descendants takes longer the more there are, and finding the memory that they share
+takes longer the more there is. So each is done only as often as its budget of CPU time allows.
 """
 
 import contextlib
-import functools
 import os
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from asyncmon._resources import limits
 
-_SHORTEST_SPAN = 0.05  # seconds; the system counts CPU time in ticks of 10 ms
+_SHORTEST_SPAN = 0.05  # seconds; the system counts other processes' CPU time in ticks of 10 ms
+_MOST_SAVED = 0.01  # seconds of CPU time
+_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
 
 class _Usage(NamedTuple):
-    cpu_seconds: float  # with those of its children that have ended
-    resident: int
+    memory: float
     threads: int
     open_files: int
 
 
-class _Ration:
-    """Lets a costly job run again once it has averaged no more than `share` of a core."""
+class _Budget:
+    """CPU seconds for a costly job: `allowance` for each reading, and at least for each second."""
 
-    def __init__(self, share: float) -> None:
-        self._share, self._next = share, 0.0
+    def __init__(self, allowance: float) -> None:
+        self._allowance, self._saved, self._at = allowance, _MOST_SAVED, time.monotonic()
 
     def run(self, job: Callable[[], None]) -> None:
-        if (now := time.monotonic()) >= self._next:
+        before, self._at = self._at, time.monotonic()
+        self._saved = min(self._saved + self._allowance * max(self._at - before, 1), _MOST_SAVED)
+        if self._saved > 0:
             began = time.thread_time()
             job()
-            self._next = now + (time.thread_time() - began) / self._share
+            self._saved -= time.thread_time() - began
+
+
+class _Cores:
+    """The rate at which a total of CPU seconds rises. It is None until there are two totals."""
+
+    def __init__(self) -> None:
+        self.value: float | None = None
+        self._last: tuple[float, float] | None = None
+
+    def update(self, seconds: float) -> None:
+        now = time.monotonic()
+        if self._last is not None:
+            span = now - self._last[0]
+            if span < _SHORTEST_SPAN and self.value is not None:
+                return
+            # The total falls if a process ends and the system does not add its time to a parent's.
+            self.value = max(seconds - self._last[1], 0) / max(span, _SHORTEST_SPAN)
+        self._last = now, seconds
 
 
 class ProcessTree:
     def __init__(self) -> None:
         self._root = psutil.Process()
-        self._children: list[psutil.Process] = []
-        self._shared: dict[psutil.Process, float] = {}  # resident bytes that others count too
+        self._own_cores, self._childrens_cores = _Cores(), _Cores()
+        self._children: dict[int, _Usage] = {}  # by pid
+        self._shared: dict[int, float] = {}  # a child's resident bytes that others count too
         self._limits: dict[str, float] = {}
-        self._cores: dict[str, float] = {}
-        self._searches, self._sharing, self._limit_reads = map(_Ration, (8e-4, 8e-4, 1e-4))
-        self._searched_at = self._unknown_since = time.monotonic()
-        self._cpu_at: float | None = None
-        self._cpu_seconds: dict[psutil.Process, float] = {}
+        self._for_children, self._for_sharing = _Budget(6e-4), _Budget(3e-4)
+        self._for_limits = _Budget(5e-5)
 
     def read(self) -> dict[str, float]:
         """The gauges' values, by name. The CPU's is the mean since the last call."""
-        self._searches.run(self._find_children)
-        self._limit_reads.run(self._read_limits)
-        usage = dict(self._usage())
-        self._update_cores({process: each.cpu_seconds for process, each in usage.items()})
-        return {
-            **self._cores,
-            **self._limits,
-            "process/memory": self._memory(usage),
-            "process/threads": sum(each.threads for each in usage.values()),
-            "process/open_files": sum(each.open_files for each in usage.values()),
+        self._own_cores.update(time.process_time())
+        self._for_limits.run(self._read_limits)
+        self._for_children.run(self._read_children)
+        if self._children:
+            self._for_sharing.run(self._measure_sharing)
+        memory, threads, files = map(
+            sum, zip(_usage_of(self._root), *self._children.values(), strict=True)
+        )
+        shared = sum(min(self._shared[pid], each.memory) for pid, each in self._children.items())
+        values = {
+            "process/memory": memory - shared,
+            "process/threads": threads,
+            "process/open_files": files,
         }
-
-    def _find_children(self) -> None:
-        self._unknown_since, self._searched_at = self._searched_at, time.monotonic()
-        with contextlib.suppress(psutil.Error, OSError):  # a sandbox may hide other processes
-            self._children = self._root.children(recursive=True)
+        if (cores := self._own_cores.value) is not None:
+            values["process/cpu"] = cores + (self._childrens_cores.value or 0)
+        return values | self._limits
 
     def _read_limits(self) -> None:
         self._limits = {
@@ -75,60 +95,55 @@ class ProcessTree:
             "process/memory_limit": limits.memory_limit(),
         }
 
-    def _usage(self) -> Iterator[tuple[psutil.Process, _Usage]]:
-        own = _usage_of(self._root)
-        ended = os.times()
-        exact = time.process_time() + ended.children_user + ended.children_system
-        yield self._root, own._replace(cpu_seconds=exact)
-        for child in self._children:
-            with contextlib.suppress(psutil.Error):  # it has ended
-                yield child, _usage_of(child)
-
-    def _update_cores(self, seconds: dict[psutil.Process, float]) -> None:
-        now, before = time.monotonic(), self._cpu_seconds
-        if self._cpu_at is not None:
-            span = now - self._cpu_at
-            if span < _SHORTEST_SPAN and self._cores:
-                return
-            # An ended child's time moves to its parent, so the sum goes on rising. A child that
-            # was found late has spent its time over more than this span.
-            earlier = max(1 - span / (now - self._unknown_since), 0)
-            found_late = sum(each for process, each in seconds.items() if process not in before)
-            spent = sum(seconds.values()) - sum(before.values()) - found_late * earlier
-            own = seconds[self._root] - before[self._root]
-            if any(process not in seconds for process in before):
-                own = 0  # it now includes time that was counted before
-            self._cores = {"process/cpu": min(max(spent, own, 0) / span, os.cpu_count() or 1)}
-        self._cpu_at, self._cpu_seconds = now, seconds
-
-    def _memory(self, usage: dict[psutil.Process, _Usage]) -> float:
-        children = {each: usage[each].resident for each in usage if each is not self._root}
+    def _read_children(self) -> None:
+        # An ended child's time moves to its parent, so the sum over all goes on rising.
+        children, seconds = {}, (ended := sum(os.times()[2:4]))
+        for child in _descendants(self._root):
+            with contextlib.suppress(psutil.Error), child.oneshot():  # it may have ended
+                seconds += sum(child.cpu_times()[:4])
+                children[child.pid] = _usage_of(child)
+        if ended == sum(os.times()[2:4]):  # or one that ended just now would be in neither part
+            self._childrens_cores.update(seconds)
         # Until it is measured, a new child is taken to share all that it has, as a fork does.
-        self._shared = {each: self._shared.get(each, size) for each, size in children.items()}
-        if children:
-            self._sharing.run(functools.partial(self._measure_sharing, list(children)))
-        own = usage[self._root].resident
-        return own + sum(max(size - self._shared[each], 0) for each, size in children.items())
+        self._shared = {pid: self._shared.get(pid, each.memory) for pid, each in children.items()}
+        self._children = children
 
-    def _measure_sharing(self, children: list[psutil.Process]) -> None:
+    def _measure_sharing(self) -> None:
         sizes = {}
-        for process in [self._root, *children]:
+        for pid in [self._root.pid, *self._children]:
             with contextlib.suppress(psutil.Error):
-                sizes[process] = process.memory_full_info()
+                sizes[pid] = psutil.Process(pid).memory_full_info()
         proportional = sum(getattr(size, "pss", 0) for size in sizes.values())  # on Linux
-        own = sizes.pop(self._root, None) or self._root.memory_info()
+        own = sizes.pop(self._root.pid, None) or self._root.memory_info()
         private = sum(size.uss for size in sizes.values())
         shared = sum(size.rss for size in sizes.values()) - private
         # What children share only with each other is neither private nor this process's.
         among_children = max(proportional - own.rss - private, 0)
-        for child, size in sizes.items():
-            self._shared[child] = (size.rss - size.uss) * (1 - among_children / (shared or 1))
+        for pid, size in sizes.items():
+            self._shared[pid] = (size.rss - size.uss) * (1 - among_children / (shared or 1))
+
+
+def _descendants(parent: psutil.Process) -> Iterator[psutil.Process]:
+    """psutil looks at every process of the host, so Linux's own lists are used where they exist."""
+    with contextlib.suppress(psutil.Error, OSError):  # it has ended, or a sandbox hides it
+        if not _LISTS_CHILDREN:
+            yield from parent.children(recursive=True)
+            return
+        for thread in os.listdir(folder := f"/proc/{parent.pid}/task"):
+            for pid in _listed_in(Path(folder, thread, "children")):
+                with contextlib.suppress(psutil.Error):
+                    yield (child := psutil.Process(pid))
+                    yield from _descendants(child)
+
+
+def _listed_in(file: Path) -> list[int]:
+    with contextlib.suppress(OSError):  # the thread has ended
+        return [int(pid) for pid in file.read_bytes().split()]
+    return []
 
 
 def _usage_of(process: psutil.Process) -> _Usage:
-    with process.oneshot():
-        files = 0
-        with contextlib.suppress(psutil.AccessDenied):  # it is a zombie, or another user's
-            files = getattr(process, "num_fds" if psutil.POSIX else "num_handles")()
-        times = process.cpu_times()
-        return _Usage(sum(times[:4]), process.memory_info().rss, process.num_threads(), files)
+    files = 0
+    with contextlib.suppress(psutil.AccessDenied):  # it is a zombie, or another user's
+        files = getattr(process, "num_fds" if psutil.POSIX else "num_handles")()
+    return _Usage(process.memory_info().rss, process.num_threads(), files)
