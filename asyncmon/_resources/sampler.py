@@ -7,14 +7,13 @@ watchers overlap, there is one series of readings, and a reading that hangs hold
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import cast
 
 from msgspec.structs import replace
 
-from asyncmon._metrics.counter import Counter
-from asyncmon._metrics.gauge import Gauge
-from asyncmon._metrics.handle import H, handle_of
+from asyncmon._metrics.cell import Cell
+from asyncmon._metrics.gauge_cell import GaugeCell
 from asyncmon._metrics.labels import LabelKey
 from asyncmon._metrics.registry import Registry
 from asyncmon._metrics.series_info import Key, MergeRule, SeriesInfo
@@ -49,7 +48,7 @@ class Sampler:
         self._registry = registry
         self.jobs = JobQueue()
         self._intervals: dict[object, int] = {}  # in nanoseconds, by watcher
-        self._gauges: dict[Key, Gauge] = {}
+        self._gauges: dict[Key, GaugeCell] = {}
         self._alarm: scheduler.Alarm | None = None
         self._gc_time: GcTime | None = None
 
@@ -68,7 +67,7 @@ class Sampler:
             from asyncmon._resources.process import ProcessTree  # which imports psutil
 
             self._tree, self._gc_time = ProcessTree(), GcTime()
-            self._gc_counter: Counter | None = None
+            self._gc_counter: Cell | None = None
             self._window = interval * _READINGS_PER_WINDOW
         self._intervals[watcher] = interval
         self._read()
@@ -78,9 +77,8 @@ class Sampler:
             self._read()
             self.stop_timing_gc()
             if self._gc_counter is not None:
-                self._registry.windows.close_now(self._registry.family(_GC_TIME).cell(()))
-            while self._gauges:
-                self._gauges.popitem()[1].close()
+                self._registry.windows.close_now(self._gc_counter)
+            self._close_gauges(list(self._gauges))
         self._intervals.pop(watcher, None)
         self._schedule()
 
@@ -101,24 +99,29 @@ class Sampler:
         with _reported("the GPUs"):
             for device, found in read_gpus().items():
                 values |= {(name, (("device", device),)): each for name, each in found.items()}
-        for key in self._gauges.keys() - values.keys():  # no value is better than an old one
-            self._gauges.pop(key).close()
+        self._close_gauges(self._gauges.keys() - values.keys())  # rather than keep old values
         for key, value in values.items():
             with _reported(key[0]):
                 (self._gauges.get(key) or self._new_gauge(*key)).set(value)
         with _reported(_GC_TIME.name):
             if self._gc_time is not None:
-                self._gc_counter = self._gc_counter or self._handle(Counter, _GC_TIME, ())
-                self._gc_counter.inc(self._gc_time.take())
+                self._gc_counter = self._gc_counter or self._cell(_GC_TIME, ())
+                self._gc_counter.add(self._gc_time.take())
         self._schedule()
 
-    def _new_gauge(self, name: str, labels: LabelKey) -> Gauge:
-        return self._gauges.setdefault((name, labels), self._handle(Gauge, _GAUGES[name], labels))
+    def _new_gauge(self, name: str, labels: LabelKey) -> GaugeCell:
+        cell = self._gauges[name, labels] = cast(GaugeCell, self._cell(_GAUGES[name], labels))
+        return cell
 
-    def _handle(self, kind: type[H], info: SeriesInfo, labels: LabelKey) -> H:
+    def _close_gauges(self, keys: Iterable[Key]) -> None:
+        for cell in map(self._gauges.pop, keys):
+            cell.clear()
+            self._registry.windows.close_now(cell)
+
+    def _cell(self, info: SeriesInfo, labels: LabelKey) -> Cell:
         family = self._registry.family(info)
         family.describe(replace(family.info, window_size=self._window))  # over an earlier one's
-        return handle_of(kind, self._registry, family, labels)
+        return family.cell(labels)
 
 
 @contextlib.contextmanager
