@@ -77,11 +77,11 @@ def collect(registry: Registry) -> list[Series]:
         info = total.info
         in_flight = flying.pop(info.key, 0)
         if info.key in levels if info.kind == "gauge" else parts or info.key not in hidden:
-            found.append(_series(info, summarise(parts), total.start_ns, in_flight, levels))
+            found.append(series_of(info, summarise(parts), total.start_ns, in_flight, levels))
     for (name, labels), count in flying.items():  # their labels are set, and none has ended yet
         family = registry.families.get(name)
         info = SeriesInfo(name, labels, "timer", family.info.unit if family else "s")
-        found.append(_series(info, Aggregate(EMPTY), registry.born_ns, count, levels))
+        found.append(series_of(info, Aggregate(EMPTY), registry.born_ns, count, levels))
     for (name, handler), lost in registry.router.losses.counts.copy().items():
         if count := lost.value:
             summary = wrap(repeated(1.0, count))
@@ -97,7 +97,7 @@ def _left_by_labels(registry: Registry, flying: dict[Key, int]) -> set[Key]:
     return {key for key, is_used in keys if is_used and key not in flying}
 
 
-def _series(
+def series_of(
     info: SeriesInfo, aggregate: Aggregate, start_ns: int, in_flight: int, levels: dict[Key, float]
 ) -> Series:
     summary = wrap(aggregate.summary)

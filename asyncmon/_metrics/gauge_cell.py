@@ -24,8 +24,8 @@ from asyncmon._runtime.clock import bare
 from asyncmon._runtime.untraced import untraced
 
 # The weight of a value that lasted no time. It shows in the minimum and maximum, not in the mean.
-_INSTANT = 1e-30
-_RULES: dict[str, Callable[[list[float]], float]] = {
+INSTANT = 1e-30
+MERGE_RULES: dict[str, Callable[[list[float]], float]] = {
     "sum": sum,
     "mean": statistics.fmean,
     "min": min,
@@ -125,7 +125,7 @@ class GaugeCell(Cell):
     def close(self, end: int, renew_quota: bool = True) -> Window | None:
         self._seal_until(end)
         parts = self._sealed
-        if not parts and (instant := self._sample(self._level, _INSTANT)) is not None:
+        if not parts and (instant := self._sample(self._level, INSTANT)) is not None:
             parts = [instant]
         window = Window(self._info, parts, self._start, end) if parts else None
         self._sealed, self._start, self._has_news = [], end, False
@@ -181,13 +181,13 @@ class GaugeCell(Cell):
             numbers[index + 1] += numbers[index]
         edges = np.maximum.accumulate(np.abs(times).clip(first.since, max(now, first.since)))
         if parts is not None:
-            seconds = np.maximum(np.diff(edges) / 1e9, _INSTANT)
+            seconds = np.maximum(np.diff(edges) / 1e9, INSTANT)
             parts.append(Aggregate(of_arrays(pack(numbers)[:-1], seconds)))
         return _Level(numbers[-1], None, int(edges[-1]))
 
     def _hold(self, level: _Level, until: int, parts: list[Part]) -> None:
         if until > level.since or not level.is_logged:
-            seconds = max((until - level.since) / 1e9, _INSTANT)
+            seconds = max((until - level.since) / 1e9, INSTANT)
             if (sample := self._sample(level, seconds)) is not None:
                 parts.append(sample)
 
@@ -203,7 +203,7 @@ def _joined_sample(
     rule: str | None, offset: float | None, others: list[float], seconds: float, tensor: Result
 ) -> Part:
     values = others if offset is None else [*others, offset + _number(tensor)]
-    return (values[0] if len(values) == 1 else _RULES[rule or "sum"](values)), seconds
+    return (values[0] if len(values) == 1 else MERGE_RULES[rule or "sum"](values)), seconds
 
 
 def _number(result: Result) -> float:

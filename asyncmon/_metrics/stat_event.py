@@ -48,6 +48,7 @@ class StatEvent(Event):
 
     _parts: list[Part]
     _summary: Summary | None = None
+    _info: SeriesInfo | None = None
     _scalar = _by_step = False
     _has_data = False
     _data = cast(dict[str, Any], MappingProxyType({}))  # until someone reads `data`
@@ -136,7 +137,7 @@ def window_event(
     event.start_ns = start_ns
     event.end_ns = event._time_ns = end_ns
     event._parts, event._bus_step, event._origin = parts, step, origin
-    event._by_step = by_step
+    event._info, event._by_step = info, by_step
     if data is not None:
         event._data, event._has_data = data, True
     return event
@@ -157,6 +158,11 @@ def columns_of(event: StatEvent) -> dict[str, float]:
 def known_data(event: StatEvent) -> dict[str, Any] | None:
     """Its `data`, if that has been read, and so may have been changed."""
     return event._data if event._has_data else None
+
+
+def info_of(event: StatEvent) -> SeriesInfo | None:
+    """Its series, unless a user built the event."""
+    return event._info
 
 
 def is_scalar(event: StatEvent) -> bool:
