@@ -31,8 +31,9 @@ class Tap:
 
     def read(self, *, clear: bool = False) -> list[tuple[SeriesInfo, Aggregate]]:
         """Each series that has samples, open windows included. `clear` starts over."""
-        if self._final is not None:
-            return self._final
+        if (final := self._final) is not None:
+            self._final = [] if clear else final
+            return final
         self._windows.seal()
         totals = self._totals()
         found = _read_each(lambda total: total.take(self) if clear else total.parts(self), totals)
