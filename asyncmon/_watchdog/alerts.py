@@ -6,10 +6,15 @@ Invariant: all watchdogs change their state under `lock`, so no end is logged be
 import itertools
 import os
 import socket
-from collections.abc import Callable, Hashable
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import Context
 from typing import Any
 
+from asyncmon._events.dispatch import dispatch
+from asyncmon._events.event import Event
+from asyncmon._events.target import Target
 from asyncmon._events.values import capture
 from asyncmon._metrics.registry import Registry
 from asyncmon._runtime import scheduler
@@ -19,9 +24,32 @@ from asyncmon._runtime.lock import DeferringLock
 
 lock = DeferringLock()
 
-_ids = itertools.count(1)
+_ids: Iterator[int]
 _open: set[Hashable] = set()  # the subjects that some watchdog has reported
-at_fork(after_in_child=_open.clear)
+# A worker's copies of its parent's handlers. The originals get its reports, so these do not.
+_copied: weakref.WeakKeyDictionary[Registry, tuple[Target, ...]] = weakref.WeakKeyDictionary()
+
+
+def own_rank(registry: Registry) -> int | None:
+    """As `merge_ranks` or the process group has it, or else the launcher."""
+    if (rank := registry.windows.publisher.rank) is not None:
+        return rank
+    is_initialized = getattr(sys.modules.get("torch.distributed"), "is_initialized", None)
+    if is_initialized is not None and is_initialized():
+        return int(sys.modules["torch.distributed"].get_rank())
+    text = os.environ.get("RANK", "")
+    return int(text) if text.isdecimal() and "WORLD_SIZE" in os.environ else None
+
+
+def leave_reports_to_parent(registry: Registry, handlers: tuple[Target, ...]) -> None:
+    """From now on these handlers get no reports in this process."""
+    _copied[registry] = handlers
+
+
+def publish_report(registry: Registry, event: Event) -> None:
+    copied = _copied.get(registry, ())
+    if route := tuple(each for each in registry.router.routes[event.name] if each not in copied):
+        dispatch(route, event)
 
 
 class Alert:
@@ -30,10 +58,10 @@ class Alert:
     def __init__(
         self, registry: Registry, name: str, subject: Hashable, context: Context | None
     ) -> None:
-        self._router, self._name, self._subject = registry.router, name, subject
+        self._registry, self._name, self._subject = registry, name, subject
         self._context = context or Context()
         self._fields: dict[str, Any] = {"id": next(_ids)}
-        rank = registry.windows.publisher.rank
+        rank = own_rank(registry)
         self._process = {"host": socket.gethostname(), "pid": os.getpid(), "rank": rank}
         _open.add(subject)
 
@@ -60,14 +88,26 @@ class Alert:
         _open.discard(self._subject)
 
     def _log(self, name: str, fields: Callable[[], dict[str, Any]]) -> None:
-        router = self._router
+        router = self._registry.router
         event = router.own_event(name, {}, self._context)
 
         def publish() -> None:
             event.data.update(capture(fields(), name, router.is_secret))
-            router.publish(event)
+            publish_report(self._registry, event)
 
         if scheduler.is_current_thread() or router.dispatcher.is_behind():
             router.post(router.dispatcher, publish)
         else:
             local.backlog.call_later(publish)
+
+
+def _start_afresh() -> None:
+    """Ids begin at a random number, so that those of several processes can share a log."""
+    global _ids
+    _ids = itertools.count(int.from_bytes(os.urandom(6)))
+    _open.clear()
+    _copied.clear()
+
+
+_start_afresh()
+at_fork(after_in_child=_start_afresh)

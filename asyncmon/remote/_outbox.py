@@ -1,0 +1,152 @@
+"""The sending side: gathering a bus's samples and reports, and making frames of them."""
+
+import functools
+import itertools
+import os
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from typing import Self, get_args
+
+from asyncmon._bus import Bus, resolve_bus
+from asyncmon._events.event import Event
+from asyncmon._events.matching import Match, Patterns
+from asyncmon._metrics.collecting import Tap, gauge_values
+from asyncmon._metrics.polling import poll_now
+from asyncmon._metrics.registry import Registry, registry_of
+from asyncmon._metrics.series_info import SeriesInfo
+from asyncmon._runtime.atomic import OrderedWeakSet
+from asyncmon._runtime.jobs import JobQueue
+from asyncmon._runtime.lifecycle import at_fork
+from asyncmon.remote._frame import Frame, Header, Report, ReportName, encode
+from asyncmon.remote._process import pid_space, process_token
+from asyncmon.remote._table import to_table
+
+MAX_REPORTS = 1000  # that wait for a `take`; later ones are counted as dropped
+
+# Outboxes of one bus and `match` are one source, so that a process which makes one for each task
+# still has its gauges counted once.
+_sequences: weakref.WeakKeyDictionary[Registry, dict[str, Iterator[int]]] = (
+    weakref.WeakKeyDictionary()
+)
+_gatherers: OrderedWeakSet["Gatherer"] = OrderedWeakSet()
+_cleanup = JobQueue()
+
+
+class Outbox:
+    """Gathers this process's stats from now on, for `absorb` in another process.
+
+    `match` has globs for the stats to send. Its memory does not grow with the samples, and this
+    process's own windows and totals stay as they are. It is safe in any thread.
+    """
+
+    __module__ = "asyncmon.remote"
+
+    def __init__(self, *, bus: Bus | None = None, match: Match = "*") -> None:
+        self._gatherer = gatherer = Gatherer(resolve_bus(bus), Patterns(match))
+        weakref.finalize(self, _cleanup.post, gatherer.close).atexit = False
+
+    def take(self) -> bytes:
+        """The samples and watchdog reports since the last call, with gauges and blocks in flight.
+
+        It calls the functions of polled gauges, and waits for samples that are on a device.
+        """
+        self._gatherer.poll_gauges()
+        return encode(self._gatherer.take())
+
+    def close(self) -> None:
+        """Gather no more. The next `take` has what is left, and withdraws this process's gauges."""
+        self._gatherer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> str:
+        raise TypeError(
+            "an Outbox cannot be pickled; make it in the process that records, and send the bytes "
+            "that its take() returns"
+        )
+
+
+class Gatherer:
+    """What is behind an `Outbox`, and behind a pool's worker."""
+
+    def __init__(self, bus: Bus, patterns: Patterns) -> None:
+        self._registry, self._patterns = registry_of(bus), patterns
+        self._is_closed = False
+        self._reports = _Reports()
+        self._handle = bus.register_event_handler(self._reports.keep, match=get_args(ReportName))
+        self._tap = Tap(self._registry)
+        _gatherers.add(self)
+
+    def poll_gauges(self) -> None:
+        polls = list(self._registry.polls.items())
+        poll_now([poll for (name, _), poll in polls if self._patterns.matches(name)])
+
+    def take(self) -> Frame:
+        registry, wanted = self._registry, functools.cache(self._patterns.matches)
+        source = f"{source_prefix(registry)}{self._patterns.globs}"
+        numbers = _sequences.setdefault(registry, {}).setdefault(source, itertools.count(1))
+        header = Header(source, next(numbers), os.getpid(), pid_space(), self._is_closed)
+        header.gauges = [each for each in gauge_values(registry) if wanted(each[0].name)]
+        header.in_flight = [each for each in blocks_in_flight(registry) if wanted(each[0].name)]
+        entries = self._tap.read(clear=True)
+        header.reports, header.lost_reports = self._reports.take()
+        return Frame(header, to_table(each for each in entries if wanted(each[0].name)))
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._tap.close()
+            self._handle.__exit__()
+
+    def after_fork(self) -> None:
+        """A forked child goes on gathering, without what its parent has yet to send."""
+        self._reports.take()
+        self._tap = Tap(self._registry)
+        if self._is_closed:
+            self._tap.close()
+
+
+class _Reports:
+    def __init__(self) -> None:
+        self._waiting: deque[Report] = deque()
+        self._lost = 0
+
+    def keep(self, event: Event) -> None:
+        if len(self._waiting) < MAX_REPORTS:
+            name: ReportName = event.name  # type: ignore[assignment]
+            self._waiting.append(Report(name, event.time_ns, event.data, event.context))
+        else:
+            self._lost += 1
+
+    def take(self) -> tuple[list[Report], int]:
+        """The reports, and how many had no room."""
+        reports, lost, self._lost = [], self._lost, 0
+        try:
+            while True:
+                reports.append(self._waiting.popleft())
+        except IndexError:
+            return reports, lost
+
+
+def source_prefix(registry: Registry) -> str:
+    """How the sources of this process's bus begin."""
+    return f"{process_token()} {registry.token.hex()} "
+
+
+def blocks_in_flight(registry: Registry) -> list[tuple[SeriesInfo, int]]:
+    counts = registry.count_in_flight().items()
+    return [(SeriesInfo(name, labels, "timer"), count) for (name, labels), count in counts]
+
+
+def _after_fork() -> None:
+    _sequences.clear()
+    for gatherer in _gatherers:
+        gatherer.after_fork()
+
+
+at_fork(after_in_child=_after_fork)
