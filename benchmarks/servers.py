@@ -205,9 +205,9 @@ def climb(run: Callable[..., Figures], url: str, tokens: int, rate: float) -> tu
 def limit(label: str, tokens: int, first_rate: float, scale: float) -> None:
     with running(sys.executable, __file__, "--serve", tokens) as url:
         (a, beyond), (b, _) = (climb(run, url, tokens, first_rate) for run in (ours, theirs))
-    peer = f"{b * scale:,.0f}" if b else f"under {first_rate * scale:,.0f}"
-    figures = f"{a * scale:,.0f}, aiperf {peer}"
-    print(f"{label:<34}{figures:<36}{a / (b or first_rate):6.1f}x  (no target)")
+    own, peer = (f"{x * scale:,.0f}" if x else f"under {first_rate * scale:,.0f}" for x in (a, b))
+    ratio = f"{a / b:6.1f}x" if a and b else "      -"
+    print(f"{label:<34}{f'{own}, aiperf {peer}':<36}{ratio}  (no target)")
     said = sorted({"busy_client", "late_generator"} & set(beyond.warnings))
     verdict = "met" if said else "MISSED"
     print(f"{'  beyond that, it warns':<34}{', '.join(said):<45}(any warning: {verdict})")
