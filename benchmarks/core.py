@@ -18,6 +18,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from torch import monitor as torch_monitor
 
 import asyncmon
+from asyncmon._metrics.registry import registry_of
 from asyncmon.training import watchdog
 
 Trial = Callable[[], float]  # runs the work many times, and gives nanoseconds for one
@@ -28,9 +29,9 @@ VALUES = np.random.default_rng(0).lognormal(size=1_000_000)
 
 
 def trial(statement: str, count: int = 20_480, **names: Any) -> Trial:
-    """`statement` once for each of `count` different floats `v`, with the collector on."""
+    """`statement` for each of `count` different floats `v`, as CPU time with the collector on."""
     names["values"] = VALUES[:count].tolist()
-    timer = timeit.Timer(f"for v in values:\n {statement}", "import gc; gc.enable()", globals=names)
+    timer = timeit.Timer(f"for v in values:\n {statement}", "import gc; gc.enable()", time.process_time, names)
     return lambda: timer.timeit(1) / count * 1e9
 
 
@@ -56,7 +57,7 @@ def samples() -> None:
     ours = asyncmon.Stat("x", quantiles, MINUTE, bus=bus)
     theirs = torch_monitor.Stat("x", [torch_monitor.MEAN], MINUTE)
     torch_add = trial("stat.add(v)", stat=theirs)
-    compare("Stat.add", trial("stat.add(v)", stat=ours), "torch Stat.add", torch_add, 0.75)
+    compare("Stat.add", trial("stat.add(v)", stat=ours), "torch Stat.add", torch_add, 0.69)
     short = asyncmon.Stat("short", quantiles, 1.0, bus=bus)
     compare(
         "  in a 1 s window", trial("stat.add(v)", stat=short), "torch Stat.add", torch_add, None
@@ -72,14 +73,25 @@ def samples() -> None:
     provider = MeterProvider(metric_readers=[InMemoryMetricReader()])
     otel = trial("h.record(v)", 4096, h=provider.get_meter("m").create_histogram("name"))
     compare("record", record, "OpenTelemetry record", otel, None)
-    labelled = prometheus_client.Histogram("labelled", "", ["split"], registry=None)
+    labelled = prometheus_client.Histogram("labelled", "", ["split", "task"], registry=None)
     compare(
-        "  with a label",
-        trial("record('name', v, labels={'split': 'eval'})", record=bus.record),
+        "  with two labels",
+        trial("record('name', v, labels={'split': 'eval', 'task': 'qa'})", record=bus.record),
         "prometheus labels.observe",
-        trial("h.labels(split='eval').observe(v)", h=labelled),
-        None,
+        trial("h.labels(split='eval', task='qa').observe(v)", h=labelled),
+        0.4,
     )
+
+
+def counters_and_gauges() -> None:
+    bus = asyncmon.Bus()
+    counter, gauge = prometheus_client.Counter("c", ""), prometheus_client.Gauge("g", "")
+    for work, statement, ours, theirs in (
+        ("Counter.inc", "h.inc()", bus.counter("c"), counter),
+        ("Gauge.set", "h.set(v)", bus.gauge("g"), gauge),
+        ("Gauge.inc", "h.inc()", bus.gauge("g"), gauge),
+    ):
+        compare(work, trial(statement, h=ours), "prometheus", trial(statement, h=theirs), 0.6)
 
 
 def timers() -> None:
@@ -98,6 +110,9 @@ def timers() -> None:
     for work, mine in ours.items():
         compare(work, mine, "torch guard", theirs, 1.0)
     asyncio.run(watched())
+    registry_of(bus).blocks.watch(bus, "nesting")  # as `track` does
+    with bus.timer("parent"):
+        compare("  noting its parent", ours["with stat.time()"], "torch guard", theirs, 2.0)
 
 
 def events() -> None:
@@ -182,5 +197,5 @@ def scaling() -> None:
 
 
 if __name__ == "__main__":
-    for section in (samples, timers, events, thread_to_task, scaling):
+    for section in (samples, counters_and_gauges, timers, events, thread_to_task, scaling):
         section()

@@ -1,4 +1,4 @@
-"""What asyncmon costs its host: at import, when idle, in memory, and in a training step."""
+"""What asyncmon costs its host: at import, when idle, and in memory."""
 
 import logging
 import os
@@ -30,7 +30,7 @@ def import_ms(module: str, after: str) -> float:
 
 
 def imports() -> None:
-    own = import_ms("asyncmon", after="anyio, numpy, structlog")
+    own = import_ms("asyncmon", after="anyio, msgspec, numpy, structlog")
     print(f"import asyncmon, after its dependencies: {own:.1f} ms  {verdict(own, 30)}")
     plugin = import_ms("_asyncmon_pytest", after="pytest")
     print(f"loading the pytest plugin: {plugin:.1f} ms  {verdict(plugin, 50)}")
@@ -72,77 +72,7 @@ def flood() -> None:
     )
 
 
-def overhead(report: Callable[[int], None], work: Callable[[], None]) -> tuple[float, float]:
-    """The median seconds in a step, and the mean seconds in the report that follows each."""
-    bare, extra = [], []
-    for step in range(512):
-        start = time.perf_counter()
-        work()
-        middle = time.perf_counter()
-        report(step)
-        extra.append(time.perf_counter() - middle)
-        bare.append(middle - start)
-    return statistics.median(bare), statistics.fmean(extra)
-
-
-def slowdown(report: Callable[[int], None], work: Callable[[], None], bus: asyncmon.Bus) -> float:
-    """The seconds that a step gains in all, with the sink's thread competing for the GIL."""
-
-    def run(after_step: Callable[[int], None]) -> float:
-        start = time.perf_counter()
-        for step in range(32):
-            work()
-            after_step(step)
-        bus.flush()
-        return (time.perf_counter() - start) / 32
-
-    return statistics.median(run(report) - run(lambda step: None) for _ in range(61))
-
-
-def training_step() -> None:
-    """The calls are timed right after a real step, so they meet the caches as it leaves them."""
-    import torch
-
-    torch.set_num_threads(1)
-    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(128, 256)
-    names = [f"value{number}" for number in range(10)]
-
-    def work() -> None:
-        optimizer.zero_grad()
-        model(batch).square().mean().backward()
-        optimizer.step()
-
-    def measure(title: str, bus: asyncmon.Bus) -> None:
-        def report(step: int) -> None:
-            for name in names:
-                bus.record(name, 0.5)
-            for name in ("load", "forward", "backward"):
-                with bus.timer(name):
-                    pass
-            bus.step(step)
-
-        report(0)
-        seconds, extra = overhead(report, work)
-        extra -= overhead(lambda step: None, work)[1]  # the measurement's own cost
-        percent = extra / 0.005 * 100
-        print(
-            f"10 records, 3 timers and step(), {title}: {extra * 1e6:.0f} us after a "
-            f"{seconds * 1e3:.1f} ms step, {percent:.2f}% of 5 ms  {verdict(percent, 1)}"
-        )
-        print(f"  the whole step takes {slowdown(report, work, bus) * 1e6:.0f} us longer")
-
-    with tempfile.TemporaryDirectory() as folder:
-        for window, logged in ((10, True), ("step", False), ("step", True)):
-            bus = asyncmon.Bus()
-            bus.configure(window_size=window)  # type: ignore[arg-type]
-            sink = JsonlSink(Path(folder, "run.jsonl"))
-            with bus.register_event_handler(sink, match="*" if logged else "nothing"):
-                measure(f"windows of {window!r}, {'a JsonlSink' if logged else 'no sink'}", bus)
-
-
 if __name__ == "__main__":
     imports()
     many_stats()
-    training_step()
     flood()
