@@ -22,7 +22,7 @@ from asyncmon._metrics.gauge import Gauge, find_gauge
 from asyncmon._metrics.handle import handle_of
 from asyncmon._metrics.labels import Labels, label_key
 from asyncmon._metrics.mappings import numbers_in
-from asyncmon._metrics.registry import NO_SHORTCUT, shortcut_key
+from asyncmon._metrics.registry import BAD_KEY
 from asyncmon._metrics.series_info import (
     MergeRule,
     SeriesInfo,
@@ -84,7 +84,7 @@ class Bus:
                 break
         else:
             backlog = local.backlog
-            if not (backlog.busy or backlog.events or router.is_secret or len(data) > MAX_FIELDS):
+            if not (backlog.busy or router.is_secret or len(data) > MAX_FIELDS):
                 # What `dispatch` comes to in the usual case, without its queue.
                 event = new_event(name, data, clock.wall.time_ns(), router.step, copy_context())
                 try:
@@ -186,8 +186,8 @@ class Bus:
     ) -> None:
         """Add a sample to the stat of this name and labels, which is made on first use."""
         try:
-            cell = self._cells[name if labels is None else shortcut_key(name, labels)]
-        except NO_SHORTCUT:
+            cell = self._cells.get(name if labels is None else (name, *labels.items()))
+        except BAD_KEY:
             cell = None
         (cell or self._registry.cell(name, labels)).add(value, weight)
 
@@ -206,8 +206,7 @@ class Bus:
         label_key(labels)
         for name, value in numbers_in(values):
             try:
-                cell = self._cells.get(name) if labels is None else None
-                (cell or self._registry.cell(name, labels, scalar=True)).add(value)
+                self._registry.cell(name, labels, scalar=True).add(value)
             except ValueError as error:
                 refused = refused or error
         if number is not None:
@@ -219,8 +218,8 @@ class Bus:
     def timer(self, name: str, *, labels: Labels | None = None) -> Timer:
         """Time a block or a function, in seconds, into the stat of this name and labels."""
         try:
-            series = self._timers[name if labels is None else shortcut_key(name, labels)]
-        except NO_SHORTCUT:
+            series = self._timers.get(name if labels is None else (name, *labels.items()))
+        except BAD_KEY:
             series = None
         return Timer(series or self._registry.timer_series(name, labels))
 

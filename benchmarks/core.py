@@ -31,7 +31,9 @@ VALUES = np.random.default_rng(0).lognormal(size=1_000_000)
 def trial(statement: str, count: int = 20_480, **names: Any) -> Trial:
     """`statement` for each of `count` different floats `v`, as CPU time with the collector on."""
     names["values"] = VALUES[:count].tolist()
-    timer = timeit.Timer(f"for v in values:\n {statement}", "import gc; gc.enable()", time.process_time, names)
+    timer = timeit.Timer(
+        f"for v in values:\n {statement}", "import gc; gc.enable()", time.process_time, names
+    )
     return lambda: timer.timeit(1) / count * 1e9
 
 

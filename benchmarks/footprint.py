@@ -5,15 +5,11 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import tracemalloc
-from collections.abc import Callable
-from pathlib import Path
 
 import asyncmon
-from asyncmon.sinks import JsonlSink
 
 
 def verdict(value: float, target: float) -> str:

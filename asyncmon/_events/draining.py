@@ -17,6 +17,7 @@ from asyncmon._runtime.warn import until_warned, wait_for_warnings, warn, warn_o
 
 DRAIN_TIMEOUT = 5.0
 GRACE = 0.25  # seconds, past a deadline, for a call that is just starting or ending
+_EXIT_SECONDS_A_WINDOW = 2e-4  # on top of the deadline, so that the most series allowed all fit
 _ROUNDS = 8  # a drain repeats for what handlers log meanwhile, but a busy producer must not hold it
 
 
@@ -168,7 +169,8 @@ class Running:
 def _shut_down(deadline: Deadline) -> None:
     for _ in range(2):  # the second time is for what handlers record while they drain
         for router in routers:
-            router.close_windows(in_background=True)  # an inline handler must not hang the exit
+            # In the background, since an inline handler that hangs must not hang the exit.
+            deadline.extend(router.close_windows(in_background=True) * _EXIT_SECONDS_A_WINDOW)
         for router in routers:
             for _ in range(_ROUNDS):
                 if not _flush(router, deadline) or not _pending(router):

@@ -16,8 +16,10 @@ STEP_EVENT = "asyncmon.step"
 DROPPED_EVENT = "asyncmon.dropped"
 FAILED_EVENT = "asyncmon.failed"
 LOSS_EVENTS = (DROPPED_EVENT, FAILED_EVENT)
-_FOR_EACH_CALL = (SPAN_EVENT, "bench.call")
-OPT_IN = frozenset({STEP_EVENT, *LOSS_EVENTS, *_FOR_EACH_CALL})
+FOR_EACH_CALL = (SPAN_EVENT, "bench.call")
+# These are reports, which no flood may push out, unless there is one for each call.
+OWN_PREFIXES = (STAT_EVENT, "asyncmon.", "bench.")
+OPT_IN = frozenset({STEP_EVENT, *LOSS_EVENTS, *FOR_EACH_CALL})
 _MAX_ROUTES = 32_768
 
 
@@ -26,11 +28,6 @@ class _Default(str):
 
 
 UNLESS_OWN = _Default("*")  # unlike a "*" that is passed, it gives way to a handler's own `match`
-
-
-def is_report(name: str) -> bool:
-    """Whether it is a window or one of the library's reports, which no flood may push out."""
-    return name.startswith((STAT_EVENT, "asyncmon.", "bench.")) and name not in _FOR_EACH_CALL
 
 
 def check_globs(globs: Match, what: str) -> list[str]:

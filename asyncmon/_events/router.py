@@ -38,7 +38,7 @@ class Router:
         self.step: int | None = None
         self.is_secret: KeyTest | None = None
         self.on_change: list[Callable[[], None]] = []
-        self.on_end: list[Callable[[bool], None]] = []  # see `close_windows`
+        self.on_end: list[Callable[[bool], int]] = []  # see `close_windows`
         self.losses = Losses(self._log_loss)
         self.failed_writes_told = 0  # as far as a flush has returned False for them
         # Events on their way to the routes, in the order in which a flush must wait for them.
@@ -85,10 +85,9 @@ class Router:
             self._undispatched.accepted.add(events)
             self._undispatched.drop(events, "an inline handler or a device is stuck")
 
-    def close_windows(self, in_background: bool = False) -> None:
-        """Have the metrics layer log all open windows, on this thread or a background one."""
-        for listener in self.on_end:
-            listener(in_background)
+    def close_windows(self, in_background: bool = False) -> int:
+        """Have the metrics layer log all open windows, and return how many there are."""
+        return sum(listener(in_background) for listener in self.on_end)
 
     def add(self, target: Target) -> None:
         self._targets[target.counts] = target  # one that takes over these counts keeps its place

@@ -12,7 +12,14 @@ from asyncmon._events.event import Event, given_timestamp, known_context, origin
 from asyncmon._events.matching import STAT_EVENT
 from asyncmon._log.format import AGGREGATIONS, OWN_KEYS, VERSION, Record
 from asyncmon._log.text import encodable, simplify
-from asyncmon._metrics.aggregation import SECONDS, Kind, column_names, compute_columns
+from asyncmon._metrics.aggregation import (
+    DEFAULT_AGGREGATIONS,
+    SECONDS,
+    Aggregations,
+    Kind,
+    column_names,
+    compute_columns,
+)
 from asyncmon._metrics.samples import Aggregate, TimedBlock, summarise
 from asyncmon._metrics.series_info import SeriesInfo
 from asyncmon._metrics.stat_event import StatEvent, aggregate_of, columns_of, is_scalar, known_data
@@ -71,11 +78,17 @@ class _Layout(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def _layout(info: SeriesInfo, rank: int | None) -> _Layout:
     head: Record = {"asyncmon": VERSION, "event": STAT_EVENT, "time_ns": 0, "step": 0}
-    head |= {"stat": info.name, "start_ns": 0}
+    head["stat"], head["start_ns"] = info.name, 0
     head |= _series_keys(dict(info.labels), info.unit, info.kind, info.scalar, rank)
-    columns = column_names(info.aggregations)
+    columns, of_one, copies = _columns(info.kind, info.declared_aggregations)
+    return _Layout(head, columns, head | of_one, copies)
+
+
+@functools.lru_cache(maxsize=256)
+def _columns(kind: Kind, declared: Aggregations | None) -> tuple[list[str], Record, list[str]]:
+    columns = column_names(DEFAULT_AGGREGATIONS[kind] if declared is None else declared)
     of_one = {name: _FOR_ONE_SAMPLE.get(name) for name in [*columns, "sample"]}
-    return _Layout(head, columns, head | of_one, [key for key in of_one if of_one[key] is None])
+    return columns, of_one, [key for key in of_one if of_one[key] is None]
 
 
 def _series_keys(
@@ -88,11 +101,11 @@ def _series_keys(
     return {key: value for key, value in keys.items() if value is not None}
 
 
-def _batch_records(batch: WindowBatch) -> list[Record]:
-    records, offset, step, rank, made = [], batch.wall_offset, batch.step, batch.rank, batch.made
+def _batch_records(batch: WindowBatch) -> Iterator[Record]:
+    offset, step, rank, made = batch.wall_offset, batch.step, batch.rank, batch.made
     for index, window in enumerate(batch.windows):
         if index in made:
-            records.append(_event_record(made[index], {}))
+            yield _event_record(made[index], {})
             continue
         info, parts, end = window.info, window.parts, window.end
         start = window.start if window.start < end else end
@@ -119,8 +132,7 @@ def _batch_records(batch: WindowBatch) -> list[Record]:
             del record["step"]
         else:
             record["step"] = step
-        records.append(record)
-    return records
+        yield record
 
 
 def _add_samples(record: Record, aggregate: Aggregate, kind: Kind, span_ns: int) -> None:

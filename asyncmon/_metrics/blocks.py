@@ -5,7 +5,6 @@ block that has ended, and readers follow `previous` from there. That is why a bl
 task or thread. A block's self time runs while it has no children running.
 """
 
-import gc
 import inspect
 import sys
 from contextvars import Context, ContextVar, copy_context
@@ -16,35 +15,36 @@ from typing import Literal
 import msgspec
 
 from asyncmon._metrics.samples import Path
+from asyncmon._runtime.gc_state import is_collecting
 from asyncmon._runtime.loops import Task, current_task
 
 # "place": the thread, task and context. "location": the line. "nesting": the parent.
-Detail = Literal["place", "location", "nesting"]
+# "spans": each block is logged as an event.
+Detail = Literal["place", "location", "nesting", "spans"]
 
 MAX_DEPTH = 32
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+_TIMER_FILE = (lambda: None).__code__.co_filename.removesuffix("blocks.py") + "timer.py"
+# Python 3.11 crashes if a finalizer sets a context variable in the middle of another `set`.
+_MAY_SET_IN_GC = sys.version_info >= (3, 12)
 
-_is_collecting = False
 
-
-class Block(msgspec.Struct, eq=False):
+class Block(msgspec.Struct, eq=False, gc=False):  # `end` breaks the cycles that it is in
     """One use of a timer. Times are readings of `clock.now_ns`."""
 
     name: str
     start: int
-    alone_since: int
-    previous: "Block | None" = (
-        None  # in its context; the parent, unless it is in a paused generator
-    )
-    parent: "Block | None" = None
-    path: Path | None = None
-    children: int = 0
-    self_ns: int = 0
-    has_ended: bool = False
-    generator: tuple[FrameType, object] | None = None  # that it is in, with who ran that
     thread_id: int | None = None
     task: Task | None = None
     context: Context | None = None
+    path: Path | None = None  # None unless timers nest
+    previous: "Block | None" = None  # in its context: the parent, or one in a paused generator
+    parent: "Block | None" = None
+    children: int = 0  # that are running
+    children_since: int = 0
+    children_ns: int = 0  # the time in which at least one child ran
+    has_ended: bool = False
+    generator: tuple[FrameType, object] | None = None  # that it is in, with who ran that
     location: str | None = None
     timer: object = None  # kept with a location, so that a block which is left behind still shows
     span_id: int | None = None
@@ -53,7 +53,15 @@ class Block(msgspec.Struct, eq=False):
 class Blocks:
     """One bus's watchers, and the details that they ask timers to note."""
 
-    __slots__ = ("_current", "_locations", "_nesting", "_places", "_watchers", "is_watched")
+    __slots__ = (
+        "_current",
+        "_locations",
+        "_nesting",
+        "_places",
+        "_watchers",
+        "is_watched",
+        "logs_spans",
+    )
 
     def __init__(self) -> None:
         self._current: ContextVar[Block | None] = ContextVar("asyncmon_block", default=None)
@@ -62,8 +70,6 @@ class Blocks:
 
     def watch(self, watcher: object, *details: Detail) -> None:
         """Have timers note these details, until `unwatch`."""
-        if "nesting" in details and sys.version_info < (3, 12):
-            _follow_collections()
         self._watchers[watcher] = details
         self._update()
 
@@ -75,65 +81,73 @@ class Blocks:
         self._watchers.clear()
         self._update()
 
-    def begin(self, timer: object, name: str, start: int, frame: FrameType) -> Block:
-        """`frame` is the one that enters the timer."""
-        block = Block(name, start, start)
+    def begin(self, timer: object, name: str, start: int) -> Block:
+        """Call it straight from `Timer.__enter__`."""
         if self._places:
-            block.thread_id, block.task, block.context = get_ident(), current_task(), copy_context()
+            block = Block(name, start, get_ident(), current_task(), copy_context())
             if self._locations:
-                block.location, block.timer = _location(frame), timer
+                block.location, block.timer = _location(sys._getframe(2)), timer
+        else:
+            block = Block(name, start)
         if not self._nesting:
             return block
-        parent = self._current.get()
+        parent, frame = self._current.get(), sys._getframe(2)
         while parent is not None and parent.has_ended:
             parent = parent.previous
         block.previous = parent
         if parent is not None and parent.generator is not None:
             parent = _outside_paused_generators(parent, frame)
-        if frame.f_code.co_flags & _GENERATOR and not _is_context_manager(frame):
-            block.generator = frame, _runner()
-        if not _is_collecting:
+        code = frame.f_code
+        if code.co_flags & _GENERATOR or code.co_filename == _TIMER_FILE:
+            block.generator = _generator_at(frame)
+        if _MAY_SET_IN_GC or not is_collecting():
             self._current.set(block)
         if parent is None:
             block.path = (name,)
-        else:
-            above = parent.path or ()
-            block.parent, block.path = parent, (*above[: MAX_DEPTH - 1], name)
-            if not parent.children:
-                parent.self_ns += start - parent.alone_since
-            parent.children += 1
+            return block
+        above = parent.path or ()
+        block.path = (above if len(above) < MAX_DEPTH else above[:-1]) + (name,)
+        block.parent = parent
+        if not parent.children:
+            parent.children_since = start
+        parent.children += 1
         return block
 
     def _update(self) -> None:
         details = {detail for each in list(self._watchers.values()) for detail in each}
         self._locations, self._nesting = "location" in details, "nesting" in details
         self._places = self._locations or "place" in details
-        self.is_watched = bool(details)
+        self.logs_spans, self.is_watched = "spans" in details, bool(details)
 
 
-def end(block: Block, now: int) -> None:
-    """Settle its self time and its parent's, and let go of all that it holds."""
+def end(block: Block, now: int) -> float:
+    """Settle its parent's time, let go of all that it holds, and return its self time."""
     block.has_ended = True
-    if not block.children:
-        block.self_ns += now - block.alone_since
     if (parent := block.parent) is not None:
         parent.children -= 1
-        parent.alone_since = now
+        if not parent.children:
+            parent.children_ns += now - parent.children_since
     previous = block.previous
     while previous is not None and previous.has_ended:
-        previous = previous.previous
-    block.previous = previous
+        previous = block.previous = previous.previous
     block.parent = block.generator = block.task = block.context = block.timer = None
+    alone = (block.children_since if block.children else now) - block.start - block.children_ns
+    return alone / 1_000_000_000 if alone > 0 else 0.0
 
 
 def _runner() -> object:
     return current_task() or get_ident()
 
 
-def _is_context_manager(generator: FrameType) -> bool:
-    """Whether it yields to a `with` block's body, which then does run inside its timer."""
-    caller = generator.f_back
-    return caller is not None and caller.f_globals.get("__name__") == "contextlib"
+def _generator_at(frame: FrameType) -> tuple[FrameType, object] | None:
+    while frame.f_code.co_filename == _TIMER_FILE and frame.f_back is not None:
+        frame = frame.f_back
+    if not frame.f_code.co_flags & _GENERATOR:
+        return None
+    # A context manager yields to a `with` block's body, which does run inside its timer.
+    if frame.f_back is not None and frame.f_back.f_globals.get("__name__") == "contextlib":
+        return None
+    return frame, _runner()
 
 
 def _outside_paused_generators(block: Block | None, frame: FrameType) -> Block | None:
@@ -158,23 +172,3 @@ def _location(frame: FrameType) -> str:
     ):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-def _follow_collections() -> None:
-    """Python 3.11 crashes if a finalizer sets a context variable in the middle of another `set`."""
-    if _collection_begins not in gc.callbacks:
-        gc.callbacks.insert(0, _collection_begins)
-
-
-def _collection_begins(phase: str, info: object) -> None:
-    global _is_collecting
-    if phase == "start":
-        _is_collecting = True
-    else:
-        gc.callbacks.append(_collection_ends)  # so that it comes after the host's own callbacks
-
-
-def _collection_ends(phase: str, info: object) -> None:
-    global _is_collecting
-    gc.callbacks.remove(_collection_ends)
-    _is_collecting = phase == "start"

@@ -119,11 +119,10 @@ class Cell:
 
     def put(self, part: Part) -> None:
         """Record one sample in any form. Near a window's end it checks the clock."""
-        buffer, end = self._buffer, self._end
-        if len(buffer) < self._room:
-            buffer.append(part)
-        elif len(buffer) < self._limit and clock.now_ns() < end:
-            buffer.append(part)
+        if len(self._buffer) < self._room:
+            self._buffer.append(part)
+        elif (end := self._end) > clock.now_ns() and len(self._buffer) < self._limit:
+            self._buffer.append(part)
             if self._end != end:  # it closed just now, so this sample needs the next window
                 self._owner.catch_up(self)
         else:
@@ -227,7 +226,7 @@ class Cell:
         else:
             self.seal()
             if not self._sealed:
-                if not self._reaches_back(self._end):
+                if not self._reaches_back(AT_STEP if self._idle_steps else self._end):
                     self._start = end
                 return None
             window = Window(self._info, self._sealed, self._start, end)
@@ -263,5 +262,4 @@ class Cell:
 
     def _reaches_back(self, end: int) -> bool:
         """Whether a window begins where the last logged one ended, so that a rate omits no time."""
-        info = self._info
-        return info.kind == "counter" or (end == AT_STEP and Aggregation.RATE in info.aggregations)
+        return end == AT_STEP and Aggregation.RATE in self._info.aggregations

@@ -30,7 +30,8 @@ class Gauge(Handle):
     def _attach(self, registry: Registry, family: Family, labels: LabelKey) -> None:
         super()._attach(registry, family, labels)
         self._final = 0.0  # the value when it was closed
-        vars(self)["set"] = self._cell.set  # which saves each value a call
+        # These save a call each.
+        self.set, self.inc = self._cell.set, self._cell.inc  # type: ignore[method-assign]
 
     @untraced
     def set(self, value: SupportsFloat) -> None:
@@ -40,12 +41,12 @@ class Gauge(Handle):
     @untraced
     def inc(self, n: SupportsFloat = 1) -> None:
         """Raise it by `n`, from 0 if it has no value yet."""
-        self._cell.shift(n + 0.0 if type(n) is int and n.bit_length() < 64 else as_float(n, "n"))
+        self._cell.inc(n)
 
     @untraced
     def dec(self, n: SupportsFloat = 1) -> None:
         """Lower it by `n`."""
-        self._cell.shift(-as_float(n, "n"))
+        self._cell.inc(-n if type(n) is int else -as_float(n, "n"))
 
     @property
     def value(self) -> float:

@@ -6,7 +6,7 @@ replays them, and makes each value that was held a sample, weighted by the secon
 
 import functools
 import math
-import statistics
+import struct
 from collections.abc import Callable, Hashable
 from typing import Any, SupportsFloat
 
@@ -25,9 +25,10 @@ from asyncmon._runtime.untraced import untraced
 
 # The weight of a value that lasted no time. It shows in the minimum and maximum, not in the mean.
 INSTANT = 1e-30
+_NO_OVERFLOW = 1e300  # numpy would warn of one
 MERGE_RULES: dict[str, Callable[[list[float]], float]] = {
     "sum": sum,
-    "mean": statistics.fmean,
+    "mean": lambda values: sum(values) / len(values),
     "min": min,
     "max": max,
 }
@@ -58,7 +59,9 @@ class GaugeCell(Cell):
         else:
             self._change(value, 1)
 
-    def shift(self, amount: float) -> None:
+    @untraced
+    def inc(self, n: SupportsFloat = 1) -> None:
+        amount = n + 0.0 if type(n) is int and abs(n) < 1_000_000_000 else as_float(n, "n")
         if len(self._buffer) < self._room:
             self._buffer += (-bare.now_ns(), amount)  # a negative time marks an increment
         else:
@@ -171,19 +174,26 @@ class GaugeCell(Cell):
         self, level: _Level, changes: list[Any], parts: list[Part] | None, now: int
     ) -> _Level | None:
         """`_replay` with numpy, or None if that cannot be."""
-        numbers = changes[1::2]
-        if level.tensor or self._others or set(map(type, numbers)) != {float}:
+        if level.tensor or self._others:
             return None
-        times = pack(changes[::2])
+        try:
+            times, numbers = pack(changes).reshape(-1, 2).T.copy()
+        except struct.error:  # one of them is a tensor, or takes the value away
+            return None
         first = self._replay(level, changes[:2], parts, now)
-        numbers[0] = first.offset
-        for index in np.flatnonzero(times[1:] < 0).tolist():
-            numbers[index + 1] += numbers[index]
+        numbers[0], increments = first.offset, np.flatnonzero(times[1:] < 0) + 1
+        if len(increments) == len(numbers) - 1 and np.abs(numbers).max() < _NO_OVERFLOW:
+            numbers = numbers.cumsum()
+        elif len(increments):
+            values = numbers.tolist()
+            for index in increments.tolist():
+                values[index] += values[index - 1]
+            numbers = pack(values)
         edges = np.maximum.accumulate(np.abs(times).clip(first.since, max(now, first.since)))
         if parts is not None:
             seconds = np.maximum(np.diff(edges) / 1e9, INSTANT)
-            parts.append(Aggregate(of_arrays(pack(numbers)[:-1], seconds)))
-        return _Level(numbers[-1], None, int(edges[-1]))
+            parts.append(Aggregate(of_arrays(numbers[:-1], seconds)))
+        return _Level(float(numbers[-1]), None, int(edges[-1]))
 
     def _hold(self, level: _Level, until: int, parts: list[Part]) -> None:
         if until > level.since or not level.is_logged:

@@ -30,7 +30,7 @@ from asyncmon._runtime.warn import warn_once
 T = TypeVar("T")
 
 MAX_NAMES = 20_000
-NO_SHORTCUT = (KeyError, TypeError, AttributeError)  # also for arguments that need checking
+BAD_KEY = (AttributeError, TypeError)  # from arguments that need checking or converting
 _STABLE_TYPES = frozenset({str, int, bool})  # equal values of one of these have equal text
 
 registries: OrderedWeakSet["Registry"] = OrderedWeakSet()
@@ -48,7 +48,7 @@ class Registry:
         self.families: dict[str, Family] = {}
         self.polls: dict[Key, Poll] = {}
         self.remote_in_flight: dict[Hashable, dict[Key, int]] = {}  # by the process that told
-        # Short cuts, by a name or by `shortcut_key`.
+        # Short cuts, which `look_up` reads.
         self.known_cells: dict[Hashable, Cell] = {}
         self.known_timers: dict[Hashable, TimedSeries] = {}
         self.known_counters: dict[Hashable, Any] = {}
@@ -100,11 +100,15 @@ class Registry:
 
     def cell(self, name: str, labels: Labels | None, scalar: bool = False) -> Cell:
         """Where `record` puts its samples."""
+        if (cell := look_up(self.known_cells, name, labels)) is not None:
+            return cell
         key = label_key(labels)
         cell = self.family(SeriesInfo(check_name(name), scalar=scalar)).cell(key)
         return self.remember(self.known_cells, name, labels, cell, cell)
 
     def timer_series(self, name: str, labels: Labels | None) -> TimedSeries:
+        if (series := look_up(self.known_timers, name, labels)) is not None:
+            return series
         key = label_key(labels)
         series = self.timed(self.family(SeriesInfo(check_name(name), kind="timer")), key)
         return self.remember(self.known_timers, name, labels, series.cell, series)
@@ -134,7 +138,8 @@ class Registry:
             and cell.info.labels == label_key(labels)
             and len(known) < 2 * MAX_SERIES
         ):
-            known[shortcut_key(name, labels)] = found
+            is_text = set(map(type, labels.values())) <= {str}
+            known[(name, *labels.items()) if is_text else _typed_key(name, labels)] = found
         return found
 
     def timed_series(self) -> list[TimedSeries]:
@@ -189,21 +194,23 @@ class Registry:
         return registry_with, (self.token,)
 
 
-def shortcut_key(name: str, labels: Any) -> Hashable:
+def _typed_key(name: str, labels: Any) -> Hashable:
     """With the values' types, since 1, 1.0 and True are equal but are different labels."""
     return (name, *labels.items(), *map(type, labels.values()))
 
 
 def look_up(known: dict[Hashable, T], name: str, labels: Labels | None) -> T | None:
     try:
-        return known[name if labels is None else shortcut_key(name, labels)]
-    except NO_SHORTCUT:
+        if labels is None:
+            return known.get(name)
+        return known.get((name, *labels.items())) or known.get(_typed_key(name, labels))
+    except BAD_KEY:
         return None
 
 
 def _follow_span_handlers(router: Router, blocks: Blocks) -> None:
     if router.hears(SPAN_EVENT):
-        blocks.watch(SPAN_EVENT, "place", "nesting")
+        blocks.watch(SPAN_EVENT, "place", "nesting", "spans")
     else:
         blocks.unwatch(SPAN_EVENT)
 

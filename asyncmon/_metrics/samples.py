@@ -1,5 +1,6 @@
 """Samples between being recorded and being summarised."""
 
+import contextlib
 import itertools
 import math
 import struct
@@ -19,6 +20,7 @@ MAX_LOOSE = 256  # parts that wait, outside a cell's buffer, for their first rea
 MAX_PATHS = 1000  # of one timer
 MAX_ERROR_TYPES = 64
 OTHER_ERRORS = "other"
+_MAX_AGGREGATES = 4  # that wait likewise; each can take tens of kilobytes
 _FEW_WEIGHTED = 8  # up to here, merging single samples is quicker than numpy
 
 
@@ -96,19 +98,16 @@ def is_waiting(part: Part) -> bool:
 def joined(earlier: list[Part], parts: list[Part]) -> list[Part]:
     """Both in one new list, which is kept small."""
     both = earlier + parts
-    is_bulky = bool(earlier and parts) and type(parts[0]) is Aggregate
+    is_bulky = Aggregate in map(type, both[_MAX_AGGREGATES:])
     return fold(both) if is_bulky or len(both) >= MAX_LOOSE else both
 
 
 def fold(parts: list[Any]) -> list[Part]:
     """Summarise all that can be, without waiting for any device."""
-    first = int(type(parts[0]) is Aggregate)
-    try:  # as a rule it is plain floats, perhaps after an earlier fold
-        loose = Aggregate(of_arrays(pack(parts[1:] if first else parts)))
-        return [_summarise_mixed([parts[0], loose]) if first else loose]
-    except struct.error:
-        pass
-    if OnDevice not in map(type, parts):
+    if type(parts[0]) is float:  # as a rule, so are all
+        with contextlib.suppress(struct.error):
+            return [Aggregate(of_arrays(pack(parts)))]
+    if OnDevice not in set(map(type, parts)):
         return [_summarise_mixed(parts)]
     folded: list[Part] = []
     for waiting, run in itertools.groupby(parts, is_waiting):

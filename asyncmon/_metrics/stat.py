@@ -58,7 +58,7 @@ class Stat(Handle):
         super()._attach(registry, family, labels)
         self._timed: TimedSeries | None = None
         if type(self).add is _ADD:
-            vars(self)["add"] = self._cell.add  # which saves each sample a call
+            self.add = self._cell.add  # type: ignore[method-assign]  # which saves a call
 
     @property
     def count(self) -> int:

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from asyncmon._events.matching import SPAN_EVENT
 from asyncmon._events.router import Router
 from asyncmon._metrics import blocks
 from asyncmon._metrics.blocks import Block, Blocks
@@ -41,7 +40,6 @@ class TimedSeries:
 
     __slots__ = (
         "__weakref__",
-        "add",
         "blocks",
         "cell",
         "family",
@@ -62,7 +60,6 @@ class TimedSeries:
     ) -> None:
         family.declare(SeriesInfo(family.info.name, kind="timer"))
         self.family, self.cell, self.name = family, family.cell(labels), family.info.name
-        self.add = self.cell.add
         self.blocks, self.router, self.restore = watchers, router, restore
         self.running: dict[Timer, int] = {}  # with each one's start
         self.has_moved = False  # a block's labels have been changed to those of another series
@@ -77,7 +74,7 @@ class TimedSeries:
                 self.running[timer] = start + clock_jump
                 if (block := timer._block) is not None:
                     block.start += clock_jump
-                    block.alone_since += clock_jump
+                    block.children_since += clock_jump
 
     def _forget_abandoned(self) -> None:
         """Ctrl-C can land before the first line of `__exit__`, and the block then never ends.
@@ -102,7 +99,7 @@ class _Extras(msgspec.Struct):
     overlaps: dict[FrameType, list["Timer"]] = {}  # twins, by the frame that entered each
 
 
-class Timer(msgspec.Struct, eq=False, weakref=True):  # a Struct is made in half the time
+class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed fastest
     """Records the seconds that a block takes, however it ends, and the type of what it raises.
 
     Use it with `with` or `async with`, as a decorator, or with `start()` and `stop()`. Uses of one
@@ -158,9 +155,7 @@ class Timer(msgspec.Struct, eq=False, weakref=True):  # a Struct is made in half
             if series.running.setdefault(self, start) is not start:
                 return self._enter_again()
             if series.blocks.is_watched:
-                frame = sys._getframe(1)
-                frame = _user_frame() if frame.f_globals is _GLOBALS else frame
-                self._block = series.blocks.begin(self, series.name, start, frame)
+                self._block = series.blocks.begin(self, series.name, start)
         except BaseException:  # such as Ctrl-C, after which nobody calls `__exit__`
             if series is None:
                 message = "get a Timer from timer(name) or stat.time(), not from Timer()"
@@ -177,17 +172,27 @@ class Timer(msgspec.Struct, eq=False, weakref=True):  # a Struct is made in half
         error: BaseException | None = None,
         traceback: TracebackType | None = None,
     ) -> None:
-        if kind is not None or self._extras is not None or self._block is not None:
+        series, block = self._series, self._block
+        if kind is not None or self._extras is not None:
             self._end(kind, error)
             return
-        series = self._series
-        try:
-            nanoseconds = -series.running.pop(self) + bare.now_ns()
+        if block is not None:
+            if series.blocks.logs_spans:
+                self._end(kind, error)
+                return
+            self._block = None
+        try:  # the rest is what `_end` comes to in the usual case
+            start = series.running.pop(self)
         except KeyError:  # cancelled: it began in the parent process, or in an earlier test
             return
-        # It is negative if another thread switched clocks just now.
-        self._elapsed = seconds = nanoseconds / 1_000_000_000 if nanoseconds > 0 else 0.0
-        series.add(seconds)
+        seconds = ((now := bare.now_ns()) - start) / 1_000_000_000
+        if seconds < 0.0:  # another thread switched clocks just now
+            seconds = 0.0
+        self._elapsed = seconds
+        if block is None or block.path is None:
+            series.cell.put(seconds)
+        else:
+            series.cell.put(TimedBlock(seconds, block.path, blocks.end(block, now)))
 
     async def __aenter__(self) -> "Timer":
         return self.__enter__()
@@ -274,13 +279,12 @@ class Timer(msgspec.Struct, eq=False, weakref=True):  # a Struct is made in half
             (keep or cell.put)(seconds if failure is None else TimedBlock(seconds, error=failure))
             return seconds
         span = None
-        if block.thread_id is not None and series.router.routes[SPAN_EVENT]:
+        if block.thread_id is not None and series.blocks.logs_spans:
             span = span_event(series.router, block, cell.info.labels, seconds, kind)
-        blocks.end(block, now)
+        self_time = blocks.end(block, now)
         if block.path is None and failure is None:
             (keep or cell.add)(seconds)
         else:
-            self_time = block.self_ns / 1_000_000_000 if block.self_ns > 0 else 0.0
             (keep or cell.put)(TimedBlock(seconds, block.path, self_time, failure))
         if span is not None:
             series.router.publish(span)

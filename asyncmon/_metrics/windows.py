@@ -13,6 +13,7 @@ from typing import Any
 from asyncmon._events.matching import STEP_EVENT, Patterns
 from asyncmon._events.router import Router
 from asyncmon._metrics.cell import AT_STEP, NO_WINDOW, Cell, Window, lock
+from asyncmon._metrics.counter_cell import CounterCell
 from asyncmon._metrics.gauge_cell import GaugeCell
 from asyncmon._metrics.publishing import Closing, Publisher
 from asyncmon._metrics.samples import OnDevice
@@ -30,6 +31,7 @@ _MARGIN_NS = 10**8  # and in longer ones, those this near the end
 _MAX_LANES = 256
 _MAX_MISSED = 1000  # windows that a gauge makes up for, after a long pause
 _EVERY_STAT = ("*",)
+_CELLS: dict[str, type[Cell]] = {"counter": CounterCell, "gauge": GaugeCell}
 
 _all: OrderedWeakSet["Windows"] = OrderedWeakSet()
 
@@ -57,7 +59,7 @@ class Windows:
             start = self._step_start(info.name, self._began if on_first_use else now)
         else:
             start = max(_aligned(now, length), self._began) if on_first_use else now
-        cell = GaugeCell(info, self, now) if info.kind == "gauge" else Cell(info, self, start)
+        cell = _CELLS.get(info.kind, Cell)(info, self, now if info.kind == "gauge" else start)
         self.cells.add(cell)
         return cell
 
@@ -81,9 +83,10 @@ class Windows:
     def close_now(self, cell: Cell) -> None:
         lock.run(self._close_now, [cell], Closing())
 
-    def close_all(self, in_background: bool = False) -> None:
+    def close_all(self, in_background: bool = False) -> int:
         cells = [cell for cell in self.cells if not cell.is_empty()]
         lock.run_in_chunks(self._close_now, cells, Closing(in_background=in_background))
+        return len(cells)
 
     def end_step(self, step: int, patterns: Patterns | None) -> None:
         now, router = clock.now_ns(), self._router
@@ -211,7 +214,8 @@ class Windows:
     def _close_now(self, cells: list[Cell], closing: Closing) -> None:
         now, closed = clock.now_ns(), self.publisher.collector(closing)
         for cell in cells:
-            self._roll(cell, now, closed)
+            if cell.end <= now:
+                self._roll(cell, now, closed)
             if (window := cell.close(now)) is not None:
                 closed.append(window)
 

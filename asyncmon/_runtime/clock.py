@@ -78,6 +78,10 @@ class Deadline:
     def __init__(self, seconds: float | None) -> None:
         self._at = None if seconds is None else real_ns() + seconds * 1e9
 
+    def extend(self, seconds: float) -> None:
+        if self._at is not None:
+            self._at += seconds * 1e9
+
     @property
     def left(self) -> float | None:
         """Seconds from now, never negative, or None for no limit."""

@@ -59,7 +59,7 @@ class Snapshot:
     """A block as it is right now. Taking one is quick; `fields` reads source files."""
 
     def __init__(self, flight: Flight, now: int) -> None:
-        block = flight.block or Block(flight.name, 0, 0)
+        block = flight.block or Block(flight.name, 0)
         thread_id, task = block.thread_id, block.task
         self.context, self.location = block.context, block.location
         self._facts = {
@@ -105,7 +105,7 @@ def locate(flights: list[Flight]) -> None:
         for link, _ in stacks.awaits(stacks.coroutine_of(task)):
             for timer in _entered_by(link):
                 if (flight := lost.pop(timer, None)) is not None:
-                    block = flight.block or Block(flight.name, flight.start, flight.start)
+                    block = flight.block or Block(flight.name, flight.start)
                     block.thread_id, block.task = threading.get_ident(), task
                     block.context = context_of(task)
                     flight.note(block)

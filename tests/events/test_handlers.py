@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import queue
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -387,9 +388,11 @@ class BatchSizes:
     def handle_batch(self, events):
         self.sizes.put(len(events))
 
-    def assert_gets_nothing(self):
-        with pytest.raises(queue.Empty):
-            self.sizes.get(timeout=0.02)
+    def assert_gets_nothing(self, handle):
+        """Wait until its thread is asleep, which no call can then be on its way past."""
+        while not handle._target.mailbox.changed.waiters:
+            time.sleep(0.001)
+        assert self.sizes.empty()
 
 
 def refuse_to_start(thread):
@@ -434,7 +437,7 @@ def test_a_trickle_gathers_until_something_cannot_wait(bus, monkeypatch, ending,
     assert sink.sizes.get(timeout=60) == 1
     for _ in range(2):
         bus.emit("e")
-        sink.assert_gets_nothing()
+        sink.assert_gets_nothing(handle)
     if ending == "flush":
         assert bus.flush(60)
     elif ending == "unregister":
@@ -448,19 +451,19 @@ def test_a_trickle_gathers_until_something_cannot_wait(bus, monkeypatch, ending,
 def test_a_trickle_reaches_a_batch_handler_without_a_flush(bus, monkeypatch, comes):
     if comes == "after gathering":
         monkeypatch.setattr("asyncmon._events.mailbox._GATHER_SECONDS", 0)
-    bus.register_event_handler(sink := BatchSizes())
+    handle = bus.register_event_handler(sink := BatchSizes())
     for _ in range(3):
         bus.emit("e")
         assert sink.sizes.get(timeout=60) == 1
-        sink.assert_gets_nothing()
+        sink.assert_gets_nothing(handle)
 
 
 def test_gathering_takes_one_wake_up_and_ends_early_in_a_huge_mailbox(bus, monkeypatch):
     monkeypatch.setattr("asyncmon._events.mailbox._GATHER_SECONDS", 1000)
-    bus.register_event_handler(sink := BatchSizes(), capacity=10**9)
+    handle = bus.register_event_handler(sink := BatchSizes(), capacity=10**9)
     bus.emit("first")
     assert sink.sizes.get(timeout=60) == 1
-    sink.assert_gets_nothing()
+    sink.assert_gets_nothing(handle)
     notifiers, notify = [], Wakeup.notify
     monkeypatch.setattr(
         Wakeup, "notify", lambda self: (notifiers.append(threading.get_ident()), notify(self))

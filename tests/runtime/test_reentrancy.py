@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from asyncmon._runtime import lock as gate_module
-from asyncmon._runtime.backlog import Backlog as Turn
+from asyncmon._runtime import lock as lock_module
+from asyncmon._runtime.backlog import Backlog
 from asyncmon._runtime.lock import DeferringLock
 
 INTERRUPTERS = {
@@ -34,7 +34,7 @@ def test_recording_from_code_that_interrupts_the_library_is_exact(run_python, in
 import asyncmon as mon, gc, signal
 # Collections on a handler's thread can log during each of its calls. That loop is wanted here.
 mon._events.queued.MAX_CHAIN_DEPTH = 10**6
-armed, interruptions, inline, queued, windows = True, [], [], [], []
+armed, interruptions, inline, queued, windows, inside = True, [], [], [], [], []
 mon.configure(window_size=0.002)
 mon.register_event_handler(lambda event: inline.append(1), match="e")
 mon.register_event_handler(lambda event: queued.append(1), match="e", threaded=True, capacity=10**7)
@@ -46,11 +46,15 @@ def work():
         mon.record("x", 1.0)
         limited.add(1, weight=2)
         mon.emit("e")
+        mon.counter("c").inc()
+        mon.gauge("g").inc()
 
 def interrupt():
+    inside.append(1)
     if armed and len(interruptions) < 50_000:
         interruptions.append(1)
         work()
+    inside.pop()
 {INTERRUPTERS[interrupter]}
 rounds = 0
 while rounds < 10_000 or len(interruptions) < 500:
@@ -60,11 +64,13 @@ while rounds < 10_000 or len(interruptions) < 500:
 armed = False
 signal.signal(signal.SIGALRM, signal.SIG_IGN)
 gc.disable()
-import time; time.sleep(0.1)  # for an interruption on another thread to end
+while inside:  # an interruption on another thread
+    pass
 for stat in (limited, mon.get_stat("x"), mon.get_stat("t")):
     stat.close_window()
 assert mon.flush(60)
 counts = [sum(w.summary.count for w in windows if w.stat == name) for name in ("x", "t", "stepped")]
+counts += [mon.counter("c").value, mon.gauge("g").value]
 print({{len(inline), len(queued), *counts}} == {{rounds + len(interruptions)}} or (len(inline), len(queued), counts, rounds + len(interruptions)))
 """)  # noqa: E501
     assert (done.stdout, done.stderr) == ("True\n", "")
@@ -75,7 +81,7 @@ def test_ctrl_c_anywhere_leaves_the_library_working(run_python):
         import asyncmon as mon, signal, threading
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         mon.configure(window_size="step")
-        seen = []
+        seen, landed = [], 0
         inline = mon.register_event_handler(lambda event: None)
         mon.register_event_handler(seen.append, threaded=True, match="last")
         for attempt in range(2000):
@@ -86,8 +92,8 @@ def test_ctrl_c_anywhere_leaves_the_library_working(run_python):
                     mon.emit("e")
                     mon.step(step)
                 signal.setitimer(signal.ITIMER_REAL, 0)
-            except KeyboardInterrupt:
-                pass
+            except KeyboardInterrupt as error:
+                landed += error.__traceback__.tb_next is not None  # inside the library
         def last():
             mon.record("last", 1)
             mon.step(0)
@@ -95,35 +101,35 @@ def test_ctrl_c_anywhere_leaves_the_library_working(run_python):
         other.start()
         other.join()
         last()
-        print(mon.flush(60), len(seen), inline.statistics().pending)
+        print(mon.flush(60), len(seen), inline.statistics().pending, landed > 200)
     """)
-    assert done.stdout == "True 2 0\n"
+    assert done.stdout == "True 2 0 True\n"
 
 
 def test_a_holder_that_waits_for_the_caller_does_not_deadlock_it(monkeypatch):
-    monkeypatch.setattr(gate_module, "_PATIENCE", 0.01)
-    gate, order = DeferringLock(), []
+    monkeypatch.setattr(lock_module, "_PATIENCE", 0.01)
+    lock, order = DeferringLock(), []
 
     def finalizer():
-        other = threading.Thread(target=gate.run, args=(order.append, "other"))
+        other = threading.Thread(target=lock.run, args=(order.append, "other"))
         other.start()
         other.join()
         order.append("holder")
 
-    gate.run(finalizer)
+    lock.run(finalizer)
     assert order == ["holder", "other"]
 
 
 def test_a_finalizer_may_log_during_a_threads_first_event(bus, monkeypatch):
     interruptions, seen = ["inner"], []
 
-    def interrupted_turn():
+    def interrupted_backlog():
         if interruptions:
             bus.emit(interruptions.pop())
-        return Turn()
+        return Backlog()
 
     bus.register_event_handler(lambda event: seen.append(event.name))
-    monkeypatch.setattr("asyncmon._runtime.backlog.Backlog", interrupted_turn)
+    monkeypatch.setattr("asyncmon._runtime.backlog.Backlog", interrupted_backlog)
     with ThreadPoolExecutor(1) as new_thread:
         new_thread.submit(bus.emit, "outer").result()
     assert seen == ["inner", "outer"]

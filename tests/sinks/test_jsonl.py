@@ -1,7 +1,9 @@
 import json
 import math
+import os
 import signal
 import sys
+import tracemalloc
 from datetime import datetime, timedelta, timezone
 
 import pytest
@@ -269,3 +271,56 @@ def test_a_full_disk_is_counted_and_reported_and_writing_resumes(run_python, pat
 def test_bad_arguments_fail_at_the_call(tmp_path, name, options, error, message):
     with pytest.raises(error, match=message):
         JsonlSink(tmp_path / name, **options)
+
+
+def test_a_rotation_that_is_refused_loses_nothing_and_is_tried_again(tmp_path, monkeypatch, caplog):
+    def refuse(source, target):
+        raise PermissionError("another process has the file open")
+
+    sink = JsonlSink(path := tmp_path / "run.jsonl", max_bytes=300)
+    with monkeypatch.context() as patch:
+        patch.setattr("os.rename", refuse)
+        for n in range(50):
+            sink.handle_batch([mon.Event("e", data={"n": n})])
+    assert "grows until it can be rotated" in caplog.text
+    while not (tmp_path / "run.jsonl.000001").exists():
+        sink.handle_batch([mon.Event("e", data={"n": (n := n + 1)})])
+    sink.close()
+    assert [each.data["n"] for each in read_events(path, rotated=True)] == list(range(n + 1))
+
+
+def test_large_events_are_written_in_bounded_pieces():
+    events = [mon.Event("prompt", data={"text": "x" * 10**6})] * 100
+    sink = JsonlSink(os.devnull)
+    tracemalloc.start()
+    sink.handle_batch(events)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    sink.close()
+    assert peak < 20 * 10**6
+
+
+def test_a_subclass_that_overrides_handle_batch_gets_plain_events(bus, tmp_path):
+    class OnlyLoss(JsonlSink):
+        def handle_batch(self, events):
+            super().handle_batch([each for each in events if each.stat == "loss"])
+
+    bus.configure(window_size="step")
+    with bus.register_event_handler(OnlyLoss(path := tmp_path / "run.jsonl")):
+        bus.record_many({"loss": 1, "lr": 2}, step=0)
+    assert [each.stat for each in read_events(path)] == ["loss"]
+
+
+@pytest.mark.parametrize("samples", [[0.5], [0.0], [math.nan], [1, -2, 0, 7.5], [1e308] * 2])
+def test_a_batch_of_windows_is_written_as_their_events_would_be(bus, tmp_path, samples):
+    whole, one_by_one = tmp_path / "whole.jsonl", tmp_path / "one-by-one.jsonl"
+    bus.register_event_handler(JsonlSink(whole), exclude="other")  # so it has a batch of its own
+    bus.register_event_handler(JsonlSink(one_by_one), exclude="other", threaded=False)
+    bus.get_stat("other", window_size="step").add(1)
+    for name, chosen in (("all", list(mon.Aggregation)), ("plain", None)):
+        options = {"aggregations": chosen, "window_size": "step", "unit": "\u2028"}
+        bus.get_stat(name, labels={"a": "\udc80"}, **options).add_many(samples)
+    bus.step(3)
+    assert bus.flush(60)
+    assert whole.read_bytes() == one_by_one.read_bytes()
+    assert [each.stat for each in read_events(whole)] == ["all", "plain"]
