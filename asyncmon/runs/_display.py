@@ -56,7 +56,7 @@ def stat_table(rows: Sequence[dict[str, Any]]) -> Table:
     return [["Stats", "count", *figures, "rate"]] + [
         [
             format_value(row["name"]),
-            f"{row['count']:,}",
+            "-" if row["kind"] == "gauge" else f"{row['count']:,}",
             *(format_value(row[name], row["unit"]) for name in figures),
             f"{format_value(row['rate'], row['unit'])}/s" if "rate_trend" in row else "-",
         ]

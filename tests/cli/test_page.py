@@ -144,10 +144,37 @@ def test_the_page_is_refused_before_any_reading_if_it_cannot_be_made(cli, write,
     assert log.read_bytes() == before
 
 
-def test_a_browser_draws_it_offline_and_markup_stays_text(page, window, bus, tmp_path):
+def in_browser(tmp_path):
+    """page.html, once its scripts have run."""
     if not (chromium := shutil.which("chromium")):
         stop = pytest.fail if os.environ.get("ASYNCMON_REQUIRE_TOOLS") else pytest.skip
         stop("chromium is not on PATH")
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+    flags += ["--disable-background-networking", "--disable-component-update"]
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"]
+    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    flags += ["--enable-logging=stderr", "--dump-dom", (tmp_path / "page.html").as_uri()]
+    done = subprocess.run([chromium, *flags], capture_output=True, encoding="utf-8", check=True)
+    assert "CONSOLE" not in done.stderr  # a script's error, or a request that the policy stopped
+    return Page(done.stdout)
+
+
+def test_the_filter_keeps_the_rows_and_charts_of_one_name(page, window, tmp_path):
+    page(window(name, [step]) for name in ("Loss", "lr") for step in (1, 2))
+    typing = """<script>
+        const input = document.querySelector("input");
+        input.value = "loss";
+        input.dispatchEvent(new Event("input"));
+        document.querySelectorAll("[hidden]").forEach((each) => each.remove());
+    </script>"""
+    file = tmp_path / "page.html"
+    unlocked = file.read_text("utf-8").replace("Content-Security-Policy", "x", 1)
+    file.write_text(unlocked + typing, "utf-8")
+    texts = in_browser(tmp_path).texts
+    assert (texts.count("Loss"), texts.count("lr")) == (2, 0)
+
+
+def test_a_browser_draws_it_offline_and_markup_stays_text(page, window, bus, tmp_path):
     events = [
         window(MARKUP, [step, 2], step, labels={MARKUP: MARKUP}, unit=MARKUP) for step in range(5)
     ]
@@ -156,15 +183,7 @@ def test_a_browser_draws_it_offline_and_markup_stays_text(page, window, bus, tmp
     stall.context = {"request": MARKUP}
     written = page([*events, stall, *swept(bus, MARKUP)[1]], "<img src=x>.jsonl")
 
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-    flags += ["--disable-background-networking", "--disable-component-update"]
-    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"]
-    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    flags += ["--enable-logging=stderr", "--dump-dom", (tmp_path / "page.html").as_uri()]
-    done = subprocess.run([chromium, *flags], capture_output=True, encoding="utf-8", check=True)
-
-    shown = Page(done.stdout)
-    assert "CONSOLE" not in done.stderr  # a script's error, or a request that the policy stopped
+    shown = in_browser(tmp_path)
     assert len(shown.with_class("js-plotly-plot")) == len(written.figures) == 6
     assert len([line for line in shown.with_class("js-line") if line.get("d")]) >= 5
     assert not {tag for tag, _ in shown.tags} & {"img", "a", "link", "iframe"}

@@ -345,3 +345,53 @@ def test_a_released_log_opens_and_says_less():
     assert (run.name, run.status, run.attempts, run.config) == ("events-v1.jsonl", "unknown", 0, {})
     assert [(each.code, each.stat) for each in run.findings] == [("nonfinite", "load")]
     assert run.summary("reward").mean == 2
+
+
+def test_the_stored_run_opens_whole_and_its_json_keeps_its_keys():
+    run = runs.load(SAMPLES / "run-v1")
+    assert (run.name, run.status, run.attempts) == ("sample", "failed", 2)
+    assert run.config == {"optimizer": {"lr": 0.1}}
+    assert run.summary("loss").buckets == mon.Summary.of([100, 100, 1, 1, 1]).buckets
+    assert [(each.path[-1], each.total, each.self_time) for each in run.breakdown()] == [
+        (STEP, 3.75, 0),
+        (FORWARD, 2.5, 2.5),
+        (DATA, 1.25, 1.25),
+    ]
+    assert [(each.code, each.stat) for each in run.findings] == [
+        ("failed", None),
+        ("errors", FORWARD),
+    ]
+    now, stored = run.to_dict(), json.loads((SAMPLES / "report-v1-run.json").read_text())
+    assert now.keys() >= stored.keys()
+    for key in ("stats", "findings", "breakdown"):
+        assert now[key][0].keys() >= stored[key][0].keys()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs SIGKILL")
+def test_a_real_job_that_is_killed_and_resumed(run_python, tmp_path):
+    source = """
+        import os, signal, sys
+        import asyncmon as mon
+        from asyncmon.testing import manual_clock
+
+        first, last, loss = map(int, sys.argv[1:])
+        with manual_clock() as clock, mon.track("run", window_size="step"):
+            for step in range(first, last):
+                with mon.timer("train/step"):
+                    with mon.timer("train/data"):
+                        clock.advance(0.3)
+                    clock.advance(0.1)
+                mon.record_many({"loss": loss}, step=step)
+            if not first:
+                assert mon.flush(60)
+                os.kill(os.getpid(), signal.SIGKILL)
+    """
+    run_python(source, "0", "20", "100", check=False)
+    killed = runs.load(tmp_path / "run")
+    assert [each.code for each in killed.findings] == ["unfinished", "input_bound"]
+    assert "at step 19" in killed.findings[0].message
+    assert "75% of each step" in killed.findings[1].message
+    run_python(source, "10", "30", "1")
+    run = runs.load(tmp_path / "run")
+    assert (run.status, run.attempts, run.summary("loss").sum) == ("ok", 2, 10 * 100 + 20)
+    assert [each.self_time for each in run.breakdown()] == pytest.approx([3, 9])

@@ -124,7 +124,7 @@ def series_grid(title: str, rows: Sequence[Plain], blocks: str = BLOCKS) -> Grid
     columns: dict[str, Callable[[Plain], Cell]] = {
         title: series_title,
         "run": lambda row: row.get("run", NOTHING),
-        "count": lambda row: f"{row['count']:,}",
+        "count": lambda row: NOTHING if row["kind"] == "gauge" else f"{row['count']:,}",
         "nan/inf": lambda row: _alarm(row["nonfinite"]),
         **{name: measure(name) for name in ("mean", "min", *QUANTILES, "max", "last")},
         "total": total,
