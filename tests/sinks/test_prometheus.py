@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -11,10 +12,13 @@ from collections import defaultdict
 
 import pytest
 
+import asyncmon as mon
 from asyncmon.sinks import EventProcessor, PrometheusCollector
 
 client = pytest.importorskip("prometheus_client")
 parser = pytest.importorskip("prometheus_client.parser")
+strict_parser = pytest.importorskip("prometheus_client.openmetrics.parser")
+openmetrics = pytest.importorskip("prometheus_client.openmetrics.exposition")
 
 TEXT = 'a\n"b" \\n \x1b 損'
 
@@ -43,14 +47,26 @@ def busy(bus, clock):
     bus.record("accuracy", 0.5, weight=4)
     for name in ("損失", "精度", "9lives", "camelCase", "tokens_total", "x:y", "x.y", "x.y.count"):
         bus.record(name, 1, labels={"le": "x", "__name__": "y", "1": "\udc80", "a.b": 1, "a/b": 2})
+    bus.counter("tokens/seen").inc(25)
+    bus.gauge("queue").set(-2)
+    bus.get_stat("size", aggregations=[mon.Aggregation.P99]).add(700)
+    with pytest.raises(KeyError), bus.timer("db"):
+        raise KeyError
     bus.record("sparse", 1)
     bus.record("sparse", 2, labels={"key": ""})
     with bus.timer("http/request", labels={"route": "/open"}):
         yield
 
 
+def types(registry):
+    """Each family's type, from the parser that refuses all that OpenMetrics forbids."""
+    page = openmetrics.generate_latest(registry).decode()
+    return {each.name: each.type for each in strict_parser.text_string_to_metric_families(page)}
+
+
 def scrape(registry):
     """Each sample's value, after checking the rules that Prometheus itself lets pass."""
+    kinds = types(registry)
     families = list(
         parser.text_string_to_metric_families(client.generate_latest(registry).decode())
     )
@@ -66,7 +82,8 @@ def scrape(registry):
     for count_key, buckets in histograms.items():
         bounds, counts = map(list, zip(*buckets, strict=True))
         assert (bounds, counts) == (sorted(set(bounds)), sorted(counts))
-        assert buckets[-1] == (math.inf, values[count_key])
+        assert bounds[-1] == math.inf
+        assert counts[-1] == values[count_key] or kinds[count_key[0]] == "unknown"
     return values
 
 
@@ -79,6 +96,107 @@ def test_timers_are_histograms_and_other_stats_give_sum_count_and_last(registry,
     suffixes = ("sum", "count", "last", "nonfinite_total")
     assert [values[f"asyncmon_train_loss_ema_{x}",] for x in suffixes] == [-4, 2, -5, 1]
     assert (values["asyncmon_accuracy_sum",], values["asyncmon_accuracy_weight_total",]) == (2, 4)
+
+
+def test_counters_gauges_and_errors_have_their_types_and_a_counter_starts_at_0(bus, registry, busy):
+    bus.counter("unused_total")
+    bus.gauge("unset")
+    values, kinds = scrape(registry), types(registry)
+    plain = [values[f"asyncmon_{x}",] for x in ("tokens_seen_total", "unused_total", "queue")]
+    assert plain == [25, 0, -2]
+    assert values["asyncmon_db_errors_total", ("error_type", "KeyError")] == 1
+    names = "tokens_seen", "db_errors", "queue", "unset"
+    assert [kinds.get(f"asyncmon_{x}") for x in names] == ["counter", "counter", "gauge", None]
+
+
+def test_a_sum_that_can_fall_keeps_its_name_and_loses_its_type(bus, registry):
+    bus.timer("t")
+    for name in ("reward", "t"):
+        bus.record(name, 1)
+    assert {"asyncmon_reward": "summary"}.items() < types(registry).items()
+    for name in ("reward", "t"):
+        bus.record(name, -3)
+    values, kinds = scrape(registry), types(registry)
+    for name in ("asyncmon_reward_sum", "asyncmon_t_seconds_sum"):
+        assert (values[name,], kinds[name]) == (-2, "unknown")
+
+
+def test_names_that_only_openmetrics_reserves_are_kept(bus, registry):
+    bus.record("jobs", 1)
+    bus.record("jobs_created", 2)
+    bus.gauge("tasks").set(3)
+    bus.counter("tasks_total").inc(4)
+    values, names = scrape(registry), ["jobs_sum", "jobs_created_sum", "tasks", "tasks_total"]
+    assert [values[f"asyncmon_{name}",] for name in names] == [1, 2, 3, 4]
+
+
+def test_quantiles_seconds_and_named_bounds_each_make_a_histogram(bus):
+    registry = client.CollectorRegistry()
+    registry.register(PrometheusCollector(buckets={"rl/*": [-1, 0, 2], "t": [7]}, bus=bus))
+    bus.get_stat("size", aggregations=[mon.Aggregation.P99]).add_many([700, 3e6])
+    bus.get_stat("wait", unit="s").add_many([0.2, 4])
+    bus.get_stat("rl/reward").add_many([-5, -1, -0.5, 0, 2, 3])
+    bus.record("plain", 1)
+    bus.timer("t")
+    bus.record("t", 6)
+    values, kinds = scrape(registry), types(registry)
+
+    def under(name, *bounds):
+        return [values[f"asyncmon_{name}_bucket", ("le", str(bound))] for bound in bounds]
+
+    assert under("size", 500.0, 1000.0, 5e6) == [0, 1, 2]
+    assert under("wait", 0.1, 0.25, 5.0) == [0, 1, 2]
+    assert under("rl_reward", -1.0, 0.0, 2.0, "+Inf") == [2, 4, 5, 6]
+    assert under("t_seconds", 7.0) == [1]
+    assert (values["asyncmon_size_sum",], values["asyncmon_wait_count",]) == (3000700, 2)
+    expected = ["histogram", "histogram", "summary"]
+    assert [kinds[f"asyncmon_{name}"] for name in ("size", "wait", "plain")] == expected
+
+
+def test_rounding_never_makes_a_total_fall(bus, registry):
+    numbers = random.Random(0)
+    counters = [bus.counter("c", labels={"n": n}) for n in range(20)]
+    for counter in counters:
+        for _ in range(48):  # one more, and they are added up in another order
+            counter.inc(numbers.random())
+    before = scrape(registry)
+    for counter in counters:
+        counter.inc(0.0)
+    assert all(value >= before[key] for key, value in scrape(registry).items())
+
+
+WORDS = ["a", "A", "b", "total", "created", "sum", "count", "bucket", "seconds", "errors", "last"]
+WORDS += ["weight", "nonfinite", "in_flight", "9", "損", "", TEXT, "\udc80", "le", "error_type"]
+VALUES = [0, 1, -1, 0.25, -7.5, 1e-300, 1e308, -1e308, math.nan, math.inf]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_names_signs_and_weights_give_valid_openmetrics_and_lose_no_error(bus, registry, seed):
+    pick = random.Random(seed).choice
+    stem, recorded = pick(WORDS), 0
+    for turn in range(60):
+        name = pick("_./ ").join([stem, *[pick(WORDS) for _ in range(pick([0, 1, 1, 1, 2]))]])
+        labels = {pick(WORDS) or "k": pick(WORDS) for _ in range(pick([0, 1, 2]))}
+        value, kind = pick(VALUES), pick(["samples", "quantile", "timer", "counter", "gauge"])
+        try:
+            if kind == "counter":
+                bus.counter(name, labels=labels).inc(abs(value))
+            elif kind == "gauge":
+                bus.gauge(name, labels=labels).set(value)
+            else:
+                if kind == "timer":
+                    with pytest.raises(KeyError), bus.timer(name, labels=labels):
+                        raise KeyError
+                    recorded += 1
+                elif kind == "quantile":
+                    bus.get_stat(name, labels=labels, aggregations=[mon.Aggregation.P50])
+                bus.record(name, value, labels=labels, weight=pick([1, 1, 1, 3, 0.3]))
+        except ValueError:  # the name has another kind, or a counter refuses the amount
+            pass
+        if turn % 30 == 29:
+            values = scrape(registry)
+    errors = [n for key, n in values.items() if any(pair[1] == "KeyError" for pair in key[1:])]
+    assert sum(errors) == recorded
 
 
 def test_a_logged_duration_is_a_histogram_once_its_name_is_a_timers(bus, registry):
@@ -115,7 +233,9 @@ def test_a_registry_refuses_a_second_collector_of_the_same_namespace(registry):
         registry.register(PrometheusCollector())
 
 
-@pytest.mark.parametrize("buckets", [[], [1, 1], [2, 1], [0], [math.nan], "1", 5])
+@pytest.mark.parametrize(
+    "buckets", [[], [1, 1], [2, 1], [0], [math.nan], "1", 5, {"s": 1}, {"s": [1, 1]}]
+)
 def test_bad_buckets_are_refused(buckets):
     with pytest.raises((TypeError, ValueError), match="buckets must"):
         PrometheusCollector(buckets=buckets)
@@ -127,7 +247,7 @@ def test_promtool_finds_nothing_to_object_to(registry, busy):
     assert (done.returncode, done.stdout + done.stderr) == (0, b"")
 
 
-def test_a_real_server_scrapes_it_beside_the_applications_metrics(registry, busy, tmp_path):
+def test_a_real_server_scrapes_it_beside_the_applications_metrics(bus, registry, busy, tmp_path):
     command = [tool("prometheus"), "--config.file=config", "--web.listen-address=127.0.0.1:0"]
     client.Counter("application", "Its own.", registry=registry).inc(7)
     endpoint, _ = client.start_http_server(0, "127.0.0.1", registry)
@@ -159,6 +279,19 @@ def test_a_real_server_scrapes_it_beside_the_applications_metrics(registry, busy
             [mean] = query("asyncmon_train_loss_ema_sum / asyncmon_train_loss_ema_count")
             assert (mean["value"][1], query("application_total")[0]["value"][1]) == ("-2", "7")
             assert len(query("asyncmon_sparse_sum")) == 2
+            bus.counter("tokens/seen").inc(100)
+            bus.get_stat("size").add_many([1] * 4)
+            bus.get_stat("train/loss.ema").add_many([-1, -2])
+            when.clear()
+            loss = "asyncmon_train_loss_ema"
+            total = f"{loss}_count + asyncmon_size_count + asyncmon_tokens_seen_total"
+            while not (scraped := query(f"timestamp({loss}_count) and {total} == 134")):
+                time.sleep(0.1)
+            when["time"] = scraped[0]["value"][1]
+            [each] = query("rate(asyncmon_tokens_seen_total[5m]) / rate(asyncmon_size_count[5m])")
+            assert float(each["value"][1]) == pytest.approx(25)
+            [mean] = query(f"delta({loss}_sum[5m]) / delta({loss}_count[5m])")
+            assert float(mean["value"][1]) == pytest.approx(-1.5)
         finally:
             server.kill()
             endpoint.shutdown()

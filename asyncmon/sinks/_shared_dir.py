@@ -1,0 +1,189 @@
+"""The folder in which a service's processes add up their samples.
+
+A process drops each frame of new samples there as a file. Whoever holds the folder's lock adds
+those to the one file of totals, and deletes them. So the folder keeps nothing of a dead process.
+
+Invariants:
+- Every file appears whole, by a rename. The totals only grow, and a scrape shows no sample that is
+  not in them, so no scrape shows less than an earlier one.
+- The totals name the files that were last added, so a kill before those are deleted doubles none.
+- A process keeps its file of levels (gauges, and blocks in flight) locked for as long as it lives.
+"""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Self, TypeVar
+
+import msgspec
+
+from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.warn import warn_once
+from asyncmon.remote._frame import Frame, Header, decode, encode
+from asyncmon.remote._table import Table, merge, to_table
+
+T = TypeVar("T")
+
+_TOTALS = "asyncmon.totals"
+_NAME = re.compile(r"asyncmon\.[0-9a-f]{16}\.(samples|levels|partial)")
+_ABANDONED_AFTER = 10  # seconds, for a file whose writer was killed before the rename
+_LOCK_POLL = 0.002
+
+
+class _Stored(msgspec.Struct):
+    last_added: list[str]
+    frame: bytes
+
+
+def new_name(kind: str) -> str:
+    return f"asyncmon.{os.urandom(8).hex()}.{kind}"
+
+
+class SharedDir:
+    """The folder, opened for one `with` block. It is checked each time, as it may be replaced."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __enter__(self) -> Self:
+        self._path.mkdir(0o700, parents=True, exist_ok=True)
+        self._fd = os.open(self._path, os.O_RDONLY | os.O_DIRECTORY)
+        status = os.fstat(self._fd)
+        if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+            os.close(self._fd)
+            raise PermissionError(
+                f"other users can write to shared_dir={str(self._path)!r}; name a folder that "
+                "does not exist yet, such as one inside it, or one of your own with mode 700"
+            )
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        os.close(self._fd)
+
+    def put(self, name: str, content: bytes) -> None:
+        os.close(self.put_locked(name, content))
+
+    def put_locked(self, name: str, content: bytes) -> int:
+        """The file stays locked until the descriptor that is returned is closed."""
+        partial = new_name("partial")
+        fd = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self._fd)
+        try:
+            _try_lock(fd)
+            with open(fd, "wb", closefd=False) as file:
+                file.write(content)
+            os.replace(partial, name, src_dir_fd=self._fd, dst_dir_fd=self._fd)
+        except BaseException:
+            os.close(fd)
+            self._delete(partial)
+            raise
+        return fd
+
+    def count_waiting(self) -> int:
+        """How many frames have not been added to the totals."""
+        return sum(name.endswith(".samples") for name in os.listdir(self._fd))
+
+    def add_up(self, patience: float) -> Table | None:
+        """Add the waiting frames to the totals. None if another process keeps the lock."""
+        with self._locked(patience) as is_locked:
+            if not is_locked:
+                return None
+            totals, last_added = self._read_totals()
+            for name in last_added:
+                self._delete(name)
+            if waiting := [name for name, _ in self._files("samples")]:
+                frames = [self._decoded(name, self._read(name), decode) for name in waiting]
+                totals = merge([totals, *[frame.table for frame in frames if frame]])
+                stored = _Stored(waiting, encode(Frame(Header(), totals)))
+                self.put(_TOTALS, msgspec.msgpack.encode(stored))
+            abandoned = time.time() - _ABANDONED_AFTER
+            for name in waiting + [x for x, at in self._files("partial") if at < abandoned]:
+                self._delete(name)
+            return totals
+
+    def totals(self) -> Table:
+        """As they are stored."""
+        return self._read_totals()[0]
+
+    def levels(self) -> list[Frame]:
+        """Those of the live processes. It deletes those of the dead."""
+        frames = [self._levels_if_alive(name) for name, _ in sorted(self._files("levels"))]
+        return [frame for frame in frames if frame]
+
+    def _levels_if_alive(self, name: str) -> Frame | None:
+        with contextlib.suppress(FileNotFoundError), open(name, "rb", opener=self._open) as file:
+            if not _try_lock(file.fileno(), shared=True):
+                return self._decoded(name, file.read(), decode)
+            # Either its owner is dead, or it has just put a newer file in this one's place.
+            if os.fstat(file.fileno()).st_ino != os.stat(name, dir_fd=self._fd).st_ino:
+                return self._levels_if_alive(name)
+            self._delete(name)
+        return None
+
+    def _read_totals(self) -> tuple[Table, list[str]]:
+        try:
+            found = self._decoded(_TOTALS, self._read(_TOTALS), _decode_totals)
+        except FileNotFoundError:
+            found = None
+        return found or (to_table([]), [])
+
+    def _decoded(self, name: str, content: bytes, decoder: Callable[[bytes], T]) -> T | None:
+        try:
+            return decoder(content)
+        except (ValueError, msgspec.MsgspecError) as error:
+            path = str(self._path / name)
+            warn_once(
+                (SharedDir, self._path, name == _TOTALS),
+                f"{path!r} is damaged, so scrapes leave out what it held: {error}",
+            )
+            return None
+
+    def _files(self, kind: str) -> list[tuple[str, float]]:
+        """Their names and times, oldest first. Other programs' files are left alone."""
+        found = []
+        with os.scandir(self._fd) as entries:
+            for entry in entries:
+                if (match := _NAME.fullmatch(entry.name)) and match[1] == kind and entry.is_file():
+                    with contextlib.suppress(FileNotFoundError):
+                        found.append((entry.name, entry.stat().st_mtime))
+        return sorted(found, key=lambda each: each[1])
+
+    @contextlib.contextmanager
+    def _locked(self, patience: float) -> Iterator[bool]:
+        import fcntl
+
+        deadline = Deadline(patience)
+        while not (is_locked := _try_lock(self._fd)) and deadline.left:
+            time.sleep(_LOCK_POLL)
+        try:
+            yield is_locked
+        finally:
+            fcntl.flock(self._fd, fcntl.LOCK_UN)  # closing would not do if a fork has a copy
+
+    def _open(self, name: str, flags: int) -> int:
+        return os.open(name, flags, dir_fd=self._fd)
+
+    def _read(self, name: str) -> bytes:
+        with open(name, "rb", opener=self._open) as file:
+            return file.read()
+
+    def _delete(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=self._fd)
+
+
+def _decode_totals(content: bytes) -> tuple[Table, list[str]]:
+    stored = msgspec.msgpack.decode(content, type=_Stored)
+    return decode(stored.frame).table, list(filter(_NAME.fullmatch, stored.last_added))
+
+
+def _try_lock(fd: int, shared: bool = False) -> bool:
+    import fcntl  # Windows lacks it
+
+    try:
+        fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

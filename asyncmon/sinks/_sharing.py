@@ -1,0 +1,160 @@
+"""One process's part in a `shared_dir`: writing its samples there, and reading everyone's.
+
+Invariant: all writes are jobs of one queue, so they never overlap, and a fork waits for them.
+Samples that could not be written stay here, added up, until they can be.
+"""
+
+import os
+from pathlib import Path
+
+from asyncmon._metrics.collecting import gauge_values
+from asyncmon._metrics.polling import poll_now
+from asyncmon._metrics.registry import Registry
+from asyncmon._metrics.samples import Aggregate
+from asyncmon._metrics.series_info import SeriesInfo
+from asyncmon._metrics.summary_data import EMPTY
+from asyncmon._metrics.totals import Series
+from asyncmon._runtime import scheduler
+from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.jobs import JobQueue
+from asyncmon._runtime.lifecycle import Phase, at_exit, at_fork
+from asyncmon._runtime.warn import warn_once
+from asyncmon.remote._frame import Frame, Header, encode
+from asyncmon.remote._outbox import blocks_in_flight
+from asyncmon.remote._table import Table, merge, to_table
+from asyncmon.remote._totals import merge_totals
+from asyncmon.sinks._checks import StrPath, check_path
+from asyncmon.sinks._shared_dir import SharedDir, new_name
+from asyncmon.sinks._totals import Increment, Increments
+
+INTERVAL = 1.0  # seconds between writes
+_PATIENCE = 2.0  # seconds to wait for a write, or for another process's lock
+_MAX_WAITING = 16  # frames in the folder, before a writer adds them up without a scrape
+
+_sharings: dict[tuple[Registry, Path], "Sharing"] = {}
+
+
+class Sharing:
+    def __init__(self, registry: Registry, path: Path) -> None:
+        self._registry, self._path = registry, path
+        self._increments = Increments(registry)
+        self._jobs = JobQueue()
+        self._announced: set[SeriesInfo] = set()
+        self._levels_fd: int | None = None
+
+    def start(self) -> None:
+        """Begin to write, as a process that has written nothing. A forked child does so too."""
+        if self._levels_fd is not None:  # or the parent would seem to live as long as this child
+            os.close(self._levels_fd)
+        self._levels_fd, self._levels_name = None, new_name("levels")
+        self._had_levels = False
+        self._unwritten: Table | None = None
+        self._has_written = False
+        scheduler.call_later(INTERVAL, self._tick)
+
+    def write(self, timeout: float | None = _PATIENCE) -> None:
+        self._jobs.post(self._write)
+        self._jobs.wait(timeout)
+
+    def collect(self) -> list[Series]:
+        """All processes' series, in the order in which their names first reached the folder.
+
+        Raises `OSError` if the folder cannot be read, as one process's totals would mislead.
+        """
+        poll_now(list(self._registry.polls.values()))
+        self.write()
+        with SharedDir(self._path) as folder:
+            try:
+                totals = folder.add_up(_PATIENCE)
+            except OSError as error:
+                totals = None
+                self._report(error)
+            totals, live = totals or folder.totals(), folder.levels()
+        names = dict.fromkeys(info.name for info in totals.layout.series)
+        places = {name: place for place, name in enumerate(names)}
+        everything = merge_totals(live, [Frame(Header(), totals)])
+        return sorted(everything, key=lambda series: places.get(series.name, len(places)))
+
+    def _tick(self) -> None:
+        if _sharings.get((self._registry, self._path)) is self:
+            scheduler.call_later(INTERVAL, self._tick)
+            if not self._jobs.is_behind():
+                self._jobs.post(self._write)
+
+    def _write(self) -> None:
+        registry = self._registry
+        if registry.windows.publisher.muted:  # its parent gets its samples, and shares them
+            return
+        if news := self._increments.take() + self._new_series():
+            table = to_table(news)
+            self._unwritten = merge([self._unwritten, table]) if self._unwritten else table
+        levels = Header(gauges=gauge_values(registry), in_flight=blocks_in_flight(registry))
+        has_levels = bool(levels.gauges or levels.in_flight or self._had_levels)
+        if not (has_levels or self._unwritten):
+            return
+        try:
+            with SharedDir(self._path) as folder:
+                if self._unwritten:
+                    folder.put(new_name("samples"), encode(Frame(Header(), self._unwritten)))
+                    self._unwritten = None
+                if has_levels:
+                    self._put_levels(folder, levels)
+                if not self._has_written or folder.count_waiting() >= _MAX_WAITING:
+                    self._has_written = True
+                    folder.levels()  # which clears up after the process that this one may replace
+                    folder.add_up(patience=0)
+        except OSError as error:
+            self._report(error)
+
+    def _put_levels(self, folder: SharedDir, levels: Header) -> None:
+        rows = [(info, Aggregate(EMPTY)) for info, _ in [*levels.gauges, *levels.in_flight]]
+        content = encode(Frame(levels, to_table(rows)))
+        old, self._levels_fd = self._levels_fd, folder.put_locked(self._levels_name, content)
+        self._had_levels = bool(rows)
+        if old is not None:
+            os.close(old)
+
+    def _new_series(self) -> list[Increment]:
+        """So that a series shows before its first sample, as it does in `collect()`."""
+        registry = self._registry
+        # A block that is running may still get other labels.
+        unsure = {each.cell for each in registry.timed_series() if each.has_moved or each.running}
+        infos = [cell.info for cell in registry.windows.cells if cell not in unsure]
+        new = [info for info in infos if info not in self._announced]
+        self._announced = set(infos)
+        # Of a gauge the totals keep only the name, since its labels go when its process does.
+        kept = [SeriesInfo(x.name, kind="gauge") if x.kind == "gauge" else x for x in new]
+        return [(info, Aggregate(EMPTY)) for info in kept]
+
+    def _report(self, error: OSError) -> None:
+        warn_once(
+            (Sharing, self._path, error.errno),
+            f"scrapes fall behind, as shared_dir={str(self._path)!r} cannot be written: {error}",
+        )
+
+
+def share(registry: Registry, shared_dir: StrPath) -> Sharing:
+    """Share this bus's samples for the rest of the process. Asking twice doubles nothing."""
+    if os.name != "posix":
+        raise NotImplementedError("shared_dir needs POSIX file locks; run one worker on Windows")
+    path = check_path(shared_dir).resolve()
+    with SharedDir(path):
+        pass  # a folder that cannot serve is refused now, and not at a scrape
+    new = Sharing(registry, path)
+    if (sharing := _sharings.setdefault((registry, path), new)) is new:
+        sharing.start()
+    return sharing
+
+
+def _write_last(deadline: Deadline) -> None:
+    for sharing in list(_sharings.values()):
+        sharing.write(deadline.left)
+
+
+def _after_fork() -> None:
+    for sharing in _sharings.values():
+        sharing.start()
+
+
+at_exit(Phase.RANKS, _write_last)  # after the samples of this process's own workers have come in
+at_fork(after_in_child=_after_fork)
