@@ -1,16 +1,60 @@
-"""What the sinks that draw curves share: each series' name and step, and a histogram to show."""
+"""What the sinks that draw curves share: a window's curves, their step, and a histogram."""
 
 import math
 import re
 from collections.abc import Iterator
 
 from asyncmon._events.event import Event
+from asyncmon._events.matching import Match, check_globs, compile_globs
 from asyncmon._log.text import printable
-from asyncmon._metrics.stat_event import StatEvent
+from asyncmon._metrics.aggregation import DEFAULT_AGGREGATIONS, compute_columns
+from asyncmon._metrics.stat_event import StatEvent, aggregate_of, is_scalar
 from asyncmon._metrics.summary import Summary
 
 _SEPARATORS = re.compile(r"[%/=\\]")
 _BINS = 30
+_PLAIN_COLUMN = {"samples": "mean", "timer": "mean", "counter": "rate", "gauge": "value"}
+
+
+class Curves:
+    """Chooses what is drawn of each window."""
+
+    def __init__(self, scalars: Match, histograms: bool) -> None:
+        self._scalars = compile_globs(check_globs(scalars, "scalars"))
+        self._histograms = histograms
+        self._has_failed: set[str] = set()
+
+    def values(self, event: Event) -> dict[str, float]:
+        """The window's point on each curve, by the key that `curve_name` takes."""
+        if not isinstance(event, StatEvent):
+            return event.data
+        values = _plain_values(event) if self._is_plain(event) else dict(event.data)
+        if errors := sum(event.errors.values()):
+            self._has_failed.add(series_name(event))
+        if self._has_failed and series_name(event) in self._has_failed:  # so it comes back to 0
+            values[f"{event.stat}.errors"] = errors
+        return values
+
+    def has_histogram(self, event: StatEvent) -> bool:
+        """Whether one is wanted, and would say more than a scalar does."""
+        if not self._histograms or event.kind in ("counter", "gauge") or self._is_plain(event):
+            return False
+        return event.summary.count > 1 and event.summary.weight > 0
+
+    def _is_plain(self, event: StatEvent) -> bool:
+        is_as_made = is_scalar(event) and event.aggregations == DEFAULT_AGGREGATIONS["samples"]
+        return is_as_made or bool(self._scalars.match(event.stat))
+
+
+def _plain_values(event: StatEvent) -> dict[str, float]:
+    column, span = _PLAIN_COLUMN[event.kind], event.end_ns - event.start_ns
+    columns = compute_columns([column], aggregate_of(event).summary, span, event.kind, event.unit)
+    plain = {event.stat: columns.pop(column)}
+    return plain | {f"{event.stat}.{name}": value for name, value in columns.items()}
+
+
+def series_name(event: Event) -> str:
+    return curve_name(event.stat if isinstance(event, StatEvent) else "", event)
 
 
 def curve_name(key: str, event: Event) -> str:
@@ -36,15 +80,10 @@ class Steps:
         self._next: dict[str, int] = {}
 
     def of(self, event: Event) -> int:
-        series = curve_name(event.stat if isinstance(event, StatEvent) else "", event)
+        series = series_name(event)
         step = self._next.get(series, 0) if event.step is None else event.step
         self._next[series] = step + 1
         return step
-
-
-def has_spread(summary: Summary) -> bool:
-    """Whether a histogram would say more than a scalar does."""
-    return summary.count > 1 and summary.weight > 0
 
 
 def histogram(summary: Summary) -> tuple[list[float], list[float]]:

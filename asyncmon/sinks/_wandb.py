@@ -1,27 +1,29 @@
 """Closed windows as rows of a Weights & Biases run."""
 
-import atexit
 from typing import Any
 
 import numpy as np
 
-from asyncmon._events import draining
 from asyncmon._events.event import Event
-from asyncmon._events.matching import STAT_EVENT
-from asyncmon._metrics.registry import registries
+from asyncmon._events.matching import STAT_EVENT, Match
 from asyncmon._metrics.stat_event import StatEvent
 from asyncmon._runtime.checks import brief, check_name
-from asyncmon._runtime.clock import Deadline
-from asyncmon._runtime.lifecycle import EXIT_TIMEOUT
 from asyncmon.sinks._checks import require
-from asyncmon.sinks._curves import Steps, curve_name, has_spread, histogram
+from asyncmon.sinks._curves import Curves, Steps, curve_name, histogram
+from asyncmon.sinks._exit import deliver_early_at_exit
+
+_WANDBS_OWN = ("_step", "_runtime", "_timestamp", "_wandb")
 
 
 class WandbSink:
-    """Logs each closed window to `run`, which `wandb.init()` returned, and never finishes it.
+    """Logs closed windows to `run`, which `wandb.init()` returned, and never finishes it.
 
-    wandb discards a row whose own step is behind. So the event's step goes into the column
-    `step_metric` instead, which becomes the x-axis of the window's curves.
+    The windows that a step closes are one row. wandb discards a row whose own step is behind, so
+    the step goes into the column `step_metric` instead, which becomes the curves' x-axis.
+
+    What `record_many` records is one curve of its plain name, and so are the stats that match
+    `scalars`, a glob or several. Any other window of several samples also gives a histogram,
+    unless `histograms` is false.
     """
 
     __module__ = "asyncmon.sinks"
@@ -29,38 +31,54 @@ class WandbSink:
     threaded = True
     match = STAT_EVENT
 
-    def __init__(self, run: Any, *, step_metric: str = "step", histograms: bool = True) -> None:
+    def __init__(
+        self, run: Any, *, step_metric: str = "step", histograms: bool = True, scalars: Match = ()
+    ) -> None:
         require("wandb", extra="wandb")
         if not (hasattr(run, "log") and hasattr(run, "define_metric")):
             raise TypeError(f"run must be what wandb.init() returns, not {brief(run)}")
-        self._run, self._histograms = run, histograms
+        self._run, self._curves = run, Curves(scalars, histograms)
         self._step_metric = check_name(step_metric, "step_metric")
         self._steps = Steps()
         self._defined: set[str] = set()
-        # Exit hooks run newest first, and the one of `wandb.init()` is newer than asyncmon's.
-        atexit.unregister(_deliver_last_windows)
-        atexit.register(_deliver_last_windows)
+        deliver_early_at_exit(self)
 
     def __call__(self, event: Event) -> None:
-        if not isinstance(event, StatEvent):
-            return
+        self._log([event])
+
+    def handle_batch(self, events: list[Event]) -> None:
+        if type(self).__call__ is WandbSink.__call__:
+            self._log(events)
+        else:  # a subclass that wants to see each event
+            for event in events:
+                self(event)
+
+    def _log(self, events: list[Event]) -> None:
+        rows: list[tuple[int, dict[str, Any]]] = []
+        latest: dict[int, dict[str, Any]] = {}
+        for event in events:
+            if isinstance(event, StatEvent):
+                step, columns = self._steps.of(event), self._columns(event)
+                if step not in latest or not latest[step].keys().isdisjoint(columns):
+                    latest[step] = {}  # a series' second window at a step needs another row
+                    rows.append((step, latest[step]))
+                latest[step].update(columns)
+        for step, row in rows:
+            for name in row.keys() - self._defined:
+                self._run.define_metric(name, step_metric=self._step_metric)
+                self._defined.add(name)
+            self._run.log(row | {self._step_metric: step})
+
+    def _columns(self, event: StatEvent) -> dict[str, Any]:
         from wandb import Histogram
 
-        values = dict(event.data)
-        if self._histograms and has_spread(event.summary):
+        values: dict[str, Any] = self._curves.values(event)
+        if self._curves.has_histogram(event):
             weights, edges = map(np.array, histogram(event.summary))
             values[f"{event.stat}.histogram"] = Histogram(np_histogram=(weights, edges))
-        # To `define_metric`, a star is a glob.
-        row = {curve_name(key, event).replace("*", "%2A"): values[key] for key in values}
-        for name in row.keys() - self._defined:
-            self._run.define_metric(name, step_metric=self._step_metric)
-            self._defined.add(name)
-        self._run.log(row | {self._step_metric: self._steps.of(event)})
+        return {self._column(curve_name(key, event)): values[key] for key in values}
 
-
-def _deliver_last_windows() -> None:
-    deadline = Deadline(EXIT_TIMEOUT)
-    for registry in registries:
-        if any(isinstance(each.handler, WandbSink) for each in registry.router.routes.targets):
-            registry.router.close_windows(in_background=True)
-            draining.flush(registry.router, deadline)
+    def _column(self, curve: str) -> str:
+        if curve in ("", self._step_metric, *_WANDBS_OWN):
+            return f"{curve}.value"
+        return curve.replace("*", "%2A")  # to `define_metric`, a star is a glob

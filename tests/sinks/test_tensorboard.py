@@ -1,5 +1,10 @@
 import json
+import math
+import re
+import subprocess
 import sys
+import time
+import urllib.request
 
 import pytest
 
@@ -88,6 +93,79 @@ def test_a_window_of_many_samples_is_a_histogram_on_its_step(bus, sink, tmp_path
     assert shape.sum_squares == pytest.approx(1921)
     filled = {round(x): n for x, n in zip(shape.bucket_limit, shape.bucket, strict=True) if n}
     assert filled == {-28: 1, 2: 2, 12: 1, 30: 1}
+
+
+def test_record_many_gives_one_curve_a_key_and_a_timers_errors_come_back_to_0(bus, sink, tmp_path):
+    bus.configure(window_size="step")
+    with pytest.raises(KeyError), bus.timer("load"):
+        raise KeyError
+    bus.record_many({"lr": 1, "train": {"loss": math.nan}})
+    bus.record_many({"lr": 3, "train": {"loss": 5}}, step=0)
+    with bus.timer("load"):
+        pass
+    bus.step(1)
+    assert bus.flush(None)
+    found = points(tmp_path)
+    assert found["load.errors"] == [(0, 1), (1, 0)]
+    assert {tag: each for tag, each in found.items() if not tag.startswith("load.")} == {
+        "lr": [(0, 2)],
+        "train/loss": [(0, 5)],
+        "train/loss.nonfinite": [(0, 1)],
+    }
+    assert not load(tmp_path).Tags()["histograms"]
+
+
+def served(folder, last_tag):
+    """Each curve's points as a running TensorBoard serves them, once it has `last_tag`."""
+    command = [sys.executable, "-m", "tensorboard.main", "--logdir", folder, "--load_fast=true"]
+    command += ["--host=127.0.0.1", "--port=0", "--reload_interval=1"]
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def get(query):
+        with direct.open(f"{url}data/plugin/scalars/{query}") as reply:
+            return json.load(reply)
+
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            said = ""
+            while not (urls := re.findall(r"TensorBoard \S+ at (http://127\S+)", said)):
+                said += (line := server.stderr.readline())
+                if not line and "--load_fast" in said:
+                    pytest.skip("TensorBoard's default loader does not run on this platform")
+                assert line, said
+            [url] = urls
+            while last_tag not in (tags := get("tags").get(".", {})):
+                time.sleep(0.1)
+            return {tag: [tuple(x[1:]) for x in get(f"scalars?run=.&tag={tag}")] for tag in tags}
+        finally:
+            server.terminate()
+
+
+def test_a_running_tensorboard_shows_every_sample_however_steps_repeat(bus, clock, sink, tmp_path):
+    for epoch in range(3):
+        for _ in range(20):
+            bus.record("epochs", epoch)
+            clock.advance(10)
+        bus.step(epoch)
+    for value in (1, 3):  # two processes, of which the second is behind
+        for step in range(3):
+            summary = mon.Summary.of([value])
+            bus.log_event(
+                mon.StatEvent("two", summary, [mon.MEAN], start_ns=0, end_ns=1, step=step)
+            )
+    bus.configure(window_size="step")
+    for step in (10, 8):
+        bus.record_many({"late": step}, step=step)
+    for step, loss in (0, 100), (1, 100), (2, 100), (3, 100), (1, 1), (2, 1):
+        bus.record_many({"resumed": loss}, step=step)
+    bus.record_many({"end": 0}, step=0)
+    assert bus.flush(None)
+    curves = served(tmp_path, last_tag="end")
+    assert curves["epochs.count"] == [(-1, 20), (0, 20), (1, 20)]
+    assert curves["epochs.mean"] == [(-1, 0), (0, 1), (1, 2)]
+    assert curves["two.mean"] == [(0, 2), (1, 2), (2, 2)]
+    assert curves["late"] == [(8, 8), (10, 10)]
+    assert curves["resumed"] == [(0, 100), (1, 1), (2, 1)]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
