@@ -4,6 +4,7 @@ from asyncmon._log.reader import read_events
 from asyncmon.sinks._chrome_trace import ChromeTraceSink
 from asyncmon.sinks._jsonl import JsonlSink
 from asyncmon.sinks._opentelemetry import OpenTelemetryProducer
+from asyncmon.sinks._opentelemetry_spans import OpenTelemetrySpanSink
 from asyncmon.sinks._processor import EventProcessor
 from asyncmon.sinks._prometheus import PrometheusCollector
 from asyncmon.sinks._structlog import StructlogSink
@@ -15,6 +16,7 @@ __all__ = [
     "EventProcessor",
     "JsonlSink",
     "OpenTelemetryProducer",
+    "OpenTelemetrySpanSink",
     "PrometheusCollector",
     "StructlogSink",
     "TensorboardEventHandler",

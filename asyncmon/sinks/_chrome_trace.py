@@ -9,7 +9,9 @@ from typing import Any
 from asyncmon._events.event import Event
 from asyncmon._events.matching import SPAN_EVENT
 from asyncmon._log.text import encode_strictly, json_bytes, simplify
+from asyncmon._metrics.spans import ancestors_of
 from asyncmon._runtime import clock
+from asyncmon.sinks._arrows import Arrow, Arrows, Placed
 from asyncmon.sinks._checks import StrPath, check_path
 from asyncmon.sinks._tracks import Tracks
 
@@ -19,6 +21,8 @@ _DAY_NS = 86_400 * 10**9
 
 class ChromeTraceSink:
     """Writes each timed block to `path` as a span, on the track of its task or thread.
+
+    An arrow leads from a block to each task or thread that has blocks inside it.
 
     It replaces the file, which is whole JSON after every batch. A child process writes
     `<stem>.<pid><suffix>` beside it.
@@ -53,6 +57,7 @@ class ChromeTraceSink:
         opening = b'{"baseTimeNanoseconds":%d,"traceEvents":[\n' % self._origin_ns + _json(process)
         self._path.write_bytes(opening + _CLOSING)
         self._pid, self._end, self._tracks = os.getpid(), len(opening), Tracks()
+        self._arrows = Arrows()
 
     def _append(self, records: bytes) -> None:
         try:
@@ -81,7 +86,15 @@ class ChromeTraceSink:
         if not track.is_named:
             track.is_named = True
             yield _naming("thread_name", name, track.number)
-        details = {"labels": span["labels"], "context": event.context, "error": span["error"]}
+        # A span from a log of an earlier release has no ids.
+        span_id, parent_id = span.get("span_id"), span.get("parent_id")
+        around = ancestors_of(event)
+        details = {
+            "labels": span["labels"],
+            "context": event.context,
+            "error": span["error"],
+            "parent": around[0].name if around else self._arrows.name_of(parent_id),
+        }
         yield {
             "ph": "X",
             "name": span["timer"],
@@ -93,6 +106,15 @@ class ChromeTraceSink:
             "args": {key: value for key, value in details.items() if value}
             | ({} if event.step is None else {"step": event.step}),
         }
+        placed = Placed(span["timer"], track.number, start, start + duration)
+        for arrow in self._arrows.add(span_id, parent_id, placed):
+            yield from self._flow(arrow)
+
+    def _flow(self, arrow: Arrow) -> Iterator[dict[str, Any]]:
+        """Each end of a flow attaches to the span that is on its track at its time."""
+        flow = {"name": "parent", "cat": "asyncmon", "id": hex(arrow.id), "pid": self._pid}
+        yield flow | {"ph": "s", "tid": arrow.from_track, "ts": arrow.from_ns / 1000}
+        yield flow | {"ph": "f", "bp": "e", "tid": arrow.to_track, "ts": arrow.to_ns / 1000}
 
 
 def _naming(what: str, name: str, track: int) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import contextvars
 import json
 import math
 import sys
@@ -61,6 +62,32 @@ def test_nested_blocks_share_a_track_and_crossing_ones_do_not(bus, clock, path):
     *nested, crossing = load(path)
     assert [each["tid"] for each in nested] == [1] * 602
     assert crossing["tid"] == 2
+
+
+def test_a_span_names_its_parent_and_an_arrow_leads_to_it_from_another_track(bus, clock, path):
+    def in_thread(function):
+        thread = threading.Thread(target=contextvars.copy_context().run, args=[function])
+        thread.start()
+        thread.join()
+
+    late = bus.timer("late")
+    with bus.register_event_handler(ChromeTraceSink(path)):
+        with bus.timer("root"):
+            for run in in_thread, lambda function: function():
+                clock.advance(1)
+                run(bus.timer("child")(lambda: clock.advance(1)))
+            with bus.timer("middle"):
+                in_thread(late.start)
+                clock.advance(1)
+        clock.advance(1)
+        late.stop()
+    spans = load(path)
+    assert [x["args"].get("parent") for x in spans] == ["root", "root", "root", None, "middle"]
+    names = {(x["tid"], x["ts"]): x["name"] for x in spans}
+    records = json.loads(path.read_text())["traceEvents"]
+    ends = {(x["id"], x["ph"]): names[x["tid"], x["ts"]] for x in records if x["ph"] in "sf"}
+    arrows = [(ends[key, "s"], ends[key, "f"]) for key, end in ends if end == "s"]
+    assert arrows == [("root", "child"), ("middle", "late")]
 
 
 def test_the_file_is_strict_json_at_any_flush_with_labels_context_and_error(bus, path):

@@ -4,10 +4,11 @@ def test_the_package_imports_without_extras_and_each_sink_names_its_own(run_pyth
         extras = "torch tensorboard wandb prometheus_client opentelemetry".split()
         sys.modules.update(dict.fromkeys(extras))
         from asyncmon.sinks import *
-        for build in PrometheusCollector, OpenTelemetryProducer, lambda: WandbSink(None):
+        builds = PrometheusCollector, OpenTelemetryProducer, OpenTelemetrySpanSink
+        for build in *builds, lambda: WandbSink(None):
             try:
                 build()
             except ImportError as error:
                 print(str(error).split()[-2])
     """)
-    assert done.stdout.split() == ["'prometheus'", "'otel'", "'wandb'"]
+    assert done.stdout.split() == ["'prometheus'", "'otel'", "'otel'", "'wandb'"]

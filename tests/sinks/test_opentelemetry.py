@@ -12,11 +12,16 @@ otlp = pytest.importorskip("opentelemetry.exporter.otlp.proto.http.metric_export
 service = pytest.importorskip("opentelemetry.proto.collector.metrics.v1.metrics_service_pb2")
 sdk = pytest.importorskip("opentelemetry.sdk.metrics")
 
-CUMULATIVE = 2
+DELTA, CUMULATIVE = 1, 2
 
 
 @pytest.fixture
-def provider_and_export(bus, monkeypatch):
+def temporality():
+    return None
+
+
+@pytest.fixture
+def provider_and_export(bus, monkeypatch, temporality):
     """`export()` sends over OTLP/HTTP, and returns the metrics that arrived, by name."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     bodies = []
@@ -36,8 +41,9 @@ def provider_and_export(bus, monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/v1/metrics"
         exporter = otlp.OTLPMetricExporter(url, timeout=100)
+        producer = OpenTelemetryProducer(temporality=temporality, bus=bus)
         reader = sdk.export.PeriodicExportingMetricReader(
-            exporter, math.inf, metric_producers=[OpenTelemetryProducer(bus=bus)]
+            exporter, math.inf, metric_producers=[producer]
         )
         view = sdk.view.View(
             instrument_name="own", aggregation=sdk.view.ExponentialBucketHistogramAggregation()
@@ -120,3 +126,77 @@ def test_every_name_is_valid_and_differs_in_more_than_case(bus, export):
     assert len({name.lower() for name in metrics}) == 2 * len(names)
     assert all(re.fullmatch("[a-zA-Z][-_./a-zA-Z0-9]{0,254}", name) for name in metrics)
     assert {"train/loss.ema", "a_b"} <= metrics.keys()
+
+
+def number(metric):
+    [point] = (metric.sum if metric.HasField("sum") else metric.gauge).data_points
+    return point.as_double or point.as_int
+
+
+def test_a_counter_is_a_monotonic_sum_from_zero_and_a_gauge_is_a_gauge(bus, export):
+    tokens = bus.counter("tokens", unit="{token}")
+    bus.gauge("queue").set(-3)
+    bus.gauge("unset")
+    metrics = export()
+    assert {name: number(each) for name, each in metrics.items()} == {"tokens": 0, "queue": -3}
+    assert metrics["queue"].HasField("gauge")
+    tokens.inc(2.5)
+    total = export()["tokens"]
+    assert (number(total), total.unit, total.sum.is_monotonic) == (2.5, "{token}", True)
+
+
+def test_a_timers_errors_are_a_sum_by_type_that_takes_no_stats_name(bus, export):
+    for name in ("db", "api"):
+        with pytest.raises(KeyError), bus.timer(name):
+            raise KeyError
+    bus.record("api.errors", 5)
+    metrics = export()
+    [attribute] = metrics["db.errors"].sum.data_points[0].attributes
+    assert (attribute.key, attribute.value.string_value) == ("error.type", "KeyError")
+    assert number(metrics["db.errors"]) == 1
+    assert metrics["api.errors"].HasField("exponential_histogram")
+
+
+def test_a_sum_that_can_fall_leaves_the_histogram_for_a_sum_that_may(bus, export):
+    bus.get_stat("reward").add_many([2, -5])
+    metrics = export()
+    [point] = metrics["reward"].exponential_histogram.data_points
+    assert (point.count, point.HasField("sum")) == (2, False)
+    assert (number(metrics["reward.sum"]), metrics["reward.sum"].sum.is_monotonic) == (-3, False)
+
+
+@pytest.mark.parametrize("temporality", ["delta"])
+def test_deltas_hold_each_sample_once_and_follow_on_in_time_while_levels_stay(bus, export):
+    bus.gauge("queue").set(4)
+    exports = []
+    with bus.timer("open"), bus.register_event_handler(lambda event: 1 / 0, match="e"):
+        for values in ([1, 9], [3], []):
+            for value in values:
+                bus.record("size", value)
+                bus.counter("tokens").inc(value)
+                bus.emit("e")
+            exports.append(export())
+    assert [number(each["tokens"]) for each in exports] == [10, 3, 0]
+    assert [number(each["asyncmon.failed"]) for each in exports] == [2, 1, 0]
+    assert {(number(each["queue"]), number(each["open.in_flight"])) for each in exports} == {(4, 1)}
+    assert exports[1]["open.in_flight"].sum.aggregation_temporality == CUMULATIVE
+    histograms = [each["size"].exponential_histogram for each in exports if "size" in each]
+    first, second = (each.data_points[0] for each in histograms)
+    assert [(x.count, x.sum, x.min, x.max) for x in (first, second)] == [
+        (2, 10, 1, 9),
+        (1, 3, 3, 3),
+    ]
+    assert second.start_time_unix_nano == first.time_unix_nano
+    assert {each.aggregation_temporality for each in [*histograms, exports[0]["tokens"].sum]} == {
+        DELTA
+    }
+
+
+def test_the_exporters_environment_variable_asks_for_deltas_too(bus, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", "Delta")
+    bus.counter("c")
+    for temporality, expected in (None, DELTA), ("cumulative", CUMULATIVE):
+        [scope] = OpenTelemetryProducer(temporality=temporality, bus=bus).produce()
+        assert scope.metrics[0].data.aggregation_temporality == expected
+    with pytest.raises(ValueError, match="'cumulative' or 'delta', not 'diff'"):
+        OpenTelemetryProducer(temporality="diff")

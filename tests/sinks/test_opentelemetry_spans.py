@@ -1,0 +1,135 @@
+import asyncio
+import contextvars
+import json
+
+import anyio
+import pytest
+import structlog
+
+from asyncmon.sinks import OpenTelemetrySpanSink
+
+sdk = pytest.importorskip("opentelemetry.sdk.trace")
+export = pytest.importorskip("opentelemetry.sdk.trace.export")
+memory = pytest.importorskip("opentelemetry.sdk.trace.export.in_memory_span_exporter")
+otlp = pytest.importorskip("opentelemetry.exporter.otlp.proto.common.trace_encoder")
+
+
+class Traced:
+    def __init__(self, bus, **options):
+        self.bus, self.exporter = bus, memory.InMemorySpanExporter()
+        provider = sdk.TracerProvider(shutdown_on_exit=False, **options)
+        provider.add_span_processor(export.SimpleSpanProcessor(self.exporter))
+        self.host_span = provider.get_tracer("host").start_as_current_span
+        self.handle = bus.register_event_handler(OpenTelemetrySpanSink(provider))
+
+    def spans(self):
+        assert self.bus.flush(None)
+        return {span.name: span for span in self.exporter.get_finished_spans()}
+
+    def parents(self):
+        spans = self.spans().values()
+        names = {(x.context.trace_id, x.context.span_id): x.name for x in spans}
+        return {x.name: x.parent and names[x.context.trace_id, x.parent.span_id] for x in spans}
+
+
+@pytest.fixture
+def traced(bus):
+    return Traced(bus)
+
+
+@pytest.mark.anyio
+async def test_a_span_is_under_its_parent_timer_across_tasks_and_threads(bus, traced):
+    async def work(name):
+        with bus.timer(name):
+            await anyio.to_thread.run_sync(bus.timer(f"{name}/thread")(lambda: None))
+
+    with bus.timer("root"):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(work, "a")
+            tasks.start_soon(work, "b")
+    with bus.timer("next"):
+        pass
+    expected = {"a": "root", "b": "root", "a/thread": "a", "b/thread": "b"}
+    assert traced.parents() == expected | {"root": None, "next": None}
+
+
+def test_the_inner_of_the_parent_timer_and_the_hosts_span_is_the_parent(bus, traced):
+    with traced.host_span("request"), bus.timer("outer"):
+        with bus.timer("plain"):
+            pass
+        with traced.host_span("query"), bus.timer("parse"), bus.timer("row"):
+            pass
+    parents = traced.parents()
+    expected = {"outer": "request", "plain": "outer", "parse": "query", "row": "parse"}
+    assert {name: parents[name] for name in expected} == expected
+
+
+def test_a_block_that_outlives_its_parent_stays_in_its_trace(bus, traced):
+    with bus.timer("request"):
+        leaf = contextvars.copy_context().run(bus.timer("leaf").start)
+    leaf.stop()
+    assert traced.parents() == {"request": None, "leaf": "request"}
+
+
+def test_spans_have_the_blocks_times_attributes_and_errors_as_otlp_takes_them(bus, clock, traced):
+    bus.step(7)
+    with (
+        structlog.contextvars.bound_contextvars(user=3, huge=2**70, nested={"a": 1}),
+        bus.timer("outer") as outer,
+    ):
+        clock.advance(1)
+        for error in KeyError, asyncio.CancelledError:
+            with pytest.raises(error), bus.timer(error.__name__):  # noqa: PT012
+                clock.advance(2)
+                raise error
+        outer.labels["late"] = "\udc80"
+    outer, failed, cancelled = map(traced.spans().get, ["outer", "KeyError", "CancelledError"])
+    times = [x - outer.start_time for x in (failed.start_time, failed.end_time, outer.end_time)]
+    assert times == [1e9, 3e9, 5e9]
+    assert [x.status.is_ok for x in (outer, failed, cancelled)] == [True, False, True]
+    assert failed.attributes["error.type"] == "KeyError"
+    assert [outer.attributes[x] for x in ("late", "user", "asyncmon.step")] == ["\\udc80", 3, 7]
+    [resource] = otlp.encode_spans([outer]).resource_spans
+    assert len(resource.scope_spans[0].spans[0].attributes) == len(outer.attributes)
+
+
+def test_a_trace_is_sampled_whole_or_not_at_all(bus):
+    traced = Traced(bus, sampler=sdk.sampling.ParentBasedTraceIdRatio(0.5))
+    for number in range(100):
+        with bus.timer(f"root {number}"), bus.timer(f"child {number}"):
+            pass
+    parents = traced.parents()
+    roots = [name for name in parents if name.startswith("root")]
+    assert 0 < len(roots) < 100
+    assert parents == dict.fromkeys(roots) | {x.replace("root", "child"): x for x in roots}
+
+
+def test_unregistering_ends_the_spans_that_others_are_under(bus, traced):
+    with bus.timer("root"), traced.handle, bus.timer("child"):
+        pass
+    assert traced.parents() == {"child": "root", "root": None}
+    assert traced.spans()["root"].attributes["asyncmon.unfinished"] is True
+
+
+def test_the_last_spans_reach_the_global_provider_before_it_shuts_down_at_exit(run_python):
+    done = run_python("""
+        import time, asyncmon as mon
+        from asyncmon.sinks import OpenTelemetrySpanSink
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider, export
+        class Slow(OpenTelemetrySpanSink):
+            def __call__(self, event):
+                time.sleep(0.2)
+                super().__call__(event)
+        provider = TracerProvider()
+        provider.add_span_processor(export.BatchSpanProcessor(export.ConsoleSpanExporter()))
+        trace.set_tracer_provider(provider)
+        mon.register_event_handler(Slow())
+        with mon.timer("last"): pass
+    """)
+    assert (json.loads(done.stdout)["name"], done.stderr) == ("last", "")
+
+
+def test_an_endpoint_is_refused_as_a_provider():
+    with pytest.raises(TypeError, match=r"TracerProvider.* not 'collector'"):
+        OpenTelemetrySpanSink("collector")
