@@ -10,10 +10,7 @@ import gc
 import importlib.util
 import itertools
 import os
-import random
 import socket
-import statistics
-import struct
 import subprocess
 import sys
 import tempfile
@@ -39,22 +36,56 @@ def verdict(is_met: bool) -> str:
 
 # What the guards cost
 
-# The suites take turns, ten tests at a time, so that all of them meet the same noise.
+# Two processes that run the same suite differ by more than the target. So one process runs batches
+# of 20 tests, in turn with the guards and with all of asyncmon's hooks and patches taken out.
 CONFTEST = """
-import os, socket, struct, time, pytest
+import statistics, time
 
 def pytest_runtestloop(session):
-    with socket.socket(fileno=int(os.environ["CHANNEL"])) as channel:
-        channel.send(struct.pack("d", time.process_time()))
-        for first in range(0, len(session.items), 10):
-            channel.recv(1)
-            began = time.process_time()
-            for index in range(first, first + 10):
-                item, after = [*session.items[index : index + 2], None][:2]
-                item.config.hook.pytest_runtest_protocol(item=item, nextitem=after)
-            channel.send(struct.pack("d", time.process_time() - began))
-        channel.recv(1)
+    from asyncmon.testing._patches import Patches
+    manager = session.config.pluginmanager
+    plugins = {name: manager.get_plugin(name) for name in ("asyncmon-hooks", "asyncmon-guards")}
+
+    def run_batch(first):
+        began = time.process_time()
+        for index in range(first, first + 20):
+            item, after = [*session.items[index : index + 2], None][:2]
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=after)
+        return time.process_time() - began
+
+    ratios = []
+    for first in range(0, len(session.items), 40):
+        guarded = run_batch(first)
+        for name in plugins:
+            manager.unregister(name=name)
+        Patches.keep(False)
+        ratios.append(guarded / run_batch(first + 20))
+        for name, plugin in plugins.items():
+            manager.register(plugin, name)
+    print("\\nratio", statistics.median(ratios))
     return True
+"""
+WEB_APP = """
+import pytest
+from aiohttp import test_utils, web
+
+@pytest.fixture
+async def client():
+    orders = []
+    async def add(request):
+        orders.append(await request.json())
+        return web.json_response({"id": len(orders) - 1})
+    async def get(request):
+        return web.json_response(orders[int(request.match_info["id"])])
+    app = web.Application()
+    app.add_routes([web.post("/orders", add), web.get("/orders/{id}", get)])
+    async with test_utils.TestClient(test_utils.TestServer(app, host="127.0.0.1")) as client:
+        yield client
+
+@pytest.mark.parametrize("n", range(800))
+async def test_it(client, n):
+    added = await (await client.post("/orders", json={"cents": n})).json()
+    assert await (await client.get(f"/orders/{added['id']}")).json() == {"cents": n}
 """
 SERVICE = """
 import asyncio, json, pytest
@@ -77,14 +108,14 @@ async def client(port):
     await reader.read()
     writer.close()
 
-@pytest.mark.parametrize("n", range(500))
+@pytest.mark.parametrize("n", range(800))
 async def test_it(port, n):
     await asyncio.gather(*(client(port) for _ in range(3)))
 """
 EMPTY = """
 import pytest
 
-@pytest.mark.parametrize("n", range(1000))
+@pytest.mark.parametrize("n", range(2000))
 async def test_it(n):
     pass
 """
@@ -95,78 +126,58 @@ async def switch():
     for _ in range(10):
         await asyncio.sleep(0)
 
-@pytest.mark.parametrize("n", range(150))
+@pytest.mark.parametrize("n", range(400))
 async def test_it(n):
     await asyncio.gather(*(switch() for _ in range(100)))
 """
-MODES = {
-    "no plugin": "",
-    "unused": "-p asyncmon",
-    "guarded": "-p asyncmon -o asyncmon_max_blocking=0.1 -o asyncmon_no_leaks=true",
-}
+INI = """
+[pytest]
+addopts = -q -p no:cacheprovider -p asyncio -p anyio -p asyncmon
+asyncio_mode = auto
+asyncio_default_fixture_loop_scope = function
+asyncmon_max_blocking = 0.1
+asyncmon_no_leaks = true
+"""
+IMPORT = """
+import anyio.pytest_plugin, asyncio, pytest, time
+began = time.perf_counter()
+import asyncmon.testing
+print(time.perf_counter() - began)
+"""
 
 
-@contextlib.contextmanager
-def suite(folder: str, mode: str) -> Iterator[socket.socket]:
-    """A pytest process, which runs ten tests for each byte that it is sent."""
-    options = f"-q -p no:cacheprovider -p asyncio -p anyio {MODES[mode]}".split()
-    ours, theirs = socket.socketpair()
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "pytest", *options],
-            cwd=folder,
-            env=os.environ
-            | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "CHANNEL": f"{theirs.fileno()}"},
-            pass_fds=[theirs.fileno()],
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-    with ours:
-        yield ours
-    output = process.communicate()[0]
-    assert process.returncode == 0, output
+def run_python(*args: str, **options: Any) -> str:
+    done = subprocess.run([sys.executable, *args], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
-def cpu_seconds(channel: socket.socket) -> float | None:
-    return struct.unpack("d", data)[0] if (data := channel.recv(8)) else None
-
-
-def time_suites(source: str) -> tuple[dict[str, float], dict[str, float]]:
-    """For each mode, the CPU seconds of all threads: up to the first test, and in the tests."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        ini = "[pytest]\nasyncio_mode=auto\nasyncio_default_fixture_loop_scope=function\n"
-        Path(folder, "pytest.ini").write_text(ini)
-        Path(folder, "conftest.py").write_text(CONFTEST)
-        Path(folder, "test_suite.py").write_text(source)
-        channels, starts, totals = {}, {}, dict.fromkeys(MODES, 0.0)
-        for mode in MODES:
-            channels[mode] = stack.enter_context(suite(folder, mode))
-            starts[mode] = cpu_seconds(channels[mode])
-        shuffled = (random.sample(list(MODES), len(MODES)) for _ in itertools.count())
-        for mode in itertools.chain.from_iterable(shuffled):
-            channels[mode].send(b".")
-            if (seconds := cpu_seconds(channels[mode])) is None:
-                break
-            totals[mode] += seconds
-    return starts, totals
+def slowdown(source: str) -> float:
+    """The median ratio of the batches' CPU time, which includes that of the guards' thread."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in {
+            "pytest.ini": INI,
+            "conftest.py": CONFTEST,
+            "test_it.py": source,
+        }.items():
+            Path(folder, name).write_text(text)
+        only_these_plugins = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        output = run_python("-m", "pytest", cwd=folder, env=only_these_plugins)
+    return float(output.rpartition("ratio ")[2].split()[0])
 
 
 def cost() -> None:
     suites = {
-        "clients and a server on loopback": SERVICE,
+        "an aiohttp app, two requests a test": WEB_APP,
+        "three clients of a bare socket server": SERVICE,
         "empty tests": EMPTY,
         "nothing but task switches": SWITCHES,
     }
-    imports = []
     for title, source in suites.items():
-        starts, totals = time_suites(source)
-        imports.append(starts["guarded"] - starts["no plugin"])
-        unused, guarded = (totals[mode] / totals["no plugin"] for mode in ("unused", "guarded"))
-        print(
-            f"{title}: plugin unused {unused:.2f}x, "
-            f"both guards {guarded:.2f}x (target 1.10x: {verdict(guarded <= 1.1)})"
-        )
-    print(f"importing asyncmon for the guards, once a process: {statistics.median(imports):.2f} s")
+        ratio = slowdown(source)
+        print(f"both guards, {title}: {ratio:.2f}x (target 1.10x: {verdict(ratio <= 1.1)})")
+    seconds = min(float(run_python("-c", IMPORT)) for _ in range(3))
+    print(f"importing asyncmon for the guards, once a process: {seconds:.2f} s")
 
 
 # What max_blocking catches, and what it should not

@@ -137,9 +137,9 @@ class BlockWatch:
         return self._limit / 4e9
 
     def _read_usage(self, since: int) -> None:
+        self._paused_wall = self._paused_cpu = 0
         self._usage = usage_at_start(since)
         self._usage_expires = self._usage.wall + self._limit // 10
-        self._paused_wall = self._paused_cpu = 0
 
     def _count_pause(self) -> None:
         if (paused_at := self._paused_at) is not None:
@@ -152,8 +152,8 @@ class BlockWatch:
             return
         if phase == "start":
             self._is_collecting = self._paused_at is None
-            if self._is_collecting:
-                self.pause()
+            if self._is_collecting:  # even between turns, as it may start while one is being timed
+                self._paused_at = real_ns(), thread_time_ns()
         elif self._is_collecting:
             self._count_pause()
 

@@ -116,11 +116,12 @@ class LeakWatch:
         if loop not in owner.loops or not (tasks := owner.running_tasks(loop)):
             return
         can_run = not (loop.is_running() or loop.is_closed() or current_loop())
-        if can_run:
-            for _ in range(LAST_TURNS):
-                loop.call_soon(loop.stop)
-                loop.run_forever()
-            tasks = owner.running_tasks(loop)
+        for _ in range(LAST_TURNS if can_run else 0):
+            loop.call_soon(loop.stop)
+            loop.run_forever()
+            if all(task.done() for task in tasks) and not (tasks := owner.running_tasks(loop)):
+                return
+        tasks = owner.running_tasks(loop)
         for task, origin in tasks.items():
             if not task.cancelling():
                 self._note_task(task, origin, "is still running")

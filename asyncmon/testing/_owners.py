@@ -211,6 +211,9 @@ def _task_origin(task: Task, creator: FrameType | None) -> Origin | None:
     coroutine = stacks.coroutine_of(task)
     if type(coroutine) is not CoroutineType:  # such as Cython's
         return origin_of(creator)
-    if coroutine.cr_code.co_filename.startswith(_OWN_FOLDER):
+    code = coroutine.cr_code
+    if code.co_qualname.startswith("BaseEventLoop.shutdown") or code.co_filename.startswith(
+        _OWN_FOLDER
+    ):
         return None
     return origin_of(creator) or origin_of(coroutine.cr_frame)

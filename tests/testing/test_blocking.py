@@ -15,7 +15,7 @@ import anyio
 import pytest
 
 from asyncmon.testing import _blocking, allow_blocking, guard
-from asyncmon.testing._usage import Usage, own_time
+from asyncmon.testing._usage import Usage, own_time, usage_at_end
 
 pytestmark = pytest.mark.anyio
 
@@ -44,6 +44,17 @@ def sleep_until_sampled():
         time.sleep(LONG)
         if watch._samples and watch._samples.began == watch._began:
             return
+
+
+def collect():
+    class Slow:
+        def __del__(self):
+            compute(LONG)
+
+    garbage = Slow()
+    garbage.cycle = garbage
+    del garbage
+    gc.collect(1)
 
 
 def call_soon(callback):
@@ -159,17 +170,16 @@ def test_a_thread_is_blamed_only_for_its_own_time(after, own):
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 class TestPauses:
+    async def test_a_collection_inside_the_guards_own_code_is_no_block(self, monkeypatch):
+        def collect_and_read():
+            collect()
+            return usage_at_end()
+
+        monkeypatch.setattr(_blocking, "usage_at_end", collect_and_read)
+        with guard(max_blocking=0.05):
+            collect()
+
     async def test_a_collection_is_no_block_and_hides_none(self):
-        class Slow:
-            def __del__(self):
-                compute(LONG)
-
-        def collect():
-            garbage = Slow()
-            garbage.cycle = garbage
-            del garbage
-            gc.collect(1)
-
         with guard(max_blocking=0.05):
             collect()
         with blocked(), guard(max_blocking=0.05):
