@@ -7,6 +7,7 @@ the target's name, and not into an error, even one that quotes the server.
 import asyncio
 import errno
 import re
+from base64 import b64encode
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -112,7 +113,11 @@ class HttpTarget:
             raise self._error(kind, text) from None
 
     async def _refusal(self, response: "aiohttp.ClientResponse") -> OSError:
-        said = (await response.content.read(_QUOTED_BYTES)).decode(errors="replace")
+        try:  # Not just the first packet, which could end inside a secret.
+            start = await response.content.readexactly(_QUOTED_BYTES)
+        except asyncio.IncompleteReadError as shorter:
+            start = shorter.partial
+        said = start.decode(errors="replace")
         if location := response.headers.get("Location"):
             said = f"redirects are not followed, so give {location.partition('?')[0]} as the URL"
         text = f"{response.status} {response.reason or ''} from {self.__name__}: {said}"
@@ -165,8 +170,11 @@ def _secrets(url: str, headers: Mapping[str, str]) -> list[str]:
     """Longest first, so that none is left in part."""
     parts = urlsplit(url)
     found = {parts.query, *(value for _, value in parse_qsl(parts.query))}
-    found |= {*re.findall(r"=([^&]+)", parts.query), parts.password or ""}
-    found |= {unquote(parts.password or "")}
+    found |= {*re.findall(r"=([^&]+)", parts.query)}
+    if parts.username is not None:  # Without a password, the user is a token.
+        user, password = unquote(parts.username), unquote(parts.password or "")
+        basic = b64encode(f"{user}:{password}".encode()).decode()
+        found |= {basic, password or user, parts.password or parts.username}
     for value in headers.values():
         found |= {value, value.rpartition(" ")[2], *re.findall(r"=([^;]+)", value)}
     return sorted((each for each in found if len(each) >= _SHORTEST_SECRET), key=len, reverse=True)

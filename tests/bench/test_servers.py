@@ -144,6 +144,14 @@ async def test_a_secret_is_sent_but_never_saved_or_logged(server, bench_of, even
     assert KEY not in repr([*told, traceback.format_exception(raised.value)])
 
 
+async def test_a_password_that_is_quoted_as_it_was_sent_is_hidden_too(server):
+    server.status = 401
+    server.pieces = [b"Bad dTpzZW", lambda _: asyncio.sleep(0.01), b"NyZXQ=!"]
+    with pytest.raises(OSError, match=r": Bad \*\*\*!$"):
+        await HttpTarget(server.url.replace("//", "//u:secret@"))()
+    assert server.requests[0].headers["Authorization"] == "Basic dTpzZWNyZXQ="
+
+
 async def test_a_timeout_closes_the_connection(server, bench_of):
     server.pieces = [delta(content="a"), lambda _: anyio.sleep_forever()]
     bench = bench_of(OpenAITarget(server.url, "m"), "Hi")
