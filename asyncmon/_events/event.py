@@ -184,7 +184,8 @@ def snapshot(event: Event, to_log: bool = False) -> Event:
     """A copy that later changes do not reach. `to_log`: it is logged in the event's place."""
     twin: Event = Event.__new__(type(event))
     restamp = to_log and event._restamp and event._origin is None
-    vars(twin).update(vars(event), _data=capture(event.data, None), _restamp=restamp)
+    data = dict(event.data) if to_log else capture(event.data, None)  # `stamp` copies and redacts
+    vars(twin).update(vars(event), _data=data, _restamp=restamp)
     return twin
 
 

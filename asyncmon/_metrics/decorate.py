@@ -19,14 +19,15 @@ class OneUse(Protocol):
 
     def __enter__(self) -> Self: ...
     def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> None: ...
+    def cancel(self) -> None: ...
 
 
 NewTimer = Callable[[], OneUse]
 
 
-def decorate(function: F, new_timer: NewTimer, cancel: Callable[[Any], object]) -> F:
+def decorate(function: F, new_timer: NewTimer) -> F:
     if isinstance(function, staticmethod | classmethod):
-        return cast(F, type(function)(decorate(function.__func__, new_timer, cancel)))
+        return cast(F, type(function)(decorate(function.__func__, new_timer)))
     if not callable(function):
         raise TypeError(f"a timer decorates a function, not {brief(function)}; use `with` instead")
 
@@ -40,7 +41,7 @@ def decorate(function: F, new_timer: NewTimer, cancel: Callable[[Any], object]) 
         # Another decorator may hide what kind of function it is.
         follow = _FOLLOWERS.get(type(result))
         if follow and (inspect.iscoroutine(result) or _is_generator(inspect.unwrap(function))):
-            cancel(timer)
+            timer.cancel()
             return follow(new_timer, lambda: result)()
         timer.__exit__(None, None, None)
         return result

@@ -18,7 +18,7 @@ from asyncmon._metrics.family import Address, Family
 from asyncmon._metrics.labels import LabelKey, Labels, label_key
 from asyncmon._metrics.polling import Poll
 from asyncmon._metrics.series_info import Key, SeriesInfo, check_kinds
-from asyncmon._metrics.timer import Flight, TimedSeries, Timer, cancel
+from asyncmon._metrics.timer import Flight, TimedSeries, Timer
 from asyncmon._metrics.totals import MAX_SERIES, overflow_name
 from asyncmon._metrics.windows import Windows
 from asyncmon._runtime import clock
@@ -259,7 +259,7 @@ def _after_fork() -> None:
         registry.blocks.unwatch_all()
         _follow_span_handlers(registry.router, registry.blocks)
         for flight in registry.in_flight():
-            cancel(flight.timer)
+            flight.timer.cancel()
 
 
 clock.on_jump.append(_follow_clock)

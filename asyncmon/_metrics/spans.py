@@ -24,6 +24,7 @@ class Ancestor(NamedTuple):
     name: str
     start_ns: int
     origin: Context | None
+    parent_id: int | None
 
 
 _around: weakref.WeakKeyDictionary[Event, list[Ancestor]] = weakref.WeakKeyDictionary()
@@ -45,7 +46,7 @@ def span_event(
         "task": task and task_name(task),
         "task_id": task and id(task),
         "span_id": _id_of(block),
-        "parent_id": block.parent and _id_of(block.parent),
+        "parent_id": _parent_id(block),
     }
     event = router.own_event(SPAN_EVENT, data, block.context)
     if block.parent is not None:
@@ -62,7 +63,8 @@ def _ancestors(block: Block) -> list[Ancestor]:
     found: list[Ancestor] = []
     above = block.parent
     while above is not None and not above.has_ended and len(found) < MAX_DEPTH:
-        found.append(Ancestor(_id_of(above), above.name, clock.to_wall(above.start), above.context))
+        start_ns, parent_id = clock.to_wall(above.start), _parent_id(above)
+        found.append(Ancestor(_id_of(above), above.name, start_ns, above.context, parent_id))
         above = above.parent
     return found
 
@@ -71,6 +73,10 @@ def _id_of(block: Block) -> int:
     if block.span_id is None:
         block.span_id = next(_ids)
     return block.span_id
+
+
+def _parent_id(block: Block) -> int | None:
+    return None if (parent := block.parent) is None else _id_of(parent)
 
 
 def _start_ids() -> None:

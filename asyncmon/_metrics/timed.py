@@ -4,7 +4,7 @@ import functools
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Sized
 from typing import Any
 
-from asyncmon._metrics.timer import TimedSeries, Timer, cancel
+from asyncmon._metrics.timer import TimedSeries, Timer
 from asyncmon._runtime.checks import brief
 from asyncmon._runtime.untraced import untraced
 
@@ -43,7 +43,7 @@ class _Iterator(_Timed):
             try:
                 return next(self._source)
             except StopIteration:  # no item was waited for
-                cancel(timer)
+                timer.cancel()
                 raise
 
 
@@ -61,7 +61,7 @@ class _AsyncIterator(_Timed):
             try:
                 return await anext(self._source)
             except StopAsyncIteration:
-                cancel(timer)
+                timer.cancel()
                 raise
 
 

@@ -88,7 +88,7 @@ class TimedSeries:
         *counts, when_abandoned = map(sys.getrefcount, timers)
         for timer, count in zip(timers, counts, strict=False):
             if count <= when_abandoned:
-                cancel(timer)
+                timer.cancel()
 
 
 class _Extras(msgspec.Struct):
@@ -147,6 +147,12 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
         if (seconds := self._end(None, None)) is None:
             raise RuntimeError(f"the timer {self._series.name!r} is not running; start() it first")
         return seconds
+
+    def cancel(self) -> None:
+        """End the running block, if there is one, without recording it."""
+        block, self._block = self._block, None
+        if self._series.running.pop(self, None) is not None and block is not None:
+            blocks.end(block, clock.now_ns())
 
     @untraced
     def __enter__(self) -> "Timer":
@@ -207,7 +213,7 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
 
     def __call__(self, function: F) -> F:
         """Time each call: a coroutine to its end, a generator from its first resume to its end."""
-        return decorate(function, self._twin, cancel)
+        return decorate(function, self._twin)
 
     def __reduce__(self) -> tuple[Any, ...]:
         series, labels = self._series, self._extras and self._extras.labels
@@ -321,13 +327,6 @@ class Flight(NamedTuple):
     def note(self, block: Block) -> None:
         """Give a block that began while nothing watched the details that have been found since."""
         self.timer._block = block
-
-
-def cancel(timer: Timer) -> None:
-    """End its use without a sample."""
-    block, timer._block = timer._block, None
-    if timer._series.running.pop(timer, None) is not None and block is not None:
-        blocks.end(block, clock.now_ns())
 
 
 def end_unrecorded(timer: Timer, error: BaseException | None) -> TimedBlock | None:

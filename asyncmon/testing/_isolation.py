@@ -5,7 +5,6 @@ from asyncmon._events.draining import wait_for_dispatch
 from asyncmon._events.handle import unregister
 from asyncmon._events.tasks import TaskTarget
 from asyncmon._metrics.registry import registry_of
-from asyncmon._metrics.timer import cancel
 from asyncmon._runtime.warn import forget_topics
 
 
@@ -50,7 +49,7 @@ class Isolation:
                 unregister(router, target)
         for flight in registry.in_flight():
             if flight.timer not in self._flights:
-                cancel(flight.timer)
+                flight.timer.cancel()
         self._restore_stats()
         registry.windows.forget_samples()  # again, for what the handlers recorded as they ended
         router.step, router.is_secret = self._step, self._is_secret

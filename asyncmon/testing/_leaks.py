@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from asyncmon._bus import Bus
 from asyncmon._metrics.blocks import Block
 from asyncmon._metrics.registry import registry_of
-from asyncmon._metrics.timer import cancel
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.loops import Task, current_loop, current_task, task_is_done, task_name
 from asyncmon._watchdog import stacks
@@ -153,7 +152,7 @@ class LeakWatch:
                 file, _, line = block.location.rpartition(":")
                 subject = f"The timed block {flight.name!r}"
                 self._leaks.append(_Leak(subject, "has not ended", (file, int(line)), None))
-                cancel(flight.timer)  # or it would be in flight in all later tests
+                flight.timer.cancel()  # or it would be in flight in all later tests
 
     def _is_ending(self, task: Task | None) -> bool:
         """Given that it is no leak: a task of the test's that still runs has been cancelled."""

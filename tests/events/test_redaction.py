@@ -92,7 +92,6 @@ async def test_every_way_to_log_is_covered_and_the_callers_objects_stay_whole(bu
     assert event.data == data == {"password": SECRET, "nested": {"api_token": SECRET}}
 
 
-@pytest.mark.xfail(reason="log_event copies the data, with reprs, before it redacts")
 def test_an_object_that_is_put_into_an_events_data_shows_no_fields(bus, events):
     event = mon.Event("e")
     event.data["settings"] = Settings(SECRET)

@@ -196,6 +196,7 @@ def test_start_and_stop_pair_up_across_callbacks(bus, clock, tree):
         with bus.timer("inner"):
             clock.advance(seconds)
         assert (lambda: timer.stop())() == timer.elapsed == seconds
+    timer.start().cancel()
     assert tree() == {"t": (2, 3, 0), "t/inner": (2, 3, 3)}
 
 
