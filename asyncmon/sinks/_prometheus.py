@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _SHARED = ("_nonfinite", "_nonfinite_total")
 _OF_TIMERS = (*_SHARED, "_in_flight", *(f"_seconds{x}" for x in ("", "_bucket", "_count", "_sum")))
 _OF_SAMPLES = (*_SHARED, "", "_bucket", "_count", "_sum", "_last", "_weight", "_weight_total")
-_OF_COUNTERS = ("_total", "_nonfinite_total")
+_OF_COUNTERS = ("_total", "_invalid_total")
 
 _WORD_BREAK = re.compile("(?<=[a-z])(?=[A-Z])|[^a-zA-Z0-9]+")
 
@@ -127,7 +127,8 @@ class PrometheusCollector:
         about = f"The total of {_with_unit(members)}."
         yield self._steady(_family(stem, "counter", about, members, "summary.sum"))
         if any(series.summary.nonfinite for series in members):
-            yield _nonfinite_family(stem, members)
+            about = f"Tensors that were left out of {name}, as they were negative or not finite."
+            yield _family(f"{stem}_invalid", "counter", about, members, "summary.nonfinite")
 
     def _timer(self, name: str, members: list[Series]) -> Iterator[Family]:
         stem = self._names.claim(name, self._valid(name).removesuffix("_seconds"), _OF_TIMERS)

@@ -126,8 +126,10 @@ def test_names_that_only_openmetrics_reserves_are_kept(bus, registry):
     bus.record("jobs_created", 2)
     bus.gauge("tasks").set(3)
     bus.counter("tasks_total").inc(4)
-    values, names = scrape(registry), ["jobs_sum", "jobs_created_sum", "tasks", "tasks_total"]
-    assert [values[f"asyncmon_{name}",] for name in names] == [1, 2, 3, 4]
+    bus.counter("jobs_total").inc(5)
+    values = scrape(registry)
+    names = ["jobs_sum", "jobs_created_sum", "tasks", "tasks_total", "jobs_total"]
+    assert [values[f"asyncmon_{name}",] for name in names] == [1, 2, 3, 4, 5]
 
 
 def test_quantiles_seconds_and_named_bounds_each_make_a_histogram(bus):
