@@ -26,7 +26,7 @@ def configure_logging() -> None:
     shared: list[structlog.typing.Processor] = [
         structlog.contextvars.merge_contextvars,
         structlog.processors.add_log_level,
-        EventProcessor(stats={"seconds": "latency"}, labels=["route"]),
+        EventProcessor(durations={"seconds": "latency"}, labels=["route"]),
         structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False),
     ]
     structlog.configure(

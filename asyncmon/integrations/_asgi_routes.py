@@ -45,7 +45,7 @@ class Templates:
         if template is None:
             route = scope.get("route")
             template = getattr(route, "path_format", None) or getattr(route, "path", None)
-        return template if isinstance(template, str) else UNMATCHED
+        return template if template and isinstance(template, str) else UNMATCHED
 
     def _of_starlette(self, scope: Scope) -> str | None:
         """Its `scope["route"]` lacks the prefixes of mounts and of FastAPI's included routers."""

@@ -65,8 +65,10 @@ class AsyncmonMiddleware:
         self._templates = Templates()
         self._active = 0
         self._metrics_path = metrics_path
+        self._collector: PrometheusCollector | None = None
         if metrics_path is not None or shared_dir is not None:
-            self._scrapes = ScrapeEndpoint(PrometheusCollector(bus=bus))
+            self._collector = PrometheusCollector(bus=bus, shared_dir=shared_dir)
+            self._scrapes = ScrapeEndpoint(self._collector)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -121,6 +123,9 @@ class AsyncmonMiddleware:
         with anyio.CancelScope(shield=True):
             async with self._running():
                 pass  # leaving it closes the windows and drains the handlers
+            if self._collector is not None:
+                limiter = anyio.CapacityLimiter(1)  # stuck routes may hold every shared token
+                await anyio.to_thread.run_sync(self._collector.flush, limiter=limiter)
 
     async def _let_requests_unwind(self) -> None:
         with anyio.move_on_after(_UNWIND_TIMEOUT):

@@ -1,5 +1,6 @@
 """With `configure(redact=...)`, a secret reaches no handler, whichever way it is logged."""
 
+import argparse
 import collections
 import dataclasses
 import decimal
@@ -28,6 +29,11 @@ Key = enum.Enum("Key", {"PASSWORD": 1, "CREDENTIAL": "password"})
 @dataclasses.dataclass
 class Settings:
     password: str
+
+
+class Opaque:
+    def __repr__(self):
+        return f"Opaque(password={SECRET})"
 
 
 @pytest.fixture(autouse=True)
@@ -160,3 +166,28 @@ def test_new_globs_replace_the_old_and_bad_ones_change_nothing(bus, events):
         bus.configure(redact=["a", 3])
     bus.emit("e", key=1, password=2, a=3)
     assert shown(events) == [{"key": HIDDEN, "password": 2, "a": 3}]
+
+
+_UNPACKED_FIRST = pytest.mark.xfail(reason="the config loses these names before it is redacted")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"db": [{"Password": SECRET}], "headers": [("x-token", SECRET)]},
+        argparse.Namespace(hf_token=SECRET, db=Settings(SECRET), other=Opaque()),
+        Settings(SECRET),
+        pytest.param({"db": Login("me", SECRET, "db")}, marks=_UNPACKED_FIRST),
+        pytest.param({"headers": {b"password": SECRET}}, marks=_UNPACKED_FIRST),
+    ],
+    ids=["dict", "namespace", "dataclass", "named tuple", "bytes key"],
+)
+def test_a_runs_config_and_context_are_redacted_in_its_log(tmp_path, config):
+    mon.configure(redact=["password", "*token*"])
+    try:
+        with bound_contextvars(token=SECRET), mon.track(tmp_path, config=config):
+            pass
+    finally:
+        mon.configure(redact=[])
+    [text] = [each.read_text() for each in tmp_path.glob("*.jsonl")]
+    assert (HIDDEN in text, SECRET in text) == (True, False)
