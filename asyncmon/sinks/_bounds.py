@@ -1,6 +1,7 @@
 """Which stats are Prometheus histograms, with which bounds, and the counts under those."""
 
 import bisect
+import functools
 import itertools
 import math
 import numbers
@@ -9,7 +10,8 @@ from typing import Any
 
 from asyncmon._events.matching import check_globs, compile_globs
 from asyncmon._metrics.aggregation import SECONDS, Aggregation
-from asyncmon._metrics.summary import Summary
+from asyncmon._metrics.buckets import SCALE, Side
+from asyncmon._metrics.summary import Summary, unwrap
 from asyncmon._metrics.totals import Series
 from asyncmon._runtime.checks import brief
 
@@ -19,6 +21,7 @@ FOR_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 
 # Bounds must not follow the samples, or two scrapes could not be compared. So these reach far.
 _FOR_OTHERS = [float(f"{digits}e{power}") for power in range(-3, 9) for digits in (1, 2.5, 5)]
 _QUANTILES = {each for each in Aggregation if each.name.startswith("P")}
+_UNUSED = Side([], [])
 
 
 class Bounds:
@@ -48,18 +51,23 @@ def cumulative_counts(summary: Summary, bounds: list[float]) -> list[float]:
     A summary's bucket that straddles a bound counts as under it. That rule does not depend on
     the samples, so no count ever falls.
     """
-    scale, negative, zero, positive = summary.buckets
+    data = unwrap(summary)
+    negative, positive = data.negative or _UNUSED, data.positive or _UNUSED
+    rising = [*reversed(negative.weights), data.zero, *positive.weights]
+    in_lowest = list(itertools.accumulate(rising, initial=0.0))  # by the number of buckets
 
-    def place(bound: float) -> tuple[int, int]:
-        sign = (bound > 0) - (bound < 0)
-        return sign, sign and sign * (math.ceil(math.log2(abs(bound)) * 2**scale) - 1)
+    def buckets_up_to(bound: float) -> int:
+        if bound < 0:
+            return len(negative.indexes) - bisect.bisect_left(negative.indexes, _index(-bound))
+        above_zero = bisect.bisect_right(positive.indexes, _index(bound)) if bound else 0
+        return len(negative.indexes) + 1 + above_zero
 
-    places = list(map(place, bounds))
-    counts = [0.0] * (len(bounds) + 1)
-    for sign, side in ((-1, negative), (0, {0: zero}), (1, positive)):
-        for index, weight in side.items():
-            counts[bisect.bisect_left(places, (sign, sign * index))] += weight
-    return list(itertools.accumulate(counts))
+    return [*(in_lowest[buckets_up_to(bound)] for bound in bounds), in_lowest[-1]]
+
+
+@functools.cache
+def _index(magnitude: float) -> int:
+    return math.ceil(math.log2(magnitude) * (1 << SCALE)) - 1
 
 
 def _checked(buckets: Iterable[Any], above: float) -> list[float]:

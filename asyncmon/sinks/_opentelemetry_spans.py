@@ -64,12 +64,14 @@ class OpenTelemetrySpanSink:
         if self._pid != os.getpid():
             self._forget_spans()
         data, attributes = event.data, _attributes(event)
-        block = Ancestor(data.get("span_id", 0), data["timer"], data["start_ns"], origin_of(event))
+        # A span from a log of an earlier release has no ids.
+        span_id, parent_id = data.get("span_id", 0), data.get("parent_id")
+        block = Ancestor(span_id, data["timer"], data["start_ns"], origin_of(event), parent_id)
         if (started := self._running.pop(block.id, None)) is not None:
             started.span.set_attributes(attributes)
         else:
             self._start_ancestors(ancestors_of(event))
-            started = self._start(block, data.get("parent_id"), attributes)
+            started = self._start(block, attributes)
         span = started.span
         if "error.type" in attributes:
             span.set_status(self._api.StatusCode.ERROR, attributes["error.type"])
@@ -103,22 +105,18 @@ class OpenTelemetrySpanSink:
         return self._running.get(span_id) or self._ended.get(span_id)
 
     def _start_ancestors(self, ancestors: list[Ancestor]) -> None:
-        parent_id = None
         for block in reversed(ancestors):
             if self._known(block.id) is None:
-                self._running[block.id] = self._start(block, parent_id, {})
-            parent_id = block.id
+                self._running[block.id] = self._start(block, {})
         while len(self._running) > _MAX_RUNNING:
             _end_unfinished(self._running.popitem(last=False)[1].span)
 
-    def _start(
-        self, block: Ancestor, parent_id: int | None, attributes: dict[str, Any]
-    ) -> _Started:
+    def _start(self, block: Ancestor, attributes: dict[str, Any]) -> _Started:
         from opentelemetry.context import get_current
 
         context = (block.origin or Context()).copy().run(get_current)
         hosts = self._api.get_current_span(context).get_span_context()
-        parent = self._known(parent_id)
+        parent = self._known(block.parent_id)
         # If the host's span has changed since the parent began, that span is inside the parent.
         if parent is not None and (hosts == parent.hosts or not hosts.is_valid):
             context = self._api.set_span_in_context(parent.span, context)

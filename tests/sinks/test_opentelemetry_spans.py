@@ -64,11 +64,15 @@ def test_the_inner_of_the_parent_timer_and_the_hosts_span_is_the_parent(bus, tra
     assert {name: parents[name] for name in expected} == expected
 
 
-def test_a_block_that_outlives_its_parent_stays_in_its_trace(bus, traced):
+def test_a_block_that_outlives_its_parent_stays_in_its_trace_with_its_own_children(bus, traced):
     with bus.timer("request"):
         leaf = contextvars.copy_context().run(bus.timer("leaf").start)
+        branch = (background := contextvars.copy_context()).run(bus.timer("branch").start)
+    background.run(bus.timer("twig")(lambda: None))
     leaf.stop()
-    assert traced.parents() == {"request": None, "leaf": "request"}
+    branch.stop()
+    expected = {"request": None, "leaf": "request", "branch": "request", "twig": "branch"}
+    assert traced.parents() == expected
 
 
 def test_spans_have_the_blocks_times_attributes_and_errors_as_otlp_takes_them(bus, clock, traced):
