@@ -146,6 +146,12 @@ class _Request:
         self._timer: Timer | None = timer
         self._status: int | None = None  # as the client got it
         self._has_left = False
+        # A label becomes text when it is read. So a stall report and `in_flight` name the route,
+        # which the app finds only after this.
+        timer.labels["route"] = self
+
+    def __str__(self) -> str:
+        return self._templates.of(self._scope)
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -180,7 +186,6 @@ class _Request:
         if timer is None:
             return
         try:
-            route = self._templates.of(self._scope)
-            timer.labels.update(route=route, status=status or _CLIENT_LEFT)
+            timer.labels.update(route=str(self), status=status or _CLIENT_LEFT)
         finally:
             timer.__exit__(None if error is None else type(error), error)

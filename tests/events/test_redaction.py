@@ -15,6 +15,7 @@ import structlog
 from structlog.contextvars import bound_contextvars, get_contextvars, merge_contextvars
 
 import asyncmon as mon
+from asyncmon import remote
 from asyncmon.sinks import ChromeTraceSink, EventProcessor, JsonlSink, StructlogSink
 from asyncmon.testing import capture
 
@@ -116,6 +117,19 @@ def test_spans_stalls_and_steps_hide_their_context_and_labels(bus, clock):
     assert sorted(each.name for each in events) == sorted(names)
     assert [each["labels"] for each in shown(events)[:3]] == [{"password": HIDDEN}] * 3
     assert [each.context for each in [*events, flight]] == [{"token": HIDDEN, "id": 1}] * 5
+
+
+def test_a_report_from_a_worker_that_does_not_redact_is_redacted_on_arrival(bus, clock):
+    worker = mon.Bus()
+    outbox = remote.Outbox(bus=worker)
+    with bound_contextvars(token=SECRET), mon.watchdog(1, None, bus=worker), worker.timer("t"):
+        clock.advance(2)
+    assert worker.flush(None)
+    with capture("asyncmon.stall", bus=bus) as events:
+        remote.absorb(outbox.take(), bus=bus)
+        assert bus.flush(None)
+    outbox.close()
+    assert (len(shown(events)), events[0].context) == (1, {"token": HIDDEN})
 
 
 def test_a_stat_whose_name_matches_is_no_secret(bus, events):

@@ -60,7 +60,8 @@ async def test_a_stream_is_timed_to_its_last_byte_and_background_work_is_not(bus
         scope["path_template"] = "/stream"
         for message in (START | {"status": HTTPStatus.CREATED}, CHUNK, last):
             clock.advance(1)
-            assert in_flight(bus) == 1
+            flying = [(each.labels, each.in_flight) for each in bus.collect()]
+            assert flying == [({"method": "GET", "route": "/stream"}, 1)]
             await send(message)
         assert in_flight(bus) == 0
         clock.advance(100)
@@ -273,7 +274,9 @@ async def test_a_failed_start_is_not_hidden(bus, says_so):
 async def test_the_watchdog_reports_a_stalled_request_during_the_lifespan(bus):
     async def app(scope, receive, send):
         if scope["type"] == "http":
+            scope["path_template"] = "/slow"
             reports.append(await anext(stalls))
+            assert [each.labels["route"] for each in mon.in_flight(bus=bus)] == ["/slow"]
             await ok(scope, receive, send)
 
     wrapped, reports = AsyncmonMiddleware(app, stall_after=0.01, bus=bus), []

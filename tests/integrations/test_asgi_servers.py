@@ -114,7 +114,9 @@ def test_any_worker_shows_all_requests_after_a_restart_and_a_kill(tmp_path, serv
         pytest.importorskip("uvicorn_worker")
     with serving(server, 2, tmp_path) as service:
         until(lambda: len(service.workers()) == 2)
-        for _ in range(40):
+        service.get("/suggest/asinkio")
+        until(lambda: service.total("asyncmon_cached_names") == 1)
+        for _ in range(39):
             service.get("/suggest/asinkio")
         first, second = service.workers()
         os.kill(first, signal.SIGTERM)  # at once, so only its shutdown can have saved the last
