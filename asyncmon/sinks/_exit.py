@@ -4,6 +4,7 @@ import atexit
 import weakref
 
 from asyncmon._events import draining
+from asyncmon._events.matching import SPAN_EVENT
 from asyncmon._metrics.registry import registries
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.lifecycle import EXIT_TIMEOUT
@@ -21,6 +22,8 @@ def deliver_early_at_exit(sink: object) -> None:
 def _deliver() -> None:
     deadline = Deadline(EXIT_TIMEOUT)
     for registry in registries:
-        if any(id(each.handler) in _sinks for each in registry.router.routes.targets):
+        sinks = [x.handler for x in registry.router.routes.targets if id(x.handler) in _sinks]
+        if any(sink.match != SPAN_EVENT for sink in sinks):
             registry.router.close_windows(in_background=True)
+        if sinks:
             draining.flush(registry.router, deadline)

@@ -1,5 +1,6 @@
 import http.server
 import math
+import random
 import re
 import threading
 
@@ -66,8 +67,7 @@ def filled(side):
 @pytest.mark.parametrize("sigma", [1, 30])
 def test_a_histogram_is_the_one_that_the_sdk_makes_of_the_samples(bus, provider_and_export, sigma):
     provider, export = provider_and_export
-    random = np.random.default_rng(0)
-    values = random.lognormal(0, sigma, 500).tolist() + [0.0] * 3
+    values = np.random.default_rng(0).lognormal(0, sigma, 500).tolist() + [0.0] * 3
     own = provider.get_meter("test").create_histogram("own")
     for value in values:
         own.record(value)
@@ -200,3 +200,27 @@ def test_the_exporters_environment_variable_asks_for_deltas_too(bus, monkeypatch
         assert scope.metrics[0].data.aggregation_temporality == expected
     with pytest.raises(ValueError, match="'cumulative' or 'delta', not 'diff'"):
         OpenTelemetryProducer(temporality="diff")
+
+
+@pytest.mark.parametrize("temporality", ["cumulative", "delta"])
+def test_any_signs_and_weights_give_valid_otlp(bus, export):
+    pick = random.Random(0).choice
+    values = [0, 1, -1, 0.25, 5e-324, 1e308, -1e308, math.nan, math.inf]
+    for _ in range(3):
+        for _ in range(300):
+            name = pick(["a", "A", "損", "9", ""]) + pick(["", ".sum", ".last", ".errors", " "])
+            labels = {"key": pick([*range(8), "\udc80"])}
+            bus.record(name, pick(values), labels=labels, weight=pick([1] * 8 + [0, 3, 0.3]))
+        for metric in export().values():
+            kind = metric.WhichOneof("data")
+            points = getattr(metric, kind).data_points
+            assert len({str(point.attributes) for point in points}) == len(points)
+            for point in points:
+                assert kind == "gauge" or 0 < point.start_time_unix_nano <= point.time_unix_nano
+                if kind == "exponential_histogram":
+                    counts = [*point.negative.bucket_counts, *point.positive.bucket_counts]
+                    assert point.count == point.zero_count + sum(counts)
+                    assert point.scale >= -10
+                    assert not point.HasField("sum") or point.min >= 0
+                elif kind == "sum" and metric.sum.is_monotonic:
+                    assert (point.as_double or point.as_int) >= 0

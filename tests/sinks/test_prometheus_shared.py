@@ -270,6 +270,25 @@ def test_the_folder_is_private_also_after_it_has_been_deleted(bus, collector, fo
             refused()
 
 
+def test_a_pools_samples_count_once_though_its_workers_send_them_to_their_parent(
+    run_python, collector
+):
+    run_python("""
+        import multiprocessing, asyncmon as mon
+        from asyncmon.sinks import PrometheusCollector
+        from asyncmon.training import worker_initializer
+        collector = PrometheusCollector(shared_dir="metrics")
+        def work():
+            mon.counter("jobs").inc()
+            collector.flush()
+            mon.counter("jobs").inc()
+        pool = multiprocessing.get_context("fork").Pool(1, worker_initializer())
+        pool.apply(work)
+        pool.close(); pool.join()
+    """)
+    assert scrape(collector)["jobs_total"] == 2
+
+
 def test_processes_that_start_apart_share_a_folder(run_python, collector):
     for _ in range(2):
         run_python("""
