@@ -251,6 +251,7 @@ def test_promtool_finds_nothing_to_object_to(registry, busy):
 
 def test_a_real_server_scrapes_it_beside_the_applications_metrics(bus, registry, busy, tmp_path):
     command = [tool("prometheus"), "--config.file=config", "--web.listen-address=127.0.0.1:0"]
+    command.append("--storage.tsdb.path=data")  # Debian's default is a folder that all runs share
     client.Counter("application", "Its own.", registry=registry).inc(7)
     endpoint, _ = client.start_http_server(0, "127.0.0.1", registry)
     job = {"job_name": "j", "static_configs": [{"targets": [f"127.0.0.1:{endpoint.server_port}"]}]}
