@@ -19,7 +19,8 @@ parser = pytest.importorskip("prometheus_client.parser")
 
 ROOT = Path(__file__).parents[2]
 SERVERS = {
-    "uvicorn": "uvicorn --fd {fd} --no-access-log --workers {workers}",
+    "uvicorn": "uvicorn --fd {fd} --no-access-log --workers {workers} "
+    "--timeout-worker-healthcheck 100",  # or it kills a worker that is slow to start
     "gunicorn": "gunicorn -b fd://{fd} -k uvicorn_worker.UvicornWorker -w {workers} --preload",
 }
 
