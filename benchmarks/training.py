@@ -12,14 +12,17 @@ from torch.distributed import TCPStore
 
 import asyncmon
 from asyncmon._events.accounting import DeliveryCounts
-from asyncmon.training import watchdog
-from asyncmon.training._hub import Hub
-from asyncmon.training._post import Inbox, Outbox
-from asyncmon.training._reports import Report, Step, Window, encode
+from asyncmon._metrics.samples import Aggregate, PathTotals, summarise
+from asyncmon._metrics.series_info import SeriesInfo
+from asyncmon._metrics.summary import unwrap
+from asyncmon.remote._frame import Frame, Header, Step, encode
+from asyncmon.remote._table import Table, from_table, to_table
+from asyncmon.training._ranks.rank_zero import RankZero
+from asyncmon.training._ranks.store import Receiver, Sender
 
 STATS = 50
-REPORTS = 2048  # at each size, so that both meet as much noise and garbage collection
-AGGREGATIONS = asyncmon.MEAN, asyncmon.COUNT, asyncmon.Aggregation.P99
+FRAMES = 8192  # at each size, so that both meet as much noise and garbage collection
+TARGETS = {1: 3e-6, 100: 8e-6}  # seconds for a rank's window, by the samples in it
 IDLE_SECONDS = 2.0
 
 
@@ -33,44 +36,60 @@ def loopback_store() -> TCPStore:
     return TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=server.detach())
 
 
-def windows(seed: int, samples: int) -> list[Window]:
-    values = np.random.default_rng(seed).lognormal(size=(STATS, samples))
-    return [
-        Window((f"train/stat_{index}", ()), "s", AGGREGATIONS, 1, 1, asyncmon.Summary.of(row))
-        for index, row in enumerate(values)
-    ]
+def windows(seed: int, samples: int) -> Table:
+    """All are timers inside another, as under `track`. That is the costliest kind."""
+    entries = []
+    for index, row in enumerate(np.random.default_rng(seed).lognormal(size=(STATS, samples))):
+        info = SeriesInfo(f"train/stat_{index}", kind="timer", unit="s")
+        path = PathTotals(("train/step", info.name), samples, row.sum(), row.sum())
+        entries.append((info, Aggregate(unwrap(asyncmon.Summary.of(row)), None, [path])))
+    return to_table(entries, [10**9] * STATS)
+
+
+def one_by_one(tables: list[Table]) -> float:
+    """The peer: seconds for each window if it is unpacked and merged as a `Summary`."""
+    start = time.process_time()
+    for series in zip(*map(from_table, tables), strict=True):
+        summarise([samples for _, samples in series])
+    return (time.process_time() - start) / len(tables) / STATS
 
 
 def merge(store: TCPStore, ranks: int, samples: int) -> float:
-    """The ranks post a step to a real store. Rank 0 is timed from there to its handler."""
-    bus, prefix, counts = asyncmon.Bus(), f"{ranks}x{samples}", []
-    bus.register_event_handler(lambda event: counts.append(event.summary.count))
+    """The ranks post a step to a real store. Rank 0 is timed from there to its handler.
+
+    The time is this process's CPU time, so it holds that of the store's server too.
+    """
+    bus, prefix, seen = asyncmon.Bus(), f"{ranks}x{samples}", []
+    bus.register_event_handler(lambda event: seen.append(event.summary.count))
     counts = DeliveryCounts("benchmark", bus._router.losses)
-    hub = Hub(bus._registry, Inbox(store, prefix, ranks), ranks, 10**12, counts)
-    outboxes = [Outbox(store, prefix, rank, ranks) for rank in range(ranks)]
-    kinds = [windows(seed, samples) for seed in range(16)]
-    seconds = []
-    for step in range(REPORTS // ranks):
-        lines = [encode(Report(Step(("*",), (0, step, 0), 0), kind)) for kind in kinds]
-        for rank, outbox in enumerate(outboxes):
-            outbox.put(lines[rank % len(lines)])
-            outbox.send()
-        start = time.perf_counter()
-        hub.poll()
+    senders = [Sender(store, prefix, rank, ranks) for rank in range(ranks)]
+    zero = RankZero(bus._router, Receiver(store, prefix, ranks), ranks, 10**12, counts)
+    zero.poll()
+    tables, seconds = [windows(seed, samples) for seed in range(64)], []
+    for step in range(FRAMES // ranks):
+        header = Header(step=Step(("*",), (0, step, 0), 0))
+        frames = [encode(Frame(header, table)) for table in tables]
+        for rank, sender in enumerate(senders):
+            sender.put(frames[rank % len(frames)])
+            sender.send()
+        store.check([prefix])  # so that the store has taken them all
+        start = time.process_time()
+        zero.poll()
         bus.flush()
-        seconds.append(time.perf_counter() - start)
-    assert counts == [ranks * samples] * STATS * len(seconds)
-    mean = statistics.fmean(seconds)
+        seconds.append(time.process_time() - start)
+    assert seen == [ranks * samples] * STATS * len(seconds)
+    step_time, size = statistics.median(seconds), len(frames[0])
+    each = step_time / ranks / STATS
     print(
-        f"{ranks:5} ranks, {samples:3} samples a window: {mean * 1e3:7.1f} ms and "
-        f"{len(lines[0]) * ranks / 1e6:5.2f} MB a step; {mean / ranks / STATS * 1e6:5.1f} us and "
-        f"{len(lines[0]) / STATS:4.0f} bytes a rank's window"
+        f"{ranks:5} ranks, {samples:3} samples a window: {step_time * 1e3:6.1f} ms and "
+        f"{size * ranks / 1e6:5.2f} MB a step; {each * 1e6:4.1f} us and {size / STATS:4.0f} bytes "
+        f"a rank's window, {each / one_by_one(tables):.2f}x merging them one by one"
     )
-    return mean / ranks
+    return each
 
 
 async def idle_share(sleep: Callable[[float], Awaitable[None]], blocked_after: float) -> float:
-    with watchdog(blocked_after=blocked_after):
+    with asyncmon.watchdog(blocked_after=blocked_after):
         await sleep(0.3)
         start = time.process_time()
         await sleep(IDLE_SECONDS)
@@ -89,10 +108,13 @@ def main() -> None:
                 f"(target under 1%: {verdict(share < 0.01)})"
             )
     store = loopback_store()
-    for samples in (1, 100):
+    for samples, target in TARGETS.items():
         few, many = merge(store, 64, samples), merge(store, 1024, samples)
-        ratio = many / few
-        print(f"  cost a rank, 1,024 to 64: {ratio:.2f}x (linear to 1.5x: {verdict(ratio < 1.5)})")
+        print(
+            f"  1,024 ranks: {many * 1e6:.1f} us (target {target * 1e6:.0f} us: "
+            f"{verdict(many <= target)}); {many / few:.2f}x the cost of a rank among 64 "
+            f"(linear to 1.5x: {verdict(many < 1.5 * few)})"
+        )
 
 
 if __name__ == "__main__":

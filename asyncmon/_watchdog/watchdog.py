@@ -17,7 +17,9 @@ from asyncmon._watchdog.stalls import StallWatch
 _SHORTEST_BEAT_NS = 100_000_000  # which keeps an idle watchdog cheap
 _LONGEST_BEAT_NS = 250_000_000
 
-_watching: set["Watchdog"] = set()
+Settings = tuple[int | None, int | None, list[str]]  # the two limits in nanoseconds, and globs
+
+_watching: dict["Watchdog", tuple[Registry, Settings]] = {}
 
 
 def watchdog(
@@ -46,6 +48,7 @@ class Watchdog:
         self, registry: Registry, stall_ns: int | None, blocked_ns: int | None, patterns: Patterns
     ) -> None:
         self._registry, self._blocked_ns = registry, blocked_ns
+        self._settings = stall_ns, blocked_ns, patterns.globs
         self._stalls = None if stall_ns is None else StallWatch(registry, stall_ns, patterns)
         limit = min(stall_ns or 10**18, blocked_ns or 10**18)
         self._beat = min(max(limit // 4, _SHORTEST_BEAT_NS), _LONGEST_BEAT_NS, limit)
@@ -57,13 +60,12 @@ class Watchdog:
         self._loop = LoopWatch(self._registry, self._blocked_ns)
         self._registry.blocks.watch(self, "place")
         locate(self._registry.in_flight())
-        _watching.add(self)
+        _watching[self] = self._registry, self._settings
         self._wait_a_beat()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        if self in _watching:  # it is not in a forked child
-            _watching.discard(self)
+        if _watching.pop(self, None):  # it is not in a forked child
             self._registry.blocks.unwatch(self)
             self._alarm.cancel()
             lock.run(self._stop)
@@ -107,6 +109,11 @@ class Watchdog:
         self._loop.shift(jump)
         if self._stalls is not None:
             self._stalls.shift(jump)
+
+
+def watchdog_settings(registry: Registry) -> list[Settings]:
+    """Of those that are watching this bus, for a worker process to do the same."""
+    return [settings for watched, settings in list(_watching.values()) if watched is registry]
 
 
 def _follow_clock(jump: int) -> None:

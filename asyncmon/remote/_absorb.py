@@ -59,7 +59,9 @@ def absorb(data: bytes, *, labels: Labels | None = None, bus: Bus | None = None)
     receive(registry_of(bus), bytes(data), label_key(labels))
 
 
-def receive(registry: Registry, data: bytes, labels: LabelKey = (), is_inline: bool = True) -> str:
+def receive(
+    registry: Registry, data: bytes | memoryview, labels: LabelKey = (), is_inline: bool = True
+) -> str:
     """`absorb`, which returns the frame's source. Unless `is_inline`, reports are logged later."""
     try:
         header, table = decode(data)
@@ -122,7 +124,8 @@ class _Receiver:
         self, registry: Registry, header: Header, entries: Entries, log: Callable[[], None]
     ) -> None:
         name = header.source
-        source = self._sources[name] = self._sources.pop(name, None) or _Source(header)
+        known = self._sources.pop(name, None)
+        source = self._sources[name] = known or _Source(header)
         if len(self._sources) > MAX_SOURCES:
             self.withdraw(registry, oldest := next(iter(self._sources)))
             del self._sources[oldest]

@@ -1,8 +1,8 @@
 """The one format in which ranks, pool workers, actors and web workers send their stats.
 
-A frame is `asyncmon`, a version byte, the CRC-32 of the rest, and a MessagePack array of six byte
-strings: the header and the table's layout as JSON, then the table's four arrays, little-endian.
-The JSON is the standard library's, which unlike msgspec's keeps NaN and lone surrogates.
+A frame is `asyncmon`, a version byte, the CRC-32 of the rest, and its `_Sections` as a MessagePack
+array. The JSON in it is the standard library's, which unlike msgspec's keeps NaN and lone
+surrogates. Arrays are little-endian.
 """
 
 import functools
@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from asyncmon._metrics import buckets
 from asyncmon._metrics.labels import LabelKey, label_key
@@ -26,6 +26,7 @@ VERSION = 1
 _MAGIC = b"asyncmon"
 _PREFIX = struct.Struct("<8sBI")
 _SHORTEST_WINDOW_NS = 10**6
+_GREATEST_COUNT = np.float64(2**62).view(np.uint64)
 _MAX_CACHED_BYTES = 8 * 2**20  # of layouts; a thousand ranks may each have their own
 
 _Natural = Annotated[int, msgspec.Meta(ge=0)]
@@ -85,9 +86,19 @@ class Frame(NamedTuple):
     table: Table
 
 
-_sections = msgspec.msgpack.Decoder(
-    tuple[bytes, bytes, memoryview, memoryview, memoryview, memoryview]
-)
+class _Sections(msgspec.Struct, array_like=True):
+    """Most of a frame is buckets, and most of those hold a few samples, so they are kept short."""
+
+    header: bytes  # JSON
+    layout: bytes  # JSON, compressed by zlib
+    rows: memoryview  # float64
+    details: memoryview  # float64
+    indexes: memoryview  # int16 if all fit, or else int32
+    small_weights: memoryview  # uint8; 0 stands for the next of `other_weights`
+    other_weights: memoryview  # float64
+
+
+_decode_sections = msgspec.msgpack.Decoder(_Sections).decode
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 _layouts: dict[bytes, Layout] = {}
 _cached_bytes = 0
@@ -95,16 +106,18 @@ _cached_bytes = 0
 
 def encode(frame: Frame) -> bytes:
     header, table = frame
-    body = msgspec.msgpack.encode(
-        (
-            _to_json(msgspec.to_builtins(header)).encode(),
-            _encode_layout(table.layout),
-            table.rows.astype("<f8", copy=False).tobytes(),
-            table.details.astype("<f8", copy=False).tobytes(),
-            table.bucket_indexes.astype("<i4", copy=False).tobytes(),
-            table.bucket_weights.astype("<f8", copy=False).tobytes(),
-        )
+    indexes, weights = table.bucket_indexes, table.bucket_weights
+    short, small = indexes.astype("<i2"), weights.clip(0, 255).astype(np.uint8)
+    small[small != weights] = 0
+    arrays = (
+        table.rows.astype("<f8", copy=False),
+        table.details.astype("<f8", copy=False),
+        short if (short == indexes).all() else indexes.astype("<i4"),
+        small,
+        weights[small == 0].astype("<f8", copy=False),
     )
+    texts = _to_json(msgspec.to_builtins(header)).encode(), _encode_layout(table.layout)
+    body = msgspec.msgpack.encode(_Sections(*texts, *[memoryview(a.tobytes()) for a in arrays]))
     return _PREFIX.pack(_MAGIC, VERSION, zlib.crc32(body)) + body
 
 
@@ -121,16 +134,9 @@ def decode(data: bytes | memoryview) -> Frame:
     if zlib.crc32(body) != checksum:
         raise ValueError("its checksum is wrong, so it was cut short or changed on its way")
     try:
-        header, layout, rows, details, indexes, weights = _sections.decode(body)
-        table = Table(
-            _layouts.get(layout) or _decode_layout(layout),
-            np.frombuffer(rows, "<f8").reshape(-1, COLUMNS),
-            np.frombuffer(details, "<f8").reshape(-1, DETAIL_COLUMNS),
-            np.frombuffer(indexes, "<i4"),
-            np.frombuffer(weights, "<f8"),
-        )
-        return Frame(_decode_header(header), _checked_table(table))
-    except (msgspec.DecodeError, RecursionError) as error:
+        sections = _decode_sections(body)
+        return Frame(_decode_header(sections.header), _decode_table(sections))
+    except (msgspec.DecodeError, RecursionError, zlib.error) as error:
         raise ValueError(f"it is malformed: {error}") from None
 
 
@@ -140,52 +146,60 @@ def _encode_layout(layout: Layout) -> bytes:
         {field: value for field, value in asdict(info).items() if value not in (None, False)}
         for info in layout.series
     ]
-    return _to_json(msgspec.to_builtins({"series": series, "details": layout.details})).encode()
+    text = _to_json(msgspec.to_builtins({"series": series, "details": layout.details}))
+    return zlib.compress(text.encode(), level=1)
 
 
-def _decode_layout(text: bytes) -> Layout:
+def _decode_layout(packed: bytes) -> Layout:
     global _cached_bytes
+    text = zlib.decompress(packed)
     layout = msgspec.convert(json.loads(text), Layout)
+    for info in layout.series:
+        _check_info(info)
     if not all(0 <= row < len(layout.series) and name != () for row, name in layout.details):
         raise ValueError("a timer's error or path belongs to no series")
     if (_cached_bytes := _cached_bytes + len(text)) > _MAX_CACHED_BYTES:
         _layouts.clear()
         _cached_bytes = len(text)
-    layout = _layouts[text] = replace(layout, series=tuple(map(_checked_info, layout.series)))
+    _layouts[packed] = layout
     return layout
 
 
 def _decode_header(text: bytes) -> Header:
     header = msgspec.convert(json.loads(text.decode()), Header)
-    header.gauges = [(_checked_info(info, "gauge"), value) for info, value in header.gauges]
-    header.in_flight = [(_checked_info(info, "timer"), count) for info, count in header.in_flight]
+    for info, _ in header.gauges:
+        _check_info(info, "gauge")
+    for info, _ in header.in_flight:
+        _check_info(info, "timer")
     return header
 
 
-def _checked_info(info: SeriesInfo, kind: str | None = None) -> SeriesInfo:
+def _check_info(info: SeriesInfo, kind: str | None = None) -> None:
     check_name(info.name)
     is_short = isinstance(info.window_size, int) and info.window_size < _SHORTEST_WINDOW_NS
     if is_short or kind not in (None, info.kind) or not _is_label_key(info.labels):
         raise ValueError(f"its series {brief(info.name)} is malformed")
-    return info
 
 
 def _is_label_key(labels: LabelKey) -> bool:
     return not labels or labels == label_key(dict(labels))
 
 
-def _checked_table(table: Table) -> Table:
-    rows, indexes, layout = table.rows, table.bucket_indexes, table.layout
-    if len(rows) != len(layout.series) or len(table.details) != len(layout.details):
-        raise ValueError("its rows do not fit its series")
-    whole = rows[:, :WEIGHT].copy()
-    if len(rows) and not (whole.min() >= 0 and whole.max() < 2**63):
-        raise ValueError("a count is out of range")
-    if not np.floor(whole[:, :COUNT]).sum() == len(indexes) == len(table.bucket_weights):
-        raise ValueError("its buckets do not fit its rows")
-    if (
-        len(indexes)
-        and not buckets.INDEXES[0] <= indexes.min() <= indexes.max() <= buckets.INDEXES[-1]
-    ):
+def _decode_table(sections: _Sections) -> Table:
+    layout = _layouts.get(sections.layout) or _decode_layout(sections.layout)
+    rows = np.frombuffer(sections.rows, "<f8").reshape(len(layout.series), COLUMNS)
+    details = np.frombuffer(sections.details, "<f8").reshape(len(layout.details), DETAIL_COLUMNS)
+    small = np.frombuffer(sections.small_weights, np.uint8)
+    weights = small.astype(float)
+    if sections.other_weights:
+        weights[small == 0] = np.frombuffer(sections.other_weights, "<f8")
+    is_short = len(sections.indexes) == 2 * len(small)
+    indexes = np.frombuffer(sections.indexes, "<i2" if is_short else "<i4")
+    if not (is_short or all(int(end) in buckets.INDEXES for end in (indexes.min(), indexes.max()))):
         raise ValueError("a bucket is out of range")
-    return table
+    # Read as integers, the floats that are negative or NaN are greater than any count.
+    if rows.view("<u8")[:, :WEIGHT].max(initial=0) > _GREATEST_COUNT:
+        raise ValueError("a count is out of range")
+    if not sum(rows[:, :COUNT].astype(int).ravel().tolist()) == len(indexes) == len(weights):
+        raise ValueError("its buckets do not fit its rows")
+    return Table(layout, rows, details, indexes, weights)

@@ -52,7 +52,7 @@ class Outbox:
         It calls the functions of polled gauges, and waits for samples that are on a device.
         """
         self._gatherer.poll_gauges()
-        return encode(self._gatherer.take())
+        return self._gatherer.encode(self._gatherer.take())
 
     def close(self) -> None:
         """Gather no more. The next `take` has what is left, and withdraws this process's gauges."""
@@ -88,14 +88,19 @@ class Gatherer:
 
     def take(self) -> Frame:
         registry, wanted = self._registry, functools.cache(self._patterns.matches)
-        source = f"{source_prefix(registry)}{self._patterns.globs}"
-        numbers = _sequences.setdefault(registry, {}).setdefault(source, itertools.count(1))
-        header = Header(source, next(numbers), os.getpid(), pid_space(), self._is_closed)
+        header = Header(pid=os.getpid(), pid_space=pid_space(), is_last=self._is_closed)
         header.gauges = [each for each in gauge_values(registry) if wanted(each[0].name)]
         header.in_flight = [each for each in blocks_in_flight(registry) if wanted(each[0].name)]
         entries = self._tap.read(clear=True)
         header.reports, header.lost_reports = self._reports.take()
         return Frame(header, to_table(each for each in entries if wanted(each[0].name)))
+
+    def encode(self, frame: Frame) -> bytes:
+        """As the source's next frame."""
+        header, sequences = frame.header, _sequences.setdefault(self._registry, {})
+        header.source = f"{source_prefix(self._registry)}{self._patterns.globs}"
+        header.sequence = next(sequences.setdefault(header.source, itertools.count(1)))
+        return encode(frame)
 
     def close(self) -> None:
         if not self._is_closed:

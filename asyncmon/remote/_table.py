@@ -41,7 +41,7 @@ class Table(msgspec.Struct, frozen=True, eq=False):
     layout: Layout
     rows: Floats
     details: Floats
-    bucket_indexes: NDArray[np.int32]  # for each row its negative buckets, then its positive ones
+    bucket_indexes: NDArray[Any]  # for each row its negative buckets, then its positive ones
     bucket_weights: Floats
 
 
@@ -90,16 +90,22 @@ def _measures(data: SummaryData, span: int) -> tuple[float, ...]:
 def from_table(table: Table) -> list[tuple[SeriesInfo, Aggregate]]:
     """Raises `ValueError` if no samples can have given one of its rows."""
     indexes, weights = table.bucket_indexes.tolist(), table.bucket_weights.tolist()
+    if not table.bucket_weights.min(initial=0) >= 0:
+        raise ValueError("a bucket is out of range")
+    counts = table.bucket_weights.clip(0, 2**62).astype(int).tolist()
     aggregates, end = [], 0
     for row in table.rows.tolist():
-        number, sides = float if row[WEIGHTED] else _as_count, []
+        sides = []
         for size in row[:COUNT]:
             start, end = end, end + int(size)
-            shares = list(map(number, weights[start:end]))
-            sides.append(Side(indexes[start:end], shares) if size else None)
+            shares = (weights if row[WEIGHTED] else counts)[start:end]
+            sides.append(Side(indexes[start:end], shares) if end > start else None)
         data = SummaryData(VERSION, int(row[COUNT]), row[SUM], row[MIN], row[MAX], row[LAST])
         data.m2, data.weight = row[M2], row[WEIGHT] if row[WEIGHTED] else None
-        data.nonfinite, data.zero = int(row[NONFINITE]), number(row[ZERO])
+        data.nonfinite, data.zero = (
+            int(row[NONFINITE]),
+            (float if row[WEIGHTED] else _as_count)(row[ZERO]),
+        )
         (data.negative, data.positive), data.whole = sides, not row[FRACTIONAL]
         aggregates.append(Aggregate(check(data)))
     details = zip(table.layout.details, table.details.tolist(), strict=True)
@@ -142,8 +148,8 @@ class GroupedRows:
         series_ids = np.concatenate([ids[id(each.layout)][0] for each in tables])
         self._detail_of_row = np.concatenate([ids[id(each.layout)][1] for each in tables])
         rows = np.concatenate([each.rows for each in tables])
-        sides = (series_ids[:, None] * 2 + (NEGATIVES, POSITIVES)).ravel()
-        self._side_of_bucket = sides.repeat(rows[:, :COUNT].astype(np.intp).ravel())
+        self._sides = (series_ids[:, None] * 2 + (NEGATIVES, POSITIVES)).ravel()
+        self._sizes = rows[:, :COUNT].astype(np.intp).ravel()  # of each side, in buckets
 
         order = series_ids.argsort(kind="stable")
         self.rows: Floats = rows.take(order, axis=0)
@@ -164,14 +170,12 @@ class GroupedRows:
             distances = means(rows) - means(merged)[self.series_of_row]
             spread = np.where(rows[:, WEIGHT] > 0, rows[:, WEIGHT] * distances * distances, 0)
             merged[:, M2] += np.add.reduceat(spread, starts)
-            details = np.zeros((len(self._detail_ids), DETAIL_COLUMNS))
-            if self._detail_ids:
-                theirs = np.concatenate([each.details for each in self._tables])
-                np.add.at(details, self._detail_of_row, theirs)
+        columns = np.concatenate([each.details for each in self._tables]).T
+        details = np.array([np.bincount(self._detail_of_row, each) for each in columns], float).T
         sides, indexes, weights = self._merge_buckets()
         merged[:, :COUNT] = np.bincount(sides, minlength=2 * len(merged)).reshape(-1, 2)
         layout = Layout(tuple(self.series), tuple(self._detail_ids))
-        return Table(layout, merged, details, indexes.astype(np.int32), weights)
+        return Table(layout, merged, details, indexes, weights)
 
     def last_where(self, chosen: NDArray[np.bool_]) -> Ints:
         """For each series, the index of its last chosen row, or of its first row if it has none."""
@@ -199,8 +203,8 @@ class GroupedRows:
         weights = np.concatenate([each.bucket_weights for each in self._tables])
         lowest = int(indexes.min(initial=0))
         width = int(indexes.max(initial=0)) - lowest + 1
-        slots = self._side_of_bucket * width
-        slots += indexes - lowest
+        slots = (self._sides * width - lowest).repeat(self._sizes)
+        slots += indexes
         totals: NDArray[Any]
         if 2 * len(self.series) * width <= _MAX_SPARSENESS * len(slots):
             totals = np.bincount(slots, weights)

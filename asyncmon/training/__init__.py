@@ -3,8 +3,8 @@
 from asyncmon._watchdog.in_flight import InFlight, in_flight
 from asyncmon._watchdog.watchdog import watchdog
 from asyncmon.training._device_timer import device_timer
-from asyncmon.training._ranks import merge_ranks
-from asyncmon.training._workers import worker_initializer
+from asyncmon.training._ranks.merge import merge_ranks
+from asyncmon.training._workers.initializer import worker_initializer
 
 __all__ = [
     "InFlight",

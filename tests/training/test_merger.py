@@ -1,29 +1,40 @@
-import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from asyncmon import Aggregation, Summary
-from asyncmon.training._merger import Merger
-from asyncmon.training._reports import Report, Step, Window, decode, encode
+from asyncmon._events.accounting import DeliveryCounts, Losses
+from asyncmon._metrics.samples import Aggregate
+from asyncmon._metrics.series_info import SeriesInfo
+from asyncmon._metrics.summary import unwrap
+from asyncmon.remote._frame import Frame, Header, Period, Step, encode
+from asyncmon.remote._table import to_table
+from asyncmon.training._ranks.merger import Merger
 
 SECOND = 10**9
 SAMPLE = Path(__file__).parents[1] / "samples" / "ranks-v1.jsonl"
 
 
-def window(values, name="loss", unit=None):
-    return Window((name, ()), unit, (Aggregation.SUM,), SECOND, 10 * SECOND, Summary.of(values))
+def window(values, name="loss", unit=None, kind="samples"):
+    info = SeriesInfo(name, (), kind, unit, None if kind == "gauge" else (Aggregation.SUM,))
+    return info, Aggregate(unwrap(Summary.of(values)))
 
 
 class Job:
-    """Three ranks with a time-out of 8 s."""
+    """Ranks with a time-out of 8 s."""
 
-    def __init__(self):
-        self.merger, self.now = Merger(3, 8 * SECOND, 0, lambda: None), 0
+    def __init__(self, size=3):
+        self.counts = DeliveryCounts("merge_ranks", Losses(print))
+        self.merger, self.now = Merger(size, 8 * SECOND, 0, lambda: None, self.counts), 0
 
     def step(self, rank, number, *windows, lane="*"):
-        report = Report(Step((lane,), (0, number, 0), 0), list(windows or [window([rank])]))
-        return self.merger.receive(rank, decode(encode(report)))
+        header = Header(step=Step((lane,), (0, number, 0), 0))
+        self.merger.receive(rank, encode(Frame(header, to_table(windows or [window([rank])]))))
+
+    def period(self, rank, number, *windows):
+        header, table = Header(period=Period(10 * SECOND, number)), to_table(windows, [10 * SECOND])
+        self.merger.receive(rank, encode(Frame(header, table)))
 
     def wait(self, seconds, alive=(0, 1, 2)):
         events = self.merger.take_due()
@@ -57,7 +68,8 @@ def test_a_slow_rank_is_named_is_not_waited_for_again_and_may_return():
     assert outline(job.wait(8)) == [(0, [2]), (0, 1)]
     job.step(0, 1), job.step(1, 1)
     assert outline(job.wait(0)) == [(1, [2]), (1, 1)]
-    assert [job.step(2, 0), job.step(2, 1)] == [False, False]
+    job.step(2, 0), job.step(2, 1)
+    assert job.counts.dropped.value == 2
     job.step(0, 2), job.step(1, 2)
     assert job.wait(1) == []
     job.step(2, 2)
@@ -91,7 +103,7 @@ def test_time_windows_land_in_exactly_one_of_rank_0s_intervals():
     job, events = Job(), []
     for seconds, rank, value in [(10, 0, 1), (0, 1, 2), (4, 2, 4), (6, 0, 8), (4, 2, 16)]:
         events += job.wait(seconds)
-        job.merger.receive(rank, Report(None, [window([value])]))
+        job.period(rank, job.now // (10 * SECOND), window([value]))
     events += job.wait(30)
     assert [event.summary.sum for event in events] == [3, 12, 16]
     assert {event.end_ns - event.start_ns for event in events} == {10 * SECOND}
@@ -100,24 +112,49 @@ def test_time_windows_land_in_exactly_one_of_rank_0s_intervals():
 def test_the_slowest_rank_is_judged_by_all_its_windows_in_an_interval():
     job = Job()
     for rank, values in [(0, [1.0] * 9), (0, [5.0]), (1, [2.0] * 10)]:
-        job.merger.receive(rank, Report(None, [window(values, unit="s")]))
+        job.period(rank, 0, window(values, unit="s"))
     [event] = job.wait(30)
     assert event.slowest_rank == 1
 
 
-def test_the_first_format_is_still_read():
-    stepped, alive = map(decode, SAMPLE.read_bytes().splitlines())
-    assert stepped.step == (("*",), (0, 7, 0), 1)
-    assert stepped.windows[0].key == ("loss", (("split", "eval"),))
-    assert stepped.windows[0].summary == Summary.of([1.0, 3.0])
-    assert alive == (None, [])
+def test_a_gauge_does_not_flicker_when_a_ranks_windows_come_at_an_intervals_edge():
+    job, events = Job(2), []
+    for number in range(1, 7):
+        events += job.wait(10 * number - job.now // SECOND)
+        job.period(0, number, window([1], kind="gauge"))
+        events += job.wait(number % 2)  # just too late for the interval, or just in time
+        job.period(1, 70 + number, window([10], kind="gauge"))
+    events += job.wait(30)
+    assert [each.data["loss.value"] for each in events] == [1, 11, 11, 11, 11, 11, 10]
 
 
-@pytest.mark.parametrize(
-    "change",
-    [{"version": 2}, {"step": [["*"], "x", 0]}, {"windows": [[1]]}, {"windows": None}],
-)
-def test_a_malformed_report_is_refused(change):
-    fields = json.loads(SAMPLE.read_bytes().splitlines()[0]) | change
-    with pytest.raises(ValueError, match="is no report"):
-        decode(json.dumps(fields).encode())
+def test_a_gauge_leaves_out_a_rank_that_has_died():
+    job = Job()
+    for step, ranks in enumerate([(0, 1, 2), (0, 1)]):
+        for rank in ranks:
+            job.step(rank, step, window([10**rank], kind="gauge"))
+    events = [each for each in job.wait(9, alive=(0, 1)) if "ranks" not in each.data]
+    assert [each.data["loss.value"] for each in events] == [111, 11]
+
+
+def test_1024_ranks_in_any_order_give_what_one_process_gives():
+    job, random = Job(1024), np.random.default_rng(0)
+    values = random.lognormal(size=(1024, 5))
+    values[700] += 50
+    for rank in random.permutation(1024).tolist():
+        own = [window([rank], name="some")] * (rank % 100 == 1)
+        job.step(rank, 0, *own, window(values[rank], unit="s"))
+    events = {each.stat: each for each in job.wait(0)}
+    got, wanted = events["loss"].summary, Summary.of(values)
+    assert (got.count, got.min, got.max, got.last) == (5120, wanted.min, wanted.max, wanted.last)
+    assert (got.mean, got.stddev) == pytest.approx((values.mean(), values.std()), rel=1e-12)
+    assert got.to_dict()["positive"] == wanted.to_dict()["positive"]
+    assert events["loss"].slowest_rank == 700
+    assert (events["some"].summary.count, events["some"].summary.last) == (11, 1001)
+
+
+def test_a_report_of_the_first_release_is_counted_as_dropped(caplog):
+    job = Job()
+    job.merger.receive(1, SAMPLE.read_bytes().splitlines()[0])
+    assert (job.wait(0), job.counts.dropped.value) == ([], 1)
+    assert "rank 1 sent no frame" in caplog.text

@@ -1,12 +1,16 @@
+import contextlib
+import os
 import pickle
 import queue
+import socket
 import threading
 
 import anyio
 import pytest
 
 import asyncmon
-from asyncmon.training import _post, merge_ranks
+from asyncmon.training import merge_ranks
+from asyncmon.training._ranks import store as store_module
 
 dist = pytest.importorskip("torch.distributed")
 
@@ -14,8 +18,8 @@ dist = pytest.importorskip("torch.distributed")
 class Job:
     """Ranks as buses of one process."""
 
-    def __init__(self, size, **options):
-        self.store, self.merged = dist.HashStore(), queue.SimpleQueue()
+    def __init__(self, size, store=None, **options):
+        self.store, self.merged = store or dist.HashStore(), queue.SimpleQueue()
         self.buses = [asyncmon.Bus() for _ in range(size)]
         self.handle = self.buses[0].register_event_handler(self.keep)
         options |= {"timeout": 100, "store": self.store, "world_size": size}
@@ -84,13 +88,110 @@ def test_the_store_does_not_grow_with_the_run():
 
 
 def test_a_report_larger_than_one_value_arrives_whole(monkeypatch):
-    monkeypatch.setattr(_post, "_MAX_VALUE", 300)
+    monkeypatch.setattr(store_module, "_MAX_VALUE", 100)
     job = Job(2)
     for bus in job.buses:
         bus.record("x" * 1000, 1)
         bus.step(0)
     assert job.merged.get().summary.count == 2
     job.finish()
+
+
+def test_every_kind_of_series_keeps_its_kind_and_its_errors():
+    job = Job(3)
+    for rank, bus in enumerate(job.buses):
+        bus.counter("tokens").inc(10**rank)
+        for rule in ("sum", "mean", "min", "max"):
+            bus.gauge(rule, merge=rule).set(10**rank)
+        with contextlib.suppress(KeyError), bus.timer("lookup"):
+            {0: 0}[rank]
+        bus.step(0)
+    events = {each.stat: each for each in job.finish() if each.step == 0}
+    assert (events["tokens"].kind, events["tokens"].data["tokens.sum"]) == ("counter", 111)
+    assert (events["lookup"].kind, events["lookup"].errors) == ("timer", {"KeyError": 2})
+    for rule, value in {"sum": 111, "mean": 37, "min": 1, "max": 100}.items():
+        assert events[rule].kind == "gauge"
+        assert list(events[rule].data.values()) == pytest.approx([value] * 4)
+
+
+def test_a_job_that_never_ends_a_step_is_merged_by_time():
+    job = Job(2)
+    for bus in job.buses:
+        bus.get_stat("requests", window_size=0.05).add(1)
+    total = 0
+    while total < 2:
+        total += (event := job.merged.get()).summary.count
+        assert event.step is None
+    assert job.finish() == []
+
+
+def test_a_rank_that_writes_before_rank_0_reads_loses_nothing_on_a_file_store(tmp_path):
+    """Its `delete_key` is true whether or not the key was there."""
+    store = dist.FileStore(str(tmp_path / "store"), 1)
+    sender = store_module.Sender(store, "job", 1, 2)
+    receiver, received = store_module.Receiver(store, "job", 2), []
+    for number in range(30):
+        sender.put(b"%d" % number)
+        sender.send()
+        if number % 7 == 3:
+            received += receiver.fetch()
+    sender.leave(has_failed=False)
+    received += receiver.fetch()
+    assert [int(bytes(each)) for news in received for each in news.messages] == list(range(30))
+
+
+def test_a_job_merges_over_a_file_store(tmp_path):
+    job = Job(2, dist.FileStore(str(tmp_path / "store"), 1))
+    for step in range(3):
+        for bus in job.buses:
+            bus.record("loss", 1)
+            bus.step(step)
+        assert job.merged.get().summary.count == 2
+    assert job.finish() == []
+
+
+@pytest.mark.parametrize("had_a_turn", [False, True])
+@pytest.mark.parametrize("rank_0_is_first", [False, True])
+def test_what_an_earlier_attempt_left_in_the_store_is_ignored(
+    monkeypatch, had_a_turn, rank_0_is_first
+):
+    store = dist.HashStore()
+    old = store_module.Sender(store, "job", 1, 2)
+    if had_a_turn:
+        list(store_module.Receiver(store, "job", 2).fetch())
+    else:  # only then does it take the launcher to tell the attempts apart
+        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+    old.put(b"old"), old.send(), old.put(b"old"), old.leave(has_failed=True)
+
+    receiver = store_module.Receiver(store, "job", 2)
+    assert not rank_0_is_first or list(receiver.fetch()) == []
+    new = store_module.Sender(store, "job", 1, 2)
+    new.put(b"new"), new.send()
+    assert list(receiver.fetch()) == []
+    new.send()
+    assert list(receiver.fetch()) == [(1, [b"new"], False, False)]
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_after_a_failure_rank_0_neither_waits_for_the_others_nor_warns(caplog, failing):
+    job = Job(3, timeout=10**6)
+    job.merges[failing].__exit__(RuntimeError)
+    job.merges[0].close()
+    assert 2 in job.merged.get().data["ranks"]
+    job.finish()
+    assert caplog.text == ""
+
+
+def test_a_stall_names_its_rank_host_and_process(clock):
+    job, stalls = Job(2), []
+    for bus in job.buses:
+        handle = bus.register_event_handler(stalls.append, match="asyncmon.stall")
+        with handle, asyncmon.watchdog(1, bus=bus), bus.timer("all_reduce"):
+            clock.advance(2)
+    job.finish()
+    assert [(each.data["rank"], each.data["pid"], each.data["host"]) for each in stalls] == [
+        (rank, os.getpid(), socket.gethostname()) for rank in range(2)
+    ]
 
 
 class Trap:
@@ -107,22 +208,33 @@ class Trap:
 def test_a_pickle_in_the_store_is_counted_as_dropped_and_never_loaded(bus, caplog):
     store = dist.HashStore()
     with merge_ranks(store=store, rank=0, world_size=2, bus=bus):
-        store.set("asyncmon/1/last/1", b"+" + pickle.dumps(Trap()) + b"\n")
+        sender = store_module.Sender(store, "asyncmon/1", 1, 2)
+        sender.put(pickle.dumps(Trap()))
+        sender.leave(has_failed=False)
     assert not Trap.sprung.is_set()
-    assert "from rank 1" in caplog.text
+    assert "rank 1 sent no frame" in caplog.text
     assert "asyncmon.dropped" in [series.name for series in bus.collect()]
 
 
+class StoreThat:
+    """A store that works for the test's thread, and calls `misbehave` for the merge's."""
+
+    def __init__(self, misbehave):
+        self.real, self.misbehave = dist.HashStore(), misbehave
+
+    def __getattr__(self, name):
+        if name not in store_module.STORE_METHODS:
+            raise AttributeError(name)
+        is_main = threading.current_thread() is threading.main_thread()
+        return getattr(self.real, name) if is_main else self.misbehave
+
+
+def lose_connection(*args):
+    raise RuntimeError("connection reset")
+
+
 def test_a_store_that_fails_ends_the_merge_and_not_the_training(bus, events, caplog):
-    class Failing:
-        add = staticmethod(dist.HashStore().add)
-
-        def fail(self, *args):
-            raise RuntimeError("connection reset")
-
-        check = compare_set = delete_key = multi_get = multi_set = set = fail
-
-    with merge_ranks(store=Failing(), rank=1, world_size=2, bus=bus):
+    with merge_ranks(store=StoreThat(lose_connection), rank=1, world_size=2, bus=bus):
         bus.record("loss", 1)
     assert "rank 1 lost the job's store" in caplog.text
     assert (events[0].rank, events[0].merged) == (1, False)
@@ -133,9 +245,8 @@ async def test_async_with_leaves_the_loop_free_while_rank_0_waits(bus, events):
     options = {"store": dist.HashStore(), "world_size": 2, "timeout": 100}
 
     async def rank_1():
-        await events.wait_for(
-            asyncmon.STAT_EVENT, timeout=None
-        )  # which rank 0 logs as it starts to leave
+        # Rank 0 logs its window as it starts to leave.
+        await events.wait_for(asyncmon.STAT_EVENT, timeout=None)
         async with merge_ranks(rank=1, bus=(other := asyncmon.Bus()), **options):
             other.record("loss", 2)
 
@@ -158,18 +269,13 @@ async def test_a_cancelled_async_with_still_ends_the_merge(bus):
 
 def test_a_merge_that_has_ended_starts_no_further_call_of_a_slow_store(bus, caplog):
     """In a process that is exiting, such a call ends in an abort."""
-    real, callers, release = dist.HashStore(), queue.SimpleQueue(), threading.Event()
+    callers, release = queue.SimpleQueue(), threading.Event()
 
-    class Slow:
-        add = staticmethod(real.add)
+    def hang(*args):
+        callers.put(threading.current_thread())
+        release.wait()
 
-        def hang(self, *args):
-            callers.put(threading.current_thread())
-            release.wait()
-
-        check = compare_set = delete_key = multi_get = multi_set = set = hang
-
-    with merge_ranks(store=Slow(), rank=0, world_size=2, timeout=0.01, bus=bus):
+    with merge_ranks(store=StoreThat(hang), rank=0, world_size=2, timeout=0.01, bus=bus):
         thread = callers.get()
     release.set()
     thread.join()

@@ -1,11 +1,15 @@
 import json
 import multiprocessing
+import socket
 import sys
 from multiprocessing.pool import ThreadPool
 
+import msgspec
 import pytest
 
 from asyncmon.training import worker_initializer
+from asyncmon.training._messages import MessageReader, with_length
+from asyncmon.training._workers import protocol
 
 METHODS = multiprocessing.get_all_start_methods()
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and SIGTERM")
@@ -14,9 +18,10 @@ PRELUDE = """
 import json, multiprocessing, os, signal, sys
 import asyncmon as mon
 from asyncmon._runtime import lifecycle
-from asyncmon.training import _child, worker_initializer
+from asyncmon.training import worker_initializer
+from asyncmon.training._workers import protocol, worker
 
-_child.PATIENCE = lifecycle.EXIT_TIMEOUT = 20  # for a loaded machine
+protocol.PATIENCE = lifecycle.EXIT_TIMEOUT = 20  # for a loaded machine
 mon.configure(window_size="step")
 SIZES = mon.Stat("size", [mon.SUM], "step")
 
@@ -107,11 +112,11 @@ for then in (lambda: (os.write(pipe[1], b"x"), time.sleep(80)), keep_the_gil):
     assert init.flush(None)
     ready.wait()
     os.read(pipe[0], 1)
-    _child.PATIENCE = 0.5  # in the parent, which then kills the worker
+    protocol.PATIENCE = 0.5  # in the parent, which then kills the worker
     process.terminate()
     process.join()
     assert process.exitcode in (-signal.SIGTERM, -signal.SIGKILL)
-    _child.PATIENCE = 20
+    protocol.PATIENCE = 20
 assert init.flush(None) and count("work") == 20, "terminated workers"
 
 mon.step(0)
@@ -137,9 +142,9 @@ def child(nth):
 
     init()
     work(1)
-    calls, _child.PATIENCE = itertools.count(1), 1000  # if it hangs, the parent kills it
+    calls, protocol.PATIENCE = itertools.count(1), 1000  # if it hangs, the parent kills it
     sys.setprofile(terminate_after_nth_c_call)
-    _child.leave(lifecycle.Deadline(None))
+    worker.leave(lifecycle.Deadline(None))
     os._exit(0)
 
 init = worker_initializer()
@@ -204,8 +209,8 @@ class Numbers:
         work(n)
         return n
 
-def seed(worker):
-    mon.record("seeded", worker)
+def seed(number):
+    mon.record("seeded", number)
 
 if __name__ == "__main__":
     init = worker_initializer(seed)
@@ -223,6 +228,78 @@ if __name__ == "__main__":
     )
     assert done.stdout.split() == ["20", "40", "60", "80", "100", "120", "7"]
     assert "Error" not in done.stderr
+
+
+@posix_only
+def test_workers_gauges_blocks_and_stalls_reach_a_parent_with_a_fixed_few_threads(run_python):
+    run_python(
+        PRELUDE
+        + """
+import queue, tempfile, threading
+
+tempfile.tempdir = os.environ["TMPDIR"] = os.path.abspath("long" * 50)
+os.mkdir(tempfile.tempdir)
+fork, stalls = multiprocessing.get_context("fork"), queue.SimpleQueue()
+parent, (strays, stray) = os.getpid(), os.pipe()
+
+def note(event):
+    stalls.put(event) if os.getpid() == parent else os.write(stray, b"twice")
+
+def child():
+    init()
+    mon.gauge("depth").set(2)
+    mon.counter("tokens").inc(5)
+    with mon.timer("work"):
+        signal.pause()
+
+def levels():
+    assert init.flush(None)
+    found = {each.name: each for each in mon.collect()}
+    return found["work"].in_flight, found["depth"].value, found["tokens"].value
+
+mon.register_event_handler(note, match="asyncmon.stall")
+init = worker_initializer()
+with mon.watchdog(stall_after=0.05):
+    workers = [fork.Process(target=child, daemon=True) for _ in range(8)]
+    for each in workers:
+        each.start()
+    reports = [stalls.get().data for _ in workers]
+assert {each["pid"] for each in reports} == {each.pid for each in workers}
+assert len({each["id"] for each in reports}) == 8
+assert all("in child" in each["stack"] for each in reports)
+assert levels() == (8, 16, 40)
+assert [each.name for each in threading.enumerate()].count("asyncmon-workers") == 1
+
+os.kill(workers[0].pid, signal.SIGSTOP)
+workers[1].kill()
+workers[2].terminate()
+workers[1].join(), workers[2].join()
+assert not init.flush(0.05), "a frozen worker does not answer"
+workers[0].kill()
+assert levels() == (5, 10, 40), "only live workers have levels"
+os.write(stray, b".")
+assert os.read(strays, 100) == b".", "a worker's copy of a handler does not log the stall too"
+"""
+    )
+
+
+def test_a_connection_without_the_secret_is_closed_and_others_are_served(bus):
+    address = worker_initializer(bus=bus)._address
+    wrong = protocol.Greeting(b"x" * 16, 0, bus._registry.token)
+    for said in [with_length(msgspec.msgpack.encode(wrong)), with_length(b"?"), b"\xff" * 2000]:
+        with socket.socket(address.family) as stranger:
+            stranger.connect(address.name)
+            stranger.sendall(said)
+            assert stranger.recv(1) == b""
+
+
+def test_messages_come_out_whole_wherever_the_stream_is_cut():
+    messages = [b"", b"a", b"bc" * 20, b""]
+    stream = b"".join(map(with_length, messages))
+    for size in range(1, len(stream) + 1):
+        reader = MessageReader()
+        pieces = [stream[start : start + size] for start in range(0, len(stream), size)]
+        assert [each for piece in pieces for each in reader.feed(piece)] == messages
 
 
 def test_in_a_pool_of_threads_only_the_users_initializer_runs(bus, events):

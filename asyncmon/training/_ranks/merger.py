@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from asyncmon._events.accounting import DeliveryCounts
 from asyncmon._events.event import Event
 from asyncmon._runtime import clock
-from asyncmon.training._pools import Pool
-from asyncmon.training._reports import Lane, Position, Report, Step
+from asyncmon.remote._frame import Lane, Period, Position, Step, decode
+from asyncmon.remote._table import Table
+from asyncmon.training._ranks.windows import RankWindows
 
 MISSING_EVENT = "asyncmon.ranks.missing"
 
@@ -16,10 +18,12 @@ _BEFORE_ALL: Position = (-1, 0, 0)
 
 @dataclass
 class _Round:
+    """One step, which some ranks have ended."""
+
     opened: int
     end_ns: int
     ranks: set[int] = field(default_factory=set)
-    pool: Pool = field(default_factory=Pool)
+    windows: RankWindows = field(default_factory=lambda: RankWindows(once_each=True))
 
 
 @dataclass
@@ -31,17 +35,23 @@ class _Lane:
 
 
 class Merger:
-    """It does no I/O. Call `set_time`, `receive` for each report, then `take_due`."""
+    """It does no I/O. Call `set_time`, `receive` for each frame, then `take_due`."""
 
     def __init__(
-        self, world_size: int, timeout_ns: int, now: int, last_step: Callable[[], int | None]
+        self,
+        world_size: int,
+        timeout_ns: int,
+        now: int,
+        last_step: Callable[[], int | None],
+        counts: DeliveryCounts,
     ) -> None:
         self._ranks, self._timeout, self._last_step = set(range(world_size)), timeout_ns, last_step
-        self._now = now
+        self._now, self._counts = now, counts
         self._waited = 0  # the clock of time-outs
         self._heard = dict.fromkeys(self._ranks, 0)  # of the ranks that are taken to be alive
         self._lanes: dict[Lane, _Lane] = {}
-        self._intervals: dict[tuple[int, int], Pool] = {}  # by their end and length
+        self._intervals: dict[tuple[int, int], RankWindows] = {}  # by their end and length
+        self._offsets: dict[tuple[int, int], int] = {}  # from a rank's periods to these intervals
 
     def set_time(self, now: int) -> None:
         # If rank 0 itself was held up, the others could not send, and are not to blame.
@@ -57,18 +67,17 @@ class Merger:
     def expects_more(self) -> bool:
         return bool(self._heard)
 
-    def receive(self, rank: int, report: Report) -> bool:
-        """False if its step has been logged without it."""
-        if report.step is not None:
-            return self._receive_step(rank, report.step, report)
-        for window in report.windows:
-            length = window.length_ns
-            closed = self._now - _grace(length)
-            interval = closed - closed % length + length, length
-            if interval not in self._intervals:
-                self._intervals[interval] = Pool()
-            self._intervals[interval].add(rank, window)
-        return True
+    def receive(self, rank: int, data: bytes | memoryview) -> None:
+        """A frame with neither a step nor a period only says that its rank is alive."""
+        try:
+            header, table = decode(data)
+        except ValueError as error:
+            self._counts.drop(1, f"rank {rank} sent no frame: {error}")
+            return
+        if header.step is not None:
+            self._receive_step(rank, header.step, table)
+        elif header.period is not None:
+            self._interval_for(rank, header.period).add(rank, table)
 
     def take_due(self, *, everything: bool = False) -> list[Event]:
         events: list[Event] = []
@@ -81,27 +90,44 @@ class Merger:
         wall_offset = clock.wall_ns() - self._now
         for end, length in sorted(self._intervals):
             if everything or self._now >= end + _grace(length):
-                start, stop = end - length + wall_offset, min(end, self._now) + wall_offset
-                events += self._intervals.pop((end, length)).events(start, stop, self._last_step())
+                end_ns = min(end, self._now) + wall_offset
+                events += self._events(
+                    self._intervals.pop((end, length)), end_ns, self._last_step()
+                )
         return events
 
     def _is_over(self, since: int) -> bool:
         return self._waited - since >= self._timeout
 
-    def _receive_step(self, rank: int, step: Step, report: Report) -> bool:
+    def _interval_for(self, rank: int, period: Period) -> RankWindows:
+        """The first that is open or, if it can be, the one after that of the rank's last period.
+
+        By arrival alone, one interval could get two of a rank's periods, and the next one none.
+        """
+        length = period.length_ns
+        first = (self._now - _grace(length)) // length + 1
+        number = period.number + self._offsets.get((rank, length), first - period.number)
+        if not first <= number <= first + max(_MAX_GRACE_NS // length, 1):
+            number = first
+        self._offsets[rank, length] = number - period.number
+        if (key := (number * length, length)) not in self._intervals:
+            self._intervals[key] = RankWindows(once_each=False)
+        return self._intervals[key]
+
+    def _receive_step(self, rank: int, step: Step, table: Table) -> None:
         lane = self._lanes.get(step.lane) or self._lanes.setdefault(step.lane, _Lane())
         lane.reached[rank] = step.position
         lane.overdue.discard(rank)
         if step.position <= lane.logged:
-            return False
+            why = f"rank {rank} reported a step after it was logged; raise merge_ranks' timeout"
+            self._counts.drop(len(table.rows), why)
+            return
         if (round_ := lane.rounds.get(step.position)) is None:
             round_ = lane.rounds[step.position] = _Round(self._waited, clock.wall_ns())
         if rank == 0:  # the others' clocks mean nothing here
             round_.end_ns = step.time_ns
         round_.ranks.add(rank)
-        for window in report.windows:
-            round_.pool.add(rank, window)
-        return True
+        round_.windows.add(rank, table)
 
     def _due_steps(self, globs: Lane, lane: _Lane) -> Iterator[Event]:
         for position in sorted(lane.rounds):
@@ -119,7 +145,14 @@ class Merger:
             del lane.rounds[position]
             if missing:
                 yield _missing(missing, position[1], globs)
-            yield from round_.pool.events(None, round_.end_ns, position[1])
+            yield from self._events(round_.windows, round_.end_ns, position[1])
+
+    def _events(self, windows: RankWindows, end_ns: int, step: int | None) -> list[Event]:
+        try:
+            return [*windows.events(end_ns, step)]
+        except ValueError as error:
+            self._counts.drop(1, f"a rank sent a summary that no samples can have given: {error}")
+            return []
 
 
 def _grace(length: int) -> int:

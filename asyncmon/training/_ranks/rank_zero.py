@@ -2,37 +2,40 @@
 
 from asyncmon._events.accounting import DeliveryCounts
 from asyncmon._events.event import Event
-from asyncmon._metrics.registry import Registry
+from asyncmon._events.router import Router
 from asyncmon._runtime import clock
 from asyncmon._runtime.checks import brief
 from asyncmon._runtime.warn import warn
-from asyncmon.training._merger import MISSING_EVENT, Merger
-from asyncmon.training._post import Inbox
-from asyncmon.training._reports import decode
+from asyncmon.training._ranks.merger import MISSING_EVENT, Merger
+from asyncmon.training._ranks.store import Receiver
 
 
-class Hub:
+class RankZero:
+    """Once `has_failure` is set, ranks that fall silent are no news, and get no warning."""
+
     def __init__(
         self,
-        registry: Registry,
-        inbox: Inbox,
+        router: Router,
+        receiver: Receiver,
         world_size: int,
         timeout_ns: int,
         counts: DeliveryCounts,
     ) -> None:
-        self._router, self._inbox, self._counts = registry.router, inbox, counts
-        self._merger = Merger(world_size, timeout_ns, clock.real_ns(), lambda: self._router.step)
+        self._router, self._receiver = router, receiver
+        self._merger = Merger(world_size, timeout_ns, clock.real_ns(), lambda: router.step, counts)
+        self.has_failure = False
 
     def poll(self) -> bool:
         """Merge what has come, and log what is due. Whether any rank may yet send more."""
         merger = self._merger
         merger.set_time(clock.real_ns())
-        for rank, lines, has_left in self._inbox.fetch():
+        for rank, messages, has_left, has_failed in self._receiver.fetch():
             merger.hear(rank)
-            for line in lines:
-                self._receive(rank, line)
+            for message in messages:
+                merger.receive(rank, message)
             if has_left:
                 merger.leave(rank)
+            self.has_failure |= has_failed
         self._log(merger.take_due())
         return merger.expects_more()
 
@@ -40,22 +43,13 @@ class Hub:
         """Log all that is held, complete or not."""
         self._log(self._merger.take_due(everything=True))
 
-    def _receive(self, rank: int, line: bytes) -> None:
-        try:
-            report = decode(line)
-        except ValueError as error:
-            self._counts.drop(1, f"from rank {rank}, {error}")
-            return
-        if not self._merger.receive(rank, report):
-            why = f"rank {rank} reported a step after it was logged; raise merge_ranks' timeout"
-            self._counts.drop(len(report.windows), why)
-
     def _log(self, events: list[Event]) -> None:
         def publish() -> None:
             for event in events:
-                if event.name == MISSING_EVENT and event.data["step"] is None:
-                    warn(f"ranks {brief(event.data['ranks'])} are silent; merging without them")
                 self._router.publish(event)
 
+        for event in [] if self.has_failure else events:
+            if event.name == MISSING_EVENT and event.data["step"] is None:
+                warn(f"ranks {brief(event.data['ranks'])} are silent; merging without them")
         if events:  # on another thread, so that a slow handler makes no rank look late
             self._router.post(self._router.dispatcher, publish, len(events))

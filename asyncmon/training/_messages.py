@@ -1,0 +1,35 @@
+"""Messages in a stream of bytes, which may be cut anywhere on its way."""
+
+import struct
+
+_LENGTH = struct.Struct("<Q")
+
+
+def with_length(message: bytes) -> bytes:
+    return _LENGTH.pack(len(message)) + message
+
+
+class MessageReader:
+    def __init__(self) -> None:
+        self._pieces: list[bytes | memoryview] = []
+        self.held = 0  # bytes of a message that is not whole yet
+        self._needed = _LENGTH.size
+
+    def feed(self, data: bytes | memoryview) -> list[memoryview]:
+        """The messages that `data` completes. They are views of it where they can be."""
+        self._pieces.append(data)
+        self.held += len(data)
+        if self.held < self._needed:
+            return []
+        rest = memoryview(b"".join(self._pieces) if len(self._pieces) > 1 else data)
+        messages = []
+        while len(rest) >= (needed := _size_of_first(rest)):
+            messages.append(rest[_LENGTH.size : needed])
+            rest = rest[needed:]
+        self._pieces, self.held, self._needed = [bytes(rest)] if rest else [], len(rest), needed
+        return messages
+
+
+def _size_of_first(data: memoryview) -> int:
+    length: int = _LENGTH.unpack_from(data)[0] if len(data) >= _LENGTH.size else 0
+    return _LENGTH.size + length

@@ -1,0 +1,56 @@
+"""`worker_initializer`, which joins a parent's side to its workers'."""
+
+import os
+from collections.abc import Callable
+
+from asyncmon._bus import Bus, resolve_bus
+from asyncmon._metrics.registry import registry_of
+from asyncmon._runtime.checks import brief, check_timeout
+from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.lifecycle import Phase, at_exit
+from asyncmon.training._workers import parent, protocol, worker
+
+
+def worker_initializer(
+    then: Callable[..., object] | None = None, *, bus: Bus | None = None
+) -> "WorkerInitializer":
+    """A `worker_init_fn`, or a pool's `initializer`, that sends the workers' stats here.
+
+    Their gauges, blocks in flight and watchdog reports come too. `then` is an initializer of your
+    own, which gets the arguments.
+    """
+    if then is not None and not callable(then):
+        raise TypeError(
+            f"then must be a function, not {brief(then)}; as worker_init_fn or initializer, "
+            "pass worker_initializer(), with the parentheses"
+        )
+    return WorkerInitializer(resolve_bus(bus), then)
+
+
+class WorkerInitializer:
+    """Made in the parent, and called in each worker. It pickles if `then` does."""
+
+    def __init__(self, bus: Bus, then: Callable[..., object] | None) -> None:
+        self._bus, self._then, self._parent_pid = bus, then, os.getpid()
+        self._address, self._token = parent.address_for(registry_of(bus)), registry_of(bus).token
+
+    def __call__(self, *args: object) -> None:
+        is_child = os.getpid() != self._parent_pid  # a pool of threads needs nothing
+        if is_child:
+            worker.attach(self._bus, self._address, self._token)
+        if self._then is not None:
+            self._then(*args)
+        if is_child:  # last, so that `then` finds the signal untouched
+            worker.catch_sigterm(self._address)
+
+    def flush(self, timeout: float | None = 5.0) -> bool:
+        """Wait until this process's stats have all that its workers recorded so far."""
+        return parent.fetch(registry_of(self._bus), Deadline(check_timeout(timeout)))
+
+
+def _at_exit(deadline: Deadline) -> None:
+    parent.fetch(None, Deadline(min(deadline.left or 0, protocol.PATIENCE / 2)))
+    worker.leave(Deadline(min(deadline.left or 0, protocol.PATIENCE)))
+
+
+at_exit(Phase.WORKERS, _at_exit)
