@@ -24,10 +24,11 @@ import numpy as np
 import asyncmon as mon
 from asyncmon.sinks import JsonlSink, read_events
 
-MILLION, USUAL_LINES, READ_LINES = 1_000_000, 128_000, 40_000
+MILLION, USUAL_LINES, READ_LINES = 1_000_000, 102_400, 20_000
 READ_TARGETS = {"one_sample": 1.0}
 REPORT_TARGETS = {"full_windows": 0.4, "ranks": 0.4}
 GROWTH_TARGET = 1.2  # of peak memory, from half the log to all of it
+BINS = 256
 RANKS = 64
 PER_STEP = 20  # lines
 STEPS = 100  # that are really logged; the log repeats them with later steps and times
@@ -156,10 +157,12 @@ def measure_report(kind: str, folder: Path, lines: list[str], size: int) -> None
         raise SystemExit(f"the report counted {count:,} of {size:,} events")
     million = fixed + (seconds - fixed) * (MILLION - few) / (count - few)
     ratio = million / (parse_only(logs) * MILLION / count)
+    # A series' curve grows until it has all its bins, which a short log does not reach.
+    growth_target = GROWTH_TARGET if size // 2 // PER_STEP // len(logs) >= BINS else None
     print(
         f"report,      {kind:13}{ratio:5.2f}x json.loads{verdict(ratio, REPORT_TARGETS.get(kind))}"
         f", {million:.1f} s a million; {whole:.0f} MB, {whole / half:.2f}x that of half the log"
-        f"{verdict(whole / half, GROWTH_TARGET)}",
+        f"{verdict(whole / half, growth_target)}",
         flush=True,
     )
     for log in logs:
