@@ -1,21 +1,18 @@
 """Closed windows in the form that is cheapest to read, for those who merge very many.
 
-Most of a window's line is its buckets. They stay JSON text until `merge`, which parses those of
-many windows in one call. So some kinds of damage show only there.
+Most of a window's line is its buckets. They stay JSON text here, for a `Pile` to parse those of
+many windows in one call.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
-import numpy as np
 from msgspec import UNSET, Raw, UnsetType
-from numpy.typing import NDArray
 
 from asyncmon._log.decoder import restore
 from asyncmon._log.format import VERSION, Record
-from asyncmon._metrics import buckets, summary_data
+from asyncmon._metrics import summary_data
 from asyncmon._metrics.buckets import Side
 from asyncmon._metrics.samples import PathTotals
 from asyncmon._metrics.summary import Summary, unwrap
@@ -26,13 +23,9 @@ _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
 _NotNegative = Annotated[float, msgspec.Meta(ge=0)]
 _Column = float | None | UnsetType
 
-_NOT_WHOLE = b'.eE"n{'  # any JSON value but a whole number or a list has one of these
 _DEEPEST = 4  # of the numbers on a window's line
-_SHORT_TEXT = 2000  # bytes, below which numpy's fixed cost outweighs its speed
-_MINUS = (ord("-") - ord("0")) % 256
 
-_decode_indexes = msgspec.json.Decoder(list[_Int64]).decode
-_decode_weights = msgspec.json.Decoder(list[_NotNegative]).decode
+_decode_side = msgspec.json.Decoder(Side).decode
 
 
 class _SideText(msgspec.Struct, gc=False):
@@ -50,6 +43,7 @@ class _SummaryText(SummaryData, gc=False):
     m2: _NotNegative
     weight: _NotNegative | None = None
     nonfinite: _Count = 0
+    zero: _NotNegative = 0
     negative: _SideText | None = None  # type: ignore[assignment]
     positive: _SideText | None = None  # type: ignore[assignment]
 
@@ -78,9 +72,6 @@ class Window(msgspec.Struct, gc=False):
     min: _Column = UNSET
     rate: _Column = UNSET
     exact: None = None  # a line with this key goes to `window_of`
-    # The reader sets these, to name the line should `merge` refuse it.
-    file: Any = None
-    line: Any = None
 
 
 decode_window = msgspec.json.Decoder(Window).decode
@@ -135,64 +126,18 @@ def seconds_of(window: Window) -> float:
     return max(window.time_ns - window.start_ns, 1) / 1e9
 
 
-def merge(windows: Sequence[Window]) -> SummaryData:
-    """All the samples of some windows of one series. Raises `ValueError` if one is damaged."""
-    parts = []
-    if samples := [each.sample for each in windows if each.sample is not None]:
-        if windows[0].kind == "gauge":  # it held that value for the whole window
-            held = [seconds_of(each) for each in windows if each.sample is not None]
-            parts.append(summary_data.of_arrays(np.array(samples), np.array(held)))
-        else:
-            parts.append(summary_data.of_floats(samples))
-    stored = [each.summary for each in windows if each.summary is not None]
-    if len(samples) + len(stored) != len(windows):
-        raise ValueError("it needs either a sample or a summary")
-    if stored:
-        parts.append(summary_data.check(summary_data.merge_with(stored, _add_sides)))
-    return summary_data.merge(parts)
-
-
-def _add_sides(sides: Iterable[_SideText | None], counts: bool) -> Side | None:
-    if not (used := list(filter(None, sides))):
-        return None
-    indexes = _numbers([side.indexes for side in used], _decode_indexes)
-    weights = _numbers([side.weights for side in used], _decode_weights)
-    if not 0 < len(indexes) == len(weights):
-        raise ValueError("its buckets' indexes and weights do not pair up")
-    valid = buckets.INDEXES
-    if indexes.min() < valid.start or indexes.max() >= valid.stop or weights.min() < 0:
-        raise ValueError("a bucket is out of range")
-    side = buckets.gather(indexes, weights, counts)
-    return side if side.indexes else None
-
-
-def _numbers(lists: list[Raw], decode: Callable[[bytes], list[Any]]) -> NDArray[Any]:
-    """The items of JSON lists."""
-    text = b"".join(lists)
-    is_plain = len(text) > _SHORT_TEXT and not any(mark in text for mark in _NOT_WHOLE)
-    if is_plain and (numbers := _whole_numbers(text)) is not None:
-        return numbers
-    try:
-        return np.array(decode(text.replace(b"][", b",")))
-    except msgspec.MsgspecError:
-        raise ValueError("its buckets are not lists of numbers") from None
-
-
-def _whole_numbers(text: bytes) -> NDArray[np.intp] | None:
-    """The whole numbers in JSON lists, or None if one is long.
-
-    It reads them all at once, from their last digits leftward. That takes under half the time of
-    `np.fromstring`, and parsing is otherwise most of the time of a report.
-    """
-    digits = np.frombuffer(text, np.uint8) - np.uint8(ord("0"))  # all else wraps to 10 or more
-    is_digit = digits < 10
-    at = np.flatnonzero(is_digit[:-1] > is_digit[1:])
-    numbers, unfinished = digits.take(at).astype(np.int32), np.ones(len(at), bool)
-    for place in range(1, 9):
-        at -= unfinished
-        before = digits.take(at)
-        unfinished &= before < 10
-        if not unfinished.any():
-            return np.where(before == _MINUS, -numbers, numbers).astype(np.intp)
-        numbers += (before * unfinished).astype(np.int32) * 10**place
-    return None
+def summary_of(window: Window) -> SummaryData:
+    """Raises `ValueError` if it is damaged."""
+    if window.sample is not None:
+        weight = seconds_of(window) if window.kind == "gauge" else None
+        return summary_data.repeated(window.sample, 1, weight)
+    if window.summary is None:
+        raise ValueError("it has neither a sample nor a summary")
+    fields = msgspec.structs.asdict(window.summary)
+    for name in ("negative", "positive"):
+        if side := fields[name]:
+            try:
+                fields[name] = _decode_side(msgspec.json.encode(side))
+            except msgspec.MsgspecError as error:
+                raise ValueError(f"its buckets are damaged: {error}") from None
+    return summary_data.check(SummaryData(**fields))

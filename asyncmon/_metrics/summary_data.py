@@ -4,8 +4,7 @@ import bisect
 import contextvars
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import msgspec
 import numpy as np
@@ -171,13 +170,8 @@ def _measure(values: Floats, weights: Floats | None, nonfinite: int = 0) -> Summ
 
 def merge(parts: Sequence[SummaryData]) -> SummaryData:
     """The summary of all their samples. `last` follows the order given."""
-    return parts[0] if len(parts) == 1 else merge_with(parts, buckets.add_sides)
-
-
-def merge_with(
-    parts: Sequence[SummaryData], add_sides: Callable[[Iterable[Any], bool], Side | None]
-) -> SummaryData:
-    """`merge`, for parts that keep their buckets in a form that only `add_sides` knows."""
+    if len(parts) == 1:
+        return parts[0]
     nonfinite = sum([each.nonfinite for each in parts])
     if not (parts := [each for each in parts if each.count]):
         return SummaryData(VERSION, 0, nonfinite=nonfinite)
@@ -195,8 +189,20 @@ def merge_with(
             distance = (low if own < low else high if own > high else own) - mean
             m2 += share * distance * distance
     data.m2, data.nonfinite, data.zero, data.whole = m2, nonfinite, sum(zeros) or 0, all(wholes)
-    data.negative = add_sides(negatives, unweighted)
-    data.positive = add_sides(positives, unweighted)
+    data.negative = buckets.add_sides(negatives, unweighted)
+    data.positive = buckets.add_sides(positives, unweighted)
+    return data
+
+
+def of_moments(
+    counts: Floats, weights: Floats, sums: Floats, lows: Floats, highs: Floats, m2s: Floats
+) -> SummaryData:
+    """What `merge` gives for summaries held as columns, without their buckets and last sample."""
+    data = SummaryData(VERSION, int(counts.sum()), float(sums.sum()))
+    data.min, data.max = float(lows.min()), float(highs.max())
+    data.weight = float(weights.sum())
+    distances = np.clip(sums / weights, lows, highs) - mean_of(data)
+    data.m2 = float(m2s.sum() + (weights * distances * distances)[weights > 0].sum())
     return data
 
 

@@ -15,12 +15,9 @@ START_EVENT, END_EVENT = "asyncmon.run.start", "asyncmon.run.end"
 
 # For each stat and attempt, its first and last step.
 StepRanges = dict[str, dict[int, tuple[float, float]]]
-Place = tuple[float, int, int]  # of an event, as `LoggedField` takes it
+Moment = tuple[float, int, int]  # of an event, as `LoggedField` takes it
 
 MOST_SERIES = 50_000
-_MOST_PENDING, _LEAST_PENDING = 1024, 64  # windows of one series that are added together
-_PENDING_IN_PROCESS = 6000  # more would save calls to numpy, but fall out of the CPU's cache
-_MOST_NUMBERS = 4 * _MOST_PENDING  # pending for one field
 # Numbers that name something, and measure nothing.
 _NOT_MEASURES = frozenset(
     {"step", "global_step", "_step", "id", "pid", "process", "thread", "lineno", "level_number"}
@@ -48,7 +45,6 @@ class Contents:
         """The least and the greatest among the events. Each series knows its own."""
         self._series: dict[str, list[LoggedSeries]] = {"stats": [], "fields": []}
         self._names: dict[str, set[str]] = {"stats": set(), "fields": set()}
-        self._enough = _MOST_PENDING
 
     def stats(self) -> list[LoggedSeries]:
         return [each for each in self._series["stats"] if each.windows]
@@ -61,7 +57,7 @@ class Contents:
         """How many windows were left out because a later attempt ran their steps again."""
         return sum(each.left_out for each in self._series["stats"])
 
-    def add_window(self, process: Process, window: Window) -> None:
+    def add_window(self, process: Process, window: Window, place: tuple[str, int]) -> None:
         selection = self.selection
         if selection.is_narrow and not selection.covers(window.time_ns, window.step):
             return
@@ -71,9 +67,7 @@ class Contents:
         if series is None and selection.names(window.stat):
             series = self._new_series(process, key, window, "stats")
         if series is not None:
-            series.pending.append(window)
-            if len(series.pending) >= self._enough:
-                series.settle()
+            series.add(window, place)
 
     def add_event(self, process: Process, event: Event) -> None:
         name, data, time_ns, step = event.name, event.data, event.time_ns, event.step
@@ -87,12 +81,12 @@ class Contents:
         selection = self.selection
         if selection.is_narrow and not selection.covers(time_ns, step):
             return
-        place = math.nan if step is None else step, time_ns, self.event_count + 1
+        moment = math.nan if step is None else step, time_ns, self.event_count + 1
         if name.startswith("asyncmon.") or name in OWN_BENCH_EVENTS:
             wanted = self._add_incident(process, event)
         elif name != STAT_EVENT:
-            wanted = self._add_fields(process, name, data, place)
-        elif not (wanted := self._add_aggregates(process, data, place)) and selection.globs:
+            wanted = self._add_fields(process, name, data, moment)
+        elif not (wanted := self._add_aggregates(process, data, moment)) and selection.globs:
             return  # or `t*` would match every window, by its event's name
         if wanted or selection.names(name):
             self.event_count += 1
@@ -106,8 +100,7 @@ class Contents:
     def settle(self, process: Process) -> None:
         """Add the process's windows that are still pending."""
         for series in process.series.values():
-            if series.pending:
-                series.settle()
+            series.settle()
             if not series.is_resource and series.steps[0] <= series.steps[1]:
                 attempts = self.ranges.setdefault(series.name, {})
                 first, last = attempts.get(process.attempt, series.steps)
@@ -144,8 +137,6 @@ class Contents:
         names.add(first.stat)
         known.append(series)
         process.series[key] = series
-        share = _PENDING_IN_PROCESS // len(process.series)
-        self._enough = max(_LEAST_PENDING, min(share, _MOST_PENDING))
         return series
 
     def _add_incident(self, process: Process, event: Event) -> bool:
@@ -158,22 +149,20 @@ class Contents:
         return True
 
     def _add_fields(
-        self, process: Process, name: str, data: dict[str, Any], place: Place, depth: int = 0
+        self, process: Process, name: str, data: dict[str, Any], moment: Moment, depth: int = 0
     ) -> bool:
         """Each number becomes a sample of `<name>.<field>`. Whether any was wanted."""
         wanted = False
         for field, value in data.items():
             if (kind := type(value)) is not float:
                 if kind is dict and depth < _MAX_DEPTH:
-                    wanted |= self._add_fields(process, f"{name}.{field}", value, place, depth + 1)
+                    wanted |= self._add_fields(process, f"{name}.{field}", value, moment, depth + 1)
                 if (kind is not int and kind is not str) or (value := _number(value)) is None:
                     continue
             series = process.series.get((name, field)) or self._field(process, name, field)
-            if series is not None:
+            if type(series) is LoggedField:
                 wanted = True
-                series.pending += (*place, value)
-                if len(series.pending) >= _MOST_NUMBERS:
-                    series.settle()
+                series.add_number(moment, value)
         return wanted
 
     def _field(self, process: Process, name: str, field: str) -> LoggedSeries | None:
@@ -184,7 +173,7 @@ class Contents:
             return None
         return self._new_series(process, (name, field), Window(1, name, 0, whole_name, 0), "fields")
 
-    def _add_aggregates(self, process: Process, data: dict[str, Any], place: Place) -> bool:
+    def _add_aggregates(self, process: Process, data: dict[str, Any], moment: Moment) -> bool:
         """A window that went through structlog has lost its samples, but not its series."""
         labels = {key: str(value) for key, value in (typed(data, "labels", dict) or {}).items()}
         stat, names, wanted = typed(data, "stat", str) or "", self.selection.names, False
@@ -195,11 +184,10 @@ class Contents:
                 continue
             key = field, tuple(labels.items()), merged
             first = Window(1, STAT_EVENT, 0, field, 0, labels=labels, merged=merged)
-            if series := process.series.get(key) or self._new_series(process, key, first, "fields"):
+            series = process.series.get(key) or self._new_series(process, key, first, "fields")
+            if type(series) is LoggedField:
                 wanted = True
-                series.pending += (*place, value)
-                if len(series.pending) >= _MOST_NUMBERS:
-                    series.settle()
+                series.add_number(moment, value)
         return wanted
 
 

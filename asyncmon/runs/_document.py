@@ -19,7 +19,7 @@ _CONFIG_EVENT = re.compile(r"([^.]*[./_])?(config|hparams|hyperparameters|args|s
 
 def document(contents: Contents, group_by: Sequence[str] | None, charts: bool) -> Plain:
     stats, incidents = contents.stats(), contents.incidents
-    times = [*contents.times, *(t for each in stats for t in each.times)]
+    times = [*contents.times, *(t for each in stats for t in (each.first_ns, each.last_ns) if t)]
     steps = [*contents.steps, *(step for each in stats for step in each.kept_steps)]
     times, steps = ([each for each in values if math.isfinite(each)] for values in (times, steps))
     plain = {

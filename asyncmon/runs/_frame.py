@@ -33,7 +33,10 @@ def frame_of(stats: Sequence[LoggedSeries]) -> Any:
     for series in stats:
         labels = list(map(dict(series.labels).get, keys))
         for window in series.kept or ():
-            summary = wrap(stored.merge([window]))
+            try:
+                summary = wrap(stored.summary_of(window))
+            except ValueError:  # the run's warnings tell of it
+                continue
             place = series.name, window.step, window.time_ns, series.rank, series.process.attempt
             more = summary.last, stored.seconds_of(window), series.kind, series.unit
             records.append((*place, *labels, *measures(summary).values(), *more))

@@ -12,7 +12,6 @@ from asyncmon._events.event import Event
 from asyncmon._log.decoder import NewerFormatError
 from asyncmon._log.lines import ROTATED_SUFFIX, LogLines
 from asyncmon._log.reader import is_torn, parse_lines
-from asyncmon._log.windows import Window
 from asyncmon.runs._contents import START_EVENT
 from asyncmon.runs._incidents import typed
 from asyncmon.runs._text import counted
@@ -111,10 +110,10 @@ class Log:
             why = str(error)
             self._first_bad = place, why[:_LONGEST_REASON] + "..." * (len(why) > _LONGEST_REASON)
 
-    def skip_damaged(self, window: Window, error: ValueError) -> None:
+    def skip_damaged(self, place: tuple[str, int], error: ValueError) -> None:
         """For a line that was taken for good."""
         self.good -= 1
-        self.skip((window.file, window.line), b"", ValueError(f"it is a damaged window: {error}"))
+        self.skip(place, b"", ValueError(f"it is a damaged window: {error}"))
 
     @property
     def first_bad(self) -> str:

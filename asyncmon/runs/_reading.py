@@ -142,9 +142,8 @@ class Reading:
         writer, good, file = self._writers.get(log), len(lines), part.name
         for number, record in enumerate(parse_lines(lines), part.lines + 1):
             if type(record) is Window:
-                record.file, record.line = file, number
                 run, process = writer or (writer := self._begin(log, None))
-                run.add_window(process, record)
+                run.add_window(process, record, (file, number))
             elif isinstance(record, Event):
                 if record.name == START_EVENT and type(record.data.get("run_id")) is str:
                     writer = self._begin(log, record)

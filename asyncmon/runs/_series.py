@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import UNSET
 
 from asyncmon._log import windows as stored
+from asyncmon._log.pile import Columns, Pile
 from asyncmon._log.windows import Window
 from asyncmon._metrics import summary_data
 from asyncmon._metrics.aggregation import SECONDS as TIME_UNITS
@@ -20,7 +21,9 @@ from asyncmon.runs import _curve as rows
 from asyncmon.runs._curve import MOST_BINS, Axis, Curve, greatest, least
 
 Labels = tuple[tuple[str, str], ...]
+Place = tuple[str, int]  # a file, and a line in it
 
+_MOST_PENDING = 320  # windows of one series that are added together
 _RESOURCES = ("process/", "gpu/")
 _MOST_PATHS = _MOST_ERROR_KINDS = 1000
 
@@ -30,7 +33,7 @@ class Process:
     """One start event and the lines after it. A log without run events counts as one process."""
 
     log: str
-    on_damage: Callable[[Window, ValueError], None]
+    on_damage: Callable[[Place, ValueError], None]
     start: dict[str, Any] | None = None
     start_ns: int = 0
     attempt: int = 1
@@ -44,7 +47,7 @@ class Process:
 
 
 class LoggedSeries:
-    """Windows wait in `pending`, and `settle` adds them to all else. Read it only after that."""
+    """Windows wait in a pile until `settle` adds them to all else. Read it only after that."""
 
     def __init__(self, process: Process, first: Window, by_step: bool) -> None:
         self.process = process
@@ -57,18 +60,18 @@ class LoggedSeries:
         self.is_resource = self.name.startswith(_RESOURCES)
         self._by_step = by_step and not self.is_resource
 
-        self.pending: list[Any] = []
+        self._pile = Pile()
         self.repeated: list[tuple[float, float]] = []
         """The ranges of steps that later attempts ran again, whose windows are left out."""
         self.steps: tuple[float, float] = math.inf, -math.inf
         """The first and last step of all its windows, also of those left out."""
-        self.kept_steps = self.times = self.steps
-        """The first and last step and time of those that count."""
+        self.kept_steps = self.steps
+        """The same for those that count."""
         self.went_back: tuple[int, int] | None = None
         """The first place where time went on and the step fell: from which step, and to which."""
         self.windows = self.left_out = 0
         self.summary = summary_data.EMPTY
-        self.last_ns, self.last = -math.inf, math.nan
+        self.first_ns, self.last_ns, self.last = math.inf, -math.inf, math.nan
         self.curves: dict[Axis, Curve] = {}
         self.errors: Counter[str] = Counter()
         self.paths: dict[tuple[str, ...], PathTotals] = {}
@@ -82,84 +85,89 @@ class LoggedSeries:
         """If it is set to a list: every window."""
         self._latest = math.nan, math.nan  # the step and time of the last window
 
-    def settle(self) -> None:
-        windows: list[Window] = self.pending
-        self.pending = []
-        counts = self._counts(pack([math.nan if w.step is None else w.step for w in windows]))
-        if not counts.all():
-            windows = [windows[index] for index in np.flatnonzero(counts)]
-        try:
-            summary = stored.merge(windows)
-        except ValueError:
-            windows = list(filter(self._is_whole, windows))
-            summary = stored.merge(windows)
-        if not windows:
+    def add(self, window: Window, place: Place) -> None:
+        if self.repeated and (step := window.step) is not None and self._is_repeated(step):
+            self.left_out += 1
+            self.steps = min(self.steps[0], step), max(self.steps[1], step)
             return
-        table, lasts = _table(windows)
-        self._note_details(windows, table)
-        self._add(table, lasts, summary, lambda some: stored.merge([windows[i] for i in some]))
-        if times := list(filter(None, [each.time_ns for each in windows])):  # exact, unlike floats
-            self.times = min(self.times[0], min(times)), max(self.times[1], max(times))
-        if self.kept is not None:
-            self.kept += windows
-
-    def _counts(self, steps: Floats) -> Any:
-        """For each step, whether no later attempt ran it again."""
-        self.steps, counts = _widened(self.steps, steps), np.ones(len(steps), bool)
-        for first, last in self.repeated:
-            counts &= ~((first <= steps) & (steps <= last))
-        self.left_out += len(steps) - int(counts.sum())
-        return counts
-
-    def _is_whole(self, window: Window) -> bool:
+        nested = self._add_paths(window.paths) if window.paths else 0.0
         try:
-            stored.merge([window])
+            self._pile.add(window, nested, place)
         except ValueError as error:
-            self.process.on_damage(window, error)
+            self.process.on_damage(place, error)
+            return
+        if (time_ns := window.time_ns) > self.last_ns:
+            self.last_ns = time_ns
+        if time_ns < self.first_ns and time_ns:
+            self.first_ns = time_ns
+        if window.errors or self.merged:
+            self._note_details(window)
+        if self.kept is not None:
+            self.kept.append(window)
+        if len(self._pile.places) >= _MOST_PENDING:
+            self.settle()
+
+    def settle(self) -> None:
+        if not self._pile.places:
+            return
+        pile, self._pile = self._pile, Pile()
+        whole = list(range(len(pile.places)))
+        try:
+            summary = pile.merge()
+        except ValueError:
+            whole = [index for index in whole if self._is_whole(pile, index)]
+            summary = pile.merge(whole)
+        if whole:
+            columns = pile.columns(whole) if len(whole) < len(pile.places) else pile.columns()
+            self._add(columns, summary, lambda some: pile.merge([whole[i] for i in some]))
+
+    def _is_repeated(self, step: int) -> bool:
+        return any(first <= step <= last for first, last in self.repeated)
+
+    def _is_whole(self, pile: Pile, index: int) -> bool:
+        try:
+            pile.merge([index])
+        except ValueError as error:
+            self.process.on_damage(pile.places[index], error)
             return False
         return True
 
-    def _note_details(self, windows: list[Window], table: Floats) -> None:
-        if self.kind == "timer":
-            self._add_paths(windows, table)
-        for errors in [each.errors for each in windows if each.errors]:
-            for kind, count in errors.items():
-                has_room = kind in self.errors or len(self.errors) < _MOST_ERROR_KINDS
-                self.errors[kind if has_room else "others"] += count
-        if self.merged:
-            excess = np.nan_to_num(table[rows.MAX] - table[rows.SUM] / table[rows.WEIGHT])
-            for window, seconds in zip(windows, excess.tolist(), strict=True):
-                if (rank := window.slowest_rank) is not None:
-                    self.lost_by_rank[rank] = self.lost_by_rank.get(rank, 0) + seconds
+    def _note_details(self, window: Window) -> None:
+        for kind, count in (window.errors or {}).items():
+            has_room = kind in self.errors or len(self.errors) < _MOST_ERROR_KINDS
+            self.errors[kind if has_room else "others"] += count
+        if (rank := window.slowest_rank) is not None:
+            summary = window.summary
+            excess = summary.max - summary_data.mean_of(summary) if summary and summary.count else 0
+            self.lost_by_rank[rank] = self.lost_by_rank.get(rank, 0) + excess
 
-    def _add_paths(self, windows: list[Window], table: Floats) -> None:
-        totals, nested = self.paths, [0.0] * len(windows)
-        for index, window in enumerate(windows):
-            for each in window.paths or ():
-                nested[index] += each.total - each.self_time
-                if (total := totals.get(each.path)) is None:
-                    if len(totals) >= _MOST_PATHS or not each.path:
-                        continue  # it then counts as a timer inside none
-                    total = totals[each.path] = PathTotals(each.path, 0, 0.0, 0.0)
-                total.count += each.count
-                total.total += each.total
-                total.self_time += each.self_time
-        table[rows.SELF_TIME] -= nested
+    def _add_paths(self, paths: list[PathTotals]) -> float:
+        """Return the time of the timers inside this one."""
+        nested = 0.0
+        for each in paths:
+            nested += each.total - each.self_time
+            if (total := self.paths.get(each.path)) is None:
+                if len(self.paths) >= _MOST_PATHS or not each.path:
+                    continue  # it then counts as a timer inside none
+                total = self.paths[each.path] = PathTotals(each.path, 0, 0.0, 0.0)
+            total.count += each.count
+            total.total += each.total
+            total.self_time += each.self_time
+        return nested
 
     def _add(
         self,
-        table: Floats,
-        lasts: Floats,
+        columns: Columns,
         summary: SummaryData,
         summarise: Callable[[list[int]], SummaryData],
     ) -> None:
-        """`table` has a column for each window, and `summarise` takes the indexes of some."""
-        steps, times = table[rows.STEP], table[rows.END]
+        """`summarise` takes the indexes of some of the windows."""
+        table, steps, times = _table(columns), columns.step, columns.end_ns
         self.windows += len(steps)
         self.summary = summary_data.merge([self.summary, summary])
-        self.kept_steps = _widened(self.kept_steps, steps)
-        if times[latest := -1 - int(times[::-1].argmax())] >= self.last_ns:
-            self.last_ns, self.last = float(times[latest]), float(lasts[latest])
+        self.kept_steps, self.steps = _widened(self.kept_steps, steps), _widened(self.steps, steps)
+        if times[latest := -1 - int(times[::-1].argmax())] >= float(self.last_ns):
+            self.last = float(columns.last[latest])
         if self.first_nonfinite is None and summary.nonfinite:
             first = np.argmax(table[rows.NONFINITE] > 0)
             step = None if np.isnan(steps[first]) else int(steps[first])
@@ -208,21 +216,35 @@ class LoggedSeries:
 
 
 class LoggedField(LoggedSeries):
-    """A number in ordinary events, as windows of one sample.
+    """A number in ordinary events, as windows of one sample."""
 
-    `pending` has four numbers for each: its step or NaN, its time or 0, its place among the
-    events, and its value.
-    """
+    def __init__(self, process: Process, first: Window, by_step: bool) -> None:
+        super().__init__(process, first, by_step)
+        self._numbers: list[float] = []
+
+    def add_number(self, where: tuple[float, int, int], value: float) -> None:
+        """`where` is the event's step or NaN, its time or 0, and its place among the events."""
+        self._numbers += where
+        self._numbers.append(value)
+        if len(self._numbers) >= 4 * _MOST_PENDING:
+            self.settle()
 
     def settle(self) -> None:
-        samples, self.pending = pack(self.pending).reshape(-1, 4).T, []
-        steps, times, places, values = samples[:, self._counts(samples[0])]
+        if not self._numbers:
+            return
+        numbers, self._numbers = pack(self._numbers).reshape(-1, 4), []
+        self.steps = _widened(self.steps, numbers[:, 0])
+        for first, last in self.repeated:
+            numbers = numbers[~((first <= numbers[:, 0]) & (numbers[:, 0] <= last))]
+        steps, times, places, values = numbers.T
         if len(values):
-            count = np.isfinite(values).astype(float)
-            finite, start = np.where(count, values, np.nan), np.where(times, times, places)
-            table = _columns(steps, start, times, count, 1 - count, count, *[finite] * 3, 0 * count)
+            self.last_ns = max(self.last_ns, float(times.max()))
+            count, zeros = np.isfinite(values).astype(float), np.zeros(len(values))
+            x, start = np.where(count, values, np.nan), np.where(times, times, places)
+            moments = count, 1 - count, count, x, x, x, zeros, x
+            columns = Columns(steps, start, times, *moments, zeros, zeros, zeros)
             whole = summary_data.of_arrays(values)
-            self._add(table, finite, whole, lambda some: summary_data.of_arrays(values[some]))
+            self._add(columns, whole, lambda some: summary_data.of_arrays(values[some]))
 
 
 def _widened(ends: tuple[float, float], steps: Floats) -> tuple[float, float]:
@@ -231,35 +253,13 @@ def _widened(ends: tuple[float, float], steps: Floats) -> tuple[float, float]:
     return min(ends[0], int(first)), max(ends[1], int(greatest(steps)))
 
 
-def _table(windows: Sequence[Window]) -> tuple[Floats, Floats]:
-    """A curve's table with a column for each window, and each one's last sample."""
-    flat: list[Any] = []
-    nan = math.nan
-    for each in windows:
-        step = nan if each.step is None else each.step
-        if (s := each.summary) is None:
-            one = each.sample
-            flat += step, each.start_ns, each.time_ns, 1.0, 0.0, 1.0, one, one, one, 0.0, one
-        else:
-            weight = s.count if s.weight is None else s.weight
-            flat += step, each.start_ns, each.time_ns, s.count, s.nonfinite
-            flat += weight, s.sum, s.min, s.max, s.m2, s.last
-    *fields, lasts = pack(flat).reshape(-1, 11).T
-    table = _columns(*fields)
-    if windows[0].kind == "gauge":  # a lone sample was held for the whole window
-        held = np.array([each.summary is None for each in windows])
-        table[[rows.WEIGHT, rows.SUM, rows.SQUARES]] *= np.where(held, table[rows.SECONDS], 1)
-    return table, lasts
-
-
-def _columns(*fields: Floats) -> Floats:
-    """A curve's table, whose places are yet to be set."""
-    steps, start, end, count, nonfinite, weight, total, low, high, m2 = fields
-    seconds = np.maximum(end - start, 1) / 1e9
-    total = np.where(count > 0, total, 0)
-    squares = np.where(weight > 0, m2 + total * total / weight, 0)
-    added = [count, nonfinite, weight, total, squares, total, seconds]
-    return np.array([*added, end, low, start, high, end, steps])
+def _table(columns: Columns) -> Floats:
+    """A curve's table with a column for each window, whose places are yet to be set."""
+    c = columns
+    seconds, total = np.maximum(c.end_ns - c.start_ns, 1) / 1e9, np.where(c.samples > 0, c.sum, 0)
+    squares = np.where(c.weight > 0, c.m2 + total * total / c.weight, 0)
+    added = [c.samples, c.nonfinite, c.weight, total, squares, total - c.nested, seconds]
+    return np.array([*added, c.end_ns, c.min, c.start_ns, c.max, c.end_ns, c.step])
 
 
 def seconds_spanned(series: Sequence[LoggedSeries]) -> float:

@@ -103,6 +103,12 @@ def test_a_window_with_damaged_buckets_is_named_and_left_out(tmp_path, damage):
     assert f"Skipped 1 bad line, first {tmp_path / 'log'}:8: it is a damaged window" in warning
 
 
+@pytest.mark.parametrize("batches", [[[1, 2], [5]], [[3], [4, 5]], [[5], [math.nan]]])
+def test_the_last_sample_is_the_last_whatever_form_its_window_has(tmp_path, batches):
+    log = write(tmp_path / "log", (window("x", batch, n) for n, batch in enumerate(batches)))
+    assert runs.load(log).summary("x").last == 5
+
+
 def resumed(tmp_path, names=("a.jsonl", "b.jsonl"), again=range(5, 10)):
     first = [window("loss", [100 if step >= 5 else 1], step) for step in range(10)]
     write(tmp_path / names[0], [start(), *first])
