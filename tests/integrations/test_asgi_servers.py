@@ -19,8 +19,7 @@ parser = pytest.importorskip("prometheus_client.parser")
 
 ROOT = Path(__file__).parents[2]
 SERVERS = {
-    "uvicorn": "uvicorn --fd {fd} --no-access-log --workers {workers} "
-    "--timeout-worker-healthcheck 100",  # or it kills a worker that is slow to start
+    "uvicorn": "uvicorn --fd {fd} --no-access-log --workers {workers}",
     "gunicorn": "gunicorn -b fd://{fd} -k uvicorn_worker.UvicornWorker -w {workers} --preload",
 }
 
