@@ -24,6 +24,8 @@ def plain_config(config: object, is_secret: KeyTest | None) -> dict[str, Any]:
 def _fields(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):
         return value
+    if isinstance(value, tuple) and hasattr(value, "_fields"):  # a named tuple
+        return dict(zip(getattr(value, "_fields", ()), value, strict=False))
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):
         return vars(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -47,6 +49,6 @@ class _Unpacking:
                 "leave the data out of it"
             )
         if fields is not None:
-            return {str(key): self.unpack(item, depth + 1) for key, item in fields.items()}
+            return {key: self.unpack(item, depth + 1) for key, item in fields.items()}
         items = value if isinstance(value, list | tuple) else sorted(value, key=repr)
         return [self.unpack(item, depth + 1) for item in items]
