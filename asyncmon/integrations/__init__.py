@@ -1,0 +1,1 @@
+"""Adapters for frameworks. Each module imports its own framework, and this one none."""

@@ -1,0 +1,226 @@
+"""The timers and counters of a training loop, driven by hooks that mark where phases begin.
+
+Invariant: at most one phase is running. A step's timer runs around the phases of one optimizer
+step. It begins with the wait for data, before anyone knows that a batch will come, so a step that
+has only waited may be dropped again.
+"""
+
+import contextlib
+import functools
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, cast
+
+import torch
+
+import asyncmon as mon
+from asyncmon._metrics.registry import registry_of
+from asyncmon.training import device_timer
+
+F = TypeVar("F", bound=Callable[..., Any])
+Phase = Literal["train/data", "train/forward", "train/backward", "train/optimizer"]
+Pause = Literal["train/eval", "train/checkpoint"]
+
+_STEP = "train/step"
+_LONGEST_EVAL = 20.0  # seconds; well under the watchdog's default for a stall
+_SEARCH_DEPTH = 4
+
+_logger = logging.getLogger("asyncmon")
+
+
+def harmless(hook: F) -> F:
+    """For a method whose failure must not reach the training. Its first failure is logged."""
+    has_failed = False
+
+    @functools.wraps(hook)
+    def call(*args: Any, **kwargs: Any) -> None:
+        nonlocal has_failed
+        try:
+            hook(*args, **kwargs)
+        except Exception:
+            if not has_failed:
+                has_failed = True
+                _logger.exception("%s failed, so timings may be missing", hook.__qualname__)
+
+    return cast(F, call)
+
+
+def uncompiled(hook: F) -> F:
+    """For a hook that a compiled model calls."""
+    return cast(F, torch.compiler.disable(hook))
+
+
+class _Block(NamedTuple):
+    name: str
+    timer: mon.Timer
+    context: contextlib.AbstractContextManager[Any]
+
+    def end(self) -> None:
+        self.context.__exit__(None, None, None)
+
+    def drop(self) -> None:
+        self.timer.cancel()
+        self.end()
+
+
+class StepTimers:
+    """It leaves alone each timer and counter that the program turns out to use itself."""
+
+    ends_steps: ClassVar[bool] = True
+    """`asyncmon run` turns it off once the script calls `step` itself."""
+    end_step: ClassVar[Callable[[int], None]] = mon.step
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self.device = device
+        self.has_work = False
+        """Whether the open step has done more than wait for data."""
+        self._step: _Block | None = None
+        self._phase: _Block | None = None
+        self._is_first_step = True
+        self._programs: set[str] = set()  # names that are not for us to use
+        self._declared: set[str] = set()
+        self._uncounted: Counter[str] = Counter()
+        self._counted = {each.name: each.value for each in mon.collect() if each.kind == "counter"}
+
+    @property
+    def phase(self) -> str | None:
+        return self._phase and self._phase.name
+
+    def enter(self, phase: Phase | None) -> None:
+        """End the running phase and begin this one, within a step. None is the step's own time."""
+        if phase is not None and phase == self.phase:
+            return
+        if self._is_first_step:
+            self._notice_programs_timers()
+        self._end_phase()
+        if self._step is None:
+            self._step = self._begin(_STEP)
+        if phase is not None:
+            self._phase = self._begin(phase)
+            self.has_work |= phase != "train/data"
+
+    def finish(self) -> None:
+        """The optimizer has stepped."""
+        self._end_phase()
+        step, self._step = self._step, None
+        self.has_work = self._is_first_step = False
+        if step is not None:
+            step.end()
+
+    def pause(self, name: Pause) -> None:
+        """Begin an evaluation or a checkpoint. Amid gradient accumulation, the step goes on."""
+        block = self._phase
+        if block is not None and block.name == name:
+            # In pieces, or the watchdog would take a long evaluation for a stall.
+            if name != "train/eval" or block.timer.elapsed < _LONGEST_EVAL:
+                return
+            self._end_phase()
+        self.idle()
+        self._notice_programs_timers()
+        self._phase = self._begin(name)
+
+    def idle(self) -> None:
+        """End what is running. A wait for data that never came is not recorded."""
+        if self.phase == "train/data":
+            self.drop_phase()
+        self._end_phase()
+        if not self.has_work:
+            self.drop()
+
+    def drop_phase(self) -> None:
+        block, self._phase = self._phase, None
+        if block is not None:
+            block.drop()
+
+    def drop(self) -> None:
+        """Forget the open step, which will not be finished."""
+        self.drop_phase()
+        step, self._step, self.has_work = self._step, None, False
+        if step is not None:
+            step.drop()
+
+    def count(self, batch: object) -> None:
+        """Note a training batch's samples and, if it has `input_ids`, its tokens."""
+        if (tensor := _first_tensor(batch, 0)) is not None:
+            self._uncounted["train/samples"] += len(tensor)
+        if isinstance(batch, Mapping) and isinstance(ids := batch.get("input_ids"), torch.Tensor):
+            self._uncounted["train/tokens"] += ids.numel()
+
+    def forget_batches(self) -> None:
+        self._uncounted.clear()
+
+    def record(self, values: Mapping[str, object]) -> None:
+        """What the trainer logs."""
+        for name, value in values.items():
+            if isinstance(value, int | float | torch.Tensor) or hasattr(value, "item"):
+                with contextlib.suppress(ValueError):  # the name is a counter's or a gauge's
+                    self._declare(name)
+                    mon.record_many({name: value})
+
+    def publish(self, step: int) -> None:
+        """Log all that was noted since the last call, under this step's number."""
+        while self._uncounted:
+            self._add(*self._uncounted.popitem())
+        if self.ends_steps:
+            StepTimers.end_step(step)
+
+    def _add(self, name: str, amount: int) -> None:
+        if name in self._programs:
+            return
+        try:
+            is_new = name not in self._declared
+            if is_new and mon.counter(name).value != (self._counted.get(name) or 0):
+                self._programs.add(name)
+                return
+            self._declare(name)
+            mon.counter(name).inc(amount)
+        except ValueError:  # the program has a stat of another kind by that name
+            self._programs.add(name)
+
+    def _begin(self, name: str) -> _Block:
+        context: contextlib.AbstractContextManager[Any]
+        if name in self._programs:
+            context = contextlib.nullcontext(_UNUSED)
+        elif self.device is not None and self.device.type in ("cuda", "xpu"):
+            context = device_timer(name, self.device)
+        else:  # also on MPS, where timing the device would wait for it
+            context = mon.timer(name)
+        if name not in self._declared and name not in self._programs:
+            self._declare(name)
+        # `device_timer` does not hand out the timer that runs beside it, which is the newest.
+        timer = context.__enter__() or [*registry_of(None).timer_series(name, None).running][-1]
+        return _Block(name, timer, context)
+
+    def _end_phase(self) -> None:
+        block, self._phase = self._phase, None
+        if block is not None:
+            block.end()
+
+    def _declare(self, name: str) -> None:
+        if name not in self._declared:
+            self._declared.add(name)
+            with contextlib.suppress(ValueError):  # the program has chosen another window
+                mon.get_stat(name, window_size="step")
+
+    def _notice_programs_timers(self) -> None:
+        running = Counter(each.timer for each in mon.in_flight())
+        ours = [each for each in (self._phase, self._step) if each and each.timer is not _UNUSED]
+        self._programs.update(running - Counter(each.name for each in ours))
+        for block in ours:
+            if block.name in self._programs:
+                block.timer.cancel()
+
+
+_UNUSED = mon.Bus().timer("unused")  # it stands in for a timer that is the program's
+
+
+def _first_tensor(batch: object, depth: int) -> torch.Tensor | None:
+    if isinstance(batch, torch.Tensor):
+        return batch if batch.ndim else None
+    items = batch.values() if isinstance(batch, Mapping) else batch
+    if depth < _SEARCH_DEPTH and isinstance(batch, Mapping | list | tuple):
+        for item in cast(Any, items):
+            if (tensor := _first_tensor(item, depth + 1)) is not None:
+                return tensor
+    return None

@@ -1,0 +1,166 @@
+"""A callback for the Hugging Face `Trainer`."""
+
+import threading
+from typing import Any
+
+try:
+    import torch
+    from transformers import TrainerCallback
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"{error.name} is missing; install asyncmon's 'transformers' extra"
+    ) from error
+
+from asyncmon.integrations._steps import StepTimers, harmless, uncompiled
+
+__all__ = ["AsyncmonCallback"]
+
+_Callback: Any = TrainerCallback  # its annotations differ between versions
+
+
+class AsyncmonCallback(_Callback):  # type: ignore[misc]
+    """Times a `Trainer`'s steps, and records what it logs. Pass it in `callbacks`, inside `track`.
+
+    The timers are `train/step`, for each optimizer step, and inside it `train/data`,
+    `train/forward`, `train/backward` and `train/optimizer`; `train/eval` and `train/checkpoint`.
+    The counters are `train/samples` and `train/tokens`. Steps are numbered as `global_step` is.
+    It never waits for a GPU, and never raises.
+    """
+
+    def __init__(self) -> None:
+        self._timers = StepTimers()
+        self._hooks: list[Any] = []
+        self._is_in_epoch = self._has_counted = False
+        self._thread: int | None = None
+
+    @harmless
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._abandon()  # an earlier `train` may have raised, which no callback is told of
+        self._timers = StepTimers(args.device)
+        if args.eval_on_start:
+            self._timers.pause("train/eval")
+
+    @harmless
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._is_in_epoch = True
+        self._drop_checkpoint()
+        self._timers.enter("train/data")
+
+    @harmless
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """The Trainer has fetched all batches of the step by now."""
+        self._drop_checkpoint()
+        self._begin_batch()
+        # No callback comes between the forward and the backward pass. These hooks are there only
+        # within a step, so that no saved or copied model has them.
+        self._remove_hooks()
+        model, self._thread = kwargs["model"], threading.get_ident()
+        self._hooks = [
+            model.register_forward_pre_hook(self._before_forward, with_kwargs=True),
+            model.register_forward_hook(self._after_forward),
+        ]
+
+    @harmless
+    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._begin_batch()
+
+    @harmless
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._remove_hooks()
+        self._timers.enter("train/optimizer")
+
+    @harmless
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._timers.enter(None)
+
+    @harmless
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._timers.finish()
+        if not control.should_log:  # otherwise `on_log` follows at once
+            self._go_on(state, control)
+
+    @harmless
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._timers.record(kwargs.get("logs") or {})
+        if self._timers.phase is None:
+            self._go_on(state, control)
+        elif self._timers.phase != "train/eval" and not self._timers.has_work:
+            self._timers.publish(state.global_step)
+
+    @harmless
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._drop_checkpoint()
+        self._timers.pause("train/eval")
+
+    @harmless
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._timers.idle()
+        # Whether this model is the best so far is decided only after this call.
+        self._go_on(state, control, may_save=args.save_strategy == "best" and self._is_in_epoch)
+
+    @harmless
+    def on_predict(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._timers.drop_phase()
+        self._go_on(state, control)
+
+    @harmless
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._timers.idle()
+        self._go_on(state, control)
+
+    @harmless
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._abandon()
+        self._go_on(state, control)
+
+    @harmless
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._abandon()
+
+    def _go_on(self, state: Any, control: Any, may_save: bool = False) -> None:
+        """Publish the step so far, and begin what the Trainer does next. It tells only of ends."""
+        if not self._timers.has_work:
+            self._timers.publish(state.global_step)
+        if control.should_evaluate:
+            self._timers.pause("train/eval")
+        elif control.should_save or may_save:
+            self._timers.pause("train/checkpoint")
+        elif self._is_in_epoch:
+            self._timers.enter("train/data")
+
+    def _drop_checkpoint(self) -> None:
+        """One that `on_save` has not ended was never written."""
+        if self._timers.phase == "train/checkpoint":
+            self._timers.drop_phase()
+
+    def _begin_batch(self) -> None:
+        self._has_counted = False
+        self._timers.enter("train/forward")
+
+    @uncompiled
+    @harmless
+    def _before_forward(self, model: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._is_training_pass():
+            self._timers.enter("train/forward")  # a loss may call the model twice
+            if not self._has_counted:
+                self._has_counted = True
+                self._timers.count(kwargs or args)
+
+    @uncompiled
+    @harmless
+    def _after_forward(self, model: object, args: object, output: object) -> None:
+        if self._is_training_pass():
+            self._timers.enter("train/backward")
+
+    def _is_training_pass(self) -> bool:
+        # DataParallel's copies of the model run on threads of their own, and have its hooks.
+        return torch.is_grad_enabled() and threading.get_ident() == self._thread
+
+    def _remove_hooks(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _abandon(self) -> None:
+        self._is_in_epoch = False
+        self._remove_hooks()
+        self._timers.drop()
