@@ -11,6 +11,11 @@ _EXTRA = ("typer", "rich", "msgspec")
 
 def main(args: Sequence[str] | None = None) -> int:
     """Run the command with `args`, or else the process's own, and return its exit code."""
+    args = sys.argv[1:] if args is None else list(args)
+    if args[:1] == ["run"]:  # it needs no extra, and typer would read the script's arguments
+        from asyncmon.cli._run.command import run_script
+
+        return run_script(args[1:])
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
         needs = ", ".join(missing)
         print(
@@ -19,4 +24,4 @@ def main(args: Sequence[str] | None = None) -> int:
         return 2
     from asyncmon.cli._app import run
 
-    return run(sys.argv[1:] if args is None else args)
+    return run(args)

@@ -26,11 +26,15 @@ from asyncmon._runtime.lifecycle import Phase, at_exit, at_fork, shut_down
 from asyncmon._runtime.loops import current_loop
 from asyncmon._watchdog.watchdog import watchdog
 from asyncmon.runs._config import plain_config
-from asyncmon.runs._track_attempt import find_attempt
+from asyncmon.runs._track_attempt import find_attempt, remove_if_unused
 from asyncmon.runs._track_job import Merging, find_job
 from asyncmon.runs._track_log import ProcessLog, ending_of, termination
 from asyncmon.runs._track_sigterm import SigtermWatch, can_catch
 from asyncmon.sinks._checks import StrPath
+
+# For `asyncmon run`, whose script may call `track` itself.
+before_entering: list[Callable[["Tracking"], None]] = []
+before_leaving: list[Callable[[], None]] = []
 
 _registry = registry_of(None)
 _current: "Tracking | None" = None
@@ -129,7 +133,7 @@ class Tracking:
         self.folder, self.name, self._config = folder, name, config
         self._parts, self._rank_timeout, self._catch_sigterm = parts, rank_timeout, catch_sigterm
         self._entered = contextlib.ExitStack()
-        self._is_used = False
+        self.rank, self._is_used = None, False
         self._log: ProcessLog | None = None
         self._merging: Merging | None = None
         self._sigterm: SigtermWatch | None = None
@@ -184,6 +188,17 @@ class Tracking:
         for end in self._ends[:1]:
             _registry.router.publish_later(end)
 
+    def withdraw(self) -> None:
+        """Leave, and take this process's log away again."""
+        if _current is self and self._log is not None:
+            self.__exit__(None, None, None)
+            self._log.path.unlink(missing_ok=True)
+            remove_if_unused(self.folder)
+
+    def stop_merging(self) -> None:
+        if self._merging is not None:
+            self._merging.stop(None)
+
     def leave_to_parent(self) -> None:
         if self._sigterm is not None:
             self._sigterm.close_in_child()
@@ -194,6 +209,8 @@ class Tracking:
 
     def _claim(self) -> None:
         global _current
+        for listener in before_entering:
+            listener(self)
         if _current is not None:
             raise RuntimeError(f"this process tracks {_current.folder} already; leave that first")
         if self._is_used:
@@ -240,6 +257,8 @@ class Tracking:
             self._ends.append(self._log.end_event(ending))
 
     def _stop_parts(self, error: BaseException | None) -> None:
+        for listener in before_leaving:
+            listener()
         self._note_end(ending_of(error))  # now, as the first rank to fail is the likely cause
         try:
             if self._merging is not None:

@@ -25,6 +25,7 @@ from asyncmon.runs._logs import Source
 from asyncmon.runs._track_job import Job
 
 _PATIENCE = 5.0  # seconds that a process waits for the others
+_ID_FILE = ".run-id"
 _POLL = 0.02
 _CLOCK_SLACK = 2.0  # seconds; the system knows only roughly when a process was created
 _TAIL = 2**16  # bytes, in which to look for the end event
@@ -54,6 +55,18 @@ def find_attempt(folder: Path, job: Job) -> Attempt:
     if following is None:
         return Attempt(_first_id(folder), 1)
     return last[0].attempt if _may_join(last, job) else following
+
+
+def others_are_running(folder: Path) -> bool:
+    """Whether a process of the last attempt, on this host, has yet to log its end."""
+    return any(map(_is_running, _last_attempt(folder)))
+
+
+def remove_if_unused(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        if set(os.listdir(folder)) <= {_ID_FILE}:
+            (folder / _ID_FILE).unlink(missing_ok=True)
+            folder.rmdir()
 
 
 def _last_attempt(folder: Path) -> list[_Started]:
@@ -95,7 +108,7 @@ def _agree(job: Job, following: Attempt | None) -> Attempt:
 
 def _first_id(folder: Path) -> str:
     """Processes that start together find no log yet, so the first of them leaves the id."""
-    path, run_id = folder / ".run-id", uuid.uuid4().hex
+    path, run_id = folder / _ID_FILE, uuid.uuid4().hex
     with contextlib.suppress(FileExistsError), path.open("x") as file:
         file.write(run_id)
     deadline = Deadline(_PATIENCE)
@@ -111,7 +124,7 @@ def _may_join(last: list[_Started], job: Job) -> bool:
         is_me = data.get("host") == host and data.get("pid") == me.pid
         if is_me or (job.rank is not None and data.get("rank") == job.rank):
             return False
-    if any(each.event.data.get("host") == host and _is_running(each) for each in last):
+    if any(map(_is_running, last)):
         return True
     # A rank may be late, or on another host.
     since = me.create_time() - _CLOCK_SLACK
@@ -122,6 +135,8 @@ def _may_join(last: list[_Started], job: Job) -> bool:
 
 
 def _is_running(started: _Started) -> bool:
+    if started.event.data.get("host") != socket.gethostname():
+        return False
     try:
         process = psutil.Process(typed(started.event.data, "pid", int) or 0)
         is_same = process.create_time() < started.event.time_ns / 1e9 + _CLOCK_SLACK

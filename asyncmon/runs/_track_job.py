@@ -1,11 +1,17 @@
 """This process's place in a job of several ranks, and merging their stats."""
 
+import contextlib
 import dataclasses
 import multiprocessing
 import os
+import socket
 import sys
 import threading
+import time
+import uuid
 from typing import Any
+
+import psutil
 
 from asyncmon._runtime import scheduler
 from asyncmon._runtime.checks import Duration
@@ -45,6 +51,19 @@ def find_job() -> Job:
     except (ImportError, RuntimeError) as error:
         warn(f"rank {job.rank} cannot reach the job's store: {_first_line(error)}")
         return dataclasses.replace(job, store=None)
+
+
+def launch_label() -> str:
+    """Words for a new folder's name, which all ranks of a job and its restarts come to alike."""
+    label = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    if _from_environment().rank is None:
+        return label
+    with contextlib.suppress(ImportError, RuntimeError):  # `find_job` warns of it
+        if (store := _agent_store()) is not None:
+            return str(store.compare_set("asyncmon/track/label", "", label).decode())
+    if slurm_job := os.environ.get("SLURM_JOB_ID"):
+        return f"{slurm_job}.{os.environ.get('SLURM_STEP_ID', 0)}"
+    return f"{socket.gethostname()}-{os.getppid()}"
 
 
 class Merging:
@@ -96,7 +115,12 @@ def _first_line(error: Exception) -> str:
 
 def _is_child_of_rank() -> bool:
     """It has inherited the rank's variables, and perhaps its process group."""
-    return "TORCHELASTIC_RUN_ID" in os.environ and multiprocessing.parent_process() is not None
+    if "TORCHELASTIC_RUN_ID" not in os.environ or multiprocessing.parent_process() is None:
+        return False
+    try:  # `elastic_launch` starts the ranks themselves with multiprocessing
+        return "TORCHELASTIC_RUN_ID" in psutil.Process(os.getppid()).environ()
+    except psutil.Error:
+        return True
 
 
 def _has_process_group() -> bool:

@@ -1,0 +1,112 @@
+"""The arguments of `asyncmon run`, and the run that it tracks from its start to exit."""
+
+import argparse
+import atexit
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from asyncmon._runtime.lifecycle import Phase, at_exit
+from asyncmon.cli._run import patches, summary
+from asyncmon.cli._run.script import Script
+from asyncmon.runs import _track
+from asyncmon.runs._track_job import launch_label
+
+_OWN_OPTIONS = ("--dir", "--name")
+_SECRET_OPTION = re.compile(r"[-+\w.]*(token|key|secret|password)", re.IGNORECASE)
+
+
+def run_script(args: Sequence[str]) -> int:
+    """It ends as the script does, so it may also raise what that raises."""
+    try:
+        options, script = _parse(list(args))
+    except SystemExit as refusal:
+        return int(refusal.code or 0)
+    name = options.name or (None if options.dir else script.stem)
+    folder = options.dir or Path("runs", f"{script.stem}-{launch_label()}")
+    try:
+        config = {"command": _without_secrets(script.command)}
+        tracking = _track.track(folder, name=name, config=config).__enter__()
+    except (OSError, ValueError) as error:
+        print(f"asyncmon: {getattr(error, 'strerror', None) or error}", file=sys.stderr)
+        return 2
+    session = _Session(tracking, options.quiet)
+    patches.install(tracking)
+    try:
+        script.run()
+    except BaseException as error:
+        session.error = error
+        script.hide_own_frames(error)
+        raise
+    return 0
+
+
+class _Session:
+    """The run ends at exit, so it covers the script's threads and its `atexit` functions."""
+
+    def __init__(self, tracking: _track.Tracking, is_quiet: bool) -> None:
+        self.error: BaseException | None = None
+        self._own = self._latest = tracking
+        self._pid = os.getpid()
+        _track.before_entering.append(self._give_way)
+        atexit.register(self._end)
+        if not is_quiet:
+            at_exit(Phase.WARNINGS, self._tell)  # which is also reached on SIGTERM
+
+    def _give_way(self, scripts: _track.Tracking) -> None:
+        if self._latest is self._own:
+            self._own.withdraw()
+        self._latest = scripts
+
+    def _end(self) -> None:
+        self._own.__exit__(None, self.error, None)
+
+    def _tell(self, deadline: object) -> None:
+        if os.getpid() == self._pid:
+            summary.tell(self._latest)
+
+
+def _parse(args: list[str]) -> tuple[argparse.Namespace, Script]:
+    parser = argparse.ArgumentParser(
+        prog="asyncmon run",
+        usage="%(prog)s [--dir FOLDER] [--name NAME] [--quiet] (script.py | -m module) [ARGS...]",
+        description="Run a Python program unchanged, and say where its time went or why it died.",
+        epilog="Everything after the script or the module belongs to it.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--dir",
+        metavar="FOLDER",
+        help="where to store the run; one that is there is resumed (default: a new one in runs/)",
+    )
+    parser.add_argument("--name", help="the run's name in reports")
+    parser.add_argument("--quiet", action="store_true", help="print nothing at the end")
+    end = 0
+    while end < len(args) and args[end].startswith("-") and not args[end].startswith("-m"):
+        end += 2 if args[end] in _OWN_OPTIONS else 1
+        if args[end - 1 : end] == ["--"]:
+            break
+    options = parser.parse_args([each for each in args[:end] if each != "--"])
+    command = args[end:]
+    if command and command[0].startswith("-m") and command[0] != "-m":
+        command[:1] = "-m", command[0][2:]
+    if command in ([], ["-m"]):
+        parser.error("name a script, or a module after -m")
+    if command[0] != "-m" and not os.path.exists(command[0]):
+        hint = "; leave out 'python'" if re.fullmatch(r"python[\d.]*", command[0]) else ""
+        parser.error(f"there is no file {command[0]!r}{hint}")
+    return options, Script(command)
+
+
+def _without_secrets(command: list[str]) -> list[str]:
+    kept = []
+    for before, word in zip(["", *command], command, strict=False):
+        option, equals, _ = word.partition("=")
+        if before.startswith("-") and _SECRET_OPTION.fullmatch(before):
+            word = "[redacted]"
+        elif equals and _SECRET_OPTION.fullmatch(option):
+            word = f"{option}=[redacted]"
+        kept.append(word)
+    return kept

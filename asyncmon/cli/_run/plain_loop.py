@@ -1,0 +1,154 @@
+"""The steps and phases of a plain torch loop, told from what torch reports of it.
+
+A step is numbered, and so logged, only when the next one begins. What the script records after
+its optimizer's step then belongs to that step.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+
+from asyncmon.integrations._steps import StepTimers, harmless
+
+
+class PlainLoop:
+    """`watch_forward(True)` asks for a call of `forward`, and returns whether one will come."""
+
+    has_stepped_unseen: ClassVar[bool] = False  # a compiled optimizer can report no more than this
+
+    def __init__(self, watch_forward: Callable[[bool], bool]) -> None:
+        self._watch_forward = watch_forward
+        self._timers = StepTimers()
+        self._parameter: Callable[[], torch.Tensor | None] = lambda: None
+        self._steps = self._published = 0
+        self._has_forward = self._has_gradients = self._is_in_optimizer = False
+        self._dataset: int | None = None  # the id of the last batch's
+        self._training_sets: set[int | None] = set()
+        self._epoch: weakref.ref[Any] | None = None  # the iterator that training draws from
+        self._doubted: Any = None  # a batch that is taken to be an evaluation's
+        self._thread = threading.get_ident()
+
+    def optimizer_made(self, parameters: list[torch.Tensor]) -> None:
+        if parameters:
+            self._parameter = weakref.ref(parameters[0])
+        self._watch_forward(True)
+
+    @harmless
+    def fetch_begins(self, dataset: int | None) -> None:
+        self._watch_forward(False)
+        self._catch_up()
+        self._dataset, self._is_in_optimizer = dataset, False
+        # A step may draw from two loaders. Otherwise, a set that was never trained on is held out.
+        is_amid_step = self._timers.phase in ("train/data", "train/forward")
+        is_known = not self._training_sets or dataset in self._training_sets
+        if torch.is_grad_enabled() and (is_known or is_amid_step):
+            self._timers.enter("train/data")
+        else:
+            self._timers.pause("train/eval")
+
+    @harmless
+    def fetch_ends(self, iterator: object, batch: object) -> None:
+        if self._timers.phase == "train/eval":
+            self._doubted = batch
+            return
+        self._timers.count(batch)
+        if self._epoch is None or self._epoch() is not iterator:
+            self._epoch = weakref.ref(iterator, self._epoch_is_left)
+        if not self._watch_forward(True):
+            self._timers.enter("train/forward")
+
+    @harmless
+    def loader_ends(self) -> None:
+        if self._timers.phase != "train/eval":
+            self._epoch = None
+        if not self._has_gradients and self._timers.has_work:  # it was an evaluation after all
+            self._timers.drop()
+            self._timers.forget_batches()
+        self._timers.idle()
+        self._doubted = None
+        self._watch_forward(True)
+
+    @harmless
+    def forward(self, is_training: bool) -> None:
+        if is_training or self._timers.phase == "train/data":
+            self._watch_forward(False)
+            self._catch_up()
+            self._timers.enter("train/forward")
+            self._has_forward = True  # the gradients may come from `torch.autograd.grad`
+
+    @harmless
+    def backward_begins(self) -> None:
+        self._watch_forward(False)
+        self._thread = threading.get_ident()
+        self._catch_up()
+        if self._doubted is not None:  # so it was a new training set
+            self._timers.drop_phase()
+            self._timers.count(self._doubted)
+            self._doubted = None
+        self._has_gradients = True
+        self._training_sets.add(self._dataset)
+        self._timers.enter("train/backward")
+
+    @harmless
+    def backward_ends(self) -> None:
+        self._timers.enter("train/optimizer" if self._is_in_optimizer else None)
+        self._watch_forward(True)
+
+    @harmless
+    def optimizer_begins(self, optimizer: Any) -> None:
+        if not self._steps:  # after a resume, Adam and its like know how far the training is
+            state: Any = next(iter(optimizer.state.values()), None)
+            self._steps = self._published = int(state.get("step", 0)) if state else 0
+        self._is_in_optimizer = True  # it may call a closure
+        self._timers.enter("train/optimizer")
+
+    @harmless
+    def optimizer_ends(self) -> None:
+        self._is_in_optimizer = False
+        if self._has_gradients or self._has_forward:
+            self._finish_step()
+        else:  # a second optimizer, for other parameters, whose time goes to the next step
+            self._timers.enter(None)
+            self._timers.has_work = False
+        if self._epoch is not None:  # a batch will follow, so what comes first is part of its step
+            self._timers.enter(None)
+        elif self._watch_forward(True):
+            self._timers.idle()
+        else:  # nothing will tell where the next step begins
+            self._timers.enter("train/forward")
+
+    def close(self) -> "PlainLoop":
+        """The run is ending. Returns a loop for the next, which may use the same optimizer."""
+        self._catch_up()
+        if self._timers.phase == "train/eval":
+            self._timers.idle()
+        self._timers.drop()
+        self._epoch, following = None, PlainLoop(self._watch_forward)
+        following.optimizer_made([each] if (each := self._parameter()) is not None else [])
+        return following
+
+    def _finish_step(self) -> None:
+        self._timers.finish()
+        self._steps += 1
+        self._has_forward = self._has_gradients = False
+
+    def _catch_up(self) -> None:
+        if PlainLoop.has_stepped_unseen:
+            PlainLoop.has_stepped_unseen = False
+            if self._has_gradients:
+                self._finish_step()
+        if self._published < self._steps:
+            self._published = self._steps
+            self._timers.publish(self._steps - 1)
+        if not self._timers.has_work and (parameter := self._parameter()) is not None:
+            self._timers.device = parameter.device  # the model may have been moved
+
+    @harmless
+    def _epoch_is_left(self, iterator: object) -> None:
+        """As by `break`."""
+        self._epoch = None
+        if threading.get_ident() == self._thread and self._timers.phase is None:
+            self._timers.idle()

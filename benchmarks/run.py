@@ -1,0 +1,78 @@
+"""What `asyncmon run` adds to a training step of 20 ms.
+
+Two processes run the same loop, one under the command. They take turns, a few steps each, so that
+both meet the same noise. A step's forward pass spins until its 20 ms are over, and the time of the
+rest is compared. That leaves out the model's own jitter, which is far more than what is measured.
+Work on other threads can hide in the spin, so their CPU time is added in full.
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+STEP, STEPS_A_TURN, TURNS = 0.02, 10, 60
+TARGET = 0.01
+
+
+def train() -> None:
+    import torch
+
+    torch.set_num_threads(1)
+    matrix = torch.randn(256, 256)
+
+    class Work(torch.nn.Module):
+        seconds = 0.0
+
+        def forward(self, batch: torch.Tensor) -> torch.Tensor:
+            began = time.perf_counter()
+            while time.perf_counter() - began < STEP:
+                matrix @ matrix  # which also leaves the caches cold, as a real step does
+            Work.seconds += time.perf_counter() - began
+            return batch
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)), Work())
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    batches = iter(torch.utils.data.DataLoader(torch.randn(STEPS_A_TURN * TURNS * 4, 8), 4))
+    for _ in sys.stdin:
+        Work.seconds = 0.0
+        began, others = time.perf_counter(), time.process_time() - time.thread_time()
+        for _ in range(STEPS_A_TURN):
+            model(next(batches)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        rest = time.perf_counter() - began - Work.seconds
+        others = time.process_time() - time.thread_time() - others
+        print(rest / STEPS_A_TURN, others / STEPS_A_TURN, flush=True)
+
+
+def turn(process: "subprocess.Popen[str]") -> list[float]:
+    assert process.stdin
+    assert process.stdout
+    print(file=process.stdin, flush=True)
+    return [float(word) for word in process.stdout.readline().split()]
+
+
+def start(*before: str) -> "subprocess.Popen[str]":
+    command = [sys.executable, *before, __file__, "train"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def main() -> None:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        start() as plain,
+        start("-m", "asyncmon", "run", "--quiet", "--dir", folder) as tracked,
+    ):
+        turns = [(turn(plain), turn(tracked)) for _ in range(TURNS)][3:]
+    own = statistics.median(ours[0] - theirs[0] for theirs, ours in turns)
+    others = statistics.mean(ours[1] - theirs[1] for theirs, ours in turns)
+    print(f"asyncmon run on a {STEP * 1e3:.0f} ms step, target under {TARGET:.0%}:")
+    for what, seconds in (("the training thread", own), ("all threads", own + others)):
+        verdict = "met" if seconds < TARGET * STEP else "MISSED"
+        print(f"  {what}: {seconds * 1e6:.0f} µs, {seconds / STEP:.2%} ({verdict})")
+
+
+if __name__ == "__main__":
+    train() if sys.argv[1:] == ["train"] else main()
