@@ -1,9 +1,11 @@
 """Actors and a learner on one event loop, with two planted faults for the watchdog to name.
 
-Run it with `python examples/actor_learner.py`.
+Run it with `python examples/actor_learner.py [FOLDER]`. It ends by printing the run, with the
+queue's depth, tokens a second and memory. For actors in other processes, see docs/processes.md.
 """
 
 import random
+import sys
 import time
 
 import anyio
@@ -11,7 +13,7 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 from structlog.contextvars import bind_contextvars
 
 import asyncmon as mon
-from asyncmon.training import in_flight, watchdog
+from asyncmon import runs
 
 STEPS, BATCH = 30, 4
 
@@ -32,6 +34,7 @@ async def act(actor: int, rewards: MemoryObjectSendStream[float]) -> None:
         bind_contextvars(actor=actor, episode=episode)
         with mon.timer("rollout"):
             reward = await play(actor, episode)
+        mon.counter("tokens").inc(random.randint(200, 800))
         await rewards.send(reward)
 
 
@@ -54,29 +57,23 @@ def show_trouble(event: mon.Event) -> None:
         print(f"{what} at {data['file']}:{data['line']} {event.context or ''}\n{data['stack']}")
 
 
-def show_progress(event: mon.Event) -> None:
-    if event.step is not None and event.step % 10 == 9:
-        print(f"step {event.step}: mean reward {event.data['reward.mean']:.1f}")
-
-
-async def main() -> None:
-    mon.configure(window_size="step")
-    mon.register_event_handler(show_progress, match="reward")
+async def main(folder: str = "runs/actor_learner") -> None:
     mon.register_event_handler(show_trouble, match=["asyncmon.stall*", "asyncmon.loop.blocked*"])
     send, receive = anyio.create_memory_object_stream[float](BATCH)
     async with (
-        mon.running(),
-        watchdog(stall_after=1.5, blocked_after=0.3),
+        mon.track(folder, window_size="step", stall_after=1.5, blocked_after=0.3),
         send,
         receive,
         anyio.create_task_group() as actors,
     ):
+        mon.gauge("queue", lambda: receive.statistics().current_buffer_used)
         for actor in range(4):
             actors.start_soon(act, actor, send, name=f"actor {actor}")
         await learn(receive)
-        print("The oldest block in flight:", in_flight()[0])
+        print("The oldest block in flight:", mon.in_flight()[0])
         actors.cancel_scope.cancel()
+    print(runs.load(folder))
 
 
 if __name__ == "__main__":
-    anyio.run(main)
+    anyio.run(main, *sys.argv[1:])

@@ -27,6 +27,7 @@ _MAGIC = b"asyncmon"
 _PREFIX = struct.Struct("<8sBI")
 _SHORTEST_WINDOW_NS = 10**6
 _GREATEST_COUNT = np.float64(2**62).view(np.uint64)
+_MAX_LAYOUT = 256 * 2**20
 _MAX_CACHED_BYTES = 8 * 2**20  # of layouts; a thousand ranks may each have their own
 
 _Natural = Annotated[int, msgspec.Meta(ge=0)]
@@ -152,7 +153,8 @@ def _encode_layout(layout: Layout) -> bytes:
 
 def _decode_layout(packed: bytes) -> Layout:
     global _cached_bytes
-    text = zlib.decompress(packed)
+    if len(text := zlib.decompressobj().decompress(packed, _MAX_LAYOUT)) == _MAX_LAYOUT:
+        raise ValueError(f"its names and labels take {_MAX_LAYOUT >> 20} MiB or more")
     layout = msgspec.convert(json.loads(text), Layout)
     for info in layout.series:
         _check_info(info)

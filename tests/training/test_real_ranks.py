@@ -94,6 +94,30 @@ store.set(f"{rank} has left", "")
 store.check([f"{rank} has left"])
 """
 
+# It uses torchrun's store without gloo, whose own keys go stale in a restart.
+RESTARTED = """
+import os, signal, torch.distributed as dist
+import asyncmon as mon
+from asyncmon.sinks import JsonlSink
+from asyncmon.training import merge_ranks
+
+attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+store, rank, world_size = next(dist.rendezvous("env://"))
+mon.configure(window_size="step")
+mon.register_event_handler(JsonlSink(f"attempt{attempt}-rank{rank}.jsonl"))
+if (attempt, rank) == (0, 1):
+    store.wait(["rank 0 merges"])
+    os._exit(1)
+with merge_ranks(timeout=100, store=store, rank=rank, world_size=world_size):
+    for step in range(3):
+        mon.record("loss", 10**attempt)
+        mon.step(step)
+    if attempt == 0:
+        store.wait(["asyncmon/1/turn/0"])
+        store.set("rank 0 merges", "")
+        signal.pause()
+"""
+
 
 @contextlib.contextmanager
 def loopback_store():
@@ -108,8 +132,8 @@ def loopback_store():
     yield store.port
 
 
-def torchrun(ranks, script, cwd):
-    command = [sys.executable, "-c", TORCHRUN, f"--nproc-per-node={ranks}", script]
+def torchrun(ranks, script, cwd, *flags):
+    command = [sys.executable, "-c", TORCHRUN, f"--nproc-per-node={ranks}", *flags, script]
     options = {"cwd": cwd, "env": ENVIRONMENT, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **options) as launcher:
         try:
@@ -165,6 +189,14 @@ def test_a_killed_rank_is_named_and_the_others_go_on(tmp_path):
     missing = [event.data for event in events if event.name == "asyncmon.ranks.missing"]
     assert [each["step"] for each in missing if each["step"] is not None] == [1, 2, 3]
     assert all(each["ranks"] == [2] for each in missing)
+
+
+def test_the_ranks_merge_again_after_an_elastic_restart(tmp_path):
+    (tmp_path / "job.py").write_text(RESTARTED)
+    torchrun(2, "job.py", tmp_path, "--max-restarts=1")
+    events = list(read_events(tmp_path / "attempt1-rank0.jsonl"))
+    assert [event.summary.sum for event in merged(events, "loss")] == [20, 20, 20]
+    assert all(isinstance(event, StatEvent) for event in events), "no rank is missing"
 
 
 def test_the_ddp_example_merges_ranks_and_their_loaders(tmp_path):

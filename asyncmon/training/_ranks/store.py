@@ -95,17 +95,23 @@ class Sender:
 
     def send(self) -> None:
         """Hand over some of what waits, if it is this rank's turn."""
-        turn = _decode(_read(self._store, self._turn_key)) if self.waiting else None
-        if turn and turn.reader == self._id and turn.turn > self._turn:
-            self._reader, self._turn = turn.writer, turn.turn
+        if self.waiting and self._take_turn():
             self._write(self._mail_key)
 
     def can_leave(self) -> bool:
         return len(self.waiting) <= self._portion
 
     def leave(self, has_failed: bool) -> None:
+        self._take_turn()  # to learn rank 0's id
         self._write(self._last_key, has_failed)
         self._store.check([self._last_key])  # `set` does not wait for the store's answer
+
+    def _take_turn(self) -> bool:
+        turn = _decode(_read(self._store, self._turn_key))
+        if turn is None or turn.reader != self._id or turn.turn <= self._turn:
+            return False
+        self._reader, self._turn = turn.writer, turn.turn
+        return True
 
     def _write(self, key: str, has_failed: bool = False) -> None:
         data = memoryview(self.waiting[: self._portion])

@@ -92,7 +92,7 @@ class RankWindows:
             mean = np.where(has_samples, means(rows), -np.inf)
         greatest = np.fmax.reduceat(mean, starts)
         slowest = grouped.last_where(mean == greatest[grouped.series_of_row])
-        last = grouped.last_where(has_samples)
+        last, edges = grouped.last_where(has_samples), [*starts.tolist(), len(rows)]
         found = zip(
             grouped.series,
             np.maximum.reduceat(rows[:, SPAN_NS], starts).tolist(),
@@ -108,7 +108,7 @@ class RankWindows:
                 series.slowest = max(series.slowest or slow, slow)
                 series.last = max(series.last or newest, newest)
             if info.kind == "gauge":
-                own = np.flatnonzero(has_samples & (grouped.series_of_row == index))
+                own = edges[index] + np.flatnonzero(has_samples[edges[index] : edges[index + 1]])
                 levels = rows[own, MIN], rows[own, MAX], mean[own], rows[own, LAST]
                 series.levels += np.array(levels).T.tolist()
 

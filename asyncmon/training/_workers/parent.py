@@ -202,6 +202,9 @@ class _Server:
             return
         except (OSError, msgspec.DecodeError):  # it was killed, or it is no worker
             is_open = False
+        except Exception as error:  # the other workers still need this thread
+            warn("a worker's further samples are not logged", error)
+            is_open = False
         if not is_open:
             self._selector.unregister(connection.socket)
             self._connections.discard(connection)

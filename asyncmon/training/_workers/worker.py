@@ -72,7 +72,7 @@ def leave(deadline: Deadline) -> None:
     """Send what is left, and wait until the parent has it."""
     senders = list(_senders.values())
     for sender in senders:
-        _sending.run(sender.send, GOODBYE)
+        sender.say_goodbye(deadline)
     _hung_up.wait(lambda: not any(sender.is_open for sender in senders), deadline.left)
 
 
@@ -135,6 +135,10 @@ class _Sender:
             self._levels = levels
             with contextlib.suppress(OSError):  # `_serve` sees that too
                 self._connection.send(NUMBER.pack(request) + self._gatherer.encode(frame))
+
+    def say_goodbye(self, deadline: Deadline) -> None:
+        self._connection.socket.settimeout(deadline.left)  # the parent may be frozen
+        _sending.run(self.send, GOODBYE)
 
     def close_in_child(self) -> None:
         self._registry.windows.publisher.muted = False
