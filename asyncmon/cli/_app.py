@@ -21,6 +21,13 @@ for _command in (report, bench, compare):
     app.command()(_command)
 
 
+@app.command("run")
+def _run_in_help() -> None:
+    """Run a Python program unchanged, and say where its time went or why it died."""
+    # `main` hands `asyncmon run` over before typer sees it.
+    raise CommandError("run must be the first argument, as in: asyncmon run script.py")
+
+
 def run(args: Sequence[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
