@@ -109,7 +109,7 @@ def _record_of(line: bytes) -> dict[str, Any] | None:
     try:
         if not (text := line.decode().strip(_PADDING)):
             return None
-        record, end = json.JSONDecoder().raw_decode(text)
+        record, end = ([], 1) if text == "[" else json.JSONDecoder().raw_decode(text)
     except UnicodeDecodeError as error:
         raise _NotJsonError(f"it is not UTF-8 text, at byte {error.start + 1}") from None
     except (ValueError, RecursionError):

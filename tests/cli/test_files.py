@@ -48,6 +48,7 @@ def test_a_log_reads_the_same_however_it_was_saved(cli, text, form):
         (b'{"event": "a"}\r{"event": "b"}\r', "the lines end in CR alone"),
         (bytes(range(256)) * 3000, "is no JSON log"),
         (b'[{"event": "a"}]', "is a JSON array"),
+        (b'[\n  {"event": "a",\n   "n": 1}\n]', "is a JSON array"),
         (b"[" * 100_000, "is no JSON log"),
         (b'{"asyncmon":1,"ev', "cut short"),
         (b"\x1f\x8b" + b"junk" * 9, "log is damaged"),
