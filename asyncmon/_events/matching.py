@@ -16,10 +16,14 @@ STEP_EVENT = "asyncmon.step"
 DROPPED_EVENT = "asyncmon.dropped"
 FAILED_EVENT = "asyncmon.failed"
 LOSS_EVENTS = (DROPPED_EVENT, FAILED_EVENT)
-FOR_EACH_CALL = (SPAN_EVENT, "bench.call")
-# These are reports, which no flood may push out, unless there is one for each call.
-OWN_PREFIXES = (STAT_EVENT, "asyncmon.", "bench.")
-OPT_IN = frozenset({STEP_EVENT, *LOSS_EVENTS, *FOR_EACH_CALL})
+OPT_IN = frozenset({SPAN_EVENT, STEP_EVENT, *LOSS_EVENTS, "bench.call"})
+# Windows and the library's own reports, which no flood of other events may push out.
+REPORTS = frozenset(
+    {STAT_EVENT, STEP_EVENT, *LOSS_EVENTS, "asyncmon.ranks.missing"}
+    | {"asyncmon.run.start", "asyncmon.run.end"}
+    | {"asyncmon.stall", "asyncmon.stall.end", "asyncmon.loop.blocked", "asyncmon.loop.blocked.end"}
+    | {"bench.start", "bench.caller.start", "bench.latency", "bench.caller.finish", "bench.finish"}
+)
 _MAX_ROUTES = 32_768
 
 

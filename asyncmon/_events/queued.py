@@ -12,7 +12,7 @@ from asyncmon._events.accounting import DeliveryCounts
 from asyncmon._events.batch import Batch
 from asyncmon._events.event import Event, snapshot
 from asyncmon._events.mailbox import Entry, Mailbox, Overflow
-from asyncmon._events.matching import FOR_EACH_CALL, OWN_PREFIXES, Patterns
+from asyncmon._events.matching import REPORTS, Patterns
 from asyncmon._events.target import (
     CHAIN_TOO_LONG,
     MAX_CHAIN_DEPTH,
@@ -46,7 +46,7 @@ class MailboxTarget(Target):
             return
         call = current_call.get()
         depth = call.depth + 1 if call is not None and call.is_running else 0
-        if event.name.startswith(OWN_PREFIXES) and event.name not in FOR_EACH_CALL:
+        if event.name in REPORTS and not force:
             self.mailbox.put_report(Entry(event, depth), queue)
         else:
             self.mailbox.put(event, depth, queue, force)

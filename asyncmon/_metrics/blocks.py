@@ -40,6 +40,7 @@ class Block(msgspec.Struct, eq=False, gc=False):  # `end` breaks the cycles that
     path: Path | None = None  # None unless timers nest
     previous: "Block | None" = None  # in its context: the parent, or one in a paused generator
     parent: "Block | None" = None
+    paused: "list[Block] | None" = None  # those in generators, whose time it takes too
     children: int = 0  # that are running
     children_since: int = 0
     children_ns: int = 0  # the time in which at least one child ran
@@ -96,7 +97,9 @@ class Blocks:
             parent = parent.previous
         block.previous = parent
         if parent is not None and parent.generator is not None:
-            parent = _outside_paused_generators(parent, frame)
+            parent, block.paused = _outside_paused_generators(parent, frame)
+            for each in block.paused:
+                _begin_child(each, start)
         code = frame.f_code
         if code.co_flags & _GENERATOR or code.co_filename == _TIMER_FILE:
             block.generator = _generator_at(frame)
@@ -108,9 +111,7 @@ class Blocks:
         above = parent.path or ()
         block.path = (above if len(above) < MAX_DEPTH else above[:-1]) + (name,)
         block.parent = parent
-        if not parent.children:
-            parent.children_since = start
-        parent.children += 1
+        _begin_child(parent, start)
         return block
 
     def _update(self) -> None:
@@ -124,15 +125,28 @@ def end(block: Block, now: int) -> float:
     """Settle its parent's time, let go of all that it holds, and return its self time."""
     block.has_ended = True
     if (parent := block.parent) is not None:
-        parent.children -= 1
-        if not parent.children:
-            parent.children_ns += now - parent.children_since
+        _end_child(parent, now)
+    if block.paused:
+        for each in block.paused:
+            _end_child(each, now)
     previous = block.previous
     while previous is not None and previous.has_ended:
         previous = block.previous = previous.previous
-    block.parent = block.generator = block.task = block.context = block.timer = None
+    block.parent = block.paused = block.generator = block.task = block.context = block.timer = None
     alone = (block.children_since if block.children else now) - block.start - block.children_ns
     return alone / 1_000_000_000 if alone > 0 else 0.0
+
+
+def _begin_child(parent: Block, now: int) -> None:
+    if not parent.children:
+        parent.children_since = now
+    parent.children += 1
+
+
+def _end_child(parent: Block, now: int) -> None:
+    parent.children -= 1
+    if not parent.children:
+        parent.children_ns += now - parent.children_since
 
 
 def _runner() -> object:
@@ -150,9 +164,11 @@ def _generator_at(frame: FrameType) -> tuple[FrameType, object] | None:
     return frame, _runner()
 
 
-def _outside_paused_generators(block: Block | None, frame: FrameType) -> Block | None:
+def _outside_paused_generators(
+    block: Block | None, frame: FrameType
+) -> tuple[Block | None, list[Block]]:
     """A generator shares its caller's context, but what the caller does is not inside it."""
-    runner, stack = _runner(), set()
+    runner, stack, paused = _runner(), set(), list[Block]()
     caller: FrameType | None = frame
     while caller is not None:
         stack.add(caller)
@@ -160,10 +176,12 @@ def _outside_paused_generators(block: Block | None, frame: FrameType) -> Block |
     while block is not None:
         generator = block.generator
         is_paused = generator is not None and generator[1] == runner and generator[0] not in stack
-        if not (is_paused or block.has_ended):
-            return block
+        if is_paused:
+            paused.append(block)
+        elif not block.has_ended:
+            break
         block = block.previous
-    return None
+    return block, paused
 
 
 def _location(frame: FrameType) -> str:

@@ -8,6 +8,7 @@ Ctrl-C lands only at calls and at loops' ends, so it finds each sample in one pl
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Any, Protocol, SupportsFloat
 
 import msgspec
@@ -65,6 +66,7 @@ class Cell:
         "_limit",
         "_owner",
         "_quota",
+        "_reduce",
         "_room",
         "_sealed",
         "_start",
@@ -89,6 +91,13 @@ class Cell:
     @property
     def last(self) -> Window | None:
         return self._last
+
+    def pickle_with(self, reduce: Callable[[SeriesInfo], Any]) -> None:
+        """A handle's `add`, `inc` or `set` is the cell's own method, and users pickle those."""
+        self._reduce = reduce
+
+    def __reduce__(self) -> Any:
+        return self._reduce(self._info)
 
     def is_empty(self) -> bool:
         return not (self._buffer or self._sealed)

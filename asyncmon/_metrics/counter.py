@@ -3,14 +3,14 @@
 from collections.abc import Hashable
 from typing import SupportsFloat
 
-from asyncmon._metrics.collecting import cumulative
+from asyncmon._metrics.cell import lock
 from asyncmon._metrics.counter_cell import CounterCell
 from asyncmon._metrics.family import Family
 from asyncmon._metrics.handle import Handle, handle_of
 from asyncmon._metrics.labels import LabelKey, Labels, label_key
 from asyncmon._metrics.registry import Registry, look_up
+from asyncmon._metrics.samples import MAX_LOOSE, sum_of
 from asyncmon._metrics.series_info import SeriesInfo, check_unit
-from asyncmon._metrics.summary import wrap
 from asyncmon._runtime.checks import check_name
 from asyncmon._runtime.untraced import untraced
 
@@ -37,7 +37,10 @@ class Counter(Handle):
     @property
     def value(self) -> float:
         """The total so far."""
-        return wrap(cumulative([self._cell]).summary).sum
+        parts = lock.read(self._cell.all_parts)
+        if len(parts) > 2 * MAX_LOOSE:  # or each read would add them all up again
+            lock.run(self._cell.seal)
+        return sum_of(parts)
 
 
 def find_counter(registry: Registry, name: str, labels: Labels | None, unit: str | None) -> Counter:

@@ -42,6 +42,7 @@ def decorate(function: F, new_timer: NewTimer) -> F:
         follow = _FOLLOWERS.get(type(result))
         if follow and (inspect.iscoroutine(result) or _is_generator(inspect.unwrap(function))):
             timer.cancel()
+            timer.__exit__(None, None, None)
             return follow(new_timer, lambda: result)()
         timer.__exit__(None, None, None)
         return result

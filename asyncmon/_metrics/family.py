@@ -1,6 +1,8 @@
 """The series of one name, and the limits on them."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -27,12 +29,20 @@ class Family:
     """`is_named`: it is found by its name. Otherwise it belongs to one `Stat` object."""
 
     def __init__(
-        self, info: SeriesInfo, windows: Windows, bus_token: bytes, is_named: bool
+        self,
+        info: SeriesInfo,
+        windows: Windows,
+        bus_token: bytes,
+        is_named: bool,
+        restore: Callable[[Address, LabelKey, type], object],
     ) -> None:
         self.info = replace(info, labels=())
         self.windows = windows
         self.bus_token = bus_token
         self.is_named = is_named
+        self.restore = restore  # makes a series' state again after pickling
+        # Not a method, as a cell that held its family would outlive its `Stat`.
+        self._reduce_cell = functools.partial(_reduce_cell, restore, bus_token, is_named)
         self.cells: dict[LabelKey, Cell] = {}
 
     def address(self) -> Address:
@@ -54,6 +64,7 @@ class Family:
         cell = self.cells.setdefault(
             labels, self.windows.new_cell(replace(info, labels=labels), self.is_named)
         )
+        cell.pickle_with(self._reduce_cell)
         if self.info is not info:  # an option was declared meanwhile
             self.describe(self.info)
         return cell
@@ -73,3 +84,7 @@ class Family:
     def _describe(self, cells: list[Cell]) -> None:
         for cell in cells:
             cell.describe(replace(self.info, labels=cell.info.labels))
+
+
+def _reduce_cell(restore: object, bus_token: bytes, is_named: bool, info: SeriesInfo) -> Any:
+    return restore, (Address(bus_token, info, is_named), info.labels, Cell)

@@ -1,5 +1,6 @@
 """A value that goes up and down, and lasts until it is changed."""
 
+import math
 from collections.abc import Callable, Hashable
 from typing import SupportsFloat, cast
 
@@ -50,19 +51,25 @@ class Gauge(Handle):
 
     @property
     def value(self) -> float:
-        """The value now, or 0.0 before the first. A polled function is called for it."""
+        """The value now, or 0.0 before the first. A polled function is called for it.
+
+        It is NaN while that function fails.
+        """
         if (poll := self._registry.polls.get(self._cell.info.key)) is not None:
             poll_now([poll])
-        value = number_of(lock.read(self._cell.value))
-        return self._final if value is None else value
+        if self._cell.has_many_changes():  # or each read would replay them all again
+            lock.run(self._cell.seal)
+        if (value := number_of(lock.read(self._cell.value))) is not None:
+            return value
+        return self._final if poll is None else math.nan
 
     def close(self) -> None:
         """Stop polling, log its open window, and report it no more, unless it is set again."""
         if (poll := self._registry.polls.pop(self._cell.info.key, None)) is not None:
             poll.is_active = False
         self._final = self.value
-        self._family.windows.close_now(self._cell)
         self._cell.clear()
+        self._family.windows.close_now(self._cell)
 
 
 def find_gauge(

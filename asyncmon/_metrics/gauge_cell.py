@@ -1,14 +1,15 @@
 """A gauge's state: a value that lasts from one change to the next.
 
-Invariant: as in `cell`, but the buffer holds changes, as pairs of a time and a number. Sealing
-replays them, and makes each value that was held a sample, weighted by the seconds it lasted.
+Invariant: as in `cell`, but the buffer holds changes, as pairs of a time and a number. The time
+is negative if the number is an increment. Sealing replays them, and makes each value that was held
+a sample, weighted by the seconds that it lasted.
 """
 
 import functools
 import math
 import struct
 from collections.abc import Callable, Hashable
-from typing import Any, SupportsFloat
+from typing import Any, NamedTuple, SupportsFloat
 
 import msgspec
 import numpy as np
@@ -25,6 +26,8 @@ from asyncmon._runtime.untraced import untraced
 
 # The weight of a value that lasted no time. It shows in the minimum and maximum, not in the mean.
 INSTANT = 1e-30
+_SET, _ADD = 1, -1  # the sign of a change's time in the buffer
+_FEW_CHANGES = 16
 _NO_OVERFLOW = 1e300  # numpy would warn of one
 MERGE_RULES: dict[str, Callable[[list[float]], float]] = {
     "sum": sum,
@@ -43,6 +46,16 @@ class _Level(msgspec.Struct):
     is_logged: bool = False  # an earlier sample covers it up to `since`
 
 
+class _Change(NamedTuple):
+    number: float | Unread | None
+    sign: int = _SET
+
+
+class _Other(NamedTuple):
+    source: Hashable
+    value: float | None
+
+
 class GaugeCell(Cell):
     __slots__ = ("_has_news", "_level", "_others")
 
@@ -57,27 +70,30 @@ class GaugeCell(Cell):
         if len(self._buffer) < self._room:
             self._buffer += (bare.now_ns(), value)
         else:
-            self._change(value, 1)
+            self._change(value, _SET)
 
     @untraced
     def inc(self, n: SupportsFloat = 1) -> None:
         amount = n + 0.0 if type(n) is int and abs(n) < 1_000_000_000 else as_float(n, "n")
         if len(self._buffer) < self._room:
-            self._buffer += (-bare.now_ns(), amount)  # a negative time marks an increment
+            self._buffer += (-bare.now_ns(), amount)
         else:
-            self._change(amount, -1)
+            self._change(amount, _ADD)
 
     def clear(self) -> None:
         """Have no value of its own, until the next change."""
-        self._owner.admit(self, (1, None))
+        self._owner.admit(self, _Change(None))
 
     def set_other(self, source: Hashable, value: float | None) -> None:
         """Join in another process's value or, with None, leave that process out again."""
-        self._owner.admit(self, {source: value})
+        self._owner.admit(self, _Other(source, value))
 
     def value(self) -> Part | None:
         """A part whose one sample is the value now. It is safe without the lock too."""
         return self._sample(self._replay(self._level, self._buffer[:], None), 1.0)
+
+    def has_many_changes(self) -> bool:
+        return len(self._buffer) > _FEW_CHANGES
 
     def _change(self, number: float, sign: int) -> None:
         now, end = clock.now_ns(), self._end
@@ -86,7 +102,7 @@ class GaugeCell(Cell):
             if self._end != end:  # it closed just now
                 self._owner.catch_up(self)
         else:
-            self._owner.admit(self, (sign, number))
+            self._owner.admit(self, _Change(number, sign))
 
     # The rest is called under the lock.
 
@@ -110,13 +126,13 @@ class GaugeCell(Cell):
 
     def append(self, part: Any) -> bool:
         now = clock.now_ns()
-        if type(part) is dict:
+        if type(part) is _Other:
             self._seal_until(now)
-            others = self._others | part
+            others = self._others | {part.source: part.value}
             self._others = {source: value for source, value in others.items() if value is not None}
             self._level.is_logged, self._has_news = False, True
             return False
-        sign, number = (1, part.source) if type(part) is OnDevice else part
+        number, sign = _Change(part.source) if type(part) is OnDevice else part
         self._buffer += (sign * now, number)
         if len(self._buffer) >= self._limit:
             self._seal_until(now)
@@ -159,7 +175,7 @@ class GaugeCell(Cell):
         for time, number in zip(changes[::2], changes[1::2], strict=True):
             at = max(min(abs(time), now), level.since)  # threads may append out of order
             if time < 0 and level.offset is None:  # a count starts from 0
-                level = _Level(0.0, None, level.since)
+                level = _Level(0.0, None, min(max(level.since, self._start), at))
             if parts is not None:
                 self._hold(level, at, parts)
             if time < 0:

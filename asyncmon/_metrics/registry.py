@@ -18,7 +18,8 @@ from asyncmon._metrics.family import Address, Family
 from asyncmon._metrics.labels import LabelKey, Labels, label_key
 from asyncmon._metrics.polling import Poll
 from asyncmon._metrics.series_info import Key, SeriesInfo, check_kinds
-from asyncmon._metrics.timer import Flight, TimedSeries, Timer
+from asyncmon._metrics.timed_series import TimedSeries
+from asyncmon._metrics.timer import Flight, flights_of, follow_clock
 from asyncmon._metrics.totals import MAX_SERIES, overflow_name
 from asyncmon._metrics.windows import Windows
 from asyncmon._runtime import clock
@@ -115,9 +116,7 @@ class Registry:
 
     def timed(self, family: Family, labels: LabelKey) -> TimedSeries:
         def make() -> TimedSeries:
-            self._timed.add(
-                series := TimedSeries(family, labels, self.blocks, self.router, _timer_at)
-            )
+            self._timed.add(series := TimedSeries(family, labels, self.blocks, self.router))
             return series
 
         return self.handle(TimedSeries, family.cell(labels), make) if family.is_named else make()
@@ -146,7 +145,7 @@ class Registry:
         return list(self._timed)
 
     def in_flight(self) -> list[Flight]:
-        return [flight for series in self._timed if series.running for flight in series.in_flight()]
+        return [flight for series in self._timed if series.running for flight in flights_of(series)]
 
     def count_in_flight(self) -> Counter[Key]:
         """By each block's labels as they are now, with those of other processes."""
@@ -188,7 +187,7 @@ class Registry:
             self._kinds.setdefault(info.name, info.kind)
         if info.kind == "timer":
             info = replace(info, kind="samples").declaring(info)
-        return Family(info, self.windows, self.token, is_named)
+        return Family(info, self.windows, self.token, is_named, _restore)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return registry_with, (self.token,)
@@ -229,9 +228,9 @@ def family_at(address: Address) -> tuple[Registry, Family]:
     return registry, find(address.info)
 
 
-def _timer_at(address: Address, labels: LabelKey) -> Timer:
+def _restore(address: Address, labels: LabelKey, kind: type) -> Cell | TimedSeries:
     registry, family = family_at(address)
-    return Timer(registry.timed(family, labels))
+    return registry.timed(family, labels) if kind is TimedSeries else family.cell(labels)
 
 
 class HasRegistry(Protocol):
@@ -250,7 +249,7 @@ def registry_of(bus: HasRegistry | None) -> Registry:
 def _follow_clock(jump: int) -> None:
     for registry in registries:
         for series in registry.timed_series():
-            series.shift(jump)
+            follow_clock(series, jump)
 
 
 def _after_fork() -> None:

@@ -91,6 +91,13 @@ def count_of(parts: list[Any]) -> int:
     return sum(map(count, parts))
 
 
+def sum_of(parts: list[Any]) -> float:
+    """What the summary's sum will be, for finite samples. It is much quicker than that."""
+    others = [summarise([part]).summary for part in parts if type(part) is not float]
+    loose = sum([part for part in parts if type(part) is float], 0.0)
+    return sum([each.sum for each in others if each.count], loose)
+
+
 def is_waiting(part: Part) -> bool:
     return type(part) is OnDevice and part.source.result is None
 

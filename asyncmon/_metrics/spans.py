@@ -31,7 +31,12 @@ _around: weakref.WeakKeyDictionary[Event, list[Ancestor]] = weakref.WeakKeyDicti
 
 
 def span_event(
-    router: Router, block: Block, labels: LabelKey, seconds: float, error: type | None
+    router: Router,
+    block: Block,
+    labels: LabelKey,
+    seconds: float,
+    error: type | None,
+    failure: str | None,
 ) -> Event:
     """Call it before the block is ended."""
     thread, task = threading.current_thread(), block.task
@@ -41,6 +46,7 @@ def span_event(
         "start_ns": clock.to_wall(block.start),
         "duration": seconds,
         "error": error and error.__qualname__,
+        "failed": failure is not None,
         "thread": thread.name if thread.ident == block.thread_id else None,
         "thread_id": block.thread_id,
         "task": task and task_name(task),

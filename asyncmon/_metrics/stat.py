@@ -16,7 +16,8 @@ from asyncmon._metrics.labels import LabelKey, Labels, label_key
 from asyncmon._metrics.registry import HasRegistry, Registry, registry_of
 from asyncmon._metrics.samples import count_of, summarise
 from asyncmon._metrics.series_info import SeriesInfo, WindowSize, check_unit, check_window
-from asyncmon._metrics.timer import TimedSeries, Timer
+from asyncmon._metrics.timed_series import TimedSeries
+from asyncmon._metrics.timer import Timer
 from asyncmon._runtime.checks import check_int, check_name
 from asyncmon._runtime.untraced import untraced
 

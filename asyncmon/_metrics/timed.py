@@ -4,7 +4,8 @@ import functools
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Sized
 from typing import Any
 
-from asyncmon._metrics.timer import TimedSeries, Timer
+from asyncmon._metrics.timed_series import TimedSeries
+from asyncmon._metrics.timer import Timer
 from asyncmon._runtime.checks import brief
 from asyncmon._runtime.untraced import untraced
 

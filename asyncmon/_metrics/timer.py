@@ -4,9 +4,8 @@ Invariant: a timer is in use exactly while it is a key of its series' `running`.
 claims it and `pop` frees it, both atomically. A use that finds it taken runs on a twin.
 """
 
-# ruff: noqa: SLF001 (`Timer` and `TimedSeries` are two halves of one thing)
+# ruff: noqa: SLF001 (`Flight` and the functions below are the library's side of `Timer`)
 
-import asyncio
 import contextlib
 import sys
 import traceback
@@ -16,15 +15,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from asyncmon._events.router import Router
 from asyncmon._metrics import blocks
-from asyncmon._metrics.blocks import Block, Blocks
+from asyncmon._metrics.blocks import Block
 from asyncmon._metrics.decorate import decorate
-from asyncmon._metrics.family import Family
+from asyncmon._metrics.failures import failure_name
 from asyncmon._metrics.labels import LabelKey, Labels, label_key
 from asyncmon._metrics.samples import TimedBlock
-from asyncmon._metrics.series_info import SeriesInfo
 from asyncmon._metrics.spans import span_event
+from asyncmon._metrics.timed_series import TimedSeries
 from asyncmon._runtime import clock
 from asyncmon._runtime.clock import bare
 from asyncmon._runtime.untraced import untraced
@@ -35,68 +33,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 _GLOBALS = globals()
 
 
-class TimedSeries:
-    """What the timers of one series share. `restore` makes one of them again after pickling."""
-
-    __slots__ = (
-        "__weakref__",
-        "blocks",
-        "cell",
-        "family",
-        "has_moved",
-        "name",
-        "restore",
-        "router",
-        "running",
-    )
-
-    def __init__(
-        self,
-        family: Family,
-        labels: LabelKey,
-        watchers: Blocks,
-        router: Router,
-        restore: Callable[[Any, LabelKey], "Timer"],
-    ) -> None:
-        family.declare(SeriesInfo(family.info.name, kind="timer"))
-        self.family, self.cell, self.name = family, family.cell(labels), family.info.name
-        self.blocks, self.router, self.restore = watchers, router, restore
-        self.running: dict[Timer, int] = {}  # with each one's start
-        self.has_moved = False  # a block's labels have been changed to those of another series
-
-    def in_flight(self) -> list["Flight"]:
-        self._forget_abandoned()
-        return [Flight(timer, start) for timer, start in list(self.running.items())]
-
-    def shift(self, clock_jump: int) -> None:
-        for timer, start in list(self.running.items()):
-            if self.running.get(timer) is start:
-                self.running[timer] = start + clock_jump
-                if (block := timer._block) is not None:
-                    block.start += clock_jump
-                    block.children_since += clock_jump
-
-    def _forget_abandoned(self) -> None:
-        """Ctrl-C can land before the first line of `__exit__`, and the block then never ends.
-
-        Such a timer is held by nothing else. A weak reference would tell the same, but would cost
-        each block a fifth more.
-        """
-        _release_interrupted_timer()
-        control = {Timer(): 0}
-        timers = [*self.running, *control]
-        *counts, when_abandoned = map(sys.getrefcount, timers)
-        for timer, count in zip(timers, counts, strict=False):
-            if count <= when_abandoned:
-                timer.cancel()
-
-
 class _Extras(msgspec.Struct):
     """What few timers need."""
 
     labels: dict[str, Any] | None = None  # for one use only
     final_labels: dict[str, Any] | None = None  # those of the last use
     overlaps: dict[FrameType, list["Timer"]] = {}  # twins, by the frame that entered each
+    started: list["Timer | None"] = []  # the uses that `start` began, latest last; None is its own
+    is_cancelled: bool = False  # its `with` block has yet to end
 
 
 class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed fastest
@@ -135,24 +79,30 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
 
     @untraced
     def start(self) -> "Timer":
-        """Begin a block that `stop()` ends, as for callbacks that come in pairs."""
-        return self.__enter__()
+        """Begin a block that `stop()` ends, as for callbacks that come in pairs. Pairs may nest."""
+        twin = self._twin() if self in self._series.running else None
+        self._need_extras().started.append(twin)
+        (twin or self).__enter__()
+        return self
 
     @untraced
     def stop(self) -> float:
-        """End the block that `start()` began, record it, and return its seconds.
+        """End the block that the latest `start()` began, record it, and return its seconds.
 
         Raises `RuntimeError` if none is running.
         """
-        if (seconds := self._end(None, None)) is None:
+        if (seconds := self._latest_started()._end(None, None)) is None:
             raise RuntimeError(f"the timer {self._series.name!r} is not running; start() it first")
         return seconds
 
     def cancel(self) -> None:
-        """End the running block, if there is one, without recording it."""
-        block, self._block = self._block, None
-        if self._series.running.pop(self, None) is not None and block is not None:
-            blocks.end(block, clock.now_ns())
+        """Record nothing of the running block, or of the one that the latest `start()` began."""
+        extras = self._need_extras()
+        if extras.started:
+            self._latest_started()._discard()
+        elif self in self._series.running:  # it stays claimed, or its exit would end another use
+            extras.is_cancelled = True
+            self._end_block()
 
     @untraced
     def __enter__(self) -> "Timer":
@@ -216,8 +166,7 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
         return decorate(function, self._twin)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        series, labels = self._series, self._extras and self._extras.labels
-        return _restore, (series.restore, series.family.address(), series.cell.info.labels, labels)
+        return _restore, (self._series, self._extras and self._extras.labels)
 
     def __copy__(self) -> "Timer":
         return self._twin()
@@ -230,6 +179,21 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
         if self._extras is None:
             self._extras = extras
         return self._extras
+
+    def _latest_started(self) -> "Timer":
+        started = self._need_extras().started
+        return (started.pop() if started else None) or self
+
+    def _end_block(self) -> None:
+        block, self._block = self._block, None
+        if block is not None:
+            blocks.end(block, clock.now_ns())
+
+    def _discard(self) -> None:
+        self._end_block()
+        if (extras := self._extras) is not None:
+            extras.labels, extras.is_cancelled = None, False
+        self._series.running.pop(self, None)
 
     def _twin(self) -> "Timer":
         twin, extras = Timer(self._series), self._extras
@@ -271,6 +235,9 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
         if extras is not None:
             if extras.overlaps and (twin := self._leaving_twin(extras.overlaps)) is not None:
                 return twin._end(kind, error)
+            if extras.is_cancelled:
+                self._discard()
+                return None
             if extras.labels is not None and self in series.running:
                 cell = series.family.cell(_labels_of(self))
                 series.has_moved |= cell is not series.cell
@@ -280,13 +247,13 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
             return None
         now = bare.now_ns()
         self._elapsed = seconds = (now - start) / 1_000_000_000 if now > start else 0.0
-        failure = None if kind is None else _failure(kind, error)
+        failure = None if kind is None else failure_name(kind, error)
         if block is None:
             (keep or cell.put)(seconds if failure is None else TimedBlock(seconds, error=failure))
             return seconds
         span = None
         if block.thread_id is not None and series.blocks.logs_spans:
-            span = span_event(series.router, block, cell.info.labels, seconds, kind)
+            span = span_event(series.router, block, cell.info.labels, seconds, kind, failure)
         self_time = blocks.end(block, now)
         if block.path is None and failure is None:
             (keep or cell.add)(seconds)
@@ -317,7 +284,9 @@ class Flight(NamedTuple):
         return self.timer._block
 
     def is_running(self) -> bool:
-        return self.timer._series.running.get(self.timer) == self.start
+        timer = self.timer
+        is_cancelled = timer._extras is not None and timer._extras.is_cancelled
+        return timer._series.running.get(timer) == self.start and not is_cancelled
 
     def seconds(self) -> float:
         """How long it took, once it has ended. If the timer is in use again, at most how long."""
@@ -336,6 +305,36 @@ def end_unrecorded(timer: Timer, error: BaseException | None) -> TimedBlock | No
     return next((each if isinstance(each, TimedBlock) else TimedBlock(each) for each in kept), None)
 
 
+def flights_of(series: TimedSeries) -> list[Flight]:
+    _forget_abandoned(series)
+    flights = [Flight(timer, start) for timer, start in list(series.running.items())]
+    return [each for each in flights if each.is_running()]
+
+
+def follow_clock(series: TimedSeries, jump: int) -> None:
+    for timer, start in list(series.running.items()):
+        if series.running.get(timer) is start:
+            series.running[timer] = start + jump
+            if (block := timer._block) is not None:
+                block.start += jump
+                block.children_since += jump
+
+
+def _forget_abandoned(series: TimedSeries) -> None:
+    """Ctrl-C can land before the first line of `__exit__`, and the block then never ends.
+
+    Such a timer is held by nothing else. A weak reference would tell the same, but would cost each
+    block a fifth more.
+    """
+    _release_interrupted_timer()
+    control = {Timer(): 0}
+    timers = [*series.running, *control]
+    *counts, when_abandoned = map(sys.getrefcount, timers)
+    for timer, count in zip(timers, counts, strict=False):
+        if count <= when_abandoned:
+            timer._discard()
+
+
 def _labels_of(timer: Timer) -> LabelKey:
     series, extras = timer._series, timer._extras
     labels = None if extras is None else extras.labels
@@ -344,19 +343,6 @@ def _labels_of(timer: Timer) -> LabelKey:
     except (TypeError, ValueError) as error:  # raising here would hide the block's own result
         warn_once((Timer, series.name), f"a timer's labels were ignored: {error}")
         return series.cell.info.labels
-
-
-def _failure(kind: type[BaseException], error: BaseException | None) -> str | None:
-    """The name to count it under. Cancellation, and the end of an iteration, are no errors."""
-    cancelled = getattr(sys.modules.get("trio"), "Cancelled", ())
-    harmless = asyncio.CancelledError, cancelled, GeneratorExit, StopIteration, StopAsyncIteration
-    if isinstance(error, BaseExceptionGroup):
-        is_harmless = not any(_failure(type(each), each) for each in error.exceptions)
-    else:
-        is_harmless = issubclass(kind, harmless) or (
-            isinstance(error, SystemExit) and not error.code
-        )
-    return None if is_harmless else kind.__name__
 
 
 def _release_interrupted_timer() -> None:
@@ -368,12 +354,8 @@ def _release_interrupted_timer() -> None:
                 frame.clear()
 
 
-def _restore(
-    restore: Callable[[Any, LabelKey], Timer], family: object, labels: LabelKey, changed: Any
-) -> Timer:
-    timer = restore(family, labels)
-    timer._extras = None if changed is None else _Extras(changed)
-    return timer
+def _restore(series: TimedSeries, labels: dict[str, Any] | None) -> Timer:
+    return Timer(series, None if labels is None else _Extras(labels))
 
 
 def _user_frame() -> FrameType:

@@ -57,6 +57,8 @@ class Windows:
         now, length = clock.now_ns(), self.length_of(info)
         if length == "step":
             start = self._step_start(info.name, self._began if on_first_use else now)
+        elif info.kind == "counter":
+            start = self._began
         else:
             start = max(_aligned(now, length), self._began) if on_first_use else now
         cell = _CELLS.get(info.kind, Cell)(info, self, now if info.kind == "gauge" else start)
@@ -107,6 +109,8 @@ class Windows:
     def set_default_length(self, length: Length) -> None:
         if length != self.default_length:
             self.default_length, self._began = length, clock.now_ns()
+            if self._step_ended is not None:  # the steps before were not these series' windows
+                self._step_ended = self._began
             self.reopen([cell for cell in self.cells if cell.info.window_size is None])
 
     def reopen(self, cells: Iterable[Cell], clock_jump: int = 0) -> None:

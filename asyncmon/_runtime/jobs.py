@@ -2,7 +2,7 @@
 
 Invariant: a queue's jobs run one at a time, in order, on the thread that holds its `_running`
 lock. A job stays at the head of its queue until it has returned. The pool has one thread, and
-gains another only when a queue has waited too long, so a stuck job holds up no other queue.
+gains more only when a queue has waited too long, so a stuck job holds up no other queue.
 """
 
 import functools
@@ -131,7 +131,8 @@ class _Pool:
     def _check(self) -> None:
         self._check_at = 0
         if since := list(self._ready.values()):
-            if clock.real_ns() - min(since) >= _PATIENCE * 1e9:
+            overdue = sum(clock.real_ns() - each >= _PATIENCE * 1e9 for each in since)
+            for _ in range(min(overdue, max(len(self._threads), 1))):  # at most it doubles
                 self._add_thread()
             self._check_soon()
 

@@ -15,7 +15,8 @@ from asyncmon._metrics.blocks import Block
 from asyncmon._metrics.labels import Labels
 from asyncmon._metrics.registry import registry_of
 from asyncmon._metrics.samples import OnDevice, TimedBlock
-from asyncmon._metrics.timer import Flight, TimedSeries, Timer, end_unrecorded
+from asyncmon._metrics.timed_series import TimedSeries
+from asyncmon._metrics.timer import Flight, Timer, end_unrecorded
 from asyncmon._metrics.unread import Result, Unread
 from asyncmon._runtime.untraced import untraced
 

@@ -125,3 +125,16 @@ def test_too_many_bytes_are_refused_and_text_that_fits_is_kept():
     with pytest.raises(ValueError, match="it has 10000000 bytes"):
         Event("e", data={"blob": b"\xff" * 10**7})
     assert Event("e", data={"text": "é".encode() * 2**20}).data["text"] == "é" * 2**20
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize("name", ["bench.mine", "asyncmon.stall"])
+async def test_aemit_drops_nothing_whatever_the_name(bus, name):
+    async def handler(event):
+        await asyncio.sleep(0)
+        await asyncio.sleep(0)
+
+    async with bus.running(60), bus.register_event_handler(handler, capacity=2) as handle:
+        for _ in range(50):
+            await bus.aemit(name)
+    assert handle.statistics().delivered == 50

@@ -171,6 +171,7 @@ def test_a_function_that_raises_or_hangs_harms_no_other_and_is_reported(bus, cap
     }
     assert "gauge 'hangs' has not returned" in caplog.text
     assert "ZeroDivisionError" in caplog.text
+    assert math.isnan(gauges[1].value)
     resume.set()
     while series(bus, "hangs") is None:
         pass
@@ -296,3 +297,43 @@ async def test_timed_takes_an_async_iterable_and_counts_its_errors(bus, clock):
     assert [item async for item in items] == []
     found = series(bus, "data")
     assert (found.summary.count, found.summary.sum, found.errors) == (2, 1, {"KeyError": 1})
+
+
+def test_a_gauges_first_increment_counts_from_zero_in_its_own_window_only(bus, events, clock):
+    gauge = bus.gauge("g")
+    clock.advance(1005)
+    gauge.inc(10)
+    clock.advance(5)
+    assert (events[0].data["g.mean"], events[0].summary.weight) == (5, 10)
+
+
+def test_in_real_time_too_a_closed_gauge_logs_no_further_window(bus, events):
+    bus.configure(window_size="step")
+    (gauge := bus.gauge("g")).set(5)
+    gauge.close()
+    bus.step(0)
+    assert [each.step for each in events] == [None]
+
+
+def test_a_counter_that_is_first_used_just_before_exit_has_the_whole_runs_rate(bus, events, clock):
+    clock.advance(60)
+    bus.counter("c").inc(6000)
+    bus._router.close_windows()
+    assert events[0].data["c.rate"] == 100
+
+
+def test_values_are_exact_however_often_they_are_read(bus):
+    counter, gauge = bus.counter("c"), bus.gauge("g")
+    for number in range(1, 1500):
+        counter.inc()
+        gauge.inc()
+        assert counter.value == gauge.value == number
+    gauge.close()
+
+
+def test_the_methods_of_handles_pickle_as_callbacks(bus):
+    own = Stat("own", [SUM], 60, bus=bus)
+    methods = own.add, bus.get_stat("named").add, bus.counter("c").inc, bus.gauge("g").set
+    for method in pickle.loads(pickle.dumps(methods)):
+        method(2)
+    assert [each.summary.last for each in bus.collect()] == [2] * 4

@@ -121,11 +121,15 @@ def test_deep_recursion_and_many_blocks_take_bounded_memory(bus, tree):
         if depth:
             descend(depth - 1)
 
+    def live_blocks():
+        return sum(type(each) is Block for each in gc.get_referents(*gc.get_objects()))
+
+    before = live_blocks()
     for _ in range(20):
         descend(99)
     assert len(tree()) == MAX_DEPTH
     assert sum(totals[0] for totals in tree().values()) == 2000
-    assert sum(type(each) is Block for o in gc.get_objects() for each in gc.get_referents(o)) < 10
+    assert live_blocks() < before + 10
 
 
 def test_a_finalizer_may_time_a_block_while_the_host_sets_a_context_variable(run_python):
@@ -241,3 +245,43 @@ async def test_overlapping_uses_of_one_timer_cost_the_same_each(bus):
 
     assert await lines_run_for(500) < 1.2 * await lines_run_for(50)
     assert bus.collect()[0].summary.count == 550
+
+
+def test_pairs_of_start_and_stop_nest(bus, clock):
+    timer = bus.timer("t").start()
+    clock.advance(100)
+    timer.start()
+    clock.advance(1)
+    assert [timer.stop(), timer.stop()] == [1, 101]
+    assert bus.collect()[0].in_flight == 0
+
+
+def test_cancelling_one_use_leaves_an_overlapping_one_and_the_next_alone(bus, clock):
+    timer = bus.timer("t")
+
+    def use(cancel):
+        with timer as mine:
+            yield
+            if cancel:
+                mine.labels["cancelled"] = True
+                mine.cancel()
+
+    first, second = use(cancel=True), use(cancel=False)
+    next(first), next(second)
+    for each, seconds in ((first, 1), (second, 9), (use(cancel=False), 0)):
+        clock.advance(seconds)
+        list(each)
+    [found] = bus.collect()
+    assert (found.labels, found.summary.count, found.summary.sum) == ({}, 2, 10)
+
+
+def test_a_paused_generator_is_not_blamed_for_what_its_caller_times(bus, clock, tree):
+    @bus.timer("generate")
+    def items():
+        clock.advance(2)
+        yield
+
+    for _ in items():
+        with bus.timer("use"):
+            clock.advance(5)
+    assert tree() == {"generate": (1, 7, 2), "use": (1, 5, 5)}
