@@ -253,3 +253,11 @@ def test_a_bad_limit_is_refused_by_name(option, value, error):
 def test_one_watchdog_cannot_be_entered_twice_at_once(bus):
     with watchdog(bus=bus) as dog, pytest.raises(RuntimeError, match="already"):
         dog.__enter__()
+
+
+def test_a_stall_names_the_launchers_rank_without_a_merge(bus, events, clock, monkeypatch):
+    monkeypatch.setenv("RANK", "2")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    with watchdog(1, bus=bus), bus.timer("all_reduce"):
+        clock.advance(2)
+    assert events[0].data["rank"] == 2
