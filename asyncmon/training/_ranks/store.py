@@ -25,7 +25,7 @@ MAX_WAITING = 32 * 2**20  # bytes that a rank keeps for a rank 0 that is behind
 
 _MAX_VALUE = 4 * 2**20  # TCPStore refuses 8 MiB
 _MAX_FETCH = 128 * 2**20  # from all ranks together
-_RANKS_A_CALL = 64  # TCPStore's time for one call grows faster than its number of keys
+_RANKS_A_CALL = 32  # TCPStore's time for one call grows faster than its number of keys
 _EMPTY = b"-"
 
 

@@ -24,7 +24,8 @@ from asyncmon.remote._table import (
     merge,
 )
 
-_GROUP = 64  # tables that are merged together: many for numpy, and few for the CPU's cache
+_GROUP = 128  # tables that are merged together: many for numpy, and few for the CPU's cache
+_MAX_MERGED = 16
 
 
 @dataclass
@@ -82,7 +83,7 @@ class RankWindows:
             rows = GroupedRows([self._by_rank.pop(rank) for rank in group])
             self._compare_ranks(rows, group)
             self._merged.append(rows.merge())
-            if len(self._merged) >= _GROUP // 4:
+            if len(self._merged) >= _MAX_MERGED:
                 self._merged = [merge(self._merged)]
 
     def _compare_ranks(self, grouped: GroupedRows, ranks: list[int]) -> None:
