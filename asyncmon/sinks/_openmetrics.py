@@ -15,6 +15,7 @@ _RESERVED = {
     "summary": ("", "_count", "_sum", "_created"),
     "histogram": ("", "_bucket", "_count", "_sum", "_created"),
     "gauge": ("",),
+    "unknown": ("",),
 }
 
 
@@ -37,17 +38,24 @@ def as_metrics(families: list[Family]) -> Iterator["Metric"]:
 
     A strict parser would otherwise refuse the whole page.
     """
+    # Counters give way first, so that a timer's first error leaves a stat "db/errors" its type.
+    families = list(_untype(families, ["counter"]))
+    return map(_metric, _untype(families, ["summary", "histogram"]))
+
+
+def _untype(families: list[Family], types: list[str]) -> Iterator[Family]:
+    """The families, in which those of these types are untyped if they must be."""
     uses = Counter(name for family in families for name in _reserved_names(family))
     for family in families:
         is_alone = all(uses[name] == 1 for name in _reserved_names(family))
-        if family.type == "gauge" or (family.fits_type and is_alone):
-            yield _metric(family)
+        if family.type not in types or (family.fits_type and is_alone):
+            yield family
             continue
         by_name: dict[str, list[Sample]] = {}
         for suffix, labels, value in family.samples:
             by_name.setdefault(family.name + suffix, []).append(Sample("", labels, value))
         for name, samples in by_name.items():
-            yield _metric(Family(name, "unknown", family.about, samples))
+            yield Family(name, "unknown", family.about, samples)
 
 
 def _reserved_names(family: Family) -> list[str]:

@@ -132,6 +132,14 @@ def test_names_that_only_openmetrics_reserves_are_kept(bus, registry):
     assert [values[f"asyncmon_{name}",] for name in names] == [1, 2, 3, 4, 5]
 
 
+def test_a_timers_first_error_leaves_the_type_of_a_stat_that_counts_its_errors(bus, registry):
+    bus.record("db/errors", 2)
+    with pytest.raises(KeyError), bus.timer("db"):
+        raise KeyError
+    assert scrape(registry)["asyncmon_db_errors_total", ("error_type", "KeyError")] == 1
+    assert types(registry)["asyncmon_db_errors"] == "summary"
+
+
 def test_quantiles_seconds_and_named_bounds_each_make_a_histogram(bus):
     registry = client.CollectorRegistry()
     registry.register(PrometheusCollector(buckets={"rl/*": [-1, 0, 2], "t": [7]}, bus=bus))
