@@ -85,11 +85,9 @@ class SharedDir:
         """How many frames have not been added to the totals."""
         return sum(name.endswith(".samples") for name in os.listdir(self._fd))
 
-    def add_up(self, patience: float) -> Table | None:
-        """Add the waiting frames to the totals. None if another process keeps the lock."""
-        with self._locked(patience) as is_locked:
-            if not is_locked:
-                return None
+    def add_up(self, patience: float) -> Table:
+        """Add the waiting frames to the totals. Raises `TimeoutError` if it cannot get the lock."""
+        with self._locked(patience):
             totals, last_added = self._read_totals()
             for name in last_added:
                 self._delete(name)
@@ -151,14 +149,16 @@ class SharedDir:
         return sorted(found, key=lambda each: each[1])
 
     @contextlib.contextmanager
-    def _locked(self, patience: float) -> Iterator[bool]:
+    def _locked(self, patience: float) -> Iterator[None]:
         import fcntl
 
         deadline = Deadline(patience)
-        while not (is_locked := _try_lock(self._fd)) and deadline.left:
+        while not _try_lock(self._fd):
+            if not deadline.left:
+                raise TimeoutError(f"another process has kept it locked for {patience:g} s")
             time.sleep(_LOCK_POLL)
         try:
-            yield is_locked
+            yield
         finally:
             fcntl.flock(self._fd, fcntl.LOCK_UN)  # closing would not do if a fork has a copy
 

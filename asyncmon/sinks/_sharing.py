@@ -4,6 +4,7 @@ Invariant: all writes are jobs of one queue, so they never overlap, and a fork w
 Samples that could not be written stay here, added up, until they can be.
 """
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -67,9 +68,9 @@ class Sharing:
             try:
                 totals = folder.add_up(_PATIENCE)
             except OSError as error:
-                totals = None
                 self._report(error)
-            totals, live = totals or folder.totals(), folder.levels()
+                totals = folder.totals()
+            live = folder.levels()
         names = dict.fromkeys(info.name for info in totals.layout.series)
         places = {name: place for place, name in enumerate(names)}
         everything = merge_totals(live, [Frame(Header(), totals)])
@@ -82,13 +83,12 @@ class Sharing:
                 self._jobs.post(self._write)
 
     def _write(self) -> None:
-        registry = self._registry
-        if registry.windows.publisher.muted:  # its parent gets its samples, and shares them
-            return
-        if news := self._increments.take() + self._new_series():
-            table = to_table(news)
-            self._unwritten = merge([self._unwritten, table]) if self._unwritten else table
-        levels = Header(gauges=gauge_values(registry), in_flight=blocks_in_flight(registry))
+        registry, levels = self._registry, Header()
+        if not registry.windows.publisher.muted:  # or else its parent gets all, and shares it
+            if news := self._increments.take() + self._new_series():
+                table = to_table(news)
+                self._unwritten = merge([self._unwritten, table]) if self._unwritten else table
+            levels = Header(gauges=gauge_values(registry), in_flight=blocks_in_flight(registry))
         has_levels = bool(levels.gauges or levels.in_flight or self._had_levels)
         if not (has_levels or self._unwritten):
             return
@@ -102,7 +102,8 @@ class Sharing:
                 if not self._has_written or folder.count_waiting() >= _MAX_WAITING:
                     self._has_written = True
                     folder.levels()  # which clears up after the process that this one may replace
-                    folder.add_up(patience=0)
+                    with contextlib.suppress(TimeoutError):  # another process is doing it
+                        folder.add_up(patience=0)
         except OSError as error:
             self._report(error)
 

@@ -243,7 +243,9 @@ def test_samples_wait_out_a_full_disk(bus, collector, caplog, monkeypatch):
     assert "No space left" in caplog.text
 
 
-def test_a_stopped_holder_of_the_lock_fails_no_scrape(bus, collector, folder, monkeypatch):
+def test_a_stopped_holder_of_the_lock_fails_no_scrape_and_is_reported(
+    bus, collector, folder, caplog, monkeypatch
+):
     bus.counter("requests").inc(1)
     scrape(collector)
     fd = os.open(folder, os.O_RDONLY)
@@ -252,7 +254,9 @@ def test_a_stopped_holder_of_the_lock_fails_no_scrape(bus, collector, folder, mo
     collector.flush()
     monkeypatch.setattr(_sharing, "_PATIENCE", 0.01)
     assert scrape(collector)["requests_total"] == 1
+    assert "another process has kept it locked" in caplog.text
     os.close(fd)
+    monkeypatch.setattr(_sharing, "_PATIENCE", 100)
     assert scrape(collector)["requests_total"] == 3
 
 
@@ -287,6 +291,29 @@ def test_a_pools_samples_count_once_though_its_workers_send_them_to_their_parent
         pool.close(); pool.join()
     """)
     assert scrape(collector)["jobs_total"] == 2
+
+
+def test_a_worker_withdraws_its_gauges_once_its_parent_shares_them(run_python):
+    done = run_python("""
+        import multiprocessing, time, asyncmon as mon
+        from asyncmon.sinks import PrometheusCollector, _sharing
+        from asyncmon.training import worker_initializer
+        _sharing._PATIENCE = 100
+        collector, initialize = PrometheusCollector(shared_dir="metrics"), worker_initializer()
+        def start():
+            mon.gauge("queue").set(100)
+            collector.flush()  # as a slow start would
+            initialize()
+        def work():
+            mon.gauge("queue").set(1)
+            collector.flush()
+        with multiprocessing.get_context("fork").Pool(1, start) as pool:
+            pool.apply(work)
+            while [x.value for x in mon.collect() if x.name == "queue"] != [1]:
+                time.sleep(0.01)
+            print(*[x.samples[0].value for x in collector.collect() if x.name == "asyncmon_queue"])
+    """)
+    assert float(done.stdout) == 1
 
 
 def test_processes_that_start_apart_share_a_folder(run_python, collector):
