@@ -23,7 +23,10 @@ def _deliver() -> None:
     deadline = Deadline(EXIT_TIMEOUT)
     for registry in registries:
         sinks = [x.handler for x in registry.router.routes.targets if id(x.handler) in _sinks]
-        if any(sink.match != SPAN_EVENT for sink in sinks):
+        of_spans = [sink for sink in sinks if sink.match == SPAN_EVENT]
+        if len(of_spans) < len(sinks):
             registry.router.close_windows(in_background=True)
         if sinks:
             draining.flush(registry.router, deadline)
+        for sink in of_spans:
+            sink.close()  # which ends the spans that others are under, and can be repeated

@@ -4,6 +4,7 @@ A block's event comes when it ends, so after those of the blocks inside it. They
 parent's id, so the first of them to end starts the spans of all the blocks around it.
 """
 
+import contextlib
 import os
 from collections import OrderedDict
 from contextvars import Context
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 _MAX_RUNNING = 100_000  # reached only if the events of their ends are dropped
 _MAX_ENDED = 20_000  # that are remembered, for blocks that outlive their parent
-_NO_ERRORS = ("CancelledError", "Cancelled", "GeneratorExit", "StopIteration", "StopAsyncIteration")
 
 
 class _Started(NamedTuple):
@@ -89,8 +89,9 @@ class OpenTelemetrySpanSink:
 
     def close(self) -> None:
         """End the spans of blocks that are still running, so that no trace lacks its root."""
-        while self._running and self._pid == os.getpid():
-            _end_unfinished(self._running.popitem()[1].span)
+        with contextlib.suppress(KeyError):  # none is left; at exit, two threads may take them
+            while self._pid == os.getpid():
+                _end_unfinished(self._running.popitem()[1].span)
 
     def _forget_spans(self) -> None:
         self._pid = os.getpid()
@@ -133,11 +134,12 @@ def _end_unfinished(span: "Span") -> None:
 
 def _attributes(event: Event) -> dict[str, Any]:
     data = event.data
+    has_failed = data.get("failed", data["error"] != "CancelledError")  # earlier logs lack it
     own = {
         "thread.name": data["thread"],
         "asyncmon.task": data["task"],
         "asyncmon.step": event.step,
-        "asyncmon.ended_by" if data["error"] in _NO_ERRORS else "error.type": data["error"],
+        "error.type" if has_failed else "asyncmon.ended_by": data["error"],
     }
     given = event.context | data["labels"] | {key: x for key, x in own.items() if x is not None}
     return {encodable(key): _attribute(x) for key, x in given.items() if key and x is not None}

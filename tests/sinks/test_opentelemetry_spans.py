@@ -97,6 +97,18 @@ def test_spans_have_the_blocks_times_attributes_and_errors_as_otlp_takes_them(bu
     assert len(resource.scope_spans[0].spans[0].attributes) == len(outer.attributes)
 
 
+@pytest.mark.parametrize(
+    ("error", "errors"),
+    [(SystemExit(0), 0), (SystemExit(1), 1), (BaseExceptionGroup("", [GeneratorExit()]), 0)],
+)
+def test_a_span_is_an_error_only_if_its_timer_counts_one(bus, traced, error, errors):
+    with pytest.raises(type(error)), bus.timer("block"):
+        raise error
+    [series] = bus.collect()
+    assert len(series.errors) == errors
+    assert traced.spans()["block"].status.is_ok == (not errors)
+
+
 def test_a_trace_is_sampled_whole_or_not_at_all(bus):
     traced = Traced(bus, sampler=sdk.sampling.ParentBasedTraceIdRatio(0.5))
     for number in range(100):
@@ -118,6 +130,7 @@ def test_unregistering_ends_the_spans_that_others_are_under(bus, traced):
 def test_the_last_spans_reach_the_global_provider_before_it_shuts_down_at_exit(run_python):
     done = run_python("""
         import time, asyncmon as mon
+        mon._runtime.lifecycle.EXIT_TIMEOUT = 80
         from asyncmon.sinks import OpenTelemetrySpanSink
         from opentelemetry import trace
         from opentelemetry.sdk.trace import TracerProvider, export
@@ -132,6 +145,24 @@ def test_the_last_spans_reach_the_global_provider_before_it_shuts_down_at_exit(r
         with mon.timer("last"): pass
     """)
     assert (json.loads(done.stdout)["name"], done.stderr) == ("last", "")
+
+
+@pytest.mark.parametrize("end", ["", "root.cancel()"])
+def test_a_parent_that_is_never_recorded_still_reaches_the_provider_at_exit(run_python, end):
+    done = run_python(f"""
+        import asyncmon as mon
+        mon._runtime.lifecycle.EXIT_TIMEOUT = 80
+        from asyncmon.sinks import OpenTelemetrySpanSink
+        from opentelemetry.sdk.trace import TracerProvider, export
+        provider = TracerProvider()
+        names = export.ConsoleSpanExporter(formatter=lambda span: span.name + " ")
+        provider.add_span_processor(export.SimpleSpanProcessor(names))
+        mon.register_event_handler(OpenTelemetrySpanSink(provider))
+        root = mon.timer("root").start()
+        with mon.timer("child"): pass
+        {end}
+    """)
+    assert (done.stdout, done.stderr) == ("child root ", "")
 
 
 def test_an_endpoint_is_refused_as_a_provider():
