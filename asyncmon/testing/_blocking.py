@@ -5,13 +5,11 @@ them with the start of their turn, so a late sample is never taken for the next 
 """
 
 import contextvars
-import gc
 import inspect
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
 from threading import get_ident
-from time import thread_time_ns
 from typing import Any
 
 from asyncmon._runtime.callables import name_of
@@ -19,6 +17,7 @@ from asyncmon._runtime.clock import real_ns
 from asyncmon._runtime.loops import task_name
 from asyncmon._watchdog import stacks
 from asyncmon.testing._origins import inside_runner, short_place
+from asyncmon.testing._pauses import Pauses
 from asyncmon.testing._sampler import sampler
 from asyncmon.testing._turns import (
     Turn,
@@ -68,10 +67,7 @@ class BlockWatch:
         self._samples: _Samples | None = None
         # Reading the usage costs several turns' worth, so short turns share one reading.
         self._usage_expires = 0
-        self._paused_at: tuple[int, int] | None = None
-        self._paused_wall = self._paused_cpu = 0
-        self._is_collecting = False
-        gc.callbacks.append(self._on_collection)
+        self._pauses = Pauses()
         sampler.add(self, limit_ns / 2e9)
         add_listener(self)
 
@@ -80,7 +76,7 @@ class BlockWatch:
         self.end_turn()
         remove_listener(self, self._thread_id)
         sampler.remove(self)
-        gc.callbacks.remove(self._on_collection)
+        self._pauses.stop()
         if not self._blocks:
             return []
         blocks = sorted(self._blocks.values(), key=lambda block: -block.held)
@@ -101,8 +97,8 @@ class BlockWatch:
         turn, self._turn = self._turn, None
         if turn is None:
             return
-        if self._paused_at is not None:  # by an allowance that awaits
-            self._count_pause()
+        if self._pauses.open_since is not None:  # by an allowance that awaits
+            self._pauses.close()
             self._judge(turn)
         elif real_ns() - self._began > self._limit and not _is_allowed(context_in(turn)):
             self._judge(turn)
@@ -110,11 +106,11 @@ class BlockWatch:
     def pause(self) -> None:
         """Leave out the time from now until `resume`, or until this turn ends."""
         if self._turn is not None:
-            self._paused_at = real_ns(), thread_time_ns()
+            self._pauses.open()
 
     def resume(self) -> None:
-        if self._paused_at is not None:
-            self._count_pause()
+        if self._pauses.open_since is not None:
+            self._pauses.close()
         elif (turn := self._turn) is not None:  # the pause began in an earlier turn
             self._turn = None
             self._read_usage(real_ns())
@@ -128,7 +124,7 @@ class BlockWatch:
         if (early := began + self._limit // 2 - now) > 0:
             return early / 1e9
         stack = tuple(stacks.snapshot(stacks.thread_frames(self._thread_id)))
-        if self._began == began and self._paused_at is None:
+        if self._began == began and self._pauses.open_since is None:
             samples = self._samples
             if samples is None or samples.began != began:
                 samples = self._samples = _Samples(began, now - self._limit // 4)
@@ -137,29 +133,13 @@ class BlockWatch:
         return self._limit / 4e9
 
     def _read_usage(self, since: int) -> None:
-        self._paused_wall = self._paused_cpu = 0
+        self._pauses.forget()
         self._usage = usage_at_start(since)
         self._usage_expires = self._usage.wall + self._limit // 10
 
-    def _count_pause(self) -> None:
-        if (paused_at := self._paused_at) is not None:
-            self._paused_wall += real_ns() - paused_at[0]
-            self._paused_cpu += thread_time_ns() - paused_at[1]
-            self._paused_at = None
-
-    def _on_collection(self, phase: str, info: dict[str, int]) -> None:
-        if get_ident() != self._thread_id:
-            return
-        if phase == "start":
-            self._is_collecting = self._paused_at is None
-            if self._is_collecting:  # even between turns, as it may start while one is being timed
-                self._paused_at = real_ns(), thread_time_ns()
-        elif self._is_collecting:
-            self._count_pause()
-
     def _judge(self, turn: Turn) -> None:
         usage = usage_at_end()
-        held = own_time(self._usage, usage, self._paused_wall, self._paused_cpu)
+        held = own_time(self._usage, usage, *self._pauses.total(self._usage.wall, usage.wall))
         held = min(held, usage.wall - self._began)
         samples = self._samples
         seen = dict(samples.seen) if samples and samples.began == self._began else {}

@@ -1,10 +1,12 @@
 """max_blocking. Blocks are well over the limit here; benchmarks/guards.py tries 1.3 times it."""
 
+import _thread
 import asyncio
 import contextlib
 import gc
 import io
 import pdb
+import signal
 import socket
 import sys
 import threading
@@ -115,7 +117,6 @@ async def test_every_turn_is_measured_so_100_of_100_are_caught(monkeypatch):
         return Usage(now, now, 0, 0, 0, 0)
 
     monkeypatch.setattr(_blocking, "real_ns", lambda: now)
-    monkeypatch.setattr(_blocking, "thread_time_ns", lambda: now)
     monkeypatch.setattr(_blocking, "usage_at_start", usage)
     monkeypatch.setattr(_blocking, "usage_at_end", usage)
     monkeypatch.setattr(_blocking.BlockWatch, "sample", lambda self: 1.0)
@@ -187,6 +188,12 @@ class TestPauses:
             collect()
             compute(0.03)
 
+    async def test_a_collection_in_allowed_code_is_left_out_once(self):
+        with blocked(), guard(max_blocking=0.05):
+            with allow_blocking():
+                collect()
+            compute(0.06)
+
     async def test_time_in_a_debugger_is_no_block(self):
         class SlowTypist(io.StringIO):
             def readline(self):
@@ -198,6 +205,28 @@ class TestPauses:
         with guard(max_blocking=LIMIT):
             debugger.set_trace()
             sys.settrace(tracer)
+
+
+def test_ctrl_c_during_a_collection_is_not_swallowed():
+    class Garbage:
+        __del__ = _thread.interrupt_main  # no Python, which would raise it
+
+    def collect_and_go_on():
+        garbage = Garbage()
+        garbage.cycle = garbage
+        del garbage
+        gc.collect()
+        compute(0.001)
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    others, gc.callbacks[:] = gc.callbacks.copy(), []  # hypothesis has one in Python
+    try:
+        gc.collect()
+        with pytest.raises(KeyboardInterrupt), guard(max_blocking=60):
+            collect_and_go_on()
+    finally:
+        gc.callbacks[:] = others
+        signal.signal(signal.SIGINT, earlier)
 
 
 async def test_a_known_block_can_be_allowed_also_across_awaits_and_in_child_tasks():
