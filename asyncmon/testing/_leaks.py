@@ -88,7 +88,7 @@ class LeakWatch:
         """Note a task of the test's that asyncio frees unfinished, or with its error unseen."""
         if (origin := self._owner.origin(task)) is None:
             return False
-        if message == "Task exception was never retrieved":
+        if str(message).endswith(" exception was never retrieved"):
             self._note_exception(task, origin)
         elif message == "Task was destroyed but it is pending!":
             self._note_task(task, origin, "was garbage-collected before it ended")
@@ -182,13 +182,22 @@ def _install(wrap: Wrap) -> None:
 
 def _around_complaint(call_exception_handler: Function) -> Function:
     def warn(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        task, message = context.get("future", context.get("task")), context.get("message")
+        task, message = _task_in(context), context.get("message")
         if not isinstance(task, asyncio.Task) or not any(
             watch.takes_complaint(task, message) for watch in _watches[::-1]
         ):
             call_exception_handler(loop, context)
 
     return warn
+
+
+def _task_in(complaint: dict[str, Any]) -> object:
+    """What asyncio complains of. `gather` takes over the exception of a task that it holds."""
+    future = complaint.get("future", complaint.get("task"))
+    for task in getattr(future, "_children", ()):
+        if task.done() and not task.cancelled() and task.exception() is complaint.get("exception"):
+            return task
+    return future
 
 
 _patches = Patches(_install)

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import importlib.util
 import threading
 import weakref
 from collections.abc import Callable
@@ -107,6 +106,7 @@ def _unwrap(owner: Any, name: str, wrapper: Function, replaced: Any) -> None:
 @functools.cache
 def installed(module: str) -> Any:
     """The module, or None. It is imported now, as a test may be the first to use it."""
-    if importlib.util.find_spec(module.partition(".")[0]) is None:
+    try:
+        return importlib.import_module(module)
+    except ImportError:  # missing or broken, so no test can be running on it
         return None
-    return importlib.import_module(module)

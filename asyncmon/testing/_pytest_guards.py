@@ -13,7 +13,7 @@ from _pytest import runner
 
 from asyncmon._bus import default_bus
 from asyncmon._runtime.checks import brief
-from asyncmon.testing._blocking import BlockWatch
+from asyncmon.testing._blocking import BlockWatch, allow_blocking
 from asyncmon.testing._guard import check_options
 from asyncmon.testing._leaks import LeakWatch
 from asyncmon.testing._patches import Function, Patches, Wrap
@@ -103,10 +103,10 @@ class WatchedTest:
 
     def begin(self, limit_ns: int | None, no_leaks: bool) -> None:
         self._limit_ns, self._no_leaks = limit_ns, no_leaks
-        self._blocked, self._leaked = [], []
+        self._blocked, self._leaked, self._call = [], [], None
 
     def end(self) -> None:
-        self._check_leaks()  # after Ctrl-C, there was no teardown
+        self._find_leaks()  # after Ctrl-C, there was no teardown
         self.waits.stop()
 
     def follow_turns(self) -> None:
@@ -126,6 +126,10 @@ class WatchedTest:
 
     def wider_fixture(self) -> contextlib.AbstractContextManager[None]:
         return self._leaks.suspended() if self._leaks else contextlib.nullcontext()
+
+    def any_fixture(self) -> contextlib.AbstractContextManager[None]:
+        """Its set-up is no block, even if the test's function asks for it."""
+        return allow_blocking() if self._turns else contextlib.nullcontext()
 
     def fail_if_blocked(self, call: pytest.CallInfo[None]) -> None:
         """Called before the report of the test's call is made."""
@@ -155,6 +159,15 @@ class WatchedTest:
         return report
 
     def _check_leaks(self) -> None:
+        self._find_leaks()
+        if self._leaked and self._held is None and self._has_passed():
+            # A plugin runs the phases in its own way, so the call's report has gone already.
+            pytest.fail("\n\n".join(self._leaked), pytrace=False)
+
+    def _has_passed(self) -> bool:
+        return self._call is not None and self._call.excinfo is None
+
+    def _find_leaks(self) -> None:
         leaks, self._leaks = self._leaks, None
         if leaks is not None:
             self._leaked = leaks.stop()
@@ -163,7 +176,7 @@ class WatchedTest:
         report, self._held = self._held, None
         if report is None:
             return
-        if self._leaked and self._call is not None and self._call.excinfo is None:
+        if self._leaked and self._has_passed():
             # Made anew, so that xfail and other plugins have their say.
             failure = ihook.pytest_runtest_makereport(
                 item=self.item, call=_failed_call(self._leaked)

@@ -45,14 +45,16 @@ def pytest_fixture_setup(
         for name in _FIXTURES:
             if name in request.fixturenames:
                 request.getfixturevalue(name)
-    test = _watched_test(request.config)
-    if test is not None and fixturedef.scope != "function":
-        with test.wider_fixture():
+    if (test := _watched_test(request.config)) is None:
+        yield
+    elif fixturedef.scope != "function":
+        with test.any_fixture(), test.wider_fixture():
             yield
-        return
-    if test is not None and fixturedef.argname not in _FIXTURES:
-        test.follow_leaks()
-    yield
+    else:
+        if fixturedef.argname not in _FIXTURES:
+            test.follow_leaks()
+        with test.any_fixture():
+            yield
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -237,6 +237,49 @@ def test_the_nearest_marker_decides_and_a_guards_failure_is_like_any_other(run):
     )
 
 
+def test_a_fixture_that_the_test_asks_for_is_no_block_and_a_broken_uvloop_is_ignored(run, pytester):
+    pytester.makepyfile(uvloop="raise ImportError('built for another Python')")
+    source = """
+        import time, pytest
+
+        @pytest.fixture
+        def slow():
+            time.sleep(0.6)
+
+        @pytest.fixture(scope="module")
+        def wide():
+            time.sleep(0.6)
+
+        async def test_it(request):
+            request.getfixturevalue("slow")
+            request.getfixturevalue("wide")
+    """
+    run(source, *GUARDS, "--asyncio-mode=auto")[0].assert_outcomes(passed=1)
+
+
+def test_a_leak_is_not_lost_under_a_plugin_that_runs_the_phases_itself(run, pytester):
+    pytester.makeconftest(
+        """
+        from _pytest.runner import call_and_report
+
+        def pytest_runtest_protocol(item, nextitem):
+            call_and_report(item, "setup")
+            call_and_report(item, "call")
+            call_and_report(item, "teardown", nextitem=nextitem)
+            return True
+        """
+    )
+    source = """
+        import asyncio
+
+        async def test_it():
+            asyncio.create_task(asyncio.sleep(99))
+    """
+    result, outcomes = run(source, *GUARDS, "--asyncio-mode=auto")
+    assert result.ret == 1
+    assert "is still running" in outcomes["test_it"]
+
+
 @pytest.mark.parametrize("value", ["50ms", "-1"])
 def test_a_bad_ini_value_is_named(pytester, value):
     with pytest.raises(pytest.UsageError, match=f"asyncmon_max_blocking: .*{value}.*use seconds"):

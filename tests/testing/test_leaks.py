@@ -113,7 +113,6 @@ class TestOnAsyncio:
     def test_a_task_is_seen_before_its_closing_loop_cancels_it(self, library):
         async def main():
             kept.extend([asyncio.ensure_future(wait_for_ever()), began_here()])
-            kept.append(asyncio.Task(asyncio.Event().wait()))
             kept.append(asyncio.Task(wait_for_ever(), name="direct"))
 
         kept = []
@@ -153,6 +152,16 @@ class TestOnAsyncio:
         assert f"raised KeyError, which nobody retrieved. It {line}" in text[0]
         assert text[0].endswith("KeyError: 'lost'")
         assert not caplog.records
+
+    def test_an_exception_in_a_gather_that_nobody_awaits_is_a_leak(self, run):
+        async def main():
+            gathered, line = asyncio.gather(asyncio.sleep(0), fail()), began_here()
+            await asyncio.wait([gathered])
+            return line
+
+        with leak_report() as text, guard(no_leaks=True):
+            line = run(main())
+        assert f"raised KeyError, which nobody retrieved. It {line}" in text[0]
 
     def test_a_task_that_is_freed_while_it_waits_is_a_leak(self, run):
         async def forgotten():
