@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.7.0
+BENCHMARKS ?= core step run footprint resources sinks report training services guards engine
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 
@@ -23,12 +24,20 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-logo
 
 bench: $(VENV)/.dev
-	for name in core footprint engine sinks training report; do $(BIN)/python benchmarks/$$name.py || exit; done
+	$(PIP) -c requirements/dev.txt -r requirements/peers.txt
+	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
 
-# The load generator against queueing theory and MLPerf LoadGen.
+# The load generator against queueing theory, MLPerf LoadGen and aiperf, and the middleware under a
+# Prometheus server. aiperf and `transformers serve` each get an environment of their own.
 bench-load: $(VENV)/.dev
-	$(PIP) -r requirements/peers.txt
+	$(PIP) -c requirements/dev.txt -r requirements/peers.txt
 	$(BIN)/python benchmarks/load.py
+	$(PYTHON) -m venv .venv-aiperf
+	.venv-aiperf/bin/pip install --quiet aiperf==0.13.0
+	$(PYTHON) -m venv .venv-serve
+	.venv-serve/bin/pip install --quiet torch==2.13.0 'transformers[serving]==5.27.1'
+	$(BIN)/python benchmarks/servers.py --aiperf .venv-aiperf/bin/aiperf --transformers .venv-serve/bin/transformers
+	$(BIN)/python benchmarks/services_prometheus.py
 
 # The tests that need no torch, on Python 3.12, 3.13 and free-threaded 3.14. It needs micromamba.
 test-pythons:
@@ -36,7 +45,7 @@ test-pythons:
 	scripts/test-python.sh .venv-3.13 python=3.13
 	scripts/test-python.sh .venv-3.14t python-freethreading=3.14
 
-# The same tests, with the oldest anyio, numpy and structlog that pyproject.toml allows.
+# The same tests, with the oldest dependencies that pyproject.toml allows.
 test-lowest:
 	$(PYTHON) -m venv .venv-lowest
 	.venv-lowest/bin/pip install --quiet -e . -r requirements/lowest.txt -r requirements/runner.txt

@@ -10,7 +10,11 @@ import inspect
 import re
 from pathlib import Path
 
-PACKAGES = ["asyncmon", *(f"asyncmon.{name}" for name in ("bench", "sinks", "testing", "training"))]
+PACKAGES = [
+    "asyncmon",
+    *(f"asyncmon.{name}" for name in ("bench", "remote", "runs", "sinks", "testing", "training")),
+]
+MODULES = [*PACKAGES, "asyncmon.integrations.asgi"]
 SUBPACKAGES = {"bench", "cli", "integrations", "remote", "runs", "sinks", "testing", "training"}
 RECORD = Path(__file__).with_name("public_api.txt")
 PROTOCOLS = {"__call__", "__enter__", "__aenter__", "__aiter__", "__getitem__"}
@@ -38,6 +42,7 @@ def describe(name, value):
         is_made_for_users = name.rpartition(".")[2] in {
             "Capture",
             "EventHandlerHandle",
+            "Run",
             "Subscription",
         }
         shown = takes_arguments and not is_result and not is_made_for_users
@@ -52,7 +57,7 @@ def describe(name, value):
 
 
 def public_api():
-    modules = [importlib.import_module(package) for package in PACKAGES]
+    modules = [importlib.import_module(name) for name in MODULES]
     return [
         line
         for module in modules
@@ -74,8 +79,8 @@ def test_nothing_else_looks_public():
 
 def test_the_reference_has_every_public_name():
     reference = (RECORD.parent.parent / "docs/reference.md").read_text()
-    mentioned = set(re.findall(r"`(\w+)", reference))
-    for package in PACKAGES:
+    mentioned = set(re.findall(r"[`.](\w+)", reference))
+    for package in MODULES:
         assert set(importlib.import_module(package).__all__) <= mentioned
 
 

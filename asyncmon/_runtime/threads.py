@@ -56,7 +56,7 @@ def call_between_forks(function: Callable[[], object]) -> None:
         del _calls[me]
         time.sleep(_FORK_POLL)
         stop_if_inherited()
-        _calls[me] = token
+        _calls[me] = token = object()  # a new one, as that fork may have taken the last for stuck
     try:
         function()
     finally:
