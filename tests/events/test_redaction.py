@@ -182,17 +182,14 @@ def test_new_globs_replace_the_old_and_bad_ones_change_nothing(bus, events):
     assert shown(events) == [{"key": HIDDEN, "password": 2, "a": 3}]
 
 
-_UNPACKED_FIRST = pytest.mark.xfail(reason="the config loses these names before it is redacted")
-
-
 @pytest.mark.parametrize(
     "config",
     [
         {"db": [{"Password": SECRET}], "headers": [("x-token", SECRET)]},
         argparse.Namespace(hf_token=SECRET, db=Settings(SECRET), other=Opaque()),
         Settings(SECRET),
-        pytest.param({"db": Login("me", SECRET, "db")}, marks=_UNPACKED_FIRST),
-        pytest.param({"headers": {b"password": SECRET}}, marks=_UNPACKED_FIRST),
+        {"db": Login("me", SECRET, "db")},
+        {"headers": {b"password": SECRET}},
     ],
     ids=["dict", "namespace", "dataclass", "named tuple", "bytes key"],
 )
