@@ -1,9 +1,9 @@
 """What `asyncmon run` adds to a training step of 20 ms.
 
 Two processes run the same loop, one under the command. They take turns, a few steps each, so that
-both meet the same noise. A step's forward pass spins until its 20 ms are over, and the time of the
-rest is compared. That leaves out the model's own jitter, which is far more than what is measured.
-Work on other threads can hide in the spin, so their CPU time is added in full.
+both meet the same noise. A step's forward pass spins until its 20 ms are over, and the CPU time of
+the rest is compared. That leaves out the model's own jitter, which is more than what is measured.
+The other threads' CPU time is then added in full, as if the step had to wait for all of it.
 """
 
 import statistics
@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 
-STEP, STEPS_A_TURN, TURNS = 0.02, 10, 60
+STEP, STEPS_A_TURN, TURNS = 0.02, 10, 40
 TARGET = 0.01
 
 
@@ -26,10 +26,10 @@ def train() -> None:
         seconds = 0.0
 
         def forward(self, batch: torch.Tensor) -> torch.Tensor:
-            began = time.perf_counter()
-            while time.perf_counter() - began < STEP:
+            began = time.thread_time()
+            while time.thread_time() - began < STEP:
                 matrix @ matrix  # which also leaves the caches cold, as a real step does
-            Work.seconds += time.perf_counter() - began
+            Work.seconds += time.thread_time() - began
             return batch
 
     model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)), Work())
@@ -37,12 +37,12 @@ def train() -> None:
     batches = iter(torch.utils.data.DataLoader(torch.randn(STEPS_A_TURN * TURNS * 4, 8), 4))
     for _ in sys.stdin:
         Work.seconds = 0.0
-        began, others = time.perf_counter(), time.process_time() - time.thread_time()
+        began, others = time.thread_time(), time.process_time() - time.thread_time()
         for _ in range(STEPS_A_TURN):
             model(next(batches)).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
-        rest = time.perf_counter() - began - Work.seconds
+        rest = time.thread_time() - began - Work.seconds
         others = time.process_time() - time.thread_time() - others
         print(rest / STEPS_A_TURN, others / STEPS_A_TURN, flush=True)
 
@@ -65,7 +65,7 @@ def main() -> None:
         start() as plain,
         start("-m", "asyncmon", "run", "--quiet", "--dir", folder) as tracked,
     ):
-        turns = [(turn(plain), turn(tracked)) for _ in range(TURNS)][3:]
+        turns = [(turn(plain), turn(tracked)) for _ in range(TURNS)][6:]  # less the warm-up
     own = statistics.median(ours[0] - theirs[0] for theirs, ours in turns)
     others = statistics.mean(ours[1] - theirs[1] for theirs, ours in turns)
     print(f"asyncmon run on a {STEP * 1e3:.0f} ms step, target under {TARGET:.0%}:")

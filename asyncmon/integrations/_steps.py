@@ -10,8 +10,9 @@ import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, cast
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
+import msgspec
 import torch
 
 import asyncmon as mon
@@ -51,7 +52,7 @@ def uncompiled(hook: F) -> F:
     return cast(F, torch.compiler.disable(hook))
 
 
-class _Block(NamedTuple):
+class _Block(msgspec.Struct):
     name: str
     timer: mon.Timer
     context: contextlib.AbstractContextManager[Any]
@@ -72,7 +73,8 @@ class StepTimers:
     end_step: ClassVar[Callable[[int], None]] = mon.step
 
     def __init__(self, device: torch.device | None = None) -> None:
-        self.device = device
+        self.use_device(device)
+        self.phase: str | None = None
         self.has_work = False
         """Whether the open step has done more than wait for data."""
         self._step: _Block | None = None
@@ -83,9 +85,9 @@ class StepTimers:
         self._uncounted: Counter[str] = Counter()
         self._counted = {each.name: each.value for each in mon.collect() if each.kind == "counter"}
 
-    @property
-    def phase(self) -> str | None:
-        return self._phase and self._phase.name
+    def use_device(self, device: torch.device | None) -> None:
+        # Not MPS, where timing the device would wait for it.
+        self._device = device if device is not None and device.type in ("cuda", "xpu") else None
 
     def enter(self, phase: Phase | None) -> None:
         """End the running phase and begin this one, within a step. None is the step's own time."""
@@ -97,7 +99,7 @@ class StepTimers:
         if self._step is None:
             self._step = self._begin(_STEP)
         if phase is not None:
-            self._phase = self._begin(phase)
+            self._phase, self.phase = self._begin(phase), phase
             self.has_work |= phase != "train/data"
 
     def finish(self) -> None:
@@ -118,7 +120,7 @@ class StepTimers:
             self._end_phase()
         self.idle()
         self._notice_programs_timers()
-        self._phase = self._begin(name)
+        self._phase, self.phase = self._begin(name), name
 
     def idle(self) -> None:
         """End what is running. A wait for data that never came is not recorded."""
@@ -129,7 +131,7 @@ class StepTimers:
             self.drop()
 
     def drop_phase(self) -> None:
-        block, self._phase = self._phase, None
+        block, self._phase, self.phase = self._phase, None, None
         if block is not None:
             block.drop()
 
@@ -142,8 +144,8 @@ class StepTimers:
 
     def count(self, batch: object) -> None:
         """Note a training batch's samples and, if it has `input_ids`, its tokens."""
-        if (tensor := _first_tensor(batch, 0)) is not None:
-            self._uncounted["train/samples"] += len(tensor)
+        if (length := _length(batch, 0)) is not None:
+            self._uncounted["train/samples"] += length
         if isinstance(batch, Mapping) and isinstance(ids := batch.get("input_ids"), torch.Tensor):
             self._uncounted["train/tokens"] += ids.numel()
 
@@ -182,9 +184,9 @@ class StepTimers:
         context: contextlib.AbstractContextManager[Any]
         if name in self._programs:
             context = contextlib.nullcontext(_UNUSED)
-        elif self.device is not None and self.device.type in ("cuda", "xpu"):
-            context = device_timer(name, self.device)
-        else:  # also on MPS, where timing the device would wait for it
+        elif self._device is not None:
+            context = device_timer(name, self._device)
+        else:
             context = mon.timer(name)
         if name not in self._declared and name not in self._programs:
             self._declare(name)
@@ -193,7 +195,7 @@ class StepTimers:
         return _Block(name, timer, context)
 
     def _end_phase(self) -> None:
-        block, self._phase = self._phase, None
+        block, self._phase, self.phase = self._phase, None, None
         if block is not None:
             block.end()
 
@@ -215,12 +217,13 @@ class StepTimers:
 _UNUSED = mon.Bus().timer("unused")  # it stands in for a timer that is the program's
 
 
-def _first_tensor(batch: object, depth: int) -> torch.Tensor | None:
+def _length(batch: object, depth: int) -> int | None:
+    """That of its first tensor."""
     if isinstance(batch, torch.Tensor):
-        return batch if batch.ndim else None
+        return shape[0] if (shape := batch.shape) else None
     items = batch.values() if isinstance(batch, Mapping) else batch
     if depth < _SEARCH_DEPTH and isinstance(batch, Mapping | list | tuple):
         for item in cast(Any, items):
-            if (tensor := _first_tensor(item, depth + 1)) is not None:
-                return tensor
+            if (length := _length(item, depth + 1)) is not None:
+                return length
     return None

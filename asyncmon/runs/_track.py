@@ -249,6 +249,8 @@ class Tracking:
             self._entered.enter_context(part)
 
     def _terminate(self) -> None:
+        for listener in before_leaving:
+            listener()
         self._note_end(termination())
         shut_down()
 

@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-import multiprocessing
 import os
 import socket
 import sys
 import threading
 import time
 import uuid
+from multiprocessing import parent_process
 from typing import Any
 
 import psutil
@@ -19,7 +19,7 @@ from asyncmon._runtime.jobs import JobQueue
 from asyncmon._runtime.warn import warn
 from asyncmon.training import merge_ranks
 
-_LOOK_EVERY = 0.1  # seconds
+_LOOK_OFTEN, _LOOK_SELDOM = 0.1, 1.0  # seconds between looks for a process group
 
 # As torchrun and its like, srun and mpirun set them. Outside srun, SLURM_NTASKS is set too.
 _VARIABLES = (
@@ -70,7 +70,7 @@ class Merging:
     """Merges the ranks' stats, from the moment that they share a store until `stop`."""
 
     def __init__(self, job: Job, timeout: Duration) -> None:
-        self._timeout = timeout
+        self._timeout, self._has_rank = timeout, job.rank is not None
         self._merge: Any = None
         self._is_looking = job.store is None and job.world_size != 1 and not _is_child_of_rank()
         self._lock = threading.Lock()
@@ -89,7 +89,8 @@ class Merging:
 
     def _poll(self) -> None:
         if self._is_looking:
-            scheduler.call_later(_LOOK_EVERY, self._poll)
+            is_likely = self._has_rank or "WORLD_SIZE" in os.environ or parent_process()
+            scheduler.call_later(_LOOK_OFTEN if is_likely else _LOOK_SELDOM, self._poll)
             if _has_process_group() and not self._looks.is_behind():
                 self._looks.post(self._look)
 
@@ -115,7 +116,7 @@ def _first_line(error: Exception) -> str:
 
 def _is_child_of_rank() -> bool:
     """It has inherited the rank's variables, and perhaps its process group."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ or multiprocessing.parent_process() is None:
+    if "TORCHELASTIC_RUN_ID" not in os.environ or parent_process() is None:
         return False
     try:  # `elastic_launch` starts the ranks themselves with multiprocessing
         return "TORCHELASTIC_RUN_ID" in psutil.Process(os.getppid()).environ()

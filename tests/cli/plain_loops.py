@@ -65,7 +65,7 @@ def slow(model, optimizer):
 
 
 def without_loader(model, optimizer):
-    for _ in range(5):
+    for _ in range(75):
         learn(model, optimizer, torch.randn(4, 4))
 
 

@@ -60,7 +60,8 @@ def test_a_slow_dataset_is_named_and_a_break_leaves_no_step_open(loops):
 
 def test_a_loop_without_a_loader_has_its_other_timers(loops):
     names = ["step", "step forward", "step backward", "step optimizer"]
-    assert counts(loops.without_loader) == dict.fromkeys(names, 5)
+    assert counts(loops.without_loader) == dict.fromkeys(names, 75)
+    assert "up to step 74" in str(loops.without_loader)
 
 
 def test_two_optimizers_and_a_checkpointed_layer_make_one_step(loops):

@@ -1,17 +1,25 @@
 """The steps and phases of a plain torch loop, told from what torch reports of it.
 
 A step is numbered, and so logged, only when the next one begins. What the script records after
-its optimizer's step then belongs to that step.
+its optimizer's step then belongs to that step. Logging costs more than timing, so short steps are
+logged several at a time.
 """
 
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 
+from asyncmon._metrics.registry import registry_of
 from asyncmon.integrations._steps import StepTimers, harmless
+
+_LOGGED_SINGLY = 50  # steps at the start, so that a short run has enough windows for a diagnosis
+_SHORTEST_WINDOW = 0.5  # seconds, after those
+
+_registry = registry_of(None)
 
 
 class PlainLoop:
@@ -23,7 +31,8 @@ class PlainLoop:
         self._watch_forward = watch_forward
         self._timers = StepTimers()
         self._parameter: Callable[[], torch.Tensor | None] = lambda: None
-        self._steps = self._published = 0
+        self._steps = self._numbered = self._published = self._windows = 0
+        self._published_at = 0.0
         self._has_forward = self._has_gradients = self._is_in_optimizer = False
         self._dataset: int | None = None  # the id of the last batch's
         self._training_sets: set[int | None] = set()
@@ -101,7 +110,8 @@ class PlainLoop:
     def optimizer_begins(self, optimizer: Any) -> None:
         if not self._steps:  # after a resume, Adam and its like know how far the training is
             state: Any = next(iter(optimizer.state.values()), None)
-            self._steps = self._published = int(state.get("step", 0)) if state else 0
+            done = int(state.get("step", 0)) if state else 0
+            self._steps = self._numbered = self._published = done
         self._is_in_optimizer = True  # it may call a closure
         self._timers.enter("train/optimizer")
 
@@ -123,6 +133,8 @@ class PlainLoop:
     def close(self) -> "PlainLoop":
         """The run is ending. Returns a loop for the next, which may use the same optimizer."""
         self._catch_up()
+        if self._published < self._steps:
+            self._publish()
         if self._timers.phase == "train/eval":
             self._timers.idle()
         self._timers.drop()
@@ -140,11 +152,32 @@ class PlainLoop:
             PlainLoop.has_stepped_unseen = False
             if self._has_gradients:
                 self._finish_step()
-        if self._published < self._steps:
-            self._published = self._steps
-            self._timers.publish(self._steps - 1)
-        if not self._timers.has_work and (parameter := self._parameter()) is not None:
-            self._timers.device = parameter.device  # the model may have been moved
+        if self._numbered < self._steps:
+            self._numbered = self._steps
+            if self._is_due():
+                self._publish()
+            elif StepTimers.ends_steps:  # so that events have their step all the same
+                _registry.router.step = self._steps - 1
+        if not self._windows:  # the model may have been moved since its optimizer was made
+            self._follow_device()
+
+    def _is_due(self) -> bool:
+        return (
+            self._windows < _LOGGED_SINGLY
+            or time.monotonic() - self._published_at >= _SHORTEST_WINDOW
+            or _registry.windows.publisher.rank is not None  # all ranks must end the same steps
+            or not StepTimers.ends_steps
+        )
+
+    def _publish(self) -> None:
+        self._published, self._published_at = self._steps, time.monotonic()
+        self._windows += 1
+        self._timers.publish(self._steps - 1)
+        self._follow_device()
+
+    def _follow_device(self) -> None:
+        if (parameter := self._parameter()) is not None:
+            self._timers.use_device(parameter.device)
 
     @harmless
     def _epoch_is_left(self, iterator: object) -> None:
