@@ -1,6 +1,6 @@
 """Data-parallel training in which rank 0 logs the stats of all ranks and their loader workers.
 
-Run it with `torchrun --nproc-per-node 2 examples/ddp.py`.
+Run it with `torchrun --nproc-per-node 2 examples/ddp.py`, and then `asyncmon report runs/ddp`.
 """
 
 import time
@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import asyncmon as mon
-from asyncmon.training import merge_ranks, watchdog, worker_initializer
+from asyncmon.training import worker_initializer
 
 
 class Points(Dataset[tuple[torch.Tensor, torch.Tensor]]):
@@ -58,10 +58,9 @@ def train() -> None:
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    mon.configure(window_size="step")
     mon.register_event_handler(show, match=["loss", "load", "forward", "backward"])
     mon.register_event_handler(print, match=["asyncmon.ranks.missing", "asyncmon.stall"])
-    with merge_ranks(), watchdog(stall_after=60):
+    with mon.track("runs/ddp", window_size="step"):
+        dist.init_process_group("gloo")
         train()
-    dist.destroy_process_group()
+        dist.destroy_process_group()

@@ -1,11 +1,13 @@
 """Train a digit classifier with a loader, a trainer and an evaluator as concurrent tasks.
 
-They report through asyncmon to structlog, and then the model is benchmarked. Give a path, and the
-events also go to a log for `asyncmon report`.
+They report through asyncmon to structlog. Then the model is benchmarked, and the run is diagnosed:
+its loader has been made slow. Give a folder to keep the run there, for `asyncmon report`.
 """
 
 import copy
 import sys
+import tempfile
+import time
 
 import anyio
 import torch
@@ -15,10 +17,11 @@ from torch import Tensor, nn
 
 import asyncmon as mon
 from asyncmon.bench import ThroughputBenchmark
-from asyncmon.sinks import JsonlSink, StructlogSink
+from asyncmon.runs import load
+from asyncmon.sinks import StructlogSink
 
 Batch = tuple[Tensor, Tensor]
-EPOCHS = 8
+EPOCHS, BATCHES = 8, 12
 
 
 def split_digits() -> tuple[Batch, Batch]:
@@ -29,76 +32,79 @@ def split_digits() -> tuple[Batch, Batch]:
     return (images[:1500], labels[:1500]), (images[1500:], labels[1500:])
 
 
-async def load(data: Batch, epochs: ObjectSendStream[list[Batch]]) -> None:
-    def shuffle() -> list[Batch]:
-        return [(data[0][rows], data[1][rows]) for rows in torch.randperm(len(data[0])).split(32)]
+async def feed(data: Batch, batches: ObjectSendStream[Batch]) -> None:
+    @mon.timer("loader/read")
+    def read(rows: Tensor) -> Batch:
+        time.sleep(0.02)  # planted: a slow disk
+        return data[0][rows], data[1][rows]
 
-    async with epochs:
+    async with batches:
         for _ in range(EPOCHS):
-            with mon.timer("train/load"):
-                batches = await anyio.to_thread.run_sync(shuffle)
-            await epochs.send(batches)
+            for rows in torch.randperm(len(data[0])).chunk(BATCHES):
+                await batches.send(await anyio.to_thread.run_sync(read, rows))
 
 
 async def train(
     model: nn.Module,
-    epochs: ObjectReceiveStream[list[Batch]],
+    optimizer: torch.optim.Optimizer,
+    batches: ObjectReceiveStream[Batch],
     snapshots: ObjectSendStream[tuple[int, nn.Module]],
 ) -> None:
-    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
-
-    @mon.timer("train/batch")
     def learn(images: Tensor, labels: Tensor) -> None:
-        loss = nn.functional.cross_entropy(model(images), labels)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+        with mon.timer("train/forward"):
+            loss = nn.functional.cross_entropy(model(images), labels)
+        with mon.timer("train/backward"):
+            loss.backward()
+        with mon.timer("train/optimizer"):
+            optimizer.step()
+            optimizer.zero_grad()
         mon.record("train/loss", loss, weight=len(labels))
 
-    async with epochs, snapshots:
-        for epoch in range(EPOCHS):
-            for batch in await epochs.receive():
+    async with batches, snapshots:
+        for step in range(EPOCHS * BATCHES):
+            with mon.timer("train/step"):
+                with mon.timer("train/data"):
+                    batch = await batches.receive()
                 await anyio.to_thread.run_sync(learn, *batch)
-            mon.step(epoch, match="train/*")
-            await snapshots.send((epoch, copy.deepcopy(model)))
+            mon.step(step, match=["train/*", "loader/*"])
+            if (step + 1) % BATCHES == 0:
+                await snapshots.send((step, copy.deepcopy(model)))
 
 
 async def evaluate(data: Batch, snapshots: ObjectReceiveStream[tuple[int, nn.Module]]) -> None:
     """It lags behind the trainer, so it ends its own steps."""
     async with snapshots:
-        async for epoch, model in snapshots:
+        async for step, model in snapshots:
             scores = await anyio.to_thread.run_sync(torch.no_grad()(model), data[0])
             mon.record("eval/accuracy", (scores.argmax(1) == data[1]).float().mean())
-            mon.step(epoch, match="eval/*")
+            mon.step(step, match="eval/*")
 
 
 async def celebrate(event: mon.Event) -> None:
     """An async handler: it could as well save a checkpoint or call a webhook."""
-    if event.step == EPOCHS - 1:
+    if event.step == EPOCHS * BATCHES - 1:
         await mon.aemit("train.done", accuracy=round(event.data["eval/accuracy.mean"], 3))
 
 
-async def main() -> None:
+async def main(folder: str) -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     training, held_out = split_digits()
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
 
-    mon.configure(window_size="step")
-    mon.get_stat("train/loss", aggregations=[mon.MEAN])
-    mon.get_stat("train/load", aggregations=[mon.SUM])
-    mon.get_stat("train/batch", aggregations=[mon.Aggregation.P50, mon.Aggregation.P99])
     mon.get_stat("eval/accuracy", aggregations=[mon.MEAN])
-    mon.register_event_handler(StructlogSink(), match=["train*", "eval/*"])
+    mon.register_event_handler(StructlogSink(), match=["train.done", "eval/*"])
     mon.register_event_handler(celebrate, match="eval/accuracy")
-    if len(sys.argv) > 1:
-        mon.register_event_handler(JsonlSink(sys.argv[1]))
 
-    send_epoch, epochs = anyio.create_memory_object_stream[list[Batch]](1)
+    send_batch, batches = anyio.create_memory_object_stream[Batch](4)
     send_snapshot, snapshots = anyio.create_memory_object_stream[tuple[int, nn.Module]](2)
-    async with mon.running(), anyio.create_task_group() as tasks:
-        tasks.start_soon(load, training, send_epoch)
-        tasks.start_soon(train, model, epochs, send_snapshot)
+    async with (
+        mon.track(folder, name="digits", config={"epochs": EPOCHS}, window_size="step"),
+        anyio.create_task_group() as tasks,
+    ):
+        tasks.start_soon(feed, training, send_batch)
+        tasks.start_soon(train, model, optimizer, batches, send_snapshot)
         tasks.start_soon(evaluate, held_out, snapshots)
 
     bench = ThroughputBenchmark(model.eval(), name="digits")
@@ -110,4 +116,7 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
-    anyio.run(main)
+    with tempfile.TemporaryDirectory() as scratch:
+        run_folder = sys.argv[1] if len(sys.argv) > 1 else scratch
+        anyio.run(main, run_folder)
+        print(f"\n{load(run_folder)}")
