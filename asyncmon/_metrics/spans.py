@@ -76,8 +76,9 @@ def _ancestors(block: Block) -> list[Ancestor]:
 
 
 def _id_of(block: Block) -> int:
+    new = next(_ids)  # first, so that no other thread can run between the check and the store
     if block.span_id is None:
-        block.span_id = next(_ids)
+        block.span_id = new
     return block.span_id
 
 

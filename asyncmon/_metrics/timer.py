@@ -251,16 +251,17 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
         if block is None:
             (keep or cell.put)(seconds if failure is None else TimedBlock(seconds, error=failure))
             return seconds
-        span = None
-        if block.thread_id is not None and series.blocks.logs_spans:
-            span = span_event(series.router, block, cell.info.labels, seconds, kind, failure)
-        self_time = blocks.end(block, now)
-        if block.path is None and failure is None:
-            (keep or cell.add)(seconds)
-        else:
-            (keep or cell.put)(TimedBlock(seconds, block.path, self_time, failure))
-        if span is not None:
-            series.router.publish(span)
+        try:
+            # Before it counts as ended, or a child in another thread would find no parent.
+            if block.thread_id is not None and series.blocks.logs_spans:
+                router = series.router
+                router.publish(span_event(router, block, cell.info.labels, seconds, kind, failure))
+        finally:
+            self_time = blocks.end(block, now)
+            if block.path is None and failure is None:
+                (keep or cell.add)(seconds)
+            else:
+                (keep or cell.put)(TimedBlock(seconds, block.path, self_time, failure))
         return seconds
 
 

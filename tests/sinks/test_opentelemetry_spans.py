@@ -6,6 +6,7 @@ import anyio
 import pytest
 import structlog
 
+from asyncmon._metrics import blocks
 from asyncmon.sinks import OpenTelemetrySpanSink
 
 sdk = pytest.importorskip("opentelemetry.sdk.trace")
@@ -73,6 +74,19 @@ def test_a_block_that_outlives_its_parent_stays_in_its_trace_with_its_own_childr
     branch.stop()
     expected = {"request": None, "leaf": "request", "branch": "request", "twig": "branch"}
     assert traced.parents() == expected
+
+
+def test_a_block_that_ends_while_its_parent_does_stays_in_its_trace(bus, traced, monkeypatch):
+    def end_both(block, now, end=blocks.end):
+        self_time = end(block, now)
+        if block.name == "parent":
+            child.stop()  # as another thread might
+        return self_time
+
+    monkeypatch.setattr(blocks, "end", end_both)
+    with bus.timer("parent"):
+        child = contextvars.copy_context().run(bus.timer("child").start)
+    assert traced.parents() == {"child": "parent", "parent": None}
 
 
 def test_spans_have_the_blocks_times_attributes_and_errors_as_otlp_takes_them(bus, clock, traced):
