@@ -35,12 +35,13 @@ def device_timer(
     *,
     labels: Labels | None = None,
     bus: Bus | None = None,
-) -> Iterator[None]:
+) -> Iterator[Timer]:
     """Record the seconds that the device's current stream takes over the block's work.
 
     The time is read later, and lands in the window and step in which the block ended. Like a
     timer, it nests, counts errors and shows in flight. `device` defaults to the current
     accelerator. On the CPU this is `timer(name)`, and on MPS it waits for the device at both ends.
+    It yields a `Timer`, for its `labels` and `cancel()`. That timer's `elapsed` is the host's time.
     Raises `ValueError` for a device that is unknown or has no events.
     """
     try:
@@ -52,17 +53,17 @@ def device_timer(
 
     series, target = registry_of(bus).timer_series(name, labels), resolve_device(device)
     if target.type == "cpu":
-        with Timer(series):
-            yield
+        with Timer(series) as timer:
+            yield timer
     elif target.type == "mps":  # its events can deadlock, and no other thread may use it
         torch.mps.synchronize()
-        with Timer(series):
-            yield
+        with Timer(series) as timer:
+            yield timer
             torch.mps.synchronize()
     else:
         block = _DeviceBlock(series, target)
         try:
-            yield
+            yield block.timer
         except BaseException as error:
             block.end(error)
             raise
@@ -75,7 +76,7 @@ class _DeviceBlock:
         from asyncmon._torch.samples import Intervals
         from asyncmon._torch.streams import is_capturing, mark
 
-        self._cell, self._start = series.cell, None
+        self._family, self._start = series.family, None
         if not is_capturing():
             self._start = mark(device, timed=True)
             if self._start is None:
@@ -84,8 +85,8 @@ class _DeviceBlock:
                 )
         # The device timers directly inside it: their intervals, and what they took on the host.
         self._inner, self._inner_host_seconds = Intervals(), 0.0
-        self._timer = Timer(series).start()
-        self._block = Flight(self._timer, 0).block
+        self.timer = Timer(series).start()
+        self._block = Flight(self.timer, 0).block
         if self._block is not None:
             _running[self._block] = self
 
@@ -94,12 +95,12 @@ class _DeviceBlock:
         from asyncmon._torch.samples import HeldInterval
         from asyncmon._torch.streams import mark
 
-        outer = self._leave()
-        on_host = end_unrecorded(self._timer, error)
-        if on_host is None or not self._cell.has_device_room(1):  # None: as in a forked child
+        outer, cell = self._leave(), self._family.cell(Flight(self.timer, 0).labels)
+        on_host = end_unrecorded(self.timer, error)
+        if on_host is None or not cell.has_device_room(1):  # None: cancelled, or after a fork
             return
         if self._start is None or (end := mark(self._start.device, timed=True)) is None:
-            self._cell.put(TimedBlock(math.nan, error=on_host.error))
+            cell.put(TimedBlock(math.nan, error=on_host.error))
             return
         interval = HeldInterval(self._start, end, self._inner)
         if outer is not None:
@@ -107,7 +108,7 @@ class _DeviceBlock:
         in_children = on_host.seconds - on_host.self_time
         in_host_timers = max(in_children - self._inner_host_seconds, 0.0)
         complete = functools.partial(_completed, on_host, in_host_timers, interval)
-        self._cell.merge(OnDevice(Unread(interval), complete))
+        cell.merge(OnDevice(Unread(interval), complete))
 
     def _leave(self) -> "_DeviceBlock | None":
         """Returns the nearest device timer that is running around it."""

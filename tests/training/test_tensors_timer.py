@@ -123,3 +123,16 @@ def test_it_shows_in_flight(bus, gpu):
         [block] = in_flight(bus=bus)
         assert (block.timer, block.labels) == ("forward", {"model": "a"})
     assert in_flight(bus=bus) == []
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_it_yields_a_timer_to_label_or_cancel(bus, gpu, clock, device):
+    for seconds, outcome in ((1, "dropped"), (2, "kept")):
+        with device_timer("forward", device, bus=bus) as timer:
+            gpu.work(seconds)
+            clock.advance(seconds)
+            timer.labels["outcome"] = outcome
+            if outcome == "dropped":
+                timer.cancel()
+    found = [(each.labels, each.summary.sum) for each in bus.collect() if each.summary.count]
+    assert (found, in_flight(bus=bus)) == ([({"outcome": "kept"}, 2)], [])
