@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections.abc import AsyncIterator
 from datetime import timedelta
 from functools import partial
 
@@ -10,6 +11,8 @@ import anyio
 
 import asyncmon
 from asyncmon import Bus, Timer
+from asyncmon._bus import resolve_bus
+from asyncmon._metrics.registry import registry_of
 from asyncmon.integrations._asgi_lifespan import ENDS, STARTED, STOPPING, Lifespan
 from asyncmon.integrations._asgi_routes import Templates
 from asyncmon.integrations._asgi_scrape import ScrapeEndpoint
@@ -60,8 +63,9 @@ class AsyncmonMiddleware:
         self.app = app
         self._new_watchdog = partial(asyncmon.watchdog, stall_after, blocked_after, bus=bus)
         self._new_watchdog()  # which checks those three arguments now
-        self._timer, self._running = (bus or asyncmon).timer, (bus or asyncmon).running
-        self._mark = f"asyncmon.timed.{id(bus)}"  # in the scope, so a mounted app's copy stays out
+        self._bus = resolve_bus(bus)
+        # In the scope, so that a mounted app's own middleware does not count the request again.
+        self._mark = f"asyncmon.timed.{id(self._bus)}"
         self._templates = Templates()
         self._active = 0
         self._metrics_path = metrics_path
@@ -81,7 +85,7 @@ class AsyncmonMiddleware:
             return await self.app(scope, receive, send)
 
         method = scope["method"] if scope["method"] in _METHODS else "other"
-        timer = self._timer("http/request", labels={"method": method}).start()
+        timer = self._bus.timer("http/request", labels={"method": method}).start()
         request = _Request(scope, receive, send, timer, self._templates)
         scope[self._mark] = True
         self._active += 1
@@ -118,11 +122,21 @@ class AsyncmonMiddleware:
             await stack.enter_async_context(self._running())
             await Lifespan(receive, send, before).run(self.app, scope)
 
+    @contextlib.asynccontextmanager
+    async def _running(self) -> AsyncIterator[None]:
+        """Leaving it closes the windows and drains the handlers."""
+        async with self._bus.running():
+            try:
+                yield
+            finally:
+                # `running()` leaves that to an outer one, which never ends after SIGTERM.
+                registry_of(self._bus).router.close_windows()
+
     async def _write_the_rest(self) -> None:
         """What the app's own shutdown recorded. uvicorn then dies of SIGTERM, with no atexit."""
         with anyio.CancelScope(shield=True):
             async with self._running():
-                pass  # leaving it closes the windows and drains the handlers
+                pass
             if self._collector is not None:
                 limiter = anyio.CapacityLimiter(1)  # stuck routes may hold every shared token
                 await anyio.to_thread.run_sync(self._collector.flush, limiter=limiter)

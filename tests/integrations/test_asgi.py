@@ -252,7 +252,26 @@ async def test_a_sink_of_the_apps_own_lifespan_gets_the_last_window(bus, has_run
         bus.record("http/request", 1)
         await send({"type": "lifespan.shutdown.complete"})
 
+    bus.configure(window_size=3600)
     answers = await Server(bus).run(AsyncmonMiddleware(app, bus=bus))
+    assert (len(windows), answers[-1]) == (1, ("shutdown.complete", 2))
+
+
+async def test_a_running_around_the_server_or_the_apps_sink_holds_back_no_window(bus):
+    windows = []
+
+    async def app(scope, receive, send):
+        await receive()
+        async with bus.running(), bus.register_event_handler(windows.append, match="http/request"):
+            await send({"type": "lifespan.startup.complete"})
+            bus.record("http/request", 1)
+            await receive()
+        bus.record("http/request", 1)
+        await send({"type": "lifespan.shutdown.complete"})
+
+    bus.configure(window_size=3600)
+    async with bus.running():
+        answers = await Server(bus).run(AsyncmonMiddleware(app, bus=bus))
     assert (len(windows), answers[-1]) == (1, ("shutdown.complete", 2))
 
 
