@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-import structlog
 from structlog.contextvars import merge_contextvars
 from structlog.processors import (
     CallsiteParameter,
@@ -78,21 +77,6 @@ class Chain:
         ]
         logger._processors = _guarded(processors, clashes)  # noqa: SLF001 (structlog's)
         return logger
-
-
-def is_before_masking(processor: Processor, record: object) -> bool:
-    """Whether it is known that nothing ahead of `processor` merges or masks context variables."""
-    chains: list[Sequence[Processor]] = [structlog.get_config()["processors"]]
-    if isinstance(record, logging.LogRecord):
-        formatters = _formatters(logging.getLogger(record.name))
-        chains += [each.foreign_pre_chain or () for each in formatters if each]
-    ahead = [chain[: chain.index(processor)] for chain in map(list, chains) if processor in chain]
-    return bool(ahead) and all(_leaves_context_alone(each) for chain in ahead for each in chain)
-
-
-def _leaves_context_alone(processor: Processor) -> bool:
-    is_structlogs = str(getattr(processor, "__module__", "")).startswith("structlog.")
-    return is_structlogs and processor is not merge_contextvars
 
 
 def _guarded(processors: list[Processor], clashes: Mapping[str, str]) -> list[Processor]:

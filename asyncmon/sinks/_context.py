@@ -7,15 +7,19 @@ from typing import Any
 from structlog.contextvars import STRUCTLOG_KEY_PREFIX
 
 
+def bound_in(context: Context) -> dict[str, ContextVar[Any]]:
+    """By the names that they have in an entry."""
+    return {
+        variable.name.removeprefix(STRUCTLOG_KEY_PREFIX): variable
+        for variable, value in context.items()
+        if variable.name.startswith(STRUCTLOG_KEY_PREFIX) and value is not ...  # `...` is unbound
+    }
+
+
 def differences(context: Context, shown: Mapping[str, Any]) -> dict[ContextVar[Any], object]:
     """What to set, for the variables that are bound in `context` to have only these values."""
-    found = {}
-    for variable, value in context.items():
-        if variable.name.startswith(STRUCTLOG_KEY_PREFIX) and value is not ...:  # `...` is unbound
-            wanted = shown.get(variable.name.removeprefix(STRUCTLOG_KEY_PREFIX), ...)
-            if wanted is not value:
-                found[variable] = wanted
-    return found
+    wanted = {variable: shown.get(name, ...) for name, variable in bound_in(context).items()}
+    return {variable: value for variable, value in wanted.items() if value is not context[variable]}
 
 
 def changed(context: Context, values: Mapping[ContextVar[Any], object]) -> Context:

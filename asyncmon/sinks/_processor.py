@@ -22,8 +22,8 @@ from asyncmon._metrics.registry import registry_of
 from asyncmon._runtime.checks import brief, check_name
 from asyncmon._runtime.warn import logger as own_logger
 from asyncmon._runtime.warn import warn_once
-from asyncmon.sinks._chain import is_before_masking
-from asyncmon.sinks._context import changed, differences
+from asyncmon.sinks._context import changed
+from asyncmon.sinks._log_call import masked_before
 
 _LEVELS = {"warn": "warning", "exception": "error", "fatal": "critical", "msg": "info"}
 _NOT_FIELDS = frozenset({"event", "exc_info", "stack_info", "_record", "_from_structlog"})
@@ -124,8 +124,7 @@ class EventProcessor:
     def _log(self, event: Event, event_dict: EventDict) -> None:
         """With the context variables as earlier processors left them, so a masked one stays so."""
         context = copy_context()
-        masked = differences(context, event_dict)
-        if masked and not is_before_masking(self, event_dict.get("_record")):
+        if masked := masked_before(self, event_dict, context):
             changed(context, masked).run(self._bus.log_event, event)
         else:
             self._bus.log_event(event)

@@ -1,6 +1,8 @@
 """What crosses between structlog and events besides fields: context, traces and tracebacks."""
 
+import asyncio
 import contextvars
+import functools
 import gc
 import io
 import json
@@ -62,12 +64,72 @@ def test_a_standard_record_is_masked_by_its_own_chain(bus, events, out):
     assert [each.context for each in events] == [{"token": "***"}]
 
 
-@pytest.mark.parametrize(("ahead", "context"), [(add_log_level, {"token": "t"}), (mask, {})])
-def test_unmerged_context_is_kept_unless_a_mask_may_be_meant(bus, events, out, ahead, context):
-    chain = [ahead, EventProcessor(bus=bus), JSONRenderer()]
-    structlog.configure(chain, logger_factory=structlog.PrintLoggerFactory(out))
-    with bound_contextvars(token="t"):
-        structlog.get_logger().info("e")
+def log_through(route, chain, out, **fields):
+    if route == "global":
+        structlog.configure(
+            [*chain, JSONRenderer()], logger_factory=lambda: structlog.PrintLogger(out)
+        )
+        structlog.get_logger().info("e", **fields)
+    elif route == "wrapped":
+        logger_to(out, *chain, JSONRenderer()).info("e", **fields)
+    elif route == "async":
+        asyncio.run(logger_to(out, *chain, JSONRenderer()).ainfo("e", **fields))
+    else:
+        formatter = ProcessorFormatter(JSONRenderer(), foreign_pre_chain=chain)
+        formatter.format(logging.makeLogRecord({"name": "x", "levelname": "INFO", "msg": "e"}))
+
+
+ROUTES = ["global", "wrapped", "async", "formatter"]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("ahead", [[], [add_log_level], [mask]])
+def test_context_that_no_earlier_processor_saw_is_kept(bus, events, out, route, ahead):
+    with bound_contextvars(token="t", id=1):
+        log_through(route, [*ahead, EventProcessor(bus=bus), merge_contextvars], out)
+    assert [each.context for each in events] == [{"token": "t", "id": 1}]
+
+
+def merge(logger, method, entry):
+    return get_contextvars() | entry
+
+
+class Merge:
+    def __call__(self, logger, method, entry):
+        return structlog.contextvars.merge_contextvars(logger, method, entry)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("merger", [merge_contextvars, merge, Merge(), functools.partial(merge)])
+def test_the_only_variable_stays_removed_though_another_chain_has_no_mask(
+    bus, events, out, route, merger
+):
+    processor = EventProcessor(bus=bus)
+    structlog.configure([processor, JSONRenderer()])
+    with bound_contextvars(cookie="c"):
+        log_through(route, [merger, mask, processor], out)
+    assert [each.context for each in events] == [{}]
+
+
+def test_a_mask_holds_if_the_merge_or_the_whole_chain_is_out_of_sight(bus, events, out):
+    processor = EventProcessor(bus=bus)
+    with bound_contextvars(token="t", cookie="c"):
+        log_through("wrapped", [lambda *call: merge(*call), mask, processor], out)
+        processor(None, "info", mask(None, "info", merge(None, "info", {})))
+    assert [each.context for each in events] == [{"token": "***"}] * 2
+
+
+@pytest.mark.parametrize(
+    ("ahead", "context"),
+    [
+        ([merge_contextvars], {"token": "t", "cookie": "c", "id": 1}),
+        ([mask], {"token": "***", "id": 1}),
+        ([merge_contextvars, mask], {"token": "***", "id": 2}),
+    ],
+)
+def test_a_field_of_the_same_name_gets_no_variable_past_a_mask(bus, events, out, ahead, context):
+    with bound_contextvars(token="t", cookie="c", id=1):
+        log_through("wrapped", [*ahead, EventProcessor(bus=bus)], out, token="u", cookie="d", id=2)
     assert [each.context for each in events] == [context]
 
 
