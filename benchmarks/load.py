@@ -1,6 +1,6 @@
 """Open-loop latency beside queueing theory and MLPerf LoadGen, and how often `compare` is right.
 
-python benchmarks/load.py [queue] [stall] [same] [slower] [--seconds 60]
+python benchmarks/load.py [queue] [stall] [same] [slower] [--seconds 60] [--trials 20]
 """
 
 import argparse
@@ -17,7 +17,6 @@ from asyncmon.bench import ThroughputBenchmark, compare
 
 RATE = 100
 SERVICE = 0.005
-TRIALS = 20
 
 
 def report(label: str, figures: str, target: str, met: bool) -> None:
@@ -96,23 +95,27 @@ def verdicts(extra_work: float) -> Iterator[str]:
     """Compare real computation, so that the machine's noise is in the repeats."""
     old = benchmark_of(lambda: sum(range(1000, 3000)))
     new = benchmark_of(lambda: sum(range(1000, 3000 + round(2000 * extra_work))))
-    return (compare(old, new, seed=1000 * trial).verdict for trial in range(TRIALS))
+    return (compare(old, new, seed=1000 * trial).verdict for trial in range(arguments.trials))
 
 
 def check_same() -> None:
     wrong = sum(verdict != "inconclusive" for verdict in verdicts(0))
-    report("a model against itself", f"different in {wrong} of {TRIALS}", "at most 1", wrong <= 1)
+    figures = f"different in {wrong} of {arguments.trials}"
+    report("a model against itself", figures, "at most 1", wrong <= 1)
 
 
 def is_caught(slowdown: float) -> bool:
     """Nine times in ten. It stops at the miss that settles it."""
     misses = (verdict for verdict in verdicts(slowdown) if verdict != "slower")
-    return next(itertools.islice(misses, TRIALS // 10, None), None) is None
+    return next(itertools.islice(misses, arguments.trials // 10, None), None) is None
 
 
 def check_slower() -> None:
-    smallest = next(filter(is_caught, (0.01, 0.02, 0.03, 0.05, 0.1, 0.2)), 1)
+    smallest = next(filter(is_caught, (0.02, 0.03, 0.05, 0.1, 0.2)), 1)
+    if smallest == 0.02 and is_caught(0.01):
+        smallest = 0.01
     figures = f"{smallest:.0%}" if smallest < 1 else "over 20%"
+    figures += f", in {arguments.trials} trials each"
     report("least slowdown caught 9 in 10", figures, "at most 2%", smallest <= 0.02)
 
 
@@ -126,6 +129,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checks", nargs="*", help="all, unless named")
     parser.add_argument("--seconds", type=float, default=60, help="of each side of `queue`")
+    parser.add_argument("--trials", type=int, default=20, help="of `same` and `slower`")
     arguments = parser.parse_args()
     if unknown := set(arguments.checks) - set(checks):
         parser.error(f"unknown check {unknown.pop()!r}: choose from {', '.join(checks)}")

@@ -1,6 +1,7 @@
 """URL targets beside NVIDIA's aiperf, against servers that this script starts on loopback.
 
     python benchmarks/servers.py [known] [real] [requests] [streams] [--aiperf PATH]
+        [--seconds 4] [--aiperf-runs 4]
 
 known: a server whose TTFT and TPOT are known. real: `transformers serve` with a small LLM.
 requests, streams: the most that one load generator holds before it distorts.
@@ -10,6 +11,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import math
 import os
 import socket
 import subprocess
@@ -19,6 +21,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from asyncmon.bench import OpenAITarget, ThroughputBenchmark
 
@@ -27,7 +30,7 @@ TOPICS = ["tides", "sourdough", "compound interest", "vaccines", "chess openings
 PROMPTS = [f"Write a long essay on {topic}." for topic in TOPICS]
 TTFT, TPOT = 0.1, 0.01
 DISTORTION = 0.1
-SECONDS = 4
+ASK_LATENESS = b"late?"
 
 
 class Figures(NamedTuple):
@@ -45,6 +48,8 @@ def ours(url: str, tokens: int, count: int, callers: int | None, rate: float | N
         bench.add_input(prompt)
     load = {"rate": rate, "arrivals": "constant", "order": "sequential", "on_error": "count"}
     stats = bench.benchmark(callers, 1, count, **load)
+    if not stats.num_iters:
+        sys.exit(stats.warnings["errors"])
     each = stats.num_tokens / stats.num_iters
     return Figures(stats.ttft.mean, stats.tpot.mean, each, stats.steady_rate, tuple(stats.warnings))
 
@@ -106,6 +111,7 @@ class KnownServer(asyncio.Protocol):
     HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
     HEAD += b"Transfer-Encoding: chunked\r\n\r\n" + completion({"role": "assistant"})
     TOKEN = completion({"content": " word"})
+    sent, lateness = 0, 0.0
 
     def __init__(self, tokens: int, last: bytes) -> None:
         self.tokens, self.last, self.received = tokens, last, b""
@@ -116,13 +122,18 @@ class KnownServer(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self.received += data
-        if self.received.endswith(b"}"):  # The end of the request's JSON.
+        if self.received == ASK_LATENESS:
+            self.transport.write(b"%f" % (KnownServer.lateness / max(KnownServer.sent, 1)))
+            KnownServer.sent, KnownServer.lateness = 0, 0.0
+        elif self.received.endswith(b"}"):  # The end of the request's JSON.
             self.received, due = b"", self.loop.time() + TTFT
             self.transport.write(self.HEAD)
             self.loop.call_at(due, self.send, due, self.tokens)
 
     def send(self, due: float, left: int) -> None:
         if not self.transport.is_closing():
+            KnownServer.sent += 1
+            KnownServer.lateness += self.loop.time() - due
             self.transport.write(self.TOKEN if left > 1 else self.last)
             if left > 1:
                 self.loop.call_at(due + TPOT, self.send, due + TPOT, left - 1)
@@ -185,7 +196,7 @@ def known() -> None:
 def real() -> None:
     command = arguments.transformers, "serve", MODEL, "--host", "127.0.0.1", "--dtype", "float32"
     with running(*command) as url:
-        load = url, 16, 2 * len(PROMPTS), 1, None
+        load = url, 8, 2 * len(PROMPTS), 1, None
         side_by_side("transformers serve", ours(*load), theirs(*load), None)
 
 
@@ -194,36 +205,80 @@ def is_distorted(figures: Figures, rate: float) -> bool:
     return worst > 1 + DISTORTION
 
 
-def climb(run: Callable[..., Figures], url: str, tokens: int, rate: float) -> tuple[float, Figures]:
-    """The highest rate that is measured rightly, to within 1.5x, and the figures of the next."""
-    held = 0.0
-    while not is_distorted(figures := run(url, tokens, round(rate * SECONDS), None, rate), rate):
-        held, rate = rate, rate * 1.5
-    return held, figures
+class Limit(NamedTuple):
+    held: float = 0.0
+    failed: float = math.inf
+    beyond: Figures | None = None
+    """What was measured at `failed`."""
+    server_lateness: float = 0.0
+
+    def text(self, scale: float) -> str:
+        held, failed = (f"{rate * scale:,.0f}" for rate in (self.held, self.failed))
+        if not self.beyond:
+            return f"{held} or more"
+        return f"{held} (not {failed})" if self.held else f"under {failed}"
 
 
-def limit(label: str, tokens: int, first_rate: float, scale: float) -> None:
+def search(
+    run: Callable[..., Figures], url: str, tokens: int, rates: list[float], most_runs: int
+) -> Limit:
+    """Bisect for the highest of the rates that is measured rightly."""
+    found = Limit()
+    for _ in range(most_runs):
+        if not (left := [rate for rate in rates if found.held < rate < found.failed]):
+            break
+        rate = left[(len(left) - 1) // 2]
+        figures = run(url, tokens, round(rate * arguments.seconds), None, rate)
+        lateness = take_lateness(url)
+        if is_distorted(figures, rate):
+            found = Limit(found.held, rate, figures, lateness)
+        else:
+            found = found._replace(held=rate)
+    return found
+
+
+def take_lateness(url: str) -> float:
+    """The mean time by which the known server sent its tokens late, since it was last asked."""
+    with socket.create_connection(("127.0.0.1", urlsplit(url).port)) as server:
+        server.sendall(ASK_LATENESS)
+        return float(server.recv(100))
+
+
+def limit(label: str, tokens: int, lowest_rate: float, scale: float) -> None:
+    rates = [lowest_rate * 1.5**step for step in range(11)]
     with running(sys.executable, __file__, "--serve", tokens) as url:
-        (a, beyond), (b, _) = (climb(run, url, tokens, first_rate) for run in (ours, theirs))
-    own, peer = (f"{x * scale:,.0f}" if x else f"under {first_rate * scale:,.0f}" for x in (a, b))
-    ratio = f"{a / b:6.1f}x" if a and b else "      -"
-    print(f"{label:<34}{f'{own}, aiperf {peer}':<36}{ratio}  (no target)")
-    said = sorted({"busy_client", "late_generator"} & set(beyond.warnings))
+        a = search(ours, url, tokens, rates, len(rates))
+        # A generator that is far past its limit takes long to finish, so begin below ours.
+        b = search(theirs, url, tokens, [r for r in rates if r <= a.failed], arguments.aiperf_runs)
+    are_settled = all(each.failed < 2 * each.held for each in (a, b))
+    ratio = f"{a.held / b.held:6.1f}x" if are_settled else "      -"
+    figures = f"{a.text(scale)}, aiperf {b.text(scale)}"
+    print(f"{label:<34}{figures:<44}{ratio}  (no target)", flush=True)
+    if not a.beyond:
+        return
+    said = sorted({"busy_client", "late_generator"} & set(a.beyond.warnings))
     verdict = "met" if said else "MISSED"
-    print(f"{'  beyond that, it warns':<34}{', '.join(said):<45}(any warning: {verdict})")
+    # The server reads a request about as late as it sends a token, and both add to the TTFT.
+    if not said and 2 * a.server_lateness > max(a.beyond.ttft - TTFT, DISTORTION * TTFT) / 2:
+        verdict = "not judged, as most of the delay was the server's"
+    print(f"{'  beyond that, it warns':<34}{', '.join(said):<53}(any warning: {verdict})")
+    ttft, tpot, late = (1e3 * t for t in (a.beyond.ttft, a.beyond.tpot, a.server_lateness))
+    print(f"  there, TTFT {ttft:.1f} ms, TPOT {tpot:.1f} ms; the server was {late:.1f} ms late")
 
 
 if __name__ == "__main__":
     checks = {
         "known": known,
         "real": real,
-        "requests": lambda: limit("requests a second, undistorted", 1, 200, 1),
-        "streams": lambda: limit("streams at once, undistorted", 91, 40, TTFT + 90 * TPOT),
+        "requests": lambda: limit("requests a second, undistorted", 1, 50, 1),
+        "streams": lambda: limit("streams at once, undistorted", 91, 12, TTFT + 90 * TPOT),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checks", nargs="*", help="all, unless named")
     parser.add_argument("--aiperf", default="aiperf", help="the command")
     parser.add_argument("--transformers", default=Path(sys.executable).with_name("transformers"))
+    parser.add_argument("--seconds", type=float, default=4, help="of arrivals at each rate")
+    parser.add_argument("--aiperf-runs", type=int, default=4, help="the most, for each limit")
     parser.add_argument("--serve", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--port", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
