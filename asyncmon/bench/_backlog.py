@@ -36,7 +36,7 @@ class Backlog:
         latency also grows after a stall that the model then works off.
         """
         used = np.flatnonzero(self._arrived[:_BINS])
-        if len(used) < 4:
+        if len(used) < 3:
             return False
         quarter, half, three_quarters, end = np.linspace(used[0], used[-1], 5).astype(int)[1:]
         unfinished = (self._arrived - self._ended).cumsum()

@@ -38,7 +38,10 @@ _USUAL_REPEATS = (30, 60, 120)
 _SLOWDOWN_WORTH_FINDING = 1.02
 _QUANTILE_ERROR = 1.011  # Each side's quantiles are within 0.55%.
 _STALL_IN_MEDIANS, _STALL_SHARE = 10, 0.01
-_CARRIED = ("overload", "errors", "busy_client", "few_callers", "guessed_tokens")
+_CARRIED = (
+    *("overload", "errors", "busy_client", "few_callers"),
+    *("too_short", "no_tokens", "guessed_tokens"),
+)
 _SOFTWARE = ("python", "gil", "torch", "numpy", "intra_op_threads", "grad_enabled")
 _LOAD = ("callers", "num_calling_threads", "rate", "arrivals", "batch_size", "profiler_output_path")
 

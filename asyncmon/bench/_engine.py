@@ -15,6 +15,7 @@ from asyncmon.bench._concurrency import Tasks
 from asyncmon.bench._config import BenchmarkConfig, as_data, checked, has_arrivals
 from asyncmon.bench._environment import environment
 from asyncmon.bench._http import HttpTarget
+from asyncmon.bench._openai import OpenAITarget
 from asyncmon.bench._processes import START_LEAD_NS, ProcessCaller, ProcessPool
 from asyncmon.bench._records import Recorder, Row, RunRecords, Totals, tpot_of
 from asyncmon.bench._replies import NeedsTasks, UsageError
@@ -24,7 +25,7 @@ from asyncmon.bench._stats import ExecutionStats
 from asyncmon.bench._task_callers import TaskCallers
 from asyncmon.bench._threads import ThreadGroup, caller_name
 from asyncmon.bench._trace import Trace, check_traceable, write_trace
-from asyncmon.bench._usage import Usage, UsageMeter, thread_busy_seconds
+from asyncmon.bench._usage import LoopMeter, Usage, UsageMeter
 from asyncmon.bench._warnings import Evidence, is_overloaded, warnings_for
 from asyncmon.bench._workload import Workload, require_torch
 
@@ -107,7 +108,7 @@ class _Run:
         self._working: set[int] = set()
         self._called = anyio.Event()
         self._last_rates: deque[float] = deque(maxlen=3)
-        self._loop_use = 0.0
+        self._loop_meter: LoopMeter | None = None
 
     async def measure(self) -> ExecutionStats:
         with self._meter:
@@ -148,18 +149,14 @@ class _Run:
         await group.run(work, last=self._stop_trace)
 
     async def _call_from_tasks(self) -> None:
-        busy_before = 0.0
-
         def start() -> int:
-            nonlocal busy_before
-            busy_before = thread_busy_seconds()
             self._start()
+            self._loop_meter = LoopMeter()
             return self._records.start_ns
 
         recording = partial(self._recording, "asyncmon task callers")
         try:
             await TaskCallers(self._workload, self._config, self._schedule, recording, start).run()
-            self._loop_use = (thread_busy_seconds() - busy_before) / max(self._elapsed(), 1e-9)
         finally:
             self._stop_trace()
 
@@ -214,6 +211,8 @@ class _Run:
                 await self._called.wait()
 
     def _close_interval(self, *, whole: bool) -> None:
+        if self._loop_meter:
+            self._loop_meter.sample(self._elapsed(), last=not whole)
         since_ns = self._records.total.last_end_ns or self._records.start_ns
         interval = self._records.close_interval()
         if not (whole or interval.calls):
@@ -273,9 +272,10 @@ class _Run:
             total,
             callers=len(records.recorders),
             last_rates=tuple(self._last_rates),
-            loop_use=self._loop_use,
+            saturated_seconds=self._loop_meter.saturated_seconds if self._loop_meter else 0.0,
             uses_torch=self._workload.uses_torch,
             calls_a_server=isinstance(self._workload.model, HttpTarget),
+            calls_an_llm=isinstance(self._workload.model, OpenAITarget),
         )
         stats.warnings.update(warnings_for(stats, evidence))
         return stats

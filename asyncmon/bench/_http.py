@@ -175,6 +175,7 @@ def _secrets(url: str, headers: Mapping[str, str]) -> list[str]:
         user, password = unquote(parts.username), unquote(parts.password or "")
         basic = b64encode(f"{user}:{password}".encode()).decode()
         found |= {basic, password or user, parts.password or parts.username}
-    for value in headers.values():
-        found |= {value, value.rpartition(" ")[2], *re.findall(r"=([^;]+)", value)}
+    for name, value in headers.items():
+        if name.lower() != "content-type":  # A server's complaint about it must stay readable.
+            found |= {value, value.rpartition(" ")[2], *re.findall(r"=([^;]+)", value)}
     return sorted((each for each in found if len(each) >= _SHORTEST_SECRET), key=len, reverse=True)

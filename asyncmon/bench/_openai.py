@@ -144,6 +144,10 @@ class OpenAITarget(HttpTarget):
             raise self._error("StreamError", f"a chunk is not in OpenAI's form: {error}") from None
         if chunk.error:
             raise self._error("StreamError", f"the server reported an error: {chunk.error}")
+        for choice in chunk.choices or ():
+            if choice.finish_reason in ("error", "abort"):
+                reason = f"its finish_reason is {choice.finish_reason!r}"
+                raise self._error("StreamError", f"the server cut the answer short: {reason}")
         return chunk
 
 

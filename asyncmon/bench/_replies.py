@@ -179,7 +179,7 @@ class ReplyReader:
         if isinstance(stream, CountedStream):
             reply.end_ns = stream.end_ns
             if not self._count:
-                reply.tokens_are_guessed = stream.tokens is None
+                reply.tokens_are_guessed = stream.tokens is None and reply.tokens > 0
                 reply.tokens = reply.tokens if stream.tokens is None else stream.tokens
         return reply
 

@@ -19,6 +19,7 @@ Runs = tuple[ExecutionStats, ...]
 
 # A run that has one of these may have failed through no fault of the model's speed.
 _OTHER_LIMITS = ("errors", "busy_client", "few_callers", "late_generator", "no_tokens")
+_TOLERABLE_ERRORS = 0.01
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,15 @@ class Sweep(Saveable):
     def best(self) -> ExecutionStats:
         """The run with the most goodput, or without objectives the most throughput.
 
-        Items count, if there is a batch size. An overloaded run is the best only if all are.
+        Items count, if there is a batch size. A run that was overloaded, or in which over 1% of
+        the calls failed, is the best only if all runs were such.
         """
 
         def merit(run: ExecutionStats) -> tuple[bool, float]:
             rate = run.steady_rate if run.steady_goodput is None else run.steady_goodput
-            return not run.overloaded, rate * (run.benchmark_config.batch_size or 1)
+            # A server that refuses or times out what it cannot serve has no backlog to show.
+            failing = run.num_errors > _TOLERABLE_ERRORS * (run.num_iters + run.num_errors)
+            return not (run.overloaded or failing), rate * (run.benchmark_config.batch_size or 1)
 
         return max(self.runs, key=merit)
 

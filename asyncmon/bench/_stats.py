@@ -78,8 +78,9 @@ class ExecutionStats(Saveable):
 
     @property
     def steady_rate(self) -> float:
-        """Calls a second without the drain. An overloaded run's drain is real work, and stays."""
-        seconds = self.total_time_seconds - (0 if self.overloaded else self.drain_seconds)
+        """Calls a second without the drain, unless the run was overloaded or mostly drain."""
+        keeps_drain = self.overloaded or is_mostly_drain(self)
+        seconds = self.total_time_seconds - (0 if keeps_drain else self.drain_seconds)
         return self.num_iters / seconds if seconds else 0.0
 
     @property
@@ -152,6 +153,11 @@ class ExecutionStats(Saveable):
             lines.append(f"Peak memory: {self.peak_memory / 1e6:.0f} MB")
             lines.append(f"CPU use: {self.cpu_use or 0:.2f} cores")
         return "\n".join(lines + warning_lines(self.warnings))
+
+
+def is_mostly_drain(stats: ExecutionStats) -> bool:
+    """Such a run cannot show overload: at a server that batches, its calls all slow down alike."""
+    return stats.drain_seconds > stats.total_time_seconds / 2
 
 
 def _spread(summary: Summary) -> str:

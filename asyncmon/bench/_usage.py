@@ -9,7 +9,10 @@ from typing import NamedTuple, Self
 
 import psutil
 
+BUSY = 0.85
+"""The share of a core from which it counts as fully used."""
 _SAMPLE_SECONDS = 0.05
+_SHORTEST_STRETCH = 0.25
 
 
 class Usage(NamedTuple):
@@ -70,7 +73,26 @@ class UsageMeter:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def thread_busy_seconds() -> float:
+class LoopMeter:
+    """For how many seconds the thread that makes and samples it was fully busy.
+
+    A mean over the run would hide that: a run of long calls fills up and drains slowly.
+    """
+
+    def __init__(self) -> None:
+        self.saturated_seconds = 0.0
+        self._elapsed, self._busy = 0.0, _thread_busy_seconds()
+
+    def sample(self, elapsed: float, *, last: bool = False) -> None:
+        stretch = elapsed - self._elapsed
+        if last or stretch >= _SHORTEST_STRETCH:
+            busy = _thread_busy_seconds()
+            if busy - self._busy >= BUSY * stretch:
+                self.saturated_seconds += stretch
+            self._elapsed, self._busy = elapsed, busy
+
+
+def _thread_busy_seconds() -> float:
     """How long this thread has run and, on Linux, has been waiting for a core to run on."""
     waited = 0.0
     with suppress(OSError):

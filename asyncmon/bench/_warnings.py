@@ -5,17 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from asyncmon._metrics.summary import Summary
-from asyncmon.bench._config import MOST_CALLERS, BenchmarkConfig, has_arrivals, limits
+from asyncmon.bench._config import MOST_CALLERS, BenchmarkConfig, has_arrivals
 from asyncmon.bench._inference import samples_needed
 from asyncmon.bench._records import RunRecords, Totals
 from asyncmon.bench._run import QUANTILES
-from asyncmon.bench._stats import ExecutionStats
+from asyncmon.bench._stats import ExecutionStats, is_mostly_drain
 from asyncmon.bench._text import time_text
+from asyncmon.bench._usage import BUSY
 
 _TOLERANCE = 0.1
 _HARMLESS_WAIT = 0.001
 _CHANCE_QUEUE = 5  # A short run can end with this many calls waiting by bad luck alone.
-_BUSY = 0.85  # The share of a core from which it counts as fully used.
 _BRIEF_RUN = 0.1  # Any shorter, and starting the callers is what keeps the loop busy.
 _MOST_KINDS = 5
 
@@ -27,10 +27,11 @@ class Evidence:
     total: Totals
     callers: int
     last_rates: tuple[float, ...]
-    loop_use: float
-    """The share of the run for which the loop of the task callers had work."""
+    saturated_seconds: float
+    """For how long the loop of the task callers was fully busy."""
     uses_torch: bool
     calls_a_server: bool
+    calls_an_llm: bool
 
 
 def is_overloaded(config: BenchmarkConfig, records: RunRecords) -> bool:
@@ -60,7 +61,7 @@ def _overload(stats: ExecutionStats, evidence: Evidence) -> str | None:
         cause = "The limit is this process, whose event loop was fully busy."
     elif not _waited_for_callers(stats, evidence):
         cause = "The calls piled up inside the model. Lower the rate."
-    elif stats.benchmark_config.callers != "task" and (stats.cpu_use or 0) >= _BUSY:
+    elif stats.benchmark_config.callers != "task" and (stats.cpu_use or 0) >= BUSY:
         cause = (
             f"The callers kept {stats.cpu_use:.1f} cores busy, so the limit is the code that they "
             "run: the model or, if it is on a server, its client."
@@ -107,9 +108,11 @@ def _late_generator(stats: ExecutionStats, evidence: Evidence) -> str | None:
     if not has_arrivals(stats.benchmark_config) or evidence.callers == MOST_CALLERS:
         return None
     lateness = stats.latency.mean - total.latency_if_on_time.mean
+    # Sending the request and reading the answer each wait about as long for the same loop.
+    delay = lateness * (3 if evidence.calls_a_server else 1)
     if not (
         _is_longer(stats.latency, total.latency_if_on_time)
-        or _is_much_more(stats.ttft.mean, stats.ttft.mean - lateness)
+        or _is_much_more(stats.ttft.mean, stats.ttft.mean - delay)
         or total.misses > 2 * total.misses_if_on_time
     ):
         return None
@@ -136,12 +139,24 @@ def _few_callers(stats: ExecutionStats, evidence: Evidence) -> str | None:
 def _busy_client(stats: ExecutionStats, evidence: Evidence) -> str | None:
     config = stats.benchmark_config
     calls_compete = has_arrivals(config) or evidence.callers > 1 or evidence.calls_a_server
-    if evidence.loop_use < _BUSY or stats.total_time_seconds < _BRIEF_RUN or not calls_compete:
+    if stats.total_time_seconds < _BRIEF_RUN or not calls_compete:
+        return None
+    if (share := evidence.saturated_seconds / stats.total_time_seconds) <= _TOLERANCE:
         return None
     return (
-        f"The client is the limit: the event loop that makes the calls was busy for "
-        f"{min(evidence.loop_use, 1):.0%} of the run, so the figures include waiting for it. "
+        f"The client is the limit: the event loop that makes the calls was fully busy for "
+        f"{min(share, 1):.0%} of the run, so the figures include waiting for it. "
         "To measure a server, lower the load or share it among several clients."
+    )
+
+
+def _too_short(stats: ExecutionStats, _: Evidence) -> str | None:
+    if stats.overloaded or not is_mostly_drain(stats):
+        return None
+    return (
+        f"Calls went on for {time_text(stats.drain_seconds)} after the last arrival, which is most "
+        "of the run. It is too short to reach a steady load, or to tell slow calls from overload: "
+        "let calls arrive for longer."
     )
 
 
@@ -167,11 +182,16 @@ def _slow_check(stats: ExecutionStats, evidence: Evidence) -> str | None:
     return f"check() took {min(share, 1):.0%} of the callers' time, which held up other calls."
 
 
-def _no_tokens(stats: ExecutionStats, _: Evidence) -> str | None:
+def _no_tokens(stats: ExecutionStats, evidence: Evidence) -> str | None:
     silent = stats.num_iters - stats.ttft.count
-    if not silent or limits(stats.benchmark_config).keys() <= {"latency"}:
-        return None
-    return f"{silent} calls streamed no token, so they miss the objectives on TTFT and TPOT."
+    if silent and stats.objectives.keys() - {"latency"}:
+        return f"{silent} calls streamed no token, so they miss the objectives on TTFT and TPOT."
+    if silent and (stats.ttft.count or evidence.calls_an_llm):
+        return (
+            f"{silent} calls streamed no token. They count in the latency and the throughput, "
+            "but not in TTFT or TPOT."
+        )
+    return None
 
 
 def _guessed_tokens(_: ExecutionStats, evidence: Evidence) -> str | None:
@@ -210,6 +230,7 @@ _RULES: dict[str, Callable[[ExecutionStats, Evidence], str | None]] = {
     "busy_client": _busy_client,
     "few_callers": _few_callers,
     "late_generator": _late_generator,
+    "too_short": _too_short,
     "drain": _drain,
     "no_tokens": _no_tokens,
     "guessed_tokens": _guessed_tokens,

@@ -2,11 +2,14 @@
 
 import itertools
 import threading
+from dataclasses import replace
 
 import anyio
 import numpy as np
 import pytest
 
+from asyncmon import Summary
+from asyncmon.bench import sweep
 from asyncmon.bench._records import Totals
 from asyncmon.bench._warnings import Evidence, warnings_for
 
@@ -154,11 +157,37 @@ def test_a_late_generator_is_told_apart_from_a_queue(serving, virtual_time):
     assert "late_generator" in serving(0.001, rate=10).warnings
 
 
+@pytest.mark.parametrize("server", [False, True])
+def test_a_late_loop_delays_a_servers_first_token_more_than_once(serving, server):
+    times = Summary.of([0.106])
+    stats = replace(serving(0.1, rate=1), latency=times, ttft=times)
+    evidence = Evidence(
+        Totals(latency_if_on_time=Summary.of([0.1])), 1, (), 0, False, server, server
+    )
+    assert ("late_generator" in warnings_for(stats, evidence)) == server
+
+
+def test_a_rate_at_which_a_server_refuses_calls_is_not_the_best(bench_of, virtual_time):
+    free_ns = 0
+
+    def server():
+        nonlocal free_ns
+        if virtual_time.ns < free_ns:
+            raise OSError("503")
+        free_ns = virtual_time.ns + 10**7
+
+    load = {"arrivals": "constant", "duration": 3, "on_error": "count"}
+    result = sweep(bench_of(server), rate=[50, 90, 400], **load)
+    assert result.runs[2].steady_rate > 90 == result.best.offered_rate
+
+
 @pytest.mark.parametrize(
     ("rates", "warns"), [([100, 105, 109], False), ([100, 105, 111], True), ([100, 200], False)]
 )
 def test_throughput_is_unsettled_if_three_intervals_differ_by_a_tenth(serving, rates, warns):
-    evidence = Evidence(Totals(), 1, rates, 0.0, uses_torch=False, calls_a_server=False)
+    evidence = Evidence(
+        Totals(), 1, rates, 0.0, uses_torch=False, calls_a_server=False, calls_an_llm=False
+    )
     assert ("unsettled" in warnings_for(serving(0.001), evidence)) == warns
 
 

@@ -8,7 +8,7 @@ import anyio
 import numpy as np
 import pytest
 
-from asyncmon.bench import BenchmarkConfig, bursts, find_capacity, load, ramp
+from asyncmon.bench import BenchmarkConfig, Repeats, bursts, compare, find_capacity, load, ramp
 from asyncmon.bench._backlog import Backlog
 
 
@@ -67,6 +67,14 @@ def test_overload_is_seen_inside_a_server(
     assert np.mean(np.equal(verdicts, overloaded)) >= 0.95
 
 
+@pytest.mark.parametrize(("slots", "overloaded"), [(6, True), (11, False)])
+def test_three_bursts_are_enough_to_show_overload(slots, overloaded):
+    due = np.array(bursts(100, every=1, duration=3))
+    backlog = Backlog(BenchmarkConfig(arrivals=due, duration=3))
+    backlog.add(due * 1e9, served(due, [0.1] * 300, slots) * 1e9)
+    assert backlog.keeps_growing() == overloaded
+
+
 @pytest.mark.parametrize("callers", [512, None])
 def test_a_server_is_overloaded_though_callers_are_free(bench_of, callers):
     slot = anyio.Lock()
@@ -100,7 +108,7 @@ async def test_as_many_calls_are_in_flight_as_the_schedule_needs(bench_of, timeo
 def test_callers_are_added_only_up_to_the_cap(bench_of, monkeypatch, logged):
     for module in ("_task_callers", "_warnings"):
         monkeypatch.setattr(f"asyncmon.bench.{module}.MOST_CALLERS", 5)
-    monkeypatch.setattr("asyncmon.bench._warnings._BUSY", np.inf)
+    monkeypatch.setattr("asyncmon.bench._usage.BUSY", np.inf)
     stats = bench_of(anyio.sleep, 0.001).benchmark(None, 0, arrivals=[0] * 30, max_queue_time=1000)
     assert (stats.num_iters, len(logged("bench.caller.start"))) == (30, 5)
     assert "All 5 callers were busy" in stats.warnings["few_callers"]
@@ -124,7 +132,7 @@ def test_too_few_callers_are_named_and_not_the_model(bench_of, virtual_time, mon
 
 def test_a_client_without_spare_cpu_is_named(bench_of, monkeypatch):
     # Time that a virtual machine's host takes away counts as idle.
-    monkeypatch.setattr("asyncmon.bench._warnings._BUSY", 0.3)
+    monkeypatch.setattr("asyncmon.bench._usage.BUSY", 0.3)
 
     async def client():
         until = time.thread_time() + 0.002
@@ -135,6 +143,46 @@ def test_a_client_without_spare_cpu_is_named(bench_of, monkeypatch):
     stats = bench_of(client).benchmark(None, 0, rate=2000, max_queue_time=1000)
     assert "The client is the limit" in stats.warnings["busy_client"]
     assert "Lower the rate" not in str(stats)
+
+
+def test_a_client_that_is_the_limit_for_a_part_of_the_run_is_named(
+    bench_of, bus, virtual_time, monkeypatch
+):
+    """As it is between the filling and the drain of a run of long streams."""
+    busy, reports = 0, []
+    monkeypatch.setattr("asyncmon.bench._usage._thread_busy_seconds", lambda: busy)
+    bus.register_event_handler(reports.append, match="bench.latency")
+
+    async def client(use):
+        nonlocal busy
+        busy, before = busy + use, len(reports)
+        virtual_time.spend(1)
+        while len(reports) == before:
+            await anyio.sleep(0.001)
+
+    def warnings(*uses):
+        load = {"arrivals": range(len(uses)), "order": "sequential", "interval": 0.01}
+        return bench_of(client, *uses).benchmark(1, 0, **load).warnings
+
+    assert "fully busy for 50% of the run" in warnings(0.5, 1, 1, 0.5)["busy_client"]
+    assert "busy_client" not in warnings(0.8, 0.8, 0.8, 0.8)
+
+
+def test_a_run_that_is_mostly_drain_claims_no_steady_rate(bench_of, virtual_time):
+    """A server that batches ends all these calls together, be it slow or overloaded."""
+    inside, full, end_ns = [], anyio.Event(), virtual_time.ns + 10 * 10**9
+
+    async def server():
+        inside.append(virtual_time.spend(0.02))
+        if len(inside) == 50:
+            full.set()
+        await full.wait()
+        virtual_time.ns = end_ns
+
+    stats = bench_of(server).benchmark(None, 0, rate=50, arrivals="constant", duration=1)
+    assert stats.steady_rate == stats.iters_per_second == 5
+    assert stats.warnings.keys() & {"too_short", "drain"} == {"too_short"}
+    assert "too_short" in compare(*[Repeats((stats, stats))] * 2).warnings
 
 
 def test_the_drain_is_explained_and_the_steady_rate_given(bench_of, virtual_time):

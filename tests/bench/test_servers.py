@@ -152,6 +152,12 @@ async def test_a_password_that_is_quoted_as_it_was_sent_is_hidden_too(server):
     assert server.requests[0].headers["Authorization"] == "Basic dTpzZWNyZXQ="
 
 
+async def test_the_content_type_is_no_secret(server):
+    server.status, server.pieces = 415, [b"No text/csv"]
+    with pytest.raises(OSError, match="No text/csv"):
+        await HttpTarget(server.url, headers={"Content-Type": "text/csv"})("a,b")
+
+
 async def test_a_timeout_closes_the_connection(server, bench_of):
     server.pieces = [delta(content="a"), lambda _: anyio.sleep_forever()]
     bench = bench_of(OpenAITarget(server.url, "m"), "Hi")
@@ -187,6 +193,11 @@ async def test_without_usage_chunks_are_counted_and_that_is_said(complete):
     assert (stats.num_tokens, "guessed_tokens" in stats.warnings) == (2, True)
 
 
+async def test_an_empty_answer_is_named_without_any_objective(complete):
+    stats, _ = await complete(delta(role="assistant"), chunk(usage={"completion_tokens": 0}), DONE)
+    assert stats.warnings.keys() & {"no_tokens", "guessed_tokens"} == {"no_tokens"}
+
+
 async def test_events_may_be_cut_anywhere_and_written_in_any_legal_way(complete):
     wire = b": ping\n\nevent: x\n" + delta(content="é\u2028").replace(b"data: ", b"data:")
     wire += b'data: {"choices":\ndata: [{"delta": {"content": "b"}, "finish_reason": "stop"}]}'
@@ -205,6 +216,8 @@ async def test_a_call_is_over_at_done_though_the_server_keeps_the_response_open(
     [
         ([delta(content="a")], "broke off"),
         ([delta(content="a"), chunk(error={"message": "out of memory"}), DONE], "out of memory"),
+        ([delta(content="a"), chunk(choices=[{"finish_reason": "abort"}]), DONE], "'abort'"),
+        ([delta(content="a"), chunk(choices=[{"finish_reason": "error"}]), DONE], "'error'"),
         ([b'{"choices": []}'], "no stream in it"),
         ([b"data: <html>\n\n"], "not in OpenAI's form"),
     ],

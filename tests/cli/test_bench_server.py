@@ -81,6 +81,15 @@ def test_an_llm_gets_each_prompt_in_turn_and_its_figures_are_shown(cli, server, 
     assert server.seen[0][1]["Authorization"] == f"Bearer {KEY}"
 
 
+def test_short_repeats_do_not_all_measure_the_first_prompt(cli, server):
+    Path("prompts.txt").write_text("".join(f"{n}\n" for n in range(100)))
+    flags = "--openai --model m --prompts prompts.txt -n 1 --warmup 0 --repeats 3"
+    for command in (["bench", server.url], ["compare", server.url, server.url]):
+        server.seen.clear()
+        assert cli(*command, *flags.split()).code == 0
+        assert len({body for _, _, body in server.seen}) == 3
+
+
 def test_a_rate_gets_as_many_callers_as_it_needs_unless_told(cli, server):
     for flags, callers in (((), None), (("-c", 2), 2)):
         result = cli("bench", server.url, *QUICK, "-r", 500, *flags, "--json").json

@@ -50,7 +50,7 @@ def bench(
         raise CommandError(f"{asked[0]} and {asked[1]} do not go together; use one at a time")
     search = _search(run, capacity, quantile, start_rate, tolerance)
     seconds = None if capacity else REPEAT_SECONDS if repeats else _RUN_SECONDS
-    options = run.engine_options(seconds, server=is_url(target))
+    options = run.engine_options(seconds, server=is_url(target), repeated=bool(repeats))
     requirements = [parse_requirement(text) for text in require or ()]
     names = {each.name for each in requirements}
     if "capacity" in names and not capacity:

@@ -41,7 +41,8 @@ def compare_benchmarks(
     else:
         if run.swept():
             raise CommandError(f"compare takes one value for {run.swept()[0]}, not a list")
-        options = run.engine_options(REPEAT_SECONDS, server=is_url(old) or is_url(new))
+        server = is_url(old) or is_url(new)
+        options = run.engine_options(REPEAT_SECONDS, server=server, repeated=True)
         with measuring(run, old, new) as [before, after]:
             comparison = engine.compare(before, after, metric=metric, repeats=repeats, **options)
     deliver(comparison, run)

@@ -113,20 +113,24 @@ class RunOptions:
     interval: Annotated[str | None, output("Between progress events.", "TIME")] = None
     traceback: Annotated[bool, output("Show an error's traceback.", None, "--traceback")] = False
 
-    def engine_options(self, usual_seconds: float | None, *, server: bool) -> dict[str, Any]:
+    def engine_options(
+        self, usual_seconds: float | None, *, server: bool, repeated: bool
+    ) -> dict[str, Any]:
         """Keywords for `asyncmon.bench`. Runs last `usual_seconds` unless a length is given.
 
         That is None for a search, which chooses its own lengths and rates.
         """
         if self.iters and self.duration:
             raise CommandError("--iters and --duration both say how long to run; give only one")
+        # In order, short repeats would all measure just the first few prompts.
+        usual_order = "sequential" if self.prompts and not repeated else None
         options: dict[str, Any] = {
             "callers": self.callers and self.callers.value,
             "duration": None if self.iters else usual_seconds,
             "num_iters": self.iters,
             # An LLM's calls take seconds, and a repeated prompt would come from its cache.
             "num_warmup_iters": 1 if self.openai and self.warmup is None else self.warmup,
-            "order": self.order.value if self.order else "sequential" if self.prompts else None,
+            "order": self.order.value if self.order else usual_order,
             "objectives": self.objective and loads.objectives(self.objective),
             "on_error": "count" if self.count_errors or server else None,
             "seed": self.seed,
