@@ -9,7 +9,6 @@ from asyncmon._metrics.aggregation import SECONDS
 
 _TIME_UNITS = ((3600, "h"), (60, "min"), (1, "s"), (1e-3, "ms"), (1e-6, "us"), (1e-9, "ns"))
 _BYTE_UNITS = ((2**40, "TiB"), (2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "B"))
-_REORDERS_TEXT = re.compile("[\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]")
 _DIGITS = re.compile(r"\d+")
 _MOST_LISTED = 6
 
@@ -21,7 +20,7 @@ def format_value(value: float | str | None, unit: str | None = None) -> str:
     None and NaN are "-". In text, whatever would steer a terminal is spelled as an escape.
     """
     if isinstance(value, str):
-        return _REORDERS_TEXT.sub(lambda found: repr(found[0])[1:-1], printable(value))
+        return printable(value)
     if value is None or math.isnan(value):
         return "-"
     if unit in SECONDS and 0 < abs(value) < 1e9:
