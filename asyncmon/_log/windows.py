@@ -13,6 +13,7 @@ from msgspec import UNSET, Raw, UnsetType
 from asyncmon._log.decoder import restore
 from asyncmon._log.format import VERSION, Record
 from asyncmon._metrics import summary_data
+from asyncmon._metrics.aggregation import Kind
 from asyncmon._metrics.buckets import Side
 from asyncmon._metrics.samples import PathTotals
 from asyncmon._metrics.summary import Summary, unwrap
@@ -59,7 +60,7 @@ class Window(msgspec.Struct, gc=False):
     step: _Int64 | None = None
     labels: dict[str, str] | None = None
     unit: str | None = None
-    kind: str | None = None
+    kind: Kind | None = None
     rank: _Int64 | None = None
     merged: bool = False
     slowest_rank: _Int64 | None = None
@@ -114,7 +115,7 @@ def _as_text(data: SummaryData) -> _SummaryText:
     return _SummaryText(**fields)
 
 
-def kind_of(window: Window) -> str:
+def kind_of(window: Window) -> Kind:
     if window.kind is not None:
         return window.kind
     has_timer_columns = window.p90 is not UNSET and window.min is UNSET

@@ -67,8 +67,9 @@ def _is_run(side: str) -> bool:
 def _judge(comparison: runs.Comparison, limit: float) -> None:
     """Noise alone must not fail a build, so the slowdown has to be both large and certain."""
     allowed = f"{limit * 100:g}%"
-    if comparison.new.status == "failed":
-        print("asyncmon: NEW failed, so its speed proves nothing", file=sys.stderr)
+    if (status := comparison.new.status) in ("failed", "unfinished"):
+        ending = "failed" if status == "failed" else "was killed or is still running"
+        print(f"asyncmon: NEW {ending}, so its speed proves nothing", file=sys.stderr)
         raise Exit(1)
     if comparison.verdict == "slower" and comparison.ratio > 1 + limit:
         print(f"asyncmon: NEW's steps are over {allowed} slower than OLD's", file=sys.stderr)

@@ -26,7 +26,7 @@ class Timing:
     share: float
     """`total` over the processes' wall time. It passes 1 if many blocks ran at once."""
     concurrency: float
-    """How many of its blocks ran at once on average, at the least."""
+    """How many of its blocks ran at once on average, at the least, within one parent block."""
 
 
 def breakdown(stats: Sequence[LoggedSeries]) -> list[Timing]:

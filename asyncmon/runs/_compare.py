@@ -17,6 +17,7 @@ from asyncmon.runs._text import counted, duration, format_value
 
 # Neighbouring steps are alike, but the means of long blocks of them are nearly independent.
 _BLOCKS, _FEWEST_BLOCKS = 8, 3
+_CLEARLY_MORE = 1.01
 _STUDENT_99 = {2: 9.925, 3: 5.841, 4: 4.604, 5: 4.032, 6: 3.707, 7: 3.499}  # by degrees of freedom
 
 
@@ -122,12 +123,35 @@ def compare(old: Run | Paths, new: Run | Paths) -> Comparison:
     """
     runs = [side if isinstance(side, Run) else load(side) for side in (old, new)]
     with np.errstate(all="ignore"):
-        before, after = (steady_steps(stats_of(run)) for run in runs)
-        if before.timer != after.timer:
-            before, after = (steady_steps(stats_of(run), by_clock=True) for run in runs)
-        paces = [_paces(run, steps) for run, steps in zip(runs, (before, after), strict=True)]
-        error = math.hypot(*map(_relative_error, (before, after), paces))
-        timers = _timers(before, after)
+        timed = [steady_steps(stats_of(run)) for run in runs]
+        clocked = [steady_steps(stats_of(run), by_clock=True) for run in runs]
+        if timed[0].timer is None or timed[0].timer != timed[1].timer:
+            return _compare(runs, *clocked)
+        by_timer = _compare(runs, *timed)
+        try:
+            by_clock = _compare(runs, *clocked)
+        except ValueError:  # step() was called too seldom, or never
+            return by_timer
+    if not _shows_more(by_clock, by_timer):
+        return by_timer
+    by_clock.warnings.append(
+        f"{by_timer.stat} changed by only {by_timer.ratio - 1:+.1%}, so these figures are by the "
+        "clock, and include what runs between the steps."
+    )
+    return by_clock
+
+
+def _shows_more(by_clock: Comparison, by_timer: Comparison) -> bool:
+    """Whether the time between the steps changed too. That must not hide slower steps."""
+    if by_clock.low > max(by_timer.ratio, 1) * _CLEARLY_MORE:
+        return True
+    return by_timer.verdict != "slower" and by_clock.high * _CLEARLY_MORE < min(by_timer.ratio, 1)
+
+
+def _compare(runs: Sequence[Run], before: Steps, after: Steps) -> Comparison:
+    paces = [_paces(run, steps) for run, steps in zip(runs, (before, after), strict=True)]
+    error = math.hypot(*map(_relative_error, (before, after), paces))
+    timers = _timers(before, after)
     ratio = after.mean / before.mean
     margin = math.exp(_STUDENT_99[min(map(len, paces)) - 1] * error)
     low, high = ratio / margin, ratio * margin

@@ -24,7 +24,6 @@ _NOT_MEASURES = frozenset(
 )
 _NONFINITE = frozenset({"NaN", "Infinity", "-Infinity"})  # as `StructlogSink` spells them
 _MAX_DEPTH = 4
-_INT64 = 2**63
 
 
 class Contents:
@@ -71,9 +70,9 @@ class Contents:
 
     def add_event(self, process: Process, event: Event) -> None:
         name, data, time_ns, step = event.name, event.data, event.time_ns, event.step
-        if not -_INT64 < time_ns < _INT64:
+        if time_ns.bit_length() >= 64:
             time_ns = 0
-        if step is not None and not -_INT64 < step < _INT64:
+        if step is not None and step.bit_length() >= 64:
             step = None
         process.last_event = time_ns, step
         if name == END_EVENT and process.start is not None:  # whatever is selected
@@ -92,7 +91,7 @@ class Contents:
             self.event_count += 1
             if time_ns > self.times[1] or time_ns < self.times[0]:
                 _widen(self.times, time_ns or None)
-            if step is not None:
+            if step is not None and not self.steps[0] <= step <= self.steps[1]:
                 _widen(self.steps, step)
             if name in self.events or has_room(self.events, name, "event names", self.left_out):
                 self.events[name] = self.events.get(name, 0) + 1
@@ -155,9 +154,12 @@ class Contents:
         wanted = False
         for field, value in data.items():
             if (kind := type(value)) is not float:
+                if kind is str and value not in _NONFINITE:
+                    continue
                 if kind is dict and depth < _MAX_DEPTH:
                     wanted |= self._add_fields(process, f"{name}.{field}", value, moment, depth + 1)
-                if (kind is not int and kind is not str) or (value := _number(value)) is None:
+                is_small_int = kind is int and value.bit_length() < 64
+                if not is_small_int and (value := _number(value)) is None:
                     continue
             series = process.series.get((name, field)) or self._field(process, name, field)
             if type(series) is LoggedField:

@@ -63,6 +63,8 @@ def ending(processes: Sequence[Process]) -> str:
     words = f"{status}{_at(alike)}" + f" on {_who(alike)}" * (len(processes) > 1)
     if _lost_a_peer(alike[0]) and (killed := _groups(processes, "unfinished")):
         return f"{words}, having lost {_who(killed[0])}"
+    if signalled := _signalled_first(processes):
+        return f"{words}, having lost {_who(signalled)} to {_signal(signalled)}"
     cause = _cause(alike[0], _LONGEST_IN_HEADLINE)
     return f"{words} ({cause})" if cause else words
 
@@ -71,27 +73,52 @@ def ending_findings(processes: Sequence[Process]) -> Iterator[Finding]:
     """One for each way of ending. The likely cause comes before what followed from it."""
     failures, killed = _groups(processes, "failed"), _groups(processes, "unfinished")
     own = [alike for alike in failures if not _lost_a_peer(alike[0])]
-    groups = own + killed + [alike for alike in failures if alike not in own]
+    signalled = _signalled_first(processes)
+    causes = own + killed + [signalled] * bool(signalled)
+    later = _groups([each for each in processes if each not in signalled], "terminated")
+    groups = causes + [alike for alike in failures if alike not in own] + later
     for alike in groups:
-        first = alike[0]
-        if alike in killed:
-            yield Finding("unfinished", _unfinished(alike, processes), rank=first.rank)
-            continue
-        cause = _cause(first, _LONGEST_ERROR)
-        advice = "Its traceback is in the log's asyncmon.run.end event."
-        if alike is not groups[0] and _lost_a_peer(first):
-            advice = f"That follows from losing {_who(groups[0])}, so look there first."
-        elif "memory" in cause.lower():
-            advice = "Try a smaller batch, or activation checkpointing."
-        message = f"{_subject(alike, processes)} failed{_at(alike)}: {cause}. {advice}"
-        yield Finding("failed", message, rank=first.rank)
-    for alike in _groups(processes, "terminated"):
-        advice = "Look for a time limit or a preemption in the scheduler's log, and resume."
-        if groups:
-            advice = f"A launcher does that once a rank is gone, so see {_who(groups[0])}."
-        signal = _cause(alike[0], _LONGEST_ERROR) or "a signal"
-        message = f"{_subject(alike, processes)} died of {signal}{_at(alike)}. {advice}"
-        yield Finding("terminated", message, rank=alike[0].rank)
+        status, cause = _status(alike[0]), None if alike is groups[0] else groups[0]
+        if status == "unfinished":
+            message = _unfinished(alike, processes)
+        elif status == "failed":
+            message = _failed(alike, processes, cause)
+        else:
+            message = _terminated(alike, processes, cause)
+        yield Finding(status, message, rank=alike[0].rank)
+
+
+def _signalled_first(processes: Sequence[Process]) -> list[Process]:
+    """Those that died of a signal, as on a preempted node, and so made the others fail."""
+    failed = [each for each in processes if _status(each) == "failed"]
+    if not failed or not all(map(_lost_a_peer, failed)) or _groups(processes, "unfinished"):
+        return []
+    first_failure = min(each.end_ns for each in failed)
+    earlier = [each for each in processes if each.end_ns <= first_failure]
+    return next(iter(_groups(earlier, "terminated")), [])
+
+
+def _failed(alike: list[Process], processes: Sequence[Process], cause: list[Process] | None) -> str:
+    error = _cause(alike[0], _LONGEST_ERROR)
+    advice = "Its traceback is in the log's asyncmon.run.end event."
+    if cause and _lost_a_peer(alike[0]):
+        advice = f"That follows from losing {_who(cause)}, so look there first."
+    elif "memory" in error.lower():
+        advice = "Try a smaller batch, or activation checkpointing."
+    return f"{_subject(alike, processes)} failed{_at(alike)}: {error}. {advice}"
+
+
+def _terminated(
+    alike: list[Process], processes: Sequence[Process], cause: list[Process] | None
+) -> str:
+    advice = "Look for a time limit or a preemption in the scheduler's log, and resume."
+    if cause:
+        advice = f"A launcher does that once a rank is gone, so see {_who(cause)}."
+    return f"{_subject(alike, processes)} died of {_signal(alike)}{_at(alike)}. {advice}"
+
+
+def _signal(alike: list[Process]) -> str:
+    return _cause(alike[0], _LONGEST_ERROR) or "a signal"
 
 
 def _unfinished(alike: list[Process], processes: Sequence[Process]) -> str:

@@ -21,6 +21,7 @@ _QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 _BANDS = {"p1": 0.01, "p10": 0.1, "p90": 0.9, "p99": 0.99}
 _MOST_PARTS = 7
 _NOTABLE = 0.05  # of a rank's time, for it to be called the slowest
+_SHORT_EDGE = 0.1
 _AXES: tuple[Axis, ...] = ("step", "time", "line")
 
 
@@ -128,9 +129,19 @@ def _rates(series: Sequence[LoggedSeries], axis: Axis, bins: Curve) -> Any:
     for together in grouped(series, lambda each: each.process.attempt).values():
         tables = [Curve.join([c], bins.width).on(bins.keys) for c in _curves(together, axis)]
         if tables:
-            totals += sum(np.nan_to_num(t[rows.SUM] / t[rows.SECONDS]) for t in tables)
+            totals += sum(map(_rate, tables))
             attempts += sum(table[rows.SECONDS] for table in tables) > 0
     return totals / attempts
+
+
+def _rate(table: Any) -> Any:
+    """A run's start or end may cut a window so short that it needs its neighbour for a rate."""
+    sums, seconds = table[rows.SUM], table[rows.SECONDS]
+    rates, [used] = np.nan_to_num(sums / seconds), np.nonzero(seconds)
+    for edge, beside in (used[:2], used[:-3:-1]) if len(used) > 1 else ():
+        if seconds[edge] < _SHORT_EDGE * seconds[beside]:
+            rates[edge] = (sums[edge] + sums[beside]) / (seconds[edge] + seconds[beside])
+    return rates
 
 
 def _slowest_rank(series: list[LoggedSeries], both_kinds: list[LoggedSeries]) -> int | None:

@@ -130,7 +130,7 @@ class Run:
                 *_reported.error_findings(stats),
                 *straggler_findings(steps),
                 *_slowness.input_findings(steps),
-                *_slowness.slowdown_findings(steps),
+                *_slowness.slowdown_findings(steps, stats),
                 *_slowness.memory_findings(stats),
                 *stalls[hung:],
                 *_reported.loss_findings(contents),

@@ -23,7 +23,9 @@ from asyncmon.runs._curve import MOST_BINS, Axis, Curve, greatest, least
 Labels = tuple[tuple[str, str], ...]
 Place = tuple[str, int]  # a file, and a line in it
 
-_MOST_PENDING = 320  # windows of one series that are added together
+# A batch of one series' windows costs numpy about as much as 200 lines, whatever its size. So
+# batches of lone samples are larger, as far as the process's series leave room.
+_BATCH, _LARGEST_BATCH, _PENDING_IN_PROCESS = 320, 4000, 50_000
 _RESOURCES = ("process/", "gpu/")
 _MOST_PATHS = _MOST_ERROR_KINDS = 1000
 
@@ -60,7 +62,7 @@ class LoggedSeries:
         self.is_resource = self.name.startswith(_RESOURCES)
         self._by_step = by_step and not self.is_resource
 
-        self._pile = Pile()
+        self._pile, self._batch = Pile(), _BATCH
         self.repeated: list[tuple[float, float]] = []
         """The ranges of steps that later attempts ran again, whose windows are left out."""
         self.steps: tuple[float, float] = math.inf, -math.inf
@@ -104,7 +106,7 @@ class LoggedSeries:
             self._note_details(window)
         if self.kept is not None:
             self.kept.append(window)
-        if len(self._pile.places) >= _MOST_PENDING:
+        if len(self._pile.places) >= (_BATCH if window.sample is None else self._batch):
             self.settle()
 
     def settle(self) -> None:
@@ -162,8 +164,13 @@ class LoggedSeries:
         summarise: Callable[[list[int]], SummaryData],
     ) -> None:
         """`summarise` takes the indexes of some of the windows."""
-        table, steps, times = _table(columns), columns.step, columns.end_ns
+        steps, times, began = columns.step, columns.end_ns, self.process.start_ns
+        # A first window may have opened long before the run began, as at the import.
+        starts = np.where(times > began, np.maximum(columns.start_ns, began), columns.start_ns)
+        table = _table(columns._replace(start_ns=starts))
         self.windows += len(steps)
+        room = _PENDING_IN_PROCESS // len(self.process.series)
+        self._batch = min(max(room, _BATCH), _LARGEST_BATCH)
         self.summary = summary_data.merge([self.summary, summary])
         self.kept_steps, self.steps = _widened(self.kept_steps, steps), _widened(self.steps, steps)
         if times[latest := -1 - int(times[::-1].argmax())] >= float(self.last_ns):
@@ -226,7 +233,7 @@ class LoggedField(LoggedSeries):
         """`where` is the event's step or NaN, its time or 0, and its place among the events."""
         self._numbers += where
         self._numbers.append(value)
-        if len(self._numbers) >= 4 * _MOST_PENDING:
+        if len(self._numbers) >= 4 * self._batch:
             self.settle()
 
     def settle(self) -> None:
@@ -266,8 +273,14 @@ def seconds_spanned(series: Sequence[LoggedSeries]) -> float:
     """From the start of their first window to the end of their last, in each attempt."""
     total = 0.0
     for together in grouped(series, lambda each: each.process.attempt).values():
-        table = Curve.join(curve for each in together for curve in each.curves.values()).table
-        total += max(greatest(table[rows.END]) - least(table[rows.START]), 0)
+        starts, ends = [], []
+        for each in together:
+            for table in (curve.table for curve in each.curves.values()):
+                starts.append(least(table[rows.START]))
+                ends.append(greatest(table[rows.END]))
+                if each.kind == "timer":  # a long block began before the window that it ended in
+                    starts.append(least(table[rows.END] - table[rows.MAX] * 1e9))
+        total += max(greatest(ends) - least(starts), 0)
     return total / 1e9
 
 

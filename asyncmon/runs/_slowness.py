@@ -15,7 +15,7 @@ from asyncmon._metrics.summary_data import SummaryData
 from asyncmon.runs._curve import COUNT, END, MAX, MIN, START, STEP, SUM, Curve, greatest, least
 from asyncmon.runs._finding import Finding
 from asyncmon.runs._series import LoggedSeries, grouped, local_first
-from asyncmon.runs._steps import Steps
+from asyncmon.runs._steps import Steps, steady_steps
 from asyncmon.runs._text import duration, format_value
 
 SHORTEST_STEP = 1e-3  # below it, the clock and the interpreter make most of any difference
@@ -100,7 +100,16 @@ def _empty_queue(stats: Sequence[LoggedSeries]) -> str:
     return ""
 
 
-def slowdown_findings(steps: Steps) -> Iterator[Finding]:
+def slowdown_findings(steps: Steps, stats: Sequence[LoggedSeries]) -> list[Finding]:
+    """The step's timer is less noisy than the clock, but misses what runs between the steps."""
+    found = list(_slowdown(steps, "Time the parts of a step"))
+    if found or steps.timer is None:
+        return found
+    by_clock = steady_steps(stats, by_clock=True)
+    return list(_slowdown(by_clock, f"Time what runs outside {steps.timer}"))
+
+
+def _slowdown(steps: Steps, what_to_time: str) -> Iterator[Finding]:
     blocks = steps.blocks(16) if steps.count >= _FEWEST_STEPS_FOR_A_TREND else []
     if (quarter := len(blocks) // 4) < 1 or len(blocks) < 6:
         return
@@ -118,7 +127,7 @@ def slowdown_findings(steps: Steps) -> Iterator[Finding]:
 
     grown = {name: growth(seconds) for name, seconds in steps.parts().items()}
     name = max(grown, key=grown.__getitem__, default=None)
-    cause, advice = "", "Time the parts of a step, to see which one grows."
+    cause, advice = "", f"{what_to_time}, to see what grows."
     if name is not None and grown[name] > (after - before) / 3:
         what = f"{name}, outside the timers within it," if name == steps.timer else name
         cause = f" {what} grew by {duration(grown[name])} a step."

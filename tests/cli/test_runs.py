@@ -120,6 +120,9 @@ def test_a_run_that_failed_passes_no_gate(cli):
     job("a"), job("b", ending=lambda rank: {"status": "failed"})
     done = cli("compare", "a", "b", "--fail-over", "50%")
     assert (done.code, done.err) == (1, "asyncmon: NEW failed, so its speed proves nothing\n")
+    job("c", ending=lambda rank: None)
+    killed = cli("compare", "a", "c", "--fail-over", "50%")
+    assert (killed.code, "NEW was killed" in killed.err) == (1, True)
 
 
 @pytest.mark.parametrize(

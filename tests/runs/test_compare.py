@@ -25,6 +25,21 @@ def test_it_finds_the_slowdown_its_timer_and_the_settings_that_differ(tmp_path):
     assert runs.compare(tmp_path / "new", tmp_path / "old").verdict == "faster"
 
 
+def test_a_change_between_the_steps_counts_but_hides_no_slower_step(tmp_path):
+    def job(name, between, more=0.0):
+        made = Job(untimed=lambda *_: between, extra=lambda part, *_: more * (part == OPTIMIZER))
+        return made.run(tmp_path / name, ord(name))
+
+    quick, waits, slow_steps = job("a", 0), job("b", 0.1), job("c", 0, 0.02)
+    found = runs.compare(quick, waits)
+    assert (found.verdict, found.stat, found.cause) == ("slower", None, None)
+    assert found.ratio == pytest.approx(2, rel=0.05)
+    assert "by the clock" in found.warnings[0]
+    assert runs.compare(waits, quick).verdict == "faster"
+    found = runs.compare(waits, slow_steps)
+    assert (found.verdict, found.stat, found.cause) == ("slower", STEP, OPTIMIZER)
+
+
 def test_a_longer_warm_up_is_no_slowdown(tmp_path):
     found = runs.compare(Job().run(tmp_path / "a"), Job(warm_up=30).run(tmp_path / "b", 1))
     assert (found.verdict, found.cause) == ("inconclusive", None)

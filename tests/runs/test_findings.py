@@ -235,6 +235,25 @@ def test_the_first_failure_comes_first_and_its_error_is_told_once(tmp_path):
     assert str(run).startswith("r: failed at step 39 on rank 3 (MemoryError: 2 GiB, b.py:8)\n")
 
 
+def test_a_preempted_rank_is_named_before_those_that_lost_it(tmp_path):
+    lost = {"status": "failed", "error": "RuntimeError: Connection closed by peer", "later": 1}
+    signalled = {"status": "terminated", "signal": "SIGTERM"}
+    ends = [lost, signalled, signalled | {"later": 2}]
+    run = runs.load(Job(10, 3, ending=ends.__getitem__).run(tmp_path))
+    found = [(each.code, each.rank) for each in run.findings]
+    assert found == [("terminated", 1), ("failed", 0), ("terminated", 2)]
+    assert "preemption" in run.findings[0].message
+    assert "losing rank 1" in run.findings[1].message
+    assert "see rank 1" in run.findings[2].message
+    assert str(run).startswith("r: failed at step 9 on rank 0, having lost rank 1 to SIGTERM\n")
+
+
+def test_a_slowdown_between_the_steps_is_found(tmp_path):
+    [finding] = findings(Job(untimed=lambda step, rank: step / 1000), tmp_path)
+    assert (finding.code, finding.stat) == ("slowdown", None)
+    assert "outside train/step" in finding.message
+
+
 def test_a_killed_rank_is_named_before_those_that_lost_it_and_waited(tmp_path):
     """The others wait out a time-out in their last backward, which must not make them slow."""
 

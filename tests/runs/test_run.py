@@ -13,6 +13,8 @@ import pytest
 
 import asyncmon as mon
 from asyncmon import runs
+from asyncmon._log.text import printable
+from asyncmon.testing import manual_clock
 from tests.runs.planted import DATA, FORWARD, STEP, Job, end, event, start, timer, window, write
 
 SAMPLES = Path(__file__).parent.parent / "samples"
@@ -344,6 +346,43 @@ def test_memory_grows_with_the_series_and_not_with_the_log(tmp_path):
             tracemalloc.stop()
 
     assert peak(7500) < 1.2 * peak(2500)
+
+
+def test_the_time_before_a_run_began_counts_in_no_rate_or_share(tmp_path):
+    with manual_clock() as clock:
+        clock.advance(6)  # as for imports, while the first window is already open
+        with mon.track(tmp_path, resource_interval=None, stall_after=None, blocked_after=None):
+            for step in range(30):
+                with mon.timer(STEP):
+                    clock.advance(0.1)
+                mon.counter("first/tokens").inc(100)
+                mon.step(step)
+    run = runs.load(tmp_path)
+    assert by_name(run)["first/tokens"]["rate"] == pytest.approx(1000)
+    assert run.breakdown()[0].share == pytest.approx(1)
+
+
+def test_a_block_that_is_longer_than_its_window_takes_no_more_than_all_the_time(tmp_path):
+    lines = [start(), timer(STEP, [200], 0, span=(190, 200)), timer(STEP, [10], 1, span=(200, 210))]
+    [row] = runs.load(write(tmp_path / "log", lines)).breakdown()
+    assert (row.share, row.concurrency) == pytest.approx((1, 1))
+
+
+def test_a_last_window_of_no_length_is_no_spike_in_the_rate(tmp_path):
+    spans = [((0, 10), 1000), ((10, 20), 1000), ((20, 20.00001), 10)]
+    lines = [window("n", [n], i, span=span, kind="counter") for i, (span, n) in enumerate(spans)]
+    trend = by_name(runs.load(write(tmp_path / "log", lines)))["n"]["rate_trend"]
+    assert [rate for _, rate in trend] == pytest.approx([100, 100, 101], rel=1e-3)
+
+
+def test_a_window_of_an_unknown_kind_is_told_of(tmp_path):
+    lines = [timer(STEP, [1], 0), timer(STEP, [1], 1) | {"kind": "Timer"}]
+    [warning] = runs.load(write(tmp_path / "log", lines)).warnings
+    assert "'Timer'" in warning
+
+
+def test_any_text_for_a_terminal_spells_out_the_marks_that_reorder_it():
+    assert printable("a\u202eb\u2066") == runs.format_value("a\u202eb\u2066") == r"a\u202eb\u2066"
 
 
 def test_a_released_log_opens_and_says_less():
