@@ -18,7 +18,15 @@ _PACK_CHUNK = 8192  # a call with more arguments than this falls out of the cach
 
 
 def as_float(value: Any, what: str = "a sample") -> float:
-    if is_tensor(value) or isinstance(value, np.ndarray):
+    if is_tensor(value):
+        if value.numel() != 1:  # faster than looking at its shape
+            require_single(value, what)
+        if hasattr(value, "placements"):  # a DTensor, whose `item` would give this rank's part
+            from asyncmon._torch.samples import as_tensor
+
+            value = as_tensor(value)
+        value = value.item()
+    elif isinstance(value, np.ndarray):
         require_single(value, what)
         value = value.item()
     if not isinstance(value, str | bytes | bytearray | np.complexfloating):
