@@ -17,6 +17,7 @@ from asyncmon._resources import limits
 
 _SHORTEST_SPAN = 0.05  # seconds; the system counts other processes' CPU time in ticks of 10 ms
 _MOST_SAVED = 0.01  # seconds of CPU time
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
 
@@ -54,8 +55,12 @@ class _Cores:
             span = now - self._last[0]
             if span < _SHORTEST_SPAN and self.value is not None:
                 return
-            # The total falls if a process ends and the system does not add its time to a parent's.
-            self.value = max(seconds - self._last[1], 0) / max(span, _SHORTEST_SPAN)
+            if seconds < self._last[1]:
+                # A process has ended, and its time is not in its parent's. If it is by the next
+                # reading, that rise is its whole life's, so start afresh from there.
+                self._last = None
+                return
+            self.value = (seconds - self._last[1]) / max(span, _SHORTEST_SPAN)
         self._last = now, seconds
 
 
@@ -97,16 +102,16 @@ class ProcessTree:
 
     def _read_children(self) -> None:
         # An ended child's time moves to its parent, so the sum over all goes on rising.
-        children, seconds = {}, (ended := sum(os.times()[2:4]))
+        children, shared, seconds = {}, {}, (ended := sum(os.times()[2:4]))
         for child in _descendants(self._root):
             with contextlib.suppress(psutil.Error), child.oneshot():  # it may have ended
                 seconds += sum(child.cpu_times()[:4])
+                known = self._shared.get(child.pid)
+                shared[child.pid] = _guess_shared(child) if known is None else known
                 children[child.pid] = _usage_of(child)
         if ended == sum(os.times()[2:4]):  # or one that ended just now would be in neither part
             self._childrens_cores.update(seconds)
-        # Until it is measured, a new child is taken to share all that it has, as a fork does.
-        self._shared = {pid: self._shared.get(pid, each.memory) for pid, each in children.items()}
-        self._children = children
+        self._children, self._shared = children, shared
 
     def _measure_sharing(self) -> None:
         sizes = {}
@@ -140,6 +145,14 @@ def _listed_in(file: Path) -> list[int]:
     with contextlib.suppress(OSError):  # the thread has ended
         return [int(pid) for pid in file.read_bytes().split()]
     return []
+
+
+def _guess_shared(child: psutil.Process) -> float:
+    """Until it is measured: a fork shares all that it has, and a new program only its files."""
+    memory, flags = child.memory_info(), 0
+    with contextlib.suppress(OSError):  # only Linux tells, and elsewhere forks are rare
+        flags = int(Path(f"/proc/{child.pid}/stat").read_bytes().rpartition(b")")[2].split()[6])
+    return float(memory.rss if flags & _FORKED_WITHOUT_EXEC else getattr(memory, "shared", 0))
 
 
 def _usage_of(process: psutil.Process) -> _Usage:

@@ -13,7 +13,9 @@ from typing import cast
 from msgspec.structs import replace
 
 from asyncmon._metrics.cell import Cell
-from asyncmon._metrics.gauge_cell import GaugeCell
+from asyncmon._metrics.family import Family
+from asyncmon._metrics.gauge import Gauge
+from asyncmon._metrics.handle import handle_of
 from asyncmon._metrics.labels import LabelKey
 from asyncmon._metrics.registry import Registry
 from asyncmon._metrics.series_info import Key, MergeRule, SeriesInfo
@@ -48,7 +50,7 @@ class Sampler:
         self._registry = registry
         self.jobs = JobQueue()
         self._intervals: dict[object, int] = {}  # in nanoseconds, by watcher
-        self._gauges: dict[Key, GaugeCell] = {}
+        self._gauges: dict[Key, Gauge] = {}
         self._alarm: scheduler.Alarm | None = None
         self._gc_time: GcTime | None = None
 
@@ -105,23 +107,22 @@ class Sampler:
                 (self._gauges.get(key) or self._new_gauge(*key)).set(value)
         with _reported(_GC_TIME.name):
             if self._gc_time is not None:
-                self._gc_counter = self._gc_counter or self._cell(_GC_TIME, ())
+                self._gc_counter = self._gc_counter or self._family(_GC_TIME).cell(())
                 self._gc_counter.add(self._gc_time.take())
         self._schedule()
 
-    def _new_gauge(self, name: str, labels: LabelKey) -> GaugeCell:
-        cell = self._gauges[name, labels] = cast(GaugeCell, self._cell(_GAUGES[name], labels))
-        return cell
+    def _new_gauge(self, name: str, labels: LabelKey) -> Gauge:
+        gauge = handle_of(Gauge, self._registry, self._family(_GAUGES[name]), labels)
+        return self._gauges.setdefault((name, labels), gauge)
 
     def _close_gauges(self, keys: Iterable[Key]) -> None:
-        for cell in map(self._gauges.pop, keys):
-            cell.clear()
-            self._registry.windows.close_now(cell)
+        for key in keys:
+            self._gauges.pop(key).close()
 
-    def _cell(self, info: SeriesInfo, labels: LabelKey) -> Cell:
+    def _family(self, info: SeriesInfo) -> Family:
         family = self._registry.family(info)
         family.describe(replace(family.info, window_size=self._window))  # over an earlier one's
-        return family.cell(labels)
+        return family
 
 
 @contextlib.contextmanager

@@ -179,6 +179,19 @@ def test_memory_that_processes_share_counts_once(run_python):
 
 
 @on_linux
+def test_before_sharing_is_measured_a_new_program_counts_and_a_fork_does_not(tree, monkeypatch):
+    """In a large job, the next measurement may be many minutes away."""
+    monkeypatch.setattr(tree, "_measure_sharing", lambda: None)
+
+    def of_children():
+        return tree.read()["process/memory"] - psutil.Process().memory_info().rss
+
+    before = of_children()
+    with child("held = b'x' * 100 * 2**20\nif not os.fork(): sys.stdin.read(); os._exit(0)"):
+        assert 90 < (of_children() - before) / MIB < 160
+
+
+@on_linux
 def test_grandchildren_count(tree):
     with child("if not os.fork(): sys.stdin.read(); os._exit(0)") as started:
         tree.read()
@@ -199,6 +212,17 @@ def test_a_childs_cpu_time_counts_once_though_it_ends(tree, monkeypatch):
         spent = sum(psutil.Process(busy.pid).cpu_times()[:2])
         assert cores_after_a_second() == pytest.approx(spent, abs=0.1)
     assert cores_after_a_second() < 0.15
+
+
+def test_a_grandchild_that_ends_during_a_reading_causes_no_spike(monkeypatch):
+    now, cores = [0.0], process._Cores()
+    monkeypatch.setattr(process, "time", Clock(now))
+    found = []
+    for seconds in (3600, 3602, 4, 3606, 3609):  # at the third, its hour is in nobody's account
+        now[0] += 1
+        cores.update(seconds)
+        found.append(cores.value)
+    assert found == [None, 2, 2, 2, 3]
 
 
 class Clock:
