@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from asyncmon._torch.streams import Mark, mark, reading_from
+from asyncmon._torch.streams import Mark, reading_from, try_mark
 
 Floats = NDArray[np.float64]
 
@@ -89,7 +89,8 @@ def as_tensor(values: Any) -> torch.Tensor:
 
 def _whole(tensor: Any) -> torch.Tensor:
     """Detached. A DTensor must be whole on this rank, since a collective here could deadlock."""
-    if isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+    dtensor: Any = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    if isinstance(tensor, dtensor):
         spread = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
         if any(ranks > 1 and not placement.is_replicate() for placement, ranks in spread):
             raise ValueError(
@@ -113,7 +114,7 @@ def hold(values: torch.Tensor, weights: torch.Tensor | None) -> HeldTensors:
     weights = None if weights is None else _copy(weights)
     copies = [each for each in (values, weights) if each is not None]
     devices = [*dict.fromkeys(each.device for each in copies if not each.is_cpu)]
-    marks = [found for each in devices if (found := mark(each, tensors=copies)) is not None]
+    marks = [found for each in devices if (found := try_mark(each, tensors=copies)) is not None]
     return HeldTensors(values, weights, (devices or [values.device])[0], marks)
 
 

@@ -10,6 +10,7 @@ import ctypes
 import functools
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 
 _RELAXED = 2  # cudaStreamCaptureModeRelaxed
+_FIRST_PAUSE, _LONGEST_PAUSE = 5e-5, 5e-3  # seconds
 
 
 class Mark:
@@ -28,7 +30,11 @@ class Mark:
         self._event, self.device, self._tensors, self._pid = event, device, tensors, os.getpid()
 
     def wait(self) -> None:
-        self._event.synchronize()
+        """It polls, since CUDA's own wait keeps a core busy and Ctrl-C cannot end it."""
+        pause = _FIRST_PAUSE
+        while not self._event.query():
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
     def seconds_since(self, start: "Mark") -> float:
         """It waits for both."""
@@ -51,16 +57,24 @@ class Mark:
 
 
 def mark(device: torch.device, *, timed: bool = False, tensors: object = None) -> Mark | None:
-    """None for a device that has no streams, or has failed. A child frees none of `tensors`."""
+    """None for a device that has no streams. Raises `RuntimeError` for one that has failed.
+
+    A forked child frees none of `tensors`.
+    """
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None or accelerator.type != device.type:
         return None
+    stream = torch.accelerator.current_stream(device)
+    with _selected(stream.device):
+        event = torch.Event(device, enable_timing=timed)
+        event.record(stream)
+    return Mark(event, stream.device, tensors)
+
+
+def try_mark(device: torch.device, *, timed: bool = False, tensors: object = None) -> Mark | None:
+    """`mark`, but None also for a device that has failed."""
     with contextlib.suppress(RuntimeError):
-        stream = torch.accelerator.current_stream(device)
-        with _selected(stream.device):
-            event = torch.Event(device, enable_timing=timed)
-            event.record(stream)
-        return Mark(event, stream.device, tensors)
+        return mark(device, timed=timed, tensors=tensors)
     return None
 
 
@@ -75,18 +89,35 @@ def is_capturing() -> bool:
 def reading_from(device: torch.device) -> Iterator[None]:
     """Let this thread wait for `device` and copy from it, whatever other threads do.
 
-    While any thread captures a CUDA graph, such calls are errors that also ruin the capture, except
-    on a thread whose capture mode is relaxed.
+    On CUDA the copies run on a stream of their own, so wait for a tensor's mark first.
     """
-    exchange = _capture_mode_exchange() if device.type == "cuda" else None
     with _selected(device):
-        mode = ctypes.pointer(ctypes.c_int(_RELAXED))
-        is_relaxed = exchange is not None and exchange(mode) == 0
-        try:
+        if device.type != "cuda":
             yield
-        finally:
-            if exchange is not None and is_relaxed:
-                exchange(mode)
+            return
+        with _relaxed_capture_mode(), torch.cuda.stream(_reading_stream(device)):
+            yield
+
+
+@functools.cache
+def _reading_stream(device: torch.device) -> torch.cuda.Stream:
+    """On the job's stream, a copy would wait for all later work too, even a hung collective.
+
+    torch hands out each priority's streams in turn, and captures graphs on those of priority 0.
+    """
+    return torch.cuda.Stream(device, priority=-1)
+
+
+@contextlib.contextmanager
+def _relaxed_capture_mode() -> Iterator[None]:
+    """In any other mode, a wait while some thread captures a graph fails and ruins the capture."""
+    exchange, mode = _capture_mode_exchange(), ctypes.pointer(ctypes.c_int(_RELAXED))
+    is_relaxed = exchange is not None and exchange(mode) == 0
+    try:
+        yield
+    finally:
+        if exchange is not None and is_relaxed:
+            exchange(mode)
 
 
 def _selected(device: torch.device) -> AbstractContextManager[object]:

@@ -42,7 +42,8 @@ def device_timer(
     timer, it nests, counts errors and shows in flight. `device` defaults to the current
     accelerator. On the CPU this is `timer(name)`, and on MPS it waits for the device at both ends.
     It yields a `Timer`, for its `labels` and `cancel()`. That timer's `elapsed` is the host's time.
-    Raises `ValueError` for a device that is unknown or has no events.
+    Raises `ValueError` for a device that is unknown or has no events. If the device has failed
+    already, entering raises torch's own error.
     """
     try:
         import torch
@@ -93,13 +94,13 @@ class _DeviceBlock:
     @untraced
     def end(self, error: BaseException | None) -> None:
         from asyncmon._torch.samples import HeldInterval
-        from asyncmon._torch.streams import mark
+        from asyncmon._torch.streams import try_mark
 
         outer, cell = self._leave(), self._family.cell(Flight(self.timer, 0).labels)
         on_host = end_unrecorded(self.timer, error)
         if on_host is None or not cell.has_device_room(1):  # None: cancelled, or after a fork
             return
-        if self._start is None or (end := mark(self._start.device, timed=True)) is None:
+        if self._start is None or (end := try_mark(self._start.device, timed=True)) is None:
             cell.put(TimedBlock(math.nan, error=on_host.error))
             return
         interval = HeldInterval(self._start, end, self._inner)

@@ -22,6 +22,7 @@ class _Thread(threading.local):
     device = 0
     mode = GLOBAL
     is_capturing = False
+    stream = None
 
 
 class StandIn:
@@ -35,6 +36,8 @@ class StandIn:
         self.reads, self.waits = [], []  # the threads that copied to the host, and that waited
         self.reachable = threading.Event()
         self.reachable.set()
+        self.has_later_work = False  # on the job's stream, after all events; it never ends
+        self.is_polled = threading.Event()
         self.seconds = 0.0  # of work that it has been given
         self.is_broken = False
         self.live_events = 0
@@ -45,6 +48,8 @@ class StandIn:
         monkeypatch.setattr(accelerator, "current_stream", self._stream)
         monkeypatch.setattr(torch, "Event", lambda device, enable_timing: _Event(self))
         monkeypatch.setattr(torch.cuda, "device", self._guard)
+        monkeypatch.setattr(torch.cuda, "stream", self._on_stream)
+        monkeypatch.setattr(streams, "_reading_stream", lambda device: "another stream")
         monkeypatch.setattr(torch.cuda, "is_initialized", lambda: kind == "cuda")
         monkeypatch.setattr(
             torch.cuda, "is_current_stream_capturing", lambda: self.thread.is_capturing
@@ -77,12 +82,16 @@ class StandIn:
             raise RuntimeError("CUDA error: device-side assert triggered")
 
     def wait(self, log):
+        self.ask(log)
+        assert self.reachable.wait(60)
+        assert self.thread.stream or not self.has_later_work, "this would wait for ever"
+
+    def ask(self, log):
         log.append(threading.get_ident())
         self.call()
         if self._capture_faults is not None and self.thread.mode != RELAXED:
             self._capture_faults.append("a wait")
             raise RuntimeError("operation not permitted when stream is capturing")
-        assert self.reachable.wait(60)
 
     def _stream(self, device):
         index = self.thread.device if device.index is None else device.index
@@ -96,6 +105,14 @@ class StandIn:
             yield
         finally:
             self.thread.device = before
+
+    @contextlib.contextmanager
+    def _on_stream(self, stream):
+        before, self.thread.stream = self.thread.stream, stream
+        try:
+            yield
+        finally:
+            self.thread.stream = before
 
     def _exchange_mode(self, mode):
         self.thread.mode, mode[0] = mode[0], self.thread.mode
@@ -111,13 +128,15 @@ class _Event:
         self._owner.call()
         self._at, self._is_captured = self._owner.seconds, self._owner.thread.is_capturing
 
-    def synchronize(self):
+    def query(self):
         assert not self._is_captured, "the event was recorded in a capturing stream"
-        self._owner.wait(self._owner.waits)
-        self._is_done = True
+        self._owner.ask(self._owner.waits)
+        self._is_done = self._owner.reachable.is_set()
+        self._owner.is_polled.set()
+        return self._is_done
 
     def elapsed_time(self, end):
-        assert self._owner.device.type != "mps", "after synchronize(), this waits for ever"
+        assert self._owner.device.type != "mps", "once the events are done, this waits for ever"
         assert self._is_done
         assert end._is_done
         self._owner.call()

@@ -43,6 +43,19 @@ def test_recording_returns_while_the_device_is_busy(bus, events):
     assert_each_kind(events, 500)
 
 
+def test_a_read_waits_for_no_later_work(bus, events):
+    bus.configure(window_size="step")
+    value = torch.full((), 2.0, device="cuda")
+    for step, cycles in enumerate((1, 100 * BUSY)):  # the first round loads the kernels
+        record_each_kind(bus, value)
+        torch.cuda._sleep(cycles)
+        bus.step(step)
+        assert bus.flush(60)
+    assert not torch.cuda.current_stream().query()
+    assert [each.summary.last for each in events if each.stat == "loss"] == [2, 2]
+    torch.cuda.synchronize()
+
+
 def test_torch_sees_no_synchronisation(bus):
     bus.configure(window_size="step")
     value = torch.ones((), device="cuda")

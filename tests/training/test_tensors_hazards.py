@@ -55,10 +55,10 @@ def test_the_stand_in_has_the_faults_of_a_real_device(gpu):
         del event
         os._exit(0)
     assert exit_code(pid) == ABORTED
-    in_a_thread(event.synchronize)
+    in_a_thread(event.query)
     assert gpu.contexts == {0, 1}
     with pytest.raises(RuntimeError, match="invalidated"), gpu.graph(), suppress(RuntimeError):
-        event.synchronize()
+        event.query()
 
 
 @needs_fork
@@ -84,11 +84,24 @@ def test_no_thread_makes_a_context_on_another_gpu(bus, events, gpu):
     assert (gpu.contexts, gpu.live_events) == ({1}, 0)
 
 
-def test_reading_leaves_the_callers_device_and_capture_mode_as_they_were(bus, gpu):
+def test_reading_leaves_the_callers_device_stream_and_capture_mode_as_they_were(bus, gpu):
     record_each_kind(bus, gpu)
     gpu.thread.device = 0
     bus.collect()
-    assert (gpu.thread.device, gpu.thread.mode, gpu.contexts) == (0, 0, {1})
+    assert (gpu.thread.device, gpu.thread.stream, gpu.thread.mode) == (0, None, 0)
+    assert gpu.contexts == {1}
+
+
+def test_a_read_polls_for_its_own_samples_and_waits_for_no_later_work(bus, events, gpu):
+    gpu.reachable.clear()
+    record_each_kind(bus, gpu)
+    gpu.has_later_work = True
+    bus.step(0)
+    assert gpu.is_polled.wait(60)
+    assert gpu.reads == []
+    gpu.reachable.set()
+    assert bus.flush(60)
+    assert last_values(events) == EACH_KIND
 
 
 def test_mps_is_used_by_the_recording_thread_alone(bus, events, monkeypatch, clock):
@@ -141,9 +154,13 @@ def test_a_dtensor_is_recorded_only_if_this_rank_has_all_of_it(bus):
             lambda: bus.get_stat("norm").add_many(spread(Replicate(), Shard(0))),
             lambda: bus.counter("tokens").inc(part),
             lambda: bus.gauge("scale").set(part),
+            lambda: bus.gauge("scale").inc(part),
+            lambda: bus.gauge("scale").dec(part),
         ):
             with pytest.raises(ValueError, match="full_tensor"):
                 record()
+        bus.gauge("scale").inc(spread(Replicate(), Replicate()))
+        assert bus.gauge("scale").value == 3
         summary = bus.collect()[0].summary
         assert (summary.count, summary.sum, summary.nonfinite) == (2, 12, 0)
     finally:

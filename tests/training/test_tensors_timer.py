@@ -118,6 +118,13 @@ def test_an_error_that_breaks_the_device_is_raised_and_counted(bus, gpu):
     assert (series.errors, series.summary.nonfinite) == ({"IndexError": 1}, 1)
 
 
+def test_a_device_that_has_failed_already_gives_its_own_error(bus, gpu):
+    gpu.is_broken = True
+    with pytest.raises(RuntimeError, match="device-side assert"), device_timer("x", bus=bus):
+        pass
+    assert in_flight(bus=bus) == []
+
+
 def test_it_shows_in_flight(bus, gpu):
     with device_timer("forward", labels={"model": "a"}, bus=bus):
         [block] = in_flight(bus=bus)
