@@ -16,7 +16,6 @@ import msgspec
 import torch
 
 import asyncmon as mon
-from asyncmon._metrics.registry import registry_of
 from asyncmon.training import device_timer
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -110,6 +109,12 @@ class StepTimers:
         if step is not None:
             step.end()
 
+    def cut_short(self) -> None:
+        """After an error. A step that has done work counts, or its parts would exceed it."""
+        if self.has_work:
+            self.finish()
+        self.idle()
+
     def pause(self, name: Pause) -> None:
         """Begin an evaluation or a checkpoint. Amid gradient accumulation, the step goes on."""
         block = self._phase
@@ -190,9 +195,7 @@ class StepTimers:
             context = mon.timer(name)
         if name not in self._declared and name not in self._programs:
             self._declare(name)
-        # `device_timer` does not hand out the timer that runs beside it, which is the newest.
-        timer = context.__enter__() or [*registry_of(None).timer_series(name, None).running][-1]
-        return _Block(name, timer, context)
+        return _Block(name, context.__enter__(), context)
 
     def _end_phase(self) -> None:
         block, self._phase, self.phase = self._phase, None, None

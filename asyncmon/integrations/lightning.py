@@ -144,6 +144,7 @@ class AsyncmonCallback(_Callback):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._timers.phase == "train/data" and not self._timers.has_work:
             self._rest(trainer)
+        self._timers.cut_short()
         self._abandon()
 
     @uncompiled

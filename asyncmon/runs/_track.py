@@ -34,7 +34,7 @@ from asyncmon.sinks._checks import StrPath
 
 # For `asyncmon run`, whose script may call `track` itself.
 before_entering: list[Callable[["Tracking"], None]] = []
-before_leaving: list[Callable[[], None]] = []
+before_leaving: list[Callable[[bool], None]] = []  # told whether the run is cut short
 
 _registry = registry_of(None)
 _current: "Tracking | None" = None
@@ -250,7 +250,7 @@ class Tracking:
 
     def _terminate(self) -> None:
         for listener in before_leaving:
-            listener()
+            listener(True)
         self._note_end(termination())
         shut_down()
 
@@ -260,7 +260,7 @@ class Tracking:
 
     def _stop_parts(self, error: BaseException | None) -> None:
         for listener in before_leaving:
-            listener()
+            listener(error is not None)
         self._note_end(ending_of(error))  # now, as the first rank to fail is the likely cause
         try:
             if self._merging is not None:

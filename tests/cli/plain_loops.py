@@ -99,6 +99,14 @@ def own_timers(model, optimizer):
             mon.step(step)
 
 
+def failing(model, optimizer):
+    for step, batch in enumerate(DataLoader(Points(20), 4)):
+        model(batch).backward()
+        if step == 3:
+            raise MemoryError
+        optimizer.step()
+
+
 def main(names):
     torch.set_num_threads(1)
     warnings.filterwarnings("error", ".*global hooks")
@@ -107,10 +115,9 @@ def main(names):
         torch.manual_seed(0)
         torch.compiler.reset()
         counters.clear()
-        with mon.track(name) if mon else contextlib.nullcontext():
+        with contextlib.suppress(MemoryError), mon.track(name) if mon else contextlib.nullcontext():
             model = Model()
             globals()[name](model, torch.optim.SGD(model.parameters(), lr=0.1))
-            torch.optim.SGD(model.parameters())  # as for a next phase of training
         breaks = sum(counters["graph_break"].values())
         compiles = breaks, counters["frames"]["total"], counters["stats"]["unique_graphs"]
         results[name] = model.first.weight.tolist(), compiles

@@ -14,7 +14,7 @@ from asyncmon.runs import load
 
 STEP = "train/step"
 LOOPS = ["accumulating", "slow", "without_loader", "two_optimizers"]
-LOOPS += ["compiled_model", "compiled_step", "own_timers"]
+LOOPS += ["compiled_model", "compiled_step", "own_timers", "failing"]
 
 pytestmark = [
     pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="it needs torch"),
@@ -73,6 +73,12 @@ def test_a_compiled_loop_has_its_steps(loops):
     for run in (loops.compiled_model, loops.compiled_step):
         found = counts(run)
         assert (found["step"], found["step forward"], found["step backward"]) == (5, 5, 5)
+
+
+def test_a_step_that_fails_is_recorded_with_its_parts(loops):
+    found = counts(loops.failing)
+    assert (found["step"], found["step backward"], found["step optimizer"]) == (4, 4, 3)
+    assert "failed at step 2" in str(loops.failing)
 
 
 def test_a_scripts_own_timers_counters_and_steps_are_not_doubled(loops):

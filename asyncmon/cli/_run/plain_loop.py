@@ -130,12 +130,14 @@ class PlainLoop:
         else:  # nothing will tell where the next step begins
             self._timers.enter("train/forward")
 
-    def close(self) -> "PlainLoop":
+    def close(self, is_cut_short: bool) -> "PlainLoop":
         """The run is ending. Returns a loop for the next, which may use the same optimizer."""
         self._catch_up()
         if self._published < self._steps:
             self._publish()
-        if self._timers.phase == "train/eval":
+        if is_cut_short:
+            self._timers.cut_short()
+        elif self._timers.phase == "train/eval":
             self._timers.idle()
         self._timers.drop()
         self._epoch, following = None, PlainLoop(self._watch_forward)

@@ -21,7 +21,7 @@ from torch.utils.data import dataloader
 from asyncmon._runtime.lifecycle import at_fork
 from asyncmon._runtime.untraced import untraced
 from asyncmon.cli._run.plain_loop import PlainLoop
-from asyncmon.integrations._steps import harmless
+from asyncmon.integrations._steps import StepTimers, harmless
 from asyncmon.runs._track import before_leaving
 
 
@@ -44,13 +44,14 @@ class TorchHooks:
     @harmless
     def stop(self) -> None:
         """For good: a trainer's callback takes over."""
-        self._restart()
+        self._restart(False)
         self._forget()
 
     @harmless
-    def _restart(self) -> None:
+    def _restart(self, is_cut_short: bool) -> None:
         if self._loop is not None:
-            self._loop = self._loop.close()
+            self._loop = self._loop.close(is_cut_short)
+        StepTimers.ends_steps = True  # until the script ends a step of the next run
 
     def _forget(self) -> None:
         self._is_stopped, self._loop, self._thread = True, None, None
