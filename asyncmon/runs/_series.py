@@ -23,9 +23,9 @@ from asyncmon.runs._curve import MOST_BINS, Axis, Curve, greatest, least
 Labels = tuple[tuple[str, str], ...]
 Place = tuple[str, int]  # a file, and a line in it
 
-# A batch of one series' windows costs numpy about as much as 200 lines, whatever its size. So
-# batches of lone samples are larger, as far as the process's series leave room.
-_BATCH, _LARGEST_BATCH, _PENDING_IN_PROCESS = 320, 4000, 50_000
+# numpy has a high fixed cost for each batch of a series' windows, so a process with few series
+# gets larger batches.
+_BATCH, _LARGEST_BATCH, _PENDING_IN_PROCESS = 320, 2000, 25_000
 _RESOURCES = ("process/", "gpu/")
 _MOST_PATHS = _MOST_ERROR_KINDS = 1000
 
@@ -106,7 +106,7 @@ class LoggedSeries:
             self._note_details(window)
         if self.kept is not None:
             self.kept.append(window)
-        if len(self._pile.places) >= (_BATCH if window.sample is None else self._batch):
+        if len(self._pile.places) >= self._batch:
             self.settle()
 
     def settle(self) -> None:
@@ -191,7 +191,7 @@ class LoggedSeries:
         for axis, chosen, at in places:
             if chosen.any():
                 table[rows.AT] = at
-                self._add_to_curve(axis, table[:, chosen])
+                self._add_to_curve(axis, table if chosen.all() else table[:, chosen])
                 self._add_to_bins(axis, at, chosen, summarise)
 
     def _note_order(self, steps: Floats, times: Floats) -> None:
