@@ -7,14 +7,10 @@ import itertools
 import os
 import socket
 import sys
-import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import Context
 from typing import Any
 
-from asyncmon._events.dispatch import dispatch
-from asyncmon._events.event import Event
-from asyncmon._events.target import Target
 from asyncmon._events.values import capture
 from asyncmon._metrics.registry import Registry
 from asyncmon._runtime import scheduler
@@ -26,8 +22,6 @@ lock = DeferringLock()
 
 _ids: Iterator[int]
 _open: set[Hashable] = set()  # the subjects that some watchdog has reported
-# A worker's copies of its parent's handlers. The originals get its reports, so these do not.
-_copied: weakref.WeakKeyDictionary[Registry, tuple[Target, ...]] = weakref.WeakKeyDictionary()
 
 
 def own_rank(registry: Registry) -> int | None:
@@ -39,17 +33,6 @@ def own_rank(registry: Registry) -> int | None:
         return int(sys.modules["torch.distributed"].get_rank())
     text = os.environ.get("RANK", "")
     return int(text) if text.isdecimal() and "WORLD_SIZE" in os.environ else None
-
-
-def leave_reports_to_parent(registry: Registry, handlers: tuple[Target, ...]) -> None:
-    """From now on these handlers get no reports in this process."""
-    _copied[registry] = handlers
-
-
-def publish_report(registry: Registry, event: Event) -> None:
-    copied = _copied.get(registry, ())
-    if route := tuple(each for each in registry.router.routes[event.name] if each not in copied):
-        dispatch(route, event)
 
 
 class Alert:
@@ -93,7 +76,7 @@ class Alert:
 
         def publish() -> None:
             event.data.update(capture(fields(), name, router.is_secret))
-            publish_report(self._registry, event)
+            router.publish(event)
 
         if scheduler.is_current_thread() or router.dispatcher.is_behind():
             router.post(router.dispatcher, publish)
@@ -106,7 +89,6 @@ def _start_afresh() -> None:
     global _ids
     _ids = itertools.count(int.from_bytes(os.urandom(6)))
     _open.clear()
-    _copied.clear()
 
 
 _start_afresh()

@@ -11,6 +11,7 @@ from asyncmon._metrics.aggregation import Aggregation
 from asyncmon._metrics.registry import Registry
 from asyncmon._metrics.series_info import SeriesInfo
 from asyncmon._runtime import clock
+from asyncmon._runtime.lifecycle import at_fork
 from asyncmon._runtime.loops import Loop, Task, current_loop, task_name
 from asyncmon._watchdog import stacks
 from asyncmon._watchdog.alerts import Alert, lock
@@ -32,6 +33,9 @@ _DRIVERS = {
 }
 _POLLERS = ("selectors", "asyncio.windows_events", "trio._core._io_")
 
+# A child that was forked inside a loop has that loop on its stack, where it never runs again.
+_parents_drivers: set[FrameType] = set()
+
 
 @dataclass(eq=False)
 class _Ping:
@@ -46,7 +50,7 @@ class LoopWatch:
     def __init__(self, registry: Registry, limit: int | None) -> None:
         self._registry, self._limit = registry, limit
         self._thread_id = threading.get_ident()
-        self._loop = current_loop()
+        self._loop = None if _parents_drivers else current_loop()
         self._ping: _Ping | None = None
         lag = registry.family(SeriesInfo(LAG_STAT, unit="s"))
         if lag.info.declared_aggregations is None:
@@ -125,7 +129,8 @@ class _Holder:
 
 
 def _is_driver(frame: FrameType) -> bool:
-    return (frame.f_globals.get("__name__"), frame.f_code.co_name) in _DRIVERS
+    function = frame.f_globals.get("__name__"), frame.f_code.co_name
+    return function in _DRIVERS and frame not in _parents_drivers
 
 
 def _running_task(loop: Loop, driver: FrameType | None) -> Task | None:
@@ -145,3 +150,10 @@ def _loop_on(thread_id: int) -> Loop | None:
         if isinstance(native, asyncio.AbstractEventLoop) and native.is_running():
             return Loop(native, native.call_soon_threadsafe, thread_id)
     return None
+
+
+def _after_fork() -> None:
+    _parents_drivers.update(filter(_is_driver, stacks.thread_frames(threading.get_ident())))
+
+
+at_fork(after_in_child=_after_fork)

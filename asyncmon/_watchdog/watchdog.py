@@ -17,9 +17,9 @@ from asyncmon._watchdog.stalls import StallWatch
 _SHORTEST_BEAT_NS = 100_000_000  # which keeps an idle watchdog cheap
 _LONGEST_BEAT_NS = 250_000_000
 
-Settings = tuple[int | None, int | None, list[str]]  # the two limits in nanoseconds, and globs
+StallLimit = tuple[int | None, list[str]]  # nanoseconds, and the globs of the timers
 
-_watching: dict["Watchdog", tuple[Registry, Settings]] = {}
+_watching: dict["Watchdog", tuple[Registry, StallLimit]] = {}
 
 
 def watchdog(
@@ -48,7 +48,7 @@ class Watchdog:
         self, registry: Registry, stall_ns: int | None, blocked_ns: int | None, patterns: Patterns
     ) -> None:
         self._registry, self._blocked_ns = registry, blocked_ns
-        self._settings = stall_ns, blocked_ns, patterns.globs
+        self._stall_limit = stall_ns, patterns.globs
         self._stalls = None if stall_ns is None else StallWatch(registry, stall_ns, patterns)
         limit = min(stall_ns or 10**18, blocked_ns or 10**18)
         self._beat = min(max(limit // 4, _SHORTEST_BEAT_NS), _LONGEST_BEAT_NS, limit)
@@ -57,10 +57,10 @@ class Watchdog:
     def __enter__(self) -> Self:
         if self in _watching:
             raise RuntimeError("this watchdog is watching already; call watchdog() for another")
-        self._loop = LoopWatch(self._registry, self._blocked_ns)
+        self._loop = self._watch_loop()
         self._registry.blocks.watch(self, "place")
         locate(self._registry.in_flight())
-        _watching[self] = self._registry, self._settings
+        _watching[self] = self._registry, self._stall_limit
         self._wait_a_beat()
         return self
 
@@ -80,6 +80,9 @@ class Watchdog:
         lock.run(self._shift, jump)
         self._wait_a_beat()
 
+    def _watch_loop(self) -> LoopWatch | None:
+        return LoopWatch(self._registry, self._blocked_ns)
+
     def _wait_a_beat(self) -> None:
         self._due = clock.now_ns() + (1 if clock.is_manual() else self._beat)  # 1: at every advance
         self._alarm = scheduler.call_at(self._due, self._on_beat)
@@ -94,26 +97,51 @@ class Watchdog:
         if self not in _watching:
             return
         try:
-            self._loop.check(due, clock.now_ns())
+            if self._loop is not None:
+                self._loop.check(due, clock.now_ns())
             if self._stalls is not None:
                 self._stalls.check(clock.now_ns())
         except Exception as error:  # it reads other threads' state while they change it
             warn_once(Watchdog, f"the watchdog missed a look: {error!r}")
 
     def _stop(self) -> None:
-        self._loop.stop(clock.now_ns())
+        if self._loop is not None:
+            self._loop.stop(clock.now_ns())
         if self._stalls is not None:
             self._stalls.stop()
 
     def _shift(self, jump: int) -> None:
-        self._loop.shift(jump)
+        if self._loop is not None:
+            self._loop.shift(jump)
         if self._stalls is not None:
             self._stalls.shift(jump)
 
 
-def watchdog_settings(registry: Registry) -> list[Settings]:
-    """Of those that are watching this bus, for a worker process to do the same."""
-    return [settings for watched, settings in list(_watching.values()) if watched is registry]
+class _ParentsWatchdog(Watchdog):
+    """In a worker, it looks for stalls for as long as the worker has no watchdog of its own.
+
+    It watches no loop, as a worker's lag would be mixed into the parent's.
+    """
+
+    def _watch_loop(self) -> None:
+        return None
+
+    def _check(self, due: int) -> None:
+        ours = [each for each, (bus, _) in _watching.copy().items() if bus is self._registry]
+        if all(isinstance(each, _ParentsWatchdog) for each in ours):
+            super()._check(due)
+        else:
+            self._stop()
+
+
+def stall_limits(registry: Registry) -> list[StallLimit]:
+    """Of the watchdogs that look for this bus's stalls now, for a worker's `watch_like_parent`."""
+    return [limit for bus, limit in list(_watching.values()) if bus is registry and limit[0]]
+
+
+def watch_like_parent(registry: Registry, limits: list[StallLimit]) -> None:
+    for stall_ns, globs in limits:
+        _ParentsWatchdog(registry, stall_ns, None, Patterns(globs)).__enter__()
 
 
 def _follow_clock(jump: int) -> None:

@@ -28,7 +28,7 @@ from asyncmon._runtime.checks import brief
 from asyncmon._runtime.lifecycle import at_fork
 from asyncmon._runtime.lock import DeferringLock
 from asyncmon._runtime.warn import warn_once
-from asyncmon._watchdog.alerts import own_rank, publish_report
+from asyncmon._watchdog.alerts import own_rank
 from asyncmon.remote._frame import Header, Report, decode
 from asyncmon.remote._outbox import source_prefix
 from asyncmon.remote._process import LocalProcess, pid_space
@@ -220,7 +220,7 @@ def _event_of(registry: Registry, report: Report, labels: LabelKey) -> Event:
 def _logger(registry: Registry, events: list[Event], is_inline: bool) -> Callable[[], None]:
     def publish() -> None:
         for event in events:
-            publish_report(registry, event)
+            registry.router.publish(event)
 
     if is_inline or not events:
         return publish

@@ -18,6 +18,7 @@ from asyncmon._metrics.series_info import SeriesInfo
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.jobs import JobQueue
 from asyncmon._runtime.lifecycle import at_fork
+from asyncmon.remote._copies import forked_copies, leave_to_originals
 from asyncmon.remote._frame import Frame, Header, Report, ReportName, encode
 from asyncmon.remote._process import pid_space, process_token
 from asyncmon.remote._table import to_table
@@ -38,6 +39,9 @@ class Outbox:
 
     `match` has globs for the stats to send. Its memory does not grow with the samples, and this
     process's own windows and totals stay as they are. It is safe in any thread.
+
+    In a forked child, the handlers that came with the fork no longer get the windows of those
+    stats, or the watchdog's reports: the parent's handlers get them from `absorb`.
     """
 
     __module__ = "asyncmon.remote"
@@ -45,14 +49,19 @@ class Outbox:
     def __init__(self, *, bus: Bus | None = None, match: Match = "*") -> None:
         self._gatherer = gatherer = Gatherer(resolve_bus(bus), Patterns(match))
         weakref.finalize(self, _cleanup.post, gatherer.close).atexit = False
+        gatherer.leave_to_parent()
 
     def take(self) -> bytes:
         """The samples and watchdog reports since the last call, with gauges and blocks in flight.
 
         It calls the functions of polled gauges, and waits for samples that are on a device.
         """
-        self._gatherer.poll_gauges()
-        return self._gatherer.encode(self._gatherer.take())
+        gatherer = self._gatherer
+        gatherer.leave_to_parent()  # the outbox itself may have come with a fork
+        gatherer.poll_gauges()
+        # The number comes first, so that the highest has the newest gauges, whichever thread wins.
+        number = gatherer.next_number()
+        return gatherer.encode(gatherer.take(), number)
 
     def close(self) -> None:
         """Gather no more. The next `take` has what is left, and withdraws this process's gauges."""
@@ -75,12 +84,15 @@ class Gatherer:
     """What is behind an `Outbox`, and behind a pool's worker."""
 
     def __init__(self, bus: Bus, patterns: Patterns) -> None:
-        self._registry, self._patterns = registry_of(bus), patterns
+        self._bus, self._registry, self._patterns = bus, registry_of(bus), patterns
         self._is_closed = False
         self._reports = _Reports()
-        self._handle = bus.register_event_handler(self._reports.keep, match=get_args(ReportName))
-        self._tap = Tap(self._registry)
+        self._start()
         _gatherers.add(self)
+
+    def leave_to_parent(self) -> None:
+        router = self._registry.router
+        leave_to_originals(router, forked_copies(router), self._patterns)
 
     def poll_gauges(self) -> None:
         polls = list(self._registry.polls.items())
@@ -95,11 +107,12 @@ class Gatherer:
         header.reports, header.lost_reports = self._reports.take()
         return Frame(header, to_table(each for each in entries if wanted(each[0].name)))
 
-    def encode(self, frame: Frame) -> bytes:
-        """As the source's next frame."""
-        header, sequences = frame.header, _sequences.setdefault(self._registry, {})
-        header.source = f"{source_prefix(self._registry)}{self._patterns.globs}"
-        header.sequence = next(sequences.setdefault(header.source, itertools.count(1)))
+    def next_number(self) -> int:
+        sequences = _sequences.setdefault(self._registry, {})
+        return next(sequences.setdefault(self._source(), itertools.count(1)))
+
+    def encode(self, frame: Frame, number: int) -> bytes:
+        frame.header.source, frame.header.sequence = self._source(), number
         return encode(frame)
 
     def close(self) -> None:
@@ -111,9 +124,20 @@ class Gatherer:
     def after_fork(self) -> None:
         """A forked child goes on gathering, without what its parent has yet to send."""
         self._reports.take()
-        self._tap = Tap(self._registry)
         if self._is_closed:
-            self._tap.close()
+            self._tap.read(clear=True)
+        else:
+            self._handle.__exit__()  # or it would count as one of the parent's handlers
+            self._start()
+
+    def _start(self) -> None:
+        self._handle = self._bus.register_event_handler(
+            self._reports.keep, match=get_args(ReportName)
+        )
+        self._tap = Tap(self._registry)
+
+    def _source(self) -> str:
+        return f"{source_prefix(self._registry)}{self._patterns.globs}"
 
 
 class _Reports:

@@ -116,6 +116,22 @@ def test_frames_count_once_in_any_order_and_the_newest_sets_the_gauges(bus, acto
     assert (bus.counter("tokens").value, bus.gauge("depth").value) == (2**40 - 1, 39)
 
 
+def test_a_take_that_another_overtakes_leaves_no_stale_gauge(bus, actor, monkeypatch):
+    """As when an RPC's threads reply at once."""
+    outbox = Outbox(bus=actor)
+
+    def overtaken(entries):
+        monkeypatch.undo()
+        actor.gauge("busy").set(0)
+        absorb(outbox.take(), bus=bus)
+        return _outbox.to_table(entries)
+
+    actor.gauge("busy").set(1)
+    monkeypatch.setattr(_outbox, "to_table", overtaken)
+    absorb(outbox.take(), bus=bus)
+    assert bus.gauge("busy").value == 0
+
+
 def test_lost_frames_take_bounded_memory(monkeypatch):
     monkeypatch.setattr(_sequences, "MAX_GAPS", 3)
     seen = _sequences.SeenNumbers()

@@ -79,6 +79,44 @@ check_rewards(range(5))
     )
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_log_that_a_forked_actor_inherits_has_each_sample_and_stall_once(run_python):
+    run_python(
+        PRELUDE
+        + """
+import glob
+from asyncmon.sinks import read_events
+
+def act(outbox):
+    outbox = outbox or Outbox(match="reward")
+    fork.Process(target=mon.record, args=("reward", 100)).start()  # it has no outbox of its own
+    outbox.take()
+    seen, stalled = [], threading.Event()
+    mon.register_event_handler(seen.append, match="reward")
+    mon.register_event_handler(lambda event: stalled.set(), match="asyncmon.stall")
+    with mon.watchdog(stall_after=0.05), mon.timer("rollout"):
+        stalled.wait()
+        mon.record("reward", 1), mon.record("private", 1)
+        mon.step(0)
+        assert len(seen) == 1, "the actor's own handler gets its window"
+        results.put(outbox.take())
+
+fork = multiprocessing.get_context("fork")
+results = fork.SimpleQueue()
+with mon.track("run", window_size="step"):
+    for inherited in (None, Outbox(match="reward")):
+        actor = fork.Process(target=act, args=(inherited,))
+        actor.start(), actor.join()
+        assert actor.exitcode == 0
+        absorb(results.get())
+events = list(read_events(*glob.glob("run/*.jsonl")))
+total = lambda name: sum(each.summary.sum for each in events if getattr(each, "stat", "") == name)
+assert (total("reward"), total("private")) == (202, 2)
+assert [each.name for each in events].count("asyncmon.stall") == 2
+"""
+    )
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_frames_travel_in_the_replies_of_torch_rpc(run_python):
     pytest.importorskip("torch")

@@ -154,6 +154,7 @@ def test_1024_ranks_in_any_order_give_what_one_process_gives():
 
 
 def test_a_report_of_the_first_release_is_counted_as_dropped(caplog):
+    """Ranks of one job run one version. Nobody stores these, so they are refused, not misread."""
     job = Job()
     job.merger.receive(1, SAMPLE.read_bytes().splitlines()[0])
     assert (job.wait(0), job.counts.dropped.value) == ([], 1)

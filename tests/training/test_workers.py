@@ -283,6 +283,72 @@ assert os.read(strays, 100) == b".", "a worker's copy of a handler does not log 
     )
 
 
+@posix_only
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_workers_own_watchdog_and_handlers_keep_their_say(run_python, method):
+    done = run_python(
+        PRELUDE
+        + """
+from asyncmon.testing import manual_clock
+
+def tell(who):
+    def handler(event):
+        where = "worker" if multiprocessing.parent_process() else "parent"
+        os.write(1, f"{who} {where} {event.data['timer']}\\n".encode())
+
+    mon.register_event_handler(handler, match="asyncmon.stall")
+
+def child(init):
+    tell("own")
+    init()
+    with manual_clock() as clock:
+        with mon.watchdog(stall_after=1000), mon.timer("allowed"):
+            clock.advance(500)
+        with mon.timer("stuck"):
+            clock.advance(500)
+
+tell("shared")
+if __name__ == "__main__":
+    context = multiprocessing.get_context(sys.argv[1])
+    with mon.watchdog(stall_after=100):
+        process = context.Process(target=child, args=(worker_initializer(),))
+        process.start(), process.join()
+    mon.flush(None)
+""",
+        method,
+    )
+    assert sorted(done.stdout.splitlines()) == ["own worker stuck", "shared parent stuck"]
+
+
+@posix_only
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_worker_that_is_forked_inside_a_loop_does_not_report_it_as_blocked(run_python, backend):
+    run_python(
+        PRELUDE
+        + """
+import contextlib, queue, anyio
+
+def child(own):
+    init()
+    reports = queue.SimpleQueue()
+    mon.register_event_handler(reports.put, match=["asyncmon.stall", "asyncmon.loop.blocked"])
+    with own, mon.timer("work"):
+        assert reports.get().name == "asyncmon.stall"
+
+async def main():
+    for own in (contextlib.nullcontext(), mon.watchdog(0.3, 0.01)):
+        with mon.watchdog(0.3, 0.01):
+            process = multiprocessing.get_context("fork").Process(target=child, args=(own,))
+            process.start(), process.join()
+        assert process.exitcode == 0
+
+init = worker_initializer()
+anyio.run(main, backend=sys.argv[1])
+""",
+        backend,
+    )
+
+
 def test_a_connection_without_the_secret_is_closed_and_others_are_served(bus):
     address = worker_initializer(bus=bus)._address
     wrong = protocol.Greeting(b"x" * 16, 0, bus._registry.token)

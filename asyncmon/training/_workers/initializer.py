@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Callable
+from typing import Any
 
 from asyncmon._bus import Bus, resolve_bus
+from asyncmon._events.target import Target
 from asyncmon._metrics.registry import registry_of
 from asyncmon._runtime.checks import brief, check_timeout
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.lifecycle import Phase, at_exit
+from asyncmon.remote._copies import forked_copies
 from asyncmon.training._workers import parent, protocol, worker
 
 
@@ -33,11 +36,21 @@ class WorkerInitializer:
     def __init__(self, bus: Bus, then: Callable[..., object] | None) -> None:
         self._bus, self._then, self._parent_pid = bus, then, os.getpid()
         self._address, self._token = parent.address_for(registry_of(bus)), registry_of(bus).token
+        self._from_import: tuple[Target, ...] = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_from_import": ()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # By now a spawned worker has imported the script, and so made the parent's handlers again.
+        vars(self).update(state)
+        self._from_import = registry_of(self._bus).router.routes.targets
 
     def __call__(self, *args: object) -> None:
         is_child = os.getpid() != self._parent_pid  # a pool of threads needs nothing
         if is_child:
-            worker.attach(self._bus, self._address, self._token)
+            copies = [*self._from_import, *forked_copies(registry_of(self._bus).router)]
+            worker.attach(self._bus, self._address, self._token, copies)
         if self._then is not None:
             self._then(*args)
         if is_child:  # last, so that `then` finds the signal untouched

@@ -24,7 +24,7 @@ from asyncmon._runtime.lifecycle import at_fork
 from asyncmon._runtime.threads import call_between_forks, start_thread
 from asyncmon._runtime.wakeup import Wakeup
 from asyncmon._runtime.warn import warn
-from asyncmon._watchdog.watchdog import watchdog_settings
+from asyncmon._watchdog.watchdog import stall_limits
 from asyncmon.remote._absorb import receive, withdraw
 from asyncmon.training._messages import MessageReader, with_length
 from asyncmon.training._workers import protocol
@@ -135,9 +135,9 @@ class _Connection:
             return False
         if greeting.bus_token is not None and registry is None:  # the bus has been dropped
             return False
-        settings = [] if registry is None else watchdog_settings(registry)
+        limits = [] if registry is None else stall_limits(registry)
         self._pid = greeting.pid
-        self.socket.sendall(with_length(json.dumps(settings).encode()))
+        self.socket.sendall(with_length(json.dumps(limits).encode()))
         if registry is not None:
             self._worker = _Worker(self.socket, greeting.pid, registry)
             self._worker.has_answered(1)  # this first request tells it that a flush will find it

@@ -1,6 +1,6 @@
 """What a worker and its parent say to each other.
 
-A worker connects and sends a `Greeting`, which the parent answers with the settings of its
+A worker connects and sends a `Greeting`, which the parent answers with the stall limits of its
 watchdogs. From then on the parent sends requests, each a `NUMBER`. The worker sends frames, each
 after the number of the request that it answers.
 """

@@ -20,6 +20,7 @@ import msgspec
 
 from asyncmon._bus import Bus
 from asyncmon._events.matching import Patterns
+from asyncmon._events.target import Target
 from asyncmon._metrics import cell
 from asyncmon._metrics.registry import Registry, registry_of
 from asyncmon._runtime.backlog import local
@@ -29,14 +30,15 @@ from asyncmon._runtime.lock import DeferringLock
 from asyncmon._runtime.threads import start_thread
 from asyncmon._runtime.wakeup import Wakeup
 from asyncmon._runtime.warn import warn
-from asyncmon._watchdog.alerts import leave_reports_to_parent
-from asyncmon._watchdog.watchdog import Watchdog
+from asyncmon._watchdog.watchdog import watch_like_parent
+from asyncmon.remote._copies import leave_to_originals, restore_copies
 from asyncmon.remote._outbox import Gatherer
 from asyncmon.training._messages import MessageReader, with_length
 from asyncmon.training._workers import protocol
 from asyncmon.training._workers.protocol import GOODBYE, NUMBER, UNASKED, Address, Greeting
 
 _INTERVAL = 0.25
+_ALL = Patterns("*")
 
 _senders: dict[Registry, "_Sender"] = {}
 _alarms: list["_Connection"] = []
@@ -44,8 +46,11 @@ _sending = DeferringLock()
 _hung_up = Wakeup()  # `Thread.join` would deadlock if SIGTERM came inside another join
 
 
-def attach(bus: Bus, address: Address, bus_token: bytes) -> None:
-    """From now on the bus's samples and reports go to the parent's bus of that token."""
+def attach(bus: Bus, address: Address, bus_token: bytes, copies: list[Target]) -> None:
+    """From now on the bus's samples and reports go to the parent's bus of that token.
+
+    `copies` are the handlers that the parent has too.
+    """
     if (registry := registry_of(bus)) in _senders:
         return
     try:
@@ -53,6 +58,8 @@ def attach(bus: Bus, address: Address, bus_token: bytes) -> None:
     except OSError as error:
         warn(f"this worker cannot reach its parent, and logs its own samples: {error!r}")
     else:
+        registry.router.close_windows()  # earlier samples are this process's own
+        leave_to_originals(registry.router, copies, _ALL)
         _senders[registry] = _Sender(bus, connection)
 
 
@@ -114,11 +121,8 @@ class _Sender:
     def __init__(self, bus: Bus, connection: _Connection) -> None:
         self._registry, self._connection = registry_of(bus), connection
         self.is_open, self._has_left = True, False
-        router = self._registry.router
-        router.close_windows()  # earlier samples are this process's own
         self._registry.windows.publisher.muted = True
-        leave_reports_to_parent(self._registry, router.routes.targets)
-        self._gatherer = Gatherer(bus, Patterns("*"))
+        self._gatherer = Gatherer(bus, _ALL)
         self._levels: object = [], []  # the gauges and blocks in flight that the parent has
         if is_greeted := connection.has_message():  # else the parent is frozen for now
             self._watch_like_parent()
@@ -133,8 +137,9 @@ class _Sender:
         levels = header.gauges, header.in_flight
         if request != UNASKED or len(table.rows) or header.reports or levels != self._levels:
             self._levels = levels
+            data = self._gatherer.encode(frame, self._gatherer.next_number())
             with contextlib.suppress(OSError):  # `_serve` sees that too
-                self._connection.send(NUMBER.pack(request) + self._gatherer.encode(frame))
+                self._connection.send(NUMBER.pack(request) + data)
 
     def say_goodbye(self, deadline: Deadline) -> None:
         self._connection.socket.settimeout(deadline.left)  # the parent may be frozen
@@ -146,8 +151,7 @@ class _Sender:
         self._gatherer.close()
 
     def _watch_like_parent(self) -> None:
-        for stall_ns, blocked_ns, globs in json.loads(self._connection.receive(None) or b""):
-            Watchdog(self._registry, stall_ns, blocked_ns, Patterns(globs)).__enter__()
+        watch_like_parent(self._registry, json.loads(self._connection.receive(None) or b""))
 
     def _serve(self, is_greeted: bool) -> None:
         try:
@@ -159,7 +163,7 @@ class _Sender:
         except OSError:
             if not self._has_left:
                 self._has_left = True
-                leave_reports_to_parent(self._registry, ())
+                restore_copies(self._registry.router)
                 warn("this worker's parent is gone, so its further samples are not logged")
         finally:
             self.is_open = False
