@@ -205,6 +205,10 @@ def _stand_in(value: Any) -> object:
     if isinstance(value, np.generic | np.ndarray) and value.size == 1:
         return value.item()
     if is_tensor(value) and value.numel() == 1:
+        if hasattr(value, "placements"):  # a DTensor, whose `item` would give this rank's part
+            from asyncmon._torch.samples import as_tensor
+
+            value = as_tensor(value)
         return value.item()
     return value
 

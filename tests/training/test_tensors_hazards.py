@@ -132,7 +132,7 @@ def test_what_is_recorded_inside_a_capture_is_dropped_and_counted(bus, gpu, capl
     assert "after each replay" in caplog.text
 
 
-def test_a_dtensor_is_recorded_only_if_this_rank_has_all_of_it(bus):
+def test_a_dtensor_is_recorded_only_if_this_rank_has_all_of_it(bus, events, caplog):
     from torch import distributed
     from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
     from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -163,5 +163,8 @@ def test_a_dtensor_is_recorded_only_if_this_rank_has_all_of_it(bus):
         assert bus.gauge("scale").value == 3
         summary = bus.collect()[0].summary
         assert (summary.count, summary.sum, summary.nonfinite) == (2, 12, 0)
+        bus.emit("clipped", whole=spread(Replicate(), Replicate()), part=part)
+        assert (events[-1].data["whole"], type(events[-1].data["part"])) == (3, str)
+        assert "full_tensor" in caplog.text
     finally:
         distributed.destroy_process_group()
