@@ -46,9 +46,9 @@ def test_the_lowest_versions_that_are_tried_are_the_declared_ones():
 
 def test_the_demo_learns_and_benchmarks(tmp_path):
     pytest.importorskip("sklearn")
-    command = [sys.executable, ROOT / "examples/train_async.py", "run.jsonl"]
+    command = [sys.executable, ROOT / "examples/train_async.py", "run"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=110)
     assert (done.returncode, done.stderr) == (0, "")
     assert float(re.search(r"train\.done.*accuracy=([\d.]+)", done.stdout)[1]) > 0.9
     assert done.stdout.count("Total number of iterations: 10000") == 2
-    assert (tmp_path / "run.jsonl").stat().st_size
+    assert "input_bound" in done.stdout

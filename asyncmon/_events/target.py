@@ -64,7 +64,7 @@ class Target:
         self.patterns = patterns
         self.counts = counts
         self.accepting = True
-        self._inherited = False
+        self.is_inherited = False
         self._warned_late = False
 
     def accept(self, event: Event, queue: Queue | None = None) -> None:
@@ -95,7 +95,7 @@ class Target:
 
     def after_fork(self) -> None:
         """Forget what belongs to the parent."""
-        self._inherited = True
+        self.is_inherited = True
         self.counts.reset()
 
     def _refuse(self) -> None:
@@ -105,7 +105,7 @@ class Target:
 
     def _hook(self, name: str) -> Any:
         # In a forked child that never used it, the handler's buffers and files are the parent's.
-        if self._inherited and not self.counts.accepted.value:
+        if self.is_inherited and not self.counts.accepted.value:
             return None
         hook = member(self.handler, name)
         return hook if callable(hook) else None

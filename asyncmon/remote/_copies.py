@@ -28,7 +28,7 @@ class _Without(Patterns):
 
 
 def forked_copies(router: Router) -> list[Target]:
-    return [each for each in router.routes.targets if each._inherited]  # noqa: SLF001
+    return [each for each in router.routes.targets if each.is_inherited]
 
 
 def leave_to_originals(router: Router, copies: Iterable[Target], stats: Patterns) -> None:
