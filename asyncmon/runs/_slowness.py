@@ -14,7 +14,7 @@ from asyncmon._metrics import summary_data
 from asyncmon._metrics.summary_data import SummaryData
 from asyncmon.runs._curve import COUNT, END, MAX, MIN, START, STEP, SUM, Curve, greatest, least
 from asyncmon.runs._finding import Finding
-from asyncmon.runs._series import LoggedSeries, grouped, local_first
+from asyncmon.runs._series import LoggedSeries, Process, grouped, local_first
 from asyncmon.runs._steps import Steps, steady_steps
 from asyncmon.runs._text import duration, format_value
 
@@ -183,7 +183,9 @@ def memory_findings(stats: Sequence[LoggedSeries]) -> Iterator[Finding]:
 def _rise(series: LoggedSeries) -> tuple[float, float, float] | None:
     """Bytes a second, from what and to what, if the floor of its use rises right to the end."""
     table = series.curves.get("time", Curve.join([])).table
-    table = table[:, table[COUNT] > 0]
+    # Imports and the loading of a model also raise the memory, and may take most of a short run.
+    is_set_up = table[END] < _first_step_end(series.process)
+    table = table[:, (table[COUNT] > 0) & ~is_set_up]
     if table.shape[1] < 5:
         return None
     warm_up_end = least(table[START]) * 0.75 + greatest(table[END]) * 0.25
@@ -199,6 +201,12 @@ def _rise(series: LoggedSeries) -> tuple[float, float, float] | None:
     # A cache that fills up rises less and less, and one allocation rises only once.
     is_steady = rises[-1] >= total / 6 and np.sort(rises)[1] >= total / 10 and rises.min() >= 0
     return (speed, floors[0], series.last) if is_large and is_steady else None
+
+
+def _first_step_end(process: Process) -> float:
+    """The end of its first window that has a step, in nanoseconds. NaN if it has no steps."""
+    tables = [curve.table for each in process.series.values() for curve in each.curves.values()]
+    return least([least(table[END, ~np.isnan(table[STEP])]) for table in tables])
 
 
 def _time_left(series: LoggedSeries, speed: float) -> str:

@@ -329,3 +329,16 @@ def test_a_resumed_run_warms_up_again_and_its_first_end_is_no_finding(tmp_path):
     Job(steps=60, first_step=120, began=100.0, identity={"attempt": 2}).run(tmp_path)
     run = runs.load(tmp_path)
     assert (run.status, run.attempts, run.findings) == ("ok", 2, [])
+
+
+@pytest.mark.parametrize(("leak", "codes"), [(0, []), (0.1, ["memory_growth"])])
+def test_memory_that_rises_before_the_first_step_is_no_leak(tmp_path, leak, codes):
+    lines = [start()]
+    for second in range(108):  # the imports and the model take 100 s
+        step, span = second - 100 if second >= 100 else None, (second, second + 1)
+        used = GIB * (min(second, 100) / 100 + leak * (step or 0))
+        lines.append(window("process/memory", [used], span=span, kind="gauge", unit="By"))
+        if step is not None:
+            lines.append(window("loss", [1], step, span=span))
+    run = runs.load(write(tmp_path / "log.jsonl", [*lines, end(108)]))
+    assert [each.code for each in run.findings] == codes
