@@ -229,6 +229,8 @@ class Tracking:
             raise
 
     def _open_log(self) -> None:
+        _registry.router.close_windows()  # earlier samples and steps are no part of this run
+        _registry.router.step = None
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             job = find_job()

@@ -47,6 +47,18 @@ def test_the_log_opens_with_who_ran_and_closes_with_how_it_ended(tmp_path, monke
     assert run.summary("process/memory").count
 
 
+def test_samples_and_steps_from_before_the_block_are_no_part_of_the_run(tmp_path):
+    mon.step(999)
+    mon.record("tracked/loss", 100.0)
+    mon.counter("tracked/items").inc(50)
+    with mon.track(tmp_path):
+        mon.record("tracked/loss", 1.0)
+        mon.counter("tracked/items").inc(2)
+    run = load(tmp_path)
+    assert (run.summary("tracked/loss").sum, run.summary("tracked/items").sum) == (1, 2)
+    assert {each.get("step") for each in lines(tmp_path)} == {None}
+
+
 @pytest.mark.anyio
 async def test_the_async_form_runs_async_handlers_to_the_end_event(tmp_path):
     seen = []
