@@ -110,6 +110,11 @@ def test_an_asyncio_program_gets_the_watchdog_and_resources(command, tmp_path):
     assert run.summary("process/memory").count
 
 
+def test_the_folder_is_shown_from_where_the_command_was_typed(command):
+    done = command("--dir", "runs/a", "job.py", source="import os; os.chdir('runs')")
+    assert done.stderr.endswith("asyncmon report runs/a\n")
+
+
 @pytest.mark.parametrize("options", [[], ["--dir", "own"]])
 def test_a_script_with_its_own_track_is_logged_once_and_where_it_says(command, tmp_path, options):
     source = """

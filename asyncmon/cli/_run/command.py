@@ -49,7 +49,7 @@ class _Session:
     def __init__(self, tracking: _track.Tracking, is_quiet: bool) -> None:
         self.error: BaseException | None = None
         self._own = self._latest = tracking
-        self._pid = os.getpid()
+        self._pid, self._shells_folder = os.getpid(), os.getcwd()
         _track.before_entering.append(self._give_way)
         atexit.register(self._end)
         if not is_quiet:
@@ -65,7 +65,7 @@ class _Session:
 
     def _tell(self, deadline: object) -> None:
         if os.getpid() == self._pid:
-            summary.tell(self._latest)
+            summary.tell(self._latest, self._shells_folder)
 
 
 def _parse(args: list[str]) -> tuple[argparse.Namespace, Script]:

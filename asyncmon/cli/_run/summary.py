@@ -14,10 +14,11 @@ _PATIENCE = 3.0  # seconds for the job's other processes to log their ends
 _LARGEST = 100 * 2**20  # bytes of logs; reading more would hold up the exit
 
 
-def tell(tracking: Tracking) -> None:
+def tell(tracking: Tracking, shells_folder: str) -> None:
+    """Paths are shown from the shell's folder, which the script may have left."""
     if tracking.rank:
         return
-    folder = os.path.relpath(tracking.folder)
+    folder = os.path.relpath(tracking.folder, shells_folder)
     folder = format_value(shlex.quote(str(tracking.folder) if folder.startswith("..") else folder))
     try:
         parts = _diagnosis(tracking)
