@@ -16,6 +16,7 @@ class Images(Dataset[tuple[torch.Tensor, int]]):
         return torch.randn(784) + index % 10, index % 10
 
 
+torch.set_num_threads(1)  # on a busy machine, more threads would wait for each other
 model = nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 10))
 optimizer = torch.optim.AdamW(model.parameters())
 for images, labels in DataLoader(Images(), batch_size=16, shuffle=True):
