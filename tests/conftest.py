@@ -1,4 +1,5 @@
 import importlib.util
+import signal
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,9 @@ import asyncmon
 from asyncmon._events.handle import unregister
 from asyncmon._runtime.warn import wait_for_warnings
 from asyncmon.testing import capture, manual_clock
+
+# A shell ignores Ctrl-C for a job in the background, and the scripts under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 LOOPS = {"asyncio": "asyncio", "uvloop": ("asyncio", {"use_uvloop": True}), "trio": "trio"}
 
