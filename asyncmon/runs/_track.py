@@ -217,8 +217,6 @@ class Tracking:
             raise RuntimeError("this track() has been used; call it again for another attempt")
         _current, self._is_used = self, True
         self._rank_before = _registry.windows.publisher.rank
-        for parents in _inherited:
-            parents.stop_logging()
 
     @contextlib.contextmanager
     def _undone_on_error(self) -> Iterator[None]:
@@ -231,6 +229,8 @@ class Tracking:
     def _open_log(self) -> None:
         _registry.router.close_windows()  # earlier samples and steps are no part of this run
         _registry.router.step = None
+        for parents in _inherited:  # only now, as those samples belong to the parent's run
+            parents.stop_logging()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             job = find_job()

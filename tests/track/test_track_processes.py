@@ -120,6 +120,19 @@ def test_a_forked_child_neither_ends_the_run_nor_leaves_it_unfinished(run_job):
     assert (run.status, run.summary("loss").count, run.summary("in_child").count) == ("ok", 6, 1)
 
 
+def test_what_a_forked_child_records_before_its_own_track_stays_with_the_parent(run_job, tmp_path):
+    _, run = run_job("""
+        with mon.track("run"):
+            if not (child := os.fork()):
+                mon.record("loss", 1)
+                with mon.track("child"):
+                    mon.record("loss", 10)
+                os._exit(0)
+            os.waitpid(child, 0)
+    """)
+    assert (run.summary("loss").sum, load(tmp_path / "child").summary("loss").sum) == (1, 10)
+
+
 def test_processes_that_track_into_one_folder_together_are_one_attempt(run_job):
     done, run = run_job("""
         def actor(together):
