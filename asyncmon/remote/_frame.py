@@ -92,11 +92,11 @@ class _Sections(msgspec.Struct, array_like=True):
 
     header: bytes  # JSON
     layout: bytes  # JSON, compressed by zlib
-    rows: memoryview  # float64
-    details: memoryview  # float64
-    indexes: memoryview  # int16 if all fit, or else int32
-    small_weights: memoryview  # uint8; 0 stands for the next of `other_weights`
-    other_weights: memoryview  # float64
+    rows: bytes  # float64
+    details: bytes  # float64
+    indexes: bytes  # int16 if all fit, or else int32
+    small_weights: bytes  # uint8; 0 stands for the next of `other_weights`
+    other_weights: bytes  # float64
 
 
 _decode_sections = msgspec.msgpack.Decoder(_Sections).decode
@@ -118,15 +118,12 @@ def encode(frame: Frame) -> bytes:
         weights[small == 0].astype("<f8", copy=False),
     )
     texts = _to_json(msgspec.to_builtins(header)).encode(), _encode_layout(table.layout)
-    body = msgspec.msgpack.encode(_Sections(*texts, *[memoryview(a.tobytes()) for a in arrays]))
+    body = msgspec.msgpack.encode(_Sections(*texts, *[each.tobytes() for each in arrays]))
     return _PREFIX.pack(_MAGIC, VERSION, zlib.crc32(body)) + body
 
 
 def decode(data: bytes | memoryview) -> Frame:
-    """Raises `ValueError`, with the reason. Its table is safe to merge; `from_table` checks more.
-
-    The table's arrays are views of `data`.
-    """
+    """Raises `ValueError`, with the reason. Its table is safe to merge; `from_table` checks more."""
     if len(data) < _PREFIX.size or data[: len(_MAGIC)] != _MAGIC:
         raise ValueError(f"it begins with {brief(bytes(data[:20]))}, which no frame does")
     (_, version, checksum), body = _PREFIX.unpack_from(data), memoryview(data)[_PREFIX.size :]
