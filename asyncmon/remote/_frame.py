@@ -123,7 +123,7 @@ def encode(frame: Frame) -> bytes:
 
 
 def decode(data: bytes | memoryview) -> Frame:
-    """Raises `ValueError`, with the reason. Its table is safe to merge; `from_table` checks more."""
+    """Raises `ValueError`, with the reason. Its table can be merged; `from_table` checks more."""
     if len(data) < _PREFIX.size or data[: len(_MAGIC)] != _MAGIC:
         raise ValueError(f"it begins with {brief(bytes(data[:20]))}, which no frame does")
     (_, version, checksum), body = _PREFIX.unpack_from(data), memoryview(data)[_PREFIX.size :]

@@ -6,10 +6,15 @@ import pytest
 
 def test_peak_memory_is_the_runs_own_and_includes_a_brief_peak(run_python):
     done = run_python("""
+        import mmap
         from asyncmon.bench import ThroughputBenchmark
 
-        for size in (0, 100_000_000, 0):
-            bench = ThroughputBenchmark(lambda: len(b"x" * size))
+        def touch():
+            with mmap.mmap(-1, size) as pages:  # which no allocator keeps for later
+                pages[::4096] = bytes(len(range(0, size, 4096)))
+
+        for size in (1, 100_000_000, 1):
+            bench = ThroughputBenchmark(touch)
             bench.add_input()
             print(bench.benchmark(1, 0, 1).peak_memory)
     """)

@@ -26,7 +26,9 @@ class Script:
 
     def run(self) -> None:
         main = types.ModuleType("__main__")
-        vars(main).update(__builtins__=builtins, __annotations__={})
+        vars(main).update(__builtins__=builtins)
+        if sys.version_info < (3, 14):
+            main.__annotations__ = {}
         self._replaced = sys.modules["__main__"]  # its code is still running
         sys.modules["__main__"] = main
         if self._module is not None:
