@@ -68,7 +68,7 @@ def test_the_seed_fixes_the_inputs_whatever_the_callers(bench_of, as_model):
     assert sorted(inputs(5, seed=1)) == sorted(inputs(1, seed=1))
 
 
-def bytes_kept_for_each_call(bench, **options):
+def bytes_kept_for_each_call(bench, short=7_000, **options):
     """How much higher a long run's memory peaks than a short one's, for each further call."""
 
     def peak(calls):
@@ -81,7 +81,7 @@ def bytes_kept_for_each_call(bench, **options):
             tracemalloc.stop()
 
     bench.benchmark(**options)  # The first run imports, and fills caches.
-    short, long = 7_000, 57_000  # Both fill the engine's buffers several times.
+    long = short + 50_000  # Both fill the engine's buffers several times.
     short_peak, long_peak = peak(short), peak(long)
     return (long_peak - short_peak) / (long - short)
 
@@ -91,7 +91,9 @@ def test_memory_does_not_grow_with_the_iterations(bench_of, as_model, virtual_ti
 
 
 def test_memory_does_not_grow_with_the_queue(bench_of, virtual_time):
-    assert bytes_kept_for_each_call(bench_of(lambda: virtual_time.spend(1e-6)), rate=1e9) < 2
+    # Waits grow with the queue, and fill new buckets with their logarithm, so this starts later.
+    bench = bench_of(lambda: virtual_time.spend(1e-6))
+    assert bytes_kept_for_each_call(bench, short=30_000, rate=1e9) < 2
 
 
 def test_keeping_four_bytes_for_each_call_would_be_noticed(bench_of, virtual_time):
