@@ -86,7 +86,8 @@ class Bus:
             backlog = local.backlog
             if not (backlog.busy or router.is_secret or len(data) > MAX_FIELDS):
                 # What `dispatch` comes to in the usual case, without its queue.
-                event = new_event(name, data, clock.wall.time_ns(), router.step, copy_context())
+                origin = copy_context() or None  # an empty one is only work for the collector
+                event = new_event(name, data, clock.wall.time_ns(), router.step, origin)
                 try:
                     backlog.busy = True
                     for target in route:

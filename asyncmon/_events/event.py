@@ -158,13 +158,11 @@ def origin_of(event: Event) -> Context | None:
     return event._origin
 
 
-def given_timestamp(event: Event) -> datetime | None:
-    return event._timestamp
-
-
-def known_context(event: Event) -> dict[str, Any] | None:
-    """Its `context`, if that has been read or set."""
-    return event._context
+def stored_fields(
+    event: Event,
+) -> tuple[int, datetime | None, dict[str, Any] | None, Context | None]:
+    """Its time, the timestamp it was given, its context if that is read or set, and its origin."""
+    return event._time_ns, event._timestamp, event._context, event._origin
 
 
 def stamp(event: Event, step: int | None, is_secret: KeyTest | None) -> None:

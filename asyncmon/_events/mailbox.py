@@ -142,6 +142,23 @@ class Mailbox:
             self.room.notify()
         return self._split(entry) if entry.is_batch and not whole_batch else entry
 
+    def take_many(self, limit: int, whole_batches: bool) -> list[Entry]:
+        """Entries of up to `limit` events, and the rest of a batch that passes it."""
+        entries: list[Entry] = []
+        events = self._events
+        if limit > 1 and events and not (self._reports or self._first):
+            with contextlib.suppress(IndexError):  # producers that overflow it take some too
+                entries.extend(events.popleft() for _ in range(min(limit, len(events))))
+            if not (entries and self._has_report_before(entries[-1])):
+                self.room.notify()
+                return entries
+            events.extendleft(reversed(entries))
+            entries = []
+        while limit > 0 and (entry := self.take(whole_batches)) is not None:
+            entries.append(entry)
+            limit -= entry.size
+        return entries
+
     def gather(self, is_urgent: Callable[[], object]) -> None:
         """Let a trickle of events pile up for a moment, with no wake-up for each."""
         counts, enough = self._counts, min(self._capacity // 64, _GATHER_EVENTS)

@@ -153,19 +153,14 @@ class QueuedTarget(MailboxTarget):
         Set `self.call` first, so that whoever stops the handler sees the call coming.
         """
         current_call.set(call)
-        items: list[Any] = []
-        size, depth, limit = 0, MAX_CHAIN_DEPTH, _MAX_BATCH if self._batched else 1
-        take, whole = self.mailbox.take, self._takes_batches
-        while size < limit and (entry := take(whole)) is not None:
-            items.append(entry.item)
-            size += entry.size
-            if entry.depth < depth:
-                depth = entry.depth
-        if items and depth >= MAX_CHAIN_DEPTH:
-            self.counts.drop(size, CHAIN_TOO_LONG)
-            return [], 0
-        call.depth = depth if items else 0
-        return items, size
+        entries = self.mailbox.take_many(_MAX_BATCH if self._batched else 1, self._takes_batches)
+        size = sum([entry.size for entry in entries])
+        if entries and entries[0].depth:
+            call.depth = min([entry.depth for entry in entries])
+            if call.depth >= MAX_CHAIN_DEPTH:
+                self.counts.drop(size, CHAIN_TOO_LONG)
+                return [], 0
+        return [entry.item for entry in entries], size
 
     def _fail(self, size: int, items: list[Any], error: BaseException) -> None:
         if isinstance(error, OSError):

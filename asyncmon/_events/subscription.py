@@ -81,7 +81,7 @@ class Subscription:
         mailbox = inbox.mailbox
         # Every await comes before the event is taken, so a cancellation loses nothing.
         while True:
-            if clock.real_ns() > mailbox.yield_at or not mailbox.has_items():
+            if clock.real_ns() > mailbox.yield_at:
                 await self._wait()
             if (entry := mailbox.take()) is not None:
                 next(inbox.counts.delivered)
@@ -89,6 +89,7 @@ class Subscription:
                 return event
             if mailbox.closed:
                 raise when_closed("the subscription's block has been left")
+            await self._wait()
 
     async def _wait(self) -> None:
         if not self._entered:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from asyncmon._events.event import Event, given_timestamp, known_context, origin_of
+from asyncmon._events.event import Event, stored_fields
 from asyncmon._events.matching import STAT_EVENT
 from asyncmon._log.format import AGGREGATIONS, OWN_KEYS, VERSION, Record
 from asyncmon._log.text import encodable, simplify
@@ -149,10 +149,11 @@ def _add_samples(record: Record, aggregate: Aggregate, kind: Kind, span_ns: int)
 
 
 def _event_record(event: Event, contexts: dict[Hashable, dict[str, Any]]) -> Record:
-    record: Record = {"asyncmon": VERSION, "event": event.name, "time_ns": event.time_ns}
+    time_ns, timestamp, context, origin = stored_fields(event)
+    record: Record = {"asyncmon": VERSION, "event": event.name, "time_ns": time_ns}
     if (step := event.step) is not None:
         record["step"] = step
-    if (timestamp := given_timestamp(event)) and (offset := timestamp.utcoffset()) is not None:
+    if timestamp and (offset := timestamp.utcoffset()) is not None:
         record["utc_offset"] = offset.total_seconds()
     if isinstance(event, StatEvent):
         _add_window(record, event)
@@ -161,7 +162,7 @@ def _event_record(event: Event, contexts: dict[Hashable, dict[str, Any]]) -> Rec
     else:
         for key, value in data.items():
             (record.setdefault("data", {}) if key in OWN_KEYS else record)[key] = value
-    if (context := known_context(event)) is None and (origin := origin_of(event)):
+    if context is None and origin:
         # Events in a row mostly have the very same objects bound, so read those once.
         same = (*origin, *map(id, origin.values()))
         if (context := contexts.get(same)) is None:
