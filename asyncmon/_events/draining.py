@@ -9,6 +9,7 @@ from asyncmon._events.queued import QueuedTarget
 from asyncmon._events.router import Router, routers
 from asyncmon._events.target import Call, Flush, Target, current_call, stopping
 from asyncmon._events.tasks import TaskTarget
+from asyncmon._runtime import scheduler
 from asyncmon._runtime.backlog import local
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.lifecycle import Phase, at_exit
@@ -167,6 +168,7 @@ class Running:
 
 
 def _shut_down(deadline: Deadline) -> None:
+    scheduler.stop_keeping_time()
     for _ in range(2):  # the second time is for what handlers record while they drain
         for router in routers:
             # In the background, since an inline handler that hangs must not hang the exit.

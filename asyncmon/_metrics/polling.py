@@ -94,7 +94,7 @@ def _keep_polling() -> None:
 def _poll_all() -> None:
     if active := [each for each in _polls if each.is_active]:
         _keep_polling()
-    if not clock.is_manual():  # that clock polls whenever it is advanced
+    if scheduler.keeps_time():  # a manual clock polls whenever it is advanced
         for each in active:
             each.request()
 

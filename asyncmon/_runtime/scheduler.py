@@ -67,6 +67,7 @@ class _Thread:
 
 _alarms: dict[Alarm, bool] = {}
 _thread = _Thread()
+_is_stopped = False
 
 
 def call_at(moment: int, callback: Callable[[], object]) -> Alarm:
@@ -81,6 +82,17 @@ def call_later(seconds: float, callback: Callable[[], object]) -> Alarm:
 
 def is_current_thread() -> bool:
     return threading.get_ident() == _thread.id
+
+
+def keeps_time() -> bool:
+    """Whether its thread makes the calls of `call_at`. Those of `call_later` it always makes."""
+    return not (_is_stopped or clock.is_manual())
+
+
+def stop_keeping_time() -> None:
+    """At exit, so that no gauge's window closes behind the last flush."""
+    global _is_stopped
+    _is_stopped = True
 
 
 def run_due() -> None:
@@ -99,7 +111,7 @@ def _set(alarm: Alarm) -> Alarm:
 
 def _on_real_time() -> list[Alarm]:
     alarms = list(_alarms)
-    return [each for each in alarms if each.is_real] if clock.is_manual() else alarms
+    return alarms if keeps_time() else [each for each in alarms if each.is_real]
 
 
 def _due(now: int, alarms: list[Alarm]) -> list[Alarm]:
@@ -118,9 +130,9 @@ def _drop_old_clocks_alarms(jump: int) -> None:
 
 
 def _after_fork() -> None:
-    global _thread
+    global _thread, _is_stopped
     _alarms.clear()
-    _thread = _Thread()
+    _thread, _is_stopped = _Thread(), False
 
 
 clock.on_jump.append(_drop_old_clocks_alarms)

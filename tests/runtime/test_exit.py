@@ -149,3 +149,16 @@ def test_a_pool_worker_holds_no_event_back(run_python):
                 print(*pool.map(job, "abc"))
     """)
     assert done.stdout == "a b c\n"
+
+
+def test_a_gauge_closes_no_window_behind_the_last_flush(run_python):
+    done = run_python("""
+        import atexit, time
+        atexit.register(time.sleep, 0.3)  # it runs after asyncmon's hook, and outlasts many windows
+        import asyncmon
+        asyncmon.configure(window_size=0.001)
+        asyncmon.register_event_handler(lambda event: None)
+        asyncmon.gauge("set").set(1)
+        assert asyncmon.gauge("polled", lambda: 1).value == 1
+    """)
+    assert done.stderr == ""
