@@ -16,6 +16,7 @@ import psutil
 from asyncmon._resources import limits
 
 _SHORTEST_SPAN = 0.05  # seconds; the system counts other processes' CPU time in ticks of 10 ms
+_ROUNDING = 0.025  # seconds by which a total can fall when the same ticks are added up anew
 _MOST_SAVED = 0.01  # seconds of CPU time
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
@@ -55,12 +56,12 @@ class _Cores:
             span = now - self._last[0]
             if span < _SHORTEST_SPAN and self.value is not None:
                 return
-            if seconds < self._last[1]:
+            if seconds < self._last[1] - _ROUNDING:
                 # A process has ended, and its time is not in its parent's. If it is by the next
                 # reading, that rise is its whole life's, so start afresh from there.
                 self._last = None
                 return
-            self.value = (seconds - self._last[1]) / max(span, _SHORTEST_SPAN)
+            self.value = max(seconds - self._last[1], 0) / max(span, _SHORTEST_SPAN)
         self._last = now, seconds
 
 

@@ -225,6 +225,15 @@ def test_a_grandchild_that_ends_during_a_reading_causes_no_spike(monkeypatch):
     assert found == [None, 2, 2, 2, 3]
 
 
+def test_a_total_that_falls_by_rounding_alone_means_no_use(monkeypatch):
+    now, cores = [0.0], process._Cores()
+    monkeypatch.setattr(process, "time", Clock(now))
+    for seconds in (0, 0.1 + 0.2, 0.3):
+        now[0] += 1
+        cores.update(seconds)
+    assert cores.value == 0
+
+
 class Clock:
     """Stands in for the module `time`. Each job costs a millisecond."""
 
