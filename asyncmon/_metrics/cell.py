@@ -19,7 +19,7 @@ from asyncmon._metrics.numbers import as_arrays, as_float, as_weight
 from asyncmon._metrics.samples import MAX_LOOSE, Aggregate, OnDevice, Part, fold, joined
 from asyncmon._metrics.series_info import SeriesInfo
 from asyncmon._metrics.summary_data import of_arrays
-from asyncmon._metrics.totals import Total
+from asyncmon._metrics.totals import CUMULATIVE, Total
 from asyncmon._runtime import clock
 from asyncmon._runtime.lock import DeferringLock
 from asyncmon._runtime.untraced import untraced
@@ -258,9 +258,9 @@ class Cell:
         """The open window's samples. It is safe without the lock too."""
         return self._sealed + self._buffer
 
-    def unsealed(self) -> list[Part]:
-        """The samples that its total does not have yet."""
-        return self._buffer[:]
+    def all_parts(self) -> list[Part]:
+        """All that its series has recorded. A gauge's buffer holds no samples, so not for those."""
+        return self.total().parts(CUMULATIVE) + self._buffer
 
     def _recent(self) -> list[Part]:
         total = self._total or self.total()

@@ -58,11 +58,7 @@ def gauge_values(registry: Registry) -> list[tuple[SeriesInfo, float]]:
 
 def cumulative(cells: list[Cell]) -> Aggregate:
     """All that these cells' series have recorded."""
-
-    def look(cell: Cell) -> list[object]:
-        return [*cell.total().parts(CUMULATIVE), *cell.unsealed()]
-
-    return summarise([part for parts in _read_each(look, cells) for part in parts])
+    return summarise([part for parts in _read_each(Cell.all_parts, cells) for part in parts])
 
 
 def collect(registry: Registry) -> list[Series]:

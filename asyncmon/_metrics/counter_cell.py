@@ -7,7 +7,6 @@ from asyncmon._metrics import tensors
 from asyncmon._metrics.cell import Cell
 from asyncmon._metrics.numbers import as_float
 from asyncmon._metrics.samples import OnDevice, Part
-from asyncmon._metrics.totals import CUMULATIVE
 from asyncmon._metrics.unread import Result
 from asyncmon._runtime.untraced import untraced
 
@@ -31,10 +30,6 @@ class CounterCell(Cell):
                 f"counter {self._info.name!r} rises by finite amounts of 0 or more, not {amount}; "
                 "use a gauge for what can fall"
             )
-
-    def all_parts(self) -> list[Part]:
-        """Every increment so far. Call it under the lock if at all possible."""
-        return self.total().parts(CUMULATIVE) + self._buffer
 
     def _reaches_back(self, end: int) -> bool:
         return True

@@ -1,34 +1,14 @@
 """Whole totals as frames, for a reader that shows several processes and absorbs none of them."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 
-from asyncmon._metrics.collecting import collect, gauge_values, series_of
+from asyncmon._metrics.collecting import series_of
 from asyncmon._metrics.gauge_cell import MERGE_RULES
-from asyncmon._metrics.registry import Registry
-from asyncmon._metrics.samples import Aggregate
-from asyncmon._metrics.series_info import Key, SeriesInfo
-from asyncmon._metrics.summary import unwrap
+from asyncmon._metrics.series_info import Key
 from asyncmon._metrics.totals import Series
 from asyncmon.remote._frame import Frame, Header
-from asyncmon.remote._outbox import source_prefix
-from asyncmon.remote._process import pid_space
-from asyncmon.remote._table import from_table, merge, to_table
-
-
-def totals_frame(registry: Registry) -> Frame:
-    """What `collect()` gives now."""
-    header = Header(source_prefix(registry), 0, os.getpid(), pid_space())
-    header.start_ns, entries = registry.born_ns, []
-    for series in collect(registry):
-        labels, aggregations = tuple(series.labels.items()), series.aggregations or None
-        info = SeriesInfo(series.name, labels, series.kind, series.unit, aggregations)
-        entries.append((info, Aggregate(unwrap(series.summary), series.errors)))
-        if series.in_flight:
-            header.in_flight.append((SeriesInfo(series.name, labels, "timer"), series.in_flight))
-    header.gauges = gauge_values(registry)
-    return Frame(header, to_table(entries))
+from asyncmon.remote._table import from_table, merge
 
 
 def merge_ended(frames: Sequence[Frame]) -> Frame:

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import math
+import os
 import pickle
 import random
 import threading
@@ -11,10 +12,31 @@ import numpy as np
 import pytest
 
 import asyncmon
+from asyncmon._metrics.collecting import collect, gauge_values
+from asyncmon._metrics.samples import Aggregate
+from asyncmon._metrics.series_info import SeriesInfo
+from asyncmon._metrics.summary import unwrap
 from asyncmon._runtime.jobs import JobQueue
 from asyncmon.remote import Outbox, _outbox, _sequences, absorb
-from asyncmon.remote._frame import decode, encode
-from asyncmon.remote._totals import merge_ended, merge_totals, totals_frame
+from asyncmon.remote._frame import Frame, Header, decode, encode
+from asyncmon.remote._outbox import source_prefix
+from asyncmon.remote._process import pid_space
+from asyncmon.remote._table import to_table
+from asyncmon.remote._totals import merge_ended, merge_totals
+
+
+def totals_frame(registry):
+    """What `collect()` gives now, as a frame."""
+    header = Header(source_prefix(registry), 0, os.getpid(), pid_space())
+    header.start_ns, entries = registry.born_ns, []
+    for series in collect(registry):
+        labels, aggregations = tuple(series.labels.items()), series.aggregations or None
+        info = SeriesInfo(series.name, labels, series.kind, series.unit, aggregations)
+        entries.append((info, Aggregate(unwrap(series.summary), series.errors)))
+        if series.in_flight:
+            header.in_flight.append((SeriesInfo(series.name, labels, "timer"), series.in_flight))
+    header.gauges = gauge_values(registry)
+    return Frame(header, to_table(entries))
 
 
 @pytest.fixture
