@@ -1,6 +1,7 @@
 """Trains a tiny model in several ways, and prints what Lightning's logger got in each."""
 
 import json
+import os
 import sys
 import time
 
@@ -113,5 +114,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     if sys.argv[1:] != ["ddp"]:
         print(json.dumps(in_every_way()))
-    elif rows := train(devices=2, strategy="ddp"):  # only rank 0 logs
-        print(json.dumps(rows))
+    else:
+        rows = train(devices=2, strategy="ddp")
+        if os.environ.get("LOCAL_RANK", "0") == "0":  # the ranks share stdout, and lines would mix
+            print(json.dumps(rows))
