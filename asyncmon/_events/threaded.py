@@ -4,7 +4,6 @@ Invariant: only the thread that holds `_serving` calls the handler. A thread tak
 itself, so starting several at once, or none because Ctrl-C landed, does no harm.
 """
 
-import multiprocessing
 import threading
 from contextvars import Context
 from typing import Any
@@ -14,6 +13,7 @@ from asyncmon._events.mailbox import Overflow
 from asyncmon._events.matching import LOSS_EVENTS, Patterns
 from asyncmon._events.queued import QueuedTarget
 from asyncmon._events.target import Call, refuse_coroutine
+from asyncmon._runtime import identity
 from asyncmon._runtime.loops import Task
 from asyncmon._runtime.threads import call_between_forks, is_exiting, start_thread
 from asyncmon._runtime.warn import warn_once
@@ -99,7 +99,7 @@ class ThreadTarget(QueuedTarget):
             call_between_forks(self._work)
             # Each wake-up takes the GIL from the host, and runs on cold caches. Workers hold
             # nothing back, as leaving `with Pool()` kills them.
-            if self._batched and self._stays and not multiprocessing.parent_process():
+            if self._batched and self._stays and not identity.is_worker():
                 mailbox.gather(self._is_awaited)
 
     def _work(self) -> None:

@@ -1,17 +1,11 @@
 """Which of the exceptions that end a timed block count as errors."""
 
-import asyncio
-import sys
+from asyncmon._runtime.endings import outcome_of
 
 
 def failure_name(kind: type[BaseException], error: BaseException | None) -> str | None:
-    """The name to count it under. Cancellation, and the end of an iteration, are no errors."""
-    cancelled = getattr(sys.modules.get("trio"), "Cancelled", ())
-    harmless = asyncio.CancelledError, cancelled, GeneratorExit, StopIteration, StopAsyncIteration
-    if isinstance(error, BaseExceptionGroup):
-        is_harmless = not any(failure_name(type(each), each) for each in error.exceptions)
-    elif isinstance(error, SystemExit):
-        is_harmless = not error.code
-    else:
-        is_harmless = issubclass(kind, harmless)
-    return None if is_harmless else kind.__name__
+    """The name to count it under. Only a failure counts, and the end of an iteration is none."""
+    if issubclass(kind, StopIteration | StopAsyncIteration):
+        return None
+    outcome = outcome_of(kind.__new__(kind) if error is None else error)
+    return kind.__name__ if outcome.status == "failed" else None

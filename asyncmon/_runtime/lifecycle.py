@@ -2,11 +2,11 @@
 
 import atexit
 import enum
-import multiprocessing
 import multiprocessing.util
 import os
 from collections.abc import Callable
 
+from asyncmon._runtime import identity
 from asyncmon._runtime.clock import Deadline
 
 EXIT_TIMEOUT = 5.0
@@ -63,8 +63,8 @@ def _exit_with_child(exit_hook: Callable[[], None]) -> None:
     multiprocessing.util.Finalize(None, exit_hook, exitpriority=20)
 
 
+at_fork(after_in_child=identity.after_fork)
 atexit.register(shut_down)
 multiprocessing.util.register_after_fork(shut_down, _exit_with_child)
-# A spawned child imports its main module, and so perhaps this one, before it knows its parent.
-if multiprocessing.parent_process() or hasattr(multiprocessing.current_process(), "_inheriting"):
+if identity.is_worker():
     _exit_with_child(shut_down)

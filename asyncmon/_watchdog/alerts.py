@@ -5,15 +5,13 @@ Invariant: all watchdogs change their state under `lock`, so no end is logged be
 
 import itertools
 import os
-import socket
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import Context
 from typing import Any
 
 from asyncmon._events.values import capture
 from asyncmon._metrics.registry import Registry
-from asyncmon._runtime import scheduler
+from asyncmon._runtime import identity, scheduler
 from asyncmon._runtime.backlog import local
 from asyncmon._runtime.lifecycle import at_fork
 from asyncmon._runtime.lock import DeferringLock
@@ -25,14 +23,9 @@ _open: set[Hashable] = set()  # the subjects that some watchdog has reported
 
 
 def own_rank(registry: Registry) -> int | None:
-    """As `merge_ranks` or the process group has it, or else the launcher."""
-    if (rank := registry.windows.publisher.rank) is not None:
-        return rank
-    is_initialized = getattr(sys.modules.get("torch.distributed"), "is_initialized", None)
-    if is_initialized is not None and is_initialized():
-        return int(sys.modules["torch.distributed"].get_rank())
-    text = os.environ.get("RANK", "")
-    return int(text) if text.isdecimal() and "WORLD_SIZE" in os.environ else None
+    """As `merge_ranks` or `track` has it for this bus, or else the process's."""
+    rank = registry.windows.publisher.rank
+    return identity.place().rank if rank is None else rank
 
 
 class Alert:
@@ -45,7 +38,7 @@ class Alert:
         self._context = context or Context()
         self._fields: dict[str, Any] = {"id": next(_ids)}
         rank = own_rank(registry)
-        self._process = {"host": socket.gethostname(), "pid": os.getpid(), "rank": rank}
+        self._process = {"host": identity.host(), "pid": os.getpid(), "rank": rank}
         _open.add(subject)
 
     @staticmethod

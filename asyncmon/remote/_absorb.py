@@ -25,13 +25,13 @@ from asyncmon._metrics.series_info import Key, SeriesInfo
 from asyncmon._runtime import clock, scheduler
 from asyncmon._runtime.backlog import local
 from asyncmon._runtime.checks import brief
+from asyncmon._runtime.identity import LocalProcess, pid_space
 from asyncmon._runtime.lifecycle import at_fork
 from asyncmon._runtime.lock import DeferringLock
 from asyncmon._runtime.warn import warn_once
 from asyncmon._watchdog.alerts import own_rank
 from asyncmon.remote._frame import Header, Report, decode
 from asyncmon.remote._outbox import source_prefix
-from asyncmon.remote._process import LocalProcess, pid_space
 from asyncmon.remote._sequences import SeenNumbers
 from asyncmon.remote._table import from_table
 

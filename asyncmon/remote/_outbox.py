@@ -15,12 +15,12 @@ from asyncmon._metrics.collecting import Tap, gauge_values
 from asyncmon._metrics.polling import poll_now
 from asyncmon._metrics.registry import Registry, registry_of
 from asyncmon._metrics.series_info import SeriesInfo
+from asyncmon._runtime import identity
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.jobs import JobQueue
 from asyncmon._runtime.lifecycle import at_fork
 from asyncmon.remote._copies import forked_copies, leave_to_originals
 from asyncmon.remote._frame import Frame, Header, Report, ReportName, encode
-from asyncmon.remote._process import pid_space, process_token
 from asyncmon.remote._table import to_table
 
 MAX_REPORTS = 1000  # that wait for a `take`; later ones are counted as dropped
@@ -100,7 +100,7 @@ class Gatherer:
 
     def take(self) -> Frame:
         registry, wanted = self._registry, functools.cache(self._patterns.matches)
-        header = Header(pid=os.getpid(), pid_space=pid_space(), is_last=self._is_closed)
+        header = Header(pid=os.getpid(), pid_space=identity.pid_space(), is_last=self._is_closed)
         header.gauges = [each for each in gauge_values(registry) if wanted(each[0].name)]
         header.in_flight = [each for each in blocks_in_flight(registry) if wanted(each[0].name)]
         entries = self._tap.read(clear=True)
@@ -164,7 +164,7 @@ class _Reports:
 
 def source_prefix(registry: Registry) -> str:
     """How the sources of this process's bus begin."""
-    return f"{process_token()} {registry.token.hex()} "
+    return f"{identity.token()} {registry.token.hex()} "
 
 
 def blocks_in_flight(registry: Registry) -> list[tuple[SeriesInfo, int]]:

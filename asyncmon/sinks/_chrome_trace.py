@@ -10,7 +10,7 @@ from asyncmon._events.event import Event
 from asyncmon._events.matching import SPAN_EVENT
 from asyncmon._log.text import encode_strictly, json_bytes, simplify
 from asyncmon._metrics.spans import ancestors_of
-from asyncmon._runtime import clock
+from asyncmon._runtime import clock, identity
 from asyncmon.sinks._arrows import Arrow, Arrows, Placed
 from asyncmon.sinks._checks import StrPath, check_path
 from asyncmon.sinks._tracks import Tracks
@@ -42,7 +42,7 @@ class ChromeTraceSink:
         self._origin_ns = (clock.wall_ns() - _DAY_NS) // period * period
         # A spawned worker runs the main script again, and must not replace its parent's file.
         self._pid: int | None = None
-        if not getattr(multiprocessing.current_process(), "_inheriting", False):
+        if not identity.is_importing_parents_script():
             self._begin()
 
     def handle_batch(self, events: list[Event]) -> None:

@@ -16,11 +16,11 @@ from asyncmon._metrics.collecting import collect, gauge_values
 from asyncmon._metrics.samples import Aggregate
 from asyncmon._metrics.series_info import SeriesInfo
 from asyncmon._metrics.summary import unwrap
+from asyncmon._runtime.identity import pid_space
 from asyncmon._runtime.jobs import JobQueue
 from asyncmon.remote import Outbox, _outbox, _sequences, absorb
 from asyncmon.remote._frame import Frame, Header, decode, encode
 from asyncmon.remote._outbox import source_prefix
-from asyncmon.remote._process import pid_space
 from asyncmon.remote._table import to_table
 from asyncmon.remote._totals import merge_ended, merge_totals
 

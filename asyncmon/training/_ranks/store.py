@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from asyncmon.remote._process import process_token
+from asyncmon._runtime import identity
 from asyncmon.training._messages import MessageReader, with_length
 
 Store = Any  # torch.distributed's
@@ -65,7 +65,7 @@ class RevocableStore:
 
 def join(store: Store, rank: int) -> str:
     """The prefix of this merge's keys. The nth call in each rank's process gives the same one."""
-    key, me = f"asyncmon/joined/{rank}", process_token().encode()
+    key, me = f"asyncmon/joined/{rank}", identity.token().encode()
     process, _, count = _read(store, key).partition(b" ")
     number = int(count) + 1 if process == me else 1
     store.set(key, b"%s %d" % (me, number))

@@ -1,0 +1,178 @@
+"""Who this process is: its host, its place in a job of ranks, and how it stands to others."""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import socket
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_CLOCK_SLACK = 2.0  # seconds; the system knows only roughly when a process was created
+
+# As torchrun and its like, srun and mpirun set them. Outside srun, SLURM_NTASKS is set too.
+_RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+)
+_JOB_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "MASTER_ADDR", "MASTER_PORT")
+_RESTART_VARIABLES = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+
+
+class Place(NamedTuple):
+    """Both are None outside a job of ranks."""
+
+    rank: int | None = None
+    world_size: int | None = None
+
+
+_token = os.urandom(8).hex()
+_places_at_fork: list[Place] | None = None  # None unless this process is a fork of one with us
+_group_at_fork: object = None
+
+
+def token() -> str:
+    """Unlike a pid, no other process ever has it."""
+    return _token
+
+
+def host() -> str:
+    return socket.gethostname()
+
+
+@functools.cache
+def pid_space() -> str:
+    """Equal in processes that can see each other's pids: the same machine and container."""
+    parts = [host()]
+    with contextlib.suppress(OSError):  # only Linux has these
+        parts += Path("/proc/sys/kernel/random/boot_id").read_text().split()
+        parts.append(os.readlink("/proc/self/ns/pid"))
+    return " ".join(parts)
+
+
+def is_worker() -> bool:
+    """Whether `multiprocessing` started this process."""
+    return multiprocessing.parent_process() is not None or is_importing_parents_script()
+
+
+def is_importing_parents_script() -> bool:
+    """A spawned worker does that before it knows its parent."""
+    return hasattr(multiprocessing.current_process(), "_inheriting")
+
+
+def place() -> Place:
+    """As the process group has it, or else the launcher. A rank's child is not that rank."""
+    if (group := process_group()) is not None:
+        return Place(group.rank(), group.size())
+    for given in _places_in(os.environ):
+        if given not in _parents_places():
+            return given
+    return Place()
+
+
+def process_group() -> Any:
+    """torch's default group, if this process has joined one. A fork's copy does not count."""
+    group = _default_group()
+    return None if group is _group_at_fork else group
+
+
+def job_id() -> str | None:
+    """What the launcher calls the job. It is equal in all ranks."""
+    return " ".join(os.environ[name] for name in _JOB_VARIABLES if name in os.environ) or None
+
+
+def is_restart() -> bool:
+    """Whether the launcher says that the job has run before."""
+    return any(os.environ.get(name, "0") != "0" for name in _RESTART_VARIABLES)
+
+
+def has_other_hosts() -> bool:
+    """Whether the launcher says that the job spans several hosts."""
+    counts = ("GROUP_WORLD_SIZE", "SLURM_STEP_NUM_NODES", "OMPI_MCA_orte_num_nodes")
+    return any(os.environ.get(name, "1") != "1" for name in counts)
+
+
+def created() -> float:
+    """A time since the Unix epoch, in seconds, before which this process did not exist."""
+    import psutil
+
+    return psutil.Process().create_time() - _CLOCK_SLACK
+
+
+def descends_from(pid: int) -> bool:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return any(ancestor.pid == pid for ancestor in psutil.Process().parents())
+    return False
+
+
+class LocalProcess:
+    """A process in this `pid_space`. A later one that gets its pid is not taken for it.
+
+    `seen_at` is when it was known to have that pid, in seconds since the Unix epoch, if not now.
+    """
+
+    def __init__(self, pid: int, seen_at: float | None = None) -> None:
+        import psutil
+
+        self._process: psutil.Process | None = None
+        with contextlib.suppress(psutil.Error, ValueError, OverflowError):
+            process = psutil.Process(pid)
+            if seen_at is None or process.create_time() < seen_at + _CLOCK_SLACK:
+                self._process = process
+
+    def is_alive(self) -> bool:
+        import psutil
+
+        if self._process is None:
+            return False
+        try:
+            return self._process.is_running() and self._process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+
+def _default_group() -> Any:
+    # Another thread may be in the middle of importing it.
+    group = getattr(sys.modules.get("torch.distributed"), "group", None)
+    return getattr(group, "WORLD", None)
+
+
+def _places_in(environment: Mapping[str, str]) -> list[Place]:
+    """What the launchers say, the innermost first."""
+    places = []
+    for rank_name, size_name in _RANK_VARIABLES:
+        rank = environment.get(rank_name, "")
+        size = environment.get(size_name, "")
+        if rank.isdecimal() and size.isdecimal() and int(rank) < int(size):
+            places.append(Place(int(rank), int(size)))
+    return places
+
+
+@functools.cache
+def _parents_places() -> list[Place]:
+    """Of the Python process that forked or spawned this one. A shell around a rank is not one."""
+    if _places_at_fork is not None:
+        return _places_at_fork
+    if not is_worker():
+        return []
+    import psutil
+
+    parent = multiprocessing.parent_process()  # which need not be the one that forked it
+    try:
+        return _places_in(psutil.Process(parent.pid if parent else os.getppid()).environ())
+    except psutil.Error:
+        return _places_in(os.environ)
+
+
+def after_fork() -> None:
+    global _token, _places_at_fork, _group_at_fork
+    _token = os.urandom(8).hex()
+    _places_at_fork = _places_in(os.environ)
+    _group_at_fork = _default_group()
+    pid_space.cache_clear()
+    _parents_places.cache_clear()
