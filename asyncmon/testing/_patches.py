@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-Function = Callable[..., Any]
-Wrap = Callable[[Any, str, Callable[[Function], Function]], None]
+from asyncmon._runtime import patching
 
-_INHERITED = object()
+Function = patching.Function
+Wrap = Callable[[Any, str, Callable[[Function], Function]], None]
 
 
 class Patches:
@@ -27,7 +27,7 @@ class Patches:
     def __init__(self, install: Callable[[Wrap], None], instrument: object = None) -> None:
         self._install, self._instrument = install, instrument
         self._users = 0
-        self._wrapped: list[tuple[Any, str, Function, Any]] = []
+        self._wrapped: list[patching.Undo] = []
         self._trio_runs: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._all.append(self)
 
@@ -58,10 +58,7 @@ class Patches:
                 self._undo_if_unused()
 
     def _wrap(self, owner: Any, name: str, make_wrapper: Callable[[Function], Function]) -> None:
-        function = getattr(owner, name)
-        wrapper = functools.wraps(function, updated=())(make_wrapper(function))
-        self._wrapped.append((owner, name, wrapper, vars(owner).get(name, _INHERITED)))
-        setattr(owner, name, wrapper)
+        self._wrapped.append(patching.replace(owner, name, make_wrapper))
 
     def _instrument_trio(self, trio: Any) -> None:
         if self._users == 1:
@@ -90,17 +87,7 @@ class Patches:
                 instruments.remove_instrument(self._instrument)
         self._trio_runs.clear()
         while self._wrapped:
-            owner, name, wrapper, replaced = self._wrapped.pop()
-            _unwrap(owner, name, wrapper, replaced)
-
-
-def _unwrap(owner: Any, name: str, wrapper: Function, replaced: Any) -> None:
-    if vars(owner).get(name) is not wrapper:
-        return  # other code has patched over it, and will put it back
-    if replaced is _INHERITED:
-        delattr(owner, name)
-    else:
-        setattr(owner, name, replaced)
+            self._wrapped.pop()()
 
 
 @functools.cache

@@ -1,0 +1,58 @@
+"""Standing in for another library's function, and stepping down again."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType, TracebackType
+from typing import Any
+
+Function = Callable[..., Any]
+Undo = Callable[[], None]
+
+_INHERITED = object()
+
+
+def replace(owner: Any, name: str, make_wrapper: Callable[[Function], Function]) -> Undo:
+    """Put `make_wrapper(function)` in the place of a module's or a class's function.
+
+    A wrapper that other code has since wrapped stays in place, so it must go on working.
+    """
+    function = getattr(owner, name)
+    replaced = vars(owner).get(name, _INHERITED)
+    wrapper = functools.wraps(function, updated=())(make_wrapper(function))
+    if isinstance(owner, ModuleType):
+        # pickle finds a function by these two, and `os._exit` calls itself `posix._exit`.
+        wrapper.__module__ = owner.__name__
+        wrapper.__qualname__ = name
+
+    def undo() -> None:
+        if vars(owner).get(name) is not wrapper:
+            return
+        if replaced is _INHERITED:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, replaced)
+
+    setattr(owner, name, wrapper)
+    return undo
+
+
+def wrap(owner: Any, name: str, around: Function) -> Undo:
+    """Have `around(original, *args, **kwargs)` take each call. No traceback shows its frames."""
+
+    def make_wrapper(original: Function) -> Function:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return around(original, *args, **kwargs)
+            except BaseException as error:
+                error.__traceback__ = _without_our_frames(error.__traceback__)
+                raise
+
+        return wrapper
+
+    return replace(owner, name, make_wrapper)
+
+
+def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
+    while traceback and str(traceback.tb_frame.f_globals.get("__name__")).startswith("asyncmon."):
+        traceback = traceback.tb_next
+    return traceback
