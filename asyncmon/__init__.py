@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from asyncmon import _numpy as _numpy
 from asyncmon._bus import Bus
 from asyncmon._bus import default_bus as _default
 from asyncmon._events.event import Event

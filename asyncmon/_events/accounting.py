@@ -3,13 +3,12 @@
 Invariant: an event is counted as accepted before it is counted as delivered, dropped or failed.
 """
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from asyncmon._events.event import Event
 from asyncmon._events.matching import DROPPED_EVENT, FAILED_EVENT, LOSS_EVENTS
-from asyncmon._runtime import clock
+from asyncmon._runtime import clock, native
 from asyncmon._runtime.atomic import AtomicCount
 from asyncmon._runtime.warn import warn
 
@@ -40,7 +39,7 @@ class Losses:
         self.counts: dict[tuple[str, str], AtomicCount] = {}
         self.failed_writes = AtomicCount()
         self._announced: dict[tuple[str, str], int] = {}
-        self._announcing = threading.RLock()
+        self._announcing = native.RLock()
         self._quiet_until = 0
 
     def add(self, name: str, owner: str, count: int) -> None:

@@ -4,7 +4,6 @@ Invariant: a call begins only while its event counts as pending, so whoever unre
 handler, and then waits until nothing is pending, sees no call start afterwards.
 """
 
-import threading
 from collections.abc import Callable, Coroutine
 from types import CoroutineType
 from typing import Any
@@ -13,6 +12,7 @@ from asyncmon._events.accounting import DeliveryCounts
 from asyncmon._events.event import Event
 from asyncmon._events.matching import Patterns
 from asyncmon._events.target import Flush, Target, stopping
+from asyncmon._runtime import native
 from asyncmon._runtime.backlog import Queue
 
 _TOO_LATE = object()
@@ -30,7 +30,7 @@ class InlineTarget(Target):
         self.handler = handler
         self._call = handler if callable(handler) else lambda event: handler.handle_batch([event])
         self._turned_async = turned_async
-        self._closing = threading.Lock()
+        self._closing = native.Lock()
 
     def accept(self, event: Event, queue: Queue | None = None) -> None:
         if not self.accepting:

@@ -22,6 +22,7 @@ from asyncmon._events.event import Event
 from asyncmon._runtime import clock
 from asyncmon._runtime.backlog import Queue
 from asyncmon._runtime.checks import brief, check_int
+from asyncmon._runtime.threads import make_way
 from asyncmon._runtime.wakeup import Wakeup
 
 Overflow = Literal["drop_oldest", "drop_newest"]
@@ -55,6 +56,8 @@ class Mailbox:
         self._capacity = capacity
         self._keeps_oldest = overflow == "drop_newest"
         self._when_full = f"its mailbox is full; speed it up, or raise capacity={capacity}"
+        self.far_behind: float = math.inf
+        """With more events than this, those who log let the consumer's thread have the GIL."""
         self.yield_at = 0
         self._tried_to_yield = False
         self.closed = False
@@ -102,6 +105,8 @@ class Mailbox:
             break
         if is_full:
             counts.report_drop(1, self._when_full)
+        if len(events) > self.far_behind:
+            make_way()
         if self.changed.waiters or self.closed:
             self._announce(entry)
 
@@ -115,6 +120,8 @@ class Mailbox:
             reports.append(entry)
         if beyond_oldest >= self._capacity:
             self._drop_reports(entry)
+        if beyond_oldest > self.far_behind:
+            make_way()
         if self.changed.waiters or self.closed:
             self._announce(entry)
 

@@ -6,7 +6,6 @@ Invariant: `routes` is replaced whole whenever the targets change, so logging re
 import contextlib
 import functools
 import re
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextvars import Context, copy_context
@@ -20,7 +19,7 @@ from asyncmon._events.target import Target
 from asyncmon._events.tasks import TaskTarget
 from asyncmon._events.threaded import ThreadTarget
 from asyncmon._events.values import KeyTest, capture, with_traceback
-from asyncmon._runtime import clock
+from asyncmon._runtime import clock, native
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.jobs import Job, JobQueue
 from asyncmon._runtime.lifecycle import at_fork
@@ -144,7 +143,7 @@ class Router:
         self.publish(new_event(name, data, clock.wall_ns(), self.step, None))
 
     def _forget_loops(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = native.RLock()
         self.running: list[Loop] = []  # one entry for each `running()`, oldest first
         self.leaving: list[object] = []  # those of them that are draining
         self._stand_ins: Counter[Loop] = Counter()  # loops that wait in `aflush`

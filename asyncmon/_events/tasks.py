@@ -6,7 +6,6 @@ hands only between two calls. So order holds when the host changes.
 
 import functools
 import inspect
-import threading
 from collections.abc import Coroutine
 from typing import Any
 
@@ -17,6 +16,7 @@ from asyncmon._events.mailbox import Overflow
 from asyncmon._events.matching import Patterns
 from asyncmon._events.queued import QueuedTarget
 from asyncmon._events.target import Call, stopping
+from asyncmon._runtime import native
 from asyncmon._runtime.callables import is_async
 from asyncmon._runtime.loops import Loop, Task, current_loop, current_task, is_cancellation
 from asyncmon._runtime.warn import warn_once
@@ -43,7 +43,7 @@ class TaskTarget(QueuedTarget):
         self.home = current_loop()
         self.host: Loop | None = None
         self._consumer: dict[None, _Consumer] = {}  # a dict, for its atomic `setdefault`
-        self._closing = threading.Lock()
+        self._closing = native.Lock()
 
     def move_to(self, host: Loop | None) -> None:
         if host != self.host or not self.has_consumer:
@@ -68,9 +68,7 @@ class TaskTarget(QueuedTarget):
     def is_idle(self) -> bool:
         consumer = self._consumer.get(None)
         return (
-            self.call is None
-            or consumer is None
-            or consumer.loop.thread_id == threading.get_ident()
+            self.call is None or consumer is None or consumer.loop.thread_id == native.get_ident()
         )
 
     def stop(self) -> None:
@@ -123,7 +121,7 @@ class TaskTarget(QueuedTarget):
         stopping.notify()
 
     def _can_answer(self, blocking: bool) -> bool:
-        if self.host is None or (blocking and self.host.thread_id == threading.get_ident()):
+        if self.host is None or (blocking and self.host.thread_id == native.get_ident()):
             return False
         consumer = self._consumer.get(None)
         if self.call is not None and consumer is not None and consumer.loop.is_paused():

@@ -4,7 +4,6 @@ Invariant: only the thread that holds `_serving` calls the handler. A thread tak
 itself, so starting several at once, or none because Ctrl-C landed, does no harm.
 """
 
-import threading
 from contextvars import Context
 from typing import Any
 
@@ -13,10 +12,12 @@ from asyncmon._events.mailbox import Overflow
 from asyncmon._events.matching import LOSS_EVENTS, Patterns
 from asyncmon._events.queued import QueuedTarget
 from asyncmon._events.target import Call, refuse_coroutine
-from asyncmon._runtime import identity
+from asyncmon._runtime import identity, native
 from asyncmon._runtime.loops import Task
 from asyncmon._runtime.threads import call_between_forks, is_exiting, start_thread
 from asyncmon._runtime.warn import warn_once
+
+_FAR_BEHIND = 4096  # events
 
 
 class ThreadTarget(QueuedTarget):
@@ -29,6 +30,7 @@ class ThreadTarget(QueuedTarget):
         overflow: Overflow,
     ) -> None:
         super().__init__(handler, patterns, counts, capacity, overflow)
+        self.mailbox.far_behind = min(capacity // 8, _FAR_BEHIND)
         self._logs_losses = any(map(patterns.matches, LOSS_EVENTS))
         self._stays = True  # the thread waits for more events when it has none
         self._forget_thread()
@@ -62,7 +64,7 @@ class ThreadTarget(QueuedTarget):
         self._forget_thread()
 
     def _forget_thread(self) -> None:
-        self._serving = threading.Lock()
+        self._serving = native.Lock()
         self._thread_id: int | None = None
         self._is_expected = False  # a thread has been started, so one will finish the handler
 
@@ -75,11 +77,11 @@ class ThreadTarget(QueuedTarget):
             self.start()
 
     def _can_answer(self, blocking: bool) -> bool:
-        return self._thread_id != threading.get_ident() and super()._can_answer(blocking)
+        return self._thread_id != native.get_ident() and super()._can_answer(blocking)
 
     def _serve(self) -> None:
         while self._serving.acquire(blocking=False):
-            self._thread_id = threading.get_ident()
+            self._thread_id = native.get_ident()
             self.has_consumer = True
             self._work_until_idle()
             if not (self.accepting or self.mailbox.has_items()):

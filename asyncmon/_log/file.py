@@ -8,21 +8,23 @@ import json
 import os
 import stat
 import sys
-import threading
 from collections.abc import Iterable, Iterator
 from io import FileIO
 from pathlib import Path
 
 from asyncmon._log.format import LINE_START
 from asyncmon._log.lines import rotated_files
+from asyncmon._runtime import native
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.descriptors import Descriptor
 from asyncmon._runtime.lifecycle import at_fork
 from asyncmon._runtime.warn import warn, warn_once
 
 if sys.platform != "win32":
     import fcntl
 
+_APPENDING = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
 _CHUNK = 2**16
 _ROTATION_RETRY = 0.1  # seconds
 
@@ -30,15 +32,34 @@ _files: OrderedWeakSet["LogFile"] = OrderedWeakSet()
 
 
 class LogFile:
-    """Nothing is buffered, so a kill loses nothing appended, and a fork inherits nothing."""
+    """Nothing is buffered, so a kill loses nothing appended, and a fork inherits nothing.
 
-    def __init__(self, path: Path, max_bytes: int | None, backups: int | None) -> None:
+    It stays at its path. But if it `moves_with_folder`, it stays in its folder, wherever that goes.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        max_bytes: int | None = None,
+        backups: int | None = None,
+        moves_with_folder: bool = False,
+    ) -> None:
         self._path, self._max_bytes, self._backups = path, max_bytes, backups
-        self._file: FileIO | None = None
+        self._descriptor: Descriptor | None = None
+        self._moves_with_folder = moves_with_folder and os.open in os.supports_dir_fd
+        self._folder: Descriptor | None = None
         self._next_rotation = Deadline(0)
         self._open()  # now, so that a bad path fails where it was given
         self.reopen()
         _files.add(self)
+
+    def folder_now(self) -> Path:
+        """Only Linux tells where an open folder has gone."""
+        if self._folder is not None and self._folder.is_open():
+            with contextlib.suppress(OSError):
+                found = Path(f"/proc/self/fd/{self._folder.number}").resolve(strict=True)
+                return self._path.parent if found == self._path.parent.resolve() else found
+        return self._path.parent
 
     def append(self, pieces: Iterable[bytes]) -> None:
         """Write pieces of whole lines. If that fails, those in the current file are taken back."""
@@ -53,43 +74,60 @@ class LogFile:
     def close(self) -> None:
         with self._threads:
             self._close()
+            if self._folder is not None:
+                self._path = self.folder_now() / self._path.name
+                self._folder.close()
 
     def reopen(self) -> None:
         """A forked child must not share the parent's open file: the lock belongs to that."""
-        self._threads = threading.Lock()
+        self._threads = native.Lock()
         self._close()
 
-    def _open(self) -> FileIO:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = FileIO(self._path, "a+")
-        self._identity = os.fstat(self._file.fileno())
+    def _open(self) -> Descriptor:
+        if self._place()[1] is None:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            if self._moves_with_folder:
+                self._folder = Descriptor(os.open(self._path.parent, os.O_RDONLY))
+        name, folder = self._place()
+        self._descriptor = Descriptor(os.open(name, _APPENDING, 0o666, dir_fd=folder))
         self._clean_size = 0  # a size at which the file is known to end with a whole line
-        return self._file
+        return self._descriptor
+
+    def _place(self) -> tuple[Path | str, int | None]:
+        """Its name in the open folder, unless that is closed or deleted. Or else its path."""
+        folder = self._folder
+        if folder is not None and folder.is_open() and os.fstat(folder.number).st_nlink:
+            return self._path.name, folder.number
+        return self._path, None
 
     def _close(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            file.close()
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            descriptor.close()
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[tuple[FileIO, int | None]]:
-        """The file that is at the path now, and its size. A pipe or a device has none."""
+        """The file that is in its place now, and its size. A pipe or a device has none."""
         while True:
-            file = self._file or self._open()
-            with _exclusively(file):
-                if (status := self._status()) is not None:
+            descriptor = self._descriptor
+            if descriptor is None or not descriptor.is_open():
+                descriptor = self._open()
+            file = FileIO(descriptor.number, "r+", closefd=False)
+            with _exclusively(file, self._path):
+                if (status := self._status(descriptor)) is not None:
                     is_regular = stat.S_ISREG(status.st_mode)
                     yield file, self._mend(file, status.st_size) if is_regular else None
                     return
             self._close()
 
-    def _status(self) -> os.stat_result | None:
+    def _status(self, descriptor: Descriptor) -> os.stat_result | None:
         """None if the open file has been rotated or deleted."""
+        name, folder = self._place()
         try:
-            status = os.stat(self._path)
+            status = os.stat(name, dir_fd=folder)
         except FileNotFoundError:
             return None
-        return status if os.path.samestat(status, self._identity) else None
+        return status if os.path.samestat(status, descriptor.status) else None
 
     def _mend(self, file: FileIO, size: int) -> int:
         """Make the file end with a whole line, and return its size."""
@@ -140,12 +178,12 @@ class LogFile:
 
 
 @contextlib.contextmanager
-def _exclusively(file: FileIO) -> Iterator[None]:
+def _exclusively(file: FileIO, path: Path) -> Iterator[None]:
     try:
         if sys.platform != "win32":
             fcntl.flock(file, fcntl.LOCK_EX)
     except OSError as error:
-        warn_once(file.name, f"{file.name} cannot be locked, so give it one writer: {error}")
+        warn_once(path, f"{path} cannot be locked, so give it one writer: {error}")
     try:
         yield
     finally:

@@ -8,7 +8,6 @@ task or thread. A block's self time runs while it has no children running.
 import inspect
 import sys
 from contextvars import Context, ContextVar, copy_context
-from threading import get_ident
 from types import FrameType
 from typing import Literal
 
@@ -17,6 +16,7 @@ import msgspec
 from asyncmon._metrics.samples import Path
 from asyncmon._runtime.gc_state import is_collecting
 from asyncmon._runtime.loops import Task, current_task
+from asyncmon._runtime.native import get_ident
 
 # "place": the thread, task and context. "location": the line. "nesting": the parent.
 # "spans": each block is logged as an event.

@@ -67,8 +67,9 @@ class ResourceWatch:
     def _stop(self) -> Sampler | None:
         if not self._entries:
             return None
-        sampler, token, pid = self._entries.pop()
-        if pid != os.getpid():  # the block was the parent's
-            return None
-        sampler.remove(token)
-        return sampler
+        sampler, token, pid = entry = self._entries[-1]
+        is_ours = pid == os.getpid()  # else the block was the parent's
+        if is_ours:
+            sampler.remove(token)
+        self._entries.remove(entry)  # last, so that it can be left again after Ctrl-C
+        return sampler if is_ours else None

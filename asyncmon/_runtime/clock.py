@@ -82,6 +82,11 @@ class Deadline:
         if self._at is not None:
             self._at += seconds * 1e9
 
+    def cut_to(self, seconds: float) -> None:
+        """Leave no more than this."""
+        at = real_ns() + seconds * 1e9
+        self._at = at if self._at is None else min(self._at, at)
+
     @property
     def left(self) -> float | None:
         """Seconds from now, never negative, or None for no limit."""

@@ -4,6 +4,8 @@ import asyncio
 import sys
 from typing import Literal, NamedTuple
 
+from asyncmon._runtime.lifecycle import at_fork
+
 Status = Literal["ok", "failed", "cancelled", "terminated"]
 
 
@@ -67,3 +69,6 @@ def _of_group(group: BaseExceptionGroup[BaseException]) -> Outcome:
     if any(outcome.status == "failed" for outcome in outcomes):
         return Outcome("failed", group)
     return next((outcome for outcome in outcomes if not outcome.is_ok), OK)
+
+
+at_fork(after_in_child=_of_process.clear)

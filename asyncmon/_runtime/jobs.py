@@ -8,12 +8,11 @@ gains more only when a queue has waited too long, so a stuck job holds up no oth
 import functools
 import itertools
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context
 
-from asyncmon._runtime import clock, scheduler
+from asyncmon._runtime import clock, native, scheduler
 from asyncmon._runtime.atomic import AtomicCount, OrderedWeakSet
 from asyncmon._runtime.lifecycle import at_fork
 from asyncmon._runtime.threads import call_between_forks, is_exiting, start_thread
@@ -35,7 +34,7 @@ class JobQueue:
         """Forget the parent's jobs, in a forked child."""
         self._jobs: deque[tuple[Job, int]] = deque()
         self._posted, self._done = AtomicCount(), AtomicCount()  # in the jobs' sizes
-        self._running = threading.Lock()
+        self._running = native.Lock()
         self._thread_id: int | None = None
         self._progress = Wakeup()
 
@@ -69,7 +68,7 @@ class JobQueue:
         """Run its jobs on this thread, unless another thread does."""
         jobs, running = self._jobs, self._running
         while jobs and running.acquire(blocking=False):
-            self._thread_id = threading.get_ident()
+            self._thread_id = native.get_ident()
             while jobs:
                 job, size = jobs[0]
                 try:
@@ -85,7 +84,7 @@ class JobQueue:
             running.release()
 
     def _is_mine(self) -> bool:
-        return self._thread_id == threading.get_ident()
+        return self._thread_id == native.get_ident()
 
     def _caught_up(self) -> Callable[[], bool]:
         if not self._jobs:

@@ -10,11 +10,13 @@ from asyncmon._runtime import identity
 from asyncmon._runtime.clock import Deadline
 
 EXIT_TIMEOUT = 5.0
+AFTER_CTRL_C = 1.0  # seconds for leaving in good order, once the user has lost patience
 
 
 class Phase(enum.Enum):
     """The steps of a shutdown, in order. Each hands what it has to those after it."""
 
+    BLOCKS = enum.auto()  # what the program was in the middle of is cut short
     WORKERS = enum.auto()  # samples come in from child processes, and go out to the parent
     RANKS = enum.auto()  # the last windows are merged
     RUNS = enum.auto()  # a tracked run logs how it ended
@@ -23,6 +25,7 @@ class Phase(enum.Enum):
 
 
 _exit_hooks: dict[Phase, list[Callable[[Deadline], None]]] = {phase: [] for phase in Phase}
+_done: set[tuple[Phase, int]] = set()  # of those hooks
 exited = False
 
 
@@ -41,20 +44,33 @@ def at_fork(**hooks: Callable[[], object]) -> None:
 
 
 def shut_down() -> None:
-    """Run every phase, once. One that fails keeps no other from running."""
+    """Run every phase, once. A hook that fails keeps no other from running.
+
+    A signal may stop a thread in the middle of this. Another call then goes on from that hook.
+    """
     global exited
-    if exited:
-        return
-    deadline, errors = Deadline(EXIT_TIMEOUT), []
-    for phase in Phase:
-        for hook in _exit_hooks[phase]:
-            try:
-                hook(deadline)
-            except Exception as error:
-                errors.append(error)
-    exited = True
+    deadline = Deadline(EXIT_TIMEOUT)
+    errors: list[Exception] = []
+    while not exited:
+        try:
+            _run_hooks(deadline, errors)
+            exited = True
+        except KeyboardInterrupt:
+            exited = not deadline.left
+            deadline.cut_to(AFTER_CTRL_C)
     if errors:
         raise ExceptionGroup("asyncmon's shutdown failed in part", errors)
+
+
+def _run_hooks(deadline: Deadline, errors: list[Exception]) -> None:
+    for phase in Phase:
+        for index, hook in enumerate(_exit_hooks[phase]):
+            if (phase, index) not in _done:
+                try:
+                    hook(deadline)
+                except Exception as error:
+                    errors.append(error)
+                _done.add((phase, index))
 
 
 def _exit_with_child(exit_hook: Callable[[], None]) -> None:
@@ -65,6 +81,7 @@ def _exit_with_child(exit_hook: Callable[[], None]) -> None:
 
 at_fork(after_in_child=identity.after_fork)
 atexit.register(shut_down)
+atexit.register(shut_down)  # Ctrl-C can land before the first line of the one that runs first
 multiprocessing.util.register_after_fork(shut_down, _exit_with_child)
 if identity.is_worker():
     _exit_with_child(shut_down)

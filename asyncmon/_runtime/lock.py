@@ -5,12 +5,11 @@ interrupted while holding it or because the holder is stuck, is left for the hol
 an operation adds to its thread's backlog is delivered after the lock is released.
 """
 
-import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar, TypeVarTuple
 
+from asyncmon._runtime import native
 from asyncmon._runtime.backlog import local
 from asyncmon._runtime.lifecycle import at_fork
 
@@ -31,7 +30,7 @@ class DeferringLock:
         at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = native.RLock()
         self._holder: object = None  # its backlog
         self._deferred: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
 
@@ -53,7 +52,7 @@ class DeferringLock:
             backlog.busy = True
             for start in range(0, len(items), _CHUNK):
                 self.run(operation, items[start : start + _CHUNK], *args)
-                time.sleep(_PAUSE)  # or this thread would always be first to take the lock again
+                native.sleep(_PAUSE)  # or this thread would always be first to take the lock again
         finally:
             backlog.busy = was_busy
             backlog.run()

@@ -3,11 +3,12 @@
 import asyncio
 import contextvars
 import sys
-import threading
 from asyncio import _get_running_loop  # it returns None where the public one raises
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
+
+from asyncmon._runtime.native import get_ident
 
 Task = Any  # asyncio's or trio's
 
@@ -20,7 +21,7 @@ class Loop:
 
     native: Any
     schedule: Callable[[Callable[[], object]], object] = field(compare=False)
-    thread_id: int = field(compare=False, default_factory=threading.get_ident)
+    thread_id: int = field(compare=False, default_factory=get_ident)
 
     def call_soon(self, callback: Callable[[], object]) -> bool:
         """Have the loop call `callback`. False if the loop is gone."""

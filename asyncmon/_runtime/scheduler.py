@@ -7,12 +7,11 @@ must be quick, and leaves the host's code to a `JobQueue`.
 import contextlib
 import queue
 import sys
-import threading
 from collections.abc import Callable
 
-from asyncmon._runtime import clock
+from asyncmon._runtime import clock, native
 from asyncmon._runtime.lifecycle import at_fork
-from asyncmon._runtime.threads import start_thread, stop_if_inherited
+from asyncmon._runtime.threads import start_thread
 
 _NEVER = 2**100
 _LONGEST_SLEEP = 1e6  # seconds; locks refuse huge time-outs
@@ -35,8 +34,8 @@ class _Thread:
     """Any number may be started at once, or none if Ctrl-C lands. The one with the lock serves."""
 
     def __init__(self) -> None:
-        self._serving = threading.Lock()
-        self._inbox: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._serving = native.Lock()
+        self._inbox: native.SimpleQueue[None] = native.SimpleQueue()
         self._sleeps_until = _NEVER  # while it is awake too, as it may have looked already
         self.id: int | None = None
 
@@ -49,7 +48,7 @@ class _Thread:
     def _serve(self) -> None:
         if not self._serving.acquire(blocking=False):
             return
-        self.id = threading.get_ident()
+        self.id = native.get_ident()
         while True:
             for alarm in _due(clock.real_ns(), _on_real_time()):
                 try:
@@ -61,7 +60,6 @@ class _Thread:
             with contextlib.suppress(queue.Empty):
                 seconds = (moment - clock.real_ns()) / 1e9
                 self._inbox.get(timeout=min(max(seconds, 0), _LONGEST_SLEEP))
-            stop_if_inherited()
             self._sleeps_until = _NEVER
 
 
@@ -81,7 +79,7 @@ def call_later(seconds: float, callback: Callable[[], object]) -> Alarm:
 
 
 def is_current_thread() -> bool:
-    return threading.get_ident() == _thread.id
+    return native.get_ident() == _thread.id
 
 
 def keeps_time() -> bool:

@@ -1,40 +1,85 @@
-"""Starting the library's threads, and keeping them out of a fork's way.
+"""Starting the library's threads, and keeping them out of the host's way.
 
-Invariant: no library thread is inside the host's code when the process forks, unless that call
-is stuck. So a child inherits no lock that a handler holds.
+Invariants:
+- Our threads are the system's own, `threading` does not list them, and they take no signal.
+- None of them is inside the host's code when the process forks, unless that call is stuck. So a
+  child inherits no lock that a handler holds.
 """
 
-import os
-import queue
+import functools
+import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable
+from contextvars import copy_context
 
+from asyncmon._runtime import clock, masks, native
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.lifecycle import at_fork
 
 _FORK_PATIENCE = 0.5
 _FORK_POLL = 0.001
+_FORK_WARNING = r"This process .* is multi-threaded, use of fork"
 
-_local = threading.local()
+_PAUSE = 1e-4  # seconds; long enough for a thread to wake up and take the GIL
+_FEWEST_PAUSES = 2  # the scheduler's turn, and that of a thread which it wakes
+_LONGEST_WAY = 0.005
+_WAY_EVERY_NS = 25_000_000
+_SOME_WORK_NS = 10_000
+
+_running: dict[int, "Thread"] = {}
 _forking: set[int] = set()  # threads that are about to fork
 _calls: dict[int, object] = {}  # for each thread that is in the host's code, a token of its call
 _stuck: set[object] = set()  # calls that one fork has waited for in vain
+_next_way_ns = 0
+
+
+class Thread:
+    """One of ours. Making it starts it, or raises `RuntimeError` if the system refuses."""
+
+    def __init__(self, name: str, target: Callable[[], object]) -> None:
+        self.name = name
+        self.is_alive = True
+        self._until_ended = native.Lock()
+        self._until_ended.acquire()
+        _hide_from_threading()
+        masks.spare_subprocesses()
+        with masks.deaf():  # a thread inherits its mask, so it has no moment without one
+            native.start_new_thread(self._run, (target,))
+
+    def join(self, timeout: float | None = None) -> None:
+        if self.is_alive and self._until_ended.acquire(True, -1 if timeout is None else timeout):
+            self._until_ended.release()
+
+    @functools.cached_property
+    def stand_in(self) -> threading.Thread:
+        return _StandIn(self.name, native.get_ident(), threading.get_native_id())
+
+    def _run(self, target: Callable[[], object]) -> None:
+        _running[native.get_ident()] = self
+        try:
+            target()
+        finally:
+            _running.pop(native.get_ident(), None)
+            self.is_alive = False
+            self._until_ended.release()
 
 
 def start_thread(name: str, target: Callable[[], object]) -> RuntimeError | None:
-    """Start a daemon thread, or return the error that prevents it."""
-
-    def run() -> None:
-        _local.pid = os.getpid()
-        target()
-        stop_if_inherited()
-
+    """Start a `Thread`, or return the error that prevents it."""
     try:
-        threading.Thread(target=run, name=name, daemon=True).start()
+        Thread(name, target)
     except RuntimeError as error:
         return error
     return None
+
+
+def start_for_host(name: str, target: Callable[[], object]) -> threading.Thread:
+    """An ordinary daemon thread in this context, for work that the host waits for: its model."""
+    thread = threading.Thread(target=copy_context().run, args=[target], name=name, daemon=True)
+    thread.start()
+    return thread
 
 
 def is_exiting() -> bool:
@@ -42,20 +87,13 @@ def is_exiting() -> bool:
     return not threading.main_thread().is_alive()
 
 
-def stop_if_inherited() -> None:
-    """gevent's threads survive a fork, though the child starts its own. They stop here for good."""
-    if (pid := getattr(_local, "pid", None)) is not None and pid != os.getpid():
-        queue.SimpleQueue().get()
-
-
 def call_between_forks(function: Callable[[], object]) -> None:
     """From a library thread: call something that runs the host's code."""
-    me = threading.get_ident()
+    me = native.get_ident()
     _calls[me] = token = object()  # noted first, so either the fork waits or this thread does
     while _forking:
         del _calls[me]
-        time.sleep(_FORK_POLL)
-        stop_if_inherited()
+        native.sleep(_FORK_POLL)
         _calls[me] = token = object()  # a new one, as that fork may have taken the last for stuck
     try:
         function()
@@ -64,23 +102,78 @@ def call_between_forks(function: Callable[[], object]) -> None:
         _stuck.discard(token)
 
 
-def _wait_for_calls() -> None:
-    me, deadline = threading.get_ident(), Deadline(_FORK_PATIENCE)
+def make_way() -> None:
+    """From a busy thread of the host's: let ours have the GIL for as long as they use it.
+
+    A thread that waits for the GIL asks for it only once it has been held for 5 ms on end. A busy
+    event loop lets go of it at every turn, and takes it back before the other thread is awake. So
+    ours would get it only by luck, every few seconds.
+    """
+    global _next_way_ns
+    if clock.real_ns() < _next_way_ns or native.get_ident() in _running:
+        return
+    _next_way_ns = clock.real_ns() + _WAY_EVERY_NS
+    deadline = Deadline(_LONGEST_WAY)
+    pauses = 0
+    while deadline.left:
+        others_before = _others_cpu_ns()
+        native.sleep(_PAUSE)
+        pauses += 1
+        is_at_work = _calls and _others_cpu_ns() - others_before > _SOME_WORK_NS
+        if pauses >= _FEWEST_PAUSES and not is_at_work:
+            return
+
+
+def _others_cpu_ns() -> int:
+    return time.process_time_ns() - time.thread_time_ns()
+
+
+class _StandIn(threading.Thread):
+    """What `threading.current_thread()` gives on one of our threads, as `logging` asks for it."""
+
+    def __init__(self, name: str, ident: int, native_id: int) -> None:
+        super().__init__(name=name, daemon=True)
+        self._ident = ident
+        self._native_id = native_id
+
+    def is_alive(self) -> bool:
+        return self.ident in _running
+
+
+@functools.cache
+def _hide_from_threading() -> None:
+    """Asked about a thread that it did not start, `threading` makes a dummy, and lists that."""
+
+    def new(kind: type[threading.Thread]) -> threading.Thread:
+        ours = _running.get(native.get_ident())
+        return object.__new__(kind) if ours is None else ours.stand_in
+
+    for kind in vars(threading)["_DummyThread"].__mro__:  # gevent puts a subclass in its place
+        if kind.__name__ == "_DummyThread":
+            kind.__new__ = staticmethod(new)
+
+
+def _before_fork() -> None:
+    me = native.get_ident()
+    deadline = Deadline(_FORK_PATIENCE)
     _forking.add(me)
     while calls := {call for thread, call in list(_calls.items()) if thread != me} - _stuck:
         if not deadline.left:
             _stuck.update(calls)
-        time.sleep(_FORK_POLL)
+        native.sleep(_FORK_POLL)
+    # Python warns of a fork among threads. Ours are ready for it.
+    if sys.version_info >= (3, 12) and _running and threading.active_count() == 1:
+        warnings.filterwarnings("ignore", _FORK_WARNING, DeprecationWarning)
 
 
 def _in_child() -> None:
+    _running.clear()
     _forking.clear()
     _calls.clear()
-    _local.pid = None
 
 
 at_fork(
-    before=_wait_for_calls,
-    after_in_parent=lambda: _forking.discard(threading.get_ident()),
+    before=_before_fork,
+    after_in_parent=lambda: _forking.discard(native.get_ident()),
     after_in_child=_in_child,
 )

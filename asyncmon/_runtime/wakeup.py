@@ -4,16 +4,18 @@ Invariant: no wake-up is lost, because a waiter enlists before it looks at the s
 notifier changes the state before it looks for waiters.
 """
 
+import asyncio
 import functools
 import queue
 from collections.abc import Callable
+from contextvars import copy_context
 
 import anyio
 
-from asyncmon._runtime import scheduler
+from asyncmon._runtime import native, scheduler
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.loops import require_loop
-from asyncmon._runtime.threads import stop_if_inherited
+from asyncmon._runtime.threads import Thread
 
 
 class Wakeup:
@@ -33,7 +35,7 @@ class Wakeup:
         """Block this thread until `ready()`. False if `timeout` seconds pass first."""
         deadline = Deadline(timeout)
         while not ready():
-            inbox: queue.SimpleQueue[None] = queue.SimpleQueue()
+            inbox: native.SimpleQueue[None] = native.SimpleQueue()
             wake = functools.partial(inbox.put, None)
             self.waiters[wake] = None
             try:
@@ -43,7 +45,6 @@ class Wakeup:
                 return bool(ready())
             finally:
                 self.waiters.pop(wake, None)
-                stop_if_inherited()
         return True
 
     async def until(self, ready: Callable[[], object], timeout: float | None = None) -> bool:
@@ -65,3 +66,32 @@ class Wakeup:
                 if alarm is not None:
                     alarm.cancel()
         return True
+
+
+async def in_thread(
+    work: Callable[[], object], on_cancel: Callable[[], object] = lambda: None
+) -> None:
+    """Wait for `work` on one of our threads, to its end even if the task is cancelled."""
+    context = copy_context()
+    ended = Wakeup()
+    errors: list[BaseException | None] = []
+
+    def run() -> None:
+        try:
+            context.run(work)
+            errors.append(None)
+        except BaseException as error:
+            errors.append(error)
+        ended.notify()
+
+    Thread("asyncmon-task", run)
+    cancellation = None
+    with anyio.CancelScope(shield=True):
+        while not errors:
+            try:
+                await ended.until(errors.__len__)
+            except asyncio.CancelledError as error:  # asyncio's own ignores the shield
+                cancellation = error
+                on_cancel()
+    if (raised := errors[0] or cancellation) is not None:
+        raise raised

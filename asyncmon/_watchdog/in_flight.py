@@ -16,7 +16,7 @@ from asyncmon._events.event import read_context
 from asyncmon._metrics.blocks import Block
 from asyncmon._metrics.registry import registry_of
 from asyncmon._metrics.timer import Flight, Timer
-from asyncmon._runtime import clock
+from asyncmon._runtime import clock, native
 from asyncmon._runtime.loops import Task, current_loop, task_name
 from asyncmon._watchdog import stacks
 
@@ -106,7 +106,7 @@ def locate(flights: list[Flight]) -> None:
             for timer in _entered_by(link):
                 if (flight := lost.pop(timer, None)) is not None:
                     block = flight.block or Block(flight.name, flight.start)
-                    block.thread_id, block.task = threading.get_ident(), task
+                    block.thread_id, block.task = native.get_ident(), task
                     block.context = context_of(task)
                     flight.note(block)
 

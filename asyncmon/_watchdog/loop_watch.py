@@ -13,9 +13,11 @@ from asyncmon._metrics.series_info import SeriesInfo
 from asyncmon._runtime import clock
 from asyncmon._runtime.lifecycle import at_fork
 from asyncmon._runtime.loops import Loop, Task, current_loop, task_name
+from asyncmon._runtime.native import get_ident
 from asyncmon._watchdog import stacks
 from asyncmon._watchdog.alerts import Alert, lock
 from asyncmon._watchdog.in_flight import context_of, thread_name
+from asyncmon._watchdog.turns import Turns
 
 BLOCKED_EVENT = "asyncmon.loop.blocked"
 LAG_STAT = "asyncmon.loop.lag"
@@ -49,16 +51,20 @@ class LoopWatch:
 
     def __init__(self, registry: Registry, limit: int | None) -> None:
         self._registry, self._limit = registry, limit
-        self._thread_id = threading.get_ident()
+        self._thread_id = get_ident()
         self._loop = None if _parents_drivers else current_loop()
         self._ping: _Ping | None = None
+        self._turns: Turns | None = None
+        self._is_stopped = False
         lag = registry.family(SeriesInfo(LAG_STAT, unit="s"))
         if lag.info.declared_aggregations is None:
             lag.declare(SeriesInfo(LAG_STAT, declared_aggregations=_LAG_AGGREGATIONS))
         self._lag = lag.cell(())
+        if self._loop is not None:
+            self._follow_turns(self._loop)
 
     def check(self, due: int, now: int) -> None:
-        if threading.get_ident() == self._thread_id:
+        if get_ident() == self._thread_id:
             return  # the loop's own code moves a manual clock: that stands for time spent waiting
         # trio answers every ping that it accepted, and refuses them once it ends.
         if self._loop is not None and self._loop.is_paused():
@@ -70,13 +76,15 @@ class LoopWatch:
             return
         # A call that holds the GIL also keeps this thread from sending the ping on time, so the
         # wait counts from when it was due. Such a call is caught just as it returns.
-        ping = self._ping or _Ping(due)
+        # But this thread may also be late because the loop turns so fast.
+        turned_at = 0 if self._turns is None or clock.is_manual() else self._turns.last_ns
+        ping = self._ping or _Ping(min(max(due, turned_at), now))
         is_late = self._limit is not None and now - ping.since >= self._limit
         must_look = is_late and ping.alert is None and not Alert.is_open(self._subject())
         holder = _Holder(loop) if must_look else None  # first, as sending lets go of the GIL
         if self._ping is None:
             self._ping = ping
-            if not loop.call_soon(lambda: self._answer(ping)):
+            if not loop.call_soon(lambda: self._answer(ping, loop)):
                 self._loop = self._ping = None
                 return
         if holder and holder.stack and not (clock.is_manual() and ping.answered.wait(_REAL_CHANCE)):
@@ -88,6 +96,7 @@ class LoopWatch:
             self._ping.since += jump
 
     def stop(self, now: int) -> None:
+        self._is_stopped = True
         if self._ping is not None and not clock.is_manual():  # the loop may never get to answer it
             self._lag.add(max(now - self._ping.since, 0) / 1e9)
         self._settle(now)
@@ -95,9 +104,16 @@ class LoopWatch:
     def _subject(self) -> tuple[Registry, int]:
         return self._registry, self._thread_id
 
-    def _answer(self, ping: _Ping) -> None:
+    def _follow_turns(self, loop: Loop) -> None:
+        """On the loop's thread."""
+        if self._turns is None or self._turns.loop != loop:
+            self._turns = Turns(loop, is_wanted=lambda: not self._is_stopped)
+        self._turns.follow()
+
+    def _answer(self, ping: _Ping, loop: Loop) -> None:
         """On the loop's thread."""
         ping.answered.set()
+        self._follow_turns(loop)
         lock.run(self._answered, ping, clock.now_ns())
 
     def _answered(self, ping: _Ping, now: int) -> None:
@@ -153,7 +169,7 @@ def _loop_on(thread_id: int) -> Loop | None:
 
 
 def _after_fork() -> None:
-    _parents_drivers.update(filter(_is_driver, stacks.thread_frames(threading.get_ident())))
+    _parents_drivers.update(filter(_is_driver, stacks.thread_frames(get_ident())))
 
 
 at_fork(after_in_child=_after_fork)

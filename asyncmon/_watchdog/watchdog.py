@@ -1,5 +1,6 @@
 """The watchdog: when it looks for stalls and for a blocked loop."""
 
+import os
 from typing import Self
 
 from asyncmon._bus import Bus
@@ -53,10 +54,14 @@ class Watchdog:
         limit = min(stall_ns or 10**18, blocked_ns or 10**18)
         self._beat = min(max(limit // 4, _SHORTEST_BEAT_NS), _LONGEST_BEAT_NS, limit)
         self._due = 0
+        self._loop: LoopWatch | None = None
+        self._alarm: scheduler.Alarm | None = None
+        self._pid: int | None = None  # of the process that entered it
 
     def __enter__(self) -> Self:
         if self in _watching:
             raise RuntimeError("this watchdog is watching already; call watchdog() for another")
+        self._pid = os.getpid()
         self._loop = self._watch_loop()
         self._registry.blocks.watch(self, "place")
         locate(self._registry.in_flight())
@@ -65,10 +70,14 @@ class Watchdog:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        if _watching.pop(self, None):  # it is not in a forked child
-            self._registry.blocks.unwatch(self)
+        if self._pid != os.getpid():
+            return
+        _watching.pop(self, None)
+        self._registry.blocks.unwatch(self)
+        if self._alarm is not None:
             self._alarm.cancel()
-            lock.run(self._stop)
+        lock.run(self._stop)
+        self._pid = None
 
     async def __aenter__(self) -> Self:
         return self.__enter__()

@@ -13,6 +13,7 @@ from typing import Self
 
 from asyncmon._runtime import clock
 from asyncmon._runtime.loops import require_loop
+from asyncmon._runtime.threads import Thread
 
 Callback = Callable[[], object]
 
@@ -26,10 +27,9 @@ class Alarms:
         self._order = itertools.count()
         self._changed = threading.Condition(threading.Lock())
         self._closed = False
-        self._thread = threading.Thread(target=self._run, name="asyncmon alarms", daemon=True)
 
     def __enter__(self) -> Self:
-        self._thread.start()
+        self._thread = Thread("asyncmon alarms", self._run)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Awaitable, Callable
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -10,6 +10,7 @@ import anyio
 from anyio.from_thread import start_blocking_portal
 from anyio.lowlevel import checkpoint_if_cancelled
 
+from asyncmon._runtime.threads import start_for_host
 from asyncmon.bench._workload import capture_torch_state
 
 T = TypeVar("T")
@@ -112,13 +113,13 @@ def run_blocking(job: Callable[[], Awaitable[T]]) -> T:
             ended.set()
 
     # A portal hangs if Ctrl-C lands while it opens, so a thread that gets no signals holds it.
-    thread = threading.Thread(target=copy_context().run, args=[host], daemon=True)
+    thread = None
     try:
-        thread.start()
+        thread = start_for_host("asyncmon portal", host)
         over.wait()
     finally:
         over.set()
-        if thread.is_alive():
+        if thread is not None:
             ended.wait()
             if not leftovers.abandoned_calls:
                 thread.join()

@@ -7,10 +7,12 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from contextvars import copy_context
+from functools import partial
 from queue import SimpleQueue
 
 import anyio
 
+from asyncmon._runtime.threads import start_for_host
 from asyncmon.bench._concurrency import STRAY_CANCELLATION, note_abandoned_call
 from asyncmon.bench._workload import capture_torch_state
 
@@ -31,13 +33,8 @@ class HelperThread:
                 "give the model a time-out of its own, or use an async model"
             )
         self._jobs: SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = SimpleQueue()
-        self._thread = threading.Thread(
-            target=copy_context().run,
-            args=(self._serve, capture_torch_state()),
-            name=threading.current_thread().name,
-            daemon=True,
-        )
-        self._thread.start()
+        serve = partial(self._serve, capture_torch_state())
+        self._thread = start_for_host(threading.current_thread().name, serve)
 
     def submit(self, job: Callable[[], None]) -> Future[None]:
         done: Future[None] = Future()

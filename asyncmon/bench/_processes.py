@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from asyncmon._runtime import clock
+from asyncmon._runtime import clock, masks
 from asyncmon.bench import _worker
 from asyncmon.bench._config import BenchmarkConfig
 from asyncmon.bench._records import Batch, Recorder
@@ -62,7 +62,8 @@ class ProcessPool:
                 self._job = self._job or _pack(self._workload)
                 if stop.is_set():
                     raise Stopped
-                with _deaf_to_ctrl_c():
+                # It inherits the mask, which covers the seconds that its imports take.
+                with masks.blocking([signal.SIGINT]):
                     process.start()
             try:
                 yield ProcessCaller(process, ours, self._job, stop, self._outcomes)
@@ -151,19 +152,6 @@ class ProcessCaller:
                 "a file, and must run the benchmark under `if __name__ == '__main__':`"
             )
         return RuntimeError(message)
-
-
-@contextmanager
-def _deaf_to_ctrl_c() -> Iterator[None]:
-    """A child inherits this thread's mask, which covers the seconds that its imports take."""
-    if not hasattr(signal, "pthread_sigmask"):
-        yield
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _pack(workload: Workload) -> bytes:

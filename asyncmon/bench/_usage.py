@@ -9,6 +9,8 @@ from typing import NamedTuple, Self
 
 import psutil
 
+from asyncmon._runtime.threads import Thread
+
 BUSY = 0.85
 """The share of a core from which it counts as fully used."""
 _SAMPLE_SECONDS = 0.05
@@ -29,10 +31,9 @@ class UsageMeter:
         self._sampled_peak = self._resident()
         self._cpu_start: float | None = None
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._sample, name="asyncmon memory", daemon=True)
 
     def __enter__(self) -> Self:
-        self._thread.start()
+        self._thread = Thread("asyncmon memory", self._sample)
         return self
 
     def __exit__(self, *_: object) -> None:

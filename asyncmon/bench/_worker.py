@@ -21,6 +21,7 @@ from multiprocessing.sharedctypes import Synchronized
 from typing import Any, Self
 
 from asyncmon._runtime import clock
+from asyncmon._runtime.threads import Thread
 from asyncmon.bench._caller import SyncCaller
 from asyncmon.bench._config import BenchmarkConfig, has_arrivals
 from asyncmon.bench._records import Recorder
@@ -68,7 +69,7 @@ def main(
     index: int, config: BenchmarkConfig, pipe: Connection, claimed: "Synchronized[int]"
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on.
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    Thread("asyncmon parent watch", _exit_with_parent)
     outcome: Done | Failure
     try:
         outcome = _serve(index, config, pipe, claimed)
@@ -103,8 +104,7 @@ def _serve(
         start_ns = pipe.recv()
         # After this flush the listener has nothing to send, and the pipe is this thread's again.
         stack.callback(log.flush)
-        listen_args = pipe, stop, log, start_ns, config.interval
-        threading.Thread(target=_listen, args=listen_args, daemon=True).start()
+        Thread("asyncmon listener", lambda: _listen(pipe, stop, log, start_ns, config.interval))
         meter.start()
         caller.measure(_share(schedule, claimed, config), start_ns, log)
         usage = meter.read()

@@ -1,156 +1,144 @@
 """Which run and attempt a process belongs to. All processes of a job come to the same answer.
 
-Ranks that share a store agree through it, so their folders may differ. Other processes agree
-through the folder: they join its last attempt if that is still going on.
+Ranks that share a store have one of them decide, so their folders may differ. Other processes
+agree through the folder: they join an attempt of their job that is going on.
 """
 
-import contextlib
+import hashlib
 import os
-import socket
-import time
+import sys
 import uuid
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-import psutil
-
-from asyncmon._events.event import Event
-from asyncmon._log.lines import LogLines
-from asyncmon._log.reader import parse_event
+from asyncmon._runtime import identity, native
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.warn import warn
-from asyncmon.runs._contents import END_EVENT, START_EVENT
-from asyncmon.runs._incidents import typed
-from asyncmon.runs._logs import Source
-from asyncmon.runs._track_job import Job
+from asyncmon.runs._track_folder import Attempt, Peer, Visit
+from asyncmon.runs._track_job import Job, first_line
 
-_PATIENCE = 5.0  # seconds that a process waits for the others
-_ID_FILE = ".run-id"
 _POLL = 0.02
-_CLOCK_SLACK = 2.0  # seconds; the system knows only roughly when a process was created
-_TAIL = 2**16  # bytes, in which to look for the end event
+_PATIENCE = 30.0  # seconds for the rank that decides
+# Seconds for which a rank with an empty folder lets one go first that may know of earlier attempts.
+_DEFERENCE, _DEFERENCE_AFTER_RESTART = 1.0, 5.0
 
 
-class Attempt(NamedTuple):
-    run_id: str
-    number: int
+class Applicant:
+    """This process, as it asks for its place in a folder."""
 
+    def __init__(self, folder: Path, job: Job, config: dict[str, Any]) -> None:
+        self._folder = folder
+        self._job = job
+        self._has_config = bool(config)
+        self._is_rank = (job.world_size or 1) > 1
+        self._job_id = identity.job_id() if self._is_rank else None
+        self._experiment = _digest(config, sys.argv)
+        self.claim: Path | None = None
+        """The file with which it began a new attempt, if it did."""
 
-class _Started(NamedTuple):
-    """A process that has a log in the folder."""
+    def fields(self, attempt: Attempt) -> dict[str, Any]:
+        """What later applicants need to know of it."""
+        return {
+            "run_id": attempt.run_id,
+            "attempt": attempt.number,
+            "host": identity.host(),
+            "pid": os.getpid(),
+            "rank": self._job.rank,
+            "world_size": self._job.world_size,
+            "job": self._job_id,
+            "experiment": self._experiment,
+        }
 
-    log: Path
-    attempt: Attempt
-    event: Event
+    def find_attempt(self) -> Attempt:
+        if self._job.store is not None:
+            try:
+                return self._agree_through(self._job.store)
+            except RuntimeError as error:
+                warn(f"rank {self._job.rank} lost the job's store: {first_line(error)}")
+        return self._decide(may_join=True)
 
+    def _agree_through(self, store: Any) -> Attempt:
+        if identity.has_other_hosts() and not any(self._folder.glob("*.jsonl")):
+            store.add("empty", 1)
+            deadline = Deadline(_DEFERENCE_AFTER_RESTART if identity.is_restart() else _DEFERENCE)
+            while deadline.left and not store.add("deciding", 0):
+                if store.add("empty", 0) == self._job.world_size:
+                    break
+                native.sleep(_POLL)
+        deadline = Deadline(0 if store.add("deciding", 1) == 1 else _PATIENCE)
+        while not store.check(["attempt"]):
+            if deadline.left:
+                native.sleep(_POLL)
+            else:
+                run_id, number = self._decide(may_join=False)
+                store.compare_set("attempt", "", f"{number} {run_id}")
+        agreed_number, agreed_id = store.get("attempt").decode().split(" ", 1)
+        return Attempt(agreed_id, int(agreed_number))
 
-def find_attempt(folder: Path, job: Job) -> Attempt:
-    last = _last_attempt(folder)
-    following = last[0].attempt._replace(number=last[0].attempt.number + 1) if last else None
-    if job.store is not None:
-        try:
-            return _agree(job, following)
-        except RuntimeError as error:
-            warn(f"rank {job.rank} lost the job's store: {str(error).splitlines()[0]}")
-    if following is None:
-        return Attempt(_first_id(folder), 1)
-    return last[0].attempt if _may_join(last, job) else following
+    def _decide(self, may_join: bool) -> Attempt:
+        while True:
+            visit = Visit(self._folder)
+            # Of two jobs that nothing else tells apart, take the one that looks like this one.
+            runs = sorted(visit.last_attempts, key=self._is_same_experiment, reverse=True)
+            if may_join and (own := next(filter(self._belongs_with, runs), None)):
+                return own[0].attempt
+            attempt = self._following(runs)
+            self.claim = visit.claim(self.fields(attempt))
+            if self.claim is not None:
+                return attempt
 
+    def _following(self, runs: list[list[Peer]]) -> Attempt:
+        """The next attempt of this job's run, or of the folder's only run if that has stopped."""
+        resumable = [peers for peers in runs if self._is_own_run(peers)]
+        if not resumable and len(runs) == 1 and not any(map(_is_running, runs[0])):
+            resumable = runs
+        if not resumable:
+            return Attempt(uuid.uuid4().hex, 1)
+        run_id, number = resumable[0][0].attempt
+        return Attempt(run_id, number + 1)
 
-def others_are_running(folder: Path) -> bool:
-    """Whether a process of the last attempt, on this host, has yet to log its end."""
-    return any(map(_is_running, _last_attempt(folder)))
+    def _is_same_experiment(self, peers: list[Peer]) -> bool:
+        return any(peer.has(experiment=self._experiment) for peer in peers)
 
+    def _is_own_run(self, peers: list[Peer]) -> bool:
+        if self._is_same_experiment(peers):
+            return True
+        job_id = self._job_id
+        return bool(job_id) and any(
+            peer.has(job=job_id) and peer.is_running_here() for peer in peers
+        )
 
-def remove_if_unused(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        if set(os.listdir(folder)) <= {_ID_FILE}:
-            (folder / _ID_FILE).unlink(missing_ok=True)
-            folder.rmdir()
-
-
-def _last_attempt(folder: Path) -> list[_Started]:
-    """Its processes. Of several runs in one folder, the one that was started last counts."""
-    found = []
-    for log in Source(folder).logs():
-        event = _first_event(log) if log.parent == folder else None
-        if event and event.name == START_EVENT and (run_id := typed(event.data, "run_id", str)):
-            number = typed(event.data, "attempt", int) or 1
-            found.append(_Started(log, Attempt(run_id, number), event))
-    if not found:
-        return []
-    run_id = max(found, key=lambda each: each.event.time_ns).attempt.run_id
-    last = max(each.attempt for each in found if each.attempt.run_id == run_id)
-    return [each for each in found if each.attempt == last]
-
-
-def _first_event(log: Path) -> Event | None:
-    with contextlib.suppress(OSError, ValueError), contextlib.closing(LogLines(log)) as lines:
-        for _, batch in lines.read():
-            return parse_event(batch[0]) if batch else None
-    return None
-
-
-def _agree(job: Job, following: Attempt | None) -> Attempt:
-    """The first proposal wins. A rank with an empty folder lets the others go first."""
-    store = job.store
-    if following is None:
-        store.add("empty", 1)
-        deadline = Deadline(_PATIENCE)
-        while not store.check(["attempt"]) and store.add("empty", 0) < job.world_size:
-            if not deadline.left:
-                break
-            time.sleep(_POLL)
-    run_id, number = following or Attempt(uuid.uuid4().hex, 1)
-    agreed = store.compare_set("attempt", "", f"{number} {run_id}").decode().split(" ", 1)
-    return Attempt(agreed[1], int(agreed[0]))
-
-
-def _first_id(folder: Path) -> str:
-    """Processes that start together find no log yet, so the first of them leaves the id."""
-    path, run_id = folder / _ID_FILE, uuid.uuid4().hex
-    with contextlib.suppress(FileExistsError), path.open("x") as file:
-        file.write(run_id)
-    deadline = Deadline(_PATIENCE)
-    while not (written := path.read_text().strip()) and deadline.left:
-        time.sleep(_POLL)
-    return written or run_id
-
-
-def _may_join(last: list[_Started], job: Job) -> bool:
-    host, me = socket.gethostname(), psutil.Process()
-    for each in last:
-        data = each.event.data
-        is_me = data.get("host") == host and data.get("pid") == me.pid
-        if is_me or (job.rank is not None and data.get("rank") == job.rank):
+    def _belongs_with(self, peers: list[Peer]) -> bool:
+        """Whether it is one more process of this attempt."""
+        if any(map(self._takes_place_of, peers)):
             return False
-    if any(map(_is_running, last)):
-        return True
-    # A rank may be late, or on another host.
-    since = me.create_time() - _CLOCK_SLACK
-    return job.rank is not None and any(
-        each.event.data.get("world_size") == job.world_size and each.log.stat().st_mtime > since
-        for each in last
-    )
+        return any(self._is_fellow_rank(peer) or self._is_relative(peer) for peer in peers)
+
+    def _takes_place_of(self, peer: Peer) -> bool:
+        return peer.is_this_process() or (self._is_rank and peer.has(rank=self._job.rank))
+
+    def _is_fellow_rank(self, peer: Peer) -> bool:
+        """It may be on another host, or so quick that it has ended."""
+        if not (self._is_rank and peer.has(world_size=self._job.world_size, job=self._job_id)):
+            return False
+        return peer.has_written_since(identity.created()) or peer.is_running_here()
+
+    def _is_relative(self, peer: Peer) -> bool:
+        """The same program, or its parent, unless this is a trial with a config of its own."""
+        if not peer.is_running_here():
+            return False
+        if peer.has(experiment=self._experiment):
+            return not (self._is_rank and peer.fields.get("job"))  # else it is another job's rank
+        is_helper = not self._has_config or "LOCAL_RANK" in os.environ
+        return is_helper and identity.descends_from(peer.pid)
 
 
-def _is_running(started: _Started) -> bool:
-    if started.event.data.get("host") != socket.gethostname():
-        return False
-    try:
-        process = psutil.Process(typed(started.event.data, "pid", int) or 0)
-        is_same = process.create_time() < started.event.time_ns / 1e9 + _CLOCK_SLACK
-        return is_same and process.status() != psutil.STATUS_ZOMBIE and not _has_ended(started.log)
-    except (OSError, ValueError, psutil.Error):
-        return False
+def _is_running(peer: Peer) -> bool:
+    # After a restart, a log that has just stopped on another host is this job's own.
+    return peer.is_running_here() or (peer.seems_running_elsewhere() and not identity.is_restart())
 
 
-def _has_ended(log: Path) -> bool:
-    with log.open("rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - _TAIL, 0))
-        lines = file.read().splitlines()
-    for line in reversed(lines):
-        with contextlib.suppress(ValueError):
-            if END_EVENT.encode() in line and (event := parse_event(line)):
-                return event.name == END_EVENT
-    return False
+def _digest(config: dict[str, Any], command: list[str]) -> str:
+    """Equal for equal configs and commands."""
+    text = repr((sorted(config.items()), command))
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]

@@ -1,26 +1,27 @@
 """One process's log in a run's folder. It opens with the start event, and closes with the end."""
 
-import asyncio
 import importlib.metadata
 import os
 import platform
-import socket
-import sys
 import sysconfig
-import threading
 import traceback
 import uuid
 from pathlib import Path
 from typing import Any
 
-from asyncmon._bus import default_bus
+from asyncmon._events.accounting import DeliveryCounts
 from asyncmon._events.batch import takes_batches
 from asyncmon._events.event import Event
+from asyncmon._events.mailbox import DEFAULT_CAPACITY
+from asyncmon._events.matching import Patterns
+from asyncmon._events.target import stopping
+from asyncmon._events.threaded import ThreadTarget
 from asyncmon._metrics.registry import registry_of
 from asyncmon._runtime import clock
+from asyncmon._runtime.endings import Outcome, first_failure
+from asyncmon._runtime.warn import warn
+from asyncmon._watchdog import stacks
 from asyncmon.runs._contents import END_EVENT, START_EVENT
-from asyncmon.runs._track_attempt import Attempt
-from asyncmon.runs._track_job import Job
 from asyncmon.sinks._jsonl import JsonlSink
 
 _PACKAGES = ("asyncmon", "numpy", "torch", "transformers", "lightning")
@@ -28,82 +29,112 @@ _LONGEST_TEXT = 20_000  # characters of an error or a traceback
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + os.sep, "<")
 
 
-class ProcessLog(JsonlSink):
-    """Raises `OSError` if it cannot be written. A forked child's events go to the same file."""
+def log_name(who: dict[str, Any]) -> str:
+    owner = f"pid{who['pid']}" if who["rank"] is None else f"rank{who['rank']}"
+    return f"attempt{who['attempt']}-{owner}-{uuid.uuid4().hex[:6]}.jsonl"
 
-    def __init__(
-        self, folder: Path, name: str, config: dict[str, Any], attempt: Attempt, job: Job
-    ) -> None:
-        who = f"pid{os.getpid()}" if job.rank is None else f"rank{job.rank}"
-        self.path = folder / f"attempt{attempt.number}-{who}-{uuid.uuid4().hex[:6]}.jsonl"
-        super().__init__(self.path)
-        self._router, self._began = registry_of(None).router, clock.now_ns()
-        self._has_ended = False
-        self._who = {"run_id": attempt.run_id, "attempt": attempt.number}
-        self._who |= {"host": socket.gethostname(), "pid": os.getpid(), "rank": job.rank}
-        about = {"name": name, **self._who, "world_size": job.world_size}
-        start = self._event(START_EVENT, about | {"config": config, "versions": _versions()})
+
+class ProcessLog(JsonlSink):
+    """A forked child's events go to the same file. `who` has the fields that name the process."""
+
+    _moves_with_folder = True
+
+    def __init__(self, path: Path, who: dict[str, Any]) -> None:
+        super().__init__(path)
+        self._name = path.name
+        self._who = who
+        self._router = registry_of(None).router
+        self._began = clock.now_ns()
+        self._is_listening = False
+        self.has_ended = False
+        counts = DeliveryCounts("handler ProcessLog", self._router.losses)
+        patterns = Patterns(self.match)
+        self._target = ThreadTarget(self, patterns, counts, DEFAULT_CAPACITY, "drop_oldest")
+
+    def folder(self) -> Path:
+        return self._file.folder_now()
+
+    def has_begun(self) -> bool:
+        """Ctrl-C or a full disk may have cut `begin` short."""
+        return self._is_listening or (self.folder() / self._name).stat().st_size > 0
+
+    def begin(self, name: str, config: dict[str, Any]) -> None:
+        """Raises `OSError` if it cannot be written."""
+        fields = {"name": name, **self._who, "config": config, "versions": _versions()}
+        start = self._event(START_EVENT, fields)
         self.handle_batch([start])  # on this thread, so that a failure reaches the caller
         self._router.publish(start)
-        self.handle = default_bus.register_event_handler(self)
+        self.listen()
 
-    def end_event(self, ending: dict[str, Any]) -> Event:
-        duration = (clock.now_ns() - self._began) / 1e9
-        return self._event(END_EVENT, self._who | {"duration": duration} | ending)
+    def listen(self) -> None:
+        if not self._is_listening:
+            self._target.start()
+            self._router.add(self._target)
+            self._is_listening = True
+
+    def finish(self, patience: float) -> None:
+        """Take no more events. Those that a hung disk holds up are written if it returns."""
+        target = self._target
+        target.stop()
+        if not stopping.wait(target.is_idle, patience):
+            warn(
+                f"{target.counts.statistics().pending} events have not reached {self._name}, as "
+                "its disk does not answer; they are written if it does before the process ends"
+            )
+        elif not target.finished:  # in a forked child that never used it
+            self._router.remove(target)
+        target.counts.report_totals()
+
+    def close(self) -> None:
+        self._router.remove(self._target)
+        super().close()
+
+    def end_event(self, outcome: Outcome, thread_id: int) -> Event:
+        """For a termination, its traceback says where that thread is."""
+        fields = {key: self._who[key] for key in ("run_id", "attempt", "host", "pid", "rank")}
+        fields["duration"] = (clock.now_ns() - self._began) / 1e9
+        fields["status"] = outcome.status
+        if outcome.error is not None:
+            fields |= _failure(outcome.error)
+        elif outcome.status == "terminated":
+            fields |= _termination(outcome, thread_id)
+        return self._event(END_EVENT, fields)
 
     @takes_batches
     def handle_batch(self, events: list[Event]) -> None:
-        if self._has_ended:  # other threads go on while the process ends
+        if self.has_ended:  # other threads go on while the process ends
             return
         for index, event in enumerate(events):
             if type(event) is Event and event.name == END_EVENT:
-                self._has_ended, events = True, events[: index + 1]
+                self.has_ended, events = True, events[: index + 1]
                 break
         super().handle_batch(events)
 
     def _event(self, name: str, data: dict[str, Any]) -> Event:
         event = self._router.own_event(name, data)
-        event.data["run_id"] = self._who["run_id"]  # a redacted id would make all runs one
+        for key in data.keys() & {"run_id", "job", "experiment"}:  # redacted, all runs would be one
+            event.data[key] = data[key]
         return event
 
 
-def ending_of(error: BaseException | None) -> dict[str, Any]:
-    """The end event's fields, for a block that `error` left."""
-    if error is None or isinstance(error, GeneratorExit):
-        return {"status": "ok"}
-    if type(error).__name__ == "SIGTERMException":  # Lightning's, a SystemExit without a code
-        return {"status": "terminated", "signal": "SIGTERM"}
-    if isinstance(error, SystemExit) and error.code in (None, 0):
-        return {"status": "ok"}
-    if _is_cancellation(error):
-        return {"status": "cancelled"}
-    ending: dict[str, Any] = {"status": "failed"}
-    ending["traceback"] = "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]
-    while isinstance(error, BaseExceptionGroup):
-        error = next(each for each in error.exceptions if not _is_cancellation(each))
-    ending["error"] = f"{type(error).__qualname__}: {_message(error)}".removesuffix(": ")
+def _failure(raised: BaseException) -> dict[str, Any]:
+    error = first_failure(raised)
+    fields: dict[str, Any] = {
+        "traceback": "".join(traceback.format_exception(raised))[-_LONGEST_TEXT:],
+        "error": f"{type(error).__qualname__}: {_message(error)}".removesuffix(": "),
+    }
     places = [
-        (each.f_code.co_filename, line) for each, line in traceback.walk_tb(error.__traceback__)
+        (frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)
     ]
     if places:
-        ending["file"], ending["line"] = ([p for p in places if _is_users(p[0])] or places)[-1]
-    return ending
+        fields["file"], fields["line"] = ([p for p in places if _is_users(p[0])] or places)[-1]
+    return fields
 
 
-def termination() -> dict[str, Any]:
-    """The end event's fields on SIGTERM. The traceback says where the main thread was."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    stack = traceback.extract_stack(frame) if frame else []
-    lines = traceback.format_list([each for each in stack if "_track_sigterm" not in each.filename])
-    text = "".join(lines)[-_LONGEST_TEXT:]
-    return {"status": "terminated", "signal": "SIGTERM", "traceback": text}
-
-
-def _is_cancellation(error: BaseException) -> bool:
-    if isinstance(error, BaseExceptionGroup):
-        return all(map(_is_cancellation, error.exceptions))
-    trios = getattr(sys.modules.get("trio"), "Cancelled", ())
-    return isinstance(error, (KeyboardInterrupt, asyncio.CancelledError, trios))
+def _termination(outcome: Outcome, thread_id: int) -> dict[str, Any]:
+    stack = stacks.snapshot(stacks.thread_frames(thread_id))
+    cause = {"signal": outcome.signal} if outcome.signal else {"program": outcome.program}
+    return cause | {"traceback": stacks.describe(stack)["stack"][-_LONGEST_TEXT:]}
 
 
 def _message(error: BaseException) -> str:

@@ -23,6 +23,7 @@ class JsonlSink:
 
     threaded = True
     match = ("*", *LOSS_EVENTS)  # so that a log says what is missing from it
+    _moves_with_folder = False
 
     def __init__(
         self, path: StrPath, *, max_bytes: int | None = None, backups: int | None = None
@@ -38,7 +39,7 @@ class JsonlSink:
             backups = check_int(backups, "backups", 1)
             if max_bytes is None:
                 raise ValueError(f"backups={backups} counts rotated files; give max_bytes too")
-        self._file = LogFile(target, max_bytes, backups)
+        self._file = LogFile(target, max_bytes, backups, self._moves_with_folder)
         # Losses that a failed write kept out of the log, by process, since a fork inherits them.
         self._untold: Counter[tuple[int, str, str]] = Counter()
 

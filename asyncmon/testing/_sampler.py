@@ -8,6 +8,7 @@ from time import thread_time_ns
 from typing import Protocol
 
 from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.threads import Thread
 
 
 class Target(Protocol):
@@ -35,7 +36,7 @@ class Sampler:
         self._wanted = within
         if not self._has_thread:
             self._has_thread = True
-            threading.Thread(target=self._serve, name="asyncmon-guard", daemon=True).start()
+            Thread("asyncmon-guard", self._serve)
         elif (wait := self._wait) is None or wait > within:
             self._wakeup.set()
 

@@ -175,7 +175,7 @@ def test_what_an_earlier_attempt_left_in_the_store_is_ignored(
 @pytest.mark.parametrize("failing", [0, 1])
 def test_after_a_failure_rank_0_neither_waits_for_the_others_nor_warns(caplog, failing):
     job = Job(3, timeout=10**6)
-    job.merges[failing].__exit__(RuntimeError)
+    job.merges[failing].__exit__(RuntimeError, RuntimeError(), None)
     job.merges[0].close()
     assert 2 in job.merged.get().data["ranks"]
     job.finish()

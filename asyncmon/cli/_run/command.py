@@ -8,11 +8,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from asyncmon._runtime.endings import CANCELLED, OK, outcome_of
 from asyncmon._runtime.lifecycle import Phase, at_exit
 from asyncmon.cli._run import patches, summary
 from asyncmon.cli._run.script import Script
-from asyncmon.runs import _track
-from asyncmon.runs._track_job import launch_label
+from asyncmon.runs._track import track
+from asyncmon.runs._track_job import new_folder
+from asyncmon.runs._track_session import Session, before_entering, current
 
 _OWN_OPTIONS = ("--dir", "--name")
 _SECRET_OPTION = re.compile(r"[-+\w.]*(token|key|secret|password)", re.IGNORECASE)
@@ -25,43 +27,45 @@ def run_script(args: Sequence[str]) -> int:
     except SystemExit as refusal:
         return int(refusal.code or 0)
     name = options.name or (None if options.dir else script.stem)
-    folder = options.dir or Path("runs", f"{script.stem}-{launch_label()}")
+    folder = options.dir or new_folder(Path("runs"), script.stem)
     try:
         config = {"command": _without_secrets(script.command)}
-        tracking = _track.track(folder, name=name, config=config).__enter__()
+        track(folder, name=name, config=config).__enter__()
     except (OSError, ValueError) as error:
         print(f"asyncmon: {getattr(error, 'strerror', None) or error}", file=sys.stderr)
         return 2
-    session = _Session(tracking, options.quiet)
-    patches.install(tracking)
+    session = current()
+    command = _Command(session, options.quiet)
+    patches.install(session)
     try:
         script.run()
     except BaseException as error:
-        session.error = error
+        command.outcome = outcome_of(error)
         script.hide_own_frames(error)
         raise
+    command.outcome = OK
     return 0
 
 
-class _Session:
+class _Command:
     """The run ends at exit, so it covers the script's threads and its `atexit` functions."""
 
-    def __init__(self, tracking: _track.Tracking, is_quiet: bool) -> None:
-        self.error: BaseException | None = None
-        self._own = self._latest = tracking
+    def __init__(self, session: Session, is_quiet: bool) -> None:
+        self.outcome = CANCELLED  # which stays if a second Ctrl-C interrupts our look at the first
+        self._own = self._latest = session
         self._pid, self._shells_folder = os.getpid(), os.getcwd()
-        _track.before_entering.append(self._give_way)
+        before_entering.append(self._give_way)
         atexit.register(self._end)
         if not is_quiet:
             at_exit(Phase.WARNINGS, self._tell)  # which is also reached on SIGTERM
 
-    def _give_way(self, scripts: _track.Tracking) -> None:
+    def _give_way(self, scripts: Session) -> None:
         if self._latest is self._own:
             self._own.withdraw()
         self._latest = scripts
 
     def _end(self) -> None:
-        self._own.__exit__(None, self.error, None)
+        self._own.leave(self.outcome)
 
     def _tell(self, deadline: object) -> None:
         if os.getpid() == self._pid:

@@ -13,19 +13,19 @@ from asyncmon._bus import default_bus
 from asyncmon._runtime.untraced import untraced
 from asyncmon._runtime.warn import warn
 from asyncmon.cli._run.imports import Action, after_import
-from asyncmon.runs._track import Tracking
+from asyncmon.runs._track_session import Session
 
 _plain_loop: Any = None
 
 
-def install(tracking: Tracking) -> None:
+def install(session: Session) -> None:
     _notice_own_steps()
-    _give_way_to_own_merge(tracking)
+    _give_way_to_own_merge(session)
     actions: dict[str, Action] = {"torch": _hook_torch, "transformers.trainer": _hook_transformers}
     for package in ("lightning.pytorch", "pytorch_lightning"):
         actions[f"{package}.trainer.trainer"] = _hook_lightning
         launcher = f"{package}.strategies.launchers.subprocess_script"
-        actions[launcher] = functools.partial(_track_lightnings_ranks, tracking)
+        actions[launcher] = functools.partial(_track_lightnings_ranks, session)
     after_import(actions)
 
 
@@ -44,13 +44,13 @@ def _notice_own_steps() -> None:
     vars(default_bus)["step"] = asyncmon.step = step  # `record_many` calls the first
 
 
-def _give_way_to_own_merge(tracking: Tracking) -> None:
+def _give_way_to_own_merge(session: Session) -> None:
     original = asyncmon.training.merge_ranks
 
     @functools.wraps(original)
     def merge_ranks(**options: Any) -> Any:
         if options.get("bus") in (None, default_bus):
-            tracking.stop_merging()
+            session.stop_merging()
         return original(**options)
 
     asyncmon.training.merge_ranks = merge_ranks
@@ -98,13 +98,13 @@ def _add_callback_before(
     setattr(owner, method, call)
 
 
-def _track_lightnings_ranks(tracking: Tracking, launcher: ModuleType) -> None:
+def _track_lightnings_ranks(session: Session, launcher: ModuleType) -> None:
     """Without torchrun, Lightning starts the script again for each further device."""
     original = vars(launcher)["_basic_subprocess_cmd"]
 
     def command() -> list[str]:
         python, *script = original()
-        options = [f"--dir={tracking.folder}", f"--name={tracking.name}", "--quiet"]
+        options = [f"--dir={session.folder}", f"--name={session.name}", "--quiet"]
         return [python, "-m", "asyncmon", "run", *options, *script]
 
     vars(launcher)["_basic_subprocess_cmd"] = command

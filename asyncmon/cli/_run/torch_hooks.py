@@ -22,7 +22,7 @@ from asyncmon._runtime.lifecycle import at_fork
 from asyncmon._runtime.untraced import untraced
 from asyncmon.cli._run.plain_loop import PlainLoop
 from asyncmon.integrations._steps import StepTimers, harmless
-from asyncmon.runs._track import before_leaving
+from asyncmon.runs._track_session import before_leaving
 
 
 class TorchHooks:

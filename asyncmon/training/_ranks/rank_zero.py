@@ -5,6 +5,7 @@ from asyncmon._events.event import Event
 from asyncmon._events.router import Router
 from asyncmon._runtime import clock
 from asyncmon._runtime.checks import brief
+from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.warn import warn
 from asyncmon.training._ranks.merger import MISSING_EVENT, Merger
 from asyncmon.training._ranks.store import Receiver
@@ -23,7 +24,10 @@ class RankZero:
     ) -> None:
         self._router, self._receiver = router, receiver
         self._merger = Merger(world_size, timeout_ns, clock.real_ns(), lambda: router.step, counts)
+        self._ranks = set(range(world_size))
         self.has_failure = False
+        self.time_to_join: Deadline | None = None
+        """If it is set, ranks need not join at all, and are waited for only until then."""
 
     def poll(self) -> bool:
         """Merge what has come, and log what is due. Whether any rank may yet send more."""
@@ -36,6 +40,9 @@ class RankZero:
             if has_left:
                 merger.leave(rank)
             self.has_failure |= has_failed
+        if self.time_to_join is not None and not self.time_to_join.left:
+            for rank in self._ranks - self._receiver.greeted_by():
+                merger.leave(rank)
         self._log(merger.take_due())
         return merger.expects_more()
 
@@ -48,6 +55,8 @@ class RankZero:
             for event in events:
                 self._router.publish(event)
 
+        if self.time_to_join is not None and self._receiver.greeted_by() <= {0}:
+            return  # one rank's samples are no merge
         for event in [] if self.has_failure else events:
             if event.name == MISSING_EVENT and event.data["step"] is None:
                 warn(f"ranks {brief(event.data['ranks'])} are silent; merging without them")

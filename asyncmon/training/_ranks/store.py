@@ -98,6 +98,10 @@ class Sender:
         if self.waiting and self._take_turn():
             self._write(self._mail_key)
 
+    def has_reader(self) -> bool:
+        """Whether rank 0 has answered its greeting."""
+        return self._turn > 0
+
     def can_leave(self) -> bool:
         return len(self.waiting) <= self._portion
 
@@ -150,6 +154,9 @@ class Receiver:
                     yield from self._news_of(rank, _decode(mail), _decode(last), writes)
             if writes:
                 self._store.multi_set(list(writes), list(writes.values()))
+
+    def greeted_by(self) -> set[int]:
+        return set(self._peers)
 
     def delete_keys(self) -> None:
         for key in self._turn_keys + self._mail_keys + self._last_keys:

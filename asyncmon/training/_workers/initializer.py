@@ -1,12 +1,12 @@
 """`worker_initializer`, which joins a parent's side to its workers'."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
 from asyncmon._bus import Bus, resolve_bus
 from asyncmon._events.target import Target
 from asyncmon._metrics.registry import registry_of
+from asyncmon._runtime import identity
 from asyncmon._runtime.checks import brief, check_timeout
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.lifecycle import Phase, at_exit
@@ -34,7 +34,9 @@ class WorkerInitializer:
     """Made in the parent, and called in each worker. It pickles if `then` does."""
 
     def __init__(self, bus: Bus, then: Callable[..., object] | None) -> None:
-        self._bus, self._then, self._parent_pid = bus, then, os.getpid()
+        self._bus = bus
+        self._then = then
+        self._parent = identity.token()
         self._address, self._token = parent.address_for(registry_of(bus)), registry_of(bus).token
         self._from_import: tuple[Target, ...] = ()
 
@@ -47,14 +49,11 @@ class WorkerInitializer:
         self._from_import = registry_of(self._bus).router.routes.targets
 
     def __call__(self, *args: object) -> None:
-        is_child = os.getpid() != self._parent_pid  # a pool of threads needs nothing
-        if is_child:
+        if identity.token() != self._parent:  # a pool of threads needs nothing
             copies = [*self._from_import, *forked_copies(registry_of(self._bus).router)]
             worker.attach(self._bus, self._address, self._token, copies)
         if self._then is not None:
             self._then(*args)
-        if is_child:  # last, so that `then` finds the signal untouched
-            worker.catch_sigterm(self._address)
 
     def flush(self, timeout: float | None = 5.0) -> bool:
         """Wait until this process's stats have all that its workers recorded so far."""

@@ -11,14 +11,13 @@ import json
 import os
 import selectors
 import signal
-import socket
-import threading
 import weakref
 
 import msgspec
 
 from asyncmon._events.matching import DROPPED_EVENT
 from asyncmon._metrics.registry import Registry
+from asyncmon._runtime import native
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.lifecycle import at_fork
 from asyncmon._runtime.threads import call_between_forks, start_thread
@@ -28,7 +27,7 @@ from asyncmon._watchdog.watchdog import stall_limits
 from asyncmon.remote._absorb import receive, withdraw
 from asyncmon.training._messages import MessageReader, with_length
 from asyncmon.training._workers import protocol
-from asyncmon.training._workers.protocol import GOODBYE, NUMBER, Address, Greeting
+from asyncmon.training._workers.protocol import GOODBYE, NUMBER, TERMINATED, Address, Greeting
 
 _READ_SIZE = 2**18
 _MAX_GREETING = 1024
@@ -58,10 +57,10 @@ def fetch(registry: Registry | None, deadline: Deadline) -> bool:
 
 
 class _Worker:
-    def __init__(self, connection: socket.socket, pid: int, registry: Registry) -> None:
+    def __init__(self, connection: protocol.Socket, pid: int, registry: Registry) -> None:
         self._connection, self.pid, self.registry = connection, pid, registry
         self._source: str | None = None
-        self._asking = threading.Lock()
+        self._asking = native.Lock()
         self._asked = self._answered = 0
         _workers.add(self)
 
@@ -70,9 +69,12 @@ class _Worker:
         with self._asking:
             if self._asked <= self._answered < request and self in _workers:
                 self._asked = next(_requests)
-                with contextlib.suppress(OSError):
-                    self._connection.send(with_length(NUMBER.pack(self._asked)))
+                self.send(self._asked)
         return self._answered >= request or self not in _workers
+
+    def send(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.send(with_length(NUMBER.pack(number)))
 
     def take_in(self, message: memoryview) -> bool:
         """Whether more may follow."""
@@ -97,7 +99,7 @@ class _Worker:
 class _Connection:
     """It begins unknown. Its greeting makes it a worker's, or that worker's SIGTERM alarm."""
 
-    def __init__(self, connection: socket.socket, secret: bytes) -> None:
+    def __init__(self, connection: protocol.Socket, secret: bytes) -> None:
         self.socket, self._secret = connection, secret
         self._reader = MessageReader()
         self._pid: int | None = None
@@ -120,13 +122,14 @@ class _Connection:
         """Catching SIGTERM must keep no worker alive."""
         if self._pid is not None and self.kill_by is not None and not self.kill_by.left:
             self.kill_by = None
-            with contextlib.suppress(OSError):  # it holds the connection, so the id is its own
-                os.kill(self._pid, signal.SIGKILL)
+            if self._unfinished():  # one that has said goodbye ends itself
+                with contextlib.suppress(OSError):  # it holds the connection, so the id is its own
+                    os.kill(self._pid, signal.SIGKILL)
 
     def close(self) -> None:
         if self._worker is not None:
             self._worker.end()
-        self.socket.close()
+        protocol.close(self.socket)
 
     def _greet(self, message: memoryview) -> bool:
         greeting = msgspec.msgpack.decode(message, type=Greeting)
@@ -146,8 +149,11 @@ class _Connection:
     def _note_sigterm(self) -> None:
         if self.kill_by is None:
             self.kill_by = Deadline(protocol.PATIENCE)
-            for worker in [each for each in list(_workers) if each.pid == self._pid]:
-                worker.has_answered(next(_requests))
+            for worker in self._unfinished():
+                worker.send(TERMINATED)
+
+    def _unfinished(self) -> list[_Worker]:
+        return [worker for worker in list(_workers) if worker.pid == self._pid]
 
 
 class _Server:
@@ -155,8 +161,7 @@ class _Server:
         self._listener, self.address = protocol.listen()
         self._listener.setblocking(False)
         self._connections: set[_Connection] = set()
-        # Not epoll or kqueue, whose state a forked child would share.
-        self._selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
+        self._selector = protocol.new_selector()
         self._selector.register(self._listener, selectors.EVENT_READ)
         self.is_accepting = True
         if error := start_thread("asyncmon-workers", self._serve):
@@ -165,9 +170,9 @@ class _Server:
 
     def close_in_child(self) -> None:
         """So that each worker sees its parent hang up, whatever its siblings do."""
-        self._listener.close()
+        protocol.close(self._listener)
         for connection in self._connections:
-            connection.socket.close()
+            protocol.close(connection.socket)
 
     def _serve(self) -> None:
         while self.is_accepting or self._connections:
@@ -182,15 +187,16 @@ class _Server:
 
     def _accept(self) -> None:
         try:
-            accepted, _ = self._listener.accept()
+            descriptor, _ = self._listener._accept()  # type: ignore[attr-defined]  # noqa: SLF001
         except (BlockingIOError, ConnectionError):  # it has hung up again
             return
         except OSError as error:  # out of files
             self.is_accepting = False
             self._selector.unregister(self._listener)
-            self._listener.close()
+            protocol.close(self._listener)
             warn("no more workers can send their samples here", error)
             return
+        accepted = protocol.socket_of(descriptor)
         accepted.setblocking(False)
         self._connections.add(connection := _Connection(accepted, self.address.secret))
         self._selector.register(accepted, selectors.EVENT_READ, connection)

@@ -5,7 +5,10 @@ watchdogs. From then on the parent sends requests, each a `NUMBER`. The worker s
 after the number of the request that it answers.
 """
 
+import _socket
+import contextlib
 import os
+import selectors
 import socket
 import struct
 import sys
@@ -13,8 +16,15 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from asyncmon._runtime import native
+from asyncmon._runtime.descriptors import moved_up
+
+Socket = _socket.socket  # gevent leaves this one alone, and its own serves one thread only
+
 NUMBER = struct.Struct("<q")
-UNASKED, GOODBYE = 0, -1
+UNASKED = 0
+GOODBYE = -1
+TERMINATED = -2  # in a request's place: the worker has been sent SIGTERM
 
 PATIENCE = 2.0  # seconds that either side waits for the other, when the worker is ending
 
@@ -33,11 +43,32 @@ class Greeting(msgspec.Struct):
     bus_token: bytes | None  # without one, the connection only tells of a SIGTERM
 
 
-def listen() -> tuple[socket.socket, Address]:
+def listen() -> tuple[Socket, Address]:
     """It makes no file, so it works with any `TMPDIR`, and a killed parent leaves nothing."""
     if sys.platform == "linux":
         name = f"\0asyncmon-{os.urandom(16).hex()}"
         listener = socket.create_server(name, family=socket.AF_UNIX, backlog=1024)
     else:
         listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-    return listener, Address(listener.family, listener.getsockname(), os.urandom(16))
+    address = Address(listener.family, listener.getsockname(), os.urandom(16))
+    return socket_of(listener.detach()), address
+
+
+def socket_of(descriptor: int) -> Socket:
+    return Socket(fileno=moved_up(descriptor))
+
+
+def new_selector() -> selectors.BaseSelector:
+    """Not epoll or kqueue, whose state a forked child would share."""
+    if sys.platform == "win32":
+        return selectors.SelectSelector()
+
+    class Selector(selectors.PollSelector):
+        _selector_cls = native.select.poll
+
+    return Selector()
+
+
+def close(connection: Socket) -> None:
+    with contextlib.suppress(OSError):  # the host may have closed all descriptors
+        connection.close()

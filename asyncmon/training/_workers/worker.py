@@ -5,25 +5,19 @@ SIGTERM comes in the middle of one.
 """
 
 import contextlib
-import faulthandler
 import json
 import os
+import selectors
 import signal
-import socket
-import sys
-import threading
 from collections import deque
-from collections.abc import Callable
-from multiprocessing.connection import wait
 
 import msgspec
 
 from asyncmon._bus import Bus
 from asyncmon._events.matching import Patterns
 from asyncmon._events.target import Target
-from asyncmon._metrics import cell
 from asyncmon._metrics.registry import Registry, registry_of
-from asyncmon._runtime.backlog import local
+from asyncmon._runtime import signals
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.lifecycle import at_fork
 from asyncmon._runtime.lock import DeferringLock
@@ -35,7 +29,14 @@ from asyncmon.remote._copies import leave_to_originals, restore_copies
 from asyncmon.remote._outbox import Gatherer
 from asyncmon.training._messages import MessageReader, with_length
 from asyncmon.training._workers import protocol
-from asyncmon.training._workers.protocol import GOODBYE, NUMBER, UNASKED, Address, Greeting
+from asyncmon.training._workers.protocol import (
+    GOODBYE,
+    NUMBER,
+    TERMINATED,
+    UNASKED,
+    Address,
+    Greeting,
+)
 
 _INTERVAL = 0.25
 _ALL = Patterns("*")
@@ -43,7 +44,7 @@ _ALL = Patterns("*")
 _senders: dict[Registry, "_Sender"] = {}
 _alarms: list["_Connection"] = []
 _sending = DeferringLock()
-_hung_up = Wakeup()  # `Thread.join` would deadlock if SIGTERM came inside another join
+_hung_up = Wakeup()
 
 
 def attach(bus: Bus, address: Address, bus_token: bytes, copies: list[Target]) -> None:
@@ -61,18 +62,16 @@ def attach(bus: Bus, address: Address, bus_token: bytes, copies: list[Target]) -
         registry.router.close_windows()  # earlier samples are this process's own
         leave_to_originals(registry.router, copies, _ALL)
         _senders[registry] = _Sender(bus, connection)
+        _catch_signals(address)
 
 
-def catch_sigterm(address: Address) -> None:
+def _catch_signals(address: Address) -> None:
     """Leaving `with Pool()` terminates the workers, as a rule just after their last task."""
-    if _alarms or not _senders or not _may_handle_sigterm():
-        return
-    with contextlib.suppress(OSError):  # with no parent, there is nothing to send
-        _alarms.append(_Connection(address, None))
-        signal.signal(signal.SIGTERM, _on_sigterm)
-        # A Python handler cannot run during a long C call. This one writes to the parent at
-        # once, which then ends the worker if the worker does not end itself.
-        faulthandler.register(signal.SIGTERM, _alarms[0].socket.fileno(), False, chain=True)
+    signals.catch(_Sender)
+    if signals.catches_sigterm() and not _alarms:
+        with contextlib.suppress(OSError):
+            _alarms.append(_Connection(address, None))
+            signals.tell_of_sigterm(_alarms[0].socket.fileno())
 
 
 def leave(deadline: Deadline) -> None:
@@ -87,7 +86,9 @@ class _Connection:
     """Making one waits until the parent knows this worker."""
 
     def __init__(self, address: Address, bus_token: bytes | None) -> None:
-        self.socket = socket.socket(address.family)
+        self.socket = protocol.socket_of(protocol.Socket(address.family).detach())
+        self._selector = protocol.new_selector()
+        self._selector.register(self.socket, selectors.EVENT_READ)
         self._reader, self._messages = MessageReader(), deque[memoryview]()
         try:
             self.socket.settimeout(None)
@@ -111,7 +112,7 @@ class _Connection:
 
     def _wait_for(self, count: int, timeout: float | None) -> None:
         deadline = Deadline(timeout)
-        while len(self._messages) < count and wait([self.socket], deadline.left):
+        while len(self._messages) < count and self._selector.select(deadline.left):
             if not (data := self.socket.recv(2**16)):
                 raise ConnectionResetError("the parent hung up")
             self._messages += self._reader.feed(data)
@@ -142,12 +143,13 @@ class _Sender:
                 self._connection.send(NUMBER.pack(request) + data)
 
     def say_goodbye(self, deadline: Deadline) -> None:
-        self._connection.socket.settimeout(deadline.left)  # the parent may be frozen
+        with contextlib.suppress(OSError):  # the host may have closed all descriptors
+            self._connection.socket.settimeout(deadline.left)  # the parent may be frozen
         _sending.run(self.send, GOODBYE)
 
     def close_in_child(self) -> None:
         self._registry.windows.publisher.muted = False
-        self._connection.socket.close()
+        protocol.close(self._connection.socket)
         self._gatherer.close()
 
     def _watch_like_parent(self) -> None:
@@ -159,57 +161,25 @@ class _Sender:
                 self._watch_like_parent()
             while True:
                 request = self._connection.receive(_INTERVAL)
-                _sending.run(self.send, UNASKED if request is None else NUMBER.unpack(request)[0])
+                number = UNASKED if request is None else NUMBER.unpack(request)[0]
+                if number == TERMINATED:
+                    signals.terminate(signal.SIGTERM)
+                else:
+                    _sending.run(self.send, number)
         except OSError:
             if not self._has_left:
                 self._has_left = True
                 restore_copies(self._registry.router)
                 warn("this worker's parent is gone, so its further samples are not logged")
         finally:
+            signals.tell_of_sigterm(None)
             self.is_open = False
             _hung_up.notify()
 
 
-def _may_handle_sigterm() -> bool:
-    # A DataLoader ends its workers in good order, and its own handler is hidden from `getsignal`.
-    data = sys.modules.get("torch.utils.data")
-    return (
-        hasattr(faulthandler, "register")
-        and threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-        and (data is None or data.get_worker_info() is None)
-    )
-
-
-def _on_sigterm(number: int, frame: object) -> None:
-    # A later handler may call the one that it replaced. Whether the worker ends is its decision.
-    if signal.getsignal(signal.SIGTERM) is _on_sigterm:
-        _outside(cell.lock, lambda: _outside(_sending, _leave_and_die))
-
-
-def _outside(lock: DeferringLock, action: Callable[[], None]) -> None:
-    """Act now or, if the signal came while this thread held the lock, once it has let go."""
-    lock.run(lambda: local.backlog.call_later(action))
-
-
-def _leave_and_die() -> None:
-    try:
-        leave(Deadline(protocol.PATIENCE / 2))
-    finally:
-        _restore_sigterm()
-        signal.raise_signal(signal.SIGTERM)
-
-
-def _restore_sigterm() -> None:
-    if signal.getsignal(signal.SIGTERM) is _on_sigterm:
-        faulthandler.unregister(signal.SIGTERM)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
 def _after_fork() -> None:
     while _alarms:
-        _restore_sigterm()
-        _alarms.pop().socket.close()
+        protocol.close(_alarms.pop().socket)
     while _senders:
         _senders.popitem()[1].close_in_child()
 

@@ -1,0 +1,76 @@
+"""Which threads take signals. Ours take none, so a signal that the host blocks stays pending.
+
+A mask is inherited, by threads and by processes, and it outlasts exec. A handler of the host's
+may start a process from one of our threads, and that process must not be deaf.
+"""
+
+import contextlib
+import functools
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from asyncmon._runtime import patching
+from asyncmon._runtime.lifecycle import at_fork
+
+# A thread's own fault cannot wait, and the last two cannot be blocked.
+_NEVER_BLOCKED = ("SEGV", "BUS", "FPE", "ILL", "ABRT", "TRAP", "SYS", "KILL", "STOP")
+_DEAF = signal.valid_signals() - {getattr(signal, f"SIG{name}", 0) for name in _NEVER_BLOCKED}
+
+
+def current() -> set[int]:
+    """The signals that this thread blocks."""
+    if sys.platform == "win32":
+        return set()
+    return set(signal.pthread_sigmask(signal.SIG_BLOCK, ()))
+
+
+def set_to(blocked: Iterable[int]) -> None:
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+@contextlib.contextmanager
+def blocking(numbers: Iterable[int]) -> Iterator[None]:
+    """Block these on this thread too, and so in the threads and processes that it starts."""
+    before = current()
+    try:
+        set_to(before.union(numbers))
+        yield
+    finally:
+        set_to(before)
+
+
+def deaf() -> contextlib.AbstractContextManager[None]:
+    return blocking(_DEAF)
+
+
+@functools.cache
+def spare_subprocesses() -> None:
+    """From now on, a process that is started from a deaf thread hears all signals."""
+    if sys.platform == "win32":
+        return
+    patching.wrap(subprocess, "_fork_exec", _start_process)
+    patching.wrap(sys.modules["_posixsubprocess"], "fork_exec", _start_process)
+    patching.wrap(os, "posix_spawn", _start_process)
+
+
+def _start_process(original: patching.Function, *args: Any, **options: Any) -> Any:
+    if current() != _DEAF:
+        return original(*args, **options)
+    try:
+        set_to(signal.sigpending())  # or this thread would take those
+        return original(*args, **options)
+    finally:
+        set_to(_DEAF)
+
+
+def _hear_again() -> None:
+    if current() == _DEAF:
+        set_to(())
+
+
+at_fork(after_in_child=_hear_again)

@@ -1,0 +1,255 @@
+"""Shutting down on a signal that would kill the process, and then dying of it.
+
+Invariants:
+- A signal is caught only while the host leaves it at its default. The host sees that default
+  all along, and whatever it sets takes our handler's place.
+- The shutdown runs on a thread of its own, never in the handler. So it starts though the main
+  thread waits in a C call, such as a collective, where no Python handler can run. The main thread
+  stops at its next line, or as soon as it holds none of the library's locks.
+- A forked child never has our handlers while it can take these signals.
+"""
+
+import contextlib
+import ctypes
+import faulthandler
+import functools
+import os
+import signal
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
+
+from asyncmon._runtime import endings, lifecycle, masks, native, patching, scheduler
+from asyncmon._runtime.backlog import local
+from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.signal_bell import Bell
+from asyncmon._runtime.threads import Thread, start_thread
+
+_LONGEST_DELAY = lifecycle.EXIT_TIMEOUT + 3  # seconds from the signal to the death
+
+_ENDING = () if sys.platform == "win32" else (signal.SIGTERM, signal.SIGHUP)
+
+_builtin: Any = sys.modules["_signal"]  # which `signal` looks its functions up in at each call
+_exit = os._exit
+_set_handler = _builtin.signal
+_get_handler = _builtin.getsignal
+_register: Any = getattr(faulthandler, "register", None)
+_unregister: Any = getattr(faulthandler, "unregister", None)
+
+# Unlike the signal module, these see handlers that C code has set, and work on any thread.
+_get_c_handler = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+_set_c_handler = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)(
+    ("PyOS_setsig", ctypes.pythonapi)
+)
+
+_owners: set[object] = set()
+_catches: dict[int, "_Catch"] = {}
+_patches: list[patching.Undo] = []
+_masks_before_fork: dict[int, set[int]] = {}  # by the thread that forks
+_dying = native.Lock()
+
+
+def catch(owner: object) -> None:
+    """On the main thread: until `release(owner)`, SIGTERM and SIGHUP run the shutdown first."""
+    if not _ENDING or not _is_main_thread():
+        return
+    _owners.add(owner)
+    if not _patches:
+        _patches.append(patching.wrap(_builtin, "getsignal", _hiding_ours))
+        _patches.append(patching.wrap(_builtin, "signal", _stepping_aside))
+        _patches.append(patching.wrap(faulthandler, "register", _stepping_aside))
+        _patches.append(patching.wrap(faulthandler, "unregister", _stepping_aside))
+    for number in _ENDING:
+        _catches.setdefault(number, _Catch(number)).arm()
+
+
+def release(owner: object) -> None:
+    """If the signal has come, this never returns."""
+    if _dying.locked():
+        _wait_for_death()
+    _owners.discard(owner)
+    if not _owners and _catches and _is_main_thread():
+        _release_all()
+
+
+def catches_sigterm() -> bool:
+    return signal.SIGTERM in _catches and _catches[signal.SIGTERM].is_armed()
+
+
+def tell_of_sigterm(descriptor: int | None) -> None:
+    """Have SIGTERM write to this at once, for another process that then calls for `terminate`.
+
+    Unlike our threads, that process can act while a C call keeps the GIL. None undoes it.
+    """
+    if (caught := _catches.get(signal.SIGTERM)) is not None:
+        caught.ring_at(descriptor)
+
+
+def terminate(number: int) -> None:
+    """From any thread: begin the shutdown, after which the process dies of this signal."""
+    if not _dying.acquire(blocking=False):
+        return
+    endings.note_process_end(endings.Outcome("terminated", signal=signal.Signals(number).name))
+    die = functools.partial(_die, number)
+    scheduler.call_later(_LONGEST_DELAY, die)
+    if start_thread("asyncmon-shutdown", functools.partial(_shut_down_and, die)) is not None:
+        die()
+
+
+def shut_down_aside(outcome: endings.Outcome) -> None:
+    """For a caller that may be anywhere, even in a signal handler, and then ends the process."""
+    endings.note_process_end(outcome)
+    with contextlib.suppress(RuntimeError):
+        Thread("asyncmon-shutdown", lifecycle.shut_down).join(_LONGEST_DELAY)
+
+
+class _Catch:
+    """Our two handlers of one signal. That in C rings a bell, and then calls that in Python."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+        self.lock = native.RLock()  # against the bell's thread
+        self._bell: Bell | None = None
+        self._elsewhere: int | None = None  # a descriptor that stands in for the bell
+        self._c_handler: int | None = None
+
+    def arm(self) -> None:
+        with self.lock:
+            if _get_c_handler(self._number) != signal.SIG_DFL:
+                return
+            self._c_handler = None
+            _set_handler(self._number, _on_signal)
+            with contextlib.suppress(OSError, RuntimeError):  # out of descriptors, or of threads
+                self._bell = self._bell or Bell(self._on_ring, self._connect)
+            self._connect()
+
+    def disarm(self) -> None:
+        with self.lock:
+            if self.is_armed():
+                self._c_handler = None
+                _unregister(self._number)
+                _set_handler(self._number, _builtin.SIG_DFL)
+
+    def is_armed(self) -> bool:
+        """It is not if the host has set a handler over ours, in Python or in C."""
+        is_on_top = self._c_handler in (None, _get_c_handler(self._number))
+        return is_on_top and _get_handler(self._number) is _on_signal
+
+    def ring_at(self, descriptor: int | None) -> None:
+        self._elsewhere = descriptor
+        self._connect()
+
+    def close(self) -> None:
+        self.disarm()
+        if self._bell is not None:
+            self._bell.close()
+
+    def _connect(self) -> None:
+        with self.lock:
+            descriptor = self._elsewhere or (self._bell and self._bell.button)
+            if descriptor and self.is_armed():
+                self._c_handler = None
+                # Only faulthandler has a handler in C that writes to a descriptor of our choice.
+                _register(self._number, descriptor, all_threads=False, chain=True)
+                self._c_handler = _get_c_handler(self._number)
+
+    def _on_ring(self) -> None:
+        if _get_handler(self._number) is _on_signal:
+            terminate(self._number)
+
+
+def _on_signal(number: int, frame: FrameType | None) -> None:
+    if lifecycle.exited:
+        _die(number)
+    terminate(number)
+    if local.backlog.busy:
+        local.backlog.call_later(_wait_for_death)
+    else:
+        _wait_for_death()
+
+
+def _hiding_ours(getsignal: patching.Function, number: int) -> object:
+    handler = getsignal(number)
+    return _builtin.SIG_DFL if handler is _on_signal else handler
+
+
+def _stepping_aside(original: patching.Function, *args: Any, **options: Any) -> object:
+    """Around a call with which the host sets a handler, or puts the default back."""
+    number = args[0] if args else options.get("signum")
+    caught = _catches.get(number) if isinstance(number, int) else None
+    if caught is None or not _is_main_thread():
+        return original(*args, **options)
+    try:
+        caught.disarm()
+        replaced = original(*args, **options)
+    finally:
+        caught.arm()
+    return _builtin.SIG_DFL if replaced is _on_signal else replaced
+
+
+def _is_main_thread() -> bool:
+    """Ask the signal module, as gevent changes what `threading` says."""
+    try:
+        _set_handler(signal.SIGINT, None)  # it checks the thread before it refuses the handler
+    except TypeError:
+        return True
+    except ValueError:
+        pass
+    return False
+
+
+def _release_all() -> None:
+    for number in list(_catches):
+        _catches[number].close()
+        del _catches[number]
+    while _patches:
+        _patches[-1]()
+        _patches.pop()
+
+
+def _shut_down_and(die: Callable[[], NoReturn]) -> None:
+    try:
+        lifecycle.shut_down()
+    finally:
+        die()
+
+
+def _wait_for_death() -> None:
+    deadline = Deadline(_LONGEST_DELAY + 1)
+    while deadline.left:
+        with contextlib.suppress(BaseException):  # another signal's handler must not revive it
+            native.sleep(deadline.left or 0)
+    _die(signal.Signals[endings.of_process().signal or "SIGTERM"])
+
+
+def _die(number: int) -> NoReturn:
+    _set_c_handler(number, signal.SIG_DFL)
+    masks.set_to(())
+    signal.raise_signal(number)
+    _exit(128 + number)  # a container's first process is immune to the signal
+
+
+def _before_fork() -> None:
+    if _catches and not (before := masks.current()).issuperset(_ENDING):
+        _masks_before_fork[native.get_ident()] = before
+        masks.set_to(before.union(_ENDING))
+
+
+def _restore_mask() -> None:
+    if (before := _masks_before_fork.pop(native.get_ident(), None)) is not None:
+        masks.set_to(before)
+
+
+def _in_child() -> None:
+    global _dying
+    _dying = native.Lock()
+    _owners.clear()
+    for caught in _catches.values():
+        caught.lock = native.RLock()
+    _release_all()
+    _restore_mask()
+    _masks_before_fork.clear()
+
+
+lifecycle.at_fork(before=_before_fork, after_in_parent=_restore_mask, after_in_child=_in_child)

@@ -1,0 +1,44 @@
+"""The calls that end a process without Python's exit: `os._exit`, and the family of `os.exec`."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from asyncmon._runtime import endings, patching, signals
+from asyncmon._runtime.endings import Outcome
+
+
+class SuddenExits:
+    """From `start` to `stop`, an exec runs inside `as_if_ended(outcome)`, since it may fail."""
+
+    def __init__(self, as_if_ended: Callable[[Outcome], AbstractContextManager[None]]) -> None:
+        self._as_if_ended = as_if_ended
+        self._pid: int | None = None  # of the process that it watches
+        self._patches: list[patching.Undo] = []
+
+    def start(self) -> None:
+        self._pid = os.getpid()
+        self._patches.append(patching.wrap(os, "_exit", self._exit))
+        for name in ("execv", "execve"):  # the others call these
+            self._patches.append(patching.wrap(os, name, self._exec))
+
+    def stop(self) -> None:
+        self._pid = None
+        for undo in self._patches:
+            undo()
+
+    def _exit(self, original: patching.Function, status: int) -> None:
+        if self._pid == os.getpid() and isinstance(status, int):
+            with contextlib.suppress(BaseException):  # nothing may keep it from exiting
+                signals.shut_down_aside(endings.outcome_of(SystemExit(status)))
+        original(status)
+
+    def _exec(self, original: patching.Function, path: Any, *args: Any, **options: Any) -> None:
+        # `execvp` tries each folder of the PATH.
+        if self._pid != os.getpid() or not (isinstance(path, int) or os.access(path, os.X_OK)):
+            original(path, *args, **options)
+        program = str(path) if isinstance(path, int) else os.path.basename(os.fsdecode(path))
+        with self._as_if_ended(Outcome("terminated", program=program)):
+            original(path, *args, **options)
