@@ -7,6 +7,7 @@ do not land, and are checked before they are used or closed.
 import contextlib
 import os
 import sys
+import weakref
 
 _USUAL_LIMIT = 1024  # `select` takes no higher number
 _ROOM = 64
@@ -37,21 +38,29 @@ class Descriptor:
         self.status = os.fstat(number)
         """As it was at first."""
         self.number = moved_up(number)
+        # Not `__del__`, which would run after `close` too, and swallow a Ctrl-C that lands in it.
+        self._when_dropped = weakref.finalize(self, _close, self.number, self.status)
+        self._when_dropped.atexit = False
 
     def is_open(self) -> bool:
         """Whether its number still stands for its file."""
-        try:
-            return os.path.samestat(os.fstat(self.number), self.status)
-        except OSError:
-            return False
+        return _stands_for(self.number, self.status)
 
     def close(self) -> None:
-        if self.is_open():
-            number = self.number
-            self.number = -1
-            with contextlib.suppress(OSError):
-                os.close(number)
+        number = self.number
+        self.number = -1
+        if self._when_dropped.detach():
+            _close(number, self.status)
 
-    def __del__(self) -> None:
-        with contextlib.suppress(Exception):  # at exit, `os` may be gone
-            self.close()
+
+def _stands_for(number: int, status: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(os.fstat(number), status)
+    except OSError:
+        return False
+
+
+def _close(number: int, status: os.stat_result) -> None:
+    if _stands_for(number, status):
+        with contextlib.suppress(OSError):
+            os.close(number)

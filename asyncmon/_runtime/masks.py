@@ -55,7 +55,8 @@ def spare_subprocesses() -> None:
         return
     patching.wrap(subprocess, "_fork_exec", _start_process)
     patching.wrap(sys.modules["_posixsubprocess"], "fork_exec", _start_process)
-    patching.wrap(os, "posix_spawn", _start_process)
+    for name in vars(os).keys() & {"posix_spawn", "posix_spawnp"}:
+        patching.wrap(os, name, _start_process)
 
 
 def _start_process(original: patching.Function, *args: Any, **options: Any) -> Any:

@@ -16,7 +16,7 @@ import functools
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -115,7 +115,7 @@ class _Catch:
         self._c_handler: int | None = None
 
     def arm(self) -> None:
-        with self.lock:
+        with self._changing():
             if _get_c_handler(self._number) != signal.SIG_DFL:
                 return
             self._c_handler = None
@@ -125,7 +125,7 @@ class _Catch:
             self._connect()
 
     def disarm(self) -> None:
-        with self.lock:
+        with self._changing():
             if self.is_armed():
                 self._c_handler = None
                 _unregister(self._number)
@@ -144,6 +144,12 @@ class _Catch:
         self.disarm()
         if self._bell is not None:
             self._bell.close()
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Python and faulthandler both lose a signal that comes while its handler is swapped."""
+        with masks.blocking([self._number]), self.lock:
+            yield
 
     def _connect(self) -> None:
         with self.lock:

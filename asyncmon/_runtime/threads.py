@@ -54,7 +54,7 @@ class Thread:
 
     @functools.cached_property
     def stand_in(self) -> threading.Thread:
-        return _StandIn(self.name, native.get_ident(), threading.get_native_id())
+        return _StandIn(self)
 
     def _run(self, target: Callable[[], object]) -> None:
         _running[native.get_ident()] = self
@@ -80,6 +80,13 @@ def start_for_host(name: str, target: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=copy_context().run, args=[target], name=name, daemon=True)
     thread.start()
     return thread
+
+
+def thread_name(thread_id: int | None) -> str | None:
+    """Of one of ours, or of the host's."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    names.update((ident, thread.name) for ident, thread in _running.copy().items())
+    return names.get(thread_id)
 
 
 def is_exiting() -> bool:
@@ -131,13 +138,17 @@ def _others_cpu_ns() -> int:
 class _StandIn(threading.Thread):
     """What `threading.current_thread()` gives on one of our threads, as `logging` asks for it."""
 
-    def __init__(self, name: str, ident: int, native_id: int) -> None:
-        super().__init__(name=name, daemon=True)
-        self._ident = ident
-        self._native_id = native_id
+    def __init__(self, current: Thread) -> None:
+        super().__init__(name=current.name, daemon=True)
+        self._ours = current
+        self._ident = native.get_ident()
+        self._native_id = threading.get_native_id()
 
     def is_alive(self) -> bool:
-        return self.ident in _running
+        return self._ours.is_alive
+
+    def join(self, timeout: float | None = None) -> None:
+        self._ours.join(timeout)
 
 
 @functools.cache

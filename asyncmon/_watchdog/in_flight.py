@@ -5,7 +5,6 @@ import contextvars
 import gc
 import itertools
 import sys
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import MethodType
@@ -18,6 +17,7 @@ from asyncmon._metrics.registry import registry_of
 from asyncmon._metrics.timer import Flight, Timer
 from asyncmon._runtime import clock, native
 from asyncmon._runtime.loops import Task, current_loop, task_name
+from asyncmon._runtime.threads import thread_name
 from asyncmon._watchdog import stacks
 
 
@@ -92,10 +92,6 @@ def in_flight(*, bus: Bus | None = None) -> list[InFlight]:
         )
         for each in [Snapshot(flight, now) for flight in flights]
     ]
-
-
-def thread_name(thread_id: int | None) -> str | None:
-    return next((each.name for each in threading.enumerate() if each.ident == thread_id), None)
 
 
 def locate(flights: list[Flight]) -> None:

@@ -14,9 +14,10 @@ from asyncmon._runtime import clock
 from asyncmon._runtime.lifecycle import at_fork
 from asyncmon._runtime.loops import Loop, Task, current_loop, task_name
 from asyncmon._runtime.native import get_ident
+from asyncmon._runtime.threads import thread_name
 from asyncmon._watchdog import stacks
 from asyncmon._watchdog.alerts import Alert, lock
-from asyncmon._watchdog.in_flight import context_of, thread_name
+from asyncmon._watchdog.in_flight import context_of
 from asyncmon._watchdog.turns import Turns
 
 BLOCKED_EVENT = "asyncmon.loop.blocked"

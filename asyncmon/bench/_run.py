@@ -6,12 +6,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import anyio
-
 from asyncmon._bus import Bus
 from asyncmon._metrics.registry import registry_of
 from asyncmon._metrics.summary import Summary
 from asyncmon._runtime.checks import check_name
+from asyncmon._runtime.endings import outcome_of
 from asyncmon.bench._replies import describe
 
 QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
@@ -76,15 +75,16 @@ class RunEvents:
     @contextmanager
     def reporting(self, **settings: Any) -> Iterator[None]:
         """Emit `bench.start`, and at the end `bench.finish` with `outcome` as it is by then."""
-        status, problem = "ok", None
+        status = "ok"
+        problem = None
         try:
             self.emit("bench.start", **self._tags, **settings)
             yield
-        except (anyio.get_cancelled_exc_class(), KeyboardInterrupt):
-            status = "cancelled"
-            raise
         except BaseException as error:
-            status, problem = "failed", describe(error)
+            status = "cancelled"
+            if outcome_of(error).error is not None:
+                status = "failed"
+                problem = describe(error)
             raise
         finally:
             self.emit("bench.finish", status=status, error=problem, **self._tags, **self.outcome)

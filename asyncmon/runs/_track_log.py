@@ -105,8 +105,9 @@ class ProcessLog(JsonlSink):
         if self.has_ended:  # other threads go on while the process ends
             return
         for index, event in enumerate(events):
-            if type(event) is Event and event.name == END_EVENT:
-                self.has_ended, events = True, events[: index + 1]
+            if isinstance(event, Event) and event.name == END_EVENT:
+                self.has_ended = True
+                events = events[: index + 1]
                 break
         super().handle_batch(events)
 

@@ -276,10 +276,12 @@ def current() -> Session:
 
 
 def _publish_last(end: Event) -> None:
-    """After the open windows, and with no handler run on this thread, where it might hang."""
-    _registry.router.close_windows(in_background=True)
-    _registry.router.device_reader.wait(1)
-    _registry.router.publish_later(end)
+    """After open windows and losses. No handler runs on this thread, where it might hang."""
+    router = _registry.router
+    router.close_windows(in_background=True)
+    router.device_reader.wait(1)
+    router.dispatcher.post(router.losses.announce)
+    router.publish_later(end)
 
 
 def _note_process_end(deadline: Deadline) -> None:

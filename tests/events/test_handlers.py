@@ -395,7 +395,7 @@ class BatchSizes:
         assert self.sizes.empty()
 
 
-def refuse_to_start(thread):
+def refuse_to_start(*args):
     raise RuntimeError("can't start new thread")
 
 
@@ -410,7 +410,7 @@ def test_a_sink_that_got_no_thread_and_no_event_is_flushed_and_closed(bus, monke
             calls.append("close")
 
     with monkeypatch.context() as patch:
-        patch.setattr(threading.Thread, "start", refuse_to_start)
+        patch.setattr("asyncmon._runtime.native.start_new_thread", refuse_to_start)
         handle = bus.register_event_handler(Sink())
     assert bus.flush()
     bus.unregister_event_handler(handle)
@@ -420,7 +420,7 @@ def test_a_sink_that_got_no_thread_and_no_event_is_flushed_and_closed(bus, monke
 def test_events_wait_while_the_process_is_out_of_threads(bus, monkeypatch, caplog):
     seen = []
     with monkeypatch.context() as patch:
-        patch.setattr(threading.Thread, "start", refuse_to_start)
+        patch.setattr("asyncmon._runtime.native.start_new_thread", refuse_to_start)
         handle = bus.register_event_handler(seen.append, threaded=True)
         bus.emit("early")
     assert handle.statistics().pending == 1

@@ -2,7 +2,7 @@
 
 import asyncio
 import errno
-import threading
+import sys
 
 import anyio
 import pytest
@@ -96,11 +96,11 @@ async def test_waiting_tasks_are_served_in_order_at_a_flat_cost(bus, monkeypatch
 @pytest.mark.asyncio
 async def test_tasks_that_wait_for_a_flush_take_no_thread_each(bus, paused):
     start_paused(bus, paused)
-    before = threading.active_count()
+    before = len(sys._current_frames())
     flushes = [asyncio.create_task(bus.aflush(60)) for _ in range(200)]
     for _ in range(5):
         await asyncio.sleep(0)
-    assert threading.active_count() <= before + 1
+    assert len(sys._current_frames()) <= before + 1
     assert not any(each.done() for each in flushes)
     paused.resume.set()
     assert all(await asyncio.gather(*flushes))

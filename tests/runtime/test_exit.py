@@ -18,7 +18,7 @@ def test_importing_is_silent_and_starts_and_imports_nothing_extra(run_python):
     done = run_python("""
         import sys, threading, asyncmon
         extras = {"torch", "rich", "typer", "trio", "pytest", "tensorboard", "prometheus_client"}
-        assert not extras & sys.modules.keys() and threading.active_count() == 1
+        assert not extras & sys.modules.keys() and len(sys._current_frames()) == 1
     """)
     assert (done.stdout, done.stderr) == ("", "")
 
@@ -40,9 +40,9 @@ def test_all_is_written_where_no_thread_can_start_at_exit(run_python):
     done = run_python(f"""{SINK}
 import atexit, warnings
 warnings.simplefilter('ignore', DeprecationWarning)  # of a fork among threads
-def refuse(thread):
+def refuse(*args):
     raise RuntimeError("can't create new thread at interpreter shutdown")
-atexit.register(setattr, threading.Thread, "start", refuse)
+atexit.register(setattr, asyncmon._runtime.native, "start_new_thread", refuse)
 asyncmon.register_event_handler(Sink())
 if is_parent := os.fork():
     os.wait()

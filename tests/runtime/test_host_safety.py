@@ -56,14 +56,14 @@ def test_a_logger_that_was_silenced_on_purpose_stays_silent(run_python):
 
 def test_dropped_buses_keep_few_threads_and_lose_nothing(run_python):
     done = run_python("""
-        import asyncmon as mon, atexit, threading, time
+        import asyncmon as mon, sys, time
         seen = []
         for number in range(200):
             bus = mon.Bus()
             bus.configure(window_size=0.05)
             bus.register_event_handler(seen.append, threaded=True)
             bus.record("x", 1.0)
-        while len(seen) < 200 or threading.active_count() > 10:
+        while len(seen) < 200 or len(sys._current_frames()) > 10:
             time.sleep(0.01)
     """)
     assert done.stderr == ""
@@ -97,19 +97,23 @@ def test_under_gevent_a_forked_child_has_only_its_own_threads(run_python):
     done = run_python("""
         from gevent import monkey
         monkey.patch_all()
-        import asyncmon as mon, os, queue, time
+        import asyncmon as mon, os, time
         mon._runtime.jobs._LINGER = 0.05
-        sums = queue.Queue()
+        sums = []
+        def next_sum():
+            while not sums:
+                time.sleep(0.01)
+            return sums.pop(0)
         mon.configure(window_size=0.01)
-        mon.register_event_handler(lambda event: sums.put(event.summary.sum), threaded=True)
+        mon.register_event_handler(lambda event: sums.append(event.summary.sum), threaded=True)
         mon.record("x", 1)
-        print(sums.get(), flush=True)
+        print(next_sum(), flush=True)
         if pid := os.fork():
             os.waitpid(pid, 0)
         else:
             time.sleep(0.2)  # the parent's idle thread would end in this time
             mon.record("x", 2)
-            print(sums.get(), sums.qsize())
+            print(next_sum(), len(sums))
     """)
     assert (done.stdout, done.stderr) == ("1.0\n2.0 0\n", "")
 

@@ -148,14 +148,15 @@ def test_after_an_interrupt_time_windows_still_close_by_themselves(clock, is_ove
 
 def test_an_interrupt_as_a_background_thread_starts_does_not_stop_it_for_good(run_python):
     done = run_python("""
-        import asyncmon as mon, queue, threading
-        start, windows = threading.Thread.start, queue.SimpleQueue()
-        def interrupted(thread):
-            threading.Thread.start = start
+        import asyncmon as mon, queue
+        from asyncmon._runtime import native
+        start, windows = native.start_new_thread, queue.SimpleQueue()
+        def interrupted(*args):
+            native.start_new_thread = start
             raise KeyboardInterrupt
         mon.configure(window_size=0.01)
         mon.register_event_handler(windows.put)
-        threading.Thread.start = interrupted
+        native.start_new_thread = interrupted
         try:
             mon.record("x", 1.0)
         except KeyboardInterrupt:

@@ -2,35 +2,12 @@
 
 import signal
 import sys
-import textwrap
 
 import pytest
 
 from asyncmon.runs import load
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it needs signals and fork")
-
-PRELUDE = """
-import hashlib, multiprocessing, os, signal, sys, threading, time
-import asyncmon as mon
-
-def train():
-    for step in range(5):
-        mon.record_many({"loss": 1}, step=step)
-    mon.record("loss", 1)
-
-def sigterm():
-    os.kill(os.getpid(), signal.SIGTERM)
-"""
-
-
-@pytest.fixture
-def run_job(run_python, tmp_path):
-    def run(source):
-        done = run_python(PRELUDE + textwrap.dedent(source), check=False)
-        return done, load(tmp_path / "run")
-
-    return run
 
 
 @pytest.mark.parametrize(

@@ -252,6 +252,9 @@ def child():
     with mon.timer("work"):
         signal.pause()
 
+def our_threads():
+    return [thread.name for thread in list(mon._runtime.threads._running.values())]
+
 def levels():
     assert init.flush(None)
     found = {each.name: each for each in mon.collect()}
@@ -268,7 +271,7 @@ assert {each["pid"] for each in reports} == {each.pid for each in workers}
 assert len({each["id"] for each in reports}) == 8
 assert all("in child" in each["stack"] for each in reports)
 assert levels() == (8, 16, 40)
-assert [each.name for each in threading.enumerate()].count("asyncmon-workers") == 1
+assert our_threads().count("asyncmon-workers") == 1
 
 os.kill(workers[0].pid, signal.SIGSTOP)
 workers[1].kill()

@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import contextlib
 import os
 import re
 import sys
@@ -65,7 +66,8 @@ class _Command:
         self._latest = scripts
 
     def _end(self) -> None:
-        self._own.leave(self.outcome)
+        with contextlib.suppress(KeyboardInterrupt):  # `atexit` would print our traceback for it
+            self._own.leave(self.outcome)
 
     def _tell(self, deadline: object) -> None:
         if os.getpid() == self._pid:
