@@ -288,7 +288,8 @@ class Bus:
 
         `window_size` is the window of the series found by name that declare none; at first 10 s.
         `redact` has globs for keys, in any letter case and at any depth, whose values no handler
-        sees in an event's data or context. It replaces the earlier globs.
+        sees in an event's data or context. It replaces the earlier globs, and adds to the secrets
+        that are masked by default.
         """
         length = None if window_size is None else check_window(window_size)
         if redact is not None:

@@ -9,6 +9,7 @@ import pytest
 
 import asyncmon
 from asyncmon._events.handle import unregister
+from asyncmon._events.secrets.known import forget_secrets
 from asyncmon._runtime.warn import wait_for_warnings
 from asyncmon.testing import capture, manual_clock
 
@@ -70,6 +71,12 @@ def _own_warnings():
     """Keep one test's warnings out of the next one's log."""
     yield
     wait_for_warnings()
+
+
+@pytest.fixture(autouse=True)
+def _own_secrets():
+    """No test may pass or fail because an earlier one has made a secret known."""
+    forget_secrets()
 
 
 @pytest.fixture

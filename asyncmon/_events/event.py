@@ -8,7 +8,8 @@ from datetime import datetime
 from typing import Any
 
 from asyncmon._events.matching import Topic
-from asyncmon._events.values import KeyTest, capture, capture_strictly
+from asyncmon._events.secrets import KeyTest
+from asyncmon._events.values import capture, capture_masked, capture_strictly
 from asyncmon._runtime import clock
 from asyncmon._runtime.checks import brief, check_int, check_name, check_step
 
@@ -32,6 +33,7 @@ class Event:
     _timestamp: datetime | None = None
     _step: int | None = None
     _context: dict[str, Any] | None = None
+    _is_secret: KeyTest | None = None  # what its bus redacts, for when the context is read
 
     _restamp = False  # each logging gives it the bus's step and the current context
 
@@ -96,7 +98,7 @@ class Event:
 
     @property
     def context(self) -> dict[str, Any]:
-        """structlog's context variables, as they were bound when it was logged."""
+        """structlog's context variables, as they were bound when it was logged, less secrets."""
         if self._context is None:
             self._context = self._read_context()
         return self._context
@@ -106,11 +108,13 @@ class Event:
         self._context, self._restamp = capture_strictly(context), False
 
     def _read_context(self) -> dict[str, Any]:
-        return read_context(self._origin)
+        return read_context(self._origin, self._is_secret)
 
     def __getstate__(self) -> dict[str, Any]:
         resolved = {"_data": self.data, "_context": self.context, "_origin": None}
-        return vars(self) | resolved | {"_restamp": self._restamp and self._origin is None}
+        state = vars(self) | resolved | {"_restamp": self._restamp and self._origin is None}
+        state.pop("_is_secret", None)
+        return state
 
     def __repr__(self) -> str:
         return f"Event({self.name!r}, {self.timestamp!r}, {self.data!r})"
@@ -148,6 +152,11 @@ def restore(
     event._context, event._timestamp, event._step = context, timestamp, step
 
 
+def redact_context(event: Event, is_secret: KeyTest | None) -> None:
+    """It takes effect when the context is first read, so that the reader pays for it."""
+    event._is_secret = is_secret
+
+
 def topic_of(event: Event) -> Topic:
     """What the router looks up."""
     return event._topic()
@@ -162,7 +171,9 @@ def stored_fields(
     event: Event,
 ) -> tuple[int, datetime | None, dict[str, Any] | None, Context | None]:
     """Its time, the timestamp it was given, its context if that is read or set, and its origin."""
-    return event._time_ns, event._timestamp, event._context, event._origin
+    # The origin alone does not tell what is redacted.
+    context = event._context if event._is_secret is None else event.context
+    return event._time_ns, event._timestamp, context, event._origin
 
 
 def stamp(event: Event, step: int | None, is_secret: KeyTest | None) -> None:
@@ -170,12 +181,14 @@ def stamp(event: Event, step: int | None, is_secret: KeyTest | None) -> None:
     is_window = not isinstance(event._topic(), str)  # its keys are stats' names, such as "tokens"
     event._data = capture(event.data, event.name, None if is_window else is_secret)
     if event._restamp:
-        event._bus_step, event._context = step, None
-    else:
+        event._bus_step = step
+        event._context = None
+        event._is_secret = is_secret
+    elif is_secret is None:
         event._context = event.context
-    event._origin = copy_context()
-    if is_secret is not None:
+    else:
         event._context = capture(event.context, None, is_secret)
+    event._origin = copy_context()
 
 
 def snapshot(event: Event, to_log: bool = False) -> Event:
@@ -188,9 +201,14 @@ def snapshot(event: Event, to_log: bool = False) -> Event:
 
 
 def read_context(origin: Context | None, is_secret: KeyTest | None = None) -> dict[str, Any]:
-    """What `structlog.contextvars.get_contextvars` gives there, without importing structlog."""
+    """What `structlog.contextvars.get_contextvars` gives there, with its secrets masked."""
     bound = {}
     for variable, value in origin.items() if origin else ():
         if variable.name.startswith(_PREFIX) and value is not ...:
             bound[variable.name.removeprefix(_PREFIX)] = value
-    return bound and capture(bound, None, is_secret)
+    return bound and capture_masked(bound, is_secret)
+
+
+def learn_secrets_of(origin: Context | None, is_secret: KeyTest | None) -> None:
+    """Before a text is masked, as it may quote a context variable that nobody has read yet."""
+    read_context(origin, is_secret)

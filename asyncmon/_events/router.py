@@ -13,12 +13,13 @@ from typing import Any
 
 from asyncmon._events.accounting import DeliveryCounts, Losses
 from asyncmon._events.dispatch import dispatch
-from asyncmon._events.event import Event, new_event, read_context, restore, topic_of
+from asyncmon._events.event import Event, learn_secrets_of, new_event, redact_context, topic_of
 from asyncmon._events.matching import Match, Routes, check_globs, compile_globs
+from asyncmon._events.secrets import KeyTest, mask
 from asyncmon._events.target import Target
 from asyncmon._events.tasks import TaskTarget
 from asyncmon._events.threaded import ThreadTarget
-from asyncmon._events.values import KeyTest, capture, with_traceback
+from asyncmon._events.values import capture, with_traceback
 from asyncmon._runtime import clock, native
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.jobs import Job, JobQueue
@@ -29,6 +30,9 @@ routers: OrderedWeakSet["Router"] = OrderedWeakSet()
 
 # A router with a handler lives until exit, even if its bus is dropped: it may have events to drain.
 _in_use: set["Router"] = set()
+
+# The fields of the library's own events that quote the program, and so may hold its secrets.
+_QUOTING_FIELDS = ("config", "command", "error", "traceback", "stack")
 
 
 class Router:
@@ -58,16 +62,31 @@ class Router:
     def own_event(self, name: str, data: dict[str, Any], origin: Context | None = None) -> Event:
         """An event of this moment and step, from data that is plain already."""
         origin = copy_context() if origin is None else origin
+        return self.plain_event(name, self.masked(data, origin), origin)
+
+    def users_event(self, name: str, data: dict[str, Any]) -> Event:
+        """An event of this moment and step, from data of any kind."""
+        if "exc_info" in data:
+            learn_secrets_of(copy_context(), self.is_secret)
+            data = with_traceback(data, self.is_secret)
+        return self.plain_event(name, capture(data, name, self.is_secret), None)
+
+    def masked(self, data: dict[str, Any], origin: Context | None = None) -> dict[str, Any]:
+        """The plain data of one of the library's own reports, with no secret in what it quotes."""
+        quoting = {key: data[key] for key in _QUOTING_FIELDS if data.get(key)}
+        if not quoting:
+            return data
+        learn_secrets_of(origin, self.is_secret)
+        return data | mask(quoting, self.is_secret)
+
+    def plain_event(self, name: str, data: dict[str, Any], origin: Context | None) -> Event:
+        """`own_event`, from data that quotes nothing of the program's."""
+        origin = copy_context() if origin is None else origin
         if (is_secret := self.is_secret) is None:
             return new_event(name, data, clock.wall_ns(), self.step, origin)
         event = new_event(name, capture(data, None, is_secret), clock.wall_ns(), self.step, origin)
-        restore(event, context=read_context(origin, is_secret))
+        redact_context(event, is_secret)
         return event
-
-    def users_event(self, name: str, data: dict[str, Any]) -> Event:
-        """`own_event`, from data of any kind."""
-        data = with_traceback(data) if "exc_info" in data else data
-        return self.own_event(name, capture(data, name, self.is_secret))
 
     def publish(self, event: Event) -> None:
         """Dispatch an event just as it is."""

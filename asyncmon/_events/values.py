@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import enum
+import functools
 import itertools
 import os
 import sys
@@ -13,7 +14,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from asyncmon._runtime.checks import brief
+from asyncmon._events import secrets
+from asyncmon._events.secrets import REDACTED, KeyTest
+from asyncmon._runtime.checks import BRIEF_LENGTH, brief
 from asyncmon._runtime.warn import warn_once
 
 # What an event's data can hold, for annotations. torch's name.
@@ -23,9 +26,7 @@ MAX_FIELDS = 10_000
 MAX_TEXT = 2**20  # characters in one string
 MAX_ITEMS = 100_000  # in one field, at every depth together
 MAX_NESTING = 32
-
-REDACTED = "[redacted]"
-KeyTest = Callable[[str], object]
+_LONGEST_SEARCHED_REPR = 20_000
 
 SCALARS = frozenset({bool, int, float, type(None)})
 # Their reprs show nothing but their own value.
@@ -59,12 +60,29 @@ def capture(
     data: Mapping[str, object], event_name: str | None, is_secret: KeyTest | None = None
 ) -> dict[str, Any]:
     """Copy `data`, with a short repr for what cannot be kept. A named event warns once of that."""
+    return _capture(data, event_name, is_secret, _Field)
+
+
+def capture_masked(
+    data: Mapping[str, object], is_secret: KeyTest | None, *, lasting: bool = False
+) -> dict[str, Any]:
+    """`capture` for what the user did not choose to log, such as context variables."""
+    new_field = functools.partial(_MaskedField, lasting=lasting)
+    return secrets.mask(_capture(data, None, is_secret, new_field), is_secret, lasting=lasting)
+
+
+def _capture(
+    data: Mapping[str, object],
+    event_name: str | None,
+    is_secret: KeyTest | None,
+    new_field: Callable[..., "_Field"],
+) -> dict[str, Any]:
     captured: dict[str, Any] = {}
     for key, value in itertools.islice(data.items(), MAX_FIELDS):
         if is_secret is None and type(key) is str and _is_plain(value):
             captured[key] = value
             continue
-        field = _Field(strict=False, is_secret=is_secret)
+        field = new_field(strict=False, is_secret=is_secret)
         given, key = key, field.key(key)
         try:
             captured[key] = field.entry(given, value, 0)
@@ -81,16 +99,20 @@ def capture(
     return captured
 
 
-def with_traceback(data: dict[str, Any]) -> dict[str, Any]:
+def with_traceback(data: dict[str, Any], is_secret: KeyTest | None) -> dict[str, Any]:
     """Add `exception`, the traceback of `exc_info` as text, so that no frame is kept alive."""
     given = data["exc_info"]
     error = sys.exception() if given is True else given
     if isinstance(given, tuple) and len(given) == 3:
         error = given[1]
-    if not isinstance(error, BaseException) or "exception" in data:
+    if not isinstance(error, BaseException):
+        return data
+    if given is not True:
+        data = data | capture_masked({"exc_info": error}, is_secret)
+    if "exception" in data:
         return data
     text = "".join(traceback.format_exception(error)).removesuffix("\n")
-    return data | {"exc_info": True if given is True else error, "exception": text[-MAX_TEXT:]}
+    return data | {"exception": secrets.mask(text, is_secret)[-MAX_TEXT:]}
 
 
 def _is_plain(value: Any) -> bool:
@@ -161,6 +183,36 @@ class _Field:
             raise TypeError(problem)
         self.problem = problem
         return self.repr(value)
+
+
+class _MaskedField(_Field):
+    """It masks what is lost in plain data: the names in a named tuple, and a long repr's middle."""
+
+    def __init__(self, strict: bool, is_secret: KeyTest | None, lasting: bool) -> None:
+        super().__init__(strict, is_secret)
+        self._lasting = lasting
+
+    def entry(self, key: object, value: object, depth: int) -> Any:
+        if self._hides(key):
+            secrets.remember(value, lasting=self._lasting)
+        return super().entry(key, value, depth)
+
+    def repr(self, value: object) -> str:
+        shown = super().repr(value)
+        if "..." not in shown:
+            return shown
+        # The cut may have taken a secret's name, and left its value.
+        whole = brief(value, _LONGEST_SEARCHED_REPR)
+        masked = secrets.mask(whole, lasting=self._lasting)
+        return shown if masked == whole else f"{masked[:BRIEF_LENGTH]}..."
+
+    def convert(self, value: Any, depth: int = 0) -> Any:
+        plain = super().convert(value, depth)
+        names = getattr(value, "_fields", None) if isinstance(value, tuple) else None
+        if not isinstance(names, tuple) or len(names) != len(plain):
+            return plain
+        fields = dict(zip(names, plain, strict=True))
+        return list(secrets.mask(fields, lasting=self._lasting).values())
 
 
 def _spellings(key: object) -> list[str]:

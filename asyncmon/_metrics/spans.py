@@ -54,7 +54,7 @@ def span_event(
         "span_id": _id_of(block),
         "parent_id": _parent_id(block),
     }
-    event = router.own_event(SPAN_EVENT, data, block.context)
+    event = router.plain_event(SPAN_EVENT, data, block.context)
     if block.parent is not None:
         _around[event] = _ancestors(block)
     return event

@@ -9,6 +9,7 @@ from typing import Any
 Duration = timedelta | float
 
 MAX_NAME_LENGTH = 4096
+BRIEF_LENGTH = 200
 
 
 class _Repr(reprlib.Repr):
@@ -18,14 +19,13 @@ class _Repr(reprlib.Repr):
     repr_bytearray = repr_bytes
 
 
-_repr = _Repr()
-_repr.maxstring = _repr.maxother = 200
-
-
-def brief(value: object) -> str:
-    """A repr of bounded length that never raises."""
+def brief(value: object, length: int = BRIEF_LENGTH) -> str:
+    """A repr that never raises, cut to `length` for an object, and five times that in all."""
+    shortener = _Repr()
+    shortener.maxstring = length
+    shortener.maxother = length
     try:
-        return _repr.repr(value)[:1000]
+        return shortener.repr(value)[: 5 * length]
     except Exception:
         return f"<{type(value).__qualname__}>"
 

@@ -8,8 +8,9 @@ import contextlib
 import functools
 import logging
 import os
+import traceback
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from asyncmon._runtime import clock
 from asyncmon._runtime.clock import Deadline
@@ -28,6 +29,7 @@ _unheard: deque[str] = deque(maxlen=_TOLD_AT_EXIT)  # the logger was switched of
 _topics: set[Hashable] = set()
 _quiet_until = 0
 _stuck_on: object = None  # a warning that has been waited for in vain
+_filtered: Callable[[str], str] = str
 
 
 def warn(message: str, error: BaseException | None = None) -> None:
@@ -56,12 +58,15 @@ def warn_now(message: str, error: BaseException | None = None) -> None:
     if logger.disabled:  # `dictConfig` does that to every logger that it does not name
         _unheard.append(_one_line(message, error))
     with contextlib.suppress(Exception):  # the host's logging handlers may be broken too
-        logger.log(logging.WARNING if error is None else logging.ERROR, message, exc_info=error)
+        if error is None:
+            logger.warning(_filtered(message))
+        else:
+            _log_error(_filtered(message), error)
 
 
 def warn_on_stderr(message: str) -> None:
     """For exit, when a stuck handler may hold the locks of logging and `sys.stderr`."""
-    line = f"asyncmon: {message}\n".encode(errors="backslashreplace")
+    line = f"asyncmon: {_filtered(message)}\n".encode(errors="backslashreplace")
     is_stuck = _to_stderr.is_behind()
     _to_stderr.post(functools.partial(_write, line))
     _to_stderr.wait(0 if is_stuck else _PATIENCE)  # stderr may be a pipe that nobody reads
@@ -79,6 +84,12 @@ async def until_warned(deadline: Deadline) -> None:
         _note_stuck(patience)
 
 
+def filter_with(text_filter: Callable[[str], str]) -> None:
+    """A warning may quote an error, and that a secret. The rule for those is in a higher layer."""
+    global _filtered
+    _filtered = text_filter
+
+
 def forget_topics() -> None:
     _topics.clear()
 
@@ -94,6 +105,16 @@ def _note_stuck(waited: float) -> None:
     global _stuck_on
     if waited == _PATIENCE:
         _stuck_on = next(iter(list(_unsent)), None)
+
+
+def _log_error(message: str, error: BaseException) -> None:
+    """The host's handlers get the exception itself only if its traceback needs no filtering."""
+    whole = "".join(traceback.format_exception(error))
+    shown = _filtered(whole)
+    if shown == whole:
+        logger.error(message, exc_info=error)
+    else:
+        logger.error(f"{message}\n{shown.rstrip()}")
 
 
 def _one_line(message: str, error: BaseException | None) -> str:

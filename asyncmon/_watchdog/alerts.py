@@ -68,7 +68,8 @@ class Alert:
         event = router.own_event(name, {}, self._context)
 
         def publish() -> None:
-            event.data.update(capture(fields(), name, router.is_secret))
+            data = capture(fields(), name, router.is_secret)
+            event.data.update(router.masked(data, self._context))
             router.publish(event)
 
         if scheduler.is_current_thread() or router.dispatcher.is_behind():

@@ -85,12 +85,15 @@ def in_flight(*, bus: Bus | None = None) -> list[InFlight]:
     registry = registry_of(bus)
     flights = sorted(registry.in_flight(), key=lambda each: each.start)
     locate(flights)
-    now, is_secret = clock.now_ns(), registry.router.is_secret
+    now = clock.now_ns()
+    router = registry.router
     return [
         InFlight(
-            context=read_context(each.context, is_secret), location=each.location, **each.fields()
+            context=read_context(snapshot.context, router.is_secret),
+            location=snapshot.location,
+            **router.masked(snapshot.fields()),
         )
-        for each in [Snapshot(flight, now) for flight in flights]
+        for snapshot in [Snapshot(flight, now) for flight in flights]
     ]
 
 

@@ -1,11 +1,12 @@
 """A URL as a model.
 
-The headers, and the password and query of the URL, go into requests and nowhere else: not into
-the target's name, and not into an error, even one that quotes the server.
+The headers, and the URL's password, query and any token in its path, go into requests and nowhere
+else: not into the target's name, and not into an error, even one that quotes the server.
 """
 
 import asyncio
 import errno
+import itertools
 import re
 from base64 import b64encode
 from collections import Counter
@@ -18,6 +19,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 import anyio
 import msgspec
 
+from asyncmon._events.secrets import is_secret
 from asyncmon.bench._replies import UsageError
 
 if TYPE_CHECKING:
@@ -26,6 +28,13 @@ if TYPE_CHECKING:
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _SHORTEST_SECRET = 4  # Hiding a "1" would garble every message, and protect nothing.
 _QUOTED_BYTES, _QUOTED_CHARACTERS = 16_384, 300
+_HIDDEN = "***"
+# Such as `completions`, `getUser`, `resnet50`, `v1beta`, `8B` or `2024`.
+_PLAIN_WORD = re.compile(
+    r"(?:[A-Z]?[a-z]{1,15}(?:[A-Z][a-z]{2,15}){0,3}|[A-Z]{1,6})\d{0,3}"
+    r"|v\d{1,2}[a-z]{1,5}\d?|\d{1,3}(?:x\d{1,3})?[A-Za-z]|\d{0,6}"
+)
+_STARTS_A_KEY = re.compile(r"(?:sk|pk|hf|key|tok|token|secret)[-_]", re.IGNORECASE)
 _JSON = {"Content-Type": "application/json"}
 
 
@@ -39,6 +48,8 @@ class HttpTarget:
     A benchmark keeps the connections open for its run. For calls of your own, `async with` does
     that. It needs asyncio, and asyncmon's 'http' extra.
     """
+
+    _without_login = ""  # what to add to a 401, if the request had no Authorization
 
     def __init__(
         self, url: str, *, method: str | None = None, headers: Mapping[str, str] | None = None
@@ -120,12 +131,14 @@ class HttpTarget:
         said = start.decode(errors="replace")
         if location := response.headers.get("Location"):
             said = f"redirects are not followed, so give {location.partition('?')[0]} as the URL"
-        text = f"{response.status} {response.reason or ''} from {self.__name__}: {said}"
-        return self._error(f"HTTP{response.status}Error", text)
+        text = f"{response.status} {response.reason or ''} from {self.__name__}"
+        if response.status == 401 and "Authorization" not in response.request_info.headers:
+            text += self._without_login
+        return self._error(f"HTTP{response.status}Error", f"{text}: {said}")
 
     def _error(self, kind: str, text: str) -> OSError:
         for secret in self._secrets:
-            text = text.replace(secret, "***")
+            text = text.replace(secret, _HIDDEN)
         return _error_type(kind)(" ".join(text.split())[:_QUOTED_CHARACTERS].removesuffix(":"))
 
 
@@ -143,7 +156,7 @@ def _encoded(body: object) -> bytes:
 
 
 def _public_url(url: object) -> str:
-    """Without its user, password and query. An error does not quote it, for the same reason."""
+    """Without its user, password, query and tokens. So an error does not quote it either."""
     if not isinstance(url, str):
         raise TypeError(f"url must be a str, not {type(url).__name__}")
     try:
@@ -153,7 +166,20 @@ def _public_url(url: object) -> str:
         is_valid = False
     if not is_valid:
         raise ValueError("the URL must be of the form http://host:port/path, or https://...")
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    tokens = _tokens_in_path(parts.path)
+    path = "/".join(_HIDDEN if part in tokens else part for part in parts.path.split("/"))
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
+
+
+def _tokens_in_path(path: str) -> set[str]:
+    """Nothing marks a token there, so each part counts as one unless it reads as plain words."""
+    tokens = set()
+    for before, part in itertools.pairwise(path.split("/")):
+        is_words = all(map(_PLAIN_WORD.fullmatch, re.split(r"[-_.:]", part)))
+        is_named = before.lower() != "auth" and is_secret(before, part)  # `/auth/login` is a route
+        if is_named or not is_words or _STARTS_A_KEY.match(part):
+            tokens.add(part)
+    return tokens
 
 
 def _checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
@@ -171,6 +197,8 @@ def _secrets(url: str, headers: Mapping[str, str]) -> list[str]:
     parts = urlsplit(url)
     found = {parts.query, *(value for _, value in parse_qsl(parts.query))}
     found |= {*re.findall(r"=([^&]+)", parts.query)}
+    for token in _tokens_in_path(parts.path):
+        found |= {token, unquote(token)}
     if parts.username is not None:  # Without a password, the user is a token.
         user, password = unquote(parts.username), unquote(parts.password or "")
         basic = b64encode(f"{user}:{password}".encode()).decode()

@@ -9,6 +9,7 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint
 
+from asyncmon._events.secrets import mask
 from asyncmon._runtime import clock
 from asyncmon._runtime.checks import brief
 from asyncmon._runtime.wakeup import Wakeup
@@ -237,7 +238,7 @@ async def _close(*streams: Any) -> None:
 
 def describe(error: BaseException) -> str:
     try:
-        text = str(error)[:1000]
+        text = mask(str(error))[:1000]
     except Exception:
         text = ""
     return f"{type(error).__name__}: {text}".removesuffix(": ")

@@ -20,6 +20,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.sharedctypes import Synchronized
 from typing import Any, Self
 
+from asyncmon._events.secrets import mask
 from asyncmon._runtime import clock
 from asyncmon._runtime.threads import Thread
 from asyncmon.bench._caller import SyncCaller
@@ -55,7 +56,7 @@ class Failure:
         pickled = b""
         with suppress(Exception):
             pickled = pickle.dumps(error)
-        return cls(pickled, describe(error), "".join(traceback.format_exception(error)))
+        return cls(pickled, describe(error), mask("".join(traceback.format_exception(error))))
 
     def rebuild(self, origin: str) -> BaseException:
         error: BaseException = RuntimeError(self.summary)

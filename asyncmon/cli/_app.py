@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
+from asyncmon._events.secrets import mask
 from asyncmon.cli._bench.commands import bench
 from asyncmon.cli._compare import compare
 from asyncmon.cli._errors import CommandError, reason
@@ -36,5 +37,5 @@ def run(args: Sequence[str]) -> int:
     except SystemExit as done:
         return int(done.code or 0)
     except (CommandError, OSError) as error:
-        print(f"asyncmon: {printable(reason(error))}", file=sys.stderr)
+        print(f"asyncmon: {printable(mask(reason(error)))}", file=sys.stderr)
     return 2

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from asyncmon._bus import Bus
 from asyncmon._events.event import Event, new_event, restore
 from asyncmon._events.matching import DROPPED_EVENT
-from asyncmon._events.values import capture
+from asyncmon._events.values import capture, capture_masked
 from asyncmon._metrics.cell import Cell
 from asyncmon._metrics.gauge_cell import GaugeCell
 from asyncmon._metrics.labels import LabelKey, Labels, label_key
@@ -211,9 +211,10 @@ def _event_of(registry: Registry, report: Report, labels: LabelKey) -> Event:
         data["labels"] = (own if isinstance(own, dict) else {}) | dict(labels)
     if data.get("rank") is None:  # a worker belongs to its parent's rank
         data["rank"] = own_rank(registry)
-    data = capture(data, None, router.is_secret)
+    context = capture_masked(report.context, router.is_secret)
+    data = router.masked(capture(data, None, router.is_secret))
     event = new_event(report.name, data, report.time_ns, router.step, None)
-    restore(event, context=capture(report.context, None, router.is_secret))
+    restore(event, context=context)
     return event
 
 

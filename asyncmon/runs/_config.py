@@ -6,8 +6,11 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from asyncmon._events.values import MAX_ITEMS, MAX_NESTING, KeyTest, capture
+from asyncmon._events import secrets
+from asyncmon._events.secrets import KeyTest
+from asyncmon._events.values import MAX_ITEMS, MAX_NESTING, capture_masked
 from asyncmon._runtime.checks import brief
+from asyncmon.runs._omegaconf import is_omegaconf, plain_omegaconf
 
 
 def plain_config(config: object, is_secret: KeyTest | None) -> dict[str, Any]:
@@ -15,10 +18,9 @@ def plain_config(config: object, is_secret: KeyTest | None) -> dict[str, Any]:
     if config is None:
         return {}
     if _fields(config) is None:
-        raise TypeError(
-            f"config must be a dict, a dataclass or an argparse namespace, not {brief(config)}"
-        )
-    return capture(_Unpacking().unpack(config, 0), None, is_secret)
+        given = secrets.mask(brief(config))
+        raise TypeError(f"config must be a dict, a dataclass or an argparse namespace, not {given}")
+    return capture_masked(_Unpacking().unpack(config, 0), is_secret, lasting=True)
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
@@ -30,8 +32,17 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
         return vars(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         # Not `asdict`, which would copy a model or a tensor whole.
-        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+        return {field.name: _value_of(field, value) for field in dataclasses.fields(value)}
     return None
+
+
+def _value_of(field: dataclasses.Field[Any], owner: object) -> object:
+    value = getattr(owner, field.name, None)
+    if field.repr or value is None or not secrets.is_on():
+        return value
+    if isinstance(value, str):  # a hidden list or dict is more often bulk data than a secret
+        secrets.remember(value, lasting=True)
+    return secrets.REDACTED
 
 
 class _Unpacking:
@@ -39,6 +50,8 @@ class _Unpacking:
         self._room = MAX_ITEMS
 
     def unpack(self, value: Any, depth: int) -> Any:
+        if is_omegaconf(value):
+            value = plain_omegaconf(value)
         fields = _fields(value)
         if fields is None and not isinstance(value, list | tuple | set | frozenset):
             return value

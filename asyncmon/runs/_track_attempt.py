@@ -11,6 +11,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from asyncmon._events.secrets import mask_command
 from asyncmon._runtime import identity, native
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.warn import warn
@@ -32,7 +33,7 @@ class Applicant:
         self._has_config = bool(config)
         self._is_rank = (job.world_size or 1) > 1
         self._job_id = identity.job_id() if self._is_rank else None
-        self._experiment = _digest(config, sys.argv)
+        self._experiment = _digest(config, mask_command(sys.argv))
         self.claim: Path | None = None
         """The file with which it began a new attempt, if it did."""
 

@@ -14,6 +14,7 @@ from asyncmon._events.batch import takes_batches
 from asyncmon._events.event import Event
 from asyncmon._events.mailbox import DEFAULT_CAPACITY
 from asyncmon._events.matching import Patterns
+from asyncmon._events.secrets import mask
 from asyncmon._events.target import stopping
 from asyncmon._events.threaded import ThreadTarget
 from asyncmon._metrics.registry import registry_of
@@ -119,9 +120,10 @@ class ProcessLog(JsonlSink):
 
 
 def _failure(raised: BaseException) -> dict[str, Any]:
+    """Its texts are masked before they are cut, which might part a secret from its name."""
     error = first_failure(raised)
     fields: dict[str, Any] = {
-        "traceback": "".join(traceback.format_exception(raised))[-_LONGEST_TEXT:],
+        "traceback": mask("".join(traceback.format_exception(raised)))[-_LONGEST_TEXT:],
         "error": f"{type(error).__qualname__}: {_message(error)}".removesuffix(": "),
     }
     places = [
@@ -135,12 +137,12 @@ def _failure(raised: BaseException) -> dict[str, Any]:
 def _termination(outcome: Outcome, thread_id: int) -> dict[str, Any]:
     stack = stacks.snapshot(stacks.thread_frames(thread_id))
     cause = {"signal": outcome.signal} if outcome.signal else {"program": outcome.program}
-    return cause | {"traceback": stacks.describe(stack)["stack"][-_LONGEST_TEXT:]}
+    return cause | {"traceback": mask(stacks.describe(stack)["stack"])[-_LONGEST_TEXT:]}
 
 
 def _message(error: BaseException) -> str:
     try:
-        return str(error)[:_LONGEST_TEXT]
+        return mask(str(error))[:_LONGEST_TEXT]
     except Exception:
         return ""
 

@@ -6,15 +6,16 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from datetime import timedelta
 from typing import Any, Literal
 
 from structlog.typing import EventDict
 
 from asyncmon._bus import Bus, resolve_bus
-from asyncmon._events.event import Event
-from asyncmon._events.values import KeyTest, capture
+from asyncmon._events.event import Event, learn_secrets_of
+from asyncmon._events.secrets import KeyTest
+from asyncmon._events.values import capture, capture_masked
 from asyncmon._metrics.aggregation import FOR_TIMERS
 from asyncmon._metrics.labels import Labels
 from asyncmon._metrics.numbers import as_float
@@ -22,11 +23,11 @@ from asyncmon._metrics.registry import registry_of
 from asyncmon._runtime.checks import brief, check_name
 from asyncmon._runtime.warn import logger as own_logger
 from asyncmon._runtime.warn import warn_once
-from asyncmon.sinks._context import changed
-from asyncmon.sinks._log_call import masked_before
+from asyncmon.sinks._context import bound_in, changed, differences
 
 _LEVELS = {"warn": "warning", "exception": "error", "fatal": "critical", "msg": "info"}
 _NOT_FIELDS = frozenset({"event", "exc_info", "stack_info", "_record", "_from_structlog"})
+_ERROR_FIELDS = frozenset({"exception", "stack"})
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _MAX_NAME = 1000
 _MAX_RECORDS = 10_000  # how far one handler of `logging` may lag behind another
@@ -57,7 +58,8 @@ class LogEvent(Event):
 class EventProcessor:
     """A structlog processor that logs each call as an event, and passes it on unchanged.
 
-    Put it after any processor that masks secrets, and before the renderer.
+    Put it after `merge_contextvars` and any processor that masks secrets, and before the renderer.
+    An event's context is those context variables that the entry holds, with the entry's values.
 
     `stats` names numeric fields to record as stats, or maps them to the stats' names. `durations`
     does the same for fields to record as timers, whose numbers are in `duration_unit`: "s", "ms",
@@ -102,7 +104,7 @@ class EventProcessor:
                 if self._is_news(event_dict.get("_record")):
                     level = _LEVELS.get(method_name, method_name)
                     if self._events:
-                        self._log(_event(level, event_dict, self._router.is_secret), event_dict)
+                        self._log(level, event_dict)
                     self._record(level, event_dict)
             except Exception as error:
                 problem = f"EventProcessor could not take in a log call: {brief(error)}"
@@ -121,13 +123,11 @@ class EventProcessor:
             self._seen.popitem(last=False)
         return True
 
-    def _log(self, event: Event, event_dict: EventDict) -> None:
+    def _log(self, level: str, event_dict: EventDict) -> None:
         """With the context variables as earlier processors left them, so a masked one stays so."""
         context = copy_context()
-        if masked := masked_before(self, event_dict, context):
-            changed(context, masked).run(self._bus.log_event, event)
-        else:
-            self._bus.log_event(event)
+        event = _event(level, event_dict, context, self._router.is_secret)
+        changed(context, differences(context, event_dict)).run(self._bus.log_event, event)
 
     def _record(self, level: str, event_dict: EventDict) -> None:
         labels = self._labels_of(level, event_dict)
@@ -148,7 +148,12 @@ class EventProcessor:
             if key in event_dict or key == "level":
                 value = event_dict.get(key, level)
                 labels[key] = value[:_MAX_NAME] if isinstance(value, str) else value
-        return (labels if is_secret is None else capture(labels, None, is_secret)) or None
+        if is_secret is not None:
+            labels = capture(labels, None, is_secret)
+        for key in labels.keys() & bound_in(copy_context()):
+            if isinstance(labels[key], str):
+                labels |= capture_masked({key: labels[key]}, is_secret)
+        return labels or None
 
     def _add_stat(self, name: str, value: Any, labels: Labels | None) -> None:
         self._declare(name, labels)
@@ -186,7 +191,7 @@ def _field_names(names: Iterable[str], what: str) -> list[str]:
     return [check_name(name, f"a name in {what}") for name in names]
 
 
-def _event(level: str, event_dict: EventDict, is_secret: KeyTest | None) -> Event:
+def _event(level: str, event_dict: EventDict, context: Context, is_secret: KeyTest | None) -> Event:
     event = LogEvent(str(event_dict.get("event", "log"))[:_MAX_NAME])
     data: dict[str, object] = {"level": level}
     if isinstance(record := event_dict.get("_record"), logging.LogRecord):
@@ -194,6 +199,12 @@ def _event(level: str, event_dict: EventDict, is_secret: KeyTest | None) -> Even
     if (error := _exception(event_dict.get("exc_info"))) is not None:
         data["exception"] = error
     data |= {key: event_dict[key] for key in event_dict if key not in _NOT_FIELDS}
+    if not _ERROR_FIELDS.isdisjoint(data):
+        learn_secrets_of(context, is_secret)
+    # The caller chose neither the context variables that were merged in, nor an error's text.
+    unchosen = {key: data[key] for key in data.keys() & {*bound_in(context), *_ERROR_FIELDS}}
+    if unchosen:
+        data |= capture_masked(unchosen, is_secret)
     # With no warning: any object is at home in a log call.
     event.data.update(capture(data, None, is_secret))
     return event

@@ -29,7 +29,7 @@ def server(monkeypatch):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             running.seen.append((self.command, self.headers, body))
             fails = "down" in self.path or ("flaky" in self.path and len(running.seen) % 2)
-            self.send_response(503 if fails else 200)
+            self.send_response(401 if "locked" in self.path else 503 if fails else 200)
             self.end_headers()
             self.wfile.write((f"{self.path} {self.headers}" if fails else STREAM).encode())
 
@@ -39,6 +39,7 @@ def server(monkeypatch):
             pass
 
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
         running.seen, running.url = [], f"http://127.0.0.1:{running.server_port}"
         threading.Thread(target=running.serve_forever, args=[0.01]).start()
@@ -67,6 +68,7 @@ def test_error_responses_are_counted_and_fail_a_gate(cli, server):
 
 def test_an_llm_gets_each_prompt_in_turn_and_its_figures_are_shown(cli, server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "160")
@@ -108,6 +110,34 @@ def test_no_key_is_printed_saved_or_logged(cli, server):
     done = cli("bench", url, "-H", f"X-Key: {KEY}2", *QUICK, *outputs)
     assert "***" in done.out
     assert KEY not in done.out + done.err + Path("r.json").read_text() + Path("r.jsonl").read_text()
+
+
+@pytest.mark.parametrize("llm", ["", "--openai --model m --prompts prompts.txt"])
+@pytest.mark.parametrize(
+    "url",
+    ["{token}@{host}/down", "me:{token}@{host}/down", "{host}/{token}/down", "{host}/down?{token}"],
+)
+def test_no_token_in_a_url_is_printed_saved_logged_or_drawn(cli, server, url, llm):
+    pytest.importorskip("plotly")
+    token = "q8Zr" + "4LmT0x"
+    url = "http://" + url.format(token=token, host=server.url.removeprefix("http://"))
+    Path("prompts.txt").write_text("one\n")
+    outputs = "--save", "r.json", "--log", "r.jsonl", "--html", "r.html", "--traceback"
+    done = cli("bench", url, *QUICK, *llm.split(), *outputs)
+    assert "HTTP503Error" in done.err
+    assert token not in done.out + done.err
+    assert [token in Path(name).read_text() for name in outputs[1::2]] == [False] * 3
+
+
+def test_the_openai_key_goes_to_another_server_only_when_asked(cli, server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    Path("prompts.txt").write_text("one\n")
+    llm = *QUICK, "--openai", "--model", "m", "--prompts", "prompts.txt"
+    assert "OPENAI_BASE_URL" in cli("bench", f"{server.url}/locked", *llm).err
+    assert {headers["Authorization"] for _, headers, _ in server.seen} == {None}
+    refused = cli("bench", f"{server.url}/locked", *llm, "-H", f"Authorization: Bearer {KEY}")
+    assert server.seen[-1][1]["Authorization"] == f"Bearer {KEY}"
+    assert "no key was sent" not in refused.err
 
 
 @pytest.mark.parametrize(

@@ -84,10 +84,12 @@ ROUTES = ["global", "wrapped", "async", "formatter"]
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("ahead", [[], [add_log_level], [mask]])
-def test_context_that_no_earlier_processor_saw_is_kept(bus, events, out, route, ahead):
-    with bound_contextvars(token="t", id=1):
-        log_through(route, [*ahead, EventProcessor(bus=bus), merge_contextvars], out)
-    assert [each.context for each in events] == [{"token": "t", "id": 1}]
+def test_an_events_context_is_what_the_entry_holds_by_then(bus, events, out, route, ahead):
+    processor = EventProcessor(bus=bus)
+    with bound_contextvars(id=1):
+        log_through(route, [*ahead, processor, merge_contextvars], out)
+        log_through(route, [*ahead, merge_contextvars, processor], out)
+    assert [event.context for event in events] == [{}, {"id": 1}]
 
 
 def merge(logger, method, entry):
@@ -100,7 +102,10 @@ class Merge:
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("merger", [merge_contextvars, merge, Merge(), functools.partial(merge)])
+@pytest.mark.parametrize(
+    "merger",
+    [merge_contextvars, merge, Merge(), functools.partial(merge), lambda *call: merge(*call)],
+)
 def test_the_only_variable_stays_removed_though_another_chain_has_no_mask(
     bus, events, out, route, merger
 ):
@@ -122,8 +127,8 @@ def test_a_mask_holds_if_the_merge_or_the_whole_chain_is_out_of_sight(bus, event
 @pytest.mark.parametrize(
     ("ahead", "context"),
     [
-        ([merge_contextvars], {"token": "t", "cookie": "c", "id": 1}),
-        ([mask], {"token": "***", "id": 1}),
+        ([merge_contextvars], {"token": "[redacted]", "cookie": "[redacted]", "id": 2}),
+        ([mask], {"token": "***", "id": 2}),
         ([merge_contextvars, mask], {"token": "***", "id": 2}),
     ],
 )

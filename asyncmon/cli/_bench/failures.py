@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import asyncmon
+from asyncmon._events.secrets import mask
 from asyncmon.cli._errors import CommandError, reason
 
 _LONGEST = 400
@@ -37,7 +38,7 @@ def explained(doing: str, *, calls_model: bool = False) -> Iterator[None]:
 def _describe(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):  # a task group's own message says nothing
         error = error.exceptions[0]
-    lines = [line.strip() for line in reason(error).splitlines() if line.strip()] or [""]
+    lines = [line.strip() for line in mask(reason(error)).splitlines() if line.strip()] or [""]
     # TorchScript puts a traceback of its own first, and the cause last.
     text = lines[-1] if "TorchScript" in lines[0] and len(lines) > 1 else " ".join(lines)
     text = text[:_LONGEST] + "..." * (len(text) > _LONGEST)

@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from asyncmon.bench import HttpTarget, OpenAITarget, read_prompts
 from asyncmon.cli._bench.inputs import Call
@@ -13,6 +14,8 @@ from asyncmon.cli._bench.options import RunOptions
 from asyncmon.cli._errors import CommandError
 
 _MOST_OPEN_FILES = 10_240  # macOS refuses more, and a run has at most 10,000 calls in flight.
+_OPENAI = "https://api.openai.com"
+_USUAL_PORTS = {"http": 80, "https": 443}
 
 
 def is_url(target: str) -> bool:
@@ -49,9 +52,27 @@ def _openai(url: str, run: RunOptions) -> tuple[HttpTarget, list[Call]]:
         raise CommandError('with --openai, --body is a JSON object, such as {"temperature": 0}')
     if run.max_tokens:
         fields["max_tokens"] = run.max_tokens
-    key = os.environ.get("OPENAI_API_KEY")
+    is_for_it = is_home_of_key(url, os.environ.get("OPENAI_BASE_URL"))
+    key = os.environ.get("OPENAI_API_KEY") if is_for_it else None
     target = OpenAITarget(url, run.model, api_key=key, headers=_headers(run), body=fields)
     return target, [((prompt,), {}) for prompt in read_prompts(run.prompts)] if run.prompts else []
+
+
+def is_home_of_key(url: str, base_url: str | None) -> bool:
+    """Whether `$OPENAI_API_KEY` is meant for this URL, given `$OPENAI_BASE_URL`."""
+    server = _server_of(url)
+    return server is not None and server in (_server_of(_OPENAI), _server_of(base_url or ""))
+
+
+def _server_of(url: str) -> tuple[str, str, int] | None:
+    """None for a bad URL, and for one that brings a login of its own."""
+    try:
+        parts = urlsplit(url)
+        if parts.hostname and parts.username is None:
+            return parts.scheme, parts.hostname, parts.port or _USUAL_PORTS[parts.scheme]
+    except (ValueError, KeyError):
+        pass
+    return None
 
 
 def _headers(run: RunOptions) -> dict[str, str]:

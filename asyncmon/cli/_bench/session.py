@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 
 from asyncmon import Bus
+from asyncmon._events.secrets import mask
 from asyncmon.bench import ThroughputBenchmark
 from asyncmon.cli._bench import inputs
 from asyncmon.cli._bench.as_html import check_page, write_page
@@ -70,7 +71,7 @@ def deliver(result: Result, run: RunOptions) -> None:
 
 def _benchmark(target: str, name: str | None, run: RunOptions, bus: Bus) -> ThroughputBenchmark:
     model: object
-    if is_url(target):  # The target names itself, without the URL's password and query.
+    if is_url(target):  # The target names itself, without the URL's secrets.
         run.refuse(("shapes", "input_file", "device"), "is for a model, and not for a URL")
         model, calls = load_target(target, run)
         calls = inputs.from_factory(run.input_factory) if run.input_factory else calls
@@ -106,7 +107,8 @@ def _showing_tracebacks() -> Iterator[None]:
     try:
         yield
     except CommandError as error:
-        traceback.print_exception(error.__cause__ or error)
+        lines = traceback.format_exception(error.__cause__ or error)
+        sys.stderr.write(mask("".join(lines)))
         raise
 
 

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from asyncmon._events.secrets import mask_command
 from asyncmon._runtime.endings import CANCELLED, OK, outcome_of
 from asyncmon._runtime.lifecycle import Phase, at_exit
 from asyncmon.cli._run import patches, summary
@@ -18,7 +19,6 @@ from asyncmon.runs._track_job import new_folder
 from asyncmon.runs._track_session import Session, before_entering, current
 
 _OWN_OPTIONS = ("--dir", "--name")
-_SECRET_OPTION = re.compile(r"[-+\w.]*(token|key|secret|password)", re.IGNORECASE)
 
 
 def run_script(args: Sequence[str]) -> int:
@@ -30,7 +30,7 @@ def run_script(args: Sequence[str]) -> int:
     name = options.name or (None if options.dir else script.stem)
     folder = options.dir or new_folder(Path("runs"), script.stem)
     try:
-        config = {"command": _without_secrets(script.command)}
+        config = {"command": mask_command(script.command)}
         track(folder, name=name, config=config).__enter__()
     except (OSError, ValueError) as error:
         print(f"asyncmon: {getattr(error, 'strerror', None) or error}", file=sys.stderr)
@@ -104,15 +104,3 @@ def _parse(args: list[str]) -> tuple[argparse.Namespace, Script]:
         hint = "; leave out 'python'" if re.fullmatch(r"python[\d.]*", command[0]) else ""
         parser.error(f"there is no file {command[0]!r}{hint}")
     return options, Script(command)
-
-
-def _without_secrets(command: list[str]) -> list[str]:
-    kept = []
-    for before, word in zip(["", *command], command, strict=False):
-        option, equals, _ = word.partition("=")
-        if before.startswith("-") and _SECRET_OPTION.fullmatch(before):
-            word = "[redacted]"
-        elif equals and _SECRET_OPTION.fullmatch(option):
-            word = f"{option}=[redacted]"
-        kept.append(word)
-    return kept

@@ -1,0 +1,58 @@
+"""Whether a value bears out the suspicion that its name raises."""
+
+from asyncmon._events.secrets.names import Suspicion, suspicion_of
+from asyncmon._events.secrets.spans import compiled
+
+GLANCE = 200  # so many characters of a value decide
+
+_UNSET = r"(?i) true | false | none | null | \?\?\? | \** | %s | \[redacted\] | \$?\{[\w.]*\}"
+_HARMLESS = r"""
+    -?\d{1,5} (?:\.\d+)? (?:e-?\d+)?    # a small number
+  | <\S*> | \[[A-Z_\d]+\] | \W+         # a token of a vocabulary
+"""
+_KEY_CHARACTERS = r"(?a) [\w+/=.~:-]{16,}"
+_CHANGE_OF_CLASS = r"[a-z](?=[A-Z\d]) | [A-Z](?=\d) | \d(?=[A-Za-z])"
+
+
+def is_secret(name: str, value: object) -> bool:
+    """Whether this value is a secret when it stands under this name."""
+    return confirms(suspicion_of(name), value)
+
+
+def confirms(suspicion: Suspicion, value: object) -> bool:
+    if suspicion is Suspicion.NONE or value is None or isinstance(value, bool):
+        return False
+    if isinstance(value, dict):
+        return any(confirms(suspicion, item) for item in value.values())
+    if isinstance(value, list):
+        return any(confirms(suspicion, item) for item in value)
+    text = as_text(value)[:GLANCE]
+    if compiled(_UNSET).fullmatch(text):
+        return False
+    if suspicion is Suspicion.POSSIBLE:
+        return looks_random(text)
+    if suspicion is Suspicion.LIKELY:
+        return not (compiled(_HARMLESS).fullmatch(text) or is_path(text))
+    return True
+
+
+def as_text(value: object) -> str:
+    try:
+        return str(value)
+    except ValueError:  # Python refuses to print an int that is very large
+        return type(value).__name__
+
+
+def looks_random(text: str) -> bool:
+    """Unlike words, a generated key keeps changing between digits, small and capital letters."""
+    if not compiled(_KEY_CHARACTERS).fullmatch(text):
+        return False
+    changes = len(compiled(_CHANGE_OF_CLASS).findall(text))
+    return changes >= max(4, len(text) / 6)
+
+
+def is_path(text: str) -> bool:
+    if not text.startswith(("/", "~/", "./", "../")):
+        return False
+    is_base64 = "." not in text and len(text) >= 40 and looks_random(text)
+    return not is_base64

@@ -1,0 +1,193 @@
+"""What the rule takes for a secret in data, commands and text, and what it leaves."""
+
+import json
+import shlex
+
+import pytest
+
+from asyncmon._events.secrets import REDACTED, known, mask, mask_command
+
+SECRET_NAMES = """
+    password PASSWORD passwd db_pass pwd PGPASSWORD passphrase secret client_secret clientSecret
+    secret_key SECRET_KEY_BASE api_key apiKey APIKey apikey api-keys X-Api-Key OPENAI_API_KEY_2
+    wandb_key aws_secret_access_key private_key token hub_token hf_token HF_TOKEN_READ accessToken
+    push_to_hub_token use_auth_token mycorp_token authorization Proxy-Authorization auth basic_auth
+    auth_header cookie Set-Cookie credentials jwt
+""".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("name", SECRET_NAMES)
+def test_a_secret_name_is_one_everywhere(name):
+    assert mask({"a": [{name: "pw"}]}) == {"a": [{name: REDACTED}]}
+    assert mask([[name, "pw"]]) == [[name, REDACTED]]
+    assert mask_command([f"--{name}", "pw", "x"]) == [f"--{name}", REDACTED, "x"]
+    for form in (
+        "--{}={}",
+        "a=b,{}={},c=d",
+        "f({}='{}')",
+        '{{"{}": "{}"}}',
+        "x --{} {} y",
+        "{}: {}",
+    ):
+        assert mask(form.format(name, "pw")) == form.format(name, REDACTED)
+
+
+@pytest.mark.parametrize(
+    ("command", "secret"),
+    [
+        ("--db postgres://bob:§@db/x", "pw"),
+        ("--db postgres://bob:§@db/x", "s/s"),
+        ("--db redis://:§@db:6379/0", "p@ss"),
+        ("--repo https://§@example.com/a.git", "9f8e7d6c5b4a39281706f5e4"),
+        ("--data https://example.com/a?X-Amz-Expires=60&X-Amz-Signature=§&v=2", "ab"),
+        ("--data https://example.com/a?sv=2024&sig=§", "a%2Bb"),
+        ("--data https://example.com/a?key=§#part", "ab"),
+        ("--passwd § --epochs 3", "1234"),
+        ("--password § x", "-dash"),
+        ("--auth §", "bob:pw"),
+        ("--api-keys § § --port 80", "ab"),
+        ("--api-key § § model", "k3Jd8sLq0Zx7Vb2N"),
+        ("--header 'Authorization: §'", "Basic Ym9iOnB3"),
+        ("-H 'Cookie: §'", "a=b; c=d"),
+        ("--env=HF_TOKEN=§", "x"),
+        ("--model_args a=b,token=§", "x"),
+        ("--model_args token=§,a=b", "x"),
+        ("'--password=§'", "a b,c)"),
+        ("+db.password=§ lr=3", "x"),
+        ("credentials.user=§", "x"),
+        ("--key §", "x"),
+        ("""--json '{"a": {"api_key": "§"}, "b": 1}'""", 'x\\"y'),
+        ("""--json '{"credentials": §, "b": 1}'""", '{"a": ["}"], "c": "d"}'),
+        ("""--json '{"password":§,"b":1}'""", "1234"),
+        ("-c 'tool --token § --epochs 3'", "x"),
+    ],
+)
+def test_a_command_loses_its_secret_and_nothing_else(command, secret):
+    words = shlex.split(command)
+    masked = mask_command([word.replace("§", secret) for word in words])
+    assert masked == [word.replace("§", REDACTED) for word in words]
+    assert mask_command(masked) == masked
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "--eos_token '</s>' --metric_key loss --use_cls_token --epochs 3",
+        "--use_auth_token --epochs 3 --token -v --use_auth_token True --no-auth data.txt",
+        "--iou_token '<iou>' --query_token [Q] --pad_token eos --max_tokens=5 --tokenizer gpt2",
+        "--password_file /run/pw --api_key_env OPENAI_API_KEY --secret-name prod",
+        "--model_args pretrained=EleutherAI/pythia-160m,revision=step100000,tokenizer=gpt2",
+        "--revision 9f8e7d6c5b4a39281706f5e4d3c2b1a098765432 --cache_key 9f8e7d6c5b4a39281706",
+        "postgres://bob@db:5432/x ssh://git@example.com/a.git http://[::1]:80/a@b?page=2",
+        "http://example.com:80/@me docker://ubuntu:22.04@sha256:ab --arch sk-resnet50-small",
+    ],
+)
+def test_a_command_without_secrets_stays_whole(command):
+    assert mask_command(shlex.split(command)) == shlex.split(command)
+    assert mask(command) == command
+
+
+@pytest.mark.parametrize(
+    ("text", "secret"),
+    [
+        ("Command '['tool', '--token', '§', '-v']' returned non-zero exit status 1.", "x"),
+        ("Command 'tool --token §' died", "x"),
+        ("Settings(user='bob', password='§', port=1)", "a b\\'c"),
+        ("Settings(password=§, port=1)", "a(b)c"),
+        ("Settings(password=§)", "SecretStr('x')"),
+        ("Client(auth=§, port=1)", "('bob', 'x')"),
+        ("[(b'authorization', b'§'), (b'host', b'a')]", "Bearer x"),
+        ("<Headers('Authorization': '§')>", "x"),
+        ('\'{\\"password\\": \\"§\\", \\"a\\": 1}\'', "x"),
+        ("Server=db;Pwd=§;Database=a", "x"),
+        ("host=db password=§ port=1", "a,b&c"),
+        ("password='§", "cut sho"),
+        ("sent Bearer § twice", "abc123xyz"),
+        ("rejected: §.", "hf_" + "aB" * 17),
+        ("rejected: § twice", "sk-proj-" + "aB3" * 12),
+        ("rejected: § twice", "eyJhbGciOiJIUzI1.eyJzdWIiOiIxMjM0.c2ln"),
+        ('  File "a.py", line 1, in f\n    login(token="§", user=user)\n', "x"),
+        ('  File "a.py", line 1, in f\n    os.environ["HF_TOKEN"] = "§"\n', "x"),
+        ('  File "a.py", line 1, in f\n    password: str = "§"\n', "x"),
+        ('  File "a.py", line 1, in f\n    os.system("tool --token § a")\n', "x"),
+        ('  File "a.py", line 1, in f\n    get(url, auth=§)\n', '("bob", "x")'),
+    ],
+)
+def test_a_text_loses_its_secret_and_nothing_else(text, secret):
+    masked = mask(text.replace("§", secret))
+    assert masked == text.replace("§", REDACTED)
+    assert mask(masked) == masked
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '  File "secrets.py", line 1, in get_token\n    login(token=args.token, key=len)\n',
+        '  File "a.py", line 1, in f\n    password = read_password("db")\n    ^^^^^^^^\n',
+        '  File "a.py", line 1, in f\n    get(f"{url}?token={token}")\n',
+        "KeyError: 'token'",
+        "jwt.InvalidToken: Signature has expired",
+        "NoCredentialsError: Unable to locate credentials",
+        "Missing key: encoder.layer.0.weight at auth.py:12",
+        "the token is too long, and needs Bearer authentication",
+        "Args(hub_token=None, use_auth_token=False, eos_token='</s>', token=5)",
+    ],
+)
+def test_a_text_without_secrets_stays_whole(text):
+    assert mask(text) == text
+
+
+def test_what_is_unset_or_only_names_a_secret_stays():
+    data = {"token": None, "auth": False, "password": "", "columns": ["token", "label"]}
+    assert mask(data) == data
+
+
+def test_a_value_that_was_masked_is_masked_in_any_text_and_spelling():
+    data = {"note": "try a/b c9x", "password": "a/b c9x", "authorization": "Bearer zq81kd"}
+    assert mask(data)["note"] == f"try {REDACTED}"
+    assert mask("a%2Fb%20c9x, zq81kd, Bearer") == f"{REDACTED}, {REDACTED}, Bearer"
+
+
+@pytest.mark.parametrize(
+    "value", ["1", "true", "admin", "123456", "password", "postgres", "/a/b.json"]
+)
+def test_a_short_or_common_value_is_masked_only_under_its_name(value, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", value)
+    assert mask({"password": value, "a": value}) == {"password": REDACTED, "a": value}
+
+
+def test_the_environments_secrets_are_known_also_after_a_change(monkeypatch):
+    text = "first-1 second-2 third-3 parallel-4"
+    assert mask(text) == text
+    monkeypatch.setenv("HF_TOKEN", "first-1")
+    monkeypatch.setenv("DATABASE_URL", "postgres://bob:second-2@third-3/x")
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "parallel-4")
+    assert mask(text) == f"{REDACTED} {REDACTED} third-3 parallel-4"
+
+
+def test_the_tokens_of_many_requests_neither_pile_up_nor_push_out_the_commands():
+    mask_command(["--token", "of-the-command"])
+    for number in range(2000):
+        mask({"authorization": f"request-{number}"})
+    assert mask("of-the-command request-1999 request-0") == f"{REDACTED} {REDACTED} request-0"
+    assert len(known._passing.known()) <= 128
+
+
+def test_further_names_count_in_commands_and_text():
+    masked = mask({"argv": ["--my-pin", "12"], "text": "my_pin=34"}, also="my_pin".__eq__)
+    assert json.dumps(masked).count(REDACTED) == 2
+
+
+@pytest.mark.parametrize(
+    "piece",
+    [
+        *("a", " ", "\\", "'", "(", "://", "://a:", "://a:b", "a=", "a: ", "a_key=", "a_key='"),
+        *("token=", "token=(", "token=1,", "token=,a", "token='", "?sig=", "--token ", "token=(')"),
+        *("token=()", "sk-", "eyJ", "Bearer ", "-----BEGIN PRIVATE KEY-----", 'File "', "A1_"),
+        *('File "a"\n    token=a(', 'cookie: ="', "token=a;b"),
+    ],
+)
+def test_a_hostile_megabyte_is_got_through(piece):
+    """A search that is quadratic would take hours, and so run into the suite's time-out."""
+    text = piece * (2**20 // len(piece))
+    assert mask_command([f"{text}\npassword='pw'"])[0].count("'pw'") == 0
