@@ -27,7 +27,8 @@ def show_progress(event: mon.Event) -> None:
 
 
 def main(given: argparse.Namespace, url: str) -> None:
-    key, body = os.environ.get("OPENAI_API_KEY"), {"max_tokens": given.max_tokens}
+    key = os.environ["OPENAI_API_KEY"] if given.send_key else None
+    body = {"max_tokens": given.max_tokens}
     bench = ThroughputBenchmark(OpenAITarget(url, given.model, api_key=key, body=body))
     for prompt in read_prompts(given.prompts) if given.prompts else PROMPTS:
         bench.add_input(prompt)
@@ -51,6 +52,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("url", nargs="?")
     parser.add_argument("--model", default="stand-in")
+    parser.add_argument("--send-key", action="store_true", help="send $OPENAI_API_KEY to the URL")
     parser.add_argument("--prompts", help="a file: JSON Lines, or a prompt on each line")
     parser.add_argument("--max-tokens", type=int, default=20)
     parser.add_argument("--ttft", type=float, default=0.2, help="the objective, in seconds")

@@ -204,7 +204,9 @@ class _MaskedField(_Field):
         # The cut may have taken a secret's name, and left its value.
         whole = brief(value, _LONGEST_SEARCHED_REPR)
         masked = secrets.mask(whole, lasting=self._lasting)
-        return shown if masked == whole else f"{masked[:BRIEF_LENGTH]}..."
+        if masked == whole:
+            return shown
+        return masked if len(masked) <= BRIEF_LENGTH else f"{masked[:BRIEF_LENGTH]}..."
 
     def convert(self, value: Any, depth: int = 0) -> Any:
         plain = super().convert(value, depth)

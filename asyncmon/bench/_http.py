@@ -31,7 +31,7 @@ _QUOTED_BYTES, _QUOTED_CHARACTERS = 16_384, 300
 _HIDDEN = "***"
 # Such as `completions`, `getUser`, `resnet50`, `v1beta`, `8B` or `2024`.
 _PLAIN_WORD = re.compile(
-    r"(?:[A-Z]?[a-z]{1,15}(?:[A-Z][a-z]{2,15}){0,3}|[A-Z]{1,6})\d{0,3}"
+    r"(?:[A-Z]?[a-z]{1,15}(?:[A-Z][a-z]{1,15}){0,2}|[A-Z]{1,6})\d{0,3}"
     r"|v\d{1,2}[a-z]{1,5}\d?|\d{1,3}(?:x\d{1,3})?[A-Za-z]|\d{0,6}"
 )
 _STARTS_A_KEY = re.compile(r"(?:sk|pk|hf|key|tok|token|secret)[-_]", re.IGNORECASE)

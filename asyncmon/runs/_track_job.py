@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from asyncmon._events.matching import Patterns
+from asyncmon._events.secrets import mask_command
 from asyncmon._metrics.registry import registry_of
 from asyncmon._runtime import identity, native, scheduler
 from asyncmon._runtime.endings import Outcome
@@ -52,7 +53,7 @@ def new_folder(parent: Path, stem: str) -> Path:
         return parent / f"{stem}-{label}"
     with contextlib.suppress(ImportError, RuntimeError):  # `find_job` warns of it
         if (store := _agents_store()) is not None:  # which outlives an elastic restart
-            command = [word for word in sys.argv if not word.startswith("--local")]
+            command = [word for word in mask_command(sys.argv) if not word.startswith("--local")]
             label = store.compare_set(f"asyncmon/track/folder/{command!r}", "", label).decode()
             return parent / f"{stem}-{label}"
     label = f"{identity.host()}-{os.getppid()}"

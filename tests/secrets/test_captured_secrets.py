@@ -1,10 +1,13 @@
 """What the library captures by itself holds no secret, with no setting made."""
 
 import collections
+import contextlib
 import dataclasses
 import io
+import json
 import pickle
 import subprocess
+import sys
 
 import pytest
 import structlog
@@ -13,7 +16,7 @@ from structlog.contextvars import bound_contextvars, get_contextvars, merge_cont
 import asyncmon as mon
 from asyncmon import remote, runs
 from asyncmon.bench import ThroughputBenchmark
-from asyncmon.sinks import EventProcessor, StructlogSink
+from asyncmon.sinks import EventProcessor, JsonlSink, StructlogSink
 from asyncmon.testing import capture
 
 SECRET = "hunter" + "2"  # in no line of source, as stacks and tracebacks quote those
@@ -125,6 +128,36 @@ def test_a_failed_command_is_named_without_its_token(tmp_path):
     [log] = tmp_path.glob("*.jsonl")
     assert SECRET not in log.read_text()
     assert f"['tool', '--token', '{HIDDEN}']" in log.read_text()
+
+
+def test_a_long_error_is_masked_before_it_is_cut(tmp_path):
+    with pytest.raises(OSError, match=SECRET), mon.track(tmp_path):
+        raise OSError(f"password='{'a' * 30_000}{SECRET}'")
+    [log] = tmp_path.glob("*.jsonl")
+    assert SECRET not in log.read_text()
+
+
+def test_the_digest_of_an_experiment_does_not_depend_on_a_secret(tmp_path, monkeypatch):
+    def digest_of(*arguments):
+        monkeypatch.setattr(sys, "argv", ["train.py", *arguments])
+        folder = tmp_path / "".join(arguments)
+        with capture("asyncmon.run.start") as starts, mon.track(folder):
+            pass
+        return starts[0].data["experiment"]
+
+    assert digest_of("--token", "old") == digest_of("--token", "new") != digest_of("--lr", "1")
+
+
+def test_a_context_that_is_read_late_is_redacted_as_its_own_bus_said(bus, events, tmp_path):
+    with bound_contextvars(pin="1234"):
+        bus.emit("e")
+        bus.configure(redact=["pin"])
+        bus.emit("e")
+        bus.configure(redact=[])
+    with contextlib.closing(JsonlSink(tmp_path / "log.jsonl")) as sink:
+        sink.handle_batch(list(events))
+    lines = (tmp_path / "log.jsonl").read_text().splitlines()
+    assert [json.loads(line)["context"]["pin"] for line in lines] == ["1234", HIDDEN]
 
 
 def test_structlog_gets_no_secret_even_from_a_processor_that_reads_the_context(bus):

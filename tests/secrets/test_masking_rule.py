@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import time
 
 import pytest
 
@@ -20,7 +21,8 @@ SECRET_NAMES = """
 def test_a_secret_name_is_one_everywhere(name):
     assert mask({"a": [{name: "pw"}]}) == {"a": [{name: REDACTED}]}
     assert mask([[name, "pw"]]) == [[name, REDACTED]]
-    assert mask_command([f"--{name}", "pw", "x"]) == [f"--{name}", REDACTED, "x"]
+    assert mask_command([f"--{name}", "pw", "-x"]) == [f"--{name}", REDACTED, "-x"]
+    assert mask({"argv": [f"--{name}", 123456]}) == {"argv": [f"--{name}", REDACTED]}
     for form in (
         "--{}={}",
         "a=b,{}={},c=d",
@@ -44,12 +46,18 @@ def test_a_secret_name_is_one_everywhere(name):
         ("--data https://example.com/a?key=§#part", "ab"),
         ("--passwd § --epochs 3", "1234"),
         ("--password § x", "-dash"),
+        ("--token § train.py", "pw"),
         ("--auth §", "bob:pw"),
         ("--api-keys § § --port 80", "ab"),
         ("--api-key § § model", "k3Jd8sLq0Zx7Vb2N"),
         ("--header 'Authorization: §'", "Basic Ym9iOnB3"),
         ("-H 'Cookie: §'", "a=b; c=d"),
         ("--env=HF_TOKEN=§", "x"),
+        ("--env=HF_TOKEN=§", "(a'b) c"),
+        ("--model_args a=b,token=§,c=d", 'a"b]'),
+        ("--password=§", "a,b=c"),
+        ("--token §", "/c4WPqQHs38CAj"),
+        ("--db postgres://bob:§@db/x", "it's"),
         ("--model_args a=b,token=§", "x"),
         ("--model_args token=§,a=b", "x"),
         ("'--password=§'", "a b,c)"),
@@ -99,6 +107,9 @@ def test_a_command_without_secrets_stays_whole(command):
         ("[(b'authorization', b'§'), (b'host', b'a')]", "Bearer x"),
         ("<Headers('Authorization': '§')>", "x"),
         ('\'{\\"password\\": \\"§\\", \\"a\\": 1}\'', "x"),
+        ("password=§ port=1", "[a]!b"),
+        ('{"password":\n  "§"}', "x"),
+        ("invalid_token=§", "x"),
         ("Server=db;Pwd=§;Database=a", "x"),
         ("host=db password=§ port=1", "a,b&c"),
         ("password='§", "cut sho"),
@@ -138,7 +149,8 @@ def test_a_text_without_secrets_stays_whole(text):
 
 
 def test_what_is_unset_or_only_names_a_secret_stays():
-    data = {"token": None, "auth": False, "password": "", "columns": ["token", "label"]}
+    data = {"token": None, "auth": False, "password": "", "use_auth_token": "true"}
+    data |= {"columns": ["token", "label"]}
     assert mask(data) == data
 
 
@@ -148,9 +160,7 @@ def test_a_value_that_was_masked_is_masked_in_any_text_and_spelling():
     assert mask("a%2Fb%20c9x, zq81kd, Bearer") == f"{REDACTED}, {REDACTED}, Bearer"
 
 
-@pytest.mark.parametrize(
-    "value", ["1", "true", "admin", "123456", "password", "postgres", "/a/b.json"]
-)
+@pytest.mark.parametrize("value", ["1", "admin", "123456", "password", "postgres", "/a/b.json"])
 def test_a_short_or_common_value_is_masked_only_under_its_name(value, monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", value)
     assert mask({"password": value, "a": value}) == {"password": REDACTED, "a": value}
@@ -163,6 +173,12 @@ def test_the_environments_secrets_are_known_also_after_a_change(monkeypatch):
     monkeypatch.setenv("DATABASE_URL", "postgres://bob:second-2@third-3/x")
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "parallel-4")
     assert mask(text) == f"{REDACTED} {REDACTED} third-3 parallel-4"
+
+
+def test_the_working_directory_is_no_secret_and_base64_is_no_path(monkeypatch):
+    monkeypatch.setenv("PWD", "/A1/b2C3/d4E5/f6G7")
+    monkeypatch.setenv("SERVICE_TOKEN", "/Il97OtpEw4plrnCGVoM")
+    assert mask("/A1/b2C3/d4E5/f6G7 /Il97OtpEw4plrnCGVoM") == f"/A1/b2C3/d4E5/f6G7 {REDACTED}"
 
 
 def test_the_tokens_of_many_requests_neither_pile_up_nor_push_out_the_commands():
@@ -187,7 +203,14 @@ def test_further_names_count_in_commands_and_text():
         *('File "a"\n    token=a(', 'cookie: ="', "token=a;b"),
     ],
 )
-def test_a_hostile_megabyte_is_got_through(piece):
-    """A search that is quadratic would take hours, and so run into the suite's time-out."""
-    text = piece * (2**20 // len(piece))
-    assert mask_command([f"{text}\npassword='pw'"])[0].count("'pw'") == 0
+def test_time_is_linear_in_the_length_of_a_text(piece):
+    def seconds_for(length):
+        text = piece * (length // len(piece)) + "\npassword='pw'"
+        began = time.thread_time()
+        [masked] = mask_command([text])
+        spent = time.thread_time() - began
+        assert "'pw'" not in masked
+        return spent
+
+    # A search that is quadratic would take a thousand times as long.
+    assert seconds_for(2**17) < 150 * seconds_for(2**12) + 0.05

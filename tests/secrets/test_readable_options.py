@@ -26,6 +26,16 @@ OPTIONS = {
         moe-token-drop-policy max-tokens-to-oom apply-query-key-layer-scaling eod-mask-loss
         bert-no-binary-head class-token-length train-tokens kv-channels
     """,
+    "torchrun": """
+        nnodes nproc-per-node rdzv-backend rdzv-endpoint rdzv-id rdzv-conf master-addr master-port
+        node-rank max-restarts role log-dir local-ranks-filter start-method signals-to-handle
+    """,
+    "lightning": """
+        trainer.accelerator trainer.strategy trainer.precision trainer.accumulate_grad_batches
+        trainer.callbacks.monitor trainer.logger.init_args.project ckpt_path seed_everything
+        model.init_args.pad_token data.text_key trainer.default_root_dir
+    """,
+    "diffusers": "placeholder_token initializer_token instance_prompt tokenizer_max_length",
     "nanogpt": "wandb_project wandb_run_name init_from tokens_per_iter always_save_checkpoint",
     "others": """
         input_key label_key prompt_key reward_key monitor_key sort_key key_dim keys sigma author
@@ -49,6 +59,6 @@ def test_of_all_the_trainers_and_generations_settings_only_the_hubs_token_is_mas
     transformers = pytest.importorskip("transformers")
     names = {field.name for field in dataclasses.fields(transformers.Seq2SeqTrainingArguments)}
     names |= set(vars(transformers.GenerationConfig()))
-    masked = mask(dict.fromkeys(names, "something"))
+    masked = mask({name: f"value-{number}" for number, name in enumerate(sorted(names))})
     hidden = {name for name, value in masked.items() if value == REDACTED}
     assert hidden - {"push_to_hub_token"} == {"hub_token"}

@@ -7,8 +7,9 @@ from asyncmon._events.secrets.spans import Span, compiled
 from asyncmon._events.secrets.values import confirms, looks_random
 
 _OPTION = r"(?s) --[A-Za-z].* | -[A-Za-z] | --"
-# One `name=value`, and not several, as `a=b,c=d` is.
-_SETTING = r"(?s) (?P<name> [-+~\w.]++ ) = (?P<value> (?: (?![,&;][\w.-]++=) . )*+ )"
+_NAME = r"(?P<name> [-+~\w.]++ ) ="
+# One of `a=b,c=d`.
+_SETTING = rf"(?s) (?<![^=,&;]) {_NAME} (?P<value> (?: (?![,&;][\w.-]++=) . )*+ )"
 
 
 def is_option(word: str) -> bool:
@@ -16,7 +17,7 @@ def is_option(word: str) -> bool:
 
 
 def find_arguments(words: list[str], also: KeyTest | None) -> Iterator[list[Span]]:
-    """For each word, the stretch of it that is a secret argument, if any."""
+    """For each word, the stretches of it that are secret arguments."""
     option = ""
     position = 0  # among the words that follow the option
     for word in words:
@@ -24,14 +25,28 @@ def find_arguments(words: list[str], also: KeyTest | None) -> Iterator[list[Span
         if is_option(word):
             option = "" if "=" in word else word
             position = 0
-        elif option and _may_belong(option, position, word) and _is_secret(option, word, also):
+        is_argument = option and position and _may_belong(option, position, word)
+        if is_argument and _is_secret(option, word, also):
             yield [Span(0, len(word))]
-            continue
-        setting = compiled(_SETTING).fullmatch(word)
-        if setting and _is_secret(setting["name"], setting["value"], also):
-            yield [Span(*setting.span("value"))]
         else:
-            yield []
+            yield _find_settings(word, also)
+
+
+def _find_settings(word: str, also: KeyTest | None) -> list[Span]:
+    """In `--name=value`, in `a=b,c=d`, and in `--name=a=b,c=d`."""
+    first = compiled(_NAME).match(word)
+    if first is None:
+        return []
+    start = 0
+    if word.startswith("-"):
+        start = first.end()
+        if _is_secret(first["name"], word[start:], also):
+            return [Span(start, len(word))]
+    return [
+        Span(*setting.span("value"))
+        for setting in compiled(_SETTING).finditer(word, start)
+        if _is_secret(setting["name"], setting["value"], also)
+    ]
 
 
 def _may_belong(option: str, position: int, word: str) -> bool:

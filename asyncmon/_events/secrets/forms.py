@@ -6,8 +6,8 @@ from asyncmon._events.secrets.spans import Span, compiled
 from asyncmon._events.secrets.values import is_secret, looks_random
 
 _URL_LOGIN = r"""://(?:
-    [^\s/:'"\[]*+ : (?P<password> [^\s/'"]+ ) @
-  | [^\s/:@'"\[]*+ : (?!\d++[/?\#]) (?P<password_with_slash> [^\s@'"]{1,200}+ ) @
+    [^\s/:'"\[]*+ : (?P<password> [^\s/"]+ ) @
+  | [^\s/:@'"\[]*+ : (?!\d++[/?\#]) (?P<password_with_slash> [^\s@"]{1,200}+ ) @
   | (?P<user> [^\s/:@'"]{16,}+ ) @
 ) (?!sha256:)  # an image's tag and digest
 """

@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 
 from asyncmon._events.secrets.forms import find_url_passwords
 from asyncmon._events.secrets.spans import REDACTED, Span, compiled
-from asyncmon._events.secrets.values import as_text, is_path, is_secret
+from asyncmon._events.secrets.values import as_text, is_secret, looks_random
 
 SWITCH = "ASYNCMON_MASK_SECRETS"
 FOUND_INSIDE_WORDS = 12  # a shorter secret may be part of a word by chance
@@ -96,7 +96,7 @@ def find_known(text: str) -> Iterator[Span]:
 
 
 def _learn_variable(name: str, value: str) -> None:
-    if is_secret(name, value):
+    if name != "PWD" and is_secret(name, value):  # the shell's is the working directory
         remember(value, lasting=True)
     for span in find_url_passwords(value):
         remember(value[span.start : span.end], lasting=True)
@@ -130,4 +130,10 @@ def _is_distinctive(text: str) -> bool:
     shortest = _SHORTEST_WORD if text.isalpha() or text.isdigit() else _SHORTEST
     if len(text) < shortest or text.lower() in _COMMON_WORDS:
         return False
-    return not (REDACTED in text or is_path(text))
+    return not (REDACTED in text or _is_path(text))
+
+
+def _is_path(text: str) -> bool:
+    """Such as that of a file of credentials. But base64 may begin with a slash too."""
+    is_base64 = "." not in text and not text.islower() and looks_random(text)
+    return text.startswith(("/", "~/", "./", "../")) and not is_base64

@@ -34,7 +34,7 @@ _SECRET_ENDINGS = (
     *_listed("""
         password passwords passwd passphrase secret secrets credential credentials authorization
         cookie cookies apikeys accesskeys apitoken apitokens accesstoken accesstokens authtoken
-        authtokens hftoken hubtoken
+        authtokens authentication hftoken hubtoken
     """),
     *(f"{kind}key" for kind in _KINDS_OF_KEY),
 )
@@ -43,7 +43,7 @@ _SHORT_SECRET_WORDS = _listed("auth oauth jwt bearer creds")
 _ABOUT_A_SECRET = _listed("""
     file files path dir folder name names id ids arn env var url uri endpoint host server user type
     kind mode method scheme algorithm provider backend policy format prefix field domain error
-    exception warning py
+    exception warning source py
 """)
 # What makes `token`, `key` or `pass` a term of the trade.
 _HARMLESS_KINDS = _listed("""
@@ -53,8 +53,7 @@ _HARMLESS_KINDS = _listed("""
     metric sort cache idempotency partition primary foreign object input output label prompt public
     forward backward second single
 """)
-# As in the flag `--no-auth`, or the exception `InvalidToken`.
-_NEGATIONS = _listed("no disable skip invalid missing expired")
+_NEGATIONS = _listed("no disable skip")  # as in the flag `--no-auth`
 _WORD = r"[A-Z]+(?![a-z]) | [A-Z]?[a-z]+"
 
 

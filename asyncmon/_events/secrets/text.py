@@ -12,18 +12,20 @@ from asyncmon._events.secrets.values import GLANCE, confirms
 _NAMED = r"""(?<![\w.-]) (?P<name> [\w.-]++ ) (?:
     (?: \\*+["'] \]? )?                     # the end of a quoted key
     (?: :\ \w++ (?=\ =) )?                  # an annotation
-    \ *+ (?P<sign> ==? | :(?![:/]) ) [\ \t]*+
+    \ *+ (?P<sign> ==? | :(?![:/]) ) (?: \s*+(?=["']) | [\ \t]*+ )
   | (?P<comma> \\*+["'],\ ? ) (?=b?\\*+["'])  # the next string of a list
   | \ ++ (?=\S)
 )"""
+_EXCEPTION = r"(?:^|\.) (?:Invalid|Missing|Expired) [A-Z]"  # such as `jwt.InvalidToken`
 _SIGNS_A_URL = r"(?i) (?:^|[-_]) (?:key|sig|signature|hmac|sas|code) $"
 
 # A quote may be escaped, as in JSON that a repr shows, and may never end, as in a text that is cut.
 _QUOTED = r"""[bfru]{0,2}
     (?P<quote> \\{0,4}+ (?:\"\"\"|'''|["']) )
-    (?P<value> (?: (?!(?P=quote)) (?:\\.|.) )*+ )
+    (?P<value> (?: (?!(?P=quote)) (?:\\++.|.) )*+ )
 """
 _BRACKET = r"""(?P<opens>[(\[{]) | (?P<closes>[)\]}]) | "[^"\n]*+" | '[^'\n]*+' """
+_END_OF_VALUE = r"""[\s,;)\]}>'"\\] | $"""
 _PARAMETER_VALUE = r"""[^\s'"&\#<>]*+"""
 _OPTION_VALUE = r"""[^\s'"]*+"""
 _HEADER_VALUE = r"""(?: [^\n\r'"\\=] | ="[^"\s]*+" | = )*+"""
@@ -60,7 +62,7 @@ def _names_a_secret(named: re.Match[str], also: KeyTest | None) -> bool:
     suspicion = suspicion_of(name, also)
     if _is_url_parameter(named) and compiled(_SIGNS_A_URL).search(name):
         suspicion = Suspicion.SURE
-    if suspicion is Suspicion.NONE:
+    if suspicion is Suspicion.NONE or compiled(_EXCEPTION).search(name):
         return False
     glance = _value_of(named, named.end() + GLANCE)
     value = named.string[glance.start : glance.end]
@@ -86,8 +88,7 @@ def _value_of(named: re.Match[str], limit: int) -> Span:
         return Span(*quoted.span("value"))
     if text.startswith(("(", "[", "{"), start):
         end = _end_of_brackets(text, start, limit)
-        is_whole = not text[end : end + 1].isalnum()  # a password may begin with a bracket
-        if is_whole:
+        if compiled(_END_OF_VALUE).match(text, end):  # else a password begins with a bracket
             return Span(start, end)
     unquoted = compiled(_unquoted_pattern(named)).match(text, start, limit)
     value = _without_outer_brackets(unquoted[0] if unquoted else "")

@@ -32,7 +32,7 @@ def confirms(suspicion: Suspicion, value: object) -> bool:
     if suspicion is Suspicion.POSSIBLE:
         return looks_random(text)
     if suspicion is Suspicion.LIKELY:
-        return not (compiled(_HARMLESS).fullmatch(text) or is_path(text))
+        return not compiled(_HARMLESS).fullmatch(text)
     return True
 
 
@@ -49,10 +49,3 @@ def looks_random(text: str) -> bool:
         return False
     changes = len(compiled(_CHANGE_OF_CLASS).findall(text))
     return changes >= max(4, len(text) / 6)
-
-
-def is_path(text: str) -> bool:
-    if not text.startswith(("/", "~/", "./", "../")):
-        return False
-    is_base64 = "." not in text and len(text) >= 40 and looks_random(text)
-    return not is_base64
