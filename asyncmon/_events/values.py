@@ -186,16 +186,17 @@ class _Field:
 
 
 class _MaskedField(_Field):
-    """It masks what is lost in plain data: the names in a named tuple, and a long repr's middle."""
+    """It sees to what plain data loses: redacted values, a tuple's names, a long repr's middle."""
 
     def __init__(self, strict: bool, is_secret: KeyTest | None, lasting: bool) -> None:
         super().__init__(strict, is_secret)
         self._lasting = lasting
 
     def entry(self, key: object, value: object, depth: int) -> Any:
-        if self._hides(key):
+        plain = super().entry(key, value, depth)
+        if plain is REDACTED:
             secrets.remember(value, lasting=self._lasting)
-        return super().entry(key, value, depth)
+        return plain
 
     def repr(self, value: object) -> str:
         shown = super().repr(value)

@@ -148,12 +148,14 @@ class EventProcessor:
             if key in event_dict or key == "level":
                 value = event_dict.get(key, level)
                 labels[key] = value[:_MAX_NAME] if isinstance(value, str) else value
+        if not labels:
+            return None
         if is_secret is not None:
             labels = capture(labels, None, is_secret)
         for key in labels.keys() & bound_in(copy_context()):
             if isinstance(labels[key], str):
                 labels |= capture_masked({key: labels[key]}, is_secret)
-        return labels or None
+        return labels
 
     def _add_stat(self, name: str, value: Any, labels: Labels | None) -> None:
         self._declare(name, labels)

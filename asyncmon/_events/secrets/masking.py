@@ -66,7 +66,9 @@ class _Masking:
 
     def _key(self, key: str) -> str:
         """A key may be a URL, or the very token that it describes."""
-        return key if len(key) < FOUND_INSIDE_WORDS else self._text(key)
+        if len(key) < FOUND_INSIDE_WORDS:
+            return key
+        return blanked(key, [*find_by_form(key), *find_known(key)])
 
     def _entry(self, name: str, value: object) -> Any:
         if not is_secret(name, value):
