@@ -26,8 +26,7 @@ def show_progress(event: mon.Event) -> None:
         print(f"{run['offered_rate']:7.2f} a second: {times}", flush=True)
 
 
-def main(given: argparse.Namespace, url: str) -> None:
-    key = os.environ["OPENAI_API_KEY"] if given.send_key else None
+def main(given: argparse.Namespace, url: str, key: str | None = None) -> None:
     body = {"max_tokens": given.max_tokens}
     bench = ThroughputBenchmark(OpenAITarget(url, given.model, api_key=key, body=body))
     for prompt in read_prompts(given.prompts) if given.prompts else PROMPTS:
@@ -60,6 +59,7 @@ if __name__ == "__main__":
     parser.add_argument("--quantile", type=float, default=0.9, help="the share that must meet both")
     parser.add_argument("--save", help="a file for the result, which `asyncmon report` draws")
     arguments = parser.parse_args()
+    api_key = os.environ["OPENAI_API_KEY"] if arguments.send_key else None
     stand_in = bench_llm_server.running("--batch", "16")
     with contextlib.nullcontext(arguments.url) if arguments.url else stand_in as address:
-        main(arguments, address)
+        main(arguments, address, api_key)

@@ -23,16 +23,21 @@ def is_omegaconf(value: object) -> bool:
 
 
 def plain_omegaconf(config: Any) -> Any:
-    omegaconf = sys.modules["omegaconf"].OmegaConf
-    written = omegaconf.to_container(config, resolve=False)
+    written = sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=False)
     try:
-        # A part of a config refers to the whole, to which no public call leads.
-        whole = omegaconf.to_container(config._get_root(), resolve=False)  # noqa: SLF001
-        path = config._get_full_key("")  # noqa: SLF001
-        copy = omegaconf.create(_made_safe("", whole), flags={"allow_objects": True})
-        return _resolved(written, omegaconf.select(copy, path))
-    except Exception:
+        return _resolved(written, _safe_copy(config))
+    except Exception:  # such as a version of OmegaConf whose nodes are made differently
         return written
+
+
+def _safe_copy(config: Any) -> Any:
+    """A part of a config may refer to the whole, to which no public call leads."""
+    parent = config._get_parent()  # noqa: SLF001
+    if parent is not None:
+        return _safe_copy(parent)[config._key()]  # noqa: SLF001
+    omegaconf = sys.modules["omegaconf"].OmegaConf
+    whole = omegaconf.to_container(config, resolve=False)
+    return omegaconf.create(_made_safe("", whole), flags={"allow_objects": True})
 
 
 def _made_safe(name: str, value: Any) -> Any:

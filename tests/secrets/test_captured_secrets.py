@@ -239,6 +239,12 @@ def test_a_hydra_config_is_stored_with_its_references_resolved(tmp_path, omegaco
     assert stored(tmp_path / "c", {"inner": config.widths}) == {"inner": [8, {"a": 4}]}
 
 
+def test_a_part_of_a_hydra_config_is_resolved_wherever_it_stands(tmp_path, omegaconf):
+    config = omegaconf.create({"n": 3, "layers": [{"size": "${n}"}], "a.b": {"size": "${n}"}})
+    assert stored(tmp_path / "a", config.layers[0]) == {"size": 3}
+    assert stored(tmp_path / "b", config["a.b"]) == {"size": 3}
+
+
 def test_no_resolver_of_a_hydra_config_is_called(tmp_path, omegaconf, monkeypatch):
     monkeypatch.setenv("HARMLESS", SECRET)
     calls = []

@@ -175,6 +175,11 @@ def test_the_environments_secrets_are_known_also_after_a_change(monkeypatch):
     assert mask(text) == f"{REDACTED} {REDACTED} third-3 parallel-4"
 
 
+def test_a_word_that_follows_a_name_in_a_sentence_does_not_become_known():
+    mask("the --token argument is wrong; credentials: something")
+    assert mask("argument, something") == "argument, something"
+
+
 def test_the_working_directory_is_no_secret_and_base64_is_no_path(monkeypatch):
     monkeypatch.setenv("PWD", "/A1/b2C3/d4E5/f6G7")
     monkeypatch.setenv("SERVICE_TOKEN", "/Il97OtpEw4plrnCGVoM")

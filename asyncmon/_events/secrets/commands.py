@@ -58,6 +58,6 @@ def _is_secret(name: str, value: str, also: KeyTest | None) -> bool:
     """`credentials.user` is inside `credentials`, as it would be in a config."""
     sections = name[-LONGEST_NAME:].split(".")[:-1]
     is_inside = any(suspicion_of(section, also) is Suspicion.SURE for section in sections)
-    if is_inside or name == "--key":
+    if is_inside or name.lstrip("-+~") == "key":
         return confirms(Suspicion.SURE, value)
     return confirms(suspicion_of(name, also), value)

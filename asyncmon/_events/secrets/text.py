@@ -92,7 +92,7 @@ def _value_of(named: re.Match[str], limit: int) -> Span:
             return Span(start, end)
     unquoted = compiled(_unquoted_pattern(named)).match(text, start, limit)
     value = _without_outer_brackets(unquoted[0] if unquoted else "")
-    return Span(start, start + len(value), may_be_prose=named["sign"] == ":" and value.isalpha())
+    return Span(start, start + len(value), may_be_prose=named["sign"] != "=" and value.isalpha())
 
 
 def _unquoted_pattern(named: re.Match[str]) -> str:
