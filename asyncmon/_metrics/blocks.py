@@ -14,7 +14,7 @@ from typing import Literal
 import msgspec
 
 from asyncmon._metrics.samples import Path
-from asyncmon._runtime.gc_state import is_collecting
+from asyncmon._runtime.gc_state import is_collecting, watch_collections
 from asyncmon._runtime.loops import Task, current_task
 from asyncmon._runtime.native import get_ident
 
@@ -71,6 +71,8 @@ class Blocks:
 
     def watch(self, watcher: object, *details: Detail) -> None:
         """Have timers note these details, until `unwatch`."""
+        if "nesting" in details and not (self._nesting or _MAY_SET_IN_GC):
+            watch_collections()  # by the first timer, another thread may be in one
         self._watchers[watcher] = details
         self._update()
 
@@ -154,14 +156,20 @@ def _runner() -> object:
 
 
 def _generator_at(frame: FrameType) -> tuple[FrameType, object] | None:
-    while frame.f_code.co_filename == _TIMER_FILE and frame.f_back is not None:
+    while frame.f_back is not None and _enters_for(frame, frame.f_back):
         frame = frame.f_back
     if not frame.f_code.co_flags & _GENERATOR:
         return None
-    # A context manager yields to a `with` block's body, which does run inside its timer.
-    if frame.f_back is not None and frame.f_back.f_globals.get("__name__") == "contextlib":
-        return None
     return frame, _runner()
+
+
+def _enters_for(frame: FrameType, caller: FrameType) -> bool:
+    """Whether the block that begins in this frame is really its caller's."""
+    code = frame.f_code
+    if code.co_filename == _TIMER_FILE or code.co_name in ("__enter__", "__aenter__"):
+        return True
+    # A context manager yields to a `with` block's body, which does run inside its timer.
+    return bool(code.co_flags & _GENERATOR) and caller.f_globals.get("__name__") == "contextlib"
 
 
 def _outside_paused_generators(

@@ -1,28 +1,77 @@
-"""A timer around each kind of function."""
+"""A timer, or another context manager, around the whole of each kind of function."""
 
+import contextlib
 import functools
 import inspect
 import sys
 import types
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from typing import Any, Protocol, Self, TypeVar, cast
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast
 
 from asyncmon._runtime.callables import is_async
 from asyncmon._runtime.checks import brief
+from asyncmon._runtime.untraced import untraced
 
 F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+T = TypeVar("T")
 Function = Callable[..., Any]
 
 
 class OneUse(Protocol):
-    """A new `Timer`, which this module cannot name."""
+    """A new `Scope`, or a new `Timer`, which this module cannot name."""
 
-    def __enter__(self) -> Self: ...
+    def __enter__(self) -> object: ...
     def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> None: ...
     def cancel(self) -> None: ...
 
 
 NewTimer = Callable[[], OneUse]
+
+
+class Scope(Generic[T]):
+    """A `with` block. As a decorator, it lasts until a coroutine or a generator has ended."""
+
+    def __init__(self, new_manager: Callable[[], contextlib.AbstractContextManager[T]]) -> None:
+        self._new_manager = new_manager
+        self._manager = new_manager()
+
+    @untraced
+    def __enter__(self) -> T:
+        self._value = self._manager.__enter__()
+        return self._value
+
+    @untraced
+    def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> None:
+        self._manager.__exit__(kind, error, traceback)
+
+    def __call__(self, function: F) -> F:
+        return decorate(function, self._renewed)
+
+    def cancel(self) -> None:
+        """Record nothing of this use, if what it yielded is a timer."""
+        if cancel := getattr(self._value, "cancel", None):
+            cancel()
+
+    @untraced
+    def _renewed(self) -> "Scope[T]":
+        return Scope(self._new_manager)
+
+
+def scope(generator: Callable[P, Iterator[T]]) -> Callable[P, Scope[T]]:
+    """`contextlib.contextmanager` for public names, which users also put on an `async def`.
+
+    contextlib's decorator would cover only the making of the coroutine. The generator must not
+    swallow the block's error.
+    """
+    manager = contextlib.contextmanager(generator)
+
+    @functools.wraps(generator)
+    @untraced
+    def new_scope(*args: P.args, **kwargs: P.kwargs) -> Scope[T]:
+        return Scope(functools.partial(manager, *args, **kwargs))
+
+    return new_scope
 
 
 def decorate(function: F, new_timer: NewTimer) -> F:
@@ -32,11 +81,12 @@ def decorate(function: F, new_timer: NewTimer) -> F:
         raise TypeError(f"a timer decorates a function, not {brief(function)}; use `with` instead")
 
     def plain(*args: Any, **kwargs: Any) -> Any:
-        timer = new_timer().__enter__()
+        timer = new_timer()
+        timer.__enter__()
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
-            timer.__exit__(type(error), error, None)
+            timer.__exit__(type(error), error, error.__traceback__)
             raise
         # Another decorator may hide what kind of function it is.
         follow = _FOLLOWERS.get(type(result))

@@ -8,6 +8,7 @@ from asyncmon._bus import Bus, resolve_bus
 from asyncmon._events.event import Event
 from asyncmon._events.matching import OPT_IN, Match, Patterns
 from asyncmon._metrics.collecting import Tap
+from asyncmon._metrics.decorate import scope
 from asyncmon._metrics.labels import Labels, label_key
 from asyncmon._metrics.registry import registry_of
 from asyncmon._metrics.summary import Summary, wrap
@@ -162,7 +163,7 @@ class Capture(Sequence[Event]):
         self._arrival.notify()
 
 
-@contextlib.contextmanager
+@scope
 def capture(match: Match = "*", *, bus: Bus | None = None) -> Iterator[Capture]:
     """Keep the matching events, and what every stat records, while the block runs."""
     bus = resolve_bus(bus)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 from asyncmon._events.draining import wait_for_dispatch
 from asyncmon._metrics.cell import lock
+from asyncmon._metrics.decorate import scope
 from asyncmon._metrics.polling import poll_now
 from asyncmon._runtime import clock, scheduler
 from asyncmon._runtime.checks import as_seconds
@@ -53,7 +54,7 @@ class ManualClock:
         return self._wall_origin + self._passed
 
 
-@contextlib.contextmanager
+@scope
 def manual_clock() -> Iterator[ManualClock]:
     """Stop asyncmon's time, on every bus and thread. Loops, sleeps and time-outs keep real time."""
     manual = ManualClock()

@@ -4,7 +4,6 @@ An ordinary timer runs alongside, and gives the block its path, its error and it
 That timer's sample is not recorded, but completed with the device's seconds once they are read.
 """
 
-import contextlib
 import functools
 import math
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from asyncmon._bus import Bus
 from asyncmon._metrics.blocks import Block
+from asyncmon._metrics.decorate import scope
 from asyncmon._metrics.labels import Labels
 from asyncmon._metrics.registry import registry_of
 from asyncmon._metrics.samples import OnDevice, TimedBlock
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _running: dict[Block, "_DeviceBlock"] = {}  # while timers note their parents
 
 
-@contextlib.contextmanager
+@scope
 def device_timer(
     name: str,
     device: "torch.device | str | int | None" = None,
@@ -41,6 +41,8 @@ def device_timer(
     The time is read later, and lands in the window and step in which the block ended. Like a
     timer, it nests, counts errors and shows in flight. `device` defaults to the current
     accelerator. On the CPU this is `timer(name)`, and on MPS it waits for the device at both ends.
+    As a decorator, it times a coroutine or a generator to its end.
+
     It yields a `Timer`, for its `labels` and `cancel()`. That timer's `elapsed` is the host's time.
     Raises `ValueError` for a device that is unknown or has no events. If the device has failed
     already, entering raises torch's own error.
@@ -63,7 +65,9 @@ def device_timer(
             torch.mps.synchronize()
     else:
         block = _DeviceBlock(series, target)
+        block.timer.start()  # in this frame, from which it finds a generator that holds the `with`
         try:
+            block.join_tree()
             yield block.timer
         except BaseException as error:
             block.end(error)
@@ -86,7 +90,11 @@ class _DeviceBlock:
                 )
         # The device timers directly inside it: their intervals, and what they took on the host.
         self._inner, self._inner_host_seconds = Intervals(), 0.0
-        self.timer = Timer(series).start()
+        self.timer = Timer(series)
+        self._block: Block | None = None
+
+    def join_tree(self) -> None:
+        """Let the device timers inside it find it."""
         self._block = Flight(self.timer, 0).block
         if self._block is not None:
             _running[self._block] = self

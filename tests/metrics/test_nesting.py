@@ -285,3 +285,49 @@ def test_a_paused_generator_is_not_blamed_for_what_its_caller_times(bus, clock, 
         with bus.timer("use"):
             clock.advance(5)
     assert tree() == {"generate": (1, 7, 2), "use": (1, 5, 5)}
+
+
+@pytest.mark.parametrize("callback", ["pass", "gc.callbacks.append(lambda phase, info: None)"])
+def test_a_collection_on_another_thread_costs_no_timer_its_parent(run_python, callback):
+    done = run_python(f"""
+        import asyncmon as mon, gc, threading
+        from asyncmon.testing import capture
+        entered, may_end = threading.Event(), threading.Event()
+        class Slow:
+            def __del__(self):
+                entered.set()
+                may_end.wait()
+        def collect():
+            cycle = Slow()
+            cycle.me = cycle
+            del cycle
+            gc.collect()
+        gc.disable()
+        with capture("asyncmon.span") as spans:
+            {callback}
+            threading.Thread(target=collect).start()
+            entered.wait()
+            with mon.timer("parent"), mon.timer("child"):
+                may_end.set()
+        child, parent = spans
+        print(child.data["parent_id"] == parent.data["span_id"])
+    """)
+    assert done.stdout == "True\n"
+
+
+def test_a_context_manager_in_a_paused_generator_is_no_parent_of_the_consumer(bus, tree):
+    @contextlib.contextmanager
+    def loading():
+        with bus.timer("load"):
+            yield
+
+    def batches():
+        with loading():
+            with bus.timer("decode"):
+                pass
+            yield
+
+    for _ in batches():
+        with bus.timer("train"):
+            pass
+    assert set(tree()) == {"load", "load/decode", "train"}

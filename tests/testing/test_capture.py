@@ -121,3 +121,13 @@ def test_summary_holds_exactly_what_was_recorded_during_the_capture(bus, clock):
     assert (outer.summary("x").max, inner.summary("x").sum) == (4, 6)
     assert (inner.summary("x", labels={"db": "a"}).sum, inner.summary("other").count) == (2, 0)
     assert bus.get_stat("x").count == 2  # no window was closed for it
+
+
+@pytest.mark.anyio
+async def test_as_a_decorator_it_listens_until_a_coroutine_ends(bus):
+    @capture("ping", bus=bus)
+    async def is_heard():
+        return bus._router.hears("ping")
+
+    assert await is_heard()
+    assert not bus._router.hears("ping")

@@ -106,3 +106,14 @@ def test_freezegun_and_the_manual_clock_leave_each_other_working(bus, events):
     with freezegun.freeze_time("2001-06-06"):
         bus.emit("e")
     assert (events[1].time_ns - events[0].time_ns, events[2].timestamp.year) == (10**9, 2001)
+
+
+@pytest.mark.anyio
+async def test_as_a_decorator_it_holds_the_time_until_a_coroutine_ends(bus):
+    @manual_clock()
+    async def wait():
+        with bus.timer("wait") as timer:
+            await anyio.sleep(0.001)
+        return timer.elapsed
+
+    assert await wait() == 0

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import inspect
 import threading
 
 import pytest
@@ -143,3 +144,92 @@ def test_it_yields_a_timer_to_label_or_cancel(bus, gpu, clock, device):
                 timer.cancel()
     found = [(each.labels, each.summary.sum) for each in bus.collect() if each.summary.count]
     assert (found, in_flight(bus=bus)) == ([({"outcome": "kept"}, 2)], [])
+
+
+async def run_to_end(function):
+    result = function()
+    if inspect.iscoroutine(result):
+        await result
+    elif inspect.isasyncgen(result):
+        async for _ in result:
+            pass
+    else:
+        list(result)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("kind", ["plain", "coroutine", "generator", "async_generator", "hidden"])
+def test_as_a_decorator_it_times_the_whole_of_each_kind_of_function(bus, gpu, clock, device, kind):
+    def plain():
+        gpu.work(2)
+        clock.advance(2)
+        raise KeyError
+
+    async def coroutine():
+        await asyncio.sleep(0)
+        plain()
+
+    def generator():
+        yield
+        plain()
+
+    async def async_generator():
+        yield
+        await coroutine()
+
+    def hidden():
+        return coroutine()
+
+    function = locals()[kind]
+    timed = device_timer("work", device, bus=bus)(function)
+    for is_kind in (
+        inspect.iscoroutinefunction,
+        inspect.isgeneratorfunction,
+        inspect.isasyncgenfunction,
+    ):
+        assert is_kind(timed) == is_kind(function)
+    for _ in range(2):
+        with pytest.raises(KeyError) as raised:
+            asyncio.run(run_to_end(timed))
+        assert raised.traceback[-1].name == "plain"
+    [series] = bus.collect()
+    assert (series.summary.count, series.summary.sum, series.errors) == (2, 4, {"KeyError": 2})
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_decorated_generator_is_no_parent_of_its_consumer(bus, gpu, tree, device):
+    @device_timer("generate", device, bus=bus)
+    def generate():
+        with device_timer("decode", device, bus=bus):
+            pass
+        yield
+
+    for _ in generate():
+        with device_timer("score", device, bus=bus):
+            pass
+    assert set(tree()) == {"generate", "generate/decode", "score"}
+
+
+def test_under_compile_each_call_is_timed_and_nothing_is_compiled_twice(bus):
+    import torch
+
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    @device_timer("decorated", "cpu", bus=bus)
+    def decorated(x):
+        return x + 1
+
+    @torch.compile(backend=backend)
+    def step(x):
+        with device_timer("block", "cpu", bus=bus):
+            return decorated(x * 2)
+
+    step(torch.ones(1))
+    at_first = len(graphs)
+    assert [step(torch.ones(1)).item() for _ in range(11)] == [3] * 11
+    assert len(graphs) == at_first > 0
+    assert {s.name: s.summary.count for s in bus.collect()} == {"block": 12, "decorated": 12}
