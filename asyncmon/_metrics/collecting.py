@@ -1,8 +1,10 @@
 """Reading a bus's totals: all of them for `collect()`, or those since a tap was opened."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
+from asyncmon._events.matching import DROPPED_EVENT
 from asyncmon._metrics.cell import Cell, lock
 from asyncmon._metrics.gauge_cell import GaugeCell, number_of
 from asyncmon._metrics.polling import poll_now
@@ -15,6 +17,8 @@ from asyncmon._metrics.totals import CUMULATIVE, Series, Total
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+LOST_FRAMES = DROPPED_EVENT, "remote.absorb"  # the name and the handler that count them
 
 _CHUNK = 2048
 
@@ -61,7 +65,8 @@ def cumulative(cells: list[Cell]) -> Aggregate:
     return summarise([part for parts in _read_each(Cell.all_parts, cells) for part in parts])
 
 
-def collect(registry: Registry) -> list[Series]:
+def collect(registry: Registry, *, never_falls: bool = False) -> list[Series]:
+    """`never_falls` leaves out the missing frames that may yet come, as an exporter must."""
     windows = registry.windows
     poll_now(list(registry.polls.values()))
     windows.seal()
@@ -79,8 +84,13 @@ def collect(registry: Registry) -> list[Series]:
         family = registry.families.get(name)
         info = SeriesInfo(name, labels, "timer", family.info.unit if family else "s")
         found.append(series_of(info, Aggregate(EMPTY), registry.born_ns, count, levels))
-    for (name, handler), lost in registry.router.losses.counts.copy().items():
-        if count := lost.value:
+    losses = Counter(
+        {key: lost.value for key, lost in registry.router.losses.counts.copy().items()}
+    )
+    if not never_falls:
+        losses[LOST_FRAMES] += registry.frames_awaited
+    for (name, handler), count in losses.items():
+        if count > 0:
             summary = wrap(repeated(1.0, count))
             found.append(Series(name, {"handler": handler}, summary, registry.born_ns))
     return found

@@ -49,6 +49,7 @@ class Registry:
         self.families: dict[str, Family] = {}
         self.polls: dict[Key, Poll] = {}
         self.remote_in_flight: dict[Hashable, dict[Key, int]] = {}  # by the process that told
+        self.frames_awaited = 0  # of actors: later ones have come, and these still may
         # Short cuts, which `look_up` reads.
         self.known_cells: dict[Hashable, Cell] = {}
         self.known_timers: dict[Hashable, TimedSeries] = {}
@@ -255,6 +256,7 @@ def _follow_clock(jump: int) -> None:
 def _after_fork() -> None:
     for registry in registries:
         registry.remote_in_flight.clear()
+        registry.frames_awaited = 0
         registry.blocks.unwatch_all()
         _follow_span_handlers(registry.router, registry.blocks)
         for flight in registry.in_flight():

@@ -4,6 +4,7 @@ Invariant: a frame is checked in full before anything changes. What is known of 
 under `_lock`, so the same frame from two threads counts once, and only the newest sets gauges.
 """
 
+import functools
 import os
 import weakref
 from collections import Counter
@@ -17,6 +18,7 @@ from asyncmon._events.event import Event, new_event, restore
 from asyncmon._events.matching import DROPPED_EVENT
 from asyncmon._events.values import capture, capture_masked
 from asyncmon._metrics.cell import Cell
+from asyncmon._metrics.collecting import LOST_FRAMES
 from asyncmon._metrics.gauge_cell import GaugeCell
 from asyncmon._metrics.labels import LabelKey, Labels, label_key
 from asyncmon._metrics.registry import Registry, registry_of
@@ -30,17 +32,20 @@ from asyncmon._runtime.lifecycle import at_fork
 from asyncmon._runtime.lock import DeferringLock
 from asyncmon._runtime.warn import warn_once
 from asyncmon._watchdog.alerts import own_rank
-from asyncmon.remote._frame import Header, Report, decode
+from asyncmon.remote._frame import Header, Place, Report, decode
+from asyncmon.remote._gaps import Gaps
 from asyncmon.remote._outbox import source_prefix
 from asyncmon.remote._sequences import SeenNumbers
 from asyncmon.remote._table import from_table
 
 MAX_SOURCES = 100_000  # whose frames are known again; the longest silent is forgotten first
 SILENCE_NS = 60 * 10**9  # after which a process on another machine is taken for dead
+PATIENCE_NS = 30 * 10**9  # a missing frame is awaited for this long, or up to twice as long
 _CHECK_EVERY_NS = 10**9
 
 _lock = DeferringLock()
 _receivers: weakref.WeakKeyDictionary[Registry, "_Receiver"] = weakref.WeakKeyDictionary()
+_forked_ns = 0  # a forked driver has not listened since its bus was made
 
 Entries = list[tuple[SeriesInfo, Aggregate]]
 
@@ -50,7 +55,7 @@ def absorb(data: bytes, *, labels: Labels | None = None, bus: Bus | None = None)
 
     Its samples join the open windows and `collect()`, with `labels` added, and its watchdog's
     reports are logged here. The same bytes twice count once. Its gauges and blocks in flight count
-    for as long as it lives.
+    for as long as it lives. Bytes that are missing before these count in `asyncmon.dropped`.
 
     Raises `ValueError`, and changes nothing, if the bytes are damaged. Nothing is unpickled.
     """
@@ -76,7 +81,7 @@ def receive(
         header.in_flight = [(_labelled(info, labels), count) for info, count in header.in_flight]
     if not header.source.startswith(source_prefix(registry)):  # else the bus has it all already
         events = [_event_of(registry, report, labels) for report in header.reports]
-        receiver = _receivers.get(registry) or _receivers.setdefault(registry, _Receiver(registry))
+        receiver = _receiver_of(registry)
         _lock.run(receiver.add, registry, header, entries, _logger(registry, events, is_inline))
     return header.source
 
@@ -92,6 +97,7 @@ class _Source:
 
     def __init__(self, header: Header) -> None:
         self.seen = SeenNumbers()
+        self.gaps: dict[int, Gaps] = {}  # by channel
         self.gauges: set[tuple[GaugeCell, int]] = set()  # with a number, as series may share a cell
         is_local = header.pid_space == pid_space() and header.pid != os.getpid()
         self._process = LocalProcess(header.pid) if is_local else None
@@ -119,6 +125,9 @@ class _Receiver:
         self._sources: dict[str, _Source] = {}  # the longest silent first
         self._with_levels: dict[str, _Source] = {}  # those with gauges or blocks in flight
         self._alarm: scheduler.Alarm | None = None
+        self._listening_since_ns = max(registry.born_ns, _forked_ns)
+        self._with_gaps: set[Gaps] = set()
+        self._gap_alarm: scheduler.Alarm | None = None
 
     def add(
         self, registry: Registry, header: Header, entries: Entries, log: Callable[[], None]
@@ -129,10 +138,13 @@ class _Receiver:
         if len(self._sources) > MAX_SOURCES:
             self.withdraw(registry, oldest := next(iter(self._sources)))
             del self._sources[oldest]
+            self._listening_since_ns = clock.wall_ns()  # if it returns, its past is no gap
         is_newest = header.sequence > source.seen.highest
         if not source.seen.add(header.sequence):
             return
         source.hear()
+        if header.place is not None:
+            self._note_place(registry, source, header.place)
         for info, samples in entries:
             if info.kind != "gauge" and (cell := _cell(registry, info, samples.summary.count)):
                 cell.merge(samples)
@@ -153,6 +165,38 @@ class _Receiver:
         for source in self._sources.values():
             source.shift(jump)
         self._check_later()
+        self._give_up_later()
+
+    def give_up_all(self) -> None:
+        """Count the frames that are still missing as lost."""
+        self._give_up_old()
+        self._give_up_old()  # those that were new have become old
+
+    def _note_place(self, registry: Registry, source: _Source, place: Place) -> None:
+        if place.channel not in source.gaps:
+            source.gaps[place.channel] = Gaps(place, self._listening_since_ns)
+        gaps = source.gaps[place.channel]
+        before = gaps.missing
+        gaps.add(place.number)
+        registry.frames_awaited += gaps.missing - before
+        if gaps.missing:
+            self._with_gaps.add(gaps)
+            self._give_up_later()
+
+    def _give_up_later(self) -> None:
+        if self._with_gaps and not (self._gap_alarm and self._gap_alarm.is_set()):
+            moment = clock.now_ns() + PATIENCE_NS
+            self._gap_alarm = scheduler.call_at(moment, lambda: _lock.run(self._give_up_old))
+
+    def _give_up_old(self) -> None:
+        if (registry := self._registry()) is None:
+            return
+        lost = sum(gaps.give_up_old() for gaps in self._with_gaps)
+        self._with_gaps = {gaps for gaps in self._with_gaps if gaps.missing}
+        if lost > 0:
+            registry.frames_awaited -= lost
+            registry.router.losses.add(*LOST_FRAMES, lost)
+        self._give_up_later()
 
     def _set_levels(
         self, registry: Registry, source: _Source, header: Header, entries: Entries
@@ -188,6 +232,21 @@ class _Receiver:
             for name in [name for name, source in self._with_levels.items() if source.is_gone()]:
                 self.withdraw(registry, name)
             self._check_later()
+
+
+def _receiver_of(registry: Registry) -> _Receiver:
+    if (known := _receivers.get(registry)) is not None:
+        return known
+    receiver = _receivers.setdefault(registry, _Receiver(registry))
+    registry.router.on_end.append(functools.partial(_stop_waiting, receiver))
+    return receiver
+
+
+def _stop_waiting(receiver: _Receiver, *_: object) -> int:
+    """The last windows close, so a log must learn of its gaps now. It has none to close itself."""
+    if receiver in _receivers.values():  # or else it is the parent's
+        _lock.run(receiver.give_up_all)
+    return 0
 
 
 def _labelled(info: SeriesInfo, labels: LabelKey) -> SeriesInfo:
@@ -233,5 +292,11 @@ def _follow_clock(jump: int) -> None:
         _lock.run(receiver.follow_clock, jump)
 
 
+def _after_fork() -> None:
+    global _forked_ns
+    _forked_ns = clock.wall_ns()
+    _receivers.clear()
+
+
 clock.on_jump.append(_follow_clock)
-at_fork(after_in_child=_receivers.clear)
+at_fork(after_in_child=_after_fork)

@@ -65,11 +65,20 @@ class Period(msgspec.Struct, array_like=True, frozen=True):
     number: int
 
 
+class Place(msgspec.Struct, array_like=True):
+    """Where an `Outbox`'s frame stands in its channel, from which the receiver finds gaps."""
+
+    channel: _Natural
+    number: _Natural  # from 1
+    began_ns: _Time  # when the channel's first frame was taken
+
+
 class Header(msgspec.Struct, omit_defaults=True):
     """All but the samples. Each kind of sender fills the fields that it needs."""
 
     source: str = ""  # one sender, which numbers its frames from 1
     sequence: _Natural = 0
+    place: Place | None = None
     pid: _Natural = 0
     pid_space: str = ""  # equal for processes to which `pid` means the same
     is_last: bool = False

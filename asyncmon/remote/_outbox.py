@@ -5,7 +5,7 @@ import itertools
 import os
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Self, get_args
 
 from asyncmon._bus import Bus, resolve_bus
@@ -21,6 +21,7 @@ from asyncmon._runtime.jobs import JobQueue
 from asyncmon._runtime.lifecycle import at_fork
 from asyncmon.remote._copies import forked_copies, leave_to_originals
 from asyncmon.remote._frame import Frame, Header, Report, ReportName, encode
+from asyncmon.remote._gaps import Channel
 from asyncmon.remote._table import to_table
 
 MAX_REPORTS = 1000  # that wait for a `take`; later ones are counted as dropped
@@ -30,8 +31,14 @@ MAX_REPORTS = 1000  # that wait for a `take`; later ones are counted as dropped
 _sequences: weakref.WeakKeyDictionary[Registry, dict[str, Iterator[int]]] = (
     weakref.WeakKeyDictionary()
 )
+_free_channels: weakref.WeakKeyDictionary[Registry, dict[str, list[Channel]]] = (
+    weakref.WeakKeyDictionary()
+)
 _gatherers: OrderedWeakSet["Gatherer"] = OrderedWeakSet()
 _cleanup = JobQueue()
+
+# Called just before the answers of `is_sent` change for a bus.
+before_sending_changes: list[Callable[[Registry], None]] = []
 
 
 class Outbox:
@@ -41,7 +48,8 @@ class Outbox:
     process's own windows and totals stay as they are. It is safe in any thread.
 
     In a forked child, the handlers that came with the fork no longer get the windows of those
-    stats, or the watchdog's reports: the parent's handlers get them from `absorb`.
+    stats, or the watchdog's reports: the parent's handlers get them from `absorb`. It also leaves
+    their samples out of a `shared_dir` that came with the fork.
     """
 
     __module__ = "asyncmon.remote"
@@ -50,6 +58,7 @@ class Outbox:
         self._gatherer = gatherer = Gatherer(resolve_bus(bus), Patterns(match))
         weakref.finalize(self, _cleanup.post, gatherer.close).atexit = False
         gatherer.leave_to_parent()
+        gatherer.set_sending(True)
 
     def take(self) -> bytes:
         """The samples and watchdog reports since the last call, with gauges and blocks in flight.
@@ -58,10 +67,14 @@ class Outbox:
         """
         gatherer = self._gatherer
         gatherer.leave_to_parent()  # the outbox itself may have come with a fork
+        gatherer.set_sending(True)
         gatherer.poll_gauges()
         # The number comes first, so that the highest has the newest gauges, whichever thread wins.
         number = gatherer.next_number()
-        return gatherer.encode(gatherer.take(), number)
+        place = gatherer.channel.next_place()
+        frame = gatherer.take()
+        frame.header.place = place
+        return gatherer.encode(frame, number)
 
     def close(self) -> None:
         """Gather no more. The next `take` has what is left, and withdraws this process's gauges."""
@@ -86,13 +99,25 @@ class Gatherer:
     def __init__(self, bus: Bus, patterns: Patterns) -> None:
         self._bus, self._registry, self._patterns = bus, registry_of(bus), patterns
         self._is_closed = False
+        self._is_sending = False
+        self._has_sent = False
         self._reports = _Reports()
+        self.channel = self._claim_channel()
         self._start()
         _gatherers.add(self)
 
     def leave_to_parent(self) -> None:
         router = self._registry.router
         leave_to_originals(router, forked_copies(router), self._patterns)
+
+    def set_sending(self, is_sending: bool) -> None:
+        if is_sending != self._is_sending and not self._is_closed:
+            for listener in before_sending_changes:
+                listener(self._registry)
+            self._is_sending = is_sending
+
+    def sends(self, registry: Registry, stat: str) -> bool:
+        return self._is_sending and registry is self._registry and self._patterns.matches(stat)
 
     def poll_gauges(self) -> None:
         polls = list(self._registry.polls.items())
@@ -104,6 +129,7 @@ class Gatherer:
         header.gauges = [each for each in gauge_values(registry) if wanted(each[0].name)]
         header.in_flight = [each for each in blocks_in_flight(registry) if wanted(each[0].name)]
         entries = self._tap.read(clear=True)
+        self._has_sent = True
         header.reports, header.lost_reports = self._reports.take()
         return Frame(header, to_table(each for each in entries if wanted(each[0].name)))
 
@@ -117,18 +143,32 @@ class Gatherer:
 
     def close(self) -> None:
         if not self._is_closed:
+            self.set_sending(False)
             self._is_closed = True
             self._tap.close()
             self._handle.__exit__()
+            self._free_channels().append(self.channel)
 
     def after_fork(self) -> None:
         """A forked child goes on gathering, without what its parent has yet to send."""
         self._reports.take()
+        self.channel = Channel()
+        if self._has_sent:  # it is the parent's own, which this child may never use
+            self._is_sending = False
         if self._is_closed:
             self._tap.read(clear=True)
         else:
             self._handle.__exit__()  # or it would count as one of the parent's handlers
             self._start()
+
+    def _claim_channel(self) -> Channel:
+        try:
+            return self._free_channels().pop()
+        except IndexError:
+            return Channel()
+
+    def _free_channels(self) -> list[Channel]:
+        return _free_channels.setdefault(self._registry, {}).setdefault(self._source(), [])
 
     def _start(self) -> None:
         self._handle = self._bus.register_event_handler(
@@ -162,6 +202,11 @@ class _Reports:
             return reports, lost
 
 
+def is_sent(registry: Registry, stat: str) -> bool:
+    """Whether an `Outbox` takes this stat's samples to another process."""
+    return any(gatherer.sends(registry, stat) for gatherer in _gatherers)
+
+
 def source_prefix(registry: Registry) -> str:
     """How the sources of this process's bus begin."""
     return f"{identity.token()} {registry.token.hex()} "
@@ -174,6 +219,7 @@ def blocks_in_flight(registry: Registry) -> list[tuple[SeriesInfo, int]]:
 
 def _after_fork() -> None:
     _sequences.clear()
+    _free_channels.clear()
     for gatherer in _gatherers:
         gatherer.after_fork()
 

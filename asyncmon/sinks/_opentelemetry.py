@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from asyncmon._bus import Bus, resolve_bus
 from asyncmon._log.text import encodable
 from asyncmon._metrics.aggregation import SECONDS
+from asyncmon._metrics.collecting import collect
 from asyncmon._metrics.labels import label_key
 from asyncmon._metrics.registry import registry_of
 from asyncmon._metrics.samples import Aggregate
@@ -96,7 +97,8 @@ class OpenTelemetryProducer(MetricProducer):
         new: dict[Key, Aggregate] | None = None
         if self._increments is not None:
             new = {info.key: aggregate for info, aggregate in self._increments.take()}
-        everything, now = self._bus.collect(), clock.wall_ns()
+        everything = collect(registry_of(self._bus), never_falls=True)
+        now = clock.wall_ns()
         since, self._exported_ns = self._exported_ns, now
         # A name that needs no change has the first claim.
         everything.sort(key=lambda series: _valid(series.name) != series.name)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from asyncmon._bus import Bus, resolve_bus
 from asyncmon._log.text import encodable
 from asyncmon._metrics.aggregation import Kind
+from asyncmon._metrics.collecting import collect
 from asyncmon._metrics.registry import registry_of
 from asyncmon._metrics.summary import Summary
 from asyncmon._metrics.totals import Series
@@ -100,9 +101,8 @@ class PrometheusCollector:
         if self._sharing is not None:
             return self._sharing.collect()
         # A name that needs no change has the first claim.
-        return sorted(
-            self._bus.collect(), key=lambda x: (_snake(x.name) != x.name, x.name, x.timed)
-        )
+        everything = collect(registry_of(self._bus), never_falls=True)
+        return sorted(everything, key=lambda x: (_snake(x.name) != x.name, x.name, x.timed))
 
     def _families(self, name: str, kind: Kind, members: list[Series]) -> Iterator[Family]:
         if kind == "timer":

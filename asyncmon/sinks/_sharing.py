@@ -5,8 +5,10 @@ Samples that could not be written stay here, added up, until they can be.
 """
 
 import contextlib
+import functools
 import os
 from pathlib import Path
+from typing import TypeVar
 
 from asyncmon._metrics.collecting import gauge_values
 from asyncmon._metrics.polling import poll_now
@@ -21,12 +23,15 @@ from asyncmon._runtime.jobs import JobQueue
 from asyncmon._runtime.lifecycle import Phase, at_exit, at_fork
 from asyncmon._runtime.warn import warn_once
 from asyncmon.remote._frame import Frame, Header, encode
-from asyncmon.remote._outbox import blocks_in_flight
+from asyncmon.remote._outbox import before_sending_changes, blocks_in_flight, is_sent
 from asyncmon.remote._table import Table, merge, to_table
 from asyncmon.remote._totals import merge_totals
 from asyncmon.sinks._checks import StrPath, check_path
+from asyncmon.sinks._naming import LOSSES
 from asyncmon.sinks._shared_dir import SharedDir, new_name
 from asyncmon.sinks._totals import Increment, Increments
+
+T = TypeVar("T")
 
 INTERVAL = 1.0  # seconds between writes
 _PATIENCE = 2.0  # seconds to wait for a write, or for another process's lock
@@ -42,6 +47,7 @@ class Sharing:
         self._jobs = JobQueue()
         self._announced: set[SeriesInfo] = set()
         self._levels_fd: int | None = None
+        self.is_inherited = False  # it came with a fork, and this process has not asked for it
 
     def start(self) -> None:
         """Begin to write, as a process that has written nothing. A forked child does so too."""
@@ -56,6 +62,11 @@ class Sharing:
     def write(self, timeout: float | None = _PATIENCE) -> None:
         self._jobs.post(self._write)
         self._jobs.wait(timeout)
+
+    def set_aside(self) -> None:
+        """Decide now which of the samples so far are shared, before an `Outbox` opens or closes."""
+        self._jobs.post(self._gather)
+        self._jobs.wait(_PATIENCE)
 
     def collect(self) -> list[Series]:
         """All processes' series, in the order in which their names first reached the folder.
@@ -82,13 +93,33 @@ class Sharing:
             if not self._jobs.is_behind():
                 self._jobs.post(self._write)
 
+    def _is_worker(self) -> bool:
+        """Whether its parent gets all its samples, and shares them."""
+        return self._registry.windows.publisher.muted
+
+    def _unsent(self, entries: list[tuple[SeriesInfo, T]]) -> list[tuple[SeriesInfo, T]]:
+        """Leave out what an `Outbox` takes to the parent, which shares it. None takes losses."""
+        if not self.is_inherited:
+            return entries
+        sent = functools.cache(functools.partial(is_sent, self._registry))
+        return [(info, x) for info, x in entries if info.name in LOSSES or not sent(info.name)]
+
+    def _gather(self) -> None:
+        if self._is_worker():
+            return
+        if news := self._unsent(self._increments.take() + self._new_series()):
+            table = to_table(news)
+            self._unwritten = merge([self._unwritten, table]) if self._unwritten else table
+
+    def _levels(self) -> Header:
+        if self._is_worker():
+            return Header()
+        gauges = self._unsent(gauge_values(self._registry))
+        return Header(gauges=gauges, in_flight=self._unsent(blocks_in_flight(self._registry)))
+
     def _write(self) -> None:
-        registry, levels = self._registry, Header()
-        if not registry.windows.publisher.muted:  # or else its parent gets all, and shares it
-            if news := self._increments.take() + self._new_series():
-                table = to_table(news)
-                self._unwritten = merge([self._unwritten, table]) if self._unwritten else table
-            levels = Header(gauges=gauge_values(registry), in_flight=blocks_in_flight(registry))
+        self._gather()
+        levels = self._levels()
         has_levels = bool(levels.gauges or levels.in_flight or self._had_levels)
         if not (has_levels or self._unwritten):
             return
@@ -144,7 +175,14 @@ def share(registry: Registry, shared_dir: StrPath) -> Sharing:
     new = Sharing(registry, path)
     if (sharing := _sharings.setdefault((registry, path), new)) is new:
         sharing.start()
+    sharing.is_inherited = False
     return sharing
+
+
+def _set_aside(registry: Registry) -> None:
+    for (shared, _), sharing in list(_sharings.items()):
+        if shared is registry and sharing.is_inherited:
+            sharing.set_aside()
 
 
 def _write_last(deadline: Deadline) -> None:
@@ -154,8 +192,10 @@ def _write_last(deadline: Deadline) -> None:
 
 def _after_fork() -> None:
     for sharing in _sharings.values():
+        sharing.is_inherited = True
         sharing.start()
 
 
+before_sending_changes.append(_set_aside)
 at_exit(Phase.RANKS, _write_last)  # after the samples of this process's own workers have come in
 at_fork(after_in_child=_after_fork)
