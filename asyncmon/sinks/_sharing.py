@@ -19,6 +19,7 @@ from asyncmon._metrics.summary_data import EMPTY
 from asyncmon._metrics.totals import Series
 from asyncmon._runtime import scheduler
 from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.descriptors import Descriptor
 from asyncmon._runtime.jobs import JobQueue
 from asyncmon._runtime.lifecycle import Phase, at_exit, at_fork
 from asyncmon._runtime.warn import warn_once
@@ -46,14 +47,13 @@ class Sharing:
         self._increments = Increments(registry)
         self._jobs = JobQueue()
         self._announced: set[SeriesInfo] = set()
-        self._levels_fd: int | None = None
+        self._levels_file: Descriptor | None = None
         self.is_inherited = False  # it came with a fork, and this process has not asked for it
 
     def start(self) -> None:
         """Begin to write, as a process that has written nothing. A forked child does so too."""
-        if self._levels_fd is not None:  # or the parent would seem to live as long as this child
-            os.close(self._levels_fd)
-        self._levels_fd, self._levels_name = None, new_name("levels")
+        self._hold_levels(None)  # or the parent would seem to live as long as this child
+        self._levels_name = new_name("levels")
         self._had_levels = False
         self._unwritten: Table | None = None
         self._has_written = False
@@ -141,10 +141,13 @@ class Sharing:
     def _put_levels(self, folder: SharedDir, levels: Header) -> None:
         rows = [(info, Aggregate(EMPTY)) for info, _ in [*levels.gauges, *levels.in_flight]]
         content = encode(Frame(levels, to_table(rows)))
-        old, self._levels_fd = self._levels_fd, folder.put_locked(self._levels_name, content)
+        self._hold_levels(Descriptor(folder.put_locked(self._levels_name, content)))
         self._had_levels = bool(rows)
-        if old is not None:
-            os.close(old)
+
+    def _hold_levels(self, locked: Descriptor | None) -> None:
+        if self._levels_file is not None:
+            self._levels_file.close()
+        self._levels_file = locked
 
     def _new_series(self) -> list[Increment]:
         """So that a series shows before its first sample, as it does in `collect()`."""

@@ -325,3 +325,23 @@ def test_processes_that_start_apart_share_a_folder(run_python, collector):
             with mon.timer("job"): pass
         """)
     assert scrape(collector)["job_seconds_count"] == 2
+
+
+def test_a_host_that_closes_all_descriptors_keeps_the_files_that_it_opens_next(run_python):
+    done = run_python("""
+        import os, asyncmon as mon
+        from asyncmon.sinks import PrometheusCollector, _sharing
+        _sharing.INTERVAL = 1000
+        collector = PrometheusCollector(shared_dir="shared")
+        mon.gauge("level").set(1)
+        collector.flush()
+        os.closerange(3, 2048)
+        files = [open(f"{number}.txt", "w+") for number in range(20)]
+        mon.gauge("level").set(2)
+        print([sample.value for family in collector.collect() for sample in family.samples])
+        for file in files:
+            file.write("mine")
+            file.seek(0)
+        print({file.read() for file in files})
+    """)
+    assert done.stdout == "[2.0]\n{'mine'}\n"
