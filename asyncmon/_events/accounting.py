@@ -119,6 +119,21 @@ class DeliveryCounts:
                 f"of {totals.accepted} events"
             )
 
+    def hold_back_drops(self) -> None:
+        """Leave the next drops to `report_unhandled`."""
+        self._quiet_until["drop"] = clock.real_ns() + _REPORT_EVERY_NS
+
+    def report_unhandled(self) -> None:
+        """`report_totals`, for a handler that was given up, perhaps in the middle of a call."""
+        self._unreported = False
+        totals = self.statistics()
+        warn(
+            f"{self.owner} was unregistered before it had caught up, so "
+            f"{totals.accepted - totals.delivered} of {totals.accepted} events are not handled: "
+            f"{totals.dropped} dropped, {totals.failed} failed, and {totals.pending} in a call "
+            "that has not returned"
+        )
+
     def _report_failure(self, error: BaseException, detail: str) -> None:
         for listener in self.losses.on_failure.copy():
             listener(self.owner, error)

@@ -19,7 +19,7 @@ from asyncmon._runtime.callables import is_async, member, name_of
 from asyncmon._runtime.checks import brief
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.loops import require_loop
-from asyncmon._runtime.warn import until_warned, wait_for_warnings
+from asyncmon._runtime.warn import until_warned, wait_for_warnings, warn
 
 
 class BatchHandler(Protocol):
@@ -27,6 +27,8 @@ class BatchHandler(Protocol):
 
 
 Handler = Callable[[Event], object] | BatchHandler
+
+_SINK_MEMBERS = ("handle_batch", "flush", "close", "threaded")
 
 
 class EventHandlerHandle:
@@ -95,6 +97,9 @@ class EventHandlerHandle:
         target, loop, deadline = self._target, require_loop(), Deadline(DRAIN_TIMEOUT)
         with anyio.CancelScope(shield=True), self._router.standing_in():
             try:
+                if _is_sink(target):
+                    self._router.close_windows(heard_by=target)
+                    await self._router.dispatcher.until_done(deadline.left)
                 await self._router.device_reader.until_done(deadline.left)
                 if isinstance(target, TaskTarget):
                     target.is_draining = True
@@ -105,7 +110,9 @@ class EventHandlerHandle:
                     await stop_tasks([target], loop, deadline)
             finally:
                 _stop(self._router, target)
-                _give_up(target)
+                is_behind = not target.is_idle() or target.counts.statistics().pending > 0
+                _retire(target, is_behind)
+                _report(target, is_behind)
             await until_warned(deadline)
 
     def __repr__(self) -> str:
@@ -126,16 +133,31 @@ class EventHandlerHandle:
 def unregister(router: Router, target: Target) -> None:
     if target.is_retired:
         return
-    deadline, may_wait = Deadline(DRAIN_TIMEOUT), not inside_handler()
-    if may_wait:  # windows that closed before now may still be waiting for their device
-        router.device_reader.wait(deadline.left)
-    _stop(router, target)
-    is_drained = not may_wait or stopping.wait(target.is_idle, deadline.left)
-    _give_up(target)
-    if not is_drained:
+    if inside_handler():  # which must not wait, as it may be this very one
+        _stop(router, target)
+        _retire(target, is_behind=False)
+        target.counts.report_totals()
+        return
+    deadline = Deadline(DRAIN_TIMEOUT)
+    try:
+        if _is_sink(target) and not isinstance(target, TaskTarget):  # that could not take them
+            router.close_windows(heard_by=target)
+            router.dispatcher.wait(deadline.left)
+        router.device_reader.wait(deadline.left)  # closed windows may still wait for their device
+    finally:
+        _stop(router, target)
+    is_behind = not stopping.wait(target.is_idle, deadline.left)
+    _retire(target, is_behind)
+    if is_behind:
         stopping.wait(target.is_idle, GRACE)
-    if may_wait:
-        wait_for_warnings()
+    _report(target, is_behind)
+    wait_for_warnings()
+
+
+def _is_sink(target: Target) -> bool:
+    """Whether it keeps a record, which would be incomplete without the open windows."""
+    members = [member(target.handler, name) for name in _SINK_MEMBERS]
+    return target.accepting and any(found is not None for found in members)
 
 
 def _stop(router: Router, target: Target) -> None:
@@ -144,7 +166,19 @@ def _stop(router: Router, target: Target) -> None:
     target.stop()
 
 
-def _give_up(target: Target) -> None:
+def _retire(target: Target, is_behind: bool) -> None:
     target.is_retired = True
+    if is_behind:  # a warning now would lack the events of its current call
+        target.counts.hold_back_drops()
     target.abandon("it was unregistered before it had caught up")
-    target.counts.report_totals()
+
+
+def _report(target: Target, was_behind: bool) -> None:
+    counts = target.counts
+    totals = counts.statistics()
+    if was_behind and totals.delivered < totals.accepted:
+        counts.report_unhandled()
+    elif was_behind and not target.is_idle():
+        warn(f"{counts.owner} was unregistered while its flush() or close() had not returned")
+    else:
+        counts.report_totals()

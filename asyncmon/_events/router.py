@@ -41,7 +41,7 @@ class Router:
         self.step: int | None = None
         self.is_secret: KeyTest | None = None
         self.on_change: list[Callable[[], None]] = []
-        self.on_end: list[Callable[[bool], int]] = []  # see `close_windows`
+        self.on_end: list[Callable[[bool, Target | None], int]] = []  # see `close_windows`
         self.losses = Losses(self._log_loss)
         self.failed_writes_told = 0  # as far as a flush has returned False for them
         # Events on their way to the routes, in the order in which a flush must wait for them.
@@ -103,9 +103,9 @@ class Router:
             self._undispatched.accepted.add(events)
             self._undispatched.drop(events, "an inline handler or a device is stuck")
 
-    def close_windows(self, in_background: bool = False) -> int:
-        """Have the metrics layer log all open windows, and return how many there are."""
-        return sum(listener(in_background) for listener in self.on_end)
+    def close_windows(self, in_background: bool = False, heard_by: Target | None = None) -> int:
+        """Have the metrics layer log the open windows, and return how many there are."""
+        return sum(listener(in_background, heard_by) for listener in self.on_end)
 
     def add(self, target: Target) -> None:
         self._targets[target.counts] = target  # one that takes over these counts keeps its place

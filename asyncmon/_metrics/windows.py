@@ -10,8 +10,9 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from asyncmon._events.matching import STEP_EVENT, Patterns
+from asyncmon._events.matching import STAT_EVENT, STEP_EVENT, Patterns
 from asyncmon._events.router import Router
+from asyncmon._events.target import Target
 from asyncmon._metrics.cell import AT_STEP, NO_WINDOW, Cell, Window, lock
 from asyncmon._metrics.counter_cell import CounterCell
 from asyncmon._metrics.gauge_cell import GaugeCell
@@ -85,8 +86,11 @@ class Windows:
     def close_now(self, cell: Cell) -> None:
         lock.run(self._close_now, [cell], Closing())
 
-    def close_all(self, in_background: bool = False) -> int:
+    def close_all(self, in_background: bool = False, heard_by: Target | None = None) -> int:
         cells = [cell for cell in self.cells if not cell.is_empty()]
+        if heard_by is not None:
+            routes = self._router.routes
+            cells = [cell for cell in cells if heard_by in routes[STAT_EVENT, cell.info.name]]
         lock.run_in_chunks(self._close_now, cells, Closing(in_background=in_background))
         return len(cells)
 

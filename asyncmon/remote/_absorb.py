@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from asyncmon._bus import Bus
 from asyncmon._events.event import Event, new_event, restore
 from asyncmon._events.matching import DROPPED_EVENT
+from asyncmon._events.target import Target
 from asyncmon._events.values import capture, capture_masked
 from asyncmon._metrics.cell import Cell
 from asyncmon._metrics.collecting import LOST_FRAMES
@@ -242,9 +243,10 @@ def _receiver_of(registry: Registry) -> _Receiver:
     return receiver
 
 
-def _stop_waiting(receiver: _Receiver, *_: object) -> int:
+def _stop_waiting(receiver: _Receiver, in_background: bool, heard_by: Target | None) -> int:
     """The last windows close, so a log must learn of its gaps now. It has none to close itself."""
-    if receiver in _receivers.values():  # or else it is the parent's
+    is_heard = heard_by is None or heard_by.patterns.matches(DROPPED_EVENT)
+    if is_heard and receiver in _receivers.values():  # or else it is the parent's
         _lock.run(receiver.give_up_all)
     return 0
 

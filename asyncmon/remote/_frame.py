@@ -78,7 +78,6 @@ class Header(msgspec.Struct, omit_defaults=True):
 
     source: str = ""  # one sender, which numbers its frames from 1
     sequence: _Natural = 0
-    place: Place | None = None
     pid: _Natural = 0
     pid_space: str = ""  # equal for processes to which `pid` means the same
     is_last: bool = False
@@ -89,6 +88,7 @@ class Header(msgspec.Struct, omit_defaults=True):
     lost_reports: _Natural = 0
     step: Step | None = None
     period: Period | None = None
+    place: Place | None = None
 
 
 class Frame(NamedTuple):

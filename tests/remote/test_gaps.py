@@ -6,7 +6,7 @@ import pytest
 
 import asyncmon
 from asyncmon.remote import Outbox, _absorb, absorb
-from asyncmon.sinks import PrometheusCollector
+from asyncmon.sinks import JsonlSink, PrometheusCollector, read_events
 
 
 def frames_of(count):
@@ -153,3 +153,10 @@ def test_a_forked_actor_beside_a_shared_dir_counts_once(run_python, before_fork,
         print(scraped("sent_total"), scraped("kept_total"))
     """)
     assert done.stdout.split() == ["5.0", "1111.0", "7.0"]
+
+
+def test_a_log_that_is_unregistered_with_a_gap_open_tells_of_it(bus, tmp_path):
+    with bus.register_event_handler(JsonlSink(tmp_path / "log.jsonl")):
+        absorb(frames_of(3)[-1], bus=bus)
+    [loss] = read_events(tmp_path / "log.jsonl")
+    assert loss.data == {"handler": "remote.absorb", "count": 2}

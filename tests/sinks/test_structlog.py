@@ -281,7 +281,7 @@ def test_with_both_on_nothing_loops_or_doubles(bus, events, standard, out, threa
         structlog.get_logger().error("structlog", n=1)
         logging.getLogger("library").error("logging %d", 2)
         bus.emit("emit", n=3)
-    expected = ["structlog", "logging 2", "emit"]
+    expected = ["structlog", "logging 2", "emit", "torch.monitor.Stat"]
     assert [each["event"] for each in entries(out)] == [each.name for each in events] == expected
     assert events[1].data == {"level": "error", "logger": "library"}
     assert [each.summary.sum for each in bus.collect()] == [1]
