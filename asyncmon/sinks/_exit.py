@@ -1,15 +1,53 @@
-"""Delivery at exit to sinks whose destination closes itself in an exit hook of its own."""
+"""Delivery to a sink before its destination closes: at the script's call, or in an exit hook."""
 
 import atexit
 import weakref
+from typing import Any
 
 from asyncmon._events import draining
+from asyncmon._events.handle import unregister
 from asyncmon._events.matching import SPAN_EVENT
+from asyncmon._events.router import Router, routers
+from asyncmon._events.target import Target
 from asyncmon._metrics.registry import registries
+from asyncmon._runtime import patching
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.lifecycle import EXIT_TIMEOUT
 
+_FEEDERS = "_asyncmon_feeders"  # kept on the destination, so that they go when it does
+
 _sinks: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+
+
+class Feeders:
+    """The sinks that write to one destination. They are unregistered just before it closes."""
+
+    def __init__(self, destination: object, closing_method: str) -> None:
+        self.sinks: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        patching.wrap(destination, closing_method, self._close)
+
+    def targets(self) -> list[tuple[Router, Target]]:
+        return [
+            (router, target)
+            for router in routers
+            for target in router.routes.targets
+            if id(target.handler) in self.sinks
+        ]
+
+    def _close(self, close: patching.Function, /, *args: Any, **kwargs: Any) -> Any:
+        for router, target in self.targets():
+            unregister(router, target)
+        return close(*args, **kwargs)
+
+
+def end_with(sink: object, destination: object, closing_method: str) -> Feeders:
+    """Have `sink` hand over all that it is owed, before this method of its destination runs."""
+    attributes = vars(destination)
+    if _FEEDERS not in attributes:
+        attributes[_FEEDERS] = Feeders(destination, closing_method)
+    feeders: Feeders = attributes[_FEEDERS]
+    feeders.sinks[id(sink)] = sink
+    return feeders
 
 
 def deliver_early_at_exit(sink: object) -> None:

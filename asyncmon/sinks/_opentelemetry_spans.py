@@ -17,7 +17,7 @@ from asyncmon._metrics.spans import Ancestor, ancestors_of
 from asyncmon._runtime import clock
 from asyncmon._runtime.checks import brief
 from asyncmon.sinks._checks import require
-from asyncmon.sinks._exit import deliver_early_at_exit
+from asyncmon.sinks._exit import deliver_early_at_exit, end_with
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, SpanContext, TracerProvider
@@ -36,7 +36,8 @@ class OpenTelemetrySpanSink:
 
     A span's parent is the timer or the host's own span that the block ran inside, whichever is
     the inner one. Its labels, step and context are attributes. The provider is flushed, never
-    shut down. Make the sink after the provider, so that at exit the last spans still reach it.
+    shut down; its `shutdown()` unregisters the sink first. Make the sink after the provider, so
+    that at exit the last spans still reach it.
     """
 
     __module__ = "asyncmon.sinks"
@@ -57,6 +58,9 @@ class OpenTelemetrySpanSink:
         self._tracer = trace.get_tracer("asyncmon", tracer_provider=tracer_provider)
         self._forget_spans()
         deliver_early_at_exit(self)
+        provider = tracer_provider or trace.get_tracer_provider()
+        if hasattr(provider, "shutdown"):
+            end_with(self, provider, "shutdown")
 
     def __call__(self, event: Event) -> None:
         if event.name != SPAN_EVENT:

@@ -11,6 +11,7 @@ from asyncmon._runtime.checks import brief, check_name
 from asyncmon.sinks._checks import require
 from asyncmon.sinks._curves import Curves, Steps, curve_name, histogram
 from asyncmon.sinks._exit import deliver_early_at_exit
+from asyncmon.sinks._wandb_rows import row_writer
 
 _WANDBS_OWN = ("_step", "_runtime", "_timestamp", "_wandb")
 
@@ -19,7 +20,8 @@ class WandbSink:
     """Logs closed windows to `run`, which `wandb.init()` returned, and never finishes it.
 
     The windows that a step closes are one row. wandb discards a row whose own step is behind, so
-    the step goes into the column `step_metric` instead, which becomes the curves' x-axis.
+    the step goes into the column `step_metric` instead, which becomes the curves' x-axis. The
+    script may go on calling `wandb.log(step=)`. Finishing the run unregisters the sink first.
 
     What `record_many` records is one curve of its plain name, and so are the stats that match
     `scalars`, a glob or several. Any other window of several samples also gives a histogram,
@@ -41,6 +43,7 @@ class WandbSink:
         self._step_metric = check_name(step_metric, "step_metric")
         self._steps = Steps()
         self._defined: set[str] = set()
+        self._write = row_writer(self, run)
         deliver_early_at_exit(self)
 
     def __call__(self, event: Event) -> None:
@@ -67,7 +70,7 @@ class WandbSink:
             for name in row.keys() - self._defined:
                 self._run.define_metric(name, step_metric=self._step_metric)
                 self._defined.add(name)
-            self._run.log(row | {self._step_metric: step})
+            self._write(row | {self._step_metric: step})
 
     def _columns(self, event: StatEvent) -> dict[str, Any]:
         from wandb import Histogram

@@ -182,3 +182,15 @@ def test_a_parent_that_is_never_recorded_still_reaches_the_provider_at_exit(run_
 def test_an_endpoint_is_refused_as_a_provider():
     with pytest.raises(TypeError, match=r"TracerProvider.* not 'collector'"):
         OpenTelemetrySpanSink("collector")
+
+
+def test_shutting_the_provider_down_gets_the_queued_spans(bus):
+    exporter = memory.InMemorySpanExporter()
+    provider = sdk.TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(export.SimpleSpanProcessor(exporter))
+    bus.register_event_handler(OpenTelemetrySpanSink(provider))
+    for _ in range(300):
+        with bus.timer("work"):
+            pass
+    provider.shutdown()
+    assert len(exporter.get_finished_spans()) == 300
