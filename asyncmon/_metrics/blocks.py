@@ -25,6 +25,7 @@ Detail = Literal["place", "location", "nesting", "spans"]
 MAX_DEPTH = 32
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _TIMER_FILE = (lambda: None).__code__.co_filename.removesuffix("blocks.py") + "timer.py"
+_ENTERING = ("__enter__", "__aenter__")
 # Python 3.11 crashes if a finalizer sets a context variable in the middle of another `set`.
 _MAY_SET_IN_GC = sys.version_info >= (3, 12)
 
@@ -156,20 +157,17 @@ def _runner() -> object:
 
 
 def _generator_at(frame: FrameType) -> tuple[FrameType, object] | None:
-    while frame.f_back is not None and _enters_for(frame, frame.f_back):
-        frame = frame.f_back
-    if not frame.f_code.co_flags & _GENERATOR:
-        return None
-    return frame, _runner()
-
-
-def _enters_for(frame: FrameType, caller: FrameType) -> bool:
-    """Whether the block that begins in this frame is really its caller's."""
-    code = frame.f_code
-    if code.co_filename == _TIMER_FILE or code.co_name in ("__enter__", "__aenter__"):
-        return True
-    # A context manager yields to a `with` block's body, which does run inside its timer.
-    return bool(code.co_flags & _GENERATOR) and caller.f_globals.get("__name__") == "contextlib"
+    """The generator that holds the `with`, looking past the frames that only enter it."""
+    while (caller := frame.f_back) is not None:
+        code = frame.f_code
+        if code.co_flags & _GENERATOR:
+            # A context manager yields to a `with` block's body, which does run inside its timer.
+            if caller.f_code.co_name not in _ENTERING:
+                return frame, _runner()
+        elif code.co_name not in _ENTERING and code.co_filename != _TIMER_FILE:
+            break
+        frame = caller
+    return None
 
 
 def _outside_paused_generators(

@@ -1,6 +1,5 @@
 """A timer, or another context manager, around the whole of each kind of function."""
 
-import contextlib
 import functools
 import inspect
 import sys
@@ -32,18 +31,34 @@ NewTimer = Callable[[], OneUse]
 class Scope(Generic[T]):
     """A `with` block. As a decorator, it lasts until a coroutine or a generator has ended."""
 
-    def __init__(self, new_manager: Callable[[], contextlib.AbstractContextManager[T]]) -> None:
-        self._new_manager = new_manager
-        self._manager = new_manager()
+    __slots__ = ("_args", "_function", "_generator", "_kwargs", "_value")
+
+    def __init__(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._function = function
+        self._args = args
+        self._kwargs = kwargs
+        self._generator: Generator[T, None, None] = function(*args, **kwargs)
 
     @untraced
     def __enter__(self) -> T:
-        self._value = self._manager.__enter__()
-        return self._value
+        for value in self._generator:
+            self._value = value
+            return value
+        raise RuntimeError(f"call {self._function.__name__}() again for each `with` block")
 
     @untraced
     def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> None:
-        self._manager.__exit__(kind, error, traceback)
+        if error is None:
+            next(self._generator, None)
+            return
+        try:
+            self._generator.throw(error)
+        except BaseException as raised:
+            # A generator turns a `StopIteration` into a `RuntimeError`.
+            is_converted = isinstance(error, StopIteration) and raised.__cause__ is error
+            if raised is not error and not is_converted:
+                raise
+        error.__traceback__ = traceback  # without the generator's frames
 
     def __call__(self, function: F) -> F:
         return decorate(function, self._renewed)
@@ -55,21 +70,20 @@ class Scope(Generic[T]):
 
     @untraced
     def _renewed(self) -> "Scope[T]":
-        return Scope(self._new_manager)
+        return Scope(self._function, self._args, self._kwargs)
 
 
 def scope(generator: Callable[P, Iterator[T]]) -> Callable[P, Scope[T]]:
     """`contextlib.contextmanager` for public names, which users also put on an `async def`.
 
-    contextlib's decorator would cover only the making of the coroutine. The generator must not
-    swallow the block's error.
+    contextlib's decorator would cover only the making of the coroutine, and wrapping its manager
+    would slow a timer down. The generator must not swallow the block's error.
     """
-    manager = contextlib.contextmanager(generator)
 
     @functools.wraps(generator)
     @untraced
     def new_scope(*args: P.args, **kwargs: P.kwargs) -> Scope[T]:
-        return Scope(functools.partial(manager, *args, **kwargs))
+        return Scope(generator, args, kwargs)
 
     return new_scope
 

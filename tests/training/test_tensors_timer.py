@@ -233,3 +233,13 @@ def test_under_compile_each_call_is_timed_and_nothing_is_compiled_twice(bus):
     assert [step(torch.ones(1)).item() for _ in range(11)] == [3] * 11
     assert len(graphs) == at_first > 0
     assert {s.name: s.summary.count for s in bus.collect()} == {"block": 12, "decorated": 12}
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("kind", [KeyError, StopIteration, KeyboardInterrupt])
+def test_a_blocks_error_passes_through_as_it_was(bus, gpu, device, kind):
+    error = kind()
+    with pytest.raises(kind) as raised, device_timer("work", device, bus=bus):
+        raise error
+    assert raised.value is error
+    assert len(raised.traceback) == 1
