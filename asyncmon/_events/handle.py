@@ -75,6 +75,9 @@ class EventHandlerHandle:
             self._target.start()
         else:
             self._target = InlineTarget(*self._queue[:3], self._turn_async)
+        if _is_sink(self._target):
+            for listener in router.on_new_sink:
+                listener(self._target)
         router.add(self._target)
 
     def statistics(self) -> HandlerStatistics:

@@ -41,6 +41,7 @@ class Router:
         self.step: int | None = None
         self.is_secret: KeyTest | None = None
         self.on_change: list[Callable[[], None]] = []
+        self.on_new_sink: list[Callable[[Target], None]] = []
         self.on_end: list[Callable[[bool, Target | None], int]] = []  # see `close_windows`
         self.losses = Losses(self._log_loss)
         self.failed_writes_told = 0  # as far as a flush has returned False for them

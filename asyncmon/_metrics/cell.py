@@ -102,6 +102,12 @@ class Cell:
     def is_empty(self) -> bool:
         return not (self._buffer or self._sealed)
 
+    def mark(self) -> object:
+        """After `seal`: an object that stays the same until it records again."""
+        if self._buffer:
+            return object()
+        return self._sealed  # each `seal` of new samples makes a new list
+
     # Recording needs no lock.
 
     @untraced

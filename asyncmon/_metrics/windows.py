@@ -25,6 +25,7 @@ from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.lifecycle import at_fork
 
 CellRef = weakref.ref[Cell]
+Marks = dict[CellRef, object]  # of the windows that were open before a sink came
 
 DEFAULT_LENGTH = 10 * 10**9
 _SHORT_NS = 10**9  # in windows up to this long, every sample checks the clock
@@ -50,6 +51,8 @@ class Windows:
         self._began = clock.now_ns()  # where the first step begins
         self._step_ended: int | None = None
         self._lanes: dict[tuple[str, ...], tuple[Patterns, int]] = {}  # of steps with `match`
+        self._marks: weakref.WeakKeyDictionary[Target, Marks] = weakref.WeakKeyDictionary()
+        router.on_new_sink.append(self._mark_open_windows)
         router.on_end.append(self.close_all)
         _all.add(self)
 
@@ -89,8 +92,7 @@ class Windows:
     def close_all(self, in_background: bool = False, heard_by: Target | None = None) -> int:
         cells = [cell for cell in self.cells if not cell.is_empty()]
         if heard_by is not None:
-            routes = self._router.routes
-            cells = [cell for cell in cells if heard_by in routes[STAT_EVENT, cell.info.name]]
+            cells = [cell for cell in cells if self._is_owed(cell, heard_by)]
         lock.run_in_chunks(self._close_now, cells, Closing(in_background=in_background))
         return len(cells)
 
@@ -141,6 +143,16 @@ class Windows:
         self.pid, self._due = os.getpid(), {}
         del self.totals.taps[1:]
         self.forget_samples()
+
+    def _mark_open_windows(self, sink: Target) -> None:
+        cells = [cell for cell in self.cells if not cell.is_empty() and _hears(sink, cell)]
+        self._marks[sink] = marks = Marks()
+        lock.run_in_chunks(_mark, cells, marks)
+
+    def _is_owed(self, cell: Cell, sink: Target) -> bool:
+        """Whether the sink hears its window, and that has samples from the sink's own time."""
+        mark = self._marks.get(sink, {}).get(weakref.ref(cell))
+        return cell.mark() is not mark and _hears(sink, cell)
 
     # The rest runs under the lock.
 
@@ -256,6 +268,16 @@ def _aligned(now: int, length: int) -> int:
 def _seal(cells: list[Cell]) -> None:
     for cell in cells:
         cell.seal()
+
+
+def _hears(sink: Target, cell: Cell) -> bool:
+    return sink.patterns.matches(STAT_EVENT, cell.info.name)
+
+
+def _mark(cells: list[Cell], marks: Marks) -> None:
+    for cell in cells:
+        cell.seal()
+        marks[weakref.ref(cell)] = cell.mark()
 
 
 def _wake(ref: weakref.ref[Windows], moment: int) -> None:

@@ -55,6 +55,18 @@ def test_only_the_windows_that_it_hears_close_and_others_get_each_sample_once(bu
     assert sum(series.summary.count for series in bus.collect()) == 4
 
 
+def test_a_window_with_only_earlier_samples_stays_open(bus, clock):
+    for name in ("earlier", "both", "nan", "refilled"):
+        bus.record(name, 1)
+    with bus.register_event_handler(sink := Sink()):
+        bus.record("both", 1)
+        bus.record("nan", float("nan"))
+        bus.get_stat("refilled").close_window()
+        bus.record("refilled", 1)
+        bus.collect()
+    assert sorted(sink.windows) == [("both", 2), ("nan", 1), ("refilled", 1), ("refilled", 1)]
+
+
 def test_a_plain_function_closes_no_window(bus, clock, events):
     with bus.register_event_handler(lambda event: None, threaded=True):
         bus.record("x", 1)
