@@ -9,6 +9,7 @@ Invariants:
 - A forked child never has our handlers while it can take these signals.
 """
 
+import _thread
 import contextlib
 import ctypes
 import faulthandler
@@ -58,6 +59,7 @@ def catch(owner: object) -> None:
     if not _patches:
         _patches.append(patching.wrap(_builtin, "getsignal", _hiding_ours))
         _patches.append(patching.wrap(_builtin, "signal", _stepping_aside))
+        _patches.append(patching.wrap(_thread, "interrupt_main", _sparing_ours))
         _patches.append(patching.wrap(faulthandler, "register", _stepping_aside))
         _patches.append(patching.wrap(faulthandler, "unregister", _stepping_aside))
     for number in _ENDING:
@@ -178,6 +180,12 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
 def _hiding_ours(getsignal: patching.Function, number: int) -> object:
     handler = getsignal(number)
     return _builtin.SIG_DFL if handler is _on_signal else handler
+
+
+def _sparing_ours(interrupt_main: patching.Function, number: int = signal.SIGINT) -> None:
+    """It imitates a signal, which does nothing where the host has set no handler."""
+    if number not in _catches or not _catches[number].is_armed():
+        interrupt_main(number)
 
 
 def _stepping_aside(original: patching.Function, *args: Any, **options: Any) -> object:

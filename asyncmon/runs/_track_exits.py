@@ -1,6 +1,7 @@
 """The calls that end a process without Python's exit: `os._exit`, and the family of `os.exec`."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -23,6 +24,9 @@ class SuddenExits:
         self._patches.append(patching.wrap(os, "_exit", self._exit))
         for name in ("execv", "execve"):  # the others call these
             self._patches.append(patching.wrap(os, name, self._exec))
+        if vars(os.execve)["__wrapped__"] in os.supports_fd:
+            os.supports_fd.add(os.execve)
+            self._patches.append(functools.partial(os.supports_fd.discard, os.execve))
 
     def stop(self) -> None:
         self._pid = None

@@ -166,6 +166,15 @@ PROGRAMS = {
         """,
         prints="True",
     ),
+    "imitates a signal that has no handler": Program(
+        """
+        import _thread
+        _thread.interrupt_main(signal.SIGTERM)
+        time.sleep(0.2)
+        print("went on")
+        """,
+        prints="went on",
+    ),
     "gives a bad handler": Program("\nsignal.signal(signal.SIGTERM, 'bad')", "", 1, "failed"),
     # Children
     "pools that fork": Program(POOLS.format(method="fork", epochs=10), "6"),
@@ -292,6 +301,14 @@ PROGRAMS = {
         """,
         prints="SigBlk:\t0000000000000000",
         exit_code=4,
+        status="terminated",
+    ),
+    "exec of an open file": Program(
+        """
+        if os.execve in os.supports_fd:
+            os.execve(os.open("/bin/echo", os.O_RDONLY), ["echo", "hello"], {})
+        """,
+        prints="hello",
         status="terminated",
     ),
     "an exec that fails": Program(
