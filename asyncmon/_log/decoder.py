@@ -11,9 +11,10 @@ from asyncmon._events import event as events
 from asyncmon._events.event import Event, new_event
 from asyncmon._log.format import AGGREGATIONS, VERSION, Record
 from asyncmon._metrics.aggregation import FOR_TIMERS, Kind
+from asyncmon._metrics.cell import StepSpan
 from asyncmon._metrics.samples import Aggregate, Part, PathTotals, summarise
 from asyncmon._metrics.series_info import SeriesInfo
-from asyncmon._metrics.stat_event import StatEvent, window_event
+from asyncmon._metrics.stat_event import StatEvent, place, window_event
 from asyncmon._metrics.summary import Summary, unwrap
 from asyncmon._runtime.checks import brief
 
@@ -103,11 +104,17 @@ def _read_window(record: Record, time_ns: int, step: int | None) -> StatEvent:
         errors = msgspec.convert(take("errors", None), dict[str, int] | None)
         paths = msgspec.convert(take("paths", None), list[PathTotals] | None)
         part = Aggregate(summarise([part]).summary, errors, paths)
+    steps = None
+    if "first_step" in record:
+        steps = StepSpan(take("first_step"), take("restarts", 0))
+    clock_shift_ns = take("clock_shift_ns", 0)
     keys, info = _layout(stat, unit, kind, take("scalar", False), *record)
     data = dict(zip(keys, record.values()))  # noqa: B905 (the keyword is slow)
     event = window_event(info, [part], start_ns, end_ns, step, None, data)
     event.labels = labels
     event.rank, event.slowest_rank, event.merged = ranks
+    if steps or clock_shift_ns:
+        place(event, steps, clock_shift_ns)
     if end_ns != time_ns:
         event.time_ns = time_ns
     return event

@@ -10,7 +10,7 @@ import msgspec
 
 from asyncmon._events.event import Event, stored_fields
 from asyncmon._events.matching import STAT_EVENT
-from asyncmon._log.format import AGGREGATIONS, OWN_KEYS, VERSION, Record
+from asyncmon._log.format import AGGREGATIONS, OWN_KEYS, RUN_START, VERSION, Record
 from asyncmon._log.text import encodable, simplify
 from asyncmon._metrics.aggregation import (
     DEFAULT_AGGREGATIONS,
@@ -20,10 +20,19 @@ from asyncmon._metrics.aggregation import (
     column_names,
     compute_columns,
 )
+from asyncmon._metrics.cell import StepSpan
 from asyncmon._metrics.samples import Aggregate, TimedBlock, summarise
 from asyncmon._metrics.series_info import SeriesInfo
-from asyncmon._metrics.stat_event import StatEvent, aggregate_of, columns_of, is_scalar, known_data
+from asyncmon._metrics.stat_event import (
+    StatEvent,
+    aggregate_of,
+    columns_of,
+    is_scalar,
+    known_data,
+    place_of,
+)
 from asyncmon._metrics.window_batch import WindowBatch
+from asyncmon._runtime import clock
 
 PIECE_BYTES = 2**20
 
@@ -132,7 +141,18 @@ def _batch_records(batch: WindowBatch) -> Iterator[Record]:
             del record["step"]
         else:
             record["step"] = step
+        if window.steps or batch.clock_shift_ns:
+            _add_place(record, window.steps, batch.clock_shift_ns)
         yield record
+
+
+def _add_place(record: Record, steps: StepSpan | None, clock_shift_ns: int) -> None:
+    if steps is not None:
+        record["first_step"] = steps.first_step
+        if steps.restarts:
+            record["restarts"] = steps.restarts
+    if clock_shift_ns:
+        record["clock_shift_ns"] = clock_shift_ns
 
 
 def _add_samples(record: Record, aggregate: Aggregate, kind: Kind, span_ns: int) -> None:
@@ -162,6 +182,8 @@ def _event_record(event: Event, contexts: dict[Hashable, dict[str, Any]]) -> Rec
     else:
         for key, value in data.items():
             (record.setdefault("data", {}) if key in OWN_KEYS else record)[key] = value
+    if event.name == RUN_START and (shift := clock.shift_ns()):  # its windows' are set against it
+        record.setdefault("clock_shift_ns", shift)
     if context is None and origin:
         # Events in a row mostly have the very same objects bound, so read those once.
         same = (*origin, *map(id, origin.values()))
@@ -190,6 +212,7 @@ def _add_window(record: Record, event: StatEvent) -> None:
         else:
             record.setdefault("data", {})[key] = value
     _add_samples(record, aggregate_of(event), event.kind, event.end_ns - event.start_ns)
+    _add_place(record, *place_of(event))
 
 
 def _has_only_nones(record: Record, line: bytearray) -> bool:

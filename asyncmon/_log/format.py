@@ -6,6 +6,7 @@ from asyncmon._metrics.aggregation import Aggregation
 
 VERSION = 1
 LINE_START = '{"asyncmon":'
+RUN_START = "asyncmon.run.start"
 
 Record = dict[str, Any]  # one line
 

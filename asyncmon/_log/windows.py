@@ -58,6 +58,9 @@ class Window(msgspec.Struct, gc=False):
     stat: str
     start_ns: _Int64
     step: _Int64 | None = None
+    first_step: _Int64 | None = None
+    restarts: _Count = 0
+    clock_shift_ns: _Int64 | None = None
     labels: dict[str, str] | None = None
     unit: str | None = None
     kind: Kind | None = None

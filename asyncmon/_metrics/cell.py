@@ -34,6 +34,13 @@ _FEW = 32  # up to here, adding one by one is quicker than summarising
 lock = DeferringLock()
 
 
+class StepSpan(msgspec.Struct, frozen=True):
+    """The steps of a window that no `step()` closed."""
+
+    first_step: int  # the first to end after its first sample; if none did, the one to come
+    restarts: int  # how often the steps started over after that
+
+
 class Window(msgspec.Struct):
     """A closed window's samples. Its edges are readings of `clock.now_ns`."""
 
@@ -41,6 +48,7 @@ class Window(msgspec.Struct):
     parts: list[Part]
     start: int
     end: int
+    steps: StepSpan | None = None
 
 
 class Owner(Protocol):

@@ -50,7 +50,9 @@ class Publisher:
             windows: list[Window] = last[1].windows
             return windows
         step = self._router.step if closing.lane is None else closing.step
-        batch = WindowBatch([], clock.to_wall(0), step, closing.lane, self.rank, copy_context())
+        offset = clock.to_wall(0)
+        shift = clock.shift_ns(offset)
+        batch = WindowBatch([], offset, shift, step, closing.lane, self.rank, copy_context())
         later.append((self._publish, (closing, batch), backlog.depth + 1))
         return batch.windows
 

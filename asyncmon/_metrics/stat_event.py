@@ -17,6 +17,7 @@ from asyncmon._metrics.aggregation import (
     column_names,
     compute_columns,
 )
+from asyncmon._metrics.cell import StepSpan
 from asyncmon._metrics.labels import label_key
 from asyncmon._metrics.samples import Aggregate, Part, summarise
 from asyncmon._metrics.series_info import SeriesInfo
@@ -50,6 +51,8 @@ class StatEvent(Event):
     _summary: Summary | None = None
     _info: SeriesInfo | None = None
     _scalar = _by_step = False
+    _steps: StepSpan | None = None
+    _clock_shift_ns = 0
     _has_data = False
     _data = cast(dict[str, Any], MappingProxyType({}))  # until someone reads `data`
 
@@ -141,6 +144,16 @@ def window_event(
     if data is not None:
         event._data, event._has_data = data, True
     return event
+
+
+def place(event: StatEvent, steps: StepSpan | None, clock_shift_ns: int) -> None:
+    """Note what a log needs to place it among the steps, and on a clock that nobody set."""
+    event._steps = steps
+    event._clock_shift_ns = clock_shift_ns
+
+
+def place_of(event: StatEvent) -> tuple[StepSpan | None, int]:
+    return event._steps, event._clock_shift_ns
 
 
 def aggregate_of(event: StatEvent) -> Aggregate:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from asyncmon._events.matching import STAT_EVENT, Topic
 from asyncmon._metrics.cell import Window
-from asyncmon._metrics.stat_event import StatEvent, window_event
+from asyncmon._metrics.stat_event import StatEvent, place, window_event
 
 
 class WindowBatch(msgspec.Struct, frozen=True, eq=False):
@@ -17,6 +17,7 @@ class WindowBatch(msgspec.Struct, frozen=True, eq=False):
 
     windows: list[Window]
     wall_offset: int  # add it to a window's edge to get nanoseconds since the Unix epoch
+    clock_shift_ns: int  # how much of that comes from setting the wall clock
     step: int | None
     lane: tuple[str, ...] | None  # the globs given to the `step()` that closed it, if one did
     rank: int | None
@@ -43,6 +44,7 @@ class WindowBatch(msgspec.Struct, frozen=True, eq=False):
                 by_step=self.lane is not None,
             )
             event.rank = self.rank
+            place(event, window.steps, self.clock_shift_ns)
             event = self.made.setdefault(index, event)
         return event
 

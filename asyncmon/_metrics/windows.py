@@ -19,6 +19,7 @@ from asyncmon._metrics.gauge_cell import GaugeCell
 from asyncmon._metrics.publishing import Closing, Publisher
 from asyncmon._metrics.samples import OnDevice
 from asyncmon._metrics.series_info import Length, SeriesInfo
+from asyncmon._metrics.step_marks import StepMarks
 from asyncmon._metrics.totals import Total, Totals
 from asyncmon._runtime import clock, scheduler
 from asyncmon._runtime.atomic import OrderedWeakSet
@@ -53,6 +54,7 @@ class Windows:
         self._lanes: dict[tuple[str, ...], tuple[Patterns, int]] = {}  # of steps with `match`
         self._marks: weakref.WeakKeyDictionary[Target, Marks] = weakref.WeakKeyDictionary()
         router.on_new_sink.append(self._mark_open_windows)
+        self._step_marks = StepMarks()
         router.on_end.append(self.close_all)
         _all.add(self)
 
@@ -99,6 +101,7 @@ class Windows:
     def end_step(self, step: int, patterns: Patterns | None) -> None:
         now, router = clock.now_ns(), self._router
         if patterns is None:
+            self._step_marks.note_step(step, router.step)
             router.step = step
             closing, self._step_ended = Closing(step, _EVERY_STAT), now
         else:
@@ -179,20 +182,28 @@ class Windows:
         if type(part) is OnDevice:
             self.publisher.note_held(cell.info.key, part.source)
         if cell.append(part) and cell.end != AT_STEP:  # a step's number is known only at its end
-            closed = self.publisher.collector(Closing())
-            if (window := cell.close(now, renew_quota=False)) is not None:
-                closed.append(window)
+            self._close(cell, now, self.publisher.collector(Closing()), renew_quota=False)
 
     def _open(self, cell: Cell, now: int) -> None:
         length = self.length_of(cell.info)
         if length == "step":
+            self._step_marks.forget(cell)
             self._stepped[weakref.ref(cell)] = None
             cell.open(self._step_start(cell.info.name, 0), AT_STEP, checks_clock=False)
             return
+        self._step_marks.open(cell)
         start = _aligned(now, length)
         is_far = length > _SHORT_NS and now < start + length - _MARGIN_NS
         self._wake_at(start + length - _MARGIN_NS * is_far, cell)
         cell.open(start, start + length, checks_clock=not is_far)
+
+    def _close(self, cell: Cell, end: int, closed: list[Window], renew_quota: bool = True) -> None:
+        """Otherwise than by a step."""
+        if (window := cell.close(end, renew_quota)) is not None:
+            closed.append(window)
+            window.steps = self._step_marks.close(cell, self._router.step)
+        if cell.end not in (NO_WINDOW, AT_STEP):  # it takes more samples without opening again
+            self._step_marks.open(cell)
 
     def _wake_at(self, moment: int, cell: Cell) -> None:
         if moment not in self._due:
@@ -222,8 +233,7 @@ class Windows:
             if length != "step":
                 # Look again later, for a recorder that saw room and had not appended yet.
                 self._wake_at(end + length, cell)
-            if (window := cell.close(end)) is not None:
-                closed.append(window)
+            self._close(cell, end, closed)
             if not cell.is_continuous():
                 cell.suspend()
             elif length != "step" and now - end < _MAX_MISSED * length:
@@ -236,8 +246,9 @@ class Windows:
         for cell in cells:
             if cell.end <= now:
                 self._roll(cell, now, closed)
-            if (window := cell.close(now)) is not None:
-                closed.append(window)
+            self._close(cell, now, closed)
+            if cell.end != AT_STEP and not cell.is_continuous():
+                cell.suspend()  # its next sample opens a window, and so tells its first step
 
     def _end_step(
         self, refs: list[CellRef], closing: Closing, patterns: Patterns | None, now: int

@@ -29,6 +29,7 @@ origin_ns = 0  # the reading of `now_ns` to which windows are aligned
 
 _WALL_STEP_NS = 50_000_000  # less is jitter between the two reads; more, and the clock was set
 _wall_offset = wall.time_ns() - now_ns()
+_unset_offset = _wall_offset  # what that would be if nobody had set the wall clock
 
 # Called with how far `now_ns` jumped, by whoever holds readings from before a switch.
 on_jump: list[Callable[[int], None]] = []
@@ -54,11 +55,13 @@ def wall_ns() -> int:
 
 def switch(now: Source, new_wall: Wall, origin: int) -> None:
     """Take time from other sources."""
-    global now_ns, wall, origin_ns, _wall_offset
+    global now_ns, wall, origin_ns, _wall_offset, _unset_offset
+    shift = shift_ns()
     jump = now() - now_ns()
     now_ns, wall, origin_ns = now, new_wall, origin
     bare.now_ns = _real.func if now is real_ns else now
     _wall_offset = wall_ns() - now()
+    _unset_offset = _wall_offset - shift
     for listener in on_jump:
         listener(jump)
 
@@ -70,6 +73,12 @@ def to_wall(reading: int) -> int:
     if abs(offset - _wall_offset) > _WALL_STEP_NS:
         _wall_offset = offset
     return reading + _wall_offset
+
+
+def shift_ns(wall_offset: int | None = None) -> int:
+    """By how much the wall clock has been set forward: by now, or when `to_wall(0)` gave that."""
+    shift = (to_wall(0) if wall_offset is None else wall_offset) - _unset_offset
+    return shift if abs(shift) > _WALL_STEP_NS else 0
 
 
 class Deadline:
