@@ -6,31 +6,51 @@ from typing import Any
 
 from asyncmon._events.event import Event
 from asyncmon._events.matching import STAT_EVENT
+from asyncmon._log.format import RUN_START
 from asyncmon._log.windows import Window
-from asyncmon.runs._incidents import MISSING_EVENT, OWN_BENCH_EVENTS, Incidents, has_room, typed
+from asyncmon.runs._attempts import Cut, Trails, cuts_of
+from asyncmon.runs._incidents import (
+    LOSS_EVENTS,
+    MISSING_EVENT,
+    MOST,
+    OWN_BENCH_EVENTS,
+    STALL_EVENTS,
+    Incidents,
+    has_room,
+    typed,
+)
 from asyncmon.runs._selection import Selection
-from asyncmon.runs._series import LoggedField, LoggedSeries, Process
+from asyncmon.runs._series import RESOURCES, LoggedField, LoggedSeries, Process
+from asyncmon.runs._trail import Trail, joined
 
-START_EVENT, END_EVENT = "asyncmon.run.start", "asyncmon.run.end"
+START_EVENT = RUN_START
+END_EVENT = "asyncmon.run.end"
 
-# For each stat and attempt, its first and last step.
-StepRanges = dict[str, dict[int, tuple[float, float]]]
 Moment = tuple[float, int, int]  # of an event, as `LoggedField` takes it
 
 MOST_SERIES = 50_000
+# What is replaced or not selected has trails too, and so have events.
+_MOST_TRAILS = 4 * MOST_SERIES
+_MOST_NAMES = 4 * MOST
 # Numbers that name something, and measure nothing.
 _NOT_MEASURES = frozenset(
     {"step", "global_step", "_step", "id", "pid", "process", "thread", "lineno", "level_number"}
 )
 _NONFINITE = frozenset({"NaN", "Infinity", "-Infinity"})  # as `StructlogSink` spells them
 _MAX_DEPTH = 4
+_NOT_THE_PROGRAMS = (*RESOURCES, "asyncmon.")  # every attempt has these
+_OF_NO_STEP = frozenset({START_EVENT, END_EVENT, *LOSS_EVENTS})
 
 
 class Contents:
-    """`ranges` are those of an earlier reading of the same logs, if there was one."""
+    """`cuts` come from an earlier look at the same logs. `is_stale` tells if they were wrong."""
 
-    def __init__(self, run_id: str | None, selection: Selection, ranges: StepRanges) -> None:
-        self.run_id, self.selection, self.ranges = run_id, selection, ranges
+    def __init__(self, run_id: str | None, selection: Selection, cuts: dict[int, Cut]) -> None:
+        self.run_id = run_id
+        self.selection = selection
+        self.cuts = cuts
+        self.attempts: set[int] = set()
+        """Also those that are not selected."""
         self.processes: list[Process] = []
         self.logs: list[str] = []
         self.notes: list[str] = []
@@ -44,6 +64,8 @@ class Contents:
         """The least and the greatest among the events. Each series knows its own."""
         self._series: dict[str, list[LoggedSeries]] = {"stats": [], "fields": []}
         self._names: dict[str, set[str]] = {"stats": set(), "fields": set()}
+        self._trail_names: set[str] = set()
+        self._trail_count = 0
 
     def stats(self) -> list[LoggedSeries]:
         return [each for each in self._series["stats"] if each.windows]
@@ -54,17 +76,31 @@ class Contents:
 
     def abandoned(self) -> int:
         """How many windows were left out because a later attempt ran their steps again."""
-        return sum(each.left_out for each in self._series["stats"])
+        return sum(t.replaced for process in self.processes for t in process.trails.values())
 
     def add_window(self, process: Process, window: Window, place: tuple[str, int]) -> None:
-        selection = self.selection
-        if selection.is_narrow and not selection.covers(window.time_ns, window.step):
-            return
         labels = window.labels and tuple(window.labels.items())
-        key = window.stat, labels, window.rank, window.merged
+        key: Any = window.stat, labels, window.rank, window.merged
+        trail = process.trails.get(key) or self._new_trail(process, key, window.stat)
+        step = window.step
+        selection = self.selection
+        is_covered = not selection.is_narrow or selection.covers(window.time_ns, step)
+        if process.start is not None:
+            if window.clock_shift_ns is not None or process.timeline.is_watched:
+                process.timeline.steady(window)
+            if step is not None and trail.is_followed:
+                step = trail.follow(window, step)
+            is_early = step is not None and step < trail.kept_before
+            if not is_early and _replaces_window(process, trail, window, step):
+                trail.replaced += is_covered and selection.names(window.stat)
+                return
+            if trail.restarts:
+                key = key, trail.pass_name()
+        if not is_covered:
+            return
         series = process.series.get(key)
         if series is None and selection.names(window.stat):
-            series = self._new_series(process, key, window, "stats")
+            series = self._new_series(process, key, window, "stats", trail)
         if series is not None:
             series.add(window, place)
 
@@ -77,11 +113,21 @@ class Contents:
         process.last_event = time_ns, step
         if name == END_EVENT and process.start is not None:  # whatever is selected
             process.end, process.end_ns, process.end_step = data, time_ns, step
+        is_own = name.startswith("asyncmon.") or name in OWN_BENCH_EVENTS
+        if process.start is not None and not is_own:
+            trail = process.trails.get(name) or self._new_trail(process, name, name, is_event=True)
+            if step is not None:
+                trail.follow_event(step)
+        if process.cut is not None:
+            if self._replaces_event(process.cut, event, step, process.restarts):
+                return
+            if is_own and step is not None and step >= process.cut.step:
+                step = None  # it stays, as an end event does, but that step is not the run's
         selection = self.selection
         if selection.is_narrow and not selection.covers(time_ns, step):
             return
         moment = math.nan if step is None else step, time_ns, self.event_count + 1
-        if name.startswith("asyncmon.") or name in OWN_BENCH_EVENTS:
+        if is_own:
             wanted = self._add_incident(process, event)
         elif name != STAT_EVENT:
             wanted = self._add_fields(process, name, data, moment)
@@ -100,25 +146,52 @@ class Contents:
         """Add the process's windows that are still pending."""
         for series in process.series.values():
             series.settle()
-            if not series.is_resource and series.steps[0] <= series.steps[1]:
-                attempts = self.ranges.setdefault(series.name, {})
-                first, last = attempts.get(process.attempt, series.steps)
-                attempts[process.attempt] = min(first, series.steps[0]), max(last, series.steps[1])
+
+    def trails(self) -> dict[int, Trails]:
+        """Those of the program's own names, in each attempt."""
+        found: dict[int, dict[str, list[Trail]]] = {}
+        for process in self.processes:
+            by_name = found.setdefault(process.attempt, {})
+            for trail in process.trails.values():
+                if trail.is_followed:
+                    by_name.setdefault(trail.name, []).append(trail)
+        return {
+            attempt: {name: joined(trails) for name, trails in by_name.items()}
+            for attempt, by_name in found.items()
+        }
+
+    def true_cuts(self) -> dict[int, Cut]:
+        """By all that has been read."""
+        return cuts_of(self.trails()) if len(self.attempts) > 1 else {}
 
     def is_stale(self) -> bool:
-        """Whether windows were counted whose steps a later attempt has since run again."""
-        return any(
-            _within(each.repeated, each.steps) != _within(self._repeated(each), each.steps)
-            for kind in self._series.values()
-            for each in kind
-        )
+        return self.true_cuts() != self.cuts
 
-    def _repeated(self, series: LoggedSeries) -> list[tuple[float, float]]:
-        attempts = self.ranges.get(series.name, {}).items()
-        return sorted(steps for attempt, steps in attempts if attempt > series.process.attempt)
+    def _new_trail(self, process: Process, key: Any, name: str, is_event: bool = False) -> Trail:
+        trail = Trail(name, is_event, is_followed=not name.startswith(_NOT_THE_PROGRAMS))
+        if process.cut is not None:
+            trail.kept_before = process.cut.keeps_before(name)
+            if trail.is_followed and not is_event:
+                trail.earlier_passes = process.cut.earlier_passes
+        is_known = name in self._trail_names
+        if self._trail_count < _MOST_TRAILS and (is_known or len(self._trail_names) < _MOST_NAMES):
+            self._trail_names.add(name)
+            self._trail_count += 1
+            process.trails[key] = trail
+        return trail
+
+    def _replaces_event(self, cut: Cut, event: Event, step: int | None, restarts: int) -> bool:
+        if event.name in _OF_NO_STEP:
+            step = None
+        elif event.name in STALL_EVENTS:
+            if event.name.endswith(".end"):  # it shares the fate of its beginning
+                return not self.incidents.awaits(event)
+            if step is not None:
+                step += 1  # the one that it held up
+        return cut.replaces(event.name, step, restarts)
 
     def _new_series(
-        self, process: Process, key: Any, first: Window, kind: str
+        self, process: Process, key: Any, first: Window, kind: str, trail: Trail | None = None
     ) -> LoggedSeries | None:
         names, known = self._names[kind], self._series[kind]
         if len(known) >= MOST_SERIES:
@@ -127,8 +200,7 @@ class Contents:
         if not has_room(names, first.stat, kind, self.left_out):
             return None
         make = LoggedSeries if kind == "stats" else LoggedField
-        series = make(process, first, self.selection.by_step)
-        series.repeated = self._repeated(series)
+        series = make(process, first, self.selection.by_step, trail or Trail(first.stat))
         if self.selection.bands and first.stat not in names:  # several series get a line each
             series.bins = {}
         if self.selection.keep_windows:
@@ -193,6 +265,23 @@ class Contents:
         return wanted
 
 
+def _replaces_window(process: Process, trail: Trail, window: Window, step: int | None) -> bool:
+    """Whether its cut does. One that takes earlier steps with it is noted as `straddling`."""
+    cut = process.cut
+    if cut is None:
+        return False
+    if trail.name == cut.leader:
+        process.restarts = max(process.restarts, trail.restarts)
+    if not cut.replaces(trail.name, step, max(process.restarts, trail.restarts)):
+        return False
+    if window.first_step is not None and trail.is_followed and trail.name not in cut.own_steps:
+        known = process.straddling
+        begins_first = known is None or window.first_step < (known.first_step or 0)
+        if window.restarts or (window.first_step < cut.step and begins_first):
+            process.straddling = window
+    return True
+
+
 def _number(value: Any) -> float | None:
     if type(value) is str:
         return float(value) if value in _NONFINITE else None
@@ -208,10 +297,3 @@ def _widen(bounds: list[float], value: int | None) -> None:
             bounds[0] = value
         if value > bounds[1]:
             bounds[1] = value
-
-
-def _within(
-    ranges: list[tuple[float, float]], steps: tuple[float, float]
-) -> list[tuple[float, float]]:
-    clipped = [(max(first, steps[0]), min(last, steps[1])) for first, last in ranges]
-    return [(first, last) for first, last in clipped if first <= last]

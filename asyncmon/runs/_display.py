@@ -7,6 +7,7 @@ from typing import Any
 
 from asyncmon.runs._breakdown import Timing
 from asyncmon.runs._finding import Finding
+from asyncmon.runs._series import PASS
 from asyncmon.runs._text import columns, counted, duration, format_value
 
 Table = list[list[str]]
@@ -55,7 +56,7 @@ def stat_table(rows: Sequence[dict[str, Any]]) -> Table:
     figures = ("mean", "min", "max", "last")
     return [["Stats", "count", *figures, "rate"]] + [
         [
-            format_value(row["name"]),
+            format_value(_stat_title(row)),
             "-" if row["kind"] == "gauge" else f"{row['count']:,}",
             *(format_value(row[name], row["unit"]) for name in figures),
             f"{format_value(row['rate'], row['unit'])}/s" if "rate_trend" in row else "-",
@@ -63,6 +64,12 @@ def stat_table(rows: Sequence[dict[str, Any]]) -> Table:
         for row in rows
         if row["kind"] != "timer" and not row["name"].startswith("asyncmon.")
     ]
+
+
+def _stat_title(row: dict[str, Any]) -> str:
+    if PASS in row["labels"]:
+        return f"{row['name']} {{{PASS}={row['labels'][PASS]}}}"
+    return str(row["name"])
 
 
 def as_text(headline: str, sentences: Sequence[str], tables: Sequence[Table]) -> str:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from asyncmon._log.text import simplify
+from asyncmon.runs import _notes
 from asyncmon.runs._contents import MOST_SERIES, Contents
 from asyncmon.runs._display import flattened, setting
 from asyncmon.runs._endings import last_attempt
 from asyncmon.runs._incidents import MOST, BenchmarkRun, Stall, typed
 from asyncmon.runs._rows import Plain, measures, series_rows, step_chart
-from asyncmon.runs._series import LoggedSeries, grouped
+from asyncmon.runs._series import grouped
 from asyncmon.runs._text import counted, listed
 
 _CONFIG_EVENT = re.compile(r"([^.]*[./_])?(config|hparams|hyperparameters|args|start)\.")
@@ -19,8 +20,9 @@ _CONFIG_EVENT = re.compile(r"([^.]*[./_])?(config|hparams|hyperparameters|args|s
 
 def document(contents: Contents, group_by: Sequence[str] | None, charts: bool) -> Plain:
     stats, incidents = contents.stats(), contents.incidents
-    times = [*contents.times, *(t for each in stats for t in (each.first_ns, each.last_ns) if t)]
-    steps = [*contents.steps, *(step for each in stats for step in each.kept_steps)]
+    times = [time for each in stats for time in (each.first_ns, each.last_ns) if time]
+    times += _event_times(contents)
+    steps = [*contents.steps, *(step for each in stats for step in each.steps)]
     times, steps = ([each for each in values if math.isfinite(each)] for values in (times, steps))
     plain = {
         "logs": contents.logs,
@@ -44,6 +46,14 @@ def document(contents: Contents, group_by: Sequence[str] | None, charts: bool) -
     return plain
 
 
+def _event_times(contents: Contents) -> list[float]:
+    """Only windows say how the wall clock was set. So if it was, only the starts are in line."""
+    if not any(process.timeline.was_set for process in contents.processes):
+        return contents.times
+    starts = [process.start_ns for process in _notes.standing(contents)]
+    return [start for start in starts if contents.selection.covers(start, None)]
+
+
 def settings(contents: Contents, config: Plain) -> dict[str, str]:
     """The config as flat text. In a log without one, the numbers of a lone event like `config`."""
     flat = flattened(config)
@@ -56,7 +66,7 @@ def settings(contents: Contents, config: Plain) -> dict[str, str]:
 
 
 def warnings(contents: Contents) -> list[str]:
-    notes, stats = list(contents.notes), contents.stats()
+    notes = [*contents.notes, *_notes.on_attempts(contents)]
     if missing := sorted(contents.missing_ranks):
         notes.append(f"Merged stats lack some samples of these ranks: {listed(missing)}.")
     if processes := last_attempt(contents.processes):
@@ -64,37 +74,12 @@ def warnings(contents: Contents) -> list[str]:
         found = {each.rank for each in processes}
         if None not in found and len(found) < world_size:
             notes.append(f"There are logs of only {len(found):,} of {counted(world_size, 'rank')}.")
-    notes += _blended(stats)[:1]
+    notes += _notes.on_repeated_steps(contents.stats())
     for kind, count in contents.left_out.items():
         notes.append(
             f"Only {MOST_SERIES if kind == 'series' else MOST:,} {kind} are kept, which left out "
             f"{counted(count, 'record')}. Choose among them with --match."
         )
-    return notes
-
-
-def _blended(stats: Sequence[LoggedSeries]) -> list[str]:
-    """Without run events, nothing tells an abandoned step from the one that counts."""
-    untracked = [each for each in stats if each.process.start is None]
-    notes = [
-        f"In {each.process.log}, {each.name} goes back from step {each.went_back[0]:,} to "
-        f"{each.went_back[1]:,}, as after a resume, and repeated steps are blended. "
-        "Use asyncmon.track to count only the later, or choose a part with --since."
-        for each in untracked
-        if each.went_back
-    ]
-    for alike in grouped(untracked, lambda s: (s.name, s.labels, s.rank, s.merged)).values():
-        first, *others = sorted(alike, key=lambda each: each.steps)
-        if (
-            others
-            and others[0].steps[0] < first.steps[1]
-            and others[0].process is not first.process
-        ):
-            notes.append(
-                f"{first.process.log} and {others[0].process.log} have {first.name} at the same "
-                "steps, and no run id or rank tells them apart, so they are blended. If they are "
-                "two runs, use asyncmon compare."
-            )
     return notes
 
 
@@ -111,10 +96,10 @@ def _stall(stall: Stall) -> Plain:
 def _marks(contents: Contents) -> list[Plain]:
     """Where each later attempt began, and where something stalled."""
     marks = []
-    attempts = sorted({each.attempt for each in contents.processes})
-    for attempt in attempts[1:]:
-        own = [each for each in contents.processes if each.attempt == attempt]
-        firsts = [s.steps[0] for each in own for s in each.series.values() if not s.is_resource]
+    standing = _notes.standing(contents)
+    for attempt in sorted({process.attempt for process in standing})[1:]:
+        own = [process for process in standing if process.attempt == attempt]
+        firsts = [trail.first for process in own for trail in process.trails.values()]
         step = min(firsts, default=math.inf)
         time_ns = min(each.start_ns for each in own)
         marks.append({"kind": "attempt", "attempt": attempt, "time_ns": time_ns, "step": step})

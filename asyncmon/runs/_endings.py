@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from asyncmon.runs._finding import Finding
 from asyncmon.runs._incidents import typed
-from asyncmon.runs._series import Process
+from asyncmon.runs._series import LoggedField, Process
 from asyncmon.runs._text import counted, duration, listed
 
 _WORST_FIRST = ("failed", "unfinished", "terminated", "cancelled", "ok")
@@ -48,7 +48,12 @@ def last_step(process: Process) -> int | None:
 
 def last_time_ns(process: Process) -> float:
     series = list(process.series.values())
-    return max(process.last_event[0], *(each.last_ns for each in series), process.start_ns)
+    times = [process.start_ns]
+    if process.timeline.was_set:  # events' times are then by another clock
+        series = [each for each in series if not isinstance(each, LoggedField)]
+    else:
+        times.append(process.last_event[0])
+    return max([*times, *(each.last_ns for each in series)])
 
 
 def ending(processes: Sequence[Process]) -> str:
@@ -111,10 +116,26 @@ def _failed(alike: list[Process], processes: Sequence[Process], cause: list[Proc
 def _terminated(
     alike: list[Process], processes: Sequence[Process], cause: list[Process] | None
 ) -> str:
+    subject = _subject(alike, processes)
+    if program := _program(alike[0]):
+        return (
+            f"{subject} replaced itself with the program {program}{_at(alike)}, by os.exec. "
+            "What that program did is no part of this attempt."
+        )
     advice = "Look for a time limit or a preemption in the scheduler's log, and resume."
-    if cause:
+    if _signal(alike) == "SIGHUP":
+        advice = (
+            "That usually comes when a terminal or an SSH connection closes: start the job under "
+            "nohup, tmux or a scheduler."
+        )
+    elif cause:
         advice = f"A launcher does that once a rank is gone, so see {_who(cause)}."
-    return f"{_subject(alike, processes)} died of {_signal(alike)}{_at(alike)}. {advice}"
+    return f"{subject} died of {_signal(alike)}{_at(alike)}. {advice}"
+
+
+def _program(process: Process) -> str | None:
+    """The one that it replaced itself with."""
+    return typed(process.end or {}, "program", str)
 
 
 def _signal(alike: list[Process]) -> str:
@@ -142,7 +163,8 @@ def _groups(processes: Sequence[Process], status: str) -> list[list[Process]]:
     for each in sorted(processes, key=lambda p: (_lost_a_peer(p), p.end_ns or last_time_ns(p))):
         if _status(each) == status:
             end = each.end or {}
-            key = _error(each).partition(":")[0], *map(end.get, ("file", "line", "signal"))
+            origin = map(end.get, ("file", "line", "signal", "program"))
+            key = _error(each).partition(":")[0], *origin
             groups.setdefault(repr(key), []).append(each)
     return list(groups.values())
 
@@ -160,7 +182,9 @@ def _cause(process: Process, longest: int) -> str:
     file = typed(end, "file", str)
     place = file and f"{PurePath(file).name}:{typed(end, 'line', int)}"
     error = error[:longest] + "..." * (len(error) > longest)
-    return ", ".join(filter(None, [error, place, typed(end, "signal", str)]))
+    program = _program(process)
+    replacement = program and f"os.exec of {PurePath(program).name}"
+    return ", ".join(filter(None, [error, place, typed(end, "signal", str), replacement]))
 
 
 def _at(alike: list[Process]) -> str:

@@ -26,12 +26,12 @@ def require_pandas() -> Any:
 def frame_of(stats: Sequence[LoggedSeries]) -> Any:
     """For series that kept their windows."""
     pandas = require_pandas()
-    keys = sorted({key for each in stats for key, _ in each.labels})
+    keys = sorted({key for each in stats for key, _ in each.labels_and_pass})
     taken = {*_BEFORE_LABELS, *_AFTER_LABELS}
     columns = [*_BEFORE_LABELS, *(f"label_{k}" if k in taken else k for k in keys), *_AFTER_LABELS]
     records: list[tuple[Any, ...]] = []
     for series in stats:
-        labels = list(map(dict(series.labels).get, keys))
+        labels = list(map(dict(series.labels_and_pass).get, keys))
         for window in series.kept or ():
             try:
                 summary = wrap(stored.summary_of(window))

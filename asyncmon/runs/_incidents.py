@@ -145,6 +145,11 @@ class Incidents:
         """Those that never ended come first, and then the longest."""
         return sorted(self._stalls.values(), key=lambda stall: (not stall.unended, -stall.longest))
 
+    def awaits(self, end: Event) -> bool:
+        """Whether a stall has begun that this event would end."""
+        stall = self._stalls.get(Stall.key(end))
+        return stall is not None and stall.unended > 0
+
     def add(self, event: Event, rank: int | None) -> None:
         name, data, left_out = event.name, event.data, self._left_out
         if name in BENCH_EVENTS and (run_id := typed(data, "run_id", str)):

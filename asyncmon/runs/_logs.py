@@ -12,6 +12,7 @@ from asyncmon._events.event import Event
 from asyncmon._log.decoder import NewerFormatError
 from asyncmon._log.lines import ROTATED_SUFFIX, LogLines
 from asyncmon._log.reader import is_torn, parse_lines
+from asyncmon._log.windows import Window
 from asyncmon.runs._contents import START_EVENT
 from asyncmon.runs._incidents import typed
 from asyncmon.runs._text import counted
@@ -83,18 +84,27 @@ class Log:
         self._first_bad: tuple[tuple[str, int], str] | None = None
         self._torn: list[str] = []
 
-    def first_attempt(self) -> int:
-        """The attempt that its first line names, or 0."""
+    def first_attempt(self) -> tuple[str, int] | None:
+        """The run and the attempt that its first line names."""
+        for first in self.opening(1):
+            if isinstance(first, Event) and first.name == START_EVENT:
+                run_id = typed(first.data, "run_id", str)
+                if run_id is not None:
+                    return run_id, typed(first.data, "attempt", int) or 1
+        return None
+
+    def opening(self, count: int) -> list[Window | Event | ValueError | None]:
+        """Its first lines. `lines` stays where it is."""
+        found: list[bytes] = []
         with (
             contextlib.suppress(OSError, ValueError),
             contextlib.closing(LogLines(self._path)) as lines,
         ):
             for _, batch in lines.read():
-                [first] = parse_lines(batch[:1])
-                if isinstance(first, Event) and first.name == START_EVENT:
-                    return typed(first.data, "attempt", int) or 0
-                break
-        return 0
+                found += batch
+                if len(found) >= count:
+                    break
+        return parse_lines(found[:count])
 
     def skip(self, place: tuple[str, int], line: bytes, error: ValueError) -> None:
         """Note a bad line. Raises `ValueError` if it is of a newer format."""

@@ -7,31 +7,36 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal, Self
 
-from asyncmon._runtime.checks import brief
+from asyncmon._runtime.checks import brief, check_int
 from asyncmon.runs._logs import Source
 from asyncmon.runs._reading import Reading
 from asyncmon.runs._run import Run
 from asyncmon.runs._selection import Selection
+from asyncmon.runs._text import listed
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_REREADING_SHARE = 0.2  # of the time, at most, while a followed run repeats steps
+_REREADING_SHARE = 0.2  # of the time, at most, while a followed run is resumed
+_MOST_NAMED = 3
 
 
-def load(path: Paths) -> Run:
+def load(path: Paths, *, attempt: int | None = None) -> Run:
     """Read a run's folder, a log, or a list of the logs of one run.
 
-    Bad lines are skipped, and told of in `Run.warnings`. Raises `OSError` for a path that cannot
-    be read, and `ValueError` if it holds no log, or several runs.
+    With `attempt`, from 1, it is that attempt alone, with what later ones replaced. Bad lines are
+    skipped, and told of in `Run.warnings`. Raises `OSError` for a path that cannot be read, and
+    `ValueError` if it holds no log, several runs, or no such attempt.
     """
-    with RunReader(path) as reader:
+    with RunReader(path, attempt=attempt) as reader:
         for _ in reader.read():
             pass
         runs = reader.runs()
     if len(runs) > 1:
-        found = "; ".join(f"{run.name!r} in {run.logs[0]}" for run in runs[:3])
+        found = "; ".join(f"{run.name!r} in {listed(run.logs)}" for run in runs[:_MOST_NAMED])
+        more = "; ..." * (len(runs) > _MOST_NAMED)
         raise ValueError(
-            f"these logs hold {len(runs)} runs ({found}): load one at a time, or use RunReader"
+            f"these logs hold {len(runs)} runs ({found}{more}): name the logs of one, or get "
+            "them all from RunReader or asyncmon report"
         )
     return runs[0]
 
@@ -41,8 +46,9 @@ class RunReader:
 
     It keeps the stats and events whose names `match` a glob, whose times lie from `since_ns` to
     `until_ns`, and whose steps lie within `steps`, a pair that includes both ends. `by` is the
-    axis of trends. With `bands`, `Run.to_dict(charts=True)` has quantiles along them. Use it in a
-    `with` block, which closes the files.
+    axis of trends. With `bands`, `Run.to_dict(charts=True)` has quantiles along them. `attempt` is
+    as for `load`, and leaves out runs that lack it. Use it in a `with` block, which closes the
+    files.
     """
 
     __module__ = "asyncmon.runs"
@@ -57,11 +63,14 @@ class RunReader:
         steps: tuple[float, float] | None = None,
         by: Literal["step", "time"] = "step",
         bands: bool = False,
+        attempt: int | None = None,
     ) -> None:
         if by not in ("step", "time"):
             raise ValueError(f"by must be 'step' or 'time', not {brief(by)}")
         globs = [match] if isinstance(match, str) else list(match)
         selection = Selection(globs, since_ns, until_ns, steps, by == "step", bands)
+        if attempt is not None:
+            selection.attempt = check_int(attempt, "attempt", 1)
         self._reading = Reading([Source(path) for path in _checked(paths)], selection)
         self._next_reread = 0.0
 
@@ -82,6 +91,7 @@ class RunReader:
         yield from self._reading.read(growing)
         if not growing:
             self._reading.check_not_empty()
+            self._reading.check_attempt()
         if self._reading.is_stale() and not (growing and time.monotonic() < self._next_reread):
             began, fresh = time.monotonic(), self._reading.again()
             try:

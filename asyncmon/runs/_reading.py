@@ -9,41 +9,50 @@ from asyncmon._events.event import Event
 from asyncmon._log.lines import Part
 from asyncmon._log.reader import parse_lines
 from asyncmon._log.windows import Window
-from asyncmon.runs._contents import START_EVENT, Contents, StepRanges
+from asyncmon.runs._attempts import Cut
+from asyncmon.runs._contents import START_EVENT, Contents
 from asyncmon.runs._incidents import typed
 from asyncmon.runs._logs import Log, Source, logs_of
 from asyncmon.runs._selection import Selection
 from asyncmon.runs._series import Process
+from asyncmon.runs._text import listed
+from asyncmon.runs._timeline import Timeline
 
 _PATIENCE = 1000  # bad lines before the first good one
+_OPENING = 1000  # lines of an attempt, from which to guess where it began
+
+_NOTHING = Selection(steps=(0, -1))
 
 Writer = tuple[Contents, Process]
 
 
 class Reading:
-    """Later attempts are read first, so that the steps which they repeat are known in time.
+    """What later attempts replace must be known before it is read, so the logs' openings go first.
 
-    Where that fails, as when two attempts share a file, `is_stale` says so, and `again` gives a
-    reading that knows the steps from the start.
+    Where they mislead, as when two attempts share a file, `is_stale` says so, and `again` gives a
+    reading that knows better.
     """
 
     def __init__(
         self,
         sources: Sequence[Source],
         selection: Selection,
-        ranges: dict[str | None, StepRanges] | None = None,
+        cuts: dict[str | None, dict[int, Cut]] | None = None,
     ) -> None:
-        self.sources, self.selection, self._ranges = sources, selection, ranges or {}
+        self.sources = sources
+        self.selection = selection
+        self._cuts = cuts
         self.logs: dict[Path, Log] = {}
         self._runs: dict[str | None, Contents] = {}
         self._writers: dict[Log, Writer] = {}  # of each log's latest line
         self._started: dict[tuple[object, ...], str] = {}  # the log that has each start event
         self._tracked: set[Source] = set()
         self._notes: list[str] = []
+        self._unselected: set[str] = set()  # logs with other attempts than the one asked for
         self._has_read = False
 
     def again(self, selection: Selection | None = None) -> "Reading":
-        return Reading(self.sources, selection or self.selection, self._ranges)
+        return Reading(self.sources, selection or self.selection, self._true_cuts())
 
     def is_stale(self) -> bool:
         return any(run.is_stale() for run in self._runs.values())
@@ -62,8 +71,8 @@ class Reading:
                     if not source.is_folder:  # a folder's files may go at any time
                         raise
         logs = [log for log in self.logs.values() if not log.is_foreign]
-        if not self._has_read and len(logs) > 1:
-            logs.sort(key=lambda log: -log.first_attempt())
+        if self._cuts is None:
+            self._cuts = self._guess_cuts(logs)
         size, done = sum(log.lines.size for log in logs) or 1, 0
         for log in logs:
             for _ in self._read_log(log, growing):
@@ -80,7 +89,7 @@ class Reading:
         runs = [run for run in self._runs.values() if self._holds_own_lines(run)]
         runs.sort(key=lambda run: min(order[each.log] for each in run.processes))
         runs = runs or [self._contents(None)]
-        homes = {each.log for run in runs for each in run.processes}
+        homes = {each.log for run in runs for each in run.processes} | self._unselected
         for run in runs:
             own = {each.log for each in run.processes}
             # The first run also tells of the logs that belong to none.
@@ -102,6 +111,36 @@ class Reading:
             state = "cut short before the first event" if any(x.cut for x in logs) else "empty"
             names = ", ".join(log.name for log in logs)
             raise ValueError(f"{names} {'is' if len(logs) == 1 else 'are'} {state}")
+
+    def check_attempt(self) -> None:
+        wanted = self.selection.attempt
+        found = sorted({attempt for run in self._runs.values() for attempt in run.attempts})
+        if wanted is None or wanted in found:
+            return
+        given = self.sources[0].given if len(self.sources) == 1 else "these logs"
+        if not found:
+            raise ValueError(f"there is no attempt {wanted} in {given}, as track did not write it")
+        raise ValueError(f"there is no attempt {wanted} in {given}, only {listed(found)}")
+
+    def _true_cuts(self) -> dict[str | None, dict[int, Cut]]:
+        return {run_id: run.true_cuts() for run_id, run in self._runs.items()}
+
+    def _guess_cuts(self, logs: list[Log]) -> dict[str | None, dict[int, Cut]]:
+        """From the opening of one log of each attempt."""
+        if len(logs) < 2 or self.selection.attempt is not None:
+            return {}
+        firsts: dict[tuple[str, int], Log] = {}
+        for log in logs:
+            if attempt := log.first_attempt():
+                firsts.setdefault(attempt, log)
+        if len(firsts) < 2:
+            return {}
+        trial = Reading(self.sources, _NOTHING, {})
+        for log in firsts.values():
+            for record in log.opening(_OPENING):
+                if isinstance(record, Window | Event):
+                    trial._add_record(log, record, (log.name, 0))
+        return trial._true_cuts()
 
     def _holds_own_lines(self, run: Contents) -> bool:
         sources = {log.name: log.source for log in self.logs.values()}
@@ -139,21 +178,29 @@ class Reading:
             raise _foreign(log)
 
     def _add(self, log: Log, part: Part, lines: list[bytes]) -> None:
-        writer, good, file = self._writers.get(log), len(lines), part.name
+        good, file = len(lines), part.name
+        writer = self._writers.get(log)
         for number, record in enumerate(parse_lines(lines), part.lines + 1):
-            if type(record) is Window:
-                run, process = writer or (writer := self._begin(log, None))
-                run.add_window(process, record, (file, number))
-            elif isinstance(record, Event):
-                if record.name == START_EVENT and type(record.data.get("run_id")) is str:
-                    writer = self._begin(log, record)
-                run, process = writer or (writer := self._begin(log, None))
-                run.add_event(process, record)
+            if writer and type(record) is Window:  # nearly every line, so in short
+                writer[0].add_window(writer[1], record, (file, number))
+            elif isinstance(record, (Event, Window)):
+                writer = self._add_record(log, record, (file, number))
             else:
                 good -= 1
                 if isinstance(record, ValueError):
                     log.skip((file, number), lines[number - part.lines - 1], record)
         log.good += good
+
+    def _add_record(self, log: Log, record: Event | Window, place: tuple[str, int]) -> Writer:
+        if isinstance(record, Window):
+            run, process = writer = self._writers.get(log) or self._begin(log, None)
+            run.add_window(process, record, place)
+            return writer
+        if record.name == START_EVENT and type(record.data.get("run_id")) is str:
+            self._begin(log, record)
+        run, process = writer = self._writers.get(log) or self._begin(log, None)
+        run.add_event(process, record)
+        return writer
 
     def _begin(self, log: Log, start: Event | None) -> Writer:
         if before := self._writers.get(log):
@@ -166,19 +213,26 @@ class Reading:
             process.start_ns, process.rank = start.time_ns, typed(data, "rank", int)
             process.attempt = typed(data, "attempt", int) or 1
             self._tracked.add(log.source)
+            process.timeline = Timeline(typed(data, "clock_shift_ns", int))
             run = self._contents(data["run_id"])
+            run.attempts.add(process.attempt)
+            process.cut = run.cuts.get(process.attempt)
             key = run, process.attempt, process.rank, start.time_ns, repr(data.get("pid"))
             if (first := self._started.setdefault(key, log.name)) != log.name:
                 self._notes.append(f"{log.name} repeats a process of {first}, which counts once.")
-                run = Contents(None, self.selection, {})  # nobody reads it
+                run = Contents(None, _NOTHING, {})  # nobody reads it
+        wanted = self.selection.attempt
+        if wanted is not None and (start is None or process.attempt != wanted):
+            self._unselected.add(log.name)
+            run = Contents(None, _NOTHING, {})
         run.processes.append(process)
         self._writers[log] = run, process
         return run, process
 
     def _contents(self, run_id: str | None) -> Contents:
         if run_id not in self._runs:
-            ranges = self._ranges.setdefault(run_id, {})
-            self._runs[run_id] = Contents(run_id, self.selection, ranges)
+            cuts = (self._cuts or {}).get(run_id, {})
+            self._runs[run_id] = Contents(run_id, self.selection, cuts)
         return self._runs[run_id]
 
 

@@ -69,6 +69,8 @@ def error_findings(stats: Sequence[LoggedSeries]) -> list[Finding]:
 def _errors(series: LoggedSeries) -> Counter[str]:
     """Without the one that ended its process, which the run's ending tells."""
     errors = Counter({kind: n for kind, n in series.errors.items() if kind not in _NOT_ERRORS})
+    if series.trail.replaced:  # and with its last window, that error
+        return errors
     fatal = typed(series.process.end or {}, "error", str) or ""
     return errors - Counter([fatal.partition(":")[0].rpartition(".")[2]])
 

@@ -33,7 +33,7 @@ def measures(summary: Summary) -> Plain:
 
 def summary_of(series: Sequence[LoggedSeries]) -> Summary:
     """`last` is the latest in time."""
-    ordered = sorted(series, key=lambda each: each.last_ns)
+    ordered = sorted(series, key=lambda each: each.recency)
     merged = summary_data.merge([each.summary for each in ordered])
     return wrap(merged)
 
@@ -45,7 +45,7 @@ def series_rows(
     by_rank = group_by is not None and "rank" in group_by
 
     def key(each: LoggedSeries) -> tuple[str, tuple[tuple[str, str], ...]]:
-        labels = {k: v for k, v in each.labels if group_by is None or k in group_by}
+        labels = {k: v for k, v in each.labels_and_pass if group_by is None or k in group_by}
         if by_rank and each.rank is not None:
             labels.setdefault("rank", str(each.rank))
         return each.name, tuple(labels.items())
@@ -89,9 +89,9 @@ def _row(
         "unit": first.unit,
         "kind": first.kind,
         **measures(summary),
-        "last": max(reversed(series), key=lambda each: each.last_ns).last,
+        "last": max(reversed(series), key=lambda each: each.recency).last,
         "rate": amount / seconds if seconds else None,
-        "series": len({(each.labels, each.rank) for each in series}),
+        "series": len({(each.labels_and_pass, each.rank) for each in series}),
         "merged": first.merged,
         "ranks": sorted({each.rank for each in series if each.rank is not None}),
         "slowest_rank": _slowest_rank(series, both_kinds),
@@ -124,9 +124,9 @@ def _pairs(places: Any, values: Any) -> list[list[float]]:
 
 
 def _rates(series: Sequence[LoggedSeries], axis: Axis, bins: Curve) -> Any:
-    """Series that run side by side add up. Attempts, which follow each other, do not."""
+    """Series that run side by side add up. Attempts and passes follow each other, and do not."""
     totals, attempts = np.zeros((2, len(bins.keys)))
-    for together in grouped(series, lambda each: each.process.attempt).values():
+    for together in grouped(series, lambda each: (each.process.attempt, each.pass_name)).values():
         tables = [Curve.join([c], bins.width).on(bins.keys) for c in _curves(together, axis)]
         if tables:
             totals += sum(map(_rate, tables))
@@ -168,7 +168,7 @@ def _lines(series: Sequence[LoggedSeries], axis: Axis, shared: dict[str, str]) -
     several_ranks = len({each.rank for each in series}) > 1
 
     def name(each: LoggedSeries) -> str:
-        labels = [*each.labels, *[("rank", each.rank)] * several_ranks]
+        labels = [*each.labels_and_pass, *[("rank", each.rank)] * several_ranks]
         return ", ".join(f"{key}={value}" for key, value in labels if key not in shared)
 
     groups, lines = grouped(series, name), []

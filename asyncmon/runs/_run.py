@@ -12,7 +12,7 @@ import numpy as np
 from asyncmon._metrics.labels import label_key
 from asyncmon._metrics.summary import Summary
 from asyncmon._runtime.checks import brief
-from asyncmon.runs import _display, _document, _endings, _reported, _slowness
+from asyncmon.runs import _display, _document, _endings, _notes, _reported, _slowness
 from asyncmon.runs._breakdown import Timing, breakdown
 from asyncmon.runs._contents import Contents
 from asyncmon.runs._finding import Finding
@@ -20,16 +20,17 @@ from asyncmon.runs._frame import frame_of, require_pandas
 from asyncmon.runs._incidents import typed
 from asyncmon.runs._reading import Reading
 from asyncmon.runs._rows import summary_of
-from asyncmon.runs._series import LoggedSeries, once_each
+from asyncmon.runs._series import PASS, LoggedSeries, once_each
 from asyncmon.runs._steps import steady_steps
 from asyncmon.runs._stragglers import straggler_findings
 from asyncmon.runs._text import counted, listed
+from asyncmon.runs._trail import MOST_PASSES
 
 
 class Run:
     """What the logs of one run hold. `load` makes it, and `print` shows the main points.
 
-    Where attempts repeat a step, only the later counts, in every figure.
+    A later attempt replaces what earlier ones did from its first step on, in every figure.
     """
 
     __module__ = "asyncmon.runs"
@@ -59,7 +60,7 @@ class Run:
         usual = counted(len(files), "log") if len(files) > 3 or not files else ", ".join(files)
         self.name = typed(start, "name", str) or usual
         self.config = typed(start, "config", dict) or {}
-        self.attempts = self._last[0].attempt if self._last else 0
+        self.attempts = max(contents.attempts, default=0)
         self.status = _endings.status_of(self._last)
         self.warnings = _document.warnings(contents)
 
@@ -79,12 +80,12 @@ class Run:
             raise KeyError(f"the run has no stat {brief(stat)}; it has {listed(similar) or 'none'}")
         wanted = set(label_key(labels))
         chosen = once_each(named) if rank is None else [s for s in named if s.rank == rank]
-        if not (chosen := [each for each in chosen if wanted <= set(each.labels)]):
+        if not (chosen := [each for each in chosen if wanted <= set(each.labels_and_pass)]):
             ranks = sorted({each.rank for each in named if each.rank is not None})
+            known = map(dict, dict.fromkeys(each.labels_and_pass for each in named))
             raise KeyError(
                 f"{stat!r} has no series with labels={dict(wanted)} and rank={brief(rank)}; its "
-                f"labels are {listed(dict(each) for each in {s.labels: 0 for s in named})}, and "
-                f"its ranks {listed(ranks) or 'unknown'}"
+                f"labels are {listed(known)}, and its ranks {listed(ranks) or 'unknown'}"
             )
         return summary_of(chosen)
 
@@ -141,12 +142,17 @@ class Run:
     ) -> dict[str, Any]:
         """The whole report as strict JSON data, as `asyncmon report --json` prints it.
 
-        A stat has a row for each value of the labels in `group_by`, where "rank" counts as one.
-        None means all its labels. `charts` adds finer trends, and what else the page draws.
+        A stat has a row for each value of the labels in `group_by`, where "rank" and "pass" count
+        as labels. None means all its labels. A few passes are always told apart. `charts` adds
+        finer trends, and what else the page draws.
         """
         keys = [group_by] if isinstance(group_by, str) else group_by
+        if keys is not None:
+            keys = [*keys]
+            if _notes.most_passes(self._contents.stats()) <= MOST_PASSES:
+                keys.append(PASS)
         with np.errstate(all="ignore"):
-            tables = _document.document(self._contents, keys if keys is None else [*keys], charts)
+            tables = _document.document(self._contents, keys, charts)
         plain: dict[str, Any] = _document.strict(
             {
                 "format": "asyncmon.report",
@@ -180,6 +186,8 @@ class Run:
         printer.text(str(self))
 
     def _ending(self) -> str:
+        if (shown := self._contents.selection.attempt) is not None:
+            return f"{_endings.ending(self._last)}, in attempt {shown:,} of {self.attempts:,}"
         attempts = f", after {self.attempts:,} attempts" if self.attempts > 1 else ""
         return _endings.ending(self._last) + attempts
 

@@ -18,6 +18,8 @@ class Selection:
     bands: bool = False
     """Keep the samples of each bin, for quantiles along a curve."""
     keep_windows: bool = False
+    attempt: int | None = None
+    """Only this one, as it was logged."""
 
     def __post_init__(self) -> None:
         self.is_timed = (self.since_ns, self.until_ns) != (-math.inf, math.inf)

@@ -18,15 +18,21 @@ from asyncmon._metrics.numbers import Floats, pack
 from asyncmon._metrics.samples import PathTotals
 from asyncmon._metrics.summary_data import SummaryData
 from asyncmon.runs import _curve as rows
+from asyncmon.runs._attempts import Cut
 from asyncmon.runs._curve import MOST_BINS, Axis, Curve, greatest, least
+from asyncmon.runs._timeline import Timeline
+from asyncmon.runs._trail import Trail
 
 Labels = tuple[tuple[str, str], ...]
 Place = tuple[str, int]  # a file, and a line in it
 
+PASS = "pass"
+"""What counts as a label of series whose steps start over."""
+
 # numpy has a high fixed cost for each batch of a series' windows, so a process with few series
 # gets larger batches.
 _BATCH, _LARGEST_BATCH, _PENDING_IN_PROCESS = 320, 2000, 25_000
-_RESOURCES = ("process/", "gpu/")
+RESOURCES = ("process/", "gpu/")
 _MOST_PATHS = _MOST_ERROR_KINDS = 1000
 
 
@@ -46,32 +52,38 @@ class Process:
     last_event: tuple[int, int | None] = (0, None)
     """The time and step of its latest event that is no window."""
     series: dict[Any, "LoggedSeries"] = field(default_factory=dict)
+    trails: dict[Any, Trail] = field(default_factory=dict)
+    timeline: Timeline = field(default_factory=Timeline)
+    cut: Cut | None = None
+    """What later attempts replace of it."""
+    restarts: int = 0
+    """Those of its cut's leader, so far."""
+    straddling: Window | None = None
+    """Of the replaced windows that begin before the cut, the one that begins first."""
 
 
 class LoggedSeries:
     """Windows wait in a pile until `settle` adds them to all else. Read it only after that."""
 
-    def __init__(self, process: Process, first: Window, by_step: bool) -> None:
+    def __init__(self, process: Process, first: Window, by_step: bool, trail: Trail) -> None:
         self.process = process
+        self.trail = trail
+        self._pass_name = trail.pass_name()
         self.name, self.unit, self.kind = first.stat, first.unit, stored.kind_of(first)
         self.labels: Labels = tuple(sorted((first.labels or {}).items()))
         self.merged = first.merged
         self.rank = None if first.merged else process.rank if first.rank is None else first.rank
         self.is_time = self.unit in TIME_UNITS and self.kind in ("timer", "samples")
         self.has_rate = self.kind == "counter" or (first.rate is not UNSET and not self.is_time)
-        self.is_resource = self.name.startswith(_RESOURCES)
+        self.is_resource = self.name.startswith(RESOURCES)
         self._by_step = by_step and not self.is_resource
 
         self._pile, self._batch = Pile(), _BATCH
-        self.repeated: list[tuple[float, float]] = []
-        """The ranges of steps that later attempts ran again, whose windows are left out."""
         self.steps: tuple[float, float] = math.inf, -math.inf
-        """The first and last step of all its windows, also of those left out."""
-        self.kept_steps = self.steps
-        """The same for those that count."""
+        """The least and the greatest."""
         self.went_back: tuple[int, int] | None = None
         """The first place where time went on and the step fell: from which step, and to which."""
-        self.windows = self.left_out = 0
+        self.windows = 0
         self.summary = summary_data.EMPTY
         self.first_ns, self.last_ns, self.last = math.inf, -math.inf, math.nan
         self.curves: dict[Axis, Curve] = {}
@@ -87,11 +99,25 @@ class LoggedSeries:
         """If it is set to a list: every window."""
         self._latest = math.nan, math.nan  # the step and time of the last window
 
+    @property
+    def pass_name(self) -> str | None:
+        """None unless its steps start over."""
+        if self.trail.restarts or self.trail.earlier_passes:
+            return self._pass_name
+        return None
+
+    @property
+    def labels_and_pass(self) -> Labels:
+        if self.pass_name is None or PASS in dict(self.labels):
+            return self.labels
+        return *self.labels, (PASS, self.pass_name)
+
+    @property
+    def recency(self) -> tuple[int, float]:
+        """A sort key. A later attempt's host may have another time."""
+        return self.process.attempt, self.last_ns
+
     def add(self, window: Window, place: Place) -> None:
-        if self.repeated and (step := window.step) is not None and self._is_repeated(step):
-            self.left_out += 1
-            self.steps = min(self.steps[0], step), max(self.steps[1], step)
-            return
         nested = self._add_paths(window.paths) if window.paths else 0.0
         try:
             self._pile.add(window, nested, place)
@@ -102,7 +128,7 @@ class LoggedSeries:
             self.last_ns = time_ns
         if time_ns < self.first_ns and time_ns:
             self.first_ns = time_ns
-        if window.errors or self.merged:
+        if window.errors or self.merged or window.first_step is not None:
             self._note_details(window)
         if self.kept is not None:
             self.kept.append(window)
@@ -123,9 +149,6 @@ class LoggedSeries:
             columns = pile.columns(whole) if len(whole) < len(pile.places) else pile.columns()
             self._add(columns, summary, lambda some: pile.merge([whole[i] for i in some]))
 
-    def _is_repeated(self, step: int) -> bool:
-        return any(first <= step <= last for first, last in self.repeated)
-
     def _is_whole(self, pile: Pile, index: int) -> bool:
         try:
             pile.merge([index])
@@ -135,6 +158,8 @@ class LoggedSeries:
         return True
 
     def _note_details(self, window: Window) -> None:
+        if window.first_step is not None and window.first_step <= (window.step or 0):
+            self.steps = min(self.steps[0], window.first_step), self.steps[1]
         for kind, count in (window.errors or {}).items():
             has_room = kind in self.errors or len(self.errors) < _MOST_ERROR_KINDS
             self.errors[kind if has_room else "others"] += count
@@ -172,15 +197,14 @@ class LoggedSeries:
         room = _PENDING_IN_PROCESS // len(self.process.series)
         self._batch = min(max(room, _BATCH), _LARGEST_BATCH)
         self.summary = summary_data.merge([self.summary, summary])
-        self.kept_steps, self.steps = _widened(self.kept_steps, steps), _widened(self.steps, steps)
+        self.steps = _widened(self.steps, steps)
         if times[latest := -1 - int(times[::-1].argmax())] >= float(self.last_ns):
             self.last = float(columns.last[latest])
         if self.first_nonfinite is None and summary.nonfinite:
             first = np.argmax(table[rows.NONFINITE] > 0)
             step = None if np.isnan(steps[first]) else int(steps[first])
             self.first_nonfinite = float(times[first]), step
-        if self.process.start is None:
-            self._note_order(steps, times)
+        self._note_order(steps, times)
         has_step = ~np.isnan(steps) & self._by_step
         has_time = ~has_step & (times != 0)
         places: list[tuple[Axis, Any, Floats]] = [
@@ -225,8 +249,8 @@ class LoggedSeries:
 class LoggedField(LoggedSeries):
     """A number in ordinary events, as windows of one sample."""
 
-    def __init__(self, process: Process, first: Window, by_step: bool) -> None:
-        super().__init__(process, first, by_step)
+    def __init__(self, process: Process, first: Window, by_step: bool, trail: Trail) -> None:
+        super().__init__(process, first, by_step, trail)
         self._numbers: list[float] = []
 
     def add_number(self, where: tuple[float, int, int], value: float) -> None:
@@ -240,18 +264,16 @@ class LoggedField(LoggedSeries):
         if not self._numbers:
             return
         numbers, self._numbers = pack(self._numbers).reshape(-1, 4), []
-        self.steps = _widened(self.steps, numbers[:, 0])
-        for first, last in self.repeated:
-            numbers = numbers[~((first <= numbers[:, 0]) & (numbers[:, 0] <= last))]
         steps, times, places, values = numbers.T
-        if len(values):
-            self.last_ns = max(self.last_ns, float(times.max()))
-            count, zeros = np.isfinite(values).astype(float), np.zeros(len(values))
-            x, start = np.where(count, values, np.nan), np.where(times, times, places)
-            moments = count, 1 - count, count, x, x, x, zeros, x
-            columns = Columns(steps, start, times, *moments, zeros, zeros, zeros)
-            whole = summary_data.of_arrays(values)
-            self._add(columns, whole, lambda some: summary_data.of_arrays(values[some]))
+        self.last_ns = max(self.last_ns, float(times.max()))
+        count, zeros = np.isfinite(values).astype(float), np.zeros(len(values))
+        x, start = np.where(count, values, np.nan), np.where(times, times, places)
+        moments = count, 1 - count, count, x, x, x, zeros, x
+        columns = Columns(steps, start, times, *moments, zeros, zeros, zeros)
+        whole = summary_data.of_arrays(values)
+        self._add(columns, whole, lambda some: summary_data.of_arrays(values[some]))
+        if self.process.start is not None:  # one process's lines are in order, whatever their times
+            self.last = float(x[-1])
 
 
 def _widened(ends: tuple[float, float], steps: Floats) -> tuple[float, float]:

@@ -14,8 +14,9 @@ from asyncmon._metrics import summary_data
 from asyncmon._metrics.summary_data import SummaryData
 from asyncmon.runs._curve import COUNT, END, MAX, MIN, START, STEP, SUM, Curve, greatest, least
 from asyncmon.runs._finding import Finding
+from asyncmon.runs._names import is_queue
 from asyncmon.runs._series import LoggedSeries, Process, grouped, local_first
-from asyncmon.runs._steps import Steps, steady_steps
+from asyncmon.runs._steps import WORK_COUNTERS, Steps, steady_steps
 from asyncmon.runs._text import duration, format_value
 
 SHORTEST_STEP = 1e-3  # below it, the clock and the interpreter make most of any difference
@@ -25,7 +26,6 @@ STANDARD_ERRORS = 4  # by which a difference must exceed the noise
 _INPUT_SHARE = 0.25
 _SLOWDOWN = 1.2
 _FEWEST_STEPS_FOR_A_TREND = 24
-_WORK_COUNTERS = ("train/tokens", "train/samples")
 _MEMORY = ("process/memory", "gpu/memory")
 _MEMORY_SHARE, _MEMORY_BYTES = 0.05, 16 * 2**20
 
@@ -92,7 +92,7 @@ def _bursts(samples: SummaryData) -> str:
 
 
 def _empty_queue(stats: Sequence[LoggedSeries]) -> str:
-    gauges = [each for each in stats if each.kind == "gauge" and "queue" in each.name.lower()]
+    gauges = [each for each in stats if each.kind == "gauge" and is_queue(each.name)]
     for name, series in grouped(gauges, lambda each: each.name).items():
         held = summary_data.merge([each.summary for each in series])
         if held.zero > (weight := summary_data.weight_of(held)) / 2:
@@ -153,7 +153,7 @@ def _noise(steps: Steps) -> float:
 
 def _work_grew(steps: Steps, early: list[slice], late: list[slice], ratio: float) -> bool:
     """Whether each step does that much more, as with a batch size that is ramped up."""
-    for name in _WORK_COUNTERS:
+    for name in WORK_COUNTERS:
         work = steps.table([each for each in steps.stats if each.name == name])[SUM]
         before, after = (np.mean([steps.pace(b, work) for b in ends]) for ends in (early, late))
         if before > 0 and ratio < _SLOWDOWN * after / before:

@@ -7,10 +7,12 @@ import numpy as np
 
 from asyncmon._metrics.numbers import Floats
 from asyncmon.runs._curve import COUNT, END, ROWS, SELF_TIME, STEP, SUM, Axis, Curve
+from asyncmon.runs._names import is_other_than_training
 from asyncmon.runs._series import LoggedSeries, grouped, local_first
 
+WORK_COUNTERS = ("train/tokens", "train/samples")
+
 _STEP_TIMER = re.compile(r"(.*[/._])?(step|iteration)")
-_NOT_TRAINING_STEPS = re.compile(r"eval|val|test|optim|env|sched", re.IGNORECASE)
 _WARM_UP_SHARE, _LONGEST_WARM_UP = 0.1, 1 / 3
 _WARM_UP_STEPS = 3
 _STILL_WARMING = 1.25  # times the later steps
@@ -58,11 +60,13 @@ class Steps:
         """The wall time from each bin's last step back to the bin before, and the steps in it."""
         seconds, counts = np.zeros((2, len(self._keys)))
         for own in grouped(series, lambda each: (each.process, each.rank)).values():
-            table = self.table([max(own, key=lambda each: each.windows)])
-            [used] = np.nonzero(~np.isnan(table[STEP]))
-            elapsed, taken = np.diff(table[END, used]) / 1e9, np.diff(table[STEP, used])
-            seconds[used[1:]] += np.where(elapsed > 0, elapsed, 0)
-            counts[used[1:]] += np.where(elapsed > 0, taken, 0)
+            densest = max(own, key=lambda each: each.trail.points or each.windows)
+            for one_pass in (each for each in own if each.trail is densest.trail):
+                table = self.table([one_pass])
+                [used] = np.nonzero(~np.isnan(table[STEP]))
+                elapsed, taken = np.diff(table[END, used]) / 1e9, np.diff(table[STEP, used])
+                seconds[used[1:]] += np.where(elapsed > 0, elapsed, 0)
+                counts[used[1:]] += np.where(elapsed > 0, taken, 0)
         return seconds, counts
 
     def parts(self) -> dict[str, Floats]:
@@ -74,6 +78,13 @@ class Steps:
             if is_inside if is_nested else name != self.timer:
                 parts[name] = self.table(series)[SELF_TIME]
         return parts
+
+    def work(self, counter: str) -> float:
+        """What all processes add to a counter in a step. Ask before any bins are dropped."""
+        sums = self.table([each for each in self.stats if each.name == counter])[SUM]
+        if self.timer is None:  # the clock does not time the first bin
+            sums = sums[np.cumsum(self.counts) > 0]
+        return float(sums.sum() / np.float64(self.count))
 
     def drop_warm_up(self) -> None:
         """Leave out the first tenth, and up to a third while the steps are slower than later."""
@@ -139,8 +150,17 @@ def steady_steps(stats: Sequence[LoggedSeries], by_clock: bool = False) -> Steps
     return steps
 
 
+def latest_steps(stats: Sequence[LoggedSeries], by_clock: bool = False) -> Steps:
+    """All those of the latest attempt that trained, however short. An evaluation is passed over."""
+    usual = steady_steps(stats)
+    names = {usual.timer} if usual.timer else {each.name for each in usual.stats}
+    alike = [each for each in stats if each.name in names and usual.axis in each.curves]
+    latest = max((each.process.attempt for each in alike), default=0)
+    return Steps([each for each in stats if each.process.attempt == latest], by_clock)
+
+
 def _step_timer(times: dict[str, list[LoggedSeries]]) -> str | None:
     if "train/step" in times:
         return "train/step"
-    names = [n for n in times if _STEP_TIMER.fullmatch(n) and not _NOT_TRAINING_STEPS.search(n)]
+    names = [n for n in times if _STEP_TIMER.fullmatch(n) and not is_other_than_training(n)]
     return max(names, key=lambda name: sum(s.summary.sum for s in times[name]), default=None)

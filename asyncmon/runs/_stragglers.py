@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncmon.runs import _names as names
 from asyncmon.runs._curve import COUNT, MAX, SELF_TIME, SQUARES, SUM, greatest
 from asyncmon.runs._finding import Finding
 from asyncmon.runs._series import LoggedSeries, grouped
@@ -23,15 +24,6 @@ from asyncmon.runs._text import duration
 _STEP_SHARE = 0.1  # that a rank must cost
 _SLOW_ACTOR = 1.5
 
-_INPUT = re.compile("data|batch|load|fetch|queue|input", re.I)
-_COMPUTE = re.compile("forward|fwd|compute", re.I)
-_COLLECTIVE = re.compile(
-    r"reduce|all_?gather|all_?to_?all|broadcast|barrier|collective|nccl|gloo|wait"
-    r"|(?<![a-z])(sync|comms?\b|communicat)",
-    re.I,
-)
-_BACKWARD = re.compile("backward|bwd", re.I)
-_CHORE = re.compile(r"checkpoint|ckpt|(?<![a-z])(save|eval|val\b|valid|test)", re.I)
 _ACTOR_LABEL = re.compile(
     r"(.*[_.])?(actor|worker|rank|env|runner|producer|replica|shard|node|host|pid)(_?(id|index))?",
     re.I,
@@ -99,13 +91,13 @@ def _suspect(
     world_size: int,
 ) -> _Suspect:
     own = [by_rank[rank] for name, by_rank in gaps.items() if rank in by_rank]
-    own = [gap for gap in own if not _CHORE.search(gap.timer)]
+    own = [gap for gap in own if not names.is_chore(gap.timer)]
     waiting = [gap for gap in own if gap.timer in waits]
     slow = [gap for gap in own if gap.timer not in waits and gap.seconds > 0]
     longer = sum(gap.seconds for gap in waiting if gap.seconds > 0)
     if world_size > 2 and _step_is_longer(steps, rank):
         # Ranks that wait for each other have steps of one length, so this rank did not wait.
-        slow += [gap for gap in waiting if gap.seconds > 0 and _BACKWARD.search(gap.timer)]
+        slow += [gap for gap in waiting if gap.seconds > 0 and names.is_backward(gap.timer)]
     cost = sum(gap.seconds for gap in slow)
     if steps.timer and not any(each.paths for each in steps.timers[steps.timer]):
         # Without nesting, the step's time holds that of the other timers.
@@ -135,7 +127,7 @@ def _blame(suspect: _Suspect, elapsed: float) -> Finding:
             f"it waits least in {wait.timer}, {duration(wait.own)} against {duration(wait.usual)}"
         )
     advice = "Time more of its step, to see where it loses that."
-    if slow and _INPUT.search(slow.timer):
+    if slow and names.is_input(slow.timer):
         advice = "Check its share of the data, and its host's disk and CPUs."
     elif slow:
         advice = "Check that its inputs are no larger, then its device and its host."
@@ -153,7 +145,7 @@ def _slow_actors(steps: Steps) -> Iterator[Finding]:
     for key in sorted(filter(_ACTOR_LABEL.fullmatch, labels)):
         slow = []
         for name, series in steps.timers.items():
-            if _is_wait(name) or _CHORE.search(name) or re.search("put|send|idle", name):
+            if _is_wait(name) or names.is_chore(name) or names.is_handing_over(name):
                 continue  # a quick actor waits longer, as for room in a queue
             times = _times(steps, series, lambda each, key=key: dict(each.labels).get(key))
             slow += [
@@ -208,11 +200,11 @@ def _gaps(timer: str, times: dict[Any, _Time], everyone: int) -> dict[Any, _Gap]
 
 
 def _is_wait(timer: str) -> bool:
-    return bool(_COLLECTIVE.search(timer)) and not _INPUT.search(timer)
+    return names.is_collective(timer) and not names.is_input(timer)
 
 
 def _is_work(gap: _Gap | None) -> bool:
-    return gap is not None and bool(_INPUT.search(gap.timer) or _COMPUTE.search(gap.timer))
+    return gap is not None and (names.is_input(gap.timer) or names.is_compute(gap.timer))
 
 
 def _waits(times: dict[str, dict[int, _Time]], elapsed: float, in_step: bool) -> set[str]:
@@ -220,14 +212,14 @@ def _waits(times: dict[str, dict[int, _Time]], elapsed: float, in_step: bool) ->
     waits = set(filter(_is_wait, times))
     waited = sum(time.mean * time.calls for name in waits for time in times[name].values())
     if in_step and waited < _STEP_SHARE / 2 * elapsed:
-        waits.update(filter(_BACKWARD.search, times))
+        waits.update(filter(names.is_backward, times))
     return waits
 
 
 def _chores(times: dict[str, dict[int, _Time]], ranks: set[int]) -> dict[int, float]:
     """By how much each rank does more than the others of what one rank usually does for all."""
     spent = dict.fromkeys(ranks, 0.0)
-    for name in filter(_CHORE.search, times):
+    for name in filter(names.is_chore, times):
         for rank, time in times[name].items():
             spent[rank] += time.mean * time.calls
     usual = statistics.median_low(spent.values())

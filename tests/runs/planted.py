@@ -55,6 +55,20 @@ def write(path, lines):
     return path
 
 
+def paced(folder, seconds, batch=32, *, steps=range(100), attempt=1, status="ok"):
+    """An attempt with no noise. `seconds` and `batch` may be functions of the step."""
+    now = 1000.0 * attempt
+    lines = [start(now, attempt=attempt)]
+    for step in steps:
+        took, size = (each(step) if callable(each) else each for each in (seconds, batch))
+        span = now, now + took
+        lines.append(timer(STEP, [took], step, inside=[], span=span))
+        lines.append(window("train/samples", [size], step, kind="counter", span=span))
+        now += took
+    write(Path(folder, f"{attempt}.jsonl"), [*lines, end(now, step, status)])
+    return Path(folder)
+
+
 @dataclass
 class Job:
     """Data-parallel training. Each part of a step takes its usual time, with log-normal noise."""

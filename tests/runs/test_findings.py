@@ -342,3 +342,51 @@ def test_memory_that_rises_before_the_first_step_is_no_leak(tmp_path, leak, code
             lines.append(window("loss", [1], step, span=span))
     run = runs.load(write(tmp_path / "log.jsonl", [*lines, end(108)]))
     assert [each.code for each in run.findings] == codes
+
+
+@pytest.mark.parametrize(
+    ("prefix", "is_training"),
+    [
+        *((prefix, True) for prefix in ("learner", "retrieval", "value", "contest", "envelope")),
+        *((prefix, False) for prefix in ("val", "validation", "runEval", "optimizer", "env_2")),
+    ],
+)
+def test_a_steps_timer_is_told_by_whole_words(tmp_path, prefix, is_training):
+    lines = [start()]
+    for step in range(30):
+        lines.append(timer(f"{prefix}/data", [0.9], step, inside=[f"{prefix}/step"]))
+        lines.append(timer(f"{prefix}/step", [1], step, inside=[], children=0.9))
+    run = runs.load(write(tmp_path / "log", [*lines, end(30)]))
+    assert [each.code for each in run.findings] == ["input_bound"] * is_training
+
+
+@pytest.mark.parametrize(
+    ("name", "is_blamed"),
+    [
+        *((name, True) for name in ("compute", "output", "await_env", "testbed", "commit")),
+        *((name, False) for name in ("queue_put", "allReduce", "waiting", "evaluate")),
+    ],
+)
+def test_an_actors_timer_is_told_by_whole_words(tmp_path, name, is_blamed):
+    def actors(step):
+        times = enumerate([0.02, 0.02, 0.09])
+        return [timer(name, [seconds], step, labels={"actor": str(n)}) for n, seconds in times]
+
+    found = loop(tmp_path, data=0, step=0.1, wall=0.1, more=actors).findings
+    assert [(each.code, each.stat) for each in found] == [("straggler", name)] * is_blamed
+
+
+@pytest.mark.parametrize(
+    ("cause", "headline", "words"),
+    [
+        ({"signal": "SIGHUP"}, "(SIGHUP)", "died of SIGHUP at step 7. That usually comes when"),
+        ({"program": "/bin/sh"}, "(os.exec of sh)", "with the program /bin/sh at step 7"),
+    ],
+)
+def test_a_hang_up_and_an_exec_are_no_preemption(tmp_path, cause, headline, words):
+    run = runs.load(write(tmp_path / "log", [start(), end(1, 7, "terminated", **cause)]))
+    [finding] = run.findings
+    assert finding.code == "terminated"
+    assert run.to_dict()["ending"] == f"terminated at step 7 {headline}"
+    assert words in finding.message
+    assert "preemption" not in finding.message

@@ -131,8 +131,8 @@ def test_where_attempts_repeat_a_step_the_later_counts(tmp_path, names):
         assert (list(frame.step), list(frame.attempt)) == ([*range(10)], [1] * 5 + [2] * 5)
 
 
-def test_a_step_that_was_not_repeated_still_counts(tmp_path):
-    assert resumed(tmp_path, again=range(5, 8)).summary("loss").sum == 8 + 2 * 100
+def test_the_steps_after_those_that_were_repeated_are_replaced_too(tmp_path):
+    assert resumed(tmp_path, again=range(5, 8)).summary("loss").sum == 8
 
 
 def test_a_check_at_step_0_before_resuming_discards_no_other_stat(tmp_path):
@@ -289,6 +289,8 @@ def test_run_events_may_hold_anything(tmp_path, value):
         "file",
         "line",
         "signal",
+        "program",
+        "clock_shift_ns",
     ]
     fields = dict.fromkeys(keys, value)
     run = runs.load(write(tmp_path / "log", [start() | fields, window("x", [1]), end(1) | fields]))

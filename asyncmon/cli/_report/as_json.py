@@ -34,5 +34,6 @@ def _together(reports: Sequence[Plain]) -> Plain:
         "events": tables.event_counts(reports),
         "warnings": listed("warnings"),
     }
-    runs = [{key: each[key] for key in each if key not in whole} for each in reports]
+    shared = whole.keys() - {"logs"}
+    runs = [{key: each[key] for key in each if key not in shared} for each in reports]
     return whole | {"runs": runs}

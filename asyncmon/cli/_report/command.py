@@ -2,6 +2,7 @@
 
 import enum
 import math
+import shlex
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,6 +22,8 @@ from asyncmon.cli._terminal import new_console, plain, progress_bar
 from asyncmon.runs import Run, RunReader
 
 _REDRAW = 0.1
+_SHORT_ID = 8
+_MOST_LOGS = 8
 
 
 class By(enum.StrEnum):
@@ -44,6 +47,9 @@ def report(
     steps: Annotated[
         str | None, Option(metavar="A:B", help="Only these steps, both included.")
     ] = None,
+    attempt: Annotated[
+        int | None, Option(metavar="N", min=1, help="Only this attempt, with what was replaced.")
+    ] = None,
     group_by: Annotated[
         list[str] | None,
         Option("--group-by", "-g", metavar="LABEL", help="A row for each value of it, or 'rank'."),
@@ -64,7 +70,7 @@ def report(
     if saved := [path for path in logs if is_saved_result(path)]:
         if len(saved) < len(logs):
             raise CommandError(f"{saved[0]} is a benchmark's result; report it without the logs")
-        if any((match, since, until, steps, group_by, live)):
+        if any((match, since, until, steps, attempt, group_by, live)):
             raise CommandError(f"{saved[0]} is a benchmark's result; use only --json or --html")
         report_results(saved, as_json=json, html=html)
         return
@@ -81,6 +87,7 @@ def report(
         steps=None if steps is None else _values.step_range("--steps", steps),
         by="step" if by is By.step else "time",
         bands=html is not None,
+        attempt=attempt,
     ) as reader:
         try:
             if live:
@@ -110,7 +117,8 @@ def _reports(runs: list[Run], keys: list[str] | None, charts: bool = False) -> l
     names = [each["name"] for each in reports]
     for each in reports:
         if names.count(each["name"]) > 1:
-            each["name"] += f" ({each['id'] or 'no id'})"
+            each["name"] += f" ({_short_id(each['id'], runs)})"
+            each["warnings"].append(_whereabouts(each))
     used = {
         key for each in reports for row in each["stats"] + each["fields"] for key in row["labels"]
     }
@@ -120,6 +128,22 @@ def _reports(runs: list[Run], keys: list[str] | None, charts: bool = False) -> l
         if key not in used
     ]
     return reports
+
+
+def _short_id(run_id: str | None, runs: list[Run]) -> str:
+    if run_id is None:
+        return "no id"
+    short = run_id[:_SHORT_ID]
+    is_enough = sum((run.id or "").startswith(short) for run in runs) == 1
+    return short if is_enough else run_id
+
+
+def _whereabouts(report: Plain) -> str:
+    """Runs of one name may share a folder, and then only their logs tell them apart."""
+    logs = report["logs"]
+    more = " ... (--json lists all, under runs)" * (len(logs) > _MOST_LOGS)
+    named = shlex.join(logs[:_MOST_LOGS])
+    return f"{report['name']} is a run of its own. To see it alone: asyncmon report {named}{more}"
 
 
 def _read_with_progress(reader: RunReader) -> None:

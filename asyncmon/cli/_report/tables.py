@@ -50,7 +50,7 @@ def overview(report: Plain) -> list[str]:
     if ranks := {rank for row in report["stats"] for rank in row["ranks"]}:
         facts.append(counted(len(ranks), "rank"))
     if report["abandoned"]:
-        facts.append(f"less {counted(report['abandoned'], 'window')} of steps that were run again")
+        facts.append(f"less {counted(report['abandoned'], 'replaced window')}")
     return facts
 
 

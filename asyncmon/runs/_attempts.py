@@ -1,0 +1,111 @@
+"""What later attempts replace of earlier ones.
+
+docs/slow-runs.md gives the rule in words. Change both together.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+from asyncmon.runs._trail import Trail
+
+Trails = dict[str, Trail]  # one attempt's, by name
+
+
+@dataclass
+class Cut:
+    """What is replaced of one attempt. By default, nothing."""
+
+    wholly_by: int | None = None
+    """The attempt that began again where this one began, or before."""
+    step: float = math.inf
+    """The first step that is replaced."""
+    own_steps: dict[str, float] = field(default_factory=dict)
+    """The same for names whose steps are counted apart, such as an evaluator's."""
+    checks: set[tuple[str, float]] = field(default_factory=set)
+    """Single steps at which a name was logged again, as by an evaluation before resuming."""
+    restarts: int = 0
+    leader: str | None = None
+    """Only its last pass is resumed: what comes once `leader` has had so many `restarts`."""
+    earlier_passes: int = 0
+    """How many the attempts that it resumes had finished."""
+
+    def from_step(self, name: str) -> float:
+        return self.own_steps.get(name, self.step)
+
+    def replaces(self, name: str, step: int | None, restarts: int) -> bool:
+        if self.wholly_by is not None:
+            return True
+        if step is None or restarts < self.restarts:
+            return False
+        return step >= self.from_step(name) or (name, step) in self.checks
+
+    def keeps_before(self, name: str) -> float:
+        """A step below which a window of that name needs no look at all."""
+        is_checked = any(name == checked for checked, _ in self.checks)
+        if self.wholly_by is not None or is_checked or name == self.leader:
+            return -math.inf
+        return self.from_step(name)
+
+
+def cuts_of(attempts: dict[int, Trails]) -> dict[int, Cut]:
+    """Without the attempts that stand as they were logged."""
+    numbers = sorted(attempts)
+    cuts = {number: Cut() for number in numbers}
+    for index, number in enumerate(numbers):
+        cut, earlier = cuts[number], attempts[number]
+        leaders = _leaders(earlier)
+        is_in_its_pass = True
+        for later_number in numbers[index + 1 :]:
+            later = attempts[later_number]
+            leader = _first_to_begin(later, leaders)
+            if leader is not None and leader.first <= earlier[leader.name].first:
+                cut = cuts[number] = Cut(wholly_by=later_number, step=leader.first)
+            if cut.wholly_by is not None or not is_in_its_pass:
+                continue
+            _extend(cut, earlier, later, leader)
+            if leader is not None:
+                cuts[later_number].earlier_passes = cut.earlier_passes + cut.restarts
+                is_in_its_pass = not leader.restarts
+    return {number: cut for number, cut in cuts.items() if cut != Cut()}
+
+
+def _leaders(trails: Trails) -> list[str]:
+    """The names that follow the steps most closely. One that is logged now and then begins late."""
+    stepped = [trail for trail in trails.values() if trail.points]
+    stepped = [trail for trail in stepped if not trail.is_event] or stepped
+    in_a_pass = {trail.name: trail.points / (trail.restarts + 1) for trail in stepped}
+    most = max(in_a_pass.values(), default=0)
+    return sorted(name for name, points in in_a_pass.items() if points >= most / 2)
+
+
+def _first_to_begin(later: Trails, names: list[str]) -> Trail | None:
+    shared = [later[name] for name in names if name in later and later[name].points]
+    # A check before resuming does not say where the attempt began, once that has gone on.
+    went_on = [trail for trail in shared if trail.second < math.inf] or shared
+    return min(went_on, key=lambda trail: trail.first, default=None)
+
+
+def _extend(cut: Cut, earlier: Trails, later: Trails, leader: Trail | None) -> None:
+    """Add what one later attempt replaces."""
+    begins = last = math.inf
+    restarts = 0
+    if leader is not None:
+        begins = leader.first
+        last = earlier[leader.name].last
+        restarts = earlier[leader.name].restarts
+        if restarts:
+            cut.restarts = restarts
+            cut.leader = leader.name
+    steps = {name: min(step, begins) for name, step in cut.own_steps.items()}
+    for name in earlier.keys() & later.keys():
+        own = later[name]
+        step = begins
+        if earlier[name].restarts > restarts:  # as an evaluation's batches, counted anew each time
+            step = math.inf
+        elif own.first < begins <= own.second:
+            cut.checks.add((name, own.first))
+        elif own.first < begins or (earlier[name].last > last + 1 and own.first < math.inf):
+            step = own.first
+        steps[name] = min(step, cut.from_step(name))
+    cut.step = min(cut.step, begins)
+    cut.own_steps = {name: step for name, step in steps.items() if step != cut.step}
