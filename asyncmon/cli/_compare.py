@@ -15,6 +15,13 @@ from asyncmon.cli._bench.saved import is_saved_result
 from asyncmon.cli._errors import CommandError
 
 _LOG_SUFFIXES = {".jsonl", ".ndjson", ".log"}
+_BEYOND_NOISE = 0.1  # by which an uncertain slowdown may exceed the limit, and still pass
+_CUT_SHORT = {
+    "failed": "failed",
+    "unfinished": "was killed or is still running",
+    "terminated": "was terminated",
+    "cancelled": "was cancelled",
+}
 
 
 @with_run_options
@@ -65,15 +72,27 @@ def _is_run(side: str) -> bool:
 
 
 def _judge(comparison: runs.Comparison, limit: float) -> None:
-    """Noise alone must not fail a build, so the slowdown has to be both large and certain."""
-    allowed = f"{limit * 100:g}%"
-    if (status := comparison.new.status) in ("failed", "unfinished"):
-        ending = "failed" if status == "failed" else "was killed or is still running"
-        print(f"asyncmon: NEW {ending}, so its speed proves nothing", file=sys.stderr)
-        raise Exit(1)
-    if comparison.verdict == "slower" and comparison.ratio > 1 + limit:
-        print(f"asyncmon: NEW's steps are over {allowed} slower than OLD's", file=sys.stderr)
+    if reason := _reason_to_fail(comparison, limit):
+        print(f"asyncmon: {reason}", file=sys.stderr)
         raise Exit(1)
     if comparison.high > 1 + limit:
-        remark = f"passed, but the interval does not rule out {allowed}; run more steps"
+        remark = f"passed, but the interval does not rule out {limit * 100:g}%; run more steps"
         print(f"asyncmon: {remark}", file=sys.stderr)
+
+
+def _reason_to_fail(comparison: runs.Comparison, limit: float) -> str | None:
+    """Ordinary noise must not fail a build. Nor may long pauses pass, by widening the interval."""
+    if ending := _CUT_SHORT.get(comparison.new.status):
+        return f"NEW {ending}, so its speed proves nothing"
+    allowed = f"{limit * 100:g}%"
+    slowdown = comparison.ratio - 1
+    if comparison.verdict == "slower" and slowdown > limit:
+        if comparison.throughput:
+            return f"NEW's throughput fell: the same work takes over {allowed} longer than in OLD"
+        return f"NEW's steps are over {allowed} slower than OLD's"
+    if slowdown > limit + _BEYOND_NOISE:
+        return (
+            f"NEW took {slowdown:.0%} longer than OLD, far over {allowed}, though the steps are "
+            "too uneven to be sure that it would again; look for pauses, or run more steps"
+        )
+    return None

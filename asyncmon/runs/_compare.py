@@ -3,21 +3,25 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from asyncmon.runs import _display
 from asyncmon.runs._document import strict
 from asyncmon.runs._reader import Paths, load
+from asyncmon.runs._rows import summary_of
 from asyncmon.runs._run import Run, stats_of
-from asyncmon.runs._steps import Steps, steady_steps
+from asyncmon.runs._slowness import STANDARD_ERRORS
+from asyncmon.runs._steps import WORK_COUNTERS, Steps, latest_steps
 from asyncmon.runs._text import counted, duration, format_value
 
 # Neighbouring steps are alike, but the means of long blocks of them are nearly independent.
 _BLOCKS, _FEWEST_BLOCKS = 8, 3
 _CLEARLY_MORE = 1.01
+_ROUNDING = 1e-6  # by which runs with no noise at all may differ
+_OTHER_WORK = 0.02  # less may come from a last, short batch
 _STUDENT_99 = {2: 9.925, 3: 5.841, 4: 4.604, 5: 4.032, 6: 3.707, 7: 3.499}  # by degrees of freedom
 
 
@@ -34,7 +38,7 @@ class Comparison:
     step_time: tuple[float, float]
     """The old and the new."""
     ratio: float
-    """New over old."""
+    """New over old: of a step's time or, with a `throughput`, of the time for the same work."""
     low: float
     high: float
     """`low` and `high` are the ratio's 99% confidence interval."""
@@ -47,6 +51,8 @@ class Comparison:
     config: dict[str, tuple[Any, Any]]
     """The settings that differ. Nested keys join with a dot, and a missing one is None."""
     warnings: list[str]
+    throughput: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """If the runs' steps do different amounts of work: its counter's old and new rate."""
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON data, as `asyncmon compare --json` prints it."""
@@ -61,6 +67,7 @@ class Comparison:
         pairs = {
             "step_time": list(self.step_time),
             "timers": {name: list(pair) for name, pair in self.timers.items()},
+            "throughput": {name: list(pair) for name, pair in self.throughput.items()},
             "config": {key: list(pair) for key, pair in self.config.items()},
         }
         plain: dict[str, Any] = strict(
@@ -84,12 +91,20 @@ class Comparison:
             f"{self.verdict} than" if self.verdict != "inconclusive" else "not told apart from"
         )
         before, after = self.step_time
-        headline = (
-            f"{new} is {verdict} {old}: a step takes {duration(after)} against "
-            f"{duration(before)}, {self.ratio - 1:+.1%} (99% interval {self.low - 1:+.1%} to "
-            f"{self.high - 1:+.1%})"
-        )
+        change = f"{self.ratio - 1:+.1%} (99% interval {self.low - 1:+.1%} to {self.high - 1:+.1%})"
+        step = f"step takes {duration(after)} against {duration(before)}"
+        headline = f"{new} is {verdict} {old}: a {step}, {change}"
         sentences = []
+        for counter, (was, now) in self.throughput.items():
+            headline = (
+                f"{new} is {verdict} {old}: throughput {'fell' if now < was else 'rose'} from "
+                f"{format_value(was)} to {format_value(now)} {counter} a second, so the time for "
+                f"the same work changed by {change}"
+            )
+            sentences.append(
+                f"A {step}, and has {format_value(now * after)} {counter} against "
+                f"{format_value(was * before)}."
+            )
         if self.cause is not None:
             was, now = self.timers[self.cause]
             what = f"{self.cause}{' itself' * (self.cause == self.stat)}"
@@ -115,23 +130,43 @@ class Comparison:
         return headline, sentences, [timers, config]
 
 
+class _Work(NamedTuple):
+    """What a step of each run adds to a counter."""
+
+    counter: str
+    old: float
+    new: float
+
+
 def compare(old: Run | Paths, new: Run | Paths) -> Comparison:
     """Compare the step time of two runs, given as `Run`s or as what `load` takes.
+
+    It takes each run's latest attempt. If a step's `train/tokens` or `train/samples` differ, it
+    compares the time for the same work.
 
     The interval covers the noise within each run, also where neighbouring steps are alike. It
     cannot cover a difference between machines. Raises `ValueError` if a run has too few steps.
     """
     runs = [side if isinstance(side, Run) else load(side) for side in (old, new)]
     with np.errstate(all="ignore"):
-        timed = [steady_steps(stats_of(run)) for run in runs]
-        clocked = [steady_steps(stats_of(run), by_clock=True) for run in runs]
-        if timed[0].timer is None or timed[0].timer != timed[1].timer:
-            return _compare(runs, *clocked)
-        by_timer = _compare(runs, *timed)
-        try:
-            by_clock = _compare(runs, *clocked)
-        except ValueError:  # step() was called too seldom, or never
-            return by_timer
+        timed = [latest_steps(stats_of(run)) for run in runs]
+        clocked = [latest_steps(stats_of(run), by_clock=True) for run in runs]
+        work = _other_work(*timed)
+        for steps in timed + clocked:
+            steps.drop_warm_up()
+            steps.drop_end()
+        comparison = _of_step_time(runs, timed, clocked)
+    return comparison if work is None else _for_the_same_work(comparison, work)
+
+
+def _of_step_time(runs: list[Run], timed: list[Steps], clocked: list[Steps]) -> Comparison:
+    if timed[0].timer is None or timed[0].timer != timed[1].timer:
+        return _compare(runs, *clocked)
+    by_timer = _compare(runs, *timed)
+    try:
+        by_clock = _compare(runs, *clocked)
+    except ValueError:  # step() was called too seldom, or never
+        return by_timer
     if not _shows_more(by_clock, by_timer):
         return by_timer
     by_clock.warnings.append(
@@ -139,6 +174,48 @@ def compare(old: Run | Paths, new: Run | Paths) -> Comparison:
         "clock, and include what runs between the steps."
     )
     return by_clock
+
+
+def _other_work(before: Steps, after: Steps) -> _Work | None:
+    """By the first counter that both have, if they differ by more than its noise."""
+    for counter in WORK_COUNTERS:
+        work = _Work(counter, before.work(counter), after.work(counter))
+        if 0 < work.old < math.inf and 0 < work.new < math.inf:
+            noise = math.hypot(_work_error(before, counter), _work_error(after, counter))
+            change = abs(math.log(work.new / work.old))
+            return work if change > max(_OTHER_WORK, STANDARD_ERRORS * noise) else None
+    return None
+
+
+def _work_error(steps: Steps, counter: str) -> float:
+    """The standard error of its mean over the mean, as when sequences vary in length."""
+    amounts = summary_of([each for each in steps.stats if each.name == counter])
+    return float(np.divide(amounts.stddev, amounts.mean) / math.sqrt(amounts.count))
+
+
+def _for_the_same_work(of_steps: Comparison, work: _Work) -> Comparison:
+    scale = work.old / work.new
+    low = of_steps.low * scale
+    high = of_steps.high * scale
+    verdict = _verdict(low, high)
+    before, after = of_steps.step_time
+    return replace(
+        of_steps,
+        ratio=of_steps.ratio * scale,
+        low=low,
+        high=high,
+        verdict=verdict,
+        cause=of_steps.cause if verdict == of_steps.verdict else None,
+        throughput={work.counter: (work.old / before, work.new / after)},
+    )
+
+
+def _verdict(low: float, high: float) -> str:
+    if low > 1 + _ROUNDING:
+        return "slower"
+    if high < 1 - _ROUNDING:
+        return "faster"
+    return "inconclusive"
 
 
 def _shows_more(by_clock: Comparison, by_timer: Comparison) -> bool:
@@ -155,8 +232,7 @@ def _compare(runs: Sequence[Run], before: Steps, after: Steps) -> Comparison:
     ratio = after.mean / before.mean
     margin = math.exp(_STUDENT_99[min(map(len, paces)) - 1] * error)
     low, high = ratio / margin, ratio * margin
-    # Runs with no noise at all differ by rounding.
-    verdict = "slower" if low > 1 + 1e-6 else "faster" if high < 1 - 1e-6 else "inconclusive"
+    verdict = _verdict(low, high)
     shares = {n: (b - a) / (after.mean - before.mean or math.inf) for n, (a, b) in timers.items()}
     cause = max(shares, key=shares.__getitem__, default=None)
     if verdict == "inconclusive" or cause is None or shares[cause] < 1 / 3:
@@ -185,14 +261,17 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[An
 
 
 def _paces(run: Run, steps: Steps) -> list[float]:
+    name = run.name
+    if run.attempts > 1 and steps.stats:
+        name = f"attempt {steps.stats[0].process.attempt} of {name}"
     if not (steps.counts.any() and steps.mean > 0):
         raise ValueError(
-            f"{run.name} has no steps to compare: time each with timer('train/step'), or end "
+            f"{name} has no steps to compare: time each with timer('train/step'), or end "
             "each with step()"
         )
     if len(blocks := steps.blocks(_BLOCKS)) < _FEWEST_BLOCKS:
         raise ValueError(
-            f"{run.name} has {counted(len(blocks), 'window')} of steps after its warm-up, and an "
+            f"{name} has {counted(len(blocks), 'window')} of steps after its warm-up, and an "
             f"interval needs {_FEWEST_BLOCKS}: run it for longer, or with window_size='step'"
         )
     return [steps.pace(block) for block in blocks]

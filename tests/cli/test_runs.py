@@ -126,6 +126,53 @@ def test_a_run_that_failed_passes_no_gate(cli):
 
 
 @pytest.mark.parametrize(
+    ("new", "reason"),
+    [
+        ({"seconds": 1.0, "steps": range(25), "attempt": 2}, "over 5% slower"),
+        ({"seconds": lambda step: 20 if step in (40, 80) else 0.1}, "NEW took 447% longer"),
+        ({"seconds": 0.1, "status": "terminated"}, "NEW was terminated"),
+        ({"seconds": 0.1, "status": "cancelled"}, "NEW was cancelled"),
+        ({"seconds": 0.08, "batch": 16}, "NEW's throughput fell"),
+    ],
+)
+def test_the_gate_fails_what_is_slower_or_proves_nothing(cli, new, reason):
+    planted.paced("old", 0.1)
+    if "attempt" in new:
+        planted.paced("new", 0.1)
+    planted.paced("new", **new)
+    done = cli("compare", "old", "new", "--fail-over", "5%")
+    assert (done.code, reason in done.err) == (1, True)
+
+
+def test_one_hiccup_fails_no_gate(cli):
+    planted.paced("old", 0.1)
+    planted.paced("new", lambda step: 0.9 if step == 40 else 0.1)
+    done = cli("compare", "old", "new", "--fail-over", "5%")
+    assert (done.code, "does not rule out 5%" in done.err) == (0, True)
+
+
+def test_an_earlier_attempt_is_shown_on_request(cli):
+    planted.paced("a", 0.1)
+    planted.paced("a", 0.2, steps=range(40), attempt=2)
+    assert "replaces all of attempt 1. --attempt 1" in " ".join(cli("report", "a").out.split())
+    assert cli("report", "a", "--attempt", "1").out.startswith("r: ok, up to step 99, in attempt 1")
+    assert "there is no attempt 3 in a, only 1 and 2" in cli("report", "a", "--attempt", "3").error
+
+
+def test_runs_that_share_a_folder_stay_apart_and_say_where_each_is(cli):
+    for loss, run_id in enumerate(["a" * 32, "b" * 32]):
+        lines = [planted.start(run_id=run_id, name="x"), planted.window("loss", [loss], 0)]
+        planted.write(Path("x", f"{loss}.jsonl"), lines)
+    report = cli("report", "x", "--json").json
+    means = {row["run"]: row["mean"] for row in report["stats"]}
+    assert means == {"x (aaaaaaaa)": 0, "x (bbbbbbbb)": 1}
+    first, second = (str(Path("x", name)) for name in ("0.jsonl", "1.jsonl"))
+    assert [run["logs"] for run in report["runs"]] == [[first], [second]]
+    assert "To see it alone: asyncmon report" in report["warnings"][1]
+    assert f"'x' in {second}): name the logs of one" in cli("compare", "x", "x").error
+
+
+@pytest.mark.parametrize(
     ("args", "words"),
     [
         (["a", "nothing"], "nothing: No such file"),

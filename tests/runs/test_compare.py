@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from asyncmon import runs
-from tests.runs.planted import DATA, OPTIMIZER, STEP, Job, start, timer, window, write
+from tests.runs.planted import DATA, OPTIMIZER, STEP, Job, paced, start, timer, window, write
 
 
 def test_it_finds_the_slowdown_its_timer_and_the_settings_that_differ(tmp_path):
@@ -76,3 +76,31 @@ def test_a_run_with_too_few_steps_is_refused_with_the_fix(tmp_path):
     one = Job(steps=50, steps_in_window=50).run(tmp_path / "one")
     with pytest.raises(ValueError, match=r"1 window of steps .* window_size='step'"):
         runs.compare(one, one)
+
+
+def test_steps_of_other_sizes_are_compared_by_the_time_for_the_same_work(tmp_path):
+    old = paced(tmp_path / "old", 0.1)
+    found = runs.compare(old, paced(tmp_path / "half", 0.08, batch=16))
+    assert (found.verdict, found.cause, found.ratio) == ("slower", None, pytest.approx(1.6))
+    assert found.to_dict()["throughput"] == {"train/samples": pytest.approx([320, 200])}
+    assert "throughput fell from 320 to 200 train/samples a second" in str(found)
+    assert runs.compare(old, paced(tmp_path / "double", 0.15, batch=64)).verdict == "faster"
+
+
+def test_work_that_only_varies_from_step_to_step_changes_no_ratio(tmp_path):
+    rng = np.random.default_rng(0)
+    folders = [paced(tmp_path / name, 0.1, lambda _: rng.integers(1, 500)) for name in "abcdef"]
+    for old, new in itertools.pairwise(folders):
+        found = runs.compare(old, new)
+        assert (found.ratio, found.throughput) == (pytest.approx(1), {})
+
+
+def test_a_short_last_attempt_is_compared_and_a_later_evaluation_is_not(tmp_path):
+    old = paced(tmp_path / "old", 0.1)
+    new = paced(tmp_path / "new", 0.1)
+    paced(new, 1.0, steps=range(100, 125), attempt=2)
+    write(new / "3.jsonl", [start(attempt=3), *(window("score", [1], n) for n in range(9))])
+    assert runs.compare(old, new).ratio == pytest.approx(10)
+    paced(new, 1.0, steps=range(125, 127), attempt=4)
+    with pytest.raises(ValueError, match="attempt 4 of r has 2 windows"):
+        runs.compare(old, new)
