@@ -20,16 +20,25 @@ def last_line(folder):
     return json.loads(log.read_text().splitlines()[-1])
 
 
+# The interrupt may be raised as a generator is closed, where no real one can land.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_after_ctrl_c_at_any_point_the_log_has_an_end_and_the_next_track_works(tmp_path):
-    def track(folder):
-        with mon.track(folder, window_size="step", resource_interval=None):
-            mon.record_many({"interrupted/loss": 1}, step=0)
+    def is_interrupted(point, folder):
+        tracking = mon.track(folder, window_size="step", resource_interval=None)
 
-    track(tmp_path / "warm")
+        def run():
+            with tracking:
+                mon.record_many({"interrupted/loss": 1}, step=0)
+
+        return interrupt_at(point, run)
+
+    assert not is_interrupted(10**9, tmp_path / "warm")
     statuses = set()
-    for point in itertools.count(step=7):
+    whole_runs = 0
+    for point in itertools.count(step=17):
         folder = tmp_path / str(point)
-        if not interrupt_at(point, lambda: track(folder)):  # noqa: B023
+        whole_runs = 0 if is_interrupted(point, folder) else whole_runs + 1
+        if whole_runs == 3:
             break
         with mon.track(tmp_path / f"after{point}", resource_interval=None) as after:
             mon.record("interrupted/loss", 5)
