@@ -32,7 +32,7 @@ routers: OrderedWeakSet["Router"] = OrderedWeakSet()
 _in_use: set["Router"] = set()
 
 # The fields of the library's own events that quote the program, and so may hold its secrets.
-_QUOTING_FIELDS = ("config", "command", "error", "traceback", "stack")
+_QUOTING_FIELDS = ("config", "error", "traceback", "stack")
 
 
 class Router:

@@ -29,12 +29,13 @@ _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _SHORTEST_SECRET = 4  # Hiding a "1" would garble every message, and protect nothing.
 _QUOTED_BYTES, _QUOTED_CHARACTERS = 16_384, 300
 _HIDDEN = "***"
-# Such as `completions`, `getUser`, `resnet50`, `v1beta`, `8B` or `2024`.
+# Such as `completions`, `getUser`, `resnet50`, `MiniLM`, `txt2img`, `v1beta`, `8B` or `2024`.
 _PLAIN_WORD = re.compile(
     r"(?:[A-Z]?[a-z]{1,15}(?:[A-Z][a-z]{1,15}){0,2}|[A-Z]{1,6})\d{0,3}"
-    r"|v\d{1,2}[a-z]{1,5}\d?|\d{1,3}(?:x\d{1,3})?[A-Za-z]|\d{0,6}"
+    r"|[A-Z][a-z]{1,8}[A-Z]{1,4}|[A-Za-z][a-z]{0,11}\d{1,3}[a-z]{1,8}\d?"
+    r"|\d{1,3}(?:x\d{1,3})?[A-Za-z]|\d{0,6}"
 )
-_STARTS_A_KEY = re.compile(r"(?:sk|pk|hf|key|tok|token|secret)[-_]", re.IGNORECASE)
+_STARTS_A_KEY = re.compile(r"(?:sk|pk|tok|secret)[-_]", re.IGNORECASE)
 _JSON = {"Content-Type": "application/json"}
 
 
@@ -176,7 +177,7 @@ def _tokens_in_path(path: str) -> set[str]:
     tokens = set()
     for before, part in itertools.pairwise(path.split("/")):
         is_words = all(map(_PLAIN_WORD.fullmatch, re.split(r"[-_.:]", part)))
-        is_named = before.lower() != "auth" and is_secret(before, part)  # `/auth/login` is a route
+        is_named = "auth" not in before.lower() and is_secret(before, part)  # not `/oauth/token`
         if is_named or not is_words or _STARTS_A_KEY.match(part):
             tokens.add(part)
     return tokens

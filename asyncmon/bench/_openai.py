@@ -69,7 +69,7 @@ class OpenAITarget(HttpTarget):
         body: Further fields of each request, such as `max_tokens` or `temperature`.
     """
 
-    _without_login = " (no key was sent: pass api_key, or give the command OPENAI_BASE_URL)"
+    _without_login = " (no Authorization was sent; OPENAI_API_KEY goes only to OPENAI_BASE_URL)"
 
     def __init__(
         self,

@@ -9,8 +9,7 @@ from typing import Any
 from asyncmon._events import secrets
 from asyncmon._events.secrets import KeyTest
 from asyncmon._events.values import MAX_ITEMS, MAX_NESTING, capture_masked
-from asyncmon._runtime.checks import brief
-from asyncmon.runs._omegaconf import is_omegaconf, plain_omegaconf
+from asyncmon.runs._omegaconf import SafeCopies, is_omegaconf, plain_omegaconf
 
 
 def plain_config(config: object, is_secret: KeyTest | None) -> dict[str, Any]:
@@ -18,7 +17,7 @@ def plain_config(config: object, is_secret: KeyTest | None) -> dict[str, Any]:
     if config is None:
         return {}
     if _fields(config) is None:
-        given = secrets.mask(brief(config))
+        given = type(config).__name__  # its repr may hold a secret
         raise TypeError(f"config must be a dict, a dataclass or an argparse namespace, not {given}")
     return capture_masked(_Unpacking().unpack(config, 0), is_secret, lasting=True)
 
@@ -38,7 +37,8 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
 
 def _value_of(field: dataclasses.Field[Any], owner: object) -> object:
     value = getattr(owner, field.name, None)
-    if field.repr or value is None or not secrets.is_on():
+    is_unset = value is None or isinstance(value, bool) or (isinstance(value, str) and not value)
+    if field.repr or is_unset or not secrets.is_on():
         return value
     if isinstance(value, str):  # a hidden list or dict is more often bulk data than a secret
         secrets.remember(value, lasting=True)
@@ -48,10 +48,11 @@ def _value_of(field: dataclasses.Field[Any], owner: object) -> object:
 class _Unpacking:
     def __init__(self) -> None:
         self._room = MAX_ITEMS
+        self._copies: SafeCopies = {}
 
     def unpack(self, value: Any, depth: int) -> Any:
         if is_omegaconf(value):
-            value = plain_omegaconf(value)
+            value = plain_omegaconf(value, self._copies)
         fields = _fields(value)
         if fields is None and not isinstance(value, list | tuple | set | frozenset):
             return value

@@ -13,6 +13,8 @@ from typing import Any
 
 from asyncmon._events import secrets
 
+SafeCopies = dict[int, tuple[Any, Any]]  # by a whole config's id: that config, and its copy
+
 _MISSING = "???"
 _CALLS_RESOLVER = re.compile(r"\$\{[^:{]*+:|\}[^:{}]*+:[^{}]*+\}")
 _ENVIRONMENT_VARIABLE = re.compile(r"\$\{(?:oc\.)?env:\s*(\w+)")
@@ -22,30 +24,34 @@ def is_omegaconf(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("omegaconf"), "Container", ()))
 
 
-def plain_omegaconf(config: Any) -> Any:
+def plain_omegaconf(config: Any, copies: SafeCopies) -> Any:
+    """Give the same `copies` for all parts of a config, so that the whole is copied once."""
     written = sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=False)
     try:
-        return _resolved(written, _safe_copy(config))
+        return _resolved(written, _safe_copy(config, copies))
     except Exception:  # such as a version of OmegaConf whose nodes are made differently
         return written
 
 
-def _safe_copy(config: Any) -> Any:
+def _safe_copy(config: Any, copies: SafeCopies) -> Any:
     """A part of a config may refer to the whole, to which no public call leads."""
     parent = config._get_parent()  # noqa: SLF001
     if parent is not None:
-        return _safe_copy(parent)[config._key()]  # noqa: SLF001
-    omegaconf = sys.modules["omegaconf"].OmegaConf
-    whole = omegaconf.to_container(config, resolve=False)
-    return omegaconf.create(_made_safe("", whole), flags={"allow_objects": True})
+        return _safe_copy(parent, copies)[config._key()]  # noqa: SLF001
+    if id(config) not in copies:
+        omegaconf = sys.modules["omegaconf"].OmegaConf
+        whole = _made_safe("", omegaconf.to_container(config, resolve=False), "")
+        copies[id(config)] = config, omegaconf.create(whole, flags={"allow_objects": True})
+    return copies[id(config)][1]
 
 
-def _made_safe(name: str, value: Any) -> Any:
+def _made_safe(name: str, value: Any, section: str) -> Any:
     if isinstance(value, dict):
-        return {key: _made_safe(str(key), item) for key, item in value.items()}
+        inner = f"{section}.{name}"
+        return {key: _made_safe(str(key), item, inner) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_made_safe(name, item) for item in value]
-    if secrets.is_on() and secrets.is_secret(name, value):
+        return [_made_safe(name, item, section) for item in value]
+    if secrets.is_on() and secrets.is_secret(name, value, section):
         variables = _ENVIRONMENT_VARIABLE.findall(str(value))
         secrets.remember([os.environ.get(key) for key in variables] or value, lasting=True)
         return _MISSING

@@ -137,7 +137,7 @@ def test_the_openai_key_goes_to_another_server_only_when_asked(cli, server, monk
     assert {headers["Authorization"] for _, headers, _ in server.seen} == {None}
     refused = cli("bench", f"{server.url}/locked", *llm, "-H", f"Authorization: Bearer {KEY}")
     assert server.seen[-1][1]["Authorization"] == f"Bearer {KEY}"
-    assert "no key was sent" not in refused.err
+    assert "no Authorization was sent" not in refused.err
 
 
 @pytest.mark.parametrize(

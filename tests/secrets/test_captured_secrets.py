@@ -8,6 +8,7 @@ import json
 import pickle
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import structlog
@@ -261,3 +262,16 @@ def test_a_variable_that_a_hydra_config_uses_as_a_secret_is_known(tmp_path, omeg
     monkeypatch.setenv("HARMLESS", SECRET)
     config = omegaconf.create({"password": "${oc.env:HARMLESS}", "note": f"try {SECRET}"})
     assert stored(tmp_path, config)["note"] == f"try {HIDDEN}"
+
+
+def test_a_part_of_a_hydra_config_does_not_resolve_a_secret_section(tmp_path, omegaconf):
+    config = omegaconf.create({"credentials": {"hf": "x"}, "model": {"a": "${credentials.hf}"}})
+    assert stored(tmp_path, config.model) == {"a": "${credentials.hf}"}
+
+
+def test_the_parts_of_a_hydra_config_share_one_copy_of_it(tmp_path, omegaconf, monkeypatch):
+    config = omegaconf.create({"n": 3, "a": {"size": "${n}"}, "b": {"size": "${n}"}})
+    create = mock.Mock(wraps=omegaconf.create)
+    monkeypatch.setattr(omegaconf, "create", create)
+    assert stored(tmp_path, dict(config)) == {"n": 3, "a": {"size": 3}, "b": {"size": 3}}
+    assert create.call_count == 1

@@ -64,6 +64,8 @@ def test_a_secret_name_is_one_everywhere(name):
         ("+db.password=§ lr=3", "x"),
         ("credentials.user=§", "x"),
         ("--key §", "x"),
+        ("-hf_token § -use_auth_token -lr 3 -password §", "x"),
+        ("--primary_key § --vision_key §", "k3Jd8sLq0Zx7Vb2N"),
         ("""--json '{"a": {"api_key": "§"}, "b": 1}'""", 'x\\"y'),
         ("""--json '{"credentials": §, "b": 1}'""", '{"a": ["}"], "c": "d"}'),
         ("""--json '{"password":§,"b":1}'""", "1234"),
@@ -83,6 +85,7 @@ def test_a_command_loses_its_secret_and_nothing_else(command, secret):
         "--eos_token '</s>' --metric_key loss --use_cls_token --epochs 3",
         "--use_auth_token --epochs 3 --token -v --use_auth_token True --no-auth data.txt",
         "--iou_token '<iou>' --query_token [Q] --pad_token eos --max_tokens=5 --tokenizer gpt2",
+        "--max_token 131072 --yes_token Yes --high_pass butter --a_token .5 --b_pass a/base.yaml",
         "--password_file /run/pw --api_key_env OPENAI_API_KEY --secret-name prod",
         "--model_args pretrained=EleutherAI/pythia-160m,revision=step100000,tokenizer=gpt2",
         "--revision 9f8e7d6c5b4a39281706f5e4d3c2b1a098765432 --cache_key 9f8e7d6c5b4a39281706",
@@ -100,11 +103,22 @@ def test_a_command_without_secrets_stays_whole(command):
     [
         ("Command '['tool', '--token', '§', '-v']' returned non-zero exit status 1.", "x"),
         ("Command 'tool --token §' died", "x"),
+        ("Command 'tool --key §' died", "x"),
+        ("Command '['tool', '--api-keys', '§', '§', '--password=§', '-v']' died", "a b"),
+        ("Wrong password: § for bob", "swordfish"),
+        ("Invalid token: § for bob", "k3Jd8sLq0Zx7Vb2N"),
+        ("sent with credentials: § twice", "('bob', 'x')"),
+        ("sent with authorization: §", "Basic eDp5"),
+        ("try `token=§`.", "x"),
+        ("404 for url: https://discord.com/api/webhooks/§", "1234/" + "aB3" * 9),
+        ("404 for url: https://api.telegram.org/§/sendMessage", "bot1234:" + "aB3" * 9),
+        ('    |   File "a.py", line 1, in f\n    |     f()\n    | OSError: token=§', "x"),
         ("Settings(user='bob', password='§', port=1)", "a b\\'c"),
         ("Settings(password=§, port=1)", "a(b)c"),
         ("Settings(password=§)", "SecretStr('x')"),
         ("Client(auth=§, port=1)", "('bob', 'x')"),
         ("[(b'authorization', b'§'), (b'host', b'a')]", "Bearer x"),
+        ('[["Cookie", "§"], ["Authorization", "§"]]', "x"),
         ("<Headers('Authorization': '§')>", "x"),
         ('\'{\\"password\\": \\"§\\", \\"a\\": 1}\'', "x"),
         ("password=§ port=1", "[a]!b"),
@@ -136,7 +150,17 @@ def test_a_text_loses_its_secret_and_nothing_else(text, secret):
         '  File "secrets.py", line 1, in get_token\n    login(token=args.token, key=len)\n',
         '  File "a.py", line 1, in f\n    password = read_password("db")\n    ^^^^^^^^\n',
         '  File "a.py", line 1, in f\n    get(f"{url}?token={token}")\n',
+        '  File "a.py", line 1, in f\n    load(\n        token=args.hf_token,\n    )\n',
+        "Error in forward pass: CUDA out of memory",
+        "NaN in backward pass: encoder.layers.3.attn.q_proj.weight",
+        "Error during authorization: connection to 10.0.0.3 timed out",
+        "Failed to load credentials: [Errno 2] No such file",
+        "Invalid token: 128256; unknown token: 'hello'",
+        "cannot open /data/secrets: Permission denied",
+        "503 for url: http://auth-service:8080/v1/users/7",
+        "Token is required (`token=True`), so pass `token=<your_token>`.",
         "KeyError: 'token'",
+        "AuthenticationFailed: Server failed to authenticate the request",
         "jwt.InvalidToken: Signature has expired",
         "NoCredentialsError: Unable to locate credentials",
         "Missing key: encoder.layer.0.weight at auth.py:12",
@@ -152,6 +176,27 @@ def test_what_is_unset_or_only_names_a_secret_stays():
     data = {"token": None, "auth": False, "password": "", "use_auth_token": "true"}
     data |= {"columns": ["token", "label"]}
     assert mask(data) == data
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        '{"api": {"key": "§", "retries": 3}}',
+        '{"tokens": {"hf": "§"}, "keys": {"openai": "§"}}',
+        '{"slack_token": {"desc": null, "value": "§"}}',
+        '{"env": [{"name": "HF_TOKEN", "value": "§"}, {"name": "LANG", "value": "C"}]}',
+    ],
+)
+def test_a_key_is_judged_together_with_its_section(template):
+    data = json.loads(template.replace("§", "k3Jd8sLq0Zx7Vb2N"))
+    assert mask(data) == json.loads(template.replace("§", REDACTED))
+
+
+def test_a_sections_ordinary_settings_stay_readable_elsewhere(monkeypatch):
+    monkeypatch.setenv("OAUTH_AUDIENCE", "myproject")
+    data = {"rescore_pass": {"lm": "gpt2-large"}, "note": "myproject on keycloak-1 has"}
+    secret = {"auth": {"provider": "keycloak-1", "hf": "madeup99"}, "quoted": "madeup99"}
+    assert mask(data | secret) == data | {"auth": REDACTED, "quoted": REDACTED}
 
 
 def test_a_value_that_was_masked_is_masked_in_any_text_and_spelling():
@@ -206,6 +251,7 @@ def test_further_names_count_in_commands_and_text():
         *("token=", "token=(", "token=1,", "token=,a", "token='", "?sig=", "--token ", "token=(')"),
         *("token=()", "sk-", "eyJ", "Bearer ", "-----BEGIN PRIVATE KEY-----", 'File "', "A1_"),
         *('File "a"\n    token=a(', 'cookie: ="', "token=a;b"),
+        *("['-a', ", "['--token', '", "`token=", "a token: ", "/bot1", "/api/webhooks/1"),
     ],
 )
 def test_time_is_linear_in_the_length_of_a_text(piece):

@@ -53,6 +53,8 @@ def test_a_token_in_the_path_is_not_in_the_name(path, token):
         "/v2/models/Llama-3.1-8B-Instruct/infer",
         "/openai/deployments/gpt-4o/",
         "/auth/login",
+        "/oauth/token",
+        "/hf-inference/txt2img/yolov8n/wav2vec2/resnet50v2/all-MiniLM-L6-v2/token-count",
         "/users/42/getProfile",
     ],
 )

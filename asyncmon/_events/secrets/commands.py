@@ -7,6 +7,7 @@ from asyncmon._events.secrets.spans import Span, compiled
 from asyncmon._events.secrets.values import confirms, looks_random
 
 _OPTION = r"(?s) --[A-Za-z].* | -[A-Za-z] | --"
+_SINGLE_DASH_OPTION = r"-[A-Za-z][\w.-]*"  # or the value of an option with two dashes
 _NAME = r"(?P<name> [-+~\w.]++ ) ="
 # One of `a=b,c=d`.
 _SETTING = rf"(?s) (?<![^=,&;]) {_NAME} (?P<value> (?: (?![,&;][\w.-]++=) . )*+ )"
@@ -30,6 +31,9 @@ def find_arguments(words: list[str], also: KeyTest | None) -> Iterator[list[Span
             yield [Span(0, len(word))]
         else:
             yield _find_settings(word, also)
+        if compiled(_SINGLE_DASH_OPTION).fullmatch(word):
+            option = word
+            position = 0
 
 
 def _find_settings(word: str, also: KeyTest | None) -> list[Span]:
@@ -51,6 +55,8 @@ def _find_settings(word: str, also: KeyTest | None) -> list[Span]:
 
 def _may_belong(option: str, position: int, word: str) -> bool:
     """A later word may be a further key, but also the next positional argument."""
+    if not option.startswith("--") and compiled(_SINGLE_DASH_OPTION).fullmatch(word):
+        return False
     return position == 1 or option.endswith(("keys", "tokens")) or looks_random(word)
 
 

@@ -18,6 +18,8 @@ _WELL_KNOWN_KEY = r"""(?<![\w-])(?:
   | eyJ[\w-]{8,}+ \. [\w-]{8,}+ \. [\w-]*+                     # a JSON Web Token
   | (?<=[Bb]earer\ ) (?![a-z]{1,15}\b) [\w.~+/-]{8,}+ =*+
   | (?<=hooks\.slack\.com/services/) [\w/]++
+  | (?<=/api/webhooks/) \d++/ [\w-]{20,}+                     # Discord's
+  | (?<=/) bot\d++: [\w-]{20,}+                               # Telegram's
   | -----BEGIN\ [A-Z\ ]{0,20}PRIVATE\ KEY----- [\w\s+/=\\]*+
 )"""
 

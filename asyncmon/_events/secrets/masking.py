@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 from asyncmon._events.secrets.commands import find_arguments
 from asyncmon._events.secrets.forms import find_by_form
 from asyncmon._events.secrets.known import FOUND_INSIDE_WORDS, find_known, is_on, remember
-from asyncmon._events.secrets.names import KeyTest
+from asyncmon._events.secrets.names import LONGEST_NAME, KeyTest
 from asyncmon._events.secrets.spans import REDACTED, Span, blanked
 from asyncmon._events.secrets.text import find_by_name
 from asyncmon._events.secrets.values import as_text, is_secret
 
 Plain = TypeVar("Plain")
 
-_LONGEST_CACHED = 200
+_SHORT_TEXT = 200
 
 
 def mask(value: Plain, also: KeyTest | None = None, *, lasting: bool = False) -> Plain:
@@ -42,7 +42,8 @@ def _search(text: str, also: KeyTest | None) -> tuple[Span, ...]:
 
 
 # Each event of a request has the same context variables.
-_search_cached = functools.lru_cache(maxsize=1024)(_search)
+_search_short = functools.lru_cache(maxsize=1024)(_search)
+_search_long = functools.lru_cache(maxsize=16)(_search)
 
 
 class _Masking:
@@ -53,16 +54,22 @@ class _Masking:
         self._lasting = lasting
         self.has_learned = False
 
-    def data(self, value: Any) -> Any:
+    def data(self, value: Any, section: str = "") -> Any:
         if isinstance(value, str):
             return self._text(value)
         if isinstance(value, dict):
-            return {self._key(key): self._entry(key, item) for key, item in value.items()}
+            return self._section(value, section)
         if not isinstance(value, list):
             return value
         if any(isinstance(item, str) for item in value):  # any such list may be a command line
             return self._command(value)
-        return [self._item(item) for item in value]
+        return [self._item(item, section) for item in value]
+
+    def _section(self, entries: dict[str, Any], section: str) -> dict[str, Any]:
+        match entries:
+            case {"name": str(name), "value": _}:  # as Kubernetes lists the environment
+                section = name
+        return {self._key(key): self._entry(key, item, section) for key, item in entries.items()}
 
     def _key(self, key: str) -> str:
         """A key may be a URL, or the very token that it describes."""
@@ -70,17 +77,21 @@ class _Masking:
             return key
         return blanked(key, [*find_by_form(key), *find_known(key)])
 
-    def _entry(self, name: str, value: object) -> Any:
-        if not is_secret(name, value):
-            return self.data(value)
-        self._learn(value)
+    def _entry(self, name: str, value: object, section: str = "") -> Any:
+        inner = f"{section}.{name}"[-LONGEST_NAME:]
+        if not is_secret(name, value, section):
+            return self.data(value, inner)
+        if isinstance(value, dict):
+            self.data(value, inner)  # to learn its secrets, and not its provider's name
+        else:
+            self._learn(value)
         return REDACTED
 
-    def _item(self, item: object) -> Any:
+    def _item(self, item: object, section: str = "") -> Any:
         match item:
             case [str(name), value] if is_secret(name, value) and not name.startswith("-"):
                 return [self._text(name), self._entry(name, value)]  # one of a list of headers
-        return self.data(item)
+        return self.data(item, section)
 
     def _command(self, items: list[Any]) -> list[Any]:
         words = [as_text(item) if isinstance(item, str | int) else "" for item in items]
@@ -95,7 +106,7 @@ class _Masking:
         return masked
 
     def _text(self, text: str, found: Sequence[Span] = ()) -> str:
-        search = _search_cached if len(text) <= _LONGEST_CACHED else _search
+        search = _search_short if len(text) <= _SHORT_TEXT else _search_long
         spans = [*found, *search(text, self._also)]
         for span in spans:
             if not span.may_be_prose:

@@ -43,16 +43,18 @@ _SHORT_SECRET_WORDS = _listed("auth oauth jwt bearer creds")
 _ABOUT_A_SECRET = _listed("""
     file files path dir folder name names id ids arn env var url uri endpoint host server user type
     kind mode method scheme algorithm provider backend policy format prefix field domain error
-    exception warning source py
+    exception warning source py audience realm issuer scope scopes tenant region project
+    model version
 """)
-# What makes `token`, `key` or `pass` a term of the trade.
+# What makes `token` or `pass` a term of the trade.
 _HARMLESS_KINDS = _listed("""
     bos eos pad unk sep cls mask eod eot eol eoi boi sos start end stop begin special class blank
     image img video audio vision text prefix suffix middle delimiter placeholder initializer lang
-    language next last first per
-    metric sort cache idempotency partition primary foreign object input output label prompt public
-    forward backward second single
+    language next last first per input output label prompt task trigger register pool weight yes
+    max min num new total forward backward second single one two multi high low band
 """)
+# Keys that look generated, and open nothing.
+_HARMLESS_KEYS = _listed("metric sort cache idempotency partition foreign object public")
 _NEGATIONS = _listed("no disable skip")  # as in the flag `--no-auth`
 _WORD = r"[A-Z]+(?![a-z]) | [A-Z]?[a-z]+"
 
@@ -72,7 +74,11 @@ def _as_keys(option: str) -> set[str]:
 
 @functools.lru_cache(maxsize=4096)
 def _judge(name: str) -> Suspicion:
+    if name == "--key":
+        return Suspicion.SURE
     words = ["", "", *(word.lower() for word in compiled(_WORD).findall(name))]
+    if words[-1] == "value":
+        words.pop()
     last = words[-1]
     before_last = words[-2]
     if before_last in _NEGATIONS:
@@ -81,11 +87,13 @@ def _judge(name: str) -> Suspicion:
         return Suspicion.SURE
     if any(_ends_in_a_secret(words[:end]) for end in range(1, len(words))):
         return Suspicion.POSSIBLE if last in _ABOUT_A_SECRET else Suspicion.LIKELY
-    if before_last in _HARMLESS_KINDS:
+    if before_last in (_HARMLESS_KEYS if last in ("key", "keys") else _HARMLESS_KINDS):
         return Suspicion.NONE
     if last.endswith("token") or last in ("pass", "pwd", "pw"):
         return Suspicion.LIKELY
     if last in ("key", "pat", "signature") or before_last == "token":
+        return Suspicion.POSSIBLE
+    if {before_last, last} & {"keys", "tokens"}:
         return Suspicion.POSSIBLE
     return Suspicion.NONE
 

@@ -3,20 +3,24 @@
 import re
 from collections.abc import Iterator
 
-from asyncmon._events.secrets.commands import is_option
+from asyncmon._events.secrets.commands import find_arguments, is_option
 from asyncmon._events.secrets.names import KeyTest, Suspicion, suspicion_of
 from asyncmon._events.secrets.spans import Span, compiled
 from asyncmon._events.secrets.values import GLANCE, confirms
 
 # A name, and all that lies between it and its value.
-_NAMED = r"""(?<![\w.-]) (?P<name> [\w.-]++ ) (?:
+_NAMED = r"""(?<![\w.-]) (?P<name> (?P<dash>-)?+ [\w.-]++ ) (?:
     (?: \\*+["'] \]? )?                     # the end of a quoted key
     (?: :\ \w++ (?=\ =) )?                  # an annotation
     \ *+ (?P<sign> ==? | :(?![:/]) ) (?: \s*+(?=["']) | [\ \t]*+ )
   | (?P<comma> \\*+["'],\ ? ) (?=b?\\*+["'])  # the next string of a list
-  | \ ++ (?=\S)
+  | (?(dash) \ ++ (?=\S) | (?!) )         # only an option needs no sign
 )"""
-_EXCEPTION = r"(?:^|\.) (?:Invalid|Missing|Expired) [A-Z]"  # such as `jwt.InvalidToken`
+# As in "Error in forward pass: out of memory", where a colon need not follow a key.
+_ENDS_A_CLAUSE = r"""(?<=\w\ ) (?:pass|token|auth[a-z]*+|credentials?|cookies?) :
+    (?!\ *+ (?:[({]|\[['"]|Basic\ |Bearer\ ))
+"""
+_EXCEPTION = r"(?:^|\.) (?:Invalid|Missing|Expired) [A-Z] | Failed$"  # such as `jwt.InvalidToken`
 _SIGNS_A_URL = r"(?i) (?:^|[-_]) (?:key|sig|signature|hmac|sas|code) $"
 
 # A quote may be escaped, as in JSON that a repr shows, and may never end, as in a text that is cut.
@@ -35,12 +39,18 @@ _FIELD_VALUE = r"""(?:Bearer\ |Basic\ )? (?:
   | [,;&] (?! [\w.-]*+[=:] | [\s'"] | $ )   # unless the next field follows
 )*+"""
 
-_SOURCE_LINE = r"""(?m) ^[\ |]*+ File\ "[^\n]*+ \n [\ |]{4,}+ (?!File\ ") ([^\n]*+)"""
+_COMMAND = r"""[(\[] '[^'\n]*+' (?:,\ '[^'\n]*+')*+"""  # as `subprocess` quotes one
+_QUOTED_WORD = r"'([^']*+)'"
+
+_SOURCE_LINES = r"""(?m) ^(?P<margin>[\ |]*+) File\ "[^\n]*+
+    (?P<source> (?: \n (?P=margin) \ \  [^\n]*+ )*+ )
+"""
 _CODE_OR_STRING = r"""(?P<code>[^'"\#]++) | "[^"]*+"? | '[^']*+'? | \#.*+"""
 _LITERAL = r"""[(\[{]? [bfru]{0,2} ["'] | \d"""
 
 
 def find_by_name(text: str, also: KeyTest | None) -> Iterator[Span]:
+    yield from _find_in_commands(text, also)
     is_code = None
     position = 0
     while named := compiled(_NAMED).search(text, position):
@@ -55,6 +65,18 @@ def find_by_name(text: str, also: KeyTest | None) -> Iterator[Span]:
         yield value
 
 
+def _find_in_commands(text: str, also: KeyTest | None) -> Iterator[Span]:
+    if "'-" not in text:
+        return
+    for command in compiled(_COMMAND).finditer(text):
+        words = list(compiled(_QUOTED_WORD).finditer(text, *command.span()))
+        arguments = find_arguments([word[1] for word in words], also)
+        for word, spans in zip(words, arguments, strict=True):
+            yield from (
+                Span(word.start(1) + span.start, word.start(1) + span.end) for span in spans
+            )
+
+
 def _names_a_secret(named: re.Match[str], also: KeyTest | None) -> bool:
     name = named["name"]
     if not (named["sign"] or name.startswith("-") or _starts_a_pair(named)):
@@ -62,8 +84,10 @@ def _names_a_secret(named: re.Match[str], also: KeyTest | None) -> bool:
     suspicion = suspicion_of(name, also)
     if _is_url_parameter(named) and compiled(_SIGNS_A_URL).search(name):
         suspicion = Suspicion.SURE
-    if suspicion is Suspicion.NONE or compiled(_EXCEPTION).search(name):
+    if suspicion is Suspicion.NONE or compiled(_EXCEPTION).search(name) or _ends_a_path(named):
         return False
+    if _ends_a_clause(named):
+        suspicion = Suspicion.POSSIBLE
     glance = _value_of(named, named.end() + GLANCE)
     value = named.string[glance.start : glance.end]
     is_a_flag = not named["sign"] and is_option(value)
@@ -72,8 +96,17 @@ def _names_a_secret(named: re.Match[str], also: KeyTest | None) -> bool:
 
 def _starts_a_pair(named: re.Match[str]) -> bool:
     """Such as one of a list of headers."""
-    openings = ("('", '("', "(b'", '(b"')
+    openings = ("('", '("', "(b'", '(b"', '[["', '], ["')
     return bool(named["comma"]) and named.string.endswith(openings, 0, named.start())
+
+
+def _ends_a_path(named: re.Match[str]) -> bool:
+    """As in "/data/secrets: Permission denied", or a URL's host before its port."""
+    return named["sign"] == ":" and named.string.endswith("/", 0, named.start())
+
+
+def _ends_a_clause(named: re.Match[str]) -> bool:
+    return compiled(_ENDS_A_CLAUSE).match(named.string, named.start()) is not None
 
 
 def _is_url_parameter(named: re.Match[str]) -> bool:
@@ -84,6 +117,8 @@ def _value_of(named: re.Match[str], limit: int) -> Span:
     """The value that follows a name, as far as `limit`. It is empty if there is none."""
     text = named.string
     start = named.end()
+    if text.endswith("`", 0, named.start()) and (closing := text.find("`", start, limit)) >= 0:
+        limit = closing
     if quoted := compiled(_QUOTED).match(text, start, limit):
         return Span(*quoted.span("value"))
     if text.startswith(("(", "[", "{"), start):
@@ -101,7 +136,8 @@ def _unquoted_pattern(named: re.Match[str]) -> str:
         return _PARAMETER_VALUE
     if name.startswith("-"):
         return _OPTION_VALUE
-    if named["sign"] == ":" and name.lower().endswith(("authorization", "cookie")):
+    is_header = named["sign"] == ":" and name.lower().endswith(("authorization", "cookie"))
+    if is_header and not _ends_a_clause(named):
         return _HEADER_VALUE
     return _FIELD_VALUE
 
@@ -125,8 +161,8 @@ def _without_outer_brackets(value: str) -> str:
 def _code_in(text: str) -> bytearray:
     """1 for each character of a traceback's source lines that is in no string or comment."""
     is_code = bytearray(len(text) + 1)
-    for line in compiled(_SOURCE_LINE).finditer(text):
-        for stretch in compiled(_CODE_OR_STRING).finditer(text, *line.span(1)):
+    for frame in compiled(_SOURCE_LINES).finditer(text):
+        for stretch in compiled(_CODE_OR_STRING).finditer(text, *frame.span("source")):
             if code := stretch["code"]:
                 is_code[stretch.start() : stretch.end()] = b"\1" * len(code)
     return is_code

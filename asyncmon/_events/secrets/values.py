@@ -7,23 +7,27 @@ GLANCE = 200  # so many characters of a value decide
 
 _UNSET = r"(?i) true | false | none | null | \?\?\? | \** | %s | \[redacted\] | \$?\{[\w.]*\}"
 _HARMLESS = r"""
-    -?\d{1,5} (?:\.\d+)? (?:e-?\d+)?    # a small number
+    -?\d{0,5} (?:\.\d+)? (?:e-?\d+)?    # a small number
+  | [\w./~-]+ \. (?:ya?ml|jsonl?|toml|txt|csv|py|pth?)
   | <\S*> | \[[A-Z_\d]+\] | \W+         # a token of a vocabulary
 """
 _KEY_CHARACTERS = r"(?a) [\w+/=.~:-]{16,}"
 _CHANGE_OF_CLASS = r"[a-z](?=[A-Z\d]) | [A-Z](?=\d) | \d(?=[A-Za-z])"
 
 
-def is_secret(name: str, value: object) -> bool:
-    """Whether this value is a secret when it stands under this name."""
+def is_secret(name: str, value: object, section: str = "") -> bool:
+    """Whether this value is a secret under this name. `key` in the section `api` is `api.key`."""
+    if section and confirms(suspicion_of(f"{section}.{name}"), value):
+        return True
     return confirms(suspicion_of(name), value)
 
 
 def confirms(suspicion: Suspicion, value: object) -> bool:
     if suspicion is Suspicion.NONE or value is None or isinstance(value, bool):
         return False
-    if isinstance(value, dict):
-        return any(confirms(suspicion, item) for item in value.values())
+    if isinstance(value, dict):  # under a weaker name, each of its values is judged alone
+        is_sure = suspicion is Suspicion.SURE
+        return is_sure and any(confirms(suspicion, item) for item in value.values())
     if isinstance(value, list):
         return any(confirms(suspicion, item) for item in value)
     text = as_text(value)[:GLANCE]
