@@ -211,6 +211,7 @@ class Bus:
             except ValueError as error:
                 refused = refused or error
         if number is not None:
+            self._windows.step_marks.note_names(values)
             self.step(number)
         if refused:
             raise refused

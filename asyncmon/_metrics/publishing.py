@@ -17,6 +17,7 @@ from asyncmon._events.router import Router
 from asyncmon._metrics import unread
 from asyncmon._metrics.cell import Window
 from asyncmon._metrics.series_info import Key
+from asyncmon._metrics.step_marks import StepMarks
 from asyncmon._metrics.window_batch import WindowBatch
 from asyncmon._runtime import clock, scheduler
 from asyncmon._runtime.backlog import Entry, Queue, local
@@ -35,8 +36,9 @@ class Closing(msgspec.Struct, eq=False):
 
 
 class Publisher:
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router, step_marks: StepMarks) -> None:
         self._router = router
+        self._step_marks = step_marks
         self.rank: int | None = None
         self.muted = False  # windows are not logged, as their samples go to a parent process
         self._on_device: set[Key] = set()
@@ -49,7 +51,9 @@ class Publisher:
         if later and type(last := later[-1][1]) is tuple and last[0] is closing:
             windows: list[Window] = last[1].windows
             return windows
-        step = self._router.step if closing.lane is None else closing.step
+        step = closing.step
+        if closing.lane is None:
+            step = self._step_marks.current(self._router.step)
         offset = clock.to_wall(0)
         shift = clock.shift_ns(offset)
         batch = WindowBatch([], offset, shift, step, closing.lane, self.rank, copy_context())

@@ -3,12 +3,17 @@
 An open window holds a mark, which the next step to end fills in. So a step costs the same however
 many windows are open. Steps end outside the cells' lock: a window that opens just then gets the
 mark of the step after, and its first sample does lie at the edge between the two.
+
+An evaluation may be logged by a count of its own, such as of epochs. Such a step lies aside: it
+marks no window, and the training's count stands where it was.
 """
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from asyncmon._metrics.cell import Cell, StepSpan
+from asyncmon._metrics.stat_names import may_be_counted_apart
 
 _LEAP = 10  # times a usual stride
 
@@ -30,8 +35,35 @@ class StepMarks:
         self._taken = 0  # steps since then
         self._left_at: int | None = None  # the last step before it started over
         self._restarts = 0
+        self._is_evaluation = False  # the step that is about to end
+        self._has_trained = False  # in this count
+        self._aside_from: int | None = None  # the training's step, during steps that lie aside
+
+    def note_names(self, names: Iterable[object]) -> None:
+        """Those that are recorded with the step that is about to end."""
+        self._is_evaluation = False
+        for name in names:
+            self._is_evaluation = type(name) is str and may_be_counted_apart(name)
+            if not self._is_evaluation:
+                return
+
+    def current(self, latest: int | None) -> int | None:
+        """The step of a window that closes now, given the latest to end."""
+        return latest if latest is None or self._aside_from is None else self._aside_from
 
     def note_step(self, step: int, previous: int | None) -> None:
+        is_evaluation = self._is_evaluation
+        self._is_evaluation = False
+        is_aside = self._aside_from is not None
+        if is_aside:
+            previous = self.current(previous)
+        if previous is None:
+            self._has_trained = False
+        elif is_evaluation and self._has_trained and (is_aside or step < previous):
+            self._aside_from = previous
+            return
+        self._aside_from = None
+        self._has_trained |= not is_evaluation
         self._taken += 1
         if previous is None or not self._count:
             self._begin_count(step, taken=1)
@@ -61,8 +93,9 @@ class StepMarks:
     def forget(self, cell: Cell) -> None:
         self._held.pop(cell, None)
 
-    def close(self, cell: Cell, last_step: int | None) -> StepSpan | None:
+    def close(self, cell: Cell, latest: int | None) -> StepSpan | None:
         mark = self._held.pop(cell, None)
+        last_step = self.current(latest)
         if last_step is None:
             return None
         if mark is None or mark.step is None:

@@ -42,7 +42,8 @@ _all: OrderedWeakSet["Windows"] = OrderedWeakSet()
 class Windows:
     def __init__(self, router: Router) -> None:
         self._router = router
-        self.publisher = Publisher(router)
+        self.step_marks = StepMarks()
+        self.publisher = Publisher(router, self.step_marks)
         self.totals = Totals()
         self.cells: OrderedWeakSet[Cell] = OrderedWeakSet()
         self.default_length: Length = DEFAULT_LENGTH
@@ -54,7 +55,6 @@ class Windows:
         self._lanes: dict[tuple[str, ...], tuple[Patterns, int]] = {}  # of steps with `match`
         self._marks: weakref.WeakKeyDictionary[Target, Marks] = weakref.WeakKeyDictionary()
         router.on_new_sink.append(self._mark_open_windows)
-        self._step_marks = StepMarks()
         router.on_end.append(self.close_all)
         _all.add(self)
 
@@ -101,7 +101,7 @@ class Windows:
     def end_step(self, step: int, patterns: Patterns | None) -> None:
         now, router = clock.now_ns(), self._router
         if patterns is None:
-            self._step_marks.note_step(step, router.step)
+            self.step_marks.note_step(step, router.step)
             router.step = step
             closing, self._step_ended = Closing(step, _EVERY_STAT), now
         else:
@@ -187,11 +187,11 @@ class Windows:
     def _open(self, cell: Cell, now: int) -> None:
         length = self.length_of(cell.info)
         if length == "step":
-            self._step_marks.forget(cell)
+            self.step_marks.forget(cell)
             self._stepped[weakref.ref(cell)] = None
             cell.open(self._step_start(cell.info.name, 0), AT_STEP, checks_clock=False)
             return
-        self._step_marks.open(cell)
+        self.step_marks.open(cell)
         start = _aligned(now, length)
         is_far = length > _SHORT_NS and now < start + length - _MARGIN_NS
         self._wake_at(start + length - _MARGIN_NS * is_far, cell)
@@ -201,9 +201,9 @@ class Windows:
         """Otherwise than by a step."""
         if (window := cell.close(end, renew_quota)) is not None:
             closed.append(window)
-            window.steps = self._step_marks.close(cell, self._router.step)
+            window.steps = self.step_marks.close(cell, self._router.step)
         if cell.end not in (NO_WINDOW, AT_STEP):  # it takes more samples without opening again
-            self._step_marks.open(cell)
+            self.step_marks.open(cell)
 
     def _wake_at(self, moment: int, cell: Cell) -> None:
         if moment not in self._due:

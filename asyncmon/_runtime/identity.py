@@ -84,6 +84,11 @@ def job_id() -> str | None:
     return " ".join(os.environ[name] for name in _JOB_VARIABLES if name in os.environ) or None
 
 
+def allocation() -> str | None:
+    """The scheduler's id of this job. Each member of an array has its own."""
+    return os.environ.get("SLURM_JOB_ID")
+
+
 def is_restart() -> bool:
     """Whether the launcher says that the job has run before."""
     return any(os.environ.get(name, "0") != "0" for name in _RESTART_VARIABLES)
@@ -107,6 +112,20 @@ def descends_from(pid: int) -> bool:
 
     with contextlib.suppress(psutil.Error):
         return any(ancestor.pid == pid for ancestor in psutil.Process().parents())
+    return False
+
+
+def is_child_of_rank(its_files: str) -> bool:
+    """Whether an ancestor has the same place, and has a file open that matches this glob."""
+    import psutil
+
+    places = _places_in(os.environ)
+    with contextlib.suppress(psutil.Error):
+        for ancestor in psutil.Process().parents():
+            if _places_in(ancestor.environ()) != places:
+                break
+            if any(Path(file.path).match(its_files) for file in ancestor.open_files()):
+                return True
     return False
 
 

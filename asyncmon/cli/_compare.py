@@ -13,6 +13,7 @@ from asyncmon.cli._bench.comparing import METRIC_HELP, compare_benchmarks
 from asyncmon.cli._bench.options import RunOptions, question, with_run_options
 from asyncmon.cli._bench.saved import is_saved_result
 from asyncmon.cli._errors import CommandError
+from asyncmon.runs._run import status_of_training
 
 _LOG_SUFFIXES = {".jsonl", ".ndjson", ".log"}
 _BEYOND_NOISE = 0.1  # by which an uncertain slowdown may exceed the limit, and still pass
@@ -82,7 +83,7 @@ def _judge(comparison: runs.Comparison, limit: float) -> None:
 
 def _reason_to_fail(comparison: runs.Comparison, limit: float) -> str | None:
     """Ordinary noise must not fail a build. Nor may long pauses pass, by widening the interval."""
-    if ending := _CUT_SHORT.get(comparison.new.status):
+    if ending := _CUT_SHORT.get(status_of_training(comparison.new)):
         return f"NEW {ending}, so its speed proves nothing"
     allowed = f"{limit * 100:g}%"
     slowdown = comparison.ratio - 1

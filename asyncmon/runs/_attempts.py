@@ -6,6 +6,7 @@ docs/slow-runs.md gives the rule in words. Change both together.
 import math
 from dataclasses import dataclass, field
 
+from asyncmon._metrics.stat_names import is_evaluation, is_step
 from asyncmon.runs._trail import Trail
 
 Trails = dict[str, Trail]  # one attempt's, by name
@@ -53,11 +54,11 @@ def cuts_of(attempts: dict[int, Trails]) -> dict[int, Cut]:
     cuts = {number: Cut() for number in numbers}
     for index, number in enumerate(numbers):
         cut, earlier = cuts[number], attempts[number]
-        leaders = _leaders(earlier)
+        leaders = leaders_of(earlier)
         is_in_its_pass = True
         for later_number in numbers[index + 1 :]:
             later = attempts[later_number]
-            leader = _first_to_begin(later, leaders)
+            leader = _first_to_begin(later, earlier, leaders)
             if leader is not None and leader.first <= earlier[leader.name].first:
                 cut = cuts[number] = Cut(wholly_by=later_number, step=leader.first)
             if cut.wholly_by is not None or not is_in_its_pass:
@@ -66,22 +67,60 @@ def cuts_of(attempts: dict[int, Trails]) -> dict[int, Cut]:
             if leader is not None:
                 cuts[later_number].earlier_passes = cut.earlier_passes + cut.restarts
                 is_in_its_pass = not leader.restarts
+    evaluations = evaluations_among(attempts)
+    evaluated = Cut()
+    for number in numbers:
+        if number not in evaluations:
+            evaluated = cuts[number]
+        elif (evaluated.wholly_by or 0) > number:
+            cuts[number] = evaluated
     return {number: cut for number, cut in cuts.items() if cut != Cut()}
 
 
-def _leaders(trails: Trails) -> list[str]:
-    """The names that follow the steps most closely. One that is logged now and then begins late."""
-    stepped = [trail for trail in trails.values() if trail.points]
-    stepped = [trail for trail in stepped if not trail.is_event] or stepped
+def evaluations_among(attempts: dict[int, Trails]) -> set[int]:
+    """Those whose names say so, and those that have nothing of a training with timed steps."""
+    evaluations = set()
+    of_timed_training: set[str] = set()
+    for number, trails in sorted(attempts.items()):
+        leaders = leaders_of(trails)
+        names = leaders or [trail.name for trail in _telling(list(trails.values()))]
+        if names and all(map(is_evaluation, names)):
+            evaluations.add(number)
+        elif any(map(is_step, leaders)):
+            of_timed_training.update(leaders)
+        elif leaders and of_timed_training and of_timed_training.isdisjoint(leaders):
+            evaluations.add(number)
+    return evaluations
+
+
+def leaders_of(trails: Trails) -> list[str]:
+    """The names that follow the training most closely. One that is logged seldom begins late."""
+    stepped = _telling([trail for trail in trails.values() if trail.points])
     in_a_pass = {trail.name: trail.points / (trail.restarts + 1) for trail in stepped}
     most = max(in_a_pass.values(), default=0)
-    return sorted(name for name, points in in_a_pass.items() if points >= most / 2)
+    dense = [name for name, points in in_a_pass.items() if points >= most / 2]
+    return sorted([name for name in dense if not is_evaluation(name)] or dense)
 
 
-def _first_to_begin(later: Trails, names: list[str]) -> Trail | None:
+def _telling(trails: list[Trail]) -> list[Trail]:
+    """Those that tell best what an attempt was doing."""
+    stats = [trail for trail in trails if not trail.is_event]
+    return [trail for trail in stats if not _is_incidental(trail)] or stats or trails
+
+
+def _is_incidental(trail: Trail) -> bool:
+    """An evaluation may well have the training's gauges, or its loader's timer."""
+    return trail.kind == "gauge" or (trail.kind == "timer" and not is_step(trail.name))
+
+
+def _first_to_begin(later: Trails, earlier: Trails, names: list[str]) -> Trail | None:
     shared = [later[name] for name in names if name in later and later[name].points]
     # A check before resuming does not say where the attempt began, once that has gone on.
     went_on = [trail for trail in shared if trail.second < math.inf] or shared
+    # Nor does a count of its own that starts anew, such as an actor's.
+    resumed = [trail for trail in went_on if trail.first > earlier[trail.name].first]
+    if len(resumed) >= len(went_on) / 2:
+        went_on = resumed
     return min(went_on, key=lambda trail: trail.first, default=None)
 
 
@@ -100,6 +139,8 @@ def _extend(cut: Cut, earlier: Trails, later: Trails, leader: Trail | None) -> N
     for name in earlier.keys() & later.keys():
         own = later[name]
         step = begins
+        if leader is None and _is_incidental(own):
+            continue
         if earlier[name].restarts > restarts:  # as an evaluation's batches, counted anew each time
             step = math.inf
         elif own.first < begins <= own.second:

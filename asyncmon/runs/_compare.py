@@ -12,7 +12,7 @@ from asyncmon.runs import _display
 from asyncmon.runs._document import strict
 from asyncmon.runs._reader import Paths, load
 from asyncmon.runs._rows import summary_of
-from asyncmon.runs._run import Run, stats_of
+from asyncmon.runs._run import Run, stats_of, status_of_training
 from asyncmon.runs._slowness import STANDARD_ERRORS
 from asyncmon.runs._steps import WORK_COUNTERS, Steps, latest_steps
 from asyncmon.runs._text import counted, duration, format_value
@@ -96,8 +96,9 @@ class Comparison:
         headline = f"{new} is {verdict} {old}: a {step}, {change}"
         sentences = []
         for counter, (was, now) in self.throughput.items():
+            moved = {"slower": "fell", "faster": "rose"}.get(self.verdict, "went")
             headline = (
-                f"{new} is {verdict} {old}: throughput {'fell' if now < was else 'rose'} from "
+                f"{new} is {verdict} {old}: throughput {moved} from "
                 f"{format_value(was)} to {format_value(now)} {counter} a second, so the time for "
                 f"the same work changed by {change}"
             )
@@ -151,11 +152,13 @@ def compare(old: Run | Paths, new: Run | Paths) -> Comparison:
     with np.errstate(all="ignore"):
         timed = [latest_steps(stats_of(run)) for run in runs]
         clocked = [latest_steps(stats_of(run), by_clock=True) for run in runs]
-        work = _other_work(*timed)
+        work_by_timer = _other_work(*timed)
+        work_by_clock = _other_work(*clocked)
         for steps in timed + clocked:
             steps.drop_warm_up()
             steps.drop_end()
         comparison = _of_step_time(runs, timed, clocked)
+    work = work_by_clock if comparison.stat is None else work_by_timer
     return comparison if work is None else _for_the_same_work(comparison, work)
 
 
@@ -303,9 +306,9 @@ def _timers(before: Steps, after: Steps) -> dict[str, tuple[float, float]]:
 
 def _warnings(runs: Sequence[Run], before: Steps, after: Steps) -> list[str]:
     notes = [f"{run.name}: {note}" for run in runs for note in run.warnings]
-    notes += [
-        f"The status of {r.name} is {r.status}." for r in runs if r.status not in ("ok", "unknown")
-    ]
+    for run in runs:
+        if (status := status_of_training(run)) not in ("ok", "unknown"):
+            notes.append(f"The status of {run.name} is {status}.")
     if before.processes != after.processes:
         notes.append(f"The runs have {before.processes:,} and {after.processes:,} processes.")
     return notes

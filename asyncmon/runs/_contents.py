@@ -7,8 +7,9 @@ from typing import Any
 from asyncmon._events.event import Event
 from asyncmon._events.matching import STAT_EVENT
 from asyncmon._log.format import RUN_START
-from asyncmon._log.windows import Window
-from asyncmon.runs._attempts import Cut, Trails, cuts_of
+from asyncmon._log.windows import Window, kind_of
+from asyncmon._metrics.stat_names import is_evaluation
+from asyncmon.runs._attempts import Cut, cuts_of
 from asyncmon.runs._incidents import (
     LOSS_EVENTS,
     MISSING_EVENT,
@@ -20,8 +21,8 @@ from asyncmon.runs._incidents import (
     typed,
 )
 from asyncmon.runs._selection import Selection
-from asyncmon.runs._series import RESOURCES, LoggedField, LoggedSeries, Process
-from asyncmon.runs._trail import Trail, joined
+from asyncmon.runs._series import RESOURCES, LoggedField, LoggedSeries, Process, trails_of
+from asyncmon.runs._trail import Trail
 
 START_EVENT = RUN_START
 END_EVENT = "asyncmon.run.end"
@@ -81,7 +82,9 @@ class Contents:
     def add_window(self, process: Process, window: Window, place: tuple[str, int]) -> None:
         labels = window.labels and tuple(window.labels.items())
         key: Any = window.stat, labels, window.rank, window.merged
-        trail = process.trails.get(key) or self._new_trail(process, key, window.stat)
+        trail = process.trails.get(key) or self._new_trail(
+            process, key, window.stat, kind_of(window)
+        )
         step = window.step
         selection = self.selection
         is_covered = not selection.is_narrow or selection.covers(window.time_ns, step)
@@ -89,12 +92,15 @@ class Contents:
             if window.clock_shift_ns is not None or process.timeline.is_watched:
                 process.timeline.steady(window)
             if step is not None and trail.is_followed:
-                step = trail.follow(window, step)
+                step = _follow(process, trail, window, step)
             is_early = step is not None and step < trail.kept_before
             if not is_early and _replaces_window(process, trail, window, step):
                 trail.replaced += is_covered and selection.names(window.stat)
                 return
+            if step is not None:
+                trail.kept_until = step
             if trail.restarts:
+                trail.kept_restarts = trail.restarts
                 key = key, trail.pass_name()
         if not is_covered:
             return
@@ -115,7 +121,7 @@ class Contents:
             process.end, process.end_ns, process.end_step = data, time_ns, step
         is_own = name.startswith("asyncmon.") or name in OWN_BENCH_EVENTS
         if process.start is not None and not is_own:
-            trail = process.trails.get(name) or self._new_trail(process, name, name, is_event=True)
+            trail = process.trails.get(name) or self._new_trail(process, name, name, "event")
             if step is not None:
                 trail.follow_event(step)
         if process.cut is not None:
@@ -147,31 +153,18 @@ class Contents:
         for series in process.series.values():
             series.settle()
 
-    def trails(self) -> dict[int, Trails]:
-        """Those of the program's own names, in each attempt."""
-        found: dict[int, dict[str, list[Trail]]] = {}
-        for process in self.processes:
-            by_name = found.setdefault(process.attempt, {})
-            for trail in process.trails.values():
-                if trail.is_followed:
-                    by_name.setdefault(trail.name, []).append(trail)
-        return {
-            attempt: {name: joined(trails) for name, trails in by_name.items()}
-            for attempt, by_name in found.items()
-        }
-
     def true_cuts(self) -> dict[int, Cut]:
         """By all that has been read."""
-        return cuts_of(self.trails()) if len(self.attempts) > 1 else {}
+        return cuts_of(trails_of(self.processes)) if len(self.attempts) > 1 else {}
 
     def is_stale(self) -> bool:
         return self.true_cuts() != self.cuts
 
-    def _new_trail(self, process: Process, key: Any, name: str, is_event: bool = False) -> Trail:
-        trail = Trail(name, is_event, is_followed=not name.startswith(_NOT_THE_PROGRAMS))
+    def _new_trail(self, process: Process, key: Any, name: str, kind: str) -> Trail:
+        trail = Trail(name, kind, is_followed=not name.startswith(_NOT_THE_PROGRAMS))
         if process.cut is not None:
             trail.kept_before = process.cut.keeps_before(name)
-            if trail.is_followed and not is_event:
+            if trail.is_followed and not trail.is_event:
                 trail.earlier_passes = process.cut.earlier_passes
         is_known = name in self._trail_names
         if self._trail_count < _MOST_TRAILS and (is_known or len(self._trail_names) < _MOST_NAMES):
@@ -266,20 +259,22 @@ class Contents:
 
 
 def _replaces_window(process: Process, trail: Trail, window: Window, step: int | None) -> bool:
-    """Whether its cut does. One that takes earlier steps with it is noted as `straddling`."""
     cut = process.cut
     if cut is None:
         return False
     if trail.name == cut.leader:
         process.restarts = max(process.restarts, trail.restarts)
-    if not cut.replaces(trail.name, step, max(process.restarts, trail.restarts)):
-        return False
-    if window.first_step is not None and trail.is_followed and trail.name not in cut.own_steps:
-        known = process.straddling
-        begins_first = known is None or window.first_step < (known.first_step or 0)
-        if window.restarts or (window.first_step < cut.step and begins_first):
-            process.straddling = window
-    return True
+    return cut.replaces(trail.name, step, max(process.restarts, trail.restarts))
+
+
+def _follow(process: Process, trail: Trail, window: Window, step: int) -> int:
+    densest = process.densest
+    if densest.restarts > trail.restarts:
+        trail.keep_up_with(densest, window, step)
+    step = trail.follow(window, step)
+    if trail.points > densest.points and not is_evaluation(trail.name):
+        process.densest = trail
+    return step
 
 
 def _number(value: Any) -> float | None:

@@ -1,11 +1,15 @@
 """Sentences on attempts that replace others, and on steps that come more than once."""
 
+import math
 from collections.abc import Iterator, Sequence
 
+from asyncmon.runs._attempts import Trails, leaders_of
 from asyncmon.runs._contents import Contents
-from asyncmon.runs._series import PASS, LoggedSeries, Process, grouped
+from asyncmon.runs._series import PASS, LoggedSeries, Process, grouped, trails_of
 from asyncmon.runs._text import counted, listed
 from asyncmon.runs._trail import MOST_PASSES
+
+_UNEVEN = 3  # times the usual distance between logged steps, which is no gap yet
 
 
 def standing(contents: Contents) -> list[Process]:
@@ -18,7 +22,7 @@ def most_passes(stats: Sequence[LoggedSeries]) -> int:
 
 
 def on_attempts(contents: Contents) -> list[str]:
-    return [*_begun_again(contents), *_straddled(contents), *_without_steps(contents)]
+    return [*_begun_again(contents), *_missing_steps(contents), *_without_steps(contents)]
 
 
 def on_repeated_steps(stats: Sequence[LoggedSeries]) -> list[str]:
@@ -39,37 +43,45 @@ def _begun_again(contents: Contents) -> Iterator[str]:
         )
 
 
-def _straddled(contents: Contents) -> Iterator[str]:
-    firsts: dict[int, int] = {}
-    with_a_restart = set()
-    for process in standing(contents):
-        window = process.straddling
-        if window is None or window.first_step is None:
+def _missing_steps(contents: Contents) -> Iterator[str]:
+    """Between the last window that stands of an attempt, and the step at which it is resumed."""
+    trails = trails_of(contents.processes)
+    killed = {process.attempt for process in contents.processes if process.end is None}
+    for attempt, cut in sorted(contents.cuts.items()):
+        leaders = [trails[attempt][name] for name in leaders_of(trails.get(attempt, {}))]
+        if cut.wholly_by is not None or cut.step == math.inf or not leaders:
             continue
-        if window.restarts:
-            with_a_restart.add(process.attempt)
-        else:
-            known = firsts.get(process.attempt, window.first_step)
-            firsts[process.attempt] = min(known, window.first_step)
-    for attempt in sorted(firsts.keys() | with_a_restart):
-        resumed_at = int(contents.cuts[attempt].step)
-        if attempt in with_a_restart:
+        leader = max(leaders, key=lambda trail: (trail.kept_restarts, trail.kept_until))
+        is_whole = leader.kept_until == leader.last and attempt not in killed
+        if is_whole or leader.is_event:
+            continue
+        resumed_at = int(cut.step)
+        first = int(max(leader.kept_until + 1, leader.first))
+        if leader.kept_restarts < cut.restarts:
             steps = f"the steps of its last pass before {resumed_at:,}, and some earlier ones"
-        else:
-            first = firsts[attempt]
+        elif resumed_at - first > _UNEVEN * _passed_over(trails, leader.name):
             steps = f"{counted(resumed_at - first, 'step')}, from {first:,} to {resumed_at - 1:,}"
+        else:
+            continue
         yield (
-            f"Left out of attempt {attempt}: {steps}, as their window of time also holds steps "
-            f"that were replaced, from {resumed_at:,} on. With window_size='step', none is lost."
+            f"Left out of attempt {attempt}: {steps}, as their window was never logged, or also "
+            f"holds steps that were replaced, from {resumed_at:,} on."
         )
+
+
+def _passed_over(trails: dict[int, Trails], name: str) -> float:
+    """How many steps lie between two at which a name is logged."""
+    named = [by_name[name] for by_name in trails.values() if name in by_name]
+    return max((t.second - t.first - 1 for t in named if t.second < math.inf), default=0)
 
 
 def _without_steps(contents: Contents) -> Iterator[str]:
     """Nothing tells work that is done again from work that goes on."""
-    if len({process.attempt for process in contents.processes}) < 2:
+    processes = standing(contents)
+    if len({process.attempt for process in processes}) < 2:
         return
     having: dict[str, list[int]] = {}
-    for attempt, trails in sorted(contents.trails().items()):
+    for attempt, trails in sorted(trails_of(processes).items()):
         if not any(trail.points for trail in trails.values()):
             for name in (name for name, trail in trails.items() if not trail.is_event):
                 having.setdefault(name, []).append(attempt)

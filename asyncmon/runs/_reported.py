@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
+from asyncmon._metrics.collecting import LOST_FRAMES
 from asyncmon.runs._contents import Contents
 from asyncmon.runs._finding import Finding
 from asyncmon.runs._incidents import Stall, typed
@@ -98,6 +99,13 @@ def nonfinite_findings(contents: Contents) -> list[Finding]:
 
 def loss_findings(contents: Contents) -> Iterator[Finding]:
     for handler, counts in sorted(contents.incidents.losses.items()):
+        if handler == LOST_FRAMES[1]:
+            yield Finding(
+                "dropped",
+                f"{counted(counts['dropped'], 'frame')} of another process's samples never reached "
+                "absorb, so the stats lack them. Deliver all that Outbox.take returns.",
+            )
+            continue
         lost = [f"dropped {counted(counts['dropped'], 'event')}"] * (counts["dropped"] > 0)
         lost += [f"failed on {counted(counts['failed'], 'event')}"] * (counts["failed"] > 0)
         advice = "See its error on the asyncmon logger."

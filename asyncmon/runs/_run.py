@@ -20,7 +20,7 @@ from asyncmon.runs._frame import frame_of, require_pandas
 from asyncmon.runs._incidents import typed
 from asyncmon.runs._reading import Reading
 from asyncmon.runs._rows import summary_of
-from asyncmon.runs._series import PASS, LoggedSeries, once_each
+from asyncmon.runs._series import PASS, LoggedSeries, once_each, training
 from asyncmon.runs._steps import steady_steps
 from asyncmon.runs._stragglers import straggler_findings
 from asyncmon.runs._text import counted, listed
@@ -40,7 +40,7 @@ class Run:
     id: str | None
     """The run's id; None without run events."""
     config: dict[str, Any]
-    """That of the last attempt."""
+    """That of the last attempt, unless that only evaluated an earlier one."""
     attempts: int
     """How many times it was started; 0 without run events."""
     status: str
@@ -54,7 +54,8 @@ class Run:
     def __init__(self, contents: Contents, reading: Reading) -> None:
         self._contents, self._reading = contents, reading
         self._last = _endings.last_attempt(contents.processes)
-        start = (self._last[0].start if self._last else None) or {}
+        self._trained = _endings.last_attempt(training(contents.processes))
+        start = (self._trained[0].start if self._trained else None) or {}
         self.id, self.logs = contents.run_id, contents.logs
         files = [PurePath(each).name for each in self.logs]
         usual = counted(len(files), "log") if len(files) > 3 or not files else ", ".join(files)
@@ -189,6 +190,8 @@ class Run:
         if (shown := self._contents.selection.attempt) is not None:
             return f"{_endings.ending(self._last)}, in attempt {shown:,} of {self.attempts:,}"
         attempts = f", after {self.attempts:,} attempts" if self.attempts > 1 else ""
+        if self._trained != self._last and self.status == "ok":
+            return f"{_endings.ending(self._trained)}, then evaluated{attempts}"
         return _endings.ending(self._last) + attempts
 
     def _shown(self) -> tuple[str, list[str], list[_display.Table]]:
@@ -204,3 +207,8 @@ class Run:
 
 def stats_of(run: Run) -> list[LoggedSeries]:
     return run._contents.stats()  # noqa: SLF001 (this is the file of `Run`)
+
+
+def status_of_training(run: Run) -> str:
+    """Unlike `run.status`, it is not made good by a later evaluation."""
+    return _endings.status_of(run._trained + run._last)  # noqa: SLF001

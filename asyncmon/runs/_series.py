@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,10 +18,10 @@ from asyncmon._metrics.numbers import Floats, pack
 from asyncmon._metrics.samples import PathTotals
 from asyncmon._metrics.summary_data import SummaryData
 from asyncmon.runs import _curve as rows
-from asyncmon.runs._attempts import Cut
+from asyncmon.runs._attempts import Cut, Trails, evaluations_among
 from asyncmon.runs._curve import MOST_BINS, Axis, Curve, greatest, least
 from asyncmon.runs._timeline import Timeline
-from asyncmon.runs._trail import Trail
+from asyncmon.runs._trail import Trail, joined
 
 Labels = tuple[tuple[str, str], ...]
 Place = tuple[str, int]  # a file, and a line in it
@@ -58,8 +58,29 @@ class Process:
     """What later attempts replace of it."""
     restarts: int = 0
     """Those of its cut's leader, so far."""
-    straddling: Window | None = None
-    """Of the replaced windows that begin before the cut, the one that begins first."""
+    densest: Trail = field(default_factory=lambda: Trail(""))
+    """Of its training, so far."""
+
+
+def trails_of(processes: Iterable[Process]) -> dict[int, Trails]:
+    """Those of the program's own names, in each attempt."""
+    found: dict[int, dict[str, list[Trail]]] = {}
+    for process in processes:
+        by_name = found.setdefault(process.attempt, {})
+        for trail in process.trails.values():
+            if trail.is_followed:
+                by_name.setdefault(trail.name, []).append(trail)
+    return {
+        attempt: {name: joined(trails) for name, trails in by_name.items()}
+        for attempt, by_name in found.items()
+    }
+
+
+def training(processes: Sequence[Process]) -> list[Process]:
+    """Without the attempts that only evaluated, unless all did."""
+    evaluations = evaluations_among(trails_of(processes))
+    others = [process for process in processes if process.attempt not in evaluations]
+    return others or list(processes)
 
 
 class LoggedSeries:

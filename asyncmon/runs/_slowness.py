@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from asyncmon._metrics import summary_data
+from asyncmon._metrics.stat_names import is_queue
 from asyncmon._metrics.summary_data import SummaryData
 from asyncmon.runs._curve import COUNT, END, MAX, MIN, START, STEP, SUM, Curve, greatest, least
 from asyncmon.runs._finding import Finding
-from asyncmon.runs._names import is_queue
 from asyncmon.runs._series import LoggedSeries, Process, grouped, local_first
 from asyncmon.runs._steps import WORK_COUNTERS, Steps, steady_steps
 from asyncmon.runs._text import duration, format_value

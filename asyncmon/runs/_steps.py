@@ -1,18 +1,16 @@
 """A run's steps and the timers within them, on common bins, with and without the warm-up."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from asyncmon._metrics.numbers import Floats
+from asyncmon._metrics.stat_names import is_other_than_training, is_step
 from asyncmon.runs._curve import COUNT, END, ROWS, SELF_TIME, STEP, SUM, Axis, Curve
-from asyncmon.runs._names import is_other_than_training
-from asyncmon.runs._series import LoggedSeries, grouped, local_first
+from asyncmon.runs._series import LoggedSeries, grouped, local_first, training
 
 WORK_COUNTERS = ("train/tokens", "train/samples")
 
-_STEP_TIMER = re.compile(r"(.*[/._])?(step|iteration)")
 _WARM_UP_SHARE, _LONGEST_WARM_UP = 0.1, 1 / 3
 _WARM_UP_STEPS = 3
 _STILL_WARMING = 1.25  # times the later steps
@@ -82,9 +80,12 @@ class Steps:
     def work(self, counter: str) -> float:
         """What all processes add to a counter in a step. Ask before any bins are dropped."""
         sums = self.table([each for each in self.stats if each.name == counter])[SUM]
-        if self.timer is None:  # the clock does not time the first bin
-            sums = sums[np.cumsum(self.counts) > 0]
-        return float(sums.sum() / np.float64(self.count))
+        [raised] = np.nonzero(sums)
+        if not len(raised):
+            return 0.0
+        # It may be raised only now and then, so count from one time to another.
+        between = slice(raised[0] + 1, raised[-1] + 1)
+        return float(sums[between].sum() / self.counts[between].sum() * self.processes)
 
     def drop_warm_up(self) -> None:
         """Leave out the first tenth, and up to a third while the steps are slower than later."""
@@ -138,7 +139,7 @@ class Steps:
 
 def steady_steps(stats: Sequence[LoggedSeries], by_clock: bool = False) -> Steps:
     """After the warm-up of the latest attempt that is long enough, or else of the longest."""
-    attempts = grouped(stats, lambda each: each.process.attempt)
+    attempts = grouped(_of_training(stats), lambda each: each.process.attempt)
     seen = []
     for attempt in sorted(attempts, reverse=True):
         seen.append(steps := Steps(attempts[attempt], by_clock))
@@ -152,6 +153,7 @@ def steady_steps(stats: Sequence[LoggedSeries], by_clock: bool = False) -> Steps
 
 def latest_steps(stats: Sequence[LoggedSeries], by_clock: bool = False) -> Steps:
     """All those of the latest attempt that trained, however short. An evaluation is passed over."""
+    stats = _of_training(stats)
     usual = steady_steps(stats)
     names = {usual.timer} if usual.timer else {each.name for each in usual.stats}
     alike = [each for each in stats if each.name in names and usual.axis in each.curves]
@@ -159,8 +161,13 @@ def latest_steps(stats: Sequence[LoggedSeries], by_clock: bool = False) -> Steps
     return Steps([each for each in stats if each.process.attempt == latest], by_clock)
 
 
+def _of_training(stats: Sequence[LoggedSeries]) -> list[LoggedSeries]:
+    processes = set(training(list({series.process for series in stats})))
+    return [series for series in stats if series.process in processes]
+
+
 def _step_timer(times: dict[str, list[LoggedSeries]]) -> str | None:
     if "train/step" in times:
         return "train/step"
-    names = [n for n in times if _STEP_TIMER.fullmatch(n) and not is_other_than_training(n)]
+    names = [n for n in times if is_step(n) and not is_other_than_training(n)]
     return max(names, key=lambda name: sum(s.summary.sum for s in times[name]), default=None)

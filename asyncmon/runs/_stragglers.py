@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncmon.runs import _names as names
+from asyncmon._metrics import stat_names as names
 from asyncmon.runs._curve import COUNT, MAX, SELF_TIME, SQUARES, SUM, greatest
 from asyncmon.runs._finding import Finding
 from asyncmon.runs._series import LoggedSeries, grouped

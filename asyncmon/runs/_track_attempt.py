@@ -34,6 +34,7 @@ class Applicant:
         self._is_rank = (job.world_size or 1) > 1
         self._job_id = identity.job_id() if self._is_rank else None
         self._experiment = _digest(config, mask_command(sys.argv))
+        self._script = mask_command([os.path.basename(sys.argv[0])])[0] if sys.argv else None
         self.claim: Path | None = None
         """The file with which it began a new attempt, if it did."""
 
@@ -47,6 +48,8 @@ class Applicant:
             "rank": self._job.rank,
             "world_size": self._job.world_size,
             "job": self._job_id,
+            "allocation": identity.allocation(),
+            "script": self._script,
             "experiment": self._experiment,
         }
 
@@ -71,8 +74,7 @@ class Applicant:
             if deadline.left:
                 native.sleep(_POLL)
             else:
-                run_id, number = self._decide(may_join=False)
-                store.compare_set("attempt", "", f"{number} {run_id}")
+                store.compare_set("attempt", "", str(self._decide(may_join=False)))
         agreed_number, agreed_id = store.get("attempt").decode().split(" ", 1)
         return Attempt(agreed_id, int(agreed_number))
 
@@ -85,14 +87,18 @@ class Applicant:
                 return own[0].attempt
             attempt = self._following(runs)
             self.claim = visit.claim(self.fields(attempt))
-            if self.claim is not None:
-                return attempt
+            if self.claim is None:
+                continue
+            if runs and attempt.number == 1:
+                warn(f"{self._folder} holds another job's run, so this is a run of its own")
+            return attempt
 
     def _following(self, runs: list[list[Peer]]) -> Attempt:
-        """The next attempt of this job's run, or of the folder's only run if that has stopped."""
+        """The next attempt of this job's run, or of the only one that it can be, if stopped."""
         resumable = [peers for peers in runs if self._is_own_run(peers)]
-        if not resumable and len(runs) == 1 and not any(map(_is_running, runs[0])):
-            resumable = runs
+        alike = [peers for peers in runs if len(runs) == 1 or peers[0].has(script=self._script)]
+        if not resumable and len(alike) == 1 and not any(map(_is_running, alike[0])):
+            resumable = alike
         if not resumable:
             return Attempt(uuid.uuid4().hex, 1)
         run_id, number = resumable[0][0].attempt
@@ -102,6 +108,8 @@ class Applicant:
         return any(peer.has(experiment=self._experiment) for peer in peers)
 
     def _is_own_run(self, peers: list[Peer]) -> bool:
+        if any(_is_of_other_allocation(peer) and _is_running(peer) for peer in peers):
+            return False
         if self._is_same_experiment(peers):
             return True
         job_id = self._job_id
@@ -126,12 +134,17 @@ class Applicant:
 
     def _is_relative(self, peer: Peer) -> bool:
         """The same program, or its parent, unless this is a trial with a config of its own."""
-        if not peer.is_running_here():
+        if _is_of_other_allocation(peer) or not peer.is_running_here():
             return False
         if peer.has(experiment=self._experiment):
             return not (self._is_rank and peer.fields.get("job"))  # else it is another job's rank
         is_helper = not self._has_config or "LOCAL_RANK" in os.environ
         return is_helper and identity.descends_from(peer.pid)
+
+
+def _is_of_other_allocation(peer: Peer) -> bool:
+    """As in an array, whose members have the same command."""
+    return "allocation" in peer.fields and not peer.has(allocation=identity.allocation())
 
 
 def _is_running(peer: Peer) -> bool:

@@ -26,13 +26,17 @@ from asyncmon.runs._logs import Source
 _CLAIM = re.compile(r"\.claim-(\d+)")
 _PATIENCE = 2.0  # seconds for a claim that has been created to be written too
 _POLL = 0.01
-_RECENT = 30.0  # seconds; a live process logs its resources every 5
+_RECENT = 15.0  # seconds; a live process logs its resources every 5
 _TAIL = 2**16  # bytes, in which to look for the end event
 
 
 class Attempt(NamedTuple):
     run_id: str
     number: int
+
+    def __str__(self) -> str:
+        """As ranks pass it through their store."""
+        return f"{self.number} {self.run_id}"
 
 
 @dataclass(frozen=True)
@@ -63,11 +67,11 @@ class Peer:
 
     def is_running_here(self) -> bool:
         is_alive = self.is_here() and identity.LocalProcess(self.pid, self.started).is_alive()
-        return is_alive and not self._has_ended()
+        return is_alive and not self.has_ended()
 
     def seems_running_elsewhere(self) -> bool:
         is_recent = self.has_written_since(time.time() - _RECENT)
-        return not self.is_here() and is_recent and not self._has_ended()
+        return not self.is_here() and is_recent and not self.has_ended()
 
     def has_written_since(self, moment: float) -> bool:
         try:
@@ -75,7 +79,7 @@ class Peer:
         except OSError:
             return False
 
-    def _has_ended(self) -> bool:
+    def has_ended(self) -> bool:
         try:
             with self.file.open("rb") as file:
                 file.seek(max(file.seek(0, os.SEEK_END) - _TAIL, 0))
@@ -116,10 +120,10 @@ class Visit:
         return path
 
 
-def peers_in(folder: Path, names: str = "*") -> Iterator[Peer]:
-    """Those with a log whose name matches."""
+def peers_in(folder: Path) -> Iterator[Peer]:
+    """Those with a log."""
     for log in Source(folder).logs():
-        event = _first_event(log) if log.parent == folder and log.match(names) else None
+        event = _first_event(log) if log.parent == folder else None
         if event and event.name == START_EVENT and typed(event.data, "run_id", str):
             yield Peer(log, event.data, event.time_ns / 1e9)
 

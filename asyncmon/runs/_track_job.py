@@ -33,13 +33,13 @@ class Job(NamedTuple):
 def find_job(folder: Path) -> Job:
     """Each rank's nth call gives the same store."""
     rank, world_size = identity.place()
-    if rank is None or _is_subprocess_of(rank, folder):
+    if rank is None or _is_subprocess_of(rank):
         return Job()
     if world_size == 1:
         return Job(rank, world_size)
     try:
         store = _groups_store() or _agents_store()
-        return Job(rank, world_size, store and _keys_of_attempt(store, rank, world_size))
+        return Job(rank, world_size, store and _keys_of_attempt(store, rank, world_size, folder))
     except (ImportError, RuntimeError) as error:
         warn(f"rank {rank} cannot reach the job's store: {first_line(error)}")
         return Job(rank, world_size)
@@ -57,7 +57,7 @@ def new_folder(parent: Path, stem: str) -> Path:
             label = store.compare_set(f"asyncmon/track/folder/{command!r}", "", label).decode()
             return parent / f"{stem}-{label}"
     label = f"{identity.host()}-{os.getppid()}"
-    if slurm_job := os.environ.get("SLURM_JOB_ID"):
+    if slurm_job := identity.allocation():
         label = f"{slurm_job}.{os.environ.get('SLURM_STEP_ID', 0)}"
     # One launch may run several experiments, each in all of its ranks.
     names = itertools.chain([label], (f"{label}-{number}" for number in itertools.count(2)))
@@ -128,12 +128,9 @@ def first_line(error: Exception) -> str:
     return str(error).partition("\n")[0]  # torch adds a C++ stack
 
 
-def _is_subprocess_of(rank: int, folder: Path) -> bool:
-    """Whether it has only inherited the variables of a process that tracks here as that rank."""
-    if identity.process_group() is not None:
-        return False
-    peers = peers_in(folder, logs_of_rank(rank))
-    return any(peer.is_running_here() and identity.descends_from(peer.pid) for peer in peers)
+def _is_subprocess_of(rank: int) -> bool:
+    """Whether it has only inherited the variables of a process that tracks as that rank."""
+    return identity.process_group() is None and identity.is_child_of_rank(logs_of_rank(rank))
 
 
 def _groups_store() -> Any:
@@ -152,7 +149,7 @@ def _agents_store() -> Any:
     return agent_store()
 
 
-def _keys_of_attempt(store: Any, rank: int, world_size: int | None) -> Any:
+def _keys_of_attempt(store: Any, rank: int, world_size: int | None, folder: Path) -> Any:
     """A store outlives an elastic restart, so take the first keys that this rank has not used.
 
     A rank may have died before it took its keys. Then its agent's count of restarts tells that
@@ -166,6 +163,17 @@ def _keys_of_attempt(store: Any, rank: int, world_size: int | None) -> Any:
     while True:
         keys = with_prefix(store, f"asyncmon/track/{world_size}/{number}")
         is_unused = keys.add(f"rank/{rank}", 1) == 1
-        if is_unused and keys.compare_set(agent, "", restarts).decode() == restarts:
+        is_current = is_unused and keys.compare_set(agent, "", restarts).decode() == restarts
+        if is_current and not _is_of_other_run(keys, folder):
             return keys
         number += 1
+
+
+def _is_of_other_run(keys: Any, folder: Path) -> bool:
+    """Such as one in which rank 0 alone prepared the data, and that has ended."""
+    theirs = Path(os.fsdecode(keys.compare_set("folder", "", os.fsencode(folder))))
+    if theirs.name == folder.name or not keys.check(["attempt"]) or not theirs.is_dir():
+        return False
+    agreed = keys.get("attempt").decode()
+    peers = [peer for peer in peers_in(theirs) if str(peer.attempt) == agreed]
+    return bool(peers) and all(peer.has_ended() for peer in peers)

@@ -15,7 +15,8 @@ class Trail:
     """Of one series, or one name of events, in one process. A pass ends where steps start over."""
 
     name: str
-    is_event: bool = False
+    kind: str = "samples"
+    """That of its stat, or "event"."""
     is_followed: bool = True
     """False for what asyncmon logs by itself, which says nothing of the program's steps."""
     earlier_passes: int = 0
@@ -26,7 +27,7 @@ class Trail:
     last: float = -math.inf
     """The greatest."""
     points: int = 0
-    """How many windows, or steps with events."""
+    """In how many steps it was logged, as far as its windows tell."""
     restarts: int = 0
     passes: tuple[int, int] = (0, 0)
     """The restarts before its latest window's first sample, and before the last."""
@@ -34,12 +35,28 @@ class Trail:
     """No earlier step of it is replaced."""
     replaced: int = 0
     """How many of the selected windows a later attempt replaced."""
-    _latest: float = -math.inf
+    kept_until: float = -math.inf
+    """The step of its last window that stands."""
+    kept_restarts: int = 0
+    """The restarts before that window's end."""
+    latest: float = -math.inf
+    """The step of its latest window."""
+
+    @property
+    def is_event(self) -> bool:
+        return self.kind == "event"
+
+    def keep_up_with(self, densest: "Trail", window: Window, step: int) -> None:
+        """What is logged once in a fold, say, does not show by itself that steps start over."""
+        restarts = densest.restarts - window.restarts
+        if restarts > self.restarts and 0 <= step - densest.latest <= 1:
+            self.restarts = restarts
+            self.latest = -math.inf
 
     def follow(self, window: Window, step: int) -> int:
         """Return the last step that the window is known to hold work of."""
-        latest = self._latest
-        self._latest = step
+        latest = self.latest
+        self.latest = step
         if window.first_step is None and step > latest >= self.second and not self.restarts:
             self.points += 1  # nearly every window, so in short
             if step > self.last:
@@ -59,6 +76,8 @@ class Trail:
             self.restarts += window.restarts
         if step > self.last:
             self.last = step
+        if window.sample is None:
+            self.points += max(step - begins, 0)
         self.points += 1
         return step
 
@@ -83,11 +102,12 @@ class Trail:
 
 def joined(trails: Sequence[Trail]) -> Trail:
     """One name's, over its labels and an attempt's processes."""
-    whole = Trail(trails[0].name, all(trail.is_event for trail in trails))
+    whole = Trail(trails[0].name, min(trails, key=lambda trail: trail.is_event).kind)
     early = sorted({step for trail in trails for step in (trail.first, trail.second)} | {math.inf})
     whole.first = early[0]
     whole.second = early[min(1, len(early) - 1)]
     whole.last = max(trail.last for trail in trails)
     whole.points = max(trail.points for trail in trails)
     whole.restarts = max(trail.restarts for trail in trails)
+    whole.kept_restarts, whole.kept_until = max((t.kept_restarts, t.kept_until) for t in trails)
     return whole

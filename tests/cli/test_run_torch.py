@@ -51,6 +51,8 @@ def test_a_step_is_an_optimizer_step_and_evaluation_lies_outside_it(loops):
     batches = dict.fromkeys(["step data", "step forward", "step backward"], 12)
     assert counts(loops.accumulating) == {"step": 6, "step optimizer": 6, "eval": 2} | batches
     assert loops.accumulating.summary("train/samples").sum == 44
+    [samples] = loops.accumulating.frame().query("stat == 'train/samples' and step == 0")["sum"]
+    assert samples == 8
 
 
 def test_a_slow_dataset_is_named_and_a_break_leaves_no_step_open(loops):

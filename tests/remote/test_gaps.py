@@ -105,7 +105,7 @@ def test_a_run_that_ends_with_a_gap_has_a_finding(run_python):
                 frames = [outbox.take() for _ in range(3)]
                 for number in order:
                     absorb(frames[number])
-            print(["remote.absorb" in x.message for x in runs.load(folder).findings])
+            print(["1 frame of another" in x.message for x in runs.load(folder).findings])
     """)
     assert done.stdout == "[]\n[True]\n"
 

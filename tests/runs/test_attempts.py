@@ -159,6 +159,75 @@ def test_a_later_evaluation_replaces_none_of_the_training(tmp_path, name):
     assert run.summary(name).max == 5
 
 
+@pytest.mark.parametrize("step", [0, 6])
+def test_an_evaluation_that_was_logged_at_every_step_replaces_no_training(tmp_path, step):
+    plant(tmp_path, 1, losses(range(20)) + losses(range(20), name="val/loss"))
+    plant(tmp_path, 2, losses([step], 5, "val/loss"))
+    run = runs.load(tmp_path)
+    assert (run.summary("loss").count, run.summary("val/loss").sum) == (20, 19 + 5)
+
+
+def test_a_score_in_each_window_of_time_is_still_logged_only_now_and_then(tmp_path):
+    with attempt(tmp_path, None) as go:
+        for last in range(99, 500, 100):
+            go(range(last - 99, last + 1))
+            mon.record_many({"score": 1}, step=last)
+    with attempt(tmp_path, None):
+        mon.record_many({"score": 1}, step=0)
+    assert runs.load(tmp_path).summary("loss").count == 500
+
+
+@pytest.mark.parametrize("kind", ["gauge", "timer"])
+def test_an_evaluation_may_have_the_trainings_gauge_or_timer(tmp_path, kind):
+    shared = [window("shared", [1], step, kind=kind) for step in range(20)]
+    plant(tmp_path, 1, losses(range(20)) + shared)
+    plant(tmp_path, 2, losses(range(5), name="score") + shared[:5])
+    run = runs.load(tmp_path)
+    assert (run.summary("loss").count, run.summary("shared").count) == (20, 25)
+
+
+def test_a_count_of_its_own_that_starts_anew_is_no_new_beginning(tmp_path):
+    for number, steps in enumerate([range(100), range(100, 200)], 1):
+        plant(tmp_path, number, losses(steps) + losses(range(100), name="reward"))
+    assert runs.load(tmp_path).summary("loss").count == 200
+
+
+@pytest.mark.parametrize("name", ["test/acc", "accuracy"])
+@pytest.mark.parametrize("steps", [(40, 100), (100, 40)])
+def test_an_evaluation_is_replaced_with_the_training_that_it_followed(tmp_path, name, steps):
+    for count in steps:
+        train(tmp_path, range(count))
+        with attempt(tmp_path):
+            mon.record_many({name: count}, step=count - 1)
+    run = runs.load(tmp_path)
+    assert (run.summary("loss").count, run.summary(name).sum) == (steps[1], steps[1])
+    assert f"ok, up to step {steps[1] - 1}, then evaluated, after 4 attempts" in str(run)
+
+
+def test_a_long_evaluation_hides_nothing_from_a_comparison(tmp_path):
+    for name, seconds in (("old", 0.1), ("new", 1.0)):
+        lines = [timer(STEP, [seconds], step) for step in range(60)]
+        ending = end(9, 59, status="cancelled" if name == "new" else "ok")
+        write(tmp_path / name / "1.jsonl", [start(config={"dt": seconds}), *lines, ending])
+        plant(tmp_path / name, 2, [*losses(range(50), name="accuracy"), end(2100, 49)])
+    found = runs.compare(tmp_path / "old", tmp_path / "new")
+    assert (found.ratio, found.config) == (pytest.approx(10), {"dt": (0.1, 1.0)})
+    assert found.warnings == ["The status of r is cancelled."]
+
+
+def test_steps_whose_window_a_kill_took_are_told_of(tmp_path):
+    plant(tmp_path, 1, losses(range(88)))
+    plant(tmp_path, 2, losses(range(95, 100)))
+    [line] = runs.load(tmp_path).warnings
+    assert line.startswith("Left out of attempt 1: 7 steps, from 88 to 94,")
+
+
+def test_steps_that_are_logged_now_and_then_leave_no_gap(tmp_path):
+    plant(tmp_path, 1, losses(range(9, 100, 10)))
+    plant(tmp_path, 2, losses(range(59, 100, 10)))
+    assert runs.load(tmp_path).warnings == []
+
+
 def test_one_that_dies_before_its_first_step_replaces_nothing(tmp_path):
     plant(tmp_path, 1, losses(range(100)))
     plant(tmp_path, 2, [window("loss", [1])])
@@ -264,6 +333,29 @@ def test_a_count_of_epochs_between_the_steps_makes_no_pass(tmp_path, window_size
             go(range(70 * epoch, 70 * epoch + 70))
             mon.record_many({"score": 1}, step=epoch)
     assert [row["labels"] for row in runs.load(tmp_path).to_dict()["stats"]] == [{}] * 3
+
+
+@pytest.mark.parametrize("batches", [None, 100])
+def test_an_evaluations_own_count_leaves_the_windows_of_time_in_their_places(tmp_path, batches):
+    for epochs in (range(2), range(2, 6)):
+        with attempt(tmp_path, None) as go:
+            for epoch in epochs:
+                go(range(70 * epoch, 70 * epoch + 70))
+                for step in range(batches) if batches else [epoch]:
+                    mon.record_many({"val/score": 1}, step=step)
+    run = runs.load(tmp_path)
+    assert (run.summary("loss").count, run.warnings) == (420, [])
+    assert run.summary("val/score").count == 6 * (batches or 1)
+
+
+@pytest.mark.parametrize("lengths", [(50, 50, 50), (50, 30, 60), (30, 50, 40)])
+def test_a_score_that_is_logged_once_in_each_fold_has_its_folds_pass(tmp_path, lengths):
+    with attempt(tmp_path) as go:
+        for fold, length in enumerate(lengths, 1):
+            go(range(length))
+            mon.record_many({"score": fold}, step=length - 1)
+    run = runs.load(tmp_path)
+    assert [run.summary("score", labels={"pass": fold}).sum for fold in (1, 2, 3)] == [1, 2, 3]
 
 
 def test_a_resume_replaces_only_steps_of_the_last_fold(tmp_path):

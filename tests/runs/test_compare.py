@@ -95,6 +95,14 @@ def test_work_that_only_varies_from_step_to_step_changes_no_ratio(tmp_path):
         assert (found.ratio, found.throughput) == (pytest.approx(1), {})
 
 
+def test_work_that_is_counted_every_tenth_step_changes_no_ratio(tmp_path):
+    old, new = (
+        paced(tmp_path / str(steps), 0.1, lambda step: 320 * (step % 10 == 0), steps=range(steps))
+        for steps in (61, 70)
+    )
+    assert runs.compare(old, new).throughput == {}
+
+
 def test_a_short_last_attempt_is_compared_and_a_later_evaluation_is_not(tmp_path):
     old = paced(tmp_path / "old", 0.1)
     new = paced(tmp_path / "new", 0.1)

@@ -1,5 +1,6 @@
 """What the rule takes for a secret in data, commands and text, and what it leaves."""
 
+import gc
 import json
 import shlex
 import time
@@ -257,9 +258,13 @@ def test_further_names_count_in_commands_and_text():
 def test_time_is_linear_in_the_length_of_a_text(piece):
     def seconds_for(length):
         text = piece * (length // len(piece)) + "\npassword='pw'"
-        began = time.thread_time()
-        [masked] = mask_command([text])
-        spent = time.thread_time() - began
+        gc.disable()  # one collection of the test suite's objects takes longer than the search
+        try:
+            began = time.thread_time()
+            [masked] = mask_command([text])
+            spent = time.thread_time() - began
+        finally:
+            gc.enable()
         assert "'pw'" not in masked
         return spent
 

@@ -1,5 +1,6 @@
 """Which processes are one run, one attempt and one rank."""
 
+import os
 import subprocess
 import sys
 
@@ -72,20 +73,50 @@ def test_jobs_with_different_configs_in_one_folder_are_runs_that_each_resume(run
         (start["config"]["loss"], start["attempt"]): start["run_id"]
         for start in starts(tmp_path / "run")
     }
-    assert (done.stderr, set(found)) == ("", {(100, 1), (100, 2), (1, 1), (1, 2)})
+    assert set(found) == {(100, 1), (100, 2), (1, 1), (1, 2)}
+    assert done.stderr.count("holds another job's run") == len(done.stderr.splitlines()) == 1
     assert found[100, 1] == found[100, 2] != found[1, 1] == found[1, 2]
 
 
-def test_jobs_with_different_commands_in_one_folder_are_different_runs(tmp_path):
+def run_at_once(folder, *jobs):
+    """Each job is a script's name, its argument, and Slurm's id for it. Returns the runs' ids."""
     source = "import asyncmon\nwith asyncmon.track('run'): print(flush=True); input()"
-    (tmp_path / "t.py").write_text(source)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": tmp_path}
-    jobs = [subprocess.Popen([sys.executable, "t.py", f"--lr={lr}"], **pipes) for lr in (1, 2)]
-    for job in jobs:
-        job.stdout.readline()
-    for job in jobs:
-        job.communicate(b"\n", timeout=60)
-    assert len({start["run_id"] for start in starts(tmp_path / "run")}) == 2
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": folder}
+    processes = []
+    for script, argument, job_id in jobs:
+        (folder / script).write_text(source)
+        variables = os.environ | {"SLURM_JOB_ID": job_id}
+        process = subprocess.Popen([sys.executable, script, argument], env=variables, **pipes)
+        process.stdout.readline()
+        processes.append(process)
+    for process in processes:
+        process.communicate(b"\n", timeout=60)
+    return {start["run_id"] for start in starts(folder / "run")}
+
+
+@pytest.mark.parametrize("other", [("t.py", "--lr=2", "7"), ("t.py", "--lr=1", "8")])
+def test_jobs_with_different_commands_or_slurm_ids_are_different_runs(tmp_path, other):
+    assert len(run_at_once(tmp_path, ("t.py", "--lr=1", "7"), other)) == 2
+
+
+def test_a_changed_command_resumes_the_run_of_its_script(tmp_path):
+    both = run_at_once(tmp_path, ("train.py", "0", "7"), ("evaluate.py", "0", "7"))
+    assert run_at_once(tmp_path, ("train.py", "--resume", "8")) == both
+    [resumed] = [start for start in starts(tmp_path / "run") if start["attempt"] == 2]
+    assert [s["script"] for s in starts(tmp_path / "run") if s["run_id"] == resumed["run_id"]] == [
+        "train.py"
+    ] * 2
+
+
+def test_a_ranks_subprocess_that_tracks_elsewhere_is_not_that_rank(run_script, launcher):
+    launcher(ONE_TASK)
+    done = run_script("""
+        with mon.track(f"run{len(sys.argv)}") as tracking:
+            print(tracking.rank, flush=True)
+            if len(sys.argv) == 1:
+                subprocess.run([sys.executable, *sys.argv, "child"])
+    """)
+    assert done.stdout.split() == ["0", "None"]
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
@@ -170,3 +201,21 @@ def test_after_exit_zero_rank_0_still_merges_a_slower_rank(run_job, tmp_path):
     windows = [event for event in read_events(log) if getattr(event, "stat", None) == "loss"]
     assert sum(window.summary.count for window in windows if window.merged) == 12
     assert (done.stderr, run.status) == ("", "ok")
+
+
+@needs_gloo
+def test_ranks_agree_on_a_run_after_one_of_them_tracked_alone(run_job):
+    pytest.importorskip("torch")
+    done, run = run_job(f"""{TWO_RANKS}
+    if rank == 0:
+        with mon.track("prepare"):
+            mon.record("rows", 1)
+    dist.barrier()
+    with mon.track("run", window_size="step"):
+        train()
+        dist.barrier()
+    dist.destroy_process_group()
+    if rank == 0:
+        os.wait()
+    """)
+    assert (done.stderr, run.attempts, run.summary("loss").count) == ("", 1, 12)

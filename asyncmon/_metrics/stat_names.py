@@ -1,15 +1,23 @@
 """What a stat's name says that it measures. Only whole words count: `retrieval` is no `eval`."""
 
+import functools
 import re
 from collections.abc import Callable
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_STEP = re.compile(r"(.*[/._])?(step|iteration)")
+
+
+def is_step(name: str) -> bool:
+    """Whether a timer of this name times a whole step, be it of training or of something else."""
+    return _STEP.fullmatch(name) is not None
 
 
 def _has_word(words: str) -> Callable[[str], bool]:
     """`words` is a pattern of singulars, with a space between two that follow each other."""
     pattern = re.compile(rf"\b({words})(s|es)?\b")
 
+    @functools.lru_cache(maxsize=1024)
     def has_word(name: str) -> bool:
         return pattern.search(" ".join(_WORD.findall(name)).lower()) is not None
 
@@ -18,6 +26,8 @@ def _has_word(words: str) -> Callable[[str], bool]:
 
 _EVALUATION = "eval|evaluat(e|ing|ion|or)|val|valid|validat(e|ing|ion|or)|test|testing"
 
+is_evaluation = _has_word(_EVALUATION)
+may_be_counted_apart = _has_word(f"{_EVALUATION}|epoch")
 is_other_than_training = _has_word(
     f"{_EVALUATION}|optim|optimi[sz](e|er|ation)|env|vecenv|environment|sched|scheduler?"
 )
