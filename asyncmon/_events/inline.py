@@ -4,6 +4,7 @@ Invariant: a call begins only while its event counts as pending, so whoever unre
 handler, and then waits until nothing is pending, sees no call start afterwards.
 """
 
+import functools
 from collections.abc import Callable, Coroutine
 from types import CoroutineType
 from typing import Any
@@ -12,7 +13,7 @@ from asyncmon._events.accounting import DeliveryCounts
 from asyncmon._events.event import Event
 from asyncmon._events.matching import Patterns
 from asyncmon._events.target import Flush, Target, stopping
-from asyncmon._runtime import native
+from asyncmon._runtime import greenlets, native
 from asyncmon._runtime.backlog import Queue
 
 _TOO_LATE = object()
@@ -37,6 +38,8 @@ class InlineTarget(Target):
             self._refuse()
             return
         counts, call = self.counts, self._call
+        if greenlets.hub is not None:
+            call = functools.partial(self._call_handler, call)
         if queue:
             del queue[0]
         try:  # Ctrl-C can land after any call, so each count is on the right side of this `try`

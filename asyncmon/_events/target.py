@@ -2,12 +2,13 @@
 
 import contextvars
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from asyncmon._events.accounting import DeliveryCounts
 from asyncmon._events.event import Event
 from asyncmon._events.matching import Patterns
-from asyncmon._runtime import lifecycle
+from asyncmon._runtime import greenlets, lifecycle
 from asyncmon._runtime.backlog import Queue, local
 from asyncmon._runtime.callables import member
 from asyncmon._runtime.lifecycle import at_fork
@@ -50,7 +51,8 @@ current_call: contextvars.ContextVar[Call | None] = contextvars.ContextVar(
 
 def inside_handler() -> bool:
     call = current_call.get()
-    return local.backlog.busy or (call is not None and call.is_running)
+    is_in_call = call is not None and call.is_running
+    return local.backlog.busy or is_in_call or greenlets.is_stand_in()
 
 
 class Target:
@@ -66,6 +68,7 @@ class Target:
         self.accepting = True
         self.is_inherited = False
         self._warned_late = False
+        greenlets.notice_host()
 
     def accept(self, event: Event, queue: Queue | None = None) -> None:
         """Take one event, and with it the head of `queue`. It never raises because of a handler."""
@@ -110,11 +113,14 @@ class Target:
         hook = member(self.handler, name)
         return hook if callable(hook) else None
 
+    def _call_handler(self, function: Callable[..., object], *args: object) -> object:
+        return greenlets.call_host(function, *args)
+
     def _run_hook(self, name: str) -> bool:
         """Call the handler's `flush` or `close`, if it has one. False if that fails."""
         try:
             if hook := self._hook(name):
-                refuse_coroutine(hook())
+                refuse_coroutine(self._call_handler(hook))
         except KeyboardInterrupt:
             raise
         except BaseException as error:

@@ -12,7 +12,7 @@ from asyncmon._events.mailbox import Overflow
 from asyncmon._events.matching import LOSS_EVENTS, Patterns
 from asyncmon._events.queued import QueuedTarget
 from asyncmon._events.target import Call, refuse_coroutine
-from asyncmon._runtime import identity, native
+from asyncmon._runtime import greenlets, identity, native
 from asyncmon._runtime.loops import Task
 from asyncmon._runtime.threads import call_between_forks, is_exiting, start_thread
 from asyncmon._runtime.warn import warn_once
@@ -77,7 +77,7 @@ class ThreadTarget(QueuedTarget):
             self.start()
 
     def _can_answer(self, blocking: bool) -> bool:
-        return self._thread_id != native.get_ident() and super()._can_answer(blocking)
+        return self._thread_id != greenlets.thread_id() and super()._can_answer(blocking)
 
     def _serve(self) -> None:
         while self._serving.acquire(blocking=False):
@@ -109,7 +109,7 @@ class ThreadTarget(QueuedTarget):
         items, size = self._take(call)
         if items:
             try:
-                refuse_coroutine(self._invoke(items))
+                refuse_coroutine(self._call_handler(self._invoke, items))
             except BaseException as error:
                 self._fail(size, items, error)
             else:

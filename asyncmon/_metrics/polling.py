@@ -10,7 +10,7 @@ from typing import SupportsFloat
 from asyncmon._events.accounting import Losses
 from asyncmon._events.matching import FAILED_EVENT
 from asyncmon._metrics.gauge_cell import GaugeCell
-from asyncmon._runtime import clock, scheduler
+from asyncmon._runtime import clock, greenlets, scheduler
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.jobs import JobQueue
@@ -30,6 +30,7 @@ class Poll:
         self._began_ns: int | None = None  # of the call that is running
         self._is_failing = self._has_warned = False
         self.is_active = True
+        greenlets.notice_host()
         _polls.add(self)
         self.request()
         if not _alarm.is_set():
@@ -55,7 +56,7 @@ class Poll:
             return
         self._began_ns = clock.real_ns()
         try:
-            value = self._read()
+            value = greenlets.call_host(self._read)
             if self.is_active:
                 self._cell.set(value)
             self._is_failing = False

@@ -57,6 +57,11 @@ def note_process_end(outcome: Outcome) -> None:
     _of_process.append(outcome)
 
 
+def is_sudden() -> bool:
+    """Whether the process is ending without Python's exit, so that the main thread has stopped."""
+    return bool(_of_process)
+
+
 def of_process() -> Outcome:
     """For the hooks that run at exit."""
     if _of_process:

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from contextvars import Context
 
-from asyncmon._runtime import clock, native, scheduler
+from asyncmon._runtime import clock, greenlets, native, scheduler
 from asyncmon._runtime.atomic import AtomicCount, OrderedWeakSet
 from asyncmon._runtime.lifecycle import at_fork
 from asyncmon._runtime.threads import call_between_forks, is_exiting, start_thread
@@ -84,7 +84,7 @@ class JobQueue:
             running.release()
 
     def _is_mine(self) -> bool:
-        return self._thread_id == native.get_ident()
+        return self._thread_id == greenlets.thread_id()
 
     def _caught_up(self) -> Callable[[], bool]:
         if not self._jobs:

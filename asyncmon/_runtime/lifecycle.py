@@ -43,13 +43,13 @@ def at_fork(**hooks: Callable[[], object]) -> None:
         os.register_at_fork(**hooks)
 
 
-def shut_down() -> None:
+def shut_down(timeout: float | None = None) -> None:
     """Run every phase, once. A hook that fails keeps no other from running.
 
     A signal may stop a thread in the middle of this. Another call then goes on from that hook.
     """
     global exited
-    deadline = Deadline(EXIT_TIMEOUT)
+    deadline = Deadline(timeout or EXIT_TIMEOUT)
     errors: list[Exception] = []
     while not exited:
         try:

@@ -59,8 +59,13 @@ def spare_subprocesses() -> None:
         patching.wrap(os, name, _start_process)
 
 
+def _is_deaf() -> bool:
+    """Starting multiprocessing's resource tracker unblocks these two."""
+    return current() | {signal.SIGINT, signal.SIGTERM} == _DEAF
+
+
 def _start_process(original: patching.Function, *args: Any, **options: Any) -> Any:
-    if current() != _DEAF:
+    if not _is_deaf():
         return original(*args, **options)
     try:
         set_to(signal.sigpending())  # or this thread would take those
@@ -70,7 +75,7 @@ def _start_process(original: patching.Function, *args: Any, **options: Any) -> A
 
 
 def _hear_again() -> None:
-    if current() == _DEAF:
+    if _is_deaf():
         set_to(())
 
 

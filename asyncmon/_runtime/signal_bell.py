@@ -6,6 +6,7 @@ import os
 import struct
 from collections.abc import Callable
 
+from asyncmon._runtime import native
 from asyncmon._runtime.descriptors import Descriptor
 from asyncmon._runtime.threads import Thread
 
@@ -30,6 +31,12 @@ class Bell:
     def button(self) -> int:
         return self._writing.number
 
+    def is_ringing(self) -> bool:
+        """Whether `on_ring` is about to be called, or has not yet returned."""
+        poll = native.select.poll()
+        poll.register(self._reading.number, native.select.POLLIN)
+        return self._reading.is_open() and bool(poll.poll(0))
+
     def close(self) -> None:
         self._is_closed = True
         self._writing.close()  # which wakes the thread
@@ -48,15 +55,17 @@ class Bell:
     def _listen(self) -> None:
         with contextlib.suppress(OSError):  # out of descriptors; the handler in Python remains
             while not self._is_closed:
-                if (writer := self._next_writer()) == self._pid:
+                if (writer := self._next_writer(_socket.MSG_PEEK)) == self._pid:
                     self._on_ring()
-                elif writer is None and not self._is_closed:
+                if writer is not None:
+                    self._next_writer()
+                elif not self._is_closed:
                     self._wire()
                     self._on_rewired()
         self._reading.close()
         self._writing.close()
 
-    def _next_writer(self) -> int | None:
+    def _next_writer(self, flags: int = 0) -> int | None:
         """Its pid, or None once a descriptor is closed. A fork by C code keeps our handler."""
         if not self._reading.is_open():
             return None
@@ -66,7 +75,8 @@ class Bell:
             return None
         try:
             reading.setblocking(True)  # whatever the host's default time-out is
-            data, attached, _, _ = reading.recvmsg(2**12, _socket.CMSG_SPACE(_CREDENTIALS.size))
+            room = _socket.CMSG_SPACE(_CREDENTIALS.size)
+            data, attached, _, _ = reading.recvmsg(2**12, room, flags)
         except OSError:
             return None
         finally:

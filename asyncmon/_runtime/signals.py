@@ -25,14 +25,17 @@ from asyncmon._runtime import endings, lifecycle, masks, native, patching, sched
 from asyncmon._runtime.backlog import local
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.signal_bell import Bell
-from asyncmon._runtime.threads import Thread, start_thread
+from asyncmon._runtime.threads import Thread, is_ours, start_thread
 
 _LONGEST_DELAY = lifecycle.EXIT_TIMEOUT + 3  # seconds from the signal to the death
 
+_SIGNAL_PATIENCE = 0.1  # seconds that a fork waits for a signal that is being delivered
+_NONE_OF_OURS = -1  # in the place of a handler's address
 _ENDING = () if sys.platform == "win32" else (signal.SIGTERM, signal.SIGHUP)
 
 _builtin: Any = sys.modules["_signal"]  # which `signal` looks its functions up in at each call
 _exit = os._exit
+_interrupt_main = _thread.interrupt_main
 _set_handler = _builtin.signal
 _get_handler = _builtin.getsignal
 _register: Any = getattr(faulthandler, "register", None)
@@ -44,23 +47,26 @@ _set_c_handler = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int, ctypes.c_size_
     ("PyOS_setsig", ctypes.pythonapi)
 )
 
-_owners: set[object] = set()
+_owners: dict[object, float | None] = {}  # with the time that each wants for the shutdown
 _catches: dict[int, "_Catch"] = {}
 _patches: list[patching.Undo] = []
 _masks_before_fork: dict[int, set[int]] = {}  # by the thread that forks
 _dying = native.Lock()
 
 
-def catch(owner: object) -> None:
-    """On the main thread: until `release(owner)`, SIGTERM and SIGHUP run the shutdown first."""
+def catch(owner: object, timeout: float | None = None) -> None:
+    """On the main thread: until `release(owner)`, SIGTERM and SIGHUP run the shutdown first.
+
+    That gets the usual time, unless all owners give a `timeout`.
+    """
     if not _ENDING or not _is_main_thread():
         return
-    _owners.add(owner)
+    _owners[owner] = timeout
     if not _patches:
         _patches.append(patching.wrap(_builtin, "getsignal", _hiding_ours))
         _patches.append(patching.wrap(_builtin, "signal", _stepping_aside))
         _patches.append(patching.wrap(_thread, "interrupt_main", _sparing_ours))
-        _patches.append(patching.wrap(faulthandler, "register", _stepping_aside))
+        _patches.append(patching.wrap(faulthandler, "register", _registering))
         _patches.append(patching.wrap(faulthandler, "unregister", _stepping_aside))
     for number in _ENDING:
         _catches.setdefault(number, _Catch(number)).arm()
@@ -70,7 +76,7 @@ def release(owner: object) -> None:
     """If the signal has come, this never returns."""
     if _dying.locked():
         _wait_for_death()
-    _owners.discard(owner)
+    _owners.pop(owner, None)
     if not _owners and _catches and _is_main_thread():
         _release_all()
 
@@ -101,9 +107,18 @@ def terminate(number: int) -> None:
 
 def shut_down_aside(outcome: endings.Outcome) -> None:
     """For a caller that may be anywhere, even in a signal handler, and then ends the process."""
+    if not _is_main_thread() and not _stop_main_thread():
+        return  # the program must not go on meanwhile
     endings.note_process_end(outcome)
     with contextlib.suppress(RuntimeError):
         Thread("asyncmon-shutdown", lifecycle.shut_down).join(_LONGEST_DELAY)
+
+
+def _stop_main_thread() -> bool:
+    if not catches_sigterm() or not _dying.acquire(blocking=False):
+        return False
+    _interrupt_main(signal.SIGTERM)
+    return True
 
 
 class _Catch:
@@ -114,7 +129,7 @@ class _Catch:
         self.lock = native.RLock()  # against the bell's thread
         self._bell: Bell | None = None
         self._elsewhere: int | None = None  # a descriptor that stands in for the bell
-        self._c_handler: int | None = None
+        self._c_handler: int | None = _NONE_OF_OURS  # None while it changes
 
     def arm(self) -> None:
         with self._changing():
@@ -132,11 +147,26 @@ class _Catch:
                 self._c_handler = None
                 _unregister(self._number)
                 _set_handler(self._number, _builtin.SIG_DFL)
+                self._c_handler = _NONE_OF_OURS
+
+    def go_underneath(self) -> None:
+        """The host is about to take faulthandler's place, and pass the signal on to Python."""
+        with self._changing():
+            if self.is_armed():
+                self._c_handler = None
+                _unregister(self._number)
+                self._c_handler = _NONE_OF_OURS
 
     def is_armed(self) -> bool:
         """It is not if the host has set a handler over ours, in Python or in C."""
         is_on_top = self._c_handler in (None, _get_c_handler(self._number))
         return is_on_top and _get_handler(self._number) is _on_signal
+
+    def is_on_its_way(self) -> bool:
+        """Ask with the signal blocked."""
+        is_pending = self._number in signal.sigpending()
+        is_ringing = self._bell is not None and self._bell.is_ringing()
+        return self.is_armed() and (is_pending or is_ringing)
 
     def ring_at(self, descriptor: int | None) -> None:
         self._elsewhere = descriptor
@@ -168,7 +198,7 @@ class _Catch:
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:
-    if lifecycle.exited:
+    if lifecycle.exited and not _dying.locked():
         _die(number)
     terminate(number)
     if local.backlog.busy:
@@ -186,6 +216,15 @@ def _sparing_ours(interrupt_main: patching.Function, number: int = signal.SIGINT
     """It imitates a signal, which does nothing where the host has set no handler."""
     if number not in _catches or not _catches[number].is_armed():
         interrupt_main(number)
+
+
+def _registering(register: patching.Function, *args: Any, **options: Any) -> object:
+    given = dict(zip(("signum", "file", "all_threads", "chain"), args, strict=False)) | options
+    if given.get("chain") and given.get("signum") in _ENDING and _is_main_thread():
+        if (caught := _catches.get(given["signum"])) is not None:
+            caught.go_underneath()
+        return register(*args, **options)
+    return _stepping_aside(register, *args, **options)
 
 
 def _stepping_aside(original: patching.Function, *args: Any, **options: Any) -> object:
@@ -217,6 +256,8 @@ def _release_all() -> None:
     for number in list(_catches):
         _catches[number].close()
         del _catches[number]
+    if any(_get_handler(number) is _on_signal for number in _ENDING):
+        return  # it cannot be taken from under the host's handler in C, so it stays hidden
     while _patches:
         _patches[-1]()
         _patches.pop()
@@ -224,7 +265,8 @@ def _release_all() -> None:
 
 def _shut_down_and(die: Callable[[], NoReturn]) -> None:
     try:
-        lifecycle.shut_down()
+        timeouts = [timeout or lifecycle.EXIT_TIMEOUT for timeout in list(_owners.values())]
+        lifecycle.shut_down(max(timeouts, default=None))
     finally:
         die()
 
@@ -248,6 +290,17 @@ def _before_fork() -> None:
     if _catches and not (before := masks.current()).issuperset(_ENDING):
         _masks_before_fork[native.get_ident()] = before
         masks.set_to(before.union(_ENDING))
+    if _catches and not is_ours():
+        _stop_if_signalled()
+
+
+def _stop_if_signalled() -> None:
+    """A signal to the whole group kills a pool's workers too, which the pool must not replace."""
+    deadline = Deadline(_SIGNAL_PATIENCE)
+    while deadline.left and any(caught.is_on_its_way() for caught in list(_catches.values())):
+        native.sleep(0.001)
+    if _dying.locked():
+        _wait_for_death()
 
 
 def _restore_mask() -> None:

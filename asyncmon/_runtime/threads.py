@@ -6,13 +6,15 @@ Invariants:
   child inherits no lock that a handler holds.
 """
 
+import contextlib
 import functools
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import copy_context
+from typing import Any
 
 from asyncmon._runtime import clock, masks, native
 from asyncmon._runtime.clock import Deadline
@@ -89,6 +91,11 @@ def thread_name(thread_id: int | None) -> str | None:
     return names.get(thread_id)
 
 
+def is_ours() -> bool:
+    """Whether this thread is."""
+    return native.get_ident() in _running
+
+
 def is_exiting() -> bool:
     """Whether the main thread has ended. Python 3.12.0 to 3.12.2 start no thread after that."""
     return not threading.main_thread().is_alive()
@@ -109,6 +116,17 @@ def call_between_forks(function: Callable[[], object]) -> None:
         _stuck.discard(token)
 
 
+@contextlib.contextmanager
+def outside_host_code() -> Iterator[None]:
+    """Within `call_between_forks`: this thread only waits, so a fork need not wait for it."""
+    token = _calls.pop(native.get_ident(), None)
+    try:
+        yield
+    finally:
+        if token is not None:
+            _calls[native.get_ident()] = token
+
+
 def make_way() -> None:
     """From a busy thread of the host's: let ours have the GIL for as long as they use it.
 
@@ -117,7 +135,7 @@ def make_way() -> None:
     ours would get it only by luck, every few seconds.
     """
     global _next_way_ns
-    if clock.real_ns() < _next_way_ns or native.get_ident() in _running:
+    if clock.real_ns() < _next_way_ns or is_ours():
         return
     _next_way_ns = clock.real_ns() + _WAY_EVERY_NS
     deadline = Deadline(_LONGEST_WAY)
@@ -172,8 +190,15 @@ def _before_fork() -> None:
         if not deadline.left:
             _stuck.update(calls)
         native.sleep(_FORK_POLL)
-    # Python warns of a fork among threads. Ours are ready for it.
-    if sys.version_info >= (3, 12) and _running and threading.active_count() == 1:
+    if sys.version_info >= (3, 12):
+        _hide_fork_warning(bool(_running) and threading.active_count() == 1)
+
+
+def _hide_fork_warning(is_hidden: bool) -> None:
+    """Python warns of a fork among threads, after our hooks have run. Ours are ready for it."""
+    filters: Any = warnings.filters
+    filters[:] = [rule for rule in filters if getattr(rule[1], "pattern", "") != _FORK_WARNING]
+    if is_hidden:
         warnings.filterwarnings("ignore", _FORK_WARNING, DeprecationWarning)
 
 

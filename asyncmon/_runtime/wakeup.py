@@ -12,10 +12,12 @@ from contextvars import copy_context
 
 import anyio
 
-from asyncmon._runtime import native, scheduler
+from asyncmon._runtime import greenlets, native, scheduler
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.loops import require_loop
 from asyncmon._runtime.threads import Thread
+
+_GREENLET_POLL = 0.001  # seconds
 
 
 class Wakeup:
@@ -35,6 +37,9 @@ class Wakeup:
         """Block this thread until `ready()`. False if `timeout` seconds pass first."""
         deadline = Deadline(timeout)
         while not ready():
+            if deadline.left != 0 and greenlets.can_yield():
+                greenlets.yield_for(_GREENLET_POLL)
+                continue
             inbox: native.SimpleQueue[None] = native.SimpleQueue()
             wake = functools.partial(inbox.put, None)
             self.waiters[wake] = None
@@ -90,7 +95,7 @@ async def in_thread(
         while not errors:
             try:
                 await ended.until(errors.__len__)
-            except asyncio.CancelledError as error:  # asyncio's own ignores the shield
+            except (asyncio.CancelledError, KeyboardInterrupt) as error:  # these ignore the shield
                 cancellation = error
                 on_cancel()
     if (raised := errors[0] or cancellation) is not None:

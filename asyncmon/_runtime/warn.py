@@ -12,7 +12,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Hashable
 
-from asyncmon._runtime import clock
+from asyncmon._runtime import clock, greenlets
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.jobs import JobQueue
 from asyncmon._runtime.lifecycle import Phase, at_exit, at_fork
@@ -34,6 +34,7 @@ _filtered: Callable[[str], str] = str
 
 def warn(message: str, error: BaseException | None = None) -> None:
     """Safe from anywhere. With `error`, it is logged as an error, with the traceback."""
+    greenlets.notice_host()
     _unsent[token := object()] = _one_line(message, error)
     if not _to_logger.post(functools.partial(_send, token, message, error)):
         _unheard.append(_unsent.pop(token))
@@ -123,7 +124,7 @@ def _one_line(message: str, error: BaseException | None) -> str:
 
 def _send(token: object, message: str, error: BaseException | None) -> None:
     try:
-        warn_now(message, error)
+        greenlets.call_host(warn_now, message, error)
     finally:
         _unsent.pop(token, None)
 

@@ -6,14 +6,14 @@ thread keeps the time. The heap changes only under the condition's lock.
 
 import heapq
 import itertools
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Self
 
-from asyncmon._runtime import clock
+from asyncmon._runtime import clock, native
 from asyncmon._runtime.loops import require_loop
 from asyncmon._runtime.threads import Thread
+from asyncmon._runtime.wakeup import Wakeup
 
 Callback = Callable[[], object]
 
@@ -25,7 +25,9 @@ class Alarms:
         self._loop = require_loop()
         self._heap: list[tuple[int, int, Callback]] = []
         self._order = itertools.count()
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = native.Lock()  # for the heap
+        self._changed = Wakeup()
+        self._has_changed = False
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -33,16 +35,16 @@ class Alarms:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
+        self._closed = True
+        self._changed.notify()
         self._thread.join()
 
     def call_at(self, time_ns: int, callback: Callback) -> None:
         entry = time_ns, next(self._order), callback
-        with self._changed:
+        with self._lock:
             heapq.heappush(self._heap, entry)
             if self._heap[0] is entry:
+                self._has_changed = True
                 self._changed.notify()
 
     def _run(self) -> None:
@@ -52,13 +54,15 @@ class Alarms:
     def _wait_for_due(self) -> list[Callback]:
         """The callbacks whose time has come, or none once closed."""
         heap, due = self._heap, list[Callback]()
-        with self._changed:
-            while not (due or self._closed):
+        while not (due or self._closed):
+            with self._lock:
+                self._has_changed = False
                 now = clock.real_ns()
                 while heap and heap[0][0] <= now:
                     due.append(heapq.heappop(heap)[2])
-                if not due:
-                    self._changed.wait(min((heap[0][0] - now) / 1e9, 3600) if heap else None)
+                timeout = min((heap[0][0] - now) / 1e9, 3600) if heap else None
+            if not due:
+                self._changed.wait(lambda: self._has_changed or self._closed, timeout)
         return due
 
 

@@ -17,7 +17,7 @@ import torch
 
 import asyncmon as mon
 from asyncmon._metrics.registry import registry_of
-from asyncmon._metrics.series_info import Kind, SeriesInfo
+from asyncmon._metrics.series_info import SeriesInfo
 from asyncmon.training import device_timer
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -182,7 +182,7 @@ class StepTimers:
             if is_new and mon.counter(name).value != (self._counted.get(name) or 0):
                 self._programs.add(name)
                 return
-            self._declare(name, "counter")
+            self._declare(name, is_counter=True)
             mon.counter(name).inc(amount)
         except ValueError:  # the program has a stat of another kind by that name
             self._programs.add(name)
@@ -204,14 +204,14 @@ class StepTimers:
         if block is not None:
             block.end()
 
-    def _declare(self, name: str, kind: Kind | None = None) -> None:
+    def _declare(self, name: str, is_counter: bool = False) -> None:
         if name not in self._declared:
             self._declared.add(name)
             with contextlib.suppress(ValueError):  # the program has chosen another window
-                if kind is None:
-                    mon.get_stat(name, window_size="step")
+                if is_counter:
+                    registry_of(None).family(SeriesInfo(name, kind="counter", window_size="step"))
                 else:
-                    registry_of(None).family(SeriesInfo(name, kind=kind, window_size="step"))
+                    mon.get_stat(name, window_size="step")
 
     def _notice_programs_timers(self) -> None:
         running = Counter(each.timer for each in mon.in_flight())

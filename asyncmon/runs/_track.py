@@ -173,6 +173,7 @@ class Tracking:
 
     async def __aenter__(self) -> Self:
         session = self._unused_session()
+        session.is_in_task = True
         try:
             session.claim()
             await in_thread(session.open_log)

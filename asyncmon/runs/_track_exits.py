@@ -43,6 +43,7 @@ class SuddenExits:
         # `execvp` tries each folder of the PATH.
         if self._pid != os.getpid() or not (isinstance(path, int) or os.access(path, os.X_OK)):
             original(path, *args, **options)
+            return
         program = str(path) if isinstance(path, int) else os.path.basename(os.fsdecode(path))
         with self._as_if_ended(Outcome("terminated", program=program)):
             original(path, *args, **options)

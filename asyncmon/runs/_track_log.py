@@ -6,6 +6,7 @@ import platform
 import sysconfig
 import traceback
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,12 @@ def log_name(who: dict[str, Any]) -> str:
     return f"attempt{who['attempt']}-{owner}-{uuid.uuid4().hex[:6]}.jsonl"
 
 
+class _LogTarget(ThreadTarget):
+    def _call_handler(self, function: Callable[..., object], *args: object) -> object:
+        """It shares no lock with the host, and must go on while a greenlet blocks the others."""
+        return function(*args)
+
+
 class ProcessLog(JsonlSink):
     """A forked child's events go to the same file. `who` has the fields that name the process."""
 
@@ -50,7 +57,7 @@ class ProcessLog(JsonlSink):
         self.has_ended = False
         counts = DeliveryCounts("handler ProcessLog", self._router.losses)
         patterns = Patterns(self.match)
-        self._target = ThreadTarget(self, patterns, counts, DEFAULT_CAPACITY, "drop_oldest")
+        self._target = _LogTarget(self, patterns, counts, DEFAULT_CAPACITY, "drop_oldest")
 
     def folder(self) -> Path:
         return self._file.folder_now()

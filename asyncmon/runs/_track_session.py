@@ -60,6 +60,7 @@ class Session:
         self.rank: int | None = None
         self.is_block_over: Callable[[], bool] = lambda: False
         self.is_leaving = False
+        self.is_in_task = False
         self._folder = folder
         self._config = config
         self._parts = parts
@@ -181,7 +182,9 @@ class Session:
 
     def note_process_end(self) -> None:
         """The process ends inside the block."""
-        self._outcomes.append(CANCELLED if self.is_abandoned() else endings.of_process())
+        outcome = endings.of_process()
+        is_left_hanging = self.is_in_task and outcome.is_ok and not endings.is_sudden()
+        self._outcomes.append(CANCELLED if is_left_hanging or self.is_abandoned() else outcome)
         self._note_end()
 
     def log_process_end(self) -> None:

@@ -50,7 +50,25 @@ PROGRAMS = {
     "an exit code": Program("\nprint('bye'); sys.exit(3)", "bye", 3, "failed"),
     "an exception": Program("\nprint('before'); {}['key']", "before", 1, "failed"),
     "os._exit": Program("\nprint('bye', flush=True); print('unflushed'); os._exit(0)", "bye"),
+    "os._exit from a thread": Program(
+        """
+        threading.Timer(0.1, os._exit, [3]).start()
+        time.sleep(60)
+        """,
+        prints="",
+        exit_code=3,
+        status="failed",
+    ),
     # Signals
+    "faulthandler passes SIGTERM on": Program(
+        f"""
+        import faulthandler
+        faulthandler.register(signal.SIGTERM, os.open(os.devnull, os.O_WRONLY), chain=True)
+        {SIGTERM}
+        """,
+        prints="",
+        **KILLED,
+    ),
     "SIGTERM": Program(f"\nprint('before', flush=True); {SIGTERM}", "before", **KILLED),
     "SIGHUP": Program(
         """

@@ -97,23 +97,19 @@ def test_under_gevent_a_forked_child_has_only_its_own_threads(run_python):
     done = run_python("""
         from gevent import monkey
         monkey.patch_all()
-        import asyncmon as mon, os, time
+        import asyncmon as mon, os, queue, time
         mon._runtime.jobs._LINGER = 0.05
-        sums = []
-        def next_sum():
-            while not sums:
-                time.sleep(0.01)
-            return sums.pop(0)
+        sums = queue.Queue()
         mon.configure(window_size=0.01)
-        mon.register_event_handler(lambda event: sums.append(event.summary.sum), threaded=True)
+        mon.register_event_handler(lambda event: sums.put(event.summary.sum), threaded=True)
         mon.record("x", 1)
-        print(next_sum(), flush=True)
+        print(sums.get(timeout=60), flush=True)
         if pid := os.fork():
             os.waitpid(pid, 0)
         else:
             time.sleep(0.2)  # the parent's idle thread would end in this time
             mon.record("x", 2)
-            print(next_sum(), len(sums))
+            print(sums.get(timeout=60), sums.qsize())
     """)
     assert (done.stdout, done.stderr) == ("1.0\n2.0 0\n", "")
 

@@ -187,6 +187,22 @@ def test_a_busy_loop_drops_no_event_and_is_not_called_blocked(run_job, backend):
     assert run.to_dict()["events"]["item"] == 120_000
 
 
+def test_a_busy_loop_that_logs_nothing_lets_the_watchdog_have_its_turns(run_job):
+    done, run = run_job("""
+        import asyncio
+        async def main():
+            async with mon.track("run", blocked_after=1.5):
+                for turn in range(7500):
+                    busy_until = time.thread_time() + 0.0004
+                    while time.thread_time() < busy_until:
+                        pass
+                    await asyncio.sleep(0)
+        asyncio.run(main())
+    """)
+    assert (done.stderr, run.findings) == ("", [])
+    assert run.summary("asyncmon.loop.lag").count >= 10
+
+
 @pytest.mark.parametrize("place", ["", "    "], ids=["before", "inside"])
 def test_under_gevent_windows_close_on_time_and_nothing_is_lost(run_python, tmp_path, place):
     pytest.importorskip("gevent")

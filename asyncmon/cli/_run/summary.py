@@ -5,7 +5,7 @@ import os
 import shlex
 import sys
 
-from asyncmon._runtime import native
+from asyncmon._runtime import endings, native
 from asyncmon._runtime.clock import Deadline
 from asyncmon.runs import format_value, load
 from asyncmon.runs._track_folder import Peer, peers_in
@@ -26,8 +26,9 @@ def tell(session: Session, shells_folder: str) -> None:
     except (OSError, ValueError) as error:
         parts = [f"asyncmon: cannot read the run: {error}"]
     parts.append(f"Stored in {folder}. For more: asyncmon report {folder}")
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # the script may have closed it
-        sys.stdout.flush()
+    if not endings.is_sudden():  # else Python would not flush it either
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # it may be closed
+            sys.stdout.flush()
     # Not through `sys.stderr`: the script may have replaced that, or be stopped while it holds it.
     with contextlib.suppress(OSError), open(2, "w", errors="replace", closefd=False) as stderr:
         print("", "\n\n".join(parts), sep="\n", file=stderr)

@@ -122,9 +122,8 @@ class _Connection:
         """Catching SIGTERM must keep no worker alive."""
         if self._pid is not None and self.kill_by is not None and not self.kill_by.left:
             self.kill_by = None
-            if self._unfinished():  # one that has said goodbye ends itself
-                with contextlib.suppress(OSError):  # it holds the connection, so the id is its own
-                    os.kill(self._pid, signal.SIGKILL)
+            with contextlib.suppress(OSError):  # it holds the connection, so the id is its own
+                os.kill(self._pid, signal.SIGKILL)
 
     def close(self) -> None:
         if self._worker is not None:

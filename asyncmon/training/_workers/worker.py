@@ -67,7 +67,7 @@ def attach(bus: Bus, address: Address, bus_token: bytes, copies: list[Target]) -
 
 def _catch_signals(address: Address) -> None:
     """Leaving `with Pool()` terminates the workers, as a rule just after their last task."""
-    signals.catch(_Sender)
+    signals.catch(_Sender, timeout=protocol.PATIENCE / 2)
     if signals.catches_sigterm() and not _alarms:
         with contextlib.suppress(OSError):
             _alarms.append(_Connection(address, None))
@@ -169,10 +169,10 @@ class _Sender:
         except OSError:
             if not self._has_left:
                 self._has_left = True
+                signals.tell_of_sigterm(None)
                 restore_copies(self._registry.router)
                 warn("this worker's parent is gone, so its further samples are not logged")
         finally:
-            signals.tell_of_sigterm(None)
             self.is_open = False
             _hung_up.notify()
 
