@@ -14,7 +14,7 @@ from asyncmon._events.event import Event
 from asyncmon._events.matching import Patterns
 from asyncmon._events.target import Flush, Target, stopping
 from asyncmon._runtime import greenlets, native
-from asyncmon._runtime.backlog import Queue
+from asyncmon._runtime.backlog import Queue, local
 
 _TOO_LATE = object()
 
@@ -38,10 +38,11 @@ class InlineTarget(Target):
             self._refuse()
             return
         counts, call = self.counts, self._call
-        if greenlets.hub is not None:
-            call = functools.partial(self._call_handler, call)
         if queue:
             del queue[0]
+        if greenlets.hub is not None and greenlets.needs_stand_in():
+            greenlets.hand_over(functools.partial(self._accept_in_turn, event))
+            return
         try:  # Ctrl-C can land after any call, so each count is on the right side of this `try`
             next(counts.accepted)
             result = call(event) if self.accepting else _TOO_LATE
@@ -60,6 +61,10 @@ class InlineTarget(Target):
         finally:
             if not self.accepting:
                 self._finish()
+
+    def _accept_in_turn(self, event: Event) -> None:
+        local.backlog.call_later(functools.partial(self.accept, event))
+        local.backlog.run()
 
     def request_flush(self, blocking: bool) -> Flush:
         return Flush(succeeded=self._run_hook("flush"))

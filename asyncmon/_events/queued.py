@@ -5,6 +5,7 @@ nothing that was accepted before the request.
 """
 
 import itertools
+import sys
 from typing import Any
 
 from asyncmon._events import batch as batches
@@ -22,6 +23,7 @@ from asyncmon._events.target import (
     current_call,
     stopping,
 )
+from asyncmon._runtime import greenlets
 from asyncmon._runtime.backlog import Queue
 from asyncmon._runtime.callables import member
 from asyncmon._runtime.loops import Task
@@ -46,6 +48,8 @@ class MailboxTarget(Target):
             return
         call = current_call.get()
         depth = call.depth + 1 if call is not None and call.is_running else 0
+        if "gevent.monkey" in sys.modules:  # it may have patched since this was registered
+            greenlets.notice_host()
         if event.name in REPORTS and not force:
             self.mailbox.put_report(Entry(event, depth), queue)
         else:

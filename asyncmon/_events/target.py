@@ -51,8 +51,7 @@ current_call: contextvars.ContextVar[Call | None] = contextvars.ContextVar(
 
 def inside_handler() -> bool:
     call = current_call.get()
-    is_in_call = call is not None and call.is_running
-    return local.backlog.busy or is_in_call or greenlets.is_stand_in()
+    return local.backlog.busy or (call is not None and call.is_running)
 
 
 class Target:
@@ -61,6 +60,7 @@ class Target:
     call: Call | None = None
     is_retired = False  # unregistering it has run to its end
     handler: Any = None
+    _calls_host = True  # its handler may take the host's locks
 
     def __init__(self, patterns: Patterns, counts: DeliveryCounts) -> None:
         self.patterns = patterns
@@ -113,14 +113,14 @@ class Target:
         hook = member(self.handler, name)
         return hook if callable(hook) else None
 
-    def _call_handler(self, function: Callable[..., object], *args: object) -> object:
-        return greenlets.call_host(function, *args)
+    def _as_host(self, function: Callable[[], object]) -> object:
+        return greenlets.call_host(function) if self._calls_host else function()
 
     def _run_hook(self, name: str) -> bool:
         """Call the handler's `flush` or `close`, if it has one. False if that fails."""
         try:
             if hook := self._hook(name):
-                refuse_coroutine(self._call_handler(hook))
+                refuse_coroutine(self._as_host(hook))
         except KeyboardInterrupt:
             raise
         except BaseException as error:

@@ -39,6 +39,7 @@ class ThreadTarget(QueuedTarget):
         """Start the thread. If that fails, the next event or flush tries again."""
         name = f"asyncmon {self.counts.owner}"
         self._is_expected = True
+        greenlets.notice_host()
         if (error := start_thread(name, self._serve)) is None:
             return
         if is_exiting():  # there is no next time
@@ -77,6 +78,8 @@ class ThreadTarget(QueuedTarget):
             self.start()
 
     def _can_answer(self, blocking: bool) -> bool:
+        if self._calls_host and greenlets.is_in_hub():
+            return False
         return self._thread_id != greenlets.thread_id() and super()._can_answer(blocking)
 
     def _serve(self) -> None:
@@ -98,20 +101,27 @@ class ThreadTarget(QueuedTarget):
             mailbox.changed.wait(lambda: self._has_work() or not self._stays)
             if not (self._stays or self._has_work()):
                 return
-            call_between_forks(self._work)
+            call_between_forks(lambda: self._as_host(self._take_a_turn))
             # Each wake-up takes the GIL from the host, and runs on cold caches. Workers hold
             # nothing back, as leaving `with Pool()` kills them.
             if self._batched and self._stays and not identity.is_worker():
                 mailbox.gather(self._is_awaited)
+
+    def _take_a_turn(self) -> None:
+        self._work()
+        while greenlets.is_stand_in() and self.mailbox.has_items():  # its next turn may be far off
+            self._work()
 
     def _work(self) -> None:
         self.call = call = Call()
         items, size = self._take(call)
         if items:
             try:
-                refuse_coroutine(self._call_handler(self._invoke, items))
+                refuse_coroutine(self._invoke(items))
             except BaseException as error:
                 self._fail(size, items, error)
+                if isinstance(error, KeyboardInterrupt | SystemExit):
+                    greenlets.pass_to_host(error)
             else:
                 self.counts.delivered.add(size)
         if self._logs_losses and not self.mailbox.has_items():  # the count is final for now

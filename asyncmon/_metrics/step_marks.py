@@ -36,7 +36,7 @@ class StepMarks:
         self._left_at: int | None = None  # the last step before it started over
         self._restarts = 0
         self._is_evaluation = False  # the step that is about to end
-        self._has_trained = False  # in this count
+        self._first_trained: int | None = None  # the first step that was no evaluation's
         self._aside_from: int | None = None  # the training's step, during steps that lie aside
 
     def note_names(self, names: Iterable[object]) -> None:
@@ -58,18 +58,19 @@ class StepMarks:
         if is_aside:
             previous = self.current(previous)
         if previous is None:
-            self._has_trained = False
-        elif is_evaluation and self._has_trained and (is_aside or step < previous):
+            self._first_trained = None
+        elif is_evaluation and self._first_trained is not None and (is_aside or step < previous):
             self._aside_from = previous
             return
         self._aside_from = None
-        self._has_trained |= not is_evaluation
+        if self._first_trained is None and not is_evaluation:
+            self._first_trained = step
         self._taken += 1
         if previous is None or not self._count:
             self._begin_count(step, taken=1)
         elif self._taken == 3 and 0 < (step - previous) * _LEAP < previous - self._first:
             self._begin_count(previous, taken=3)  # the first was a check before resuming
-        elif step <= self._first < previous:
+        elif step <= self._first < previous or (step == self._first_trained and step < previous):
             self._left_at = previous
             self._restarts += 1
         elif self._left_at is not None and step > self._left_at:

@@ -8,36 +8,52 @@ import os
 import sys
 from collections.abc import Callable
 from contextvars import copy_context
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any
 
 from asyncmon._runtime import endings, native, threads
 
-T = TypeVar("T")
-Args = TypeVarTuple("Args")
-
 _LOOK_EVERY = 0.05  # seconds, at whether the host's thread has stopped for good
+_PATIENCE = 0.25  # seconds
 
 hub: Any = None
 """The host's event loop. It is None without gevent."""
 
 _stand_ins: dict[object, int] = {}  # greenlets, and the threads of ours for which they call
+_overdue: "_Errand | None" = None
 
 
 def notice_host() -> None:
     """Only the host's own thread can find its hub."""
     global hub
-    if hub is None and _is_patched() and not threads.is_ours():
+    if not _has_hub() and _is_patched() and not threads.is_ours():
         found = sys.modules["gevent"].get_hub()
         if found.main_hub:
             hub = found
 
 
-def call_host(function: Callable[[*Args], T], *args: *Args) -> T:
-    """From any thread: call the host's code where that is safe."""
-    if hub is None or not threads.is_ours() or endings.is_sudden():
-        return function(*args)
-    result: T = _Errand(lambda: function(*args)).wait()
-    return result
+def needs_stand_in() -> bool:
+    """Whether this thread must not call the host's code."""
+    return _has_hub() and threads.is_ours() and not endings.is_sudden()
+
+
+def call_host(function: Callable[[], object]) -> Any:
+    """From any thread: call the host's code where that is safe. None if the process ends first."""
+    return _Errand(function).wait() if needs_stand_in() else function()
+
+
+def hand_over(function: Callable[[], object]) -> None:
+    """`call_host` for a thread that has other work: if the hub is stuck, the call comes later."""
+    global _overdue
+    errand = _Errand(function)
+    is_stuck = _overdue is not None and not _overdue.is_done()
+    if is_stuck or not errand.is_done(_PATIENCE):
+        _overdue = errand
+
+
+def pass_to_host(error: KeyboardInterrupt | SystemExit) -> None:
+    """In a stand-in, this may come from a signal handler, which means to end the program."""
+    if is_stand_in():
+        hub.handle_system_error(type(error), error)
 
 
 def thread_id() -> int:
@@ -54,13 +70,24 @@ def is_stand_in() -> bool:
 def can_yield() -> bool:
     """Whether this is a greenlet of the host's, whose waiting must let the others run."""
     notice_host()
-    if hub is None or hub.thread_ident != native.get_ident():
-        return False
-    return sys.modules["gevent"].getcurrent() is not hub
+    return _is_on_hubs_thread() and not is_in_hub()
+
+
+def is_in_hub() -> bool:
+    """As in a signal handler. No greenlet runs until it returns."""
+    return _is_on_hubs_thread() and sys.modules["gevent"].getcurrent() is hub
 
 
 def yield_for(seconds: float) -> None:
     sys.modules["gevent"].sleep(seconds)
+
+
+def _has_hub() -> bool:
+    return hub is not None and hub.loop is not None  # a child process may have destroyed it
+
+
+def _is_on_hubs_thread() -> bool:
+    return _has_hub() and hub.thread_ident == native.get_ident()
 
 
 def _is_patched() -> bool:
@@ -69,9 +96,9 @@ def _is_patched() -> bool:
 
 
 class _Errand:
-    """One call, which the first to take `_unclaimed` makes."""
+    """One call, which the first to take `_unclaimed` makes. Making it sends it to the hub."""
 
-    def __init__(self, call: Callable[[], Any]) -> None:
+    def __init__(self, call: Callable[[], object]) -> None:
         self._call = call
         self._context = copy_context()
         self._thread_id = native.get_ident()
@@ -79,15 +106,21 @@ class _Errand:
         self._unclaimed = native.Lock()
         self._until_done = native.Lock()
         self._until_done.acquire()
-        self._result: Any = None
+        self._result: object = None
         self._error: BaseException | None = None
-
-    def wait(self) -> Any:
         hub.loop.run_callback_threadsafe(sys.modules["gevent"].spawn_raw, self._run)
+
+    def is_done(self, timeout: float = 0) -> bool:
         with threads.outside_host_code():
-            while not self._until_done.acquire(timeout=_LOOK_EVERY):
-                if endings.is_sudden() and self._unclaimed.acquire(blocking=False):
-                    return self._call()
+            is_done = self._until_done.acquire(timeout=timeout)
+        if is_done:
+            self._until_done.release()
+        return is_done or self._pid != os.getpid()
+
+    def wait(self) -> object:
+        while not self.is_done(_LOOK_EVERY):
+            if endings.is_sudden():  # so the hub will not run again
+                return self._call() if self._unclaimed.acquire(blocking=False) else None
         if self._error is not None:
             raise self._error
         return self._result
@@ -99,9 +132,8 @@ class _Errand:
         _stand_ins[greenlet] = self._thread_id
         try:
             self._result = self._context.run(self._call)
-        except KeyboardInterrupt as error:  # it is meant for the host
-            self._error = error
-            hub.handle_system_error(type(error), error)
+        except (KeyboardInterrupt, SystemExit) as error:
+            pass_to_host(error)
         except BaseException as error:
             self._error = error
         finally:

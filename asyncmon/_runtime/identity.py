@@ -122,7 +122,8 @@ def is_child_of_rank(its_files: str) -> bool:
     places = _places_in(os.environ)
     with contextlib.suppress(psutil.Error):
         for ancestor in psutil.Process().parents():
-            if _places_in(ancestor.environ()) != places:
+            # It may have set its place only after it began, which the system does not show.
+            if _places_in(ancestor.environ()) not in (places, []):
                 break
             if any(Path(file.path).match(its_files) for file in ancestor.open_files()):
                 return True

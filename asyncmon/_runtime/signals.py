@@ -14,6 +14,7 @@ import contextlib
 import ctypes
 import faulthandler
 import functools
+import multiprocessing.util
 import os
 import signal
 import sys
@@ -66,8 +67,9 @@ def catch(owner: object, timeout: float | None = None) -> None:
         _patches.append(patching.wrap(_builtin, "getsignal", _hiding_ours))
         _patches.append(patching.wrap(_builtin, "signal", _stepping_aside))
         _patches.append(patching.wrap(_thread, "interrupt_main", _sparing_ours))
-        _patches.append(patching.wrap(faulthandler, "register", _registering))
+        _patches.append(patching.wrap(faulthandler, "register", _stepping_aside))
         _patches.append(patching.wrap(faulthandler, "unregister", _stepping_aside))
+        _patches.append(patching.wrap(multiprocessing.util, "spawnv_passfds", _unless_signalled))
     for number in _ENDING:
         _catches.setdefault(number, _Catch(number)).arm()
 
@@ -149,14 +151,6 @@ class _Catch:
                 _set_handler(self._number, _builtin.SIG_DFL)
                 self._c_handler = _NONE_OF_OURS
 
-    def go_underneath(self) -> None:
-        """The host is about to take faulthandler's place, and pass the signal on to Python."""
-        with self._changing():
-            if self.is_armed():
-                self._c_handler = None
-                _unregister(self._number)
-                self._c_handler = _NONE_OF_OURS
-
     def is_armed(self) -> bool:
         """It is not if the host has set a handler over ours, in Python or in C."""
         is_on_top = self._c_handler in (None, _get_c_handler(self._number))
@@ -218,13 +212,10 @@ def _sparing_ours(interrupt_main: patching.Function, number: int = signal.SIGINT
         interrupt_main(number)
 
 
-def _registering(register: patching.Function, *args: Any, **options: Any) -> object:
-    given = dict(zip(("signum", "file", "all_threads", "chain"), args, strict=False)) | options
-    if given.get("chain") and given.get("signum") in _ENDING and _is_main_thread():
-        if (caught := _catches.get(given["signum"])) is not None:
-            caught.go_underneath()
-        return register(*args, **options)
-    return _stepping_aside(register, *args, **options)
+def _unless_signalled(spawn: patching.Function, *args: Any) -> object:
+    with masks.blocking(_ENDING):
+        _stop_if_signalled()
+    return spawn(*args)
 
 
 def _stepping_aside(original: patching.Function, *args: Any, **options: Any) -> object:
@@ -290,12 +281,13 @@ def _before_fork() -> None:
     if _catches and not (before := masks.current()).issuperset(_ENDING):
         _masks_before_fork[native.get_ident()] = before
         masks.set_to(before.union(_ENDING))
-    if _catches and not is_ours():
-        _stop_if_signalled()
+    _stop_if_signalled()
 
 
 def _stop_if_signalled() -> None:
     """A signal to the whole group kills a pool's workers too, which the pool must not replace."""
+    if not _catches or is_ours():
+        return
     deadline = Deadline(_SIGNAL_PATIENCE)
     while deadline.left and any(caught.is_on_its_way() for caught in list(_catches.values())):
         native.sleep(0.001)

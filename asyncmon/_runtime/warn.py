@@ -124,7 +124,7 @@ def _one_line(message: str, error: BaseException | None) -> str:
 
 def _send(token: object, message: str, error: BaseException | None) -> None:
     try:
-        greenlets.call_host(warn_now, message, error)
+        greenlets.call_host(functools.partial(warn_now, message, error))
     finally:
         _unsent.pop(token, None)
 

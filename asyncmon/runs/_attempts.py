@@ -22,8 +22,8 @@ class Cut:
     """The first step that is replaced."""
     own_steps: dict[str, float] = field(default_factory=dict)
     """The same for names whose steps are counted apart, such as an evaluator's."""
-    checks: set[tuple[str, float]] = field(default_factory=set)
-    """Single steps at which a name was logged again, as by an evaluation before resuming."""
+    checks: dict[str, set[tuple[float, float]]] = field(default_factory=dict)
+    """The first and last steps between which an evaluation logged a name again."""
     restarts: int = 0
     leader: str | None = None
     """Only its last pass is resumed: what comes once `leader` has had so many `restarts`."""
@@ -38,12 +38,12 @@ class Cut:
             return True
         if step is None or restarts < self.restarts:
             return False
-        return step >= self.from_step(name) or (name, step) in self.checks
+        is_checked = any(first <= step <= last for first, last in self.checks.get(name, ()))
+        return is_checked or step >= self.from_step(name)
 
     def keeps_before(self, name: str) -> float:
         """A step below which a window of that name needs no look at all."""
-        is_checked = any(name == checked for checked, _ in self.checks)
-        if self.wholly_by is not None or is_checked or name == self.leader:
+        if self.wholly_by is not None or name in self.checks or name == self.leader:
             return -math.inf
         return self.from_step(name)
 
@@ -81,6 +81,7 @@ def evaluations_among(attempts: dict[int, Trails]) -> set[int]:
     """Those whose names say so, and those that have nothing of a training with timed steps."""
     evaluations = set()
     of_timed_training: set[str] = set()
+    trained_until = -math.inf
     for number, trails in sorted(attempts.items()):
         leaders = leaders_of(trails)
         names = leaders or [trail.name for trail in _telling(list(trails.values()))]
@@ -88,8 +89,11 @@ def evaluations_among(attempts: dict[int, Trails]) -> set[int]:
             evaluations.add(number)
         elif any(map(is_step, leaders)):
             of_timed_training.update(leaders)
+            trained_until = max(trails[name].last for name in leaders)
         elif leaders and of_timed_training and of_timed_training.isdisjoint(leaders):
-            evaluations.add(number)
+            is_next_stage = any(trained_until < trails[name].second < math.inf for name in leaders)
+            if not is_next_stage:
+                evaluations.add(number)
     return evaluations
 
 
@@ -105,7 +109,9 @@ def leaders_of(trails: Trails) -> list[str]:
 def _telling(trails: list[Trail]) -> list[Trail]:
     """Those that tell best what an attempt was doing."""
     stats = [trail for trail in trails if not trail.is_event]
-    return [trail for trail in stats if not _is_incidental(trail)] or stats or trails
+    most = max((trail.points for trail in stats), default=0)
+    dense = [trail for trail in stats if trail.points >= most / 2]
+    return [trail for trail in dense if not _is_incidental(trail)] or stats or trails
 
 
 def _is_incidental(trail: Trail) -> bool:
@@ -118,10 +124,18 @@ def _first_to_begin(later: Trails, earlier: Trails, names: list[str]) -> Trail |
     # A check before resuming does not say where the attempt began, once that has gone on.
     went_on = [trail for trail in shared if trail.second < math.inf] or shared
     # Nor does a count of its own that starts anew, such as an actor's.
-    resumed = [trail for trail in went_on if trail.first > earlier[trail.name].first]
-    if len(resumed) >= len(went_on) / 2:
+    resumed = [trail for trail in went_on if _is_well_into(earlier[trail.name], trail.first)]
+    steps_began_again = any(
+        is_step(trail.name) and trail.first <= earlier[trail.name].first for trail in went_on
+    )
+    if len(resumed) >= len(went_on) / 2 and not steps_began_again:
         went_on = resumed
     return min(went_on, key=lambda trail: trail.first, default=None)
+
+
+def _is_well_into(trail: Trail, step: float) -> bool:
+    """A first episode, say, may end a little later than it did before."""
+    return step - trail.first > (trail.last - trail.first) / 10
 
 
 def _extend(cut: Cut, earlier: Trails, later: Trails, leader: Trail | None) -> None:
@@ -143,8 +157,10 @@ def _extend(cut: Cut, earlier: Trails, later: Trails, leader: Trail | None) -> N
             continue
         if earlier[name].restarts > restarts:  # as an evaluation's batches, counted anew each time
             step = math.inf
+        elif leader is None and own.points:
+            cut.checks.setdefault(name, set()).add((own.first, own.last))
         elif own.first < begins <= own.second:
-            cut.checks.add((name, own.first))
+            cut.checks.setdefault(name, set()).add((own.first, own.first))
         elif own.first < begins or (earlier[name].last > last + 1 and own.first < math.inf):
             step = own.first
         steps[name] = min(step, cut.from_step(name))

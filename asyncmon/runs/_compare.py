@@ -309,6 +309,9 @@ def _warnings(runs: Sequence[Run], before: Steps, after: Steps) -> list[str]:
     for run in runs:
         if (status := status_of_training(run)) not in ("ok", "unknown"):
             notes.append(f"The status of {run.name} is {status}.")
+    for run, steps in zip(runs, (before, after), strict=True):
+        if steps.stats and (attempt := steps.stats[0].process.attempt) < run.attempts:
+            notes.append(f"Of {run.name}, this is attempt {attempt}: no later one seems to train.")
     if before.processes != after.processes:
         notes.append(f"The runs have {before.processes:,} and {after.processes:,} processes.")
     return notes

@@ -59,7 +59,7 @@ def _missing_steps(contents: Contents) -> Iterator[str]:
         first = int(max(leader.kept_until + 1, leader.first))
         if leader.kept_restarts < cut.restarts:
             steps = f"the steps of its last pass before {resumed_at:,}, and some earlier ones"
-        elif resumed_at - first > _UNEVEN * _passed_over(trails, leader.name):
+        elif resumed_at - first > _UNEVEN * _passed_over(contents, trails, leader.name):
             steps = f"{counted(resumed_at - first, 'step')}, from {first:,} to {resumed_at - 1:,}"
         else:
             continue
@@ -69,10 +69,14 @@ def _missing_steps(contents: Contents) -> Iterator[str]:
         )
 
 
-def _passed_over(trails: dict[int, Trails], name: str) -> float:
+def _passed_over(contents: Contents, trails: dict[int, Trails], name: str) -> float:
     """How many steps lie between two at which a name is logged."""
     named = [by_name[name] for by_name in trails.values() if name in by_name]
-    return max((t.second - t.first - 1 for t in named if t.second < math.inf), default=0)
+    strides = [trail.second - trail.first for trail in named if trail.second < math.inf]
+    for series in contents.stats():
+        if series.name == name and series.summary.count:  # a window of time hides the stride
+            strides.append((series.steps[1] - series.trail.first + 1) / series.summary.count)
+    return max([1, *strides]) - 1
 
 
 def _without_steps(contents: Contents) -> Iterator[str]:

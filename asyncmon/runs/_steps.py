@@ -81,8 +81,8 @@ class Steps:
         """What all processes add to a counter in a step. Ask before any bins are dropped."""
         sums = self.table([each for each in self.stats if each.name == counter])[SUM]
         [raised] = np.nonzero(sums)
-        if not len(raised):
-            return 0.0
+        if len(raised) < 2:
+            return float(sums.sum() / np.float64(self.count))
         # It may be raised only now and then, so count from one time to another.
         between = slice(raised[0] + 1, raised[-1] + 1)
         return float(sums[between].sum() / self.counts[between].sum() * self.processes)

@@ -83,6 +83,7 @@ class Applicant:
             visit = Visit(self._folder)
             # Of two jobs that nothing else tells apart, take the one that looks like this one.
             runs = sorted(visit.last_attempts, key=self._is_same_experiment, reverse=True)
+            runs.sort(key=lambda peers: _is_of_other_allocation(peers[0]))
             if may_join and (own := next(filter(self._belongs_with, runs), None)):
                 return own[0].attempt
             attempt = self._following(runs)

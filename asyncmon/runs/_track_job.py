@@ -172,7 +172,7 @@ def _keys_of_attempt(store: Any, rank: int, world_size: int | None, folder: Path
 def _is_of_other_run(keys: Any, folder: Path) -> bool:
     """Such as one in which rank 0 alone prepared the data, and that has ended."""
     theirs = Path(os.fsdecode(keys.compare_set("folder", "", os.fsencode(folder))))
-    if theirs.name == folder.name or not keys.check(["attempt"]) or not theirs.is_dir():
+    if theirs == folder or not keys.check(["attempt"]) or not theirs.is_dir():
         return False
     agreed = keys.get("attempt").decode()
     peers = [peer for peer in peers_in(theirs) if str(peer.attempt) == agreed]

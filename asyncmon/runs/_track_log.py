@@ -6,7 +6,6 @@ import platform
 import sysconfig
 import traceback
 import uuid
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +36,7 @@ def log_name(who: dict[str, Any]) -> str:
 
 
 class _LogTarget(ThreadTarget):
-    def _call_handler(self, function: Callable[..., object], *args: object) -> object:
-        """It shares no lock with the host, and must go on while a greenlet blocks the others."""
-        return function(*args)
+    _calls_host = False  # so under gevent it goes on while a greenlet blocks the others
 
 
 class ProcessLog(JsonlSink):

@@ -67,7 +67,8 @@ PROGRAMS = {
         {SIGTERM}
         """,
         prints="",
-        **KILLED,
+        exit_code=-signal.SIGTERM,
+        status="unfinished",
     ),
     "SIGTERM": Program(f"\nprint('before', flush=True); {SIGTERM}", "before", **KILLED),
     "SIGHUP": Program(

@@ -212,7 +212,10 @@ def test_a_long_evaluation_hides_nothing_from_a_comparison(tmp_path):
         plant(tmp_path / name, 2, [*losses(range(50), name="accuracy"), end(2100, 49)])
     found = runs.compare(tmp_path / "old", tmp_path / "new")
     assert (found.ratio, found.config) == (pytest.approx(10), {"dt": (0.1, 1.0)})
-    assert found.warnings == ["The status of r is cancelled."]
+    assert found.warnings == [
+        "The status of r is cancelled.",
+        *["Of r, this is attempt 1: no later one seems to train."] * 2,
+    ]
 
 
 def test_steps_whose_window_a_kill_took_are_told_of(tmp_path):
@@ -226,6 +229,49 @@ def test_steps_that_are_logged_now_and_then_leave_no_gap(tmp_path):
     plant(tmp_path, 1, losses(range(9, 100, 10)))
     plant(tmp_path, 2, losses(range(59, 100, 10)))
     assert runs.load(tmp_path).warnings == []
+
+
+def test_a_timer_of_every_step_tells_more_than_a_rare_stat(tmp_path):
+    for number, steps in enumerate([range(700), range(400, 1200)], 1):
+        lines = [timer("batch", [1], step) for step in steps]
+        plant(tmp_path, number, lines + losses(step for step in steps if step % 500 == 499))
+    run = runs.load(tmp_path)
+    assert (run.summary("batch").count, run.summary("loss").count) == (1200, 2)
+
+
+def test_steps_that_begin_again_outweigh_a_loss_that_begins_later(tmp_path):
+    for number, learning_starts in enumerate([10, 40], 1):
+        lines = [timer(STEP, [1], step) for step in range(100)]
+        plant(tmp_path, number, lines + losses(range(learning_starts, 100), number))
+    assert runs.load(tmp_path).summary("loss").sum == 60 * 2
+
+
+def test_a_first_episode_that_is_longer_than_before_makes_no_resume(tmp_path):
+    for number, first in enumerate([10, 20], 1):
+        plant(tmp_path, number, losses(range(0, 300, 10)) + losses(range(first, 300, 10), name="r"))
+    assert "began again" in runs.load(tmp_path).warnings[0]
+
+
+def test_a_next_stage_with_other_stats_is_no_evaluation(tmp_path):
+    plant(tmp_path, 1, [timer(STEP, [1], step) for step in range(100)])
+    lines = losses(range(100, 300), name="tuning")
+    write(tmp_path / "2.jsonl", [start(2000, attempt=2, config={"stage": 2}), *lines])
+    assert runs.load(tmp_path).config == {"stage": 2}
+
+
+def test_an_evaluation_by_batches_leaves_the_trainings_later_scores(tmp_path):
+    plant(tmp_path, 1, losses(range(300)) + losses([99, 199, 299], name="val/loss"))
+    plant(tmp_path, 2, losses(range(50), name="val/loss"))
+    assert runs.load(tmp_path).summary("val/loss").count == 53
+
+
+def test_folds_that_begin_with_a_baseline_are_told_apart(tmp_path):
+    with attempt(tmp_path, None) as go:
+        for fold in (1, 2, 3):
+            mon.record_many({"val/loss": 1}, step=0)
+            go(range(1, 301), fold)
+    run = runs.load(tmp_path)
+    assert [run.summary("loss", labels={"pass": fold}).mean for fold in (1, 2, 3)] == [1, 2, 3]
 
 
 def test_one_that_dies_before_its_first_step_replaces_nothing(tmp_path):

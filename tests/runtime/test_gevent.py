@@ -68,3 +68,72 @@ def test_a_benchmark_with_several_callers_ends(run_python):
         print(bench.benchmark(num_calling_threads=2, num_iters=20).num_iters)
     """)
     assert done.stdout == "20\n"
+
+
+def test_a_handler_that_was_registered_before_the_patch_runs_on_the_programs_thread(run_python):
+    done = run_python(f"""
+        import asyncmon as mon
+        seen = []
+        mon.register_event_handler(lambda _: seen.append(threading.get_native_id()), threaded=True)
+        {PATCHED}
+        mon.emit("e")
+        print(mon.flush(60), seen == [main_thread])
+    """)
+    assert done.stdout == "True True\n"
+
+
+def test_a_handler_takes_all_its_events_in_one_turn_and_is_closed_there(run_python):
+    done = run_python(f"""{PATCHED}
+        class Handler(list):
+            __call__ = list.append
+            def close(self):
+                print(threading.get_native_id() == main_thread)
+        with mon.register_event_handler(handler := Handler(), threaded=True):
+            for _ in range(1000):
+                mon.emit("e")
+            while not handler:
+                gevent.sleep(0.001)
+            print(len(handler))
+    """)
+    assert done.stdout == "1000\nTrue\n"
+
+
+def test_the_log_goes_on_while_a_greenlet_blocks_the_others(run_python):
+    done = run_python(f"""{PATCHED}
+        sleep = gevent.monkey.get_original("time", "sleep")
+        mon.register_event_handler(lambda event: None)
+        with mon.track("run", stall_after=0.05) as tracking, mon.timer("stuck"):
+            [log] = tracking.folder.glob("*.jsonl")
+            while "asyncmon.stall" not in log.read_text():
+                sleep(0.01)
+    """)
+    assert done.stderr == ""
+
+
+def test_a_call_that_sigterm_cuts_short_holds_up_no_later_event(run_python):
+    source = f"""{PATCHED}
+        def handler(event):
+            os.write(1, event.name.encode())
+            if event.name == "a":
+                begun.set()
+                time.sleep(600)
+        begun = threading.Event()
+        mon.register_event_handler(handler, threaded=True, match="?")
+        with mon.track("run"):
+            mon.emit("a")
+            mon.emit("b")
+            begun.wait(60)
+            os.kill(os.getpid(), signal.SIGTERM)
+    """
+    assert run_python(source, check=False).stdout == "ab"
+
+
+def test_a_signal_handlers_exit_ends_the_program_though_it_lands_in_a_handler(run_python):
+    source = f"""{PATCHED}
+        import sys
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+        mon.register_event_handler(lambda _: signal.raise_signal(signal.SIGTERM), threaded=True)
+        mon.emit("e")
+        time.sleep(60)
+    """
+    assert run_python(source, check=False).returncode == 7

@@ -111,6 +111,8 @@ def test_a_command_without_secrets_stays_whole(command):
         ("sent with credentials: § twice", "('bob', 'x')"),
         ("sent with authorization: §", "Basic eDp5"),
         ("try `token=§`.", "x"),
+        ("bad header authorization: §", "Token k3Jd8sLq0Zx7Vb2N"),
+        ("sent cookie: §", "theme=dark; id=k3Jd8sLq0Zx7Vb2N"),
         ("404 for url: https://discord.com/api/webhooks/§", "1234/" + "aB3" * 9),
         ("404 for url: https://api.telegram.org/§/sendMessage", "bot1234:" + "aB3" * 9),
         ('    |   File "a.py", line 1, in f\n    |     f()\n    | OSError: token=§', "x"),
@@ -184,6 +186,7 @@ def test_what_is_unset_or_only_names_a_secret_stays():
     [
         '{"api": {"key": "§", "retries": 3}}',
         '{"tokens": {"hf": "§"}, "keys": {"openai": "§"}}',
+        '{"db_pass": {"eu": {"prod": "§"}}, "trigger_token": "§", "object_token": "object"}',
         '{"slack_token": {"desc": null, "value": "§"}}',
         '{"env": [{"name": "HF_TOKEN", "value": "§"}, {"name": "LANG", "value": "C"}]}',
     ],

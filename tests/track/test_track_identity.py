@@ -99,6 +99,12 @@ def test_jobs_with_different_commands_or_slurm_ids_are_different_runs(tmp_path, 
     assert len(run_at_once(tmp_path, ("t.py", "--lr=1", "7"), other)) == 2
 
 
+def test_a_requeued_member_of_an_array_resumes_its_own_run(tmp_path):
+    run_at_once(tmp_path, ("t.py", "0", "101"), ("t.py", "0", "102"))
+    run_at_once(tmp_path, ("t.py", "0", "101"))
+    assert len({(start["allocation"], start["run_id"]) for start in starts(tmp_path / "run")}) == 2
+
+
 def test_a_changed_command_resumes_the_run_of_its_script(tmp_path):
     both = run_at_once(tmp_path, ("train.py", "0", "7"), ("evaluate.py", "0", "7"))
     assert run_at_once(tmp_path, ("train.py", "--resume", "8")) == both

@@ -41,6 +41,20 @@ def test_no_thread_forks_once_sigterm_has_come(run_job):
     assert (done.stdout, run.status) == ("", "terminated")
 
 
+def test_no_thread_spawns_a_worker_once_sigterm_has_come(run_job):
+    done, run = run_job("""
+        def replace_worker():
+            signal.raise_signal(signal.SIGTERM)
+            multiprocessing.get_context("spawn").Process(target=os.write, args=[1, b"new"]).start()
+        if __name__ == "__main__":
+            mon.register_event_handler(lambda _: time.sleep(1), threaded=True, match="*.run.end")
+            with mon.track("run"):
+                threading.Thread(target=replace_worker).start()
+                time.sleep(60)
+    """)
+    assert (done.stdout, run.status) == ("", "terminated")
+
+
 def test_a_second_run_leaves_a_handler_that_c_code_set_in_the_first(run_script):
     pytest.importorskip("gevent")
     done = run_script("""

@@ -51,7 +51,7 @@ _HARMLESS_KINDS = _listed("""
     bos eos pad unk sep cls mask eod eot eol eoi boi sos start end stop begin special class blank
     image img video audio vision text prefix suffix middle delimiter placeholder initializer lang
     language next last first per input output label prompt task trigger register pool weight yes
-    max min num new total forward backward second single one two multi high low band
+    max min num total object cache forward backward second single one two multi high low band
 """)
 # Keys that look generated, and open nothing.
 _HARMLESS_KEYS = _listed("metric sort cache idempotency partition foreign object public")
@@ -87,10 +87,10 @@ def _judge(name: str) -> Suspicion:
         return Suspicion.SURE
     if any(_ends_in_a_secret(words[:end]) for end in range(1, len(words))):
         return Suspicion.POSSIBLE if last in _ABOUT_A_SECRET else Suspicion.LIKELY
-    if before_last in (_HARMLESS_KEYS if last in ("key", "keys") else _HARMLESS_KINDS):
+    if last in ("key", "keys") and before_last in _HARMLESS_KEYS:
         return Suspicion.NONE
     if last.endswith("token") or last in ("pass", "pwd", "pw"):
-        return Suspicion.LIKELY
+        return Suspicion.POSSIBLE if before_last in _HARMLESS_KINDS else Suspicion.LIKELY
     if last in ("key", "pat", "signature") or before_last == "token":
         return Suspicion.POSSIBLE
     if {before_last, last} & {"keys", "tokens"}:

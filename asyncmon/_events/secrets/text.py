@@ -20,6 +20,7 @@ _NAMED = r"""(?<![\w.-]) (?P<name> (?P<dash>-)?+ [\w.-]++ ) (?:
 _ENDS_A_CLAUSE = r"""(?<=\w\ ) (?:pass|token|auth[a-z]*+|credentials?|cookies?) :
     (?!\ *+ (?:[({]|\[['"]|Basic\ |Bearer\ ))
 """
+_BETWEEN_WORDS = r"[\s,;=|]"
 _EXCEPTION = r"(?:^|\.) (?:Invalid|Missing|Expired) [A-Z] | Failed$"  # such as `jwt.InvalidToken`
 _SIGNS_A_URL = r"(?i) (?:^|[-_]) (?:key|sig|signature|hmac|sas|code) $"
 
@@ -86,10 +87,10 @@ def _names_a_secret(named: re.Match[str], also: KeyTest | None) -> bool:
         suspicion = Suspicion.SURE
     if suspicion is Suspicion.NONE or compiled(_EXCEPTION).search(name) or _ends_a_path(named):
         return False
-    if _ends_a_clause(named):
-        suspicion = Suspicion.POSSIBLE
     glance = _value_of(named, named.end() + GLANCE)
     value = named.string[glance.start : glance.end]
+    if _ends_a_clause(named):
+        return confirms(Suspicion.POSSIBLE, compiled(_BETWEEN_WORDS).split(value))
     is_a_flag = not named["sign"] and is_option(value)
     return not is_a_flag and confirms(suspicion, value)
 
@@ -136,8 +137,7 @@ def _unquoted_pattern(named: re.Match[str]) -> str:
         return _PARAMETER_VALUE
     if name.startswith("-"):
         return _OPTION_VALUE
-    is_header = named["sign"] == ":" and name.lower().endswith(("authorization", "cookie"))
-    if is_header and not _ends_a_clause(named):
+    if named["sign"] == ":" and name.lower().endswith(("authorization", "cookie")):
         return _HEADER_VALUE
     return _FIELD_VALUE
 

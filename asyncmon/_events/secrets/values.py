@@ -19,7 +19,13 @@ def is_secret(name: str, value: object, section: str = "") -> bool:
     """Whether this value is a secret under this name. `key` in the section `api` is `api.key`."""
     if section and confirms(suspicion_of(f"{section}.{name}"), value):
         return True
+    if section and _is_suspect(section) and confirms(Suspicion.POSSIBLE, value):
+        return True
     return confirms(suspicion_of(name), value)
+
+
+def _is_suspect(section: str) -> bool:
+    return any(suspicion_of(name) is not Suspicion.NONE for name in section.split("."))
 
 
 def confirms(suspicion: Suspicion, value: object) -> bool:
