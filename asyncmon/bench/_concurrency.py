@@ -1,15 +1,17 @@
 """Run tasks together, and run async code from sync code, with errors passed on unwrapped."""
 
+import contextlib
 import threading
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
 from anyio.from_thread import start_blocking_portal
 from anyio.lowlevel import checkpoint_if_cancelled
 
+from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.threads import start_for_host
 from asyncmon.bench._workload import capture_torch_state
 
@@ -104,7 +106,7 @@ def run_blocking(job: Callable[[], Awaitable[T]]) -> T:
                 over.wait()
                 task.cancel()
             for worker in leftovers.workers.copy():
-                worker.join(30)  # It is idle, and ends with its loop.
+                _retire(worker)
             task.result()
         except BaseException as error:
             errors.append(error)
@@ -126,6 +128,21 @@ def run_blocking(job: Callable[[], Awaitable[T]]) -> T:
     if errors:
         raise errors[0]
     return results[0]
+
+
+def _retire(worker: Any) -> None:
+    """An idle worker ends with its loop. Since anyio 4.17, it stays 10 s in a shared pool."""
+    if not hasattr(worker, "pool"):
+        worker.join(30)
+        return
+    deadline = Deadline(1)  # Another loop may have borrowed it meanwhile.
+    with contextlib.suppress(AttributeError):  # anyio has no public call for this.
+        while worker.is_alive() and deadline.left:
+            with worker.pool.lock:
+                if worker in worker.pool.idle_workers:
+                    del worker.pool.idle_workers[worker]
+                    worker.queue.put(None)
+            worker.join(0.01)
 
 
 def note_borrowed_thread() -> None:
