@@ -1,6 +1,7 @@
 """numpy, imported before all else. Its BLAS starts threads, which must take no signal either."""
 
+import importlib
+
 from asyncmon._runtime import masks
 
-with masks.deaf():
-    import numpy  # noqa: F401
+masks.call_deaf(lambda: importlib.import_module("numpy"))

@@ -10,6 +10,7 @@ import pytest
 import asyncmon
 from asyncmon._events.handle import unregister
 from asyncmon._events.secrets.known import forget_secrets
+from asyncmon._runtime import masks
 from asyncmon._runtime.warn import wait_for_warnings
 from asyncmon.testing import capture, manual_clock
 
@@ -77,6 +78,14 @@ def _own_warnings():
 def _own_secrets():
     """No test may pass or fail because an earlier one has made a secret known."""
     forget_secrets()
+
+
+@pytest.fixture(autouse=True)
+def _own_signal_mask():
+    """A signal that stays blocked would reach neither this process nor its children."""
+    before = masks.current()
+    yield
+    assert masks.current() == before
 
 
 @pytest.fixture

@@ -4,17 +4,20 @@ A mask is inherited, by threads and by processes, and it outlasts exec. A handle
 may start a process from one of our threads, and that process must not be deaf.
 """
 
-import contextlib
 import functools
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from asyncmon._runtime import patching
 from asyncmon._runtime.lifecycle import at_fork
+
+T = TypeVar("T")
+
+_builtin: Any = sys.modules["_signal"]
 
 # A thread's own fault cannot wait, and the last two cannot be blocked.
 _NEVER_BLOCKED = ("SEGV", "BUS", "FPE", "ILL", "ABRT", "TRAP", "SYS", "KILL", "STOP")
@@ -33,19 +36,23 @@ def set_to(blocked: Iterable[int]) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
-@contextlib.contextmanager
-def blocking(numbers: Iterable[int]) -> Iterator[None]:
-    """Block these on this thread too, and so in the threads and processes that it starts."""
+def call_blocking(numbers: Iterable[int], function: Callable[[], T]) -> T:
+    """Block these meanwhile on this thread, and so in the threads and processes that it starts.
+
+    It is no context manager, as Ctrl-C can land before the first line of an `__exit__`.
+    """
+    if sys.platform == "win32":
+        return function()
     before = current()
     try:
         set_to(before.union(numbers))
-        yield
+        return function()
     finally:
-        set_to(before)
+        _builtin.pthread_sigmask(signal.SIG_SETMASK, before)  # with no Python call before it
 
 
-def deaf() -> contextlib.AbstractContextManager[None]:
-    return blocking(_DEAF)
+def call_deaf(function: Callable[[], T]) -> T:
+    return call_blocking(_DEAF, function)
 
 
 @functools.cache

@@ -18,7 +18,7 @@ import multiprocessing.util
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -134,22 +134,10 @@ class _Catch:
         self._c_handler: int | None = _NONE_OF_OURS  # None while it changes
 
     def arm(self) -> None:
-        with self._changing():
-            if _get_c_handler(self._number) != signal.SIG_DFL:
-                return
-            self._c_handler = None
-            _set_handler(self._number, _on_signal)
-            with contextlib.suppress(OSError, RuntimeError):  # out of descriptors, or of threads
-                self._bell = self._bell or Bell(self._on_ring, self._connect)
-            self._connect()
+        self._change(self._arm)
 
     def disarm(self) -> None:
-        with self._changing():
-            if self.is_armed():
-                self._c_handler = None
-                _unregister(self._number)
-                _set_handler(self._number, _builtin.SIG_DFL)
-                self._c_handler = _NONE_OF_OURS
+        self._change(self._disarm)
 
     def is_armed(self) -> bool:
         """It is not if the host has set a handler over ours, in Python or in C."""
@@ -171,11 +159,26 @@ class _Catch:
         if self._bell is not None:
             self._bell.close()
 
-    @contextlib.contextmanager
-    def _changing(self) -> Iterator[None]:
+    def _change(self, change: Callable[[], None]) -> None:
         """Python and faulthandler both lose a signal that comes while its handler is swapped."""
-        with masks.blocking([self._number]), self.lock:
-            yield
+        with self.lock:
+            masks.call_blocking([self._number], change)
+
+    def _arm(self) -> None:
+        if _get_c_handler(self._number) != signal.SIG_DFL:
+            return
+        self._c_handler = None
+        _set_handler(self._number, _on_signal)
+        with contextlib.suppress(OSError, RuntimeError):  # out of descriptors, or of threads
+            self._bell = self._bell or Bell(self._on_ring, self._connect)
+        self._connect()
+
+    def _disarm(self) -> None:
+        if self.is_armed():
+            self._c_handler = None
+            _unregister(self._number)
+            _set_handler(self._number, _builtin.SIG_DFL)
+            self._c_handler = _NONE_OF_OURS
 
     def _connect(self) -> None:
         with self.lock:
@@ -213,8 +216,7 @@ def _sparing_ours(interrupt_main: patching.Function, number: int = signal.SIGINT
 
 
 def _unless_signalled(spawn: patching.Function, *args: Any) -> object:
-    with masks.blocking(_ENDING):
-        _stop_if_signalled()
+    masks.call_blocking(_ENDING, _stop_if_signalled)
     return spawn(*args)
 
 

@@ -47,8 +47,8 @@ class Thread:
         self._until_ended.acquire()
         _hide_from_threading()
         masks.spare_subprocesses()
-        with masks.deaf():  # a thread inherits its mask, so it has no moment without one
-            native.start_new_thread(self._run, (target,))
+        # A thread inherits its mask, so it has no moment without one.
+        masks.call_deaf(lambda: native.start_new_thread(self._run, (target,)))
 
     def join(self, timeout: float | None = None) -> None:
         if self.is_alive and self._until_ended.acquire(True, -1 if timeout is None else timeout):

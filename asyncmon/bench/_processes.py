@@ -63,8 +63,7 @@ class ProcessPool:
                 if stop.is_set():
                     raise Stopped
                 # It inherits the mask, which covers the seconds that its imports take.
-                with masks.blocking([signal.SIGINT]):
-                    process.start()
+                masks.call_blocking([signal.SIGINT], process.start)
             try:
                 yield ProcessCaller(process, ours, self._job, stop, self._outcomes)
                 process.join(_GRACE)
