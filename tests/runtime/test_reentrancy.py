@@ -32,8 +32,9 @@ gc.set_threshold(3, 0)  # without the 0, free-threaded Python hardly ever collec
 def test_recording_from_code_that_interrupts_the_library_is_exact(run_python, interrupter):
     done = run_python(f"""
 import asyncmon as mon, gc, signal
-# Collections on a handler's thread can log during each of its calls. That loop is wanted here.
-mon._events.queued.MAX_CHAIN_DEPTH = 10**6
+# Collections can log during each of a handler's calls. That loop is wanted here.
+mon._events.queued.MAX_CHAIN_DEPTH = mon._events.dispatch.MAX_CHAIN_DEPTH = 10**6
+mon._events.dispatch.MAX_CHAIN_EVENTS = 10**7
 armed, interruptions, inline, queued, windows, inside = True, [], [], [], [], []
 mon.configure(window_size=0.002)
 mon.register_event_handler(lambda event: inline.append(1), match="e")
