@@ -101,11 +101,14 @@ class ThreadTarget(QueuedTarget):
             mailbox.changed.wait(lambda: self._has_work() or not self._stays)
             if not (self._stays or self._has_work()):
                 return
-            call_between_forks(lambda: self._as_host(self._take_a_turn))
+            call_between_forks(self._work if greenlets.hub is None else self._work_as_host)
             # Each wake-up takes the GIL from the host, and runs on cold caches. Workers hold
             # nothing back, as leaving `with Pool()` kills them.
             if self._batched and self._stays and not identity.is_worker():
                 mailbox.gather(self._is_awaited)
+
+    def _work_as_host(self) -> None:
+        self._as_host(self._take_a_turn)
 
     def _take_a_turn(self) -> None:
         self._work()
