@@ -4,7 +4,9 @@ Invariant: a call begins only while its event counts as pending, so whoever unre
 handler, and then waits until nothing is pending, sees no call start afterwards.
 """
 
+import contextlib
 import functools
+from collections import deque
 from collections.abc import Callable, Coroutine
 from types import CoroutineType
 from typing import Any
@@ -32,6 +34,7 @@ class InlineTarget(Target):
         self._call = handler if callable(handler) else lambda event: handler.handle_batch([event])
         self._turned_async = turned_async
         self._closing = native.Lock()
+        self._for_hub: deque[Event] = deque()  # from our threads, under gevent
 
     def accept(self, event: Event, queue: Queue | None = None) -> None:
         if not self.accepting:
@@ -41,7 +44,8 @@ class InlineTarget(Target):
         if queue:
             del queue[0]
         if greenlets.hub is not None and greenlets.needs_stand_in():
-            greenlets.hand_over(functools.partial(self._accept_in_turn, event))
+            self._for_hub.append(event)
+            greenlets.hand_over(self._catch_up)
             return
         try:  # Ctrl-C can land after any call, so each count is on the right side of this `try`
             next(counts.accepted)
@@ -62,19 +66,30 @@ class InlineTarget(Target):
             if not self.accepting:
                 self._finish()
 
-    def _accept_in_turn(self, event: Event) -> None:
-        local.backlog.call_later(functools.partial(self.accept, event))
-        local.backlog.run()
-
     def request_flush(self, blocking: bool) -> Flush:
+        self._catch_up()
         return Flush(succeeded=self._run_hook("flush"))
 
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._for_hub.clear()
+
     def stop(self) -> None:
+        self._catch_up()
         super().stop()
         self._finish()
 
     def is_idle(self) -> bool:
         return not self.counts.statistics().pending
+
+    def _catch_up(self) -> None:
+        """The hub calls it, or else whoever cannot wait for the hub."""
+        if not self._for_hub:
+            return
+        with contextlib.suppress(IndexError):  # another thread has taken the rest
+            while True:
+                local.backlog.call_later(functools.partial(self.accept, self._for_hub.popleft()))
+        local.backlog.run()
 
     def _finish(self) -> None:
         """Whoever leaves last closes the handler."""

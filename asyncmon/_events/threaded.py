@@ -111,8 +111,12 @@ class ThreadTarget(QueuedTarget):
         self._as_host(self._take_a_turn)
 
     def _take_a_turn(self) -> None:
+        """Its next may be far off, so it takes all the events that wait now, and no more."""
+        waiting = self.counts.statistics().pending
         self._work()
-        while greenlets.is_stand_in() and self.mailbox.has_items():  # its next turn may be far off
+        for _ in range(waiting - 1):
+            if not self.mailbox.has_items():
+                return
             self._work()
 
     def _work(self) -> None:

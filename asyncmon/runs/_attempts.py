@@ -6,7 +6,7 @@ docs/slow-runs.md gives the rule in words. Change both together.
 import math
 from dataclasses import dataclass, field
 
-from asyncmon._metrics.stat_names import is_evaluation, is_step
+from asyncmon._metrics.stat_names import is_evaluation, is_other_than_training, is_step
 from asyncmon.runs._trail import Trail
 
 Trails = dict[str, Trail]  # one attempt's, by name
@@ -121,16 +121,23 @@ def _is_incidental(trail: Trail) -> bool:
 
 def _first_to_begin(later: Trails, earlier: Trails, names: list[str]) -> Trail | None:
     shared = [later[name] for name in names if name in later and later[name].points]
+    if all(map(_is_incidental, shared)) and all(map(is_evaluation, leaders_of(later))):
+        return None
     # A check before resuming does not say where the attempt began, once that has gone on.
     went_on = [trail for trail in shared if trail.second < math.inf] or shared
-    # Nor does a count of its own that starts anew, such as an actor's.
-    resumed = [trail for trail in went_on if _is_well_into(earlier[trail.name], trail.first)]
-    steps_began_again = any(
-        is_step(trail.name) and trail.first <= earlier[trail.name].first for trail in went_on
-    )
-    if len(resumed) >= len(went_on) / 2 and not steps_began_again:
-        went_on = resumed
-    return min(went_on, key=lambda trail: trail.first, default=None)
+    began_again = [trail for trail in went_on if trail.first <= earlier[trail.name].first]
+    telling = _resumed(went_on, earlier) or began_again or went_on
+    return min(telling, key=lambda trail: trail.first, default=None)
+
+
+def _resumed(later: list[Trail], earlier: Trails) -> list[Trail]:
+    """Empty if the training began again. A count of its own, such as an actor's, always may."""
+    resumed = [trail for trail in later if trail.first > earlier[trail.name].first]
+    steps = [t for t in later if is_step(t.name) and not is_other_than_training(t.name)]
+    if steps:
+        return resumed if any(trail in resumed for trail in steps) else []
+    resumed = [trail for trail in resumed if _is_well_into(earlier[trail.name], trail.first)]
+    return resumed if len(resumed) >= len(later) / 2 else []
 
 
 def _is_well_into(trail: Trail, step: float) -> bool:

@@ -310,7 +310,8 @@ def _warnings(runs: Sequence[Run], before: Steps, after: Steps) -> list[str]:
         if (status := status_of_training(run)) not in ("ok", "unknown"):
             notes.append(f"The status of {run.name} is {status}.")
     for run, steps in zip(runs, (before, after), strict=True):
-        if steps.stats and (attempt := steps.stats[0].process.attempt) < run.attempts:
+        last = max((series.process.attempt for series in stats_of(run)), default=0)
+        if steps.stats and (attempt := steps.stats[0].process.attempt) < last:
             notes.append(f"Of {run.name}, this is attempt {attempt}: no later one seems to train.")
     if before.processes != after.processes:
         notes.append(f"The runs have {before.processes:,} and {after.processes:,} processes.")

@@ -247,9 +247,28 @@ def test_steps_that_begin_again_outweigh_a_loss_that_begins_later(tmp_path):
 
 
 def test_a_first_episode_that_is_longer_than_before_makes_no_resume(tmp_path):
-    for number, first in enumerate([10, 20], 1):
-        plant(tmp_path, number, losses(range(0, 300, 10)) + losses(range(first, 300, 10), name="r"))
+    for number, first in enumerate([3, 7], 1):
+        plant(
+            tmp_path, number, losses(range(10, 300, 10)) + losses(range(first, 300, 10), name="r")
+        )
     assert "began again" in runs.load(tmp_path).warnings[0]
+
+
+def test_an_evaluation_that_shares_the_only_dense_timer_replaces_nothing(tmp_path):
+    waits = [timer(DATA, [1], step) for step in range(300)]
+    plant(tmp_path, 1, waits + losses(range(0, 300, 10)))
+    plant(tmp_path, 2, waits[:50] + losses(range(50), name="val/acc"))
+    assert runs.load(tmp_path).summary("loss").count == 30
+
+
+@pytest.mark.parametrize("resumed_at", [5, 200])
+def test_the_trainings_step_timer_says_where_it_resumed(tmp_path, resumed_at):
+    for number, steps in enumerate([range(300), range(resumed_at, 400)], 1):
+        own_count = [timer("env/step", [1], step) for step in range(300)]
+        plant(tmp_path, number, [timer(STEP, [1], step) for step in steps] + own_count + [end(9)])
+    assert runs.load(tmp_path).summary(STEP).count == 400
+    chosen = [runs.load(tmp_path, attempt=number) for number in (1, 2)]
+    assert runs.compare(*chosen).warnings == []
 
 
 def test_a_next_stage_with_other_stats_is_no_evaluation(tmp_path):

@@ -137,3 +137,17 @@ def test_a_signal_handlers_exit_ends_the_program_though_it_lands_in_a_handler(ru
         time.sleep(60)
     """
     assert run_python(source, check=False).returncode == 7
+
+
+@pytest.mark.parametrize(
+    "end", ["", "mon.flush(); os._exit(0)", "os.kill(os.getpid(), signal.SIGTERM)"]
+)
+def test_windows_that_close_while_the_hub_is_stuck_reach_an_inline_handler(run_python, end):
+    source = f"""{PATCHED}
+        mon.register_event_handler(lambda event: os.write(1, b"got "), match=["a", "b"])
+        with mon.track("run", window_size=0.01):
+            mon.record_many({{"a": 1, "b": 1}})
+            gevent.monkey.get_original("time", "sleep")(0.6)
+            {end}
+    """
+    assert run_python(source, check=False).stdout == "got got "

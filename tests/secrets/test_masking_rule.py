@@ -13,7 +13,8 @@ SECRET_NAMES = """
     password PASSWORD passwd db_pass pwd PGPASSWORD passphrase secret client_secret clientSecret
     secret_key SECRET_KEY_BASE api_key apiKey APIKey apikey api-keys X-Api-Key OPENAI_API_KEY_2
     wandb_key aws_secret_access_key private_key token hub_token hf_token HF_TOKEN_READ accessToken
-    push_to_hub_token use_auth_token mycorp_token authorization Proxy-Authorization auth basic_auth
+    push_to_hub_token use_auth_token mycorp_token redis_cache_pass
+    authorization Proxy-Authorization auth basic_auth
     auth_header cookie Set-Cookie credentials jwt
 """.split()  # noqa: SIM905
 
@@ -112,6 +113,7 @@ def test_a_command_without_secrets_stays_whole(command):
         ("sent with authorization: §", "Basic eDp5"),
         ("try `token=§`.", "x"),
         ("bad header authorization: §", "Token k3Jd8sLq0Zx7Vb2N"),
+        ("Invalid token: §", "k3Jd8sLq0Zx7Vb=="),
         ("sent cookie: §", "theme=dark; id=k3Jd8sLq0Zx7Vb2N"),
         ("404 for url: https://discord.com/api/webhooks/§", "1234/" + "aB3" * 9),
         ("404 for url: https://api.telegram.org/§/sendMessage", "bot1234:" + "aB3" * 9),
@@ -159,6 +161,7 @@ def test_a_text_loses_its_secret_and_nothing_else(text, secret):
         "Error during authorization: connection to 10.0.0.3 timed out",
         "Failed to load credentials: [Errno 2] No such file",
         "Invalid token: 128256; unknown token: 'hello'",
+        "failed authorization: user bob may not read 9f8e7d6c5b4a39281706f5e4",
         "cannot open /data/secrets: Permission denied",
         "503 for url: http://auth-service:8080/v1/users/7",
         "Token is required (`token=True`), so pass `token=<your_token>`.",
@@ -199,6 +202,7 @@ def test_a_key_is_judged_together_with_its_section(template):
 def test_a_sections_ordinary_settings_stay_readable_elsewhere(monkeypatch):
     monkeypatch.setenv("OAUTH_AUDIENCE", "myproject")
     data = {"rescore_pass": {"lm": "gpt2-large"}, "note": "myproject on keycloak-1 has"}
+    data["token_classification"] = {"revision": "9f8e7d6c5b4a39281706f5e4"}
     secret = {"auth": {"provider": "keycloak-1", "hf": "madeup99"}, "quoted": "madeup99"}
     assert mask(data | secret) == data | {"auth": REDACTED, "quoted": REDACTED}
 

@@ -51,7 +51,7 @@ _HARMLESS_KINDS = _listed("""
     bos eos pad unk sep cls mask eod eot eol eoi boi sos start end stop begin special class blank
     image img video audio vision text prefix suffix middle delimiter placeholder initializer lang
     language next last first per input output label prompt task trigger register pool weight yes
-    max min num total object cache forward backward second single one two multi high low band
+    max min num total object forward backward second single one two multi high low band
 """)
 # Keys that look generated, and open nothing.
 _HARMLESS_KEYS = _listed("metric sort cache idempotency partition foreign object public")

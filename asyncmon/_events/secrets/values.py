@@ -25,7 +25,15 @@ def is_secret(name: str, value: object, section: str = "") -> bool:
 
 
 def _is_suspect(section: str) -> bool:
-    return any(suspicion_of(name) is not Suspicion.NONE for name in section.split("."))
+    return any(map(_may_hold_secrets, section.split(".")))
+
+
+def _may_hold_secrets(name: str) -> bool:
+    """As `db_pass` and `deploy_key` may, unlike `token_classification`."""
+    suspicion = suspicion_of(name)
+    if suspicion is Suspicion.POSSIBLE:
+        return name.lower().endswith("key")
+    return suspicion is not Suspicion.NONE
 
 
 def confirms(suspicion: Suspicion, value: object) -> bool:
