@@ -69,6 +69,7 @@ $(VENV)/.demo: pyproject.toml requirements/dev.txt | $(BIN)/python
 	$(PIP) -c requirements/dev.txt -e '.[torch]' scikit-learn
 	touch $@
 
+# Compiling takes most of the time, and the tests import only a part of it.
 $(VENV)/.dev: pyproject.toml requirements/dev.txt | $(BIN)/python
-	$(PIP) -r requirements/dev.txt -e .
+	$(PIP) --no-compile -r requirements/dev.txt -e .
 	touch $@
