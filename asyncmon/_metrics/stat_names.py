@@ -13,6 +13,10 @@ def is_step(name: str) -> bool:
     return _STEP.fullmatch(name) is not None
 
 
+def is_training_step(name: str) -> bool:
+    return is_step(name) and not is_other_than_training(name)
+
+
 def _has_word(words: str) -> Callable[[str], bool]:
     """`words` is a pattern of singulars, with a space between two that follow each other."""
     pattern = re.compile(rf"\b({words})(s|es)?\b")

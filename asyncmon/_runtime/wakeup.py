@@ -73,6 +73,24 @@ class Wakeup:
         return True
 
 
+class Flag:
+    """A `threading.Event` that our threads can share with the host's, whatever it has patched."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._changed = Wakeup()
+
+    def set(self) -> None:
+        self._is_set = True
+        self._changed.notify()
+
+    def clear(self) -> None:
+        self._is_set = False
+
+    def wait(self, timeout: float | None) -> bool:
+        return self._changed.wait(lambda: self._is_set, timeout)
+
+
 async def in_thread(
     work: Callable[[], object], on_cancel: Callable[[], object] = lambda: None
 ) -> None:

@@ -1,7 +1,7 @@
 """Wake-ups for tasks, on the real clock.
 
 An event loop rounds its timers to milliseconds, and a test may have frozen its clock, so a
-thread keeps the time. The heap changes only under the condition's lock.
+thread keeps the time. The heap changes only under its lock.
 """
 
 import heapq
@@ -13,7 +13,7 @@ from typing import Self
 from asyncmon._runtime import clock, native
 from asyncmon._runtime.loops import require_loop
 from asyncmon._runtime.threads import Thread
-from asyncmon._runtime.wakeup import Wakeup
+from asyncmon._runtime.wakeup import Flag
 
 Callback = Callable[[], object]
 
@@ -26,8 +26,7 @@ class Alarms:
         self._heap: list[tuple[int, int, Callback]] = []
         self._order = itertools.count()
         self._lock = native.Lock()  # for the heap
-        self._changed = Wakeup()
-        self._has_changed = False
+        self._changed = Flag()
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -36,7 +35,7 @@ class Alarms:
 
     def __exit__(self, *_: object) -> None:
         self._closed = True
-        self._changed.notify()
+        self._changed.set()
         self._thread.join()
 
     def call_at(self, time_ns: int, callback: Callback) -> None:
@@ -44,8 +43,7 @@ class Alarms:
         with self._lock:
             heapq.heappush(self._heap, entry)
             if self._heap[0] is entry:
-                self._has_changed = True
-                self._changed.notify()
+                self._changed.set()
 
     def _run(self) -> None:
         while due := self._wait_for_due():
@@ -56,13 +54,13 @@ class Alarms:
         heap, due = self._heap, list[Callback]()
         while not (due or self._closed):
             with self._lock:
-                self._has_changed = False
+                self._changed.clear()
                 now = clock.real_ns()
                 while heap and heap[0][0] <= now:
                     due.append(heapq.heappop(heap)[2])
                 timeout = min((heap[0][0] - now) / 1e9, 3600) if heap else None
-            if not due:
-                self._changed.wait(lambda: self._has_changed or self._closed, timeout)
+            if not (due or self._closed):  # `clear` may have undone the closing's `set`
+                self._changed.wait(timeout)
         return due
 
 

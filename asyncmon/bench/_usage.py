@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import psutil
 
 from asyncmon._runtime.threads import Thread
-from asyncmon._runtime.wakeup import Wakeup
+from asyncmon._runtime.wakeup import Flag
 
 BUSY = 0.85
 """The share of a core from which it counts as fully used."""
@@ -30,16 +30,14 @@ class UsageMeter:
         self._earlier_peak = self._lifetime_peak()
         self._sampled_peak = self._resident()
         self._cpu_start: float | None = None
-        self._is_closed = False
-        self._closing = Wakeup()
+        self._closed = Flag()
 
     def __enter__(self) -> Self:
         self._thread = Thread("asyncmon memory", self._sample)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._is_closed = True
-        self._closing.notify()
+        self._closed.set()
         self._thread.join()
 
     def start(self) -> None:
@@ -53,7 +51,7 @@ class UsageMeter:
         return Usage(max(exact, self._sampled_peak, self._resident()), cpu_time)
 
     def _sample(self) -> None:
-        while not self._closing.wait(lambda: self._is_closed, _SAMPLE_SECONDS):
+        while not self._closed.wait(_SAMPLE_SECONDS):
             self._sampled_peak = max(self._sampled_peak, self._resident())
 
     def _resident(self) -> int:

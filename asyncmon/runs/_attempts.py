@@ -6,7 +6,7 @@ docs/slow-runs.md gives the rule in words. Change both together.
 import math
 from dataclasses import dataclass, field
 
-from asyncmon._metrics.stat_names import is_evaluation, is_other_than_training, is_step
+from asyncmon._metrics.stat_names import is_evaluation, is_step, is_training_step
 from asyncmon.runs._trail import Trail
 
 Trails = dict[str, Trail]  # one attempt's, by name
@@ -133,7 +133,7 @@ def _first_to_begin(later: Trails, earlier: Trails, names: list[str]) -> Trail |
 def _resumed(later: list[Trail], earlier: Trails) -> list[Trail]:
     """Empty if the training began again. A count of its own, such as an actor's, always may."""
     resumed = [trail for trail in later if trail.first > earlier[trail.name].first]
-    steps = [t for t in later if is_step(t.name) and not is_other_than_training(t.name)]
+    steps = [trail for trail in later if is_training_step(trail.name)]
     if steps:
         return resumed if any(trail in resumed for trail in steps) else []
     resumed = [trail for trail in resumed if _is_well_into(earlier[trail.name], trail.first)]

@@ -78,6 +78,8 @@ def trails_of(processes: Iterable[Process]) -> dict[int, Trails]:
 
 def training(processes: Sequence[Process]) -> list[Process]:
     """Without the attempts that only evaluated, unless all did."""
+    if len({process.attempt for process in processes}) < 2:
+        return list(processes)
     evaluations = evaluations_among(trails_of(processes))
     others = [process for process in processes if process.attempt not in evaluations]
     return others or list(processes)

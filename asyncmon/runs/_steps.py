@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from asyncmon._metrics.numbers import Floats
-from asyncmon._metrics.stat_names import is_other_than_training, is_step
+from asyncmon._metrics.stat_names import is_training_step
 from asyncmon.runs._curve import COUNT, END, ROWS, SELF_TIME, STEP, SUM, Axis, Curve
 from asyncmon.runs._series import LoggedSeries, grouped, local_first, training
 
@@ -169,5 +169,5 @@ def _of_training(stats: Sequence[LoggedSeries]) -> list[LoggedSeries]:
 def _step_timer(times: dict[str, list[LoggedSeries]]) -> str | None:
     if "train/step" in times:
         return "train/step"
-    names = [n for n in times if is_step(n) and not is_other_than_training(n)]
+    names = filter(is_training_step, times)
     return max(names, key=lambda name: sum(s.summary.sum for s in times[name]), default=None)

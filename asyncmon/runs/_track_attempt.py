@@ -33,8 +33,9 @@ class Applicant:
         self._has_config = bool(config)
         self._is_rank = (job.world_size or 1) > 1
         self._job_id = identity.job_id() if self._is_rank else None
-        self._experiment = _digest(config, mask_command(sys.argv))
-        self._script = mask_command([os.path.basename(sys.argv[0])])[0] if sys.argv else None
+        command = mask_command(sys.argv)
+        self._experiment = _digest(config, command)
+        self._script = os.path.basename(command[0]) if command else None
         self.claim: Path | None = None
         """The file with which it began a new attempt, if it did."""
 
@@ -81,9 +82,7 @@ class Applicant:
     def _decide(self, may_join: bool) -> Attempt:
         while True:
             visit = Visit(self._folder)
-            # Of two jobs that nothing else tells apart, take the one that looks like this one.
-            runs = sorted(visit.last_attempts, key=self._is_same_experiment, reverse=True)
-            runs.sort(key=lambda peers: _is_of_other_allocation(peers[0]))
+            runs = sorted(visit.last_attempts, key=self._unlikeness)
             if may_join and (own := next(filter(self._belongs_with, runs), None)):
                 return own[0].attempt
             attempt = self._following(runs)
@@ -104,6 +103,10 @@ class Applicant:
             return Attempt(uuid.uuid4().hex, 1)
         run_id, number = resumable[0][0].attempt
         return Attempt(run_id, number + 1)
+
+    def _unlikeness(self, peers: list[Peer]) -> tuple[bool, bool]:
+        """Of two jobs that nothing else tells apart, take the one that looks like this one."""
+        return _is_of_other_allocation(peers[0]), not self._is_same_experiment(peers)
 
     def _is_same_experiment(self, peers: list[Peer]) -> bool:
         return any(peer.has(experiment=self._experiment) for peer in peers)

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from asyncmon._runtime.lifecycle import at_fork
 from asyncmon._runtime.threads import Thread
-from asyncmon._runtime.wakeup import Wakeup
+from asyncmon._runtime.wakeup import Flag
 
 
 class Target(Protocol):
@@ -27,8 +27,7 @@ class Sampler:
         self.forget_thread()
 
     def forget_thread(self) -> None:
-        self._wakeup = Wakeup()
-        self._is_woken = False
+        self._wakeup = Flag()
         self._has_thread = False
 
     def add(self, target: Target, within: float) -> None:
@@ -39,8 +38,7 @@ class Sampler:
             self._has_thread = True
             Thread("asyncmon-guard", self._serve)
         elif (wait := self._wait) is None or wait > within:
-            self._is_woken = True
-            self._wakeup.notify()
+            self._wakeup.set()
 
     def remove(self, target: Target) -> None:
         self._targets.remove(target)
@@ -48,11 +46,11 @@ class Sampler:
     def _serve(self) -> None:
         while True:
             self._wait = None  # first, so that a target which this round misses sets the wakeup
-            self._is_woken = False
+            self._wakeup.clear()
             wanted, self._wanted = self._wanted, None
             self._wait = min((each.sample() for each in self._targets.copy()), default=wanted)
             self.cpu_ns = thread_time_ns()
-            self._wakeup.wait(lambda: self._is_woken, self._wait)
+            self._wakeup.wait(self._wait)
 
 
 sampler = Sampler()

@@ -166,39 +166,32 @@ def test_a_folder_that_is_renamed_takes_its_run_along(tmp_path):
     assert (run.status, run.summary("moved/loss").count, run.warnings) == ("ok", 20, [])
 
 
+BUSY_LOOP = """
+    import anyio
+    async def main():
+        async with mon.track("run", blocked_after=1.5):
+            for turn in range({turns}):
+                busy_until = time.thread_time() + 0.0004
+                while time.thread_time() < busy_until:
+                    pass
+                for _ in range({events}):
+                    mon.emit("item")
+                await anyio.sleep(0)
+    anyio.run(main, backend="{backend}")
+"""
+
+
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_a_busy_loop_drops_no_event_and_is_not_called_blocked(run_job, backend):
     """Its short turns keep the GIL from other threads, and it logs more than a mailbox holds."""
     pytest.importorskip(backend)
-    done, run = run_job(f"""
-        import anyio
-        async def main():
-            async with mon.track("run", blocked_after=1.5):
-                for turn in range(6000):
-                    busy_until = time.thread_time() + 0.0004
-                    while time.thread_time() < busy_until:
-                        pass
-                    for _ in range(20):
-                        mon.emit("item")
-                    await anyio.sleep(0)
-        anyio.run(main, backend="{backend}")
-    """)
+    done, run = run_job(BUSY_LOOP.format(turns=6000, events=20, backend=backend))
     assert (done.stderr, run.findings) == ("", [])
     assert run.to_dict()["events"]["item"] == 120_000
 
 
 def test_a_busy_loop_that_logs_nothing_lets_the_watchdog_have_its_turns(run_job):
-    done, run = run_job("""
-        import asyncio
-        async def main():
-            async with mon.track("run", blocked_after=1.5):
-                for turn in range(7500):
-                    busy_until = time.thread_time() + 0.0004
-                    while time.thread_time() < busy_until:
-                        pass
-                    await asyncio.sleep(0)
-        asyncio.run(main())
-    """)
+    done, run = run_job(BUSY_LOOP.format(turns=7500, events=0, backend="asyncio"))
     assert (done.stderr, run.findings) == ("", [])
     assert run.summary("asyncmon.loop.lag").count >= 10
 
