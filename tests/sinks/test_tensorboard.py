@@ -138,7 +138,7 @@ def served(folder, last_tag):
                 time.sleep(0.1)
             return {tag: [tuple(x[1:]) for x in get(f"scalars?run=.&tag={tag}")] for tag in tags}
         finally:
-            server.terminate()
+            server.kill()  # its handler of SIGTERM does not always end it
 
 
 def test_a_running_tensorboard_shows_every_sample_however_steps_repeat(bus, clock, sink, tmp_path):
