@@ -132,11 +132,11 @@ def _first_to_begin(later: Trails, earlier: Trails, names: list[str]) -> Trail |
 
 def _resumed(later: list[Trail], earlier: Trails) -> list[Trail]:
     """Empty if the training began again. A count of its own, such as an actor's, always may."""
-    resumed = [trail for trail in later if trail.first > earlier[trail.name].first]
+    resumed = [trail for trail in later if _is_well_into(earlier[trail.name], trail.first)]
     steps = [trail for trail in later if is_training_step(trail.name)]
     if steps:
-        return resumed if any(trail in resumed for trail in steps) else []
-    resumed = [trail for trail in resumed if _is_well_into(earlier[trail.name], trail.first)]
+        steps = [trail for trail in steps if trail.first > earlier[trail.name].first]
+        return steps + resumed if steps else []
     return resumed if len(resumed) >= len(later) / 2 else []
 
 

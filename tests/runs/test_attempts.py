@@ -271,6 +271,13 @@ def test_the_trainings_step_timer_says_where_it_resumed(tmp_path, resumed_at):
     assert runs.compare(*chosen).warnings == []
 
 
+def test_an_actors_later_first_episode_is_not_where_the_training_resumed(tmp_path):
+    for number, (steps, first) in enumerate([(range(300), 3), (range(200, 400), 7)], 1):
+        lines = [timer(STEP, [1], step) for step in steps] + losses(steps)
+        plant(tmp_path, number, lines + losses(range(first, 300), name="reward"))
+    assert runs.load(tmp_path).summary("loss").count == 400
+
+
 def test_a_next_stage_with_other_stats_is_no_evaluation(tmp_path):
     plant(tmp_path, 1, [timer(STEP, [1], step) for step in range(100)])
     lines = losses(range(100, 300), name="tuning")

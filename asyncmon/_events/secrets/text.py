@@ -20,6 +20,7 @@ _NAMED = r"""(?<![\w.-]) (?P<name> (?P<dash>-)?+ [\w.-]++ ) (?:
 _ENDS_A_CLAUSE = r"""(?<=\w\ ) (?:pass|token|auth[a-z]*+|credentials?|cookies?) :
     (?!\ *+ (?:[({]|\[['"]|Basic\ |Bearer\ ))
 """
+_WORD = r"[^\s,;]++"
 _INNER_VALUE = r"[=|] ([^\s,;]++)"  # such as a cookie's
 _EXCEPTION = r"(?:^|\.) (?:Invalid|Missing|Expired) [A-Z] | Failed$"  # such as `jwt.InvalidToken`
 _SIGNS_A_URL = r"(?i) (?:^|[-_]) (?:key|sig|signature|hmac|sas|code) $"
@@ -90,7 +91,7 @@ def _names_a_secret(named: re.Match[str], also: KeyTest | None) -> bool:
     glance = _value_of(named, named.end() + GLANCE)
     value = named.string[glance.start : glance.end]
     if _ends_a_clause(named):
-        first_words = value.split()[:2]  # as in `Token X`
+        first_words = compiled(_WORD).findall(" ".join(value.split()[:2]))  # as in `Token X`
         return confirms(Suspicion.POSSIBLE, first_words + compiled(_INNER_VALUE).findall(value))
     is_a_flag = not named["sign"] and is_option(value)
     return not is_a_flag and confirms(suspicion, value)

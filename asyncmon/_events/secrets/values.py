@@ -32,7 +32,7 @@ def _may_hold_secrets(name: str) -> bool:
     """As `db_pass` and `deploy_key` may, unlike `token_classification`."""
     suspicion = suspicion_of(name)
     if suspicion is Suspicion.POSSIBLE:
-        return name.lower().endswith("key")
+        return name.lower().endswith(("key", "keys", "tokens", "pat"))
     return suspicion is not Suspicion.NONE
 
 
