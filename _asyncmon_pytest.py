@@ -14,7 +14,7 @@ import pytest
 
 if TYPE_CHECKING:
     from asyncmon.testing import Capture, ManualClock
-    from asyncmon.testing._bench import BenchFixture
+    from asyncmon.testing._pytest.bench import BenchFixture
 
 _IS_SUPPORTED = hasattr(pytest, "StashKey")  # pytest 7 and later
 _WATCHING_FIXTURES = {"asyncmon_clock", "asyncmon_events"}
@@ -82,7 +82,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 def _hooks(config: pytest.Config) -> Any:
-    from asyncmon.testing import _pytest_hooks
+    from asyncmon.testing._pytest import hooks as _pytest_hooks
 
     if not config.pluginmanager.is_registered(_pytest_hooks):
         config.pluginmanager.register(_pytest_hooks, "asyncmon-hooks")
@@ -92,7 +92,7 @@ def _hooks(config: pytest.Config) -> Any:
 @pytest.fixture
 def _asyncmon_isolation(request: pytest.FixtureRequest) -> Iterator[None]:
     from asyncmon._bus import default_bus
-    from asyncmon.testing._isolation import Isolation
+    from asyncmon.testing._pytest.isolation import Isolation
 
     key = _hooks(request.config).ISOLATION
     isolation = request.node.stash[key] = Isolation(default_bus)
@@ -125,7 +125,7 @@ def asyncmon_clock(_asyncmon_isolation: None) -> Iterator[ManualClock]:
 @pytest.fixture
 def asyncmon_bench(request: pytest.FixtureRequest, _asyncmon_isolation: None) -> BenchFixture:
     """`asyncmon_bench(model, *args, **options)` benchmarks a callable and returns its stats."""
-    from asyncmon.testing._bench import BenchFixture
+    from asyncmon.testing._pytest.bench import BenchFixture
 
     # A property, since those travel from pytest-xdist's workers with the report.
     return BenchFixture(lambda line: request.node.user_properties.append((_BENCH, line)))

@@ -10,18 +10,18 @@ from asyncmon._events.handle import EventHandlerHandle
 from asyncmon._events.matching import STAT_EVENT
 from asyncmon._events.subscription import Subscription
 from asyncmon._events.values import data_value_t
-from asyncmon._metrics.aggregation import Aggregation
-from asyncmon._metrics.counter import Counter
-from asyncmon._metrics.gauge import Gauge
-from asyncmon._metrics.stat import Stat
-from asyncmon._metrics.stat_event import StatEvent
-from asyncmon._metrics.summary import Summary
-from asyncmon._metrics.timer import Timer
-from asyncmon._metrics.totals import Series
-from asyncmon._metrics.wait_counter import WaitCounter
-from asyncmon._resources.watch import watch_resources
-from asyncmon._watchdog.in_flight import in_flight
-from asyncmon._watchdog.watchdog import watchdog
+from asyncmon._metrics.instruments.counter import Counter
+from asyncmon._metrics.instruments.gauge import Gauge
+from asyncmon._metrics.instruments.stat import Stat
+from asyncmon._metrics.instruments.wait_counter import WaitCounter
+from asyncmon._metrics.series.stat_event import StatEvent
+from asyncmon._metrics.series.totals import Series
+from asyncmon._metrics.timers.timer import Timer
+from asyncmon._probes.in_flight import in_flight
+from asyncmon._probes.resources.watch import watch_resources
+from asyncmon._probes.watchdog import watchdog
+from asyncmon._summary.aggregation import Aggregation
+from asyncmon._summary.summary import Summary
 
 emit = _default.emit
 aemit = _default.aemit
@@ -50,14 +50,14 @@ _WaitCounter = WaitCounter
 _WaitCounterTracker = Timer
 
 if _typing.TYPE_CHECKING:
-    from asyncmon.runs._track import track
+    from asyncmon._tracking.track import track
     from asyncmon.sinks import TensorboardEventHandler
 else:
 
     def __getattr__(name: str) -> object:
         # The sinks import structlog, which imports rich where that extra is installed.
         if name == "track":
-            from asyncmon.runs._track import track
+            from asyncmon._tracking.track import track
 
             return track
         if name != "TensorboardEventHandler":

@@ -6,39 +6,39 @@ from contextvars import copy_context
 from typing import Any, SupportsFloat, TypeVar
 
 from asyncmon._events import draining
-from asyncmon._events.backpressure import wait_for_room
-from asyncmon._events.dispatch import Accept, dispatch
+from asyncmon._events.delivery.backpressure import wait_for_room
+from asyncmon._events.delivery.dispatch import Accept, dispatch
+from asyncmon._events.delivery.mailbox import DEFAULT_CAPACITY, Overflow
 from asyncmon._events.event import Event, new_event, snapshot, stamp, topic_of
 from asyncmon._events.handle import EventHandlerHandle, Handler
-from asyncmon._events.mailbox import DEFAULT_CAPACITY, Overflow
 from asyncmon._events.matching import UNLESS_OWN, Match, Patterns
 from asyncmon._events.subscription import Subscription
 from asyncmon._events.values import MAX_FIELDS, MAX_TEXT, SCALARS
 from asyncmon._metrics import registry
-from asyncmon._metrics.aggregation import Aggregation, check_aggregations
 from asyncmon._metrics.collecting import collect
-from asyncmon._metrics.counter import Counter, find_counter
-from asyncmon._metrics.gauge import Gauge, find_gauge
-from asyncmon._metrics.handle import handle_of
-from asyncmon._metrics.labels import Labels, label_key
+from asyncmon._metrics.instruments.counter import Counter, find_counter
+from asyncmon._metrics.instruments.gauge import Gauge, find_gauge
+from asyncmon._metrics.instruments.handle import handle_of
+from asyncmon._metrics.instruments.stat import Stat
 from asyncmon._metrics.mappings import numbers_in
 from asyncmon._metrics.registry import BAD_KEY
-from asyncmon._metrics.series_info import (
+from asyncmon._metrics.series.info import (
     MergeRule,
     SeriesInfo,
     WindowSize,
     check_unit,
     check_window,
 )
-from asyncmon._metrics.stat import Stat
-from asyncmon._metrics.timed import timed_iterable
-from asyncmon._metrics.timer import Timer
-from asyncmon._metrics.totals import Series
+from asyncmon._metrics.series.labels import Labels, label_key
+from asyncmon._metrics.series.totals import Series
+from asyncmon._metrics.timers.timed import timed_iterable
+from asyncmon._metrics.timers.timer import Timer
 from asyncmon._runtime import clock
 from asyncmon._runtime.backlog import local
 from asyncmon._runtime.checks import brief, check_name, check_step, check_timeout
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.untraced import untraced
+from asyncmon._summary.aggregation import Aggregation, check_aggregations
 
 Items = TypeVar("Items")
 

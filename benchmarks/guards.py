@@ -42,7 +42,7 @@ CONFTEST = """
 import statistics, time
 
 def pytest_runtestloop(session):
-    from asyncmon.testing._patches import Patches
+    from asyncmon.testing._guards.patches import Patches
     manager = session.config.pluginmanager
     plugins = {name: manager.get_plugin(name) for name in ("asyncmon-hooks", "asyncmon-guards")}
 

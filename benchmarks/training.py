@@ -11,14 +11,14 @@ import trio
 from torch.distributed import TCPStore
 
 import asyncmon
-from asyncmon._events.accounting import DeliveryCounts
-from asyncmon._metrics.samples import Aggregate, PathTotals, summarise
-from asyncmon._metrics.series_info import SeriesInfo
-from asyncmon._metrics.summary import unwrap
+from asyncmon._events.delivery.accounting import DeliveryCounts
+from asyncmon._metrics.series.info import SeriesInfo
+from asyncmon._metrics.series.samples import Aggregate, PathTotals, summarise
+from asyncmon._summary.summary import unwrap
 from asyncmon.remote._frame import Frame, Header, Step, encode
+from asyncmon.remote._ranks.rank_zero import RankZero
+from asyncmon.remote._ranks.store import Receiver, Sender
 from asyncmon.remote._table import Table, from_table, to_table
-from asyncmon.training._ranks.rank_zero import RankZero
-from asyncmon.training._ranks.store import Receiver, Sender
 
 STATS = 50
 FRAMES = 8192  # at each size, so that both meet as much noise and garbage collection

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import anyio
 
-from asyncmon._events.queued import QueuedTarget
+from asyncmon._events.delivery.queued import QueuedTarget
+from asyncmon._events.delivery.target import Call, Flush, Target, current_call, stopping
+from asyncmon._events.delivery.tasks import TaskTarget
 from asyncmon._events.router import Router, routers
-from asyncmon._events.target import Call, Flush, Target, current_call, stopping
-from asyncmon._events.tasks import TaskTarget
 from asyncmon._runtime import scheduler
 from asyncmon._runtime.backlog import local
 from asyncmon._runtime.clock import Deadline

@@ -5,16 +5,16 @@ from typing import Any, Protocol, Self
 
 import anyio
 
-from asyncmon._events.accounting import DeliveryCounts, HandlerStatistics
+from asyncmon._events.delivery.accounting import DeliveryCounts, HandlerStatistics
+from asyncmon._events.delivery.inline import InlineTarget
+from asyncmon._events.delivery.mailbox import Overflow, check_mailbox
+from asyncmon._events.delivery.target import Target, inside_handler, stopping
+from asyncmon._events.delivery.tasks import TaskTarget
+from asyncmon._events.delivery.threaded import ThreadTarget
 from asyncmon._events.draining import DRAIN_TIMEOUT, GRACE, aflush, stop_tasks
 from asyncmon._events.event import Event
-from asyncmon._events.inline import InlineTarget
-from asyncmon._events.mailbox import Overflow, check_mailbox
 from asyncmon._events.matching import UNLESS_OWN, Match, Patterns
 from asyncmon._events.router import Router
-from asyncmon._events.target import Target, inside_handler, stopping
-from asyncmon._events.tasks import TaskTarget
-from asyncmon._events.threaded import ThreadTarget
 from asyncmon._runtime.callables import is_async, member, name_of
 from asyncmon._runtime.checks import brief
 from asyncmon._runtime.clock import Deadline

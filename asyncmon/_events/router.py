@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator
 from contextvars import Context, copy_context
 from typing import Any
 
-from asyncmon._events.accounting import DeliveryCounts, Losses
-from asyncmon._events.dispatch import dispatch
+from asyncmon._events.delivery.accounting import DeliveryCounts, Losses
+from asyncmon._events.delivery.dispatch import dispatch
+from asyncmon._events.delivery.target import Target
+from asyncmon._events.delivery.tasks import TaskTarget
+from asyncmon._events.delivery.threaded import ThreadTarget
 from asyncmon._events.event import Event, learn_secrets_of, new_event, redact_context, topic_of
 from asyncmon._events.matching import Match, Routes, check_globs, compile_globs
 from asyncmon._events.secrets import KeyTest, mask
-from asyncmon._events.target import Target
-from asyncmon._events.tasks import TaskTarget
-from asyncmon._events.threaded import ThreadTarget
 from asyncmon._events.values import capture, with_traceback
 from asyncmon._runtime import clock, native
 from asyncmon._runtime.atomic import OrderedWeakSet

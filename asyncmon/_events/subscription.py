@@ -5,11 +5,11 @@ from typing import Any, Self
 
 import anyio
 
-from asyncmon._events.accounting import DeliveryCounts, HandlerStatistics
+from asyncmon._events.delivery.accounting import DeliveryCounts, HandlerStatistics
+from asyncmon._events.delivery.mailbox import Overflow, check_mailbox
+from asyncmon._events.delivery.queued import MailboxTarget
 from asyncmon._events.event import Event
-from asyncmon._events.mailbox import Overflow, check_mailbox
 from asyncmon._events.matching import Patterns
-from asyncmon._events.queued import MailboxTarget
 from asyncmon._events.router import Router
 from asyncmon._runtime import clock
 from asyncmon._runtime.checks import brief

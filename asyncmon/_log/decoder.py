@@ -10,13 +10,13 @@ import msgspec
 from asyncmon._events import event as events
 from asyncmon._events.event import Event, new_event
 from asyncmon._log.format import AGGREGATIONS, VERSION, Record
-from asyncmon._metrics.aggregation import FOR_TIMERS, Kind
-from asyncmon._metrics.cell import StepSpan
-from asyncmon._metrics.samples import Aggregate, Part, PathTotals, summarise
-from asyncmon._metrics.series_info import SeriesInfo
-from asyncmon._metrics.stat_event import StatEvent, place, window_event
-from asyncmon._metrics.summary import Summary, unwrap
+from asyncmon._metrics.series.cell import StepSpan
+from asyncmon._metrics.series.info import SeriesInfo
+from asyncmon._metrics.series.samples import Aggregate, Part, PathTotals, summarise
+from asyncmon._metrics.series.stat_event import StatEvent, place, window_event
 from asyncmon._runtime.checks import brief
+from asyncmon._summary.aggregation import FOR_TIMERS, Kind
+from asyncmon._summary.summary import Summary, unwrap
 
 _STEP_TYPES = (int, type(None))
 

@@ -12,18 +12,10 @@ from asyncmon._events.event import Event, stored_fields
 from asyncmon._events.matching import STAT_EVENT
 from asyncmon._log.format import AGGREGATIONS, OWN_KEYS, RUN_START, VERSION, Record
 from asyncmon._log.text import encodable, simplify
-from asyncmon._metrics.aggregation import (
-    DEFAULT_AGGREGATIONS,
-    SECONDS,
-    Aggregations,
-    Kind,
-    column_names,
-    compute_columns,
-)
-from asyncmon._metrics.cell import StepSpan
-from asyncmon._metrics.samples import Aggregate, TimedBlock, summarise
-from asyncmon._metrics.series_info import SeriesInfo
-from asyncmon._metrics.stat_event import (
+from asyncmon._metrics.series.cell import StepSpan
+from asyncmon._metrics.series.info import SeriesInfo
+from asyncmon._metrics.series.samples import Aggregate, TimedBlock, summarise
+from asyncmon._metrics.series.stat_event import (
     StatEvent,
     aggregate_of,
     columns_of,
@@ -31,8 +23,16 @@ from asyncmon._metrics.stat_event import (
     known_data,
     place_of,
 )
-from asyncmon._metrics.window_batch import WindowBatch
+from asyncmon._metrics.series.window_batch import WindowBatch
 from asyncmon._runtime import clock
+from asyncmon._summary.aggregation import (
+    DEFAULT_AGGREGATIONS,
+    Aggregations,
+    Kind,
+    column_names,
+    compute_columns,
+)
+from asyncmon._text.values import SECONDS
 
 PIECE_BYTES = 2**20
 

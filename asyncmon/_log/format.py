@@ -1,12 +1,15 @@
 """What the writer and the reader of docs/log-format.md agree on."""
 
-from typing import Any
+from typing import Any, TypeVar
 
-from asyncmon._metrics.aggregation import Aggregation
+from asyncmon._summary.aggregation import Aggregation
+
+T = TypeVar("T")
 
 VERSION = 1
 LINE_START = '{"asyncmon":'
 RUN_START = "asyncmon.run.start"
+RUN_END = "asyncmon.run.end"
 
 Record = dict[str, Any]  # one line
 
@@ -15,3 +18,12 @@ OWN_KEYS = frozenset(
     {"asyncmon", "event", "time_ns", "utc_offset", "step", "context", "data", "exact", "stat"}
 )
 AGGREGATIONS = {each.name.lower(): each for each in Aggregation}  # by column
+
+
+def typed(data: dict[str, Any], key: str, kind: type[T]) -> T | None:
+    value = data.get(key)
+    if kind is float and type(value) is int and abs(value) < 2**63:
+        value = float(value)
+    elif kind is int and type(value) is float and value.is_integer():
+        value = int(value)
+    return value if type(value) is kind else None

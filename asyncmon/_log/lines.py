@@ -1,6 +1,7 @@
 """The lines of a log and of its rotated files, also while it grows."""
 
 import codecs
+import contextlib
 import gzip
 import io
 import os
@@ -15,6 +16,7 @@ _BATCH_BYTES = 2**16
 _GZIP = b"\x1f\x8b"
 _UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # what PowerShell's `>` writes
 # The zero keeps out a user's own copies with a date, which `backups` must not delete.
+_SUFFIXES = (".jsonl", ".jsonl.gz")
 ROTATED_SUFFIX = re.compile(r"\.(0\d{5,})(\.gz)?$")
 
 
@@ -198,3 +200,12 @@ def _chunks(stream: io.BufferedReader) -> Iterator[bytes]:
 def _recoded(stream: IO[bytes]) -> Iterator[bytes]:
     with io.TextIOWrapper(stream, "utf-16") as text:
         yield from map(str.encode, text)
+
+
+def logs_in(folder: Path) -> list[Path]:
+    names = set()
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # it went while followed
+        names = {ROTATED_SUFFIX.sub("", name) for name in os.listdir(folder)}
+    # While gzip is at work there are both, and a leading dot marks a file of the system's.
+    names -= {f"{name}.gz" for name in names}
+    return [folder / n for n in sorted(names) if n.endswith(_SUFFIXES) and not n.startswith(".")]

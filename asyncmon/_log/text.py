@@ -11,10 +11,6 @@ from asyncmon._runtime.checks import brief
 _MAX_INT_BITS = 14_000  # Python refuses to print or parse an int of over 4,300 digits
 _MAX_DEPTH = 40  # deeper than any captured value, so only a cycle gets there
 
-# Controls, line separators, lone surrogates, and the marks that reorder text.
-_UNPRINTABLE = re.compile(
-    "[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]"
-)
 _RAW_IN_JSON = re.compile("[\x80-\x9f\u2028\u2029]")
 
 encode_strictly = json.JSONEncoder(
@@ -32,11 +28,6 @@ def json_bytes(text: str) -> bytes:
 def encodable(text: str) -> str:
     """With each lone surrogate, which UTF-8 cannot hold, spelled as an escape."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
-
-
-def printable(text: str) -> str:
-    """With each newline, escape code or other control spelled as an escape."""
-    return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def simplify(

@@ -12,12 +12,12 @@ from msgspec import UNSET, Raw, UnsetType
 
 from asyncmon._log.decoder import restore
 from asyncmon._log.format import VERSION, Record
-from asyncmon._metrics import summary_data
-from asyncmon._metrics.aggregation import Kind
-from asyncmon._metrics.buckets import Side
-from asyncmon._metrics.samples import PathTotals
-from asyncmon._metrics.summary import Summary, unwrap
-from asyncmon._metrics.summary_data import SummaryData
+from asyncmon._metrics.series.samples import PathTotals
+from asyncmon._summary import arithmetic
+from asyncmon._summary.aggregation import Kind
+from asyncmon._summary.arithmetic import SummaryData
+from asyncmon._summary.buckets import Side
+from asyncmon._summary.summary import Summary, unwrap
 
 _Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
@@ -134,7 +134,7 @@ def summary_of(window: Window) -> SummaryData:
     """Raises `ValueError` if it is damaged."""
     if window.sample is not None:
         weight = seconds_of(window) if window.kind == "gauge" else None
-        return summary_data.repeated(window.sample, 1, weight)
+        return arithmetic.repeated(window.sample, 1, weight)
     if window.summary is None:
         raise ValueError("it has neither a sample nor a summary")
     fields = msgspec.structs.asdict(window.summary)
@@ -144,4 +144,4 @@ def summary_of(window: Window) -> SummaryData:
                 fields[name] = _decode_side(msgspec.json.encode(side))
             except msgspec.MsgspecError as error:
                 raise ValueError(f"its buckets are damaged: {error}") from None
-    return summary_data.check(SummaryData(**fields))
+    return arithmetic.check(SummaryData(**fields))

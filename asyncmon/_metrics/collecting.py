@@ -5,15 +5,15 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from asyncmon._events.matching import DROPPED_EVENT
-from asyncmon._metrics.cell import Cell, lock
-from asyncmon._metrics.gauge_cell import GaugeCell, number_of
 from asyncmon._metrics.polling import poll_now
 from asyncmon._metrics.registry import Registry
-from asyncmon._metrics.samples import Aggregate, summarise
-from asyncmon._metrics.series_info import Key, SeriesInfo
-from asyncmon._metrics.summary import wrap
-from asyncmon._metrics.summary_data import EMPTY, repeated
-from asyncmon._metrics.totals import CUMULATIVE, Series, Total
+from asyncmon._metrics.series.cell import Cell, lock
+from asyncmon._metrics.series.gauge_cell import GaugeCell, number_of
+from asyncmon._metrics.series.info import Key, SeriesInfo
+from asyncmon._metrics.series.samples import Aggregate, summarise
+from asyncmon._metrics.series.totals import CUMULATIVE, Series, Total
+from asyncmon._summary.arithmetic import EMPTY, repeated
+from asyncmon._summary.summary import wrap
 
 T = TypeVar("T")
 R = TypeVar("R")

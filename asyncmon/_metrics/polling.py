@@ -7,9 +7,9 @@ holds up no other, and takes one thread at most.
 from collections.abc import Callable, Iterable
 from typing import SupportsFloat
 
-from asyncmon._events.accounting import Losses
+from asyncmon._events.delivery.accounting import Losses
 from asyncmon._events.matching import FAILED_EVENT
-from asyncmon._metrics.gauge_cell import GaugeCell
+from asyncmon._metrics.series.gauge_cell import GaugeCell
 from asyncmon._runtime import clock, greenlets, scheduler
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.clock import Deadline

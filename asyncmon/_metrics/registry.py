@@ -11,22 +11,22 @@ from msgspec.structs import replace
 
 from asyncmon._events.matching import SPAN_EVENT
 from asyncmon._events.router import Router
-from asyncmon._metrics.aggregation import Kind
-from asyncmon._metrics.blocks import Blocks
-from asyncmon._metrics.cell import Cell
-from asyncmon._metrics.family import Address, Family
-from asyncmon._metrics.labels import LabelKey, Labels, label_key
 from asyncmon._metrics.polling import Poll
-from asyncmon._metrics.series_info import Key, SeriesInfo, check_kinds
-from asyncmon._metrics.timed_series import TimedSeries
-from asyncmon._metrics.timer import Flight, flights_of, follow_clock
-from asyncmon._metrics.totals import MAX_SERIES, overflow_name
-from asyncmon._metrics.windows import Windows
+from asyncmon._metrics.series.cell import Cell
+from asyncmon._metrics.series.family import Address, Family
+from asyncmon._metrics.series.info import Key, SeriesInfo, check_kinds
+from asyncmon._metrics.series.labels import LabelKey, Labels, label_key
+from asyncmon._metrics.series.totals import MAX_SERIES, overflow_name
+from asyncmon._metrics.series.windows import Windows
+from asyncmon._metrics.timers.blocks import Blocks
+from asyncmon._metrics.timers.timed_series import TimedSeries
+from asyncmon._metrics.timers.timer import Flight, flights_of, follow_clock
 from asyncmon._runtime import clock
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.checks import brief, check_name
 from asyncmon._runtime.lifecycle import at_fork
 from asyncmon._runtime.warn import warn_once
+from asyncmon._summary.aggregation import Kind
 
 T = TypeVar("T")
 

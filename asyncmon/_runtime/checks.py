@@ -1,12 +1,16 @@
 """Argument checks whose errors name the value and the fix."""
 
+import importlib
 import math
 import numbers
+import os
 import reprlib
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 Duration = timedelta | float
+StrPath = str | os.PathLike[str]
 
 MAX_NAME_LENGTH = 4096
 BRIEF_LENGTH = 200
@@ -90,3 +94,16 @@ def check_timeout(value: object, what: str = "timeout") -> float | None:
     if not float(value) >= 0:
         raise ValueError(f"{what} must be 0 seconds or more, not {value}")
     return float(value)
+
+
+def check_path(path: StrPath) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a file's name, as a str or a Path, not {brief(path)}")
+    return Path(path).expanduser()
+
+
+def require(module: str, extra: str) -> None:
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"{module} is missing; install asyncmon's {extra!r} extra") from error

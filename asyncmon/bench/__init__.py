@@ -1,17 +1,17 @@
 """Benchmark a model or a server under load, and profile threads that work in lockstep."""
 
 from asyncmon.bench._benchmark import ThroughputBenchmark
-from asyncmon.bench._capacity import afind_capacity, find_capacity
-from asyncmon.bench._compare import acompare, compare
 from asyncmon.bench._config import BenchmarkConfig
-from asyncmon.bench._http import HttpTarget
 from asyncmon.bench._lockstep import ProfilerEventHandler, astart_threads, profile, start_threads
-from asyncmon.bench._openai import OpenAITarget
-from asyncmon.bench._prompts import read_prompts
+from asyncmon.bench._questions.capacity import afind_capacity, find_capacity
+from asyncmon.bench._questions.compare import acompare, compare
+from asyncmon.bench._questions.sweep import arepeat, asweep, repeat, sweep
 from asyncmon.bench._results import Capacity, Comparison, Repeats, Sweep, load
+from asyncmon.bench._servers.http import HttpTarget
+from asyncmon.bench._servers.openai import OpenAITarget
+from asyncmon.bench._servers.prompts import read_prompts
 from asyncmon.bench._shapes import bursts, ramp
 from asyncmon.bench._stats import ExecutionStats
-from asyncmon.bench._sweep import arepeat, asweep, repeat, sweep
 
 BenchmarkExecutionStats = ExecutionStats
 

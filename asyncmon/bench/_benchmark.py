@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from asyncmon._bus import Bus, resolve_bus
-from asyncmon.bench._concurrency import run_blocking
+from asyncmon.bench._callers.concurrency import run_blocking
+from asyncmon.bench._callers.workload import Workload
 from asyncmon.bench._config import (
     DEFAULT_ITERS,
     DEFAULT_WARMUP,
@@ -14,10 +15,9 @@ from asyncmon.bench._config import (
     TaggedConfig,
     make_config,
 )
-from asyncmon.bench._engine import run_benchmark
-from asyncmon.bench._run import RunEvents, name_of
+from asyncmon.bench._engine.events import RunEvents, name_of
+from asyncmon.bench._engine.run import run_benchmark
 from asyncmon.bench._stats import ExecutionStats
-from asyncmon.bench._workload import Workload
 
 
 class ThroughputBenchmark:

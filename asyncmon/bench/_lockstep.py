@@ -6,15 +6,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from asyncmon._bus import Bus, resolve_bus
-from asyncmon._metrics.summary import Summary
 from asyncmon._runtime import clock
 from asyncmon._runtime.callables import is_async
 from asyncmon._runtime.checks import check_int
-from asyncmon.bench._concurrency import run_blocking
-from asyncmon.bench._environment import environment
-from asyncmon.bench._run import RunEvents, name_of, registered_run
-from asyncmon.bench._threads import ThreadGroup
-from asyncmon.bench._workload import require_torch, torch_loaded
+from asyncmon._summary.summary import Summary
+from asyncmon.bench._callers.concurrency import run_blocking
+from asyncmon.bench._callers.threads import ThreadGroup
+from asyncmon.bench._callers.workload import require_torch, torch_loaded
+from asyncmon.bench._engine.environment import environment
+from asyncmon.bench._engine.events import RunEvents, name_of, registered_run
 
 if TYPE_CHECKING:
     import torch

@@ -7,10 +7,9 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from asyncmon._metrics.summary import Summary
+from asyncmon._summary.inference import ALPHA
+from asyncmon._summary.summary import QUANTILES, Summary
 from asyncmon.bench._config import BenchmarkConfig, checked
-from asyncmon.bench._inference import ALPHA
-from asyncmon.bench._run import QUANTILES
 from asyncmon.bench._saving import FORMAT, VERSION, Saveable
 from asyncmon.bench._stats import ExecutionStats
 from asyncmon.bench._text import limits_text, table, time_text, warning_lines

@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, ClassVar
 
-from asyncmon._metrics.summary import Summary
+from asyncmon._summary.summary import Summary
 from asyncmon.bench._config import BenchmarkConfig, as_data
 
 FORMAT = "asyncmon.bench"

@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from asyncmon._metrics.summary import Summary
+from asyncmon._summary.summary import QUANTILES, Summary
 from asyncmon.bench._config import BenchmarkConfig, has_arrivals, limits, offered_rate
-from asyncmon.bench._run import QUANTILES
 from asyncmon.bench._saving import Saveable
 from asyncmon.bench._text import limits_text, time_text, warning_lines
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import typer
 
 from asyncmon._events.secrets import mask
+from asyncmon._text.tables import printable
 from asyncmon.cli._bench.commands import bench
 from asyncmon.cli._compare import compare
 from asyncmon.cli._errors import CommandError, reason
 from asyncmon.cli._report.command import report
-from asyncmon.cli._text import printable
 
 app = typer.Typer(
     help="Find out how a run went and why, and benchmark a model.",

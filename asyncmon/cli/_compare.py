@@ -11,8 +11,8 @@ from asyncmon import runs
 from asyncmon.cli import _values
 from asyncmon.cli._bench.comparing import METRIC_HELP, compare_benchmarks
 from asyncmon.cli._bench.options import RunOptions, question, with_run_options
-from asyncmon.cli._bench.saved import is_saved_result
 from asyncmon.cli._errors import CommandError
+from asyncmon.cli._report.saved import is_saved_result
 from asyncmon.runs._run import status_of_training
 
 _LOG_SUFFIXES = {".jsonl", ".ndjson", ".log"}

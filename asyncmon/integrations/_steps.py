@@ -17,7 +17,7 @@ import torch
 
 import asyncmon as mon
 from asyncmon._metrics.registry import registry_of
-from asyncmon._metrics.series_info import SeriesInfo
+from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon.training import device_timer
 
 F = TypeVar("F", bound=Callable[..., Any])

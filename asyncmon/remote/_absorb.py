@@ -14,17 +14,18 @@ from typing import cast
 from msgspec.structs import replace
 
 from asyncmon._bus import Bus
+from asyncmon._events.delivery.target import Target
 from asyncmon._events.event import Event, new_event, restore
 from asyncmon._events.matching import DROPPED_EVENT
-from asyncmon._events.target import Target
 from asyncmon._events.values import capture, capture_masked
-from asyncmon._metrics.cell import Cell
 from asyncmon._metrics.collecting import LOST_FRAMES
-from asyncmon._metrics.gauge_cell import GaugeCell
-from asyncmon._metrics.labels import LabelKey, Labels, label_key
 from asyncmon._metrics.registry import Registry, registry_of
-from asyncmon._metrics.samples import Aggregate
-from asyncmon._metrics.series_info import Key, SeriesInfo
+from asyncmon._metrics.series.cell import Cell
+from asyncmon._metrics.series.gauge_cell import GaugeCell
+from asyncmon._metrics.series.info import Key, SeriesInfo
+from asyncmon._metrics.series.labels import LabelKey, Labels, label_key
+from asyncmon._metrics.series.samples import Aggregate
+from asyncmon._probes.alerts import own_rank
 from asyncmon._runtime import clock, scheduler
 from asyncmon._runtime.backlog import local
 from asyncmon._runtime.checks import brief
@@ -32,7 +33,6 @@ from asyncmon._runtime.identity import LocalProcess, pid_space
 from asyncmon._runtime.lifecycle import at_fork
 from asyncmon._runtime.lock import DeferringLock
 from asyncmon._runtime.warn import warn_once
-from asyncmon._watchdog.alerts import own_rank
 from asyncmon.remote._frame import Header, Place, Report, decode
 from asyncmon.remote._gaps import Gaps
 from asyncmon.remote._outbox import source_prefix

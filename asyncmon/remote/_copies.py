@@ -7,9 +7,9 @@ that both write would have each twice.
 from collections.abc import Iterable
 from typing import get_args
 
+from asyncmon._events.delivery.target import Target
 from asyncmon._events.matching import Patterns
 from asyncmon._events.router import Router, routers
-from asyncmon._events.target import Target
 from asyncmon._runtime.lifecycle import at_fork
 from asyncmon.remote._frame import ReportName
 

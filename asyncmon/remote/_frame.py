@@ -15,10 +15,10 @@ import msgspec
 import numpy as np
 from msgspec.structs import asdict
 
-from asyncmon._metrics import buckets
-from asyncmon._metrics.labels import LabelKey, label_key
-from asyncmon._metrics.series_info import SeriesInfo
+from asyncmon._metrics.series.info import SeriesInfo
+from asyncmon._metrics.series.labels import LabelKey, label_key
 from asyncmon._runtime.checks import brief, check_name
+from asyncmon._summary import buckets
 from asyncmon.remote._table import COLUMNS, COUNT, DETAIL_COLUMNS, WEIGHT, Layout, Table
 
 VERSION = 1

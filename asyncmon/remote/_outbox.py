@@ -14,7 +14,7 @@ from asyncmon._events.matching import Match, Patterns
 from asyncmon._metrics.collecting import Tap, gauge_values
 from asyncmon._metrics.polling import poll_now
 from asyncmon._metrics.registry import Registry, registry_of
-from asyncmon._metrics.series_info import SeriesInfo
+from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._runtime import identity
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.jobs import JobQueue

@@ -11,11 +11,11 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from asyncmon._metrics.buckets import Side
-from asyncmon._metrics.numbers import Floats, pack
-from asyncmon._metrics.samples import Aggregate, Path, PathTotals
-from asyncmon._metrics.series_info import SeriesInfo
-from asyncmon._metrics.summary_data import VERSION, SummaryData, check, weight_of
+from asyncmon._metrics.series.info import SeriesInfo
+from asyncmon._metrics.series.samples import Aggregate, Path, PathTotals
+from asyncmon._summary.arithmetic import VERSION, SummaryData, check, weight_of
+from asyncmon._summary.buckets import Side
+from asyncmon._summary.numbers import Floats, pack
 
 Ints = NDArray[np.intp]
 
@@ -160,7 +160,7 @@ class GroupedRows:
         self.starts: Ints = self.series_of_row.searchsorted(np.arange(len(self.series)))
 
     def merge(self) -> Table:
-        """The arithmetic of `summary_data.merge`, for all series at once."""
+        """The arithmetic of `arithmetic.merge`, for all series at once."""
         rows, starts = self.rows, self.starts
         with np.errstate(all="ignore"):  # a sum that overflows is infinite, and no warning
             merged = np.add.reduceat(rows, starts)
@@ -217,7 +217,7 @@ class GroupedRows:
 
 
 def means(rows: Floats) -> Floats:
-    """Clamped as in `summary_data.mean_of`. Call it with numpy's warnings off."""
+    """Clamped as in `arithmetic.mean_of`. Call it with numpy's warnings off."""
     return np.minimum(np.maximum(rows[:, SUM] / rows[:, WEIGHT], rows[:, MIN]), rows[:, MAX])
 
 

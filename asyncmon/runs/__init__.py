@@ -1,11 +1,11 @@
 """Runs that explain themselves: load one, ask what is wrong with it, and compare two."""
 
-from asyncmon.runs._breakdown import Timing
+from asyncmon._text.values import format_value
 from asyncmon.runs._compare import Comparison, compare
-from asyncmon.runs._finding import Finding
+from asyncmon.runs._diagnose.breakdown import Timing
+from asyncmon.runs._diagnose.finding import Finding
 from asyncmon.runs._reader import RunReader, load
 from asyncmon.runs._run import Run
-from asyncmon.runs._text import format_value
 
 __all__ = [
     "Comparison",

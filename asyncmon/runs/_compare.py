@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncmon.runs import _display
-from asyncmon.runs._document import strict
+from asyncmon._text.values import counted, duration, format_value
+from asyncmon.runs._diagnose.slowness import STANDARD_ERRORS
+from asyncmon.runs._diagnose.steps import WORK_COUNTERS, Steps, latest_steps
 from asyncmon.runs._reader import Paths, load
-from asyncmon.runs._rows import summary_of
+from asyncmon.runs._report import display as _display
+from asyncmon.runs._report.document import strict
+from asyncmon.runs._report.rows import summary_of
 from asyncmon.runs._run import Run, stats_of, status_of_training
-from asyncmon.runs._slowness import STANDARD_ERRORS
-from asyncmon.runs._steps import WORK_COUNTERS, Steps, latest_steps
-from asyncmon.runs._text import counted, duration, format_value
 
 # Neighbouring steps are alike, but the means of long blocks of them are nearly independent.
 _BLOCKS, _FEWEST_BLOCKS = 8, 3

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Literal, Self
 
 from asyncmon._runtime.checks import brief, check_int
-from asyncmon.runs._logs import Source
-from asyncmon.runs._reading import Reading
+from asyncmon._text.values import listed
+from asyncmon.runs._read.logs import Source
+from asyncmon.runs._read.reading import Reading
+from asyncmon.runs._read.selection import Selection
 from asyncmon.runs._run import Run
-from asyncmon.runs._selection import Selection
-from asyncmon.runs._text import listed
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

@@ -9,22 +9,27 @@ from typing import Any
 
 import numpy as np
 
-from asyncmon._metrics.labels import label_key
-from asyncmon._metrics.summary import Summary
+from asyncmon._log.format import typed
+from asyncmon._metrics.series.labels import label_key
 from asyncmon._runtime.checks import brief
-from asyncmon.runs import _display, _document, _endings, _notes, _reported, _slowness
-from asyncmon.runs._breakdown import Timing, breakdown
-from asyncmon.runs._contents import Contents
-from asyncmon.runs._finding import Finding
-from asyncmon.runs._frame import frame_of, require_pandas
-from asyncmon.runs._incidents import typed
-from asyncmon.runs._reading import Reading
-from asyncmon.runs._rows import summary_of
-from asyncmon.runs._series import PASS, LoggedSeries, once_each, training
-from asyncmon.runs._steps import steady_steps
-from asyncmon.runs._stragglers import straggler_findings
-from asyncmon.runs._text import counted, listed
-from asyncmon.runs._trail import MOST_PASSES
+from asyncmon._summary.summary import Summary
+from asyncmon._text.values import counted, listed
+from asyncmon.runs._diagnose import endings as _endings
+from asyncmon.runs._diagnose import reported as _reported
+from asyncmon.runs._diagnose import slowness as _slowness
+from asyncmon.runs._diagnose.breakdown import Timing, breakdown
+from asyncmon.runs._diagnose.finding import Finding
+from asyncmon.runs._diagnose.steps import steady_steps
+from asyncmon.runs._diagnose.stragglers import straggler_findings
+from asyncmon.runs._read.contents import Contents
+from asyncmon.runs._read.reading import Reading
+from asyncmon.runs._read.series import PASS, LoggedSeries, once_each, training
+from asyncmon.runs._read.trail import MOST_PASSES
+from asyncmon.runs._report import display as _display
+from asyncmon.runs._report import document as _document
+from asyncmon.runs._report import notes as _notes
+from asyncmon.runs._report.frame import frame_of, require_pandas
+from asyncmon.runs._report.rows import summary_of
 
 
 class Run:

@@ -5,10 +5,10 @@ import weakref
 from typing import Any
 
 from asyncmon._events import draining
+from asyncmon._events.delivery.target import Target
 from asyncmon._events.handle import unregister
 from asyncmon._events.matching import SPAN_EVENT
 from asyncmon._events.router import Router, routers
-from asyncmon._events.target import Target
 from asyncmon._metrics.registry import registries
 from asyncmon._runtime import patching
 from asyncmon._runtime.clock import Deadline

@@ -3,12 +3,8 @@
 import zlib
 from collections.abc import Hashable, Iterable
 
-from asyncmon._events.matching import DROPPED_EVENT, FAILED_EVENT
 from asyncmon._runtime.checks import brief
 from asyncmon._runtime.warn import warn_once
-
-# The series, and the events, in which a bus counts its own losses.
-LOSSES = (DROPPED_EVENT, FAILED_EVENT)
 
 
 def _fingerprint(name: str) -> str:

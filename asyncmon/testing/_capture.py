@@ -8,12 +8,12 @@ from asyncmon._bus import Bus, resolve_bus
 from asyncmon._events.event import Event
 from asyncmon._events.matching import OPT_IN, Match, Patterns
 from asyncmon._metrics.collecting import Tap
-from asyncmon._metrics.decorate import scope
-from asyncmon._metrics.labels import Labels, label_key
 from asyncmon._metrics.registry import registry_of
-from asyncmon._metrics.summary import Summary, wrap
+from asyncmon._metrics.series.labels import Labels, label_key
+from asyncmon._metrics.timers.decorate import scope
 from asyncmon._runtime.checks import brief, check_name, check_timeout
 from asyncmon._runtime.wakeup import Wakeup
+from asyncmon._summary.summary import Summary, wrap
 from asyncmon.testing._expectation import Expectation, describe
 
 _SHOWN = 50  # events, from the end

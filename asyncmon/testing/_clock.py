@@ -7,9 +7,9 @@ from datetime import timedelta
 from types import SimpleNamespace
 
 from asyncmon._events.draining import wait_for_dispatch
-from asyncmon._metrics.cell import lock
-from asyncmon._metrics.decorate import scope
 from asyncmon._metrics.polling import poll_now
+from asyncmon._metrics.series.cell import lock
+from asyncmon._metrics.timers.decorate import scope
 from asyncmon._runtime import clock, scheduler
 from asyncmon._runtime.checks import as_seconds
 

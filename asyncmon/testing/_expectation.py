@@ -7,7 +7,7 @@ from typing import Any
 from asyncmon._events.event import Event
 from asyncmon._events.matching import Patterns
 from asyncmon._events.values import capture_strictly
-from asyncmon._metrics.stat_event import StatEvent
+from asyncmon._metrics.series.stat_event import StatEvent
 from asyncmon._runtime.checks import brief, check_name
 
 _NEAREST = 3

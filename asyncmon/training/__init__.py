@@ -1,10 +1,10 @@
 """For training loops: what is stuck, device time, many ranks, and worker processes."""
 
-from asyncmon._watchdog.in_flight import InFlight, in_flight
-from asyncmon._watchdog.watchdog import watchdog
+from asyncmon._probes.in_flight import InFlight, in_flight
+from asyncmon._probes.watchdog import watchdog
+from asyncmon.remote._ranks.merge import merge_ranks
+from asyncmon.remote._workers.initializer import worker_initializer
 from asyncmon.training._device_timer import device_timer
-from asyncmon.training._ranks.merge import merge_ranks
-from asyncmon.training._workers.initializer import worker_initializer
 
 __all__ = [
     "InFlight",

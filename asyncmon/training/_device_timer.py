@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from asyncmon._bus import Bus
-from asyncmon._metrics.blocks import Block
-from asyncmon._metrics.decorate import scope
-from asyncmon._metrics.labels import Labels
 from asyncmon._metrics.registry import registry_of
-from asyncmon._metrics.samples import OnDevice, TimedBlock
-from asyncmon._metrics.timed_series import TimedSeries
-from asyncmon._metrics.timer import Flight, Timer, end_unrecorded
-from asyncmon._metrics.unread import Result, Unread
+from asyncmon._metrics.series.labels import Labels
+from asyncmon._metrics.series.samples import OnDevice, TimedBlock
+from asyncmon._metrics.series.unread import Result, Unread
+from asyncmon._metrics.timers.blocks import Block
+from asyncmon._metrics.timers.decorate import scope
+from asyncmon._metrics.timers.timed_series import TimedSeries
+from asyncmon._metrics.timers.timer import Flight, Timer, end_unrecorded
 from asyncmon._runtime.untraced import untraced
 
 if TYPE_CHECKING:

@@ -39,7 +39,7 @@ def as_model(request):
 def virtual_time(monkeypatch):
     """Time that passes only when a model spends it or a caller waits. For one thread caller."""
     from asyncmon._runtime import clock
-    from asyncmon.bench._caller import SyncCaller
+    from asyncmon.bench._callers.caller import SyncCaller
 
     class Time:
         ns = 10**12

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
+from asyncmon._summary.inference import drifts, ratio_interval
 from asyncmon.bench import compare, repeat
-from asyncmon.bench._inference import drifts, ratio_interval
 
 CALLS = 50
 
@@ -42,7 +42,7 @@ def intervals(latencies, repeats, trials):
 
 @pytest.fixture(autouse=True)
 def fewer_draws(monkeypatch):
-    monkeypatch.setattr("asyncmon.bench._inference._DRAWS", 1000)
+    monkeypatch.setattr("asyncmon._summary.inference._DRAWS", 1000)
 
 
 @pytest.mark.parametrize("repeats", [3, 10, 30])

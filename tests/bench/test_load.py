@@ -10,8 +10,8 @@ import pytest
 
 from asyncmon import Summary
 from asyncmon.bench import sweep
-from asyncmon.bench._records import Totals
-from asyncmon.bench._warnings import Evidence, warnings_for
+from asyncmon.bench._callers.records import Totals
+from asyncmon.bench._engine.warnings import Evidence, warnings_for
 
 
 @pytest.fixture
@@ -205,6 +205,6 @@ def test_a_model_that_keeps_slowing_down_is_unsettled(bench_of, bus, virtual_tim
 
 
 def test_more_threads_than_cores_is_a_warning(bench_of, monkeypatch):
-    monkeypatch.setattr("asyncmon.bench._environment._cores", lambda: 2)
+    monkeypatch.setattr("asyncmon.bench._engine.environment._cores", lambda: 2)
     assert "oversubscribed" not in bench_of(int).benchmark(2).warnings
     assert "oversubscribed" in bench_of(int).benchmark(3).warnings

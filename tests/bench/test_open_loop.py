@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from asyncmon.bench import BenchmarkConfig, Repeats, bursts, compare, find_capacity, load, ramp
-from asyncmon.bench._backlog import Backlog
+from asyncmon.bench._callers.backlog import Backlog
 
 
 def served(due, services, slots):
@@ -106,9 +106,9 @@ async def test_as_many_calls_are_in_flight_as_the_schedule_needs(bench_of, timeo
 
 
 def test_callers_are_added_only_up_to_the_cap(bench_of, monkeypatch, logged):
-    for module in ("_task_callers", "_warnings"):
+    for module in ("_callers.tasks", "_engine.warnings"):
         monkeypatch.setattr(f"asyncmon.bench.{module}.MOST_CALLERS", 5)
-    monkeypatch.setattr("asyncmon.bench._usage.BUSY", np.inf)
+    monkeypatch.setattr("asyncmon.bench._callers.usage.BUSY", np.inf)
     stats = bench_of(anyio.sleep, 0.001).benchmark(None, 0, arrivals=[0] * 30, max_queue_time=1000)
     assert (stats.num_iters, len(logged("bench.caller.start"))) == (30, 5)
     assert "All 5 callers were busy" in stats.warnings["few_callers"]
@@ -121,7 +121,7 @@ def test_too_few_callers_are_named_and_not_the_model(bench_of, virtual_time, mon
     async def server():
         virtual_time.spend(0.02)
 
-    monkeypatch.setattr("asyncmon.bench._task_callers._TaskCaller._sleep_until", sleep_until)
+    monkeypatch.setattr("asyncmon.bench._callers.tasks._TaskCaller._sleep_until", sleep_until)
     stats = bench_of(server).benchmark(rate=100)
     assert "The only caller was busy" in stats.warnings["overload"]
     assert "Lower the rate" not in str(stats)
@@ -132,7 +132,7 @@ def test_too_few_callers_are_named_and_not_the_model(bench_of, virtual_time, mon
 
 def test_a_client_without_spare_cpu_is_named(bench_of, monkeypatch):
     # Time that a virtual machine's host takes away counts as idle.
-    monkeypatch.setattr("asyncmon.bench._usage.BUSY", 0.3)
+    monkeypatch.setattr("asyncmon.bench._callers.usage.BUSY", 0.3)
 
     async def client():
         until = time.thread_time() + 0.002
@@ -150,7 +150,7 @@ def test_a_client_that_is_the_limit_for_a_part_of_the_run_is_named(
 ):
     """As it is between the filling and the drain of a run of long streams."""
     busy, reports = 0, []
-    monkeypatch.setattr("asyncmon.bench._usage._thread_busy_seconds", lambda: busy)
+    monkeypatch.setattr("asyncmon.bench._callers.usage._thread_busy_seconds", lambda: busy)
     bus.register_event_handler(reports.append, match="bench.latency")
 
     async def client(use):

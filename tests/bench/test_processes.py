@@ -11,9 +11,9 @@ import time
 import anyio
 import pytest
 
-from asyncmon.bench._processes import ProcessCaller
-from asyncmon.bench._usage import Usage
-from asyncmon.bench._worker import Done
+from asyncmon.bench._callers.processes import ProcessCaller
+from asyncmon.bench._callers.usage import Usage
+from asyncmon.bench._callers.worker import Done
 
 FOREVER = 10**12
 posix = pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
@@ -22,7 +22,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
 @pytest.fixture(autouse=True)
 def children_without_torch(monkeypatch):
     """Other tests have imported torch here, which would cost each child seconds."""
-    monkeypatch.setattr("asyncmon.bench._processes.torch_loaded", lambda: False)
+    monkeypatch.setattr("asyncmon.bench._callers.processes.torch_loaded", lambda: False)
     before = set(multiprocessing.active_children())
     yield
     assert set(multiprocessing.active_children()) <= before
@@ -122,7 +122,7 @@ def test_what_a_process_cannot_load_is_explained(bench_of):
 async def test_cancellation_ends_the_processes_even_if_they_are_stuck(
     bench_of, bus, logged, monkeypatch, moment, call_seconds
 ):
-    monkeypatch.setattr("asyncmon.bench._processes._GRACE", 0.2)
+    monkeypatch.setattr("asyncmon.bench._callers.processes._GRACE", 0.2)
     run = bench_of(time.sleep, call_seconds).abenchmark
     async with bus.subscribe(moment) as moments, anyio.create_task_group() as group:
         group.start_soon(functools.partial(run, 2, 0, FOREVER, callers="process", interval=0.02))

@@ -8,7 +8,8 @@ import threading
 import anyio
 import pytest
 
-from asyncmon.bench import _engine, profile, start_threads
+from asyncmon.bench import profile, start_threads
+from asyncmon.bench._engine import run as _engine
 
 torch = pytest.importorskip("torch")
 schedule = torch.profiler.schedule

@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from asyncmon._summary.inference import binomial_cdf, ratio_interval, samples_needed, t_critical
 from asyncmon.bench import (
     Repeats,
     acompare,
@@ -15,7 +16,6 @@ from asyncmon.bench import (
     repeat,
     sweep,
 )
-from asyncmon.bench._inference import binomial_cdf, ratio_interval, samples_needed, t_critical
 
 
 @pytest.fixture

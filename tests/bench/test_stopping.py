@@ -6,7 +6,7 @@ import threading
 import anyio
 import pytest
 
-from asyncmon.bench._threads import ThreadGroup
+from asyncmon.bench._callers.threads import ThreadGroup
 
 FOREVER = 10**12
 posix = pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")

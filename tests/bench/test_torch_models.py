@@ -5,9 +5,9 @@ import anyio
 import pytest
 
 from asyncmon.bench import ThroughputBenchmark
-from asyncmon.bench._processes import _pack
-from asyncmon.bench._threads import ThreadGroup
-from asyncmon.bench._worker import _unpack
+from asyncmon.bench._callers.processes import _pack
+from asyncmon.bench._callers.threads import ThreadGroup
+from asyncmon.bench._callers.worker import _unpack
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
@@ -167,7 +167,7 @@ def test_gradients_are_a_warning_for_torch_models_only(bench_of):
 
 
 def test_intra_op_threads_count_towards_oversubscription(bench_of, monkeypatch):
-    monkeypatch.setattr("asyncmon.bench._environment._cores", lambda: 4)
+    monkeypatch.setattr("asyncmon.bench._engine.environment._cores", lambda: 4)
     bench = bench_of(torch.neg, torch.ones(1))
     assert "oversubscribed" not in bench.benchmark(2, intra_op_threads=2).warnings
     assert "(2 × 3)" in bench.benchmark(2, intra_op_threads=3).warnings["oversubscribed"]

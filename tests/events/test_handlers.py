@@ -431,7 +431,7 @@ def test_events_wait_while_the_process_is_out_of_threads(bus, monkeypatch, caplo
 
 @pytest.mark.parametrize(("ending", "size"), [("flush", 2), ("unregister", 2), ("burst", 3)])
 def test_a_trickle_gathers_until_something_cannot_wait(bus, monkeypatch, ending, size):
-    monkeypatch.setattr("asyncmon._events.mailbox._GATHER_SECONDS", 1000)
+    monkeypatch.setattr("asyncmon._events.delivery.mailbox._GATHER_SECONDS", 1000)
     handle = bus.register_event_handler(sink := BatchSizes(), capacity=64 * 3)
     bus.emit("first")
     assert sink.sizes.get(timeout=60) == 1
@@ -450,7 +450,7 @@ def test_a_trickle_gathers_until_something_cannot_wait(bus, monkeypatch, ending,
 @pytest.mark.parametrize("comes", ["while gathering", "after gathering"])
 def test_a_trickle_reaches_a_batch_handler_without_a_flush(bus, monkeypatch, comes):
     if comes == "after gathering":
-        monkeypatch.setattr("asyncmon._events.mailbox._GATHER_SECONDS", 0)
+        monkeypatch.setattr("asyncmon._events.delivery.mailbox._GATHER_SECONDS", 0)
     handle = bus.register_event_handler(sink := BatchSizes())
     for _ in range(3):
         bus.emit("e")
@@ -459,7 +459,7 @@ def test_a_trickle_reaches_a_batch_handler_without_a_flush(bus, monkeypatch, com
 
 
 def test_gathering_takes_one_wake_up_and_ends_early_in_a_huge_mailbox(bus, monkeypatch):
-    monkeypatch.setattr("asyncmon._events.mailbox._GATHER_SECONDS", 1000)
+    monkeypatch.setattr("asyncmon._events.delivery.mailbox._GATHER_SECONDS", 1000)
     handle = bus.register_event_handler(sink := BatchSizes(), capacity=10**9)
     bus.emit("first")
     assert sink.sizes.get(timeout=60) == 1

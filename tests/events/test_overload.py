@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from asyncmon import Event, StatEvent
-from asyncmon._events.mailbox import Mailbox
+from asyncmon._events.delivery.mailbox import Mailbox
 
 
 def start_paused(bus, paused, **options):

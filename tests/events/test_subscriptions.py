@@ -33,7 +33,7 @@ async def test_a_cancelled_receive_loses_nothing(bus):
 
 async def test_polling_with_no_time_to_wait_gets_what_is_queued(bus, monkeypatch):
     # As if each poll came long after the one before.
-    monkeypatch.setattr("asyncmon._events.mailbox._TIME_SLICE_NS", -1)
+    monkeypatch.setattr("asyncmon._events.delivery.mailbox._TIME_SLICE_NS", -1)
     seen = []
     async with bus.subscribe() as events:
         bus.emit("e")

@@ -10,9 +10,9 @@ import anyio
 import pytest
 
 from asyncmon import WaitCounter
-from asyncmon._metrics.blocks import MAX_DEPTH, Block
 from asyncmon._metrics.collecting import Tap
 from asyncmon._metrics.registry import registry_of
+from asyncmon._metrics.timers.blocks import MAX_DEPTH, Block
 from asyncmon.sinks import JsonlSink, read_events
 from asyncmon.testing import capture
 

@@ -13,16 +13,16 @@ import pytest
 
 import asyncmon
 from asyncmon._metrics.collecting import collect, gauge_values
-from asyncmon._metrics.samples import Aggregate
-from asyncmon._metrics.series_info import SeriesInfo
-from asyncmon._metrics.summary import unwrap
+from asyncmon._metrics.series.info import SeriesInfo
+from asyncmon._metrics.series.samples import Aggregate
 from asyncmon._runtime.identity import pid_space
 from asyncmon._runtime.jobs import JobQueue
+from asyncmon._summary.summary import unwrap
 from asyncmon.remote import Outbox, _outbox, _sequences, absorb
 from asyncmon.remote._frame import Frame, Header, decode, encode
 from asyncmon.remote._outbox import source_prefix
+from asyncmon.remote._shared_dir.totals import merge_ended, merge_totals
 from asyncmon.remote._table import to_table
-from asyncmon.remote._totals import merge_ended, merge_totals
 
 
 def totals_frame(registry):

@@ -9,7 +9,7 @@ import pytest
 import asyncmon as mon
 from asyncmon import runs
 from asyncmon._log.reader import parse_lines
-from asyncmon.runs import _reading
+from asyncmon.runs._read import reading as _reading
 from asyncmon.sinks import JsonlSink, read_events
 from asyncmon.testing import manual_clock
 from tests.runs.planted import DATA, STEP, Job, end, event, start, timer, window, write

@@ -13,7 +13,7 @@ import pytest
 
 import asyncmon as mon
 from asyncmon import runs
-from asyncmon._log.text import printable
+from asyncmon._text.values import printable
 from asyncmon.testing import manual_clock
 from tests.runs.planted import DATA, FORWARD, STEP, Job, end, event, start, timer, window, write
 

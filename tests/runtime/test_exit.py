@@ -132,7 +132,7 @@ def test_a_spawned_childs_last_window_can_still_go_into_a_queue(run_python):
 def test_a_pool_worker_holds_no_event_back(run_python):
     done = run_python("""
         import asyncmon, multiprocessing, queue
-        asyncmon._events.mailbox._GATHER_SECONDS = 1000
+        asyncmon._events.delivery.mailbox._GATHER_SECONDS = 1000
 
         class Sink(queue.SimpleQueue):
             def handle_batch(self, events):

@@ -12,7 +12,7 @@ import pytest
 import asyncmon
 from asyncmon import Bus, StatEvent, in_flight
 from asyncmon._metrics.registry import registry_of
-from asyncmon._metrics.samples import MAX_LOOSE
+from asyncmon._metrics.series.samples import MAX_LOOSE
 
 LIBRARY = str(Path(asyncmon.__file__).parent)
 

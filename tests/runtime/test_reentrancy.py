@@ -33,8 +33,8 @@ def test_recording_from_code_that_interrupts_the_library_is_exact(run_python, in
     done = run_python(f"""
 import asyncmon as mon, gc, signal
 # Collections can log during each of a handler's calls. That loop is wanted here.
-mon._events.queued.MAX_CHAIN_DEPTH = mon._events.dispatch.MAX_CHAIN_DEPTH = 10**6
-mon._events.dispatch.MAX_CHAIN_EVENTS = 10**7
+mon._events.delivery.queued.MAX_CHAIN_DEPTH = mon._events.delivery.dispatch.MAX_CHAIN_DEPTH = 10**6
+mon._events.delivery.dispatch.MAX_CHAIN_EVENTS = 10**7
 armed, interruptions, inline, queued, windows, inside = True, [], [], [], [], []
 mon.configure(window_size=0.002)
 mon.register_event_handler(lambda event: inline.append(1), match="e")

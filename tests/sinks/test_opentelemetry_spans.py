@@ -6,7 +6,7 @@ import anyio
 import pytest
 import structlog
 
-from asyncmon._metrics import blocks
+from asyncmon._metrics.timers import blocks
 from asyncmon.sinks import OpenTelemetrySpanSink
 
 sdk = pytest.importorskip("opentelemetry.sdk.trace")

@@ -11,7 +11,9 @@ import time
 import pytest
 
 import asyncmon as mon
-from asyncmon.sinks import PrometheusCollector, _shared_dir, _sharing
+from asyncmon.remote._shared_dir import folder as _shared_dir
+from asyncmon.remote._shared_dir import sharing as _sharing
+from asyncmon.sinks import PrometheusCollector
 
 client = pytest.importorskip("prometheus_client")
 parser = pytest.importorskip("prometheus_client.openmetrics.parser")
@@ -296,7 +298,8 @@ def test_a_pools_samples_count_once_though_its_workers_send_them_to_their_parent
 def test_a_worker_withdraws_its_gauges_once_its_parent_shares_them(run_python):
     done = run_python("""
         import multiprocessing, time, asyncmon as mon
-        from asyncmon.sinks import PrometheusCollector, _sharing
+        from asyncmon.sinks import PrometheusCollector
+        from asyncmon.remote._shared_dir import sharing as _sharing
         from asyncmon.training import worker_initializer
         _sharing._PATIENCE = 100
         collector, initialize = PrometheusCollector(shared_dir="metrics"), worker_initializer()
@@ -330,7 +333,8 @@ def test_processes_that_start_apart_share_a_folder(run_python, collector):
 def test_a_host_that_closes_all_descriptors_keeps_the_files_that_it_opens_next(run_python):
     done = run_python("""
         import os, asyncmon as mon
-        from asyncmon.sinks import PrometheusCollector, _sharing
+        from asyncmon.sinks import PrometheusCollector
+        from asyncmon.remote._shared_dir import sharing as _sharing
         _sharing.INTERVAL = 1000
         collector = PrometheusCollector(shared_dir="shared")
         mon.gauge("level").set(1)

@@ -41,7 +41,7 @@ def rows_of(run_python, stored):
             import asyncmon as mon, wandb
             from asyncmon.sinks import WandbSink
             mon._events.handle.DRAIN_TIMEOUT = 80
-            mon.sinks._wandb_rows._PATIENCE = 80
+            mon.sinks._curves.wandb_rows._PATIENCE = 80
             off = dict.fromkeys(["x_disable_stats", "x_disable_meta", "x_disable_machine_info"], True)
             run = wandb.init(settings=wandb.Settings(**off))
             handle = mon.register_event_handler(WandbSink(run))

@@ -16,8 +16,9 @@ from datetime import timedelta
 import anyio
 import pytest
 
-from asyncmon.testing import _blocking, allow_blocking, guard
-from asyncmon.testing._usage import Usage, own_time, usage_at_end
+from asyncmon.testing import allow_blocking, guard
+from asyncmon.testing._guards import blocking as _blocking
+from asyncmon.testing._guards.usage import Usage, own_time, usage_at_end
 
 pytestmark = pytest.mark.anyio
 

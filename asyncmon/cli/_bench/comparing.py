@@ -8,10 +8,10 @@ from typer import Exit
 import asyncmon.bench as engine
 from asyncmon.cli import _values
 from asyncmon.cli._bench.options import RunOptions
-from asyncmon.cli._bench.saved import is_saved_result
 from asyncmon.cli._bench.servers import is_url
 from asyncmon.cli._bench.session import check_outputs, deliver, measuring
 from asyncmon.cli._errors import CommandError
+from asyncmon.cli._report.saved import is_saved_result
 
 METRIC_HELP = "time_per_call, time_per_token, mean, p50, p90, p99, ttft, tpot_p99 and so on."
 REPEAT_SECONDS = 0.2  # Many short repeats give the narrowest interval.

@@ -7,8 +7,8 @@ from typing import Any
 from rich.progress import Progress
 
 from asyncmon import Bus, Event
-from asyncmon.cli._terminal import progress_bar
-from asyncmon.cli._text import counted, number, setting
+from asyncmon._text.tables import counted, number, setting
+from asyncmon.cli._render.terminal import progress_bar
 
 
 @contextmanager

@@ -8,12 +8,12 @@ from functools import partial
 from typing import NamedTuple
 
 from asyncmon import Summary
+from asyncmon._text.tables import number, setting
 from asyncmon.bench import Capacity, ExecutionStats, Repeats, Sweep
+from asyncmon.bench._tables import memory
 from asyncmon.cli import _values
 from asyncmon.cli._bench.loads import time_with_unit
-from asyncmon.cli._bench.results import memory
 from asyncmon.cli._errors import CommandError
-from asyncmon.cli._text import number, setting
 
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _FORM = re.compile(r"\s*([\w.]+)\s*(<=|>=|<|>)\s*(\S.*?)\s*")

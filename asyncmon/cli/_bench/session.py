@@ -10,18 +10,18 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from asyncmon import Bus
 from asyncmon._events.secrets import mask
 from asyncmon.bench import ThroughputBenchmark
+from asyncmon.bench._tables import Result
 from asyncmon.cli._bench import inputs
-from asyncmon.cli._bench.as_html import check_page, write_page
-from asyncmon.cli._bench.as_text import as_text
 from asyncmon.cli._bench.failures import explained, require_torch
 from asyncmon.cli._bench.importing import find
 from asyncmon.cli._bench.models import load_model
 from asyncmon.cli._bench.options import RunOptions
 from asyncmon.cli._bench.progress import showing_progress
-from asyncmon.cli._bench.results import Result
 from asyncmon.cli._bench.servers import is_url, load_target
 from asyncmon.cli._errors import CommandError, check_writable
-from asyncmon.cli._terminal import new_console
+from asyncmon.cli._render.bench_page import check_page, write_page
+from asyncmon.cli._render.bench_terminal import as_text
+from asyncmon.cli._render.terminal import new_console
 from asyncmon.sinks import JsonlSink
 
 _SERVER_OPTIONS = ("openai", "model", "prompts", "max_tokens", "header", "method", "body")

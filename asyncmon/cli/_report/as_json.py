@@ -3,8 +3,8 @@
 import json
 from collections.abc import Sequence
 
-from asyncmon.cli._report import tables
-from asyncmon.cli._report.tables import Plain
+from asyncmon.runs._report import tables
+from asyncmon.runs._report.tables import Plain
 
 
 def as_json(reports: Sequence[Plain]) -> str:

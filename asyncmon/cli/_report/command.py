@@ -11,15 +11,15 @@ from typing import Annotated
 from typer import Argument, Option
 
 from asyncmon.cli import _values
-from asyncmon.cli._bench.saved import is_saved_result, report_results
 from asyncmon.cli._errors import CommandError, check_writable
-from asyncmon.cli._report.as_html import as_html
+from asyncmon.cli._render.run_page import as_html
+from asyncmon.cli._render.run_terminal import as_text
+from asyncmon.cli._render.terminal import new_console, plain, progress_bar
 from asyncmon.cli._report.as_json import as_json
-from asyncmon.cli._report.as_text import as_text
 from asyncmon.cli._report.follow import follow
-from asyncmon.cli._report.tables import Plain
-from asyncmon.cli._terminal import new_console, plain, progress_bar
+from asyncmon.cli._report.saved import is_saved_result, report_results
 from asyncmon.runs import Run, RunReader
+from asyncmon.runs._report.tables import Plain
 
 _REDRAW = 0.1
 _SHORT_ID = 8

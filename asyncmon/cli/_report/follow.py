@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from rich.console import Console, Group
 from rich.live import Live
 
-from asyncmon.cli._report.as_text import as_text
-from asyncmon.cli._report.tables import Plain
-from asyncmon.cli._terminal import plain
+from asyncmon.cli._render.run_terminal import as_text
+from asyncmon.cli._render.terminal import plain
 from asyncmon.runs import RunReader
+from asyncmon.runs._report.tables import Plain
 
 _POLL = 0.25
 _DRAWING_SHARE = 0.2  # of the time, at most, so that many series do not starve the reading

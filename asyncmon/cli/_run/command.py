@@ -12,11 +12,12 @@ from pathlib import Path
 from asyncmon._events.secrets import mask_command
 from asyncmon._runtime.endings import CANCELLED, OK, outcome_of
 from asyncmon._runtime.lifecycle import Phase, at_exit
-from asyncmon.cli._run import patches, summary
+from asyncmon._tracking.job import new_folder
+from asyncmon._tracking.session import Session, before_entering, current
+from asyncmon._tracking.track import track
+from asyncmon.cli._run import summary
 from asyncmon.cli._run.script import Script
-from asyncmon.runs._track import track
-from asyncmon.runs._track_job import new_folder
-from asyncmon.runs._track_session import Session, before_entering, current
+from asyncmon.integrations import _auto as patches
 
 _OWN_OPTIONS = ("--dir", "--name")
 

@@ -7,9 +7,9 @@ import sys
 
 from asyncmon._runtime import endings, native
 from asyncmon._runtime.clock import Deadline
+from asyncmon._tracking.folder import Peer, peers_in
+from asyncmon._tracking.session import Session
 from asyncmon.runs import format_value, load
-from asyncmon.runs._track_folder import Peer, peers_in
-from asyncmon.runs._track_session import Session
 
 _PATIENCE = 3.0  # seconds for the job's other processes to log their ends
 _LARGEST = 100 * 2**20  # bytes of logs; reading more would hold up the exit

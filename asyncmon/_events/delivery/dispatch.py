@@ -1,0 +1,82 @@
+"""Handing events and batches to their targets, in order, also when their handlers log more.
+
+Invariant: an event reaches all its targets before any event that their handlers log.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable
+
+from asyncmon._events.delivery.batch import Batch
+from asyncmon._events.delivery.queued import MailboxTarget
+from asyncmon._events.delivery.target import CHAIN_TOO_LONG, MAX_CHAIN_DEPTH, Target
+from asyncmon._events.event import Event
+from asyncmon._events.matching import Routes
+from asyncmon._runtime.backlog import Entry, Queue, local
+
+Route = tuple[Target, ...]
+Accept = Callable[[Event, Queue], None]
+
+MAX_CHAIN_EVENTS = 100_000  # all that follow from one event on one thread
+
+
+def dispatch(route: Route, event: Event, accepts: Iterable[Accept] | None = None) -> None:
+    """`accepts` has the method to call for each target, if that is not `accept`."""
+    backlog = local.backlog
+    depth = backlog.depth + 1 if backlog.busy else 0
+    if depth and not _may_follow(depth, [route]):
+        return
+    accepts = accepts or [target.accept for target in route]
+    backlog.events.extend([(accept, event, depth) for accept in accepts])
+    backlog.run()
+
+
+def dispatch_batch(routes: Routes[Target], batch: Batch, queue: Queue) -> None:
+    """From the backlog: replace the head of `queue` with the batch's deliveries."""
+    depth = local.backlog.depth
+    topics, known = batch.topics(), routes.known
+    heard_by = [known.get(topic) or routes[topic] for topic in topics]
+    if not heard_by or (depth > 1 and not _may_follow(depth, heard_by)):
+        return
+    is_uniform = heard_by.count(heard_by[0]) == len(heard_by)
+    hearing = heard_by[0] if is_uniform else set(itertools.chain(*heard_by))
+    entries: list[Entry] = []
+    served: set[Target] = set()
+    # A mailbox takes the batch whole. One that is registered after an inline handler takes each
+    # event in turn, since that handler may change an event, or log another.
+    for target in hearing if is_uniform else filter(hearing.__contains__, routes.targets):
+        if not isinstance(target, MailboxTarget):
+            break
+        served.add(target)
+        theirs = batch
+        if not is_uniform:
+            theirs = batch.select([i for i, route in enumerate(heard_by) if target in route])
+        entries.append((target.accept_batch, theirs, depth))
+    if len(served) < len(hearing):
+        for index, route in enumerate(heard_by):
+            if rest := [target for target in route if target not in served]:
+                entries.append((_dispatch_one, (batch, index, rest), depth))
+    entries.reverse()
+    del queue[0]
+    queue.extendleft(entries)
+
+
+def _dispatch_one(job: tuple[Batch, int, list[Target]], queue: Queue) -> None:
+    batch, index, targets = job
+    backlog, event = local.backlog, batch.event(index)
+    entries = [(target.accept, event, backlog.depth) for target in targets]
+    if backlog.depth <= 1:
+        backlog.followers = 0
+    del queue[0]
+    backlog.events.extend(entries)
+
+
+def _may_follow(depth: int, routes: list[Route]) -> bool:
+    """Whether a handler may log these events. If not, they are counted as dropped."""
+    backlog = local.backlog
+    if depth <= MAX_CHAIN_DEPTH and backlog.followers < MAX_CHAIN_EVENTS:
+        backlog.followers += len(routes)
+        return True
+    for target in itertools.chain(*routes):
+        next(target.counts.accepted)
+        target.counts.drop(1, CHAIN_TOO_LONG)
+    return False

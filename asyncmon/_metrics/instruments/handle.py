@@ -1,0 +1,49 @@
+"""What `Stat`, `Counter` and `Gauge` share: each is a handle on one series' cell."""
+
+from typing import Any, Self, TypeVar
+
+from asyncmon._metrics.registry import Registry, family_at
+from asyncmon._metrics.series.family import Address, Family
+from asyncmon._metrics.series.labels import LabelKey
+
+H = TypeVar("H", bound="Handle")
+
+
+class Handle:
+    def _attach(self, registry: Registry, family: Family, labels: LabelKey) -> None:
+        self._registry, self._family, self._cell = registry, family, family.cell(labels)
+
+    @property
+    def name(self) -> str:
+        return self._cell.info.name
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(self._cell.info.labels)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without its samples, which the original still reports."""
+        return _restore, (self._restored_as(), self._family.address(), self._cell.info.labels)
+
+    def __repr__(self) -> str:
+        labels = f" {self.labels}" if self.labels else ""
+        return f"<{self._restored_as().__name__} {self.name!r}{labels}>"
+
+    def _restored_as(self) -> type[Self]:
+        """A user's subclass may have state of its own, so it comes back as the library's class."""
+        return next(each for each in type(self).__mro__ if Handle in each.__bases__)
+
+
+def handle_of(kind: type[H], registry: Registry, family: Family, labels: LabelKey) -> H:
+    """The handle of a series. There is one for each series that is found by name."""
+
+    def make() -> H:
+        handle = kind.__new__(kind)
+        handle._attach(registry, family, labels)  # noqa: SLF001
+        return handle
+
+    return registry.handle(kind, family.cell(labels), make) if family.is_named else make()
+
+
+def _restore(kind: type[H], address: Address, labels: LabelKey) -> H:
+    return handle_of(kind, *family_at(address), labels)

@@ -1,0 +1,55 @@
+"""A timer that can be asked how it is doing."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from asyncmon._metrics.collecting import cumulative
+from asyncmon._metrics.registry import HasRegistry, Registry, registry_of
+from asyncmon._metrics.timers.timer import Timer, flights_of
+from asyncmon._runtime.checks import check_name
+from asyncmon._runtime.untraced import untraced
+from asyncmon._summary.summary import wrap
+
+
+@dataclass(frozen=True)
+class WaitStatistics:
+    """Times are in seconds. The totals cover the waits that have ended."""
+
+    active_count: int
+    total_calls: int
+    total_time: float
+    max_time: float
+    oldest_active_age: float
+
+
+class WaitCounter:
+    """Counts and times waits. It shares its stat with `timer(key)` and other counters of `key`."""
+
+    __module__ = "asyncmon"
+
+    def __init__(self, key: str, *, bus: HasRegistry | None = None) -> None:
+        self.__setstate__((registry_of(bus), check_name(key, "key")))
+
+    @untraced
+    def guard(self) -> Timer:
+        """Time one wait, with `with` or `async with`."""
+        return Timer(self._series)
+
+    def statistics(self) -> WaitStatistics:
+        """Over all the labels that its guards were given."""
+        family = self._series.family
+        timed = [each for each in self._registry.timed_series() if each.family is family]
+        ages = [flight.timer.elapsed for series in timed for flight in flights_of(series)]
+        ended = wrap(cumulative(list({self._series.cell, *family.cells.values()})).summary)
+        longest = ended.max if ended.count else 0.0
+        return WaitStatistics(len(ages), ended.count, ended.sum, longest, max(ages, default=0.0))
+
+    def __getstate__(self) -> Any:
+        return self._registry, self._series.name
+
+    def __setstate__(self, state: tuple[Registry, str]) -> None:
+        self._registry, key = state
+        self._series = self._registry.timer_series(key, None)
+
+    def __repr__(self) -> str:
+        return f"WaitCounter({self._series.name!r})"

@@ -1,0 +1,1 @@
+"""One series' samples, from being recorded to a closed window."""

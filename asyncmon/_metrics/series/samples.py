@@ -1,0 +1,211 @@
+"""Samples between being recorded and being summarised."""
+
+import contextlib
+import itertools
+import math
+import struct
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import msgspec
+import numpy as np
+
+from asyncmon._metrics.series.unread import Result, Unread, read
+from asyncmon._summary.arithmetic import SummaryData, merge, of_arrays, of_floats, repeated
+from asyncmon._summary.numbers import pack
+
+Path = tuple[str, ...]  # the names of the timers that a block ran inside, and its own
+
+MAX_LOOSE = 256  # parts that wait, outside a cell's buffer, for their first reader
+MAX_PATHS = 1000  # of one timer
+MAX_ERROR_TYPES = 64
+OTHER_ERRORS = "other"
+_MAX_AGGREGATES = 4  # that wait likewise; each can take tens of kilobytes
+_FEW_WEIGHTED = 8  # up to here, merging single samples is quicker than numpy
+
+
+class PathTotals(msgspec.Struct, gc=False):
+    """The blocks that ran at one place in the tree of timers. Times are in seconds."""
+
+    path: Path
+    count: int
+    total: float
+    self_time: float
+
+
+class Aggregate(msgspec.Struct, omit_defaults=True, gc=False):
+    """Any number of samples, summarised. It never changes."""
+
+    summary: SummaryData
+    errors: dict[str, int] | None = None
+    paths: list[PathTotals] | None = None
+
+
+class TimedBlock(msgspec.Struct, gc=False):
+    """A timer's sample that has more to tell than its length."""
+
+    seconds: float
+    path: Path | None = None
+    self_time: float = 0.0
+    error: str | None = None
+
+
+class OnDevice(msgspec.Struct):
+    """Samples that are yet to be read. `convert` makes the part that then stands for them."""
+
+    source: Unread
+    convert: "Callable[[Result], Part] | None" = None
+
+
+# A tuple is a value and its weight.
+Part: TypeAlias = float | tuple[float, float] | TimedBlock | Aggregate | OnDevice
+
+
+def summarise(parts: list[Any]) -> Aggregate:
+    """It waits for samples that are on a device."""
+    if parts and type(parts[0]) is float:
+        try:
+            return Aggregate(of_floats(parts))
+        except (TypeError, struct.error):
+            pass
+    elif len(parts) == 1 and type(parts[0]) is Aggregate:
+        return parts[0]
+    if OnDevice in map(type, parts):
+        read([part.source for part in parts if type(part) is OnDevice])
+        parts = [_resolved(part) if type(part) is OnDevice else part for part in parts]
+    return _summarise_mixed(parts)
+
+
+def count_of(parts: list[Any]) -> int:
+    """What the summary's count will be. Samples that are still on a device count as finite."""
+
+    def count(part: Any) -> int:
+        if type(part) is OnDevice:
+            return part.source.count if is_waiting(part) else count(_resolved(part))
+        if type(part) is Aggregate:
+            return part.summary.count
+        if type(part) is tuple:
+            return math.isfinite(part[0]) and part[1] != 0
+        return type(part) is TimedBlock or math.isfinite(part)
+
+    return sum(map(count, parts))
+
+
+def sum_of(parts: list[Any]) -> float:
+    """What the summary's sum will be, for finite samples. It is much quicker than that."""
+    others = [summarise([part]).summary for part in parts if type(part) is not float]
+    loose = sum([part for part in parts if type(part) is float], 0.0)
+    return sum([each.sum for each in others if each.count], loose)
+
+
+def is_waiting(part: Part) -> bool:
+    return type(part) is OnDevice and part.source.result is None
+
+
+def joined(earlier: list[Part], parts: list[Part]) -> list[Part]:
+    """Both in one new list, which is kept small."""
+    both = earlier + parts
+    is_bulky = Aggregate in map(type, both[_MAX_AGGREGATES:])
+    return fold(both) if is_bulky or len(both) >= MAX_LOOSE else both
+
+
+def fold(parts: list[Any]) -> list[Part]:
+    """Summarise all that can be, without waiting for any device."""
+    if type(parts[0]) is float:  # as a rule, so are all
+        with contextlib.suppress(struct.error):
+            return [Aggregate(of_arrays(pack(parts)))]
+    if OnDevice not in set(map(type, parts)):
+        return [_summarise_mixed(parts)]
+    folded: list[Part] = []
+    for waiting, run in itertools.groupby(parts, is_waiting):
+        members = list(run)
+        folded += members if waiting else [summarise(members)]
+    return folded
+
+
+def _resolved(part: OnDevice) -> Part:
+    result = part.source.result
+    assert result is not None
+    if part.convert is not None:
+        return part.convert(result)
+    return Aggregate(result) if isinstance(result, SummaryData) else result
+
+
+def _summarise_mixed(parts: list[Any]) -> Aggregate:
+    summaries: list[SummaryData] = []
+    values: list[float] = []
+    weights: dict[int, float] = {}  # by place in `values`
+    extras = _Extras()
+    for kind, group in itertools.groupby(parts, type):
+        run = list(group)
+        if kind is float:
+            values += run
+        elif kind is tuple:
+            weights.update(enumerate([weight for _, weight in run], len(values)))
+            values += [value for value, _ in run]
+        elif kind is TimedBlock:
+            values += (seconds := [block.seconds for block in run])
+            extras.add_blocks(run, seconds)
+        else:
+            summaries += _measure(values, weights)
+            summaries += [each.summary for each in run]
+            values, weights = [], {}
+            extras.add_aggregates(run)
+    summary = merge(summaries + _measure(values, weights))
+    return Aggregate(summary, extras.errors or None, list(extras.paths.values()) or None)
+
+
+def _measure(values: list[float], weights: dict[int, float]) -> list[SummaryData]:
+    if not weights:
+        return [of_floats(values)] if values else []
+    if len(values) <= _FEW_WEIGHTED:
+        pairs = [(value, weights.get(place, 1.0)) for place, value in enumerate(values)]
+        return [repeated(value, 1, weight) for value, weight in pairs if weight]
+    shares = np.ones(len(values))
+    shares[list(weights)] = list(weights.values())
+    return [of_arrays(pack(values), shares)]
+
+
+class _Extras:
+    """Adds up the errors and the paths of timers."""
+
+    __slots__ = ("errors", "paths")
+
+    def __init__(self) -> None:
+        self.errors: dict[str, int] = {}
+        self.paths: dict[Path, PathTotals] = {}
+
+    def add_blocks(self, blocks: list[TimedBlock], seconds: list[float]) -> None:
+        for error in [block.error for block in blocks if block.error]:
+            self._add_error(error, 1)
+        paths = [block.path for block in blocks]
+        if paths.count(paths[0]) == len(paths):
+            self_time = sum([block.self_time for block in blocks])
+            self._add_path(paths[0], len(blocks), sum(seconds), self_time)
+        else:
+            for block in blocks:
+                self._add_path(block.path, 1, block.seconds, block.self_time)
+
+    def add_aggregates(self, aggregates: list[Aggregate]) -> None:
+        for aggregate in aggregates:
+            for error, count in (aggregate.errors or {}).items():
+                self._add_error(error, count)
+            for each in aggregate.paths or ():
+                self._add_path(each.path, each.count, each.total, each.self_time)
+
+    def _add_error(self, error: str, count: int) -> None:
+        if error not in self.errors and len(self.errors) >= MAX_ERROR_TYPES:
+            error = OTHER_ERRORS
+        self.errors[error] = self.errors.get(error, 0) + count
+
+    def _add_path(self, path: Path | None, count: int, total: float, self_time: float) -> None:
+        if path is None:
+            return
+        if path not in self.paths and len(self.paths) >= MAX_PATHS:
+            path = path[-1:]
+        if (totals := self.paths.get(path)) is None:
+            self.paths[path] = PathTotals(path, count, total, self_time)
+        else:
+            totals.count += count
+            totals.total += total
+            totals.self_time += self_time

@@ -1,0 +1,1 @@
+"""Timed blocks: which are in flight, and inside which."""

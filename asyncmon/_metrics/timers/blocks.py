@@ -1,0 +1,198 @@
+"""What is noted about a timed block while something watches: where it runs, and inside what.
+
+Invariant: the context variable is set when a block begins, and never reset. So it may point to a
+block that has ended, and readers follow `previous` from there. That is why a block may end in any
+task or thread. A block's self time runs while it has no children running.
+"""
+
+import inspect
+import sys
+from contextvars import Context, ContextVar, copy_context
+from types import FrameType
+from typing import Literal
+
+import msgspec
+
+from asyncmon._metrics.series.samples import Path
+from asyncmon._runtime.gc_state import is_collecting, watch_collections
+from asyncmon._runtime.loops import Task, current_task
+from asyncmon._runtime.native import get_ident
+
+# "place": the thread, task and context. "location": the line. "nesting": the parent.
+# "spans": each block is logged as an event.
+Detail = Literal["place", "location", "nesting", "spans"]
+
+MAX_DEPTH = 32
+_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+_TIMER_FILE = (lambda: None).__code__.co_filename.removesuffix("blocks.py") + "timer.py"
+_ENTERING = ("__enter__", "__aenter__")
+# Python 3.11 crashes if a finalizer sets a context variable in the middle of another `set`.
+_MAY_SET_IN_GC = sys.version_info >= (3, 12)
+
+
+class Block(msgspec.Struct, eq=False, gc=False):  # `end` breaks the cycles that it is in
+    """One use of a timer. Times are readings of `clock.now_ns`."""
+
+    name: str
+    start: int
+    thread_id: int | None = None
+    task: Task | None = None
+    context: Context | None = None
+    path: Path | None = None  # None unless timers nest
+    previous: "Block | None" = None  # in its context: the parent, or one in a paused generator
+    parent: "Block | None" = None
+    paused: "list[Block] | None" = None  # those in generators, whose time it takes too
+    children: int = 0  # that are running
+    children_since: int = 0
+    children_ns: int = 0  # the time in which at least one child ran
+    has_ended: bool = False
+    generator: tuple[FrameType, object] | None = None  # that it is in, with who ran that
+    location: str | None = None
+    timer: object = None  # kept with a location, so that a block which is left behind still shows
+    span_id: int | None = None
+
+
+class Blocks:
+    """One bus's watchers, and the details that they ask timers to note."""
+
+    __slots__ = (
+        "_current",
+        "_locations",
+        "_nesting",
+        "_places",
+        "_watchers",
+        "is_watched",
+        "logs_spans",
+    )
+
+    def __init__(self) -> None:
+        self._current: ContextVar[Block | None] = ContextVar("asyncmon_block", default=None)
+        self._watchers: dict[object, tuple[Detail, ...]] = {}
+        self._update()
+
+    def watch(self, watcher: object, *details: Detail) -> None:
+        """Have timers note these details, until `unwatch`."""
+        if "nesting" in details and not (self._nesting or _MAY_SET_IN_GC):
+            watch_collections()  # by the first timer, another thread may be in one
+        self._watchers[watcher] = details
+        self._update()
+
+    def unwatch(self, watcher: object) -> None:
+        self._watchers.pop(watcher, None)
+        self._update()
+
+    def unwatch_all(self) -> None:
+        self._watchers.clear()
+        self._update()
+
+    def begin(self, timer: object, name: str, start: int) -> Block:
+        """Call it straight from `Timer.__enter__`."""
+        if self._places:
+            block = Block(name, start, get_ident(), current_task(), copy_context())
+            if self._locations:
+                block.location, block.timer = _location(sys._getframe(2)), timer
+        else:
+            block = Block(name, start)
+        if not self._nesting:
+            return block
+        parent, frame = self._current.get(), sys._getframe(2)
+        while parent is not None and parent.has_ended:
+            parent = parent.previous
+        block.previous = parent
+        if parent is not None and parent.generator is not None:
+            parent, block.paused = _outside_paused_generators(parent, frame)
+            for each in block.paused:
+                _begin_child(each, start)
+        code = frame.f_code
+        if code.co_flags & _GENERATOR or code.co_filename == _TIMER_FILE:
+            block.generator = _generator_at(frame)
+        if _MAY_SET_IN_GC or not is_collecting():
+            self._current.set(block)
+        if parent is None:
+            block.path = (name,)
+            return block
+        above = parent.path or ()
+        block.path = (above if len(above) < MAX_DEPTH else above[:-1]) + (name,)
+        block.parent = parent
+        _begin_child(parent, start)
+        return block
+
+    def _update(self) -> None:
+        details = {detail for each in list(self._watchers.values()) for detail in each}
+        self._locations, self._nesting = "location" in details, "nesting" in details
+        self._places = self._locations or "place" in details
+        self.logs_spans, self.is_watched = "spans" in details, bool(details)
+
+
+def end(block: Block, now: int) -> float:
+    """Settle its parent's time, let go of all that it holds, and return its self time."""
+    block.has_ended = True
+    if (parent := block.parent) is not None:
+        _end_child(parent, now)
+    if block.paused:
+        for each in block.paused:
+            _end_child(each, now)
+    previous = block.previous
+    while previous is not None and previous.has_ended:
+        previous = block.previous = previous.previous
+    block.parent = block.paused = block.generator = block.task = block.context = block.timer = None
+    alone = (block.children_since if block.children else now) - block.start - block.children_ns
+    return alone / 1_000_000_000 if alone > 0 else 0.0
+
+
+def _begin_child(parent: Block, now: int) -> None:
+    if not parent.children:
+        parent.children_since = now
+    parent.children += 1
+
+
+def _end_child(parent: Block, now: int) -> None:
+    parent.children -= 1
+    if not parent.children:
+        parent.children_ns += now - parent.children_since
+
+
+def _runner() -> object:
+    return current_task() or get_ident()
+
+
+def _generator_at(frame: FrameType) -> tuple[FrameType, object] | None:
+    """The generator that holds the `with`, looking past the frames that only enter it."""
+    while (caller := frame.f_back) is not None:
+        code = frame.f_code
+        if code.co_flags & _GENERATOR:
+            # A context manager yields to a `with` block's body, which does run inside its timer.
+            if caller.f_code.co_name not in _ENTERING:
+                return frame, _runner()
+        elif code.co_name not in _ENTERING and code.co_filename != _TIMER_FILE:
+            break
+        frame = caller
+    return None
+
+
+def _outside_paused_generators(
+    block: Block | None, frame: FrameType
+) -> tuple[Block | None, list[Block]]:
+    """A generator shares its caller's context, but what the caller does is not inside it."""
+    runner, stack, paused = _runner(), set(), list[Block]()
+    caller: FrameType | None = frame
+    while caller is not None:
+        stack.add(caller)
+        caller = caller.f_back
+    while block is not None:
+        generator = block.generator
+        is_paused = generator is not None and generator[1] == runner and generator[0] not in stack
+        if is_paused:
+            paused.append(block)
+        elif not block.has_ended:
+            break
+        block = block.previous
+    return block, paused
+
+
+def _location(frame: FrameType) -> str:
+    while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith(
+        ("asyncmon.", "contextlib")
+    ):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,0 +1,366 @@
+"""Timing a block, and knowing which blocks are in flight.
+
+Invariant: a timer is in use exactly while it is a key of its series' `running`. `setdefault`
+claims it and `pop` frees it, both atomically. A use that finds it taken runs on a twin.
+"""
+
+# ruff: noqa: SLF001 (`Flight` and the functions below are the library's side of `Timer`)
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from asyncmon._metrics.series.labels import LabelKey, Labels, label_key
+from asyncmon._metrics.series.samples import TimedBlock
+from asyncmon._metrics.timers import blocks
+from asyncmon._metrics.timers.blocks import Block
+from asyncmon._metrics.timers.decorate import decorate
+from asyncmon._metrics.timers.failures import failure_name
+from asyncmon._metrics.timers.spans import span_event
+from asyncmon._metrics.timers.timed_series import TimedSeries
+from asyncmon._runtime import clock
+from asyncmon._runtime.clock import bare
+from asyncmon._runtime.untraced import untraced
+from asyncmon._runtime.warn import warn_once
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_GLOBALS = globals()
+
+
+class _Extras(msgspec.Struct):
+    """What few timers need."""
+
+    labels: dict[str, Any] | None = None  # for one use only
+    final_labels: dict[str, Any] | None = None  # those of the last use
+    overlaps: dict[FrameType, list["Timer"]] = {}  # twins, by the frame that entered each
+    started: list["Timer | None"] = []  # the uses that `start` began, latest last; None is its own
+    is_cancelled: bool = False  # its `with` block has yet to end
+
+
+class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed fastest
+    """Records the seconds that a block takes, however it ends, and the type of what it raises.
+
+    Use it with `with` or `async with`, as a decorator, or with `start()` and `stop()`. Uses of one
+    timer may overlap.
+    """
+
+    __module__ = "asyncmon"
+
+    _series: TimedSeries = None  # type: ignore[assignment]
+    _extras: _Extras | None = None
+    _block: Block | None = None  # only while something watches
+    _elapsed: float = 0.0
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds so far or, after the block, in all."""
+        start = self._series.running.get(self)
+        return self._elapsed if start is None else (clock.now_ns() - start) / 1e9
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        """The labels of the series that will get the sample. Change them until the block ends."""
+        extras = self._need_extras()
+        if extras.labels is None:
+            if extras.final_labels is not None and self not in self._series.running:
+                return extras.final_labels
+            extras.labels = dict(self._series.cell.info.labels)
+        return extras.labels
+
+    @labels.setter
+    def labels(self, labels: Labels | None) -> None:
+        self._need_extras().labels = dict(label_key(labels))
+
+    @untraced
+    def start(self) -> "Timer":
+        """Begin a block that `stop()` ends, as for callbacks that come in pairs. Pairs may nest."""
+        twin = self._twin() if self in self._series.running else None
+        self._need_extras().started.append(twin)
+        (twin or self).__enter__()
+        return self
+
+    @untraced
+    def stop(self) -> float:
+        """End the block that the latest `start()` began, record it, and return its seconds.
+
+        Raises `RuntimeError` if none is running.
+        """
+        if (seconds := self._latest_started()._end(None, None)) is None:
+            raise RuntimeError(f"the timer {self._series.name!r} is not running; start() it first")
+        return seconds
+
+    def cancel(self) -> None:
+        """Record nothing of the running block, or of the one that the latest `start()` began."""
+        extras = self._need_extras()
+        if extras.started:
+            self._latest_started()._discard()
+        elif self in self._series.running:  # it stays claimed, or its exit would end another use
+            extras.is_cancelled = True
+            self._end_block()
+
+    @untraced
+    def __enter__(self) -> "Timer":
+        series, start = self._series, bare.now_ns()
+        try:
+            if series.running.setdefault(self, start) is not start:
+                return self._enter_again()
+            if series.blocks.is_watched:
+                self._block = series.blocks.begin(self, series.name, start)
+        except BaseException:  # such as Ctrl-C, after which nobody calls `__exit__`
+            if series is None:
+                message = "get a Timer from timer(name) or stat.time(), not from Timer()"
+                raise TypeError(message) from None
+            if series.running.get(self) is start:
+                del series.running[self]
+            raise
+        return self
+
+    @untraced
+    def __exit__(
+        self,
+        kind: type[BaseException] | None = None,
+        error: BaseException | None = None,
+        traceback: TracebackType | None = None,
+    ) -> None:
+        series, block = self._series, self._block
+        if kind is not None or self._extras is not None:
+            self._end(kind, error)
+            return
+        if block is not None:
+            if series.blocks.logs_spans:
+                self._end(kind, error)
+                return
+            self._block = None
+        try:  # the rest is what `_end` comes to in the usual case
+            start = series.running.pop(self)
+        except KeyError:  # cancelled: it began in the parent process, or in an earlier test
+            return
+        seconds = ((now := bare.now_ns()) - start) / 1_000_000_000
+        if seconds < 0.0:  # another thread switched clocks just now
+            seconds = 0.0
+        self._elapsed = seconds
+        if block is None or block.path is None:
+            series.cell.put(seconds)
+        else:
+            series.cell.put(TimedBlock(seconds, block.path, blocks.end(block, now)))
+
+    async def __aenter__(self) -> "Timer":
+        return self.__enter__()
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None = None,
+        error: BaseException | None = None,
+        traceback: TracebackType | None = None,
+    ) -> None:
+        self.__exit__(kind, error, traceback)
+
+    def __call__(self, function: F) -> F:
+        """Time each call: a coroutine to its end, a generator from its first resume to its end."""
+        return decorate(function, self._twin)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._series, self._extras and self._extras.labels)
+
+    def __copy__(self) -> "Timer":
+        return self._twin()
+
+    def __repr__(self) -> str:
+        return f"<Timer of {self._series.name!r}, {self.elapsed:.6g} s>"
+
+    def _need_extras(self) -> _Extras:
+        extras = _Extras()  # made first, so that no other thread gets in between the next two lines
+        if self._extras is None:
+            self._extras = extras
+        return self._extras
+
+    def _latest_started(self) -> "Timer":
+        started = self._need_extras().started
+        return (started.pop() if started else None) or self
+
+    def _end_block(self) -> None:
+        block, self._block = self._block, None
+        if block is not None:
+            blocks.end(block, clock.now_ns())
+
+    def _discard(self) -> None:
+        self._end_block()
+        if (extras := self._extras) is not None:
+            extras.labels, extras.is_cancelled = None, False
+        self._series.running.pop(self, None)
+
+    def _twin(self) -> "Timer":
+        twin, extras = Timer(self._series), self._extras
+        # Not the labels of a use in progress.
+        if extras is not None and extras.labels is not None and self not in self._series.running:
+            twin._extras = _Extras(extras.labels.copy())
+        return twin
+
+    def _enter_again(self) -> "Timer":
+        # The frame that holds the `with` will also leave it, from whatever task or thread.
+        twins = self._need_extras().overlaps.setdefault(_user_frame(), [])
+        twin = self._twin().__enter__()
+        twins += (twin,)
+        return twin
+
+    def _leaving_twin(self, overlaps: dict[FrameType, list["Timer"]]) -> "Timer | None":
+        """The overlapping use that is being left, or None if it is the timer's own."""
+        frame = _user_frame()
+        try:
+            if frame not in overlaps and self not in self._series.running:
+                frame, twins = overlaps.popitem()  # it was entered elsewhere, as by an ExitStack
+            else:
+                twins = overlaps.pop(frame)
+        except KeyError:
+            return None
+        if len(twins) > 1:
+            overlaps[frame] = twins
+        return twins.pop() if twins else None
+
+    def _end(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        keep: Callable[[Any], None] | None = None,  # takes the sample in the cell's place
+    ) -> float | None:
+        """All that `__exit__` may have to do. It returns the seconds, if a block ran."""
+        series, extras, block = self._series, self._extras, self._block
+        cell = series.cell
+        if extras is not None:
+            if extras.overlaps and (twin := self._leaving_twin(extras.overlaps)) is not None:
+                return twin._end(kind, error)
+            if extras.is_cancelled:
+                self._discard()
+                return None
+            if extras.labels is not None and self in series.running:
+                cell = series.family.cell(_labels_of(self))
+                series.has_moved |= cell is not series.cell
+                extras.final_labels, extras.labels = extras.labels, None
+        self._block = None
+        if (start := series.running.pop(self, None)) is None:
+            return None
+        now = bare.now_ns()
+        self._elapsed = seconds = (now - start) / 1_000_000_000 if now > start else 0.0
+        failure = None if kind is None else failure_name(kind, error)
+        if block is None:
+            (keep or cell.put)(seconds if failure is None else TimedBlock(seconds, error=failure))
+            return seconds
+        try:
+            # Before it counts as ended, or a child in another thread would find no parent.
+            if block.thread_id is not None and series.blocks.logs_spans:
+                router = series.router
+                router.publish(span_event(router, block, cell.info.labels, seconds, kind, failure))
+        finally:
+            self_time = blocks.end(block, now)
+            if block.path is None and failure is None:
+                (keep or cell.add)(seconds)
+            else:
+                (keep or cell.put)(TimedBlock(seconds, block.path, self_time, failure))
+        return seconds
+
+
+class Flight(NamedTuple):
+    """One use of a timer that has begun. It stays valid after that has ended."""
+
+    timer: Timer
+    start: int
+
+    @property
+    def name(self) -> str:
+        return self.timer._series.name
+
+    @property
+    def labels(self) -> LabelKey:
+        """As they are now."""
+        return _labels_of(self.timer)
+
+    @property
+    def block(self) -> Block | None:
+        return self.timer._block
+
+    def is_running(self) -> bool:
+        timer = self.timer
+        is_cancelled = timer._extras is not None and timer._extras.is_cancelled
+        return timer._series.running.get(timer) == self.start and not is_cancelled
+
+    def seconds(self) -> float:
+        """How long it took, once it has ended. If the timer is in use again, at most how long."""
+        next_start = self.timer._series.running.get(self.timer)
+        return self.timer._elapsed if next_start is None else (next_start - self.start) / 1e9
+
+    def note(self, block: Block) -> None:
+        """Give a block that began while nothing watched the details that have been found since."""
+        self.timer._block = block
+
+
+def end_unrecorded(timer: Timer, error: BaseException | None) -> TimedBlock | None:
+    """End its use, and return the sample instead of recording it. None if it was cancelled."""
+    kept: list[float | TimedBlock] = []
+    timer._end(None if error is None else type(error), error, kept.append)
+    return next((each if isinstance(each, TimedBlock) else TimedBlock(each) for each in kept), None)
+
+
+def flights_of(series: TimedSeries) -> list[Flight]:
+    _forget_abandoned(series)
+    flights = [Flight(timer, start) for timer, start in list(series.running.items())]
+    return [each for each in flights if each.is_running()]
+
+
+def follow_clock(series: TimedSeries, jump: int) -> None:
+    for timer, start in list(series.running.items()):
+        if series.running.get(timer) is start:
+            series.running[timer] = start + jump
+            if (block := timer._block) is not None:
+                block.start += jump
+                block.children_since += jump
+
+
+def _forget_abandoned(series: TimedSeries) -> None:
+    """Ctrl-C can land before the first line of `__exit__`, and the block then never ends.
+
+    Such a timer is held by nothing else. A weak reference would tell the same, but would cost each
+    block a fifth more.
+    """
+    _release_interrupted_timer()
+    control = {Timer(): 0}
+    timers = [*series.running, *control]
+    *counts, when_abandoned = map(sys.getrefcount, timers)
+    for timer, count in zip(timers, counts, strict=False):
+        if count <= when_abandoned:
+            timer._discard()
+
+
+def _labels_of(timer: Timer) -> LabelKey:
+    series, extras = timer._series, timer._extras
+    labels = None if extras is None else extras.labels
+    try:
+        return series.cell.info.labels if labels is None else label_key(dict(labels))
+    except (TypeError, ValueError) as error:  # raising here would hide the block's own result
+        warn_once((Timer, series.name), f"a timer's labels were ignored: {error}")
+        return series.cell.info.labels
+
+
+def _release_interrupted_timer() -> None:
+    """An interactive session keeps the last error, and with it the timer that it interrupted."""
+    exits = Timer.__exit__.__code__, Timer.__aexit__.__code__
+    for frame, _ in traceback.walk_tb(getattr(sys, "last_traceback", None)):
+        if frame.f_code in exits:
+            with contextlib.suppress(RuntimeError):
+                frame.clear()
+
+
+def _restore(series: TimedSeries, labels: dict[str, Any] | None) -> Timer:
+    return Timer(series, None if labels is None else _Extras(labels))
+
+
+def _user_frame() -> FrameType:
+    frame = sys._getframe()
+    while frame.f_globals is _GLOBALS and frame.f_back is not None:
+        frame = frame.f_back
+    return frame

@@ -1,0 +1,148 @@
+"""Taking readings at intervals, and setting one bus's gauges from them.
+
+Invariant: a bus has one sampler, whose state changes only in its own jobs. So however many
+watchers overlap, there is one series of readings, and a reading that hangs holds up no caller.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import cast
+
+from msgspec.structs import replace
+
+from asyncmon._metrics.instruments.gauge import Gauge
+from asyncmon._metrics.instruments.handle import handle_of
+from asyncmon._metrics.registry import Registry
+from asyncmon._metrics.series.cell import Cell
+from asyncmon._metrics.series.family import Family
+from asyncmon._metrics.series.info import Key, MergeRule, SeriesInfo
+from asyncmon._metrics.series.labels import LabelKey
+from asyncmon._probes.resources.gpus import read_gpus
+from asyncmon._runtime import scheduler
+from asyncmon._runtime.gc_time import GcTime
+from asyncmon._runtime.jobs import JobQueue
+from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.warn import warn_once
+
+_READINGS_PER_WINDOW = 5
+_GC_TIME = SeriesInfo("process/gc_time", kind="counter", unit="s")
+_GAUGES = {
+    name: SeriesInfo(name, kind="gauge", unit=unit, merge=cast(MergeRule, merge))
+    for name, unit, merge in (
+        ("process/cpu", None, "sum"),
+        ("process/cpu_limit", None, "max"),
+        ("process/memory", "By", "sum"),
+        ("process/memory_limit", "By", "max"),
+        ("process/threads", None, "sum"),
+        ("process/open_files", None, "sum"),
+        ("gpu/memory", "By", "sum"),
+        ("gpu/memory_reserved", "By", "sum"),
+        ("gpu/memory_limit", "By", "max"),
+        ("gpu/utilization", None, "mean"),
+    )
+}
+
+
+class Sampler:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self.jobs = JobQueue()
+        self._intervals: dict[object, int] = {}  # in nanoseconds, by watcher
+        self._gauges: dict[Key, Gauge] = {}
+        self._alarm: scheduler.Alarm | None = None
+        self._gc_time: GcTime | None = None
+
+    def add(self, watcher: object, interval: int) -> None:
+        self.jobs.post(functools.partial(self._add, watcher, interval))
+
+    def remove(self, watcher: object) -> None:
+        self.jobs.post(functools.partial(self._remove, watcher))
+
+    def stop_timing_gc(self) -> None:
+        if self._gc_time is not None:
+            self._gc_time.close()
+
+    def _add(self, watcher: object, interval: int) -> None:
+        if not self._intervals:
+            from asyncmon._probes.resources.process import ProcessTree  # which imports psutil
+
+            self._tree, self._gc_time = ProcessTree(), GcTime()
+            self._gc_counter: Cell | None = None
+            self._window = interval * _READINGS_PER_WINDOW
+        self._intervals[watcher] = interval
+        self._read()
+
+    def _remove(self, watcher: object) -> None:
+        if list(self._intervals) == [watcher]:
+            self._read()
+            self.stop_timing_gc()
+            if self._gc_counter is not None:
+                self._registry.windows.close_now(self._gc_counter)
+            self._close_gauges(list(self._gauges))
+        self._intervals.pop(watcher, None)
+        self._schedule()
+
+    def _schedule(self) -> None:
+        if self._alarm is not None:
+            self._alarm.cancel()
+        self._alarm = None
+        if self._intervals:
+            seconds = min(self._intervals.values()) / 1e9
+            self._alarm = scheduler.call_later(seconds, lambda: self.jobs.post(self._read))
+
+    def _read(self) -> None:
+        if not self._intervals:
+            return
+        values: dict[Key, float] = {}
+        with _reported("the process"):
+            values |= {(name, ()): value for name, value in self._tree.read().items()}
+        with _reported("the GPUs"):
+            for device, found in read_gpus().items():
+                values |= {(name, (("device", device),)): each for name, each in found.items()}
+        self._close_gauges(self._gauges.keys() - values.keys())  # rather than keep old values
+        for key, value in values.items():
+            with _reported(key[0]):
+                (self._gauges.get(key) or self._new_gauge(*key)).set(value)
+        with _reported(_GC_TIME.name):
+            if self._gc_time is not None:
+                self._gc_counter = self._gc_counter or self._family(_GC_TIME).cell(())
+                self._gc_counter.add(self._gc_time.take())
+        self._schedule()
+
+    def _new_gauge(self, name: str, labels: LabelKey) -> Gauge:
+        gauge = handle_of(Gauge, self._registry, self._family(_GAUGES[name]), labels)
+        return self._gauges.setdefault((name, labels), gauge)
+
+    def _close_gauges(self, keys: Iterable[Key]) -> None:
+        for key in keys:
+            self._gauges.pop(key).close()
+
+    def _family(self, info: SeriesInfo) -> Family:
+        family = self._registry.family(info)
+        family.describe(replace(family.info, window_size=self._window))  # over an earlier one's
+        return family
+
+
+@contextlib.contextmanager
+def _reported(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        warn_once((Sampler, what), f"watch_resources has no figures for {what}: {error!r}")
+
+
+def sampler_of(registry: Registry) -> Sampler:
+    """The sampler that the bus's watchers share, which lasts while one of them holds it."""
+    return _samplers.get(registry.token) or _samplers.setdefault(registry.token, Sampler(registry))
+
+
+def _after_fork() -> None:
+    for sampler in list(_samplers.values()):
+        sampler.stop_timing_gc()
+    _samplers.clear()
+
+
+_samplers: weakref.WeakValueDictionary[bytes, Sampler] = weakref.WeakValueDictionary()
+at_fork(after_in_child=_after_fork)

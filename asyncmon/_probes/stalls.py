@@ -1,0 +1,56 @@
+"""Noticing timed blocks that run too long."""
+
+from asyncmon._events.matching import Patterns
+from asyncmon._metrics.registry import Registry
+from asyncmon._metrics.timers.timer import Flight
+from asyncmon._probes.alerts import Alert
+from asyncmon._probes.in_flight import Snapshot
+
+STALL_EVENT = "asyncmon.stall"
+
+
+class StallWatch:
+    """Use it under the alerts' lock. Times are the library's, in nanoseconds."""
+
+    def __init__(self, registry: Registry, limit: int, patterns: Patterns) -> None:
+        self._registry, self._limit, self._patterns = registry, limit, patterns
+        self._stalled: dict[Flight, Alert] = {}
+        self._next_scan: int | None = None
+
+    def check(self, now: int) -> None:
+        self._report_ends()
+        if self._next_scan is None or now >= self._next_scan:
+            self._scan(now)
+
+    def shift(self, jump: int) -> None:
+        """The clock jumped, and the timers' starts with it."""
+        self._next_scan = None
+        stalled = self._stalled.items()
+        self._stalled = {Flight(each.timer, each.start + jump): alert for each, alert in stalled}
+
+    def stop(self) -> None:
+        self._report_ends()
+        while self._stalled:
+            self._stalled.popitem()[1].abandon()
+
+    def _scan(self, now: int) -> None:
+        """Walking all timers is costly, so it waits until some block can have reached the limit."""
+        self._next_scan = now + self._limit
+        for flight in sorted(self._registry.in_flight(), key=lambda each: each.start):
+            if Alert.is_open(flight.timer) or not self._patterns.matches(flight.name):
+                continue
+            if now - flight.start < self._limit:
+                self._next_scan = min(self._next_scan, flight.start + self._limit)
+                return
+            snapshot = Snapshot(flight, now)
+            if flight.is_running():  # else the stack is of whatever came after the block
+                alert = Alert(self._registry, STALL_EVENT, flight.timer, snapshot.context)
+                self._stalled[flight] = alert
+                alert.begin(snapshot.fields)
+
+    def _report_ends(self) -> None:
+        for flight, alert in list(self._stalled.items()):
+            if not flight.is_running():
+                del self._stalled[flight]
+                alert.end(max(flight.seconds(), self._limit / 1e9))
+                self._next_scan = None  # its timer may be in use again

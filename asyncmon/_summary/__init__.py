@@ -1,0 +1,1 @@
+"""The sketch of many samples, its arithmetic, and what can be inferred from it."""

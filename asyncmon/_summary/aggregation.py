@@ -1,0 +1,94 @@
+"""The numbers that a closed window reports."""
+
+import enum
+import math
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from asyncmon._runtime.checks import brief
+from asyncmon._summary.arithmetic import SummaryData, mean_of, quantile_of, stddev_of
+from asyncmon._text.values import SECONDS
+
+Kind = Literal["samples", "timer", "counter", "gauge"]
+
+
+class Aggregation(enum.Enum):
+    """A window reports each under the key `<stat name>.<lower-case name>`."""
+
+    __module__ = "asyncmon"
+
+    VALUE = 0  # the last sample
+    MEAN = 1
+    COUNT = 2
+    SUM = 3
+    MAX = 4
+    MIN = 5
+    STDDEV = 6
+    RATE = 7  # the sum per second or, for durations, the count per second
+    P50 = 8
+    P90 = 9
+    P95 = 10
+    P99 = 11
+    P999 = 12
+
+    def __int__(self) -> int:
+        return int(self.value)
+
+
+Aggregations = tuple[Aggregation, ...]
+
+_A = Aggregation
+DEFAULT_AGGREGATIONS: dict[Kind, Aggregations] = {
+    "samples": (_A.MEAN, _A.MIN, _A.MAX, _A.COUNT, _A.SUM, _A.VALUE),
+    "timer": (_A.COUNT, _A.SUM, _A.MEAN, _A.MAX, _A.P50, _A.P90, _A.P99),
+    "counter": (_A.SUM, _A.RATE),
+    "gauge": (_A.VALUE, _A.MIN, _A.MAX, _A.MEAN),
+}
+FOR_TIMERS = DEFAULT_AGGREGATIONS["timer"]
+
+# By each aggregation's name in lower case, which is its column in the log. RATE needs the window.
+_COLUMNS: dict[str, Callable[[SummaryData], float]] = {
+    "value": lambda data: data.last,
+    "mean": mean_of,
+    "count": lambda data: float(data.count),
+    "sum": lambda data: data.sum if data.count else 0.0,
+    "max": lambda data: data.max,
+    "min": lambda data: data.min,
+    "stddev": stddev_of,
+    "p50": lambda data: quantile_of(data, 0.5),
+    "p90": lambda data: quantile_of(data, 0.9),
+    "p95": lambda data: quantile_of(data, 0.95),
+    "p99": lambda data: quantile_of(data, 0.99),
+    "p999": lambda data: quantile_of(data, 0.999),
+}
+
+
+def check_aggregations(aggregations: Iterable[Aggregation]) -> Aggregations:
+    is_many = isinstance(aggregations, Iterable) and not isinstance(aggregations, str)
+    chosen = tuple(aggregations) if is_many else ()
+    if not is_many or not all(isinstance(each, Aggregation) for each in chosen):
+        raise TypeError(
+            "aggregations must be an iterable of Aggregation, such as "
+            f"[Aggregation.MEAN, Aggregation.P99], not {brief(chosen or aggregations)}"
+        )
+    return tuple(dict.fromkeys(chosen))
+
+
+def column_names(aggregations: Aggregations) -> list[str]:
+    return [each.name.lower() for each in aggregations]
+
+
+def compute_columns(
+    names: Iterable[str], data: SummaryData, span_ns: int, kind: Kind, unit: str | None
+) -> dict[str, float]:
+    """These columns of one window, and `nonfinite` if it is not zero."""
+    columns = {}
+    for name in names:
+        if name != "rate":
+            columns[name] = _COLUMNS[name](data)
+        else:
+            amount = _COLUMNS["count" if unit in SECONDS and kind != "counter" else "sum"](data)
+            columns[name] = amount / (span_ns / 1e9) if span_ns > 0 else math.nan
+    if data.nonfinite:
+        columns["nonfinite"] = float(data.nonfinite)
+    return columns

@@ -1,0 +1,119 @@
+"""OpenTelemetry's exponential histogram at scale 6: bucket `i` covers `(b**i, b**(i + 1)]`."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncmon._summary.numbers import Floats
+
+SCALE = 6
+_PER_DOUBLING = 1 << SCALE
+_BASE = math.exp2(1 / _PER_DOUBLING)
+# This point of a bucket has the same relative distance from both edges, 0.54%.
+_MIDDLE = 2 * _BASE / (1 + _BASE)
+_FEW = 64  # up to this many buckets, a dict is quicker than numpy
+
+# float64 has no value outside these, which bounds the number of buckets.
+INDEXES = range(-1074 * _PER_DOUBLING - 1, 1024 * _PER_DOUBLING)
+
+
+class Side(msgspec.Struct, gc=False):
+    """The used buckets of one sign, in ascending order. The lists never change."""
+
+    indexes: list[int]
+    weights: list[int | float]
+
+
+class Buckets(NamedTuple):
+    """The weight in each bucket, by index. `negative` is indexed by absolute value."""
+
+    scale: int
+    negative: Mapping[int, float]
+    zero: float
+    positive: Mapping[int, float]
+
+
+def as_mapping(side: Side | None) -> Mapping[int, float]:
+    return MappingProxyType(dict(zip(side.indexes, side.weights, strict=True)) if side else {})
+
+
+def side_of_sorted(magnitudes: list[float]) -> Side | None:
+    """The buckets of a few positive values in ascending order."""
+    indexes: list[int] = []
+    weights: list[float] = []
+    ceil, log2, previous = math.ceil, math.log2, None
+    for magnitude in magnitudes:
+        index = ceil(log2(magnitude) * _PER_DOUBLING) - 1
+        if index == previous:
+            weights[-1] += 1
+        else:
+            indexes.append(previous := index)
+            weights.append(1)
+    return Side(indexes, weights) if indexes else None
+
+
+def fill(
+    values: Floats, weights: Floats | None, lowest: float
+) -> tuple[float, Side | None, Side | None]:
+    """The weight at zero, the negative side and the positive side of finite values."""
+    if lowest > 0:
+        return 0, None, _side(values, weights)
+
+    def side(members: NDArray[np.intp]) -> Side | None:
+        return _side(np.abs(values.take(members)), None if weights is None else weights[members])
+
+    zeros = values == 0
+    zero = int(np.count_nonzero(zeros)) if weights is None else float(weights[zeros].sum())
+    return zero or 0, side(np.flatnonzero(values < 0)), side(np.flatnonzero(values > 0))
+
+
+def _side(magnitudes: Floats, weights: Floats | None) -> Side | None:
+    if not len(magnitudes):
+        return None
+    scaled = np.log2(magnitudes)
+    scaled *= _PER_DOUBLING
+    indexes = np.ceil(scaled, out=scaled).astype(np.intp)
+    indexes -= 1
+    return gather(indexes, weights, weights is None)
+
+
+def gather(indexes: NDArray[np.intp], weights: NDArray[Any] | None, counts: bool) -> Side:
+    """Add up the weights of equal indexes. It overwrites `indexes`."""
+    first = indexes.min()
+    indexes -= first
+    totals = np.bincount(indexes, weights)
+    used = totals.nonzero()[0]
+    return Side((used + first).tolist(), totals[used].astype(int if counts else float).tolist())
+
+
+def add_sides(sides: Iterable[Side | None], counts: bool) -> Side | None:
+    """`counts` says that the weights are whole numbers."""
+    used = list(filter(None, sides))
+    if len(used) < 2:
+        return used[0] if used else None
+    size = sum([len(side.indexes) for side in used])
+    indexes = itertools.chain.from_iterable([side.indexes for side in used])
+    weights = itertools.chain.from_iterable([side.weights for side in used])
+    if size > _FEW:
+        return gather(np.fromiter(indexes, int, size), np.fromiter(weights, float, size), counts)
+    totals: dict[int, float] = {}
+    for index, weight in zip(indexes, weights, strict=True):
+        totals[index] = totals.get(index, 0) + weight
+    order = sorted(totals)
+    return Side(order, [totals[index] for index in order])
+
+
+def value_in(index: int, whole: bool) -> float:
+    """The magnitude that stands for a bucket. `whole`: its samples are all whole numbers."""
+    lower = math.exp2(index / _PER_DOUBLING)
+    if whole and lower < 256:  # above that, every bucket holds several
+        highest = math.floor(math.exp2((index + 1) / _PER_DOUBLING))
+        if highest - 1 <= lower < highest:
+            return float(highest)
+    return lower * _MIDDLE

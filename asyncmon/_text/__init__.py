@@ -1,0 +1,1 @@
+"""How a value and a table look, wherever they are shown."""

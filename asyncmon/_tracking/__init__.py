@@ -1,0 +1,1 @@
+"""Writing a run: `track`, its attempts, and each process's log."""

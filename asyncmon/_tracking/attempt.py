@@ -1,0 +1,162 @@
+"""Which run and attempt a process belongs to. All processes of a job come to the same answer.
+
+Ranks that share a store have one of them decide, so their folders may differ. Other processes
+agree through the folder: they join an attempt of their job that is going on.
+"""
+
+import hashlib
+import os
+import sys
+import uuid
+from pathlib import Path
+from typing import Any
+
+from asyncmon._events.secrets import mask_command
+from asyncmon._runtime import identity, native
+from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.warn import warn
+from asyncmon._tracking.folder import Attempt, Peer, Visit
+from asyncmon._tracking.job import Job, first_line
+
+_POLL = 0.02
+_PATIENCE = 30.0  # seconds for the rank that decides
+# Seconds for which a rank with an empty folder lets one go first that may know of earlier attempts.
+_DEFERENCE, _DEFERENCE_AFTER_RESTART = 1.0, 5.0
+
+
+class Applicant:
+    """This process, as it asks for its place in a folder."""
+
+    def __init__(self, folder: Path, job: Job, config: dict[str, Any]) -> None:
+        self._folder = folder
+        self._job = job
+        self._has_config = bool(config)
+        self._is_rank = (job.world_size or 1) > 1
+        self._job_id = identity.job_id() if self._is_rank else None
+        command = mask_command(sys.argv)
+        self._experiment = _digest(config, command)
+        self._script = os.path.basename(command[0]) if command else None
+        self.claim: Path | None = None
+        """The file with which it began a new attempt, if it did."""
+
+    def fields(self, attempt: Attempt) -> dict[str, Any]:
+        """What later applicants need to know of it."""
+        return {
+            "run_id": attempt.run_id,
+            "attempt": attempt.number,
+            "host": identity.host(),
+            "pid": os.getpid(),
+            "rank": self._job.rank,
+            "world_size": self._job.world_size,
+            "job": self._job_id,
+            "allocation": identity.allocation(),
+            "script": self._script,
+            "experiment": self._experiment,
+        }
+
+    def find_attempt(self) -> Attempt:
+        if self._job.store is not None:
+            try:
+                return self._agree_through(self._job.store)
+            except RuntimeError as error:
+                warn(f"rank {self._job.rank} lost the job's store: {first_line(error)}")
+        return self._decide(may_join=True)
+
+    def _agree_through(self, store: Any) -> Attempt:
+        if identity.has_other_hosts() and not any(self._folder.glob("*.jsonl")):
+            store.add("empty", 1)
+            deadline = Deadline(_DEFERENCE_AFTER_RESTART if identity.is_restart() else _DEFERENCE)
+            while deadline.left and not store.add("deciding", 0):
+                if store.add("empty", 0) == self._job.world_size:
+                    break
+                native.sleep(_POLL)
+        deadline = Deadline(0 if store.add("deciding", 1) == 1 else _PATIENCE)
+        while not store.check(["attempt"]):
+            if deadline.left:
+                native.sleep(_POLL)
+            else:
+                store.compare_set("attempt", "", str(self._decide(may_join=False)))
+        agreed_number, agreed_id = store.get("attempt").decode().split(" ", 1)
+        return Attempt(agreed_id, int(agreed_number))
+
+    def _decide(self, may_join: bool) -> Attempt:
+        while True:
+            visit = Visit(self._folder)
+            runs = sorted(visit.last_attempts, key=self._unlikeness)
+            if may_join and (own := next(filter(self._belongs_with, runs), None)):
+                return own[0].attempt
+            attempt = self._following(runs)
+            self.claim = visit.claim(self.fields(attempt))
+            if self.claim is None:
+                continue
+            if runs and attempt.number == 1:
+                warn(f"{self._folder} holds another job's run, so this is a run of its own")
+            return attempt
+
+    def _following(self, runs: list[list[Peer]]) -> Attempt:
+        """The next attempt of this job's run, or of the only one that it can be, if stopped."""
+        resumable = [peers for peers in runs if self._is_own_run(peers)]
+        alike = [peers for peers in runs if len(runs) == 1 or peers[0].has(script=self._script)]
+        if not resumable and len(alike) == 1 and not any(map(_is_running, alike[0])):
+            resumable = alike
+        if not resumable:
+            return Attempt(uuid.uuid4().hex, 1)
+        run_id, number = resumable[0][0].attempt
+        return Attempt(run_id, number + 1)
+
+    def _unlikeness(self, peers: list[Peer]) -> tuple[bool, bool]:
+        """Of two jobs that nothing else tells apart, take the one that looks like this one."""
+        return _is_of_other_allocation(peers[0]), not self._is_same_experiment(peers)
+
+    def _is_same_experiment(self, peers: list[Peer]) -> bool:
+        return any(peer.has(experiment=self._experiment) for peer in peers)
+
+    def _is_own_run(self, peers: list[Peer]) -> bool:
+        if any(_is_of_other_allocation(peer) and _is_running(peer) for peer in peers):
+            return False
+        if self._is_same_experiment(peers):
+            return True
+        job_id = self._job_id
+        return bool(job_id) and any(
+            peer.has(job=job_id) and peer.is_running_here() for peer in peers
+        )
+
+    def _belongs_with(self, peers: list[Peer]) -> bool:
+        """Whether it is one more process of this attempt."""
+        if any(map(self._takes_place_of, peers)):
+            return False
+        return any(self._is_fellow_rank(peer) or self._is_relative(peer) for peer in peers)
+
+    def _takes_place_of(self, peer: Peer) -> bool:
+        return peer.is_this_process() or (self._is_rank and peer.has(rank=self._job.rank))
+
+    def _is_fellow_rank(self, peer: Peer) -> bool:
+        """It may be on another host, or so quick that it has ended."""
+        if not (self._is_rank and peer.has(world_size=self._job.world_size, job=self._job_id)):
+            return False
+        return peer.has_written_since(identity.created()) or peer.is_running_here()
+
+    def _is_relative(self, peer: Peer) -> bool:
+        """The same program, or its parent, unless this is a trial with a config of its own."""
+        if _is_of_other_allocation(peer) or not peer.is_running_here():
+            return False
+        if peer.has(experiment=self._experiment):
+            return not (self._is_rank and peer.fields.get("job"))  # else it is another job's rank
+        is_helper = not self._has_config or "LOCAL_RANK" in os.environ
+        return is_helper and identity.descends_from(peer.pid)
+
+
+def _is_of_other_allocation(peer: Peer) -> bool:
+    """As in an array, whose members have the same command."""
+    return "allocation" in peer.fields and not peer.has(allocation=identity.allocation())
+
+
+def _is_running(peer: Peer) -> bool:
+    # After a restart, a log that has just stopped on another host is this job's own.
+    return peer.is_running_here() or (peer.seems_running_elsewhere() and not identity.is_restart())
+
+
+def _digest(config: dict[str, Any], command: list[str]) -> str:
+    """Equal for equal configs and commands."""
+    text = repr((sorted(config.items()), command))
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]

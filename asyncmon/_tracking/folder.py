@@ -1,0 +1,160 @@
+"""Who has been in a run's folder: the processes that have a log there, or have claimed an attempt.
+
+A claim is a numbered file that only one process can create. It is made before the log, so of two
+processes that start together, the second decides again with the first in view.
+"""
+
+import contextlib
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from asyncmon._events.event import Event
+from asyncmon._log.format import RUN_END, RUN_START, typed
+from asyncmon._log.lines import LogLines, logs_in
+from asyncmon._log.reader import parse_event
+from asyncmon._runtime import identity, native
+from asyncmon._runtime.clock import Deadline
+
+_CLAIM = re.compile(r"\.claim-(\d+)")
+_PATIENCE = 2.0  # seconds for a claim that has been created to be written too
+_POLL = 0.01
+_RECENT = 15.0  # seconds; a live process logs its resources every 5
+_TAIL = 2**16  # bytes, in which to look for the end event
+
+
+class Attempt(NamedTuple):
+    run_id: str
+    number: int
+
+    def __str__(self) -> str:
+        """As ranks pass it through their store."""
+        return f"{self.number} {self.run_id}"
+
+
+@dataclass(frozen=True)
+class Peer:
+    """A process, as its start event or its claim describes it."""
+
+    file: Path
+    fields: dict[str, Any]
+    started: float
+    """In seconds since the Unix epoch."""
+
+    @property
+    def attempt(self) -> Attempt:
+        return Attempt(self.fields["run_id"], typed(self.fields, "attempt", int) or 1)
+
+    @property
+    def pid(self) -> int:
+        return typed(self.fields, "pid", int) or 0
+
+    def has(self, **fields: object) -> bool:
+        return all(self.fields.get(name) == value for name, value in fields.items())
+
+    def is_here(self) -> bool:
+        return self.has(host=identity.host())
+
+    def is_this_process(self) -> bool:
+        return self.is_here() and self.pid == os.getpid()
+
+    def is_running_here(self) -> bool:
+        is_alive = self.is_here() and identity.LocalProcess(self.pid, self.started).is_alive()
+        return is_alive and not self.has_ended()
+
+    def seems_running_elsewhere(self) -> bool:
+        is_recent = self.has_written_since(time.time() - _RECENT)
+        return not self.is_here() and is_recent and not self.has_ended()
+
+    def has_written_since(self, moment: float) -> bool:
+        try:
+            return self.file.stat().st_mtime > moment
+        except OSError:
+            return False
+
+    def has_ended(self) -> bool:
+        try:
+            with self.file.open("rb") as file:
+                file.seek(max(file.seek(0, os.SEEK_END) - _TAIL, 0))
+                lines = file.read().splitlines()
+        except OSError:
+            return True
+        for line in reversed(lines):
+            with contextlib.suppress(ValueError):
+                if RUN_END.encode() in line and (event := parse_event(line)):
+                    return event.name == RUN_END
+        return False
+
+
+class Visit:
+    """The folder at one moment. `last_attempts` has the peers of each run's, newest run first."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        claims = _claims(folder)  # first, so that no claim is missed whose log is missed too
+        self._next_claim = max(claims, default=0) + 1
+        peers = list(peers_in(folder))
+        logged = {peer.attempt for peer in peers}
+        claimants = filter(None, map(_claimant, claims.values()))
+        peers += [peer for peer in claimants if peer.attempt not in logged]
+        runs: dict[str, list[Peer]] = {}
+        for peer in sorted(peers, key=lambda peer: -peer.started):
+            runs.setdefault(peer.attempt.run_id, []).append(peer)
+        self.last_attempts = [_last_attempt(run) for run in runs.values()]
+
+    def claim(self, fields: dict[str, Any]) -> Path | None:
+        """The claim's file, or None if another process has made a claim since this visit."""
+        path = self._folder / f".claim-{self._next_claim}"
+        try:
+            with path.open("x") as file:
+                file.write(json.dumps(fields))
+        except FileExistsError:
+            return None
+        return path
+
+
+def peers_in(folder: Path) -> Iterator[Peer]:
+    """Those with a log."""
+    for log in logs_in(folder):
+        event = _first_event(log)
+        if event and event.name == RUN_START and typed(event.data, "run_id", str):
+            yield Peer(log, event.data, event.time_ns / 1e9)
+
+
+def _last_attempt(run: list[Peer]) -> list[Peer]:
+    last = max(peer.attempt for peer in run)
+    return [peer for peer in run if peer.attempt == last]
+
+
+def _first_event(log: Path) -> Event | None:
+    with contextlib.suppress(OSError, ValueError), contextlib.closing(LogLines(log)) as lines:
+        for _, batch in lines.read():
+            return parse_event(batch[0]) if batch else None
+    return None
+
+
+def _claims(folder: Path) -> dict[int, Path]:
+    found = filter(None, map(_CLAIM.fullmatch, os.listdir(folder)))
+    return {int(match[1]): folder / match[0] for match in found}
+
+
+def _claimant(claim: Path) -> Peer | None:
+    """None unless it may be about to open its log."""
+    with contextlib.suppress(OSError, ValueError):
+        claimed = claim.stat().st_mtime
+        if claimed < time.time() - _RECENT:
+            return None
+        deadline = Deadline(_PATIENCE)
+        while not (text := claim.read_text()) and deadline.left:
+            native.sleep(_POLL)
+        fields = json.loads(text)
+        if type(fields) is dict and type(fields.get("run_id")) is str:
+            peer = Peer(claim, fields, claimed)
+            is_live = peer.is_running_here() or not peer.is_here()
+            return peer if is_live and not peer.is_this_process() else None
+    return None

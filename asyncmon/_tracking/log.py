@@ -1,0 +1,166 @@
+"""One process's log in a run's folder. It opens with the start event, and closes with the end."""
+
+import importlib.metadata
+import os
+import platform
+import sysconfig
+import traceback
+import uuid
+from pathlib import Path
+from typing import Any
+
+from asyncmon._events.delivery.accounting import DeliveryCounts
+from asyncmon._events.delivery.batch import takes_batches
+from asyncmon._events.delivery.mailbox import DEFAULT_CAPACITY
+from asyncmon._events.delivery.target import stopping
+from asyncmon._events.delivery.threaded import ThreadTarget
+from asyncmon._events.event import Event
+from asyncmon._events.matching import Patterns
+from asyncmon._events.secrets import mask
+from asyncmon._log.format import RUN_END, RUN_START
+from asyncmon._log.writer import JsonlSink
+from asyncmon._metrics.registry import registry_of
+from asyncmon._probes import stacks
+from asyncmon._runtime import clock
+from asyncmon._runtime.endings import Outcome, first_failure
+from asyncmon._runtime.warn import warn
+
+_PACKAGES = ("asyncmon", "numpy", "torch", "transformers", "lightning")
+_LONGEST_TEXT = 20_000  # characters of an error or a traceback
+_LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + os.sep, "<")
+
+
+def log_name(who: dict[str, Any]) -> str:
+    owner = f"pid{who['pid']}" if who["rank"] is None else f"rank{who['rank']}"
+    return f"attempt{who['attempt']}-{owner}-{uuid.uuid4().hex[:6]}.jsonl"
+
+
+class _LogTarget(ThreadTarget):
+    _calls_host = False  # so under gevent it goes on while a greenlet blocks the others
+
+
+class ProcessLog(JsonlSink):
+    """A forked child's events go to the same file. `who` has the fields that name the process."""
+
+    _moves_with_folder = True
+
+    def __init__(self, path: Path, who: dict[str, Any]) -> None:
+        super().__init__(path)
+        self._name = path.name
+        self._who = who
+        self._router = registry_of(None).router
+        self._began = clock.now_ns()
+        self._is_listening = False
+        self.has_ended = False
+        counts = DeliveryCounts("handler ProcessLog", self._router.losses)
+        patterns = Patterns(self.match)
+        self._target = _LogTarget(self, patterns, counts, DEFAULT_CAPACITY, "drop_oldest")
+
+    def folder(self) -> Path:
+        return self._file.folder_now()
+
+    def has_begun(self) -> bool:
+        """Ctrl-C or a full disk may have cut `begin` short."""
+        return self._is_listening or (self.folder() / self._name).stat().st_size > 0
+
+    def begin(self, name: str, config: dict[str, Any]) -> None:
+        """Raises `OSError` if it cannot be written."""
+        fields = {"name": name, **self._who, "config": config, "versions": _versions()}
+        start = self._event(RUN_START, fields)
+        self.handle_batch([start])  # on this thread, so that a failure reaches the caller
+        self._router.publish(start)
+        self.listen()
+
+    def listen(self) -> None:
+        if not self._is_listening:
+            self._target.start()
+            self._router.add(self._target)
+            self._is_listening = True
+
+    def finish(self, patience: float) -> None:
+        """Take no more events. Those that a hung disk holds up are written if it returns."""
+        target = self._target
+        target.stop()
+        if not stopping.wait(target.is_idle, patience):
+            warn(
+                f"{target.counts.statistics().pending} events have not reached {self._name}, as "
+                "its disk does not answer; they are written if it does before the process ends"
+            )
+        elif not target.finished:  # in a forked child that never used it
+            self._router.remove(target)
+        target.counts.report_totals()
+
+    def close(self) -> None:
+        self._router.remove(self._target)
+        super().close()
+
+    def end_event(self, outcome: Outcome, thread_id: int) -> Event:
+        """For a termination, its traceback says where that thread is."""
+        fields = {key: self._who[key] for key in ("run_id", "attempt", "host", "pid", "rank")}
+        fields["duration"] = (clock.now_ns() - self._began) / 1e9
+        fields["status"] = outcome.status
+        if outcome.error is not None:
+            fields |= _failure(outcome.error)
+        elif outcome.status == "terminated":
+            fields |= _termination(outcome, thread_id)
+        return self._event(RUN_END, fields)
+
+    @takes_batches
+    def handle_batch(self, events: list[Event]) -> None:
+        if self.has_ended:  # other threads go on while the process ends
+            return
+        for index, event in enumerate(events):
+            if isinstance(event, Event) and event.name == RUN_END:
+                self.has_ended = True
+                events = events[: index + 1]
+                break
+        super().handle_batch(events)
+
+    def _event(self, name: str, data: dict[str, Any]) -> Event:
+        event = self._router.own_event(name, data)
+        for key in data.keys() & {"run_id", "job", "experiment"}:  # redacted, all runs would be one
+            event.data[key] = data[key]
+        return event
+
+
+def _failure(raised: BaseException) -> dict[str, Any]:
+    """Its texts are masked before they are cut, which might part a secret from its name."""
+    error = first_failure(raised)
+    fields: dict[str, Any] = {
+        "traceback": mask("".join(traceback.format_exception(raised)))[-_LONGEST_TEXT:],
+        "error": f"{type(error).__qualname__}: {_message(error)}".removesuffix(": "),
+    }
+    places = [
+        (frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    if places:
+        fields["file"], fields["line"] = ([p for p in places if _is_users(p[0])] or places)[-1]
+    return fields
+
+
+def _termination(outcome: Outcome, thread_id: int) -> dict[str, Any]:
+    stack = stacks.snapshot(stacks.thread_frames(thread_id))
+    cause = {"signal": outcome.signal} if outcome.signal else {"program": outcome.program}
+    return cause | {"traceback": mask(stacks.describe(stack)["stack"])[-_LONGEST_TEXT:]}
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return mask(str(error))[:_LONGEST_TEXT]
+    except Exception:
+        return ""
+
+
+def _is_users(file: str) -> bool:
+    return not (file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file)
+
+
+def _versions() -> dict[str, str]:
+    """Of what is installed, as `asyncmon run` starts before the script has imported anything."""
+    versions = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return versions

@@ -1,0 +1,309 @@
+"""A tracked run in this process: how it is set up, and the order in which it is taken down.
+
+Invariants:
+- A process tracks one run at a time. Its block, a signal and exit may each end it, on different
+  threads. The first of them decides the status, and the log takes one end event only.
+- Ctrl-C can land anywhere. So each step of leaving is harmless where nothing was set up, and may
+  be run again. A step counts as done only once it has returned.
+"""
+
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from asyncmon._bus import default_bus
+from asyncmon._events.draining import DRAIN_TIMEOUT
+from asyncmon._events.event import Event
+from asyncmon._metrics.registry import registry_of
+from asyncmon._runtime import endings, native, signals
+from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.endings import CANCELLED, Outcome
+from asyncmon._runtime.lifecycle import AFTER_CTRL_C, Phase, at_exit, at_fork
+from asyncmon._runtime.warn import wait_for_warnings
+from asyncmon._tracking.attempt import Applicant
+from asyncmon._tracking.exits import SuddenExits
+from asyncmon._tracking.folder import Attempt
+from asyncmon._tracking.job import Merging, find_job
+from asyncmon._tracking.log import ProcessLog, log_name
+
+Part = contextlib.AbstractContextManager[object]
+
+_TRIES = 3  # for each step of leaving
+
+# For `asyncmon run`, whose script may call `track` itself.
+before_entering: list[Callable[["Session"], None]] = []
+before_leaving: list[Callable[[bool], None]] = []  # told whether the run is cut short
+
+_registry = registry_of(None)
+_current: "Session | None" = None
+_inherited: list["Session"] = []  # kept, as freeing a store's server would wait for its thread
+
+
+class Session:
+    """Call `claim`, `open_log` and `start`. Call `leave` however far that got."""
+
+    attempt: Attempt
+
+    def __init__(
+        self,
+        folder: Path,
+        name: str,
+        config: dict[str, Any],
+        parts: list[Part],
+        merging: Merging | None,
+        catch_signals: bool,
+    ) -> None:
+        self.name = name
+        self.rank: int | None = None
+        self.is_block_over: Callable[[], bool] = lambda: False
+        self.is_leaving = False
+        self.is_in_task = False
+        self._folder = folder
+        self._config = config
+        self._parts = parts
+        self._merging = merging
+        self._catch_signals = catch_signals
+        self._exits = SuddenExits(self._as_if_ended)
+        self._thread_id = 0
+        self._applicant: Applicant | None = None
+        self._log_name: str | None = None
+        self._log: ProcessLog | None = None
+        self._outcomes: list[Outcome] = []  # the first counts
+        self._ends: list[Event] = []  # the first counts
+        self._is_hurried = False
+        self._is_stuck = False  # a flush has been waited for in vain
+        self._finishing: deque[Callable[[], object]] = deque(
+            [
+                self._note_end,
+                self._finish_merging,
+                *(functools.partial(part.__exit__, None, None, None) for part in reversed(parts)),
+                self._log_end,
+                self.stop_logging,
+            ]
+        )
+
+    @property
+    def folder(self) -> Path:
+        """Where the run is now."""
+        return self._folder if self._log is None else self._log.folder()
+
+    def is_current(self) -> bool:
+        """It is not in a forked child."""
+        return _current is self
+
+    def claim(self) -> None:
+        global _current
+        for listener in before_entering:
+            listener(self)
+        if _current is not None and _current.is_abandoned():
+            _current.leave(CANCELLED)
+        if _current is not None:
+            raise RuntimeError(f"this process tracks {_current.folder} already; leave that first")
+        self._rank_before = _registry.windows.publisher.rank
+        self._thread_id = native.get_ident()
+        _current = self
+
+    def open_log(self) -> None:
+        """It may wait for a disk or a store, and runs on any thread."""
+        _registry.router.close_windows()  # earlier samples and steps are no part of this run
+        _registry.router.step = None
+        for parents in _inherited:  # only now, as those samples belong to the parent's run
+            parents.stop_logging()
+        folder = self._folder
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            job = find_job(folder)
+            self._applicant = Applicant(folder, job, self._config)
+            self.attempt = self._applicant.find_attempt()
+            who = self._applicant.fields(self.attempt)
+            self._log_name = log_name(who)
+            self._log = ProcessLog(folder / self._log_name, who)
+            self._log.begin(self.name, self._config)
+        except OSError as error:
+            reason = "it is a file" if folder.is_file() else error.strerror
+            message = f"cannot write a run to {folder}: {reason}; choose another folder"
+            raise type(error)(error.errno, message) from None
+        self.rank = _registry.windows.publisher.rank = job.rank
+        if self._merging is not None:
+            self._merging.start(job)
+
+    def start(self) -> None:
+        """On the block's own thread."""
+        if self._catch_signals:
+            signals.catch(self)
+        self._exits.start()
+        for part in self._parts:
+            part.__enter__()
+
+    def finish(self, outcome: Outcome) -> None:
+        """All of leaving that may have to wait. It runs on any thread."""
+        self._outcomes.append(outcome)
+        self._work_off(self._finishing)
+
+    def leave(self, outcome: Outcome) -> None:
+        if not self.is_current():
+            return
+        try:
+            self.is_leaving = True
+            self._finishing.append(self._release)
+            self.finish(outcome)
+        finally:
+            self.is_leaving = False
+
+    def hurry(self) -> None:
+        """Leaving has been interrupted, so someone is tired of waiting."""
+        self._is_hurried = True
+        if self._merging is not None:
+            self._merging.hurry()
+
+    def is_abandoned(self) -> bool:
+        """Ctrl-C has landed where nothing of ours could catch it, as before `__exit__` began."""
+        return not self.is_leaving and (bool(self._outcomes) or self.is_block_over())
+
+    def withdraw(self) -> None:
+        """Leave, and take this process's files away again."""
+        if self.is_current():
+            self.leave(endings.OK)
+            self._remove_files()
+            with contextlib.suppress(OSError):  # it holds something else
+                self.folder.rmdir()
+
+    def stop_merging(self) -> None:
+        if self._merging is not None:
+            self._merging.stop(endings.OK)
+
+    def stop_logging(self) -> None:
+        if self._log is not None:
+            self._log.finish(AFTER_CTRL_C if self._is_stuck else self._patience())
+            wait_for_warnings()
+
+    def note_process_end(self) -> None:
+        """The process ends inside the block."""
+        outcome = endings.of_process()
+        is_left_hanging = self.is_in_task and outcome.is_ok and not endings.is_sudden()
+        self._outcomes.append(CANCELLED if is_left_hanging or self.is_abandoned() else outcome)
+        self._note_end()
+
+    def log_process_end(self) -> None:
+        if self._ends and self._log is not None and not self._log.has_ended:
+            _publish_last(self._ends[0])
+
+    def leave_to_parent(self) -> None:
+        _inherited.append(self)
+        self._exits.stop()
+
+    def _work_off(self, steps: deque[Callable[[], object]]) -> None:
+        raised = None
+        tries = 0
+        while steps:
+            try:
+                steps[0]()
+                tries = 0
+                steps.popleft()
+            except BaseException as error:
+                raised = error
+                tries += 1
+                if tries == _TRIES:
+                    tries = 0
+                    steps.popleft()
+                if not isinstance(error, Exception):
+                    self.hurry()
+        if raised is not None:
+            raise raised
+
+    def _patience(self) -> float:
+        return AFTER_CTRL_C if self._is_hurried else DRAIN_TIMEOUT
+
+    def _note_end(self) -> None:
+        """At once, as the first rank to fail is the likely cause."""
+        outcome = self._outcomes[0]
+        for listener in before_leaving:
+            listener(not outcome.is_ok)
+        if self._log is not None:
+            self._ends.append(self._log.end_event(outcome, self._thread_id))
+
+    def _finish_merging(self) -> None:
+        if self._merging is not None:
+            self._merging.stop(self._outcomes[0])
+
+    def _log_end(self) -> None:
+        if self._log is None or not self._log.has_begun():
+            self._remove_files()
+            return
+        self._log.listen()
+        _registry.router.close_windows()
+        self._is_stuck = not default_bus.flush(self._patience())
+        end = self._ends[0]
+        if self._is_hurried and self._outcomes[0].is_ok:
+            end.data["status"] = CANCELLED.status
+        if not self._log.has_ended:
+            _registry.router.publish(end)
+
+    def _remove_files(self) -> None:
+        if self._log_name is not None:
+            (self.folder / self._log_name).unlink(missing_ok=True)
+        if self._applicant is not None and self._applicant.claim is not None:
+            self._applicant.claim.unlink(missing_ok=True)
+
+    def _release(self) -> None:
+        global _current
+        if self.is_current():
+            signals.release(self)
+            self._exits.stop()
+            _registry.windows.publisher.rank = self._rank_before
+            _registry.router.step = None
+            self._outcomes.clear()  # an error holds the program's frames
+            _current = None
+
+    @contextlib.contextmanager
+    def _as_if_ended(self, outcome: Outcome) -> Iterator[None]:
+        """Complete the log, and go on with it if the process does."""
+        assert self._log is not None
+        try:
+            for listener in before_leaving:
+                listener(True)
+            _publish_last(self._log.end_event(outcome, self._thread_id))
+            default_bus.flush()
+            yield
+        finally:
+            self._log.has_ended = False
+
+
+def current() -> Session:
+    """Inside a `track`, its session."""
+    assert _current is not None
+    return _current
+
+
+def _publish_last(end: Event) -> None:
+    """After open windows and losses. No handler runs on this thread, where it might hang."""
+    router = _registry.router
+    router.close_windows(in_background=True)
+    router.device_reader.wait(1)
+    router.dispatcher.post(router.losses.announce)
+    router.publish_later(end)
+
+
+def _note_process_end(deadline: Deadline) -> None:
+    if _current is not None:
+        _current.note_process_end()
+
+
+def _log_process_end(deadline: Deadline) -> None:
+    if _current is not None:
+        _current.log_process_end()
+
+
+def _after_fork() -> None:
+    global _current
+    if _current is not None:
+        _current.leave_to_parent()
+        _current = None
+
+
+at_exit(Phase.BLOCKS, _note_process_end)
+at_exit(Phase.RUNS, _log_process_end)
+at_fork(after_in_child=_after_fork)

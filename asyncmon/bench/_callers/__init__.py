@@ -1,0 +1,1 @@
+"""Who calls the model: threads, processes and tasks, and what they measure."""

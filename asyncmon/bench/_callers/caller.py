@@ -1,0 +1,213 @@
+"""The timed loop of a thread or a process, and what it shares with that of a task.
+
+With a timeout, a helper runs the loop while the caller watches. The helper enters each call in
+a dict, and whichever of the two removes it from there records it, so it is recorded once.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import wait
+from functools import partial
+from typing import Any
+
+from asyncmon._runtime import clock
+from asyncmon.bench._callers.helpers import HelperThread
+from asyncmon.bench._callers.records import FLUSH_SIZE, Recorder
+from asyncmon.bench._callers.replies import (
+    Reply,
+    ReplyReader,
+    StreamDropped,
+    UsageError,
+    is_finished,
+)
+from asyncmon.bench._callers.schedule import Call, warm_up_calls
+from asyncmon.bench._callers.trace import call_marker
+from asyncmon.bench._callers.workload import Workload
+from asyncmon.bench._config import BenchmarkConfig, has_arrivals
+
+NEVER = 2**63
+
+
+class Watch:
+    """The call that one helper has in flight."""
+
+    def __init__(self) -> None:
+        self.due_by_begin: dict[int, int] = {}
+        self.abandoned = False
+
+
+class Caller:
+    def __init__(
+        self, index: int, workload: Workload, config: BenchmarkConfig, stop: threading.Event
+    ) -> None:
+        self._workload = workload
+        self._config = config
+        self._stop = stop
+        self._reader = ReplyReader(workload)
+        self._timeout_ns = min(round((config.timeout or 0) * 1e9), NEVER) or NEVER
+        self._warm_up_calls = warm_up_calls(workload.inputs, config, index)
+        self.wait_for_device: Callable[[], None] | None = None
+
+    def _find_device(self) -> None:
+        # Only after the warm-up is the device known: the first call may be what starts it.
+        self.wait_for_device = self._workload.device_wait()
+        if self.wait_for_device:
+            self.wait_for_device()
+
+    def _plan(
+        self, calls: Iterable[Call], start_ns: int, log: Recorder
+    ) -> tuple[Iterator[Call], int]:
+        """The calls, due on the real clock, and the time after which no more of them begin."""
+        config = self._config
+        deadline = NEVER if config.duration is None else start_ns + round(config.duration * 1e9)
+        if not has_arrivals(config):
+            return iter(calls), deadline
+
+        def arrivals() -> Iterator[Call]:
+            """Those before the deadline, however late they are served, unless it is hopeless."""
+            for arguments, offset in calls:
+                if (due := start_ns + offset) >= deadline or self._stop.is_set():
+                    return
+                if log.free_ns - due > config.max_queue_time * 1e9:
+                    log.gave_up = True
+                    self._stop.set()  # Or the others would go on, one caller short.
+                    return
+                yield arguments, due
+
+        return arrivals(), NEVER
+
+    def _record(self, due: int, begin: int, reply: Reply, log: Recorder) -> None:
+        error = reply.error
+        if isinstance(error, Exception if self._config.on_error == "raise" else UsageError):
+            raise error
+        log.add(due, begin, reply)
+
+    def _apply_timeout(self, begin: int, reply: Reply) -> Reply:
+        """A call that held the GIL or the loop can end late before its watcher gets to run."""
+        if reply.end_ns - begin <= self._timeout_ns or isinstance(reply.error, UsageError):
+            return reply
+        return self._timed_out()
+
+    def _timed_out(self) -> Reply:
+        return Reply.of_error(TimeoutError(f"the call took over {self._config.timeout:g} s"))
+
+    def _overdue_at(self, watch: Watch) -> int:
+        return min(watch.due_by_begin.copy(), default=clock.real_ns()) + self._timeout_ns
+
+    def _abandon_if_overdue(self, watch: Watch, log: Recorder) -> bool:
+        for begin in watch.due_by_begin.copy():
+            is_overdue = clock.real_ns() - begin >= self._timeout_ns
+            if is_overdue and (due := watch.due_by_begin.pop(begin, None)) is not None:
+                watch.abandoned = True
+                self._record(due, begin, self._timed_out(), log)
+        return watch.abandoned
+
+
+class SyncCaller(Caller):
+    """Close it after use."""
+
+    _helper: HelperThread | None = None
+
+    def warm_up(self) -> None:
+        self._run(self._workload.call, self._warm_up_calls, NEVER, Recorder(lambda _: None))
+        self._find_device()
+
+    def measure(self, calls: Iterable[Call], start_ns: int, log: Recorder) -> None:
+        model, wait, marker = self._workload.call, self.wait_for_device, call_marker(self._config)
+
+        def instrumented(*args: Any, **kwargs: Any) -> Reply:
+            with marker():
+                output = model(*args, **kwargs)
+                reply = self._reader.read(output, clock.real_ns(), self._stop.is_set)
+                if wait:
+                    wait()
+                    reply.end_ns = clock.real_ns()
+            return reply
+
+        plain = not (wait or self._config.profiler_output_path)
+        self._sleep_until(start_ns)
+        self._run(model if plain else instrumented, *self._plan(calls, start_ns, log), log)
+
+    def close(self) -> None:
+        if self._helper:
+            self._helper.close()
+
+    def _run(
+        self, model: Callable[..., object], calls: Iterator[Call], deadline: int, log: Recorder
+    ) -> None:
+        loop = partial(self._loop, model, calls, deadline, log)
+        if self._config.timeout is None:
+            loop(None)
+            return
+        while True:
+            helper, self._helper, watch = self._helper or HelperThread(), None, Watch()
+            done = helper.submit(partial(loop, watch))
+            try:
+                while not (done.done() or self._abandon_if_overdue(watch, log)):
+                    wait([done], _seconds_until(self._overdue_at(watch)))
+            finally:
+                if watch.abandoned:
+                    helper.abandon()
+                else:
+                    self._helper = helper  # Its thread-local caches are warm.
+            if not watch.abandoned:
+                done.result()
+                return
+
+    def _loop(
+        self,
+        model: Callable[..., object],
+        calls: Iterator[Call],
+        deadline: int,
+        log: Recorder,
+        watch: Watch | None,
+    ) -> None:
+        now, stopped, spans = clock.real_ns, self._stop.is_set, log.spans
+        unwanted = (lambda: stopped() or watch.abandoned) if watch else stopped
+        extras = watch, log.on_call, self._workload.check, self._workload.tokens
+        bare = not (has_arrivals(self._config) or any(extras))
+        bare_type: type | None = None  # A result of this type needs no more than its two times.
+        end = log.free_ns
+        for (args, kwargs), due in calls:
+            if due:
+                self._sleep_until(due)
+            if end >= deadline or stopped():
+                return
+            begin = now()
+            if watch:
+                watch.due_by_begin[begin] = due
+            try:
+                output = model(*args, **kwargs)
+                end = now()
+                if type(output) is bare_type:
+                    del output  # Or the next call would run beside it, and pay for freeing it.
+                    spans += (begin, end)
+                    if len(spans) >= FLUSH_SIZE:
+                        log.flush()
+                    continue
+                if isinstance(output, Reply):
+                    reply = output
+                else:
+                    bare_type = type(output) if bare and is_finished(output) else None
+                    reply = self._reader.read(output, end, unwanted)
+            except StreamDropped:
+                return
+            except Exception as error:
+                reply = Reply.of_error(error)
+            if watch:
+                if watch.due_by_begin.pop(begin, None) is None:
+                    return
+                reply = self._apply_timeout(begin, reply)
+            self._reader.check(reply)
+            self._record(due, begin, reply, log)
+            output = reply.result = None
+            end = log.free_ns
+
+    def _sleep_until(self, due: int) -> None:
+        while left := _seconds_until(due):
+            if self._stop.wait(left):
+                return
+
+
+def _seconds_until(time_ns: int) -> float:
+    return min(max(time_ns - clock.real_ns(), 0) / 1e9, threading.TIMEOUT_MAX)

@@ -1,0 +1,1 @@
+"""One benchmark run, from its checks to its stats."""

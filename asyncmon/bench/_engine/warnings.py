@@ -1,0 +1,267 @@
+"""The reasons to distrust a run's numbers."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from asyncmon._summary.inference import samples_needed
+from asyncmon._summary.summary import QUANTILES, Summary
+from asyncmon.bench._callers.records import RunRecords, Totals
+from asyncmon.bench._callers.usage import BUSY
+from asyncmon.bench._config import MOST_CALLERS, BenchmarkConfig, has_arrivals
+from asyncmon.bench._stats import ExecutionStats, is_mostly_drain
+from asyncmon.bench._text import time_text
+
+_TOLERANCE = 0.1
+_HARMLESS_WAIT = 0.001
+_CHANCE_QUEUE = 5  # A short run can end with this many calls waiting by bad luck alone.
+_BRIEF_RUN = 0.1  # Any shorter, and starting the callers is what keeps the loop busy.
+_MOST_KINDS = 5
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a run knows besides its stats."""
+
+    total: Totals
+    callers: int
+    last_rates: tuple[float, ...]
+    saturated_seconds: float
+    """For how long the loop of the task callers was fully busy."""
+    uses_torch: bool
+    calls_a_server: bool
+    calls_an_llm: bool
+
+
+def is_overloaded(config: BenchmarkConfig, records: RunRecords) -> bool:
+    total = records.total
+    if not has_arrivals(config) or total.last_due_ns <= records.start_ns:
+        return False
+    if records.backlog.keeps_growing():
+        return True
+    # Or the callers' queue never cleared in the second half of the schedule, and ended long.
+    idle, due, end = (
+        ns - records.start_ns for ns in (total.last_idle_ns, total.last_due_ns, total.last_end_ns)
+    )
+    unfinished = total.calls * (end - due) / end
+    # The number of Poisson arrivals strays from its mean by about its square root.
+    by_chance = max(_CHANCE_QUEUE, 0 if config.arrivals == "constant" else math.sqrt(total.calls))
+    return idle < due / 2 and unfinished > len(records.recorders) + by_chance
+
+
+def warnings_for(stats: ExecutionStats, evidence: Evidence) -> dict[str, str]:
+    return {code: text for code, rule in _RULES.items() if (text := rule(stats, evidence))}
+
+
+def _overload(stats: ExecutionStats, evidence: Evidence) -> str | None:
+    if not stats.overloaded:
+        return None
+    if _busy_client(stats, evidence):
+        cause = "The limit is this process, whose event loop was fully busy."
+    elif not _waited_for_callers(stats, evidence):
+        cause = "The calls piled up inside the model. Lower the rate."
+    elif stats.benchmark_config.callers != "task" and (stats.cpu_use or 0) >= BUSY:
+        cause = (
+            f"The callers kept {stats.cpu_use:.1f} cores busy, so the limit is the code that they "
+            "run: the model or, if it is on a server, its client."
+        )
+    else:
+        cause = f"{_all_busy(evidence)}, so the limit may be the callers and not the model."
+    arrived = f"at {stats.offered_rate:.4g} a second" if stats.offered_rate else "at once"
+    return (
+        f"Overload: calls arrived {arrived} and were served at {stats.iters_per_second:.4g}. "
+        f"The backlog did not clear, so latency would go on growing in a longer run. {cause}"
+    )
+
+
+def _errors(stats: ExecutionStats, evidence: Evidence) -> str | None:
+    if not stats.num_errors:
+        return None
+    kinds = list(stats.errors_by_kind.items())
+    parts = [f"{n} × {evidence.total.error_texts.get(kind, kind)}" for kind, n in kinds]
+    parts[_MOST_KINDS:] = [f"{len(kinds) - _MOST_KINDS} more kinds"] * (len(kinds) > _MOST_KINDS)
+    return f"{stats.num_errors} of {evidence.total.calls} calls failed: {'; '.join(parts)}"
+
+
+def _few_samples(stats: ExecutionStats, _: Evidence) -> str | None:
+    needed = {name: samples_needed(q) for name, q in QUANTILES.items()}
+    needs = ", ".join(f"{name} needs {n}" for name, n in needed.items() if stats.num_iters < n)
+    return needs and f"Too few calls for a quantile: there were {stats.num_iters}, and {needs}."
+
+
+def _unsettled(stats: ExecutionStats, evidence: Evidence) -> str | None:
+    # With arrivals, throughput follows them and says nothing about the model.
+    if has_arrivals(stats.benchmark_config) or len(evidence.last_rates) < 3:
+        return None
+    spread = max(evidence.last_rates) / min(evidence.last_rates) - 1
+    if spread <= _TOLERANCE:
+        return None
+    return (
+        f"Throughput has not settled: the last three intervals differ by {spread:.0%}. "
+        "Warm up for longer, or use a quieter machine."
+    )
+
+
+def _late_generator(stats: ExecutionStats, evidence: Evidence) -> str | None:
+    total = evidence.total
+    if not has_arrivals(stats.benchmark_config) or evidence.callers == MOST_CALLERS:
+        return None
+    lateness = stats.latency.mean - total.latency_if_on_time.mean
+    # Sending the request and reading the answer each wait about as long for the same loop.
+    delay = lateness * (3 if evidence.calls_a_server else 1)
+    if not (
+        _is_longer(stats.latency, total.latency_if_on_time)
+        or _is_much_more(stats.ttft.mean, stats.ttft.mean - delay)
+        or total.misses > 2 * total.misses_if_on_time
+    ):
+        return None
+    return (
+        f"The load generator ran late: calls began a mean of {time_text(lateness)} after their "
+        "arrival though a caller was free, and that counts as latency."
+    )
+
+
+def _few_callers(stats: ExecutionStats, evidence: Evidence) -> str | None:
+    """Threads and processes are left out: they may be what the model runs on."""
+    config = stats.benchmark_config
+    if config.callers != "task" or _busy_client(stats, evidence):
+        return None
+    if not _waited_for_callers(stats, evidence):
+        return None
+    advice = "If the model can take more calls at once, raise num_calling_threads or pass None."
+    return (
+        f"{_all_busy(evidence)} when some calls arrived, so those waited before they reached the "
+        f"model. {advice if config.num_calling_threads else 'No run has more.'}"
+    )
+
+
+def _busy_client(stats: ExecutionStats, evidence: Evidence) -> str | None:
+    config = stats.benchmark_config
+    calls_compete = has_arrivals(config) or evidence.callers > 1 or evidence.calls_a_server
+    if stats.total_time_seconds < _BRIEF_RUN or not calls_compete:
+        return None
+    if (share := evidence.saturated_seconds / stats.total_time_seconds) <= _TOLERANCE:
+        return None
+    return (
+        f"The client is the limit: the event loop that makes the calls was fully busy for "
+        f"{min(share, 1):.0%} of the run, so the figures include waiting for it. "
+        "To measure a server, lower the load or share it among several clients."
+    )
+
+
+def _too_short(stats: ExecutionStats, _: Evidence) -> str | None:
+    if stats.overloaded or not is_mostly_drain(stats):
+        return None
+    return (
+        f"Calls went on for {time_text(stats.drain_seconds)} after the last arrival, which is most "
+        "of the run. It is too short to reach a steady load, or to tell slow calls from overload: "
+        "let calls arrive for longer."
+    )
+
+
+def _drain(stats: ExecutionStats, _: Evidence) -> str | None:
+    if stats.steady_rate <= stats.iters_per_second * (1 + _TOLERANCE):
+        return None
+    good = "" if stats.goodput is None else f", and goodput {stats.steady_goodput:.4g}"
+    return (
+        f"The rates are over the whole run, whose last {time_text(stats.drain_seconds)} only let "
+        "the calls in flight finish. That is no shortfall: while calls arrived, the steady rate "
+        f"was {stats.steady_rate:.4g} a second{good}."
+    )
+
+
+def _slow_check(stats: ExecutionStats, evidence: Evidence) -> str | None:
+    config = stats.benchmark_config
+    if evidence.callers == 1 and not has_arrivals(config):  # Its time was taken out of the run's.
+        return None
+    workers = 1 if config.callers == "task" else max(evidence.callers, 1)
+    share = evidence.total.check_ns / 1e9 / workers / (stats.total_time_seconds or math.inf)
+    if share <= _TOLERANCE:
+        return None
+    return f"check() took {min(share, 1):.0%} of the callers' time, which held up other calls."
+
+
+def _no_tokens(stats: ExecutionStats, evidence: Evidence) -> str | None:
+    silent = stats.num_iters - stats.ttft.count
+    if silent and stats.objectives.keys() - {"latency"}:
+        return f"{silent} calls streamed no token, so they miss the objectives on TTFT and TPOT."
+    if silent and (stats.ttft.count or evidence.calls_an_llm):
+        return (
+            f"{silent} calls streamed no token. They count in the latency and the throughput, "
+            "but not in TTFT or TPOT."
+        )
+    return None
+
+
+def _guessed_tokens(_: ExecutionStats, evidence: Evidence) -> str | None:
+    if not evidence.total.guessed_streams:
+        return None
+    return (
+        f"The server gave no usage for {evidence.total.guessed_streams} calls, so each chunk was "
+        "counted as one token. If chunks hold several, TPOT is too high."
+    )
+
+
+def _oversubscribed(stats: ExecutionStats, evidence: Evidence) -> str | None:
+    callers = 1 if stats.benchmark_config.callers == "task" else evidence.callers
+    intra_op = stats.environment["intra_op_threads"] if evidence.uses_torch else 1
+    if callers * intra_op <= stats.environment["cores"]:
+        return None
+    return (
+        f"Callers × intra-op threads ({callers} × {intra_op}) exceed the "
+        f"{stats.environment['cores']} cores, so calls that compute wait for one another."
+    )
+
+
+def _gradients(stats: ExecutionStats, evidence: Evidence) -> str | None:
+    if evidence.uses_torch and stats.environment["grad_enabled"]:
+        return "Gradients are on. To measure inference, use torch.inference_mode()."
+    return None
+
+
+def _profiled(stats: ExecutionStats, _: Evidence) -> str | None:
+    return "The run was profiled, which slows every operator." if stats.profiled else None
+
+
+_RULES: dict[str, Callable[[ExecutionStats, Evidence], str | None]] = {
+    "overload": _overload,
+    "errors": _errors,
+    "busy_client": _busy_client,
+    "few_callers": _few_callers,
+    "late_generator": _late_generator,
+    "too_short": _too_short,
+    "drain": _drain,
+    "no_tokens": _no_tokens,
+    "guessed_tokens": _guessed_tokens,
+    "slow_check": _slow_check,
+    "few_samples": _few_samples,
+    "unsettled": _unsettled,
+    "oversubscribed": _oversubscribed,
+    "gradients": _gradients,
+    "profiled": _profiled,
+}
+
+
+def _waited_for_callers(stats: ExecutionStats, evidence: Evidence) -> bool:
+    total = evidence.total
+    return has_arrivals(stats.benchmark_config) and (
+        evidence.callers == MOST_CALLERS
+        or _is_longer(total.latency_if_on_time, stats.service_time)
+        or total.misses_if_on_time > 2 * total.misses_if_never_queued
+    )
+
+
+def _all_busy(evidence: Evidence) -> str:
+    count = evidence.callers
+    return "The only caller was busy" if count == 1 else f"All {count} callers were busy"
+
+
+def _is_longer(ours: Summary, ideal: Summary) -> bool:
+    """Whether the mean, or a quantile that has enough samples, is noticeably above the ideal's."""
+    sure = [q for q in QUANTILES.values() if ours.count >= samples_needed(q)]
+    pairs = [(ours.mean, ideal.mean), *((ours.quantile(q), ideal.quantile(q)) for q in sure)]
+    return any(_is_much_more(*pair) for pair in pairs)
+
+
+def _is_much_more(seconds: float, ideal: float) -> bool:
+    return seconds - ideal > max(_HARMLESS_WAIT, _TOLERANCE * seconds)

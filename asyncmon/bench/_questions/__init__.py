@@ -1,0 +1,1 @@
+"""Questions that take several runs: sweeps, capacity and comparisons."""

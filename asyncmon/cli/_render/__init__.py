@@ -1,0 +1,1 @@
+"""Drawing for a terminal or a page."""

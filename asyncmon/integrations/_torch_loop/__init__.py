@@ -1,0 +1,1 @@
+"""Timing a plain torch loop that has no timers of its own."""

@@ -1,0 +1,172 @@
+"""Where a plain torch loop is observed: optimizers, `backward`, loaders, and a module's call.
+
+Nothing is observed until the script makes an optimizer, as a program that only runs a model has
+no steps. Only the thread that trains counts, so one that prefetches batches does not.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.data import dataloader
+
+from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.untraced import untraced
+from asyncmon._tracking.session import before_leaving
+from asyncmon.integrations._steps import StepTimers, harmless
+from asyncmon.integrations._torch_loop.plain_loop import PlainLoop
+
+
+class TorchHooks:
+    def __init__(self) -> None:
+        self._loop: PlainLoop | None = None
+        self._thread: int | None = None
+        self._is_stopped = self._is_inside = self._compiles = False
+        self._forward_hook: Any = None
+        self._optimizer_hooks: list[Any] = []
+        self._datasets: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        _wrap(torch.optim.Optimizer, "__init__", self._make_optimizer)
+        self._wrapper = _wrap(torch.autograd, "backward", self._backward)
+        _wrap(torch, "compile", self._compile)
+        _wrap(dataloader.DataLoader, "__iter__", self._iter)
+        _wrap(vars(dataloader)["_BaseDataLoaderIter"], "__next__", self._next)
+        at_fork(after_in_child=self._forget)
+        before_leaving.append(self._restart)
+
+    @harmless
+    def stop(self) -> None:
+        """For good: a trainer's callback takes over."""
+        self._restart(False)
+        self._forget()
+
+    @harmless
+    def _restart(self, is_cut_short: bool) -> None:
+        if self._loop is not None:
+            self._loop = self._loop.close(is_cut_short)
+        StepTimers.ends_steps = True  # until the script ends a step of the next run
+
+    def _forget(self) -> None:
+        self._is_stopped, self._loop, self._thread = True, None, None
+        self._watch_forward(False)
+        while self._optimizer_hooks:
+            self._optimizer_hooks.pop().remove()
+
+    def _observed(self) -> PlainLoop | None:
+        is_ours = not self._is_inside and threading.get_ident() == self._thread
+        return self._loop if is_ours else None
+
+    def _make_optimizer(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        self._start(optimizer)
+
+    @harmless
+    def _start(self, optimizer: Any) -> None:
+        if self._is_stopped:
+            return
+        if self._loop is None:
+            self._hide_from_compiler()
+            self._loop, self._thread = PlainLoop(self._watch_forward), threading.get_ident()
+            self._optimizer_hooks = [
+                register_optimizer_step_pre_hook(self._before_optimizer),
+                register_optimizer_step_post_hook(self._after_optimizer),
+            ]
+        self._loop.optimizer_made(optimizer.param_groups[0]["params"])
+
+    def _hide_from_compiler(self) -> None:
+        """Not earlier, as importing the compiler is slow. Making an optimizer has imported it."""
+        from asyncmon._torch.compiler import run_eagerly
+
+        # All wrappers share their code. The hooks are still traced within an optimizer's step.
+        for function in (self._wrapper, self._before_optimizer, self._after_optimizer):
+            run_eagerly(function.__code__)
+
+    def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self._watch_forward(False)
+        self._compiles = True
+        return original(*args, **kwargs)
+
+    def _watch_forward(self, wanted: bool) -> bool:
+        """Whether the next call of a module will be reported.
+
+        A global hook slows every module, so it is there only until the first is called. It is
+        never there beside `torch.compile`, which would warn of it and trace it.
+        """
+        if wanted and not self._compiles:
+            self._forward_hook = self._forward_hook or register_module_forward_pre_hook(
+                self._before_forward
+            )
+        elif self._forward_hook is not None:
+            self._forward_hook.remove()
+            self._forward_hook = None
+        return self._forward_hook is not None
+
+    def _before_forward(self, module: torch.nn.Module, args: object) -> None:
+        if not torch.compiler.is_compiling() and (loop := self._observed()):
+            loop.forward(module.training and torch.is_grad_enabled())
+
+    def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_inside or (loop := self._loop) is None:  # a checkpointed layer calls it again
+            return original(*args, **kwargs)
+        self._thread = threading.get_ident()
+        loop.backward_begins()
+        try:
+            self._is_inside = True
+            return original(*args, **kwargs)
+        finally:
+            self._is_inside = False
+            loop.backward_ends()
+
+    def _before_optimizer(self, optimizer: object, args: object, kwargs: object) -> None:
+        if torch.compiler.is_compiling():
+            # The compiler replays this assignment after the graph, and needs no break for it.
+            PlainLoop.has_stepped_unseen = True
+        elif loop := self._observed():
+            loop.optimizer_begins(optimizer)
+
+    def _after_optimizer(self, optimizer: object, args: object, kwargs: object) -> None:
+        if torch.compiler.is_compiling():
+            PlainLoop.has_stepped_unseen = True
+        elif loop := self._observed():
+            loop.optimizer_ends()
+
+    def _iter(self, original: Any, loader: Any) -> Any:
+        dataset = id(loader.dataset)
+        if loop := self._observed():  # starting the workers is a wait for data too
+            loop.fetch_begins(dataset)
+        self._datasets[iterator := original(loader)] = dataset
+        return iterator
+
+    def _next(self, original: Any, iterator: Any) -> Any:
+        if (loop := self._observed()) is None:
+            return original(iterator)
+        loop.fetch_begins(self._datasets.get(iterator))
+        try:
+            self._is_inside = True  # a dataset may call modules, and other loaders
+            batch = original(iterator)
+        except BaseException:
+            loop.loader_ends()
+            raise
+        finally:
+            self._is_inside = False
+        loop.fetch_ends(iterator, batch)
+        return batch
+
+
+def _wrap(owner: object, name: str, around: Callable[..., Any]) -> Callable[..., Any]:
+    original = getattr(owner, name)
+
+    @untraced
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, call)
+    return call

@@ -1,0 +1,50 @@
+"""ASGI's lifespan protocol, with work of our own between the server's messages and the app's."""
+
+import logging
+from collections.abc import Awaitable, Callable
+
+from asyncmon.integrations.asgi._types import App, Message, Receive, Scope, Send
+
+# Called with the type of each message, before the other side gets it.
+Hook = Callable[[str], Awaitable[None]]
+
+STARTED = "lifespan.startup.complete"
+STOPPING = "lifespan.shutdown"
+ENDS = ("lifespan.startup.failed", "lifespan.shutdown.complete", "lifespan.shutdown.failed")
+
+
+class Lifespan:
+    """Passes the messages on, and answers the server itself where the app does not."""
+
+    def __init__(self, receive: Receive, send: Send, hook: Hook) -> None:
+        self._from_server, self._to_server, self._hook = receive, send, hook
+        self._last = ""  # the type of the last message
+        self._took_it_for_http = False
+
+    async def run(self, app: App, scope: Scope) -> None:
+        try:
+            await app(scope, self._receive, self._send)
+        except Exception as error:
+            if self._last and not self._took_it_for_http:
+                raise  # its own start-up or shutdown failed
+            # Raising is how an app, such as Django's, says that it has no lifespan.
+            logging.getLogger("asyncmon").debug("the app has no lifespan: %r", error)
+        while self._last not in ENDS:
+            if self._last in ("", STARTED):
+                await self._receive()
+            else:
+                await self._send({"type": f"{self._last}.complete"})
+
+    async def _receive(self) -> Message:
+        message = await self._from_server()
+        self._last = message["type"]
+        await self._hook(self._last)
+        return message
+
+    async def _send(self, message: Message) -> None:
+        if message["type"] not in (STARTED, *ENDS):
+            self._took_it_for_http = True
+            raise RuntimeError(f"{message['type']!r} is no answer to a lifespan message")
+        self._last = message["type"]
+        await self._hook(self._last)
+        await self._to_server(message)

@@ -1,0 +1,64 @@
+"""Rank 0's part: from the store, through the merger, to the bus."""
+
+from asyncmon._events.delivery.accounting import DeliveryCounts
+from asyncmon._events.event import Event
+from asyncmon._events.router import Router
+from asyncmon._runtime import clock
+from asyncmon._runtime.checks import brief
+from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.warn import warn
+from asyncmon.remote._ranks.merger import MISSING_EVENT, Merger
+from asyncmon.remote._ranks.store import Receiver
+
+
+class RankZero:
+    """Once `has_failure` is set, ranks that fall silent are no news, and get no warning."""
+
+    def __init__(
+        self,
+        router: Router,
+        receiver: Receiver,
+        world_size: int,
+        timeout_ns: int,
+        counts: DeliveryCounts,
+    ) -> None:
+        self._router, self._receiver = router, receiver
+        self._merger = Merger(world_size, timeout_ns, clock.real_ns(), lambda: router.step, counts)
+        self._ranks = set(range(world_size))
+        self.has_failure = False
+        self.time_to_join: Deadline | None = None
+        """If it is set, ranks need not join at all, and are waited for only until then."""
+
+    def poll(self) -> bool:
+        """Merge what has come, and log what is due. Whether any rank may yet send more."""
+        merger = self._merger
+        merger.set_time(clock.real_ns())
+        for rank, messages, has_left, has_failed in self._receiver.fetch():
+            merger.hear(rank)
+            for message in messages:
+                merger.receive(rank, message)
+            if has_left:
+                merger.leave(rank)
+            self.has_failure |= has_failed
+        if self.time_to_join is not None and not self.time_to_join.left:
+            for rank in self._ranks - self._receiver.greeted_by():
+                merger.leave(rank)
+        self._log(merger.take_due())
+        return merger.expects_more()
+
+    def finish(self) -> None:
+        """Log all that is held, complete or not."""
+        self._log(self._merger.take_due(everything=True))
+
+    def _log(self, events: list[Event]) -> None:
+        def publish() -> None:
+            for event in events:
+                self._router.publish(event)
+
+        if self.time_to_join is not None and self._receiver.greeted_by() <= {0}:
+            return  # one rank's samples are no merge
+        for event in [] if self.has_failure else events:
+            if event.name == MISSING_EVENT and event.data["step"] is None:
+                warn(f"ranks {brief(event.data['ranks'])} are silent; merging without them")
+        if events:  # on another thread, so that a slow handler makes no rank look late
+            self._router.post(self._router.dispatcher, publish, len(events))

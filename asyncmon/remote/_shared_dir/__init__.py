@@ -1,0 +1,1 @@
+"""The folder in which a service's processes add up their samples."""

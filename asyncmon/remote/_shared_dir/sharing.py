@@ -1,0 +1,204 @@
+"""One process's part in a `shared_dir`: writing its samples there, and reading everyone's.
+
+Invariant: all writes are jobs of one queue, so they never overlap, and a fork waits for them.
+Samples that could not be written stay here, added up, until they can be.
+"""
+
+import contextlib
+import functools
+import os
+from pathlib import Path
+from typing import TypeVar
+
+from asyncmon._events.matching import LOSS_EVENTS
+from asyncmon._metrics.collecting import gauge_values
+from asyncmon._metrics.increments import Increment, Increments
+from asyncmon._metrics.polling import poll_now
+from asyncmon._metrics.registry import Registry
+from asyncmon._metrics.series.info import SeriesInfo
+from asyncmon._metrics.series.samples import Aggregate
+from asyncmon._metrics.series.totals import Series
+from asyncmon._runtime import scheduler
+from asyncmon._runtime.checks import StrPath, check_path
+from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.descriptors import Descriptor
+from asyncmon._runtime.jobs import JobQueue
+from asyncmon._runtime.lifecycle import Phase, at_exit, at_fork
+from asyncmon._runtime.warn import warn_once
+from asyncmon._summary.arithmetic import EMPTY
+from asyncmon.remote._frame import Frame, Header, encode
+from asyncmon.remote._outbox import before_sending_changes, blocks_in_flight, is_sent
+from asyncmon.remote._shared_dir.folder import SharedDir, new_name
+from asyncmon.remote._shared_dir.totals import merge_totals
+from asyncmon.remote._table import Table, merge, to_table
+
+T = TypeVar("T")
+
+INTERVAL = 1.0  # seconds between writes
+_PATIENCE = 2.0  # seconds to wait for a write, or for another process's lock
+_MAX_WAITING = 16  # frames in the folder, before a writer adds them up without a scrape
+
+_sharings: dict[tuple[Registry, Path], "Sharing"] = {}
+
+
+class Sharing:
+    def __init__(self, registry: Registry, path: Path) -> None:
+        self._registry, self._path = registry, path
+        self._increments = Increments(registry)
+        self._jobs = JobQueue()
+        self._announced: set[SeriesInfo] = set()
+        self._levels_file: Descriptor | None = None
+        self.is_inherited = False  # it came with a fork, and this process has not asked for it
+
+    def start(self) -> None:
+        """Begin to write, as a process that has written nothing. A forked child does so too."""
+        self._hold_levels(None)  # or the parent would seem to live as long as this child
+        self._levels_name = new_name("levels")
+        self._had_levels = False
+        self._unwritten: Table | None = None
+        self._has_written = False
+        scheduler.call_later(INTERVAL, self._tick)
+
+    def write(self, timeout: float | None = _PATIENCE) -> None:
+        self._jobs.post(self._write)
+        self._jobs.wait(timeout)
+
+    def set_aside(self) -> None:
+        """Decide now which of the samples so far are shared, before an `Outbox` opens or closes."""
+        self._jobs.post(self._gather)
+        self._jobs.wait(_PATIENCE)
+
+    def collect(self) -> list[Series]:
+        """All processes' series, in the order in which their names first reached the folder.
+
+        Raises `OSError` if the folder cannot be read, as one process's totals would mislead.
+        """
+        poll_now(list(self._registry.polls.values()))
+        self.write()
+        with SharedDir(self._path) as folder:
+            try:
+                totals = folder.add_up(_PATIENCE)
+            except OSError as error:
+                self._report(error)
+                totals = folder.totals()
+            live = folder.levels()
+        names = dict.fromkeys(info.name for info in totals.layout.series)
+        places = {name: place for place, name in enumerate(names)}
+        everything = merge_totals(live, [Frame(Header(), totals)])
+        return sorted(everything, key=lambda series: places.get(series.name, len(places)))
+
+    def _tick(self) -> None:
+        if _sharings.get((self._registry, self._path)) is self:
+            scheduler.call_later(INTERVAL, self._tick)
+            if not self._jobs.is_behind():
+                self._jobs.post(self._write)
+
+    def _is_worker(self) -> bool:
+        """Whether its parent gets all its samples, and shares them."""
+        return self._registry.windows.publisher.muted
+
+    def _unsent(self, entries: list[tuple[SeriesInfo, T]]) -> list[tuple[SeriesInfo, T]]:
+        """Leave out what an `Outbox` takes to the parent, which shares it. None takes losses."""
+        if not self.is_inherited:
+            return entries
+        sent = functools.cache(functools.partial(is_sent, self._registry))
+        return [(info, x) for info, x in entries if info.name in LOSS_EVENTS or not sent(info.name)]
+
+    def _gather(self) -> None:
+        if self._is_worker():
+            return
+        if news := self._unsent(self._increments.take() + self._new_series()):
+            table = to_table(news)
+            self._unwritten = merge([self._unwritten, table]) if self._unwritten else table
+
+    def _levels(self) -> Header:
+        if self._is_worker():
+            return Header()
+        gauges = self._unsent(gauge_values(self._registry))
+        return Header(gauges=gauges, in_flight=self._unsent(blocks_in_flight(self._registry)))
+
+    def _write(self) -> None:
+        self._gather()
+        levels = self._levels()
+        has_levels = bool(levels.gauges or levels.in_flight or self._had_levels)
+        if not (has_levels or self._unwritten):
+            return
+        try:
+            with SharedDir(self._path) as folder:
+                if self._unwritten:
+                    folder.put(new_name("samples"), encode(Frame(Header(), self._unwritten)))
+                    self._unwritten = None
+                if has_levels:
+                    self._put_levels(folder, levels)
+                if not self._has_written or folder.count_waiting() >= _MAX_WAITING:
+                    self._has_written = True
+                    folder.levels()  # which clears up after the process that this one may replace
+                    with contextlib.suppress(TimeoutError):  # another process is doing it
+                        folder.add_up(patience=0)
+        except OSError as error:
+            self._report(error)
+
+    def _put_levels(self, folder: SharedDir, levels: Header) -> None:
+        rows = [(info, Aggregate(EMPTY)) for info, _ in [*levels.gauges, *levels.in_flight]]
+        content = encode(Frame(levels, to_table(rows)))
+        self._hold_levels(Descriptor(folder.put_locked(self._levels_name, content)))
+        self._had_levels = bool(rows)
+
+    def _hold_levels(self, locked: Descriptor | None) -> None:
+        if self._levels_file is not None:
+            self._levels_file.close()
+        self._levels_file = locked
+
+    def _new_series(self) -> list[Increment]:
+        """So that a series shows before its first sample, as it does in `collect()`."""
+        registry = self._registry
+        # A block that is running may still get other labels.
+        unsure = {each.cell for each in registry.timed_series() if each.has_moved or each.running}
+        infos = [cell.info for cell in registry.windows.cells if cell not in unsure]
+        new = [info for info in infos if info not in self._announced]
+        self._announced = set(infos)
+        # Of a gauge the totals keep only the name, since its labels go when its process does.
+        kept = [SeriesInfo(x.name, kind="gauge") if x.kind == "gauge" else x for x in new]
+        return [(info, Aggregate(EMPTY)) for info in kept]
+
+    def _report(self, error: OSError) -> None:
+        warn_once(
+            (Sharing, self._path, error.errno),
+            f"scrapes fall behind, as shared_dir={str(self._path)!r} cannot be written: {error}",
+        )
+
+
+def share(registry: Registry, shared_dir: StrPath) -> Sharing:
+    """Share this bus's samples for the rest of the process. Asking twice doubles nothing."""
+    if os.name != "posix":
+        raise NotImplementedError("shared_dir needs POSIX file locks; run one worker on Windows")
+    path = check_path(shared_dir).resolve()
+    with SharedDir(path):
+        pass  # a folder that cannot serve is refused now, and not at a scrape
+    new = Sharing(registry, path)
+    if (sharing := _sharings.setdefault((registry, path), new)) is new:
+        sharing.start()
+    sharing.is_inherited = False
+    return sharing
+
+
+def _set_aside(registry: Registry) -> None:
+    for (shared, _), sharing in list(_sharings.items()):
+        if shared is registry and sharing.is_inherited:
+            sharing.set_aside()
+
+
+def _write_last(deadline: Deadline) -> None:
+    for sharing in list(_sharings.values()):
+        sharing.write(deadline.left)
+
+
+def _after_fork() -> None:
+    for sharing in _sharings.values():
+        sharing.is_inherited = True
+        sharing.start()
+
+
+before_sending_changes.append(_set_aside)
+at_exit(Phase.RANKS, _write_last)  # after the samples of this process's own workers have come in
+at_fork(after_in_child=_after_fork)

@@ -1,0 +1,226 @@
+"""The parent's side: one thread that takes in the frames of all its workers.
+
+Invariant: that thread never waits for one worker, so a frozen one holds up no other.
+"""
+
+import contextlib
+import functools
+import hmac
+import itertools
+import json
+import os
+import selectors
+import signal
+import weakref
+
+import msgspec
+
+from asyncmon._events.matching import DROPPED_EVENT
+from asyncmon._metrics.registry import Registry
+from asyncmon._probes.watchdog import stall_limits
+from asyncmon._runtime import native
+from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.threads import call_between_forks, start_thread
+from asyncmon._runtime.wakeup import Wakeup
+from asyncmon._runtime.warn import warn
+from asyncmon.remote._absorb import receive, withdraw
+from asyncmon.remote._messages import MessageReader, with_length
+from asyncmon.remote._workers import protocol
+from asyncmon.remote._workers.protocol import GOODBYE, NUMBER, TERMINATED, Address, Greeting
+
+_READ_SIZE = 2**18
+_MAX_GREETING = 1024
+
+_servers: list["_Server"] = []  # the last takes new workers; there are more only after an error
+_registries: weakref.WeakValueDictionary[bytes, Registry] = weakref.WeakValueDictionary()
+_workers: set["_Worker"] = set()
+_requests = itertools.count(1)
+_answers = Wakeup()
+
+
+def address_for(registry: Registry) -> Address:
+    """Where this bus's workers connect. The first call starts the thread."""
+    _registries[registry.token] = registry
+    if not _servers or not _servers[-1].is_accepting:
+        _servers.append(_Server())
+    return _servers[-1].address
+
+
+def fetch(registry: Registry | None, deadline: Deadline) -> bool:
+    """Wait for all that the workers of this bus, or of any, have recorded so far."""
+    workers = [each for each in list(_workers) if registry in (None, each.registry)]
+    request = next(_requests)
+    return _answers.wait(
+        lambda: sum(each.has_answered(request) for each in workers) == len(workers), deadline.left
+    )
+
+
+class _Worker:
+    def __init__(self, connection: protocol.Socket, pid: int, registry: Registry) -> None:
+        self._connection, self.pid, self.registry = connection, pid, registry
+        self._source: str | None = None
+        self._asking = native.Lock()
+        self._asked = self._answered = 0
+        _workers.add(self)
+
+    def has_answered(self, request: int) -> bool:
+        """Ask if need be. One request is out at a time, so a frozen worker fills no buffer."""
+        with self._asking:
+            if self._asked <= self._answered < request and self in _workers:
+                self._asked = next(_requests)
+                self.send(self._asked)
+        return self._answered >= request or self not in _workers
+
+    def send(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.send(with_length(NUMBER.pack(number)))
+
+    def take_in(self, message: memoryview) -> bool:
+        """Whether more may follow."""
+        [request] = NUMBER.unpack_from(message)
+        try:
+            self._source = receive(self.registry, message[NUMBER.size :], is_inline=False)
+        except ValueError as error:
+            self.registry.router.losses.add(DROPPED_EVENT, "worker_initializer", 1)
+            warn(f"samples of the worker with pid {self.pid} are dropped: {error}")
+        self._answered = max(self._answered, request)
+        _answers.notify()
+        return bool(request != GOODBYE)
+
+    def end(self) -> None:
+        if self._source is not None:
+            withdraw(self.registry, self._source)
+        with self._asking:
+            _workers.discard(self)
+        _answers.notify()
+
+
+class _Connection:
+    """It begins unknown. Its greeting makes it a worker's, or that worker's SIGTERM alarm."""
+
+    def __init__(self, connection: protocol.Socket, secret: bytes) -> None:
+        self.socket, self._secret = connection, secret
+        self._reader = MessageReader()
+        self._pid: int | None = None
+        self._worker: _Worker | None = None
+        self.kill_by: Deadline | None = None
+
+    def read(self) -> bool:
+        """Whether it stays open."""
+        if not (data := self.socket.recv(_READ_SIZE)):
+            return False
+        if self._worker is not None:
+            return all(map(self._worker.take_in, self._reader.feed(data)))
+        if self._pid is not None:
+            self._note_sigterm()
+            return True
+        messages = self._reader.feed(data)
+        return self._greet(messages[0]) if messages else self._reader.held < _MAX_GREETING
+
+    def kill_if_stuck(self) -> None:
+        """Catching SIGTERM must keep no worker alive."""
+        if self._pid is not None and self.kill_by is not None and not self.kill_by.left:
+            self.kill_by = None
+            with contextlib.suppress(OSError):  # it holds the connection, so the id is its own
+                os.kill(self._pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        if self._worker is not None:
+            self._worker.end()
+        protocol.close(self.socket)
+
+    def _greet(self, message: memoryview) -> bool:
+        greeting = msgspec.msgpack.decode(message, type=Greeting)
+        registry = _registries.get(greeting.bus_token or b"")
+        if not hmac.compare_digest(greeting.secret, self._secret):
+            return False
+        if greeting.bus_token is not None and registry is None:  # the bus has been dropped
+            return False
+        limits = [] if registry is None else stall_limits(registry)
+        self._pid = greeting.pid
+        self.socket.sendall(with_length(json.dumps(limits).encode()))
+        if registry is not None:
+            self._worker = _Worker(self.socket, greeting.pid, registry)
+            self._worker.has_answered(1)  # this first request tells it that a flush will find it
+        return True
+
+    def _note_sigterm(self) -> None:
+        if self.kill_by is None:
+            self.kill_by = Deadline(protocol.PATIENCE)
+            for worker in self._unfinished():
+                worker.send(TERMINATED)
+
+    def _unfinished(self) -> list[_Worker]:
+        return [worker for worker in list(_workers) if worker.pid == self._pid]
+
+
+class _Server:
+    def __init__(self) -> None:
+        self._listener, self.address = protocol.listen()
+        self._listener.setblocking(False)
+        self._connections: set[_Connection] = set()
+        self._selector = protocol.new_selector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self.is_accepting = True
+        if error := start_thread("asyncmon-workers", self._serve):
+            self._listener.close()
+            raise error
+
+    def close_in_child(self) -> None:
+        """So that each worker sees its parent hang up, whatever its siblings do."""
+        protocol.close(self._listener)
+        for connection in self._connections:
+            protocol.close(connection.socket)
+
+    def _serve(self) -> None:
+        while self.is_accepting or self._connections:
+            ending = {each: each.kill_by for each in self._connections if each.kill_by}
+            timeout = min([each.left or 0 for each in ending.values()], default=None)
+            ready = [key.data for key, _ in self._selector.select(timeout)]
+            for connection in ending.keys() - ready:
+                connection.kill_if_stuck()
+            for connection in ready:
+                work = functools.partial(self._read, connection) if connection else self._accept
+                call_between_forks(work)
+
+    def _accept(self) -> None:
+        try:
+            descriptor, _ = self._listener._accept()  # type: ignore[attr-defined]  # noqa: SLF001
+        except (BlockingIOError, ConnectionError):  # it has hung up again
+            return
+        except OSError as error:  # out of files
+            self.is_accepting = False
+            self._selector.unregister(self._listener)
+            protocol.close(self._listener)
+            warn("no more workers can send their samples here", error)
+            return
+        accepted = protocol.socket_of(descriptor)
+        accepted.setblocking(False)
+        self._connections.add(connection := _Connection(accepted, self.address.secret))
+        self._selector.register(accepted, selectors.EVENT_READ, connection)
+
+    def _read(self, connection: _Connection) -> None:
+        try:
+            is_open = connection.read()
+        except BlockingIOError:
+            return
+        except (OSError, msgspec.DecodeError):  # it was killed, or it is no worker
+            is_open = False
+        except Exception as error:  # the other workers still need this thread
+            warn("a worker's further samples are not logged", error)
+            is_open = False
+        if not is_open:
+            self._selector.unregister(connection.socket)
+            self._connections.discard(connection)
+            connection.close()
+
+
+def _after_fork() -> None:
+    _workers.clear()
+    _answers.waiters.clear()
+    while _servers:
+        _servers.pop().close_in_child()
+
+
+at_fork(after_in_child=_after_fork)

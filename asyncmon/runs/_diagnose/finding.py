@@ -1,0 +1,23 @@
+"""What a diagnosis is made of."""
+
+from dataclasses import dataclass
+
+from asyncmon._text.values import format_value
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One trouble in a run. The manual's page on slow runs gives the rule for each `code`."""
+
+    __module__ = "asyncmon.runs"
+
+    code: str
+    message: str
+    """The evidence, and what to try next."""
+    stat: str | None = None
+    """The stat or timer that it is about, if there is one."""
+    rank: int | None = None
+    """The rank that it is about, or the first of several."""
+
+    def __str__(self) -> str:
+        return format_value(f"{self.code}: {self.message}")

@@ -1,0 +1,1 @@
+"""From a run's logs to what is known of it."""

@@ -1,0 +1,1 @@
+"""Timed blocks as a trace that Perfetto opens."""

@@ -1,0 +1,1 @@
+"""The sinks that draw curves: TensorBoard, and Weights & Biases."""

@@ -1,0 +1,1 @@
+"""A bus's totals for Prometheus."""

@@ -1,0 +1,1 @@
+"""Events as structlog entries, and structlog entries as events."""

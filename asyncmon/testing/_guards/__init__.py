@@ -1,0 +1,1 @@
+"""Catching a blocked loop or a leaked task."""

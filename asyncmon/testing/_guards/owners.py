@@ -1,0 +1,219 @@
+"""Which tasks and threads a test started, as opposed to its wider fixtures, and at which line.
+
+A test's code runs in a context that names its `Owner`. Tasks and callbacks inherit that, so what a
+wider fixture's server starts during the test is not the test's. Tasks are held weakly, so that the
+guard keeps nothing alive.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from sys import _getframe
+from types import CoroutineType, FrameType
+from typing import Any
+from weakref import ref
+
+from asyncmon._probes import stacks
+from asyncmon._probes.in_flight import context_of
+from asyncmon._probes.origins import Origin, origin_of
+from asyncmon._runtime.loops import Task, current_task
+from asyncmon.testing._guards.patches import Function, Patches, Wrap, installed
+
+_OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_RUNNER_GLOBALS = vars(asyncio.runners)
+_POOL_MODULES = {"concurrent.futures.thread", "concurrent.futures.process"}
+# Pools and asyncio's tasks carry their owners and origin: weak references die before they do.
+_MARK = "_asyncmon_origin"
+_UNMARKED: tuple[tuple[object, ...], None] = (), None
+
+_active: list["Owner"] = []
+_tokens: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("owners", default=())
+_is_loops_pool = contextvars.ContextVar("is_loops_pool", default=False)
+
+
+class Owner:
+    """Notes what the calling code starts, directly or not, until `stop`."""
+
+    def __init__(self) -> None:
+        self.token = object()  # which contexts and tasks hold, as they may outlive the test
+        self.threads: dict[threading.Thread, Origin | None] = {}
+        self.trio_tasks: dict[Task, Origin] = {}  # that have not ended
+        self.asyncio_tasks: set[ref[asyncio.Task[Any]]] = set()
+        self.loops: set[asyncio.AbstractEventLoop] = set()
+        _patches.acquire()
+        self._activate()
+
+    def stop(self) -> None:
+        self._deactivate()
+        _patches.release()
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """What the calling code starts in this block is not the test's."""
+        was_active = self in _active
+        self._deactivate()
+        try:
+            yield
+        finally:
+            if was_active:
+                self._activate()
+
+    def owns(self, context: contextvars.Context, task: Task | None, thread_id: int) -> bool:
+        """Whether code that runs in this context, task and thread is the test's."""
+        return (
+            self.token in context.get(_tokens, ())
+            or (task is not None and (self.origin(task) is not None or _runs_tests(task)))
+            or any(each.ident == thread_id and each.is_alive() for each in list(self.threads))
+        )
+
+    def origin(self, task: Task) -> Origin | None:
+        """Where the test started this task. None if it did not."""
+        tokens, origin = getattr(task, _MARK, _UNMARKED)
+        return origin if self.token in tokens else self.trio_tasks.get(task)
+
+    def running_tasks(self, loop: asyncio.AbstractEventLoop) -> dict[asyncio.Task[Any], Origin]:
+        found = {}
+        for task in asyncio.all_tasks(loop):
+            origin = self.origin(task)
+            if not hasattr(task, _MARK) and self.token in context_of(task).get(_tokens, ()):
+                origin = _task_origin(task, None)  # it was made with `asyncio.Task(...)`
+            if origin is not None:
+                found[task] = origin
+        return found
+
+    def _activate(self) -> None:
+        _active.append(self)
+        _tokens.set((*_tokens.get(), self.token))
+
+    def _deactivate(self) -> None:
+        if self in _active:
+            _active.remove(self)
+        _tokens.set(tuple(each.token for each in _active if each.token in _tokens.get()))
+
+
+def loop_classes() -> list[type]:
+    uvloop = installed("uvloop")
+    return [asyncio.BaseEventLoop, uvloop.Loop] if uvloop else [asyncio.BaseEventLoop]
+
+
+def _calling_owners() -> list[Owner]:
+    """Those whose code is calling. Its context names them afterwards, for what it starts."""
+    tokens = _tokens.get()
+    for owner in _active:
+        if owner.token not in tokens:
+            break
+    else:
+        return _active.copy()
+    place = contextvars.copy_context(), current_task(), threading.get_ident()
+    owners = [each for each in _active.copy() if each.owns(*place)]
+    if owners:
+        _tokens.set(tuple(each.token for each in owners))
+    return owners
+
+
+def _install(wrap: Wrap) -> None:
+    for loop_class in loop_classes():
+        wrap(loop_class, "create_task", _around_create_task)
+        wrap(loop_class, "run_in_executor", _around_run_in_executor)
+    for pool_class in (ThreadPoolExecutor, ProcessPoolExecutor):
+        wrap(pool_class, "__init__", _around_new_pool)
+    wrap(threading.Thread, "start", _around_thread_start)
+
+
+def _around_create_task(create_task: Function) -> Function:
+    def create(loop: asyncio.AbstractEventLoop, *args: Any, **options: Any) -> Any:
+        __tracebackhide__ = True
+        owners = _calling_owners()
+        task = create_task(loop, *args, **options)
+        if owners:
+            origin, creator = None, _getframe(1)
+            if creator.f_globals is not _RUNNER_GLOBALS:
+                origin = _task_origin(task, creator)
+            elif (context := options.get("context")) is not None:
+                context.run(_tokens.set, _tokens.get())  # a runner's may be older than the test
+            setattr(task, _MARK, (_tokens.get(), origin))
+            for owner in owners:
+                owner.loops.add(loop)
+                if origin is not None:
+                    owner.asyncio_tasks.add(ref(task, owner.asyncio_tasks.discard))
+        return task
+
+    return create
+
+
+def _around_run_in_executor(run_in_executor: Function) -> Function:
+    def run_in_pool(loop: asyncio.AbstractEventLoop, *args: Any, **options: Any) -> Any:
+        __tracebackhide__ = True
+        token = _is_loops_pool.set(True)  # one that this makes is the loop's to shut down
+        try:
+            return run_in_executor(loop, *args, **options)
+        finally:
+            _is_loops_pool.reset(token)
+
+    return run_in_pool
+
+
+def _around_new_pool(init: Function) -> Function:
+    def init_pool(pool: object, *args: Any, **options: Any) -> None:
+        __tracebackhide__ = True
+        init(pool, *args, **options)
+        if not _is_loops_pool.get() and _calling_owners():
+            setattr(pool, _MARK, (_tokens.get(), origin_of(_getframe(1))))
+
+    return init_pool
+
+
+def _around_thread_start(start: Function) -> Function:
+    def start_thread(thread: threading.Thread) -> None:
+        __tracebackhide__ = True
+        caller = _getframe(1)
+        if caller.f_globals.get("__name__") in _POOL_MODULES:
+            # A pool starts its workers on demand, but they are its maker's to end.
+            tokens, origin = getattr(caller.f_locals.get("self"), _MARK, _UNMARKED)
+            for owner in _active.copy():
+                if owner.token in tokens:
+                    owner.threads[thread] = origin
+        elif not type(thread).__module__.startswith("anyio."):  # which end with their loop
+            for owner in _calling_owners():
+                owner.threads[thread] = origin_of(caller)
+        start(thread)
+
+    return start_thread
+
+
+class _TrioInstrument:
+    def task_spawned(self, task: Task) -> None:
+        owners = _calling_owners()
+        if owners and (origin := _task_origin(task, _getframe(1))):
+            for owner in owners:
+                owner.trio_tasks[task] = origin
+
+    def task_exited(self, task: Task) -> None:
+        for owner in _active.copy():
+            owner.trio_tasks.pop(task, None)
+
+
+_patches = Patches(_install, _TrioInstrument())
+
+
+def _runs_tests(task: Task) -> bool:
+    """anyio's plugin runs all tests and fixtures in one task, whose context is the first one's."""
+    name = getattr(stacks.coroutine_of(task), "__qualname__", None)
+    return name == "TestRunner._run_tests_and_fixtures"
+
+
+def _task_origin(task: Task, creator: FrameType | None) -> Origin | None:
+    """The line that made a task, or else its function's. None for a loop's or asyncmon's own."""
+    coroutine = stacks.coroutine_of(task)
+    if type(coroutine) is not CoroutineType:  # such as Cython's
+        return origin_of(creator)
+    code = coroutine.cr_code
+    if code.co_qualname.startswith("BaseEventLoop.shutdown") or code.co_filename.startswith(
+        _OWN_FOLDER
+    ):
+        return None
+    return origin_of(creator) or origin_of(coroutine.cr_frame)

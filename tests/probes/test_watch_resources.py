@@ -1,0 +1,274 @@
+"""`watch_resources` in real processes."""
+
+import contextlib
+import gc
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import anyio
+import psutil
+import pytest
+
+from asyncmon import watch_resources
+from asyncmon._probes.resources import process, sampler
+from asyncmon._runtime.gc_time import GcTime
+
+MIB = 2**20
+GAUGES = {"cpu", "cpu_limit", "memory", "memory_limit", "threads", "open_files"}
+NAMES = {f"process/{each}" for each in (*GAUGES, "gc_time")}
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's accounts")
+
+
+@pytest.fixture(autouse=True)
+def _without_gpus(monkeypatch):
+    monkeypatch.setattr(sampler, "read_gpus", dict)
+
+
+@pytest.fixture(params=["the kernel's lists", "psutil's search"])
+def tree(request, monkeypatch):
+    """A `ProcessTree` that reads everything each time."""
+    monkeypatch.setattr(process._Budget, "run", lambda self, job: job())
+    if request.param == "psutil's search":
+        monkeypatch.setattr(process, "_LISTS_CHILDREN", False)
+    return process.ProcessTree()
+
+
+def values(bus):
+    return {each.name: each.value for each in bus.collect()}
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def child(source):
+    """A process that has run `source`, and ends with the block."""
+    source = f"import os, sys, time\n{source}\nos.write(1, b'.')\nsys.stdin.read()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", source], **pipes) as started:
+        started.stdout.read(1)
+        yield started
+
+
+def test_the_shortest_run_logs_one_window_of_each_and_steps_log_none(bus, events):
+    bus.configure(window_size="step")
+    with watch_resources(3600, bus=bus):
+        for step in range(3):
+            bus.step(step)
+        assert bus.flush()
+        assert events == []
+    assert bus.flush()
+    assert sorted(each.stat for each in events) == sorted(NAMES)
+    assert {each.stat: each.unit for each in events if each.unit} == {
+        "process/memory": "By",
+        "process/memory_limit": "By",
+        "process/gc_time": "s",
+    }
+
+
+def test_its_gauges_go_when_it_ends_and_leave_nothing_behind(bus, events):
+    callbacks = gc.callbacks[:]
+    with watch_resources(3600, bus=bus):
+        assert values(bus)["process/memory"] > MIB
+    assert (set(values(bus)), gc.callbacks) == ({"process/gc_time"}, callbacks)
+    assert bus.flush()
+    logged = len(events)
+    bus._registry.windows.close_all()  # as at exit
+    assert len(events) == logged
+
+
+@pytest.mark.anyio
+async def test_a_cancelled_block_still_logs_its_last_windows(bus, events):
+    with anyio.CancelScope() as scope:
+        async with watch_resources(bus=bus):
+            scope.cancel()
+            await anyio.sleep_forever()
+    assert {each.stat for each in events} == NAMES
+
+
+def test_it_keeps_reading(bus):
+    with watch_resources(0.01, bus=bus), contextlib.ExitStack() as files:
+        before = values(bus)["process/open_files"]
+        for _ in range(50):
+            files.enter_context(open(os.devnull))
+        wait_until(lambda: values(bus)["process/open_files"] >= before + 40)
+
+
+def test_nested_and_repeated_use_counts_nothing_twice(bus):
+    for interval in (3600, 1800):
+        before, began = values(bus).get("process/gc_time", 0), time.perf_counter()
+        with watch_resources(interval, bus=bus) as watch:
+            callbacks = len(gc.callbacks)
+            with watch, watch_resources(60, bus=bus):
+                assert len(gc.callbacks) == callbacks
+                gc.collect()
+            assert values(bus)["process/cpu_limit"] <= os.cpu_count()
+        assert 0 < values(bus)["process/gc_time"] - before < time.perf_counter() - began
+
+
+def test_timing_a_collection_runs_no_python_code_that_could_swallow_ctrl_c():
+    timer, calls = GcTime(), []
+    timer.close()
+    sys.setprofile(lambda frame, event, arg: calls.append(event))
+    timer._callback("start", {})
+    timer._callback("stop", {})
+    sys.setprofile(None)
+    assert "call" not in calls
+    assert (timer.take() > 0, timer.take()) == (True, 0)
+
+
+def test_a_name_that_is_taken_is_reported_and_the_rest_go_on(bus, events, caplog):
+    bus.record("process/threads", 1)
+    with watch_resources(bus=bus):
+        pass
+    assert {each.stat for each in events} >= NAMES - {"process/threads"}
+    assert "no figures for process/threads" in caplog.text
+
+
+def test_a_reading_that_hangs_holds_up_neither_the_caller_nor_other_gauges(bus, monkeypatch):
+    from asyncmon._probes.resources import watch
+
+    resume = threading.Event()
+    monkeypatch.setattr(sampler, "read_gpus", lambda: resume.wait(60) and {})
+    monkeypatch.setattr(watch, "_PATIENCE", 0.01)
+    with watch_resources(bus=bus):
+        bus.gauge("queue", lambda: 3)
+        wait_until(lambda: values(bus).get("queue") == 3)
+    resume.set()
+    wait_until(lambda: set(values(bus)) == {"queue", "process/gc_time"})
+    bus.gauge("queue").close()
+
+
+@pytest.mark.parametrize("interval", [0, -1, float("nan"), "1s"])
+def test_a_bad_interval_is_refused(interval):
+    with pytest.raises((TypeError, ValueError), match="interval="):
+        watch_resources(interval)
+
+
+@on_linux
+def test_memory_that_processes_share_counts_once(run_python):
+    """100 MiB are this process's and its descendants', and 100 MiB are only theirs."""
+    done = run_python("""
+        import os
+        from asyncmon._probes.resources.process import ProcessTree
+
+        def memory():
+            return ProcessTree().read()["process/memory"] / 2**20
+
+        ours = b"x" * 100 * 2**20
+        before, (is_ready, ready), (has_ended, end) = memory(), os.pipe(), os.pipe()
+        if not os.fork():
+            os.close(end)
+            theirs = b"y" * 100 * 2**20
+            if os.fork() and os.fork() and os.fork():
+                os.write(ready, b".")
+            os.read(has_ended, 1)
+            os._exit(0)
+        os.read(is_ready, 1)
+        print(memory() - before)
+    """)
+    assert 60 < float(done.stdout) < 140  # libraries are shared with other programs too
+
+
+@on_linux
+def test_before_sharing_is_measured_a_new_program_counts_and_a_fork_does_not(tree, monkeypatch):
+    """In a large job, the next measurement may be many minutes away."""
+    monkeypatch.setattr(tree, "_measure_sharing", lambda: None)
+
+    def of_children():
+        return tree.read()["process/memory"] - psutil.Process().memory_info().rss
+
+    before = of_children()
+    with child("held = b'x' * 100 * 2**20\nif not os.fork(): sys.stdin.read(); os._exit(0)"):
+        assert 90 < (of_children() - before) / MIB < 160
+
+
+@on_linux
+def test_grandchildren_count(tree):
+    with child("if not os.fork(): sys.stdin.read(); os._exit(0)") as started:
+        tree.read()
+        assert {started.pid, psutil.Process(started.pid).children()[0].pid} <= set(tree._children)
+
+
+@on_linux
+def test_a_childs_cpu_time_counts_once_though_it_ends(tree, monkeypatch):
+    def cores_after_a_second():
+        now[0] += 1
+        tree.read()
+        return tree._childrens_cores.value
+
+    now = [0.0]
+    monkeypatch.setattr(process, "time", Clock(now))
+    tree.read()
+    with child("while time.process_time() < 0.3: pass") as busy:
+        spent = sum(psutil.Process(busy.pid).cpu_times()[:2])
+        assert cores_after_a_second() == pytest.approx(spent, abs=0.1)
+    assert cores_after_a_second() < 0.15
+
+
+def test_a_grandchild_that_ends_during_a_reading_causes_no_spike(monkeypatch):
+    now, cores = [0.0], process._Cores()
+    monkeypatch.setattr(process, "time", Clock(now))
+    found = []
+    for seconds in (3600, 3602, 4, 3606, 3609):  # at the third, its hour is in nobody's account
+        now[0] += 1
+        cores.update(seconds)
+        found.append(cores.value)
+    assert found == [None, 2, 2, 2, 3]
+
+
+def test_a_total_that_falls_by_rounding_alone_means_no_use(monkeypatch):
+    now, cores = [0.0], process._Cores()
+    monkeypatch.setattr(process, "time", Clock(now))
+    for seconds in (0, 0.1 + 0.2, 0.3):
+        now[0] += 1
+        cores.update(seconds)
+    assert cores.value == 0
+
+
+class Clock:
+    """Stands in for the module `time`. Each job costs a millisecond."""
+
+    process_time = staticmethod(time.process_time)
+
+    def __init__(self, now):
+        self.monotonic = lambda: now[0]
+        self.thread_time = (each / 1000 for each in range(10**9)).__next__
+
+
+def test_a_costly_job_keeps_to_its_budget(monkeypatch):
+    now, runs = [0.0], []
+    monkeypatch.setattr(process, "time", Clock(now))
+    budget = process._Budget(1e-4)
+    for now[0] in range(1000):
+        budget.run(lambda: runs.append(now[0]))
+    assert runs[:3] == [0, 1, 2]
+    assert len(runs) == pytest.approx(110, abs=2)
+
+
+@needs_fork
+def test_a_forked_child_reports_only_its_own_and_importing_costs_nothing(run_python):
+    done = run_python("""
+        import gc, os, sys, asyncmon as mon
+
+        def names():
+            return len([each for each in mon.collect() if each.kind == "gauge"])
+
+        assert not {"psutil", "torch"} & set(sys.modules)
+        with mon.watch_resources():
+            if pid := os.fork():
+                os.waitpid(pid, 0)
+        if not pid:
+            print(names(), gc.callbacks)
+            with mon.watch_resources():
+                print(names() > 0, "torch" in sys.modules)
+    """)
+    assert done.stdout == "0 []\nTrue False\n"

@@ -1,0 +1,219 @@
+"""A run is whole, whatever its process goes through."""
+
+import itertools
+import json
+import signal
+import sys
+
+import pytest
+
+import asyncmon as mon
+from asyncmon.runs import load
+from asyncmon.sinks import read_events
+from tests.runtime.test_interrupts import interrupt_at
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs signals, fork and /proc")
+
+
+def last_line(folder):
+    [log] = folder.glob("*.jsonl")
+    return json.loads(log.read_text().splitlines()[-1])
+
+
+# The interrupt may be raised as a generator is closed, where no real one can land.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_after_ctrl_c_at_any_point_the_log_has_an_end_and_the_next_track_works(tmp_path):
+    def is_interrupted(point, folder):
+        tracking = mon.track(folder, window_size="step", resource_interval=None)
+
+        def run():
+            with tracking:
+                mon.record_many({"interrupted/loss": 1}, step=0)
+
+        return interrupt_at(point, run)
+
+    assert not is_interrupted(10**9, tmp_path / "warm")
+    statuses = set()
+    whole_runs = 0
+    for point in itertools.count(step=17):
+        folder = tmp_path / str(point)
+        whole_runs = 0 if is_interrupted(point, folder) else whole_runs + 1
+        if whole_runs == 3:
+            break
+        with mon.track(tmp_path / f"after{point}", resource_interval=None) as after:
+            mon.record("interrupted/loss", 5)
+        assert last_line(after.folder)["status"] == "ok"
+        for log in folder.glob("*.jsonl"):
+            ends = [event for event in read_events(log) if event.name == "asyncmon.run.end"]
+            assert len(ends) == 1, point
+            statuses.add(ends[0].data["status"])
+    assert point > 100
+    assert statuses == {"cancelled", "ok"}
+
+
+@pytest.mark.parametrize("pause", [0, 0.002, 0.01])
+def test_a_second_ctrl_c_does_not_cost_the_end_event(run_job, pause):
+    done, run = run_job(f"""
+        def twice():
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep({pause})
+            os.kill(os.getpid(), signal.SIGINT)
+
+        with mon.track("run"):
+            train()
+            threading.Thread(target=twice, daemon=True).start()
+            time.sleep(60)
+    """)
+    assert (run.status, run.summary("loss").count) == ("cancelled", 6), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "exit_code", "fields"),
+    [
+        ("signal.raise_signal(signal.SIGHUP)", -signal.SIGHUP, {"signal": "SIGHUP"}),
+        ("os.execve('/bin/true', ['true'], {})", 0, {"program": "true"}),
+        ("os.execlp('false', 'false')", 1, {"program": "false"}),
+        ("os._exit(3)", 3, {"status": "failed", "error": "SystemExit: 3"}),
+    ],
+)
+def test_a_sudden_end_loses_no_sample(run_job, tmp_path, ending, exit_code, fields):
+    done, run = run_job(f"""
+        with mon.track("run"):
+            train()
+            {ending}
+    """)
+    assert (done.returncode, done.stderr, run.summary("loss").count) == (exit_code, "", 6)
+    assert last_line(tmp_path / "run").items() >= ({"status": "terminated"} | fields).items()
+
+
+def test_the_end_is_the_last_line_though_threads_go_on_and_losses_are_untold(run_job, tmp_path):
+    _, run = run_job("""
+        def chatter():
+            while True:
+                mon.emit("chatter")
+                time.sleep(0.0001)
+        with mon.track("run"):
+            mon.register_event_handler(lambda event: 1 / 0, match="bad")
+            threading.Thread(target=chatter, daemon=True).start()
+            for _ in range(50):
+                mon.emit("bad")
+            sigterm()
+    """)
+    [log] = (tmp_path / "run").glob("*.jsonl")
+    failures = [
+        event.data["count"] for event in read_events(log) if event.name == "asyncmon.failed"
+    ]
+    assert (last_line(tmp_path / "run")["event"], sum(failures)) == ("asyncmon.run.end", 50)
+    assert run.status == "terminated"
+
+
+def test_the_run_goes_on_after_an_exec_that_fails(run_job):
+    done, run = run_job("""
+        with mon.track("run"):
+            mon.record("loss", 1)
+            try:
+                os.execv("/bin/true", ["true", "x" * 2**20])
+            except OSError:
+                mon.record("loss", 2)
+    """)
+    assert (done.stderr, run.status, run.summary("loss").sum) == ("", "ok", 3)
+
+
+def test_a_disk_that_hangs_at_the_end_is_told_of_in_full_and_gets_all_when_it_returns(run_job):
+    done, run = run_job("""
+        import fcntl, glob
+        from asyncmon._tracking import session as _track_session
+        _track_session.DRAIN_TIMEOUT = _track_session.AFTER_CTRL_C = 0.1
+        with mon.track("run", stall_after=None, blocked_after=None, resource_interval=None):
+            assert mon.flush()
+            hang = open(glob.glob("run/*.jsonl")[0])
+            fcntl.flock(hang, fcntl.LOCK_EX)
+            for number in range(300):
+                mon.emit("item")
+        hang.close()
+    """)
+    assert done.stderr.startswith("301 events have not reached attempt1-")  # with the end event
+    assert (run.status, run.to_dict()["events"]["item"]) == ("ok", 300)
+
+
+def test_a_script_that_closes_all_descriptors_loses_nothing_and_gets_none_of_it(run_job, tmp_path):
+    done, run = run_job("""
+        with mon.track("run"):
+            mon.emit("item")
+            mon.flush()
+            ours = [int(name) for name in os.listdir("/proc/self/fd") if int(name) > 2]
+            os.closerange(3, 1024)
+            mine = os.open("mine", os.O_WRONLY | os.O_CREAT)
+            for number in ours:
+                os.dup2(mine, number)
+            train()
+        for number in ours:
+            os.fstat(number)
+    """)
+    assert (done.returncode, done.stderr, (tmp_path / "mine").read_text()) == (0, "", "")
+    assert (run.status, run.summary("loss").count) == ("ok", 6)
+
+
+def test_a_folder_that_is_renamed_takes_its_run_along(tmp_path):
+    with mon.track(tmp_path / "a", window_size="step") as tracking:
+        for step in range(20):
+            if step == 10:
+                mon.flush()
+                (tmp_path / "a").rename(tmp_path / "best")
+            mon.record_many({"moved/loss": 1}, step=step)
+    assert [path.name for path in tmp_path.iterdir()] == [tracking.folder.name] == ["best"]
+    run = load(tmp_path / "best")
+    assert (run.status, run.summary("moved/loss").count, run.warnings) == ("ok", 20, [])
+
+
+BUSY_LOOP = """
+    import anyio
+    async def main():
+        async with mon.track("run", blocked_after=1.5):
+            for turn in range({turns}):
+                busy_until = time.thread_time() + 0.0004
+                while time.thread_time() < busy_until:
+                    pass
+                for _ in range({events}):
+                    mon.emit("item")
+                await anyio.sleep(0)
+    anyio.run(main, backend="{backend}")
+"""
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_busy_loop_drops_no_event_and_is_not_called_blocked(run_job, backend):
+    """Its short turns keep the GIL from other threads, and it logs more than a mailbox holds."""
+    pytest.importorskip(backend)
+    done, run = run_job(BUSY_LOOP.format(turns=6000, events=20, backend=backend))
+    assert (done.stderr, run.findings) == ("", [])
+    assert run.to_dict()["events"]["item"] == 120_000
+
+
+def test_a_busy_loop_that_logs_nothing_lets_the_watchdog_have_its_turns(run_job):
+    done, run = run_job(BUSY_LOOP.format(turns=7500, events=0, backend="asyncio"))
+    assert (done.stderr, run.findings) == ("", [])
+    assert run.summary("asyncmon.loop.lag").count >= 10
+
+
+@pytest.mark.parametrize("place", ["", "    "], ids=["before", "inside"])
+def test_under_gevent_windows_close_on_time_and_nothing_is_lost(run_python, tmp_path, place):
+    pytest.importorskip("gevent")
+    patch = "import gevent.monkey; gevent.monkey.patch_all()"
+    done = run_python(f"""
+        {"" if place else patch}
+        import time, asyncmon as mon
+        with mon.track("run", window_size=0.05):
+            {patch if place else ""}
+            import gevent
+            windows = []
+            mon.register_event_handler(windows.append, match="work")
+            def work():
+                with mon.timer("work"):
+                    time.sleep(0.01)
+            gevent.joinall([gevent.spawn(work) for _ in range(100)])
+            while not windows:
+                time.sleep(0.01)
+    """)
+    run = load(tmp_path / "run")
+    assert (done.stderr, run.status, run.summary("work").count) == ("", "ok", 100)
