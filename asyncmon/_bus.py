@@ -9,7 +9,7 @@ from asyncmon._events import draining
 from asyncmon._events.delivery.backpressure import wait_for_room
 from asyncmon._events.delivery.dispatch import Accept, dispatch
 from asyncmon._events.delivery.mailbox import DEFAULT_CAPACITY, Overflow
-from asyncmon._events.event import Event, new_event, snapshot, stamp, topic_of
+from asyncmon._events.event import Event
 from asyncmon._events.handle import EventHandlerHandle, Handler
 from asyncmon._events.matching import UNLESS_OWN, Match, Patterns
 from asyncmon._events.subscription import Subscription
@@ -87,7 +87,7 @@ class Bus:
             if not (backlog.busy or router.is_secret or len(data) > MAX_FIELDS):
                 # What `dispatch` comes to in the usual case, without its queue.
                 origin = copy_context() or None  # an empty one is only work for the collector
-                event = new_event(name, data, clock.wall.time_ns(), router.step, origin)
+                event = Event._unchecked(name, data, clock.wall.time_ns(), router.step, origin)
                 try:
                     backlog.busy = True
                     for target in route:
@@ -116,9 +116,9 @@ class Bus:
         router = self._router
         # Inside a handler it has to wait, and may be the event that others are yet to see.
         if local.backlog.busy or router.is_secret:
-            event = snapshot(event, to_log=True)
-        stamp(event, router.step, router.is_secret)
-        if route := router.routes[topic_of(event)]:
+            event = event._snapshot(to_log=True)
+        event._stamp(router.step, router.is_secret)
+        if route := router.routes[event._topic()]:
             dispatch(route, event, [each.accept_reusable for each in route])
 
     def register_event_handler(

@@ -14,7 +14,6 @@ import asyncmon
 from asyncmon._events.delivery.accounting import DeliveryCounts
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.samples import Aggregate, PathTotals, summarise
-from asyncmon._summary.summary import unwrap
 from asyncmon.remote._frame import Frame, Header, Step, encode
 from asyncmon.remote._ranks.rank_zero import RankZero
 from asyncmon.remote._ranks.store import Receiver, Sender
@@ -42,7 +41,7 @@ def windows(seed: int, samples: int) -> Table:
     for index, row in enumerate(np.random.default_rng(seed).lognormal(size=(STATS, samples))):
         info = SeriesInfo(f"train/stat_{index}", kind="timer", unit="s")
         path = PathTotals(("train/step", info.name), samples, row.sum(), row.sum())
-        entries.append((info, Aggregate(unwrap(asyncmon.Summary.of(row)), None, [path])))
+        entries.append((info, Aggregate(asyncmon.Summary.of(row), None, [path])))
     return to_table(entries, [10**9] * STATS)
 
 

@@ -10,6 +10,8 @@ import inspect
 import re
 from pathlib import Path
 
+import msgspec
+
 PACKAGES = [
     "asyncmon",
     *(f"asyncmon.{name}" for name in ("bench", "remote", "runs", "sinks", "testing", "training")),
@@ -23,7 +25,8 @@ PROTOCOLS = {"__call__", "__enter__", "__aenter__", "__aiter__", "__getitem__"}
 def signature_of(function):
     """Without annotations, whose text differs between Python versions."""
     parameters = inspect.signature(function).parameters.values()
-    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    public = [each for each in parameters if each.name != "self" and each.name[0] != "_"]
+    bare = [each.replace(annotation=each.empty) for each in public]
     return str(inspect.Signature(bare))
 
 
@@ -37,16 +40,19 @@ def members_of(cls):
 
 def describe(name, value):
     if inspect.isclass(value):
-        takes_arguments = inspect.isfunction(value.__init__) and not issubclass(value, enum.Enum)
+        is_struct = issubclass(value, msgspec.Struct)
+        has_init = inspect.isfunction(value.__init__) and not issubclass(value, enum.Enum)
         is_result = dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen
         is_made_for_users = name.rpartition(".")[2] in {
             "Capture",
             "EventHandlerHandle",
             "Run",
             "Subscription",
+            "Timer",
+            "_WaitCounterTracker",
         }
-        shown = takes_arguments and not is_result and not is_made_for_users
-        yield f"class {name}{signature_of(value.__init__) if shown else ''}"
+        shown = (has_init or is_struct) and not is_result and not is_made_for_users
+        yield f"class {name}{signature_of(value if is_struct else value.__init__) if shown else ''}"
         for member in members_of(value):
             attribute = getattr(value, member, None)
             yield from describe(f"{name}.{member}", attribute if callable(attribute) else None)

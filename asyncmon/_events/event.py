@@ -1,19 +1,16 @@
 """The one thing that travels on a bus."""
 
-# ruff: noqa: SLF001 (the functions below are the library's side of `Event`)
-
 from collections.abc import Mapping
 from contextvars import Context, copy_context
 from datetime import datetime
 from typing import Any
 
+from asyncmon._events.context import read_context
 from asyncmon._events.matching import Topic
 from asyncmon._events.secrets import KeyTest
-from asyncmon._events.values import capture, capture_masked, capture_strictly
+from asyncmon._events.values import capture, capture_strictly
 from asyncmon._runtime import clock
 from asyncmon._runtime.checks import brief, check_int, check_name, check_step
-
-_PREFIX = "structlog_"  # of its context variables, which hold `...` while they are unbound
 
 
 class Event:
@@ -24,11 +21,11 @@ class Event:
 
     __module__ = "asyncmon"
 
-    # `new_event` sets only `name` and these four, so that the rest costs nothing until it is read.
+    # `_unchecked` sets only `name` and these four, so that the rest costs nothing until it is read.
     _data: dict[str, Any]
     _time_ns: int
     _bus_step: int | None
-    _origin: Context | None  # the context variables where it was logged
+    _origin: Context | None  # where it was logged; run code only in a copy of it
 
     _timestamp: datetime | None = None
     _step: int | None = None
@@ -119,96 +116,69 @@ class Event:
     def __repr__(self) -> str:
         return f"Event({self.name!r}, {self.timestamp!r}, {self.data!r})"
 
+    # The rest is for the library.
+
+    @staticmethod
+    def _unchecked(
+        name: str, data: dict[str, Any], time_ns: int, step: int | None, origin: Context | None
+    ) -> "Event":
+        """An event of values that are known to be right. `origin` is where it was logged."""
+        event: Event = _Unchecked()
+        event.name = name
+        event._data = data
+        event._time_ns = time_ns
+        event._bus_step = step
+        event._origin = origin
+        return event
+
+    def _restore(
+        self,
+        context: dict[str, Any] | None = None,
+        timestamp: datetime | None = None,
+        step: int | None = None,
+    ) -> None:
+        """Set, with no checks, what most events lack. `step` overrides a field of that name."""
+        self._context = context
+        self._timestamp = timestamp
+        self._step = step
+
+    def _redact_context(self, is_secret: KeyTest | None) -> None:
+        """It takes effect when the context is first read, so that the reader pays for it."""
+        self._is_secret = is_secret
+
     def _topic(self) -> Topic:
+        """What the router looks up."""
         return self.name
+
+    def _stored_fields(self) -> tuple[int, datetime | None, dict[str, Any] | None]:
+        """Its time, the timestamp that it was given, and its context if `_origin` lacks that."""
+        context = self._context if self._is_secret is None else self.context
+        return self._time_ns, self._timestamp, context
+
+    def _stamp(self, step: int | None, is_secret: KeyTest | None) -> None:
+        """Get it ready for `log_event`. A forwarded event keeps its step and context."""
+        is_window = not isinstance(self._topic(), str)  # its keys are names such as "tokens"
+        self._data = capture(self.data, self.name, None if is_window else is_secret)
+        if self._restamp:
+            self._bus_step = step
+            self._context = None
+            self._is_secret = is_secret
+        elif is_secret is None:
+            self._context = self.context
+        else:
+            self._context = capture(self.context, None, is_secret)
+        self._origin = copy_context()
+
+    def _snapshot(self, to_log: bool = False) -> "Event":
+        """A copy that later changes do not reach. `to_log`: it is logged in this one's place."""
+        twin: Event = Event.__new__(type(self))
+        restamp = to_log and self._restamp and self._origin is None
+        data = dict(self.data) if to_log else capture(self.data, None)  # `_stamp` copies too
+        vars(twin).update(vars(self), _data=data, _restamp=restamp)
+        return twin
 
 
 class _Unchecked(Event):
     """Without an `__init__`, making one takes half the time."""
 
     __init__ = object.__init__
-
-
-def new_event(
-    name: str, data: dict[str, Any], time_ns: int, step: int | None, origin: Context | None
-) -> Event:
-    """An event of values that are known to be right. `origin` is where it was logged."""
-    event: Event = _Unchecked()
-    event.name = name
-    event._data = data
-    event._time_ns = time_ns
-    event._bus_step = step
-    event._origin = origin
-    return event
-
-
-def restore(
-    event: Event,
-    context: dict[str, Any] | None = None,
-    timestamp: datetime | None = None,
-    step: int | None = None,
-) -> None:
-    """Set, with no checks, what most events lack. `step` overrides a field of that name."""
-    event._context, event._timestamp, event._step = context, timestamp, step
-
-
-def redact_context(event: Event, is_secret: KeyTest | None) -> None:
-    """It takes effect when the context is first read, so that the reader pays for it."""
-    event._is_secret = is_secret
-
-
-def topic_of(event: Event) -> Topic:
-    """What the router looks up."""
-    return event._topic()
-
-
-def origin_of(event: Event) -> Context | None:
-    """The context variables where it was logged. Run code only in a copy of them."""
-    return event._origin
-
-
-def stored_fields(
-    event: Event,
-) -> tuple[int, datetime | None, dict[str, Any] | None, Context | None]:
-    """Its time, the timestamp it was given, its context if that is read or set, and its origin."""
-    # The origin alone does not tell what is redacted.
-    context = event._context if event._is_secret is None else event.context
-    return event._time_ns, event._timestamp, context, event._origin
-
-
-def stamp(event: Event, step: int | None, is_secret: KeyTest | None) -> None:
-    """Get it ready for `log_event`. A forwarded event keeps its step and context."""
-    is_window = not isinstance(event._topic(), str)  # its keys are stats' names, such as "tokens"
-    event._data = capture(event.data, event.name, None if is_window else is_secret)
-    if event._restamp:
-        event._bus_step = step
-        event._context = None
-        event._is_secret = is_secret
-    elif is_secret is None:
-        event._context = event.context
-    else:
-        event._context = capture(event.context, None, is_secret)
-    event._origin = copy_context()
-
-
-def snapshot(event: Event, to_log: bool = False) -> Event:
-    """A copy that later changes do not reach. `to_log`: it is logged in the event's place."""
-    twin: Event = Event.__new__(type(event))
-    restamp = to_log and event._restamp and event._origin is None
-    data = dict(event.data) if to_log else capture(event.data, None)  # `stamp` copies and redacts
-    vars(twin).update(vars(event), _data=data, _restamp=restamp)
-    return twin
-
-
-def read_context(origin: Context | None, is_secret: KeyTest | None = None) -> dict[str, Any]:
-    """What `structlog.contextvars.get_contextvars` gives there, with its secrets masked."""
-    bound = {}
-    for variable, value in origin.items() if origin else ():
-        if variable.name.startswith(_PREFIX) and value is not ...:
-            bound[variable.name.removeprefix(_PREFIX)] = value
-    return bound and capture_masked(bound, is_secret)
-
-
-def learn_secrets_of(origin: Context | None, is_secret: KeyTest | None) -> None:
-    """Before a text is masked, as it may quote a context variable that nobody has read yet."""
-    read_context(origin, is_secret)

@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterator
 from contextvars import Context, copy_context
 from typing import Any
 
+from asyncmon._events.context import learn_secrets_of
 from asyncmon._events.delivery.accounting import DeliveryCounts, Losses
 from asyncmon._events.delivery.dispatch import dispatch
 from asyncmon._events.delivery.target import Target
 from asyncmon._events.delivery.tasks import TaskTarget
 from asyncmon._events.delivery.threaded import ThreadTarget
-from asyncmon._events.event import Event, learn_secrets_of, new_event, redact_context, topic_of
+from asyncmon._events.event import Event
 from asyncmon._events.matching import Match, Routes, check_globs, compile_globs
 from asyncmon._events.secrets import KeyTest, mask
 from asyncmon._events.values import capture, with_traceback
@@ -84,14 +85,16 @@ class Router:
         """`own_event`, from data that quotes nothing of the program's."""
         origin = copy_context() if origin is None else origin
         if (is_secret := self.is_secret) is None:
-            return new_event(name, data, clock.wall_ns(), self.step, origin)
-        event = new_event(name, capture(data, None, is_secret), clock.wall_ns(), self.step, origin)
-        redact_context(event, is_secret)
+            return Event._unchecked(name, data, clock.wall_ns(), self.step, origin)
+        event = Event._unchecked(
+            name, capture(data, None, is_secret), clock.wall_ns(), self.step, origin
+        )
+        event._redact_context(is_secret)
         return event
 
     def publish(self, event: Event) -> None:
         """Dispatch an event just as it is."""
-        if route := self.routes[topic_of(event)]:
+        if route := self.routes[event._topic()]:
             dispatch(route, event)
 
     def publish_later(self, event: Event) -> None:
@@ -160,7 +163,7 @@ class Router:
             target.after_fork()
 
     def _log_loss(self, name: str, data: dict[str, object]) -> None:
-        self.publish(new_event(name, data, clock.wall_ns(), self.step, None))
+        self.publish(Event._unchecked(name, data, clock.wall_ns(), self.step, None))
 
     def _forget_loops(self) -> None:
         self._lock = native.RLock()

@@ -7,16 +7,15 @@ from typing import get_args
 
 import msgspec
 
-from asyncmon._events import event as events
-from asyncmon._events.event import Event, new_event
+from asyncmon._events.event import Event
 from asyncmon._log.format import AGGREGATIONS, VERSION, Record
 from asyncmon._metrics.series.cell import StepSpan
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.samples import Aggregate, Part, PathTotals, summarise
-from asyncmon._metrics.series.stat_event import StatEvent, place, window_event
+from asyncmon._metrics.series.stat_event import StatEvent, WindowSource
 from asyncmon._runtime.checks import brief
 from asyncmon._summary.aggregation import FOR_TIMERS, Kind
-from asyncmon._summary.summary import Summary, unwrap
+from asyncmon._summary.summary import Summary
 
 _STEP_TYPES = (int, type(None))
 
@@ -67,11 +66,11 @@ def decode(record: Record) -> Event:
             event: Event = _read_window(record, time_ns, step)
             event.name = name
         else:
-            event = new_event(name, record, time_ns, step, None)
+            event = Event._unchecked(name, record, time_ns, step, None)
         if set_aside is not None:
             event.data.update({**set_aside})
         if context or timestamp or set_aside:  # a `step` field need not be the event's step
-            events.restore(event, context, timestamp, step)
+            event._restore(context, timestamp, step)
     except KeyError as error:
         raise ValueError(f"it lacks the key {error}") from None
     except (AttributeError, OverflowError, TypeError, msgspec.ValidationError) as error:
@@ -99,7 +98,7 @@ def _read_window(record: Record, time_ns: int, step: int | None) -> StatEvent:
         if kind == "gauge":  # it held that value for the whole window
             part = part, max(end_ns - start_ns, 1) / 1e9
     else:
-        part = Aggregate(unwrap(Summary.from_dict(take("summary"))))
+        part = Aggregate(Summary.from_dict(take("summary")))
     if "errors" in record or "paths" in record:
         errors = msgspec.convert(take("errors", None), dict[str, int] | None)
         paths = msgspec.convert(take("paths", None), list[PathTotals] | None)
@@ -110,11 +109,10 @@ def _read_window(record: Record, time_ns: int, step: int | None) -> StatEvent:
     clock_shift_ns = take("clock_shift_ns", 0)
     keys, info = _layout(stat, unit, kind, take("scalar", False), *record)
     data = dict(zip(keys, record.values()))  # noqa: B905 (the keyword is slow)
-    event = window_event(info, [part], start_ns, end_ns, step, None, data)
+    source = WindowSource(info, [part], False, steps, clock_shift_ns)
+    event = StatEvent._of_window(source, start_ns, end_ns, step, None, data)
     event.labels = labels
     event.rank, event.slowest_rank, event.merged = ranks
-    if steps or clock_shift_ns:
-        place(event, steps, clock_shift_ns)
     if end_ns != time_ns:
         event.time_ns = time_ns
     return event

@@ -8,21 +8,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from asyncmon._events.event import Event, stored_fields
+from asyncmon._events.event import Event
 from asyncmon._events.matching import STAT_EVENT
 from asyncmon._log.format import AGGREGATIONS, OWN_KEYS, RUN_START, VERSION, Record
 from asyncmon._log.text import encodable, simplify
 from asyncmon._metrics.series.cell import StepSpan
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.samples import Aggregate, TimedBlock, summarise
-from asyncmon._metrics.series.stat_event import (
-    StatEvent,
-    aggregate_of,
-    columns_of,
-    is_scalar,
-    known_data,
-    place_of,
-)
+from asyncmon._metrics.series.stat_event import StatEvent
 from asyncmon._metrics.series.window_batch import WindowBatch
 from asyncmon._runtime import clock
 from asyncmon._summary.aggregation import (
@@ -158,7 +151,7 @@ def _add_place(record: Record, steps: StepSpan | None, clock_shift_ns: int) -> N
 def _add_samples(record: Record, aggregate: Aggregate, kind: Kind, span_ns: int) -> None:
     data = aggregate.summary
     weight_of_one = span_ns / 1e9 if kind == "gauge" else 1.0
-    if data.count == 1 and not data.nonfinite and (data.weight or 1.0) == weight_of_one:
+    if data.count == 1 and not data.nonfinite and data.weight == weight_of_one:
         record["sample"] = data.last
     else:
         record["summary"] = data
@@ -169,7 +162,8 @@ def _add_samples(record: Record, aggregate: Aggregate, kind: Kind, span_ns: int)
 
 
 def _event_record(event: Event, contexts: dict[Hashable, dict[str, Any]]) -> Record:
-    time_ns, timestamp, context, origin = stored_fields(event)
+    time_ns, timestamp, context = event._stored_fields()
+    origin = event._origin
     record: Record = {"asyncmon": VERSION, "event": event.name, "time_ns": time_ns}
     if (step := event.step) is not None:
         record["step"] = step
@@ -198,21 +192,23 @@ def _add_window(record: Record, event: StatEvent) -> None:
     record["stat"], record["start_ns"] = event.stat, event.start_ns
     if event.end_ns != event.time_ns:
         record["end_ns"] = event.end_ns
-    record |= _series_keys(event.labels, event.unit, event.kind, is_scalar(event), event.rank)
+    record |= _series_keys(
+        event.labels, event.unit, event.kind, event._source.is_scalar, event.rank
+    )
     if event.slowest_rank is not None:
         record["slowest_rank"] = event.slowest_rank
     if event.merged:
         record["merged"] = True
-    if (data := known_data(event)) is None:
-        record |= columns_of(event)
+    if (data := event._data_if_read()) is None:
+        record |= event._columns()
     for key, value in (data or {}).items():
         stat, _, column = key.rpartition(".")
         if stat == event.stat and column in _COLUMNS:
             record[column] = value
         else:
             record.setdefault("data", {})[key] = value
-    _add_samples(record, aggregate_of(event), event.kind, event.end_ns - event.start_ns)
-    _add_place(record, *place_of(event))
+    _add_samples(record, event._source.aggregate(), event.kind, event.end_ns - event.start_ns)
+    _add_place(record, event._source.steps, event._source.clock_shift_ns)
 
 
 def _has_only_nones(record: Record, line: bytearray) -> bool:

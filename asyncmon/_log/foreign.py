@@ -4,7 +4,7 @@ import math
 from datetime import datetime
 from typing import Any
 
-from asyncmon._events.event import Event, new_event
+from asyncmon._events.event import Event
 
 _NAME_KEYS = ("event", "message", "msg")
 _TIME_KEYS = ("timestamp", "@timestamp", "time", "ts", "_timestamp")
@@ -24,10 +24,10 @@ def decode_foreign(record: dict[str, Any]) -> Event:
     step = None if _STEP_KEY_SET.isdisjoint(record) else _step(record)
     for key in _NAME_KEYS:
         if key in record:
-            return new_event(str(record.pop(key)), record, time_ns, step, None)
+            return Event._unchecked(str(record.pop(key)), record, time_ns, step, None)
     if not time_ns and step is None and record.keys().isdisjoint(("level", "epoch")):
         raise ValueError("it has no 'event' key, nor a time, nor a number as its 'step'")
-    return new_event("log", record, time_ns, step, None)
+    return Event._unchecked("log", record, time_ns, step, None)
 
 
 def _step(record: dict[str, Any]) -> int | None:

@@ -13,11 +13,9 @@ from msgspec import UNSET, Raw, UnsetType
 from asyncmon._log.decoder import restore
 from asyncmon._log.format import VERSION, Record
 from asyncmon._metrics.series.samples import PathTotals
-from asyncmon._summary import arithmetic
 from asyncmon._summary.aggregation import Kind
-from asyncmon._summary.arithmetic import SummaryData
 from asyncmon._summary.buckets import Side
-from asyncmon._summary.summary import Summary, unwrap
+from asyncmon._summary.summary import Summary, repeated
 
 _Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
@@ -34,7 +32,7 @@ class _SideText(msgspec.Struct, gc=False):
     weights: Raw
 
 
-class _SummaryText(SummaryData, gc=False):
+class _SummaryText(msgspec.Struct, gc=False):
     version: Literal[1]
     count: _Count
     sum: float
@@ -45,8 +43,16 @@ class _SummaryText(SummaryData, gc=False):
     weight: _NotNegative | None = None
     nonfinite: _Count = 0
     zero: _NotNegative = 0
-    negative: _SideText | None = None  # type: ignore[assignment]
-    positive: _SideText | None = None  # type: ignore[assignment]
+    negative: _SideText | None = None
+    positive: _SideText | None = None
+    whole: bool = False
+
+    def max_over_mean(self) -> float:
+        """By how much its largest sample exceeds its mean."""
+        weight = self.count if self.weight is None else self.weight
+        if not weight:
+            return 0.0
+        return min(max(self.max - self.sum / weight, 0.0), self.max - self.min)
 
 
 class Window(msgspec.Struct, gc=False):
@@ -94,7 +100,7 @@ def window_of(record: Record) -> Window:
         raise ValueError(f"it is a damaged window: {error}") from None
     if window.sample is None or not math.isfinite(window.sample):
         summary = Summary.from_dict(stored) if window.sample is None else Summary.of([math.nan])
-        window.sample, window.summary = None, _as_text(unwrap(summary))
+        window.sample, window.summary = None, _as_text(summary)
     return window
 
 
@@ -109,13 +115,28 @@ def _with_ints(value: Any, depth: int = 0) -> Any:
     )
 
 
-def _as_text(data: SummaryData) -> _SummaryText:
-    fields = msgspec.structs.asdict(data)
-    for name in ("negative", "positive"):
-        if side := fields[name]:
-            lists = side.indexes, side.weights
-            fields[name] = _SideText(*(Raw(msgspec.json.encode(each)) for each in lists))
-    return _SummaryText(**fields)
+def _as_text(summary: Summary) -> _SummaryText:
+    return _SummaryText(
+        version=1,
+        count=summary.count,
+        sum=summary.sum,
+        min=summary.min,
+        max=summary.max,
+        last=summary.last,
+        m2=summary._m2,
+        weight=summary.weight if summary.weighted else None,
+        nonfinite=summary.nonfinite,
+        zero=summary._zero,
+        negative=_side_as_text(summary._negative),
+        positive=_side_as_text(summary._positive),
+        whole=summary._whole,
+    )
+
+
+def _side_as_text(side: Side | None) -> _SideText | None:
+    if side is None:
+        return None
+    return _SideText(Raw(msgspec.json.encode(side.indexes)), Raw(msgspec.json.encode(side.weights)))
 
 
 def kind_of(window: Window) -> Kind:
@@ -130,18 +151,35 @@ def seconds_of(window: Window) -> float:
     return max(window.time_ns - window.start_ns, 1) / 1e9
 
 
-def summary_of(window: Window) -> SummaryData:
+def summary_of(window: Window) -> Summary:
     """Raises `ValueError` if it is damaged."""
     if window.sample is not None:
         weight = seconds_of(window) if window.kind == "gauge" else None
-        return arithmetic.repeated(window.sample, 1, weight)
+        return repeated(window.sample, 1, weight)
     if window.summary is None:
         raise ValueError("it has neither a sample nor a summary")
-    fields = msgspec.structs.asdict(window.summary)
-    for name in ("negative", "positive"):
-        if side := fields[name]:
-            try:
-                fields[name] = _decode_side(msgspec.json.encode(side))
-            except msgspec.MsgspecError as error:
-                raise ValueError(f"its buckets are damaged: {error}") from None
-    return arithmetic.check(SummaryData(**fields))
+    stored = window.summary
+    summary = Summary(
+        _count=stored.count,
+        _sum=stored.sum,
+        _min=stored.min,
+        _max=stored.max,
+        _last=stored.last,
+        _m2=stored.m2,
+        _weight=stored.weight,
+        _nonfinite=stored.nonfinite,
+        _zero=stored.zero,
+        _negative=_parsed_side(stored.negative),
+        _positive=_parsed_side(stored.positive),
+        _whole=stored.whole,
+    )
+    return summary._checked()
+
+
+def _parsed_side(text: _SideText | None) -> Side | None:
+    if text is None:
+        return None
+    try:
+        return _decode_side(msgspec.json.encode(text))
+    except msgspec.MsgspecError as error:
+        raise ValueError(f"its buckets are damaged: {error}") from None

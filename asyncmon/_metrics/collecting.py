@@ -12,8 +12,7 @@ from asyncmon._metrics.series.gauge_cell import GaugeCell, number_of
 from asyncmon._metrics.series.info import Key, SeriesInfo
 from asyncmon._metrics.series.samples import Aggregate, summarise
 from asyncmon._metrics.series.totals import CUMULATIVE, Series, Total
-from asyncmon._summary.arithmetic import EMPTY, repeated
-from asyncmon._summary.summary import wrap
+from asyncmon._summary.summary import EMPTY, repeated
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -91,7 +90,7 @@ def collect(registry: Registry, *, never_falls: bool = False) -> list[Series]:
         losses[LOST_FRAMES] += registry.frames_awaited
     for (name, handler), count in losses.items():
         if count > 0:
-            summary = wrap(repeated(1.0, count))
+            summary = repeated(1.0, count)
             found.append(Series(name, {"handler": handler}, summary, registry.born_ns))
     return found
 
@@ -107,7 +106,7 @@ def _left_by_labels(registry: Registry, flying: dict[Key, int]) -> set[Key]:
 def series_of(
     info: SeriesInfo, aggregate: Aggregate, start_ns: int, in_flight: int, levels: dict[Key, float]
 ) -> Series:
-    summary = wrap(aggregate.summary)
+    summary = aggregate.summary
     return Series(
         info.name,
         dict(info.labels),

@@ -11,7 +11,7 @@ from asyncmon._metrics.series.cell import lock
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.samples import Aggregate, Part, summarise
 from asyncmon._metrics.series.totals import CUMULATIVE, Total
-from asyncmon._summary.arithmetic import repeated
+from asyncmon._summary.summary import repeated
 
 Increment = tuple[SeriesInfo, Aggregate]
 

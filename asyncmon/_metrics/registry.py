@@ -19,8 +19,8 @@ from asyncmon._metrics.series.labels import LabelKey, Labels, label_key
 from asyncmon._metrics.series.totals import MAX_SERIES, overflow_name
 from asyncmon._metrics.series.windows import Windows
 from asyncmon._metrics.timers.blocks import Blocks
+from asyncmon._metrics.timers.flights import Flight, flights_of, follow_clock
 from asyncmon._metrics.timers.timed_series import TimedSeries
-from asyncmon._metrics.timers.timer import Flight, flights_of, follow_clock
 from asyncmon._runtime import clock
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.checks import brief, check_name

@@ -11,10 +11,11 @@ from types import MethodType
 from typing import Any
 
 from asyncmon._bus import Bus
-from asyncmon._events.event import read_context
+from asyncmon._events.context import read_context
 from asyncmon._metrics.registry import registry_of
 from asyncmon._metrics.timers.blocks import Block
-from asyncmon._metrics.timers.timer import Flight, Timer
+from asyncmon._metrics.timers.flights import Flight
+from asyncmon._metrics.timers.timer import Timer
 from asyncmon._probes import stacks
 from asyncmon._runtime import clock, native
 from asyncmon._runtime.loops import Task, current_loop, task_name

@@ -2,7 +2,7 @@
 
 from asyncmon._events.matching import Patterns
 from asyncmon._metrics.registry import Registry
-from asyncmon._metrics.timers.timer import Flight
+from asyncmon._metrics.timers.flights import Flight
 from asyncmon._probes.alerts import Alert
 from asyncmon._probes.in_flight import Snapshot
 
@@ -26,7 +26,9 @@ class StallWatch:
         """The clock jumped, and the timers' starts with it."""
         self._next_scan = None
         stalled = self._stalled.items()
-        self._stalled = {Flight(each.timer, each.start + jump): alert for each, alert in stalled}
+        self._stalled = {
+            flight._replace(start=flight.start + jump): alert for flight, alert in stalled
+        }
 
     def stop(self) -> None:
         self._report_ends()

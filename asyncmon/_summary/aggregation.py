@@ -3,10 +3,11 @@
 import enum
 import math
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Literal
 
 from asyncmon._runtime.checks import brief
-from asyncmon._summary.arithmetic import SummaryData, mean_of, quantile_of, stddev_of
+from asyncmon._summary.summary import Summary
 from asyncmon._text.values import SECONDS
 
 Kind = Literal["samples", "timer", "counter", "gauge"]
@@ -47,19 +48,19 @@ DEFAULT_AGGREGATIONS: dict[Kind, Aggregations] = {
 FOR_TIMERS = DEFAULT_AGGREGATIONS["timer"]
 
 # By each aggregation's name in lower case, which is its column in the log. RATE needs the window.
-_COLUMNS: dict[str, Callable[[SummaryData], float]] = {
-    "value": lambda data: data.last,
-    "mean": mean_of,
-    "count": lambda data: float(data.count),
-    "sum": lambda data: data.sum if data.count else 0.0,
-    "max": lambda data: data.max,
-    "min": lambda data: data.min,
-    "stddev": stddev_of,
-    "p50": lambda data: quantile_of(data, 0.5),
-    "p90": lambda data: quantile_of(data, 0.9),
-    "p95": lambda data: quantile_of(data, 0.95),
-    "p99": lambda data: quantile_of(data, 0.99),
-    "p999": lambda data: quantile_of(data, 0.999),
+_COLUMNS: dict[str, Callable[[Summary], float]] = {
+    "value": attrgetter("last"),
+    "mean": attrgetter("mean"),
+    "count": lambda summary: float(summary.count),
+    "sum": attrgetter("sum"),
+    "max": attrgetter("max"),
+    "min": attrgetter("min"),
+    "stddev": attrgetter("stddev"),
+    "p50": lambda summary: summary.quantile(0.5),
+    "p90": lambda summary: summary.quantile(0.9),
+    "p95": lambda summary: summary.quantile(0.95),
+    "p99": lambda summary: summary.quantile(0.99),
+    "p999": lambda summary: summary.quantile(0.999),
 }
 
 
@@ -79,16 +80,16 @@ def column_names(aggregations: Aggregations) -> list[str]:
 
 
 def compute_columns(
-    names: Iterable[str], data: SummaryData, span_ns: int, kind: Kind, unit: str | None
+    names: Iterable[str], summary: Summary, span_ns: int, kind: Kind, unit: str | None
 ) -> dict[str, float]:
     """These columns of one window, and `nonfinite` if it is not zero."""
     columns = {}
     for name in names:
         if name != "rate":
-            columns[name] = _COLUMNS[name](data)
+            columns[name] = _COLUMNS[name](summary)
         else:
-            amount = _COLUMNS["count" if unit in SECONDS and kind != "counter" else "sum"](data)
+            amount = _COLUMNS["count" if unit in SECONDS and kind != "counter" else "sum"](summary)
             columns[name] = amount / (span_ns / 1e9) if span_ns > 0 else math.nan
-    if data.nonfinite:
-        columns["nonfinite"] = float(data.nonfinite)
+    if summary.nonfinite:
+        columns["nonfinite"] = float(summary.nonfinite)
     return columns

@@ -30,6 +30,9 @@ class Side(msgspec.Struct, gc=False):
     weights: list[int | float]
 
 
+NO_SIDE = Side([], [])
+
+
 class Buckets(NamedTuple):
     """The weight in each bucket, by index. `negative` is indexed by absolute value."""
 
@@ -117,3 +120,15 @@ def value_in(index: int, whole: bool) -> float:
         if highest - 1 <= lower < highest:
             return float(highest)
     return lower * _MIDDLE
+
+
+def checked_weight(side: Side | None) -> float:
+    """Raises `ValueError`, with the reason, for a stored side that no samples can have given."""
+    if side is None:
+        return 0
+    indexes = side.indexes
+    if not indexes or len(indexes) != len(side.weights) or indexes != sorted(indexes):
+        raise ValueError("its buckets are out of order")
+    if indexes[0] not in INDEXES or indexes[-1] not in INDEXES or min(side.weights) < 0:
+        raise ValueError("a bucket is out of range")
+    return sum(side.weights)

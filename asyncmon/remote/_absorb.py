@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from asyncmon._bus import Bus
 from asyncmon._events.delivery.target import Target
-from asyncmon._events.event import Event, new_event, restore
+from asyncmon._events.event import Event
 from asyncmon._events.matching import DROPPED_EVENT
 from asyncmon._events.values import capture, capture_masked
 from asyncmon._metrics.collecting import LOST_FRAMES
@@ -274,8 +274,8 @@ def _event_of(registry: Registry, report: Report, labels: LabelKey) -> Event:
         data["rank"] = own_rank(registry)
     context = capture_masked(report.context, router.is_secret)
     data = router.masked(capture(data, None, router.is_secret))
-    event = new_event(report.name, data, report.time_ns, router.step, None)
-    restore(event, context=context)
+    event = Event._unchecked(report.name, data, report.time_ns, router.step, None)
+    event._restore(context=context)
     return event
 
 

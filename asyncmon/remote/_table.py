@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.samples import Aggregate, Path, PathTotals
-from asyncmon._summary.arithmetic import VERSION, SummaryData, check, weight_of
 from asyncmon._summary.buckets import Side
 from asyncmon._summary.numbers import Floats, pack
+from asyncmon._summary.summary import Summary
 
 Ints = NDArray[np.intp]
 
@@ -57,7 +57,7 @@ def to_table(
     weights: list[float] = []
     for (info, aggregate), span in zip(entries, spans_ns or itertools.repeat(0), strict=False):
         data = aggregate.summary
-        for side in (data.negative, data.positive):
+        for side in (data._negative, data._positive):
             rows.append(len(side.indexes) if side else 0)
             if side:
                 indexes += side.indexes
@@ -79,12 +79,12 @@ def to_table(
     )
 
 
-def _measures(data: SummaryData, span: int) -> tuple[float, ...]:
+def _measures(data: Summary, span: int) -> tuple[float, ...]:
     """A row from COUNT on. Without samples, it holds what changes nothing in a merge."""
     if not data.count:
         return 0, data.nonfinite, 0, 0, span, 0, 0, 0, 0, math.inf, -math.inf, 0
-    counts = data.count, data.nonfinite, data.weight is not None, not data.whole, span
-    return *counts, weight_of(data), data.zero, data.sum, data.m2, data.min, data.max, data.last
+    counts = data.count, data.nonfinite, data.weighted, not data._whole, span
+    return *counts, data.weight, data._zero, data.sum, data._m2, data.min, data.max, data.last
 
 
 def from_table(table: Table) -> list[tuple[SeriesInfo, Aggregate]]:
@@ -100,14 +100,21 @@ def from_table(table: Table) -> list[tuple[SeriesInfo, Aggregate]]:
             start, end = end, end + int(size)
             shares = (weights if row[WEIGHTED] else counts)[start:end]
             sides.append(Side(indexes[start:end], shares) if end > start else None)
-        data = SummaryData(VERSION, int(row[COUNT]), row[SUM], row[MIN], row[MAX], row[LAST])
-        data.m2, data.weight = row[M2], row[WEIGHT] if row[WEIGHTED] else None
-        data.nonfinite, data.zero = (
-            int(row[NONFINITE]),
-            (float if row[WEIGHTED] else _as_count)(row[ZERO]),
+        summary = Summary(
+            _count=int(row[COUNT]),
+            _sum=row[SUM],
+            _min=row[MIN],
+            _max=row[MAX],
+            _last=row[LAST],
+            _m2=row[M2],
+            _weight=row[WEIGHT] if row[WEIGHTED] else None,
+            _nonfinite=int(row[NONFINITE]),
+            _zero=row[ZERO] if row[WEIGHTED] else _as_count(row[ZERO]),
+            _negative=sides[0],
+            _positive=sides[1],
+            _whole=not row[FRACTIONAL],
         )
-        (data.negative, data.positive), data.whole = sides, not row[FRACTIONAL]
-        aggregates.append(Aggregate(check(data)))
+        aggregates.append(Aggregate(summary._checked()))
     details = zip(table.layout.details, table.details.tolist(), strict=True)
     for (index, name), (count, total, self_time) in details:
         aggregate = aggregates[index]
@@ -160,7 +167,7 @@ class GroupedRows:
         self.starts: Ints = self.series_of_row.searchsorted(np.arange(len(self.series)))
 
     def merge(self) -> Table:
-        """The arithmetic of `arithmetic.merge`, for all series at once."""
+        """The arithmetic of `Summary.merge`, for all series at once."""
         rows, starts = self.rows, self.starts
         with np.errstate(all="ignore"):  # a sum that overflows is infinite, and no warning
             merged = np.add.reduceat(rows, starts)
@@ -217,7 +224,7 @@ class GroupedRows:
 
 
 def means(rows: Floats) -> Floats:
-    """Clamped as in `arithmetic.mean_of`. Call it with numpy's warnings off."""
+    """Clamped as in `Summary.mean`. Call it with numpy's warnings off."""
     return np.minimum(np.maximum(rows[:, SUM] / rows[:, WEIGHT], rows[:, MIN]), rows[:, MAX])
 
 

@@ -13,7 +13,7 @@ from asyncmon._metrics.series.labels import Labels, label_key
 from asyncmon._metrics.timers.decorate import scope
 from asyncmon._runtime.checks import brief, check_name, check_timeout
 from asyncmon._runtime.wakeup import Wakeup
-from asyncmon._summary.summary import Summary, wrap
+from asyncmon._summary.summary import Summary
 from asyncmon.testing._expectation import Expectation, describe
 
 _SHOWN = 50  # events, from the end
@@ -62,7 +62,7 @@ class Capture(Sequence[Event]):
         lines += [f"[{i}] {describe(each)}" for i, each in enumerate(events[skipped:], skipped)]
         for info, samples in self._tap.read()[:_SHOWN]:
             labels = f" {dict(info.labels)}" if info.labels else ""
-            lines.append(f"stat {info.name!r}{labels}: {wrap(samples.summary)}")
+            lines.append(f"stat {info.name!r}{labels}: {samples.summary}")
         return "\n".join(lines) or "Nothing was logged or recorded."
 
     async def wait_for(self, name: str, /, timeout: float | None = 5.0, **fields: Any) -> Event:
@@ -131,7 +131,7 @@ class Capture(Sequence[Event]):
         """
         name, wanted = check_name(stat_name, "a stat's name"), set(label_key(labels))
         return Summary.merge(
-            wrap(samples.summary)
+            samples.summary
             for info, samples in self._tap.read()
             if info.name == name and wanted <= set(info.labels)
         )

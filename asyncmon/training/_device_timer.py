@@ -17,7 +17,7 @@ from asyncmon._metrics.series.unread import Result, Unread
 from asyncmon._metrics.timers.blocks import Block
 from asyncmon._metrics.timers.decorate import scope
 from asyncmon._metrics.timers.timed_series import TimedSeries
-from asyncmon._metrics.timers.timer import Flight, Timer, end_unrecorded
+from asyncmon._metrics.timers.timer import Timer
 from asyncmon._runtime.untraced import untraced
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ class _DeviceBlock:
 
     def join_tree(self) -> None:
         """Let the device timers inside it find it."""
-        self._block = Flight(self.timer, 0).block
+        self._block = self.timer._block
         if self._block is not None:
             _running[self._block] = self
 
@@ -104,8 +104,8 @@ class _DeviceBlock:
         from asyncmon._torch.samples import HeldInterval
         from asyncmon._torch.streams import try_mark
 
-        outer, cell = self._leave(), self._family.cell(Flight(self.timer, 0).labels)
-        on_host = end_unrecorded(self.timer, error)
+        outer, cell = self._leave(), self._family.cell(self.timer._current_labels())
+        on_host = self.timer._end_unrecorded(error)
         if on_host is None or not cell.has_device_room(1):  # None: cancelled, or after a fork
             return
         if self._start is None or (end := try_mark(self._start.device, timed=True)) is None:
@@ -113,7 +113,7 @@ class _DeviceBlock:
             return
         interval = HeldInterval(self._start, end, self._inner)
         if outer is not None:
-            outer._add_inner(interval, on_host.seconds)  # noqa: SLF001
+            outer.add_inner(interval, on_host.seconds)
         in_children = on_host.seconds - on_host.self_time
         in_host_timers = max(in_children - self._inner_host_seconds, 0.0)
         complete = functools.partial(_completed, on_host, in_host_timers, interval)
@@ -129,7 +129,7 @@ class _DeviceBlock:
                 return outer
         return None
 
-    def _add_inner(self, interval: "HeldInterval", host_seconds: float) -> None:
+    def add_inner(self, interval: "HeldInterval", host_seconds: float) -> None:
         self._inner.add(interval)
         self._inner_host_seconds += host_seconds
 

@@ -17,7 +17,6 @@ from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.samples import Aggregate
 from asyncmon._runtime.identity import pid_space
 from asyncmon._runtime.jobs import JobQueue
-from asyncmon._summary.summary import unwrap
 from asyncmon.remote import Outbox, _outbox, _sequences, absorb
 from asyncmon.remote._frame import Frame, Header, decode, encode
 from asyncmon.remote._outbox import source_prefix
@@ -32,7 +31,7 @@ def totals_frame(registry):
     for series in collect(registry):
         labels, aggregations = tuple(series.labels.items()), series.aggregations or None
         info = SeriesInfo(series.name, labels, series.kind, series.unit, aggregations)
-        entries.append((info, Aggregate(unwrap(series.summary), series.errors)))
+        entries.append((info, Aggregate(series.summary, series.errors)))
         if series.in_flight:
             header.in_flight.append((SeriesInfo(series.name, labels, "timer"), series.in_flight))
     header.gauges = gauge_values(registry)
@@ -116,7 +115,7 @@ def test_samples_join_the_open_window_with_their_labels_errors_and_paths(bus, ev
     [event] = events
     assert (event.step, event.kind, event.errors) == (3, "timer", {"KeyError": 1})
     assert event.labels == {"actor": "7", "env": "1"}
-    assert [each.path for each in event._parts[0].paths] == [("act", "rollout")]
+    assert [each.path for each in event._source.aggregate().paths] == [("act", "rollout")]
     assert totals(actor)["rollout", "1"].summary.count == 1, "the actor keeps its own"
 
 

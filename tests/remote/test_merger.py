@@ -7,7 +7,6 @@ from asyncmon import Aggregation, Summary
 from asyncmon._events.delivery.accounting import DeliveryCounts, Losses
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.samples import Aggregate
-from asyncmon._summary.summary import unwrap
 from asyncmon.remote._frame import Frame, Header, Period, Step, encode
 from asyncmon.remote._ranks.merger import Merger
 from asyncmon.remote._table import to_table
@@ -18,7 +17,7 @@ SAMPLE = Path(__file__).parents[1] / "samples" / "ranks-v1.jsonl"
 
 def window(values, name="loss", unit=None, kind="samples"):
     info = SeriesInfo(name, (), kind, unit, None if kind == "gauge" else (Aggregation.SUM,))
-    return info, Aggregate(unwrap(Summary.of(values)))
+    return info, Aggregate(Summary.of(values))
 
 
 class Job:

@@ -21,7 +21,7 @@ from asyncmon._events.delivery.target import (
     current_call,
     stopping,
 )
-from asyncmon._events.event import Event, snapshot
+from asyncmon._events.event import Event
 from asyncmon._events.matching import REPORTS, Patterns
 from asyncmon._runtime import greenlets
 from asyncmon._runtime.backlog import Queue
@@ -58,7 +58,7 @@ class MailboxTarget(Target):
             self._wake()
 
     def accept_reusable(self, event: Event, queue: Queue) -> None:
-        self.accept(snapshot(event), queue)
+        self.accept(event._snapshot(), queue)
 
     def accept_awaited(self, event: Event, queue: Queue) -> None:
         """Take an event that has waited for room, even if another has taken that since."""

@@ -39,7 +39,7 @@ def handle_of(kind: type[H], registry: Registry, family: Family, labels: LabelKe
 
     def make() -> H:
         handle = kind.__new__(kind)
-        handle._attach(registry, family, labels)  # noqa: SLF001
+        handle._attach(registry, family, labels)
         return handle
 
     return registry.handle(kind, family.cell(labels), make) if family.is_named else make()

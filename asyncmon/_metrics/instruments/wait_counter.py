@@ -5,10 +5,10 @@ from typing import Any
 
 from asyncmon._metrics.collecting import cumulative
 from asyncmon._metrics.registry import HasRegistry, Registry, registry_of
-from asyncmon._metrics.timers.timer import Timer, flights_of
+from asyncmon._metrics.timers.flights import flights_of
+from asyncmon._metrics.timers.timer import Timer
 from asyncmon._runtime.checks import check_name
 from asyncmon._runtime.untraced import untraced
-from asyncmon._summary.summary import wrap
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class WaitCounter:
         family = self._series.family
         timed = [each for each in self._registry.timed_series() if each.family is family]
         ages = [flight.timer.elapsed for series in timed for flight in flights_of(series)]
-        ended = wrap(cumulative(list({self._series.cell, *family.cells.values()})).summary)
+        ended = cumulative(list({self._series.cell, *family.cells.values()})).summary
         longest = ended.max if ended.count else 0.0
         return WaitStatistics(len(ages), ended.count, ended.sum, longest, max(ages, default=0.0))
 

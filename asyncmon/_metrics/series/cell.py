@@ -21,8 +21,8 @@ from asyncmon._runtime import clock
 from asyncmon._runtime.lock import DeferringLock
 from asyncmon._runtime.untraced import untraced
 from asyncmon._summary.aggregation import Aggregation
-from asyncmon._summary.arithmetic import of_arrays
 from asyncmon._summary.numbers import as_arrays, as_float, as_weight
+from asyncmon._summary.summary import of_arrays
 
 BUFFER_SIZE = 8192  # samples that are summarised together
 NO_WINDOW = -1

@@ -21,8 +21,8 @@ from asyncmon._metrics.series.unread import Result, Unread
 from asyncmon._runtime import clock
 from asyncmon._runtime.clock import bare
 from asyncmon._runtime.untraced import untraced
-from asyncmon._summary.arithmetic import of_arrays
 from asyncmon._summary.numbers import as_float, pack
+from asyncmon._summary.summary import of_arrays
 
 # The weight of a value that lasted no time. It shows in the minimum and maximum, not in the mean.
 INSTANT = 1e-30

@@ -11,8 +11,8 @@ import msgspec
 import numpy as np
 
 from asyncmon._metrics.series.unread import Result, Unread, read
-from asyncmon._summary.arithmetic import SummaryData, merge, of_arrays, of_floats, repeated
 from asyncmon._summary.numbers import pack
+from asyncmon._summary.summary import Summary, merge, of_arrays, of_floats, repeated
 
 Path = tuple[str, ...]  # the names of the timers that a block ran inside, and its own
 
@@ -36,7 +36,7 @@ class PathTotals(msgspec.Struct, gc=False):
 class Aggregate(msgspec.Struct, omit_defaults=True, gc=False):
     """Any number of samples, summarised. It never changes."""
 
-    summary: SummaryData
+    summary: Summary
     errors: dict[str, int] | None = None
     paths: list[PathTotals] | None = None
 
@@ -128,11 +128,11 @@ def _resolved(part: OnDevice) -> Part:
     assert result is not None
     if part.convert is not None:
         return part.convert(result)
-    return Aggregate(result) if isinstance(result, SummaryData) else result
+    return Aggregate(result) if isinstance(result, Summary) else result
 
 
 def _summarise_mixed(parts: list[Any]) -> Aggregate:
-    summaries: list[SummaryData] = []
+    summaries: list[Summary] = []
     values: list[float] = []
     weights: dict[int, float] = {}  # by place in `values`
     extras = _Extras()
@@ -155,7 +155,7 @@ def _summarise_mixed(parts: list[Any]) -> Aggregate:
     return Aggregate(summary, extras.errors or None, list(extras.paths.values()) or None)
 
 
-def _measure(values: list[float], weights: dict[int, float]) -> list[SummaryData]:
+def _measure(values: list[float], weights: dict[int, float]) -> list[Summary]:
     if not weights:
         return [of_floats(values)] if values else []
     if len(values) <= _FEW_WEIGHTED:

@@ -1,11 +1,11 @@
 """The event of a closed window."""
 
-# ruff: noqa: SLF001 (the functions below are the library's side of `StatEvent`)
-
 from collections.abc import Iterable, Mapping
 from contextvars import Context
 from types import MappingProxyType
 from typing import Any, cast, get_args
+
+import msgspec
 
 from asyncmon._events.event import Event
 from asyncmon._events.matching import STAT_EVENT, Topic
@@ -22,7 +22,28 @@ from asyncmon._summary.aggregation import (
     column_names,
     compute_columns,
 )
-from asyncmon._summary.summary import Summary, unwrap, wrap
+from asyncmon._summary.summary import Summary
+
+
+class WindowSource(msgspec.Struct):
+    """What the library knows of the window behind a `StatEvent`."""
+
+    info: SeriesInfo | None  # None if a user built the event
+    parts: list[Part]
+    by_step: bool = False  # `step()` closed it, so its samples belong to its step
+    steps: StepSpan | None = None  # where else it lies among the steps
+    clock_shift_ns: int = 0  # how much of its times comes from setting the wall clock
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether `record_many` made its series, which viewers then draw as one curve."""
+        return self.info is not None and self.info.scalar
+
+    def aggregate(self) -> Aggregate:
+        """Its first reader pays for the summary."""
+        aggregate = summarise(self.parts)
+        self.parts = [aggregate]
+        return aggregate
 
 
 class StatEvent(Event):
@@ -47,12 +68,7 @@ class StatEvent(Event):
     merged = False
     slowest_rank: int | None = None
 
-    _parts: list[Part]
-    _summary: Summary | None = None
-    _info: SeriesInfo | None = None
-    _scalar = _by_step = False
-    _steps: StepSpan | None = None
-    _clock_shift_ns = 0
+    _source: WindowSource
     _has_data = False
     _data = cast(dict[str, Any], MappingProxyType({}))  # until someone reads `data`
 
@@ -80,7 +96,7 @@ class StatEvent(Event):
         self.stat, self.labels, self.unit = check_name(stat), dict(label_key(labels)), unit
         self.kind, self.aggregations = kind, check_aggregations(aggregations)
         counts = {check_name(key): check_int(n, "errors", 0) for key, n in (errors or {}).items()}
-        self._parts = [Aggregate(unwrap(summary), counts or None)]
+        self._source = WindowSource(None, [Aggregate(summary, counts or None)])
         self.start_ns = start_ns
         self.end_ns = self._time_ns = end_ns
         self.rank, self.merged, self.slowest_rank = rank, merged, slowest_rank
@@ -89,19 +105,17 @@ class StatEvent(Event):
     @property
     def summary(self) -> Summary:
         """The window's samples. A gauge's are weighted by the seconds that each value lasted."""
-        if self._summary is None:
-            self._summary = wrap(aggregate_of(self).summary)
-        return self._summary
+        return self._source.aggregate().summary
 
     @property
     def errors(self) -> dict[str, int]:
         """For a timer, how many of the window's blocks raised, by the exception's type."""
-        return dict(aggregate_of(self).errors or {})
+        return dict(self._source.aggregate().errors or {})
 
     @property
     def data(self) -> dict[str, Any]:
         if not self._has_data:  # computed by the first handler that looks, not by the recorder
-            data = {f"{self.stat}.{column}": value for column, value in columns_of(self).items()}
+            data = {f"{self.stat}.{column}": value for column, value in self._columns().items()}
             self._data, self._has_data = data, True
         return self._data
 
@@ -116,73 +130,50 @@ class StatEvent(Event):
         return self.name, self.stat
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_parts": [aggregate_of(self)]}
+        self._source.aggregate()  # as samples that are on a device cannot be pickled
+        return super().__getstate__()
 
     def __repr__(self) -> str:
         labels = f", labels={self.labels}" if self.labels else ""
         return f"StatEvent({self.stat!r}{labels}, step={self.step}, data={self.data})"
 
+    # The rest is for the library.
 
-def window_event(
-    info: SeriesInfo,
-    parts: list[Part],
-    start_ns: int,
-    end_ns: int,
-    step: int | None,
-    origin: Context | None = None,
-    data: dict[str, Any] | None = None,
-    by_step: bool = False,
-) -> StatEvent:
-    """An event of values that are known to be right. `data` is computed unless it is given."""
-    event = StatEvent.__new__(StatEvent)
-    event.stat, event.labels, event.unit = info.name, dict(info.labels), info.unit
-    event.kind, event.aggregations, event._scalar = info.kind, info.aggregations, info.scalar
-    event.start_ns = start_ns
-    event.end_ns = event._time_ns = end_ns
-    event._parts, event._bus_step, event._origin = parts, step, origin
-    event._info, event._by_step = info, by_step
-    if data is not None:
-        event._data, event._has_data = data, True
-    return event
+    @staticmethod
+    def _of_window(
+        source: WindowSource,
+        start_ns: int,
+        end_ns: int,
+        step: int | None,
+        origin: Context | None = None,
+        data: dict[str, Any] | None = None,
+    ) -> "StatEvent":
+        """An event of values that are known to be right. `data` is computed unless it is given."""
+        info = source.info
+        assert info is not None
+        event: StatEvent = StatEvent.__new__(StatEvent)
+        event.stat = info.name
+        event.labels = dict(info.labels)
+        event.unit = info.unit
+        event.kind = info.kind
+        event.aggregations = info.aggregations
+        event.start_ns = start_ns
+        event.end_ns = end_ns
+        event._time_ns = end_ns
+        event._source = source
+        event._bus_step = step
+        event._origin = origin
+        if data is not None:
+            event._data = data
+            event._has_data = True
+        return event
 
+    def _columns(self) -> dict[str, float]:
+        """What `data` starts as, without the stat's name in its keys."""
+        names = column_names(self.aggregations)
+        span_ns = self.end_ns - self.start_ns
+        return compute_columns(names, self.summary, span_ns, self.kind, self.unit)
 
-def place(event: StatEvent, steps: StepSpan | None, clock_shift_ns: int) -> None:
-    """Note what a log needs to place it among the steps, and on a clock that nobody set."""
-    event._steps = steps
-    event._clock_shift_ns = clock_shift_ns
-
-
-def place_of(event: StatEvent) -> tuple[StepSpan | None, int]:
-    return event._steps, event._clock_shift_ns
-
-
-def aggregate_of(event: StatEvent) -> Aggregate:
-    """Its first reader pays for the summary."""
-    event._parts = [aggregate := summarise(event._parts)]
-    return aggregate
-
-
-def columns_of(event: StatEvent) -> dict[str, float]:
-    """What `data` starts as, without the stat's name in its keys."""
-    names, span = column_names(event.aggregations), event.end_ns - event.start_ns
-    return compute_columns(names, aggregate_of(event).summary, span, event.kind, event.unit)
-
-
-def known_data(event: StatEvent) -> dict[str, Any] | None:
-    """Its `data`, if that has been read, and so may have been changed."""
-    return event._data if event._has_data else None
-
-
-def info_of(event: StatEvent) -> SeriesInfo | None:
-    """Its series, unless a user built the event."""
-    return event._info
-
-
-def is_scalar(event: StatEvent) -> bool:
-    """Whether `record_many` made its series, which viewers then draw as one curve."""
-    return event._scalar
-
-
-def closed_by_step(event: StatEvent) -> bool:
-    """Whether `step()` closed it, so that its samples belong to its step."""
-    return event._by_step
+    def _data_if_read(self) -> dict[str, Any] | None:
+        """Its `data`, if that has been read, and so may have been changed."""
+        return self._data if self._has_data else None

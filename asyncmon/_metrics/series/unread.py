@@ -11,13 +11,13 @@ import numpy as np
 
 from asyncmon._runtime.atomic import AtomicCount
 from asyncmon._runtime.warn import warn
-from asyncmon._summary.arithmetic import SummaryData, of_arrays
 from asyncmon._summary.numbers import Floats
+from asyncmon._summary.summary import Summary, of_arrays
 
 if TYPE_CHECKING:
     from asyncmon._torch.samples import Held
 
-Result = float | tuple[float, float] | SummaryData  # a tuple is a value and its weight
+Result = float | tuple[float, float] | Summary  # a tuple is a value and its weight
 
 READ_ABOVE = 8 * 2**20  # bytes held, from which each further sample is read without delay
 MAX_HELD = 256 * 2**20

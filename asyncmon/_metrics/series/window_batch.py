@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from asyncmon._events.matching import STAT_EVENT, Topic
 from asyncmon._metrics.series.cell import Window
-from asyncmon._metrics.series.stat_event import StatEvent, place, window_event
+from asyncmon._metrics.series.stat_event import StatEvent, WindowSource
 
 
 class WindowBatch(msgspec.Struct, frozen=True, eq=False):
@@ -34,17 +34,12 @@ class WindowBatch(msgspec.Struct, frozen=True, eq=False):
         if (event := self.made.get(index)) is None:
             window, offset = self.windows[index], self.wall_offset
             start_ns, end_ns = min(window.start, window.end) + offset, window.end + offset
-            event = window_event(
-                window.info,
-                window.parts,
-                start_ns,
-                end_ns,
-                self.step,
-                self.origin,
-                by_step=self.lane is not None,
+            by_step = self.lane is not None
+            source = WindowSource(
+                window.info, window.parts, by_step, window.steps, self.clock_shift_ns
             )
+            event = StatEvent._of_window(source, start_ns, end_ns, self.step, self.origin)
             event.rank = self.rank
-            place(event, window.steps, self.clock_shift_ns)
             event = self.made.setdefault(index, event)
         return event
 

@@ -24,7 +24,6 @@ Detail = Literal["place", "location", "nesting", "spans"]
 
 MAX_DEPTH = 32
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
-_TIMER_FILE = (lambda: None).__code__.co_filename.removesuffix("blocks.py") + "timer.py"
 _ENTERING = ("__enter__", "__aenter__")
 # Python 3.11 crashes if a finalizer sets a context variable in the middle of another `set`.
 _MAY_SET_IN_GC = sys.version_info >= (3, 12)
@@ -85,8 +84,8 @@ class Blocks:
         self._watchers.clear()
         self._update()
 
-    def begin(self, timer: object, name: str, start: int) -> Block:
-        """Call it straight from `Timer.__enter__`."""
+    def begin(self, timer: object, name: str, start: int, timer_globals: object) -> Block:
+        """Call it straight from `Timer.__enter__`. `timer_globals` tells that class's frames."""
         if self._places:
             block = Block(name, start, get_ident(), current_task(), copy_context())
             if self._locations:
@@ -103,9 +102,8 @@ class Blocks:
             parent, block.paused = _outside_paused_generators(parent, frame)
             for each in block.paused:
                 _begin_child(each, start)
-        code = frame.f_code
-        if code.co_flags & _GENERATOR or code.co_filename == _TIMER_FILE:
-            block.generator = _generator_at(frame)
+        if frame.f_code.co_flags & _GENERATOR or frame.f_globals is timer_globals:
+            block.generator = _generator_at(frame, timer_globals)
         if _MAY_SET_IN_GC or not is_collecting():
             self._current.set(block)
         if parent is None:
@@ -156,7 +154,7 @@ def _runner() -> object:
     return current_task() or get_ident()
 
 
-def _generator_at(frame: FrameType) -> tuple[FrameType, object] | None:
+def _generator_at(frame: FrameType, timer_globals: object) -> tuple[FrameType, object] | None:
     """The generator that holds the `with`, looking past the frames that only enter it."""
     while (caller := frame.f_back) is not None:
         code = frame.f_code
@@ -164,7 +162,7 @@ def _generator_at(frame: FrameType) -> tuple[FrameType, object] | None:
             # A context manager yields to a `with` block's body, which does run inside its timer.
             if caller.f_code.co_name not in _ENTERING:
                 return frame, _runner()
-        elif code.co_name not in _ENTERING and code.co_filename != _TIMER_FILE:
+        elif code.co_name not in _ENTERING and frame.f_globals is not timer_globals:
             break
         frame = caller
     return None

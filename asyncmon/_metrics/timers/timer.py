@@ -1,17 +1,13 @@
-"""Timing a block, and knowing which blocks are in flight.
+"""Timing a block.
 
 Invariant: a timer is in use exactly while it is a key of its series' `running`. `setdefault`
 claims it and `pop` frees it, both atomically. A use that finds it taken runs on a twin.
 """
 
-# ruff: noqa: SLF001 (`Flight` and the functions below are the library's side of `Timer`)
-
-import contextlib
 import sys
-import traceback
 from collections.abc import Callable
 from types import FrameType, TracebackType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -91,7 +87,9 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
 
         Raises `RuntimeError` if none is running.
         """
-        if (seconds := self._latest_started()._end(None, None)) is None:
+        latest: Timer = self._latest_started()
+        seconds = latest._end(None, None)
+        if seconds is None:
             raise RuntimeError(f"the timer {self._series.name!r} is not running; start() it first")
         return seconds
 
@@ -111,7 +109,7 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
             if series.running.setdefault(self, start) is not start:
                 return self._enter_again()
             if series.blocks.is_watched:
-                self._block = series.blocks.begin(self, series.name, start)
+                self._block = series.blocks.begin(self, series.name, start, _GLOBALS)
         except BaseException:  # such as Ctrl-C, after which nobody calls `__exit__`
             if series is None:
                 message = "get a Timer from timer(name) or stat.time(), not from Timer()"
@@ -174,6 +172,36 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
     def __repr__(self) -> str:
         return f"<Timer of {self._series.name!r}, {self.elapsed:.6g} s>"
 
+    # The rest is for the library.
+
+    def _current_labels(self) -> LabelKey:
+        series = self._series
+        if self._extras is None or (labels := self._extras.labels) is None:
+            return series.cell.info.labels
+        try:
+            return label_key(dict(labels))
+        except (TypeError, ValueError) as error:  # raising here would hide the block's own result
+            warn_once((Timer, series.name), f"a timer's labels were ignored: {error}")
+            return series.cell.info.labels
+
+    def _is_running_since(self, start: int) -> bool:
+        is_cancelled = self._extras is not None and self._extras.is_cancelled
+        return self._series.running.get(self) == start and not is_cancelled
+
+    def _seconds_of_use(self, start: int) -> float:
+        """Of the ended use that began then. If another has begun since, at most that long."""
+        next_start = self._series.running.get(self)
+        return self._elapsed if next_start is None else (next_start - start) / 1e9
+
+    def _end_unrecorded(self, error: BaseException | None) -> TimedBlock | None:
+        """End its use, and return the sample instead of recording it. None if it was cancelled."""
+        kept: list[float | TimedBlock] = []
+        self._end(None if error is None else type(error), error, kept.append)
+        if not kept:
+            return None
+        sample = kept[0]
+        return sample if isinstance(sample, TimedBlock) else TimedBlock(sample)
+
     def _need_extras(self) -> _Extras:
         extras = _Extras()  # made first, so that no other thread gets in between the next two lines
         if self._extras is None:
@@ -196,7 +224,8 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
         self._series.running.pop(self, None)
 
     def _twin(self) -> "Timer":
-        twin, extras = Timer(self._series), self._extras
+        twin = Timer(self._series)
+        extras = self._extras
         # Not the labels of a use in progress.
         if extras is not None and extras.labels is not None and self not in self._series.running:
             twin._extras = _Extras(extras.labels.copy())
@@ -233,13 +262,15 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
         series, extras, block = self._series, self._extras, self._block
         cell = series.cell
         if extras is not None:
-            if extras.overlaps and (twin := self._leaving_twin(extras.overlaps)) is not None:
+            leaving = self._leaving_twin(extras.overlaps) if extras.overlaps else None
+            if leaving is not None:
+                twin: Timer = leaving
                 return twin._end(kind, error)
             if extras.is_cancelled:
                 self._discard()
                 return None
             if extras.labels is not None and self in series.running:
-                cell = series.family.cell(_labels_of(self))
+                cell = series.family.cell(self._current_labels())
                 series.has_moved |= cell is not series.cell
                 extras.final_labels, extras.labels = extras.labels, None
         self._block = None
@@ -263,96 +294,6 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
             else:
                 (keep or cell.put)(TimedBlock(seconds, block.path, self_time, failure))
         return seconds
-
-
-class Flight(NamedTuple):
-    """One use of a timer that has begun. It stays valid after that has ended."""
-
-    timer: Timer
-    start: int
-
-    @property
-    def name(self) -> str:
-        return self.timer._series.name
-
-    @property
-    def labels(self) -> LabelKey:
-        """As they are now."""
-        return _labels_of(self.timer)
-
-    @property
-    def block(self) -> Block | None:
-        return self.timer._block
-
-    def is_running(self) -> bool:
-        timer = self.timer
-        is_cancelled = timer._extras is not None and timer._extras.is_cancelled
-        return timer._series.running.get(timer) == self.start and not is_cancelled
-
-    def seconds(self) -> float:
-        """How long it took, once it has ended. If the timer is in use again, at most how long."""
-        next_start = self.timer._series.running.get(self.timer)
-        return self.timer._elapsed if next_start is None else (next_start - self.start) / 1e9
-
-    def note(self, block: Block) -> None:
-        """Give a block that began while nothing watched the details that have been found since."""
-        self.timer._block = block
-
-
-def end_unrecorded(timer: Timer, error: BaseException | None) -> TimedBlock | None:
-    """End its use, and return the sample instead of recording it. None if it was cancelled."""
-    kept: list[float | TimedBlock] = []
-    timer._end(None if error is None else type(error), error, kept.append)
-    return next((each if isinstance(each, TimedBlock) else TimedBlock(each) for each in kept), None)
-
-
-def flights_of(series: TimedSeries) -> list[Flight]:
-    _forget_abandoned(series)
-    flights = [Flight(timer, start) for timer, start in list(series.running.items())]
-    return [each for each in flights if each.is_running()]
-
-
-def follow_clock(series: TimedSeries, jump: int) -> None:
-    for timer, start in list(series.running.items()):
-        if series.running.get(timer) is start:
-            series.running[timer] = start + jump
-            if (block := timer._block) is not None:
-                block.start += jump
-                block.children_since += jump
-
-
-def _forget_abandoned(series: TimedSeries) -> None:
-    """Ctrl-C can land before the first line of `__exit__`, and the block then never ends.
-
-    Such a timer is held by nothing else. A weak reference would tell the same, but would cost each
-    block a fifth more.
-    """
-    _release_interrupted_timer()
-    control = {Timer(): 0}
-    timers = [*series.running, *control]
-    *counts, when_abandoned = map(sys.getrefcount, timers)
-    for timer, count in zip(timers, counts, strict=False):
-        if count <= when_abandoned:
-            timer._discard()
-
-
-def _labels_of(timer: Timer) -> LabelKey:
-    series, extras = timer._series, timer._extras
-    labels = None if extras is None else extras.labels
-    try:
-        return series.cell.info.labels if labels is None else label_key(dict(labels))
-    except (TypeError, ValueError) as error:  # raising here would hide the block's own result
-        warn_once((Timer, series.name), f"a timer's labels were ignored: {error}")
-        return series.cell.info.labels
-
-
-def _release_interrupted_timer() -> None:
-    """An interactive session keeps the last error, and with it the timer that it interrupted."""
-    exits = Timer.__exit__.__code__, Timer.__aexit__.__code__
-    for frame, _ in traceback.walk_tb(getattr(sys, "last_traceback", None)):
-        if frame.f_code in exits:
-            with contextlib.suppress(RuntimeError):
-                frame.clear()
 
 
 def _restore(series: TimedSeries, labels: dict[str, Any] | None) -> Timer:

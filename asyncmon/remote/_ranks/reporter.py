@@ -10,7 +10,7 @@ from asyncmon._events.matching import STEP_EVENT, Patterns
 from asyncmon._metrics.registry import Registry
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.samples import summarise
-from asyncmon._metrics.series.stat_event import StatEvent, aggregate_of, closed_by_step, info_of
+from asyncmon._metrics.series.stat_event import StatEvent
 from asyncmon._runtime import clock
 from asyncmon.remote._frame import Frame, Header, Lane, Period, Position, Step
 from asyncmon.remote._table import Table, identity_of, to_table
@@ -50,8 +50,8 @@ class Reporter(MailboxTarget):
             next(self.counts.delivered)
             if not isinstance(event, StatEvent):
                 yield self._end_step(event)
-            elif not event.merged and event.rank == self._rank and (info := info_of(event)):
-                if closed_by_step(event):
+            elif not event.merged and event.rank == self._rank and (info := event._source.info):
+                if event._source.by_step:
                     self._stepped.append((info, event))
                 else:
                     timed.setdefault(self._period_of(info, event), []).append((info, event))
@@ -88,6 +88,9 @@ def _table_of(windows: list[_Window]) -> Table:
         by_series.setdefault(identity_of(info), (info, []))[1].append(event)
     series = by_series.values()
     return to_table(
-        [(info, summarise(list(map(aggregate_of, events)))) for info, events in series],
+        [
+            (info, summarise([event._source.aggregate() for event in events]))
+            for info, events in series
+        ],
         [max(events[-1].end_ns - events[0].start_ns, 0) for _, events in series],
     )

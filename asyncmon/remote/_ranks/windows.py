@@ -8,7 +8,7 @@ import numpy as np
 from asyncmon._metrics.series.gauge_cell import INSTANT, MERGE_RULES
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.samples import Aggregate, summarise
-from asyncmon._metrics.series.stat_event import StatEvent, window_event
+from asyncmon._metrics.series.stat_event import StatEvent, WindowSource
 from asyncmon._text.values import SECONDS
 from asyncmon.remote._table import (
     COUNT,
@@ -68,9 +68,10 @@ class RankWindows:
         if series.levels:
             samples = _joined_gauge(info, series, samples.summary.nonfinite)
         elif series.last:
-            samples.summary.last = series.last[1]
+            samples.summary._last = series.last[1]
         start_ns = end_ns - series.span_ns
-        event = window_event(info, [samples], start_ns, end_ns, step, by_step=self._once_each)
+        source = WindowSource(info, [samples], by_step=self._once_each)
+        event = StatEvent._of_window(source, start_ns, end_ns, step)
         event.merged = True
         if series.slowest and info.unit in SECONDS and info.kind in ("samples", "timer"):
             event.slowest_rank = series.slowest[1]
@@ -120,5 +121,5 @@ def _joined_gauge(info: SeriesInfo, series: _AcrossRanks, nonfinite: int) -> Agg
     low, high, mean, last = (rule(list(each)) for each in zip(*series.levels, strict=True))
     seconds = max(series.span_ns / 1e9, INSTANT)
     joined = summarise([(low, INSTANT), (high, INSTANT), (mean, seconds), (last, INSTANT)])
-    joined.summary.nonfinite += nonfinite
+    joined.summary._nonfinite += nonfinite
     return joined

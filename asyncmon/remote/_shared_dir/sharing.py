@@ -25,7 +25,7 @@ from asyncmon._runtime.descriptors import Descriptor
 from asyncmon._runtime.jobs import JobQueue
 from asyncmon._runtime.lifecycle import Phase, at_exit, at_fork
 from asyncmon._runtime.warn import warn_once
-from asyncmon._summary.arithmetic import EMPTY
+from asyncmon._summary.summary import EMPTY
 from asyncmon.remote._frame import Frame, Header, encode
 from asyncmon.remote._outbox import before_sending_changes, blocks_in_flight, is_sent
 from asyncmon.remote._shared_dir.folder import SharedDir, new_name

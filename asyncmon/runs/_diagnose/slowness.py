@@ -11,8 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from asyncmon._metrics.series.stat_names import is_queue
-from asyncmon._summary import arithmetic
-from asyncmon._summary.arithmetic import SummaryData
+from asyncmon._summary.summary import Summary, merge
 from asyncmon._text.values import duration, format_value
 from asyncmon.runs._diagnose.finding import Finding
 from asyncmon.runs._diagnose.steps import WORK_COUNTERS, Steps, steady_steps
@@ -41,7 +40,7 @@ def input_findings(steps: Steps) -> Iterator[Finding]:
         return
     share, wait, step = waits[(len(waits) - 1) // 2]  # one slow rank is a straggler instead
     if share >= _INPUT_SHARE and step >= SHORTEST_STEP:
-        samples = arithmetic.merge([each.summary for each in steps.times[name]])
+        samples = merge([each.summary for each in steps.times[name]])
         advice = "Add loader workers or producers, prefetch, or prepare the data beforehand."
         if bursts := _bursts(samples):
             advice = "Prefetch more, keep workers alive across epochs, or find the slow items."
@@ -77,10 +76,10 @@ def _input_wait(
     return (min(wait / step, 1.0), wait, step) if step > 0 else None
 
 
-def _bursts(samples: SummaryData) -> str:
+def _bursts(samples: Summary) -> str:
     """Says so if most of the time is in a few long waits."""
-    side, mean = samples.positive, arithmetic.mean_of(samples)
-    if side is None or arithmetic.quantile_of(samples, 0.5) > mean / 2:
+    side, mean = samples._positive, samples.mean
+    if side is None or samples.quantile(0.5) > mean / 2:
         return ""
     sizes, weights = np.exp2((np.array(side.indexes) + 0.5) / 64), np.array(side.weights)
     is_long = sizes > 2 * mean
@@ -94,9 +93,9 @@ def _bursts(samples: SummaryData) -> str:
 def _empty_queue(stats: Sequence[LoggedSeries]) -> str:
     gauges = [each for each in stats if each.kind == "gauge" and is_queue(each.name)]
     for name, series in grouped(gauges, lambda each: each.name).items():
-        held = arithmetic.merge([each.summary for each in series])
-        if held.zero > (weight := arithmetic.weight_of(held)) / 2:
-            return f", and {name} is empty {held.zero / weight:.0%} of the time"
+        held = merge([each.summary for each in series])
+        if held._zero > (weight := held.weight) / 2:
+            return f", and {name} is empty {held._zero / weight:.0%} of the time"
     return ""
 
 

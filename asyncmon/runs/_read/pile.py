@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncmon._log.windows import Window, seconds_of
-from asyncmon._summary import arithmetic, buckets
-from asyncmon._summary.arithmetic import SummaryData
+from asyncmon._summary import buckets
 from asyncmon._summary.buckets import Side
 from asyncmon._summary.numbers import Floats
+from asyncmon._summary.summary import Summary, merge, merged_m2, of_arrays, of_nonfinite
 
 _SHORT_TEXT = 2000  # bytes, below which numpy's fixed cost outweighs its speed
 _NOT_WHOLE = b'.eE"n{'  # any JSON value but a whole number or a list has one of these
@@ -93,38 +93,44 @@ class Pile:
         """Of all windows, or of those with these indexes. Add no more afterwards."""
         return Columns(*np.frombuffer(self._numbers).reshape(-1, len(Columns._fields))[some].T)
 
-    def merge(self, some: list[int] | None = None) -> SummaryData:
+    def merge(self, some: list[int] | None = None) -> Summary:
         """The samples of all windows, or of some. Raises `ValueError` if one is damaged."""
         columns, texts = self.columns(slice(None) if some is None else some), self._texts
         if some is not None:
             texts = [text for index in some for text in texts[4 * index : 4 * index + 4]]
         is_lone, has_samples = columns.form == _LONE_SAMPLE, columns.samples > 0
-        parts = [SummaryData(arithmetic.VERSION, 0, nonfinite=int(columns.nonfinite.sum()))]
+        parts = [of_nonfinite(int(columns.nonfinite.sum()))]
         if is_lone.any():
-            parts.append(arithmetic.of_arrays(columns.last[is_lone], columns.weight[is_lone]))
+            parts.append(of_arrays(columns.last[is_lone], columns.weight[is_lone]))
         if (is_stored := has_samples & ~is_lone).any():
             stored = columns if is_stored.all() else Columns(*(c[is_stored] for c in columns))
             parts.append(_merged(stored, texts))
-        whole = arithmetic.merge(parts if parts[0].nonfinite or len(parts) == 1 else parts[1:])
+        whole = merge(parts if parts[0].nonfinite or len(parts) == 1 else parts[1:])
         if whole.count:
-            whole.last = float(columns.last[has_samples][-1])
+            whole._last = float(columns.last[has_samples][-1])
         return whole
 
 
-def _merged(stored: Columns, texts: list[Any]) -> SummaryData:
+def _merged(stored: Columns, texts: list[Any]) -> Summary:
     if not (stored.min <= stored.max).all():
         raise ValueError("its min is above its max")
-    data = arithmetic.of_moments(
-        stored.samples, stored.weight, stored.sum, stored.min, stored.max, stored.m2
-    )
     form = stored.form.astype(int)
-    counts = not (form & _WEIGHTED).any()
-    data.weight = None if counts else data.weight
-    data.last, data.whole = float(stored.last[-1]), bool((form & _WHOLE).all())
-    data.zero = int(stored.zero.sum()) if counts else float(stored.zero.sum())
-    data.negative = _side(b"".join(texts[0::4]), b"".join(texts[1::4]), counts)
-    data.positive = _side(b"".join(texts[2::4]), b"".join(texts[3::4]), counts)
-    return arithmetic.check(data)
+    is_counted = not (form & _WEIGHTED).any()
+    zero = float(stored.zero.sum())
+    summary = Summary(
+        _count=int(stored.samples.sum()),
+        _sum=float(stored.sum.sum()),
+        _min=float(stored.min.min()),
+        _max=float(stored.max.max()),
+        _last=float(stored.last[-1]),
+        _m2=merged_m2(stored.weight, stored.sum, stored.min, stored.max, stored.m2),
+        _weight=None if is_counted else float(stored.weight.sum()),
+        _zero=int(zero) if is_counted else zero,
+        _negative=_side(b"".join(texts[0::4]), b"".join(texts[1::4]), is_counted),
+        _positive=_side(b"".join(texts[2::4]), b"".join(texts[3::4]), is_counted),
+        _whole=bool((form & _WHOLE).all()),
+    )
+    return summary._checked()
 
 
 def _side(index_lists: bytes, weight_lists: bytes, counts: bool) -> Side | None:

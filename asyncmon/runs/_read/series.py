@@ -12,9 +12,8 @@ from msgspec import UNSET
 from asyncmon._log import windows as stored
 from asyncmon._log.windows import Window
 from asyncmon._metrics.series.samples import PathTotals
-from asyncmon._summary import arithmetic
-from asyncmon._summary.arithmetic import SummaryData
 from asyncmon._summary.numbers import Floats, pack
+from asyncmon._summary.summary import EMPTY, Summary, merge, of_arrays
 from asyncmon._text.values import SECONDS as TIME_UNITS
 from asyncmon.runs._read import curve as rows
 from asyncmon.runs._read.attempts import Cut, Trails, evaluations_among
@@ -107,7 +106,7 @@ class LoggedSeries:
         self.went_back: tuple[int, int] | None = None
         """The first place where time went on and the step fell: from which step, and to which."""
         self.windows = 0
-        self.summary = arithmetic.EMPTY
+        self.summary = EMPTY
         self.first_ns, self.last_ns, self.last = math.inf, -math.inf, math.nan
         self.curves: dict[Axis, Curve] = {}
         self.errors: Counter[str] = Counter()
@@ -116,7 +115,7 @@ class LoggedSeries:
         """Its time and step."""
         self.lost_by_rank: dict[int, float] = {}
         """For merged windows: by how much each one's slowest rank exceeded its mean, in all."""
-        self.bins: dict[tuple[Axis, float], SummaryData] | None = None
+        self.bins: dict[tuple[Axis, float], Summary] | None = None
         """If it is set to a dict: the samples of each bin, by its axis and where it begins."""
         self.kept: list[Window] | None = None
         """If it is set to a list: every window."""
@@ -188,7 +187,7 @@ class LoggedSeries:
             self.errors[kind if has_room else "others"] += count
         if (rank := window.slowest_rank) is not None:
             summary = window.summary
-            excess = summary.max - arithmetic.mean_of(summary) if summary and summary.count else 0
+            excess = 0.0 if summary is None else summary.max_over_mean()
             self.lost_by_rank[rank] = self.lost_by_rank.get(rank, 0) + excess
 
     def _add_paths(self, paths: list[PathTotals]) -> float:
@@ -208,8 +207,8 @@ class LoggedSeries:
     def _add(
         self,
         columns: Columns,
-        summary: SummaryData,
-        summarise: Callable[[list[int]], SummaryData],
+        summary: Summary,
+        summarise: Callable[[list[int]], Summary],
     ) -> None:
         """`summarise` takes the indexes of some of the windows."""
         steps, times, began = columns.step, columns.end_ns, self.process.start_ns
@@ -219,7 +218,7 @@ class LoggedSeries:
         self.windows += len(steps)
         room = _PENDING_IN_PROCESS // len(self.process.series)
         self._batch = min(max(room, _BATCH), _LARGEST_BATCH)
-        self.summary = arithmetic.merge([self.summary, summary])
+        self.summary = merge([self.summary, summary])
         self.steps = _widened(self.steps, steps)
         if times[latest := -1 - int(times[::-1].argmax())] >= float(self.last_ns):
             self.last = float(columns.last[latest])
@@ -255,7 +254,7 @@ class LoggedSeries:
             self.curves[axis] = Curve(np.hstack([old.table, table]), old.width, MOST_BINS)
 
     def _add_to_bins(
-        self, axis: Axis, places: Floats, chosen: Any, summarise: Callable[[list[int]], SummaryData]
+        self, axis: Axis, places: Floats, chosen: Any, summarise: Callable[[list[int]], Summary]
     ) -> None:
         if (bins := self.bins) is None:
             return
@@ -266,7 +265,7 @@ class LoggedSeries:
         parts = {at: [summarise(indexes)] for at, indexes in new.items()}
         for key in [key for key in bins if key[0] == axis]:
             parts.setdefault(key[1] // width * width, []).append(bins.pop(key))
-        bins |= {(axis, at): arithmetic.merge(each) for at, each in parts.items()}
+        bins |= {(axis, at): merge(each) for at, each in parts.items()}
 
 
 class LoggedField(LoggedSeries):
@@ -293,8 +292,8 @@ class LoggedField(LoggedSeries):
         x, start = np.where(count, values, np.nan), np.where(times, times, places)
         moments = count, 1 - count, count, x, x, x, zeros, x
         columns = Columns(steps, start, times, *moments, zeros, zeros, zeros)
-        whole = arithmetic.of_arrays(values)
-        self._add(columns, whole, lambda some: arithmetic.of_arrays(values[some]))
+        whole = of_arrays(values)
+        self._add(columns, whole, lambda some: of_arrays(values[some]))
         if self.process.start is not None:  # one process's lines are in order, whatever their times
             self.last = float(x[-1])
 

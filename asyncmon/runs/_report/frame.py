@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from asyncmon._log import windows as stored
-from asyncmon._summary.summary import wrap
 from asyncmon.runs._read.series import LoggedSeries
 from asyncmon.runs._report.rows import measures
 
@@ -34,7 +33,7 @@ def frame_of(stats: Sequence[LoggedSeries]) -> Any:
         labels = list(map(dict(series.labels_and_pass).get, keys))
         for window in series.kept or ():
             try:
-                summary = wrap(stored.summary_of(window))
+                summary = stored.summary_of(window)
             except ValueError:  # the run's warnings tell of it
                 continue
             place = series.name, window.step, window.time_ns, series.rank, series.process.attempt

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncmon._summary import arithmetic
-from asyncmon._summary.summary import QUANTILES, Summary, wrap
+from asyncmon._summary.summary import QUANTILES, Summary, merge
 from asyncmon._text.values import as_people_count
 from asyncmon.runs._diagnose.steps import Steps
 from asyncmon.runs._read import curve as rows
@@ -33,8 +32,7 @@ def measures(summary: Summary) -> Plain:
 def summary_of(series: Sequence[LoggedSeries]) -> Summary:
     """`last` is the latest in time."""
     ordered = sorted(series, key=lambda each: each.recency)
-    merged = arithmetic.merge([each.summary for each in ordered])
-    return wrap(merged)
+    return merge([each.summary for each in ordered])
 
 
 def series_rows(
@@ -105,7 +103,7 @@ def _row(
         local = [each for each in both_kinds if not each.merged]
         row["lines"] = _lines(local if len({s.rank for s in local}) > 1 else series, axis, labels)
         if len(series) == 1 and first.bins is not None:
-            bins = [wrap(data) for (on, _), data in sorted(first.bins.items()) if on == axis]
+            bins = [data for (on, _), data in sorted(first.bins.items()) if on == axis]
             row["bands"] = {n: [each.quantile(q) for each in bins] for n, q in _BANDS.items()}
     return row
 
@@ -151,7 +149,7 @@ def _slowest_rank(series: list[LoggedSeries], both_kinds: list[LoggedSeries]) ->
         for alike in grouped(timed, lambda each: each.labels).values():
             mean = summary_of(alike).mean
             for each in alike:
-                own = wrap(each.summary)
+                own = each.summary
                 lost[each.rank or 0] = lost.get(each.rank or 0, 0) + own.sum - own.weight * mean
         usual = summary_of(timed).sum / len(lost)
         lost = {rank: seconds for rank, seconds in lost.items() if seconds > _NOTABLE * usual}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from asyncmon._events.event import Event
 from asyncmon._events.matching import Match, check_globs, compile_globs
-from asyncmon._metrics.series.stat_event import StatEvent, aggregate_of, is_scalar
+from asyncmon._metrics.series.stat_event import StatEvent
 from asyncmon._summary.aggregation import DEFAULT_AGGREGATIONS, compute_columns
 from asyncmon._summary.summary import Summary
 from asyncmon._text.values import printable
@@ -42,13 +42,15 @@ class Curves:
         return event.summary.count > 1 and event.summary.weight > 0
 
     def _is_plain(self, event: StatEvent) -> bool:
-        is_as_made = is_scalar(event) and event.aggregations == DEFAULT_AGGREGATIONS["samples"]
+        is_as_made = (
+            event._source.is_scalar and event.aggregations == DEFAULT_AGGREGATIONS["samples"]
+        )
         return is_as_made or bool(self._scalars.match(event.stat))
 
 
 def _plain_values(event: StatEvent) -> dict[str, float]:
     column, span = _PLAIN_COLUMN[event.kind], event.end_ns - event.start_ns
-    columns = compute_columns([column], aggregate_of(event).summary, span, event.kind, event.unit)
+    columns = compute_columns([column], event.summary, span, event.kind, event.unit)
     plain = {event.stat: columns.pop(column)}
     return plain | {f"{event.stat}.{name}": value for name, value in columns.items()}
 

@@ -5,13 +5,7 @@ So a point is written with all that its step has had, and then the later points 
 """
 
 from asyncmon._metrics.series.info import SeriesInfo
-from asyncmon._metrics.series.stat_event import (
-    StatEvent,
-    aggregate_of,
-    closed_by_step,
-    is_scalar,
-    window_event,
-)
+from asyncmon._metrics.series.stat_event import StatEvent, WindowSource
 
 Point = tuple[int, StatEvent]  # a step, and the window that is drawn there
 
@@ -46,7 +40,7 @@ class Points:
         later: dict[int, StatEvent] = {}
         while recent and next(reversed(recent)) > step:
             later.update([recent.popitem()])
-        is_repeat = closed_by_step(window) and step in recent
+        is_repeat = window._source.by_step and step in recent
         if later and (is_repeat or len(later) == _REMEMBERED):
             # The run has gone back to a checkpoint, and abandoned those steps.
             later.clear()
@@ -61,12 +55,11 @@ class Points:
 def _merged(earlier: StatEvent | None, window: StatEvent) -> StatEvent:
     if earlier is None:
         return window
-    labels, scalar = tuple(window.labels.items()), is_scalar(window)
+    labels, scalar = tuple(window.labels.items()), window._source.is_scalar
     aggregations = tuple(dict.fromkeys(earlier.aggregations + window.aggregations))
     info = SeriesInfo(window.stat, labels, window.kind, window.unit, aggregations, scalar=scalar)
     start, end = min(earlier.start_ns, window.start_ns), max(earlier.end_ns, window.end_ns)
-    both = window_event(
-        info, [aggregate_of(earlier), aggregate_of(window)], start, end, window.step
-    )
+    source = WindowSource(info, [earlier._source.aggregate(), window._source.aggregate()])
+    both = StatEvent._of_window(source, start, end, window.step)
     both.rank, both.merged = window.rank, window.merged
     return both

@@ -17,8 +17,7 @@ from asyncmon._metrics.series.samples import Aggregate
 from asyncmon._metrics.series.totals import Series
 from asyncmon._runtime import clock
 from asyncmon._runtime.checks import brief, require
-from asyncmon._summary.arithmetic import EMPTY
-from asyncmon._summary.summary import Summary, wrap
+from asyncmon._summary.summary import EMPTY, Summary
 from asyncmon._text.values import SECONDS
 from asyncmon.sinks._naming import Namespace
 
@@ -126,7 +125,7 @@ class _Points:
         self._temporality = export.AggregationTemporality.CUMULATIVE
         if new is not None:
             aggregate = new.get(self._key, Aggregate(EMPTY))
-            self._summary, self._errors = wrap(aggregate.summary), aggregate.errors or {}
+            self._summary, self._errors = aggregate.summary, aggregate.errors or {}
             self._start_ns = since_ns or series.start_ns
             self._temporality = export.AggregationTemporality.DELTA
 

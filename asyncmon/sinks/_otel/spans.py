@@ -10,7 +10,7 @@ from collections import OrderedDict
 from contextvars import Context
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from asyncmon._events.event import Event, origin_of
+from asyncmon._events.event import Event
 from asyncmon._events.matching import SPAN_EVENT
 from asyncmon._log.text import encodable
 from asyncmon._metrics.timers.spans import Ancestor, ancestors_of
@@ -69,7 +69,7 @@ class OpenTelemetrySpanSink:
         data, attributes = event.data, _attributes(event)
         # A span from a log of an earlier release has no ids.
         span_id, parent_id = data.get("span_id", 0), data.get("parent_id")
-        block = Ancestor(span_id, data["timer"], data["start_ns"], origin_of(event), parent_id)
+        block = Ancestor(span_id, data["timer"], data["start_ns"], event._origin, parent_id)
         if (started := self._running.pop(block.id, None)) is not None:
             started.span.set_attributes(attributes)
         else:

@@ -12,8 +12,8 @@ from asyncmon._events.matching import check_globs, compile_globs
 from asyncmon._metrics.series.totals import Series
 from asyncmon._runtime.checks import brief
 from asyncmon._summary.aggregation import Aggregation
-from asyncmon._summary.buckets import SCALE, Side
-from asyncmon._summary.summary import Summary, unwrap
+from asyncmon._summary.buckets import NO_SIDE, SCALE
+from asyncmon._summary.summary import Summary
 from asyncmon._text.values import SECONDS
 
 Buckets = Iterable[float] | Mapping[str, Iterable[float]]
@@ -22,7 +22,6 @@ FOR_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 
 # Bounds must not follow the samples, or two scrapes could not be compared. So these reach far.
 _FOR_OTHERS = [float(f"{digits}e{power}") for power in range(-3, 9) for digits in (1, 2.5, 5)]
 _QUANTILES = {each for each in Aggregation if each.name.startswith("P")}
-_UNUSED = Side([], [])
 
 
 class Bounds:
@@ -52,9 +51,8 @@ def cumulative_counts(summary: Summary, bounds: list[float]) -> list[float]:
     A summary's bucket that straddles a bound counts as under it. That rule does not depend on
     the samples, so no count ever falls.
     """
-    data = unwrap(summary)
-    negative, positive = data.negative or _UNUSED, data.positive or _UNUSED
-    rising = [*reversed(negative.weights), data.zero, *positive.weights]
+    negative, positive = summary._negative or NO_SIDE, summary._positive or NO_SIDE
+    rising = [*reversed(negative.weights), summary._zero, *positive.weights]
     in_lowest = list(itertools.accumulate(rising, initial=0.0))  # by the number of buckets
 
     def buckets_up_to(bound: float) -> int:

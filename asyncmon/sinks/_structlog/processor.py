@@ -13,7 +13,8 @@ from typing import Any, Literal
 from structlog.typing import EventDict
 
 from asyncmon._bus import Bus, resolve_bus
-from asyncmon._events.event import Event, learn_secrets_of
+from asyncmon._events.context import learn_secrets_of
+from asyncmon._events.event import Event
 from asyncmon._events.secrets import KeyTest
 from asyncmon._events.values import capture, capture_masked
 from asyncmon._metrics.registry import registry_of

@@ -9,7 +9,7 @@ from structlog.dev import ConsoleRenderer
 from structlog.processors import JSONRenderer, LogfmtRenderer
 
 from asyncmon._events.delivery.target import current_call
-from asyncmon._events.event import Event, origin_of
+from asyncmon._events.event import Event
 from asyncmon._events.matching import LOSS_EVENTS, SPAN_EVENT, STEP_EVENT
 from asyncmon._log.text import encodable, simplify
 from asyncmon._metrics.series.stat_event import StatEvent
@@ -74,7 +74,7 @@ class StructlogSink:
 
 def _context_of(event: Event) -> Context:
     """Where it was logged, for what reads a trace id. What was redacted stays so."""
-    origin = origin_of(event)
+    origin = event._origin
     if isinstance(event, StatEvent):  # it does not belong to the request that happened to close it
         origin = Context()
     elif origin is None:
