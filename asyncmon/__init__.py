@@ -7,7 +7,7 @@ from asyncmon._bus import Bus
 from asyncmon._bus import default_bus as _default
 from asyncmon._events.event import Event
 from asyncmon._events.handle import EventHandlerHandle
-from asyncmon._events.matching import STAT_EVENT
+from asyncmon._events.names import STAT_EVENT
 from asyncmon._events.subscription import Subscription
 from asyncmon._events.values import data_value_t
 from asyncmon._metrics.instruments.counter import Counter

@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from contextvars import copy_context
 from typing import Any, SupportsFloat, TypeVar
 
+from asyncmon._core import Core
 from asyncmon._events import draining
 from asyncmon._events.delivery.backpressure import wait_for_room
 from asyncmon._events.delivery.dispatch import Accept, dispatch
@@ -62,8 +63,12 @@ class Bus:
         return self._registry
 
     def __setstate__(self, stats: registry.Registry) -> None:
-        self._registry, self._router, self._windows = stats, stats.router, stats.windows
-        self._cells, self._timers = stats.known_cells, stats.known_timers
+        self._registry = stats
+        self._core = Core.of(stats)  # which lasts as long as a bus holds it
+        self._router = stats.router
+        self._windows = stats.windows
+        self._cells = stats.known_cells
+        self._timers = stats.known_timers
 
     @untraced
     def emit(self, name: str, /, **data: object) -> None:
@@ -87,7 +92,9 @@ class Bus:
             if not (backlog.busy or router.is_secret or len(data) > MAX_FIELDS):
                 # What `dispatch` comes to in the usual case, without its queue.
                 origin = copy_context() or None  # an empty one is only work for the collector
-                event = Event._unchecked(name, data, clock.wall.time_ns(), router.step, origin)
+                event = Event._unchecked(
+                    name, data, clock.wall.time_ns(), router.steps.latest, origin
+                )
                 try:
                     backlog.busy = True
                     for target in route:
@@ -117,7 +124,7 @@ class Bus:
         # Inside a handler it has to wait, and may be the event that others are yet to see.
         if local.backlog.busy or router.is_secret:
             event = event._snapshot(to_log=True)
-        event._stamp(router.step, router.is_secret)
+        event._stamp(router.steps.latest, router.is_secret)
         if route := router.routes[event._topic()]:
             dispatch(route, event, [each.accept_reusable for each in route])
 
@@ -302,6 +309,7 @@ class Bus:
     def step(self, n: int, *, match: Match = "*") -> None:
         """Step `n` is over: close the `"step"` windows of the stats whose names match."""
         step = n if type(n) is int else check_step(n)
+        self._router.steps.note_programs_step()
         self._windows.end_step(step, None if match == "*" else Patterns(match))
 
     def collect(self) -> list[Series]:
@@ -317,3 +325,8 @@ def resolve_bus(bus: Bus | None) -> Bus:
     """The bus that a `bus=` argument means."""
     registry.registry_of(bus)
     return default_bus if bus is None else bus
+
+
+def core_of(bus: Bus | None) -> Core:
+    """The library's own interface to the bus that a `bus=` argument means."""
+    return Core.of(registry.registry_of(bus))

@@ -18,7 +18,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from torch import monitor as torch_monitor
 
 import asyncmon
-from asyncmon._metrics.registry import registry_of
+from asyncmon._bus import core_of
 from asyncmon.training import watchdog
 
 Trial = Callable[[], float]  # runs the work many times, and gives nanoseconds for one
@@ -112,7 +112,7 @@ def timers() -> None:
     for work, mine in ours.items():
         compare(work, mine, "torch guard", theirs, 1.0)
     asyncio.run(watched())
-    registry_of(bus).blocks.watch(bus, "nesting")  # as `track` does
+    core_of(bus).watch_blocks(bus, "nesting")  # as `track` does
     with bus.timer("parent"):
         compare("  noting its parent", ours["with stat.time()"], "torch guard", theirs, 2.0)
 

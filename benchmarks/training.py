@@ -11,7 +11,6 @@ import trio
 from torch.distributed import TCPStore
 
 import asyncmon
-from asyncmon._events.delivery.accounting import DeliveryCounts
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.samples import Aggregate, PathTotals, summarise
 from asyncmon.remote._frame import Frame, Header, Step, encode
@@ -60,9 +59,9 @@ def merge(store: TCPStore, ranks: int, samples: int) -> float:
     """
     bus, prefix, seen = asyncmon.Bus(), f"{ranks}x{samples}", []
     bus.register_event_handler(lambda event: seen.append(event.summary.count))
-    counts = DeliveryCounts("benchmark", bus._router.losses)
+    counts = bus._core.new_counts("benchmark")
     senders = [Sender(store, prefix, rank, ranks) for rank in range(ranks)]
-    zero = RankZero(bus._router, Receiver(store, prefix, ranks), ranks, 10**12, counts)
+    zero = RankZero(bus._core, Receiver(store, prefix, ranks), ranks, 10**12, counts)
     zero.poll()
     tables, seconds = [windows(seed, samples) for seed in range(64)], []
     for step in range(FRAMES // ranks):

@@ -1,30 +1,14 @@
-"""Which names a handler hears, and which of them are the library's own."""
+"""Which names a handler hears."""
 
 import fnmatch
 import re
 from collections.abc import Iterable
-from typing import Generic, Protocol, TypeVar
 
+from asyncmon._events.names import OPT_IN
 from asyncmon._runtime.checks import brief, check_name
 
 Match = str | Iterable[str]
 Topic = str | tuple[str, str]  # an event's name and, for a closed window, its stat's too
-
-STAT_EVENT = "torch.monitor.Stat"
-SPAN_EVENT = "asyncmon.span"
-STEP_EVENT = "asyncmon.step"
-DROPPED_EVENT = "asyncmon.dropped"
-FAILED_EVENT = "asyncmon.failed"
-LOSS_EVENTS = (DROPPED_EVENT, FAILED_EVENT)
-OPT_IN = frozenset({SPAN_EVENT, STEP_EVENT, *LOSS_EVENTS, "bench.call"})
-# Windows and the library's own reports, which no flood of other events may push out.
-REPORTS = frozenset(
-    {STAT_EVENT, STEP_EVENT, *LOSS_EVENTS, "asyncmon.ranks.missing"}
-    | {"asyncmon.run.start", "asyncmon.run.end"}
-    | {"asyncmon.stall", "asyncmon.stall.end", "asyncmon.loop.blocked", "asyncmon.loop.blocked.end"}
-    | {"bench.start", "bench.caller.start", "bench.latency", "bench.caller.finish", "bench.finish"}
-)
-_MAX_ROUTES = 32_768
 
 
 class _Default(str):
@@ -65,28 +49,3 @@ class Patterns:
 
     def _excludes(self, name: str) -> bool:
         return name in self._unwanted_globs or bool(self._unwanted.match(name))
-
-
-class _Listener(Protocol):
-    patterns: Patterns
-
-
-T = TypeVar("T", bound=_Listener)
-
-
-class Routes(Generic[T]):
-    """For one fixed list of targets, a cache of who hears each topic."""
-
-    def __init__(self, targets: tuple[T, ...]) -> None:
-        self.targets = targets
-        self.known: dict[Topic, tuple[T, ...]] = {}
-
-    def __getitem__(self, topic: Topic) -> tuple[T, ...]:
-        if (route := self.known.get(topic)) is not None:
-            return route
-        names = (topic,) if isinstance(topic, str) else topic
-        route = tuple(each for each in self.targets if each.patterns.matches(*names))
-        if len(self.known) >= _MAX_ROUTES:
-            self.known.clear()
-        self.known[topic] = route
-        return route

@@ -4,7 +4,6 @@ Invariant: `routes` is replaced whole whenever the targets change, so logging re
 """
 
 import contextlib
-import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,17 +13,19 @@ from typing import Any
 from asyncmon._events.context import learn_secrets_of
 from asyncmon._events.delivery.accounting import DeliveryCounts, Losses
 from asyncmon._events.delivery.dispatch import dispatch
+from asyncmon._events.delivery.routes import Routes
 from asyncmon._events.delivery.target import Target
 from asyncmon._events.delivery.tasks import TaskTarget
 from asyncmon._events.delivery.threaded import ThreadTarget
 from asyncmon._events.event import Event
-from asyncmon._events.matching import Match, Routes, check_globs, compile_globs
+from asyncmon._events.matching import Match, check_globs, compile_globs
 from asyncmon._events.secrets import KeyTest, mask
+from asyncmon._events.steps import StepCounter
 from asyncmon._events.values import capture, with_traceback
 from asyncmon._runtime import clock, native
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.jobs import Job, JobQueue
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.loops import Loop, require_loop
 
 routers: OrderedWeakSet["Router"] = OrderedWeakSet()
@@ -38,8 +39,8 @@ _QUOTING_FIELDS = ("config", "error", "traceback", "stack")
 
 class Router:
     def __init__(self) -> None:
-        self.routes: Routes[Target] = Routes(())
-        self.step: int | None = None
+        self.routes: Routes = Routes(())
+        self.steps = StepCounter()
         self.is_secret: KeyTest | None = None
         self.on_change: list[Callable[[], None]] = []
         self.on_new_sink: list[Callable[[Target], None]] = []
@@ -85,9 +86,9 @@ class Router:
         """`own_event`, from data that quotes nothing of the program's."""
         origin = copy_context() if origin is None else origin
         if (is_secret := self.is_secret) is None:
-            return Event._unchecked(name, data, clock.wall_ns(), self.step, origin)
+            return Event._unchecked(name, data, clock.wall_ns(), self.steps.latest, origin)
         event = Event._unchecked(
-            name, capture(data, None, is_secret), clock.wall_ns(), self.step, origin
+            name, capture(data, None, is_secret), clock.wall_ns(), self.steps.latest, origin
         )
         event._redact_context(is_secret)
         return event
@@ -96,10 +97,6 @@ class Router:
         """Dispatch an event just as it is."""
         if route := self.routes[event._topic()]:
             dispatch(route, event)
-
-    def publish_later(self, event: Event) -> None:
-        """`publish` on a background thread, for a caller that must not run handlers."""
-        self.post(self.dispatcher, functools.partial(self.publish, event))
 
     def post(self, queue: JobQueue, job: Job, events: int = 1) -> None:
         """Queue a job that publishes this many events, or count them as dropped."""
@@ -163,7 +160,7 @@ class Router:
             target.after_fork()
 
     def _log_loss(self, name: str, data: dict[str, object]) -> None:
-        self.publish(Event._unchecked(name, data, clock.wall_ns(), self.step, None))
+        self.publish(Event._unchecked(name, data, clock.wall_ns(), self.steps.latest, None))
 
     def _forget_loops(self) -> None:
         self._lock = native.RLock()
@@ -195,9 +192,9 @@ class Router:
                 target.move_to(target.home if is_at_home else next(iter(loops), None))
 
 
-def _after_fork() -> None:
+def _reset_in_child() -> None:
     for router in routers:
         router.after_fork()
 
 
-at_fork(after_in_child=_after_fork)
+after_fork(Layer.EVENTS, _reset_in_child)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from asyncmon._events.event import Event
-from asyncmon._events.matching import STAT_EVENT
-from asyncmon._log.format import AGGREGATIONS, OWN_KEYS, RUN_START, VERSION, Record
+from asyncmon._events.names import RUN_START, STAT_EVENT
+from asyncmon._log.format import AGGREGATIONS, OWN_KEYS, VERSION, Record
 from asyncmon._log.text import encodable, simplify
 from asyncmon._metrics.series.cell import StepSpan
 from asyncmon._metrics.series.info import SeriesInfo

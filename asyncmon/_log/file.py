@@ -18,7 +18,7 @@ from asyncmon._runtime import native
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.descriptors import Descriptor
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.warn import warn, warn_once
 
 if sys.platform != "win32":
@@ -212,9 +212,9 @@ def _is_torn(line: bytes) -> bool:
     return False
 
 
-def _after_fork() -> None:
+def _reset_in_child() -> None:
     for file in _files:
         file.reopen()
 
 
-at_fork(after_in_child=_after_fork)
+after_fork(Layer.EVENTS, _reset_in_child)

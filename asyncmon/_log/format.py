@@ -8,8 +8,6 @@ T = TypeVar("T")
 
 VERSION = 1
 LINE_START = '{"asyncmon":'
-RUN_START = "asyncmon.run.start"
-RUN_END = "asyncmon.run.end"
 
 Record = dict[str, Any]  # one line
 

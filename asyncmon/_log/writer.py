@@ -5,7 +5,7 @@ from collections import Counter
 
 from asyncmon._events.delivery.batch import takes_batches
 from asyncmon._events.event import Event
-from asyncmon._events.matching import LOSS_EVENTS
+from asyncmon._events.names import LOSS_EVENTS
 from asyncmon._log.encoder import encode
 from asyncmon._log.file import LogFile
 from asyncmon._runtime.checks import StrPath, check_int, check_path

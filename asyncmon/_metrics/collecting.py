@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
-from asyncmon._events.matching import DROPPED_EVENT
+from asyncmon._events.names import DROPPED_EVENT
 from asyncmon._metrics.polling import poll_now
 from asyncmon._metrics.registry import Registry
 from asyncmon._metrics.series.cell import Cell, lock

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable
 from typing import SupportsFloat
 
 from asyncmon._events.delivery.accounting import Losses
-from asyncmon._events.matching import FAILED_EVENT
+from asyncmon._events.names import FAILED_EVENT
 from asyncmon._metrics.series.gauge_cell import GaugeCell
 from asyncmon._runtime import clock, greenlets, scheduler
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.jobs import JobQueue
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
+from asyncmon._runtime.periodic import Periodic
 from asyncmon._runtime.warn import warn
 
 INTERVAL = 0.1
@@ -33,8 +34,7 @@ class Poll:
         greenlets.notice_host()
         _polls.add(self)
         self.request()
-        if not _alarm.is_set():
-            _keep_polling()
+        _polling.start()
 
     def request(self, is_urgent: bool = False) -> None:
         """An urgent call queues behind a running one, which may have read an older value."""
@@ -86,26 +86,23 @@ def poll_now(polls: Iterable[Poll] | None = None) -> None:
         each.wait(deadline)
 
 
-def _keep_polling() -> None:
-    global _alarm
-    _alarm.cancel()
-    _alarm = scheduler.call_later(INTERVAL, _poll_all)
+def _next_poll_in() -> float | None:
+    return INTERVAL if any(poll.is_active for poll in _polls) else None
 
 
 def _poll_all() -> None:
-    if active := [each for each in _polls if each.is_active]:
-        _keep_polling()
     if scheduler.keeps_time():  # a manual clock polls whenever it is advanced
-        for each in active:
-            each.request()
+        for poll in _polls:
+            if poll.is_active:
+                poll.request()
 
 
-def _after_fork() -> None:
+def _reset_in_child() -> None:
     """What the functions look at is the parent's."""
     for each in _polls:
         each.is_active = False
 
 
 _polls: OrderedWeakSet[Poll] = OrderedWeakSet()
-_alarm = scheduler.Alarm(0, _poll_all, is_real=True)
-at_fork(after_in_child=_after_fork)
+_polling = Periodic(_poll_all, _next_poll_in)
+after_fork(Layer.METRICS, _reset_in_child)

@@ -5,11 +5,11 @@ import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
-from asyncmon._events.matching import SPAN_EVENT
+from asyncmon._events.names import SPAN_EVENT
 from asyncmon._events.router import Router
 from asyncmon._metrics.polling import Poll
 from asyncmon._metrics.series.cell import Cell
@@ -24,9 +24,12 @@ from asyncmon._metrics.timers.timed_series import TimedSeries
 from asyncmon._runtime import clock
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.checks import brief, check_name
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.warn import warn_once
 from asyncmon._summary.aggregation import Kind
+
+if TYPE_CHECKING:
+    from asyncmon._bus import Bus
 
 T = TypeVar("T")
 
@@ -234,13 +237,7 @@ def _restore(address: Address, labels: LabelKey, kind: type) -> Cell | TimedSeri
     return registry.timed(family, labels) if kind is TimedSeries else family.cell(labels)
 
 
-class HasRegistry(Protocol):
-    """A `Bus`, which this layer cannot name."""
-
-    _registry: Registry
-
-
-def registry_of(bus: HasRegistry | None) -> Registry:
+def registry_of(bus: "Bus | None") -> Registry:
     registry = default if bus is None else getattr(bus, "_registry", None)
     if not isinstance(registry, Registry) or not (bus is None or hasattr(bus, "emit")):
         raise TypeError(f"bus must be a Bus, or None for the default one, not {brief(bus)}")
@@ -253,7 +250,7 @@ def _follow_clock(jump: int) -> None:
             follow_clock(series, jump)
 
 
-def _after_fork() -> None:
+def _reset_in_child() -> None:
     for registry in registries:
         registry.remote_in_flight.clear()
         registry.frames_awaited = 0
@@ -264,4 +261,4 @@ def _after_fork() -> None:
 
 
 clock.on_jump.append(_follow_clock)
-at_fork(after_in_child=_after_fork)
+after_fork(Layer.METRICS, _reset_in_child)

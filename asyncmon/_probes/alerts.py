@@ -9,11 +9,11 @@ from collections.abc import Callable, Hashable, Iterator
 from contextvars import Context
 from typing import Any
 
+from asyncmon._core import Core
+from asyncmon._events.event import Event
 from asyncmon._events.values import capture
-from asyncmon._metrics.registry import Registry
-from asyncmon._runtime import identity, scheduler
-from asyncmon._runtime.backlog import local
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime import identity
+from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.lock import DeferringLock
 
 lock = DeferringLock()
@@ -22,22 +22,20 @@ _ids: Iterator[int]
 _open: set[Hashable] = set()  # the subjects that some watchdog has reported
 
 
-def own_rank(registry: Registry) -> int | None:
+def own_rank(core: Core) -> int | None:
     """As `merge_ranks` or `track` has it for this bus, or else the process's."""
-    rank = registry.windows.publisher.rank
+    rank = core.rank
     return identity.place().rank if rank is None else rank
 
 
 class Alert:
     """One trouble, from its report to its end. Use it under the lock."""
 
-    def __init__(
-        self, registry: Registry, name: str, subject: Hashable, context: Context | None
-    ) -> None:
-        self._registry, self._name, self._subject = registry, name, subject
+    def __init__(self, core: Core, name: str, subject: Hashable, context: Context | None) -> None:
+        self._core, self._name, self._subject = core, name, subject
         self._context = context or Context()
         self._fields: dict[str, Any] = {"id": next(_ids)}
-        rank = own_rank(registry)
+        rank = own_rank(core)
         self._process = {"host": identity.host(), "pid": os.getpid(), "rank": rank}
         _open.add(subject)
 
@@ -64,18 +62,15 @@ class Alert:
         _open.discard(self._subject)
 
     def _log(self, name: str, fields: Callable[[], dict[str, Any]]) -> None:
-        router = self._registry.router
-        event = router.own_event(name, {}, self._context)
+        core = self._core
+        event = core.own_event(name, {}, self._context)
 
-        def publish() -> None:
-            data = capture(fields(), name, router.is_secret)
-            event.data.update(router.masked(data, self._context))
-            router.publish(event)
+        def completed() -> Event:
+            data = capture(fields(), name, core.is_secret)
+            event.data.update(core.masked(data, self._context))
+            return event
 
-        if scheduler.is_current_thread() or router.dispatcher.is_behind():
-            router.post(router.dispatcher, publish)
-        else:
-            local.backlog.call_later(publish)
+        core.publish_in_turn(completed)
 
 
 def _start_afresh() -> None:
@@ -86,4 +81,4 @@ def _start_afresh() -> None:
 
 
 _start_afresh()
-at_fork(after_in_child=_start_afresh)
+after_fork(Layer.FEATURES, _start_afresh)

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
-from asyncmon._bus import Bus
+from asyncmon._bus import Bus, core_of
 from asyncmon._events.context import read_context
-from asyncmon._metrics.registry import registry_of
 from asyncmon._metrics.timers.blocks import Block
 from asyncmon._metrics.timers.flights import Flight
 from asyncmon._metrics.timers.timer import Timer
@@ -83,16 +82,15 @@ class Snapshot:
 
 def in_flight(*, bus: Bus | None = None) -> list[InFlight]:
     """The timed blocks that are running now, oldest first."""
-    registry = registry_of(bus)
-    flights = sorted(registry.in_flight(), key=lambda each: each.start)
+    core = core_of(bus)
+    flights = core.in_flight()
     locate(flights)
     now = clock.now_ns()
-    router = registry.router
     return [
         InFlight(
-            context=read_context(snapshot.context, router.is_secret),
+            context=read_context(snapshot.context, core.is_secret),
             location=snapshot.location,
-            **router.masked(snapshot.fields()),
+            **core.masked(snapshot.fields()),
         )
         for snapshot in [Snapshot(flight, now) for flight in flights]
     ]

@@ -7,21 +7,19 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from asyncmon._metrics.registry import Registry
+from asyncmon._core import Core
+from asyncmon._events.names import BLOCKED_EVENT, LAG_STAT
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._probes import stacks
 from asyncmon._probes.alerts import Alert, lock
 from asyncmon._probes.in_flight import context_of
 from asyncmon._probes.turns import Turns
 from asyncmon._runtime import clock
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.loops import Loop, Task, current_loop, task_name
 from asyncmon._runtime.native import get_ident
 from asyncmon._runtime.threads import thread_name
 from asyncmon._summary.aggregation import Aggregation
-
-BLOCKED_EVENT = "asyncmon.loop.blocked"
-LAG_STAT = "asyncmon.loop.lag"
 
 _LAG_AGGREGATIONS = tuple(Aggregation[name] for name in ("COUNT", "MEAN", "MAX", "P50", "P99"))
 _REAL_CHANCE = 0.5  # seconds that a loop gets to answer, when another thread moves a manual clock
@@ -50,14 +48,14 @@ class _Ping:
 class LoopWatch:
     """Pings whichever loop runs on the thread that made it. Use it under the alerts' lock."""
 
-    def __init__(self, registry: Registry, limit: int | None) -> None:
-        self._registry, self._limit = registry, limit
+    def __init__(self, core: Core, limit: int | None) -> None:
+        self._core, self._limit = core, limit
         self._thread_id = get_ident()
         self._loop = None if _parents_drivers else current_loop()
         self._ping: _Ping | None = None
         self._turns: Turns | None = None
         self._is_stopped = False
-        lag = registry.family(SeriesInfo(LAG_STAT, unit="s"))
+        lag = core.declare(SeriesInfo(LAG_STAT, unit="s"))
         if lag.info.declared_aggregations is None:
             lag.declare(SeriesInfo(LAG_STAT, declared_aggregations=_LAG_AGGREGATIONS))
         self._lag = lag.cell(())
@@ -89,7 +87,7 @@ class LoopWatch:
                 self._loop = self._ping = None
                 return
         if holder and holder.stack and not (clock.is_manual() and ping.answered.wait(_REAL_CHANCE)):
-            ping.alert = Alert(self._registry, BLOCKED_EVENT, self._subject(), holder.context)
+            ping.alert = Alert(self._core, BLOCKED_EVENT, self._subject(), holder.context)
             ping.alert.begin(lambda: {"age": (now - ping.since) / 1e9} | holder.fields())
 
     def shift(self, jump: int) -> None:
@@ -102,8 +100,8 @@ class LoopWatch:
             self._lag.add(max(now - self._ping.since, 0) / 1e9)
         self._settle(now)
 
-    def _subject(self) -> tuple[Registry, int]:
-        return self._registry, self._thread_id
+    def _subject(self) -> tuple[Core, int]:
+        return self._core, self._thread_id
 
     def _follow_turns(self, loop: Loop) -> None:
         """On the loop's thread."""
@@ -169,8 +167,8 @@ def _loop_on(thread_id: int) -> Loop | None:
     return None
 
 
-def _after_fork() -> None:
+def _reset_in_child() -> None:
     _parents_drivers.update(filter(_is_driver, stacks.thread_frames(get_ident())))
 
 
-at_fork(after_in_child=_after_fork)
+after_fork(Layer.FEATURES, _reset_in_child)

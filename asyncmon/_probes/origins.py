@@ -66,5 +66,5 @@ def _is_runner(function: str, module: str) -> bool:
 
 def _find_author(frame: FrameType) -> str:
     (line,) = snapshot([frame])
-    author = "loop" if line.is_machinery else "library" if line.is_installed else "user"
+    author = "loop" if line.is_machinery else "user" if line.is_users else "library"
     return _authors.setdefault(line.file, author)

@@ -10,6 +10,7 @@ from pathlib import PurePath
 from types import FrameType
 from typing import Any, NamedTuple
 
+from asyncmon._runtime.frames import module_of
 from asyncmon._runtime.loops import Task
 
 MAX_FRAMES = 100
@@ -41,6 +42,19 @@ class Line(NamedTuple):
         folders = PurePath(self.file).parts
         return self.file.startswith(_STANDARD) or not _PACKAGE_FOLDERS.isdisjoint(folders)
 
+    @property
+    def is_generated(self) -> bool:
+        """As a dataclass's `__init__` is. A program that was typed has no file either."""
+        if not self.file.startswith("<"):
+            return False
+        script = getattr(sys.modules.get("__main__"), "__file__", "<typed>")
+        return not (self.module == "__main__" and script.startswith("<"))
+
+    @property
+    def is_users(self) -> bool:
+        """The one rule for which code is the user's."""
+        return not (self.is_machinery or self.is_installed or self.is_generated)
+
 
 Stack = list[Line]  # outermost first
 
@@ -52,22 +66,40 @@ def snapshot(frames: Iterable[FrameType]) -> Stack:
             frame.f_code.co_filename,
             frame.f_lineno or 0,
             frame.f_code.co_name,
-            str(frame.f_globals.get("__name__")),
+            module_of(frame),
         )
         for frame in frames
     ]
 
 
+def of_error(error: BaseException) -> Stack:
+    """From where it was caught to where it was raised."""
+    places = list(traceback.walk_tb(error.__traceback__))
+    lines = snapshot(frame for frame, _ in places)
+    return [line._replace(number=number) for line, (_, number) in zip(lines, places, strict=True)]
+
+
+def users_line(stack: Stack) -> Line | None:
+    """The innermost line of the user's code."""
+    return next((line for line in reversed(stack) if line.is_users), None)
+
+
+def line_to_blame(stack: Stack) -> Line | None:
+    """The user's, or else the innermost of a library, or else of a loop. None for no stack."""
+    libraries = [line for line in stack if not line.is_machinery]
+    return users_line(stack) or next(reversed(libraries or stack), None)
+
+
 def describe(stack: Stack) -> dict[str, Any]:
     """The `file` and `line` that a user wants to see first, and the `stack` as text."""
     plain = [line for line in stack if not line.is_machinery]
-    likely = [line for line in plain if not line.is_installed] or plain or stack
+    blamed = line_to_blame(stack)
     if plain:  # how the loop got to the task, and how it suspends one, says nothing
         stack = stack[stack.index(plain[0]) : len(stack) - stack[::-1].index(plain[-1])]
     shown = [(line.file, line.number, line.function, None) for line in stack[-MAX_FRAMES:]]
     return {
-        "file": likely[-1].file if likely else None,
-        "line": likely[-1].number if likely else None,
+        "file": blamed and blamed.file,
+        "line": blamed and blamed.number,
         "stack": "".join(traceback.StackSummary.from_list(shown).format()).rstrip(),
     }
 

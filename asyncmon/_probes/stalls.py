@@ -1,19 +1,18 @@
 """Noticing timed blocks that run too long."""
 
+from asyncmon._core import Core
 from asyncmon._events.matching import Patterns
-from asyncmon._metrics.registry import Registry
+from asyncmon._events.names import STALL_EVENT
 from asyncmon._metrics.timers.flights import Flight
 from asyncmon._probes.alerts import Alert
 from asyncmon._probes.in_flight import Snapshot
-
-STALL_EVENT = "asyncmon.stall"
 
 
 class StallWatch:
     """Use it under the alerts' lock. Times are the library's, in nanoseconds."""
 
-    def __init__(self, registry: Registry, limit: int, patterns: Patterns) -> None:
-        self._registry, self._limit, self._patterns = registry, limit, patterns
+    def __init__(self, core: Core, limit: int, patterns: Patterns) -> None:
+        self._core, self._limit, self._patterns = core, limit, patterns
         self._stalled: dict[Flight, Alert] = {}
         self._next_scan: int | None = None
 
@@ -38,7 +37,7 @@ class StallWatch:
     def _scan(self, now: int) -> None:
         """Walking all timers is costly, so it waits until some block can have reached the limit."""
         self._next_scan = now + self._limit
-        for flight in sorted(self._registry.in_flight(), key=lambda each: each.start):
+        for flight in self._core.in_flight():
             if Alert.is_open(flight.timer) or not self._patterns.matches(flight.name):
                 continue
             if now - flight.start < self._limit:
@@ -46,7 +45,7 @@ class StallWatch:
                 return
             snapshot = Snapshot(flight, now)
             if flight.is_running():  # else the stack is of whatever came after the block
-                alert = Alert(self._registry, STALL_EVENT, flight.timer, snapshot.context)
+                alert = Alert(self._core, STALL_EVENT, flight.timer, snapshot.context)
                 self._stalled[flight] = alert
                 alert.begin(snapshot.fields)
 

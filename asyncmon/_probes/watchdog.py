@@ -3,16 +3,17 @@
 import os
 from typing import Self
 
-from asyncmon._bus import Bus
+from asyncmon._bus import Bus, core_of
+from asyncmon._core import Core
 from asyncmon._events.matching import Match, Patterns
-from asyncmon._metrics.registry import Registry, registry_of
 from asyncmon._probes.alerts import lock
 from asyncmon._probes.in_flight import locate
 from asyncmon._probes.loop_watch import LoopWatch
 from asyncmon._probes.stalls import StallWatch
-from asyncmon._runtime import clock, scheduler
+from asyncmon._runtime import clock
 from asyncmon._runtime.checks import Duration, check_duration
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
+from asyncmon._runtime.periodic import Periodic
 from asyncmon._runtime.warn import warn_once
 
 _SHORTEST_BEAT_NS = 100_000_000  # which keeps an idle watchdog cheap
@@ -20,7 +21,7 @@ _LONGEST_BEAT_NS = 250_000_000
 
 StallLimit = tuple[int | None, list[str]]  # nanoseconds, and the globs of the timers
 
-_watching: dict["Watchdog", tuple[Registry, StallLimit]] = {}
+_watching: dict["Watchdog", tuple[Core, StallLimit]] = {}
 
 
 def watchdog(
@@ -35,7 +36,7 @@ def watchdog(
     Use it with `with` or `async with`. `match` chooses the timers, and None turns a report off.
     """
     return Watchdog(
-        registry_of(bus),
+        core_of(bus),
         None if stall_after is None else check_duration(stall_after, "stall_after"),
         None if blocked_after is None else check_duration(blocked_after, "blocked_after"),
         Patterns(match),
@@ -46,16 +47,15 @@ class Watchdog:
     """It looks from the scheduler's thread, or from the one that advances a manual clock."""
 
     def __init__(
-        self, registry: Registry, stall_ns: int | None, blocked_ns: int | None, patterns: Patterns
+        self, core: Core, stall_ns: int | None, blocked_ns: int | None, patterns: Patterns
     ) -> None:
-        self._registry, self._blocked_ns = registry, blocked_ns
+        self._core, self._blocked_ns = core, blocked_ns
         self._stall_limit = stall_ns, patterns.globs
-        self._stalls = None if stall_ns is None else StallWatch(registry, stall_ns, patterns)
+        self._stalls = None if stall_ns is None else StallWatch(core, stall_ns, patterns)
         limit = min(stall_ns or 10**18, blocked_ns or 10**18)
         self._beat = min(max(limit // 4, _SHORTEST_BEAT_NS), _LONGEST_BEAT_NS, limit)
-        self._due = 0
         self._loop: LoopWatch | None = None
-        self._alarm: scheduler.Alarm | None = None
+        self._beats = Periodic(self._on_beat, self._next_beat_in, follows_clock=True)
         self._pid: int | None = None  # of the process that entered it
 
     def __enter__(self) -> Self:
@@ -63,19 +63,18 @@ class Watchdog:
             raise RuntimeError("this watchdog is watching already; call watchdog() for another")
         self._pid = os.getpid()
         self._loop = self._watch_loop()
-        self._registry.blocks.watch(self, "place")
-        locate(self._registry.in_flight())
-        _watching[self] = self._registry, self._stall_limit
-        self._wait_a_beat()
+        self._core.watch_blocks(self, "place")
+        locate(self._core.in_flight())
+        _watching[self] = self._core, self._stall_limit
+        self._beats.restart()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         if self._pid != os.getpid():
             return
         _watching.pop(self, None)
-        self._registry.blocks.unwatch(self)
-        if self._alarm is not None:
-            self._alarm.cancel()
+        self._core.unwatch_blocks(self)
+        self._beats.stop()
         lock.run(self._stop)
         self._pid = None
 
@@ -87,20 +86,19 @@ class Watchdog:
 
     def follow_clock(self, jump: int) -> None:
         lock.run(self._shift, jump)
-        self._wait_a_beat()
+        self._beats.restart()
 
     def _watch_loop(self) -> LoopWatch | None:
-        return LoopWatch(self._registry, self._blocked_ns)
+        return LoopWatch(self._core, self._blocked_ns)
 
-    def _wait_a_beat(self) -> None:
-        self._due = clock.now_ns() + (1 if clock.is_manual() else self._beat)  # 1: at every advance
-        self._alarm = scheduler.call_at(self._due, self._on_beat)
+    def _next_beat_in(self) -> float | None:
+        if self not in _watching:
+            return None
+        beat_ns = 1 if clock.is_manual() else self._beat  # 1: at every advance
+        return beat_ns / 1e9
 
     def _on_beat(self) -> None:
-        if self in _watching:
-            due = self._due
-            self._wait_a_beat()
-            lock.run(self._check, due)
+        lock.run(self._check, self._beats.due_ns)
 
     def _check(self, due: int) -> None:
         if self not in _watching:
@@ -136,21 +134,21 @@ class _ParentsWatchdog(Watchdog):
         return None
 
     def _check(self, due: int) -> None:
-        ours = [each for each, (bus, _) in _watching.copy().items() if bus is self._registry]
+        ours = [each for each, (bus, _) in _watching.copy().items() if bus is self._core]
         if all(isinstance(each, _ParentsWatchdog) for each in ours):
             super()._check(due)
         else:
             self._stop()
 
 
-def stall_limits(registry: Registry) -> list[StallLimit]:
+def stall_limits(core: Core) -> list[StallLimit]:
     """Of the watchdogs that look for this bus's stalls now, for a worker's `watch_like_parent`."""
-    return [limit for bus, limit in list(_watching.values()) if bus is registry and limit[0]]
+    return [limit for bus, limit in list(_watching.values()) if bus is core and limit[0]]
 
 
-def watch_like_parent(registry: Registry, limits: list[StallLimit]) -> None:
+def watch_like_parent(core: Core, limits: list[StallLimit]) -> None:
     for stall_ns, globs in limits:
-        _ParentsWatchdog(registry, stall_ns, None, Patterns(globs)).__enter__()
+        _ParentsWatchdog(core, stall_ns, None, Patterns(globs)).__enter__()
 
 
 def _follow_clock(jump: int) -> None:
@@ -159,4 +157,4 @@ def _follow_clock(jump: int) -> None:
 
 
 clock.on_jump.append(_follow_clock)
-at_fork(after_in_child=_watching.clear)
+after_fork(Layer.FEATURES, _watching.clear)

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 
 # A function, its argument, and how many handlers' calls in a row led to it.
 Entry: TypeAlias = tuple[Callable[[Any, "Queue"], object], Any, int]
@@ -84,7 +84,7 @@ class _Local(threading.local):
 local = _Local()
 
 
-def _after_fork() -> None:
+def _reset_in_child() -> None:
     # A child that is forked inside a handler may never return from it.
     backlog = local.backlog
     backlog.events.clear()
@@ -92,4 +92,4 @@ def _after_fork() -> None:
     backlog.busy = False
 
 
-at_fork(after_in_child=_after_fork)
+after_fork(Layer.RUNTIME, _reset_in_child)

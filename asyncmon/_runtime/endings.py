@@ -4,7 +4,7 @@ import asyncio
 import sys
 from typing import Literal, NamedTuple
 
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 
 Status = Literal["ok", "failed", "cancelled", "terminated"]
 
@@ -76,4 +76,4 @@ def _of_group(group: BaseExceptionGroup[BaseException]) -> Outcome:
     return next((outcome for outcome in outcomes if not outcome.is_ok), OK)
 
 
-at_fork(after_in_child=_of_process.clear)
+after_fork(Layer.RUNTIME, _of_process.clear)

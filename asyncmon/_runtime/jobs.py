@@ -14,7 +14,7 @@ from contextvars import Context
 
 from asyncmon._runtime import clock, greenlets, native, scheduler
 from asyncmon._runtime.atomic import AtomicCount, OrderedWeakSet
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.threads import call_between_forks, is_exiting, start_thread
 from asyncmon._runtime.wakeup import Wakeup
 
@@ -150,7 +150,7 @@ class _Pool:
                 queue.run()
 
 
-def _after_fork() -> None:
+def _reset_in_child() -> None:
     global _pool
     _pool = _Pool()
     for queue in _queues:
@@ -159,4 +159,4 @@ def _after_fork() -> None:
 
 _queues: OrderedWeakSet[JobQueue] = OrderedWeakSet()
 _pool = _Pool()
-at_fork(after_in_child=_after_fork)
+after_fork(Layer.RUNTIME, _reset_in_child)

@@ -1,6 +1,7 @@
 """Exit and fork, for ordinary processes and for `multiprocessing` children."""
 
 import atexit
+import contextlib
 import enum
 import multiprocessing.util
 import os
@@ -24,6 +25,16 @@ class Phase(enum.Enum):
     WARNINGS = enum.auto()  # what the logger did not get goes to stderr
 
 
+class Layer(enum.Enum):
+    """The order in which a forked child resets itself."""
+
+    RUNTIME = enum.auto()  # who it is, and its locks, threads and alarms
+    EVENTS = enum.auto()  # handlers and their mailboxes
+    METRICS = enum.auto()  # samples, windows and timed blocks
+    FEATURES = enum.auto()  # all that is built on a bus, which may use that bus again
+
+
+_fork_hooks: dict[Layer, list[Callable[[], object]]] = {layer: [] for layer in Layer}
 _exit_hooks: dict[Phase, list[Callable[[Deadline], None]]] = {phase: [] for phase in Phase}
 _done: set[tuple[Phase, int]] = set()  # of those hooks
 exited = False
@@ -34,13 +45,20 @@ def at_exit(phase: Phase, hook: Callable[[Deadline], None]) -> None:
     _exit_hooks[phase].append(hook)
 
 
-def at_fork(**hooks: Callable[[], object]) -> None:
-    """`os.register_at_fork`, where there is a fork.
+def ahead_of_exit_hooks(hook: Callable[[], None]) -> None:
+    """Call `hook` once, ahead of the shutdown and of the `atexit` hooks that exist by now."""
+    atexit.unregister(hook)
+    atexit.register(hook)
 
-    In the child, hooks run in the order of import, so each finds the layers below it reset.
-    """
+
+def after_fork(layer: Layer, hook: Callable[[], object]) -> None:
+    """Call `hook` in a forked child, once the layers below have forgotten the parent."""
+    _fork_hooks[layer].append(hook)
+
+
+def around_fork(before: Callable[[], object], after_in_parent: Callable[[], object]) -> None:
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(**hooks)
+        os.register_at_fork(before=before, after_in_parent=after_in_parent)
 
 
 def shut_down(timeout: float | None = None) -> None:
@@ -73,13 +91,22 @@ def _run_hooks(deadline: Deadline, errors: list[Exception]) -> None:
                 _done.add((phase, index))
 
 
+def _reset_child() -> None:
+    hooks = [hook for layer in Layer for hook in _fork_hooks[layer]]
+    with contextlib.ExitStack() as pending:  # so a hook that fails keeps no other from running
+        for hook in reversed(hooks):
+            pending.callback(hook)
+
+
 def _exit_with_child(exit_hook: Callable[[], None]) -> None:
     # These children skip atexit. The priority is above that of multiprocessing's queues, so
     # handlers can still write to them.
     multiprocessing.util.Finalize(None, exit_hook, exitpriority=20)
 
 
-at_fork(after_in_child=identity.after_fork)
+after_fork(Layer.RUNTIME, identity.after_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_child)
 atexit.register(shut_down)
 atexit.register(shut_down)  # Ctrl-C can land before the first line of the one that runs first
 multiprocessing.util.register_after_fork(shut_down, _exit_with_child)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, TypeVarTuple
 
 from asyncmon._runtime import native
 from asyncmon._runtime.backlog import local
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -27,7 +27,7 @@ class DeferringLock:
 
     def __init__(self) -> None:
         self._reset()
-        at_fork(after_in_child=self._reset)
+        after_fork(Layer.RUNTIME, self._reset)
 
     def _reset(self) -> None:
         self._lock = native.RLock()
@@ -56,6 +56,10 @@ class DeferringLock:
         finally:
             backlog.busy = was_busy
             backlog.run()
+
+    def afterwards(self, action: Callable[[], object]) -> None:
+        """From an operation: call `action` once this thread is outside all locks and handlers."""
+        local.backlog.call_later(action)
 
     def read(self, look: Callable[[], T]) -> T:
         """Return `look()`, which must be safe anywhere, with the lock held if at all possible."""

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from asyncmon._runtime import patching
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 
 T = TypeVar("T")
 
@@ -86,4 +86,4 @@ def _hear_again() -> None:
         set_to(())
 
 
-at_fork(after_in_child=_hear_again)
+after_fork(Layer.RUNTIME, _hear_again)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from types import ModuleType, TracebackType
 from typing import Any
 
+from asyncmon._runtime.frames import is_our_frame
+
 Function = Callable[..., Any]
 Undo = Callable[[], None]
 
@@ -53,6 +55,6 @@ def wrap(owner: Any, name: str, around: Function) -> Undo:
 
 
 def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
-    while traceback and str(traceback.tb_frame.f_globals.get("__name__")).startswith("asyncmon."):
+    while traceback and is_our_frame(traceback.tb_frame):
         traceback = traceback.tb_next
     return traceback

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 
 from asyncmon._runtime import clock, native
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.threads import start_thread
 
 _NEVER = 2**100
@@ -127,11 +127,11 @@ def _drop_old_clocks_alarms(jump: int) -> None:
             alarm.cancel()
 
 
-def _after_fork() -> None:
+def _reset_in_child() -> None:
     global _thread, _is_stopped
     _alarms.clear()
     _thread, _is_stopped = _Thread(), False
 
 
 clock.on_jump.append(_drop_old_clocks_alarms)
-at_fork(after_in_child=_after_fork)
+after_fork(Layer.RUNTIME, _reset_in_child)

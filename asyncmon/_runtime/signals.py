@@ -313,4 +313,6 @@ def _in_child() -> None:
     _masks_before_fork.clear()
 
 
-lifecycle.at_fork(before=_before_fork, after_in_parent=_restore_mask, after_in_child=_in_child)
+lifecycle.around_fork(_before_fork, _restore_mask)
+# Late, as it lets in the signals that were held back during the fork.
+lifecycle.after_fork(lifecycle.Layer.FEATURES, _in_child)

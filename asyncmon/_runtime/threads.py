@@ -18,7 +18,7 @@ from typing import Any
 
 from asyncmon._runtime import clock, masks, native
 from asyncmon._runtime.clock import Deadline
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork, around_fork
 
 _FORK_PATIENCE = 0.5
 _FORK_POLL = 0.001
@@ -208,8 +208,5 @@ def _in_child() -> None:
     _calls.clear()
 
 
-at_fork(
-    before=_before_fork,
-    after_in_parent=lambda: _forking.discard(native.get_ident()),
-    after_in_child=_in_child,
-)
+around_fork(_before_fork, lambda: _forking.discard(native.get_ident()))
+after_fork(Layer.RUNTIME, _in_child)

@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable
 from asyncmon._runtime import clock, greenlets
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.jobs import JobQueue
-from asyncmon._runtime.lifecycle import Phase, at_exit, at_fork
+from asyncmon._runtime.lifecycle import Layer, Phase, after_fork, at_exit
 
 logger = logging.getLogger("asyncmon")
 
@@ -140,10 +140,10 @@ def _tell_the_rest(deadline: Deadline) -> None:
         warn_on_stderr(message)
 
 
-def _after_fork() -> None:
+def _reset_in_child() -> None:
     _unsent.clear()
     _unheard.clear()
 
 
 at_exit(Phase.WARNINGS, _tell_the_rest)
-at_fork(after_in_child=_after_fork)
+after_fork(Layer.RUNTIME, _reset_in_child)

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from asyncmon._events.event import Event
-from asyncmon._log.format import RUN_END, RUN_START, typed
+from asyncmon._events.names import RUN_END, RUN_START
+from asyncmon._log.format import typed
 from asyncmon._log.lines import LogLines, logs_in
 from asyncmon._log.reader import parse_event
 from asyncmon._runtime import identity, native

@@ -9,12 +9,13 @@ import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from asyncmon._bus import core_of
 from asyncmon._events.matching import Patterns
 from asyncmon._events.secrets import mask_command
-from asyncmon._metrics.registry import registry_of
-from asyncmon._runtime import identity, native, scheduler
+from asyncmon._runtime import identity, native
 from asyncmon._runtime.endings import Outcome
 from asyncmon._runtime.jobs import JobQueue
+from asyncmon._runtime.periodic import Periodic
 from asyncmon._runtime.warn import warn
 from asyncmon._tracking.folder import peers_in
 from asyncmon.remote._ranks.merge import Merge
@@ -78,6 +79,7 @@ class Merging:
         self._is_looking = False
         self._lock = native.RLock()
         self._looks = JobQueue()  # a store may block, which the scheduler's thread must not
+        self._polling = Periodic(self._poll, self._next_look_in)
 
     def start(self, job: Job) -> None:
         if job.store is not None:
@@ -85,6 +87,7 @@ class Merging:
         else:
             self._is_looking = True
             self._poll()
+            self._polling.start()
 
     def stop(self, outcome: Outcome) -> None:
         """After an interruption, call it again."""
@@ -99,12 +102,14 @@ class Merging:
         if self._merge is not None:
             self._merge.hurry()
 
+    def _next_look_in(self) -> float | None:
+        if not self._is_looking:
+            return None
+        return _LOOK_OFTEN if "torch.distributed" in sys.modules else _LOOK_SELDOM
+
     def _poll(self) -> None:
-        if self._is_looking:
-            is_likely = "torch.distributed" in sys.modules
-            scheduler.call_later(_LOOK_OFTEN if is_likely else _LOOK_SELDOM, self._poll)
-            if identity.process_group() is not None and not self._looks.is_behind():
-                self._looks.post(self._look)
+        if identity.process_group() is not None and not self._looks.is_behind():
+            self._looks.post(self._look)
 
     def _look(self) -> None:
         with self._lock:
@@ -118,7 +123,7 @@ class Merging:
         place = store, rank, world_size
         try:
             self._merge = Merge(
-                registry_of(None), Patterns("*"), *place, self._timeout_ns, expects_all=False
+                core_of(None), Patterns("*"), *place, self._timeout_ns, expects_all=False
             )
         except RuntimeError as error:
             warn(f"track does not merge the stats of rank {rank}: {first_line(error)}")

@@ -1,25 +1,22 @@
 """One process's log in a run's folder. It opens with the start event, and closes with the end."""
 
 import importlib.metadata
-import os
 import platform
-import sysconfig
 import traceback
 import uuid
 from pathlib import Path
 from typing import Any
 
-from asyncmon._events.delivery.accounting import DeliveryCounts
+from asyncmon._bus import core_of
 from asyncmon._events.delivery.batch import takes_batches
 from asyncmon._events.delivery.mailbox import DEFAULT_CAPACITY
 from asyncmon._events.delivery.target import stopping
 from asyncmon._events.delivery.threaded import ThreadTarget
 from asyncmon._events.event import Event
 from asyncmon._events.matching import Patterns
+from asyncmon._events.names import RUN_END, RUN_START
 from asyncmon._events.secrets import mask
-from asyncmon._log.format import RUN_END, RUN_START
 from asyncmon._log.writer import JsonlSink
-from asyncmon._metrics.registry import registry_of
 from asyncmon._probes import stacks
 from asyncmon._runtime import clock
 from asyncmon._runtime.endings import Outcome, first_failure
@@ -27,7 +24,6 @@ from asyncmon._runtime.warn import warn
 
 _PACKAGES = ("asyncmon", "numpy", "torch", "transformers", "lightning")
 _LONGEST_TEXT = 20_000  # characters of an error or a traceback
-_LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + os.sep, "<")
 
 
 def log_name(who: dict[str, Any]) -> str:
@@ -48,11 +44,11 @@ class ProcessLog(JsonlSink):
         super().__init__(path)
         self._name = path.name
         self._who = who
-        self._router = registry_of(None).router
+        self._core = core_of(None)
         self._began = clock.now_ns()
         self._is_listening = False
         self.has_ended = False
-        counts = DeliveryCounts("handler ProcessLog", self._router.losses)
+        counts = self._core.new_counts("handler ProcessLog")
         patterns = Patterns(self.match)
         self._target = _LogTarget(self, patterns, counts, DEFAULT_CAPACITY, "drop_oldest")
 
@@ -68,13 +64,13 @@ class ProcessLog(JsonlSink):
         fields = {"name": name, **self._who, "config": config, "versions": _versions()}
         start = self._event(RUN_START, fields)
         self.handle_batch([start])  # on this thread, so that a failure reaches the caller
-        self._router.publish(start)
+        self._core.publish(start)
         self.listen()
 
     def listen(self) -> None:
         if not self._is_listening:
             self._target.start()
-            self._router.add(self._target)
+            self._core.add_target(self._target)
             self._is_listening = True
 
     def finish(self, patience: float) -> None:
@@ -87,11 +83,11 @@ class ProcessLog(JsonlSink):
                 "its disk does not answer; they are written if it does before the process ends"
             )
         elif not target.finished:  # in a forked child that never used it
-            self._router.remove(target)
+            self._core.remove_target(target)
         target.counts.report_totals()
 
     def close(self) -> None:
-        self._router.remove(self._target)
+        self._core.remove_target(self._target)
         super().close()
 
     def end_event(self, outcome: Outcome, thread_id: int) -> Event:
@@ -117,7 +113,7 @@ class ProcessLog(JsonlSink):
         super().handle_batch(events)
 
     def _event(self, name: str, data: dict[str, Any]) -> Event:
-        event = self._router.own_event(name, data)
+        event = self._core.own_event(name, data)
         for key in data.keys() & {"run_id", "job", "experiment"}:  # redacted, all runs would be one
             event.data[key] = data[key]
         return event
@@ -130,11 +126,9 @@ def _failure(raised: BaseException) -> dict[str, Any]:
         "traceback": mask("".join(traceback.format_exception(raised)))[-_LONGEST_TEXT:],
         "error": f"{type(error).__qualname__}: {_message(error)}".removesuffix(": "),
     }
-    places = [
-        (frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)
-    ]
-    if places:
-        fields["file"], fields["line"] = ([p for p in places if _is_users(p[0])] or places)[-1]
+    if line := stacks.line_to_blame(stacks.of_error(error)):
+        fields["file"] = line.file
+        fields["line"] = line.number
     return fields
 
 
@@ -149,10 +143,6 @@ def _message(error: BaseException) -> str:
         return mask(str(error))[:_LONGEST_TEXT]
     except Exception:
         return ""
-
-
-def _is_users(file: str) -> bool:
-    return not (file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file)
 
 
 def _versions() -> dict[str, str]:

@@ -14,14 +14,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from asyncmon._bus import default_bus
+from asyncmon._bus import core_of, default_bus
 from asyncmon._events.draining import DRAIN_TIMEOUT
 from asyncmon._events.event import Event
-from asyncmon._metrics.registry import registry_of
 from asyncmon._runtime import endings, native, signals
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.endings import CANCELLED, Outcome
-from asyncmon._runtime.lifecycle import AFTER_CTRL_C, Phase, at_exit, at_fork
+from asyncmon._runtime.lifecycle import AFTER_CTRL_C, Layer, Phase, after_fork, at_exit
 from asyncmon._runtime.warn import wait_for_warnings
 from asyncmon._tracking.attempt import Applicant
 from asyncmon._tracking.exits import SuddenExits
@@ -37,7 +36,7 @@ _TRIES = 3  # for each step of leaving
 before_entering: list[Callable[["Session"], None]] = []
 before_leaving: list[Callable[[bool], None]] = []  # told whether the run is cut short
 
-_registry = registry_of(None)
+_core = core_of(None)
 _current: "Session | None" = None
 _inherited: list["Session"] = []  # kept, as freeing a store's server would wait for its thread
 
@@ -102,14 +101,14 @@ class Session:
             _current.leave(CANCELLED)
         if _current is not None:
             raise RuntimeError(f"this process tracks {_current.folder} already; leave that first")
-        self._rank_before = _registry.windows.publisher.rank
+        self._rank_before = _core.rank
         self._thread_id = native.get_ident()
         _current = self
 
     def open_log(self) -> None:
         """It may wait for a disk or a store, and runs on any thread."""
-        _registry.router.close_windows()  # earlier samples and steps are no part of this run
-        _registry.router.step = None
+        _core.close_windows()  # earlier samples and steps are no part of this run
+        _core.steps.move_to(None)
         for parents in _inherited:  # only now, as those samples belong to the parent's run
             parents.stop_logging()
         folder = self._folder
@@ -126,7 +125,7 @@ class Session:
             reason = "it is a file" if folder.is_file() else error.strerror
             message = f"cannot write a run to {folder}: {reason}; choose another folder"
             raise type(error)(error.errno, message) from None
-        self.rank = _registry.windows.publisher.rank = job.rank
+        self.rank = _core.rank = job.rank
         if self._merging is not None:
             self._merging.start(job)
 
@@ -189,7 +188,7 @@ class Session:
 
     def log_process_end(self) -> None:
         if self._ends and self._log is not None and not self._log.has_ended:
-            _publish_last(self._ends[0])
+            _core.publish_last(self._ends[0])
 
     def leave_to_parent(self) -> None:
         _inherited.append(self)
@@ -234,13 +233,13 @@ class Session:
             self._remove_files()
             return
         self._log.listen()
-        _registry.router.close_windows()
+        _core.close_windows()
         self._is_stuck = not default_bus.flush(self._patience())
         end = self._ends[0]
         if self._is_hurried and self._outcomes[0].is_ok:
             end.data["status"] = CANCELLED.status
         if not self._log.has_ended:
-            _registry.router.publish(end)
+            _core.publish(end)
 
     def _remove_files(self) -> None:
         if self._log_name is not None:
@@ -253,8 +252,8 @@ class Session:
         if self.is_current():
             signals.release(self)
             self._exits.stop()
-            _registry.windows.publisher.rank = self._rank_before
-            _registry.router.step = None
+            _core.rank = self._rank_before
+            _core.steps.move_to(None)
             self._outcomes.clear()  # an error holds the program's frames
             _current = None
 
@@ -265,7 +264,7 @@ class Session:
         try:
             for listener in before_leaving:
                 listener(True)
-            _publish_last(self._log.end_event(outcome, self._thread_id))
+            _core.publish_last(self._log.end_event(outcome, self._thread_id))
             default_bus.flush()
             yield
         finally:
@@ -278,15 +277,6 @@ def current() -> Session:
     return _current
 
 
-def _publish_last(end: Event) -> None:
-    """After open windows and losses. No handler runs on this thread, where it might hang."""
-    router = _registry.router
-    router.close_windows(in_background=True)
-    router.device_reader.wait(1)
-    router.dispatcher.post(router.losses.announce)
-    router.publish_later(end)
-
-
 def _note_process_end(deadline: Deadline) -> None:
     if _current is not None:
         _current.note_process_end()
@@ -297,7 +287,7 @@ def _log_process_end(deadline: Deadline) -> None:
         _current.log_process_end()
 
 
-def _after_fork() -> None:
+def _reset_in_child() -> None:
     global _current
     if _current is not None:
         _current.leave_to_parent()
@@ -306,4 +296,4 @@ def _after_fork() -> None:
 
 at_exit(Phase.BLOCKS, _note_process_end)
 at_exit(Phase.RUNS, _log_process_end)
-at_fork(after_in_child=_after_fork)
+after_fork(Layer.FEATURES, _reset_in_child)

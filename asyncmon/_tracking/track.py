@@ -8,8 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
-from asyncmon._bus import default_bus
-from asyncmon._metrics.registry import registry_of
+from asyncmon._bus import core_of, default_bus
 from asyncmon._metrics.series.info import Length, WindowSize, check_window
 from asyncmon._probes.resources.watch import watch_resources
 from asyncmon._probes.watchdog import watchdog
@@ -23,7 +22,7 @@ from asyncmon._tracking.session import Part, Session
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_registry = registry_of(None)
+_core = core_of(None)
 
 
 def track(
@@ -71,7 +70,7 @@ def track(
         check_duration(resource_interval, "resource_interval", ", or None")
         parts.append(watch_resources(resource_interval))
     name = path.name if name is None else check_name(name)
-    plain = plain_config(config, _registry.router.is_secret)
+    plain = plain_config(config, _core.is_secret)
     return Tracking(Session(path, name, plain, parts, merging, catch_sigterm))
 
 
@@ -81,21 +80,21 @@ class _DefaultWindow:
         self._before: Length | None = None
 
     def __enter__(self) -> None:
-        self._before = _registry.windows.default_length
-        _registry.windows.set_default_length(self._length)
+        self._before = _core.window_of()
+        _core.set_default_window(self._length)
 
     def __exit__(self, *exc_info: object) -> None:
         if self._before is not None:
-            _registry.router.close_windows()  # or their samples would move to the old length
-            _registry.windows.set_default_length(self._before)
+            _core.close_windows()  # or their samples would move to the old length
+            _core.set_default_window(self._before)
 
 
 class _Nesting:
     def __enter__(self) -> None:
-        _registry.blocks.watch(self, "nesting")
+        _core.watch_blocks(self, "nesting")
 
     def __exit__(self, *exc_info: object) -> None:
-        _registry.blocks.unwatch(self)
+        _core.unwatch_blocks(self)
 
 
 class _WatchedExit:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from asyncmon._bus import Bus, resolve_bus
+from asyncmon._events.names import BENCH_ITERATION
 from asyncmon._runtime import clock
 from asyncmon._runtime.callables import is_async
 from asyncmon._runtime.checks import check_int
@@ -142,7 +143,7 @@ class _Lockstep:
         duration = (self._ended_ns - self._released_ns) / 1e9
         self._durations = Summary.merge((self._durations, Summary.of([duration])))
         self._events.emit(
-            "bench.iteration",
+            BENCH_ITERATION,
             iteration=iteration,
             duration=duration,
             slowest_thread=times.index(max(times)),

@@ -2,25 +2,24 @@
 
 import functools
 import importlib
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import asyncmon
-import asyncmon.training
-from asyncmon._bus import default_bus
+from asyncmon._bus import core_of
+from asyncmon._core import Core
+from asyncmon._runtime import patching
 from asyncmon._runtime.imports import Action, after_import
-from asyncmon._runtime.untraced import untraced
 from asyncmon._runtime.warn import warn
 from asyncmon._tracking.session import Session
+from asyncmon.remote._ranks.merge import before_merging
 
 _plain_loop: Any = None
 
 
 def install(session: Session) -> None:
-    _notice_own_steps()
-    _give_way_to_own_merge(session)
+    core_of(None).steps.offer_to_program()
+    before_merging.append(functools.partial(_give_way_to_own_merge, session))
     actions: dict[str, Action] = {"torch": _hook_torch, "transformers.trainer": _hook_transformers}
     for package in ("lightning.pytorch", "pytorch_lightning"):
         actions[f"{package}.trainer.trainer"] = _hook_lightning
@@ -29,31 +28,9 @@ def install(session: Session) -> None:
     after_import(actions)
 
 
-def _notice_own_steps() -> None:
-    """From the script's first `step` on, the timers leave the numbering to it."""
-    end_step = default_bus.step
-
-    @untraced
-    @functools.wraps(end_step)
-    def step(*args: Any, **kwargs: Any) -> None:
-        steps = sys.modules.get("asyncmon.integrations._steps")
-        if steps is not None and sys._getframe(1).f_globals is not vars(steps):
-            steps.StepTimers.ends_steps = False
-        end_step(*args, **kwargs)
-
-    vars(default_bus)["step"] = asyncmon.step = step  # `record_many` calls the first
-
-
-def _give_way_to_own_merge(session: Session) -> None:
-    original = asyncmon.training.merge_ranks
-
-    @functools.wraps(original)
-    def merge_ranks(**options: Any) -> Any:
-        if options.get("bus") in (None, default_bus):
-            session.stop_merging()
-        return original(**options)
-
-    asyncmon.training.merge_ranks = merge_ranks
+def _give_way_to_own_merge(session: Session, core: Core) -> None:
+    if core is core_of(None):
+        session.stop_merging()
 
 
 def _hook_torch(torch: ModuleType) -> None:
@@ -82,10 +59,7 @@ def _hook_lightning(module: ModuleType) -> None:
 def _add_callback_before(
     owner: type, method: str, integration: str, add: Callable[[Any, type], None]
 ) -> None:
-    original = getattr(owner, method)
-
-    @functools.wraps(original)
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(original: patching.Function, self: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
             module = importlib.import_module(f"asyncmon.integrations.{integration}")
             add(self, module.AsyncmonCallback)
@@ -95,16 +69,15 @@ def _add_callback_before(
             warn(f"asyncmon run cannot give the {integration} Trainer its callback", error)
         return original(self, *args, **kwargs)
 
-    setattr(owner, method, call)
+    patching.wrap(owner, method, call)
 
 
 def _track_lightnings_ranks(session: Session, launcher: ModuleType) -> None:
     """Without torchrun, Lightning starts the script again for each further device."""
-    original = vars(launcher)["_basic_subprocess_cmd"]
 
-    def command() -> list[str]:
+    def command(original: patching.Function) -> list[str]:
         python, *script = original()
         options = [f"--dir={session.folder}", f"--name={session.name}", "--quiet"]
         return [python, "-m", "asyncmon", "run", *options, *script]
 
-    vars(launcher)["_basic_subprocess_cmd"] = command
+    patching.wrap(launcher, "_basic_subprocess_cmd", command)

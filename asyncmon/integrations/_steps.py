@@ -10,13 +10,13 @@ import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import msgspec
 import torch
 
 import asyncmon as mon
-from asyncmon._metrics.registry import registry_of
+from asyncmon._bus import core_of
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon.training import device_timer
 
@@ -68,10 +68,6 @@ class _Block(msgspec.Struct):
 
 class StepTimers:
     """It leaves alone each timer and counter that the program turns out to use itself."""
-
-    ends_steps: ClassVar[bool] = True
-    """`asyncmon run` turns it off once the script calls `step` itself."""
-    end_step: ClassVar[Callable[[int], None]] = mon.step
 
     def __init__(self, device: torch.device | None = None) -> None:
         self.use_device(device)
@@ -171,8 +167,7 @@ class StepTimers:
         """Log all that was noted since the last call, under this step's number."""
         while self._uncounted:
             self._add(*self._uncounted.popitem())
-        if self.ends_steps:
-            StepTimers.end_step(step)
+        core_of(None).end_step(step)
 
     def _add(self, name: str, amount: int) -> None:
         if name in self._programs:
@@ -209,7 +204,7 @@ class StepTimers:
             self._declared.add(name)
             with contextlib.suppress(ValueError):  # the program has chosen another window
                 if is_counter:
-                    registry_of(None).family(SeriesInfo(name, kind="counter", window_size="step"))
+                    core_of(None).declare(SeriesInfo(name, kind="counter", window_size="step"))
                 else:
                     mon.get_stat(name, window_size="step")
 

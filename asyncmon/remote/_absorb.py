@@ -13,25 +13,25 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from asyncmon._bus import Bus
+from asyncmon._bus import Bus, core_of
+from asyncmon._core import Core
 from asyncmon._events.delivery.target import Target
 from asyncmon._events.event import Event
-from asyncmon._events.matching import DROPPED_EVENT
+from asyncmon._events.names import DROPPED_EVENT
 from asyncmon._events.values import capture, capture_masked
 from asyncmon._metrics.collecting import LOST_FRAMES
-from asyncmon._metrics.registry import Registry, registry_of
 from asyncmon._metrics.series.cell import Cell
 from asyncmon._metrics.series.gauge_cell import GaugeCell
 from asyncmon._metrics.series.info import Key, SeriesInfo
 from asyncmon._metrics.series.labels import LabelKey, Labels, label_key
 from asyncmon._metrics.series.samples import Aggregate
 from asyncmon._probes.alerts import own_rank
-from asyncmon._runtime import clock, scheduler
-from asyncmon._runtime.backlog import local
+from asyncmon._runtime import clock
 from asyncmon._runtime.checks import brief
 from asyncmon._runtime.identity import LocalProcess, pid_space
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.lock import DeferringLock
+from asyncmon._runtime.periodic import Periodic
 from asyncmon._runtime.warn import warn_once
 from asyncmon.remote._frame import Header, Place, Report, decode
 from asyncmon.remote._gaps import Gaps
@@ -45,7 +45,7 @@ PATIENCE_NS = 30 * 10**9  # a missing frame is awaited for this long, or up to t
 _CHECK_EVERY_NS = 10**9
 
 _lock = DeferringLock()
-_receivers: weakref.WeakKeyDictionary[Registry, "_Receiver"] = weakref.WeakKeyDictionary()
+_receivers: weakref.WeakKeyDictionary[Core, "_Receiver"] = weakref.WeakKeyDictionary()
 _forked_ns = 0  # a forked driver has not listened since its bus was made
 
 Entries = list[tuple[SeriesInfo, Aggregate]]
@@ -62,11 +62,11 @@ def absorb(data: bytes, *, labels: Labels | None = None, bus: Bus | None = None)
     """
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"data must be the bytes that Outbox.take() returned, not {brief(data)}")
-    receive(registry_of(bus), bytes(data), label_key(labels))
+    receive(core_of(bus), bytes(data), label_key(labels))
 
 
 def receive(
-    registry: Registry, data: bytes | memoryview, labels: LabelKey = (), is_inline: bool = True
+    core: Core, data: bytes | memoryview, labels: LabelKey = (), is_inline: bool = True
 ) -> str:
     """`absorb`, which returns the frame's source. Unless `is_inline`, reports are logged later."""
     try:
@@ -80,17 +80,17 @@ def receive(
         entries = [(_labelled(info, labels), samples) for info, samples in entries]
         header.gauges = [(_labelled(info, labels), value) for info, value in header.gauges]
         header.in_flight = [(_labelled(info, labels), count) for info, count in header.in_flight]
-    if not header.source.startswith(source_prefix(registry)):  # else the bus has it all already
-        events = [_event_of(registry, report, labels) for report in header.reports]
-        receiver = _receiver_of(registry)
-        _lock.run(receiver.add, registry, header, entries, _logger(registry, events, is_inline))
+    if not header.source.startswith(source_prefix(core)):  # else the bus has it all already
+        events = [_event_of(core, report, labels) for report in header.reports]
+        receiver = _receiver_of(core)
+        _lock.run(receiver.add, core, header, entries, _logger(core, events, is_inline))
     return header.source
 
 
-def withdraw(registry: Registry, source: str) -> None:
+def withdraw(core: Core, source: str) -> None:
     """Leave out the gauges and blocks of a process that has ended."""
-    if (receiver := _receivers.get(registry)) is not None:
-        _lock.run(receiver.withdraw, registry, source)
+    if (receiver := _receivers.get(core)) is not None:
+        _lock.run(receiver.withdraw, core, source)
 
 
 class _Source:
@@ -121,23 +121,29 @@ class _Source:
 class _Receiver:
     """One bus's sources. Use it under the lock."""
 
-    def __init__(self, registry: Registry) -> None:
-        self._registry = weakref.ref(registry)
+    def __init__(self, core: Core) -> None:
+        self._core = weakref.ref(core)
         self._sources: dict[str, _Source] = {}  # the longest silent first
         self._with_levels: dict[str, _Source] = {}  # those with gauges or blocks in flight
-        self._alarm: scheduler.Alarm | None = None
-        self._listening_since_ns = max(registry.born_ns, _forked_ns)
+        self._checks = Periodic(
+            functools.partial(_lock.run, self._withdraw_the_dead),
+            self._next_check_in,
+            follows_clock=True,
+        )
+        self._listening_since_ns = max(core.born_ns, _forked_ns)
         self._with_gaps: set[Gaps] = set()
-        self._gap_alarm: scheduler.Alarm | None = None
+        self._giving_up = Periodic(
+            functools.partial(_lock.run, self._give_up_old),
+            self._next_giving_up_in,
+            follows_clock=True,
+        )
 
-    def add(
-        self, registry: Registry, header: Header, entries: Entries, log: Callable[[], None]
-    ) -> None:
+    def add(self, core: Core, header: Header, entries: Entries, log: Callable[[], None]) -> None:
         name = header.source
         known = self._sources.pop(name, None)
         source = self._sources[name] = known or _Source(header)
         if len(self._sources) > MAX_SOURCES:
-            self.withdraw(registry, oldest := next(iter(self._sources)))
+            self.withdraw(core, oldest := next(iter(self._sources)))
             del self._sources[oldest]
             self._listening_since_ns = clock.wall_ns()  # if it returns, its past is no gap
         is_newest = header.sequence > source.seen.highest
@@ -145,19 +151,19 @@ class _Receiver:
             return
         source.hear()
         if header.place is not None:
-            self._note_place(registry, source, header.place)
+            self._note_place(core, source, header.place)
         for info, samples in entries:
-            if info.kind != "gauge" and (cell := _cell(registry, info, samples.summary.count)):
+            if info.kind != "gauge" and (cell := _cell(core, info, samples.summary.count)):
                 cell.merge(samples)
         if is_newest:
-            self._set_levels(registry, source, header, entries)
+            self._set_levels(core, source, header, entries)
         if header.lost_reports:
-            registry.router.losses.add(DROPPED_EVENT, "remote.Outbox", header.lost_reports)
-        local.backlog.call_later(log)
+            core.count_loss(DROPPED_EVENT, "remote.Outbox", header.lost_reports)
+        _lock.afterwards(log)
 
-    def withdraw(self, registry: Registry, name: str) -> None:
+    def withdraw(self, core: Core, name: str) -> None:
         if (source := self._with_levels.pop(name, None)) is not None:
-            registry.remote_in_flight.pop(name, None)
+            core.note_remote_blocks(name, None)
             while source.gauges:
                 cell, number = source.gauges.pop()
                 cell.set_other((name, number), None)
@@ -165,47 +171,45 @@ class _Receiver:
     def follow_clock(self, jump: int) -> None:
         for source in self._sources.values():
             source.shift(jump)
-        self._check_later()
-        self._give_up_later()
+        self._checks.start()
+        self._giving_up.start()
 
     def give_up_all(self) -> None:
         """Count the frames that are still missing as lost."""
         self._give_up_old()
         self._give_up_old()  # those that were new have become old
 
-    def _note_place(self, registry: Registry, source: _Source, place: Place) -> None:
+    def _note_place(self, core: Core, source: _Source, place: Place) -> None:
         if place.channel not in source.gaps:
             source.gaps[place.channel] = Gaps(place, self._listening_since_ns)
         gaps = source.gaps[place.channel]
         before = gaps.missing
         gaps.add(place.number)
-        registry.frames_awaited += gaps.missing - before
+        core.note_awaited_frames(gaps.missing - before)
         if gaps.missing:
             self._with_gaps.add(gaps)
-            self._give_up_later()
+            self._giving_up.start()
 
-    def _give_up_later(self) -> None:
-        if self._with_gaps and not (self._gap_alarm and self._gap_alarm.is_set()):
-            moment = clock.now_ns() + PATIENCE_NS
-            self._gap_alarm = scheduler.call_at(moment, lambda: _lock.run(self._give_up_old))
+    def _next_giving_up_in(self) -> float | None:
+        is_needed = self._with_gaps and self._core() is not None
+        return PATIENCE_NS / 1e9 if is_needed else None
 
     def _give_up_old(self) -> None:
-        if (registry := self._registry()) is None:
+        if (core := self._core()) is None:
             return
         lost = sum(gaps.give_up_old() for gaps in self._with_gaps)
         self._with_gaps = {gaps for gaps in self._with_gaps if gaps.missing}
         if lost > 0:
-            registry.frames_awaited -= lost
-            registry.router.losses.add(*LOST_FRAMES, lost)
-        self._give_up_later()
+            core.note_awaited_frames(-lost)
+            core.count_loss(*LOST_FRAMES, lost)
+        if not self._with_gaps:
+            self._giving_up.stop()  # so that the next gap gets its full time
 
-    def _set_levels(
-        self, registry: Registry, source: _Source, header: Header, entries: Entries
-    ) -> None:
+    def _set_levels(self, core: Core, source: _Source, header: Header, entries: Entries) -> None:
         name, uses = header.source, Counter[GaugeCell]()
         ranges = {info.key: each.summary for info, each in entries if each.summary.count}
         for info, value in header.gauges:
-            if cell := cast(GaugeCell | None, _cell(registry, info, 1)):
+            if cell := cast(GaugeCell | None, _cell(core, info, 1)):
                 uses[cell] += 1
                 # What it passed through since the last frame shows in the window's MIN and MAX.
                 since = ranges.get(info.key)
@@ -217,76 +221,75 @@ class _Receiver:
         in_flight = Counter[Key]()
         for info, count in header.in_flight:
             in_flight[info.key] += count
-        source.gauges, registry.remote_in_flight[name] = gauges, in_flight
+        source.gauges = gauges
+        core.note_remote_blocks(name, in_flight)
         self._with_levels[name] = source
         if header.is_last or not (gauges or in_flight):
-            self.withdraw(registry, name)
-        self._check_later()
+            self.withdraw(core, name)
+        self._checks.start()
 
-    def _check_later(self) -> None:
-        if self._with_levels and not (self._alarm and self._alarm.is_set()):
-            moment = clock.now_ns() + _CHECK_EVERY_NS
-            self._alarm = scheduler.call_at(moment, lambda: _lock.run(self._withdraw_the_dead))
+    def _next_check_in(self) -> float | None:
+        is_needed = self._with_levels and self._core() is not None
+        return _CHECK_EVERY_NS / 1e9 if is_needed else None
 
     def _withdraw_the_dead(self) -> None:
-        if (registry := self._registry()) is not None:
+        if (core := self._core()) is not None:
             for name in [name for name, source in self._with_levels.items() if source.is_gone()]:
-                self.withdraw(registry, name)
-            self._check_later()
+                self.withdraw(core, name)
 
 
-def _receiver_of(registry: Registry) -> _Receiver:
-    if (known := _receivers.get(registry)) is not None:
+def _receiver_of(core: Core) -> _Receiver:
+    if (known := _receivers.get(core)) is not None:
         return known
-    receiver = _receivers.setdefault(registry, _Receiver(registry))
-    registry.router.on_end.append(functools.partial(_stop_waiting, receiver))
+    receiver = _receivers.setdefault(core, _Receiver(core))
+    core.on_last_windows(functools.partial(_stop_waiting, receiver))
     return receiver
 
 
-def _stop_waiting(receiver: _Receiver, in_background: bool, heard_by: Target | None) -> int:
-    """The last windows close, so a log must learn of its gaps now. It has none to close itself."""
+def _stop_waiting(receiver: _Receiver, heard_by: Target | None) -> None:
+    """The last windows close, so a log must learn of its gaps now."""
     is_heard = heard_by is None or heard_by.patterns.matches(DROPPED_EVENT)
     if is_heard and receiver in _receivers.values():  # or else it is the parent's
         _lock.run(receiver.give_up_all)
-    return 0
 
 
 def _labelled(info: SeriesInfo, labels: LabelKey) -> SeriesInfo:
     return replace(info, labels=label_key(dict(info.labels + labels)) if info.labels else labels)
 
 
-def _cell(registry: Registry, info: SeriesInfo, samples: int) -> Cell | None:
+def _cell(core: Core, info: SeriesInfo, samples: int) -> Cell | None:
     """None if its name is of another kind here. That must not cost the frame's other series."""
     try:
-        return registry.family_like(info).cell(info.labels)
+        return core.cell_like(info)
     except ValueError as error:
-        registry.router.losses.add(DROPPED_EVENT, "another process's samples", samples)
+        core.count_loss(DROPPED_EVENT, "another process's samples", samples)
         warn_once((absorb, info.name), f"another process's samples are dropped: {error}")
         return None
 
 
-def _event_of(registry: Registry, report: Report, labels: LabelKey) -> Event:
-    router, data = registry.router, report.data
+def _event_of(core: Core, report: Report, labels: LabelKey) -> Event:
+    data = report.data
     if labels:
         own = data.get("labels")
         data["labels"] = (own if isinstance(own, dict) else {}) | dict(labels)
     if data.get("rank") is None:  # a worker belongs to its parent's rank
-        data["rank"] = own_rank(registry)
-    context = capture_masked(report.context, router.is_secret)
-    data = router.masked(capture(data, None, router.is_secret))
-    event = Event._unchecked(report.name, data, report.time_ns, router.step, None)
+        data["rank"] = own_rank(core)
+    context = capture_masked(report.context, core.is_secret)
+    data = core.masked(capture(data, None, core.is_secret))
+    event = Event._unchecked(report.name, data, report.time_ns, core.steps.latest, None)
     event._restore(context=context)
     return event
 
 
-def _logger(registry: Registry, events: list[Event], is_inline: bool) -> Callable[[], None]:
+def _logger(core: Core, events: list[Event], is_inline: bool) -> Callable[[], None]:
     def publish() -> None:
-        for event in events:
-            registry.router.publish(event)
+        if is_inline:
+            for event in events:
+                core.publish(event)
+        else:
+            core.publish_later(events)
 
-    if is_inline or not events:
-        return publish
-    return lambda: registry.router.post(registry.router.dispatcher, publish, len(events))
+    return publish
 
 
 def _follow_clock(jump: int) -> None:
@@ -294,11 +297,11 @@ def _follow_clock(jump: int) -> None:
         _lock.run(receiver.follow_clock, jump)
 
 
-def _after_fork() -> None:
+def _reset_in_child() -> None:
     global _forked_ns
     _forked_ns = clock.wall_ns()
     _receivers.clear()
 
 
 clock.on_jump.append(_follow_clock)
-at_fork(after_in_child=_after_fork)
+after_fork(Layer.FEATURES, _reset_in_child)

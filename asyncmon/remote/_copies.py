@@ -5,13 +5,12 @@ that both write would have each twice.
 """
 
 from collections.abc import Iterable
-from typing import get_args
 
+from asyncmon._core import Core, all_targets, set_patterns
 from asyncmon._events.delivery.target import Target
 from asyncmon._events.matching import Patterns
-from asyncmon._events.router import Router, routers
-from asyncmon._runtime.lifecycle import at_fork
-from asyncmon.remote._frame import ReportName
+from asyncmon._events.names import WATCHDOG_EVENTS
+from asyncmon._runtime.lifecycle import Layer, after_fork
 
 
 class _Without(Patterns):
@@ -23,37 +22,33 @@ class _Without(Patterns):
 
     def matches(self, *names: str) -> bool:
         name, *stat = names
-        is_sent = name in get_args(ReportName) or self.stats.matches(*stat)
+        is_sent = name in WATCHDOG_EVENTS or self.stats.matches(*stat)
         return not is_sent and self.original.matches(*names)
 
 
-def forked_copies(router: Router) -> list[Target]:
-    return [each for each in router.routes.targets if each.is_inherited]
+def forked_copies(core: Core) -> list[Target]:
+    return [target for target in core.targets if target.is_inherited]
 
 
-def leave_to_originals(router: Router, copies: Iterable[Target], stats: Patterns) -> None:
+def leave_to_originals(copies: Iterable[Target], stats: Patterns) -> None:
     """From now on the copies get no reports, and no windows of these stats."""
     for target in copies:
         before = target.patterns
         if not isinstance(before, _Without):
-            target.patterns = _Without(before, stats.globs)
+            set_patterns(target, _Without(before, stats.globs))
         elif not set(stats.globs) <= set(before.stats.globs):
-            target.patterns = _Without(before.original, before.stats.globs + stats.globs)
-        if target.patterns is not before:
-            router.routes.known.clear()
+            set_patterns(target, _Without(before.original, before.stats.globs + stats.globs))
 
 
-def restore_copies(router: Router) -> None:
+def restore_copies(targets: Iterable[Target]) -> None:
     """They get all that they asked for again."""
-    for target in router.routes.targets:
+    for target in targets:
         if isinstance(target.patterns, _Without):
-            target.patterns = target.patterns.original
-            router.routes.known.clear()
+            set_patterns(target, target.patterns.original)
 
 
-def _after_fork() -> None:
-    for router in routers:
-        restore_copies(router)
+def _reset_in_child() -> None:
+    restore_copies(all_targets())
 
 
-at_fork(after_in_child=_after_fork)
+after_fork(Layer.FEATURES, _reset_in_child)

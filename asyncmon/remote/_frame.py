@@ -9,12 +9,13 @@ import functools
 import json
 import struct
 import zlib
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec.structs import asdict
 
+from asyncmon._events.names import WatchdogEvent
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.labels import LabelKey, label_key
 from asyncmon._runtime.checks import brief, check_name
@@ -32,9 +33,6 @@ _MAX_CACHED_BYTES = 8 * 2**20  # of layouts; a thousand ranks may each have thei
 
 _Natural = Annotated[int, msgspec.Meta(ge=0)]
 _Time = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]  # nanoseconds since the Unix epoch
-ReportName = Literal[
-    "asyncmon.stall", "asyncmon.stall.end", "asyncmon.loop.blocked", "asyncmon.loop.blocked.end"
-]
 Lane = tuple[str, ...]  # the globs that `step()` was given
 # A step's place in its lane: how often the numbers have started over, the number, and how often
 # it has been repeated. So it only ever grows, and it is the same on ranks that step alike.
@@ -44,7 +42,7 @@ Position = tuple[int, int, int]
 class Report(msgspec.Struct):
     """An event of the sender's watchdog."""
 
-    name: ReportName
+    name: WatchdogEvent
     time_ns: _Time
     data: dict[str, Any]
     context: dict[str, Any]

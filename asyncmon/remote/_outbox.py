@@ -6,21 +6,20 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Self, get_args
+from typing import Self
 
-from asyncmon._bus import Bus, resolve_bus
+from asyncmon._bus import Bus, core_of, resolve_bus
+from asyncmon._core import Core
 from asyncmon._events.event import Event
 from asyncmon._events.matching import Match, Patterns
-from asyncmon._metrics.collecting import Tap, gauge_values
-from asyncmon._metrics.polling import poll_now
-from asyncmon._metrics.registry import Registry, registry_of
+from asyncmon._events.names import WATCHDOG_EVENTS, WatchdogEvent
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._runtime import identity
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.jobs import JobQueue
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon.remote._copies import forked_copies, leave_to_originals
-from asyncmon.remote._frame import Frame, Header, Report, ReportName, encode
+from asyncmon.remote._frame import Frame, Header, Report, encode
 from asyncmon.remote._gaps import Channel
 from asyncmon.remote._table import to_table
 
@@ -28,17 +27,15 @@ MAX_REPORTS = 1000  # that wait for a `take`; later ones are counted as dropped
 
 # Outboxes of one bus and `match` are one source, so that a process which makes one for each task
 # still has its gauges counted once.
-_sequences: weakref.WeakKeyDictionary[Registry, dict[str, Iterator[int]]] = (
-    weakref.WeakKeyDictionary()
-)
-_free_channels: weakref.WeakKeyDictionary[Registry, dict[str, list[Channel]]] = (
+_sequences: weakref.WeakKeyDictionary[Core, dict[str, Iterator[int]]] = weakref.WeakKeyDictionary()
+_free_channels: weakref.WeakKeyDictionary[Core, dict[str, list[Channel]]] = (
     weakref.WeakKeyDictionary()
 )
 _gatherers: OrderedWeakSet["Gatherer"] = OrderedWeakSet()
 _cleanup = JobQueue()
 
 # Called just before the answers of `is_sent` change for a bus.
-before_sending_changes: list[Callable[[Registry], None]] = []
+before_sending_changes: list[Callable[[Core], None]] = []
 
 
 class Outbox:
@@ -97,7 +94,7 @@ class Gatherer:
     """What is behind an `Outbox`, and behind a pool's worker."""
 
     def __init__(self, bus: Bus, patterns: Patterns) -> None:
-        self._bus, self._registry, self._patterns = bus, registry_of(bus), patterns
+        self._bus, self._core, self._patterns = bus, core_of(bus), patterns
         self._is_closed = False
         self._is_sending = False
         self._has_sent = False
@@ -107,34 +104,32 @@ class Gatherer:
         _gatherers.add(self)
 
     def leave_to_parent(self) -> None:
-        router = self._registry.router
-        leave_to_originals(router, forked_copies(router), self._patterns)
+        leave_to_originals(forked_copies(self._core), self._patterns)
 
     def set_sending(self, is_sending: bool) -> None:
         if is_sending != self._is_sending and not self._is_closed:
             for listener in before_sending_changes:
-                listener(self._registry)
+                listener(self._core)
             self._is_sending = is_sending
 
-    def sends(self, registry: Registry, stat: str) -> bool:
-        return self._is_sending and registry is self._registry and self._patterns.matches(stat)
+    def sends(self, core: Core, stat: str) -> bool:
+        return self._is_sending and core is self._core and self._patterns.matches(stat)
 
     def poll_gauges(self) -> None:
-        polls = list(self._registry.polls.items())
-        poll_now([poll for (name, _), poll in polls if self._patterns.matches(name)])
+        self._core.poll_gauges(self._patterns)
 
     def take(self) -> Frame:
-        registry, wanted = self._registry, functools.cache(self._patterns.matches)
+        core, wanted = self._core, functools.cache(self._patterns.matches)
         header = Header(pid=os.getpid(), pid_space=identity.pid_space(), is_last=self._is_closed)
-        header.gauges = [each for each in gauge_values(registry) if wanted(each[0].name)]
-        header.in_flight = [each for each in blocks_in_flight(registry) if wanted(each[0].name)]
+        header.gauges = [each for each in core.gauge_values() if wanted(each[0].name)]
+        header.in_flight = [each for each in blocks_in_flight(core) if wanted(each[0].name)]
         entries = self._tap.read(clear=True)
         self._has_sent = True
         header.reports, header.lost_reports = self._reports.take()
         return Frame(header, to_table(each for each in entries if wanted(each[0].name)))
 
     def next_number(self) -> int:
-        sequences = _sequences.setdefault(self._registry, {})
+        sequences = _sequences.setdefault(self._core, {})
         return next(sequences.setdefault(self._source(), itertools.count(1)))
 
     def encode(self, frame: Frame, number: int) -> bytes:
@@ -168,16 +163,14 @@ class Gatherer:
             return Channel()
 
     def _free_channels(self) -> list[Channel]:
-        return _free_channels.setdefault(self._registry, {}).setdefault(self._source(), [])
+        return _free_channels.setdefault(self._core, {}).setdefault(self._source(), [])
 
     def _start(self) -> None:
-        self._handle = self._bus.register_event_handler(
-            self._reports.keep, match=get_args(ReportName)
-        )
-        self._tap = Tap(self._registry)
+        self._handle = self._bus.register_event_handler(self._reports.keep, match=WATCHDOG_EVENTS)
+        self._tap = self._core.tap()
 
     def _source(self) -> str:
-        return f"{source_prefix(self._registry)}{self._patterns.globs}"
+        return f"{source_prefix(self._core)}{self._patterns.globs}"
 
 
 class _Reports:
@@ -187,7 +180,7 @@ class _Reports:
 
     def keep(self, event: Event) -> None:
         if len(self._waiting) < MAX_REPORTS:
-            name: ReportName = event.name  # type: ignore[assignment]
+            name: WatchdogEvent = event.name  # type: ignore[assignment]
             self._waiting.append(Report(name, event.time_ns, event.data, event.context))
         else:
             self._lost += 1
@@ -202,26 +195,26 @@ class _Reports:
             return reports, lost
 
 
-def is_sent(registry: Registry, stat: str) -> bool:
+def is_sent(core: Core, stat: str) -> bool:
     """Whether an `Outbox` takes this stat's samples to another process."""
-    return any(gatherer.sends(registry, stat) for gatherer in _gatherers)
+    return any(gatherer.sends(core, stat) for gatherer in _gatherers)
 
 
-def source_prefix(registry: Registry) -> str:
+def source_prefix(core: Core) -> str:
     """How the sources of this process's bus begin."""
-    return f"{identity.token()} {registry.token.hex()} "
+    return f"{identity.token()} {core.token.hex()} "
 
 
-def blocks_in_flight(registry: Registry) -> list[tuple[SeriesInfo, int]]:
-    counts = registry.count_in_flight().items()
+def blocks_in_flight(core: Core) -> list[tuple[SeriesInfo, int]]:
+    counts = core.count_in_flight().items()
     return [(SeriesInfo(name, labels, "timer"), count) for (name, labels), count in counts]
 
 
-def _after_fork() -> None:
+def _reset_in_child() -> None:
     _sequences.clear()
     _free_channels.clear()
     for gatherer in _gatherers:
         gatherer.after_fork()
 
 
-at_fork(after_in_child=_after_fork)
+after_fork(Layer.FEATURES, _reset_in_child)

@@ -1,18 +1,14 @@
 """Delivery to a sink before its destination closes: at the script's call, or in an exit hook."""
 
-import atexit
 import weakref
 from typing import Any
 
-from asyncmon._events import draining
+from asyncmon._core import all_cores, all_targets, unregister
 from asyncmon._events.delivery.target import Target
-from asyncmon._events.handle import unregister
-from asyncmon._events.matching import SPAN_EVENT
-from asyncmon._events.router import Router, routers
-from asyncmon._metrics.registry import registries
+from asyncmon._events.names import SPAN_EVENT
 from asyncmon._runtime import patching
 from asyncmon._runtime.clock import Deadline
-from asyncmon._runtime.lifecycle import EXIT_TIMEOUT
+from asyncmon._runtime.lifecycle import EXIT_TIMEOUT, ahead_of_exit_hooks
 
 _FEEDERS = "_asyncmon_feeders"  # kept on the destination, so that they go when it does
 
@@ -26,17 +22,12 @@ class Feeders:
         self.sinks: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         patching.wrap(destination, closing_method, self._close)
 
-    def targets(self) -> list[tuple[Router, Target]]:
-        return [
-            (router, target)
-            for router in routers
-            for target in router.routes.targets
-            if id(target.handler) in self.sinks
-        ]
+    def targets(self) -> list[Target]:
+        return [target for target in all_targets() if id(target.handler) in self.sinks]
 
     def _close(self, close: patching.Function, /, *args: Any, **kwargs: Any) -> Any:
-        for router, target in self.targets():
-            unregister(router, target)
+        for target in self.targets():
+            unregister(target)
         return close(*args, **kwargs)
 
 
@@ -53,18 +44,17 @@ def end_with(sink: object, destination: object, closing_method: str) -> Feeders:
 def deliver_early_at_exit(sink: object) -> None:
     """Hooks run newest first, and that of a destination which exists is newer than asyncmon's."""
     _sinks[id(sink)] = sink
-    atexit.unregister(_deliver)
-    atexit.register(_deliver)
+    ahead_of_exit_hooks(_deliver)
 
 
 def _deliver() -> None:
     deadline = Deadline(EXIT_TIMEOUT)
-    for registry in registries:
-        sinks = [x.handler for x in registry.router.routes.targets if id(x.handler) in _sinks]
+    for core in all_cores():
+        sinks = [x.handler for x in core.targets if id(x.handler) in _sinks]
         of_spans = [sink for sink in sinks if sink.match == SPAN_EVENT]
         if len(of_spans) < len(sinks):
-            registry.router.close_windows(in_background=True)
+            core.close_windows(in_background=True)
         if sinks:
-            draining.flush(registry.router, deadline)
+            core.flush(deadline)
         for sink in of_spans:
             sink.close()  # which ends the spans that others are under, and can be repeated

@@ -4,11 +4,10 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self, overload
 
-from asyncmon._bus import Bus, resolve_bus
+from asyncmon._bus import Bus, core_of, resolve_bus
 from asyncmon._events.event import Event
-from asyncmon._events.matching import OPT_IN, Match, Patterns
-from asyncmon._metrics.collecting import Tap
-from asyncmon._metrics.registry import registry_of
+from asyncmon._events.matching import Match, Patterns
+from asyncmon._events.names import OPT_IN
 from asyncmon._metrics.series.labels import Labels, label_key
 from asyncmon._metrics.timers.decorate import scope
 from asyncmon._runtime.checks import brief, check_name, check_timeout
@@ -36,7 +35,7 @@ class Capture(Sequence[Event]):
         self._patterns = patterns
         self._events: list[Event] = []
         self._arrival = Wakeup()
-        self._tap = Tap(registry_of(bus))
+        self._tap = core_of(bus).tap()
 
     @overload
     def __getitem__(self, index: int) -> Event: ...

@@ -9,8 +9,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from asyncmon._bus import Bus
-from asyncmon._metrics.registry import registry_of
+from asyncmon._bus import Bus, core_of
 from asyncmon._metrics.series.labels import Labels
 from asyncmon._metrics.series.samples import OnDevice, TimedBlock
 from asyncmon._metrics.series.unread import Result, Unread
@@ -54,7 +53,7 @@ def device_timer(
     except ModuleNotFoundError as error:
         raise ImportError("device_timer needs torch; install asyncmon's 'torch' extra") from error
 
-    series, target = registry_of(bus).timer_series(name, labels), resolve_device(device)
+    series, target = core_of(bus).timer_series(name, labels), resolve_device(device)
     if target.type == "cpu":
         with Timer(series) as timer:
             yield timer

@@ -10,8 +10,7 @@ import anyio
 import pytest
 
 from asyncmon import WaitCounter
-from asyncmon._metrics.collecting import Tap
-from asyncmon._metrics.registry import registry_of
+from asyncmon._bus import core_of
 from asyncmon._metrics.timers.blocks import MAX_DEPTH, Block
 from asyncmon.sinks import JsonlSink, read_events
 from asyncmon.testing import capture
@@ -20,8 +19,8 @@ from asyncmon.testing import capture
 @pytest.fixture
 def tree(bus):
     """A function that gives the count, total and self time of each path so far."""
-    registry_of(bus).blocks.watch("test", "nesting")
-    tap = Tap(registry_of(bus))
+    core_of(bus).watch_blocks("test", "nesting")
+    tap = core_of(bus).tap()
     return lambda: {
         "/".join(each.path): (each.count, each.total, each.self_time)
         for _, samples in tap.read()

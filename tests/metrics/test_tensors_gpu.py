@@ -4,8 +4,7 @@ import threading
 
 import pytest
 
-from asyncmon._metrics.collecting import Tap
-from asyncmon._metrics.registry import registry_of
+from asyncmon._bus import core_of
 from asyncmon.training import device_timer
 
 torch = pytest.importorskip("torch")
@@ -67,8 +66,8 @@ def test_torch_sees_no_synchronisation(bus):
 
 
 def test_nested_device_timers_share_out_the_devices_time(bus):
-    registry_of(bus).blocks.watch("test", "nesting")
-    tap = Tap(registry_of(bus))
+    core_of(bus).watch_blocks("test", "nesting")
+    tap = core_of(bus).tap()
     with device_timer("step", bus=bus):
         torch.cuda._sleep(BUSY)
         with device_timer("forward", bus=bus):

@@ -8,8 +8,7 @@ import threading
 import pytest
 
 from asyncmon import in_flight
-from asyncmon._metrics.collecting import Tap
-from asyncmon._metrics.registry import registry_of
+from asyncmon._bus import core_of
 from asyncmon.training import device_timer
 
 pytest.importorskip("torch")
@@ -27,8 +26,8 @@ def gpu(monkeypatch, bus):
 @pytest.fixture
 def tree(bus):
     """A function that returns the count, total and self time of each path."""
-    registry_of(bus).blocks.watch("test", "nesting")
-    tap = Tap(registry_of(bus))
+    core_of(bus).watch_blocks("test", "nesting")
+    tap = core_of(bus).tap()
     return lambda: {
         "/".join(each.path): pytest.approx((each.count, each.total, each.self_time))
         for _, aggregate in tap.read()

@@ -14,7 +14,7 @@ import pytest
 
 from asyncmon import watch_resources
 from asyncmon._probes.resources import process, sampler
-from asyncmon._runtime.gc_time import GcTime
+from asyncmon._runtime.collector import GcTime
 
 MIB = 2**20
 GAUGES = {"cpu", "cpu_limit", "memory", "memory_limit", "threads", "open_files"}
@@ -118,8 +118,8 @@ def test_timing_a_collection_runs_no_python_code_that_could_swallow_ctrl_c():
     timer, calls = GcTime(), []
     timer.close()
     sys.setprofile(lambda frame, event, arg: calls.append(event))
-    timer._callback("start", {})
-    timer._callback("stop", {})
+    timer._hook.callback("start", {})
+    timer._hook.callback("stop", {})
     sys.setprofile(None)
     assert "call" not in calls
     assert (timer.take() > 0, timer.take()) == (True, 0)

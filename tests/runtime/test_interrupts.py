@@ -11,7 +11,7 @@ import pytest
 
 import asyncmon
 from asyncmon import Bus, StatEvent, in_flight
-from asyncmon._metrics.registry import registry_of
+from asyncmon._bus import core_of
 from asyncmon._metrics.series.samples import MAX_LOOSE
 
 LIBRARY = str(Path(asyncmon.__file__).parent)
@@ -77,7 +77,7 @@ class Job:
     def __init__(self, window_size):
         self.bus = bus = Bus()
         bus.configure(window_size=window_size)
-        registry_of(bus).blocks.watch(self, "place", "nesting")
+        core_of(bus).watch_blocks(self, "place", "nesting")
         self.seen = [[], [], []]
         self.handles = [  # the first gets batches, and the last each event after the inline one
             bus.register_event_handler(seen.append, threaded=threaded)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from asyncmon._events.event import Event
-from asyncmon._events.matching import DROPPED_EVENT, FAILED_EVENT, LOSS_EVENTS
+from asyncmon._events.names import DROPPED_EVENT, FAILED_EVENT, LOSS_EVENTS
 from asyncmon._runtime import clock, native
 from asyncmon._runtime.atomic import AtomicCount
 from asyncmon._runtime.warn import warn

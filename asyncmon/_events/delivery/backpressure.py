@@ -7,8 +7,8 @@ that cannot get on while it does.
 
 import anyio
 
-from asyncmon._events.delivery.dispatch import Route
 from asyncmon._events.delivery.queued import MailboxTarget
+from asyncmon._events.delivery.routes import Route
 from asyncmon._runtime.loops import Loop, Task, current_task, require_loop
 
 _RECHECK = 0.05  # seconds; nothing announces that a consumer has ended

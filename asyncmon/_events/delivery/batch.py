@@ -10,7 +10,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Batch(Protocol):
-    """The metrics layer's `WindowBatch`, which this layer cannot name."""
+    """What delivery needs to know of events that travel together, such as closed windows."""
 
     def __len__(self) -> int: ...
     def topics(self) -> Sequence[Topic]: ...

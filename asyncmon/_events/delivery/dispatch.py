@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterable
 
 from asyncmon._events.delivery.batch import Batch
 from asyncmon._events.delivery.queued import MailboxTarget
+from asyncmon._events.delivery.routes import Route, Routes
 from asyncmon._events.delivery.target import CHAIN_TOO_LONG, MAX_CHAIN_DEPTH, Target
 from asyncmon._events.event import Event
-from asyncmon._events.matching import Routes
 from asyncmon._runtime.backlog import Entry, Queue, local
 
-Route = tuple[Target, ...]
 Accept = Callable[[Event, Queue], None]
 
 MAX_CHAIN_EVENTS = 100_000  # all that follow from one event on one thread
@@ -30,7 +29,7 @@ def dispatch(route: Route, event: Event, accepts: Iterable[Accept] | None = None
     backlog.run()
 
 
-def dispatch_batch(routes: Routes[Target], batch: Batch, queue: Queue) -> None:
+def dispatch_batch(routes: Routes, batch: Batch, queue: Queue) -> None:
     """From the backlog: replace the head of `queue` with the batch's deliveries."""
     depth = local.backlog.depth
     topics, known = batch.topics(), routes.known

@@ -22,7 +22,8 @@ from asyncmon._events.delivery.target import (
     stopping,
 )
 from asyncmon._events.event import Event
-from asyncmon._events.matching import REPORTS, Patterns
+from asyncmon._events.matching import Patterns
+from asyncmon._events.names import REPORTS
 from asyncmon._runtime import greenlets
 from asyncmon._runtime.backlog import Queue
 from asyncmon._runtime.callables import member

@@ -11,7 +11,7 @@ from asyncmon._events.matching import Patterns
 from asyncmon._runtime import greenlets, lifecycle
 from asyncmon._runtime.backlog import Queue, local
 from asyncmon._runtime.callables import member
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.wakeup import Wakeup
 from asyncmon._runtime.warn import warn_on_stderr
 
@@ -20,7 +20,7 @@ CHAIN_TOO_LONG = "handlers keep logging events in answer to their own; narrow th
 
 # Notified when a handler that is being stopped gets on. That is rare, so one serves all.
 stopping = Wakeup()
-at_fork(after_in_child=stopping.waiters.clear)
+after_fork(Layer.EVENTS, stopping.waiters.clear)
 
 
 class Flush:

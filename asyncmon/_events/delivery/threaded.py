@@ -11,7 +11,8 @@ from asyncmon._events.delivery.accounting import DeliveryCounts
 from asyncmon._events.delivery.mailbox import Overflow
 from asyncmon._events.delivery.queued import QueuedTarget
 from asyncmon._events.delivery.target import Call, refuse_coroutine
-from asyncmon._events.matching import LOSS_EVENTS, Patterns
+from asyncmon._events.matching import Patterns
+from asyncmon._events.names import LOSS_EVENTS
 from asyncmon._runtime import greenlets, identity, native
 from asyncmon._runtime.loops import Task
 from asyncmon._runtime.threads import call_between_forks, is_exiting, start_thread

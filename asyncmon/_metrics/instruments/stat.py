@@ -1,10 +1,10 @@
 """A series of samples, as users hold it."""
 
 from collections.abc import Iterable
-from typing import Any, SupportsFloat
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from asyncmon._metrics.instruments.handle import Handle
-from asyncmon._metrics.registry import HasRegistry, Registry, registry_of
+from asyncmon._metrics.registry import Registry, registry_of
 from asyncmon._metrics.series.cell import lock
 from asyncmon._metrics.series.family import Family
 from asyncmon._metrics.series.info import SeriesInfo, WindowSize, check_unit, check_window
@@ -20,6 +20,9 @@ from asyncmon._summary.aggregation import (
     column_names,
     compute_columns,
 )
+
+if TYPE_CHECKING:
+    from asyncmon._bus import Bus
 
 UNLIMITED = 2**63 - 1
 
@@ -42,7 +45,7 @@ class Stat(Handle):
         *,
         labels: Labels | None = None,
         unit: str | None = None,
-        bus: HasRegistry | None = None,
+        bus: "Bus | None" = None,
     ) -> None:
         quota = check_int(max_samples, "max_samples", 1)
         info = SeriesInfo(

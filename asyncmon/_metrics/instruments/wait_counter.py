@@ -1,14 +1,17 @@
 """A timer that can be asked how it is doing."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asyncmon._metrics.collecting import cumulative
-from asyncmon._metrics.registry import HasRegistry, Registry, registry_of
+from asyncmon._metrics.registry import Registry, registry_of
 from asyncmon._metrics.timers.flights import flights_of
 from asyncmon._metrics.timers.timer import Timer
 from asyncmon._runtime.checks import check_name
 from asyncmon._runtime.untraced import untraced
+
+if TYPE_CHECKING:
+    from asyncmon._bus import Bus
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class WaitCounter:
 
     __module__ = "asyncmon"
 
-    def __init__(self, key: str, *, bus: HasRegistry | None = None) -> None:
+    def __init__(self, key: str, *, bus: "Bus | None" = None) -> None:
         self.__setstate__((registry_of(bus), check_name(key, "key")))
 
     @untraced

@@ -9,7 +9,7 @@ Ctrl-C lands only at calls and at loops' ends, so it finds each sample in one pl
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, Protocol, SupportsFloat
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import msgspec
 
@@ -23,6 +23,9 @@ from asyncmon._runtime.untraced import untraced
 from asyncmon._summary.aggregation import Aggregation
 from asyncmon._summary.numbers import as_arrays, as_float, as_weight
 from asyncmon._summary.summary import of_arrays
+
+if TYPE_CHECKING:
+    from asyncmon._metrics.series.windows import Windows
 
 BUFFER_SIZE = 8192  # samples that are summarised together
 NO_WINDOW = -1
@@ -51,18 +54,6 @@ class Window(msgspec.Struct):
     steps: StepSpan | None = None
 
 
-class Owner(Protocol):
-    """A bus's `Windows`, which decides when cells open and close."""
-
-    pid: int
-
-    def admit(self, cell: "Cell", part: Any) -> None: ...
-    def catch_up(self, cell: "Cell") -> None: ...
-    def close_now(self, cell: "Cell") -> None: ...
-    def has_device_room(self, name: str, count: int) -> bool: ...
-    def total_of(self, info: SeriesInfo) -> Total: ...
-
-
 class Cell:
     __slots__ = (
         "__weakref__",
@@ -81,7 +72,7 @@ class Cell:
         "_total",
     )
 
-    def __init__(self, info: SeriesInfo, owner: Owner, start: int) -> None:
+    def __init__(self, info: SeriesInfo, owner: "Windows", start: int) -> None:
         self._buffer: list[Any] = []
         self._info, self._owner = info, owner
         self._limit = BUFFER_SIZE if info.max_samples is None else 0  # a quota needs the lock

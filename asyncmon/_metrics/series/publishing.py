@@ -12,7 +12,7 @@ from contextvars import copy_context
 import msgspec
 
 from asyncmon._events.delivery.dispatch import dispatch_batch
-from asyncmon._events.matching import DROPPED_EVENT, STEP_EVENT
+from asyncmon._events.names import DROPPED_EVENT, STEP_EVENT
 from asyncmon._events.router import Router
 from asyncmon._metrics.series import unread
 from asyncmon._metrics.series.cell import Window
@@ -53,7 +53,7 @@ class Publisher:
             return windows
         step = closing.step
         if closing.lane is None:
-            step = self._step_marks.current(self._router.step)
+            step = self._step_marks.current(self._router.steps.latest)
         offset = clock.to_wall(0)
         shift = clock.shift_ns(offset)
         batch = WindowBatch([], offset, shift, step, closing.lane, self.rank, copy_context())

@@ -8,7 +8,8 @@ from typing import Any, cast, get_args
 import msgspec
 
 from asyncmon._events.event import Event
-from asyncmon._events.matching import STAT_EVENT, Topic
+from asyncmon._events.matching import Topic
+from asyncmon._events.names import STAT_EVENT
 from asyncmon._metrics.series.cell import StepSpan
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.labels import label_key

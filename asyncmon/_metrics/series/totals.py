@@ -6,6 +6,7 @@ that total's settled parts for every tap that was open. All changes are made und
 
 from dataclasses import dataclass, field
 
+from asyncmon._events.names import OVERFLOW_STAT
 from asyncmon._metrics.series.info import Key, SeriesInfo
 from asyncmon._metrics.series.samples import Part, joined
 from asyncmon._runtime import clock
@@ -13,7 +14,6 @@ from asyncmon._summary.aggregation import Aggregations, Kind
 from asyncmon._summary.summary import Summary
 
 MAX_SERIES = 100_000
-OVERFLOW_NAME = "asyncmon.overflow"
 
 CUMULATIVE = "cumulative"  # the tap behind `collect()`, which is always open
 
@@ -42,7 +42,7 @@ class Series:
 
 
 def overflow_name(kind: Kind) -> str:
-    return OVERFLOW_NAME if kind in ("samples", "timer") else f"{OVERFLOW_NAME}.{kind}"
+    return OVERFLOW_STAT if kind in ("samples", "timer") else f"{OVERFLOW_STAT}.{kind}"
 
 
 class Total:

@@ -7,7 +7,8 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
-from asyncmon._events.matching import STAT_EVENT, Topic
+from asyncmon._events.matching import Topic
+from asyncmon._events.names import STAT_EVENT
 from asyncmon._metrics.series.cell import Window
 from asyncmon._metrics.series.stat_event import StatEvent, WindowSource
 

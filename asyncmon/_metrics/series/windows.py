@@ -11,7 +11,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from asyncmon._events.delivery.target import Target
-from asyncmon._events.matching import STAT_EVENT, STEP_EVENT, Patterns
+from asyncmon._events.matching import Patterns
+from asyncmon._events.names import STAT_EVENT, STEP_EVENT
 from asyncmon._events.router import Router
 from asyncmon._metrics.series.cell import AT_STEP, NO_WINDOW, Cell, Window, lock
 from asyncmon._metrics.series.counter_cell import CounterCell
@@ -23,7 +24,7 @@ from asyncmon._metrics.series.step_marks import StepMarks
 from asyncmon._metrics.series.totals import Total, Totals
 from asyncmon._runtime import clock, scheduler
 from asyncmon._runtime.atomic import OrderedWeakSet
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 
 CellRef = weakref.ref[Cell]
 Marks = dict[CellRef, object]  # of the windows that were open before a sink came
@@ -101,8 +102,8 @@ class Windows:
     def end_step(self, step: int, patterns: Patterns | None) -> None:
         now, router = clock.now_ns(), self._router
         if patterns is None:
-            self.step_marks.note_step(step, router.step)
-            router.step = step
+            self.step_marks.note_step(step, router.steps.latest)
+            router.steps.move_to(step)
             closing, self._step_ended = Closing(step, _EVERY_STAT), now
         else:
             closing = Closing(step, lane := tuple(patterns.globs))
@@ -201,7 +202,7 @@ class Windows:
         """Otherwise than by a step."""
         if (window := cell.close(end, renew_quota)) is not None:
             closed.append(window)
-            window.steps = self.step_marks.close(cell, self._router.step)
+            window.steps = self.step_marks.close(cell, self._router.steps.latest)
         if cell.end not in (NO_WINDOW, AT_STEP):  # it takes more samples without opening again
             self.step_marks.open(cell)
 
@@ -301,10 +302,10 @@ def _follow_clock(jump: int) -> None:
         windows.follow_clock(jump)
 
 
-def _after_fork() -> None:
+def _reset_in_child() -> None:
     for windows in _all:
         windows.after_fork()
 
 
 clock.on_jump.append(_follow_clock)
-at_fork(after_in_child=_after_fork)
+after_fork(Layer.METRICS, _reset_in_child)

@@ -14,7 +14,8 @@ from typing import Literal
 import msgspec
 
 from asyncmon._metrics.series.samples import Path
-from asyncmon._runtime.gc_state import is_collecting, watch_collections
+from asyncmon._runtime.collector import is_collecting, watch_collections
+from asyncmon._runtime.frames import is_our_frame, module_of
 from asyncmon._runtime.loops import Task, current_task
 from asyncmon._runtime.native import get_ident
 
@@ -189,8 +190,7 @@ def _outside_paused_generators(
 
 
 def _location(frame: FrameType) -> str:
-    while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith(
-        ("asyncmon.", "contextlib")
-    ):
+    """Of the code that entered the timer, whoever wrote that."""
+    while frame.f_back is not None and (is_our_frame(frame) or module_of(frame) == "contextlib"):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -18,7 +18,7 @@ Function = Callable[..., Any]
 
 
 class OneUse(Protocol):
-    """A new `Scope`, or a new `Timer`, which this module cannot name."""
+    """A context manager that can be told to record nothing: a `Timer`, or a `Scope`."""
 
     def __enter__(self) -> object: ...
     def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> None: ...

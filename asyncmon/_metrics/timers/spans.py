@@ -8,12 +8,12 @@ from contextvars import Context
 from typing import NamedTuple
 
 from asyncmon._events.event import Event
-from asyncmon._events.matching import SPAN_EVENT
+from asyncmon._events.names import SPAN_EVENT
 from asyncmon._events.router import Router
 from asyncmon._metrics.series.labels import LabelKey
 from asyncmon._metrics.timers.blocks import MAX_DEPTH, Block
 from asyncmon._runtime import clock
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.loops import task_name
 
 
@@ -94,4 +94,4 @@ def _start_ids() -> None:
 
 _ids = itertools.count()
 _start_ids()
-at_fork(after_in_child=_start_ids)
+after_fork(Layer.METRICS, _start_ids)

@@ -12,18 +12,17 @@ from typing import cast
 
 from msgspec.structs import replace
 
+from asyncmon._core import Core
 from asyncmon._metrics.instruments.gauge import Gauge
-from asyncmon._metrics.instruments.handle import handle_of
-from asyncmon._metrics.registry import Registry
 from asyncmon._metrics.series.cell import Cell
 from asyncmon._metrics.series.family import Family
 from asyncmon._metrics.series.info import Key, MergeRule, SeriesInfo
 from asyncmon._metrics.series.labels import LabelKey
 from asyncmon._probes.resources.gpus import read_gpus
-from asyncmon._runtime import scheduler
-from asyncmon._runtime.gc_time import GcTime
+from asyncmon._runtime.collector import GcTime
 from asyncmon._runtime.jobs import JobQueue
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
+from asyncmon._runtime.periodic import Periodic
 from asyncmon._runtime.warn import warn_once
 
 _READINGS_PER_WINDOW = 5
@@ -46,12 +45,12 @@ _GAUGES = {
 
 
 class Sampler:
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
+    def __init__(self, core: Core) -> None:
+        self._core = core
         self.jobs = JobQueue()
         self._intervals: dict[object, int] = {}  # in nanoseconds, by watcher
         self._gauges: dict[Key, Gauge] = {}
-        self._alarm: scheduler.Alarm | None = None
+        self._readings = Periodic(self._request_reading, self._next_reading_in)
         self._gc_time: GcTime | None = None
 
     def add(self, watcher: object, interval: int) -> None:
@@ -73,24 +72,25 @@ class Sampler:
             self._window = interval * _READINGS_PER_WINDOW
         self._intervals[watcher] = interval
         self._read()
+        self._readings.restart()
 
     def _remove(self, watcher: object) -> None:
         if list(self._intervals) == [watcher]:
             self._read()
             self.stop_timing_gc()
             if self._gc_counter is not None:
-                self._registry.windows.close_now(self._gc_counter)
+                self._core.close_window_of(self._gc_counter)
             self._close_gauges(list(self._gauges))
         self._intervals.pop(watcher, None)
-        self._schedule()
+        self._readings.restart()
 
-    def _schedule(self) -> None:
-        if self._alarm is not None:
-            self._alarm.cancel()
-        self._alarm = None
-        if self._intervals:
-            seconds = min(self._intervals.values()) / 1e9
-            self._alarm = scheduler.call_later(seconds, lambda: self.jobs.post(self._read))
+    def _next_reading_in(self) -> float | None:
+        intervals = list(self._intervals.values())
+        return min(intervals) / 1e9 if intervals else None
+
+    def _request_reading(self) -> None:
+        if not self.jobs.is_behind():
+            self.jobs.post(self._read)
 
     def _read(self) -> None:
         if not self._intervals:
@@ -109,10 +109,9 @@ class Sampler:
             if self._gc_time is not None:
                 self._gc_counter = self._gc_counter or self._family(_GC_TIME).cell(())
                 self._gc_counter.add(self._gc_time.take())
-        self._schedule()
 
     def _new_gauge(self, name: str, labels: LabelKey) -> Gauge:
-        gauge = handle_of(Gauge, self._registry, self._family(_GAUGES[name]), labels)
+        gauge = self._core.gauge(self._family(_GAUGES[name]), labels)
         return self._gauges.setdefault((name, labels), gauge)
 
     def _close_gauges(self, keys: Iterable[Key]) -> None:
@@ -120,7 +119,7 @@ class Sampler:
             self._gauges.pop(key).close()
 
     def _family(self, info: SeriesInfo) -> Family:
-        family = self._registry.family(info)
+        family = self._core.declare(info)
         family.describe(replace(family.info, window_size=self._window))  # over an earlier one's
         return family
 
@@ -133,16 +132,16 @@ def _reported(what: str) -> Iterator[None]:
         warn_once((Sampler, what), f"watch_resources has no figures for {what}: {error!r}")
 
 
-def sampler_of(registry: Registry) -> Sampler:
+def sampler_of(core: Core) -> Sampler:
     """The sampler that the bus's watchers share, which lasts while one of them holds it."""
-    return _samplers.get(registry.token) or _samplers.setdefault(registry.token, Sampler(registry))
+    return _samplers.get(core.token) or _samplers.setdefault(core.token, Sampler(core))
 
 
-def _after_fork() -> None:
+def _reset_in_child() -> None:
     for sampler in list(_samplers.values()):
         sampler.stop_timing_gc()
     _samplers.clear()
 
 
 _samplers: weakref.WeakValueDictionary[bytes, Sampler] = weakref.WeakValueDictionary()
-at_fork(after_in_child=_after_fork)
+after_fork(Layer.FEATURES, _reset_in_child)

@@ -5,8 +5,8 @@ from typing import Self
 
 import anyio
 
-from asyncmon._bus import Bus
-from asyncmon._metrics.registry import Registry, registry_of
+from asyncmon._bus import Bus, core_of
+from asyncmon._core import Core
 from asyncmon._probes.resources.sampler import Sampler, sampler_of
 from asyncmon._runtime.checks import Duration, check_duration
 
@@ -25,12 +25,12 @@ def watch_resources(interval: Duration = 1.0, *, bus: Bus | None = None) -> "Res
     Blocks that overlap on one bus share their readings. Raises `ValueError` for an interval
     under 1 ms.
     """
-    return ResourceWatch(registry_of(bus), check_duration(interval, "interval"))
+    return ResourceWatch(core_of(bus), check_duration(interval, "interval"))
 
 
 class ResourceWatch:
-    def __init__(self, registry: Registry, interval: int) -> None:
-        self._registry, self._interval = registry, interval
+    def __init__(self, core: Core, interval: int) -> None:
+        self._core, self._interval = core, interval
         self._entries: list[tuple[Sampler, object, int]] = []
 
     def __enter__(self) -> Self:
@@ -59,7 +59,7 @@ class ResourceWatch:
                 await sampler.jobs.until_done(_PATIENCE)
 
     def _start(self) -> Sampler:
-        sampler, token = sampler_of(self._registry), object()
+        sampler, token = sampler_of(self._core), object()
         self._entries.append((sampler, token, os.getpid()))
         sampler.add(token, self._interval)
         return sampler

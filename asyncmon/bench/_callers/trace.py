@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from asyncmon._events.names import BENCH_CALL
 from asyncmon.bench._callers.workload import require_torch
 from asyncmon.bench._config import BenchmarkConfig
 
@@ -36,7 +37,7 @@ def call_marker(config: BenchmarkConfig) -> Callable[[], AbstractContextManager[
         return nullcontext
     from asyncmon._torch.profiler import marker
 
-    return partial(marker, "bench.call")
+    return partial(marker, BENCH_CALL)
 
 
 class Trace:

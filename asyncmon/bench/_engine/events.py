@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from asyncmon._bus import Bus
-from asyncmon._metrics.registry import registry_of
+from asyncmon._bus import Bus, core_of
+from asyncmon._events.names import BENCH_FINISH, BENCH_START
 from asyncmon._runtime.checks import check_name
 from asyncmon._runtime.endings import outcome_of
 from asyncmon._summary.summary import QUANTILES, Summary
@@ -68,7 +68,7 @@ class RunEvents:
         self._bus.emit(event, run_id=self.run_id, name=self.name, **data)
 
     def hears(self, event: str) -> bool:
-        return registry_of(self._bus).router.hears(event)
+        return core_of(self._bus).hears(event)
 
     @contextmanager
     def reporting(self, **settings: Any) -> Iterator[None]:
@@ -76,7 +76,7 @@ class RunEvents:
         status = "ok"
         problem = None
         try:
-            self.emit("bench.start", **self._tags, **settings)
+            self.emit(BENCH_START, **self._tags, **settings)
             yield
         except BaseException as error:
             status = "cancelled"
@@ -85,7 +85,7 @@ class RunEvents:
                 problem = describe(error)
             raise
         finally:
-            self.emit("bench.finish", status=status, error=problem, **self._tags, **self.outcome)
+            self.emit(BENCH_FINISH, status=status, error=problem, **self._tags, **self.outcome)
 
     def set_outcome(self, latency: Summary, seconds: float, **more: Any) -> None:
         self.outcome = {

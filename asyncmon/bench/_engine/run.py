@@ -9,6 +9,12 @@ from typing import Any
 
 import anyio
 
+from asyncmon._events.names import (
+    BENCH_CALL,
+    BENCH_CALLER_FINISH,
+    BENCH_CALLER_START,
+    BENCH_LATENCY,
+)
 from asyncmon._runtime import clock
 from asyncmon.bench._callers.caller import SyncCaller
 from asyncmon.bench._callers.concurrency import Tasks
@@ -165,17 +171,17 @@ class _Run:
         emit = partial(self._events.emit, caller=index)
         if self._trace:
             self._trace.name_this_thread(thread_name)
-        heard = self._events.hears("bench.call")
+        heard = self._events.hears(BENCH_CALL)
         log = self._records.new_recorder(
-            (lambda row: emit("bench.call", **_call_fields(row))) if heard else None
+            (lambda row: emit(BENCH_CALL, **_call_fields(row))) if heard else None
         )
         self._working.add(index)
-        emit("bench.caller.start")
+        emit(BENCH_CALLER_START)
         try:
             yield log
         finally:
             self._working.discard(index)
-            emit("bench.caller.finish", calls=log.count())
+            emit(BENCH_CALLER_FINISH, calls=log.count())
 
     def _start(self) -> None:
         if self._trace:
@@ -225,7 +231,7 @@ class _Run:
         config, calls, elapsed = self._config, self._records.total.calls, self._elapsed()
         progress = elapsed / config.duration if config.duration else calls / config.num_iters
         self._events.emit(
-            "bench.latency",
+            BENCH_LATENCY,
             count=interval.latency.count,
             rate=rate,
             **latency_fields(interval.latency),

@@ -1,22 +1,19 @@
 """Errors in the user's own code and files, as one line each."""
 
 import re
-import sysconfig
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-import asyncmon
 from asyncmon._events.secrets import mask
+from asyncmon._probes import stacks
+from asyncmon._runtime.frames import is_our_module
 from asyncmon.cli._errors import CommandError, reason
 
 _LONGEST = 400
 _NO_ARGUMENT = re.compile(r"missing (\d+ required|value for argument)")
 _OTHER_TREE = "exported input tree spec"
-_OURS = str(Path(asyncmon.__file__).parent)
-_LIBRARIES = ("<", _OURS, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
 @contextmanager
@@ -42,14 +39,14 @@ def _describe(error: BaseException) -> str:
     # TorchScript puts a traceback of its own first, and the cause last.
     text = lines[-1] if "TorchScript" in lines[0] and len(lines) > 1 else " ".join(lines)
     text = text[:_LONGEST] + "..." * (len(text) > _LONGEST)
-    frames = traceback.extract_tb(error.__traceback__)
-    is_ours = frames and frames[-1].filename.startswith(_OURS)
+    stack = stacks.of_error(error)
+    is_ours = stack and is_our_module(stack[-1].module)
     if is_ours and isinstance(error, TypeError | ValueError):
         return text
     name = type(error).__name__
     text = text if text.startswith(name) else f"{name}: {text}".removesuffix(": ")
-    theirs = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
-    return f"{text} ({Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else text
+    line = stacks.users_line(stack)
+    return f"{text} ({Path(line.file).name}:{line.number})" if line else text
 
 
 def refuse_placeholder(path: Path) -> None:

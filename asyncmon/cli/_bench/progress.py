@@ -7,6 +7,7 @@ from typing import Any
 from rich.progress import Progress
 
 from asyncmon import Bus, Event
+from asyncmon._events.names import BENCH_LATENCY, BENCH_START
 from asyncmon._text.tables import counted, number, setting
 from asyncmon.cli._render.terminal import progress_bar
 
@@ -17,7 +18,7 @@ def showing_progress(bus: Bus) -> Iterator[None]:
         if bar.disable:
             yield
             return
-        with bus.register_event_handler(_BarUpdater(bar), match=["bench.start", "bench.latency"]):
+        with bus.register_event_handler(_BarUpdater(bar), match=[BENCH_START, BENCH_LATENCY]):
             yield
 
 
@@ -28,7 +29,7 @@ class _BarUpdater:
         self._done, self._runs, self._errors = 0, 1, 0
 
     def __call__(self, event: Event) -> None:
-        shown = self._start(event.data) if event.name == "bench.start" else self._go(event.data)
+        shown = self._start(event.data) if event.name == BENCH_START else self._go(event.data)
         self._bar.update(self._task, **shown, refresh=True)
 
     def _start(self, data: dict[str, Any]) -> dict[str, Any]:

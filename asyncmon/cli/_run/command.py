@@ -1,7 +1,6 @@
 """The arguments of `asyncmon run`, and the run that it tracks from its start to exit."""
 
 import argparse
-import atexit
 import contextlib
 import os
 import re
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from asyncmon._events.secrets import mask_command
 from asyncmon._runtime.endings import CANCELLED, OK, outcome_of
-from asyncmon._runtime.lifecycle import Phase, at_exit
+from asyncmon._runtime.lifecycle import Phase, ahead_of_exit_hooks, at_exit
 from asyncmon._tracking.job import new_folder
 from asyncmon._tracking.session import Session, before_entering, current
 from asyncmon._tracking.track import track
@@ -57,7 +56,7 @@ class _Command:
         self._own = self._latest = session
         self._pid, self._shells_folder = os.getpid(), os.getcwd()
         before_entering.append(self._give_way)
-        atexit.register(self._end)
+        ahead_of_exit_hooks(self._end)
         if not is_quiet:
             at_exit(Phase.WARNINGS, self._tell)  # which is also reached on SIGTERM
 

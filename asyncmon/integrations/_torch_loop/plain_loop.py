@@ -13,13 +13,13 @@ from typing import Any, ClassVar
 
 import torch
 
-from asyncmon._metrics.registry import registry_of
+from asyncmon._bus import core_of
 from asyncmon.integrations._steps import StepTimers, harmless
 
 _LOGGED_SINGLY = 50  # steps at the start, so that a short run has enough windows for a diagnosis
 _SHORTEST_WINDOW = 0.5  # seconds, after those
 
-_registry = registry_of(None)
+_core = core_of(None)
 
 
 class PlainLoop:
@@ -158,8 +158,8 @@ class PlainLoop:
             self._numbered = self._steps
             if self._is_due():
                 self._publish()
-            elif StepTimers.ends_steps:  # so that events have their step all the same
-                _registry.router.step = self._steps - 1
+            elif not _core.steps.is_programs:  # so that events have their step all the same
+                _core.steps.move_to(self._steps - 1)
         if not self._windows:  # the model may have been moved since its optimizer was made
             self._follow_device()
 
@@ -167,8 +167,8 @@ class PlainLoop:
         return (
             self._windows < _LOGGED_SINGLY
             or time.monotonic() - self._published_at >= _SHORTEST_WINDOW
-            or _registry.windows.publisher.rank is not None  # all ranks must end the same steps
-            or not StepTimers.ends_steps
+            or _core.rank is not None  # all ranks must end the same steps
+            or _core.steps.is_programs
         )
 
     def _publish(self) -> None:

@@ -4,10 +4,8 @@ Nothing is observed until the script makes an optimizer, as a program that only 
 no steps. Only the thread that trains counts, so one that prefetches batches does not.
 """
 
-import functools
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,10 +16,12 @@ from torch.optim.optimizer import (
 )
 from torch.utils.data import dataloader
 
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._bus import core_of
+from asyncmon._runtime import patching
+from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.untraced import untraced
 from asyncmon._tracking.session import before_leaving
-from asyncmon.integrations._steps import StepTimers, harmless
+from asyncmon.integrations._steps import harmless
 from asyncmon.integrations._torch_loop.plain_loop import PlainLoop
 
 
@@ -34,11 +34,12 @@ class TorchHooks:
         self._optimizer_hooks: list[Any] = []
         self._datasets: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         _wrap(torch.optim.Optimizer, "__init__", self._make_optimizer)
-        self._wrapper = _wrap(torch.autograd, "backward", self._backward)
+        _wrap(torch.autograd, "backward", self._backward)
+        self._wrapper = torch.autograd.backward
         _wrap(torch, "compile", self._compile)
         _wrap(dataloader.DataLoader, "__iter__", self._iter)
         _wrap(vars(dataloader)["_BaseDataLoaderIter"], "__next__", self._next)
-        at_fork(after_in_child=self._forget)
+        after_fork(Layer.FEATURES, self._forget)
         before_leaving.append(self._restart)
 
     @harmless
@@ -51,7 +52,7 @@ class TorchHooks:
     def _restart(self, is_cut_short: bool) -> None:
         if self._loop is not None:
             self._loop = self._loop.close(is_cut_short)
-        StepTimers.ends_steps = True  # until the script ends a step of the next run
+        core_of(None).steps.offer_to_program()  # for the next run
 
     def _forget(self) -> None:
         self._is_stopped, self._loop, self._thread = True, None, None
@@ -160,13 +161,14 @@ class TorchHooks:
         return batch
 
 
-def _wrap(owner: object, name: str, around: Callable[..., Any]) -> Callable[..., Any]:
-    original = getattr(owner, name)
+def _wrap(owner: object, name: str, around: patching.Function) -> None:
+    """`patching.wrap`, with a wrapper of its own for `torch.compile` to leave alone."""
 
-    @untraced
-    @functools.wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
+    def make_wrapper(original: patching.Function) -> patching.Function:
+        @untraced
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
 
-    setattr(owner, name, call)
-    return call
+        return call
+
+    patching.replace(owner, name, make_wrapper)

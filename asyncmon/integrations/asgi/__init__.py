@@ -11,8 +11,7 @@ import anyio
 
 import asyncmon
 from asyncmon import Bus, Timer
-from asyncmon._bus import resolve_bus
-from asyncmon._metrics.registry import registry_of
+from asyncmon._bus import core_of, resolve_bus
 from asyncmon.integrations.asgi._lifespan import ENDS, STARTED, STOPPING, Lifespan
 from asyncmon.integrations.asgi._routes import Templates
 from asyncmon.integrations.asgi._scrape import ScrapeEndpoint
@@ -130,7 +129,7 @@ class AsyncmonMiddleware:
                 yield
             finally:
                 # `running()` leaves that to an outer one, which never ends after SIGTERM.
-                registry_of(self._bus).router.close_windows()
+                core_of(self._bus).close_windows()
 
     async def _write_the_rest(self) -> None:
         """What the app's own shutdown recorded. uvicorn then dies of SIGTERM, with no atexit."""

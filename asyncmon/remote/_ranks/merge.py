@@ -5,17 +5,17 @@ Invariant: after the constructor, only that thread calls the store.
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Self
 
-from asyncmon._bus import Bus
-from asyncmon._events.delivery.accounting import DeliveryCounts
+from asyncmon._bus import Bus, core_of
+from asyncmon._core import Core
 from asyncmon._events.draining import GRACE, wait_for_dispatch
 from asyncmon._events.matching import Match, Patterns
-from asyncmon._metrics.registry import Registry, registry_of
 from asyncmon._runtime import endings, identity, native
 from asyncmon._runtime.checks import Duration, brief, check_duration, check_int
 from asyncmon._runtime.clock import Deadline
-from asyncmon._runtime.lifecycle import Phase, at_exit, at_fork
+from asyncmon._runtime.lifecycle import Layer, Phase, after_fork, at_exit
 from asyncmon._runtime.loops import current_loop
 from asyncmon._runtime.threads import Thread
 from asyncmon._runtime.wakeup import Wakeup, in_thread
@@ -39,7 +39,10 @@ _AFTER_FAILURE = 0.5  # seconds; the other ranks may be stuck, waiting for the o
 _TIME_TO_JOIN = 1.0  # seconds; ranks that start together do not get here at quite the same time
 _SHARE_OF_EXIT = 0.6  # the sinks need the rest of the deadline
 
-_merging: dict[Registry, "Merge"] = {}
+# For `asyncmon run`, whose own merge gives way to one that the script asks for.
+before_merging: list[Callable[[Core], None]] = []
+
+_merging: dict[Core, "Merge"] = {}
 _inherited: list["Merge"] = []  # freeing a store's server would wait for the parent's thread
 
 
@@ -60,7 +63,9 @@ def merge_ranks(
     Raises `RuntimeError` if there is no process group, or if the bus merges its ranks already.
     """
     timeout_ns, patterns = check_duration(timeout, "timeout"), Patterns(match)
-    registry = registry_of(bus)
+    core = core_of(bus)
+    for listener in before_merging:
+        listener(core)
     if store is None and rank is None and world_size is None:
         store, rank, world_size = _current_job()
     if not all(hasattr(store, name) for name in STORE_METHODS):
@@ -71,7 +76,7 @@ def merge_ranks(
     rank, world_size = check_int(rank, "rank", 0), check_int(world_size, "world_size", 1)
     if rank >= world_size:
         raise ValueError(f"rank must be below world_size={world_size}, not {rank}")
-    return RankMerge(Merge(registry, patterns, store, rank, world_size, timeout_ns))
+    return RankMerge(Merge(core, patterns, store, rank, world_size, timeout_ns))
 
 
 def _current_job() -> tuple[Store, int | None, int | None]:
@@ -114,7 +119,7 @@ class Merge:
 
     def __init__(
         self,
-        registry: Registry,
+        core: Core,
         stats: Patterns,
         store: Store,
         rank: int,
@@ -122,9 +127,9 @@ class Merge:
         timeout_ns: int,
         expects_all: bool = True,
     ) -> None:
-        if registry in _merging:
+        if core in _merging:
             raise RuntimeError("this bus merges its ranks already; close() that merge first")
-        self._registry, self._rank, self._world_size = registry, rank, world_size
+        self._core, self._rank, self._world_size = core, rank, world_size
         self._timeout_ns = timeout_ns
         self._expects_all = expects_all
         self._time_to_join = Deadline(_TIME_TO_JOIN)
@@ -133,19 +138,19 @@ class Merge:
         self._job_store: Store | None = store
         self._store = RevocableStore(store.clone() if hasattr(store, "clone") else store)
         self._prefix = join(self._store, rank)
-        self._counts = DeliveryCounts("merge_ranks", registry.router.losses)
-        self._reporter = Reporter(registry, stats, rank, self._counts)
+        self._counts = core.new_counts("merge_ranks")
+        self._reporter = Reporter(core, stats, rank, self._counts)
         self._closing: Deadline | None = None
         self._has_failed = False
         self._changed = Wakeup()
         self._thread = Thread("asyncmon-ranks", self._serve)
-        registry.windows.publisher.rank = rank
-        registry.router.add(self._reporter)
-        _merging[registry] = self
+        core.rank = rank
+        core.add_target(self._reporter)
+        _merging[core] = self
 
     def close(self, outcome: endings.Outcome) -> None:
         """After an interruption, call it again."""
-        if _merging.get(self._registry) is self:
+        if _merging.get(self._core) is self:
             self.close_within(self._timeout_ns / 1e9, outcome, in_background=False)
             wait_for_dispatch()
 
@@ -156,7 +161,7 @@ class Merge:
             self._has_failed = True
         if self._has_failed:
             deadline.cut_to(_AFTER_FAILURE)
-        self._registry.router.close_windows(in_background)
+        self._core.close_windows(in_background=in_background)
         wait_for_dispatch(deadline)
         self._stop_reporting()
         self._closing = deadline
@@ -164,7 +169,7 @@ class Merge:
         self._thread.join((deadline.left or 0) + GRACE)
         self._store.is_revoked = True
         self._thread.join(GRACE)
-        _merging.pop(self._registry, None)
+        _merging.pop(self._core, None)
         if not self._thread.is_alive:
             self._job_store = self._store.store = None
 
@@ -179,7 +184,7 @@ class Merge:
         self._stop_reporting()
 
     def _stop_reporting(self) -> None:
-        self._registry.router.remove(self._reporter)
+        self._core.remove_target(self._reporter)
         self._reporter.stop()
 
     def _serve(self) -> None:
@@ -198,8 +203,7 @@ class Merge:
 
     def _send_and_merge(self, sender: Sender) -> None:
         receiver = Receiver(self._store, self._prefix, self._world_size)
-        router = self._registry.router
-        zero = RankZero(router, receiver, self._world_size, self._timeout_ns, self._counts)
+        zero = RankZero(self._core, receiver, self._world_size, self._timeout_ns, self._counts)
         if not self._expects_all:
             zero.time_to_join = Deadline(self._timeout_ns / 2e9)
         try:
@@ -258,10 +262,10 @@ def _close_all(deadline: Deadline) -> None:
         merge.close_within(share.left or 0, endings.of_process(), in_background=True)
 
 
-def _after_fork() -> None:
+def _reset_in_child() -> None:
     while _merging:
         _merging.popitem()[1].leave_to_parent()
 
 
 at_exit(Phase.RANKS, _close_all)
-at_fork(after_in_child=_after_fork)
+after_fork(Layer.FEATURES, _reset_in_child)

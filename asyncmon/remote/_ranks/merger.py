@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 
 from asyncmon._events.delivery.accounting import DeliveryCounts
 from asyncmon._events.event import Event
+from asyncmon._events.names import MISSING_RANKS
 from asyncmon._runtime import clock
 from asyncmon.remote._frame import Lane, Period, Position, Step, decode
 from asyncmon.remote._ranks.windows import RankWindows
 from asyncmon.remote._table import Table
-
-MISSING_EVENT = "asyncmon.ranks.missing"
 
 _MAX_GRACE_NS = 10**9  # for a window that closed with rank 0's own to get here
 _BEFORE_ALL: Position = (-1, 0, 0)
@@ -160,4 +159,4 @@ def _grace(length: int) -> int:
 
 
 def _missing(ranks: set[int], step: int | None, globs: Lane | None) -> Event:
-    return Event(MISSING_EVENT, data={"ranks": sorted(ranks), "step": step, "match": globs})
+    return Event(MISSING_RANKS, data={"ranks": sorted(ranks), "step": step, "match": globs})

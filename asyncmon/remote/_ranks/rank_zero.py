@@ -1,13 +1,14 @@
 """Rank 0's part: from the store, through the merger, to the bus."""
 
+from asyncmon._core import Core
 from asyncmon._events.delivery.accounting import DeliveryCounts
 from asyncmon._events.event import Event
-from asyncmon._events.router import Router
+from asyncmon._events.names import MISSING_RANKS
 from asyncmon._runtime import clock
 from asyncmon._runtime.checks import brief
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.warn import warn
-from asyncmon.remote._ranks.merger import MISSING_EVENT, Merger
+from asyncmon.remote._ranks.merger import Merger
 from asyncmon.remote._ranks.store import Receiver
 
 
@@ -16,14 +17,16 @@ class RankZero:
 
     def __init__(
         self,
-        router: Router,
+        core: Core,
         receiver: Receiver,
         world_size: int,
         timeout_ns: int,
         counts: DeliveryCounts,
     ) -> None:
-        self._router, self._receiver = router, receiver
-        self._merger = Merger(world_size, timeout_ns, clock.real_ns(), lambda: router.step, counts)
+        self._core, self._receiver = core, receiver
+        self._merger = Merger(
+            world_size, timeout_ns, clock.real_ns(), lambda: core.steps.latest, counts
+        )
         self._ranks = set(range(world_size))
         self.has_failure = False
         self.time_to_join: Deadline | None = None
@@ -51,14 +54,9 @@ class RankZero:
         self._log(self._merger.take_due(everything=True))
 
     def _log(self, events: list[Event]) -> None:
-        def publish() -> None:
-            for event in events:
-                self._router.publish(event)
-
         if self.time_to_join is not None and self._receiver.greeted_by() <= {0}:
             return  # one rank's samples are no merge
         for event in [] if self.has_failure else events:
-            if event.name == MISSING_EVENT and event.data["step"] is None:
+            if event.name == MISSING_RANKS and event.data["step"] is None:
                 warn(f"ranks {brief(event.data['ranks'])} are silent; merging without them")
-        if events:  # on another thread, so that a slow handler makes no rank look late
-            self._router.post(self._router.dispatcher, publish, len(events))
+        self._core.publish_later(events)  # so that a slow handler makes no rank look late

@@ -2,12 +2,13 @@
 
 from collections.abc import Hashable, Iterator
 
+from asyncmon._core import Core
 from asyncmon._events.delivery.accounting import DeliveryCounts
 from asyncmon._events.delivery.mailbox import DEFAULT_CAPACITY
 from asyncmon._events.delivery.queued import MailboxTarget
 from asyncmon._events.event import Event
-from asyncmon._events.matching import STEP_EVENT, Patterns
-from asyncmon._metrics.registry import Registry
+from asyncmon._events.matching import Patterns
+from asyncmon._events.names import STEP_EVENT
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.samples import summarise
 from asyncmon._metrics.series.stat_event import StatEvent
@@ -30,11 +31,10 @@ class _WindowsAndSteps(Patterns):
 class Reporter(MailboxTarget):
     """The training thread only queues its windows here. The merge's thread calls `take_frames`."""
 
-    def __init__(
-        self, registry: Registry, stats: Patterns, rank: int, counts: DeliveryCounts
-    ) -> None:
+    def __init__(self, core: Core, stats: Patterns, rank: int, counts: DeliveryCounts) -> None:
         super().__init__(_WindowsAndSteps(stats.globs), counts, DEFAULT_CAPACITY, "drop_oldest")
-        self._windows, self._rank = registry.windows, rank
+        self._core = core
+        self._rank = rank
         self._lanes: dict[Lane, tuple[Patterns, Position]] = {}
         self._stepped: list[_Window] = []  # their step's own event has yet to come
 
@@ -59,7 +59,7 @@ class Reporter(MailboxTarget):
             yield Frame(Header(period=period), _table_of(windows))
 
     def _period_of(self, info: SeriesInfo, event: StatEvent) -> Period:
-        length = self._windows.length_of(info)
+        length = self._core.window_of(info)
         length = _FALLBACK_LENGTH if length == "step" else length
         since_origin = event.end_ns - clock.to_wall(clock.origin_ns)
         return Period(length, -(-since_origin // length))

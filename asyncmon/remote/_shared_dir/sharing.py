@@ -10,20 +10,18 @@ import os
 from pathlib import Path
 from typing import TypeVar
 
-from asyncmon._events.matching import LOSS_EVENTS
-from asyncmon._metrics.collecting import gauge_values
-from asyncmon._metrics.increments import Increment, Increments
-from asyncmon._metrics.polling import poll_now
-from asyncmon._metrics.registry import Registry
+from asyncmon._core import Core
+from asyncmon._events.names import LOSS_EVENTS
+from asyncmon._metrics.increments import Increment
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.samples import Aggregate
 from asyncmon._metrics.series.totals import Series
-from asyncmon._runtime import scheduler
 from asyncmon._runtime.checks import StrPath, check_path
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.descriptors import Descriptor
 from asyncmon._runtime.jobs import JobQueue
-from asyncmon._runtime.lifecycle import Phase, at_exit, at_fork
+from asyncmon._runtime.lifecycle import Layer, Phase, after_fork, at_exit
+from asyncmon._runtime.periodic import Periodic
 from asyncmon._runtime.warn import warn_once
 from asyncmon._summary.summary import EMPTY
 from asyncmon.remote._frame import Frame, Header, encode
@@ -38,14 +36,15 @@ INTERVAL = 1.0  # seconds between writes
 _PATIENCE = 2.0  # seconds to wait for a write, or for another process's lock
 _MAX_WAITING = 16  # frames in the folder, before a writer adds them up without a scrape
 
-_sharings: dict[tuple[Registry, Path], "Sharing"] = {}
+_sharings: dict[tuple[Core, Path], "Sharing"] = {}
 
 
 class Sharing:
-    def __init__(self, registry: Registry, path: Path) -> None:
-        self._registry, self._path = registry, path
-        self._increments = Increments(registry)
+    def __init__(self, core: Core, path: Path) -> None:
+        self._core, self._path = core, path
+        self._increments = core.increments()
         self._jobs = JobQueue()
+        self._writing = Periodic(self._request_write, lambda: INTERVAL)
         self._announced: set[SeriesInfo] = set()
         self._levels_file: Descriptor | None = None
         self.is_inherited = False  # it came with a fork, and this process has not asked for it
@@ -57,7 +56,7 @@ class Sharing:
         self._had_levels = False
         self._unwritten: Table | None = None
         self._has_written = False
-        scheduler.call_later(INTERVAL, self._tick)
+        self._writing.start()
 
     def write(self, timeout: float | None = _PATIENCE) -> None:
         self._jobs.post(self._write)
@@ -73,7 +72,7 @@ class Sharing:
 
         Raises `OSError` if the folder cannot be read, as one process's totals would mislead.
         """
-        poll_now(list(self._registry.polls.values()))
+        self._core.poll_gauges()
         self.write()
         with SharedDir(self._path) as folder:
             try:
@@ -87,21 +86,19 @@ class Sharing:
         everything = merge_totals(live, [Frame(Header(), totals)])
         return sorted(everything, key=lambda series: places.get(series.name, len(places)))
 
-    def _tick(self) -> None:
-        if _sharings.get((self._registry, self._path)) is self:
-            scheduler.call_later(INTERVAL, self._tick)
-            if not self._jobs.is_behind():
-                self._jobs.post(self._write)
+    def _request_write(self) -> None:
+        if not self._jobs.is_behind():
+            self._jobs.post(self._write)
 
     def _is_worker(self) -> bool:
         """Whether its parent gets all its samples, and shares them."""
-        return self._registry.windows.publisher.muted
+        return self._core.is_muted
 
     def _unsent(self, entries: list[tuple[SeriesInfo, T]]) -> list[tuple[SeriesInfo, T]]:
         """Leave out what an `Outbox` takes to the parent, which shares it. None takes losses."""
         if not self.is_inherited:
             return entries
-        sent = functools.cache(functools.partial(is_sent, self._registry))
+        sent = functools.cache(functools.partial(is_sent, self._core))
         return [(info, x) for info, x in entries if info.name in LOSS_EVENTS or not sent(info.name)]
 
     def _gather(self) -> None:
@@ -114,8 +111,8 @@ class Sharing:
     def _levels(self) -> Header:
         if self._is_worker():
             return Header()
-        gauges = self._unsent(gauge_values(self._registry))
-        return Header(gauges=gauges, in_flight=self._unsent(blocks_in_flight(self._registry)))
+        gauges = self._unsent(self._core.gauge_values())
+        return Header(gauges=gauges, in_flight=self._unsent(blocks_in_flight(self._core)))
 
     def _write(self) -> None:
         self._gather()
@@ -151,10 +148,7 @@ class Sharing:
 
     def _new_series(self) -> list[Increment]:
         """So that a series shows before its first sample, as it does in `collect()`."""
-        registry = self._registry
-        # A block that is running may still get other labels.
-        unsure = {each.cell for each in registry.timed_series() if each.has_moved or each.running}
-        infos = [cell.info for cell in registry.windows.cells if cell not in unsure]
+        infos = self._core.settled_series()
         new = [info for info in infos if info not in self._announced]
         self._announced = set(infos)
         # Of a gauge the totals keep only the name, since its labels go when its process does.
@@ -168,23 +162,23 @@ class Sharing:
         )
 
 
-def share(registry: Registry, shared_dir: StrPath) -> Sharing:
+def share(core: Core, shared_dir: StrPath) -> Sharing:
     """Share this bus's samples for the rest of the process. Asking twice doubles nothing."""
     if os.name != "posix":
         raise NotImplementedError("shared_dir needs POSIX file locks; run one worker on Windows")
     path = check_path(shared_dir).resolve()
     with SharedDir(path):
         pass  # a folder that cannot serve is refused now, and not at a scrape
-    new = Sharing(registry, path)
-    if (sharing := _sharings.setdefault((registry, path), new)) is new:
+    new = Sharing(core, path)
+    if (sharing := _sharings.setdefault((core, path), new)) is new:
         sharing.start()
     sharing.is_inherited = False
     return sharing
 
 
-def _set_aside(registry: Registry) -> None:
+def _set_aside(core: Core) -> None:
     for (shared, _), sharing in list(_sharings.items()):
-        if shared is registry and sharing.is_inherited:
+        if shared is core and sharing.is_inherited:
             sharing.set_aside()
 
 
@@ -193,7 +187,7 @@ def _write_last(deadline: Deadline) -> None:
         sharing.write(deadline.left)
 
 
-def _after_fork() -> None:
+def _reset_in_child() -> None:
     for sharing in _sharings.values():
         sharing.is_inherited = True
         sharing.start()
@@ -201,4 +195,4 @@ def _after_fork() -> None:
 
 before_sending_changes.append(_set_aside)
 at_exit(Phase.RANKS, _write_last)  # after the samples of this process's own workers have come in
-at_fork(after_in_child=_after_fork)
+after_fork(Layer.FEATURES, _reset_in_child)

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from asyncmon._bus import Bus, resolve_bus
+from asyncmon._bus import Bus, core_of, resolve_bus
 from asyncmon._events.delivery.target import Target
-from asyncmon._metrics.registry import registry_of
 from asyncmon._runtime import identity
 from asyncmon._runtime.checks import brief, check_timeout
 from asyncmon._runtime.clock import Deadline
@@ -37,7 +36,7 @@ class WorkerInitializer:
         self._bus = bus
         self._then = then
         self._parent = identity.token()
-        self._address, self._token = parent.address_for(registry_of(bus)), registry_of(bus).token
+        self._address, self._token = parent.address_for(core_of(bus)), core_of(bus).token
         self._from_import: tuple[Target, ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -46,18 +45,18 @@ class WorkerInitializer:
     def __setstate__(self, state: dict[str, Any]) -> None:
         # By now a spawned worker has imported the script, and so made the parent's handlers again.
         vars(self).update(state)
-        self._from_import = registry_of(self._bus).router.routes.targets
+        self._from_import = core_of(self._bus).targets
 
     def __call__(self, *args: object) -> None:
         if identity.token() != self._parent:  # a pool of threads needs nothing
-            copies = [*self._from_import, *forked_copies(registry_of(self._bus).router)]
+            copies = [*self._from_import, *forked_copies(core_of(self._bus))]
             worker.attach(self._bus, self._address, self._token, copies)
         if self._then is not None:
             self._then(*args)
 
     def flush(self, timeout: float | None = 5.0) -> bool:
         """Wait until this process's stats have all that its workers recorded so far."""
-        return parent.fetch(registry_of(self._bus), Deadline(check_timeout(timeout)))
+        return parent.fetch(core_of(self._bus), Deadline(check_timeout(timeout)))
 
 
 def _at_exit(deadline: Deadline) -> None:

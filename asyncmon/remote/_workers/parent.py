@@ -15,12 +15,12 @@ import weakref
 
 import msgspec
 
-from asyncmon._events.matching import DROPPED_EVENT
-from asyncmon._metrics.registry import Registry
+from asyncmon._core import Core
+from asyncmon._events.names import DROPPED_EVENT
 from asyncmon._probes.watchdog import stall_limits
 from asyncmon._runtime import native
 from asyncmon._runtime.clock import Deadline
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.threads import call_between_forks, start_thread
 from asyncmon._runtime.wakeup import Wakeup
 from asyncmon._runtime.warn import warn
@@ -33,23 +33,23 @@ _READ_SIZE = 2**18
 _MAX_GREETING = 1024
 
 _servers: list["_Server"] = []  # the last takes new workers; there are more only after an error
-_registries: weakref.WeakValueDictionary[bytes, Registry] = weakref.WeakValueDictionary()
+_cores: weakref.WeakValueDictionary[bytes, Core] = weakref.WeakValueDictionary()
 _workers: set["_Worker"] = set()
 _requests = itertools.count(1)
 _answers = Wakeup()
 
 
-def address_for(registry: Registry) -> Address:
+def address_for(core: Core) -> Address:
     """Where this bus's workers connect. The first call starts the thread."""
-    _registries[registry.token] = registry
+    _cores[core.token] = core
     if not _servers or not _servers[-1].is_accepting:
         _servers.append(_Server())
     return _servers[-1].address
 
 
-def fetch(registry: Registry | None, deadline: Deadline) -> bool:
+def fetch(core: Core | None, deadline: Deadline) -> bool:
     """Wait for all that the workers of this bus, or of any, have recorded so far."""
-    workers = [each for each in list(_workers) if registry in (None, each.registry)]
+    workers = [each for each in list(_workers) if core in (None, each.core)]
     request = next(_requests)
     return _answers.wait(
         lambda: sum(each.has_answered(request) for each in workers) == len(workers), deadline.left
@@ -57,8 +57,8 @@ def fetch(registry: Registry | None, deadline: Deadline) -> bool:
 
 
 class _Worker:
-    def __init__(self, connection: protocol.Socket, pid: int, registry: Registry) -> None:
-        self._connection, self.pid, self.registry = connection, pid, registry
+    def __init__(self, connection: protocol.Socket, pid: int, core: Core) -> None:
+        self._connection, self.pid, self.core = connection, pid, core
         self._source: str | None = None
         self._asking = native.Lock()
         self._asked = self._answered = 0
@@ -80,9 +80,9 @@ class _Worker:
         """Whether more may follow."""
         [request] = NUMBER.unpack_from(message)
         try:
-            self._source = receive(self.registry, message[NUMBER.size :], is_inline=False)
+            self._source = receive(self.core, message[NUMBER.size :], is_inline=False)
         except ValueError as error:
-            self.registry.router.losses.add(DROPPED_EVENT, "worker_initializer", 1)
+            self.core.count_loss(DROPPED_EVENT, "worker_initializer", 1)
             warn(f"samples of the worker with pid {self.pid} are dropped: {error}")
         self._answered = max(self._answered, request)
         _answers.notify()
@@ -90,7 +90,7 @@ class _Worker:
 
     def end(self) -> None:
         if self._source is not None:
-            withdraw(self.registry, self._source)
+            withdraw(self.core, self._source)
         with self._asking:
             _workers.discard(self)
         _answers.notify()
@@ -132,16 +132,16 @@ class _Connection:
 
     def _greet(self, message: memoryview) -> bool:
         greeting = msgspec.msgpack.decode(message, type=Greeting)
-        registry = _registries.get(greeting.bus_token or b"")
+        core = _cores.get(greeting.bus_token or b"")
         if not hmac.compare_digest(greeting.secret, self._secret):
             return False
-        if greeting.bus_token is not None and registry is None:  # the bus has been dropped
+        if greeting.bus_token is not None and core is None:  # the bus has been dropped
             return False
-        limits = [] if registry is None else stall_limits(registry)
+        limits = [] if core is None else stall_limits(core)
         self._pid = greeting.pid
         self.socket.sendall(with_length(json.dumps(limits).encode()))
-        if registry is not None:
-            self._worker = _Worker(self.socket, greeting.pid, registry)
+        if core is not None:
+            self._worker = _Worker(self.socket, greeting.pid, core)
             self._worker.has_answered(1)  # this first request tells it that a flush will find it
         return True
 
@@ -216,11 +216,11 @@ class _Server:
             connection.close()
 
 
-def _after_fork() -> None:
+def _reset_in_child() -> None:
     _workers.clear()
     _answers.waiters.clear()
     while _servers:
         _servers.pop().close_in_child()
 
 
-at_fork(after_in_child=_after_fork)
+after_fork(Layer.FEATURES, _reset_in_child)

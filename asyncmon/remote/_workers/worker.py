@@ -13,14 +13,14 @@ from collections import deque
 
 import msgspec
 
-from asyncmon._bus import Bus
+from asyncmon._bus import Bus, core_of
+from asyncmon._core import Core
 from asyncmon._events.delivery.target import Target
 from asyncmon._events.matching import Patterns
-from asyncmon._metrics.registry import Registry, registry_of
 from asyncmon._probes.watchdog import watch_like_parent
 from asyncmon._runtime import signals
 from asyncmon._runtime.clock import Deadline
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.lock import DeferringLock
 from asyncmon._runtime.threads import start_thread
 from asyncmon._runtime.wakeup import Wakeup
@@ -41,7 +41,7 @@ from asyncmon.remote._workers.protocol import (
 _INTERVAL = 0.25
 _ALL = Patterns("*")
 
-_senders: dict[Registry, "_Sender"] = {}
+_senders: dict[Core, "_Sender"] = {}
 _alarms: list["_Connection"] = []
 _sending = DeferringLock()
 _hung_up = Wakeup()
@@ -52,16 +52,16 @@ def attach(bus: Bus, address: Address, bus_token: bytes, copies: list[Target]) -
 
     `copies` are the handlers that the parent has too.
     """
-    if (registry := registry_of(bus)) in _senders:
+    if (core := core_of(bus)) in _senders:
         return
     try:
         connection = _Connection(address, bus_token)
     except OSError as error:
         warn(f"this worker cannot reach its parent, and logs its own samples: {error!r}")
     else:
-        registry.router.close_windows()  # earlier samples are this process's own
-        leave_to_originals(registry.router, copies, _ALL)
-        _senders[registry] = _Sender(bus, connection)
+        core.close_windows()  # earlier samples are this process's own
+        leave_to_originals(copies, _ALL)
+        _senders[core] = _Sender(bus, connection)
         _catch_signals(address)
 
 
@@ -120,9 +120,9 @@ class _Connection:
 
 class _Sender:
     def __init__(self, bus: Bus, connection: _Connection) -> None:
-        self._registry, self._connection = registry_of(bus), connection
+        self._core, self._connection = core_of(bus), connection
         self.is_open, self._has_left = True, False
-        self._registry.windows.publisher.muted = True
+        self._core.is_muted = True
         self._gatherer = Gatherer(bus, _ALL)
         self._levels: object = [], []  # the gauges and blocks in flight that the parent has
         if is_greeted := connection.has_message():  # else the parent is frozen for now
@@ -148,12 +148,12 @@ class _Sender:
         _sending.run(self.send, GOODBYE)
 
     def close_in_child(self) -> None:
-        self._registry.windows.publisher.muted = False
+        self._core.is_muted = False
         protocol.close(self._connection.socket)
         self._gatherer.close()
 
     def _watch_like_parent(self) -> None:
-        watch_like_parent(self._registry, json.loads(self._connection.receive(None) or b""))
+        watch_like_parent(self._core, json.loads(self._connection.receive(None) or b""))
 
     def _serve(self, is_greeted: bool) -> None:
         try:
@@ -170,18 +170,18 @@ class _Sender:
             if not self._has_left:
                 self._has_left = True
                 signals.tell_of_sigterm(None)
-                restore_copies(self._registry.router)
+                restore_copies(self._core.targets)
                 warn("this worker's parent is gone, so its further samples are not logged")
         finally:
             self.is_open = False
             _hung_up.notify()
 
 
-def _after_fork() -> None:
+def _reset_in_child() -> None:
     while _alarms:
         protocol.close(_alarms.pop().socket)
     while _senders:
         _senders.popitem()[1].close_in_child()
 
 
-at_fork(after_in_child=_after_fork)
+after_fork(Layer.FEATURES, _reset_in_child)

@@ -5,20 +5,20 @@ from collections import Counter
 from typing import Any
 
 from asyncmon._events.event import Event
-from asyncmon._events.matching import STAT_EVENT
-from asyncmon._log.format import RUN_END, RUN_START, typed
+from asyncmon._events.names import (
+    BENCH_EVENTS,
+    LOSS_EVENTS,
+    MISSING_RANKS,
+    RUN_END,
+    RUN_START,
+    STAT_EVENT,
+    WATCHDOG_EVENTS,
+)
+from asyncmon._log.format import typed
 from asyncmon._log.windows import Window, kind_of
 from asyncmon._metrics.series.stat_names import is_evaluation
 from asyncmon.runs._read.attempts import Cut, cuts_of
-from asyncmon.runs._read.incidents import (
-    LOSS_EVENTS,
-    MISSING_EVENT,
-    MOST,
-    OWN_BENCH_EVENTS,
-    STALL_EVENTS,
-    Incidents,
-    has_room,
-)
+from asyncmon.runs._read.incidents import MOST, Incidents, has_room
 from asyncmon.runs._read.selection import Selection
 from asyncmon.runs._read.series import RESOURCES, LoggedField, LoggedSeries, Process, trails_of
 from asyncmon.runs._read.trail import Trail
@@ -115,7 +115,7 @@ class Contents:
         process.last_event = time_ns, step
         if name == RUN_END and process.start is not None:  # whatever is selected
             process.end, process.end_ns, process.end_step = data, time_ns, step
-        is_own = name.startswith("asyncmon.") or name in OWN_BENCH_EVENTS
+        is_own = name.startswith("asyncmon.") or name in BENCH_EVENTS
         if process.start is not None and not is_own:
             trail = process.trails.get(name) or self._new_trail(process, name, name, "event")
             if step is not None:
@@ -172,7 +172,7 @@ class Contents:
     def _replaces_event(self, cut: Cut, event: Event, step: int | None, restarts: int) -> bool:
         if event.name in _OF_NO_STEP:
             step = None
-        elif event.name in STALL_EVENTS:
+        elif event.name in WATCHDOG_EVENTS:
             if event.name.endswith(".end"):  # it shares the fate of its beginning
                 return not self.incidents.awaits(event)
             if step is not None:
@@ -201,7 +201,7 @@ class Contents:
 
     def _add_incident(self, process: Process, event: Event) -> bool:
         name, data, names = event.name, event.data, self.selection.names
-        if name == MISSING_EVENT:  # whatever is selected, it says that merged stats lack samples
+        if name == MISSING_RANKS:  # whatever is selected, it says that merged stats lack samples
             self.missing_ranks.update(r for r in typed(data, "ranks", list) or () if type(r) is int)
         if not (names(name) or any(names(str(data[k])) for k in ("name", "timer") if k in data)):
             return False

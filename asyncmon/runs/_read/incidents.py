@@ -10,19 +10,18 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from asyncmon._events.event import Event
+from asyncmon._events.names import (
+    BENCH_FINISH,
+    BENCH_START,
+    BLOCKED_EVENT,
+    LOSS_EVENTS,
+    WATCHDOG_EVENTS,
+)
 from asyncmon._log.format import typed
 from asyncmon._summary.summary import Summary
 
 T = TypeVar("T")
 
-BENCH_EVENTS = ("bench.start", "bench.finish")
-BLOCKED_EVENT = "asyncmon.loop.blocked"
-STALL_EVENTS = ("asyncmon.stall", "asyncmon.stall.end", BLOCKED_EVENT, f"{BLOCKED_EVENT}.end")
-MISSING_EVENT = "asyncmon.ranks.missing"
-LOSS_EVENTS = ("asyncmon.dropped", "asyncmon.failed")
-_BENCH_DETAILS = ("latency", "call", "iteration", "caller.start", "caller.finish")
-OWN_BENCH_EVENTS = frozenset((*BENCH_EVENTS, *(f"bench.{each}" for each in _BENCH_DETAILS)))
-"""Any other `bench.*` is the user's."""
 
 MOST = 2000
 """Of each kind of thing with a name. What comes after that is only counted."""
@@ -144,11 +143,11 @@ class Incidents:
 
     def add(self, event: Event, rank: int | None) -> None:
         name, data, left_out = event.name, event.data, self._left_out
-        if name in BENCH_EVENTS and (run_id := typed(data, "run_id", str)):
-            is_news = name == "bench.finish" or run_id not in self._benchmarks
+        if name in (BENCH_START, BENCH_FINISH) and (run_id := typed(data, "run_id", str)):
+            is_news = name == BENCH_FINISH or run_id not in self._benchmarks
             if is_news and has_room(self._benchmarks, run_id, "benchmarks", left_out):
                 self._benchmarks[run_id] = BenchmarkRun.of(event)
-        elif name in STALL_EVENTS:
+        elif name in WATCHDOG_EVENTS:
             if has_room(self._stalls, key := Stall.key(event), "places of stalls", left_out):
                 self._stalls.setdefault(key, Stall(*key)).add(event, rank)
         elif name in LOSS_EVENTS:

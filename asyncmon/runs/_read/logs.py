@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from asyncmon._events.event import Event
+from asyncmon._events.names import RUN_START
 from asyncmon._log.decoder import NewerFormatError
-from asyncmon._log.format import RUN_START, typed
+from asyncmon._log.format import typed
 from asyncmon._log.lines import ROTATED_SUFFIX, LogLines, logs_in
 from asyncmon._log.reader import is_torn, parse_lines
 from asyncmon._log.windows import Window

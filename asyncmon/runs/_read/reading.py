@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from asyncmon._events.event import Event
-from asyncmon._log.format import RUN_START, typed
+from asyncmon._events.names import RUN_START
+from asyncmon._log.format import typed
 from asyncmon._log.lines import Part
 from asyncmon._log.reader import parse_lines
 from asyncmon._log.windows import Window

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import PurePath
 from typing import Any
 
+from asyncmon._events.names import BENCH_EVENTS, LOSS_EVENTS, RUN_END, RUN_START, WATCHDOG_EVENTS
 from asyncmon._summary.summary import QUANTILES
 from asyncmon._text.tables import (
     NOTHING,
@@ -24,12 +25,7 @@ Plain = dict[str, Any]
 BLOCKS, ASCII_BLOCKS = "▁▂▃▄▅▆▇█", "_.-=+*#"
 _TREND_WIDTH = 12
 _RESOURCES = ("process/", "gpu/")
-_BENCH = ("start", "finish", "latency", "call", "iteration", "caller.start", "caller.finish")
-_REPORTS = ("stall", "stall.end", "loop.blocked", "loop.blocked.end", "dropped", "failed")
-_TOLD_ELSEWHERE = frozenset(
-    [f"bench.{each}" for each in _BENCH]
-    + [f"asyncmon.{each}" for each in (*_REPORTS, "run.start", "run.end")]
-)
+_TOLD_ELSEWHERE = {*BENCH_EVENTS, *WATCHDOG_EVENTS, *LOSS_EVENTS, RUN_START, RUN_END}
 
 
 def gathered(reports: Sequence[Plain], key: str) -> list[Plain]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from asyncmon._events.event import Event
-from asyncmon._events.matching import SPAN_EVENT
+from asyncmon._events.names import SPAN_EVENT
 from asyncmon._log.text import encode_strictly, json_bytes, simplify
 from asyncmon._metrics.timers.spans import ancestors_of
 from asyncmon._runtime import clock, identity

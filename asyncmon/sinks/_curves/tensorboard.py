@@ -5,7 +5,8 @@ from collections import defaultdict
 from typing import Any
 
 from asyncmon._events.event import Event
-from asyncmon._events.matching import STAT_EVENT, Match
+from asyncmon._events.matching import Match
+from asyncmon._events.names import STAT_EVENT
 from asyncmon._metrics.series.stat_event import StatEvent
 from asyncmon._runtime.checks import brief
 from asyncmon._summary.summary import Summary

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from asyncmon._events.event import Event
-from asyncmon._events.matching import STAT_EVENT, Match
+from asyncmon._events.matching import Match
+from asyncmon._events.names import STAT_EVENT
 from asyncmon._metrics.series.stat_event import StatEvent
 from asyncmon._runtime.checks import brief, check_name, require
 from asyncmon.sinks._curves.curves import Curves, Steps, curve_name, histogram

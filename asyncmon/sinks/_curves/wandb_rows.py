@@ -17,7 +17,7 @@ from typing import Any
 from asyncmon._runtime import native, patching
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.clock import Deadline
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon.sinks._exit import Feeders, end_with
 
 Row = Mapping[str, Any]
@@ -129,7 +129,7 @@ class Rows:
     def _wait_for_sinks(self) -> None:
         """Rows that fell behind the script's would each need a number that it has yet to use."""
         deadline = Deadline(_PATIENCE)
-        for _, target in self._feeders.targets():
+        for target in self._feeders.targets():
             flush = target.request_flush(blocking=True)
             try:
                 flush.answered.wait(flush.is_answered, deadline.left)
@@ -149,9 +149,9 @@ def _overwrites(row: Row, present: Row) -> bool:
     return any(value is None or value != present[key] for key, value in shared.items())
 
 
-def _after_fork() -> None:
+def _reset_in_child() -> None:
     for rows in _all:
         rows.forget_threads()
 
 
-at_fork(after_in_child=_after_fork)
+after_fork(Layer.FEATURES, _reset_in_child)

@@ -5,12 +5,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from asyncmon._bus import Bus, resolve_bus
-from asyncmon._events.matching import LOSS_EVENTS
+from asyncmon._bus import Bus, core_of, resolve_bus
+from asyncmon._events.names import LOSS_EVENTS
 from asyncmon._log.text import encodable
-from asyncmon._metrics.collecting import collect
-from asyncmon._metrics.increments import Increments, RisingSums
-from asyncmon._metrics.registry import registry_of
+from asyncmon._metrics.increments import RisingSums
 from asyncmon._metrics.series.info import Key
 from asyncmon._metrics.series.labels import label_key
 from asyncmon._metrics.series.samples import Aggregate
@@ -56,7 +54,7 @@ class OpenTelemetryProducer(MetricProducer):
         chosen = temporality or os.environ.get(_PREFERENCE, "").strip().lower()
         self._bus = resolve_bus(bus)
         is_delta = chosen in ("delta", "lowmemory")
-        self._increments = Increments(registry_of(self._bus)) if is_delta else None
+        self._increments = core_of(self._bus).increments() if is_delta else None
         self._exported_ns = 0
         self._names = Namespace("OpenTelemetry")
         self._sums = RisingSums()
@@ -96,7 +94,7 @@ class OpenTelemetryProducer(MetricProducer):
         new: dict[Key, Aggregate] | None = None
         if self._increments is not None:
             new = {info.key: aggregate for info, aggregate in self._increments.take()}
-        everything = collect(registry_of(self._bus), never_falls=True)
+        everything = core_of(self._bus).collect_for_export()
         now = clock.wall_ns()
         since, self._exported_ns = self._exported_ns, now
         # A name that needs no change has the first claim.

@@ -11,7 +11,7 @@ from contextvars import Context
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from asyncmon._events.event import Event
-from asyncmon._events.matching import SPAN_EVENT
+from asyncmon._events.names import SPAN_EVENT
 from asyncmon._log.text import encodable
 from asyncmon._metrics.timers.spans import Ancestor, ancestors_of
 from asyncmon._runtime import clock

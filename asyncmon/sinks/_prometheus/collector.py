@@ -8,12 +8,10 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from asyncmon._bus import Bus, resolve_bus
-from asyncmon._events.matching import LOSS_EVENTS
+from asyncmon._bus import Bus, core_of, resolve_bus
+from asyncmon._events.names import LOSS_EVENTS
 from asyncmon._log.text import encodable
-from asyncmon._metrics.collecting import collect
 from asyncmon._metrics.increments import RisingSums
-from asyncmon._metrics.registry import registry_of
 from asyncmon._metrics.series.totals import Series
 from asyncmon._runtime.checks import StrPath, brief, check_name, require
 from asyncmon._summary.aggregation import Kind
@@ -72,7 +70,7 @@ class PrometheusCollector:
         self._names = Namespace("Prometheus", own)
         self._label_names: dict[str, Namespace] = {}
         self._sums = RisingSums()
-        self._sharing = None if shared_dir is None else share(registry_of(self._bus), shared_dir)
+        self._sharing = None if shared_dir is None else share(core_of(self._bus), shared_dir)
 
     def describe(self) -> list["Metric"]:
         """The names that are known ahead, so that a registry refuses a second collector."""
@@ -103,7 +101,7 @@ class PrometheusCollector:
         if self._sharing is not None:
             return self._sharing.collect()
         # A name that needs no change has the first claim.
-        everything = collect(registry_of(self._bus), never_falls=True)
+        everything = core_of(self._bus).collect_for_export()
         return sorted(everything, key=lambda x: (_snake(x.name) != x.name, x.name, x.timed))
 
     def _families(self, name: str, kind: Kind, members: list[Series]) -> Iterator[Family]:

@@ -12,12 +12,11 @@ from typing import Any, Literal
 
 from structlog.typing import EventDict
 
-from asyncmon._bus import Bus, resolve_bus
+from asyncmon._bus import Bus, core_of, resolve_bus
 from asyncmon._events.context import learn_secrets_of
 from asyncmon._events.event import Event
 from asyncmon._events.secrets import KeyTest
 from asyncmon._events.values import capture, capture_masked
-from asyncmon._metrics.registry import registry_of
 from asyncmon._metrics.series.labels import Labels
 from asyncmon._runtime.checks import brief, check_name
 from asyncmon._runtime.warn import logger as own_logger
@@ -93,7 +92,9 @@ class EventProcessor:
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"{twice[0]!r} is in two of stats, durations and count; keep one")
         self._labels = _field_names(labels, "labels")
-        self._events, self._bus, self._router = events, resolve_bus(bus), registry_of(bus).router
+        self._events = events
+        self._bus = resolve_bus(bus)
+        self._core = core_of(bus)
         self._undeclared = set(self._stats.values())
         self._seen: OrderedDict[int, float] = OrderedDict()
 
@@ -127,7 +128,7 @@ class EventProcessor:
     def _log(self, level: str, event_dict: EventDict) -> None:
         """With the context variables as earlier processors left them, so a masked one stays so."""
         context = copy_context()
-        event = _event(level, event_dict, context, self._router.is_secret)
+        event = _event(level, event_dict, context, self._core.is_secret)
         changed(context, differences(context, event_dict)).run(self._bus.log_event, event)
 
     def _record(self, level: str, event_dict: EventDict) -> None:
@@ -144,7 +145,7 @@ class EventProcessor:
 
     def _labels_of(self, level: str, event_dict: EventDict) -> Labels | None:
         labels = {}
-        is_secret = self._router.is_secret
+        is_secret = self._core.is_secret
         for key in self._labels:
             if key in event_dict or key == "level":
                 value = event_dict.get(key, level)

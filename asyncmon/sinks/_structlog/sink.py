@@ -10,7 +10,16 @@ from structlog.processors import JSONRenderer, LogfmtRenderer
 
 from asyncmon._events.delivery.target import current_call
 from asyncmon._events.event import Event
-from asyncmon._events.matching import LOSS_EVENTS, SPAN_EVENT, STEP_EVENT
+from asyncmon._events.names import (
+    BENCH_CALL,
+    BENCH_CALLER_FINISH,
+    BENCH_CALLER_START,
+    BLOCKED_EVENT,
+    LOSS_EVENTS,
+    SPAN_EVENT,
+    STALL_EVENT,
+    STEP_EVENT,
+)
 from asyncmon._log.text import encodable, simplify
 from asyncmon._metrics.series.stat_event import StatEvent
 from asyncmon._runtime.checks import brief
@@ -19,16 +28,16 @@ from asyncmon.sinks._structlog.chain import Chain
 from asyncmon.sinks._structlog.context import changed, differences
 from asyncmon.sinks._structlog.processor import LogEvent, bridge
 
-_WITH_STACK = ("asyncmon.stall", "asyncmon.loop.blocked")
+_WITH_STACK = (STALL_EVENT, BLOCKED_EVENT)
 _LEVELS = ("debug", "info", "warning", "error", "critical")
 _LEVEL_BY_STATUS = {"failed": "error", "cancelled": "warning"}
 _LEVEL_BY_NAME = {
     **dict.fromkeys((*_WITH_STACK, *LOSS_EVENTS), "warning"),
     SPAN_EVENT: "debug",
     STEP_EVENT: "debug",
-    "bench.call": "debug",
-    "bench.caller.start": "debug",
-    "bench.caller.finish": "debug",
+    BENCH_CALL: "debug",
+    BENCH_CALLER_START: "debug",
+    BENCH_CALLER_FINISH: "debug",
 }
 
 Fields = dict[str, Any]

@@ -8,8 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from asyncmon._bus import Bus
-from asyncmon._metrics.registry import registry_of
+from asyncmon._bus import Bus, core_of
 from asyncmon._metrics.timers.blocks import Block
 from asyncmon._probes import stacks
 from asyncmon._probes.origins import Origin, describe_origin, inside_runner
@@ -42,7 +41,7 @@ class LeakWatch:
     def __init__(self, bus: Bus) -> None:
         self._leaks: list[_Leak] = []
         self._reported: set[Task] = set()
-        self._registry = registry_of(bus)
+        self._core = core_of(bus)
         self._others_blocks = self._running_blocks()
         self._owner = Owner()
         _watches.append(self)
@@ -138,10 +137,10 @@ class LeakWatch:
         self._leaks.append(_Leak(f"Task {task_name(task)!r}", fault, origin, error))
 
     def _running_blocks(self) -> set[Block | None]:
-        return {flight.block for flight in self._registry.in_flight()}
+        return {flight.block for flight in self._core.in_flight()}
 
     def _note_blocks(self, of_leaked_tasks: bool = False) -> None:
-        for flight in self._registry.in_flight():
+        for flight in self._core.in_flight():
             block = flight.block
             if block is None or block in self._others_blocks or not block.location:
                 continue

@@ -8,7 +8,6 @@ guard keeps nothing alive.
 import asyncio
 import contextlib
 import contextvars
-import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -20,10 +19,10 @@ from weakref import ref
 from asyncmon._probes import stacks
 from asyncmon._probes.in_flight import context_of
 from asyncmon._probes.origins import Origin, origin_of
+from asyncmon._runtime.frames import is_our_frame
 from asyncmon._runtime.loops import Task, current_task
 from asyncmon.testing._guards.patches import Function, Patches, Wrap, installed
 
-_OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _RUNNER_GLOBALS = vars(asyncio.runners)
 _POOL_MODULES = {"concurrent.futures.thread", "concurrent.futures.process"}
 # Pools and asyncio's tasks carry their owners and origin: weak references die before they do.
@@ -211,9 +210,7 @@ def _task_origin(task: Task, creator: FrameType | None) -> Origin | None:
     coroutine = stacks.coroutine_of(task)
     if type(coroutine) is not CoroutineType:  # such as Cython's
         return origin_of(creator)
-    code = coroutine.cr_code
-    if code.co_qualname.startswith("BaseEventLoop.shutdown") or code.co_filename.startswith(
-        _OWN_FOLDER
-    ):
+    is_ours = coroutine.cr_frame is not None and is_our_frame(coroutine.cr_frame)
+    if is_ours or coroutine.cr_code.co_qualname.startswith("BaseEventLoop.shutdown"):
         return None
     return origin_of(creator) or origin_of(coroutine.cr_frame)

@@ -1,24 +1,13 @@
-"""The stretches of a thread's time that are no block: collections, and allowed code.
+"""The stretches of a thread's time that are no block: collections, and allowed code."""
 
-The collector's callback runs no Python code. A Ctrl-C or a time-out's signal that came during a
-collection would be raised there, and then ignored.
-"""
-
-import functools
-import gc
 from threading import get_ident
 from time import thread_time_ns
 from typing import Any
 
 from asyncmon._runtime.clock import real_ns
+from asyncmon._runtime.collector import CollectorHook
 
 Reading = tuple[int, int]  # the wall clock and the thread's CPU time, in nanoseconds
-
-
-class _Recorder(map):  # type: ignore[type-arg]
-    """Setting `start` or `stop`, which are the collector's phases, takes one step of the map."""
-
-    start = stop = property(fset=next)
 
 
 class Pauses:
@@ -31,11 +20,12 @@ class Pauses:
         self.open_since: Reading | None = None
         readings = zip(iter(real_ns, None), iter(thread_time_ns, None), strict=False)
         marks = zip(iter(get_ident, None), readings, strict=False)
-        self._callback = functools.partial(setattr, _Recorder(self._collections.append, marks))
-        gc.callbacks.append(self._callback)
+        note = map(self._collections.append, marks).__next__
+        self._hook = CollectorHook(note, note)
+        self._hook.install()
 
     def stop(self) -> None:
-        gc.callbacks.remove(self._callback)
+        self._hook.remove()
 
     def open(self) -> None:
         self.open_since = real_ns(), thread_time_ns()

@@ -6,7 +6,7 @@ It decides nothing: a turn that it misses is still measured, and reported with a
 from time import thread_time_ns
 from typing import Protocol
 
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.threads import Thread
 from asyncmon._runtime.wakeup import Flag
 
@@ -54,4 +54,4 @@ class Sampler:
 
 
 sampler = Sampler()
-at_fork(after_in_child=sampler.forget_thread)
+after_fork(Layer.FEATURES, sampler.forget_thread)

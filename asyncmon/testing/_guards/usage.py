@@ -13,7 +13,7 @@ from time import process_time_ns, thread_time_ns
 from typing import NamedTuple
 
 from asyncmon._runtime.clock import real_ns
-from asyncmon._runtime.lifecycle import at_fork
+from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon.testing._guards.sampler import sampler
 
 if sys.platform == "linux":
@@ -39,7 +39,7 @@ class _ThisThread(threading.local):
 
 
 _this_thread = _ThisThread()
-at_fork(after_in_child=lambda: vars(_this_thread).clear())
+after_fork(Layer.FEATURES, lambda: vars(_this_thread).clear())
 
 # Asking the scheduler lets go of the GIL, so it is done outside the time that is measured.
 

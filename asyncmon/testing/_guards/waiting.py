@@ -6,8 +6,7 @@ import sys
 import threading
 from collections import defaultdict
 
-from asyncmon._bus import Bus, default_bus
-from asyncmon._metrics.registry import registry_of
+from asyncmon._bus import Bus, core_of, default_bus
 from asyncmon._probes import stacks
 from asyncmon._probes.in_flight import InFlight, in_flight
 from asyncmon._runtime.loops import Task, task_is_done, task_name
@@ -24,11 +23,11 @@ class WaitWatch:
         self._bus = bus
         self._at_close = ""
         add_close_callback(self._remember)
-        registry_of(bus).blocks.watch(self, "location")
+        core_of(bus).watch_blocks(self, "location")
 
     def stop(self) -> None:
         remove_close_callback(self._remember)
-        registry_of(self._bus).blocks.unwatch(self)
+        core_of(self._bus).unwatch_blocks(self)
 
     def describe(self) -> str:
         """What waits now, and what did when the last loop closed."""

@@ -1,0 +1,53 @@
+"""The names of the events and stats that the library itself logs."""
+
+from typing import Final, Literal, get_args
+
+STAT_EVENT = "torch.monitor.Stat"
+SPAN_EVENT = "asyncmon.span"
+STEP_EVENT = "asyncmon.step"
+
+DROPPED_EVENT = "asyncmon.dropped"
+FAILED_EVENT = "asyncmon.failed"
+LOSS_EVENTS = (DROPPED_EVENT, FAILED_EVENT)  # `collect()` has series of these names too
+
+RUN_START = "asyncmon.run.start"
+RUN_END = "asyncmon.run.end"
+MISSING_RANKS = "asyncmon.ranks.missing"
+
+STALL_EVENT: Final = "asyncmon.stall"
+BLOCKED_EVENT: Final = "asyncmon.loop.blocked"
+WatchdogEvent = Literal[
+    "asyncmon.stall", "asyncmon.stall.end", "asyncmon.loop.blocked", "asyncmon.loop.blocked.end"
+]
+WATCHDOG_EVENTS: tuple[WatchdogEvent, ...] = get_args(WatchdogEvent)
+
+BENCH_START = "bench.start"
+BENCH_FINISH = "bench.finish"
+BENCH_LATENCY = "bench.latency"
+BENCH_CALL = "bench.call"
+BENCH_ITERATION = "bench.iteration"
+BENCH_CALLER_START = "bench.caller.start"
+BENCH_CALLER_FINISH = "bench.caller.finish"
+_BENCH_REPORTS = (BENCH_START, BENCH_FINISH, BENCH_LATENCY, BENCH_CALLER_START, BENCH_CALLER_FINISH)
+# Any other `bench.*` is the user's.
+BENCH_EVENTS = frozenset({*_BENCH_REPORTS, BENCH_CALL, BENCH_ITERATION})
+
+LAG_STAT = "asyncmon.loop.lag"
+OVERFLOW_STAT = "asyncmon.overflow"
+
+# A handler hears these only if it names them in full.
+OPT_IN = frozenset({SPAN_EVENT, STEP_EVENT, *LOSS_EVENTS, BENCH_CALL})
+
+# Windows and the library's own reports, which no flood of other events may push out.
+REPORTS = frozenset(
+    {
+        STAT_EVENT,
+        STEP_EVENT,
+        RUN_START,
+        RUN_END,
+        MISSING_RANKS,
+        *LOSS_EVENTS,
+        *WATCHDOG_EVENTS,
+        *_BENCH_REPORTS,
+    }
+)

@@ -1,0 +1,15 @@
+"""Which frames are the library's own."""
+
+from types import FrameType
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def is_our_module(name: str) -> bool:
+    return name.partition(".")[0] == "asyncmon"
+
+
+def is_our_frame(frame: FrameType) -> bool:
+    return is_our_module(module_of(frame))
