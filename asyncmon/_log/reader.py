@@ -13,7 +13,7 @@ from asyncmon._events.event import Event
 from asyncmon._log.decoder import NewerFormatError, decode, is_ours
 from asyncmon._log.foreign import decode_foreign
 from asyncmon._log.lines import LogLines
-from asyncmon._log.windows import Window, decode_window, window_of
+from asyncmon._log.windows import WindowLine, decode_window, window_of
 from asyncmon._runtime.checks import brief
 from asyncmon._runtime.warn import warn_now
 
@@ -71,9 +71,9 @@ def parse_event(line: bytes) -> Event | None:
     return decode(record) if is_ours(record) else decode_foreign(record)
 
 
-def parse_lines(lines: list[bytes]) -> list[Window | Event | ValueError | None]:
+def parse_lines(lines: list[bytes]) -> list[WindowLine | Event | ValueError | None]:
     """What `parse_event` returns or raises for each line, but with windows in a cheaper form."""
-    records: list[Window | Event | ValueError | None] = []
+    records: list[WindowLine | Event | ValueError | None] = []
     remaining = iter(lines)
     for line in remaining:
         if b'"stat":' in line:

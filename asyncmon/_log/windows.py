@@ -55,7 +55,7 @@ class _SummaryText(msgspec.Struct, gc=False):
         return min(max(self.max - self.sum / weight, 0.0), self.max - self.min)
 
 
-class Window(msgspec.Struct, gc=False):
+class WindowLine(msgspec.Struct, gc=False):
     """A line with a `stat`. It has either a `sample` or a `summary`."""
 
     asyncmon: Literal[1]
@@ -84,10 +84,10 @@ class Window(msgspec.Struct, gc=False):
     exact: None = None  # a line with this key goes to `window_of`
 
 
-decode_window = msgspec.json.Decoder(Window).decode
+decode_window = msgspec.json.Decoder(WindowLine).decode
 
 
-def window_of(record: Record) -> Window:
+def window_of(record: Record) -> WindowLine:
     """For a line that `decode_window` refuses. Raises `ValueError` for a damaged one."""
     restore(record)
     record = _with_ints(record)
@@ -95,7 +95,7 @@ def window_of(record: Record) -> Window:
     if type(labels := record.get("labels")) is dict:
         record["labels"] = {key: str(value) for key, value in labels.items()}
     try:
-        window = msgspec.convert(record | {"asyncmon": VERSION}, Window)
+        window = msgspec.convert(record | {"asyncmon": VERSION}, WindowLine)
     except msgspec.ValidationError as error:
         raise ValueError(f"it is a damaged window: {error}") from None
     if window.sample is None or not math.isfinite(window.sample):
@@ -139,19 +139,19 @@ def _side_as_text(side: Side | None) -> _SideText | None:
     return _SideText(Raw(msgspec.json.encode(side.indexes)), Raw(msgspec.json.encode(side.weights)))
 
 
-def kind_of(window: Window) -> Kind:
+def kind_of(window: WindowLine) -> Kind:
     if window.kind is not None:
         return window.kind
     has_timer_columns = window.p90 is not UNSET and window.min is UNSET
     return "timer" if window.unit == "s" and has_timer_columns else "samples"
 
 
-def seconds_of(window: Window) -> float:
+def seconds_of(window: WindowLine) -> float:
     """Never zero, so that a gauge's value counts even in a window of no length."""
     return max(window.time_ns - window.start_ns, 1) / 1e9
 
 
-def summary_of(window: Window) -> Summary:
+def summary_of(window: WindowLine) -> Summary:
     """Raises `ValueError` if it is damaged."""
     if window.sample is not None:
         weight = seconds_of(window) if window.kind == "gauge" else None

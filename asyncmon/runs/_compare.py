@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncmon._text.values import counted, duration, format_value
-from asyncmon.runs._diagnose.slowness import STANDARD_ERRORS
-from asyncmon.runs._diagnose.steps import WORK_COUNTERS, Steps, latest_steps
+from asyncmon.runs._diagnose.steps import STANDARD_ERRORS, WORK_COUNTERS, StepBins, latest_steps
 from asyncmon.runs._reader import Paths, load
 from asyncmon.runs._report import display as _display
 from asyncmon.runs._report.document import strict
@@ -162,7 +161,7 @@ def compare(old: Run | Paths, new: Run | Paths) -> Comparison:
     return comparison if work is None else _for_the_same_work(comparison, work)
 
 
-def _of_step_time(runs: list[Run], timed: list[Steps], clocked: list[Steps]) -> Comparison:
+def _of_step_time(runs: list[Run], timed: list[StepBins], clocked: list[StepBins]) -> Comparison:
     if timed[0].timer is None or timed[0].timer != timed[1].timer:
         return _compare(runs, *clocked)
     by_timer = _compare(runs, *timed)
@@ -179,7 +178,7 @@ def _of_step_time(runs: list[Run], timed: list[Steps], clocked: list[Steps]) -> 
     return by_clock
 
 
-def _other_work(before: Steps, after: Steps) -> _Work | None:
+def _other_work(before: StepBins, after: StepBins) -> _Work | None:
     """By the first counter that both have, if they differ by more than its noise."""
     for counter in WORK_COUNTERS:
         work = _Work(counter, before.work(counter), after.work(counter))
@@ -190,7 +189,7 @@ def _other_work(before: Steps, after: Steps) -> _Work | None:
     return None
 
 
-def _work_error(steps: Steps, counter: str) -> float:
+def _work_error(steps: StepBins, counter: str) -> float:
     """The standard error of its mean over the mean, as when sequences vary in length."""
     amounts = summary_of([each for each in steps.stats if each.name == counter])
     return float(np.divide(amounts.stddev, amounts.mean) / math.sqrt(amounts.count))
@@ -228,7 +227,7 @@ def _shows_more(by_clock: Comparison, by_timer: Comparison) -> bool:
     return by_timer.verdict != "slower" and by_clock.high * _CLEARLY_MORE < min(by_timer.ratio, 1)
 
 
-def _compare(runs: Sequence[Run], before: Steps, after: Steps) -> Comparison:
+def _compare(runs: Sequence[Run], before: StepBins, after: StepBins) -> Comparison:
     paces = [_paces(run, steps) for run, steps in zip(runs, (before, after), strict=True)]
     error = math.hypot(*map(_relative_error, (before, after), paces))
     timers = _timers(before, after)
@@ -263,7 +262,7 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[An
     return {key: pair for key, pair in pairs.items() if repr(pair[0]) != repr(pair[1])}
 
 
-def _paces(run: Run, steps: Steps) -> list[float]:
+def _paces(run: Run, steps: StepBins) -> list[float]:
     name = run.name
     if run.attempts > 1 and steps.stats:
         name = f"attempt {steps.stats[0].process.attempt} of {name}"
@@ -280,7 +279,7 @@ def _paces(run: Run, steps: Steps) -> list[float]:
     return [steps.pace(block) for block in blocks]
 
 
-def _relative_error(steps: Steps, blocks: list[float]) -> float:
+def _relative_error(steps: StepBins, blocks: list[float]) -> float:
     """The mean's standard error over the mean, as the greater of two estimates.
 
     One takes the blocks for independent. That is too bold where steps stay alike for longer than
@@ -295,7 +294,7 @@ def _relative_error(steps: Steps, blocks: list[float]) -> float:
     return float(max(by_blocks, paces.std() / math.sqrt(independent)) / steps.mean)
 
 
-def _timers(before: Steps, after: Steps) -> dict[str, tuple[float, float]]:
+def _timers(before: StepBins, after: StepBins) -> dict[str, tuple[float, float]]:
     old, new = (
         {name: steps.pace(slice(None), seconds) for name, seconds in steps.parts().items()}
         for steps in (before, after)
@@ -304,7 +303,7 @@ def _timers(before: Steps, after: Steps) -> dict[str, tuple[float, float]]:
     return dict(sorted(pairs.items(), key=lambda item: -abs(item[1][1] - item[1][0])))
 
 
-def _warnings(runs: Sequence[Run], before: Steps, after: Steps) -> list[str]:
+def _warnings(runs: Sequence[Run], before: StepBins, after: StepBins) -> list[str]:
     notes = [f"{run.name}: {note}" for run in runs for note in run.warnings]
     for run in runs:
         if (status := status_of_training(run)) not in ("ok", "unknown"):

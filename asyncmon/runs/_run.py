@@ -15,15 +15,13 @@ from asyncmon._runtime.checks import brief
 from asyncmon._summary.summary import Summary
 from asyncmon._text.values import counted, listed
 from asyncmon.runs._diagnose import endings as _endings
-from asyncmon.runs._diagnose import reported as _reported
-from asyncmon.runs._diagnose import slowness as _slowness
 from asyncmon.runs._diagnose.breakdown import Timing, breakdown
+from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.finding import Finding
-from asyncmon.runs._diagnose.steps import steady_steps
-from asyncmon.runs._diagnose.stragglers import straggler_findings
+from asyncmon.runs._diagnose.rules import diagnose
 from asyncmon.runs._read.contents import Contents
 from asyncmon.runs._read.reading import Reading
-from asyncmon.runs._read.series import PASS, LoggedSeries, once_each, training
+from asyncmon.runs._read.series import PASS, LoggedSeries, once_each
 from asyncmon.runs._read.trail import MOST_PASSES
 from asyncmon.runs._report import display as _display
 from asyncmon.runs._report import document as _document
@@ -58,16 +56,15 @@ class Run:
 
     def __init__(self, contents: Contents, reading: Reading) -> None:
         self._contents, self._reading = contents, reading
-        self._last = _endings.last_attempt(contents.processes)
-        self._trained = _endings.last_attempt(training(contents.processes))
-        start = (self._trained[0].start if self._trained else None) or {}
+        self._facts = RunFacts(contents)
+        start = (self._facts.last_training[0].start if self._facts.last_training else None) or {}
         self.id, self.logs = contents.run_id, contents.logs
         files = [PurePath(each).name for each in self.logs]
         usual = counted(len(files), "log") if len(files) > 3 or not files else ", ".join(files)
         self.name = typed(start, "name", str) or usual
         self.config = typed(start, "config", dict) or {}
         self.attempts = max(contents.attempts, default=0)
-        self.status = _endings.status_of(self._last)
+        self.status = _endings.status_of(self._facts.last_attempt)
         self.warnings = _document.warnings(contents)
 
     def summary(
@@ -125,23 +122,7 @@ class Run:
     @functools.cached_property
     def findings(self) -> list[Finding]:
         """What is wrong with the run, worst first. A healthy run has none."""
-        contents, stats = self._contents, self._contents.stats()
-        stalls = list(_reported.stall_findings(contents.incidents.stalls()))
-        hung = sum(bool(each.unended) for each in contents.incidents.stalls())
-        with np.errstate(all="ignore"):
-            steps = steady_steps(stats)
-            return [
-                *_endings.ending_findings(self._last),
-                *stalls[:hung],
-                *_reported.nonfinite_findings(contents),
-                *_reported.error_findings(stats),
-                *straggler_findings(steps),
-                *_slowness.input_findings(steps),
-                *_slowness.slowdown_findings(steps, stats),
-                *_slowness.memory_findings(stats),
-                *stalls[hung:],
-                *_reported.loss_findings(contents),
-            ]
+        return diagnose(self._facts)
 
     def to_dict(
         self, *, group_by: Iterable[str] | None = None, charts: bool = False
@@ -193,11 +174,12 @@ class Run:
 
     def _ending(self) -> str:
         if (shown := self._contents.selection.attempt) is not None:
-            return f"{_endings.ending(self._last)}, in attempt {shown:,} of {self.attempts:,}"
+            ending = _endings.ending(self._facts.last_attempt)
+            return f"{ending}, in attempt {shown:,} of {self.attempts:,}"
         attempts = f", after {self.attempts:,} attempts" if self.attempts > 1 else ""
-        if self._trained != self._last and self.status == "ok":
-            return f"{_endings.ending(self._trained)}, then evaluated{attempts}"
-        return _endings.ending(self._last) + attempts
+        if self._facts.last_training != self._facts.last_attempt and self.status == "ok":
+            return f"{_endings.ending(self._facts.last_training)}, then evaluated{attempts}"
+        return _endings.ending(self._facts.last_attempt) + attempts
 
     def _shown(self) -> tuple[str, list[str], list[_display.Table]]:
         sentences = _display.finding_lines(self.findings)
@@ -216,4 +198,4 @@ def stats_of(run: Run) -> list[LoggedSeries]:
 
 def status_of_training(run: Run) -> str:
     """Unlike `run.status`, it is not made good by a later evaluation."""
-    return _endings.status_of(run._trained + run._last)  # noqa: SLF001
+    return _endings.status_of(run._facts.last_training + run._facts.last_attempt)  # noqa: SLF001

@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from asyncmon._metrics.series.samples import PathTotals
-from asyncmon.runs._read.series import LoggedSeries, grouped, local_first, seconds_spanned
-
-Path = tuple[str, ...]
+from asyncmon._metrics.series.samples import Path, PathTotals
+from asyncmon.runs._diagnose.steps import by_writer
+from asyncmon.runs._read.series import LoggedSeries, local_first, seconds_spanned
 
 _ROUNDING = 1e-9
 
@@ -30,23 +29,16 @@ class Timing:
 
 
 def breakdown(stats: Sequence[LoggedSeries]) -> list[Timing]:
-    timers = [each for each in local_first(stats) if each.kind == "timer"]
-    totals: dict[Path, PathTotals] = {}
-    for series in timers:
-        for each in _paths(series):
-            # A parent that never ended, as in a killed process, still gets its row.
-            for depth in range(1, len(each.path) + 1):
-                total = totals.setdefault(each.path[:depth], PathTotals(each.path[:depth], 0, 0, 0))
-            total.count += each.count
-            total.total += each.total
-            total.self_time += each.self_time
-    writers = grouped(timers, lambda each: (each.process, each.rank)).values()
-    wall = sum(map(seconds_spanned, writers))
+    timers = [series for series in local_first(stats) if series.kind == "timer"]
+    totals = _totals_by_path(timers)
+    wall = sum(map(seconds_spanned, by_writer(timers)))
 
     def timing(path: Path) -> Timing:
-        own, parent = totals[path], totals.get(path[:-1])
-        # A child runs only while its parent waits for some child.
-        available = parent.total - parent.self_time if parent and parent.count else wall
+        own = totals[path]
+        parent = totals.get(path[:-1])
+        available = wall
+        if parent and parent.count:  # a child runs only while its parent waits for some child
+            available = parent.total - parent.self_time
         at_once = max(own.total / available, 1.0) if available > _ROUNDING else 1.0
         share = own.total / wall if wall else 0.0
         return Timing(path, own.count, float(own.total), float(own.self_time), share, at_once)
@@ -57,9 +49,26 @@ def breakdown(stats: Sequence[LoggedSeries]) -> list[Timing]:
     return [timing(path) for path in sorted(totals, key=largest_first)]
 
 
+def _totals_by_path(timers: Sequence[LoggedSeries]) -> dict[Path, PathTotals]:
+    totals: dict[Path, PathTotals] = {}
+    for series in timers:
+        for blocks in _paths(series):
+            # A parent that never ended, as in a killed process, still gets its row.
+            for depth in range(1, len(blocks.path) + 1):
+                above = blocks.path[:depth]
+                totals.setdefault(above, PathTotals(above, 0, 0, 0))
+            total = totals[blocks.path]
+            total.count += blocks.count
+            total.total += blocks.total
+            total.self_time += blocks.self_time
+    return totals
+
+
 def _paths(series: LoggedSeries) -> Iterator[PathTotals]:
     """Samples without a path, as from a worker or an older log, count as inside no timer."""
-    yield from series.paths.values()
-    if (count := series.summary.count - sum(each.count for each in series.paths.values())) > 0:
-        rest = max(series.summary.sum - sum(each.total for each in series.paths.values()), 0.0)
+    placed = series.paths.values()
+    yield from placed
+    count = series.summary.count - sum(blocks.count for blocks in placed)
+    if count > 0:
+        rest = max(series.summary.sum - sum(blocks.total for blocks in placed), 0.0)
         yield PathTotals((series.name,), count, rest, rest)

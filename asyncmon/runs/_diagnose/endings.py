@@ -7,11 +7,13 @@ from pathlib import PurePath
 
 from asyncmon._log.format import typed
 from asyncmon._text.values import counted, duration, listed
+from asyncmon.runs._diagnose.facts import Rule, RunFacts
 from asyncmon.runs._diagnose.finding import Finding
 from asyncmon.runs._read.series import LoggedField, Process
 
 _WORST_FIRST = ("failed", "unfinished", "terminated", "cancelled", "ok")
-_LONGEST_ERROR, _LONGEST_IN_HEADLINE = 200, 80
+_LONGEST_ERROR = 200
+_LONGEST_IN_HEADLINE = 80
 # What a collective raises when another rank is gone.
 _LOST_PEER = re.compile(
     r"Connection (closed|reset)|by peer|remote process|DistNetworkError|collective.*timeout", re.I
@@ -19,15 +21,9 @@ _LOST_PEER = re.compile(
 _NEARLY_FULL = 0.9
 
 
-def last_attempt(processes: Sequence[Process]) -> list[Process]:
-    tracked = [each for each in processes if each.start is not None]
-    last = max((each.attempt for each in tracked), default=0)
-    return sorted((each for each in tracked if each.attempt == last), key=lambda p: p.rank or 0)
-
-
 def status_of(processes: Sequence[Process]) -> str:
     """The worst over these processes."""
-    found = {_status(each) for each in processes}
+    found = {_status(process) for process in processes}
     return next((status for status in _WORST_FIRST if status in found), "unknown")
 
 
@@ -41,19 +37,22 @@ def _status(process: Process) -> str:
 def last_step(process: Process) -> int | None:
     if process.end_step is not None:
         return process.end_step
-    steps = [each.steps[1] for each in process.series.values()]
-    last = max([*steps, -math.inf if process.last_event[1] is None else process.last_event[1]])
+    steps = [series.steps[1] for series in process.series.values()]
+    _, events_step = process.last_event
+    if events_step is not None:
+        steps.append(events_step)
+    last = max(steps, default=-math.inf)
     return int(last) if math.isfinite(last) else None
 
 
 def last_time_ns(process: Process) -> float:
-    series = list(process.series.values())
-    times = [process.start_ns]
+    logged = list(process.series.values())
+    times: list[float] = [process.start_ns]
     if process.timeline.was_set:  # events' times are then by another clock
-        series = [each for each in series if not isinstance(each, LoggedField)]
+        logged = [series for series in logged if not isinstance(series, LoggedField)]
     else:
         times.append(process.last_event[0])
-    return max([*times, *(each.last_ns for each in series)])
+    return max(times + [series.last_ns for series in logged])
 
 
 def ending(processes: Sequence[Process]) -> str:
@@ -65,8 +64,11 @@ def ending(processes: Sequence[Process]) -> str:
     if status == "ok":
         steps = [step for step in map(last_step, alike) if step is not None]
         return f"ok, up to step {max(steps):,}" if steps else "ok"
-    words = f"{status}{_at(alike)}" + f" on {_who(alike)}" * (len(processes) > 1)
-    if _lost_a_peer(alike[0]) and (killed := _groups(processes, "unfinished")):
+    words = f"{status}{_at(alike)}"
+    if len(processes) > 1:
+        words += f" on {_who(alike)}"
+    killed = _groups(processes, "unfinished")
+    if killed and _lost_a_peer(alike[0]):
         return f"{words}, having lost {_who(killed[0])}"
     if signalled := _signalled_first(processes):
         return f"{words}, having lost {_who(signalled)} to {_signal(signalled)}"
@@ -74,16 +76,13 @@ def ending(processes: Sequence[Process]) -> str:
     return f"{words} ({cause})" if cause else words
 
 
-def ending_findings(processes: Sequence[Process]) -> Iterator[Finding]:
+def bad_endings(run: RunFacts) -> Iterator[Finding]:
     """One for each way of ending. The likely cause comes before what followed from it."""
-    failures, killed = _groups(processes, "failed"), _groups(processes, "unfinished")
-    own = [alike for alike in failures if not _lost_a_peer(alike[0])]
-    signalled = _signalled_first(processes)
-    causes = own + killed + [signalled] * bool(signalled)
-    later = _groups([each for each in processes if each not in signalled], "terminated")
-    groups = causes + [alike for alike in failures if alike not in own] + later
+    processes = run.last_attempt
+    groups = _causes_first(processes)
     for alike in groups:
-        status, cause = _status(alike[0]), None if alike is groups[0] else groups[0]
+        status = _status(alike[0])
+        cause = None if alike is groups[0] else groups[0]
         if status == "unfinished":
             message = _unfinished(alike, processes)
         elif status == "failed":
@@ -93,13 +92,29 @@ def ending_findings(processes: Sequence[Process]) -> Iterator[Finding]:
         yield Finding(status, message, rank=alike[0].rank)
 
 
+RULES: list[Rule] = [bad_endings]
+
+
+def _causes_first(processes: Sequence[Process]) -> list[list[Process]]:
+    """The groups of processes that did not end well."""
+    failures = _groups(processes, "failed")
+    groups = [alike for alike in failures if not _lost_a_peer(alike[0])]
+    groups += _groups(processes, "unfinished")
+    signalled = _signalled_first(processes)
+    if signalled:
+        groups.append(signalled)
+    groups += [alike for alike in failures if _lost_a_peer(alike[0])]
+    others = [process for process in processes if process not in signalled]
+    return groups + _groups(others, "terminated")
+
+
 def _signalled_first(processes: Sequence[Process]) -> list[Process]:
     """Those that died of a signal, as on a preempted node, and so made the others fail."""
-    failed = [each for each in processes if _status(each) == "failed"]
+    failed = [process for process in processes if _status(process) == "failed"]
     if not failed or not all(map(_lost_a_peer, failed)) or _groups(processes, "unfinished"):
         return []
-    first_failure = min(each.end_ns for each in failed)
-    earlier = [each for each in processes if each.end_ns <= first_failure]
+    first_failure = min(process.end_ns for process in failed)
+    earlier = [process for process in processes if process.end_ns <= first_failure]
     return next(iter(_groups(earlier, "terminated")), [])
 
 
@@ -143,12 +158,14 @@ def _signal(alike: list[Process]) -> str:
 
 
 def _unfinished(alike: list[Process], processes: Sequence[Process]) -> str:
-    first, step = alike[0], last_step(alike[0])
+    first = alike[0]
+    step = last_step(first)
     ran = duration(max(last_time_ns(first) - first.start_ns, 0) / 1e9)
     stops = f"after {ran}" if step is None else f"at step {step:,}, after {ran}"
     advice = "Look for the kernel's OOM killer in dmesg, or for a kill in the scheduler's log."
-    last = {s.name: s.last for s in first.series.values() if s.name.startswith("process/memory")}
-    share = last.get("process/memory", 0) / (last.get("process/memory_limit") or math.inf)
+    last = {series.name: series.last for series in first.series.values()}
+    limit = last.get("process/memory_limit") or math.inf
+    share = last.get("process/memory", 0) / limit
     if share > _NEARLY_FULL:
         advice = f"It used {share:.0%} of its memory limit, so it probably ran out of memory."
     return (
@@ -160,13 +177,17 @@ def _unfinished(alike: list[Process], processes: Sequence[Process]) -> str:
 def _groups(processes: Sequence[Process], status: str) -> list[list[Process]]:
     """Those with this status, by the type and line of their error, the likeliest cause first."""
     groups: dict[str, list[Process]] = {}
-    for each in sorted(processes, key=lambda p: (_lost_a_peer(p), p.end_ns or last_time_ns(p))):
-        if _status(each) == status:
-            end = each.end or {}
+    for process in sorted(processes, key=_likeliest_cause_first):
+        if _status(process) == status:
+            end = process.end or {}
             origin = map(end.get, ("file", "line", "signal", "program"))
-            key = _error(each).partition(":")[0], *origin
-            groups.setdefault(repr(key), []).append(each)
+            key = _error(process).partition(":")[0], *origin
+            groups.setdefault(repr(key), []).append(process)
     return list(groups.values())
+
+
+def _likeliest_cause_first(process: Process) -> tuple[bool, float]:
+    return _lost_a_peer(process), process.end_ns or last_time_ns(process)
 
 
 def _error(process: Process) -> str:
@@ -178,10 +199,12 @@ def _lost_a_peer(process: Process) -> bool:
 
 
 def _cause(process: Process, longest: int) -> str:
-    end, error = process.end or {}, _error(process).partition("\n")[0].rstrip(".")
+    end = process.end or {}
+    error = _error(process).partition("\n")[0].rstrip(".")
+    if len(error) > longest:
+        error = error[:longest] + "..."
     file = typed(end, "file", str)
     place = file and f"{PurePath(file).name}:{typed(end, 'line', int)}"
-    error = error[:longest] + "..." * (len(error) > longest)
     program = _program(process)
     replacement = program and f"os.exec of {PurePath(program).name}"
     return ", ".join(filter(None, [error, place, typed(end, "signal", str), replacement]))
@@ -193,8 +216,9 @@ def _at(alike: list[Process]) -> str:
 
 
 def _who(alike: Sequence[Process]) -> str:
-    if all(each.rank is not None for each in alike):
-        return f"rank{'s' * (len(alike) > 1)} {listed(sorted(each.rank or 0 for each in alike))}"
+    if all(process.rank is not None for process in alike):
+        ranks = listed(sorted(process.rank or 0 for process in alike))
+        return f"ranks {ranks}" if len(alike) > 1 else f"rank {ranks}"
     if len(alike) > 1:
         return counted(len(alike), "process")
     start = alike[0].start or {}

@@ -1,5 +1,6 @@
 """A run's steps and the timers within them, on common bins, with and without the warm-up."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,76 +11,95 @@ from asyncmon.runs._read.curve import COUNT, END, ROWS, SELF_TIME, STEP, SUM, Ax
 from asyncmon.runs._read.series import LoggedSeries, grouped, local_first, training
 
 WORK_COUNTERS = ("train/tokens", "train/samples")
+SHORTEST_STEP = 1e-3  # below it, the clock and the interpreter make most of any difference
+FEWEST_STEPS = 8
+STANDARD_ERRORS = 4  # by which a difference must exceed the noise
 
-_WARM_UP_SHARE, _LONGEST_WARM_UP = 0.1, 1 / 3
+_WARM_UP_SHARE = 0.1
+_LONGEST_WARM_UP = 1 / 3
 _WARM_UP_STEPS = 3
 _STILL_WARMING = 1.25  # times the later steps
 _ENOUGH_BINS = 6  # to do without one
 _ENOUGH_STEPS = 30  # for an attempt to stand for the run
 
 
-class Steps:
+class StepBins:
     """Arrays with an item for each bin. `seconds` and `counts` are summed over the processes.
 
     A step's time is that of the step timer or, without one, the clock's from step to step.
     """
 
     def __init__(self, stats: Sequence[LoggedSeries], by_clock: bool = False) -> None:
-        stats = [each for each in local_first(stats) if not each.is_resource]
-        stats = [each for each in stats if not each.name.startswith("asyncmon.")]
-        self.axis: Axis = "step" if any("step" in each.curves for each in stats) else "time"
-        self.stats = [each for each in stats if self.axis in each.curves]
-        times = [each for each in self.stats if each.is_time]
-        self.times: dict[str, list[LoggedSeries]] = grouped(times, lambda each: each.name)
+        stats = list(filter(_is_programs, local_first(stats)))
+        has_steps = any("step" in series.curves for series in stats)
+        self.axis: Axis = "step" if has_steps else "time"
+        self.stats = [series for series in stats if self.axis in series.curves]
+        times = [series for series in self.stats if series.is_time]
+        self.times: dict[str, list[LoggedSeries]] = grouped(times, lambda series: series.name)
         """The stats in seconds, whether they came from a timer or from `record`."""
         self.timer = None if by_clock else _step_timer(self.times)
         self.timers = {
-            name: series
-            for name, series in self.times.items()
-            if series[0].kind == "timer" or name == self.timer
+            name: group
+            for name, group in self.times.items()
+            if group[0].kind == "timer" or name == self.timer
         }
-        whole = Curve.join(each.curves[self.axis] for each in self.stats)
-        self._width, self._keys = whole.width, whole.keys
+        whole = Curve.join(series.curves[self.axis] for series in self.stats)
+        self._width = whole.width
+        self._keys = whole.keys
         self.all = whole.table
-        self.processes = len({(each.process, each.rank) for each in self.stats})
         if self.timer is None:
             self.seconds, self.counts = self.clock(self.stats)
+            self.processes = len(by_writer(self.stats))
         else:
             table = self.table(self.times[self.timer])
-            self.seconds, self.counts = table[SUM], table[COUNT]
-            self.processes = len({(s.process, s.rank) for s in self.times[self.timer]})
+            self.seconds = table[SUM]
+            self.counts = table[COUNT]
+            self.processes = len(by_writer(self.times[self.timer]))
 
-    def table(self, series: Sequence[LoggedSeries]) -> Floats:
+    def table(self, group: Sequence[LoggedSeries]) -> Floats:
         """The rows of a curve of all these series."""
-        curves = [each.curves[self.axis] for each in series if self.axis in each.curves]
-        return Curve.join(curves, self._width).on(self._keys) if curves else self._empty()
+        curves = [series.curves[self.axis] for series in group if self.axis in series.curves]
+        if not curves:
+            return Curve(np.empty((ROWS, 0))).on(self._keys)
+        return Curve.join(curves, self._width).on(self._keys)
 
-    def clock(self, series: Sequence[LoggedSeries]) -> tuple[Floats, Floats]:
+    def sums_of(self, name: str) -> Floats:
+        """What all series of this name add up to in each bin."""
+        sums: Floats = self.table([series for series in self.stats if series.name == name])[SUM]
+        return sums
+
+    def clock(self, group: Sequence[LoggedSeries]) -> tuple[Floats, Floats]:
         """The wall time from each bin's last step back to the bin before, and the steps in it."""
-        seconds, counts = np.zeros((2, len(self._keys)))
-        for own in grouped(series, lambda each: (each.process, each.rank)).values():
-            densest = max(own, key=lambda each: each.trail.points or each.windows)
-            for one_pass in (each for each in own if each.trail is densest.trail):
+        seconds = np.zeros(len(self._keys))
+        counts = np.zeros(len(self._keys))
+        for own in by_writer(group):
+            densest = max(own, key=lambda series: series.trail.points or series.windows)
+            passes = [series for series in own if series.trail is densest.trail]
+            for one_pass in passes:
                 table = self.table([one_pass])
                 [used] = np.nonzero(~np.isnan(table[STEP]))
-                elapsed, taken = np.diff(table[END, used]) / 1e9, np.diff(table[STEP, used])
+                elapsed = np.diff(table[END, used]) / 1e9
+                taken = np.diff(table[STEP, used])
                 seconds[used[1:]] += np.where(elapsed > 0, elapsed, 0)
                 counts[used[1:]] += np.where(elapsed > 0, taken, 0)
         return seconds, counts
 
     def parts(self) -> dict[str, Floats]:
         """Each timer's self time within the steps. If no nesting is known, each timer's time."""
+        is_nested = any(series.paths for series in self.times.get(self.timer or "", ()))
         parts = {}
-        is_nested = any(each.paths for each in self.times.get(self.timer or "", ()))
-        for name, series in self.timers.items():
-            is_inside = any(self.timer in path for each in series for path in each.paths)
-            if is_inside if is_nested else name != self.timer:
-                parts[name] = self.table(series)[SELF_TIME]
+        for name, group in self.timers.items():
+            if is_nested:
+                is_part = any(self.timer in path for series in group for path in series.paths)
+            else:
+                is_part = name != self.timer
+            if is_part:
+                parts[name] = self.table(group)[SELF_TIME]
         return parts
 
     def work(self, counter: str) -> float:
         """What all processes add to a counter in a step. Ask before any bins are dropped."""
-        sums = self.table([each for each in self.stats if each.name == counter])[SUM]
+        sums = self.sums_of(counter)
         [raised] = np.nonzero(sums)
         if len(raised) < 2:
             return float(sums.sum() / np.float64(self.count))
@@ -90,7 +110,8 @@ class Steps:
     def drop_warm_up(self) -> None:
         """Leave out the first tenth, and up to a third while the steps are slower than later."""
         progress = self.counts if self.counts.any() else self.all[COUNT]
-        done, total = np.cumsum(progress), progress.sum()
+        done = np.cumsum(progress)
+        total = progress.sum()
         least = max(_WARM_UP_SHARE * total, _WARM_UP_STEPS * self.processes)
         first = int(np.searchsorted(done, least)) + 1
         if first >= len(done) or done[first - 1] > total * 2 / 3:
@@ -108,8 +129,10 @@ class Steps:
             self._keep(slice(-1))
 
     def _keep(self, bins: slice) -> None:
-        self._keys, self.all = self._keys[bins], self.all[:, bins]
-        self.seconds, self.counts = self.seconds[bins], self.counts[bins]
+        self._keys = self._keys[bins]
+        self.all = self.all[:, bins]
+        self.seconds = self.seconds[bins]
+        self.counts = self.counts[bins]
 
     @property
     def count(self) -> float:
@@ -125,40 +148,48 @@ class Steps:
         """Up to `count` runs of bins, each with about as many steps as the others."""
         [used] = np.nonzero(self.counts)
         middles = (np.cumsum(self.counts) - self.counts / 2)[used] / self.counts.sum()
-        firsts = used[np.flatnonzero(np.diff(np.floor(middles * count), prepend=-1))].tolist()
-        return [slice(*edges) for edges in zip(firsts, [*firsts[1:], None], strict=False)]
+        numbers = np.floor(middles * count)  # of the run that each bin falls into
+        firsts = used[np.diff(numbers, prepend=-1) != 0].tolist()
+        return [slice(*edges) for edges in itertools.pairwise([*firsts, None])]
 
     def pace(self, block: slice, seconds: Floats | None = None) -> float:
         """Seconds a step in some bins: of the whole step, or of a part."""
         spent = self.seconds if seconds is None else seconds
         return float(spent[block].sum() / self.counts[block].sum())
 
-    def _empty(self) -> Floats:
-        return Curve(np.empty((ROWS, 0))).on(self._keys)
 
-
-def steady_steps(stats: Sequence[LoggedSeries], by_clock: bool = False) -> Steps:
+def steady_steps(stats: Sequence[LoggedSeries], by_clock: bool = False) -> StepBins:
     """After the warm-up of the latest attempt that is long enough, or else of the longest."""
-    attempts = grouped(_of_training(stats), lambda each: each.process.attempt)
+    attempts = grouped(_of_training(stats), lambda series: series.process.attempt)
     seen = []
     for attempt in sorted(attempts, reverse=True):
-        seen.append(steps := Steps(attempts[attempt], by_clock))
+        steps = StepBins(attempts[attempt], by_clock)
+        seen.append(steps)
         if steps.count >= _ENOUGH_STEPS:
             break
-    steps = max(seen, key=lambda each: each.count) if seen else Steps([])
+    steps = max(seen, key=lambda steps: steps.count) if seen else StepBins([])
     steps.drop_warm_up()
     steps.drop_end()
     return steps
 
 
-def latest_steps(stats: Sequence[LoggedSeries], by_clock: bool = False) -> Steps:
+def latest_steps(stats: Sequence[LoggedSeries], by_clock: bool = False) -> StepBins:
     """All those of the latest attempt that trained, however short. An evaluation is passed over."""
     stats = _of_training(stats)
     usual = steady_steps(stats)
-    names = {usual.timer} if usual.timer else {each.name for each in usual.stats}
-    alike = [each for each in stats if each.name in names and usual.axis in each.curves]
-    latest = max((each.process.attempt for each in alike), default=0)
-    return Steps([each for each in stats if each.process.attempt == latest], by_clock)
+    names = {usual.timer} if usual.timer else {series.name for series in usual.stats}
+    alike = [series for series in stats if series.name in names and usual.axis in series.curves]
+    latest = max((series.process.attempt for series in alike), default=0)
+    return StepBins([series for series in stats if series.process.attempt == latest], by_clock)
+
+
+def by_writer(stats: Sequence[LoggedSeries]) -> list[list[LoggedSeries]]:
+    """Those of each process. A log without run events may hold several ranks."""
+    return list(grouped(stats, lambda series: (series.process, series.rank)).values())
+
+
+def _is_programs(series: LoggedSeries) -> bool:
+    return not (series.is_resource or series.name.startswith("asyncmon."))
 
 
 def _of_training(stats: Sequence[LoggedSeries]) -> list[LoggedSeries]:
@@ -170,4 +201,5 @@ def _step_timer(times: dict[str, list[LoggedSeries]]) -> str | None:
     if "train/step" in times:
         return "train/step"
     names = filter(is_training_step, times)
-    return max(names, key=lambda name: sum(s.summary.sum for s in times[name]), default=None)
+    seconds = {name: sum(series.summary.sum for series in times[name]) for name in names}
+    return max(seconds, key=seconds.__getitem__, default=None)

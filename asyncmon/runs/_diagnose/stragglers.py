@@ -2,9 +2,9 @@
 
 In a collective every rank leaves at the same time, so the slow one shows twice: it spends more
 than its peers in some timer, and it waits less than they do. Either is enough to name it.
-docs/slow-runs.md gives the rule in words. Change both together.
 """
 
+import itertools
 import math
 import re
 import statistics
@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncmon._metrics.series import stat_names as names
+from asyncmon._metrics.series import stat_names
 from asyncmon._text.values import duration
+from asyncmon.runs._diagnose.facts import Rule, RunFacts
 from asyncmon.runs._diagnose.finding import Finding
-from asyncmon.runs._diagnose.slowness import FEWEST_STEPS, SHORTEST_STEP, STANDARD_ERRORS
-from asyncmon.runs._diagnose.steps import Steps
+from asyncmon.runs._diagnose.steps import FEWEST_STEPS, SHORTEST_STEP, STANDARD_ERRORS, StepBins
 from asyncmon.runs._read.curve import COUNT, MAX, SELF_TIME, SQUARES, SUM, greatest
 from asyncmon.runs._read.series import LoggedSeries, grouped
 
@@ -30,7 +30,7 @@ _ACTOR_LABEL = re.compile(
 )
 
 
-class _Time(NamedTuple):
+class _TimeSpent(NamedTuple):
     """What one rank or actor spent in one timer after the warm-up."""
 
     calls: float
@@ -58,13 +58,15 @@ class _Suspect(NamedTuple):
     wait: _Gap | None
 
 
-def straggler_findings(steps: Steps) -> Iterator[Finding]:
-    yield from _slow_rank(steps)
-    yield from _slow_actors(steps)
+class _SlowActor(NamedTuple):
+    gap: _Gap
+    actor: str
+    actors: int
 
 
-def _slow_rank(steps: Steps) -> Iterator[Finding]:
-    times = {name: _times(steps, series, lambda s: s.rank) for name, series in steps.timers.items()}
+def slow_rank(run: RunFacts) -> Iterator[Finding]:
+    steps = run.steps
+    times = {name: _times(steps, _by_rank(group)) for name, group in steps.timers.items()}
     ranks = {rank for by_rank in times.values() for rank in by_rank}
     if len(ranks) < 2 or steps.count < FEWEST_STEPS or not steps.mean >= SHORTEST_STEP:
         return
@@ -74,12 +76,48 @@ def _slow_rank(steps: Steps) -> Iterator[Finding]:
     gaps = {name: _gaps(name, by_rank, len(ranks)) for name, by_rank in times.items()}
     chores = _chores(times, ranks)
     suspects = [_suspect(rank, gaps, waits, chores[rank], steps, len(ranks)) for rank in ranks]
-    if not (suspects := [each for each in suspects if each.cost >= _STEP_SHARE * elapsed]):
+    suspects = [suspect for suspect in suspects if suspect.cost >= _STEP_SHARE * elapsed]
+    if not suspects:
         return
-    worst = max(suspects, key=lambda each: each.cost)
+    worst = max(suspects, key=lambda suspect: suspect.cost)
     if len(ranks) == 2 and in_step:  # each may look slow: one in its work, and one in its wait
-        worst = max(suspects, key=lambda each: (bool(each.wait), _is_work(each.slow), each.cost))
+        worst = max(suspects, key=_strength_among_two)
     yield _blame(worst, elapsed)
+
+
+def slow_actors(run: RunFacts) -> Iterator[Finding]:
+    """For each label that names actors, the one that loses most."""
+    timers = itertools.chain(*run.steps.timers.values())
+    labels = {key for series in timers for key, _ in series.labels}
+    for key in sorted(filter(_ACTOR_LABEL.fullmatch, labels)):
+        slowest = max(_slow_actors_by(key, run.steps), default=None)
+        if slowest is None:
+            continue
+        gap, actor, actors = slowest
+        message = (
+            f"{key}={actor} is the slowest of {actors:,}: its {gap.timer} takes "
+            f"{duration(gap.own)} against {duration(gap.usual)}, which lost "
+            f"{duration(gap.seconds)}. Check its host and its share of the work, or restart it."
+        )
+        rank = int(actor) if key == "rank" and actor.isdecimal() else None
+        yield Finding("straggler", message, gap.timer, rank)
+
+
+RULES: list[Rule] = [slow_rank, slow_actors]
+
+
+def _slow_actors_by(key: str, steps: StepBins) -> Iterator[_SlowActor]:
+    for name, group in steps.timers.items():
+        if _is_wait(name) or stat_names.is_chore(name) or stat_names.is_handing_over(name):
+            continue  # a quick actor waits longer, as for room in a queue
+        times = _times(steps, grouped(group, lambda series: dict(series.labels).get(key)))
+        for actor, gap in _gaps(name, times, len(times)).items():
+            if gap.own >= max(_SLOW_ACTOR * gap.usual, gap.usual + SHORTEST_STEP):
+                yield _SlowActor(gap, actor, len(times))
+
+
+def _strength_among_two(suspect: _Suspect) -> tuple[bool, bool, float]:
+    return bool(suspect.wait), _is_work(suspect.slow), suspect.cost
 
 
 def _suspect(
@@ -87,19 +125,19 @@ def _suspect(
     gaps: dict[str, dict[int, _Gap]],
     waits: set[str],
     chores: float,
-    steps: Steps,
+    steps: StepBins,
     world_size: int,
 ) -> _Suspect:
-    own = [by_rank[rank] for name, by_rank in gaps.items() if rank in by_rank]
-    own = [gap for gap in own if not names.is_chore(gap.timer)]
+    own = [by_rank[rank] for by_rank in gaps.values() if rank in by_rank]
+    own = [gap for gap in own if not stat_names.is_chore(gap.timer)]
     waiting = [gap for gap in own if gap.timer in waits]
     slow = [gap for gap in own if gap.timer not in waits and gap.seconds > 0]
     longer = sum(gap.seconds for gap in waiting if gap.seconds > 0)
     if world_size > 2 and _step_is_longer(steps, rank):
         # Ranks that wait for each other have steps of one length, so this rank did not wait.
-        slow += [gap for gap in waiting if gap.seconds > 0 and names.is_backward(gap.timer)]
+        slow += [gap for gap in waiting if gap.seconds > 0 and stat_names.is_backward(gap.timer)]
     cost = sum(gap.seconds for gap in slow)
-    if steps.timer and not any(each.paths for each in steps.timers[steps.timer]):
+    if steps.timer and not any(series.paths for series in steps.timers[steps.timer]):
         # Without nesting, the step's time holds that of the other timers.
         whole = sum(gap.seconds for gap in slow if gap.timer == steps.timer)
         cost = max(cost - whole, whole - longer - chores)
@@ -127,7 +165,7 @@ def _blame(suspect: _Suspect, elapsed: float) -> Finding:
             f"it waits least in {wait.timer}, {duration(wait.own)} against {duration(wait.usual)}"
         )
     advice = "Time more of its step, to see where it loses that."
-    if slow and names.is_input(slow.timer):
+    if slow and stat_names.is_input(slow.timer):
         advice = "Check its share of the data, and its host's disk and CPUs."
     elif slow:
         advice = "Check that its inputs are no larger, then its device and its host."
@@ -139,58 +177,38 @@ def _blame(suspect: _Suspect, elapsed: float) -> Finding:
     return Finding("straggler", message, named and named.timer, rank)
 
 
-def _slow_actors(steps: Steps) -> Iterator[Finding]:
-    """For each label that names actors, the one that loses most."""
-    labels = {key for series in steps.timers.values() for each in series for key, _ in each.labels}
-    for key in sorted(filter(_ACTOR_LABEL.fullmatch, labels)):
-        slow = []
-        for name, series in steps.timers.items():
-            if _is_wait(name) or names.is_chore(name) or names.is_handing_over(name):
-                continue  # a quick actor waits longer, as for room in a queue
-            times = _times(steps, series, lambda each, key=key: dict(each.labels).get(key))
-            slow += [
-                (gap, actor, len(times))
-                for actor, gap in _gaps(name, times, len(times)).items()
-                if gap.own >= max(_SLOW_ACTOR * gap.usual, gap.usual + SHORTEST_STEP)
-            ]
-        if slow:
-            gap, actor, count = max(slow)
-            message = (
-                f"{key}={actor} is the slowest of {count:,}: its {gap.timer} takes "
-                f"{duration(gap.own)} against {duration(gap.usual)}, which lost "
-                f"{duration(gap.seconds)}. Check its host and its share of the work, or restart it."
-            )
-            rank = int(actor) if key == "rank" and actor.isdecimal() else None
-            yield Finding("straggler", message, gap.timer, rank)
-
-
-def _times(steps: Steps, series: Sequence[LoggedSeries], who: Any) -> dict[Any, _Time]:
+def _times(steps: StepBins, by_owner: dict[Any, list[LoggedSeries]]) -> dict[Any, _TimeSpent]:
     times = {}
-    for owner, own in grouped(series, who).items():
+    for owner, own in by_owner.items():
         table = steps.table(own)
-        if owner is not None and (calls := table[COUNT].sum()):
+        calls = table[COUNT].sum()
+        if owner is not None and calls:
             whole = table[SUM].sum() / calls
             variance = max(table[SQUARES].sum() / calls - whole**2, 0)
             outlier = (greatest(table[MAX]) - whole) / calls
-            times[owner] = _Time(calls, table[SELF_TIME].sum() / calls, variance, outlier)
+            times[owner] = _TimeSpent(calls, table[SELF_TIME].sum() / calls, variance, outlier)
     return times
 
 
-def _gaps(timer: str, times: dict[Any, _Time], everyone: int) -> dict[Any, _Gap]:
+def _gaps(timer: str, times: dict[Any, _TimeSpent], everyone: int) -> dict[Any, _Gap]:
     """Those who differ from the median of the others by more than noise and one long call."""
     if len(times) < 2 or len(times) <= everyone / 2:
         return {}
     ordered = sorted(times.values(), key=lambda time: time.mean)
-    lower, upper = ordered[(len(ordered) - 1) // 2], ordered[len(ordered) // 2]
+    lower = ordered[(len(ordered) - 1) // 2]
+    upper = ordered[len(ordered) // 2]
     variances = sum(time.variance for time in ordered)
     gaps = {}
     for owner, own in times.items():
         # The noise is that of the quicker side. The slower side's may be the very trouble.
         if own.mean > lower.mean:
-            peer, slower = lower, own
+            peer = lower
+            slower = own
             variance = (variances - own.variance) / (len(times) - 1)
         else:
-            peer, slower, variance = upper, upper, own.variance
+            peer = upper
+            slower = upper
+            variance = own.variance
         error = math.sqrt(max(variance, 0) * (1 / own.calls + 1 / peer.calls))
         gap = abs(own.mean - peer.mean)
         is_clear = gap - slower.outlier > max(STANDARD_ERRORS * error, gap / 2)
@@ -200,33 +218,33 @@ def _gaps(timer: str, times: dict[Any, _Time], everyone: int) -> dict[Any, _Gap]
 
 
 def _is_wait(timer: str) -> bool:
-    return names.is_collective(timer) and not names.is_input(timer)
+    return stat_names.is_collective(timer) and not stat_names.is_input(timer)
 
 
 def _is_work(gap: _Gap | None) -> bool:
-    return gap is not None and (names.is_input(gap.timer) or names.is_compute(gap.timer))
+    return gap is not None and (stat_names.is_input(gap.timer) or stat_names.is_compute(gap.timer))
 
 
-def _waits(times: dict[str, dict[int, _Time]], elapsed: float, in_step: bool) -> set[str]:
+def _waits(times: dict[str, dict[int, _TimeSpent]], elapsed: float, in_step: bool) -> set[str]:
     """The timers in which ranks wait. Unless a collective has its own, DDP waits in backward."""
     waits = set(filter(_is_wait, times))
     waited = sum(time.mean * time.calls for name in waits for time in times[name].values())
     if in_step and waited < _STEP_SHARE / 2 * elapsed:
-        waits.update(filter(names.is_backward, times))
+        waits.update(filter(stat_names.is_backward, times))
     return waits
 
 
-def _chores(times: dict[str, dict[int, _Time]], ranks: set[int]) -> dict[int, float]:
+def _chores(times: dict[str, dict[int, _TimeSpent]], ranks: set[int]) -> dict[int, float]:
     """By how much each rank does more than the others of what one rank usually does for all."""
     spent = dict.fromkeys(ranks, 0.0)
-    for name in filter(names.is_chore, times):
+    for name in filter(stat_names.is_chore, times):
         for rank, time in times[name].items():
             spent[rank] += time.mean * time.calls
     usual = statistics.median_low(spent.values())
     return {rank: max(seconds - usual, 0) for rank, seconds in spent.items()}
 
 
-def _in_step(steps: Steps) -> bool:
+def _in_step(steps: StepBins) -> bool:
     """Whether all ranks move from step to step at one pace, as a collective makes them."""
     clocks = [steps.clock(own) for own in _by_rank(steps.stats).values()]
     seconds, counts = np.array(clocks).transpose(1, 0, 2)
@@ -235,11 +253,15 @@ def _in_step(steps: Steps) -> bool:
     return not paces.max() > paces.min() * (1 + _STEP_SHARE / 2)
 
 
-def _step_is_longer(steps: Steps, rank: int) -> bool:
-    own = steps.table([s for s in steps.timers.get(steps.timer or "", ()) if s.rank == rank])
-    others = (steps.seconds - own[SUM]).sum() / (steps.counts - own[COUNT]).sum()
-    return bool(own[SUM].sum() / own[COUNT].sum() > others * (1 + _STEP_SHARE))
+def _step_is_longer(steps: StepBins, rank: int) -> bool:
+    step_timers = steps.timers.get(steps.timer or "", [])
+    own = steps.table([series for series in step_timers if series.rank == rank])
+    own_pace = own[SUM].sum() / own[COUNT].sum()
+    others_seconds = (steps.seconds - own[SUM]).sum()
+    others_pace = others_seconds / (steps.counts - own[COUNT]).sum()
+    return bool(own_pace > others_pace * (1 + _STEP_SHARE))
 
 
-def _by_rank(series: Sequence[LoggedSeries]) -> dict[Hashable, list[LoggedSeries]]:
-    return grouped([each for each in series if each.rank is not None], lambda each: each.rank)
+def _by_rank(stats: Sequence[LoggedSeries]) -> dict[Hashable, list[LoggedSeries]]:
+    ranked = [series for series in stats if series.rank is not None]
+    return grouped(ranked, lambda series: series.rank)

@@ -15,7 +15,7 @@ from asyncmon._events.names import (
     WATCHDOG_EVENTS,
 )
 from asyncmon._log.format import typed
-from asyncmon._log.windows import Window, kind_of
+from asyncmon._log.windows import WindowLine, kind_of
 from asyncmon._metrics.series.stat_names import is_evaluation
 from asyncmon.runs._read.attempts import Cut, cuts_of
 from asyncmon.runs._read.incidents import MOST, Incidents, has_room
@@ -75,7 +75,7 @@ class Contents:
         """How many windows were left out because a later attempt ran their steps again."""
         return sum(t.replaced for process in self.processes for t in process.trails.values())
 
-    def add_window(self, process: Process, window: Window, place: tuple[str, int]) -> None:
+    def add_window(self, process: Process, window: WindowLine, place: tuple[str, int]) -> None:
         labels = window.labels and tuple(window.labels.items())
         key: Any = window.stat, labels, window.rank, window.merged
         trail = process.trails.get(key) or self._new_trail(
@@ -180,7 +180,7 @@ class Contents:
         return cut.replaces(event.name, step, restarts)
 
     def _new_series(
-        self, process: Process, key: Any, first: Window, kind: str, trail: Trail | None = None
+        self, process: Process, key: Any, first: WindowLine, kind: str, trail: Trail | None = None
     ) -> LoggedSeries | None:
         names, known = self._names[kind], self._series[kind]
         if len(known) >= MOST_SERIES:
@@ -234,7 +234,9 @@ class Contents:
         whole_name, names = f"{name}.{field}", self.selection.names
         if not (names(whole_name) or names(name)):
             return None
-        return self._new_series(process, (name, field), Window(1, name, 0, whole_name, 0), "fields")
+        return self._new_series(
+            process, (name, field), WindowLine(1, name, 0, whole_name, 0), "fields"
+        )
 
     def _add_aggregates(self, process: Process, data: dict[str, Any], moment: Moment) -> bool:
         """A window that went through structlog has lost its samples, but not its series."""
@@ -246,7 +248,7 @@ class Contents:
             if not is_aggregate or (value := _number(data[field])) is None:
                 continue
             key = field, tuple(labels.items()), merged
-            first = Window(1, STAT_EVENT, 0, field, 0, labels=labels, merged=merged)
+            first = WindowLine(1, STAT_EVENT, 0, field, 0, labels=labels, merged=merged)
             series = process.series.get(key) or self._new_series(process, key, first, "fields")
             if type(series) is LoggedField:
                 wanted = True
@@ -254,7 +256,7 @@ class Contents:
         return wanted
 
 
-def _replaces_window(process: Process, trail: Trail, window: Window, step: int | None) -> bool:
+def _replaces_window(process: Process, trail: Trail, window: WindowLine, step: int | None) -> bool:
     cut = process.cut
     if cut is None:
         return False
@@ -263,7 +265,7 @@ def _replaces_window(process: Process, trail: Trail, window: Window, step: int |
     return cut.replaces(trail.name, step, max(process.restarts, trail.restarts))
 
 
-def _follow(process: Process, trail: Trail, window: Window, step: int) -> int:
+def _follow(process: Process, trail: Trail, window: WindowLine, step: int) -> int:
     densest = process.densest
     if densest.restarts > trail.restarts:
         trail.keep_up_with(densest, window, step)

@@ -13,7 +13,7 @@ from asyncmon._log.decoder import NewerFormatError
 from asyncmon._log.format import typed
 from asyncmon._log.lines import ROTATED_SUFFIX, LogLines, logs_in
 from asyncmon._log.reader import is_torn, parse_lines
-from asyncmon._log.windows import Window
+from asyncmon._log.windows import WindowLine
 from asyncmon._text.values import counted
 
 _LONGEST_REASON = 120
@@ -82,7 +82,7 @@ class Log:
                     return run_id, typed(first.data, "attempt", int) or 1
         return None
 
-    def opening(self, count: int) -> list[Window | Event | ValueError | None]:
+    def opening(self, count: int) -> list[WindowLine | Event | ValueError | None]:
         """Its first lines. `lines` stays where it is."""
         found: list[bytes] = []
         with (

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncmon._log.windows import Window, seconds_of
+from asyncmon._log.windows import WindowLine, seconds_of
 from asyncmon._summary import buckets
 from asyncmon._summary.buckets import Side
 from asyncmon._summary.numbers import Floats
@@ -62,7 +62,7 @@ class Pile:
         self._numbers = bytearray()
         self._texts: list[Any] = []  # four for each window: two lists for each sign
 
-    def add(self, window: Window, nested: float, place: Any) -> None:
+    def add(self, window: WindowLine, nested: float, place: Any) -> None:
         """Raises `ValueError` for a window with no samples at all."""
         step = math.nan if window.step is None else window.step
         start, end = window.start_ns, window.time_ns

@@ -10,7 +10,7 @@ from asyncmon._events.names import RUN_START
 from asyncmon._log.format import typed
 from asyncmon._log.lines import Part
 from asyncmon._log.reader import parse_lines
-from asyncmon._log.windows import Window
+from asyncmon._log.windows import WindowLine
 from asyncmon._text.values import listed
 from asyncmon.runs._read.attempts import Cut
 from asyncmon.runs._read.contents import Contents
@@ -139,7 +139,7 @@ class Reading:
         trial = Reading(self.sources, _NOTHING, {})
         for log in firsts.values():
             for record in log.opening(_OPENING):
-                if isinstance(record, Window | Event):
+                if isinstance(record, WindowLine | Event):
                     trial._add_record(log, record, (log.name, 0))
         return trial._true_cuts()
 
@@ -182,9 +182,9 @@ class Reading:
         good, file = len(lines), part.name
         writer = self._writers.get(log)
         for number, record in enumerate(parse_lines(lines), part.lines + 1):
-            if writer and type(record) is Window:  # nearly every line, so in short
+            if writer and type(record) is WindowLine:  # nearly every line, so in short
                 writer[0].add_window(writer[1], record, (file, number))
-            elif isinstance(record, (Event, Window)):
+            elif isinstance(record, (Event, WindowLine)):
                 writer = self._add_record(log, record, (file, number))
             else:
                 good -= 1
@@ -192,8 +192,8 @@ class Reading:
                     log.skip((file, number), lines[number - part.lines - 1], record)
         log.good += good
 
-    def _add_record(self, log: Log, record: Event | Window, place: tuple[str, int]) -> Writer:
-        if isinstance(record, Window):
+    def _add_record(self, log: Log, record: Event | WindowLine, place: tuple[str, int]) -> Writer:
+        if isinstance(record, WindowLine):
             run, process = writer = self._writers.get(log) or self._begin(log, None)
             run.add_window(process, record, place)
             return writer

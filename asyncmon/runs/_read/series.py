@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import UNSET
 
 from asyncmon._log import windows as stored
-from asyncmon._log.windows import Window
+from asyncmon._log.windows import WindowLine
 from asyncmon._metrics.series.samples import PathTotals
 from asyncmon._summary.numbers import Floats, pack
 from asyncmon._summary.summary import EMPTY, Summary, merge, of_arrays
@@ -87,7 +87,7 @@ def training(processes: Sequence[Process]) -> list[Process]:
 class LoggedSeries:
     """Windows wait in a pile until `settle` adds them to all else. Read it only after that."""
 
-    def __init__(self, process: Process, first: Window, by_step: bool, trail: Trail) -> None:
+    def __init__(self, process: Process, first: WindowLine, by_step: bool, trail: Trail) -> None:
         self.process = process
         self.trail = trail
         self._pass_name = trail.pass_name()
@@ -117,7 +117,7 @@ class LoggedSeries:
         """For merged windows: by how much each one's slowest rank exceeded its mean, in all."""
         self.bins: dict[tuple[Axis, float], Summary] | None = None
         """If it is set to a dict: the samples of each bin, by its axis and where it begins."""
-        self.kept: list[Window] | None = None
+        self.kept: list[WindowLine] | None = None
         """If it is set to a list: every window."""
         self._latest = math.nan, math.nan  # the step and time of the last window
 
@@ -139,7 +139,7 @@ class LoggedSeries:
         """A sort key. A later attempt's host may have another time."""
         return self.process.attempt, self.last_ns
 
-    def add(self, window: Window, place: Place) -> None:
+    def add(self, window: WindowLine, place: Place) -> None:
         nested = self._add_paths(window.paths) if window.paths else 0.0
         try:
             self._pile.add(window, nested, place)
@@ -179,7 +179,7 @@ class LoggedSeries:
             return False
         return True
 
-    def _note_details(self, window: Window) -> None:
+    def _note_details(self, window: WindowLine) -> None:
         if window.first_step is not None and window.first_step <= (window.step or 0):
             self.steps = min(self.steps[0], window.first_step), self.steps[1]
         for kind, count in (window.errors or {}).items():
@@ -271,7 +271,7 @@ class LoggedSeries:
 class LoggedField(LoggedSeries):
     """A number in ordinary events, as windows of one sample."""
 
-    def __init__(self, process: Process, first: Window, by_step: bool, trail: Trail) -> None:
+    def __init__(self, process: Process, first: WindowLine, by_step: bool, trail: Trail) -> None:
         super().__init__(process, first, by_step, trail)
         self._numbers: list[float] = []
 

@@ -1,6 +1,6 @@
 """A process's windows, at the times that they would have if nobody had set the wall clock."""
 
-from asyncmon._log.windows import Window
+from asyncmon._log.windows import WindowLine
 
 _LATEST_NS = 2**63 - 1
 
@@ -17,7 +17,7 @@ class Timeline:
         self._shift_before_ns = 0
         self._latest_ns = 0
 
-    def steady(self, window: Window) -> None:
+    def steady(self, window: WindowLine) -> None:
         self.is_watched = True
         if window.merged:
             shift = self._shift_of_merged(window)
@@ -32,7 +32,7 @@ class Timeline:
             window.start_ns -= shift
             window.time_ns -= shift
 
-    def _shift_of_merged(self, window: Window) -> int:
+    def _shift_of_merged(self, window: WindowLine) -> int:
         """It does not say. It is logged a little late, so it may date from before the setting."""
         shifts = self._shift_ns, self._shift_before_ns
         return min(shifts, key=lambda shift: abs(window.time_ns - shift - self._latest_ns))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from asyncmon._log.windows import Window
+from asyncmon._log.windows import WindowLine
 
 MOST_PASSES = 10
 """Later ones are pooled, so that steps which start over at each epoch take bounded memory."""
@@ -46,14 +46,14 @@ class Trail:
     def is_event(self) -> bool:
         return self.kind == "event"
 
-    def keep_up_with(self, densest: "Trail", window: Window, step: int) -> None:
+    def keep_up_with(self, densest: "Trail", window: WindowLine, step: int) -> None:
         """What is logged once in a fold, say, does not show by itself that steps start over."""
         restarts = densest.restarts - window.restarts
         if restarts > self.restarts and 0 <= step - densest.latest <= 1:
             self.restarts = restarts
             self.latest = -math.inf
 
-    def follow(self, window: Window, step: int) -> int:
+    def follow(self, window: WindowLine, step: int) -> int:
         """Return the last step that the window is known to hold work of."""
         latest = self.latest
         self.latest = step

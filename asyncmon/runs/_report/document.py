@@ -8,7 +8,7 @@ from typing import Any
 from asyncmon._log.format import typed
 from asyncmon._log.text import simplify
 from asyncmon._text.values import counted, listed
-from asyncmon.runs._diagnose.endings import last_attempt
+from asyncmon.runs._diagnose.facts import last_attempt_of
 from asyncmon.runs._read.contents import MOST_SERIES, Contents
 from asyncmon.runs._read.incidents import MOST, BenchmarkRun, Stall
 from asyncmon.runs._read.series import grouped
@@ -70,7 +70,7 @@ def warnings(contents: Contents) -> list[str]:
     notes = [*contents.notes, *_notes.on_attempts(contents)]
     if missing := sorted(contents.missing_ranks):
         notes.append(f"Merged stats lack some samples of these ranks: {listed(missing)}.")
-    if processes := last_attempt(contents.processes):
+    if processes := last_attempt_of(contents.processes):
         world_size = max(typed(each.start or {}, "world_size", int) or 0 for each in processes)
         found = {each.rank for each in processes}
         if None not in found and len(found) < world_size:

@@ -8,7 +8,7 @@ import numpy as np
 
 from asyncmon._summary.summary import QUANTILES, Summary, merge
 from asyncmon._text.values import as_people_count
-from asyncmon.runs._diagnose.steps import Steps
+from asyncmon.runs._diagnose.steps import StepBins
 from asyncmon.runs._read import curve as rows
 from asyncmon.runs._read.curve import MOST_BINS, Axis, Curve
 from asyncmon.runs._read.series import LoggedSeries, grouped, once_each, seconds_spanned
@@ -186,7 +186,7 @@ def _lines(series: Sequence[LoggedSeries], axis: Axis, shared: dict[str, str]) -
 
 def step_chart(stats: Sequence[LoggedSeries]) -> Plain | None:
     """Seconds a step along the run, and the parts that add up to them."""
-    steps = Steps(stats)
+    steps = StepBins(stats)
     [used] = np.nonzero(steps.counts)
     if len(used) < 2:
         return None

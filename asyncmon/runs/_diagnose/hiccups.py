@@ -1,0 +1,46 @@
+"""Rules on what the run got over: stalls that ended, and events that were lost."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from asyncmon._metrics.collecting import LOST_FRAMES
+from asyncmon._text.values import counted, listed
+from asyncmon.runs._diagnose.facts import Rule, RunFacts
+from asyncmon.runs._diagnose.finding import Finding
+from asyncmon.runs._diagnose.stalls import stall_finding
+
+
+def ended_stalls(run: RunFacts) -> Iterator[Finding]:
+    for stall in run.contents.incidents.stalls():
+        if not stall.unended:
+            yield stall_finding(stall)
+
+
+def lost_events(run: RunFacts) -> Iterator[Finding]:
+    _, absorb = LOST_FRAMES
+    for handler, counts in sorted(run.contents.incidents.losses.items()):
+        if handler == absorb:
+            yield Finding("dropped", _lost_frames(counts["dropped"]))
+        elif counts["dropped"] > 0 or counts["failed"] > 0:
+            yield Finding("dropped", _handlers_gaps(handler, counts))
+
+
+RULES: list[Rule] = [ended_stalls, lost_events]
+
+
+def _lost_frames(count: int) -> str:
+    return (
+        f"{counted(count, 'frame')} of another process's samples never reached absorb, so the "
+        "stats lack them. Deliver all that Outbox.take returns."
+    )
+
+
+def _handlers_gaps(handler: str, counts: Counter[str]) -> str:
+    lost = []
+    advice = "See its error on the asyncmon logger."
+    if counts["dropped"] > 0:
+        lost.append(f"dropped {counted(counts['dropped'], 'event')}")
+        advice = "Raise its capacity, or give it fewer events with match=."
+    if counts["failed"] > 0:
+        lost.append(f"failed on {counted(counts['failed'], 'event')}")
+    return f"The handler {handler} {listed(lost)}, so its output has gaps. {advice}"

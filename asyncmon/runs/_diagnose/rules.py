@@ -1,0 +1,21 @@
+"""Every rule, worst first. docs/slow-runs.md gives each in words: change both together."""
+
+import numpy as np
+
+from asyncmon.runs._diagnose import endings, failures, hiccups, memory, slowness, stragglers
+from asyncmon.runs._diagnose.facts import Rule, RunFacts
+from asyncmon.runs._diagnose.finding import Finding
+
+RULES: list[Rule] = [
+    *endings.RULES,
+    *failures.RULES,
+    *stragglers.RULES,
+    *slowness.RULES,
+    *memory.RULES,
+    *hiccups.RULES,
+]
+
+
+def diagnose(run: RunFacts) -> list[Finding]:
+    with np.errstate(all="ignore"):  # a rule may divide by a count of zero, and gets NaN
+        return [finding for rule in RULES for finding in rule(run)]
