@@ -1,7 +1,6 @@
 """What `asyncmon run` changes in the process. Nothing else in the library patches a framework."""
 
 import functools
-import importlib
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -14,13 +13,16 @@ from asyncmon._runtime.warn import warn
 from asyncmon._tracking.session import Session
 from asyncmon.remote._ranks.merge import before_merging
 
-_plain_loop: Any = None
+_torch_hooks: Any = None  # once the script has imported torch
 
 
 def install(session: Session) -> None:
-    core_of(None).steps.offer_to_program()
+    """Hook each framework as soon as the script imports it."""
     before_merging.append(functools.partial(_give_way_to_own_merge, session))
-    actions: dict[str, Action] = {"torch": _hook_torch, "transformers.trainer": _hook_transformers}
+    actions: dict[str, Action] = {
+        "torch": _hook_torch,
+        "transformers.trainer": _hook_transformers,
+    }
     for package in ("lightning.pytorch", "pytorch_lightning"):
         actions[f"{package}.trainer.trainer"] = _hook_lightning
         launcher = f"{package}.strategies.launchers.subprocess_script"
@@ -34,46 +36,54 @@ def _give_way_to_own_merge(session: Session, core: Core) -> None:
 
 
 def _hook_torch(torch: ModuleType) -> None:
-    global _plain_loop
-    from asyncmon.integrations._torch_loop.torch_hooks import TorchHooks
+    global _torch_hooks
+    # Only now: a step that the script ended before it had torch was not one of the training.
+    core_of(None).steps.offer_to_program()
+    from asyncmon.integrations._torch_loop.hooks import TorchHooks
 
-    _plain_loop = TorchHooks()
+    _torch_hooks = TorchHooks()
 
 
 def _hook_transformers(module: ModuleType) -> None:
-    def add(trainer: Any, kind: type) -> None:
-        if not any(isinstance(each, kind) for each in trainer.callback_handler.callbacks):
-            trainer.add_callback(kind())
+    def add_callback(trainer: Any) -> None:
+        from asyncmon.integrations.transformers import AsyncmonCallback
 
-    _add_callback_before(module.Trainer, "train", "transformers", add)
+        callbacks = trainer.callback_handler.callbacks
+        if not any(isinstance(callback, AsyncmonCallback) for callback in callbacks):
+            trainer.add_callback(AsyncmonCallback())
+
+    _before_training(module.Trainer, "train", "transformers", add_callback)
 
 
 def _hook_lightning(module: ModuleType) -> None:
-    def add(trainer: Any, kind: type) -> None:
-        if not any(isinstance(each, kind) for each in trainer.callbacks):
-            trainer.callbacks.append(kind())
+    def add_callback(trainer: Any) -> None:
+        from asyncmon.integrations.lightning import AsyncmonCallback
 
-    _add_callback_before(module.Trainer, "fit", "lightning", add)
+        if not any(isinstance(callback, AsyncmonCallback) for callback in trainer.callbacks):
+            trainer.callbacks.append(AsyncmonCallback())
+
+    _before_training(module.Trainer, "fit", "lightning", add_callback)
 
 
-def _add_callback_before(
-    owner: type, method: str, integration: str, add: Callable[[Any, type], None]
+def _before_training(
+    trainer_class: type, method: str, framework: str, add_callback: Callable[[Any], None]
 ) -> None:
-    def call(original: patching.Function, self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            module = importlib.import_module(f"asyncmon.integrations.{integration}")
-            add(self, module.AsyncmonCallback)
-            if _plain_loop is not None:
-                _plain_loop.stop()
-        except Exception as error:
-            warn(f"asyncmon run cannot give the {integration} Trainer its callback", error)
-        return original(self, *args, **kwargs)
+    """Have this method first give its trainer the callback, which replaces the plain loop."""
 
-    patching.wrap(owner, method, call)
+    def train(original: patching.Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            add_callback(trainer)
+            if _torch_hooks is not None:
+                _torch_hooks.stop()
+        except Exception as error:
+            warn(f"asyncmon run cannot give the {framework} Trainer its callback", error)
+        return original(trainer, *args, **kwargs)
+
+    patching.wrap(trainer_class, method, train)
 
 
 def _track_lightnings_ranks(session: Session, launcher: ModuleType) -> None:
-    """Without torchrun, Lightning starts the script again for each further device."""
+    """Have the script run under this command too when Lightning starts it for another device."""
 
     def command(original: patching.Function) -> list[str]:
         python, *script = original()

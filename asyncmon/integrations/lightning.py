@@ -18,7 +18,8 @@ __all__ = ["AsyncmonCallback"]
 if TYPE_CHECKING:
     _Callback = object
 else:  # each package's Trainer takes only its own class of callback
-    _Callback = type("_Callback", (*(importlib.import_module(m).Callback for m in _installed),), {})
+    _bases = tuple(importlib.import_module(module).Callback for module in _installed)
+    _Callback = type("_Callback", _bases, {})
 
 
 class AsyncmonCallback(_Callback):
@@ -34,9 +35,9 @@ class AsyncmonCallback(_Callback):
         self._timers = StepTimers()
         self._is_training = False
         self._step = 0  # the number of the last one
-        self._optimizer_steps = 0
-        self._after_optimizer: Any = None
-        self._recorded: dict[str, Any] = {}
+        self._optimizer_steps = 0  # the trainer's `global_step` when that one ended
+        self._after_optimizer: Any = None  # the handle of our hook on the optimizer
+        self._recorded: dict[str, Any] = {}  # the last value of each name that the module logs
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()  # a spawned rank gets a copy of the Trainer
@@ -44,12 +45,14 @@ class AsyncmonCallback(_Callback):
     @harmless
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # No hook tells that a checkpoint is written, except the one that comes after its writer's.
-        trainer.callbacks = sorted(trainer.callbacks, key=lambda each: each is self)
+        # So this callback goes last.
+        trainer.callbacks = sorted(trainer.callbacks, key=lambda callback: callback is self)
         self._timers = StepTimers(trainer.strategy.root_device)
 
     @harmless
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._is_training, self._optimizer_steps = True, trainer.global_step
+        self._optimizer_steps = trainer.global_step
+        self._is_training = True
         self._step = max(_last_step(trainer), 0)
         self._timers.enter("train/data")  # an epoch that is resumed has no start
 
@@ -113,8 +116,8 @@ class AsyncmonCallback(_Callback):
             return
         self._timers.idle()
         # A value that ends in `_step` is now that of one batch of the evaluation.
-        values = self._news(trainer).items()
-        self._timers.record({name: value for name, value in values if not name.endswith("_step")})
+        news = self._news(trainer)
+        self._timers.record({name: news[name] for name in news if not name.endswith("_step")})
         if not self._is_training:
             self._step = max(_last_step(trainer), 0)
         if not self._timers.has_work:
@@ -122,8 +125,9 @@ class AsyncmonCallback(_Callback):
         if self._is_training:
             self._timers.enter("train/data")
 
-    on_test_start, on_test_end = on_validation_start, on_validation_end
+    on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
+    on_test_end = on_validation_end
 
     @harmless
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
@@ -154,8 +158,10 @@ class AsyncmonCallback(_Callback):
 
     def _finish_step(self, trainer: Any) -> None:
         self._remove_hook()
-        if trainer.global_step != self._optimizer_steps:
-            self._optimizer_steps, self._step = trainer.global_step, _last_step(trainer)
+        optimizer_steps = trainer.global_step
+        if optimizer_steps != self._optimizer_steps:
+            self._step = _last_step(trainer)
+            self._optimizer_steps = optimizer_steps
             self._timers.finish()
 
     def _rest(self, trainer: Any) -> None:
@@ -168,11 +174,16 @@ class AsyncmonCallback(_Callback):
             self._timers.publish(self._step)
 
     def _record(self, trainer: Any) -> bool:
-        self._timers.record(news := self._news(trainer))
+        """Record what was logged since the last look. Returns whether there was any."""
+        news = self._news(trainer)
+        self._timers.record(news)
         return bool(news)
 
     def _news(self, trainer: Any) -> dict[str, Any]:
-        """Lightning keeps each name's last value. A new one has new memory, as we hold the old."""
+        """The values that were logged since the last call.
+
+        Lightning keeps each name's last value. A new one has new memory, as we hold the old.
+        """
         news = {
             name: value
             for name, value in trainer.logged_metrics.items()

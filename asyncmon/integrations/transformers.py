@@ -29,9 +29,10 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
 
     def __init__(self) -> None:
         self._timers = StepTimers()
-        self._hooks: list[Any] = []
-        self._is_in_epoch = self._has_counted = False
-        self._thread: int | None = None
+        self._hooks: list[Any] = []  # the handles of ours on the model
+        self._is_in_epoch = False
+        self._has_counted = False  # the samples of the current batch
+        self._thread: int | None = None  # the one that trains
 
     @harmless
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -54,7 +55,8 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
         # No callback comes between the forward and the backward pass. These hooks are there only
         # within a step, so that no saved or copied model has them.
         self._remove_hooks()
-        model, self._thread = kwargs["model"], threading.get_ident()
+        model = kwargs["model"]
+        self._thread = threading.get_ident()
         self._hooks = [
             model.register_forward_pre_hook(self._before_forward, with_kwargs=True),
             model.register_forward_hook(self._after_forward),
@@ -96,7 +98,8 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._timers.idle()
         # Whether this model is the best so far is decided only after this call.
-        self._go_on(state, control, may_save=args.save_strategy == "best" and self._is_in_epoch)
+        may_save = args.save_strategy == "best" and self._is_in_epoch
+        self._go_on(state, control, may_save)
 
     @harmless
     def on_predict(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -129,7 +132,7 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
             self._timers.enter("train/data")
 
     def _drop_checkpoint(self) -> None:
-        """One that `on_save` has not ended was never written."""
+        """Forget a checkpoint that `on_save` has not ended, as it was never written."""
         if self._timers.phase == "train/checkpoint":
             self._timers.drop_phase()
 

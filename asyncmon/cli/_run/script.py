@@ -11,6 +11,8 @@ import types
 from pathlib import Path
 from typing import Any
 
+from asyncmon._runtime.frames import is_our_frame
+
 # What `python -m` calls. The public `run_module` would put the old `__main__` back too early.
 _run_module_as_main = vars(runpy)["_run_module_as_main"]
 
@@ -36,38 +38,41 @@ class Script:
             _search_first(os.getcwd())
             _run_module_as_main(self._module)
             return
+
         sys.argv[:] = self.command
         if pkgutil.get_importer(self._path) is not None:  # a folder or a zip file
-            sys.path[: not sys.flags.safe_path] = [self._path]
+            if sys.flags.safe_path:  # Python puts it on the path even so
+                sys.path.insert(0, self._path)
+            else:
+                _search_first(self._path)
             _run_module_as_main("__main__", alter_argv=False)
             return
+
         _search_first(os.path.dirname(os.path.realpath(self._path)))
         loader = importlib.machinery.SourceFileLoader("__main__", self._path)
         vars(main).update(__file__=self._path, __cached__=None, __loader__=loader)
         with io.open_code(self._path) as file:
             source = file.read()
-        exec(compile(source, self._path, "exec", dont_inherit=True), vars(main))
+        code = compile(source, self._path, "exec", dont_inherit=True)
+        exec(code, vars(main))
 
     def hide_own_frames(self, error: BaseException) -> None:
-        """Python prints the error and chooses the exit status. It shall print the script's part."""
-        hook, scripts = sys.excepthook, error.__traceback__
-        while scripts is not None and _is_own(scripts.tb_frame):
-            scripts = scripts.tb_next
+        """Have Python, which prints the error and chooses the exit status, leave our frames out."""
+        hook = sys.excepthook
+        scripts_part = error.__traceback__
+        while scripts_part is not None and is_our_frame(scripts_part.tb_frame):
+            scripts_part = scripts_part.tb_next
 
         def print_error(kind: type[BaseException], value: BaseException, whole: Any) -> None:
             sys.excepthook = hook
-            shown = scripts if value is error else whole
+            shown = scripts_part if value is error else whole
             sys.last_traceback = shown
             hook(kind, value.with_traceback(shown), shown)
 
         sys.excepthook = print_error
 
 
-def _is_own(frame: types.FrameType) -> bool:
-    return frame.f_globals.get("__package__") == __package__
-
-
 def _search_first(folder: str) -> None:
-    """In place of the folder that Python put there for this command."""
+    """Put `folder` on the path, in place of the one that Python put there for this command."""
     if not sys.flags.safe_path:
         sys.path[0] = folder

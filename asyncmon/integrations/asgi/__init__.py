@@ -53,9 +53,8 @@ class AsyncmonMiddleware:
     ) -> None:
         if not callable(app):
             raise TypeError(f"app must be an ASGI app, such as FastAPI(), not {app!r}")
-        if not (
-            metrics_path is None or (isinstance(metrics_path, str) and metrics_path[:1] == "/")
-        ):
+        is_path = isinstance(metrics_path, str) and metrics_path.startswith("/")
+        if metrics_path is not None and not is_path:
             raise ValueError(
                 f"metrics_path={metrics_path!r} is no path; use one such as '/metrics'"
             )
@@ -66,7 +65,7 @@ class AsyncmonMiddleware:
         # In the scope, so that a mounted app's own middleware does not count the request again.
         self._mark = f"asyncmon.timed.{id(self._bus)}"
         self._templates = Templates()
-        self._active = 0
+        self._active = 0  # requests that the app has not returned from
         self._metrics_path = metrics_path
         self._collector: PrometheusCollector | None = None
         if metrics_path is not None or shared_dir is not None:
@@ -107,23 +106,26 @@ class AsyncmonMiddleware:
     async def _serve_lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def before(message: str) -> None:
             if message == STARTED:  # no sooner, as loading a model may well block the loop
-                stack.enter_context(self._new_watchdog())
+                serving.enter_context(self._new_watchdog())
             elif message == STOPPING:
                 # Close the windows while the sinks of the app's own lifespan are still there.
                 await self._let_requests_unwind()
-                await stack.aclose()
+                await serving.aclose()
             elif message in ENDS:
-                await stack.aclose()
+                await serving.aclose()
                 await last_writes.aclose()
 
-        async with contextlib.AsyncExitStack() as last_writes, contextlib.AsyncExitStack() as stack:
+        async with (
+            contextlib.AsyncExitStack() as last_writes,
+            contextlib.AsyncExitStack() as serving,
+        ):
             last_writes.push_async_callback(self._write_the_rest)
-            await stack.enter_async_context(self._running())
+            await serving.enter_async_context(self._running())
             await Lifespan(receive, send, before).run(self.app, scope)
 
     @contextlib.asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:
-        """Leaving it closes the windows and drains the handlers."""
+        """Host the async handlers. Leaving it closes the windows and drains the handlers."""
         async with self._bus.running():
             try:
                 yield
@@ -132,7 +134,7 @@ class AsyncmonMiddleware:
                 core_of(self._bus).close_windows()
 
     async def _write_the_rest(self) -> None:
-        """What the app's own shutdown recorded. uvicorn then dies of SIGTERM, with no atexit."""
+        """Write what the app's shutdown recorded. uvicorn then dies of SIGTERM, with no atexit."""
         with anyio.CancelScope(shield=True):
             async with self._running():
                 pass
@@ -154,11 +156,13 @@ class _Request:
     def __init__(
         self, scope: Scope, receive: Receive, send: Send, timer: Timer, templates: Templates
     ) -> None:
-        self._scope, self._receive, self._send = scope, receive, send
+        self._scope = scope
+        self._receive = receive
+        self._send = send
         self._templates = templates
-        self._timer: Timer | None = timer
+        self._timer: Timer | None = timer  # until it is stopped
         self._status: int | None = None  # as the client got it
-        self._has_left = False
+        self._has_left = False  # whether the client has
         # A label becomes text when it is read. So a stall report and `in_flight` name the route,
         # which the app finds only after this.
         timer.labels["route"] = self
@@ -183,7 +187,8 @@ class _Request:
             self._status = message["status"]
         elif kind in _BODY and not message.get("more_body"):
             # Starlette sends its error page from an `except` block, and raises only afterwards.
-            self._stop(self._status, sys.exception() if self._status == 500 else None)
+            error = sys.exception() if self._status == 500 else None
+            self._stop(self._status, error)
 
     def cut_short(self, error: BaseException | None) -> None:
         """The app is done. If it has sent no last byte, the client left or the app failed."""
@@ -195,9 +200,10 @@ class _Request:
             self._stop(self._status, error)  # cancelled, as some servers do when the client leaves
 
     def _stop(self, status: int | None, error: BaseException | None) -> None:
-        timer, self._timer = self._timer, None
+        timer = self._timer
         if timer is None:
             return
+        self._timer = None
         try:
             timer.labels.update(route=str(self), status=status or _CLIENT_LEFT)
         finally:

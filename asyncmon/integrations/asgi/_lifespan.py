@@ -5,21 +5,25 @@ from collections.abc import Awaitable, Callable
 
 from asyncmon.integrations.asgi._types import App, Message, Receive, Scope, Send
 
-# Called with the type of each message, before the other side gets it.
-Hook = Callable[[str], Awaitable[None]]
-
 STARTED = "lifespan.startup.complete"
 STOPPING = "lifespan.shutdown"
 ENDS = ("lifespan.startup.failed", "lifespan.shutdown.complete", "lifespan.shutdown.failed")
 
 
 class Lifespan:
-    """Passes the messages on, and answers the server itself where the app does not."""
+    """Passes the messages on, and answers the server itself where the app does not.
 
-    def __init__(self, receive: Receive, send: Send, hook: Hook) -> None:
-        self._from_server, self._to_server, self._hook = receive, send, hook
+    `before` is called with the type of each message, before the other side gets it.
+    """
+
+    def __init__(
+        self, receive: Receive, send: Send, before: Callable[[str], Awaitable[None]]
+    ) -> None:
+        self._from_server = receive
+        self._to_server = send
+        self._before = before
         self._last = ""  # the type of the last message
-        self._took_it_for_http = False
+        self._took_it_for_http = False  # whether the app did, and sent a response
 
     async def run(self, app: App, scope: Scope) -> None:
         try:
@@ -38,7 +42,7 @@ class Lifespan:
     async def _receive(self) -> Message:
         message = await self._from_server()
         self._last = message["type"]
-        await self._hook(self._last)
+        await self._before(self._last)
         return message
 
     async def _send(self, message: Message) -> None:
@@ -46,5 +50,5 @@ class Lifespan:
             self._took_it_for_http = True
             raise RuntimeError(f"{message['type']!r} is no answer to a lifespan message")
         self._last = message["type"]
-        await self._hook(self._last)
+        await self._before(self._last)
         await self._to_server(message)

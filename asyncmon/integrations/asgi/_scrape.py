@@ -9,7 +9,7 @@ from asyncmon.sinks import PrometheusCollector
 
 
 class ScrapeEndpoint:
-    """prometheus_client's own ASGI app would render the page on the event loop, and block it."""
+    """Renders the page on a thread. prometheus_client's own ASGI app would block the loop."""
 
     def __init__(self, collector: PrometheusCollector) -> None:
         from prometheus_client import CollectorRegistry
@@ -21,20 +21,22 @@ class ScrapeEndpoint:
 
     async def answer(self, scope: Scope, send: Send) -> None:
         headers, body = await anyio.to_thread.run_sync(self._render, scope, limiter=self._limiter)
+        if scope["method"] == "HEAD":
+            body = b""
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send(
-            {"type": "http.response.body", "body": body if scope["method"] == "GET" else b""}
-        )
+        await send({"type": "http.response.body", "body": body})
 
     def _render(self, scope: Scope) -> tuple[list[tuple[bytes, bytes]], bytes]:
         from prometheus_client.exposition import choose_encoder, gzip_accepted
 
         encode, content_type = choose_encoder(_header(scope, b"accept"))
-        headers, body = [(b"content-type", content_type.encode())], encode(self._registry)
+        headers = [(b"content-type", content_type.encode())]
+        body = encode(self._registry)
         if gzip_accepted(_header(scope, b"accept-encoding")):
             headers.append((b"content-encoding", b"gzip"))
             body = gzip.compress(body, compresslevel=1)
-        return [*headers, (b"content-length", b"%d" % len(body))], body
+        headers.append((b"content-length", b"%d" % len(body)))
+        return headers, body
 
 
 def _header(scope: Scope, name: bytes) -> str:

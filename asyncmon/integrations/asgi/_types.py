@@ -13,4 +13,6 @@ App = Callable[[Scope, Receive, Send], Awaitable[None]]
 def path_below(root: str | None, scope: Scope) -> str:
     """The request's path, without the prefix under which a proxy or a mount serves the app."""
     path: str = scope.get("path", "")
-    return path[len(root) :] if root and f"{path}/".startswith(f"{root}/") else path
+    if root and f"{path}/".startswith(f"{root}/"):
+        return path[len(root) :]
+    return path

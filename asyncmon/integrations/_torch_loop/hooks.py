@@ -22,17 +22,23 @@ from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.untraced import untraced
 from asyncmon._tracking.session import before_leaving
 from asyncmon.integrations._steps import harmless
-from asyncmon.integrations._torch_loop.plain_loop import PlainLoop
+from asyncmon.integrations._torch_loop.loop import PlainLoop
 
 
 class TorchHooks:
+    """Patches torch, and tells a `PlainLoop` what the script does."""
+
     def __init__(self) -> None:
         self._loop: PlainLoop | None = None
-        self._thread: int | None = None
-        self._is_stopped = self._is_inside = self._compiles = False
+        self._thread: int | None = None  # the one that trains
+        self._is_stopped = False
+        self._is_inside = False  # a backward pass or a fetch, whose own calls do not count
+        self._compiles = False  # whether the script has called `torch.compile`
         self._forward_hook: Any = None
         self._optimizer_hooks: list[Any] = []
+        # The id of the dataset that each loader's iterator draws from.
         self._datasets: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
         _wrap(torch.optim.Optimizer, "__init__", self._make_optimizer)
         _wrap(torch.autograd, "backward", self._backward)
         self._wrapper = torch.autograd.backward
@@ -44,8 +50,8 @@ class TorchHooks:
 
     @harmless
     def stop(self) -> None:
-        """For good: a trainer's callback takes over."""
-        self._restart(False)
+        """Stop for good, as a trainer's callback takes over."""
+        self._restart(is_cut_short=False)
         self._forget()
 
     @harmless
@@ -55,12 +61,15 @@ class TorchHooks:
         core_of(None).steps.offer_to_program()  # for the next run
 
     def _forget(self) -> None:
-        self._is_stopped, self._loop, self._thread = True, None, None
+        self._is_stopped = True
+        self._loop = None
+        self._thread = None
         self._watch_forward(False)
         while self._optimizer_hooks:
             self._optimizer_hooks.pop().remove()
 
     def _observed(self) -> PlainLoop | None:
+        """The loop, if this call is one of its own."""
         is_ours = not self._is_inside and threading.get_ident() == self._thread
         return self._loop if is_ours else None
 
@@ -74,7 +83,8 @@ class TorchHooks:
             return
         if self._loop is None:
             self._hide_from_compiler()
-            self._loop, self._thread = PlainLoop(self._watch_forward), threading.get_ident()
+            self._thread = threading.get_ident()
+            self._loop = PlainLoop(self._watch_forward)
             self._optimizer_hooks = [
                 register_optimizer_step_pre_hook(self._before_optimizer),
                 register_optimizer_step_post_hook(self._after_optimizer),
@@ -82,7 +92,7 @@ class TorchHooks:
         self._loop.optimizer_made(optimizer.param_groups[0]["params"])
 
     def _hide_from_compiler(self) -> None:
-        """Not earlier, as importing the compiler is slow. Making an optimizer has imported it."""
+        """Keep our hooks uncompiled. This waits for an optimizer, which imports the compiler."""
         from asyncmon._torch.compiler import run_eagerly
 
         # All wrappers share their code. The hooks are still traced within an optimizer's step.
@@ -95,26 +105,28 @@ class TorchHooks:
         return original(*args, **kwargs)
 
     def _watch_forward(self, wanted: bool) -> bool:
-        """Whether the next call of a module will be reported.
+        """Add or remove the hook on modules. Returns whether their next call will be reported.
 
         A global hook slows every module, so it is there only until the first is called. It is
         never there beside `torch.compile`, which would warn of it and trace it.
         """
         if wanted and not self._compiles:
-            self._forward_hook = self._forward_hook or register_module_forward_pre_hook(
-                self._before_forward
-            )
+            if self._forward_hook is None:
+                self._forward_hook = register_module_forward_pre_hook(self._before_forward)
         elif self._forward_hook is not None:
             self._forward_hook.remove()
             self._forward_hook = None
         return self._forward_hook is not None
 
     def _before_forward(self, module: torch.nn.Module, args: object) -> None:
-        if not torch.compiler.is_compiling() and (loop := self._observed()):
+        if torch.compiler.is_compiling():
+            return
+        if loop := self._observed():
             loop.forward(module.training and torch.is_grad_enabled())
 
     def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._is_inside or (loop := self._loop) is None:  # a checkpointed layer calls it again
+        loop = self._loop
+        if loop is None or self._is_inside:  # a checkpointed layer calls it again
             return original(*args, **kwargs)
         self._thread = threading.get_ident()
         loop.backward_begins()
@@ -142,11 +154,13 @@ class TorchHooks:
         dataset = id(loader.dataset)
         if loop := self._observed():  # starting the workers is a wait for data too
             loop.fetch_begins(dataset)
-        self._datasets[iterator := original(loader)] = dataset
+        iterator = original(loader)
+        self._datasets[iterator] = dataset
         return iterator
 
     def _next(self, original: Any, iterator: Any) -> Any:
-        if (loop := self._observed()) is None:
+        loop = self._observed()
+        if loop is None:
             return original(iterator)
         loop.fetch_begins(self._datasets.get(iterator))
         try:

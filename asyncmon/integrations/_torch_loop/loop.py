@@ -23,22 +23,34 @@ _core = core_of(None)
 
 
 class PlainLoop:
-    """`watch_forward(True)` asks for a call of `forward`, and returns whether one will come."""
+    """Drives the step timers. `TorchHooks` calls a method for each thing that the script does.
+
+    `watch_forward(True)` asks for a call of `forward`, and returns whether one will come.
+    """
 
     has_stepped_unseen: ClassVar[bool] = False  # a compiled optimizer can report no more than this
 
     def __init__(self, watch_forward: Callable[[bool], bool]) -> None:
         self._watch_forward = watch_forward
         self._timers = StepTimers()
+        self._thread = threading.get_ident()  # the one that trains
+        # A weak reference to a parameter of the model, which tells its device.
         self._parameter: Callable[[], torch.Tensor | None] = lambda: None
-        self._steps = self._numbered = self._published = self._windows = 0
+
+        self._finished = 0  # steps, with those before a resume
+        self._numbered = 0  # of those, the steps that have got their number
+        self._published = 0  # of those, the steps that are logged
         self._published_at = 0.0
-        self._has_forward = self._has_gradients = self._is_in_optimizer = False
+        self._windows = 0  # how often steps were logged
+
+        self._has_forward = False  # in the open step, as are the next two
+        self._has_gradients = False
+        self._is_in_optimizer = False
+
         self._dataset: int | None = None  # the id of the last batch's
-        self._training_sets: set[int | None] = set()
+        self._training_sets: set[int | None] = set()  # the ids of those that led to a backward pass
         self._epoch: weakref.ref[Any] | None = None  # the iterator that training draws from
         self._doubted: Any = None  # a batch that is taken to be an evaluation's
-        self._thread = threading.get_ident()
 
     def optimizer_made(self, parameters: list[torch.Tensor]) -> None:
         if parameters:
@@ -49,7 +61,8 @@ class PlainLoop:
     def fetch_begins(self, dataset: int | None) -> None:
         self._watch_forward(False)
         self._catch_up()
-        self._dataset, self._is_in_optimizer = dataset, False
+        self._dataset = dataset
+        self._is_in_optimizer = False
         # A step may draw from two loaders. Otherwise, a set that was never trained on is held out.
         is_amid_step = self._timers.phase in ("train/data", "train/forward")
         is_known = not self._training_sets or dataset in self._training_sets
@@ -108,10 +121,12 @@ class PlainLoop:
 
     @harmless
     def optimizer_begins(self, optimizer: Any) -> None:
-        if not self._steps:  # after a resume, Adam and its like know how far the training is
+        if not self._finished:  # after a resume, Adam and its like know how far the training is
             state: Any = next(iter(optimizer.state.values()), None)
             done = int(state.get("step", 0)) if state else 0
-            self._steps = self._numbered = self._published = done
+            self._finished = done
+            self._numbered = done
+            self._published = done
         self._is_in_optimizer = True  # it may call a closure
         self._timers.enter("train/optimizer")
 
@@ -131,35 +146,39 @@ class PlainLoop:
             self._timers.enter("train/forward")
 
     def close(self, is_cut_short: bool) -> "PlainLoop":
-        """The run is ending. Returns a loop for the next, which may use the same optimizer."""
+        """End with the run. Returns a loop for the next, which may use the same optimizer."""
         self._catch_up()
-        if self._published < self._steps:
+        if self._published < self._finished:
             self._publish()
         if is_cut_short:
             self._timers.cut_short()
         elif self._timers.phase == "train/eval":
             self._timers.idle()
         self._timers.drop()
-        self._epoch, following = None, PlainLoop(self._watch_forward)
-        following.optimizer_made([each] if (each := self._parameter()) is not None else [])
+        following = PlainLoop(self._watch_forward)
+        self._epoch = None
+        parameter = self._parameter()
+        following.optimizer_made([] if parameter is None else [parameter])
         return following
 
     def _finish_step(self) -> None:
         self._timers.finish()
-        self._steps += 1
-        self._has_forward = self._has_gradients = False
+        self._finished += 1
+        self._has_forward = False
+        self._has_gradients = False
 
     def _catch_up(self) -> None:
+        """Number the steps that have finished, and log them if that is due."""
         if PlainLoop.has_stepped_unseen:
             PlainLoop.has_stepped_unseen = False
             if self._has_gradients:
                 self._finish_step()
-        if self._numbered < self._steps:
-            self._numbered = self._steps
+        if self._numbered < self._finished:
+            self._numbered = self._finished
             if self._is_due():
                 self._publish()
             elif not _core.steps.is_programs:  # so that events have their step all the same
-                _core.steps.move_to(self._steps - 1)
+                _core.steps.move_to(self._finished - 1)
         if not self._windows:  # the model may have been moved since its optimizer was made
             self._follow_device()
 
@@ -172,18 +191,20 @@ class PlainLoop:
         )
 
     def _publish(self) -> None:
-        self._published, self._published_at = self._steps, time.monotonic()
+        self._published_at = time.monotonic()
+        self._published = self._finished
         self._windows += 1
-        self._timers.publish(self._steps - 1)
+        self._timers.publish(self._finished - 1)
         self._follow_device()
 
     def _follow_device(self) -> None:
-        if (parameter := self._parameter()) is not None:
+        parameter = self._parameter()
+        if parameter is not None:
             self._timers.use_device(parameter.device)
 
     @harmless
     def _epoch_is_left(self, iterator: object) -> None:
-        """As by `break`."""
+        """Called when the epoch's iterator is freed before its end, as after a `break`."""
         self._epoch = None
         if threading.get_ident() == self._thread and self._timers.phase is None:
             self._timers.idle()
