@@ -42,7 +42,10 @@ def end_with(sink: object, destination: object, closing_method: str) -> Feeders:
 
 
 def deliver_early_at_exit(sink: object) -> None:
-    """Hooks run newest first, and that of a destination which exists is newer than asyncmon's."""
+    """Have `sink` get its last events ahead of its destination's exit hook.
+
+    Hooks run newest first, and that of a destination which exists is newer than asyncmon's.
+    """
     _sinks[id(sink)] = sink
     ahead_of_exit_hooks(_deliver)
 
@@ -50,11 +53,12 @@ def deliver_early_at_exit(sink: object) -> None:
 def _deliver() -> None:
     deadline = Deadline(EXIT_TIMEOUT)
     for core in all_cores():
-        sinks = [x.handler for x in core.targets if id(x.handler) in _sinks]
-        of_spans = [sink for sink in sinks if sink.match == SPAN_EVENT]
-        if len(of_spans) < len(sinks):
+        sinks = [target.handler for target in core.targets if id(target.handler) in _sinks]
+        if not sinks:
+            continue
+        span_sinks = [sink for sink in sinks if sink.match == SPAN_EVENT]
+        if len(span_sinks) < len(sinks):  # the others draw windows
             core.close_windows(in_background=True)
-        if sinks:
-            core.flush(deadline)
-        for sink in of_spans:
+        core.flush(deadline)
+        for sink in span_sinks:
             sink.close()  # which ends the spans that others are under, and can be repeated

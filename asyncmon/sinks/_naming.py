@@ -8,7 +8,8 @@ from asyncmon._runtime.warn import warn_once
 
 
 def _fingerprint(name: str) -> str:
-    return f"{zlib.crc32(name.encode(errors='surrogatepass')):08x}"
+    checksum = zlib.crc32(name.encode(errors="surrogatepass"))
+    return f"{checksum:08x}"
 
 
 class Namespace:

@@ -157,6 +157,12 @@ def test_a_console_gets_the_short_form_of_windows_and_benchmarks(out, route):
     ]
 
 
+def test_a_console_gets_the_users_own_bench_event_in_full(out):
+    sink = StructlogSink(directly(out, structlog.dev.ConsoleRenderer(colors=False)))
+    sink(mon.Event("bench.mine", data={"x": 1 / 3, "y": None}))
+    assert out.getvalue().split()[1:] == ["bench.mine", "x=0.3333333333333333", "y=None"]
+
+
 @pytest.mark.parametrize("route", [directly, through_logging])
 def test_json_gets_names_numbers_and_text_unchanged(out, route):
     sink = StructlogSink(route(out, JSONRenderer()))

@@ -95,23 +95,31 @@ def test_a_window_of_many_samples_is_a_histogram_on_its_step(bus, sink, tmp_path
     assert filled == {-28: 1, 2: 2, 12: 1, 30: 1}
 
 
-def test_record_many_gives_one_curve_a_key_and_a_timers_errors_come_back_to_0(bus, sink, tmp_path):
+def test_record_many_gives_one_curve_a_key(bus, sink, tmp_path):
+    bus.configure(window_size="step")
+    bus.record_many({"lr": 1, "train": {"loss": math.nan}})
+    bus.record_many({"lr": 3, "train": {"loss": 5}}, step=0)
+    assert bus.flush(None)
+    assert points(tmp_path) == {
+        "lr": [(0, 2)],
+        "train/loss": [(0, 5)],
+        "train/loss.nonfinite": [(0, 1)],
+    }
+    assert not load(tmp_path).Tags()["histograms"]
+
+
+def test_a_timers_errors_come_back_to_0(bus, sink, tmp_path):
     bus.configure(window_size="step")
     with pytest.raises(KeyError), bus.timer("load"):
         raise KeyError
-    bus.record_many({"lr": 1, "train": {"loss": math.nan}})
-    bus.record_many({"lr": 3, "train": {"loss": 5}}, step=0)
+    bus.step(0)
     with bus.timer("load"):
         pass
     bus.step(1)
     assert bus.flush(None)
     found = points(tmp_path)
     assert found["load.errors"] == [(0, 1), (1, 0)]
-    assert {tag: each for tag, each in found.items() if not tag.startswith("load.")} == {
-        "lr": [(0, 2)],
-        "train/loss": [(0, 5)],
-        "train/loss.nonfinite": [(0, 1)],
-    }
+    assert all(tag.startswith("load.") for tag in found)
     assert not load(tmp_path).Tags()["histograms"]
 
 

@@ -9,6 +9,8 @@ _MAX_ARROWS = 1000  # from one block, which may be around a whole program
 
 
 class Placed(NamedTuple):
+    """A block that has ended, and where it is drawn."""
+
     name: str
     track: int
     start_ns: int
@@ -23,7 +25,9 @@ class Arrow(NamedTuple):
     to_ns: int
 
 
-class _Block:
+class _Relations:
+    """What is known of one block, and of the blocks inside it."""
+
     __slots__ = ("children", "placed")
 
     def __init__(self) -> None:
@@ -32,15 +36,19 @@ class _Block:
 
 
 class Arrows:
-    """A block has a track only once it has ended, so an arrow waits for the later of its ends."""
+    """Finds the arrows. A block has a track only once it has ended, so each waits for both ends."""
 
     def __init__(self) -> None:
-        self._blocks: OrderedDict[int, _Block] = OrderedDict()
+        self._blocks: OrderedDict[int, _Relations] = OrderedDict()
 
     def name_of(self, span_id: int | None) -> str | None:
         """The name of a block that has ended."""
-        block = None if span_id is None else self._blocks.get(span_id)
-        return block.placed.name if block and block.placed else None
+        if span_id is None:
+            return None
+        block = self._blocks.get(span_id)
+        if block is None or block.placed is None:
+            return None
+        return block.placed.name
 
     def add(self, span_id: int | None, parent_id: int | None, placed: Placed) -> Iterator[Arrow]:
         """The arrows that can be drawn now that this block has ended."""
@@ -58,8 +66,8 @@ class Arrows:
             if parent.placed is not None:
                 yield from _between(parent.placed, span_id, placed)
 
-    def _block(self, span_id: int) -> _Block:
-        block = self._blocks.setdefault(span_id, _Block())
+    def _block(self, span_id: int) -> _Relations:
+        block = self._blocks.setdefault(span_id, _Relations())
         self._blocks.move_to_end(span_id)
         if len(self._blocks) > _MAX_BLOCKS:
             self._blocks.popitem(last=False)

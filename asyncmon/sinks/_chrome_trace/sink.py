@@ -34,7 +34,8 @@ class ChromeTraceSink:
     match = SPAN_EVENT
 
     def __init__(self, path: StrPath) -> None:
-        self._path = self._given_path = check_path(path).absolute()
+        self._given_path = check_path(path).absolute()
+        self._path = self._given_path  # of this process's file
         self._path.parent.mkdir(parents=True, exist_ok=True)
         # Times are microseconds in a float, which is too coarse to count from 1970. A round
         # origin is the same for all the processes of a run, so their traces line up.
@@ -49,15 +50,21 @@ class ChromeTraceSink:
         if self._pid != os.getpid():
             self._path = self._given_path.with_stem(f"{self._given_path.stem}.{os.getpid()}")
             self._begin()
-        spans = (event for event in events if event.name == SPAN_EVENT)
-        self._append(b"".join(b",\n" + _json(each) for x in spans for each in self._records(x)))
+        lines = []
+        for event in events:
+            if event.name == SPAN_EVENT:
+                lines += [b",\n" + _json(record) for record in self._records(event)]
+        self._append(b"".join(lines))
 
     def _begin(self) -> None:
+        """Write this process's file anew, with no span in it."""
         process = _naming("process_name", multiprocessing.current_process().name, track=0)
         opening = b'{"baseTimeNanoseconds":%d,"traceEvents":[\n' % self._origin_ns + _json(process)
         self._path.write_bytes(opening + _CLOSING)
-        self._pid, self._end, self._tracks = os.getpid(), len(opening), Tracks()
+        self._end = len(opening)  # where the closing brackets are
+        self._tracks = Tracks()
         self._arrows = Arrows()
+        self._pid = os.getpid()
 
     def _append(self, records: bytes) -> None:
         try:
@@ -77,17 +84,24 @@ class ChromeTraceSink:
 
     def _records(self, event: Event) -> Iterator[dict[str, Any]]:
         span = event.data
-        start, duration = span["start_ns"] - self._origin_ns, round(span["duration"] * 1e9)
+        duration = round(span["duration"] * 1e9)
+        start = span["start_ns"] - self._origin_ns
+        end = start + duration
+
         if span["task_id"] is None:
-            owner, name = span["thread_id"], span["thread"] or f"thread {span['thread_id']}"
+            owner = span["thread_id"]
+            name = span["thread"] or f"thread {owner}"
         else:
-            owner, name = (span["task_id"], span["task"]), span["task"]  # an id alone is reused
-        track = self._tracks.place(owner, start, start + duration)
+            name = span["task"]
+            owner = (span["task_id"], name)  # an id alone is reused
+        track = self._tracks.place(owner, start, end)
         if not track.is_named:
             track.is_named = True
             yield _naming("thread_name", name, track.number)
+
         # A span from a log of an earlier release has no ids.
-        span_id, parent_id = span.get("span_id"), span.get("parent_id")
+        span_id = span.get("span_id")
+        parent_id = span.get("parent_id")
         around = ancestors_of(event)
         details = {
             "labels": span["labels"],
@@ -95,6 +109,9 @@ class ChromeTraceSink:
             "error": span["error"],
             "parent": around[0].name if around else self._arrows.name_of(parent_id),
         }
+        args = {key: value for key, value in details.items() if value}
+        if event.step is not None:
+            args["step"] = event.step
         yield {
             "ph": "X",
             "name": span["timer"],
@@ -103,15 +120,15 @@ class ChromeTraceSink:
             "tid": track.number,
             "ts": start / 1000,
             "dur": duration / 1000,
-            "args": {key: value for key, value in details.items() if value}
-            | ({} if event.step is None else {"step": event.step}),
+            "args": args,
         }
-        placed = Placed(span["timer"], track.number, start, start + duration)
+
+        placed = Placed(span["timer"], track.number, start, end)
         for arrow in self._arrows.add(span_id, parent_id, placed):
             yield from self._flow(arrow)
 
     def _flow(self, arrow: Arrow) -> Iterator[dict[str, Any]]:
-        """Each end of a flow attaches to the span that is on its track at its time."""
+        """An arrow's two ends. Each attaches to the span that is on its track at its time."""
         flow = {"name": "parent", "cat": "asyncmon", "id": hex(arrow.id), "pid": self._pid}
         yield flow | {"ph": "s", "tid": arrow.from_track, "ts": arrow.from_ns / 1000}
         yield flow | {"ph": "f", "bp": "e", "tid": arrow.to_track, "ts": arrow.to_ns / 1000}

@@ -12,26 +12,32 @@ class Track:
     def __init__(self, number: int) -> None:
         self.number = number
         self.is_named = False
-        self._outermost: list[tuple[int, int]] = []  # starts and ends, in order and apart
+        # Of the outermost spans, which are in order and apart.
+        self._starts: list[int] = []
+        self._ends: list[int] = []
 
     def take(self, start: int, end: int) -> bool:
         """Add a span, which ended after the earlier ones, unless it cuts across one of them."""
-        spans = self._outermost
-        inside = len(spans)
-        while inside and spans[inside - 1][0] >= start:
-            inside -= 1
-        if (spans and spans[-1][1] > end) or (inside and spans[inside - 1][1] > start):
+        starts = self._starts
+        ends = self._ends
+        if ends and ends[-1] > end:
             return False
-        spans[inside:] = [(start, end)]
-        if len(spans) > _MAX_SPANS:
+        before = len(starts)  # how many began before it; it is around the others
+        while before and starts[before - 1] >= start:
+            before -= 1
+        if before and ends[before - 1] > start:
+            return False
+        starts[before:] = [start]
+        ends[before:] = [end]
+        if len(starts) > _MAX_SPANS:
             self._forget_a_gap()
         return True
 
     def _forget_a_gap(self) -> None:
         # A long span that began in this gap will go to another track, which is still correct.
         middle = _MAX_SPANS // 2
-        first, second = self._outermost[middle : middle + 2]
-        self._outermost[middle : middle + 2] = [(first[0], second[1])]
+        del self._ends[middle]
+        del self._starts[middle + 1]
 
 
 class Tracks:
@@ -49,7 +55,8 @@ class Tracks:
         for track in tracks:
             if track.take(start, end):
                 return track
-        tracks.append(track := Track(next(self._numbers)))
+        track = Track(next(self._numbers))
+        tracks.append(track)
         track.take(start, end)
         return track
 

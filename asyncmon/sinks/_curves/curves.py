@@ -22,7 +22,7 @@ class Curves:
     def __init__(self, scalars: Match, histograms: bool) -> None:
         self._scalars = compile_globs(check_globs(scalars, "scalars"))
         self._histograms = histograms
-        self._has_failed: set[str] = set()
+        self._has_failed: set[str] = set()  # the series that have had an error
 
     def values(self, event: Event) -> dict[str, float]:
         """The window's point on each curve, by the key that `curve_name` takes."""
@@ -42,28 +42,33 @@ class Curves:
         return event.summary.count > 1 and event.summary.weight > 0
 
     def _is_plain(self, event: StatEvent) -> bool:
-        is_as_made = (
-            event._source.is_scalar and event.aggregations == DEFAULT_AGGREGATIONS["samples"]
-        )
-        return is_as_made or bool(self._scalars.match(event.stat))
+        """Whether it is drawn as one curve, under the stat's own name."""
+        if event._source.is_scalar and event.aggregations == DEFAULT_AGGREGATIONS["samples"]:
+            return True  # it is as `record_many` made it
+        return bool(self._scalars.match(event.stat))
 
 
 def _plain_values(event: StatEvent) -> dict[str, float]:
-    column, span = _PLAIN_COLUMN[event.kind], event.end_ns - event.start_ns
-    columns = compute_columns([column], event.summary, span, event.kind, event.unit)
-    plain = {event.stat: columns.pop(column)}
-    return plain | {f"{event.stat}.{name}": value for name, value in columns.items()}
+    column = _PLAIN_COLUMN[event.kind]
+    length_ns = event.end_ns - event.start_ns
+    columns = compute_columns([column], event.summary, length_ns, event.kind, event.unit)
+    values = {event.stat: columns.pop(column)}
+    for name, value in columns.items():
+        values[f"{event.stat}.{name}"] = value
+    return values
 
 
 def series_name(event: Event) -> str:
-    return curve_name(event.stat if isinstance(event, StatEvent) else "", event)
+    stat = event.stat if isinstance(event, StatEvent) else ""
+    return curve_name(stat, event)
 
 
 def curve_name(key: str, event: Event) -> str:
     """`key`, then whatever tells this window's series from others: `loss.mean/split=eval`."""
     parts = [key]
     if isinstance(event, StatEvent):
-        parts += [f"{_quoted(name)}={_quoted(text)}" for name, text in event.labels.items()]
+        for name, text in event.labels.items():
+            parts.append(f"{_quoted(name)}={_quoted(text)}")
         if event.merged:
             parts.append("all_ranks")
         elif event.rank is not None:
@@ -75,34 +80,40 @@ def _quoted(text: str) -> str:
     return _SEPARATORS.sub(lambda found: f"%{ord(found[0]):02X}", text)
 
 
-class Steps:
+class StepAxis:
     """Where each window is drawn: at its step or, without one, after its series' last point."""
 
     def __init__(self) -> None:
         self._next: dict[str, int] = {}
 
-    def of(self, event: Event) -> int:
+    def step_of(self, event: Event) -> int:
         series = series_name(event)
-        step = self._next.get(series, 0) if event.step is None else event.step
+        step = event.step
+        if step is None:
+            step = self._next.get(series, 0)
         self._next[series] = step + 1
         return step
 
 
 def histogram(summary: Summary) -> tuple[list[float], list[float]]:
     """The weights in equal bins from `min` to `max`, and the bins' edges, which are one more."""
-    low, high = summary.min, summary.max
+    low = summary.min
+    high = summary.max
     width = high / _BINS - low / _BINS  # `high - low` may overflow
     if not width:
         return [summary.weight], [low, high]
     weights = [0.0] * _BINS
     for middle, weight in _middles(summary):
         value = min(max(middle, low), high)
-        weights[min(int(value / width - low / width), _BINS - 1)] += weight
-    shares = [each / _BINS for each in range(_BINS + 1)]
-    return weights, [low * (1 - share) + high * share for share in shares]
+        index = int(value / width - low / width)
+        weights[min(index, _BINS - 1)] += weight
+    shares = [edge / _BINS for edge in range(_BINS + 1)]
+    edges = [low * (1 - share) + high * share for share in shares]
+    return weights, edges
 
 
 def _middles(summary: Summary) -> Iterator[tuple[float, float]]:
+    """The middle of each of its buckets, with that bucket's weight."""
     scale, negative, zero, positive = summary.buckets
     yield 0.0, zero
     for sign, side in ((-1, negative), (1, positive)):

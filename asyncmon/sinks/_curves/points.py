@@ -13,39 +13,45 @@ _REMEMBERED = 32  # steps by which a window may be late
 
 
 class Points:
+    """The recent points of one series."""
+
     def __init__(self) -> None:
         self._recent: dict[int, StatEvent] = {}  # by step, rising
         self._before_steps: StatEvent | None = None  # all windows so far, while none has a step
-        self._is_stepped = False
-        self._next = 0
+        self._is_stepped = False  # whether a window has had a step
+        self._next = 0  # where a window without a step goes
 
     def add(self, window: StatEvent) -> list[Point]:
         """The points to write, in order."""
-        step = window.step
-        if step is None and not self._is_stepped:
+        step = self._next if window.step is None else window.step
+        if window.step is None and not self._is_stepped:
             self._before_steps = _merged(self._before_steps, window)
-            self._next += 1
-            return [(self._next - 1, window)]
-        step = self._next if step is None else step
+            self._next = step + 1
+            return [(step, window)]
         points = []
         if self._before_steps is not None and step < self._next:  # it would hide some of them
             points.append((min(step, 0) - 1, self._before_steps))
-        self._before_steps, self._is_stepped = None, True
+        self._before_steps = None
+        self._is_stepped = True
         points += self._insert(step, window)
-        self._next = points[-1][0] + 1
+        last_step, _ = points[-1]
+        self._next = last_step + 1
         return points
 
     def _insert(self, step: int, window: StatEvent) -> list[Point]:
+        """Remember the window. Returns its step's point, and the later ones."""
         recent = self._recent
         later: dict[int, StatEvent] = {}
         while recent and next(reversed(recent)) > step:
-            later.update([recent.popitem()])
+            later_step, later_window = recent.popitem()
+            later[later_step] = later_window
         is_repeat = window._source.by_step and step in recent
         if later and (is_repeat or len(later) == _REMEMBERED):
             # The run has gone back to a checkpoint, and abandoned those steps.
             later.clear()
             recent.pop(step, None)
-        points = [(step, _merged(recent.get(step), window)), *reversed(later.items())]
+        whole_step = _merged(recent.get(step), window)
+        points = [(step, whole_step), *reversed(later.items())]
         recent.update(points)
         if len(recent) > _REMEMBERED:
             del recent[next(iter(recent))]
@@ -55,11 +61,18 @@ class Points:
 def _merged(earlier: StatEvent | None, window: StatEvent) -> StatEvent:
     if earlier is None:
         return window
-    labels, scalar = tuple(window.labels.items()), window._source.is_scalar
-    aggregations = tuple(dict.fromkeys(earlier.aggregations + window.aggregations))
-    info = SeriesInfo(window.stat, labels, window.kind, window.unit, aggregations, scalar=scalar)
-    start, end = min(earlier.start_ns, window.start_ns), max(earlier.end_ns, window.end_ns)
+    info = SeriesInfo(
+        window.stat,
+        tuple(window.labels.items()),
+        window.kind,
+        window.unit,
+        tuple(dict.fromkeys(earlier.aggregations + window.aggregations)),
+        scalar=window._source.is_scalar,
+    )
     source = WindowSource(info, [earlier._source.aggregate(), window._source.aggregate()])
-    both = StatEvent._of_window(source, start, end, window.step)
-    both.rank, both.merged = window.rank, window.merged
+    start_ns = min(earlier.start_ns, window.start_ns)
+    end_ns = max(earlier.end_ns, window.end_ns)
+    both = StatEvent._of_window(source, start_ns, end_ns, window.step)
+    both.rank = window.rank
+    both.merged = window.merged
     return both

@@ -10,7 +10,7 @@ from asyncmon._events.names import STAT_EVENT
 from asyncmon._metrics.series.stat_event import StatEvent
 from asyncmon._runtime.checks import brief
 from asyncmon._summary.summary import Summary
-from asyncmon.sinks._curves.curves import Curves, Steps, curve_name, histogram, series_name
+from asyncmon.sinks._curves.curves import Curves, StepAxis, curve_name, histogram, series_name
 from asyncmon.sinks._curves.points import Points
 
 
@@ -35,23 +35,24 @@ class TensorboardEventHandler:
             raise TypeError(
                 f"writer must be a torch.utils.tensorboard.SummaryWriter, not {brief(writer)}"
             )
-        self._writers = {os.getpid(): writer}
+        self._writers = {os.getpid(): writer}  # by process
         self._curves = Curves(scalars, histograms and hasattr(writer, "add_histogram_raw"))
-        self._steps = Steps()
+        self._axis = StepAxis()
         self._points: defaultdict[str, Points] = defaultdict(Points)
 
     def __call__(self, event: Event) -> None:
         if event.name != STAT_EVENT:
             return
         writer = self._writer()
-        if not isinstance(event, StatEvent):
-            self._draw(writer, self._steps.of(event), event)
+        if not isinstance(event, StatEvent):  # the program's own, under that name
+            self._draw(writer, self._axis.step_of(event), event)
             return
         for step, window in self._points[series_name(event)].add(event):
             self._draw(writer, step, window)
 
     def flush(self) -> None:
-        if flush := getattr(self._writers.get(os.getpid()), "flush", None):
+        writer = self._writers.get(os.getpid())
+        if flush := getattr(writer, "flush", None):
             flush()
 
     def _draw(self, writer: Any, step: int, event: Event) -> None:
@@ -62,11 +63,14 @@ class TensorboardEventHandler:
             writer.add_histogram_raw(series_name(event), **_raw_histogram(event.summary), **place)
 
     def _writer(self) -> Any:
-        """A writer's thread does not survive a fork, so a child opens a writer beside it."""
-        if (pid := os.getpid()) not in self._writers:
+        """This process's. A writer's thread does not survive a fork, so a child opens another."""
+        pid = os.getpid()
+        if pid not in self._writers:
             given = next(iter(self._writers.values()))
-            can_reopen = hasattr(given, "get_logdir")
-            self._writers[pid] = type(given)(given.get_logdir()) if can_reopen else given
+            if hasattr(given, "get_logdir"):
+                self._writers[pid] = type(given)(given.get_logdir())
+            else:
+                self._writers[pid] = given
             self._points.clear()  # those samples are the parent's
         return self._writers[pid]
 

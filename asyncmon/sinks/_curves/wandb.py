@@ -9,7 +9,7 @@ from asyncmon._events.matching import Match
 from asyncmon._events.names import STAT_EVENT
 from asyncmon._metrics.series.stat_event import StatEvent
 from asyncmon._runtime.checks import brief, check_name, require
-from asyncmon.sinks._curves.curves import Curves, Steps, curve_name, histogram
+from asyncmon.sinks._curves.curves import Curves, StepAxis, curve_name, histogram
 from asyncmon.sinks._curves.wandb_rows import row_writer
 from asyncmon.sinks._exit import deliver_early_at_exit
 
@@ -39,10 +39,11 @@ class WandbSink:
         require("wandb", extra="wandb")
         if not (hasattr(run, "log") and hasattr(run, "define_metric")):
             raise TypeError(f"run must be what wandb.init() returns, not {brief(run)}")
-        self._run, self._curves = run, Curves(scalars, histograms)
+        self._run = run
+        self._curves = Curves(scalars, histograms)
         self._step_metric = check_name(step_metric, "step_metric")
-        self._steps = Steps()
-        self._defined: set[str] = set()
+        self._axis = StepAxis()
+        self._defined: set[str] = set()  # the columns that wandb knows the x-axis of
         self._write = row_writer(self, run)
         deliver_early_at_exit(self)
 
@@ -57,20 +58,28 @@ class WandbSink:
                 self(event)
 
     def _log(self, events: list[Event]) -> None:
-        rows: list[tuple[int, dict[str, Any]]] = []
-        latest: dict[int, dict[str, Any]] = {}
-        for event in events:
-            if isinstance(event, StatEvent):
-                step, columns = self._steps.of(event), self._columns(event)
-                if step not in latest or not latest[step].keys().isdisjoint(columns):
-                    latest[step] = {}  # a series' second window at a step needs another row
-                    rows.append((step, latest[step]))
-                latest[step].update(columns)
-        for step, row in rows:
+        for step, row in self._rows(events):
             for name in row.keys() - self._defined:
                 self._run.define_metric(name, step_metric=self._step_metric)
                 self._defined.add(name)
             self._write(row | {self._step_metric: step})
+
+    def _rows(self, events: list[Event]) -> list[tuple[int, dict[str, Any]]]:
+        """Each row with its step. A series' second window at a step needs another row."""
+        rows = []
+        latest: dict[int, dict[str, Any]] = {}  # by step
+        for event in events:
+            if not isinstance(event, StatEvent):
+                continue
+            step = self._axis.step_of(event)
+            columns = self._columns(event)
+            row = latest.get(step)
+            if row is None or not row.keys().isdisjoint(columns):
+                row = {}
+                latest[step] = row
+                rows.append((step, row))
+            row.update(columns)
+        return rows
 
     def _columns(self, event: StatEvent) -> dict[str, Any]:
         from wandb import Histogram
@@ -79,7 +88,7 @@ class WandbSink:
         if self._curves.has_histogram(event):
             weights, edges = map(np.array, histogram(event.summary))
             values[f"{event.stat}.histogram"] = Histogram(np_histogram=(weights, edges))
-        return {self._column(curve_name(key, event)): values[key] for key in values}
+        return {self._column(curve_name(key, event)): value for key, value in values.items()}
 
     def _column(self, curve: str) -> str:
         if curve in ("", self._step_metric, *_WANDBS_OWN):

@@ -20,7 +20,7 @@ from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon.sinks._exit import Feeders, end_with
 
-Row = Mapping[str, Any]
+WandbRow = Mapping[str, Any]
 
 SCRIPT_STEP = "script_step"
 _ROWS = "_asyncmon_rows"  # kept on the run, since the script needs it after the sinks have gone
@@ -29,7 +29,7 @@ _PATIENCE = 1.0  # seconds that the script's call waits for the sinks' earlier r
 _all: OrderedWeakSet["Rows"] = OrderedWeakSet()
 
 
-def row_writer(sink: object, run: Any) -> Callable[[Row], object]:
+def row_writer(sink: object, run: Any) -> Callable[[WandbRow], object]:
     """The function with which `sink` logs a row."""
     if inspect.getattr_static(run, "step", None) is None:  # a stand-in, with no counter to share
         return lambda row: run.log(row)
@@ -49,6 +49,8 @@ def _innermost(run: Any, method: str) -> str:
 
 
 class Rows:
+    """Follows a run's open row, and places the sinks' columns and the script's."""
+
     def __init__(self, run: Any, feeders: Feeders) -> None:
         self._run = run
         self._feeders = feeders
@@ -65,7 +67,7 @@ class Rows:
         self._lock = native.RLock()
         self._adding_thread: int | None = None
 
-    def add(self, row: Row) -> None:
+    def add(self, row: WandbRow) -> None:
         with self._lock:
             self._adding_thread = native.get_ident()
             try:
@@ -88,7 +90,7 @@ class Rows:
                 return self._log_next(log, data, commit)
             return self._log_at(log, data, step, commit)
 
-    def _log_next(self, log: patching.Function, data: Row, commit: bool | None) -> object:
+    def _log_next(self, log: patching.Function, data: WandbRow, commit: bool | None) -> object:
         if _overwrites(data, self._ours):
             log({}, commit=True)
             self._begin_row(self._number + 1)
@@ -96,7 +98,9 @@ class Rows:
         self._note(data, is_committed=commit is None or commit)
         return result
 
-    def _log_at(self, log: patching.Function, data: Row, step: int, commit: bool | None) -> object:
+    def _log_at(
+        self, log: patching.Function, data: WandbRow, step: int, commit: bool | None
+    ) -> object:
         if not self._has_asked:
             self._number = self._run.step
             self._has_asked = True
@@ -115,7 +119,7 @@ class Rows:
         self._note(data, is_committed=bool(commit))
         return result
 
-    def _note(self, data: Row, is_committed: bool) -> None:
+    def _note(self, data: WandbRow, is_committed: bool) -> None:
         if is_committed:
             self._begin_row(self._number + 1)
         else:
@@ -127,7 +131,7 @@ class Rows:
         self._scripts = {}
 
     def _wait_for_sinks(self) -> None:
-        """Rows that fell behind the script's would each need a number that it has yet to use."""
+        """Let the sinks catch up, or each late row would use up one of the script's numbers."""
         deadline = Deadline(_PATIENCE)
         for target in self._feeders.targets():
             flush = target.request_flush(blocking=True)
@@ -137,14 +141,16 @@ class Rows:
                 target.withdraw(flush)
 
 
-def _comparable(row: Row) -> dict[str, Any]:
+def _comparable(row: WandbRow) -> dict[str, Any]:
     """Its numbers, and None for the rest: a tensor or an image must not be kept alive."""
     kept = dict.fromkeys(row)
-    kept.update({key: value for key, value in row.items() if isinstance(value, numbers.Real)})
+    for key, value in row.items():
+        if isinstance(value, numbers.Real):
+            kept[key] = value
     return kept
 
 
-def _overwrites(row: Row, present: Row) -> bool:
+def _overwrites(row: WandbRow, present: WandbRow) -> bool:
     shared = _comparable({key: row[key] for key in row if key in present})
     return any(value is None or value != present[key] for key, value in shared.items())
 

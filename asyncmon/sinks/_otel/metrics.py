@@ -55,7 +55,7 @@ class OpenTelemetryProducer(MetricProducer):
         self._bus = resolve_bus(bus)
         is_delta = chosen in ("delta", "lowmemory")
         self._increments = core_of(self._bus).increments() if is_delta else None
-        self._exported_ns = 0
+        self._exported_ns = 0  # when the last export was
         self._names = Namespace("OpenTelemetry")
         self._sums = RisingSums()
 
@@ -66,43 +66,46 @@ class OpenTelemetryProducer(MetricProducer):
 
         metrics: dict[str, Metric] = {}
         for name, unit, data in self._measurements():
-            if (metric := metrics.get(name)) is None:
+            metric = metrics.get(name)
+            if metric is None:
                 metrics[name] = Metric(name, description="", unit=unit, data=data)
             else:
                 points: Any = metric.data.data_points
                 points += data.data_points
+        if not metrics:
+            return []
         scope = InstrumentationScope("asyncmon")
-        return [ScopeMetrics(scope, list(metrics.values()), schema_url="")] if metrics else []
+        return [ScopeMetrics(scope, list(metrics.values()), schema_url="")]
 
     def _measurements(self) -> Iterator[tuple[str, str, "DataT"]]:
         """Each metric's name and unit, and its data with one point."""
-        everything = self._points()
-        for points in everything:
-            series = points.series
-            stem = self._names.claim(
-                series.name, _valid(series.name), _SUFFIXES.get(series.kind, _OF_SAMPLES)
-            )
-            for suffix, unit, data in points.measurements():
+        exports = self._exports()
+        for export in exports:
+            name = export.series.name
+            suffixes = _SUFFIXES.get(export.series.kind, _OF_SAMPLES)
+            stem = self._names.claim(name, _valid(name), suffixes)
+            for suffix, unit, data in export.measurements():
                 yield stem + suffix, unit, data
-        for points in everything:  # last, so that a stat called "db.errors" keeps its name
-            name = points.series.name
-            for data in points.errors():
+        for export in exports:  # last, so that a stat called "db.errors" keeps its name
+            name = export.series.name
+            for data in export.errors():
                 yield self._names.claim(name, f"{_valid(name)}.errors"), "{error}", data
 
-    def _points(self) -> list["_Points"]:
+    def _exports(self) -> list["_SeriesExport"]:
         # Increments come first, so that `collect()` has every series that they have.
         new: dict[Key, Aggregate] | None = None
         if self._increments is not None:
             new = {info.key: aggregate for info, aggregate in self._increments.take()}
         everything = core_of(self._bus).collect_for_export()
         now = clock.wall_ns()
-        since, self._exported_ns = self._exported_ns, now
+        since = self._exported_ns
+        self._exported_ns = now
         # A name that needs no change has the first claim.
         everything.sort(key=lambda series: _valid(series.name) != series.name)
-        return [_Points(series, now, self._sums, new, since) for series in everything]
+        return [_SeriesExport(series, now, self._sums, new, since) for series in everything]
 
 
-class _Points:
+class _SeriesExport:
     """One series' data at one export. With `new`, what adds up is a delta from `since_ns`."""
 
     def __init__(
@@ -115,21 +118,29 @@ class _Points:
     ) -> None:
         from opentelemetry.sdk.metrics import export
 
-        self.series, self._sdk, self._now, self._sums = series, export, now, sums
-        self._key = series.name, label_key(series.labels)
-        self._attributes = {encodable(key): encodable(x) for key, x in series.labels.items()}
+        self.series = series
+        self._sdk = export
+        self._now = now
+        self._sums = sums
+        self._key = (series.name, label_key(series.labels))
+        self._attributes = {encodable(key): encodable(text) for key, text in series.labels.items()}
         self._is_delta = new is not None
-        self._summary, self._errors, self._start_ns = series.summary, series.errors, series.start_ns
-        self._temporality = export.AggregationTemporality.CUMULATIVE
-        if new is not None:
+        if new is None:
+            self._summary = series.summary
+            self._errors = series.errors
+            self._start_ns = series.start_ns
+            self._temporality = export.AggregationTemporality.CUMULATIVE
+        else:
             aggregate = new.get(self._key, Aggregate(EMPTY))
-            self._summary, self._errors = aggregate.summary, aggregate.errors or {}
+            self._summary = aggregate.summary
+            self._errors = aggregate.errors or {}
             self._start_ns = since_ns or series.start_ns
             self._temporality = export.AggregationTemporality.DELTA
 
     def measurements(self) -> Iterator[tuple[str, str, "DataT"]]:
         """Each metric's suffix and unit, and its data."""
-        series, summary = self.series, self._summary
+        series = self.series
+        summary = self._summary
         unit = "s" if series.unit in SECONDS else encodable(series.unit or "")
         if series.kind == "gauge":
             yield "", unit, self._gauge(series.value or 0.0)
@@ -149,7 +160,9 @@ class _Points:
 
     def _samples(self, unit: str) -> Iterator[tuple[str, str, "DataT"]]:
         """The metrics are chosen by all samples so far, so that each delta has the same ones."""
-        series, summary, sdk = self.series, self._summary, self._sdk
+        series = self.series
+        summary = self._summary
+        sdk = self._sdk
         can_fall = series.summary.min < 0  # a histogram's sum must not
         if series.summary.weighted or can_fall:
             yield ".sum", unit, self._sum(summary.sum, is_monotonic=False)
@@ -183,12 +196,17 @@ class _Points:
         return self._sdk.NumberDataPoint(attributes, start_ns, self._now, value)
 
     def _steady(self, what: str, total: float) -> float:
-        return total if self._is_delta else self._sums.steady((self._key, what), total)
+        """The total, kept from falling by rounding."""
+        if self._is_delta:
+            return total
+        return self._sums.steady((self._key, what), total)
 
 
 def _valid(name: str) -> str:
     name = re.sub("[^-_./a-zA-Z0-9]+", "_", name)[:_MAX_NAME]
-    return name if name[:1].isalpha() else f"stat_{name.lstrip('_')}"
+    if name[:1].isalpha():
+        return name
+    return "stat_" + name.lstrip("_")
 
 
 def _histogram(summary: Summary) -> dict[str, Any]:
@@ -208,7 +226,9 @@ def _histogram(summary: Summary) -> dict[str, Any]:
 
 def _halvings(side: Mapping[int, float]) -> int:
     """How often neighbouring buckets must be joined for the side to fit."""
-    low, high, shift = min(side, default=0), max(side, default=0), 0
+    low = min(side, default=0)
+    high = max(side, default=0)
+    shift = 0
     while (high >> shift) - (low >> shift) >= _MAX_BUCKETS:
         shift += 1
     return shift
@@ -220,7 +240,8 @@ def _dense(side: Mapping[int, float], shift: int) -> "Buckets":
     if not side:
         return Buckets(0, [])
     offset = min(side) >> shift
-    counts = [0] * ((max(side) >> shift) - offset + 1)
+    last = max(side) >> shift
+    counts = [0] * (last - offset + 1)
     for index, count in side.items():
         counts[(index >> shift) - offset] += round(count)
     return Buckets(offset, counts)

@@ -53,7 +53,8 @@ class OpenTelemetrySpanSink:
                 "tracer_provider must be a TracerProvider, or None for the global one, "
                 f"not {brief(tracer_provider)}"
             )
-        self._api, self._provider = trace, tracer_provider
+        self._api = trace
+        self._provider = tracer_provider
         self._tracer = trace.get_tracer("asyncmon", tracer_provider=tracer_provider)
         self._forget_spans()
         deliver_early_at_exit(self)
@@ -66,11 +67,15 @@ class OpenTelemetrySpanSink:
             return
         if self._pid != os.getpid():
             self._forget_spans()
-        data, attributes = event.data, _attributes(event)
+        data = event.data
+        attributes = _attributes(event)
         # A span from a log of an earlier release has no ids.
-        span_id, parent_id = data.get("span_id", 0), data.get("parent_id")
+        span_id = data.get("span_id", 0)
+        parent_id = data.get("parent_id")
         block = Ancestor(span_id, data["timer"], data["start_ns"], event._origin, parent_id)
-        if (started := self._running.pop(block.id, None)) is not None:
+
+        started = self._running.pop(block.id, None)
+        if started is not None:
             started.span.set_attributes(attributes)
         else:
             self._start_ancestors(ancestors_of(event))
@@ -79,7 +84,8 @@ class OpenTelemetrySpanSink:
         if "error.type" in attributes:
             span.set_status(self._api.StatusCode.ERROR, attributes["error.type"])
         span.end(block.start_ns + round(data["duration"] * 1e9))
-        bare = self._api.NonRecordingSpan(span.get_span_context())
+
+        bare = self._api.NonRecordingSpan(span.get_span_context())  # all that a late child needs
         self._ended[block.id] = _Started(bare, started.hosts)
         if len(self._ended) > _MAX_ENDED:
             self._ended.popitem(last=False)
@@ -94,7 +100,8 @@ class OpenTelemetrySpanSink:
         """End the spans of blocks that are still running, so that no trace lacks its root."""
         with contextlib.suppress(KeyError):  # none is left; at exit, two threads may take them
             while self._pid == os.getpid():
-                _end_unfinished(self._running.popitem()[1].span)
+                _, innermost = self._running.popitem()
+                _end_unfinished(innermost.span)
 
     def _forget_spans(self) -> None:
         self._pid = os.getpid()
@@ -113,12 +120,14 @@ class OpenTelemetrySpanSink:
             if self._known(block.id) is None:
                 self._running[block.id] = self._start(block, {})
         while len(self._running) > _MAX_RUNNING:
-            _end_unfinished(self._running.popitem(last=False)[1].span)
+            _, oldest = self._running.popitem(last=False)
+            _end_unfinished(oldest.span)
 
     def _start(self, block: Ancestor, attributes: dict[str, Any]) -> _Started:
         from opentelemetry.context import get_current
 
-        context = (block.origin or Context()).copy().run(get_current)
+        origin = block.origin or Context()
+        context = origin.copy().run(get_current)
         hosts = self._api.get_current_span(context).get_span_context()
         parent = self._known(block.parent_id)
         # If the host's span has changed since the parent began, that span is inside the parent.
@@ -138,18 +147,24 @@ def _end_unfinished(span: "Span") -> None:
 def _attributes(event: Event) -> dict[str, Any]:
     data = event.data
     has_failed = data.get("failed", data["error"] != "CancelledError")  # earlier logs lack it
+    error_key = "error.type" if has_failed else "asyncmon.ended_by"
     own = {
         "thread.name": data["thread"],
         "asyncmon.task": data["task"],
         "asyncmon.step": event.step,
-        "error.type" if has_failed else "asyncmon.ended_by": data["error"],
+        error_key: data["error"],
     }
-    given = event.context | data["labels"] | {key: x for key, x in own.items() if x is not None}
-    return {encodable(key): _attribute(x) for key, x in given.items() if key and x is not None}
+    given = event.context | data["labels"]
+    given |= {key: value for key, value in own.items() if value is not None}
+    attributes = {}
+    for key, value in given.items():
+        if key and value is not None:
+            attributes[encodable(key)] = _attribute(value)
+    return attributes
 
 
 def _attribute(value: object) -> object:
-    """As a type that OTLP holds."""
+    """The value, as a type that OTLP holds."""
     if isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 64):
         return value
     return encodable(value if isinstance(value, str) else brief(value))

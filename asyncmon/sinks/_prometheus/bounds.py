@@ -16,22 +16,27 @@ from asyncmon._summary.buckets import NO_SIDE, SCALE
 from asyncmon._summary.summary import Summary
 from asyncmon._text.values import SECONDS
 
-Buckets = Iterable[float] | Mapping[str, Iterable[float]]
+BucketsOption = Iterable[float] | Mapping[str, Iterable[float]]
 
 FOR_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 # Bounds must not follow the samples, or two scrapes could not be compared. So these reach far.
-_FOR_OTHERS = [float(f"{digits}e{power}") for power in range(-3, 9) for digits in (1, 2.5, 5)]
-_QUANTILES = {each for each in Aggregation if each.name.startswith("P")}
+_POWERS_AND_DIGITS = itertools.product(range(-3, 9), (1, 2.5, 5))
+_FOR_OTHERS = [float(f"{digits}e{power}") for power, digits in _POWERS_AND_DIGITS]
+_QUANTILES = {aggregation for aggregation in Aggregation if aggregation.name.startswith("P")}
 
 
 class Bounds:
-    def __init__(self, buckets: Buckets) -> None:
-        by_glob = buckets if isinstance(buckets, Mapping) else {}
-        self._for_seconds = _checked(FOR_SECONDS if by_glob is buckets else buckets, above=0)
-        self._by_pattern = [
-            (compile_globs(check_globs(glob, "buckets")), _checked(bounds, above=-math.inf))
-            for glob, bounds in by_glob.items()
-        ]
+    """The collector's `buckets` option, checked."""
+
+    def __init__(self, buckets: BucketsOption) -> None:
+        self._by_pattern = []
+        if isinstance(buckets, Mapping):
+            self._for_seconds = _checked(FOR_SECONDS, above=0)
+            for glob, bounds in buckets.items():
+                pattern = compile_globs(check_globs(glob, "buckets"))
+                self._by_pattern.append((pattern, _checked(bounds, above=-math.inf)))
+        else:
+            self._for_seconds = _checked(buckets, above=0)
 
     def of(self, members: list[Series]) -> list[float] | None:
         """The bounds for the series of one stat, or None if it is no histogram."""
@@ -51,7 +56,8 @@ def cumulative_counts(summary: Summary, bounds: list[float]) -> list[float]:
     A summary's bucket that straddles a bound counts as under it. That rule does not depend on
     the samples, so no count ever falls.
     """
-    negative, positive = summary._negative or NO_SIDE, summary._positive or NO_SIDE
+    negative = summary._negative or NO_SIDE
+    positive = summary._positive or NO_SIDE
     rising = [*reversed(negative.weights), summary._zero, *positive.weights]
     in_lowest = list(itertools.accumulate(rising, initial=0.0))  # by the number of buckets
 
@@ -61,7 +67,8 @@ def cumulative_counts(summary: Summary, bounds: list[float]) -> list[float]:
         above_zero = bisect.bisect_right(positive.indexes, _index(bound)) if bound else 0
         return len(negative.indexes) + 1 + above_zero
 
-    return [*(in_lowest[buckets_up_to(bound)] for bound in bounds), in_lowest[-1]]
+    counts = [in_lowest[buckets_up_to(bound)] for bound in bounds]
+    return [*counts, in_lowest[-1]]
 
 
 @functools.cache
@@ -71,13 +78,14 @@ def _index(magnitude: float) -> int:
 
 def _checked(buckets: Iterable[Any], above: float) -> list[float]:
     bounds = list(buckets) if isinstance(buckets, Iterable) else [None]
-    if not all(isinstance(each, numbers.Real) for each in bounds):
+    if not all(isinstance(bound, numbers.Real) for bound in bounds):
         raise TypeError(
             "buckets must be seconds, such as [0.1, 1, 10], or bounds by stat, such as "
             f"{{'size': [10, 100]}}, not {brief(buckets)}"
         )
-    finite = [float(each) for each in bounds if each != math.inf]
-    if not finite or not all(low < high for low, high in itertools.pairwise([above, *finite])):
+    finite = [float(bound) for bound in bounds if bound != math.inf]
+    rises = all(low < high for low, high in itertools.pairwise([above, *finite]))
+    if not finite or not rises:
         raise ValueError(
             f"buckets must rise from above {above}, as in [0.1, 1], not {brief(bounds)}"
         )

@@ -18,15 +18,22 @@ from asyncmon._summary.aggregation import Kind
 from asyncmon._summary.summary import Summary
 from asyncmon.remote._shared_dir.sharing import share
 from asyncmon.sinks._naming import Namespace
-from asyncmon.sinks._prometheus.bounds import FOR_SECONDS, Bounds, Buckets, cumulative_counts
-from asyncmon.sinks._prometheus.openmetrics import Family, Sample, as_metrics
+from asyncmon.sinks._prometheus.bounds import FOR_SECONDS, Bounds, BucketsOption, cumulative_counts
+from asyncmon.sinks._prometheus.openmetrics import MetricFamily, Sample, as_metrics
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
 
 # All that may follow a stat's name.
 _SHARED = ("_nonfinite", "_nonfinite_total")
-_OF_TIMERS = (*_SHARED, "_in_flight", *(f"_seconds{x}" for x in ("", "_bucket", "_count", "_sum")))
+_OF_TIMERS = (
+    *_SHARED,
+    "_in_flight",
+    "_seconds",
+    "_seconds_bucket",
+    "_seconds_count",
+    "_seconds_sum",
+)
 _OF_SAMPLES = (*_SHARED, "", "_bucket", "_count", "_sum", "_last", "_weight", "_weight_total")
 _OF_COUNTERS = ("_total", "_invalid_total")
 
@@ -50,7 +57,7 @@ class PrometheusCollector:
     def __init__(
         self,
         *,
-        buckets: Buckets = FOR_SECONDS,
+        buckets: BucketsOption = FOR_SECONDS,
         namespace: str = "asyncmon",
         shared_dir: StrPath | None = None,
         bus: Bus | None = None,
@@ -60,15 +67,17 @@ class PrometheusCollector:
             raise ValueError(
                 f"namespace={brief(namespace)} is no Prometheus name; use one such as 'my_app'"
             )
-        self._bounds, self._bus = Bounds(buckets), resolve_bus(bus)
-        self._prefix = namespace and f"{namespace}_"
-        self._losses = {
-            name: f"{namespace or 'asyncmon'}_{name.removeprefix('asyncmon.')}_events"
-            for name in LOSS_EVENTS
-        }
-        own = [name + suffix for name in self._losses.values() for suffix in ("", "_total")]
-        self._names = Namespace("Prometheus", own)
-        self._label_names: dict[str, Namespace] = {}
+        self._bounds = Bounds(buckets)
+        self._bus = resolve_bus(bus)
+        self._prefix = f"{namespace}_" if namespace else ""
+        self._losses: dict[str, str] = {}  # the metric for each kind of loss
+        reserved = []
+        for name in LOSS_EVENTS:
+            metric = f"{namespace or 'asyncmon'}_{_how_lost(name)}_events"
+            self._losses[name] = metric
+            reserved += [metric, f"{metric}_total"]
+        self._names = Namespace("Prometheus", reserved)
+        self._label_names: dict[str, Namespace] = {}  # by stat
         self._sums = RisingSums()
         self._sharing = None if shared_dir is None else share(core_of(self._bus), shared_dir)
 
@@ -83,7 +92,7 @@ class PrometheusCollector:
         }
         for series in self._series():
             stats.setdefault((series.name, series.kind), []).append(series)
-        families: list[Family] = []
+        families: list[MetricFamily] = []
         for (name, kind), members in stats.items():
             families += self._families(name, kind, self._relabelled(name, members))
         yield from as_metrics(families)
@@ -97,32 +106,34 @@ class PrometheusCollector:
             self._sharing.write()
 
     def _series(self) -> list[Series]:
-        """In the order in which they claim names, which must be the same in every worker."""
+        """All, in the order in which they claim names, which must be the same in every worker."""
         if self._sharing is not None:
             return self._sharing.collect()
-        # A name that needs no change has the first claim.
-        everything = core_of(self._bus).collect_for_export()
-        return sorted(everything, key=lambda x: (_snake(x.name) != x.name, x.name, x.timed))
+        return sorted(core_of(self._bus).collect_for_export(), key=_claiming_order)
 
-    def _families(self, name: str, kind: Kind, members: list[Series]) -> Iterator[Family]:
+    def _families(self, name: str, kind: Kind, members: list[Series]) -> Iterator[MetricFamily]:
         if kind == "timer":
             yield from self._timer(name, members)
         elif kind == "counter":
             yield from self._counter(name, members)
         elif kind == "gauge":
-            stem = self._names.claim(name, self._valid(name))
-            if known := [series for series in members if series.value is not None]:
-                yield _family(stem, "gauge", f"The value of {_with_unit(known)}.", known, "value")
+            yield from self._gauge(name, members)
         elif name in LOSS_EVENTS:
             yield self._loss(name, members)
         else:
             yield from self._stat(name, members)
 
-    def _loss(self, name: str, members: list[Series]) -> Family:
-        about = f"Events that were {name.removeprefix('asyncmon.')}, by handler."
+    def _loss(self, name: str, members: list[Series]) -> MetricFamily:
+        about = f"Events that were {_how_lost(name)}, by handler."
         return _family(self._losses[name], "counter", about, members, "summary.count")
 
-    def _counter(self, name: str, members: list[Series]) -> Iterator[Family]:
+    def _gauge(self, name: str, members: list[Series]) -> Iterator[MetricFamily]:
+        stem = self._names.claim(name, self._valid(name))
+        known = [series for series in members if series.value is not None]
+        if known:
+            yield _family(stem, "gauge", f"The value of {_with_unit(known)}.", known, "value")
+
+    def _counter(self, name: str, members: list[Series]) -> Iterator[MetricFamily]:
         stem = self._names.claim(name, self._valid(name).removesuffix("_total"), _OF_COUNTERS)
         about = f"The total of {_with_unit(members)}."
         yield self._steady(_family(stem, "counter", about, members, "summary.sum"))
@@ -130,7 +141,7 @@ class PrometheusCollector:
             about = f"Tensors that were left out of {name}, as they were negative or not finite."
             yield _family(f"{stem}_invalid", "counter", about, members, "summary.nonfinite")
 
-    def _timer(self, name: str, members: list[Series]) -> Iterator[Family]:
+    def _timer(self, name: str, members: list[Series]) -> Iterator[MetricFamily]:
         stem = self._names.claim(name, self._valid(name).removesuffix("_seconds"), _OF_TIMERS)
         yield self._distribution(f"{stem}_seconds", f"Seconds spent in {name}.", members)
         about = f"Blocks of {name} that are running."
@@ -142,7 +153,7 @@ class PrometheusCollector:
         if any(series.summary.nonfinite for series in members):
             yield _nonfinite_family(stem, members)
 
-    def _stat(self, name: str, members: list[Series]) -> Iterator[Family]:
+    def _stat(self, name: str, members: list[Series]) -> Iterator[MetricFamily]:
         # Only a counter may end with "_total", and only a histogram's series with "_bucket".
         wanted = re.sub("_(total|bucket)$", r"_\1_samples", self._valid(name))
         stem = self._names.claim(name, wanted, _OF_SAMPLES)
@@ -156,24 +167,33 @@ class PrometheusCollector:
             weight = _family(f"{stem}_weight", "counter", about, members, "summary.weight")
             yield self._steady(weight)
 
-    def _distribution(self, stem: str, about: str, members: list[Series]) -> Family:
+    def _distribution(self, stem: str, about: str, members: list[Series]) -> MetricFamily:
         """`_count` and `_sum` and, for a histogram, `_bucket`."""
-        bounds, samples = self._bounds.of(members), []
-        fits_type = not (bounds and bounds[0] < 0) and not any(x.summary.min < 0 for x in members)
+        bounds = self._bounds.of(members)
+        # OpenMetrics allows these types no negative value, and a histogram only whole counts.
+        fits_type = not any(series.summary.min < 0 for series in members)
+        if bounds and bounds[0] < 0:
+            fits_type = False
+        samples = []
         for series in members:
-            summary, labels = series.summary, series.labels
+            summary = series.summary
+            labels = series.labels
             count: float = summary.count
             if bounds:
                 counts = cumulative_counts(summary, bounds)
                 for bound, under in zip([*map(repr, bounds), "+Inf"], counts, strict=True):
                     samples.append(Sample("_bucket", labels | {"le": bound}, under))
-                count = counts[-1] if series.timed else count
-                fits_type &= count == counts[-1] and all(map(float.is_integer, counts))
-            samples += [Sample("_count", labels, count), Sample("_sum", labels, summary.sum)]
+                if series.timed:
+                    count = counts[-1]
+                if count != counts[-1] or not all(map(float.is_integer, counts)):
+                    fits_type = False
+            samples.append(Sample("_count", labels, count))
+            samples.append(Sample("_sum", labels, summary.sum))
         kind = "histogram" if bounds else "summary"
-        return self._steady(Family(stem, kind, about, samples, fits_type))
+        return self._steady(MetricFamily(stem, kind, about, samples, fits_type))
 
-    def _steady(self, family: Family) -> Family:
+    def _steady(self, family: MetricFamily) -> MetricFamily:
+        """The family, with its sums kept from falling by rounding."""
         for place, (suffix, labels, value) in enumerate(family.samples):
             if suffix in ("_sum", "_total"):
                 value = self._sums.steady((family.name, *labels.items()), value)
@@ -181,19 +201,36 @@ class PrometheusCollector:
         return family
 
     def _valid(self, name: str) -> str:
-        return self._prefix + _snake(name) if self._prefix else _lettered(_snake(name), "stat")
+        if self._prefix:
+            return self._prefix + _snake(name)
+        return _lettered(_snake(name), "stat")
 
     def _relabelled(self, name: str, members: list[Series]) -> list[Series]:
         """The series with labels that Prometheus takes, and no two with the same."""
         keys = self._label_names.setdefault(name, Namespace("Prometheus", ("le", "quantile")))
-        valid = functools.cache(lambda key: keys.claim(key, _lettered(_snake(key), "label")))
+
+        @functools.cache
+        def valid(key: str) -> str:
+            return keys.claim(key, _lettered(_snake(key), "label"))
+
         found: dict[frozenset[tuple[str, str]], Series] = {}
         for series in members:
             labels = {valid(key): _label_text(value) for key, value in series.labels.items()}
-            if twin := found.get(identity := frozenset(labels.items())):
+            identity = frozenset(labels.items())
+            if twin := found.get(identity):
                 series = _together(twin, series)
             found[identity] = dataclasses.replace(series, labels=labels)
         return list(found.values())
+
+
+def _claiming_order(series: Series) -> tuple[bool, str, bool]:
+    """A sort key. A name that needs no change has the first claim."""
+    needs_change = _snake(series.name) != series.name
+    return needs_change, series.name, series.timed
+
+
+def _how_lost(loss_event: str) -> str:
+    return loss_event.removeprefix("asyncmon.")
 
 
 def _together(first: Series, second: Series) -> Series:
@@ -207,29 +244,35 @@ def _together(first: Series, second: Series) -> Series:
     )
 
 
-def _family(name: str, kind: str, about: str, members: list[Series], attribute: str) -> Family:
+def _family(
+    name: str, kind: str, about: str, members: list[Series], attribute: str
+) -> MetricFamily:
     """A counter or a gauge, whose values are that attribute of each series."""
-    suffix, read = "_total" if kind == "counter" else "", attrgetter(attribute)
-    return Family(name, kind, about, [Sample(suffix, x.labels, read(x)) for x in members])
+    suffix = "_total" if kind == "counter" else ""
+    read = attrgetter(attribute)
+    samples = [Sample(suffix, series.labels, read(series)) for series in members]
+    return MetricFamily(name, kind, about, samples)
 
 
-def _nonfinite_family(stem: str, members: list[Series]) -> Family:
+def _nonfinite_family(stem: str, members: list[Series]) -> MetricFamily:
     about = f"Samples of {members[0].name} that were NaN or infinite."
     return _family(f"{stem}_nonfinite", "counter", about, members, "summary.nonfinite")
 
 
-def _error_family(name: str, members: list[Series]) -> Family:
+def _error_family(name: str, members: list[Series]) -> MetricFamily:
     samples = []
     for series in members:
         key = "error_type_" if "error_type" in series.labels else "error_type"
         for error, count in series.errors.items():
             samples.append(Sample("_total", series.labels | {key: _label_text(error)}, count))
-    return Family(name, "counter", f"Blocks of {members[0].name} that raised.", samples)
+    return MetricFamily(name, "counter", f"Blocks of {members[0].name} that raised.", samples)
 
 
 def _with_unit(members: list[Series]) -> str:
-    name, unit = members[0].name, members[0].unit
-    return f"{name}, in {unit}" if unit else name
+    series = members[0]
+    if series.unit:
+        return f"{series.name}, in {series.unit}"
+    return series.name
 
 
 def _label_text(value: str) -> str:

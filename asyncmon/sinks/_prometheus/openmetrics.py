@@ -1,5 +1,6 @@
 """Gives each Prometheus family a type that OpenMetrics allows for its names and values."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
@@ -25,7 +26,7 @@ class Sample(NamedTuple):
     value: float
 
 
-class Family(NamedTuple):
+class MetricFamily(NamedTuple):
     name: str
     type: str
     about: str
@@ -33,19 +34,20 @@ class Family(NamedTuple):
     fits_type: bool = True  # false for a sum that can fall, or for buckets that hold weights
 
 
-def as_metrics(families: list[Family]) -> Iterator["Metric"]:
-    """A family that cannot have its type becomes untyped series of the same names.
+def as_metrics(families: list[MetricFamily]) -> Iterator["Metric"]:
+    """The families as prometheus_client's metrics.
 
-    A strict parser would otherwise refuse the whole page.
+    One that cannot have its type becomes untyped series of the same names, as a strict parser
+    would otherwise refuse the whole page.
     """
     # Counters give way first, so that a timer's first error leaves a stat "db/errors" its type.
     families = list(_untype(families, ["counter"]))
     return map(_metric, _untype(families, ["summary", "histogram"]))
 
 
-def _untype(families: list[Family], types: list[str]) -> Iterator[Family]:
+def _untype(families: list[MetricFamily], types: list[str]) -> Iterator[MetricFamily]:
     """The families, in which those of these types are untyped if they must be."""
-    uses = Counter(name for family in families for name in _reserved_names(family))
+    uses = Counter(itertools.chain.from_iterable(map(_reserved_names, families)))
     for family in families:
         is_alone = all(uses[name] == 1 for name in _reserved_names(family))
         if family.type not in types or (family.fits_type and is_alone):
@@ -55,14 +57,14 @@ def _untype(families: list[Family], types: list[str]) -> Iterator[Family]:
         for suffix, labels, value in family.samples:
             by_name.setdefault(family.name + suffix, []).append(Sample("", labels, value))
         for name, samples in by_name.items():
-            yield Family(name, "unknown", family.about, samples)
+            yield MetricFamily(name, "unknown", family.about, samples)
 
 
-def _reserved_names(family: Family) -> list[str]:
+def _reserved_names(family: MetricFamily) -> list[str]:
     return [family.name + suffix for suffix in _RESERVED[family.type]]
 
 
-def _metric(family: Family) -> "Metric":
+def _metric(family: MetricFamily) -> "Metric":
     from prometheus_client import Metric
 
     metric = Metric(family.name, printable(family.about), family.type)

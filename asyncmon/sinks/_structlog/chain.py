@@ -1,7 +1,7 @@
 """What a structlog logger will do to an entry, as far as its processors tell."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -22,7 +22,7 @@ _STRUCTLOG_KEYS = frozenset(
     | {"exc_info", "exception", "stack", "stack_info", "stacklevel", "positional_args"}
     | {"self", "method_name", "_record", "_from_structlog"}
 )
-_CALLSITE_KEYS = frozenset(each.value for each in CallsiteParameter)
+_CALLSITE_KEYS = frozenset(parameter.value for parameter in CallsiteParameter)
 # `logging` refuses these as `extra`.
 _RECORD_KEYS = frozenset({*vars(logging.makeLogRecord({})), "message", "asctime"})
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -34,30 +34,33 @@ class Chain:
     def __init__(self, logger: Any) -> None:
         self._logger = logger.bind()
         self._own: list[Processor] = list(getattr(self._logger, "_processors", ()))
-        branches: list[Sequence[Processor]] = []
+        self._all = self._own.copy()
+        self._renderers: list[Processor | None] = []  # of each output; None if it is unknown
         if ProcessorFormatter.wrap_for_formatter in self._own:
-            formatters = _formatters(self._logger._logger)  # noqa: SLF001 (structlog's)
-            branches = [each.processors if each else () for each in formatters]
-        self._all = self._own + [each for branch in branches for each in branch]
-        self._renderers = [branch[-1] if branch else None for branch in branches or [self._own]]
+            for formatter in _formatters(self._logger._logger):  # noqa: SLF001 (structlog's)
+                processors = formatter.processors if formatter else ()
+                self._all += processors
+                self._renderers.append(processors[-1] if processors else None)
+        if not self._renderers:
+            self._renderers = [self._own[-1] if self._own else None]
 
     def renders_only(self, kind: type) -> bool:
-        return all(isinstance(each, kind) for each in self._renderers)
+        return all(isinstance(renderer, kind) for renderer in self._renderers)
 
     def has(self, kind: type) -> bool:
-        return any(isinstance(each, kind) for each in self._all)
+        return any(isinstance(processor, kind) for processor in self._all)
 
     def taken_keys(self) -> set[str]:
         """The names under which a field would be overwritten or misread."""
         taken = set(_STRUCTLOG_KEYS)
-        for each in self._all:
-            if stamper := _stamper_in(each):
+        for processor in self._all:
+            if stamper := _stamper_in(processor):
                 taken.add(stamper.key)
-            elif isinstance(each, EventRenamer):
-                taken.add(each.to)
-            elif isinstance(each, CallsiteParameterAdder):
+            elif isinstance(processor, EventRenamer):
+                taken.add(processor.to)
+            elif isinstance(processor, CallsiteParameterAdder):
                 taken |= _CALLSITE_KEYS
-            elif getattr(each, "__name__", "").startswith("render_to_log_"):
+            elif getattr(processor, "__name__", "").startswith("render_to_log_"):
                 taken |= _RECORD_KEYS
         return taken
 
@@ -67,26 +70,32 @@ class Chain:
         `clashes` maps each field that was renamed to the field that took its name.
         """
         moment = _EPOCH + timedelta(microseconds=time_ns // 1000)
-        is_stamped = any(map(_stamper_in, self._own))
+        is_stamped = False
+        processors = []
+        for processor in self._own:
+            if stamper := _stamper_in(processor):
+                is_stamped = True
+                processors.append(_stamping(stamper, moment))
+            elif processor is not merge_contextvars:
+                processors.append(processor)
         # A copy, since a caching proxy's `bind` gave the logger that everyone shares.
         logger = self._logger.bind() if is_stamped else self._logger.bind(timestamp=_iso(moment))
-        processors = [
-            _stamping(stamper, moment) if (stamper := _stamper_in(each)) else each
-            for each in self._own
-            if each is not merge_contextvars
-        ]
         logger._processors = _guarded(processors, clashes)  # noqa: SLF001 (structlog's)
         return logger
 
 
 def _guarded(processors: list[Processor], clashes: Mapping[str, str]) -> list[Processor]:
-    """A processor that masks `token` knows nothing of `token_`, so that one is then left out."""
+    """The processors, made to leave a renamed field out if they change the one that has its name.
+
+    A processor that masks `token` knows nothing of `token_`.
+    """
     if not clashes:
         return processors
     before: dict[str, object] = {}
 
     def note(logger: object, method_name: str, event_dict: EventDict) -> EventDict:
-        before.update({key: repr(event_dict.get(key, ...)) for key in clashes.values()})
+        for key in clashes.values():
+            before[key] = repr(event_dict.get(key, ...))
         return event_dict
 
     def check(logger: object, method_name: str, event_dict: EventDict) -> EventDict:
@@ -121,9 +130,12 @@ def _stamping(stamper: TimeStamper, moment: datetime) -> Processor:
     if stamper.fmt is None:
         stamp = moment.timestamp()
     elif stamper.fmt.upper() != "ISO":
-        stamp = (moment if stamper.utc else moment.astimezone()).strftime(stamper.fmt)
+        shown = moment if stamper.utc else moment.astimezone()
+        stamp = shown.strftime(stamper.fmt)
+    elif stamper.utc:
+        stamp = _iso(moment)
     else:
-        stamp = _iso(moment if stamper.utc else moment.astimezone().replace(tzinfo=None))
+        stamp = _iso(moment.astimezone().replace(tzinfo=None))
 
     def add_stamp(logger: object, method_name: str, event_dict: EventDict) -> EventDict:
         event_dict[stamper.key] = stamp

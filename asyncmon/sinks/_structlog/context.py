@@ -8,7 +8,7 @@ from structlog.contextvars import STRUCTLOG_KEY_PREFIX
 
 
 def bound_in(context: Context) -> dict[str, ContextVar[Any]]:
-    """By the names that they have in an entry."""
+    """structlog's variables that are bound there, by the names that they have in an entry."""
     return {
         variable.name.removeprefix(STRUCTLOG_KEY_PREFIX): variable
         for variable, value in context.items()
@@ -18,8 +18,12 @@ def bound_in(context: Context) -> dict[str, ContextVar[Any]]:
 
 def differences(context: Context, shown: Mapping[str, Any]) -> dict[ContextVar[Any], object]:
     """What to set, for the variables that are bound in `context` to have only these values."""
-    wanted = {variable: shown.get(name, ...) for name, variable in bound_in(context).items()}
-    return {variable: value for variable, value in wanted.items() if value is not context[variable]}
+    changes = {}
+    for name, variable in bound_in(context).items():
+        wanted = shown.get(name, ...)
+        if wanted is not context[variable]:
+            changes[variable] = wanted
+    return changes
 
 
 def changed(context: Context, values: Mapping[ContextVar[Any], object]) -> Context:

@@ -96,7 +96,7 @@ class EventProcessor:
         self._bus = resolve_bus(bus)
         self._core = core_of(bus)
         self._undeclared = set(self._stats.values())
-        self._seen: OrderedDict[int, float] = OrderedDict()
+        self._seen: OrderedDict[int, float] = OrderedDict()  # each recent record's `created`, by id
 
     def __call__(self, logger: Any, method_name: str, event_dict: EventDict) -> EventDict:
         if bridge.depth:
@@ -126,17 +126,19 @@ class EventProcessor:
         return True
 
     def _log(self, level: str, event_dict: EventDict) -> None:
-        """With the context variables as earlier processors left them, so a masked one stays so."""
+        """Log it with the context variables as earlier processors left them, masked or not."""
         context = copy_context()
         event = _event(level, event_dict, context, self._core.is_secret)
-        changed(context, differences(context, event_dict)).run(self._bus.log_event, event)
+        as_in_entry = changed(context, differences(context, event_dict))
+        as_in_entry.run(self._bus.log_event, event)
 
     def _record(self, level: str, event_dict: EventDict) -> None:
         labels = self._labels_of(level, event_dict)
         for fields, add in ((self._stats, self._add_stat), (self._durations, self._add_duration)):
             for field, name in fields.items():
                 try:
-                    if (value := event_dict.get(field)) is not None:
+                    value = event_dict.get(field)
+                    if value is not None:
                         add(name, value, labels)
                 except (TypeError, ValueError) as error:
                     warn_once((EventProcessor, field), f"log field {field!r} was skipped: {error}")
@@ -161,8 +163,9 @@ class EventProcessor:
 
     def _add_stat(self, name: str, value: Any, labels: Labels | None) -> None:
         self._declare(name, labels)
-        number = value.total_seconds() if isinstance(value, timedelta) else value
-        self._bus.record(name, number, labels=labels)
+        if isinstance(value, timedelta):
+            value = value.total_seconds()
+        self._bus.record(name, value, labels=labels)
 
     def _add_duration(self, name: str, value: Any, labels: Labels | None) -> None:
         if isinstance(value, timedelta):
@@ -183,9 +186,11 @@ class EventProcessor:
 
 
 def _stat_names(given: Iterable[str] | Mapping[str, str], what: str) -> dict[str, str]:
-    """By the field that feeds each."""
+    """The stats' names, by the field that feeds each."""
     fields = _field_names(given, what)
-    names = _field_names(given.values(), what) if isinstance(given, Mapping) else fields
+    names = fields
+    if isinstance(given, Mapping):
+        names = _field_names(given.values(), what)
     return dict(zip(fields, names, strict=True))
 
 
@@ -196,19 +201,23 @@ def _field_names(names: Iterable[str], what: str) -> list[str]:
 
 
 def _event(level: str, event_dict: EventDict, context: Context, is_secret: KeyTest | None) -> Event:
-    event = LogEvent(str(event_dict.get("event", "log"))[:_MAX_NAME])
+    name = str(event_dict.get("event", "log"))
+    event = LogEvent(name[:_MAX_NAME])
     data: dict[str, object] = {"level": level}
-    if isinstance(record := event_dict.get("_record"), logging.LogRecord):
-        data["logger"], event.time_ns = record.name, round(record.created * 1e9)
-    if (error := _exception(event_dict.get("exc_info"))) is not None:
+    record = event_dict.get("_record")
+    if isinstance(record, logging.LogRecord):
+        data["logger"] = record.name
+        event.time_ns = round(record.created * 1e9)
+    error = _exception(event_dict.get("exc_info"))
+    if error is not None:
         data["exception"] = error
     data |= {key: event_dict[key] for key in event_dict if key not in _NOT_FIELDS}
     if not _ERROR_FIELDS.isdisjoint(data):
         learn_secrets_of(context, is_secret)
     # The caller chose neither the context variables that were merged in, nor an error's text.
-    unchosen = {key: data[key] for key in data.keys() & {*bound_in(context), *_ERROR_FIELDS}}
+    unchosen = data.keys() & {*bound_in(context), *_ERROR_FIELDS}
     if unchosen:
-        data |= capture_masked(unchosen, is_secret)
+        data |= capture_masked({key: data[key] for key in unchosen}, is_secret)
     # With no warning: any object is at home in a log call.
     event.data.update(capture(data, None, is_secret))
     return event

@@ -14,6 +14,7 @@ from asyncmon._events.names import (
     BENCH_CALL,
     BENCH_CALLER_FINISH,
     BENCH_CALLER_START,
+    BENCH_EVENTS,
     BLOCKED_EVENT,
     LOSS_EVENTS,
     SPAN_EVENT,
@@ -43,7 +44,7 @@ _LEVEL_BY_NAME = {
 Fields = dict[str, Any]
 
 
-class _Entry(NamedTuple):
+class _LogEntry(NamedTuple):
     title: str
     fields: Fields
     clashes: dict[str, str]  # each field that was renamed, and the field that took its name
@@ -67,13 +68,16 @@ class StructlogSink:
         if logger is not None and not hasattr(logger, "bind"):
             raise TypeError(f"logger must come from structlog.get_logger(), not {brief(logger)}")
         self._logger = structlog.get_logger("asyncmon") if logger is None else logger
-        self._choose = level if callable(level) else lambda event: None
-        self._usual = "info" if callable(level) else _check_level(level)
+        self._choose_level = level if callable(level) else None
+        self._usual_level = "info" if callable(level) else _check_level(level)
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, LogEvent):
             return
-        level = _check_level(self._choose(event) or _special_level(event) or self._usual)
+        chosen = None
+        if self._choose_level is not None:
+            chosen = self._choose_level(event)
+        level = _check_level(chosen or _special_level(event) or self._usual_level)
         chain = Chain(self._logger)  # anew, as structlog may be configured late
         title, fields, clashes = _entry(event, level, chain)
         log = getattr(chain.logger_at(event.time_ns, clashes), level)
@@ -82,13 +86,15 @@ class StructlogSink:
 
 
 def _context_of(event: Event) -> Context:
-    """Where it was logged, for what reads a trace id. What was redacted stays so."""
+    """The context that it was logged in, for what reads a trace id. What was redacted stays so."""
     origin = event._origin
     if isinstance(event, StatEvent):  # it does not belong to the request that happened to close it
         origin = Context()
     elif origin is None:
         origin = copy_context()
-    return changed(origin, differences(origin, event.context) | {current_call: current_call.get()})
+    changes = differences(origin, event.context)
+    changes[current_call] = current_call.get()
+    return changed(origin, changes)
 
 
 def _check_level(level: object) -> str:
@@ -100,7 +106,9 @@ def _check_level(level: object) -> str:
 def _special_level(event: Event) -> str | None:
     if isinstance(event, StatEvent):
         return "warning" if event.summary.nonfinite else None
-    level, status = event.data.get("level"), event.data.get("status")
+    data = event.data
+    level = data.get("level")
+    status = data.get("status")
     if isinstance(level, str) and level.lower() in _LEVELS:
         return level
     if isinstance(status, str) and status in _LEVEL_BY_STATUS:
@@ -108,14 +116,19 @@ def _special_level(event: Event) -> str | None:
     return _LEVEL_BY_NAME.get(event.name)
 
 
-def _entry(event: Event, level: str, chain: Chain) -> _Entry:
-    title, data, attributes = event.name, event.data, _attributes(event)
-    if chain.renders_only(ConsoleRenderer):
+def _entry(event: Event, level: str, chain: Chain) -> _LogEntry:
+    title = event.name
+    data = event.data
+    attributes = _attributes(event)
+    if chain.renders_only(ConsoleRenderer):  # people read it, so it gets a short form
         if isinstance(event, StatEvent):
             title = attributes.pop("stat")
-            data = {key.removeprefix(f"{title}."): _rounded(x) for key, x in data.items()}
-        elif title.startswith("bench."):
-            data = {key: _rounded(x) for key, x in data.items() if _is_worth_reading(key, x)}
+            prefix = f"{title}."
+            data = {key.removeprefix(prefix): _rounded(value) for key, value in data.items()}
+        elif title in BENCH_EVENTS:
+            data = {
+                key: _rounded(value) for key, value in data.items() if _is_worth_reading(key, value)
+            }
 
     text = encodable if chain.renders_only(JSONRenderer) else printable
     space = "_" if chain.has(LogfmtRenderer) else " "  # it refuses a key that has one
@@ -124,14 +137,17 @@ def _entry(event: Event, level: str, chain: Chain) -> _Entry:
         taken.remove("level")
 
     blocks = _blocks_of_text(event)
-    left_out = {*blocks, "exc_info"} if "exception" in blocks else set(blocks)
+    left_out = set(blocks)
+    if "exception" in blocks:
+        left_out.add("exc_info")
     data = {key: value for key, value in data.items() if key not in left_out}
 
     fields: Fields = {}
     clashes = {}
     for source in (data, attributes, event.context):
         for given, value in source.items():
-            key = wanted = text(str(given)).replace(" ", space)
+            wanted = text(str(given)).replace(" ", space)
+            key = wanted
             value = text(value) if isinstance(value, str) else simplify(value)  # nested is quoted
             while key in taken or (key in fields and fields[key] != value):
                 key += "_"
@@ -140,23 +156,33 @@ def _entry(event: Event, level: str, chain: Chain) -> _Entry:
             fields.setdefault(key, value)
     for key, block in blocks.items():
         fields[key] = "\n".join(map(text, block.split("\n")))
-    return _Entry(text(title), fields, clashes)
+    return _LogEntry(text(title), fields, clashes)
 
 
 def _blocks_of_text(event: Event) -> dict[str, str]:
     """What goes under structlog's own keys, which a console prints line by line."""
-    keys = ["stack"] if event.name in _WITH_STACK else []
-    error = event.data.get("exc_info")
-    if error is True or (isinstance(error, str) and error in str(event.data.get("exception"))):
-        keys.append("exception")  # it is the traceback of `exc_info`, and no field of the user's
-    return {key: block for key in keys if isinstance(block := event.data.get(key), str)}
+    data = event.data
+    blocks = {}
+    stack = data.get("stack")
+    if event.name in _WITH_STACK and isinstance(stack, str):
+        blocks["stack"] = stack
+    exception = data.get("exception")
+    if isinstance(exception, str):
+        error = data.get("exc_info")
+        # It must be the traceback of `exc_info`, and no field of the user's.
+        if error is True or (isinstance(error, str) and error in exception):
+            blocks["exception"] = exception
+    return blocks
 
 
 def _attributes(event: Event) -> Fields:
     found: Fields = {"step": event.step}
     if isinstance(event, StatEvent):
-        found |= {"stat": event.stat, "labels": event.labels or None, "unit": event.unit}
-        found |= {"rank": event.rank, "merged": event.merged or None}
+        found["stat"] = event.stat
+        found["labels"] = event.labels or None
+        found["unit"] = event.unit
+        found["rank"] = event.rank
+        found["merged"] = event.merged or None
         found["slowest_rank"] = event.slowest_rank
     return {key: value for key, value in found.items() if value is not None}
 
@@ -164,7 +190,9 @@ def _attributes(event: Event) -> Fields:
 def _rounded(value: object) -> object:
     if type(value) is not float:
         return value
-    return int(value) if value.is_integer() and abs(value) < 2**53 else float(f"{value:.6g}")
+    if value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return float(f"{value:.6g}")
 
 
 def _is_worth_reading(key: str, value: object) -> bool:
