@@ -48,8 +48,8 @@ def cuda(monkeypatch):
 
 def gpu_values(bus):
     with watch_resources(bus=bus):
-        found = [each for each in bus.collect() if each.name.startswith("gpu/")]
-    return {(each.name, each.labels["device"]): each.value for each in found}
+        found = [series for series in bus.collect() if series.name.startswith("gpu/")]
+    return {(series.name, series.labels["device"]): series.value for series in found}
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_on_a_gpu_it_starts_nothing_and_then_sees_the_work(run_python):
         import sys, time, torch, asyncmon as mon
 
         def values():
-            return {each.name: each.value for each in mon.collect()}
+            return {series.name: series.value for series in mon.collect()}
 
         with mon.watch_resources(0.02):
             assert not torch.cuda.is_initialized() and "gpu/memory" not in values()

@@ -18,7 +18,7 @@ from asyncmon._runtime.collector import GcTime
 
 MIB = 2**20
 GAUGES = {"cpu", "cpu_limit", "memory", "memory_limit", "threads", "open_files"}
-NAMES = {f"process/{each}" for each in (*GAUGES, "gc_time")}
+NAMES = {f"process/{name}" for name in (*GAUGES, "gc_time")}
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's accounts")
 
@@ -38,7 +38,7 @@ def tree(request, monkeypatch):
 
 
 def values(bus):
-    return {each.name: each.value for each in bus.collect()}
+    return {series.name: series.value for series in bus.collect()}
 
 
 def wait_until(condition):
@@ -66,8 +66,8 @@ def test_the_shortest_run_logs_one_window_of_each_and_steps_log_none(bus, events
         assert bus.flush()
         assert events == []
     assert bus.flush()
-    assert sorted(each.stat for each in events) == sorted(NAMES)
-    assert {each.stat: each.unit for each in events if each.unit} == {
+    assert sorted(event.stat for event in events) == sorted(NAMES)
+    assert {event.stat: event.unit for event in events if event.unit} == {
         "process/memory": "By",
         "process/memory_limit": "By",
         "process/gc_time": "s",
@@ -91,7 +91,7 @@ async def test_a_cancelled_block_still_logs_its_last_windows(bus, events):
         async with watch_resources(bus=bus):
             scope.cancel()
             await anyio.sleep_forever()
-    assert {each.stat for each in events} == NAMES
+    assert {event.stat for event in events} == NAMES
 
 
 def test_it_keeps_reading(bus):
@@ -104,7 +104,8 @@ def test_it_keeps_reading(bus):
 
 def test_nested_and_repeated_use_counts_nothing_twice(bus):
     for interval in (3600, 1800):
-        before, began = values(bus).get("process/gc_time", 0), time.perf_counter()
+        before = values(bus).get("process/gc_time", 0)
+        began = time.perf_counter()
         with watch_resources(interval, bus=bus) as watch:
             callbacks = len(gc.callbacks)
             with watch, watch_resources(60, bus=bus):
@@ -115,7 +116,8 @@ def test_nested_and_repeated_use_counts_nothing_twice(bus):
 
 
 def test_timing_a_collection_runs_no_python_code_that_could_swallow_ctrl_c():
-    timer, calls = GcTime(), []
+    timer = GcTime()
+    calls = []
     timer.close()
     sys.setprofile(lambda frame, event, arg: calls.append(event))
     timer._hook.callback("start", {})
@@ -129,7 +131,7 @@ def test_a_name_that_is_taken_is_reported_and_the_rest_go_on(bus, events, caplog
     bus.record("process/threads", 1)
     with watch_resources(bus=bus):
         pass
-    assert {each.stat for each in events} >= NAMES - {"process/threads"}
+    assert {event.stat for event in events} >= NAMES - {"process/threads"}
     assert "no figures for process/threads" in caplog.text
 
 
@@ -215,7 +217,8 @@ def test_a_childs_cpu_time_counts_once_though_it_ends(tree, monkeypatch):
 
 
 def test_a_grandchild_that_ends_during_a_reading_causes_no_spike(monkeypatch):
-    now, cores = [0.0], process._Cores()
+    now = [0.0]
+    cores = process._Cores()
     monkeypatch.setattr(process, "time", Clock(now))
     found = []
     for seconds in (3600, 3602, 4, 3606, 3609):  # at the third, its hour is in nobody's account
@@ -226,7 +229,8 @@ def test_a_grandchild_that_ends_during_a_reading_causes_no_spike(monkeypatch):
 
 
 def test_a_total_that_falls_by_rounding_alone_means_no_use(monkeypatch):
-    now, cores = [0.0], process._Cores()
+    now = [0.0]
+    cores = process._Cores()
     monkeypatch.setattr(process, "time", Clock(now))
     for seconds in (0, 0.1 + 0.2, 0.3):
         now[0] += 1
@@ -241,11 +245,12 @@ class Clock:
 
     def __init__(self, now):
         self.monotonic = lambda: now[0]
-        self.thread_time = (each / 1000 for each in range(10**9)).__next__
+        self.thread_time = (ms / 1000 for ms in range(10**9)).__next__
 
 
 def test_a_costly_job_keeps_to_its_budget(monkeypatch):
-    now, runs = [0.0], []
+    now = [0.0]
+    runs = []
     monkeypatch.setattr(process, "time", Clock(now))
     budget = process._Budget(1e-4)
     for now[0] in range(1000):
@@ -260,7 +265,7 @@ def test_a_forked_child_reports_only_its_own_and_importing_costs_nothing(run_pyt
         import gc, os, sys, asyncmon as mon
 
         def names():
-            return len([each for each in mon.collect() if each.kind == "gauge"])
+            return len([series for series in mon.collect() if series.kind == "gauge"])
 
         assert not {"psutil", "torch"} & set(sys.modules)
         with mon.watch_resources():

@@ -18,10 +18,11 @@ def read_gpus() -> dict[str, dict[str, float]]:
     found = {}
     for backend in _BACKENDS:
         module: Any = sys.modules.get(f"torch.{backend}")  # another thread may be importing it
-        if hasattr(module, "memory_stats_as_nested_dict") and module.is_initialized():
-            for index in range(module.device_count()):
-                if values := _read_device(module, index):
-                    found[f"{backend}:{index}"] = values
+        if not hasattr(module, "memory_stats_as_nested_dict") or not module.is_initialized():
+            continue
+        for index in range(module.device_count()):
+            if values := _read_device(module, index):
+                found[f"{backend}:{index}"] = values
     return found
 
 
@@ -35,7 +36,8 @@ def _read_device(module: Any, index: int) -> dict[str, float]:
         "gpu/memory_reserved": stats["reserved_bytes"]["all"]["current"],
         "gpu/memory_limit": properties.total_memory,
     }
-    if (nvml := _nvml()) is not None:
+    nvml = _nvml()
+    if nvml is not None:
         with contextlib.suppress(nvml.NVMLError):  # another maker's GPU, or a MIG slice
             # By UUID, since NVML numbers the devices without regard to CUDA_VISIBLE_DEVICES.
             handle = _handle(nvml, f"GPU-{properties.uuid}")
@@ -50,6 +52,7 @@ def _handle(nvml: Any, uuid: str) -> object:
 
 @functools.cache
 def _nvml() -> Any:
+    """NVML's module, ready for use. None without the package or a driver."""
     try:
         nvml = importlib.import_module("pynvml")
     except ImportError:

@@ -11,8 +11,7 @@ import psutil
 
 def cpu_limit(proc: Path = Path("/proc/self")) -> float:
     """In cores."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    limits: list[float] = [len(affinity(0)) if affinity else os.cpu_count() or 1]
+    limits: list[float] = [_usable_cores()]
     for folder in _cgroups(proc, "cpu"):
         match _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period]:
@@ -28,30 +27,52 @@ def memory_limit(proc: Path = Path("/proc/self")) -> int:
     return min(limits)
 
 
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def _cgroups(proc: Path, controller: str) -> Iterator[Path]:
     """The folders of the process's cgroup and those above it, as each one's limit applies."""
-    paths = {}  # by the type of file system
-    for line in _read(proc / "cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            paths["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
+    paths = _cgroup_paths(proc, controller)
     for line in _read(proc / "mountinfo").splitlines():
         fields = line.split(" ")
-        kind, options = fields[-3], fields[-1].split(",")
-        if kind in paths and (kind == "cgroup2" or controller in options):
-            # A container may have only its own part of the tree mounted.
-            root, mount = map(_unescape, fields[3:5])
-            if paths[kind].is_relative_to(root):
-                inner = paths[kind].relative_to(root)
-                yield from (Path(mount, each) for each in (inner, *inner.parents))
+        kind = fields[-3]
+        options = fields[-1].split(",")
+        has_controller = kind == "cgroup2" or controller in options
+        if kind not in paths or not has_controller:
+            continue
+        # A container may have only its own part of the tree mounted.
+        root, mount = map(_unescape, fields[3:5])
+        if paths[kind].is_relative_to(root):
+            inner = paths[kind].relative_to(root)
+            for folder in (inner, *inner.parents):
+                yield Path(mount, folder)
+
+
+def _cgroup_paths(proc: Path, controller: str) -> dict[str, PurePosixPath]:
+    """The process's place in each tree of cgroups, by the type of that tree's file system."""
+    paths = {}
+    for line in _read(proc / "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            paths["cgroup2"] = PurePosixPath(path)
+        elif controller in controllers.split(","):
+            paths["cgroup"] = PurePosixPath(path)
+    return paths
 
 
 def _numbers(folder: Path, *names: str) -> list[int]:
     """What those of the files that exist hold, without "max" and -1, which mean no limit."""
-    return [int(word) for name in names for word in _read(folder / name).split() if word.isdigit()]
+    words = []
+    for name in names:
+        words += _read(folder / name).split()
+    return [int(word) for word in words if word.isdigit()]
 
 
 def _unescape(field: str) -> str:
+    """A path from mountinfo, which spells a space and the like in octal."""
     return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), field)
 
 

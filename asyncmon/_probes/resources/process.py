@@ -22,7 +22,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
 
-class _Usage(NamedTuple):
+class _ProcessUsage(NamedTuple):
     memory: float
     threads: int
     open_files: int
@@ -32,11 +32,16 @@ class _Budget:
     """CPU seconds for a costly job: `allowance` for each reading, and at least for each second."""
 
     def __init__(self, allowance: float) -> None:
-        self._allowance, self._saved, self._at = allowance, _MOST_SAVED, time.monotonic()
+        self._allowance = allowance
+        self._saved = _MOST_SAVED  # below zero, the job has yet to be paid for
+        self._paid_at = time.monotonic()
 
     def run(self, job: Callable[[], None]) -> None:
-        before, self._at = self._at, time.monotonic()
-        self._saved = min(self._saved + self._allowance * max(self._at - before, 1), _MOST_SAVED)
+        """Add the allowance, and run the job if there is anything to spend."""
+        now = time.monotonic()
+        earned = self._allowance * max(now - self._paid_at, 1)
+        self._paid_at = now
+        self._saved = min(self._saved + earned, _MOST_SAVED)
         if self._saved > 0:
             began = time.thread_time()
             job()
@@ -48,31 +53,36 @@ class _Cores:
 
     def __init__(self) -> None:
         self.value: float | None = None
-        self._last: tuple[float, float] | None = None
+        self._last: tuple[float, float] | None = None  # a time, and the total then
 
     def update(self, seconds: float) -> None:
         now = time.monotonic()
         if self._last is not None:
-            span = now - self._last[0]
+            then, seconds_then = self._last
+            span = now - then
             if span < _SHORTEST_SPAN and self.value is not None:
                 return
-            if seconds < self._last[1] - _ROUNDING:
+            if seconds < seconds_then - _ROUNDING:
                 # A process has ended, and its time is not in its parent's. If it is by the next
                 # reading, that rise is its whole life's, so start afresh from there.
                 self._last = None
                 return
-            self.value = max(seconds - self._last[1], 0) / max(span, _SHORTEST_SPAN)
+            self.value = max(seconds - seconds_then, 0) / max(span, _SHORTEST_SPAN)
         self._last = now, seconds
 
 
 class ProcessTree:
+    """This process and its descendants, which are all called its children here."""
+
     def __init__(self) -> None:
         self._root = psutil.Process()
-        self._own_cores, self._childrens_cores = _Cores(), _Cores()
-        self._children: dict[int, _Usage] = {}  # by pid
+        self._own_cores = _Cores()
+        self._childrens_cores = _Cores()
+        self._children: dict[int, _ProcessUsage] = {}  # by pid
         self._shared: dict[int, float] = {}  # a child's resident bytes that others count too
         self._limits: dict[str, float] = {}
-        self._for_children, self._for_sharing = _Budget(6e-4), _Budget(3e-4)
+        self._for_children = _Budget(6e-4)
+        self._for_sharing = _Budget(3e-4)
         self._for_limits = _Budget(5e-5)
 
     def read(self) -> dict[str, float]:
@@ -82,17 +92,17 @@ class ProcessTree:
         self._for_children.run(self._read_children)
         if self._children:
             self._for_sharing.run(self._measure_sharing)
-        memory, threads, files = map(
-            sum, zip(_usage_of(self._root), *self._children.values(), strict=True)
-        )
-        shared = sum(min(self._shared[pid], each.memory) for pid, each in self._children.items())
+        usages = [_usage_of(self._root), *self._children.values()]
+        shared = 0.0
+        for pid, child in self._children.items():
+            shared += min(self._shared[pid], child.memory)
         values = {
-            "process/memory": memory - shared,
-            "process/threads": threads,
-            "process/open_files": files,
+            "process/memory": sum(usage.memory for usage in usages) - shared,
+            "process/threads": sum(usage.threads for usage in usages),
+            "process/open_files": sum(usage.open_files for usage in usages),
         }
-        if (cores := self._own_cores.value) is not None:
-            values["process/cpu"] = cores + (self._childrens_cores.value or 0)
+        if self._own_cores.value is not None:
+            values["process/cpu"] = self._own_cores.value + (self._childrens_cores.value or 0)
         return values | self._limits
 
     def _read_limits(self) -> None:
@@ -102,17 +112,22 @@ class ProcessTree:
         }
 
     def _read_children(self) -> None:
+        children = {}
+        shared = {}
         # An ended child's time moves to its parent, so the sum over all goes on rising.
-        children, shared, seconds = {}, {}, (ended := sum(os.times()[2:4]))
+        ended = _seconds_of_ended_children()
+        seconds = ended
         for child in _descendants(self._root):
             with contextlib.suppress(psutil.Error), child.oneshot():  # it may have ended
-                seconds += sum(child.cpu_times()[:4])
+                times = child.cpu_times()
+                seconds += times.user + times.system + times.children_user + times.children_system
                 known = self._shared.get(child.pid)
                 shared[child.pid] = _guess_shared(child) if known is None else known
                 children[child.pid] = _usage_of(child)
-        if ended == sum(os.times()[2:4]):  # or one that ended just now would be in neither part
+        if ended == _seconds_of_ended_children():  # or one that just ended would be in neither part
             self._childrens_cores.update(seconds)
-        self._children, self._shared = children, shared
+        self._children = children
+        self._shared = shared
 
     def _measure_sharing(self) -> None:
         sizes = {}
@@ -125,20 +140,28 @@ class ProcessTree:
         shared = sum(size.rss for size in sizes.values()) - private
         # What children share only with each other is neither private nor this process's.
         among_children = max(proportional - own.rss - private, 0)
+        counted_elsewhere = 1 - among_children / (shared or 1)  # as a share of `shared`
         for pid, size in sizes.items():
-            self._shared[pid] = (size.rss - size.uss) * (1 - among_children / (shared or 1))
+            self._shared[pid] = (size.rss - size.uss) * counted_elsewhere
+
+
+def _seconds_of_ended_children() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def _descendants(parent: psutil.Process) -> Iterator[psutil.Process]:
-    """psutil looks at every process of the host, so Linux's own lists are used where they exist."""
+    """From Linux's own lists where they exist, as psutil looks at every process of the host."""
     with contextlib.suppress(psutil.Error, OSError):  # it has ended, or a sandbox hides it
         if not _LISTS_CHILDREN:
             yield from parent.children(recursive=True)
             return
-        for thread in os.listdir(folder := f"/proc/{parent.pid}/task"):
+        folder = f"/proc/{parent.pid}/task"
+        for thread in os.listdir(folder):
             for pid in _listed_in(Path(folder, thread, "children")):
                 with contextlib.suppress(psutil.Error):
-                    yield (child := psutil.Process(pid))
+                    child = psutil.Process(pid)
+                    yield child
                     yield from _descendants(child)
 
 
@@ -150,14 +173,25 @@ def _listed_in(file: Path) -> list[int]:
 
 def _guess_shared(child: psutil.Process) -> float:
     """Until it is measured: a fork shares all that it has, and a new program only its files."""
-    memory, flags = child.memory_info(), 0
-    with contextlib.suppress(OSError):  # only Linux tells, and elsewhere forks are rare
-        flags = int(Path(f"/proc/{child.pid}/stat").read_bytes().rpartition(b")")[2].split()[6])
-    return float(memory.rss if flags & _FORKED_WITHOUT_EXEC else getattr(memory, "shared", 0))
+    memory = child.memory_info()
+    if _is_fork(child):
+        return float(memory.rss)
+    return float(getattr(memory, "shared", 0))
 
 
-def _usage_of(process: psutil.Process) -> _Usage:
+def _is_fork(child: psutil.Process) -> bool:
+    try:
+        stat = Path(f"/proc/{child.pid}/stat").read_bytes()
+    except OSError:  # only Linux tells, and elsewhere forks are rare
+        return False
+    after_name = stat.rpartition(b")")[2]
+    flags = int(after_name.split()[6])
+    return bool(flags & _FORKED_WITHOUT_EXEC)
+
+
+def _usage_of(process: psutil.Process) -> _ProcessUsage:
+    count_files = getattr(process, "num_fds" if psutil.POSIX else "num_handles")
     files = 0
     with contextlib.suppress(psutil.AccessDenied):  # it is a zombie, or another user's
-        files = getattr(process, "num_fds" if psutil.POSIX else "num_handles")()
-    return _Usage(process.memory_info().rss, process.num_threads(), files)
+        files = count_files()
+    return _ProcessUsage(process.memory_info().rss, process.num_threads(), files)

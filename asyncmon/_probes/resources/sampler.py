@@ -44,7 +44,9 @@ _GAUGES = {
 }
 
 
-class Sampler:
+class ResourceSampler:
+    """Reads at the shortest interval that any of its watchers asks for."""
+
     def __init__(self, core: Core) -> None:
         self._core = core
         self.jobs = JobQueue()
@@ -67,7 +69,8 @@ class Sampler:
         if not self._intervals:
             from asyncmon._probes.resources.process import ProcessTree  # which imports psutil
 
-            self._tree, self._gc_time = ProcessTree(), GcTime()
+            self._tree = ProcessTree()
+            self._gc_time = GcTime()
             self._gc_counter: Cell | None = None
             self._window = interval * _READINGS_PER_WINDOW
         self._intervals[watcher] = interval
@@ -75,7 +78,8 @@ class Sampler:
         self._readings.restart()
 
     def _remove(self, watcher: object) -> None:
-        if list(self._intervals) == [watcher]:
+        is_last = list(self._intervals) == [watcher]
+        if is_last:
             self._read()
             self.stop_timing_gc()
             if self._gc_counter is not None:
@@ -95,24 +99,34 @@ class Sampler:
     def _read(self) -> None:
         if not self._intervals:
             return
-        values: dict[Key, float] = {}
-        with _reported("the process"):
-            values |= {(name, ()): value for name, value in self._tree.read().items()}
-        with _reported("the GPUs"):
-            for device, found in read_gpus().items():
-                values |= {(name, (("device", device),)): each for name, each in found.items()}
+        values = self._take_values()
         self._close_gauges(self._gauges.keys() - values.keys())  # rather than keep old values
-        for key, value in values.items():
-            with _reported(key[0]):
-                (self._gauges.get(key) or self._new_gauge(*key)).set(value)
-        with _reported(_GC_TIME.name):
-            if self._gc_time is not None:
-                self._gc_counter = self._gc_counter or self._family(_GC_TIME).cell(())
+        for (name, labels), value in values.items():
+            with _reported(name):
+                self._gauge(name, labels).set(value)
+        if self._gc_time is not None:
+            with _reported(_GC_TIME.name):
+                if self._gc_counter is None:
+                    self._gc_counter = self._family(_GC_TIME).cell(())
                 self._gc_counter.add(self._gc_time.take())
 
-    def _new_gauge(self, name: str, labels: LabelKey) -> Gauge:
-        gauge = self._core.gauge(self._family(_GAUGES[name]), labels)
-        return self._gauges.setdefault((name, labels), gauge)
+    def _take_values(self) -> dict[Key, float]:
+        values: dict[Key, float] = {}
+        with _reported("the process"):
+            for name, value in self._tree.read().items():
+                values[name, ()] = value
+        with _reported("the GPUs"):
+            for device, found in read_gpus().items():
+                labels = (("device", device),)
+                for name, value in found.items():
+                    values[name, labels] = value
+        return values
+
+    def _gauge(self, name: str, labels: LabelKey) -> Gauge:
+        key = name, labels
+        if key not in self._gauges:
+            self._gauges[key] = self._core.gauge(self._family(_GAUGES[name]), labels)
+        return self._gauges[key]
 
     def _close_gauges(self, keys: Iterable[Key]) -> None:
         for key in keys:
@@ -126,15 +140,16 @@ class Sampler:
 
 @contextlib.contextmanager
 def _reported(what: str) -> Iterator[None]:
+    """Turn an error into one warning, so that the other figures go on."""
     try:
         yield
     except Exception as error:
-        warn_once((Sampler, what), f"watch_resources has no figures for {what}: {error!r}")
+        warn_once((ResourceSampler, what), f"watch_resources has no figures for {what}: {error!r}")
 
 
-def sampler_of(core: Core) -> Sampler:
+def sampler_of(core: Core) -> ResourceSampler:
     """The sampler that the bus's watchers share, which lasts while one of them holds it."""
-    return _samplers.get(core.token) or _samplers.setdefault(core.token, Sampler(core))
+    return _samplers.get(core.token) or _samplers.setdefault(core.token, ResourceSampler(core))
 
 
 def _reset_in_child() -> None:
@@ -143,5 +158,5 @@ def _reset_in_child() -> None:
     _samplers.clear()
 
 
-_samplers: weakref.WeakValueDictionary[bytes, Sampler] = weakref.WeakValueDictionary()
+_samplers: weakref.WeakValueDictionary[bytes, ResourceSampler] = weakref.WeakValueDictionary()
 after_fork(Layer.FEATURES, _reset_in_child)

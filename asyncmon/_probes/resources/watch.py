@@ -1,13 +1,13 @@
 """`watch_resources`: entering and leaving it."""
 
 import os
-from typing import Self
+from typing import NamedTuple, Self
 
 import anyio
 
 from asyncmon._bus import Bus, core_of
 from asyncmon._core import Core
-from asyncmon._probes.resources.sampler import Sampler, sampler_of
+from asyncmon._probes.resources.sampler import ResourceSampler, sampler_of
 from asyncmon._runtime.checks import Duration, check_duration
 
 _PATIENCE = 5.0  # seconds for the first and the last reading, which a stuck driver can hold up
@@ -28,10 +28,21 @@ def watch_resources(interval: Duration = 1.0, *, bus: Bus | None = None) -> "Res
     return ResourceWatch(core_of(bus), check_duration(interval, "interval"))
 
 
+class _WatchEntry(NamedTuple):
+    """One `with` block. A watch may be entered again before it is left."""
+
+    sampler: ResourceSampler
+    token: object  # which the sampler knows the block by
+    pid: int
+
+
 class ResourceWatch:
+    """What `watch_resources()` returns."""
+
     def __init__(self, core: Core, interval: int) -> None:
-        self._core, self._interval = core, interval
-        self._entries: list[tuple[Sampler, object, int]] = []
+        self._core = core
+        self._interval = interval  # in nanoseconds
+        self._entries: list[_WatchEntry] = []
 
     def __enter__(self) -> Self:
         try:
@@ -42,7 +53,8 @@ class ResourceWatch:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        if (sampler := self._stop()) is not None:
+        sampler = self._stop()
+        if sampler is not None:
             sampler.jobs.wait(_PATIENCE)
 
     async def __aenter__(self) -> Self:
@@ -54,22 +66,24 @@ class ResourceWatch:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        if (sampler := self._stop()) is not None:
+        sampler = self._stop()
+        if sampler is not None:
             with anyio.CancelScope(shield=True):  # a cancelled run gets its last windows too
                 await sampler.jobs.until_done(_PATIENCE)
 
-    def _start(self) -> Sampler:
-        sampler, token = sampler_of(self._core), object()
-        self._entries.append((sampler, token, os.getpid()))
-        sampler.add(token, self._interval)
-        return sampler
+    def _start(self) -> ResourceSampler:
+        entry = _WatchEntry(sampler_of(self._core), object(), os.getpid())
+        self._entries.append(entry)
+        entry.sampler.add(entry.token, self._interval)
+        return entry.sampler
 
-    def _stop(self) -> Sampler | None:
+    def _stop(self) -> ResourceSampler | None:
+        """Leave the innermost block, and return the sampler whose last reading to wait for."""
         if not self._entries:
             return None
-        sampler, token, pid = entry = self._entries[-1]
-        is_ours = pid == os.getpid()  # else the block was the parent's
+        entry = self._entries[-1]
+        is_ours = entry.pid == os.getpid()  # else the block was the parent's
         if is_ours:
-            sampler.remove(token)
+            entry.sampler.remove(entry.token)
         self._entries.remove(entry)  # last, so that it can be left again after Ctrl-C
-        return sampler if is_ours else None
+        return entry.sampler if is_ours else None
