@@ -6,6 +6,7 @@ asyncmon pays for neither its import nor its hooks.
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -52,20 +53,28 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _read_ini(config: pytest.Config) -> dict[str, Any]:
-    name, advice = "asyncmon_no_leaks", "use true or false"
-    try:
-        no_leaks = config.getini(name)
-        name, advice = "asyncmon_max_blocking", "use seconds from 0.001 up, or 0 for no limit"
-        seconds = float(config.getini(name) or 0)
+    """The suite's options, as `guard` takes them."""
+    with _explained("asyncmon_no_leaks", "use true or false"):
+        no_leaks = config.getini("asyncmon_no_leaks")
+    with _explained("asyncmon_max_blocking", "use seconds from 0.001 up, or 0 for no limit"):
+        seconds = float(config.getini("asyncmon_max_blocking") or 0)
         if seconds and not 0.001 <= seconds < float("inf"):
             raise ValueError(f"{seconds} is out of range")
-    except (TypeError, ValueError, pytest.UsageError) as error:
-        raise pytest.UsageError(f"{name}: {error}; {advice}") from None
     return {"max_blocking": seconds or None, "no_leaks": no_leaks}
 
 
+@contextlib.contextmanager
+def _explained(option: str, advice: str) -> Iterator[None]:
+    """Turn the error for a bad value into one that names the option."""
+    try:
+        yield
+    except (TypeError, ValueError, pytest.UsageError) as error:
+        raise pytest.UsageError(f"{option}: {error}; {advice}") from None
+
+
 def pytest_collection_finish(session: pytest.Session) -> None:
-    config, defaults = session.config, _read_ini(session.config)
+    config = session.config
+    defaults = _read_ini(config)
     watches_all = any(defaults.values())
 
     def wants_watching(item: pytest.Item) -> bool:
@@ -82,11 +91,12 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 def _hooks(config: pytest.Config) -> Any:
-    from asyncmon.testing._pytest import hooks as _pytest_hooks
+    """The module of the hooks that run for each test. The first call registers it."""
+    from asyncmon.testing._pytest import hooks
 
-    if not config.pluginmanager.is_registered(_pytest_hooks):
-        config.pluginmanager.register(_pytest_hooks, "asyncmon-hooks")
-    return _pytest_hooks
+    if not config.pluginmanager.is_registered(hooks):
+        config.pluginmanager.register(hooks, "asyncmon-hooks")
+    return hooks
 
 
 @pytest.fixture
@@ -95,7 +105,8 @@ def _asyncmon_isolation(request: pytest.FixtureRequest) -> Iterator[None]:
     from asyncmon.testing._pytest.isolation import Isolation
 
     key = _hooks(request.config).ISOLATION
-    isolation = request.node.stash[key] = Isolation(default_bus)
+    isolation = Isolation(default_bus)
+    request.node.stash[key] = isolation
     yield
     del request.node.stash[key]
     isolation.end()
@@ -132,15 +143,18 @@ def asyncmon_bench(request: pytest.FixtureRequest, _asyncmon_isolation: None) ->
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
-    lines = sorted(
-        f"{report.nodeid}  {line}"
-        for reports in terminalreporter.stats.values()
-        for report in reports
-        if getattr(report, "when", None) == "call"
-        for key, line in getattr(report, "user_properties", ())
-        if key == _BENCH
-    )
+    lines = sorted(_bench_lines(terminalreporter.stats))
     if lines:
         terminalreporter.section("asyncmon benchmarks")
         for line in lines:
             terminalreporter.line(line)
+
+
+def _bench_lines(reports_by_outcome: dict[str, list[Any]]) -> Iterator[str]:
+    for reports in reports_by_outcome.values():
+        for report in reports:
+            if getattr(report, "when", None) != "call":
+                continue
+            for key, line in getattr(report, "user_properties", ()):
+                if key == _BENCH:
+                    yield f"{report.nodeid}  {line}"

@@ -155,12 +155,9 @@ def run_python(*args: str, **options: Any) -> str:
 def slowdown(source: str) -> float:
     """The median ratio of the batches' CPU time, which includes that of the guards' thread."""
     with tempfile.TemporaryDirectory() as folder:
-        for name, text in {
-            "pytest.ini": INI,
-            "conftest.py": CONFTEST,
-            "test_it.py": source,
-        }.items():
-            Path(folder, name).write_text(text)
+        Path(folder, "pytest.ini").write_text(INI)
+        Path(folder, "conftest.py").write_text(CONFTEST)
+        Path(folder, "test_it.py").write_text(source)
         only_these_plugins = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
         output = run_python("-m", "pytest", cwd=folder, env=only_these_plugins)
     return float(output.rpartition("ratio ")[2].split()[0])
@@ -175,7 +172,8 @@ def cost() -> None:
     }
     for title, source in suites.items():
         ratio = slowdown(source)
-        print(f"both guards, {title}: {ratio:.2f}x (target 1.10x: {verdict(ratio <= 1.1)})")
+        is_met = ratio <= 1.1
+        print(f"both guards, {title}: {ratio:.2f}x (target 1.10x: {verdict(is_met)})")
     seconds = min(float(run_python("-c", IMPORT)) for _ in range(3))
     print(f"importing asyncmon for the guards, once a process: {seconds:.2f} s")
 
@@ -205,7 +203,12 @@ async def in_callback(work: Callable[[], object]) -> None:
     done = anyio.Event()
     token = anyio.lowlevel.current_token().native_token
     schedule = getattr(token, "call_soon", None) or token.run_sync_soon
-    schedule(lambda: (work(), done.set()))
+
+    def callback() -> None:
+        work()
+        done.set()
+
+    schedule(callback)
     await done.wait()
 
 
@@ -266,10 +269,10 @@ def accuracy() -> None:
         f"blocks of 1.3x the limit: {caught} of 100 caught (target 100: {verdict(caught == 100)})"
     )
     with busy_machine():
-        alarms, late = map(
-            sum, zip(*(asyncio.run(harmless_turn()) for _ in range(100)), strict=True)
-        )
+        turns = [asyncio.run(harmless_turn()) for _ in range(100)]
         caught = count_caught(36)
+    alarms = sum(was_reported for was_reported, _ in turns)
+    late = sum(was_late for _, was_late in turns)
     print(
         f"busy machine, turns of half the limit: {alarms} of 100 false alarms "
         f"(target 0: {verdict(alarms == 0)}); the wall clock alone would give {late}"
@@ -404,11 +407,15 @@ async def fails(tool: str, scenario: Callable[[Cleanup], Awaitable[None]], delay
     return False
 
 
+def row(title: str, cells: list[Any]) -> str:
+    return f"{title:34}" + "".join(f"{cell:>13}" for cell in cells)
+
+
 def peers() -> None:
     tools = [name for name in TOOLS if importlib.util.find_spec(name)]
     if missing := TOOLS.keys() - tools:
         print(f"not installed, so left out: {', '.join(sorted(missing))}")
-    print(f"{'tests failed, of 10':34}" + "".join(f"{name:>13}" for name in tools))
+    print(row("tests failed, of 10", tools))
     for scenario in FAULTS + HARMLESS:
         if scenario is pause_of_the_collector:
             kept.extend([] for _ in range(2_000_000))
@@ -418,8 +425,8 @@ def peers() -> None:
         ]
         kept.clear()
         is_met = counts[0] == (10 if scenario in FAULTS else 0)
-        cells = "".join(f"{count:13}" for count in counts)
-        print(f"{scenario.__name__.replace('_', ' '):34}{cells}   {verdict(is_met)}")
+        title = scenario.__name__.replace("_", " ")
+        print(f"{row(title, counts)}   {verdict(is_met)}")
 
 
 if __name__ == "__main__":

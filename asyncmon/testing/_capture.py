@@ -16,6 +16,7 @@ from asyncmon._summary.summary import Summary
 from asyncmon.testing._expectation import Expectation, describe
 
 _SHOWN = 50  # events, from the end
+_SHOWN_HITS = 5  # of the events that match
 
 
 class NotLoggedInTime(AssertionError, TimeoutError):
@@ -48,7 +49,9 @@ class Capture(Sequence[Event]):
         return len(self._events)
 
     def __eq__(self, other: object) -> bool:
-        return self._events == list(other) if isinstance(other, Sequence) else NotImplemented
+        if not isinstance(other, Sequence):
+            return NotImplemented
+        return self._events == list(other)
 
     def __repr__(self) -> str:
         return f"<Capture of {len(self)} events>"
@@ -57,8 +60,11 @@ class Capture(Sequence[Event]):
         """The latest events, and what each stat recorded."""
         events = self._events.copy()
         skipped = max(len(events) - _SHOWN, 0)
-        lines = [f"({skipped} earlier events)"] if skipped else []
-        lines += [f"[{i}] {describe(each)}" for i, each in enumerate(events[skipped:], skipped)]
+        lines = []
+        if skipped:
+            lines.append(f"({skipped} earlier events)")
+        for index in range(skipped, len(events)):
+            lines.append(f"[{index}] {describe(events[index])}")
         for info, samples in self._tap.read()[:_SHOWN]:
             labels = f" {dict(info.labels)}" if info.labels else ""
             lines.append(f"stat {info.name!r}{labels}: {samples.summary}")
@@ -90,7 +96,8 @@ class Capture(Sequence[Event]):
     def assert_logged(self, name: str, /, **fields: Any) -> Event:
         """Return the first such event."""
         __tracebackhide__ = True
-        expected, events = self._expect(name, fields), self[:]
+        expected = self._expect(name, fields)
+        events = self[:]
         found = next(filter(expected.matches, events), None)
         if found is None:
             raise AssertionError(f"Expected {expected}.\n{expected.explain_absence(events)}")
@@ -99,26 +106,31 @@ class Capture(Sequence[Event]):
     def assert_not_logged(self, name: str, /, **fields: Any) -> None:
         __tracebackhide__ = True
         unwanted = self._expect(name, fields)
-        found = [(index, each) for index, each in enumerate(self[:]) if unwanted.matches(each)]
-        if found:
-            lines = "".join(f"\n  [{index}] {describe(each)}" for index, each in found[:5])
-            raise AssertionError(f"Expected no {unwanted}, but found {len(found)}:{lines}")
+        events = self[:]
+        hits = unwanted.indices_in(events)
+        if hits:
+            lines = [f"Expected no {unwanted}, but found {len(hits)}:"]
+            lines += [f"  [{index}] {describe(events[index])}" for index in hits[:_SHOWN_HITS]]
+            raise AssertionError("\n".join(lines))
 
     def assert_order(self, *expected: str | tuple[str, Mapping[str, Any]]) -> None:
         """Each a name or (name, fields), these came in this order, perhaps with others between."""
         __tracebackhide__ = True
         if not expected:
             raise TypeError("assert_order needs the names of the events, such as ('start', 'end')")
-        events, position, lines = self[:], 0, ["Expected these in this order:"]
-        for wanted in [self._expect_item(each) for each in expected]:
-            hits = [index for index, each in enumerate(events) if wanted.matches(each)]
+        events = self[:]
+        expectations = [self._expect_item(item) for item in expected]
+        lines = ["Expected these in this order:"]
+        position = 0
+        for wanted in expectations:
+            hits = wanted.indices_in(events)
             later = [index for index in hits if index >= position]
             if not later:
-                early = f"It came only earlier, at {hits[-5:]}."
-                lines += [
-                    f"  {wanted}: not found",
-                    early if hits else wanted.explain_absence(events),
-                ]
+                lines.append(f"  {wanted}: not found")
+                if hits:
+                    lines.append(f"It came only earlier, at {hits[-_SHOWN_HITS:]}.")
+                else:
+                    lines.append(wanted.explain_absence(events))
                 raise AssertionError("\n".join(lines))
             lines.append(f"  {wanted}: found at [{later[0]}]")
             position = later[0] + 1
@@ -128,7 +140,8 @@ class Capture(Sequence[Event]):
 
         It merges every series of that name or, with `labels`, every one that has those labels.
         """
-        name, wanted = check_name(stat_name, "a stat's name"), set(label_key(labels))
+        name = check_name(stat_name, "a stat's name")
+        wanted = set(label_key(labels))
         return Summary.merge(
             samples.summary
             for info, samples in self._tap.read()

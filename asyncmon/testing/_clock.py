@@ -20,8 +20,9 @@ class ManualClock:
     __module__ = "asyncmon.testing"
 
     def __init__(self) -> None:
-        self._origin, self._wall_origin = clock.now_ns(), clock.wall_ns()
-        self._passed = 0
+        self._origin = clock.now_ns()
+        self._wall_origin = clock.wall_ns()
+        self._passed = 0  # nanoseconds
         self._is_active = False
 
     def advance(self, seconds: float | timedelta) -> None:
@@ -39,7 +40,8 @@ class ManualClock:
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[None]:
         previous = clock.now_ns, clock.wall, clock.origin_ns
-        lock.run(clock.switch, self._now_ns, SimpleNamespace(time_ns=self._wall_ns), self._origin)
+        wall = SimpleNamespace(time_ns=self._wall_ns)
+        lock.run(clock.switch, self._now_ns, wall, self._origin)
         self._is_active = True
         try:
             yield
@@ -58,5 +60,5 @@ class ManualClock:
 def manual_clock() -> Iterator[ManualClock]:
     """Stop asyncmon's time, on every bus and thread. Loops, sleeps and time-outs keep real time."""
     manual = ManualClock()
-    with manual._in_use():  # noqa: SLF001
+    with manual._in_use():  # noqa: SLF001 (of this file)
         yield manual

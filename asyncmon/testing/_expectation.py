@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from asyncmon._events.event import Event
 from asyncmon._events.matching import Patterns
@@ -10,8 +10,22 @@ from asyncmon._events.values import capture_strictly
 from asyncmon._metrics.series.stat_event import StatEvent
 from asyncmon._runtime.checks import brief, check_name
 
-_NEAREST = 3
+_NEAREST = 3  # misses that are shown
+_SHOWN_NAMES = 20
 _SIMILAR = 0.6  # difflib's own threshold for a close match
+_SAME_NAME = 2.0  # a likeness above any that difflib gives
+
+
+class _Miss(NamedTuple):
+    """An event that is like the expected one."""
+
+    position: int  # among the captured events
+    likeness: float  # of its name
+    differences: list[str]
+
+    def nearness(self) -> tuple[float, int, int]:
+        """A sort key: the likeness of the name counts first, then few differences, then youth."""
+        return self.likeness, -len(self.differences), self.position
 
 
 class Expectation:
@@ -23,33 +37,42 @@ class Expectation:
         self._fields = {key: _as_logged(value) for key, value in fields.items()}
 
     def __str__(self) -> str:
-        return f"{self._name!r} with {_listed(self._fields)}" if self._fields else repr(self._name)
+        if not self._fields:
+            return repr(self._name)
+        return f"{self._name!r} with {_listed(self._fields)}"
 
     def matches(self, event: Event) -> bool:
         return self._has_name(event) and not self._differences(event)
+
+    def indices_in(self, events: Sequence[Event]) -> list[int]:
+        return [index for index, event in enumerate(events) if self.matches(event)]
 
     def explain_absence(self, events: Sequence[Event]) -> str:
         """The nearest misses among `events`, each with how it differs."""
         if not events:
             return "No event was captured."
-        likeness = {name: self._likeness(name) for name in {title(event) for event in events}}
-        misses = []
-        for index, event in enumerate(events):
-            if self._has_name(event):
-                misses.append((-2.0, self._differences(event), index))
-            elif likeness[title(event)] >= _SIMILAR:
-                differences = [f"its name is {title(event)!r}", *self._differences(event)]
-                misses.append((-likeness[title(event)], differences, index))
+        names = sorted({title(event) for event in events})
+        misses = self._misses(events, names)
         if not misses:
-            names = sorted(likeness)
-            more = f" and {len(names) - 20} more" if len(names) > 20 else ""
-            return f"No name is like it. Captured: {', '.join(map(repr, names[:20]))}{more}."
-        misses.sort(key=lambda miss: (miss[0], len(miss[1]), -miss[2]))
+            return f"No name is like it. Captured: {_listed_names(names)}."
+        misses.sort(key=_Miss.nearness, reverse=True)
         lines = [f"Nearest of the {len(events)} captured:"]
-        for _, differences, index in misses[:_NEAREST]:
-            lines.append(f"  [{index}] {describe(events[index])}")
-            lines += [f"      {difference}" for difference in differences]
+        for miss in misses[:_NEAREST]:
+            lines.append(f"  [{miss.position}] {describe(events[miss.position])}")
+            lines += [f"      {difference}" for difference in miss.differences]
         return "\n".join(lines)
+
+    def _misses(self, events: Sequence[Event], names: list[str]) -> list[_Miss]:
+        likeness = {name: self._likeness(name) for name in names}
+        misses = []
+        for position, event in enumerate(events):
+            name = title(event)
+            if self._has_name(event):
+                misses.append(_Miss(position, _SAME_NAME, self._differences(event)))
+            elif likeness[name] >= _SIMILAR:
+                differences = [f"its name is {name!r}", *self._differences(event)]
+                misses.append(_Miss(position, likeness[name], differences))
+        return misses
 
     def _has_name(self, event: Event) -> bool:
         return self._patterns.matches(event.name) or self._patterns.matches(title(event))
@@ -63,13 +86,18 @@ class Expectation:
         found = {**event.context, "step": event.step, **_own_fields(event)}
         labels = {}
         if isinstance(event, StatEvent):
-            found, labels = {"stat": event.stat, **found}, event.labels
-        return [
-            f"{_key(key)} is {brief(found[key]) if key in found else 'missing'}, "
-            f"expected {_shown(wanted)}"
-            for key, wanted in self._fields.items()
-            if key not in found or not _satisfies(found[key], wanted, key in labels)
-        ]
+            found.setdefault("stat", event.stat)
+            labels = event.labels
+        differences = []
+        for key, wanted in self._fields.items():
+            if key not in found:
+                actual = "missing"
+            elif _satisfies(found[key], wanted, is_label=key in labels):
+                continue
+            else:
+                actual = brief(found[key])
+            differences.append(f"{_key(key)} is {actual}, expected {_shown(wanted)}")
+        return differences
 
 
 def title(event: Event) -> str:
@@ -77,14 +105,20 @@ def title(event: Event) -> str:
 
 
 def describe(event: Event) -> str:
-    """One line, in which no value can act on a terminal."""
-    step = {} if event.step is None else {"step": event.step}
-    line = f"{title(event)!r} {_listed(_own_fields(event) | step)}".rstrip()
-    return f"{line} (context: {_listed(event.context)})" if event.context else line
+    """The event on one line, in which no value can act on a terminal."""
+    fields = dict(_own_fields(event))
+    if event.step is not None:
+        fields["step"] = event.step
+    line = f"{title(event)!r} {_listed(fields)}".rstrip()
+    if event.context:
+        line += f" (context: {_listed(event.context)})"
+    return line
 
 
 def _own_fields(event: Event) -> dict[str, Any]:
-    return event.labels | event.data if isinstance(event, StatEvent) else event.data
+    if isinstance(event, StatEvent):
+        return event.labels | event.data
+    return event.data
 
 
 def _as_logged(wanted: Any) -> Any:
@@ -110,11 +144,19 @@ def _listed(fields: Mapping[str, Any]) -> str:
     return ", ".join(f"{_key(key)}={_shown(value)}" for key, value in fields.items())
 
 
+def _listed_names(names: list[str]) -> str:
+    text = ", ".join(map(repr, names[:_SHOWN_NAMES]))
+    if len(names) > _SHOWN_NAMES:
+        text += f" and {len(names) - _SHOWN_NAMES} more"
+    return text
+
+
 def _key(key: str) -> str:
     return key if key.isprintable() else repr(key)
 
 
 def _shown(value: object) -> str:
     if callable(value):
-        return f"<one that satisfies {getattr(value, '__name__', brief(value))}>"
+        name = getattr(value, "__name__", brief(value))
+        return f"<one that satisfies {name}>"
     return brief(value)

@@ -27,11 +27,13 @@ class BenchFixture:
         return self._note(model, await benchmark.abenchmark(**options))
 
     def _note(self, model: object, stats: ExecutionStats) -> ExecutionStats:
-        median, tail = (stats.latency.quantile(q) * 1000 for q in (0.5, 0.99))
-        name = getattr(getattr(model, "func", model), "__qualname__", stats.name)
+        median_ms = stats.latency.quantile(0.5) * 1000
+        tail_ms = stats.latency.quantile(0.99) * 1000
+        function = getattr(model, "func", model)  # it may be a `partial`
+        name = getattr(function, "__qualname__", stats.name).rpartition("<locals>.")[2]
         self._report(
-            f"{name.rpartition('<locals>.')[2]}: {stats.iters_per_second:,.1f} calls/s, "
-            f"p50 {median:.3g} ms, p99 {tail:.3g} ms, {stats.num_iters} calls"
+            f"{name}: {stats.iters_per_second:,.1f} calls/s, "
+            f"p50 {median_ms:.3g} ms, p99 {tail_ms:.3g} ms, {stats.num_iters} calls"
         )
         return stats
 
@@ -39,7 +41,7 @@ class BenchFixture:
 def _prepare(
     model: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
 ) -> ThroughputBenchmark:
-    """It takes the constructor's arguments out of `options`."""
+    """A benchmark of this one call. The constructor's arguments are taken out of `options`."""
     own = {name: options.pop(name, None) for name in ("check", "tokens")}
     benchmark = ThroughputBenchmark(model, **own)
     benchmark.add_input(*args)

@@ -33,7 +33,9 @@ def add_guards(
 
 
 def _watched_test(config: pytest.Config) -> WatchedTest | None:
-    return config.stash[_GUARDS].test if _GUARDS in config.stash else None
+    if _GUARDS not in config.stash:
+        return None
+    return config.stash[_GUARDS].test
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -45,7 +47,8 @@ def pytest_fixture_setup(
         for name in _FIXTURES:
             if name in request.fixturenames:
                 request.getfixturevalue(name)
-    if (test := _watched_test(request.config)) is None:
+    test = _watched_test(request.config)
+    if test is None:
         yield
     elif fixturedef.scope != "function":
         with test.any_fixture(), test.wider_fixture():
@@ -61,27 +64,32 @@ def pytest_fixture_setup(
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Hook:
     """Fail a test in which a handler raised or the loop was blocked, and explain any failure."""
     __tracebackhide__ = True
-    if call.when == "call" and ISOLATION in item.stash:
-        try:
-            item.stash[ISOLATION].check_handlers()
-        except AssertionError:
-            if call.excinfo is None:
-                call.excinfo = pytest.ExceptionInfo.from_current()
-    if call.when == "call" and (test := _watched_test(item.config)) is not None:
-        test.fail_if_blocked(call)
-    report = (yield).get_result()
+    if call.when == "call":
+        if ISOLATION in item.stash:
+            try:
+                item.stash[ISOLATION].check_handlers()
+            except AssertionError:
+                if call.excinfo is None:
+                    call.excinfo = pytest.ExceptionInfo.from_current()
+        test = _watched_test(item.config)
+        if test is not None:
+            test.fail_if_blocked(call)
+    outcome = yield
+    report = outcome.get_result()
     if not report.failed:
         return
-    if (events := item.stash.get(EVENTS, None)) is not None:
-        report.sections.append((f"Captured asyncmon events {call.when}", str(events)))
-    if waiting := item.stash.get(_AT_TIME_OUT, "") or _describe_waiting(item.config):
+    if EVENTS in item.stash:
+        report.sections.append((f"Captured asyncmon events {call.when}", str(item.stash[EVENTS])))
+    waiting = item.stash.get(_AT_TIME_OUT, "") or _describe_waiting(item.config)
+    if waiting:
         report.sections.append((f"Captured asyncmon waits {call.when}", waiting))
     item.stash[_AT_TIME_OUT] = ""
 
 
 def _describe_waiting(config: pytest.Config) -> str:
     try:
-        if (test := _watched_test(config)) is not None:
+        test = _watched_test(config)
+        if test is not None:
             return test.waits.describe()
         return describe_waiting()
     except Exception as error:  # the test's mocks may be in force, and its failure matters more
@@ -96,7 +104,9 @@ def pytest_timeout_set_timer(item: pytest.Item) -> Hook:
         if isinstance(thread, threading.Timer) and thread.name == f"pytest_timeout {item.nodeid}":
             thread.function = _looking_first(item, thread.function)
             return
-    handler = signal.getsignal(signal.SIGALRM) if hasattr(signal, "SIGALRM") else None
+    if not hasattr(signal, "SIGALRM"):
+        return
+    handler = signal.getsignal(signal.SIGALRM)
     if callable(handler) and getattr(handler, "__module__", None) == "pytest_timeout":
         signal.signal(signal.SIGALRM, _looking_first(item, handler))
 
@@ -104,11 +114,17 @@ def pytest_timeout_set_timer(item: pytest.Item) -> Hook:
 def _looking_first(item: pytest.Item, time_out: Callable[..., object]) -> Callable[..., None]:
     def look_and_time_out(*args: object) -> None:
         __tracebackhide__ = True
-        item.stash[_AT_TIME_OUT] = waiting = _describe_waiting(item.config)
+        waiting = _describe_waiting(item.config)
+        item.stash[_AT_TIME_OUT] = waiting
         if waiting:  # no report follows if the process ends, or the test goes on hanging
-            capture = item.config.pluginmanager.get_plugin("capturemanager")
-            with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
-                print(f"\n{item.nodeid} timed out.\n{waiting}", file=sys.stderr, flush=True)
+            _print_uncaptured(item.config, f"\n{item.nodeid} timed out.\n{waiting}")
         time_out(*args)
 
     return look_and_time_out
+
+
+def _print_uncaptured(config: pytest.Config, text: str) -> None:
+    capture = config.pluginmanager.get_plugin("capturemanager")
+    uncaptured = capture.global_and_fixture_disabled() if capture else contextlib.nullcontext()
+    with uncaptured:
+        print(text, file=sys.stderr, flush=True)

@@ -17,10 +17,13 @@ class Isolation:
         __tracebackhide__ = True
         self._bus.flush()
         failures = self._checkpoint.take_failures()
-        if failures:
-            owner, error = failures[0]
-            more = f" (and {len(failures) - 1} more failures)" if len(failures) > 1 else ""
-            raise AssertionError(f"asyncmon {owner} raised {error!r}{more}") from error
+        if not failures:
+            return
+        owner, error = failures[0]
+        message = f"asyncmon {owner} raised {error!r}"
+        if len(failures) > 1:
+            message += f" (and {len(failures) - 1} more failures)"
+        raise AssertionError(message) from error
 
     def end(self) -> None:
         __tracebackhide__ = True
