@@ -18,12 +18,14 @@ from asyncmon._runtime.lock import DeferringLock
 
 lock = DeferringLock()
 
+_ONLY_AT_BEGINNING = ("age", "stack")  # the fields that the event of an end does not repeat
+
 _ids: Iterator[int]
 _open: set[Hashable] = set()  # the subjects that some watchdog has reported
 
 
 def own_rank(core: Core) -> int | None:
-    """As `merge_ranks` or `track` has it for this bus, or else the process's."""
+    """The rank that `merge_ranks` or `track` gave this bus, or else the process's."""
     rank = core.rank
     return identity.place().rank if rank is None else rank
 
@@ -32,11 +34,12 @@ class Alert:
     """One trouble, from its report to its end. Use it under the lock."""
 
     def __init__(self, core: Core, name: str, subject: Hashable, context: Context | None) -> None:
-        self._core, self._name, self._subject = core, name, subject
+        self._core = core
+        self._name = name
+        self._subject = subject  # what is in trouble, so that no other watchdog reports it too
         self._context = context or Context()
         self._fields: dict[str, Any] = {"id": next(_ids)}
-        rank = own_rank(core)
-        self._process = {"host": identity.host(), "pid": os.getpid(), "rank": rank}
+        self._process = {"host": identity.host(), "pid": os.getpid(), "rank": own_rank(core)}
         _open.add(subject)
 
     @staticmethod
@@ -44,6 +47,8 @@ class Alert:
         return subject in _open
 
     def begin(self, describe: Callable[[], dict[str, Any]]) -> None:
+        """Log the report. `describe` is called later, outside the lock."""
+
         def fields() -> dict[str, Any]:
             self._fields |= describe() | self._process
             return self._fields
@@ -51,17 +56,22 @@ class Alert:
         self._log(self._name, fields)
 
     def end(self, duration: float) -> None:
+        """Log that the trouble is over, after so many seconds."""
+
         def fields() -> dict[str, Any]:
-            kept = {key: self._fields[key] for key in self._fields if key not in ("age", "stack")}
+            reported = self._fields.items()
+            kept = {key: value for key, value in reported if key not in _ONLY_AT_BEGINNING}
             return kept | {"duration": duration}
 
         self.abandon()
         self._log(f"{self._name}.end", fields)
 
     def abandon(self) -> None:
+        """Let the subject be reported again, without logging an end."""
         _open.discard(self._subject)
 
     def _log(self, name: str, fields: Callable[[], dict[str, Any]]) -> None:
+        """Stamp the event now, and fill it in when its turn comes."""
         core = self._core
         event = core.own_event(name, {}, self._context)
 

@@ -1,110 +1,92 @@
-"""Where a task or a thread is, seen from any thread."""
+"""Where a thread is, seen from any thread, and which line of a stack is the user's."""
 
 import gc
 import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import PurePath
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from asyncmon._runtime.frames import module_of
-from asyncmon._runtime.loops import Task
 
 MAX_FRAMES = 100
 
 _MACHINERY = {"anyio", "asyncio", "asyncmon", "outcome", "selectors", "trio", "uvloop"}
 _STANDARD = sysconfig.get_path("stdlib") + os.sep, "<frozen "
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}  # a process may use several of them
-# These have no attribute that leads to the generator or coroutine which they drive.
-_OPAQUE = {
-    "anext_awaitable",
-    "async_generator_asend",
-    "async_generator_athrow",
-    "coroutine_wrapper",
+
+# A runner calls a test, a turn of a loop or a thread's target. Its callers say nothing about that
+# code. These are the functions, each with its packages.
+_RUNNERS = {
+    "_multicall": ("pluggy",),
+    "_run": ("asyncio",),
+    "run": ("asyncio", "threading"),
+    "run_callback": ("asyncmon",),  # the guards' wrapper for uvloop
+    "run_until_complete": ("asyncio",),
+    "unrolled_run": ("trio",),
 }
+# A driver is a loop itself, so whatever lies beyond the last of them holds that loop. Not every
+# driver is a runner: a thread that idles in `run_forever` is known only by the line that called it.
+# These are the functions, each with its modules.
+_DRIVERS = {
+    "_run_once": ("asyncio.base_events",),
+    "run": ("asyncio.runners", "trio._core._run"),
+    "run_forever": ("asyncio.base_events",),
+    "unrolled_run": ("trio._core._run",),
+}
+
+Author = Literal["user", "library", "machinery"]
+Origin = tuple[str, int]  # the file and the line at which something began
+
+_authors: dict[str, Author] = {}  # by file, for `origin_of`
 
 
 class Line(NamedTuple):
+    """One frame of a stack, as plain data."""
+
     file: str
     number: int
     function: str
     module: str
 
     @property
+    def is_users(self) -> bool:
+        """The one rule for which code is the user's."""
+        return not (self.is_machinery or self.is_generated or self.is_installed)
+
+    @property
     def is_machinery(self) -> bool:
+        """Whether it is an event loop's or asyncmon's."""
         return self.module.partition(".")[0] in _MACHINERY
 
     @property
-    def is_installed(self) -> bool:
-        folders = PurePath(self.file).parts
-        return self.file.startswith(_STANDARD) or not _PACKAGE_FOLDERS.isdisjoint(folders)
-
-    @property
     def is_generated(self) -> bool:
-        """As a dataclass's `__init__` is. A program that was typed has no file either."""
+        """Whether it has no file, as a dataclass's `__init__`, and is no program that was typed."""
         if not self.file.startswith("<"):
             return False
         script = getattr(sys.modules.get("__main__"), "__file__", "<typed>")
-        return not (self.module == "__main__" and script.startswith("<"))
+        was_typed = self.module == "__main__" and script.startswith("<")
+        return not was_typed
 
     @property
-    def is_users(self) -> bool:
-        """The one rule for which code is the user's."""
-        return not (self.is_machinery or self.is_installed or self.is_generated)
+    def is_installed(self) -> bool:
+        """Whether it is the standard library's or an installed package's."""
+        if self.file.startswith(_STANDARD):
+            return True
+        return not _PACKAGE_FOLDERS.isdisjoint(PurePath(self.file).parts)
 
 
 Stack = list[Line]  # outermost first
 
 
-def snapshot(frames: Iterable[FrameType]) -> Stack:
-    """Quick, as it reads no source file."""
-    return [
-        Line(
-            frame.f_code.co_filename,
-            frame.f_lineno or 0,
-            frame.f_code.co_name,
-            module_of(frame),
-        )
-        for frame in frames
-    ]
-
-
-def of_error(error: BaseException) -> Stack:
-    """From where it was caught to where it was raised."""
-    places = list(traceback.walk_tb(error.__traceback__))
-    lines = snapshot(frame for frame, _ in places)
-    return [line._replace(number=number) for line, (_, number) in zip(lines, places, strict=True)]
-
-
-def users_line(stack: Stack) -> Line | None:
-    """The innermost line of the user's code."""
-    return next((line for line in reversed(stack) if line.is_users), None)
-
-
-def line_to_blame(stack: Stack) -> Line | None:
-    """The user's, or else the innermost of a library, or else of a loop. None for no stack."""
-    libraries = [line for line in stack if not line.is_machinery]
-    return users_line(stack) or next(reversed(libraries or stack), None)
-
-
-def describe(stack: Stack) -> dict[str, Any]:
-    """The `file` and `line` that a user wants to see first, and the `stack` as text."""
-    plain = [line for line in stack if not line.is_machinery]
-    blamed = line_to_blame(stack)
-    if plain:  # how the loop got to the task, and how it suspends one, says nothing
-        stack = stack[stack.index(plain[0]) : len(stack) - stack[::-1].index(plain[-1])]
-    shown = [(line.file, line.number, line.function, None) for line in stack[-MAX_FRAMES:]]
-    return {
-        "file": blamed and blamed.file,
-        "line": blamed and blamed.number,
-        "stack": "".join(traceback.StackSummary.from_list(shown).format()).rstrip(),
-    }
+# Taking a stack
 
 
 def thread_frames(thread_id: int) -> list[FrameType]:
+    """A thread's frames, outermost first. Empty if it has ended."""
     # In Python 3.11, a collection that starts inside `_current_frames` can deadlock the process.
     must_pause = sys.version_info < (3, 12) and gc.isenabled()
     if must_pause:
@@ -121,29 +103,121 @@ def thread_frames(thread_id: int) -> list[FrameType]:
     return frames[::-1]
 
 
-def task_frames(task: Task, thread_id: int) -> list[FrameType]:
-    coroutine = coroutine_of(task)
-    if getattr(coroutine, "cr_running", False):
-        frames, first = thread_frames(thread_id), coroutine.cr_frame
-        if first in frames:
-            return frames[frames.index(first) :]
-    return [frame for _, frame in awaits(coroutine)]
+def snapshot(frames: Iterable[FrameType]) -> Stack:
+    """Where these frames are now. It is quick, as it reads no source file."""
+    return [
+        Line(
+            frame.f_code.co_filename,
+            frame.f_lineno or 0,
+            frame.f_code.co_name,
+            module_of(frame),
+        )
+        for frame in frames
+    ]
 
 
-def coroutine_of(task: Task) -> Any:
-    return task.get_coro() if hasattr(task, "get_coro") else task.coro
+def of_error(error: BaseException) -> Stack:
+    """An error's stack, from where it was caught to where it was raised."""
+    return [
+        Line(frame.f_code.co_filename, number, frame.f_code.co_name, module_of(frame))
+        for frame, number in traceback.walk_tb(error.__traceback__)
+    ]
 
 
-def awaits(link: Any) -> Iterator[tuple[object, FrameType]]:
-    """A suspended coroutine, what it awaits, and so on, each with its frame."""
-    while link is not None:
-        if type(link).__name__ in _OPAQUE:
-            link = next(iter(gc.get_referents(link)), None)
-            continue
-        for kind, onward in (("cr", "cr_await"), ("ag", "ag_await"), ("gi", "gi_yieldfrom")):
-            if (frame := getattr(link, f"{kind}_frame", None)) is not None:
-                yield link, frame
-                link = getattr(link, onward, None)
+# Choosing a line
+
+
+def users_line(stack: Stack) -> Line | None:
+    """The innermost line of the user's code."""
+    for line in reversed(stack):
+        if line.is_users:
+            return line
+    return None
+
+
+def line_to_blame(stack: Stack) -> Line | None:
+    """The user's, or else the innermost of a library, or else of a loop. None for no stack."""
+    if not stack:
+        return None
+    return users_line(stack) or _without_machinery_at_ends(stack)[-1]
+
+
+def origin_of(frame: FrameType | None) -> Origin | None:
+    """The line to blame among a frame and its callers, up to their runner. None if all machinery.
+
+    A guard asks this for each task that a test makes. So it takes no snapshot, stops at the first
+    frame that is the user's, and remembers what `Line` said of each file.
+    """
+    in_library = None
+    while frame is not None:
+        code = frame.f_code
+        author = _authors.get(code.co_filename) or _find_author(frame)
+        if author == "user":
+            return code.co_filename, frame.f_lineno
+        if code.co_name in _RUNNERS:  # which spares most frames the call
+            module = frame.f_globals.get("__name__", "")
+            if _is_runner(code.co_name, module):
                 break
-        else:
-            return
+        if in_library is None and author == "library":
+            in_library = frame
+        frame = frame.f_back
+    if in_library is None:
+        return None
+    return in_library.f_code.co_filename, in_library.f_lineno
+
+
+def _find_author(frame: FrameType) -> Author:
+    (line,) = snapshot([frame])
+    author: Author
+    if line.is_users:
+        author = "user"
+    elif line.is_machinery:
+        author = "machinery"
+    else:
+        author = "library"
+    if not line.file.startswith("<"):  # code of any author may be called "<string>"
+        _authors[line.file] = author
+    return author
+
+
+# Cutting a stack
+
+
+def drives_loop(frame: FrameType) -> bool:
+    """Whether this is one of the functions in which an event loop goes round."""
+    return frame.f_globals.get("__name__") in _DRIVERS.get(frame.f_code.co_name, ())
+
+
+def inside_runner(stack: Stack) -> Stack:
+    """The part of a thread's stack that a loop, pytest or `Thread.run` called."""
+    start = 0
+    for index, line in enumerate(stack):
+        if _is_runner(line.function, line.module):
+            start = index + 1
+    return stack[start:]
+
+
+def _is_runner(function: str, module: str) -> bool:
+    return module.partition(".")[0] in _RUNNERS.get(function, ())
+
+
+def _without_machinery_at_ends(stack: Stack) -> Stack:
+    """Less how the loop got to the task and how it suspends one, unless that is all there is."""
+    plain = [index for index, line in enumerate(stack) if not line.is_machinery]
+    if not plain:
+        return stack
+    return stack[plain[0] : plain[-1] + 1]
+
+
+# Showing a stack
+
+
+def describe(stack: Stack) -> dict[str, Any]:
+    """The `file` and `line` that a user wants to see first, and the `stack` as text."""
+    blamed = line_to_blame(stack)
+    if blamed is None:
+        return {"file": None, "line": None, "stack": ""}
+    shown = _without_machinery_at_ends(stack)[-MAX_FRAMES:]
+    entries = [(line.file, line.number, line.function, None) for line in shown]
+    text = "".join(traceback.StackSummary.from_list(entries).format())
+    return {"file": blamed.file, "line": blamed.number, "stack": text.rstrip()}

@@ -9,12 +9,17 @@ from asyncmon._probes.in_flight import Snapshot
 
 
 class StallWatch:
-    """Use it under the alerts' lock. Times are the library's, in nanoseconds."""
+    """Reports each matching block that reaches the limit, and then its end.
+
+    Use it under the alerts' lock. Times are the library's, in nanoseconds.
+    """
 
     def __init__(self, core: Core, limit: int, patterns: Patterns) -> None:
-        self._core, self._limit, self._patterns = core, limit, patterns
+        self._core = core
+        self._limit = limit
+        self._patterns = patterns
         self._stalled: dict[Flight, Alert] = {}
-        self._next_scan: int | None = None
+        self._next_scan: int | None = None  # None is at the next check
 
     def check(self, now: int) -> None:
         self._report_ends()
@@ -22,7 +27,7 @@ class StallWatch:
             self._scan(now)
 
     def shift(self, jump: int) -> None:
-        """The clock jumped, and the timers' starts with it."""
+        """Follow a jump of the clock, which has moved the timers' starts too."""
         self._next_scan = None
         stalled = self._stalled.items()
         self._stalled = {
@@ -32,17 +37,18 @@ class StallWatch:
     def stop(self) -> None:
         self._report_ends()
         while self._stalled:
-            self._stalled.popitem()[1].abandon()
+            _, alert = self._stalled.popitem()
+            alert.abandon()
 
     def _scan(self, now: int) -> None:
-        """Walking all timers is costly, so it waits until some block can have reached the limit."""
+        """Report new stalls. It is costly, so the next scan waits until there can be another."""
         self._next_scan = now + self._limit
         for flight in self._core.in_flight():
             if Alert.is_open(flight.timer) or not self._patterns.matches(flight.name):
                 continue
             if now - flight.start < self._limit:
                 self._next_scan = min(self._next_scan, flight.start + self._limit)
-                return
+                return  # the others are younger still
             snapshot = Snapshot(flight, now)
             if flight.is_running():  # else the stack is of whatever came after the block
                 alert = Alert(self._core, STALL_EVENT, flight.timer, snapshot.context)

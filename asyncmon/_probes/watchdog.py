@@ -43,17 +43,29 @@ def watchdog(
     )
 
 
+def _beat_for(*limits: int | None) -> int:
+    """The nanoseconds between looks: about a quarter of the lowest limit, and never above it."""
+    lowest = min(filter(None, limits), default=None)
+    if lowest is None:
+        return _LONGEST_BEAT_NS
+    beat = max(lowest // 4, _SHORTEST_BEAT_NS)
+    return min(beat, _LONGEST_BEAT_NS, lowest)
+
+
 class Watchdog:
-    """It looks from the scheduler's thread, or from the one that advances a manual clock."""
+    """What `watchdog()` returns.
+
+    It looks from the scheduler's thread, or from the one that advances a manual clock.
+    """
 
     def __init__(
         self, core: Core, stall_ns: int | None, blocked_ns: int | None, patterns: Patterns
     ) -> None:
-        self._core, self._blocked_ns = core, blocked_ns
+        self._core = core
+        self._blocked_ns = blocked_ns
         self._stall_limit = stall_ns, patterns.globs
         self._stalls = None if stall_ns is None else StallWatch(core, stall_ns, patterns)
-        limit = min(stall_ns or 10**18, blocked_ns or 10**18)
-        self._beat = min(max(limit // 4, _SHORTEST_BEAT_NS), _LONGEST_BEAT_NS, limit)
+        self._beat_ns = _beat_for(stall_ns, blocked_ns)
         self._loop: LoopWatch | None = None
         self._beats = Periodic(self._on_beat, self._next_beat_in, follows_clock=True)
         self._pid: int | None = None  # of the process that entered it
@@ -94,7 +106,7 @@ class Watchdog:
     def _next_beat_in(self) -> float | None:
         if self not in _watching:
             return None
-        beat_ns = 1 if clock.is_manual() else self._beat  # 1: at every advance
+        beat_ns = 1 if clock.is_manual() else self._beat_ns  # 1: at every advance
         return beat_ns / 1e9
 
     def _on_beat(self) -> None:
@@ -134,26 +146,32 @@ class _ParentsWatchdog(Watchdog):
         return None
 
     def _check(self, due: int) -> None:
-        ours = [each for each, (bus, _) in _watching.copy().items() if bus is self._core]
-        if all(isinstance(each, _ParentsWatchdog) for each in ours):
+        ours = _watchdogs_of(self._core)
+        if all(isinstance(watcher, _ParentsWatchdog) for watcher in ours):
             super()._check(due)
         else:
             self._stop()
 
 
+def _watchdogs_of(core: Core) -> dict[Watchdog, StallLimit]:
+    watching = _watching.copy().items()
+    return {watcher: limit for watcher, (watched, limit) in watching if watched is core}
+
+
 def stall_limits(core: Core) -> list[StallLimit]:
-    """Of the watchdogs that look for this bus's stalls now, for a worker's `watch_like_parent`."""
-    return [limit for bus, limit in list(_watching.values()) if bus is core and limit[0]]
+    """The limits of the watchdogs that look for this bus's stalls now, for `watch_like_parent`."""
+    return [(stall_ns, globs) for stall_ns, globs in _watchdogs_of(core).values() if stall_ns]
 
 
 def watch_like_parent(core: Core, limits: list[StallLimit]) -> None:
+    """In a worker, look for the stalls that its parent does, until the process ends."""
     for stall_ns, globs in limits:
         _ParentsWatchdog(core, stall_ns, None, Patterns(globs)).__enter__()
 
 
 def _follow_clock(jump: int) -> None:
-    for each in _watching.copy():
-        each.follow_clock(jump)
+    for watcher in _watching.copy():
+        watcher.follow_clock(jump)
 
 
 clock.on_jump.append(_follow_clock)

@@ -48,9 +48,12 @@ async def test_the_code_that_holds_the_loop_is_caught_in_the_act(bus, events):
         clock.advance(3)
         release.release()
 
-    begin, release, line = threading.Event(), threading.Lock(), []
+    begin = threading.Event()
+    release = threading.Lock()
+    line = []
     release.acquire()
-    loop_thread, other = threading.current_thread(), threading.Thread(target=advance_then_release)
+    loop_thread = threading.current_thread()
+    other = threading.Thread(target=advance_then_release)
     with manual_clock() as clock, watchdog(blocked_after=1, bus=bus):
         other.start()
         async with anyio.create_task_group() as tasks:
@@ -83,7 +86,7 @@ def test_a_loop_that_starts_inside_the_watchdog_is_found(bus, anyio_backend):
 async def test_a_call_that_keeps_the_gil_is_caught_as_it_returns(bus, events):
     sleep_with_the_gil = ctypes.PyDLL(None).usleep
     with watchdog(blocked_after=0.05, bus=bus):
-        while not any(each.data.get("stack", "").endswith("(200_000)") for each in events):
+        while not any(event.data.get("stack", "").endswith("(200_000)") for event in events):
             await anyio.sleep(0.01)
             sleep_with_the_gil(200_000)
             await bus.aflush()

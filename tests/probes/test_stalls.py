@@ -147,7 +147,9 @@ async def test_the_running_task_is_seen_at_its_own_line(bus):
 
 
 def test_a_stalled_thread_is_named_with_its_line(bus, clock, events):
-    begun, held, lines = threading.Event(), threading.Lock(), []
+    begun = threading.Event()
+    held = threading.Lock()
+    lines = []
 
     def load():
         with bus.timer("load"):
@@ -221,7 +223,9 @@ def test_a_change_of_clock_neither_ends_a_stall_nor_repeats_it(bus, events):
 
 
 def test_a_stuck_handler_does_not_blind_the_watchdog(bus):
-    seen, entered, release = [], threading.Event(), threading.Event()
+    seen = []
+    entered = threading.Event()
+    release = threading.Event()
 
     def stuck(event):
         seen.append(event.data["timer"])

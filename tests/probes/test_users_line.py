@@ -2,6 +2,7 @@ import dataclasses
 import json
 import subprocess
 import sys
+import types
 
 import pytest
 
@@ -39,3 +40,14 @@ def test_a_program_that_was_typed_is_the_users():
     )
     printed = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=90)
     assert printed == "<string> 3\n"
+
+
+def test_code_without_a_file_is_judged_by_its_module_whatever_came_before(monkeypatch):
+    def origin_in(module):
+        """What a function of this module gets, whose file is called "<string>"."""
+        names = {"__name__": module, "stacks": stacks, "sys": sys}
+        return eval("stacks.origin_of(sys._getframe())", names)
+
+    monkeypatch.setitem(sys.modules, "__main__", types.ModuleType("__main__"))  # as if typed
+    files = [origin_in(module)[0] for module in ("generated", "__main__", "generated")]
+    assert files == [__file__, "<string>", __file__]

@@ -17,8 +17,8 @@ import anyio
 import pytest
 
 from asyncmon.testing import allow_blocking, guard
-from asyncmon.testing._guards import blocking as _blocking
-from asyncmon.testing._guards.usage import Usage, own_time, usage_at_end
+from asyncmon.testing._guards import blocking, turns
+from asyncmon.testing._guards.usage import ThreadUsage, own_time, usage_at_end
 
 pytestmark = pytest.mark.anyio
 
@@ -42,7 +42,7 @@ def read_socket(seconds):
 
 def sleep_until_sampled():
     """Long enough for a stack, however busy the machine."""
-    (watch,) = _blocking.listeners[threading.get_ident()]
+    (watch,) = turns.listeners[threading.get_ident()]
     while True:
         time.sleep(LONG)
         if watch._samples and watch._samples.began == watch._began:
@@ -103,7 +103,7 @@ async def test_a_block_that_the_sampler_misses_is_still_reported(monkeypatch):
     def slow():
         time.sleep(LONG)
 
-    monkeypatch.setattr(_blocking.BlockWatch, "sample", lambda self: 1.0)
+    monkeypatch.setattr(blocking.BlockWatch, "sample", lambda self: 1.0)
     place = f"near .*test_blocking.py:{slow.__code__.co_firstlineno}, by callback .*slow"
     with blocked(place), guard(max_blocking=LIMIT):
         call_soon(slow)
@@ -115,12 +115,12 @@ async def test_every_turn_is_measured_so_100_of_100_are_caught(monkeypatch):
     now = 0
 
     def usage(*since):
-        return Usage(now, now, 0, 0, 0, 0)
+        return ThreadUsage(now, now, 0, 0, 0, 0)
 
-    monkeypatch.setattr(_blocking, "real_ns", lambda: now)
-    monkeypatch.setattr(_blocking, "usage_at_start", usage)
-    monkeypatch.setattr(_blocking, "usage_at_end", usage)
-    monkeypatch.setattr(_blocking.BlockWatch, "sample", lambda self: 1.0)
+    monkeypatch.setattr(blocking, "real_ns", lambda: now)
+    monkeypatch.setattr(blocking, "usage_at_start", usage)
+    monkeypatch.setattr(blocking, "usage_at_end", usage)
+    monkeypatch.setattr(blocking.BlockWatch, "sample", lambda self: 1.0)
     with blocked(r"for 51\.0 ms.* longest of 100 blocks"), guard(max_blocking=0.05):
         for milliseconds in [51, 49] * 100:
             now += milliseconds * MS
@@ -150,24 +150,24 @@ async def test_work_on_another_thread_is_no_block_even_in_a_loop_there():
 @pytest.mark.parametrize(
     ("after", "own"),
     [
-        pytest.param(Usage(65, 65, 0, 0, 0, 0), 65, id="computing"),
-        pytest.param(Usage(65, 0, 0, 1, 0, 1), 65, id="sleeping"),
-        pytest.param(Usage(95, 0, 0, 1, 30, 1), 65, id="sleeping, then waiting for a core"),
-        pytest.param(Usage(65, 0, 65, 1, 0, 1), 65, id="joining a thread that computes"),
-        pytest.param(Usage(65, 0, 0, 50, 0, 50), 65, id="many short reads"),
-        pytest.param(Usage(200, 20, 0, 0, 180, 9), 20, id="a busy machine"),
-        pytest.param(Usage(200, 20, 0, 0, 0, 0), 20, id="a paused virtual machine"),
-        pytest.param(Usage(201, 1, 200, 41, 0, 41), 1, id="waiting for the GIL"),
-        pytest.param(Usage(201, 1, 50, 41, 0, 41), 1, id="the GIL's holder waits for a core"),
-        pytest.param(Usage(65, 0, 0, None, None, None), 65, id="sleeping, not on Linux"),
-        pytest.param(Usage(201, 1, 200, None, None, None), 1, id="the GIL, not on Linux"),
+        pytest.param(ThreadUsage(65, 65, 0, 0, 0, 0), 65, id="computing"),
+        pytest.param(ThreadUsage(65, 0, 0, 1, 0, 1), 65, id="sleeping"),
+        pytest.param(ThreadUsage(95, 0, 0, 1, 30, 1), 65, id="sleeping, then waiting for a core"),
+        pytest.param(ThreadUsage(65, 0, 65, 1, 0, 1), 65, id="joining a thread that computes"),
+        pytest.param(ThreadUsage(65, 0, 0, 50, 0, 50), 65, id="many short reads"),
+        pytest.param(ThreadUsage(200, 20, 0, 0, 180, 9), 20, id="a busy machine"),
+        pytest.param(ThreadUsage(200, 20, 0, 0, 0, 0), 20, id="a paused virtual machine"),
+        pytest.param(ThreadUsage(201, 1, 200, 41, 0, 41), 1, id="waiting for the GIL"),
+        pytest.param(ThreadUsage(201, 1, 50, 41, 0, 41), 1, id="the GIL's holder waits for a core"),
+        pytest.param(ThreadUsage(65, 0, 0, None, None, None), 65, id="sleeping, not on Linux"),
+        pytest.param(ThreadUsage(201, 1, 200, None, None, None), 1, id="the GIL, not on Linux"),
     ],
 )
 def test_a_thread_is_blamed_only_for_its_own_time(after, own):
     in_ns = after._replace(
         **{key: (getattr(after, key) or 0) * MS for key in ("wall", "cpu", "others_cpu", "queued")}
     )
-    assert own_time(Usage(0, 0, 0, 0, 0, 0), in_ns, 0, 0) == own * MS
+    assert own_time(ThreadUsage(0, 0, 0, 0, 0, 0), in_ns, 0, 0) == own * MS
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -177,7 +177,7 @@ class TestPauses:
             collect()
             return usage_at_end()
 
-        monkeypatch.setattr(_blocking, "usage_at_end", collect_and_read)
+        monkeypatch.setattr(blocking, "usage_at_end", collect_and_read)
         with guard(max_blocking=0.05):
             collect()
 
@@ -220,7 +220,8 @@ def test_ctrl_c_during_a_collection_is_not_swallowed():
         compute(0.001)
 
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    others, gc.callbacks[:] = gc.callbacks.copy(), []  # hypothesis has one in Python
+    others = gc.callbacks.copy()
+    gc.callbacks[:] = []  # hypothesis has one in Python
     try:
         gc.collect()
         with pytest.raises(KeyboardInterrupt), guard(max_blocking=60):
@@ -244,7 +245,8 @@ async def test_a_known_block_can_be_allowed_also_across_awaits_and_in_child_task
 
 @pytest.mark.parametrize("where", ["before", "after", "around", "in another task"])
 async def test_an_allowance_covers_nothing_else(where):
-    allowed, done = anyio.Event(), anyio.Event()
+    allowed = anyio.Event()
+    done = anyio.Event()
 
     async def other():
         await allowed.wait()
@@ -276,7 +278,8 @@ def test_a_loop_that_starts_inside_the_guard_is_watched_and_other_code_is_not(li
 
 
 async def test_each_of_two_guards_has_its_own_limit_and_they_may_end_in_any_order():
-    loose, strict = guard(max_blocking=60), guard(max_blocking=LIMIT)
+    loose = guard(max_blocking=60)
+    strict = guard(max_blocking=LIMIT)
     loose.__enter__()
     strict.__enter__()
     loose.__exit__(None, None, None)

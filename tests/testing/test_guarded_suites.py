@@ -116,7 +116,7 @@ def run(pytester):
         outcomes = {}
         if (pytester.path / "out.xml").exists():
             for case in ElementTree.parse("out.xml").iter("testcase"):
-                outcomes[case.get("name")] = "".join(f"{each.tag}: {each.text}" for each in case)
+                outcomes[case.get("name")] = "".join(f"{child.tag}: {child.text}" for child in case)
         return result, outcomes
 
     return run
@@ -344,7 +344,7 @@ async def test_it(anyio_backend, asyncmon_events):
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(query, anyio.Event())
         await anyio.wait_all_tasks_blocked()
-        (timer,) = [each for each in threading.enumerate() if isinstance(each, threading.Timer)]
+        (timer,) = [one for one in threading.enumerate() if isinstance(one, threading.Timer)]
         await anyio.to_thread.run_sync(lambda: timer.function(*timer.args))
 """
     result, _ = run(HANGS + source, "--timeout=90", "--timeout-method=thread")

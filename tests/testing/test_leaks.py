@@ -62,7 +62,8 @@ async def test_tasks_that_are_left_are_named_once_a_line_with_where_they_wait():
 
 
 async def test_what_was_running_before_is_no_leak_and_nor_is_what_that_starts(release, bus):
-    go, started = anyio.Event(), anyio.Event()
+    go = anyio.Event()
+    started = anyio.Event()
 
     async def server():
         await go.wait()

@@ -131,8 +131,8 @@ def test_nothing_of_one_test_reaches_the_next(run):
             while abandoned:
                 abandoned.pop().__exit__(None, None, None)
             assert (STAT.count, STAT.get(), NAMED.count) == (0, {mon.SUM: 0}, 0)
-            assert {each.name for each in mon.collect()} == {"module", "named", "declared"}
-            assert not any(each.summary.count or each.in_flight for each in mon.collect())
+            assert {series.name for series in mon.collect()} == {"module", "named", "declared"}
+            assert not any(series.summary.count or series.in_flight for series in mon.collect())
             mon.emit("e")
             assert mon.flush(60)
             assert (len(heard), len(heard_by_module), asyncmon_events[0].step) == (n, n, None)
@@ -230,7 +230,7 @@ def test_a_suite_that_uses_no_fixture_runs_no_hook_for_a_test_and_does_not_impor
             assert not [name for name in request.fixturenames if "asyncmon" in name]
             manager = request.config.pluginmanager
             hooks = manager.get_hookcallers(manager.get_plugin("asyncmon"))
-            assert not [each for each in hooks if "runtest" in each.name or "fixture" in each.name]
+            assert not [hook for hook in hooks if "runtest" in hook.name or "fixture" in hook.name]
     """)
     result.assert_outcomes(passed=1)
     result.stdout.no_fnmatch_line("*asyncmon benchmarks*")

@@ -1,11 +1,12 @@
 """Looking at a loop's tasks just before the loop, as it closes, cancels them."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from asyncmon._runtime.loops import Task
-from asyncmon.testing._guards.patches import Function, Patches, Wrap
+from asyncmon._runtime.patching import Function, Undo, replace
+from asyncmon.testing._guards.patches import Patches
 
 Callback = Callable[[Any], None]  # given an asyncio loop, or trio's runner
 
@@ -29,8 +30,9 @@ def loop_of(task: Task) -> Any:
     return task._runner  # noqa: SLF001 (trio has no public name for a run)
 
 
-def _install(wrap: Wrap) -> None:
-    wrap(asyncio.runners, "_cancel_all_tasks", _around_cancelling)  # every test runner's way
+def _install() -> Iterator[Undo]:
+    # Every test runner closes its loop this way.
+    yield replace(asyncio.runners, "_cancel_all_tasks", _around_cancelling)
 
 
 def _around_cancelling(cancel_all_tasks: Function) -> Function:
@@ -45,11 +47,13 @@ def _around_cancelling(cancel_all_tasks: Function) -> Function:
     return cancel
 
 
-class _TrioInstrument:
+class _TrioClosing:
+    """A trio instrument that calls the callbacks when a run's main task ends."""
+
     def task_exited(self, task: Task) -> None:
         if task is loop_of(task).main_task:  # trio now cancels the system tasks
             for callback in _callbacks.copy():
                 callback(loop_of(task))
 
 
-_patches = Patches(_install, _TrioInstrument())
+_patches = Patches(_install, _TrioClosing())

@@ -22,7 +22,8 @@ def guard(
     Leaving the block raises `AssertionError` for either. If the block raises, its own exception
     goes on, with a note of what was found, the timed blocks in flight and where each task waits.
     """
-    return Guard(*check_options(max_blocking, no_leaks), resolve_bus(bus))
+    limit_ns, no_leaks = check_options(max_blocking, no_leaks)
+    return Guard(limit_ns, no_leaks, resolve_bus(bus))
 
 
 def check_options(max_blocking: Duration | None, no_leaks: bool) -> tuple[int | None, bool]:
@@ -31,14 +32,17 @@ def check_options(max_blocking: Duration | None, no_leaks: bool) -> tuple[int | 
         raise TypeError(f"no_leaks must be True or False, not {brief(no_leaks)}")
     if max_blocking is None:
         return None, no_leaks
-    return check_duration(max_blocking, "max_blocking", ", or None for no limit"), no_leaks
+    limit_ns = check_duration(max_blocking, "max_blocking", ", or None for no limit")
+    return limit_ns, no_leaks
 
 
 class Guard:
     """What `guard()` returns."""
 
     def __init__(self, limit_ns: int | None, no_leaks: bool, bus: Bus) -> None:
-        self._limit_ns, self._no_leaks, self._bus = limit_ns, no_leaks, bus
+        self._limit_ns = limit_ns
+        self._no_leaks = no_leaks
+        self._bus = bus
         self._is_entered = False
 
     def __enter__(self) -> None:
@@ -47,18 +51,24 @@ class Guard:
         self._is_entered = True
         self._waits = WaitWatch(self._bus)
         self._leaks = LeakWatch(self._bus) if self._no_leaks else None
-        self._blocks = None if self._limit_ns is None else BlockWatch(self._limit_ns)
-        if self._blocks is not None:
+        self._blocks: BlockWatch | None = None
+        if self._limit_ns is not None:
+            self._blocks = BlockWatch(self._limit_ns)
             join_turn(self._blocks)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         __tracebackhide__ = True
         self._is_entered = False
-        faults = self._blocks.stop() if self._blocks else []
+        faults = []
+        waiting = ""
+        if self._blocks is not None:
+            faults += self._blocks.stop()
         try:
-            waiting = self._waits.describe() if isinstance(error, Exception) else ""
+            if isinstance(error, Exception):
+                waiting = self._waits.describe()
         finally:
-            faults += self._leaks.stop() if self._leaks else []
+            if self._leaks is not None:
+                faults += self._leaks.stop()
             self._waits.stop()
         if error is not None:
             for note in filter(None, [*faults, waiting]):

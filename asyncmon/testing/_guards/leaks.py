@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 from asyncmon._bus import Bus, core_of
 from asyncmon._metrics.timers.blocks import Block
 from asyncmon._probes import stacks
-from asyncmon._probes.origins import Origin, describe_origin, inside_runner
+from asyncmon._probes.stacks import Origin
+from asyncmon._probes.tasks import stack_of
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.loops import Task, current_loop, current_task, task_is_done, task_name
+from asyncmon._runtime.patching import Function, Undo, replace
 from asyncmon.testing._guards.closing import add_close_callback, loop_of, remove_close_callback
 from asyncmon.testing._guards.owners import Owner, loop_classes
-from asyncmon.testing._guards.patches import Function, Patches, Wrap
-from asyncmon.testing._guards.waiting import stack_of
+from asyncmon.testing._guards.patches import Patches
+from asyncmon.testing._guards.places import describe_origin
 
 LAST_TURNS = 20  # that a loop gets, for tasks that are about to end
 _THREAD_GRACE = 0.1  # seconds, for threads that are about to end
@@ -25,8 +27,8 @@ _SHOWN = 10  # places
 
 
 class _Leak(NamedTuple):
-    subject: str
-    fault: str
+    subject: str  # such as "Task 'poller'"
+    fault: str  # such as "is still running"
     origin: Origin | None
     # Not text yet: a finalizer may note a leak, and formatting there can break Python's parser.
     detail: stacks.Stack | BaseException | None
@@ -40,13 +42,13 @@ class LeakWatch:
 
     def __init__(self, bus: Bus) -> None:
         self._leaks: list[_Leak] = []
-        self._reported: set[Task] = set()
+        self._reported: set[Task] = set()  # the tasks among the leaks
         self._core = core_of(bus)
-        self._others_blocks = self._running_blocks()
+        self._others_blocks = self._running_blocks()  # which are not the test's
         self._owner = Owner()
         _watches.append(self)
         _patches.acquire()
-        add_close_callback(self._note_tasks)
+        add_close_callback(self._note_closing)
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
@@ -71,13 +73,10 @@ class LeakWatch:
                     self._note_asyncio_tasks(loop)
             for task in list(owner.trio_tasks):
                 self._note_trio_task(task)
-            for task in [reference() for reference in list(owner.asyncio_tasks)]:
-                # Nothing public tells whether an exception was retrieved, without retrieving it.
-                if task and task._log_traceback and (origin := owner.origin(task)):  # noqa: SLF001
-                    self._note_exception(task, origin)
+            self._note_unseen_exceptions()
             self._note_blocks()
         finally:
-            remove_close_callback(self._note_tasks)
+            remove_close_callback(self._note_closing)
             _patches.release()
             _watches.remove(self)
             owner.stop()
@@ -85,7 +84,8 @@ class LeakWatch:
 
     def takes_complaint(self, task: asyncio.Task[Any], message: object) -> bool:
         """Note a task of the test's that asyncio frees unfinished, or with its error unseen."""
-        if (origin := self._owner.origin(task)) is None:
+        origin = self._owner.origin(task)
+        if origin is None:
             return False
         if str(message).endswith(" exception was never retrieved"):
             self._note_exception(task, origin)
@@ -95,7 +95,8 @@ class LeakWatch:
             return False
         return True
 
-    def _note_tasks(self, loop: Any) -> None:
+    def _note_closing(self, loop: Any) -> None:
+        """Note what is left on a loop, before that cancels it."""
         if isinstance(loop, asyncio.AbstractEventLoop):
             self._note_asyncio_tasks(loop)
         for task in list(self._owner.trio_tasks):
@@ -106,19 +107,29 @@ class LeakWatch:
 
     def _note_trio_task(self, task: Task) -> None:
         status = task._cancel_status  # noqa: SLF001 (trio tells only the task itself)
-        if status and not status.effectively_cancelled and (origin := self._owner.origin(task)):
+        if not status or status.effectively_cancelled:
+            return
+        origin = self._owner.origin(task)
+        if origin is not None:
             self._note_task(task, origin, "is still running")
 
     def _note_asyncio_tasks(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Note the tasks that are left, after a few last turns if the loop can be run from here."""
         owner = self._owner
-        if loop not in owner.loops or not (tasks := owner.running_tasks(loop)):
+        if loop not in owner.loops:
+            return
+        tasks = owner.running_tasks(loop)
+        if not tasks:
             return
         can_run = not (loop.is_running() or loop.is_closed() or current_loop())
-        for _ in range(LAST_TURNS if can_run else 0):
-            loop.call_soon(loop.stop)
-            loop.run_forever()
-            if all(task.done() for task in tasks) and not (tasks := owner.running_tasks(loop)):
-                return
+        if can_run:
+            for _ in range(LAST_TURNS):
+                loop.call_soon(loop.stop)
+                loop.run_forever()
+                if all(task.done() for task in tasks):
+                    tasks = owner.running_tasks(loop)  # they may have started others
+                    if not tasks:
+                        return
         tasks = owner.running_tasks(loop)
         for task, origin in tasks.items():
             if not task.cancelling():
@@ -131,6 +142,16 @@ class LeakWatch:
             self._reported.add(task)
             self._leaks.append(_Leak(f"Task {task_name(task)!r}", fault, origin, stack_of(task)))
 
+    def _note_unseen_exceptions(self) -> None:
+        tasks = [reference() for reference in list(self._owner.asyncio_tasks)]
+        for task in tasks:
+            # Nothing public tells whether an exception was retrieved, without retrieving it.
+            if task is None or not task._log_traceback:  # noqa: SLF001
+                continue
+            origin = self._owner.origin(task)
+            if origin is not None:
+                self._note_exception(task, origin)
+
     def _note_exception(self, task: asyncio.Task[Any], origin: Origin) -> None:
         error = task.exception()
         fault = f"raised {type(error).__name__}, which nobody retrieved"
@@ -140,11 +161,13 @@ class LeakWatch:
         return {flight.block for flight in self._core.in_flight()}
 
     def _note_blocks(self, of_leaked_tasks: bool = False) -> None:
+        """Note the test's timed blocks that are open, or only those in the tasks noted so far."""
         for flight in self._core.in_flight():
             block = flight.block
             if block is None or block in self._others_blocks or not block.location:
                 continue
-            task, context = block.task, block.context
+            task = block.task
+            context = block.context
             if task not in self._reported and (of_leaked_tasks or self._is_ending(task)):
                 continue
             if context is not None and self._owner.owns(context, task, block.thread_id or 0):
@@ -154,7 +177,7 @@ class LeakWatch:
                 flight.timer.cancel()  # or it would be in flight in all later tests
 
     def _is_ending(self, task: Task | None) -> bool:
-        """Given that it is no leak: a task of the test's that still runs has been cancelled."""
+        """Whether it is a task of the test's that still runs. If no leak, it was cancelled."""
         return (
             task is not None
             and task is not current_task()
@@ -169,23 +192,25 @@ class LeakWatch:
                 continue
             thread.join(deadline.left)
             if thread.is_alive() and thread.ident is not None:
-                stack = inside_runner(stacks.snapshot(stacks.thread_frames(thread.ident)))
+                whole = stacks.snapshot(stacks.thread_frames(thread.ident))
+                stack = stacks.inside_runner(whole)
                 subject = f"Thread {thread.name!r}"
                 self._leaks.append(_Leak(subject, "is still running", origin, stack))
 
 
-def _install(wrap: Wrap) -> None:
+def _install() -> Iterator[Undo]:
     for loop_class in loop_classes():
-        wrap(loop_class, "call_exception_handler", _around_complaint)
+        yield replace(loop_class, "call_exception_handler", _around_complaint)
 
 
 def _around_complaint(call_exception_handler: Function) -> Function:
     def warn(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        task, message = _task_in(context), context.get("message")
-        if not isinstance(task, asyncio.Task) or not any(
-            watch.takes_complaint(task, message) for watch in _watches[::-1]
-        ):
-            call_exception_handler(loop, context)
+        task = _task_in(context)
+        if isinstance(task, asyncio.Task):
+            for watch in _watches[::-1]:  # the innermost first
+                if watch.takes_complaint(task, context.get("message")):
+                    return
+        call_exception_handler(loop, context)
 
     return warn
 
@@ -202,22 +227,28 @@ def _task_in(complaint: dict[str, Any]) -> object:
 _patches = Patches(_install)
 
 
-def _format(detail: stacks.Stack | BaseException | None) -> str:
-    if isinstance(detail, BaseException):
-        return "\n" + "".join(traceback.format_exception(detail)).rstrip()
-    return f"\nIt waits at:\n{stacks.describe(detail)['stack']}" if detail else ""
-
-
 def _describe(leaks: list[_Leak]) -> list[str]:
     """One paragraph for all that went the same way from the same line."""
     groups = defaultdict(list)
     for leak in leaks:
         groups[leak.fault, leak.origin].append(leak)
-    paragraphs = []
-    for first, *others in list(groups.values())[:_SHOWN]:
-        more = f" (and {len(others)} more like it)" if others else ""
-        began = f" It began at {describe_origin(first.origin)}" if first.origin else ""
-        paragraphs.append(f"{first.subject}{more} {first.fault}.{began}{_format(first.detail)}")
+    shown = list(groups.values())[:_SHOWN]
+    paragraphs = [_describe_group(group) for group in shown]
     if len(groups) > _SHOWN:
         paragraphs.append(f"There are leaks from {len(groups) - _SHOWN} more places.")
     return paragraphs
+
+
+def _describe_group(group: list[_Leak]) -> str:
+    first, *others = group
+    text = first.subject
+    if others:
+        text += f" (and {len(others)} more like it)"
+    text += f" {first.fault}."
+    if first.origin:
+        text += f" It began at {describe_origin(first.origin)}"
+    if isinstance(first.detail, BaseException):
+        text += "\n" + "".join(traceback.format_exception(first.detail)).rstrip()
+    elif first.detail:
+        text += "\nIt waits at:\n" + stacks.describe(first.detail)["stack"]
+    return text

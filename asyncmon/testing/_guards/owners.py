@@ -16,12 +16,12 @@ from types import CoroutineType, FrameType
 from typing import Any
 from weakref import ref
 
-from asyncmon._probes import stacks
-from asyncmon._probes.in_flight import context_of
-from asyncmon._probes.origins import Origin, origin_of
+from asyncmon._probes.stacks import Origin, origin_of
+from asyncmon._probes.tasks import context_of, coroutine_of
 from asyncmon._runtime.frames import is_our_frame
 from asyncmon._runtime.loops import Task, current_task
-from asyncmon.testing._guards.patches import Function, Patches, Wrap, installed
+from asyncmon._runtime.patching import Function, Undo, replace
+from asyncmon.testing._guards.patches import Patches, installed
 
 _RUNNER_GLOBALS = vars(asyncio.runners)
 _POOL_MODULES = {"concurrent.futures.thread", "concurrent.futures.process"}
@@ -42,7 +42,7 @@ class Owner:
         self.threads: dict[threading.Thread, Origin | None] = {}
         self.trio_tasks: dict[Task, Origin] = {}  # that have not ended
         self.asyncio_tasks: set[ref[asyncio.Task[Any]]] = set()
-        self.loops: set[asyncio.AbstractEventLoop] = set()
+        self.loops: set[asyncio.AbstractEventLoop] = set()  # on which it has made a task
         _patches.acquire()
         self._activate()
 
@@ -63,11 +63,11 @@ class Owner:
 
     def owns(self, context: contextvars.Context, task: Task | None, thread_id: int) -> bool:
         """Whether code that runs in this context, task and thread is the test's."""
-        return (
-            self.token in context.get(_tokens, ())
-            or (task is not None and (self.origin(task) is not None or _runs_tests(task)))
-            or any(each.ident == thread_id and each.is_alive() for each in list(self.threads))
-        )
+        if self.token in context.get(_tokens, ()):
+            return True
+        if task is not None and (self.origin(task) is not None or _runs_tests(task)):
+            return True
+        return any(thread.ident == thread_id and thread.is_alive() for thread in list(self.threads))
 
     def origin(self, task: Task) -> Origin | None:
         """Where the test started this task. None if it did not."""
@@ -75,6 +75,7 @@ class Owner:
         return origin if self.token in tokens else self.trio_tasks.get(task)
 
     def running_tasks(self, loop: asyncio.AbstractEventLoop) -> dict[asyncio.Task[Any], Origin]:
+        """The test's tasks on this loop that have not ended, each with its origin."""
         found = {}
         for task in asyncio.all_tasks(loop):
             origin = self.origin(task)
@@ -91,36 +92,42 @@ class Owner:
     def _deactivate(self) -> None:
         if self in _active:
             _active.remove(self)
-        _tokens.set(tuple(each.token for each in _active if each.token in _tokens.get()))
+        tokens = _tokens.get()
+        _tokens.set(tuple(owner.token for owner in _active if owner.token in tokens))
 
 
 def loop_classes() -> list[type]:
-    uvloop = installed("uvloop")
-    return [asyncio.BaseEventLoop, uvloop.Loop] if uvloop else [asyncio.BaseEventLoop]
+    classes: list[type] = [asyncio.BaseEventLoop]
+    if uvloop := installed("uvloop"):
+        classes.append(uvloop.Loop)
+    return classes
 
 
 def _calling_owners() -> list[Owner]:
-    """Those whose code is calling. Its context names them afterwards, for what it starts."""
+    """The owners whose code is calling. Its context names them afterwards, for what it starts."""
     tokens = _tokens.get()
+    # Mostly the context names them all already. This runs for each task, and `all` would be slower.
     for owner in _active:
         if owner.token not in tokens:
             break
     else:
         return _active.copy()
-    place = contextvars.copy_context(), current_task(), threading.get_ident()
-    owners = [each for each in _active.copy() if each.owns(*place)]
+    context = contextvars.copy_context()
+    task = current_task()
+    thread_id = threading.get_ident()
+    owners = [owner for owner in _active.copy() if owner.owns(context, task, thread_id)]
     if owners:
-        _tokens.set(tuple(each.token for each in owners))
+        _tokens.set(tuple(owner.token for owner in owners))
     return owners
 
 
-def _install(wrap: Wrap) -> None:
+def _install() -> Iterator[Undo]:
     for loop_class in loop_classes():
-        wrap(loop_class, "create_task", _around_create_task)
-        wrap(loop_class, "run_in_executor", _around_run_in_executor)
+        yield replace(loop_class, "create_task", _around_create_task)
+        yield replace(loop_class, "run_in_executor", _around_run_in_executor)
     for pool_class in (ThreadPoolExecutor, ProcessPoolExecutor):
-        wrap(pool_class, "__init__", _around_new_pool)
-    wrap(threading.Thread, "start", _around_thread_start)
+        yield replace(pool_class, "__init__", _around_new_pool)
+    yield replace(threading.Thread, "start", _around_thread_start)
 
 
 def _around_create_task(create_task: Function) -> Function:
@@ -128,17 +135,21 @@ def _around_create_task(create_task: Function) -> Function:
         __tracebackhide__ = True
         owners = _calling_owners()
         task = create_task(loop, *args, **options)
-        if owners:
-            origin, creator = None, _getframe(1)
-            if creator.f_globals is not _RUNNER_GLOBALS:
-                origin = _task_origin(task, creator)
-            elif (context := options.get("context")) is not None:
+        if not owners:
+            return task
+        creator = _getframe(1)
+        if creator.f_globals is _RUNNER_GLOBALS:  # a runner's main task, which is no leak
+            origin = None
+            context = options.get("context")
+            if context is not None:
                 context.run(_tokens.set, _tokens.get())  # a runner's may be older than the test
-            setattr(task, _MARK, (_tokens.get(), origin))
-            for owner in owners:
-                owner.loops.add(loop)
-                if origin is not None:
-                    owner.asyncio_tasks.add(ref(task, owner.asyncio_tasks.discard))
+        else:
+            origin = _task_origin(task, creator)
+        setattr(task, _MARK, (_tokens.get(), origin))
+        for owner in owners:
+            owner.loops.add(loop)
+            if origin is not None:
+                owner.asyncio_tasks.add(ref(task, owner.asyncio_tasks.discard))
         return task
 
     return create
@@ -172,7 +183,8 @@ def _around_thread_start(start: Function) -> Function:
         caller = _getframe(1)
         if caller.f_globals.get("__name__") in _POOL_MODULES:
             # A pool starts its workers on demand, but they are its maker's to end.
-            tokens, origin = getattr(caller.f_locals.get("self"), _MARK, _UNMARKED)
+            pool = caller.f_locals.get("self")
+            tokens, origin = getattr(pool, _MARK, _UNMARKED)
             for owner in _active.copy():
                 if owner.token in tokens:
                     owner.threads[thread] = origin
@@ -184,10 +196,15 @@ def _around_thread_start(start: Function) -> Function:
     return start_thread
 
 
-class _TrioInstrument:
+class _TrioSpawns:
+    """A trio instrument that keeps each owner's `trio_tasks`."""
+
     def task_spawned(self, task: Task) -> None:
         owners = _calling_owners()
-        if owners and (origin := _task_origin(task, _getframe(1))):
+        if not owners:
+            return
+        origin = _task_origin(task, _getframe(1))
+        if origin is not None:
             for owner in owners:
                 owner.trio_tasks[task] = origin
 
@@ -196,21 +213,25 @@ class _TrioInstrument:
             owner.trio_tasks.pop(task, None)
 
 
-_patches = Patches(_install, _TrioInstrument())
+_patches = Patches(_install, _TrioSpawns())
 
 
 def _runs_tests(task: Task) -> bool:
-    """anyio's plugin runs all tests and fixtures in one task, whose context is the first one's."""
-    name = getattr(stacks.coroutine_of(task), "__qualname__", None)
+    """Whether anyio's plugin runs all tests in this task. Its context is the first test's."""
+    name = getattr(coroutine_of(task), "__qualname__", None)
     return name == "TestRunner._run_tests_and_fixtures"
 
 
 def _task_origin(task: Task, creator: FrameType | None) -> Origin | None:
     """The line that made a task, or else its function's. None for a loop's or asyncmon's own."""
-    coroutine = stacks.coroutine_of(task)
+    coroutine = coroutine_of(task)
     if type(coroutine) is not CoroutineType:  # such as Cython's
         return origin_of(creator)
-    is_ours = coroutine.cr_frame is not None and is_our_frame(coroutine.cr_frame)
-    if is_ours or coroutine.cr_code.co_qualname.startswith("BaseEventLoop.shutdown"):
+    code = coroutine.cr_code
+    if code.co_qualname.startswith("BaseEventLoop.shutdown"):
         return None
+    if "asyncmon" in code.co_filename:  # which spares most tasks the calls
+        frame = coroutine.cr_frame
+        if frame is not None and is_our_frame(frame):
+            return None
     return origin_of(creator) or origin_of(coroutine.cr_frame)

@@ -4,30 +4,29 @@ import functools
 import importlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
-from asyncmon._runtime import patching
-
-Function = patching.Function
-Wrap = Callable[[Any, str, Callable[[Function], Function]], None]
+from asyncmon._runtime.patching import Function, Undo, replace
 
 
 class Patches:
     """Wrappers around other code's functions, and perhaps a trio instrument, that guards share.
 
-    `install(wrap)` calls `wrap(class or module, name, make_wrapper)` for each function. A wrapper
-    must pass calls through while no guard is active, as it may stay in place for longer.
+    `install()` replaces the functions, and yields what undoes each. A wrapper must pass calls
+    through while no guard is active, as it may stay in place for longer.
     """
 
     _all: ClassVar[list["Patches"]] = []
     _lock = threading.RLock()
     _are_kept = False
 
-    def __init__(self, install: Callable[[Wrap], None], instrument: object = None) -> None:
-        self._install, self._instrument = install, instrument
+    def __init__(self, install: Callable[[], Iterator[Undo]], instrument: object = None) -> None:
+        self._install = install
+        self._instrument = instrument
         self._users = 0
-        self._wrapped: list[patching.Undo] = []
+        self._undos: list[Undo] = []  # empty unless the patches are in place
+        # The instruments of each trio run that has ours, by their id, as they are unhashable.
         self._trio_runs: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._all.append(self)
 
@@ -42,14 +41,15 @@ class Patches:
                 cls._undo_if_unused(patches)
 
     def acquire(self) -> None:
+        """Have the patches in place until `release`."""
         with self._lock:
             self._users += 1
-            if not self._wrapped:
-                self._install(self._wrap)
+            if not self._undos:
+                self._undos.extend(self._install())
             elif self._users == 1:
                 return  # they were kept, so every trio run since has the instrument
-            if self._instrument and (trio := installed("trio._core._run")):
-                self._instrument_trio(trio)
+            if self._instrument is not None:
+                self._instrument_trio()
 
     def release(self) -> None:
         with self._lock:
@@ -57,19 +57,20 @@ class Patches:
             if not self._are_kept:
                 self._undo_if_unused()
 
-    def _wrap(self, owner: Any, name: str, make_wrapper: Callable[[Function], Function]) -> None:
-        self._wrapped.append(patching.replace(owner, name, make_wrapper))
-
-    def _instrument_trio(self, trio: Any) -> None:
+    def _instrument_trio(self) -> None:
+        """Give the instrument to the calling thread's run, and to those that start later."""
+        trio = installed("trio._core._run")
+        if trio is None:
+            return
         if self._users == 1:
-            self._wrap(trio, "setup_runner", self._around_trio_start)
+            self._undos.append(replace(trio, "setup_runner", self._around_trio_start))
         if runner := getattr(trio.GLOBAL_RUN_CONTEXT, "runner", None):
             self._add_instrument(runner.instruments)
 
     def _around_trio_start(self, setup_runner: Function) -> Function:
         def set_up(*args: Any, **options: Any) -> Any:
             runner = setup_runner(*args, **options)
-            if self._wrapped:
+            if self._undos:
                 self._add_instrument(runner.instruments)
             return runner
 
@@ -80,14 +81,15 @@ class Patches:
         self._trio_runs[id(instruments)] = instruments
 
     def _undo_if_unused(self) -> None:
-        if self._users or self._are_kept or not self._wrapped:
+        if self._users or self._are_kept or not self._undos:
             return
         for instruments in list(self._trio_runs.values()):
             if self._instrument in instruments["_all"]:  # trio drops one that was interrupted
                 instruments.remove_instrument(self._instrument)
         self._trio_runs.clear()
-        while self._wrapped:
-            self._wrapped.pop()()
+        while self._undos:
+            undo = self._undos.pop()
+            undo()
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import Any
 from asyncmon._runtime.clock import real_ns
 from asyncmon._runtime.collector import CollectorHook
 
-Reading = tuple[int, int]  # the wall clock and the thread's CPU time, in nanoseconds
+WallAndCpu = tuple[int, int]  # the wall clock and the thread's CPU time, in nanoseconds
 
 
 class Pauses:
@@ -15,9 +15,11 @@ class Pauses:
 
     def __init__(self) -> None:
         self._thread_id = get_ident()
-        self._allowed: list[tuple[Reading, Reading]] = []
+        self._allowed: list[tuple[WallAndCpu, WallAndCpu]] = []  # a start and an end
         self._collections: list[Any] = []  # a thread and a reading, at each start and each stop
-        self.open_since: Reading | None = None
+        self.open_since: WallAndCpu | None = None  # while allowed code runs
+        # The collector's callback must run no Python code, so it is made of iterators. Each call
+        # appends `(get_ident(), (real_ns(), thread_time_ns()))` to the collections.
         readings = zip(iter(real_ns, None), iter(thread_time_ns, None), strict=False)
         marks = zip(iter(get_ident, None), readings, strict=False)
         note = map(self._collections.append, marks).__next__
@@ -39,11 +41,20 @@ class Pauses:
         self._allowed.clear()
         self._collections.clear()
 
-    def total(self, first: int, last: int) -> Reading:
+    def total(self, first: int, last: int) -> WallAndCpu:
         """The length of the pauses between two times. One inside another counts once."""
-        own = [reading for thread, reading in self._collections.copy() if thread == self._thread_id]
-        wall = cpu = 0
-        for start, end in sorted([*self._allowed, *zip(own[::2], own[1::2], strict=False)]):
-            if first <= start[0] and end[0] <= last:
-                wall, cpu, first = wall + end[0] - start[0], cpu + end[1] - start[1], end[0]
+        wall = 0
+        cpu = 0
+        counted_until = first
+        for (start, start_cpu), (end, end_cpu) in sorted(self._allowed + self._own_collections()):
+            if counted_until <= start and end <= last:
+                wall += end - start
+                cpu += end_cpu - start_cpu
+                counted_until = end
         return wall, cpu
+
+    def _own_collections(self) -> list[tuple[WallAndCpu, WallAndCpu]]:
+        """The start and the end of each collection that this thread ran."""
+        marks = self._collections.copy()
+        readings = [reading for thread, reading in marks if thread == self._thread_id]
+        return list(zip(readings[::2], readings[1::2], strict=False))

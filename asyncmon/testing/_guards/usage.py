@@ -22,7 +22,7 @@ if sys.platform == "linux":
 _SMALLEST_SHARE = 8  # the GIL's holder is taken to get at least an eighth of a core
 
 
-class Usage(NamedTuple):
+class ThreadUsage(NamedTuple):
     """A thread's counters, in nanoseconds unless they count. What the system hides is None."""
 
     wall: int
@@ -34,8 +34,8 @@ class Usage(NamedTuple):
 
 
 class _ThisThread(threading.local):
-    usage: Usage | None = None
-    statistics: "_Statistics | None" = None
+    usage: ThreadUsage | None = None  # the last from `usage_at_start`
+    scheduler_file: "_SchedulerFile | None" = None
 
 
 _this_thread = _ThisThread()
@@ -44,33 +44,41 @@ after_fork(Layer.FEATURES, lambda: vars(_this_thread).clear())
 # Asking the scheduler lets go of the GIL, so it is done outside the time that is measured.
 
 
-def usage_at_start(since: int) -> Usage:
+def usage_at_start(since: int) -> ThreadUsage:
     """The calling thread's counters, as they were at some time after `since`."""
-    if (usage := _this_thread.usage) is None or usage.wall <= since:
+    usage = _this_thread.usage
+    if usage is None or usage.wall <= since:
         queued, slices = _read_scheduler()
-        usage = _this_thread.usage = Usage(*_read_clocks(), queued, slices)
+        usage = ThreadUsage(*_read_clocks(), queued, slices)
+        _this_thread.usage = usage
     return usage
 
 
-def usage_at_end() -> Usage:
-    return Usage(*_read_clocks(), *_read_scheduler())
+def usage_at_end() -> ThreadUsage:
+    """The calling thread's counters now."""
+    return ThreadUsage(*_read_clocks(), *_read_scheduler())
 
 
-def own_time(before: Usage, after: Usage, paused_wall: int, paused_cpu: int) -> int:
+def own_time(before: ThreadUsage, after: ThreadUsage, paused_wall: int, paused_cpu: int) -> int:
     """The nanoseconds between two readings that are the thread's own, less a paused part."""
     cpu = after.cpu - before.cpu - paused_cpu
     queued = _change(before.queued, after.queued) or 0
     asleep = after.wall - before.wall - paused_wall - cpu - queued
-    for_gil = max(after.others_cpu - before.others_cpu, 0)
-    if (sleeps := _change(before.sleeps, after.sleeps)) is not None:
-        if sleeps == 0:  # so any time that is missing was taken by a hypervisor
-            return cpu
+    others_cpu = max(after.others_cpu - before.others_cpu, 0)
+    sleeps = _change(before.sleeps, after.sleeps)
+    if sleeps == 0:  # so any time that is missing was taken by a hypervisor
+        return cpu
+    if sleeps is None:
+        for_gil = others_cpu
+    else:
         # A thread that waits for the GIL wakes at every switch interval, so one long sleep is no
-        # such wait. The GIL's holder must also queue for a core, about as long as this thread.
-        for_gil = min(
-            for_gil * _SMALLEST_SHARE, round((sleeps - 1) * sys.getswitchinterval() * 1e9)
-        )
-        for_gil += (sleeps - 1) * queued // (_change(before.slices, after.slices) or 1)
+        # such wait.
+        wakings = sleeps - 1
+        between_wakings = round(wakings * sys.getswitchinterval() * 1e9)
+        for_gil = min(others_cpu * _SMALLEST_SHARE, between_wakings)
+        # The GIL's holder must also queue for a core, about as long as this thread.
+        slices = _change(before.slices, after.slices) or 1
+        for_gil += wakings * queued // slices
     return cpu + max(asleep - for_gil, 0)
 
 
@@ -79,6 +87,7 @@ def _change(before: int | None, after: int | None) -> int | None:
 
 
 def _read_clocks() -> tuple[int, int, int, int | None]:
+    """The first four fields of a `ThreadUsage`."""
     sleeps = None
     if sys.platform == "linux":
         sleeps = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
@@ -86,19 +95,22 @@ def _read_clocks() -> tuple[int, int, int, int | None]:
     return real_ns(), cpu, process_time_ns() - cpu - sampler.cpu_ns, sleeps
 
 
-class _Statistics:
+class _SchedulerFile:
     """Linux's file on one thread. It stays open, as opening it costs ten times a read."""
 
     def __init__(self) -> None:
-        self.file = open("/proc/thread-self/schedstat", os.O_RDONLY)
-        weakref.finalize(self, close, self.file).atexit = False
+        self.descriptor = open("/proc/thread-self/schedstat", os.O_RDONLY)
+        weakref.finalize(self, close, self.descriptor).atexit = False
 
 
 def _read_scheduler() -> tuple[int, int] | tuple[None, None]:
+    """The last two fields of a `ThreadUsage`."""
     try:
-        if (statistics := _this_thread.statistics) is None:
-            statistics = _this_thread.statistics = _Statistics()
-        _, queued, slices = os.pread(statistics.file, 100, 0).split()
+        file = _this_thread.scheduler_file
+        if file is None:
+            file = _SchedulerFile()
+            _this_thread.scheduler_file = file
+        _, queued, slices = os.pread(file.descriptor, 100, 0).split()
     except (OSError, ValueError):  # not Linux, or a sandbox without it
         return None, None
     return int(queued), int(slices)

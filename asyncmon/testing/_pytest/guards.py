@@ -5,7 +5,7 @@ and not its teardown, the report of its call is held back until then.
 """
 
 import contextlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import pytest
@@ -13,10 +13,12 @@ from _pytest import runner
 
 from asyncmon._bus import default_bus
 from asyncmon._runtime.checks import brief
-from asyncmon.testing._guards.blocking import BlockWatch, allow_blocking
+from asyncmon._runtime.patching import Function, Undo, replace
+from asyncmon.testing._guards.allowance import allow_blocking
+from asyncmon.testing._guards.blocking import BlockWatch
 from asyncmon.testing._guards.guard import check_options
 from asyncmon.testing._guards.leaks import LeakWatch
-from asyncmon.testing._guards.patches import Function, Patches, Wrap
+from asyncmon.testing._guards.patches import Patches
 from asyncmon.testing._guards.waiting import WaitWatch
 
 Hook = Generator[None, Any, None]
@@ -26,9 +28,10 @@ class GuardHooks:
     """Watches each test that `wants` picks. `defaults` are the suite's options."""
 
     def __init__(self, defaults: dict[str, Any], wants: Callable[[pytest.Item], bool]) -> None:
-        self._defaults, self._wants = defaults, wants
+        self._defaults = defaults
+        self._wants = wants
         self._checked_defaults = check_options(**defaults)
-        self.test: WatchedTest | None = None
+        self.test: WatchedTest | None = None  # the one that is running
         self._patches = Patches(self._install)
         self._patches.acquire()
 
@@ -38,7 +41,8 @@ class GuardHooks:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Hook:
-        test = self.test = WatchedTest(item) if self._wants(item) else None
+        test = WatchedTest(item) if self._wants(item) else None
+        self.test = test
         Patches.keep(test is not None)
         yield
         self.test = None
@@ -52,31 +56,34 @@ class GuardHooks:
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Hook:
-        if (test := self.test) is not None:
+        test = self.test
+        if test is not None:
             test.follow_leaks()
             test.follow_turns()
         yield
         if test is not None:
             test.check_turns()
 
-    def _install(self, wrap: Wrap) -> None:
-        def around(call_and_report: Function) -> Function:
-            def run_phase(item: pytest.Item, *args: Any, **options: Any) -> Any:
-                if self.test is None or item is not self.test.item:
-                    return call_and_report(item, *args, **options)
-                return self.test.run_phase(call_and_report, *args, **options)
+    def _install(self) -> Iterator[Undo]:
+        yield replace(runner, "call_and_report", self._around_phase)
 
-            return run_phase
+    def _around_phase(self, call_and_report: Function) -> Function:
+        def run_phase(item: pytest.Item, *args: Any, **options: Any) -> Any:
+            if self.test is None or item is not self.test.item:
+                return call_and_report(item, *args, **options)
+            return self.test.run_phase(call_and_report, *args, **options)
 
-        wrap(runner, "call_and_report", around)
+        return run_phase
 
     def _options_of(self, item: pytest.Item) -> tuple[int | None, bool]:
-        """The nearest marker that gives an option decides it."""
-        if not (markers := list(item.iter_markers("asyncmon"))):
+        """A test's checked options. The nearest marker that gives an option decides it."""
+        markers = list(item.iter_markers("asyncmon"))
+        if not markers:
             return self._checked_defaults
         options = dict(self._defaults)
         for marker in reversed(markers):
-            if wrong := [*marker.args, *(marker.kwargs.keys() - options.keys())]:
+            unknown = marker.kwargs.keys() - options.keys()
+            if wrong := [*marker.args, *unknown]:
                 advice = "it takes the keywords max_blocking and no_leaks"
                 pytest.fail(f"asyncmon marker: {advice}, not {brief(wrong[0])}", pytrace=False)
             options |= marker.kwargs
@@ -96,14 +103,17 @@ class WatchedTest:
         self._no_leaks = False
         self._turns: BlockWatch | None = None
         self._leaks: LeakWatch | None = None
-        self._blocked: list[str] = []
-        self._leaked: list[str] = []
+        self._blocked: list[str] = []  # what `_turns` found
+        self._leaked: list[str] = []  # what `_leaks` found
         self._call: pytest.CallInfo[None] | None = None
-        self._held: pytest.TestReport | None = None
+        self._held: pytest.TestReport | None = None  # the call's, until the teardown is over
 
     def begin(self, limit_ns: int | None, no_leaks: bool) -> None:
-        self._limit_ns, self._no_leaks = limit_ns, no_leaks
-        self._blocked, self._leaked, self._call = [], [], None
+        self._limit_ns = limit_ns
+        self._no_leaks = no_leaks
+        self._blocked = []
+        self._leaked = []
+        self._call = None
 
     def end(self) -> None:
         self._find_leaks()  # after Ctrl-C, there was no teardown
@@ -114,25 +124,28 @@ class WatchedTest:
             self._turns = BlockWatch(self._limit_ns)
 
     def check_turns(self) -> None:
-        turns, self._turns = self._turns, None
+        turns = self._turns
+        self._turns = None
         if turns is not None:
             self._blocked = turns.stop()
 
     def follow_leaks(self) -> None:
-        """Finalizers run last to first, so this one follows those of the test's fixtures."""
+        """Begin to follow what the test starts, unless that has begun."""
         if self._no_leaks and self._leaks is None:
+            # Finalizers run last to first, so this one follows those of the test's fixtures.
             self.item.addfinalizer(self._check_leaks)
             self._leaks = LeakWatch(default_bus)
 
     def wider_fixture(self) -> contextlib.AbstractContextManager[None]:
+        """For the set-up of a fixture that outlives the test: what it starts is no leak."""
         return self._leaks.suspended() if self._leaks else contextlib.nullcontext()
 
     def any_fixture(self) -> contextlib.AbstractContextManager[None]:
-        """Its set-up is no block, even if the test's function asks for it."""
+        """For a fixture's set-up: it is no block, even if the test's function asks for it."""
         return allow_blocking() if self._turns else contextlib.nullcontext()
 
     def fail_if_blocked(self, call: pytest.CallInfo[None]) -> None:
-        """Called before the report of the test's call is made."""
+        """Turn a blocked loop into the call's failure. Call it before the report is made."""
         self._call = call
         if self._blocked and call.excinfo is None:
             call.excinfo = _failed_call(self._blocked).excinfo
@@ -168,12 +181,15 @@ class WatchedTest:
         return self._call is not None and self._call.excinfo is None
 
     def _find_leaks(self) -> None:
-        leaks, self._leaks = self._leaks, None
+        leaks = self._leaks
+        self._leaks = None
         if leaks is not None:
             self._leaked = leaks.stop()
 
     def _release(self, ihook: Any, log: bool) -> None:
-        report, self._held = self._held, None
+        """Give the call's report what leaked, and pass it on."""
+        report = self._held
+        self._held = None
         if report is None:
             return
         if self._leaked and self._has_passed():
@@ -181,7 +197,8 @@ class WatchedTest:
             failure = ihook.pytest_runtest_makereport(
                 item=self.item, call=_failed_call(self._leaked)
             )
-            report.outcome, report.longrepr = failure.outcome, failure.longrepr
+            report.outcome = failure.outcome
+            report.longrepr = failure.longrepr
             if hasattr(failure, "wasxfail"):
                 report.wasxfail = failure.wasxfail
         elif self._leaked and report.failed:

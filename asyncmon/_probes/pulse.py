@@ -1,4 +1,7 @@
-"""A look from inside an event loop, ten times a second: it turns, and makes way if it is busy."""
+"""A look from inside an event loop, ten times a second.
+
+It notes that the loop turns and, if the loop is busy, makes way for our threads.
+"""
 
 import asyncio
 import sys
@@ -14,7 +17,7 @@ _EVERY_NS = 100_000_000
 _BUSY = 0.25  # of a core; below it, the loop leaves the GIL free often enough
 
 
-class Turns:
+class LoopPulse:
     """Use it on the loop's thread. It ends by itself once it is not wanted."""
 
     def __init__(self, loop: Loop, is_wanted: Callable[[], bool]) -> None:
@@ -22,10 +25,11 @@ class Turns:
         self.last_ns = clock.real_ns()
         """When the loop was last seen to turn."""
         self._is_wanted = is_wanted
-        self._cpu_ns = time.thread_time_ns()
+        self._cpu_ns = time.thread_time_ns()  # at the last look
         self._is_following = False
 
     def follow(self) -> None:
+        """Arrange for the next look, unless one is coming."""
         if self._is_following or not self._is_wanted():
             return
         self._is_following = True
@@ -50,7 +54,8 @@ class Turns:
 
     def _look(self) -> None:
         cpu_ns = time.thread_time_ns()
-        is_busy = cpu_ns - self._cpu_ns > _BUSY * (clock.real_ns() - self.last_ns)
+        passed_ns = clock.real_ns() - self.last_ns
+        is_busy = cpu_ns - self._cpu_ns > _BUSY * passed_ns
         self._cpu_ns = cpu_ns
         self.last_ns = clock.real_ns()
         if is_busy:

@@ -1,0 +1,109 @@
+"""Finding asyncio's and trio's tasks, and following what each of them awaits."""
+
+import asyncio
+import gc
+import sys
+import threading
+from collections.abc import Iterator
+from contextvars import Context
+from types import FrameType
+from typing import Any
+
+from asyncmon._probes import stacks
+from asyncmon._runtime.loops import Task, current_loop, task_is_done
+
+# For a coroutine, an async generator and a generator: the attributes that hold its frame, and what
+# it waits for.
+_LINK_ATTRIBUTES = (
+    ("cr_frame", "cr_await"),
+    ("ag_frame", "ag_await"),
+    ("gi_frame", "gi_yieldfrom"),
+)
+# These have no attribute that leads to the generator or coroutine which they drive.
+_OPAQUE_LINKS = {
+    "anext_awaitable",
+    "async_generator_asend",
+    "async_generator_athrow",
+    "coroutine_wrapper",
+}
+
+
+def tasks_of_this_loop() -> Iterator[Task]:
+    """The unfinished tasks of the loop that is calling, if one is."""
+    loop = current_loop()
+    if loop is None:
+        return
+    if isinstance(loop.native, asyncio.AbstractEventLoop):
+        yield from asyncio.all_tasks(loop.native)
+        return
+    unvisited = [sys.modules["trio"].lowlevel.current_root_task()]
+    while unvisited:
+        task = unvisited.pop()
+        yield task
+        for nursery in task.child_nurseries:
+            unvisited += nursery.child_tasks
+
+
+def tasks_of_all_loops() -> list[Task]:
+    """The tasks that can still run. It is slow: no library lists them, so it searches the heap."""
+    trio = sys.modules.get("trio.lowlevel")
+    classes = (asyncio.Task, trio.Task) if trio else (asyncio.Task,)
+    # Not `isinstance`, which would wake a lazy proxy by asking for its `__class__`.
+    tasks = [found for found in gc.get_objects() if issubclass(type(found), classes)]
+    return [task for task in tasks if not (task_is_done(task) or _is_abandoned(task))]
+
+
+def _is_abandoned(task: Task) -> bool:
+    return isinstance(task, asyncio.Task) and task.get_loop().is_closed()
+
+
+def coroutine_of(task: Task) -> Any:
+    return task.get_coro() if hasattr(task, "get_coro") else task.coro
+
+
+def context_of(task: Task) -> Context:
+    """A copy of a task's context."""
+    if hasattr(task, "get_context"):
+        candidates = [task.get_context()]
+    else:  # trio has an attribute, and asyncio has nothing before Python 3.12
+        candidates = [getattr(task, "context", None), *gc.get_referents(task)]
+    for candidate in candidates:
+        if isinstance(candidate, Context):
+            return candidate.copy()
+    return Context()
+
+
+def awaits(link: Any) -> Iterator[tuple[object, FrameType]]:
+    """A suspended coroutine, what it awaits, and so on, each with its frame."""
+    while link is not None:
+        if type(link).__name__ in _OPAQUE_LINKS:
+            link = next(iter(gc.get_referents(link)), None)
+            continue
+        for frame_attribute, awaited_attribute in _LINK_ATTRIBUTES:
+            frame = getattr(link, frame_attribute, None)
+            if frame is not None:
+                yield link, frame
+                link = getattr(link, awaited_attribute, None)
+                break
+        else:
+            return  # a future, or something else without a frame
+
+
+def task_frames(task: Task, thread_id: int) -> list[FrameType]:
+    """Where a task waits or, if it is running on that thread, where it is. Outermost first."""
+    coroutine = coroutine_of(task)
+    if getattr(coroutine, "cr_running", False):
+        frames = stacks.thread_frames(thread_id)
+        first = coroutine.cr_frame
+        if first in frames:
+            return frames[frames.index(first) :]
+    return [frame for _, frame in awaits(coroutine)]
+
+
+def stack_of(task: Task) -> stacks.Stack:
+    """Where a task waits or, if it is running on any thread, where it is."""
+    is_running = getattr(coroutine_of(task), "cr_running", False)
+    threads = threading.enumerate() if is_running else [threading.current_thread()]
+    candidates = (task_frames(task, thread.ident or 0) for thread in threads)
+    frames = max(candidates, key=len)  # only its own thread shows what it has called
+    return stacks.snapshot(frames)
