@@ -33,7 +33,7 @@ from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.lock import DeferringLock
 from asyncmon._runtime.periodic import Periodic
 from asyncmon._runtime.warn import warn_once
-from asyncmon.remote._frame import Header, Place, Report, decode
+from asyncmon.remote._frame import ChannelPlace, Header, Report, decode
 from asyncmon.remote._gaps import Gaps
 from asyncmon.remote._outbox import source_prefix
 from asyncmon.remote._sequences import SeenNumbers
@@ -45,7 +45,7 @@ PATIENCE_NS = 30 * 10**9  # a missing frame is awaited for this long, or up to t
 _CHECK_EVERY_NS = 10**9
 
 _lock = DeferringLock()
-_receivers: weakref.WeakKeyDictionary[Core, "_Receiver"] = weakref.WeakKeyDictionary()
+_inboxes: weakref.WeakKeyDictionary[Core, "_Inbox"] = weakref.WeakKeyDictionary()
 _forked_ns = 0  # a forked driver has not listened since its bus was made
 
 Entries = list[tuple[SeriesInfo, Aggregate]]
@@ -68,7 +68,7 @@ def absorb(data: bytes, *, labels: Labels | None = None, bus: Bus | None = None)
 def receive(
     core: Core, data: bytes | memoryview, labels: LabelKey = (), is_inline: bool = True
 ) -> str:
-    """`absorb`, which returns the frame's source. Unless `is_inline`, reports are logged later."""
+    """Absorb a frame, and return its source. Unless `is_inline`, its reports are logged later."""
     try:
         header, table = decode(data)
         entries = from_table(table)
@@ -82,18 +82,18 @@ def receive(
         header.in_flight = [(_labelled(info, labels), count) for info, count in header.in_flight]
     if not header.source.startswith(source_prefix(core)):  # else the bus has it all already
         events = [_event_of(core, report, labels) for report in header.reports]
-        receiver = _receiver_of(core)
-        _lock.run(receiver.add, core, header, entries, _logger(core, events, is_inline))
+        log_reports = functools.partial(_log, core, events, is_inline)
+        _lock.run(_inbox_of(core).add, core, header, entries, log_reports)
     return header.source
 
 
 def withdraw(core: Core, source: str) -> None:
     """Leave out the gauges and blocks of a process that has ended."""
-    if (receiver := _receivers.get(core)) is not None:
-        _lock.run(receiver.withdraw, core, source)
+    if (inbox := _inboxes.get(core)) is not None:
+        _lock.run(inbox.withdraw, core, source)
 
 
-class _Source:
+class _RemoteSource:
     """One other process, or one of its buses."""
 
     def __init__(self, header: Header) -> None:
@@ -102,50 +102,85 @@ class _Source:
         self.gauges: set[tuple[GaugeCell, int]] = set()  # with a number, as series may share a cell
         is_local = header.pid_space == pid_space() and header.pid != os.getpid()
         self._process = LocalProcess(header.pid) if is_local else None
-        self._heard, self._longest_gap = clock.now_ns(), 0
+        self._heard_ns = clock.now_ns()
+        self._longest_silence_ns = 0
 
     def hear(self) -> None:
         now = clock.now_ns()
-        self._heard, self._longest_gap = now, max(self._longest_gap, now - self._heard)
+        self._longest_silence_ns = max(self._longest_silence_ns, now - self._heard_ns)
+        self._heard_ns = now
 
-    def shift(self, jump: int) -> None:
-        self._heard += jump
+    def follow_clock(self, jump: int) -> None:
+        self._heard_ns += jump
 
     def is_gone(self) -> bool:
-        silence = clock.now_ns() - self._heard
+        silence = clock.now_ns() - self._heard_ns
         if self._process is None:
-            return silence >= max(SILENCE_NS, 3 * self._longest_gap)
+            return silence >= max(SILENCE_NS, 3 * self._longest_silence_ns)
         return silence >= _CHECK_EVERY_NS and not self._process.is_alive()
 
 
-class _Receiver:
-    """One bus's sources. Use it under the lock."""
+class _MissingFrames:
+    """Waits for one bus's missing frames, and then counts them as lost. Use it under the lock."""
 
     def __init__(self, core: Core) -> None:
         self._core = weakref.ref(core)
-        self._sources: dict[str, _Source] = {}  # the longest silent first
-        self._with_levels: dict[str, _Source] = {}  # those with gauges or blocks in flight
+        self._open: set[Gaps] = set()  # of the channels in which frames are missing
+        self.rounds = Periodic(
+            functools.partial(_lock.run, self._give_up_old),
+            self._next_round_in,
+            follows_clock=True,
+        )
+
+    def note_frame(self, core: Core, gaps: Gaps, number: int) -> None:
+        """A frame has come, which may open a gap in its channel or close one."""
+        before = gaps.missing
+        gaps.add(number)
+        core.note_awaited_frames(gaps.missing - before)
+        if gaps.missing:
+            self._open.add(gaps)
+            self.rounds.start()
+
+    def give_up_all(self) -> None:
+        self._give_up_old()
+        self._give_up_old()  # those that were new have become old
+
+    def _next_round_in(self) -> float | None:
+        if not self._open or self._core() is None:
+            return None
+        return PATIENCE_NS / 1e9
+
+    def _give_up_old(self) -> None:
+        if (core := self._core()) is None:
+            return
+        lost = sum(gaps.give_up_old() for gaps in self._open)
+        self._open = {gaps for gaps in self._open if gaps.missing}
+        if lost > 0:
+            core.note_awaited_frames(-lost)
+            core.count_loss(*LOST_FRAMES, lost)
+        if not self._open:
+            self.rounds.stop()  # so that the next gap gets its full time
+
+
+class _Inbox:
+    """Adds frames to one bus, and keeps track of their sources. Use it under the lock."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = weakref.ref(core)
+        self._sources: dict[str, _RemoteSource] = {}  # the longest silent first
+        self._with_levels: dict[str, _RemoteSource] = {}  # those with gauges or blocks in flight
+        self._listening_since_ns = max(core.born_ns, _forked_ns)
+        self.missing = _MissingFrames(core)
         self._checks = Periodic(
             functools.partial(_lock.run, self._withdraw_the_dead),
             self._next_check_in,
             follows_clock=True,
         )
-        self._listening_since_ns = max(core.born_ns, _forked_ns)
-        self._with_gaps: set[Gaps] = set()
-        self._giving_up = Periodic(
-            functools.partial(_lock.run, self._give_up_old),
-            self._next_giving_up_in,
-            follows_clock=True,
-        )
 
-    def add(self, core: Core, header: Header, entries: Entries, log: Callable[[], None]) -> None:
-        name = header.source
-        known = self._sources.pop(name, None)
-        source = self._sources[name] = known or _Source(header)
-        if len(self._sources) > MAX_SOURCES:
-            self.withdraw(core, oldest := next(iter(self._sources)))
-            del self._sources[oldest]
-            self._listening_since_ns = clock.wall_ns()  # if it returns, its past is no gap
+    def add(
+        self, core: Core, header: Header, entries: Entries, log_reports: Callable[[], None]
+    ) -> None:
+        source = self._source_of(core, header)
         is_newest = header.sequence > source.seen.highest
         if not source.seen.add(header.sequence):
             return
@@ -153,69 +188,54 @@ class _Receiver:
         if header.place is not None:
             self._note_place(core, source, header.place)
         for info, samples in entries:
-            if info.kind != "gauge" and (cell := _cell(core, info, samples.summary.count)):
+            if info.kind == "gauge":
+                continue
+            if cell := _cell(core, info, samples.summary.count):
                 cell.merge(samples)
         if is_newest:
             self._set_levels(core, source, header, entries)
         if header.lost_reports:
             core.count_loss(DROPPED_EVENT, "remote.Outbox", header.lost_reports)
-        _lock.afterwards(log)
+        _lock.afterwards(log_reports)
 
     def withdraw(self, core: Core, name: str) -> None:
-        if (source := self._with_levels.pop(name, None)) is not None:
-            core.note_remote_blocks(name, None)
-            while source.gauges:
-                cell, number = source.gauges.pop()
-                cell.set_other((name, number), None)
+        """Leave out this source's gauges and blocks in flight."""
+        source = self._with_levels.pop(name, None)
+        if source is None:
+            return
+        core.note_remote_blocks(name, None)
+        while source.gauges:
+            cell, number = source.gauges.pop()
+            cell.set_other((name, number), None)
 
     def follow_clock(self, jump: int) -> None:
         for source in self._sources.values():
-            source.shift(jump)
+            source.follow_clock(jump)
         self._checks.start()
-        self._giving_up.start()
+        self.missing.rounds.start()
 
-    def give_up_all(self) -> None:
-        """Count the frames that are still missing as lost."""
-        self._give_up_old()
-        self._give_up_old()  # those that were new have become old
+    def _source_of(self, core: Core, header: Header) -> _RemoteSource:
+        """The frame's source, which becomes the last to be forgotten."""
+        source = self._sources.pop(header.source, None) or _RemoteSource(header)
+        self._sources[header.source] = source
+        if len(self._sources) > MAX_SOURCES:
+            oldest = next(iter(self._sources))
+            self.withdraw(core, oldest)
+            del self._sources[oldest]
+            self._listening_since_ns = clock.wall_ns()  # if it returns, its past is no gap
+        return source
 
-    def _note_place(self, core: Core, source: _Source, place: Place) -> None:
+    def _note_place(self, core: Core, source: _RemoteSource, place: ChannelPlace) -> None:
         if place.channel not in source.gaps:
             source.gaps[place.channel] = Gaps(place, self._listening_since_ns)
-        gaps = source.gaps[place.channel]
-        before = gaps.missing
-        gaps.add(place.number)
-        core.note_awaited_frames(gaps.missing - before)
-        if gaps.missing:
-            self._with_gaps.add(gaps)
-            self._giving_up.start()
+        self.missing.note_frame(core, source.gaps[place.channel], place.number)
 
-    def _next_giving_up_in(self) -> float | None:
-        is_needed = self._with_gaps and self._core() is not None
-        return PATIENCE_NS / 1e9 if is_needed else None
-
-    def _give_up_old(self) -> None:
-        if (core := self._core()) is None:
-            return
-        lost = sum(gaps.give_up_old() for gaps in self._with_gaps)
-        self._with_gaps = {gaps for gaps in self._with_gaps if gaps.missing}
-        if lost > 0:
-            core.note_awaited_frames(-lost)
-            core.count_loss(*LOST_FRAMES, lost)
-        if not self._with_gaps:
-            self._giving_up.stop()  # so that the next gap gets its full time
-
-    def _set_levels(self, core: Core, source: _Source, header: Header, entries: Entries) -> None:
-        name, uses = header.source, Counter[GaugeCell]()
-        ranges = {info.key: each.summary for info, each in entries if each.summary.count}
-        for info, value in header.gauges:
-            if cell := cast(GaugeCell | None, _cell(core, info, 1)):
-                uses[cell] += 1
-                # What it passed through since the last frame shows in the window's MIN and MAX.
-                since = ranges.get(info.key)
-                for level in [*({since.min, since.max} - {value} if since else ()), value]:
-                    cell.set_other((name, uses[cell] - 1), level)
-        gauges = {(cell, number) for cell, count in uses.items() for number in range(count)}
+    def _set_levels(
+        self, core: Core, source: _RemoteSource, header: Header, entries: Entries
+    ) -> None:
+        """The frame's gauges and blocks in flight replace those that the source had."""
+        name = header.source
+        gauges = _set_gauges(core, header, entries)
         for cell, number in source.gauges - gauges:
             cell.set_other((name, number), None)
         in_flight = Counter[Key]()
@@ -229,36 +249,64 @@ class _Receiver:
         self._checks.start()
 
     def _next_check_in(self) -> float | None:
-        is_needed = self._with_levels and self._core() is not None
-        return _CHECK_EVERY_NS / 1e9 if is_needed else None
+        if not self._with_levels or self._core() is None:
+            return None
+        return _CHECK_EVERY_NS / 1e9
 
     def _withdraw_the_dead(self) -> None:
-        if (core := self._core()) is not None:
-            for name in [name for name, source in self._with_levels.items() if source.is_gone()]:
-                self.withdraw(core, name)
+        if (core := self._core()) is None:
+            return
+        dead = [name for name, source in self._with_levels.items() if source.is_gone()]
+        for name in dead:
+            self.withdraw(core, name)
 
 
-def _receiver_of(core: Core) -> _Receiver:
-    if (known := _receivers.get(core)) is not None:
+def _inbox_of(core: Core) -> _Inbox:
+    if (known := _inboxes.get(core)) is not None:
         return known
-    receiver = _receivers.setdefault(core, _Receiver(core))
-    core.on_last_windows(functools.partial(_stop_waiting, receiver))
-    return receiver
+    inbox = _inboxes.setdefault(core, _Inbox(core))
+    core.on_last_windows(functools.partial(_stop_waiting, inbox))
+    return inbox
 
 
-def _stop_waiting(receiver: _Receiver, heard_by: Target | None) -> None:
-    """The last windows close, so a log must learn of its gaps now."""
+def _stop_waiting(inbox: _Inbox, heard_by: Target | None) -> None:
+    """Give up the missing frames. The last windows close, so a log must learn of its gaps now."""
     is_heard = heard_by is None or heard_by.patterns.matches(DROPPED_EVENT)
-    if is_heard and receiver in _receivers.values():  # or else it is the parent's
-        _lock.run(receiver.give_up_all)
+    if is_heard and inbox in _inboxes.values():  # or else it is the parent's
+        _lock.run(inbox.missing.give_up_all)
+
+
+def _set_gauges(core: Core, header: Header, entries: Entries) -> set[tuple[GaugeCell, int]]:
+    """Set the frame's gauges. Return their cells, each with the number that its value has there."""
+    ranges = {info.key: samples.summary for info, samples in entries if samples.summary.count}
+    uses = Counter[GaugeCell]()
+    gauges = set()
+    for info, value in header.gauges:
+        cell = cast(GaugeCell | None, _cell(core, info, 1))
+        if cell is None:
+            continue
+        number = uses[cell]
+        uses[cell] += 1
+        gauges.add((cell, number))
+        # What it passed through since the last frame shows in the window's MIN and MAX.
+        if passed := ranges.get(info.key):
+            for extreme in {passed.min, passed.max} - {value}:
+                cell.set_other((header.source, number), extreme)
+        cell.set_other((header.source, number), value)
+    return gauges
 
 
 def _labelled(info: SeriesInfo, labels: LabelKey) -> SeriesInfo:
-    return replace(info, labels=label_key(dict(info.labels + labels)) if info.labels else labels)
+    if info.labels:
+        labels = label_key(dict(info.labels + labels))
+    return replace(info, labels=labels)
 
 
 def _cell(core: Core, info: SeriesInfo, samples: int) -> Cell | None:
-    """None if its name is of another kind here. That must not cost the frame's other series."""
+    """The series' cell. If its name is of another kind here, None, and its samples are lost.
+
+    That must not cost the frame's other series.
+    """
     try:
         return core.cell_like(info)
     except ValueError as error:
@@ -271,7 +319,9 @@ def _event_of(core: Core, report: Report, labels: LabelKey) -> Event:
     data = report.data
     if labels:
         own = data.get("labels")
-        data["labels"] = (own if isinstance(own, dict) else {}) | dict(labels)
+        if not isinstance(own, dict):
+            own = {}
+        data["labels"] = own | dict(labels)
     if data.get("rank") is None:  # a worker belongs to its parent's rank
         data["rank"] = own_rank(core)
     context = capture_masked(report.context, core.is_secret)
@@ -281,26 +331,23 @@ def _event_of(core: Core, report: Report, labels: LabelKey) -> Event:
     return event
 
 
-def _logger(core: Core, events: list[Event], is_inline: bool) -> Callable[[], None]:
-    def publish() -> None:
-        if is_inline:
-            for event in events:
-                core.publish(event)
-        else:
-            core.publish_later(events)
-
-    return publish
+def _log(core: Core, events: list[Event], is_inline: bool) -> None:
+    if is_inline:
+        for event in events:
+            core.publish(event)
+    else:
+        core.publish_later(events)
 
 
 def _follow_clock(jump: int) -> None:
-    for receiver in list(_receivers.values()):
-        _lock.run(receiver.follow_clock, jump)
+    for inbox in list(_inboxes.values()):
+        _lock.run(inbox.follow_clock, jump)
 
 
 def _reset_in_child() -> None:
     global _forked_ns
     _forked_ns = clock.wall_ns()
-    _receivers.clear()
+    _inboxes.clear()
 
 
 clock.on_jump.append(_follow_clock)

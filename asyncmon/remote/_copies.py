@@ -18,7 +18,8 @@ class _Without(Patterns):
 
     def __init__(self, original: Patterns, stats: list[str]) -> None:
         super().__init__(original.globs)
-        self.original, self.stats = original, Patterns(stats)
+        self.original = original
+        self.stats = Patterns(stats)
 
     def matches(self, *names: str) -> bool:
         name, *stat = names

@@ -20,7 +20,7 @@ from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.labels import LabelKey, label_key
 from asyncmon._runtime.checks import brief, check_name
 from asyncmon._summary import buckets
-from asyncmon.remote._table import COLUMNS, COUNT, DETAIL_COLUMNS, WEIGHT, Layout, Table
+from asyncmon.remote._table import COLUMNS, COUNT, DETAIL_COLUMNS, WEIGHT, Table, TableLayout
 
 VERSION = 1
 
@@ -63,7 +63,7 @@ class Period(msgspec.Struct, array_like=True, frozen=True):
     number: int
 
 
-class Place(msgspec.Struct, array_like=True):
+class ChannelPlace(msgspec.Struct, array_like=True):
     """Where an `Outbox`'s frame stands in its channel, from which the receiver finds gaps."""
 
     channel: _Natural
@@ -79,14 +79,13 @@ class Header(msgspec.Struct, omit_defaults=True):
     pid: _Natural = 0
     pid_space: str = ""  # equal for processes to which `pid` means the same
     is_last: bool = False
-    start_ns: _Time = 0  # since when a frame of totals counts
     gauges: list[tuple[SeriesInfo, float]] = []
     in_flight: list[tuple[SeriesInfo, _Natural]] = []
     reports: list[Report] = []
     lost_reports: _Natural = 0
     step: Step | None = None
     period: Period | None = None
-    place: Place | None = None
+    place: ChannelPlace | None = None
 
 
 class Frame(NamedTuple):
@@ -108,32 +107,40 @@ class _Sections(msgspec.Struct, array_like=True):
 
 _decode_sections = msgspec.msgpack.Decoder(_Sections).decode
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
-_layouts: dict[bytes, Layout] = {}
-_cached_bytes = 0
+_layouts: dict[bytes, TableLayout] = {}  # by their section
+_cached_bytes = 0  # of those layouts' JSON
 
 
 def encode(frame: Frame) -> bytes:
     header, table = frame
-    indexes, weights = table.bucket_indexes, table.bucket_weights
-    short, small = indexes.astype("<i2"), weights.clip(0, 255).astype(np.uint8)
+    indexes = table.bucket_indexes.astype("<i2")
+    if not (indexes == table.bucket_indexes).all():
+        indexes = table.bucket_indexes.astype("<i4")
+    weights = table.bucket_weights
+    small = weights.clip(0, 255).astype(np.uint8)
     small[small != weights] = 0
-    arrays = (
-        table.rows.astype("<f8", copy=False),
-        table.details.astype("<f8", copy=False),
-        short if (short == indexes).all() else indexes.astype("<i4"),
-        small,
-        weights[small == 0].astype("<f8", copy=False),
+    sections = _Sections(
+        header=_to_json(msgspec.to_builtins(header)).encode(),
+        layout=_encode_layout(table.layout),
+        rows=table.rows.astype("<f8", copy=False).tobytes(),
+        details=table.details.astype("<f8", copy=False).tobytes(),
+        indexes=indexes.tobytes(),
+        small_weights=small.tobytes(),
+        other_weights=weights[small == 0].astype("<f8", copy=False).tobytes(),
     )
-    texts = _to_json(msgspec.to_builtins(header)).encode(), _encode_layout(table.layout)
-    body = msgspec.msgpack.encode(_Sections(*texts, *[each.tobytes() for each in arrays]))
+    body = msgspec.msgpack.encode(sections)
     return _PREFIX.pack(_MAGIC, VERSION, zlib.crc32(body)) + body
 
 
 def decode(data: bytes | memoryview) -> Frame:
-    """Raises `ValueError`, with the reason. Its table can be merged; `from_table` checks more."""
+    """The frame, or else `ValueError` with the reason.
+
+    Its table is sound enough to be merged. `from_table` checks more.
+    """
     if len(data) < _PREFIX.size or data[: len(_MAGIC)] != _MAGIC:
         raise ValueError(f"it begins with {brief(bytes(data[:20]))}, which no frame does")
-    (_, version, checksum), body = _PREFIX.unpack_from(data), memoryview(data)[_PREFIX.size :]
+    _, version, checksum = _PREFIX.unpack_from(data)
+    body = memoryview(data)[_PREFIX.size :]
     if version != VERSION:
         raise ValueError(f"it has version {version}; run one version of asyncmon in all processes")
     if zlib.crc32(body) != checksum:
@@ -146,25 +153,28 @@ def decode(data: bytes | memoryview) -> Frame:
 
 
 @functools.lru_cache(maxsize=8)
-def _encode_layout(layout: Layout) -> bytes:
-    series = [
-        {field: value for field, value in asdict(info).items() if value not in (None, False)}
-        for info in layout.series
-    ]
+def _encode_layout(layout: TableLayout) -> bytes:
+    series = []
+    for info in layout.series:
+        fields = asdict(info).items()
+        series.append({name: value for name, value in fields if value not in (None, False)})
     text = _to_json(msgspec.to_builtins({"series": series, "details": layout.details}))
     return zlib.compress(text.encode(), level=1)
 
 
-def _decode_layout(packed: bytes) -> Layout:
+def _decode_layout(packed: bytes) -> TableLayout:
     global _cached_bytes
-    if len(text := zlib.decompressobj().decompress(packed, _MAX_LAYOUT)) == _MAX_LAYOUT:
+    text = zlib.decompressobj().decompress(packed, _MAX_LAYOUT)
+    if len(text) == _MAX_LAYOUT:
         raise ValueError(f"its names and labels take {_MAX_LAYOUT >> 20} MiB or more")
-    layout = msgspec.convert(json.loads(text), Layout)
+    layout = msgspec.convert(json.loads(text), TableLayout)
     for info in layout.series:
         _check_info(info)
-    if not all(0 <= row < len(layout.series) and name != () for row, name in layout.details):
-        raise ValueError("a timer's error or path belongs to no series")
-    if (_cached_bytes := _cached_bytes + len(text)) > _MAX_CACHED_BYTES:
+    for row, name in layout.details:
+        if not 0 <= row < len(layout.series) or name == ():
+            raise ValueError("a timer's error or path belongs to no series")
+    _cached_bytes += len(text)
+    if _cached_bytes > _MAX_CACHED_BYTES:
         _layouts.clear()
         _cached_bytes = len(text)
     _layouts[packed] = layout
@@ -201,11 +211,15 @@ def _decode_table(sections: _Sections) -> Table:
         weights[small == 0] = np.frombuffer(sections.other_weights, "<f8")
     is_short = len(sections.indexes) == 2 * len(small)
     indexes = np.frombuffer(sections.indexes, "<i2" if is_short else "<i4")
-    if not (is_short or all(int(end) in buckets.INDEXES for end in (indexes.min(), indexes.max()))):
-        raise ValueError("a bucket is out of range")
+    if not is_short:
+        lowest = int(indexes.min())
+        highest = int(indexes.max())
+        if lowest not in buckets.INDEXES or highest not in buckets.INDEXES:
+            raise ValueError("a bucket is out of range")
     # Read as integers, the floats that are negative or NaN are greater than any count.
     if rows.view("<u8")[:, :WEIGHT].max(initial=0) > _GREATEST_COUNT:
         raise ValueError("a count is out of range")
-    if not sum(rows[:, :COUNT].astype(int).ravel().tolist()) == len(indexes) == len(weights):
+    sizes = rows[:, :COUNT].astype(int).ravel().tolist()  # as Python's sum cannot overflow
+    if not sum(sizes) == len(indexes) == len(weights):
         raise ValueError("its buckets do not fit its rows")
     return Table(layout, rows, details, indexes, weights)

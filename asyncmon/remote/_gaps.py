@@ -8,7 +8,7 @@ over its channel, so that a loss shows even where each task makes an outbox for 
 import itertools
 
 from asyncmon._runtime import clock
-from asyncmon.remote._frame import Place
+from asyncmon.remote._frame import ChannelPlace
 
 _MAX_GAP = 10**7  # frames; counting more would hold up the driver
 
@@ -23,10 +23,10 @@ class Channel:
         self._numbers = itertools.count(1)
         self._began_ns: int | None = None
 
-    def next_place(self) -> Place:
+    def next_place(self) -> ChannelPlace:
         if self._began_ns is None:
             self._began_ns = clock.wall_ns()
-        return Place(self._id, next(self._numbers), self._began_ns)
+        return ChannelPlace(self._id, next(self._numbers), self._began_ns)
 
 
 class Gaps:
@@ -36,7 +36,7 @@ class Gaps:
     that are missing from there up to `_due`, and `_new` those from there up to `_highest`.
     """
 
-    def __init__(self, first: Place, listening_since_ns: int) -> None:
+    def __init__(self, first: ChannelPlace, listening_since_ns: int) -> None:
         # Frames from before this driver's time went to another, and no one knows how many did.
         start = 0 if first.began_ns >= listening_since_ns else first.number
         self._settled = start

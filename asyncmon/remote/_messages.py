@@ -10,10 +10,12 @@ def with_length(message: bytes) -> bytes:
 
 
 class MessageReader:
+    """Gives back the messages of `with_length`, from the pieces in which they arrive."""
+
     def __init__(self) -> None:
         self._pieces: list[bytes | memoryview] = []
         self.held = 0  # bytes of a message that is not whole yet
-        self._needed = _LENGTH.size
+        self._needed = _LENGTH.size  # bytes to hold before it is worth looking again
 
     def feed(self, data: bytes | memoryview) -> list[memoryview]:
         """The messages that `data` completes. They are views of it where they can be."""
@@ -21,15 +23,22 @@ class MessageReader:
         self.held += len(data)
         if self.held < self._needed:
             return []
-        rest = memoryview(b"".join(self._pieces) if len(self._pieces) > 1 else data)
+        if len(self._pieces) > 1:
+            data = b"".join(self._pieces)
+        rest = memoryview(data)
         messages = []
         while len(rest) >= (needed := _size_of_first(rest)):
             messages.append(rest[_LENGTH.size : needed])
             rest = rest[needed:]
-        self._pieces, self.held, self._needed = [bytes(rest)] if rest else [], len(rest), needed
+        self._pieces = [bytes(rest)] if rest else []
+        self.held = len(rest)
+        self._needed = needed
         return messages
 
 
 def _size_of_first(data: memoryview) -> int:
-    length: int = _LENGTH.unpack_from(data)[0] if len(data) >= _LENGTH.size else 0
+    """The bytes that its first message takes with its length, as far as that is known."""
+    if len(data) < _LENGTH.size:
+        return _LENGTH.size
+    length: int = _LENGTH.unpack_from(data)[0]
     return _LENGTH.size + length

@@ -5,7 +5,7 @@ import itertools
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Self
 
 from asyncmon._bus import Bus, core_of, resolve_bus
@@ -25,12 +25,7 @@ from asyncmon.remote._table import to_table
 
 MAX_REPORTS = 1000  # that wait for a `take`; later ones are counted as dropped
 
-# Outboxes of one bus and `match` are one source, so that a process which makes one for each task
-# still has its gauges counted once.
-_sequences: weakref.WeakKeyDictionary[Core, dict[str, Iterator[int]]] = weakref.WeakKeyDictionary()
-_free_channels: weakref.WeakKeyDictionary[Core, dict[str, list[Channel]]] = (
-    weakref.WeakKeyDictionary()
-)
+_ledgers: weakref.WeakKeyDictionary[Core, dict[str, "_Ledger"]] = weakref.WeakKeyDictionary()
 _gatherers: OrderedWeakSet["Gatherer"] = OrderedWeakSet()
 _cleanup = JobQueue()
 
@@ -52,7 +47,8 @@ class Outbox:
     __module__ = "asyncmon.remote"
 
     def __init__(self, *, bus: Bus | None = None, match: Match = "*") -> None:
-        self._gatherer = gatherer = Gatherer(resolve_bus(bus), Patterns(match))
+        gatherer = Gatherer(resolve_bus(bus), Patterns(match))
+        self._gatherer = gatherer
         weakref.finalize(self, _cleanup.post, gatherer.close).atexit = False
         gatherer.leave_to_parent()
         gatherer.set_sending(True)
@@ -91,12 +87,14 @@ class Outbox:
 
 
 class Gatherer:
-    """What is behind an `Outbox`, and behind a pool's worker."""
+    """Gathers a bus's samples and reports into frames, for an `Outbox` or a pool's worker."""
 
     def __init__(self, bus: Bus, patterns: Patterns) -> None:
-        self._bus, self._core, self._patterns = bus, core_of(bus), patterns
+        self._bus = bus
+        self._core = core_of(bus)
+        self._patterns = patterns
         self._is_closed = False
-        self._is_sending = False
+        self._is_sending = False  # whether `is_sent` counts it
         self._has_sent = False
         self._reports = _Reports()
         self.channel = self._claim_channel()
@@ -104,6 +102,7 @@ class Gatherer:
         _gatherers.add(self)
 
     def leave_to_parent(self) -> None:
+        """Keep what it gathers from the handlers that came with a fork."""
         leave_to_originals(forked_copies(self._core), self._patterns)
 
     def set_sending(self, is_sending: bool) -> None:
@@ -119,21 +118,25 @@ class Gatherer:
         self._core.poll_gauges(self._patterns)
 
     def take(self) -> Frame:
-        core, wanted = self._core, functools.cache(self._patterns.matches)
+        """All since the last call. The frame gets its source and number from `encode`."""
+        is_wanted = functools.cache(self._patterns.matches)
         header = Header(pid=os.getpid(), pid_space=identity.pid_space(), is_last=self._is_closed)
-        header.gauges = [each for each in core.gauge_values() if wanted(each[0].name)]
-        header.in_flight = [each for each in blocks_in_flight(core) if wanted(each[0].name)]
+        gauges = self._core.gauge_values()
+        header.gauges = [(info, value) for info, value in gauges if is_wanted(info.name)]
+        in_flight = blocks_in_flight(self._core)
+        header.in_flight = [(info, count) for info, count in in_flight if is_wanted(info.name)]
         entries = self._tap.read(clear=True)
         self._has_sent = True
         header.reports, header.lost_reports = self._reports.take()
-        return Frame(header, to_table(each for each in entries if wanted(each[0].name)))
+        wanted = ((info, samples) for info, samples in entries if is_wanted(info.name))
+        return Frame(header, to_table(wanted))
 
     def next_number(self) -> int:
-        sequences = _sequences.setdefault(self._core, {})
-        return next(sequences.setdefault(self._source(), itertools.count(1)))
+        return next(self._ledger().numbers)
 
     def encode(self, frame: Frame, number: int) -> bytes:
-        frame.header.source, frame.header.sequence = self._source(), number
+        frame.header.source = self._source()
+        frame.header.sequence = number
         return encode(frame)
 
     def close(self) -> None:
@@ -142,7 +145,7 @@ class Gatherer:
             self._is_closed = True
             self._tap.close()
             self._handle.__exit__()
-            self._free_channels().append(self.channel)
+            self._ledger().free_channels.append(self.channel)
 
     def after_fork(self) -> None:
         """A forked child goes on gathering, without what its parent has yet to send."""
@@ -158,12 +161,13 @@ class Gatherer:
 
     def _claim_channel(self) -> Channel:
         try:
-            return self._free_channels().pop()
+            return self._ledger().free_channels.pop()
         except IndexError:
             return Channel()
 
-    def _free_channels(self) -> list[Channel]:
-        return _free_channels.setdefault(self._core, {}).setdefault(self._source(), [])
+    def _ledger(self) -> "_Ledger":
+        by_source = _ledgers.setdefault(self._core, {})
+        return by_source.setdefault(self._source(), _Ledger())
 
     def _start(self) -> None:
         self._handle = self._bus.register_event_handler(self._reports.keep, match=WATCHDOG_EVENTS)
@@ -173,7 +177,21 @@ class Gatherer:
         return f"{source_prefix(self._core)}{self._patterns.globs}"
 
 
+class _Ledger:
+    """What the gatherers of one bus and `match` have in common.
+
+    They are one source, so that a process which makes an outbox for each task still has its gauges
+    counted once.
+    """
+
+    def __init__(self) -> None:
+        self.numbers = itertools.count(1)  # for the source's frames
+        self.free_channels: list[Channel] = []  # those of closed gatherers
+
+
 class _Reports:
+    """The watchdog's reports that wait for the next frame."""
+
     def __init__(self) -> None:
         self._waiting: deque[Report] = deque()
         self._lost = 0
@@ -187,7 +205,9 @@ class _Reports:
 
     def take(self) -> tuple[list[Report], int]:
         """The reports, and how many had no room."""
-        reports, lost, self._lost = [], self._lost, 0
+        lost = self._lost
+        self._lost = 0
+        reports = []
         try:
             while True:
                 reports.append(self._waiting.popleft())
@@ -211,8 +231,7 @@ def blocks_in_flight(core: Core) -> list[tuple[SeriesInfo, int]]:
 
 
 def _reset_in_child() -> None:
-    _sequences.clear()
-    _free_channels.clear()
+    _ledgers.clear()
     for gatherer in _gatherers:
         gatherer.after_fork()
 

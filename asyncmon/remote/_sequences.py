@@ -16,15 +16,21 @@ class SeenNumbers:
         return self._edges[-1] - 1
 
     def add(self, number: int) -> bool:
-        """Whether it is new."""
+        """Add it, and return whether it is new."""
         edges = self._edges
-        place = bisect.bisect_right(edges, number)
-        if place % 2:
+        index = bisect.bisect_right(edges, number)
+        if index % 2:  # it is inside a run
             return False
-        # An edge that two runs would share joins them.
-        low = place - (edges[place - 1] == number)
-        high = place + (edges[place : place + 1] == [number + 1])
-        edges[low:high] = [number] * (low == place) + [number + 1] * (high == place)
+        follows_run = edges[index - 1] == number
+        precedes_run = index < len(edges) and edges[index] == number + 1
+        if follows_run and precedes_run:
+            del edges[index - 1 : index + 1]
+        elif follows_run:
+            edges[index - 1] = number + 1
+        elif precedes_run:
+            edges[index] = number
+        else:
+            edges[index:index] = [number, number + 1]
         if len(edges) > 2 * (MAX_GAPS + 1):
             del edges[1:3]
         return True

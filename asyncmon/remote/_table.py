@@ -28,7 +28,7 @@ DETAIL_COLUMNS = 3  # count, total and self time
 _MAX_SPARSENESS = 16  # up to this many slots for each bucket, counting is quicker than sorting
 
 
-class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
+class TableLayout(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a table's numbers belong to. It rarely changes, so frames cache it."""
 
     series: tuple[SeriesInfo, ...] = ()
@@ -38,7 +38,7 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
 class Table(msgspec.Struct, frozen=True, eq=False):
     """It has a row for each of the layout's series, and may hold a series more than once."""
 
-    layout: Layout
+    layout: TableLayout
     rows: Floats
     details: Floats
     bucket_indexes: NDArray[Any]  # for each row its negative buckets, then its positive ones
@@ -48,7 +48,7 @@ class Table(msgspec.Struct, frozen=True, eq=False):
 def to_table(
     entries: Iterable[tuple[SeriesInfo, Aggregate]], spans_ns: Iterable[int] | None = None
 ) -> Table:
-    """`spans_ns` has how long each entry's window lasted."""
+    """A row for each entry. `spans_ns` has how long each entry's window lasted."""
     series: list[SeriesInfo] = []
     names: list[tuple[int, str | Path]] = []
     rows: list[float] = []
@@ -56,22 +56,24 @@ def to_table(
     indexes: list[int] = []
     weights: list[float] = []
     for (info, aggregate), span in zip(entries, spans_ns or itertools.repeat(0), strict=False):
-        data = aggregate.summary
-        for side in (data._negative, data._positive):
-            rows.append(len(side.indexes) if side else 0)
+        summary = aggregate.summary
+        for side in (summary._negative, summary._positive):
             if side:
+                rows.append(len(side.indexes))
                 indexes += side.indexes
                 weights += side.weights
-        rows += _measures(data, span)
+            else:
+                rows.append(0)
+        rows += _measures(summary, span)
         for error, count in (aggregate.errors or {}).items():
             names.append((len(series), error))
             details += count, 0, 0
-        for each in aggregate.paths or ():
-            names.append((len(series), each.path))
-            details += each.count, each.total, each.self_time
+        for totals in aggregate.paths or ():
+            names.append((len(series), totals.path))
+            details += totals.count, totals.total, totals.self_time
         series.append(info)
     return Table(
-        Layout(tuple(series), tuple(names)),
+        TableLayout(tuple(series), tuple(names)),
         pack(rows).reshape(-1, COLUMNS),
         pack(details).reshape(-1, DETAIL_COLUMNS),
         np.array(indexes, np.int32),
@@ -79,27 +81,46 @@ def to_table(
     )
 
 
-def _measures(data: Summary, span: int) -> tuple[float, ...]:
+def _measures(summary: Summary, span: int) -> tuple[float, ...]:
     """A row from COUNT on. Without samples, it holds what changes nothing in a merge."""
-    if not data.count:
-        return 0, data.nonfinite, 0, 0, span, 0, 0, 0, 0, math.inf, -math.inf, 0
-    counts = data.count, data.nonfinite, data.weighted, not data._whole, span
-    return *counts, data.weight, data._zero, data.sum, data._m2, data.min, data.max, data.last
+    if not summary.count:
+        return 0, summary.nonfinite, 0, 0, span, 0, 0, 0, 0, math.inf, -math.inf, 0
+    return (
+        summary.count,
+        summary.nonfinite,
+        summary.weighted,
+        not summary._whole,
+        span,
+        summary.weight,
+        summary._zero,
+        summary.sum,
+        summary._m2,
+        summary.min,
+        summary.max,
+        summary.last,
+    )
 
 
 def from_table(table: Table) -> list[tuple[SeriesInfo, Aggregate]]:
-    """Raises `ValueError` if no samples can have given one of its rows."""
-    indexes, weights = table.bucket_indexes.tolist(), table.bucket_weights.tolist()
-    if not table.bucket_weights.min(initial=0) >= 0:
+    """An entry for each row. Raises `ValueError` if no samples can have given one of them."""
+    if not table.bucket_weights.min(initial=0) >= 0:  # or it is NaN
         raise ValueError("a bucket is out of range")
+    indexes = table.bucket_indexes.tolist()
+    weights = table.bucket_weights.tolist()
     counts = table.bucket_weights.clip(0, 2**62).astype(int).tolist()
-    aggregates, end = [], 0
+    aggregates = []
+    start = 0  # of the next side's buckets
     for row in table.rows.tolist():
-        sides = []
+        shares = weights if row[WEIGHTED] else counts
+        sides: list[Side | None] = []
         for size in row[:COUNT]:
-            start, end = end, end + int(size)
-            shares = (weights if row[WEIGHTED] else counts)[start:end]
-            sides.append(Side(indexes[start:end], shares) if end > start else None)
+            end = start + int(size)
+            if end > start:
+                sides.append(Side(indexes[start:end], shares[start:end]))
+            else:
+                sides.append(None)
+            start = end
+        negative, positive = sides
         summary = Summary(
             _count=int(row[COUNT]),
             _sum=row[SUM],
@@ -110,8 +131,8 @@ def from_table(table: Table) -> list[tuple[SeriesInfo, Aggregate]]:
             _weight=row[WEIGHT] if row[WEIGHTED] else None,
             _nonfinite=int(row[NONFINITE]),
             _zero=row[ZERO] if row[WEIGHTED] else _as_count(row[ZERO]),
-            _negative=sides[0],
-            _positive=sides[1],
+            _negative=negative,
+            _positive=positive,
             _whole=not row[FRACTIONAL],
         )
         aggregates.append(Aggregate(summary._checked()))
@@ -135,7 +156,9 @@ def _as_count(number: float) -> int:
 
 def merge(tables: Sequence[Table]) -> Table:
     """A table with one row for each series. A series' last sample follows the order given."""
-    return GroupedRows(tables).merge() if any(len(each.rows) for each in tables) else to_table([])
+    if not any(len(table.rows) for table in tables):
+        return to_table([])
+    return GroupedRows(tables).merge()
 
 
 class GroupedRows:
@@ -150,38 +173,43 @@ class GroupedRows:
         self.series: list[SeriesInfo] = []
         self._series_ids: dict[Hashable, int] = {}
         self._detail_ids: dict[tuple[int, str | Path], int] = {}
-        layouts = {id(each.layout): each.layout for each in tables}
-        ids = {key: self._number(layout) for key, layout in layouts.items()}
-        series_ids = np.concatenate([ids[id(each.layout)][0] for each in tables])
-        self._detail_of_row = np.concatenate([ids[id(each.layout)][1] for each in tables])
-        rows = np.concatenate([each.rows for each in tables])
-        self._sides = (series_ids[:, None] * 2 + (NEGATIVES, POSITIVES)).ravel()
+        layouts = {id(table.layout): table.layout for table in tables}  # most share one
+        ids_by_layout = {key: self._ids_in(layout) for key, layout in layouts.items()}
+        ids_by_table = [ids_by_layout[id(table.layout)] for table in tables]
+
+        # These follow the order of the tables.
+        series_ids = np.concatenate([of_series for of_series, _ in ids_by_table])
+        self._detail_of_row = np.concatenate([of_details for _, of_details in ids_by_table])
+        rows = np.concatenate([table.rows for table in tables])
+        table_ids = np.arange(len(tables)).repeat([len(table.rows) for table in tables])
+        self._sides = (series_ids[:, None] * 2 + (NEGATIVES, POSITIVES)).ravel()  # two ids a row
         self._sizes = rows[:, :COUNT].astype(np.intp).ravel()  # of each side, in buckets
 
         order = series_ids.argsort(kind="stable")
         self.rows: Floats = rows.take(order, axis=0)
         self.series_of_row: Ints = series_ids[order]
-        self.table_of_row: Ints = np.arange(len(tables)).repeat([len(t.rows) for t in tables])[
-            order
-        ]
+        self.table_of_row: Ints = table_ids[order]
         self.starts: Ints = self.series_of_row.searchsorted(np.arange(len(self.series)))
 
     def merge(self) -> Table:
         """The arithmetic of `Summary.merge`, for all series at once."""
-        rows, starts = self.rows, self.starts
+        rows = self.rows
+        starts = self.starts
         with np.errstate(all="ignore"):  # a sum that overflows is infinite, and no warning
             merged = np.add.reduceat(rows, starts)
             merged[:, MIN] = np.minimum.reduceat(rows[:, MIN], starts)
             merged[:, MAX] = np.maximum.reduceat(rows[:, MAX], starts)
             merged[:, LAST] = rows[self.last_where(rows[:, COUNT] > 0), LAST]
             distances = means(rows) - means(merged)[self.series_of_row]
-            spread = np.where(rows[:, WEIGHT] > 0, rows[:, WEIGHT] * distances * distances, 0)
+            row_weights = rows[:, WEIGHT]
+            spread = np.where(row_weights > 0, row_weights * distances * distances, 0)
             merged[:, M2] += np.add.reduceat(spread, starts)
-        columns = np.concatenate([each.details for each in self._tables]).T
-        details = np.array([np.bincount(self._detail_of_row, each) for each in columns], float).T
+        columns = np.concatenate([table.details for table in self._tables]).T
+        sums = [np.bincount(self._detail_of_row, column) for column in columns]
+        details = np.array(sums, float).T
         sides, indexes, weights = self._merge_buckets()
         merged[:, :COUNT] = np.bincount(sides, minlength=2 * len(merged)).reshape(-1, 2)
-        layout = Layout(tuple(self.series), tuple(self._detail_ids))
+        layout = TableLayout(tuple(self.series), tuple(self._detail_ids))
         return Table(layout, merged, details, indexes, weights)
 
     def last_where(self, chosen: NDArray[np.bool_]) -> Ints:
@@ -190,10 +218,13 @@ class GroupedRows:
         last: Ints = np.maximum(np.maximum.reduceat(places, self.starts), self.starts)
         return last
 
-    def _number(self, layout: Layout) -> tuple[Ints, Ints]:
-        """The ids of its series and of its details."""
-        ids, known = [self._id_of(info) for info in layout.series], self._detail_ids
-        details = [known.setdefault((ids[row], name), len(known)) for row, name in layout.details]
+    def _ids_in(self, layout: TableLayout) -> tuple[Ints, Ints]:
+        """The ids of its series and of its details. Those that are new get the next ones."""
+        ids = [self._id_of(info) for info in layout.series]
+        known = self._detail_ids
+        details = []
+        for row, name in layout.details:
+            details.append(known.setdefault((ids[row], name), len(known)))
         return np.array(ids, np.intp), np.array(details, np.intp)
 
     def _id_of(self, info: SeriesInfo) -> int:
@@ -206,10 +237,11 @@ class GroupedRows:
 
     def _merge_buckets(self) -> tuple[Ints, Ints, Floats]:
         """The side, index and weight of each used bucket, in order."""
-        indexes = np.concatenate([each.bucket_indexes for each in self._tables])
-        weights = np.concatenate([each.bucket_weights for each in self._tables])
+        indexes = np.concatenate([table.bucket_indexes for table in self._tables])
+        weights = np.concatenate([table.bucket_weights for table in self._tables])
         lowest = int(indexes.min(initial=0))
         width = int(indexes.max(initial=0)) - lowest + 1
+        # Each side has `width` slots, one for each index.
         slots = (self._sides * width - lowest).repeat(self._sizes)
         slots += indexes
         totals: NDArray[Any]
@@ -224,13 +256,15 @@ class GroupedRows:
 
 
 def means(rows: Floats) -> Floats:
-    """Clamped as in `Summary.mean`. Call it with numpy's warnings off."""
-    return np.minimum(np.maximum(rows[:, SUM] / rows[:, WEIGHT], rows[:, MIN]), rows[:, MAX])
+    """Each row's mean, clamped as in `Summary.mean`. Call it with numpy's warnings off."""
+    unclamped = rows[:, SUM] / rows[:, WEIGHT]
+    return np.minimum(np.maximum(unclamped, rows[:, MIN]), rows[:, MAX])
 
 
 def identity_of(info: SeriesInfo) -> Hashable:
     """Equal for the series that merge. Samples and timers may share a name, and no other kinds."""
-    return info.name, info.labels, "samples" if info.kind == "timer" else info.kind
+    kind = "samples" if info.kind == "timer" else info.kind
+    return info.name, info.labels, kind
 
 
 def _combined(first: SeriesInfo, other: SeriesInfo) -> SeriesInfo:

@@ -20,14 +20,14 @@ from asyncmon._runtime.jobs import JobQueue
 from asyncmon.remote import Outbox, _outbox, _sequences, absorb
 from asyncmon.remote._frame import Frame, Header, decode, encode
 from asyncmon.remote._outbox import source_prefix
-from asyncmon.remote._shared_dir.totals import merge_ended, merge_totals
-from asyncmon.remote._table import to_table
+from asyncmon.remote._shared_dir.totals import merge_totals
+from asyncmon.remote._table import merge, to_table
 
 
 def totals_frame(registry):
     """What `collect()` gives now, as a frame."""
     header = Header(source_prefix(registry), 0, os.getpid(), pid_space())
-    header.start_ns, entries = registry.born_ns, []
+    entries = []
     for series in collect(registry):
         labels, aggregations = tuple(series.labels.items()), series.aggregations or None
         info = SeriesInfo(series.name, labels, series.kind, series.unit, aggregations)
@@ -93,7 +93,8 @@ def test_merged_totals_are_what_one_process_would_have_computed():
         worker.gauge("open").set(10**seed)
         frames.append(decode(encode(totals_frame(worker._registry))))
     alone.gauge("open").set(1100)
-    merged = merge_totals(frames[2:], [decode(encode(merge_ended(frames[:2])))])
+    ended = Frame(Header(), merge([frame.table for frame in frames[:2]]))
+    merged = merge_totals(decode(encode(ended)).table, live=frames[2:])
     got, wanted = {(each.name, *each.labels.values()): each for each in merged}, totals(alone)
     assert got.pop(("open",)).value == wanted.pop(("open",)).value
     assert_alike(got, wanted)
@@ -283,10 +284,16 @@ def test_an_actor_that_runs_in_this_process_counts_once(bus):
     assert totals(bus)["reward",].summary.count == 1
 
 
-def test_misuse_is_explained(bus):
+def test_data_that_is_not_bytes_is_explained(bus):
     with pytest.raises(TypeError, match=r"the bytes that Outbox.take\(\) returned, not 'text'"):
         absorb("text", bus=bus)
+
+
+def test_pickling_an_outbox_is_explained(bus):
     with pytest.raises(TypeError, match="make it in the process that records"):
         pickle.dumps(Outbox(bus=bus))
+
+
+def test_a_frame_that_no_outbox_made_is_refused(bus):
     with pytest.raises(ValueError, match="a frame of another kind"):
         absorb(encode(totals_frame(bus._registry)), bus=bus)

@@ -16,7 +16,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import msgspec
 
@@ -28,14 +28,19 @@ from asyncmon.remote._table import Table, merge, to_table
 T = TypeVar("T")
 
 _TOTALS = "asyncmon.totals"
-_NAME = re.compile(r"asyncmon\.[0-9a-f]{16}\.(samples|levels|partial)")
+_NAME = re.compile(r"asyncmon\.[0-9a-f]{16}\.(?P<kind>samples|levels|partial)")
 _ABANDONED_AFTER = 10  # seconds, for a file whose writer was killed before the rename
 _LOCK_POLL = 0.002
 
 
-class _Stored(msgspec.Struct):
-    last_added: list[str]
+class _StoredTotals(msgspec.Struct):
+    last_added: list[str]  # the names of files
     frame: bytes
+
+
+class _Listed(NamedTuple):
+    name: str
+    written: float  # in seconds since the Unix epoch
 
 
 def new_name(kind: str) -> str:
@@ -67,7 +72,7 @@ class SharedDir:
         os.close(self.put_locked(name, content))
 
     def put_locked(self, name: str, content: bytes) -> int:
-        """The file stays locked until the descriptor that is returned is closed."""
+        """Write a file, which stays locked until the descriptor that is returned is closed."""
         partial = new_name("partial")
         fd = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self._fd)
         try:
@@ -91,24 +96,33 @@ class SharedDir:
             totals, last_added = self._read_totals()
             for name in last_added:
                 self._delete(name)
-            if waiting := [name for name, _ in self._files("samples")]:
-                frames = [self._decoded(name, self._read(name), decode) for name in waiting]
-                totals = merge([totals, *[frame.table for frame in frames if frame]])
-                stored = _Stored(waiting, encode(Frame(Header(), totals)))
+            waiting = [file.name for file in self._files("samples")]
+            if waiting:
+                totals = merge([totals, *self._tables_in(waiting)])
+                stored = _StoredTotals(waiting, encode(Frame(Header(), totals)))
                 self.put(_TOTALS, msgspec.msgpack.encode(stored))
-            abandoned = time.time() - _ABANDONED_AFTER
-            for name in waiting + [x for x, at in self._files("partial") if at < abandoned]:
+            for name in waiting + self._abandoned():
                 self._delete(name)
             return totals
 
     def totals(self) -> Table:
-        """As they are stored."""
-        return self._read_totals()[0]
+        """The totals as they are stored, without the waiting frames."""
+        totals, _ = self._read_totals()
+        return totals
 
     def levels(self) -> list[Frame]:
-        """Those of the live processes. It deletes those of the dead."""
-        frames = [self._levels_if_alive(name) for name, _ in sorted(self._files("levels"))]
+        """The levels of the live processes. It deletes those of the dead."""
+        names = sorted(file.name for file in self._files("levels"))
+        frames = [self._levels_if_alive(name) for name in names]
         return [frame for frame in frames if frame]
+
+    def _tables_in(self, names: list[str]) -> list[Table]:
+        frames = [self._decoded(name, self._read(name), decode) for name in names]
+        return [frame.table for frame in frames if frame]
+
+    def _abandoned(self) -> list[str]:
+        cutoff = time.time() - _ABANDONED_AFTER
+        return [file.name for file in self._files("partial") if file.written < cutoff]
 
     def _levels_if_alive(self, name: str) -> Frame | None:
         with contextlib.suppress(FileNotFoundError), open(name, "rb", opener=self._open) as file:
@@ -121,6 +135,7 @@ class SharedDir:
         return None
 
     def _read_totals(self) -> tuple[Table, list[str]]:
+        """The totals, and the names of the files that were last added to them."""
         try:
             found = self._decoded(_TOTALS, self._read(_TOTALS), _decode_totals)
         except FileNotFoundError:
@@ -138,15 +153,16 @@ class SharedDir:
             )
             return None
 
-    def _files(self, kind: str) -> list[tuple[str, float]]:
-        """Their names and times, oldest first. Other programs' files are left alone."""
+    def _files(self, kind: str) -> list[_Listed]:
+        """Our files of this kind, oldest first. Other programs' files are left alone."""
         found = []
         with os.scandir(self._fd) as entries:
             for entry in entries:
-                if (match := _NAME.fullmatch(entry.name)) and match[1] == kind and entry.is_file():
+                match = _NAME.fullmatch(entry.name)
+                if match and match["kind"] == kind and entry.is_file():
                     with contextlib.suppress(FileNotFoundError):
-                        found.append((entry.name, entry.stat().st_mtime))
-        return sorted(found, key=lambda each: each[1])
+                        found.append(_Listed(entry.name, entry.stat().st_mtime))
+        return sorted(found, key=lambda file: file.written)
 
     @contextlib.contextmanager
     def _locked(self, patience: float) -> Iterator[None]:
@@ -175,15 +191,17 @@ class SharedDir:
 
 
 def _decode_totals(content: bytes) -> tuple[Table, list[str]]:
-    stored = msgspec.msgpack.decode(content, type=_Stored)
-    return decode(stored.frame).table, list(filter(_NAME.fullmatch, stored.last_added))
+    stored = msgspec.msgpack.decode(content, type=_StoredTotals)
+    last_added = [name for name in stored.last_added if _NAME.fullmatch(name)]
+    return decode(stored.frame).table, last_added
 
 
 def _try_lock(fd: int, shared: bool = False) -> bool:
     import fcntl  # Windows lacks it
 
+    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     try:
-        fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True

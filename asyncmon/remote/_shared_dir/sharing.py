@@ -40,20 +40,23 @@ _sharings: dict[tuple[Core, Path], "Sharing"] = {}
 
 
 class Sharing:
+    """Writes one bus's samples and levels to one folder, every `INTERVAL` and at each scrape."""
+
     def __init__(self, core: Core, path: Path) -> None:
-        self._core, self._path = core, path
+        self._core = core
+        self._path = path
         self._increments = core.increments()
         self._jobs = JobQueue()
         self._writing = Periodic(self._request_write, lambda: INTERVAL)
-        self._announced: set[SeriesInfo] = set()
-        self._levels_file: Descriptor | None = None
+        self._announced: set[SeriesInfo] = set()  # the series that need no empty row any more
+        self._levels_file: Descriptor | None = None  # its lock shows that this process lives
         self.is_inherited = False  # it came with a fork, and this process has not asked for it
 
     def start(self) -> None:
         """Begin to write, as a process that has written nothing. A forked child does so too."""
         self._hold_levels(None)  # or the parent would seem to live as long as this child
         self._levels_name = new_name("levels")
-        self._had_levels = False
+        self._had_levels = False  # if so, their going must be written too
         self._unwritten: Table | None = None
         self._has_written = False
         self._writing.start()
@@ -83,7 +86,7 @@ class Sharing:
             live = folder.levels()
         names = dict.fromkeys(info.name for info in totals.layout.series)
         places = {name: place for place, name in enumerate(names)}
-        everything = merge_totals(live, [Frame(Header(), totals)])
+        everything = merge_totals(totals, live)
         return sorted(everything, key=lambda series: places.get(series.name, len(places)))
 
     def _request_write(self) -> None:
@@ -98,21 +101,31 @@ class Sharing:
         """Leave out what an `Outbox` takes to the parent, which shares it. None takes losses."""
         if not self.is_inherited:
             return entries
-        sent = functools.cache(functools.partial(is_sent, self._core))
-        return [(info, x) for info, x in entries if info.name in LOSS_EVENTS or not sent(info.name)]
+        is_taken = functools.cache(functools.partial(is_sent, self._core))
+        unsent = []
+        for info, value in entries:
+            if info.name in LOSS_EVENTS or not is_taken(info.name):
+                unsent.append((info, value))
+        return unsent
 
     def _gather(self) -> None:
+        """Add the new samples to those that have yet to be written."""
         if self._is_worker():
             return
-        if news := self._unsent(self._increments.take() + self._new_series()):
-            table = to_table(news)
-            self._unwritten = merge([self._unwritten, table]) if self._unwritten else table
+        news = self._unsent(self._increments.take() + self._new_series())
+        if not news:
+            return
+        table = to_table(news)
+        if self._unwritten:
+            table = merge([self._unwritten, table])
+        self._unwritten = table
 
     def _levels(self) -> Header:
         if self._is_worker():
             return Header()
         gauges = self._unsent(self._core.gauge_values())
-        return Header(gauges=gauges, in_flight=self._unsent(blocks_in_flight(self._core)))
+        in_flight = self._unsent(blocks_in_flight(self._core))
+        return Header(gauges=gauges, in_flight=in_flight)
 
     def _write(self) -> None:
         self._gather()
@@ -147,13 +160,17 @@ class Sharing:
         self._levels_file = locked
 
     def _new_series(self) -> list[Increment]:
-        """So that a series shows before its first sample, as it does in `collect()`."""
+        """An empty row for each, so that it shows before its first sample, as in `collect()`."""
         infos = self._core.settled_series()
         new = [info for info in infos if info not in self._announced]
         self._announced = set(infos)
-        # Of a gauge the totals keep only the name, since its labels go when its process does.
-        kept = [SeriesInfo(x.name, kind="gauge") if x.kind == "gauge" else x for x in new]
-        return [(info, Aggregate(EMPTY)) for info in kept]
+        rows: list[Increment] = []
+        for info in new:
+            if info.kind == "gauge":  # the totals keep only its name: labels go with their process
+                rows.append((SeriesInfo(info.name, kind="gauge"), Aggregate(EMPTY)))
+            else:
+                rows.append((info, Aggregate(EMPTY)))
+        return rows
 
     def _report(self, error: OSError) -> None:
         warn_once(
@@ -170,7 +187,8 @@ def share(core: Core, shared_dir: StrPath) -> Sharing:
     with SharedDir(path):
         pass  # a folder that cannot serve is refused now, and not at a scrape
     new = Sharing(core, path)
-    if (sharing := _sharings.setdefault((core, path), new)) is new:
+    sharing = _sharings.setdefault((core, path), new)
+    if sharing is new:
         sharing.start()
     sharing.is_inherited = False
     return sharing
