@@ -11,11 +11,12 @@ import trio
 from torch.distributed import TCPStore
 
 import asyncmon
+from asyncmon._bus import core_of
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.samples import Aggregate, PathTotals, summarise
 from asyncmon.remote._frame import Frame, Header, Step, encode
 from asyncmon.remote._ranks.rank_zero import RankZero
-from asyncmon.remote._ranks.store import Receiver, Sender
+from asyncmon.remote._ranks.store import StoreReceiver, StoreSender
 from asyncmon.remote._table import Table, from_table, to_table
 
 STATS = 50
@@ -35,9 +36,10 @@ def loopback_store() -> TCPStore:
 
 
 def windows(seed: int, samples: int) -> Table:
-    """All are timers inside another, as under `track`. That is the costliest kind."""
+    """One rank's step. All are timers inside another, as under `track`: the costliest kind."""
     entries = []
-    for index, row in enumerate(np.random.default_rng(seed).lognormal(size=(STATS, samples))):
+    rows = np.random.default_rng(seed).lognormal(size=(STATS, samples))
+    for index, row in enumerate(rows):
         info = SeriesInfo(f"train/stat_{index}", kind="timer", unit="s")
         path = PathTotals(("train/step", info.name), samples, row.sum(), row.sum())
         entries.append((info, Aggregate(asyncmon.Summary.of(row), None, [path])))
@@ -57,13 +59,17 @@ def merge(store: TCPStore, ranks: int, samples: int) -> float:
 
     The time is this process's CPU time, so it holds that of the store's server too.
     """
-    bus, prefix, seen = asyncmon.Bus(), f"{ranks}x{samples}", []
+    bus = asyncmon.Bus()
+    core = core_of(bus)
+    prefix = f"{ranks}x{samples}"
+    seen = []
     bus.register_event_handler(lambda event: seen.append(event.summary.count))
-    counts = bus._core.new_counts("benchmark")
-    senders = [Sender(store, prefix, rank, ranks) for rank in range(ranks)]
-    zero = RankZero(bus._core, Receiver(store, prefix, ranks), ranks, 10**12, counts)
+    counts = core.new_counts("benchmark")
+    senders = [StoreSender(store, prefix, rank, ranks) for rank in range(ranks)]
+    zero = RankZero(core, StoreReceiver(store, prefix, ranks), ranks, 10**12, counts)
     zero.poll()
-    tables, seconds = [windows(seed, samples) for seed in range(64)], []
+    tables = [windows(seed, samples) for seed in range(64)]
+    seconds = []
     for step in range(FRAMES // ranks):
         header = Header(step=Step(("*",), (0, step, 0), 0))
         frames = [encode(Frame(header, table)) for table in tables]
@@ -76,14 +82,16 @@ def merge(store: TCPStore, ranks: int, samples: int) -> float:
         bus.flush()
         seconds.append(time.process_time() - start)
     assert seen == [ranks * samples] * STATS * len(seconds)
-    step_time, size = statistics.median(seconds), len(frames[0])
-    each = step_time / ranks / STATS
+    step_time = statistics.median(seconds)
+    size = len(frames[0])
+    window_time = step_time / ranks / STATS
     print(
         f"{ranks:5} ranks, {samples:3} samples a window: {step_time * 1e3:6.1f} ms and "
-        f"{size * ranks / 1e6:5.2f} MB a step; {each * 1e6:4.1f} us and {size / STATS:4.0f} bytes "
-        f"a rank's window, {each / one_by_one(tables):.2f}x merging them one by one"
+        f"{size * ranks / 1e6:5.2f} MB a step; "
+        f"{window_time * 1e6:4.1f} us and {size / STATS:4.0f} bytes a rank's window, "
+        f"{window_time / one_by_one(tables):.2f}x merging them one by one"
     )
-    return each
+    return window_time
 
 
 async def idle_share(sleep: Callable[[float], Awaitable[None]], blocked_after: float) -> float:
@@ -107,7 +115,8 @@ def main() -> None:
             )
     store = loopback_store()
     for samples, target in TARGETS.items():
-        few, many = merge(store, 64, samples), merge(store, 1024, samples)
+        few = merge(store, 64, samples)
+        many = merge(store, 1024, samples)
         print(
             f"  1,024 ranks: {many * 1e6:.1f} us (target {target * 1e6:.0f} us: "
             f"{verdict(many <= target)}); {many / few:.2f}x the cost of a rank among 64 "

@@ -45,7 +45,7 @@ PATIENCE_NS = 30 * 10**9  # a missing frame is awaited for this long, or up to t
 _CHECK_EVERY_NS = 10**9
 
 _lock = DeferringLock()
-_inboxes: weakref.WeakKeyDictionary[Core, "_Inbox"] = weakref.WeakKeyDictionary()
+_absorbers: weakref.WeakKeyDictionary[Core, "_Absorber"] = weakref.WeakKeyDictionary()
 _forked_ns = 0  # a forked driver has not listened since its bus was made
 
 Entries = list[tuple[SeriesInfo, Aggregate]]
@@ -83,14 +83,14 @@ def receive(
     if not header.source.startswith(source_prefix(core)):  # else the bus has it all already
         events = [_event_of(core, report, labels) for report in header.reports]
         log_reports = functools.partial(_log, core, events, is_inline)
-        _lock.run(_inbox_of(core).add, core, header, entries, log_reports)
+        _lock.run(_absorber_of(core).add, core, header, entries, log_reports)
     return header.source
 
 
 def withdraw(core: Core, source: str) -> None:
     """Leave out the gauges and blocks of a process that has ended."""
-    if (inbox := _inboxes.get(core)) is not None:
-        _lock.run(inbox.withdraw, core, source)
+    if (absorber := _absorbers.get(core)) is not None:
+        _lock.run(absorber.withdraw, core, source)
 
 
 class _RemoteSource:
@@ -162,7 +162,7 @@ class _MissingFrames:
             self.rounds.stop()  # so that the next gap gets its full time
 
 
-class _Inbox:
+class _Absorber:
     """Adds frames to one bus, and keeps track of their sources. Use it under the lock."""
 
     def __init__(self, core: Core) -> None:
@@ -261,19 +261,19 @@ class _Inbox:
             self.withdraw(core, name)
 
 
-def _inbox_of(core: Core) -> _Inbox:
-    if (known := _inboxes.get(core)) is not None:
+def _absorber_of(core: Core) -> _Absorber:
+    if (known := _absorbers.get(core)) is not None:
         return known
-    inbox = _inboxes.setdefault(core, _Inbox(core))
-    core.on_last_windows(functools.partial(_stop_waiting, inbox))
-    return inbox
+    absorber = _absorbers.setdefault(core, _Absorber(core))
+    core.on_last_windows(functools.partial(_stop_waiting, absorber))
+    return absorber
 
 
-def _stop_waiting(inbox: _Inbox, heard_by: Target | None) -> None:
+def _stop_waiting(absorber: _Absorber, heard_by: Target | None) -> None:
     """Give up the missing frames. The last windows close, so a log must learn of its gaps now."""
     is_heard = heard_by is None or heard_by.patterns.matches(DROPPED_EVENT)
-    if is_heard and inbox in _inboxes.values():  # or else it is the parent's
-        _lock.run(inbox.missing.give_up_all)
+    if is_heard and absorber in _absorbers.values():  # or else it is the parent's
+        _lock.run(absorber.missing.give_up_all)
 
 
 def _set_gauges(core: Core, header: Header, entries: Entries) -> set[tuple[GaugeCell, int]]:
@@ -340,14 +340,14 @@ def _log(core: Core, events: list[Event], is_inline: bool) -> None:
 
 
 def _follow_clock(jump: int) -> None:
-    for inbox in list(_inboxes.values()):
-        _lock.run(inbox.follow_clock, jump)
+    for absorber in list(_absorbers.values()):
+        _lock.run(absorber.follow_clock, jump)
 
 
 def _reset_in_child() -> None:
     global _forked_ns
     _forked_ns = clock.wall_ns()
-    _inboxes.clear()
+    _absorbers.clear()
 
 
 clock.on_jump.append(_follow_clock)

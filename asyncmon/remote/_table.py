@@ -199,7 +199,8 @@ class GroupedRows:
             merged = np.add.reduceat(rows, starts)
             merged[:, MIN] = np.minimum.reduceat(rows[:, MIN], starts)
             merged[:, MAX] = np.maximum.reduceat(rows[:, MAX], starts)
-            merged[:, LAST] = rows[self.last_where(rows[:, COUNT] > 0), LAST]
+            has_samples = rows[:, COUNT] > 0
+            merged[:, LAST] = rows[self.last_where(has_samples), LAST]
             distances = means(rows) - means(merged)[self.series_of_row]
             row_weights = rows[:, WEIGHT]
             spread = np.where(row_weights > 0, row_weights * distances * distances, 0)
@@ -208,7 +209,8 @@ class GroupedRows:
         sums = [np.bincount(self._detail_of_row, column) for column in columns]
         details = np.array(sums, float).T
         sides, indexes, weights = self._merge_buckets()
-        merged[:, :COUNT] = np.bincount(sides, minlength=2 * len(merged)).reshape(-1, 2)
+        sizes = np.bincount(sides, minlength=2 * len(merged))
+        merged[:, :COUNT] = sizes.reshape(-1, 2)
         layout = TableLayout(tuple(self.series), tuple(self._detail_ids))
         return Table(layout, merged, details, indexes, weights)
 

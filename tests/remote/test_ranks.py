@@ -128,8 +128,8 @@ def test_a_job_that_never_ends_a_step_is_merged_by_time():
 def test_a_rank_that_writes_before_rank_0_reads_loses_nothing_on_a_file_store(tmp_path):
     """Its `delete_key` is true whether or not the key was there."""
     store = dist.FileStore(str(tmp_path / "store"), 1)
-    sender = store_module.Sender(store, "job", 1, 2)
-    receiver, received = store_module.Receiver(store, "job", 2), []
+    sender = store_module.StoreSender(store, "job", 1, 2)
+    receiver, received = store_module.StoreReceiver(store, "job", 2), []
     for number in range(30):
         sender.put(b"%d" % number)
         sender.send()
@@ -156,16 +156,16 @@ def test_what_an_earlier_attempt_left_in_the_store_is_ignored(
     monkeypatch, had_a_turn, rank_0_is_first
 ):
     store = dist.HashStore()
-    old = store_module.Sender(store, "job", 1, 2)
+    old = store_module.StoreSender(store, "job", 1, 2)
     if had_a_turn:
-        list(store_module.Receiver(store, "job", 2).fetch())
+        list(store_module.StoreReceiver(store, "job", 2).fetch())
     else:  # only then does it take the launcher to tell the attempts apart
         monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
     old.put(b"old"), old.send(), old.put(b"old"), old.leave(has_failed=True)
 
-    receiver = store_module.Receiver(store, "job", 2)
+    receiver = store_module.StoreReceiver(store, "job", 2)
     assert not rank_0_is_first or list(receiver.fetch()) == []
-    new = store_module.Sender(store, "job", 1, 2)
+    new = store_module.StoreSender(store, "job", 1, 2)
     new.put(b"new"), new.send()
     assert list(receiver.fetch()) == []
     new.send()
@@ -208,7 +208,7 @@ class Trap:
 def test_a_pickle_in_the_store_is_counted_as_dropped_and_never_loaded(bus, caplog):
     store = dist.HashStore()
     with merge_ranks(store=store, rank=0, world_size=2, bus=bus):
-        sender = store_module.Sender(store, "asyncmon/1", 1, 2)
+        sender = store_module.StoreSender(store, "asyncmon/1", 1, 2)
         sender.put(pickle.dumps(Trap()))
         sender.leave(has_failed=False)
     assert not Trap.sprung.is_set()
@@ -283,13 +283,22 @@ def test_a_merge_that_has_ended_starts_no_further_call_of_a_slow_store(bus, capl
     assert "did not answer in time" in caplog.text
 
 
-def test_misuse_is_explained(bus):
+def test_a_missing_process_group_is_explained(bus):
     with pytest.raises(RuntimeError, match="init_process_group"):
         merge_ranks(bus=bus)
+
+
+def test_a_rank_without_a_store_is_explained(bus):
     with pytest.raises(TypeError, match="together"):
         merge_ranks(rank=0, bus=bus)
-    options = {"store": dist.HashStore(), "world_size": 1, "bus": bus}
+
+
+def test_a_rank_outside_the_job_is_explained(bus):
     with pytest.raises(ValueError, match="below world_size=1"):
-        merge_ranks(rank=1, **options)
-    with merge_ranks(rank=0, **options), pytest.raises(RuntimeError, match="already"):
-        merge_ranks(rank=0, **options)
+        merge_ranks(store=dist.HashStore(), rank=1, world_size=1, bus=bus)
+
+
+def test_a_second_merge_of_one_bus_is_refused(bus):
+    options = {"store": dist.HashStore(), "rank": 0, "world_size": 1, "bus": bus}
+    with merge_ranks(**options), pytest.raises(RuntimeError, match="already"):
+        merge_ranks(**options)

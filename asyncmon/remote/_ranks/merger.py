@@ -16,25 +16,30 @@ _BEFORE_ALL: Position = (-1, 0, 0)
 
 
 @dataclass
-class _Round:
+class _PendingStep:
     """One step, which some ranks have ended."""
 
-    opened: int
+    opened: int  # on the clock of time-outs
     end_ns: int
     ranks: set[int] = field(default_factory=set)
     windows: RankWindows = field(default_factory=lambda: RankWindows(once_each=True))
 
 
 @dataclass
-class _Lane:
-    rounds: dict[Position, _Round] = field(default_factory=dict)
-    reached: dict[int, Position] = field(default_factory=dict)
+class _LaneProgress:
+    """How far the ranks have come with the steps of one lane."""
+
+    steps: dict[Position, _PendingStep] = field(default_factory=dict)
+    reached: dict[int, Position] = field(default_factory=dict)  # by rank
     logged: Position = _BEFORE_ALL
     overdue: set[int] = field(default_factory=set)  # not waited for until they report a step
 
 
 class Merger:
-    """It does no I/O. Call `set_time`, `receive` for each frame, then `take_due`."""
+    """Turns the ranks' frames into merged events, with no I/O.
+
+    Call `set_time`, `receive` for each frame, and then `take_due`.
+    """
 
     def __init__(
         self,
@@ -44,11 +49,14 @@ class Merger:
         last_step: Callable[[], int | None],
         counts: DeliveryCounts,
     ) -> None:
-        self._ranks, self._timeout, self._last_step = set(range(world_size)), timeout_ns, last_step
-        self._now, self._counts = now, counts
+        self._ranks = set(range(world_size))
+        self._timeout = timeout_ns
+        self._last_step = last_step
+        self._now = now
+        self._counts = counts
         self._waited = 0  # the clock of time-outs
-        self._heard = dict.fromkeys(self._ranks, 0)  # of the ranks that are taken to be alive
-        self._lanes: dict[Lane, _Lane] = {}
+        self._heard = dict.fromkeys(self._ranks, 0)  # when, for the ranks that count as alive
+        self._lanes: dict[Lane, _LaneProgress] = {}
         self._intervals: dict[tuple[int, int], RankWindows] = {}  # by their end and length
         self._offsets: dict[tuple[int, int], int] = {}  # from a rank's periods to these intervals
 
@@ -67,7 +75,7 @@ class Merger:
         return bool(self._heard)
 
     def receive(self, rank: int, data: bytes | memoryview) -> None:
-        """A frame with neither a step nor a period only says that its rank is alive."""
+        """Take in a frame. One with neither a step nor a period only says that its rank lives."""
         try:
             header, table = decode(data)
         except ValueError as error:
@@ -79,72 +87,80 @@ class Merger:
             self._interval_for(rank, header.period).add(rank, table)
 
     def take_due(self, *, everything: bool = False) -> list[Event]:
+        """The events of what is complete or overdue, or else of `everything` that is held."""
         events: list[Event] = []
         silent = {rank for rank, heard in self._heard.items() if everything or self._is_over(heard)}
         if silent:
-            self._heard = {rank: at for rank, at in self._heard.items() if rank not in silent}
+            for rank in silent:
+                del self._heard[rank]
             events.append(_missing(silent, None, None))
         for globs, lane in self._lanes.items():
             events += self._due_steps(globs, lane)
         wall_offset = clock.wall_ns() - self._now
         for end, length in sorted(self._intervals):
             if everything or self._now >= end + _grace(length):
+                windows = self._intervals.pop((end, length))
                 end_ns = min(end, self._now) + wall_offset
-                events += self._events(
-                    self._intervals.pop((end, length)), end_ns, self._last_step()
-                )
+                events += self._events(windows, end_ns, self._last_step())
         return events
 
     def _is_over(self, since: int) -> bool:
         return self._waited - since >= self._timeout
 
     def _interval_for(self, rank: int, period: Period) -> RankWindows:
-        """The first that is open or, if it can be, the one after that of the rank's last period.
+        """The interval after that of the rank's last period if it can be, or else the first open.
 
         By arrival alone, one interval could get two of a rank's periods, and the next one none.
         """
         length = period.length_ns
         first = (self._now - _grace(length)) // length + 1
-        number = period.number + self._offsets.get((rank, length), first - period.number)
-        if not first <= number <= first + max(_MAX_GRACE_NS // length, 1):
+        furthest = first + max(_MAX_GRACE_NS // length, 1)
+        offset = self._offsets.get((rank, length), first - period.number)
+        number = period.number + offset
+        if not first <= number <= furthest:
             number = first
         self._offsets[rank, length] = number - period.number
-        if (key := (number * length, length)) not in self._intervals:
+        key = number * length, length
+        if key not in self._intervals:
             self._intervals[key] = RankWindows(once_each=False)
         return self._intervals[key]
 
     def _receive_step(self, rank: int, step: Step, table: Table) -> None:
-        lane = self._lanes.get(step.lane) or self._lanes.setdefault(step.lane, _Lane())
+        if step.lane not in self._lanes:
+            self._lanes[step.lane] = _LaneProgress()
+        lane = self._lanes[step.lane]
         lane.reached[rank] = step.position
         lane.overdue.discard(rank)
         if step.position <= lane.logged:
             why = f"rank {rank} reported a step after it was logged; raise merge_ranks' timeout"
             self._counts.drop(len(table.rows), why)
             return
-        if (round_ := lane.rounds.get(step.position)) is None:
-            round_ = lane.rounds[step.position] = _Round(self._waited, clock.wall_ns())
+        if step.position not in lane.steps:
+            lane.steps[step.position] = _PendingStep(self._waited, clock.wall_ns())
+        pending = lane.steps[step.position]
         if rank == 0:  # the others' clocks mean nothing here
-            round_.end_ns = step.time_ns
-        round_.ranks.add(rank)
-        round_.windows.add(rank, table)
+            pending.end_ns = step.time_ns
+        pending.ranks.add(rank)
+        pending.windows.add(rank, table)
 
-    def _due_steps(self, globs: Lane, lane: _Lane) -> Iterator[Event]:
-        for position in sorted(lane.rounds):
-            round_ = lane.rounds[position]
-            missing = self._ranks - round_.ranks
+    def _due_steps(self, globs: Lane, lane: _LaneProgress) -> Iterator[Event]:
+        for position in sorted(lane.steps):
+            pending = lane.steps[position]
+            missing = self._ranks - pending.ranks
             awaited = {
                 rank
                 for rank in missing - lane.overdue
                 if rank in self._heard and lane.reached.get(rank, _BEFORE_ALL) < position
             }
-            if awaited and not self._is_over(round_.opened):
+            if awaited and not self._is_over(pending.opened):
                 return
             lane.overdue |= awaited
             lane.logged = position
-            del lane.rounds[position]
+            del lane.steps[position]
+            _, number, _ = position
             if missing:
-                yield _missing(missing, position[1], globs)
-            yield from self._events(round_.windows, round_.end_ns, position[1])
+                yield _missing(missing, number, globs)
+            yield from self._events(pending.windows, pending.end_ns, number)
 
     def _events(self, windows: RankWindows, end_ns: int, step: int | None) -> list[Event]:
         try:

@@ -9,26 +9,28 @@ from asyncmon._runtime.checks import brief
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.warn import warn
 from asyncmon.remote._ranks.merger import Merger
-from asyncmon.remote._ranks.store import Receiver
+from asyncmon.remote._ranks.store import StoreReceiver
 
 
 class RankZero:
-    """Once `has_failure` is set, ranks that fall silent are no news, and get no warning."""
+    """Merges what the ranks send, and logs the result."""
 
     def __init__(
         self,
         core: Core,
-        receiver: Receiver,
+        receiver: StoreReceiver,
         world_size: int,
         timeout_ns: int,
         counts: DeliveryCounts,
     ) -> None:
-        self._core, self._receiver = core, receiver
+        self._core = core
+        self._receiver = receiver
         self._merger = Merger(
             world_size, timeout_ns, clock.real_ns(), lambda: core.steps.latest, counts
         )
         self._ranks = set(range(world_size))
         self.has_failure = False
+        """Once a rank has failed, those that fall silent are no news, and get no warning."""
         self.time_to_join: Deadline | None = None
         """If it is set, ranks need not join at all, and are waited for only until then."""
 
@@ -56,7 +58,8 @@ class RankZero:
     def _log(self, events: list[Event]) -> None:
         if self.time_to_join is not None and self._receiver.greeted_by() <= {0}:
             return  # one rank's samples are no merge
-        for event in [] if self.has_failure else events:
-            if event.name == MISSING_RANKS and event.data["step"] is None:
-                warn(f"ranks {brief(event.data['ranks'])} are silent; merging without them")
+        if not self.has_failure:
+            for event in events:
+                if event.name == MISSING_RANKS and event.data["step"] is None:
+                    warn(f"ranks {brief(event.data['ranks'])} are silent; merging without them")
         self._core.publish_later(events)  # so that a slow handler makes no rank look late

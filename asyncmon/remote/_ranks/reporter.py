@@ -18,14 +18,17 @@ from asyncmon.remote._table import Table, identity_of, to_table
 
 _FALLBACK_LENGTH = 10 * 10**9  # for a "step" window that something other than `step()` closed
 
-_Window = tuple[SeriesInfo, StatEvent]
+_SeriesWindow = tuple[SeriesInfo, StatEvent]
 
 
 class _WindowsAndSteps(Patterns):
     """Its globs choose among windows. It hears no other event, so `emit` stays free."""
 
     def matches(self, *names: str) -> bool:
-        return names == (STEP_EVENT,) or (len(names) > 1 and super().matches(*names))
+        is_window = len(names) > 1
+        if is_window:
+            return super().matches(*names)
+        return names == (STEP_EVENT,)
 
 
 class Reporter(MailboxTarget):
@@ -35,14 +38,14 @@ class Reporter(MailboxTarget):
         super().__init__(_WindowsAndSteps(stats.globs), counts, DEFAULT_CAPACITY, "drop_oldest")
         self._core = core
         self._rank = rank
-        self._lanes: dict[Lane, tuple[Patterns, Position]] = {}
-        self._stepped: list[_Window] = []  # their step's own event has yet to come
+        self._lanes: dict[Lane, tuple[Patterns, Position]] = {}  # with each one's last step
+        self._stepped: list[_SeriesWindow] = []  # their step's own event has yet to come
 
     def consumer(self) -> None:
         return None
 
     def take_frames(self) -> Iterator[Frame]:
-        timed: dict[Period, list[_Window]] = {}
+        timed: dict[Period, list[_SeriesWindow]] = {}
         for _ in range(DEFAULT_CAPACITY):  # a busy training thread must not keep it from sending
             if (entry := self.mailbox.take()) is None:
                 break
@@ -50,47 +53,65 @@ class Reporter(MailboxTarget):
             next(self.counts.delivered)
             if not isinstance(event, StatEvent):
                 yield self._end_step(event)
-            elif not event.merged and event.rank == self._rank and (info := event._source.info):
-                if event._source.by_step:
-                    self._stepped.append((info, event))
-                else:
-                    timed.setdefault(self._period_of(info, event), []).append((info, event))
+                continue
+            if event.merged or event.rank != self._rank:
+                continue
+            info = event._source.info
+            if info is None:
+                continue
+            if event._source.by_step:
+                self._stepped.append((info, event))
+            else:
+                period = self._period_of(info, event)
+                timed.setdefault(period, []).append((info, event))
         for period, windows in timed.items():
             yield Frame(Header(period=period), _table_of(windows))
 
     def _period_of(self, info: SeriesInfo, event: StatEvent) -> Period:
         length = self._core.window_of(info)
-        length = _FALLBACK_LENGTH if length == "step" else length
+        if length == "step":
+            length = _FALLBACK_LENGTH
         since_origin = event.end_ns - clock.to_wall(clock.origin_ns)
-        return Period(length, -(-since_origin // length))
+        number = -(-since_origin // length)  # rounded up
+        return Period(length, number)
 
     def _end_step(self, event: Event) -> Frame:
-        number, lane = event.data["step"], tuple(sorted(event.data["match"] or ["*"]))
-        known = self._lanes.get(lane) or (Patterns(lane), (0, number, -1))
-        patterns, (restarts, last, repeats) = known
-        position = restarts + (number < last), number, repeats + 1 if number == last else 0
+        """The frame of the windows that this step has closed."""
+        number = event.data["step"]
+        lane = tuple(sorted(event.data["match"] or ["*"]))
+        if lane in self._lanes:
+            patterns, (restarts, last, repeats) = self._lanes[lane]
+            if number < last:
+                restarts += 1
+            repeats = repeats + 1 if number == last else 0
+            position = restarts, number, repeats
+        else:
+            patterns = Patterns(lane)
+            position = 0, number, 0
         self._lanes[lane] = patterns, position
         # Two threads may end steps at once, and then their windows are interleaved.
-        ours: list[_Window] = []
-        others: list[_Window] = []
+        ours: list[_SeriesWindow] = []
+        others: list[_SeriesWindow] = []
         for window in self._stepped:
             info, closed = window
-            is_ours = closed.step == number and (lane == ("*",) or patterns.matches(info.name))
-            (ours if is_ours else others).append(window)
+            if closed.step == number and (lane == ("*",) or patterns.matches(info.name)):
+                ours.append(window)
+            else:
+                others.append(window)
         self._stepped = others
         return Frame(Header(step=Step(lane, position, event.time_ns)), _table_of(ours))
 
 
-def _table_of(windows: list[_Window]) -> Table:
-    """With one row for each series, which lasts from its first window's start to its last's end."""
+def _table_of(windows: list[_SeriesWindow]) -> Table:
+    """A row for each series, which lasts from its first window's start to its last one's end."""
     by_series: dict[Hashable, tuple[SeriesInfo, list[StatEvent]]] = {}
     for info, event in windows:
-        by_series.setdefault(identity_of(info), (info, []))[1].append(event)
-    series = by_series.values()
-    return to_table(
-        [
-            (info, summarise([event._source.aggregate() for event in events]))
-            for info, events in series
-        ],
-        [max(events[-1].end_ns - events[0].start_ns, 0) for _, events in series],
-    )
+        _, events = by_series.setdefault(identity_of(info), (info, []))
+        events.append(event)
+    entries = []
+    spans_ns = []
+    for info, events in by_series.values():
+        samples = summarise([event._source.aggregate() for event in events])
+        entries.append((info, samples))
+        spans_ns.append(max(events[-1].end_ns - events[0].start_ns, 0))
+    return to_table(entries, spans_ns)

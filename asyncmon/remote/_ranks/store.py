@@ -44,7 +44,8 @@ class News(NamedTuple):
     has_failed: bool = False
 
 
-_encode, _decoder = msgspec.msgpack.encode, msgspec.msgpack.Decoder(_Value)
+_encode = msgspec.msgpack.encode
+_decoder = msgspec.msgpack.Decoder(_Value)
 
 
 class RevocableStore:
@@ -55,7 +56,8 @@ class RevocableStore:
     """
 
     def __init__(self, store: Store) -> None:
-        self.store, self.is_revoked = store, False
+        self.store = store
+        self.is_revoked = False
 
     def __getattr__(self, method: str) -> Any:
         if self.is_revoked:
@@ -63,31 +65,39 @@ class RevocableStore:
         return getattr(self.store, method)
 
 
+def first_line(error: Exception) -> str:
+    """What a store's error says, without the C++ stack that torch adds."""
+    return str(error).partition("\n")[0]
+
+
 def join(store: Store, rank: int) -> str:
     """The prefix of this merge's keys. The nth call in each rank's process gives the same one."""
-    key, me = f"asyncmon/joined/{rank}", identity.token().encode()
+    key = f"asyncmon/joined/{rank}"
+    me = identity.token().encode()
     process, _, count = _read(store, key).partition(b" ")
     number = int(count) + 1 if process == me else 1
     store.set(key, b"%s %d" % (me, number))
     return f"asyncmon/{number}"
 
 
-class Sender:
+class StoreSender:
     """Any rank's end."""
 
     def __init__(self, store: Store, prefix: str, rank: int, world_size: int) -> None:
         self._store = store
-        self._turn_key, self._mail_key, self._last_key = (
-            f"{prefix}/{kind}/{rank}" for kind in ("turn", "mail", "last")
-        )
-        self._portion = min(_MAX_VALUE, _MAX_FETCH // world_size)
-        self._id, self._reader, self._turn = os.urandom(8), _attempt(), 0
+        self._turn_key = _key(prefix, "turn", rank)
+        self._mail_key = _key(prefix, "mail", rank)
+        self._last_key = _key(prefix, "last", rank)
+        self._portion = min(_MAX_VALUE, _MAX_FETCH // world_size)  # bytes that it sends in a turn
+        self._id = os.urandom(8)
+        self._reader = _attempt()  # rank 0's id, once that is known
+        self._turn = 0  # the latest that it has taken
         self.waiting = bytearray()
         greeting = _encode(_Value(self._id, self._reader))
         store.multi_set([self._last_key, self._mail_key], [_EMPTY, greeting])
 
     def put(self, message: bytes) -> bool:
-        """False if there is no room."""
+        """Keep it for `send`. False if there is no room."""
         has_room = len(self.waiting) < MAX_WAITING
         if has_room:
             self.waiting += with_length(message)
@@ -103,6 +113,7 @@ class Sender:
         return self._turn > 0
 
     def can_leave(self) -> bool:
+        """Whether all that waits fits into its last value."""
         return len(self.waiting) <= self._portion
 
     def leave(self, has_failed: bool) -> None:
@@ -114,7 +125,8 @@ class Sender:
         turn = _decode(_read(self._store, self._turn_key))
         if turn is None or turn.reader != self._id or turn.turn <= self._turn:
             return False
-        self._reader, self._turn = turn.writer, turn.turn
+        self._reader = turn.writer
+        self._turn = turn.turn
         return True
 
     def _write(self, key: str, has_failed: bool = False) -> None:
@@ -123,31 +135,38 @@ class Sender:
         del self.waiting[: self._portion]
 
 
-class _Peer:
+class _RankStream:
+    """What rank 0 knows of one rank that has greeted it."""
+
     def __init__(self, writer: bytes) -> None:
-        self.id, self.turn, self.has_left = writer, 1, False
-        self.reader = MessageReader()
+        self.writer = writer
+        self.turn = 1  # the latest that it was given
+        self.has_left = False
+        self.messages = MessageReader()
 
 
-class Receiver:
+class StoreReceiver:
     """Rank 0's end."""
 
     def __init__(self, store: Store, prefix: str, world_size: int) -> None:
-        self._store, self._id, self._attempt = store, os.urandom(8), _attempt()
-        self._turn_keys, self._mail_keys, self._last_keys = (
-            [f"{prefix}/{kind}/{rank}" for rank in range(world_size)]
-            for kind in ("turn", "mail", "last")
-        )
-        self._peers: dict[int, _Peer] = {}
+        self._store = store
+        self._id = os.urandom(8)
+        self._attempt = _attempt()
+        self._turn_keys = [_key(prefix, "turn", rank) for rank in range(world_size)]
+        self._mail_keys = [_key(prefix, "mail", rank) for rank in range(world_size)]
+        self._last_keys = [_key(prefix, "last", rank) for rank in range(world_size)]
+        self._streams: dict[int, _RankStream] = {}
         for key in self._last_keys + self._mail_keys:  # `multi_get` would wait for a missing key
             _read(store, key)
 
     def fetch(self) -> Iterator[News]:
+        """What the ranks have sent since the last call. It gives them their next turns."""
         for first in range(0, len(self._last_keys), _RANKS_A_CALL):
             group = slice(first, first + _RANKS_A_CALL)
             # `last` is read first, so any mail that was sent before it is seen too.
             values = self._store.multi_get(self._last_keys[group] + self._mail_keys[group])
-            pairs = zip(values, values[len(values) // 2 :], strict=False)
+            half = len(values) // 2
+            pairs = zip(values[:half], values[half:], strict=True)
             writes: dict[str, bytes] = {}
             for rank, (last, mail) in enumerate(pairs, first):
                 if mail != _EMPTY or last != _EMPTY:
@@ -156,7 +175,7 @@ class Receiver:
                 self._store.multi_set(list(writes), list(writes.values()))
 
     def greeted_by(self) -> set[int]:
-        return set(self._peers)
+        return set(self._streams)
 
     def delete_keys(self) -> None:
         for key in self._turn_keys + self._mail_keys + self._last_keys:
@@ -165,31 +184,43 @@ class Receiver:
     def _news_of(
         self, rank: int, mail: _Value | None, last: _Value | None, writes: dict[str, bytes]
     ) -> Iterator[News]:
-        peer = self._peers.get(rank)
-        if mail and not mail.turn and not (peer and peer.id == mail.writer):  # a greeting
-            peer = self._peers[rank] = _Peer(mail.writer)
-            writes[self._turn_keys[rank]] = _encode(_Value(self._id, peer.id, peer.turn))
-        if peer is None or peer.has_left:
+        """The news in a rank's two values. Its answers are added to `writes`."""
+        stream = self._streams.get(rank)
+        known_writer = stream.writer if stream else None
+        if mail and mail.turn == 0 and mail.writer != known_writer:  # a greeting
+            stream = _RankStream(mail.writer)
+            self._streams[rank] = stream
+            writes[self._turn_keys[rank]] = _encode(_Value(self._id, stream.writer, stream.turn))
+        if stream is None or stream.has_left:
             return
-        if mail and (mail.writer, mail.reader, mail.turn) == (peer.id, self._id, peer.turn):
-            peer.turn += 1
+        awaited = stream.writer, self._id, stream.turn
+        if mail and (mail.writer, mail.reader, mail.turn) == awaited:
+            stream.turn += 1
             writes[self._mail_keys[rank]] = _EMPTY
-            writes[self._turn_keys[rank]] = _encode(_Value(self._id, peer.id, peer.turn))
-            yield News(rank, peer.reader.feed(mail.data))
-        if last and last.writer == peer.id and last.reader in (self._id, self._attempt):
-            peer.has_left, writes[self._last_keys[rank]] = True, _EMPTY
-            yield News(rank, peer.reader.feed(last.data), True, last.has_failed)
+            writes[self._turn_keys[rank]] = _encode(_Value(self._id, stream.writer, stream.turn))
+            yield News(rank, stream.messages.feed(mail.data))
+        if last and last.writer == stream.writer and last.reader in (self._id, self._attempt):
+            stream.has_left = True
+            writes[self._last_keys[rank]] = _EMPTY
+            messages = stream.messages.feed(last.data)
+            yield News(rank, messages, has_left=True, has_failed=last.has_failed)
+
+
+def _key(prefix: str, kind: str, rank: int) -> str:
+    return f"{prefix}/{kind}/{rank}"
 
 
 def _read(store: Store, key: str) -> bytes:
-    """Unlike `get`, it makes a missing key rather than wait for it."""
+    """The key's value. Unlike `get`, it makes a missing key rather than wait for it."""
     value: bytes = store.compare_set(key, "", _EMPTY)
     return value
 
 
 def _decode(value: bytes) -> _Value | None:
+    if value == _EMPTY:
+        return None
     try:
-        return None if value == _EMPTY else _decoder.decode(value)
+        return _decoder.decode(value)
     except msgspec.DecodeError:  # of another version; that rank is then named as missing
         return None
 

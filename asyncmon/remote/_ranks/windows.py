@@ -25,7 +25,7 @@ from asyncmon.remote._table import (
 )
 
 _GROUP = 128  # tables that are merged together: many for numpy, and few for the CPU's cache
-_MAX_MERGED = 16
+_MAX_MERGED = 16  # tables of such groups, before those are merged in turn
 
 
 @dataclass
@@ -39,27 +39,36 @@ class _AcrossRanks:
 
 
 class RankWindows:
-    """With `once_each`, a rank adds one table at most, so tables are merged as they come."""
+    """Gathers the ranks' tables of one step or interval.
+
+    With `once_each`, a rank adds one table at most, so tables are merged as they come.
+    """
 
     def __init__(self, once_each: bool) -> None:
         self._once_each = once_each
-        self._by_rank: dict[int, Table] = {}
+        self._by_rank: dict[int, Table] = {}  # those that have yet to be merged
         self._merged: list[Table] = []
         self._series: dict[Hashable, _AcrossRanks] = {}
 
     def add(self, rank: int, table: Table) -> None:
         if len(table.rows):
-            earlier = self._by_rank.get(rank)
-            self._by_rank[rank] = table if earlier is None else merge([earlier, table])
+            if rank in self._by_rank:
+                table = merge([self._by_rank[rank], table])
+            self._by_rank[rank] = table
         if self._once_each and len(self._by_rank) >= _GROUP:
             self._merge_ranks()
 
     def events(self, end_ns: int, step: int | None) -> list[StatEvent]:
-        """Each lasts as long as its longest window. Raises `ValueError` for impossible samples."""
+        """An event for each series, which lasts as long as its longest window.
+
+        Raises `ValueError` if no samples can have given one of them.
+        """
         self._merge_ranks()
         tables = self._merged
-        entries = from_table(tables[0] if len(tables) == 1 else merge(tables)) if tables else []
-        return [self._event(info, samples, end_ns, step) for info, samples in entries]
+        if not tables:
+            return []
+        table = tables[0] if len(tables) == 1 else merge(tables)
+        return [self._event(info, samples, end_ns, step) for info, samples in from_table(table)]
 
     def _event(
         self, info: SeriesInfo, samples: Aggregate, end_ns: int, step: int | None
@@ -68,13 +77,13 @@ class RankWindows:
         if series.levels:
             samples = _joined_gauge(info, series, samples.summary.nonfinite)
         elif series.last:
-            samples.summary._last = series.last[1]
+            _, samples.summary._last = series.last
         start_ns = end_ns - series.span_ns
         source = WindowSource(info, [samples], by_step=self._once_each)
         event = StatEvent._of_window(source, start_ns, end_ns, step)
         event.merged = True
         if series.slowest and info.unit in SECONDS and info.kind in ("samples", "timer"):
-            event.slowest_rank = series.slowest[1]
+            _, event.slowest_rank = series.slowest
         return event
 
     def _merge_ranks(self) -> None:
@@ -88,37 +97,45 @@ class RankWindows:
                 self._merged = [merge(self._merged)]
 
     def _compare_ranks(self, grouped: GroupedRows, ranks: list[int]) -> None:
-        rows, starts = grouped.rows, grouped.starts
-        rank_of_row, has_samples = np.array(ranks)[grouped.table_of_row], rows[:, COUNT] > 0
+        """Note for each series what its rows, one for each rank, would lose in their merge."""
+        rows = grouped.rows
+        rank_of_row = np.array(ranks)[grouped.table_of_row]
+        has_samples = rows[:, COUNT] > 0
         with np.errstate(all="ignore"):
             mean = np.where(has_samples, means(rows), -np.inf)
-        greatest = np.fmax.reduceat(mean, starts)
-        slowest = grouped.last_where(mean == greatest[grouped.series_of_row])
-        last, edges = grouped.last_where(has_samples), [*starts.tolist(), len(rows)]
-        found = zip(
-            grouped.series,
-            np.maximum.reduceat(rows[:, SPAN_NS], starts).tolist(),
-            has_samples[last].tolist(),
-            zip(greatest.tolist(), rank_of_row[slowest].tolist(), strict=True),
-            zip(rank_of_row[last].tolist(), rows[last, LAST].tolist(), strict=True),
-            strict=True,
-        )
-        for index, (info, span, is_measured, slow, newest) in enumerate(found):
-            series = self._series.get(key := identity_of(info)) or _AcrossRanks()
-            self._series[key], series.span_ns = series, max(series.span_ns, int(span))
-            if is_measured:
-                series.slowest = max(series.slowest or slow, slow)
-                series.last = max(series.last or newest, newest)
+
+        # Each of these has an item for each series.
+        greatest_mean = np.fmax.reduceat(mean, grouped.starts)
+        slowest_row = grouped.last_where(mean == greatest_mean[grouped.series_of_row])
+        last_row = grouped.last_where(has_samples)
+        spans_ns = np.maximum.reduceat(rows[:, SPAN_NS], grouped.starts).tolist()
+        is_measured = has_samples[last_row].tolist()
+        slowests = list(zip(greatest_mean.tolist(), rank_of_row[slowest_row].tolist(), strict=True))
+        last_samples = rows[last_row, LAST].tolist()
+        lasts = list(zip(rank_of_row[last_row].tolist(), last_samples, strict=True))
+
+        edges = [*grouped.starts.tolist(), len(rows)]
+        for index, info in enumerate(grouped.series):
+            key = identity_of(info)
+            series = self._series.get(key) or _AcrossRanks()
+            self._series[key] = series
+            series.span_ns = max(series.span_ns, int(spans_ns[index]))
+            if is_measured[index]:
+                slowest = slowests[index]
+                last = lasts[index]
+                series.slowest = max(series.slowest or slowest, slowest)
+                series.last = max(series.last or last, last)
             if info.kind == "gauge":
-                own = edges[index] + np.flatnonzero(has_samples[edges[index] : edges[index + 1]])
+                start, end = edges[index : index + 2]
+                own = start + np.flatnonzero(has_samples[start:end])
                 levels = rows[own, MIN], rows[own, MAX], mean[own], rows[own, LAST]
                 series.levels += np.array(levels).T.tolist()
 
 
 def _joined_gauge(info: SeriesInfo, series: _AcrossRanks, nonfinite: int) -> Aggregate:
-    """Its rule joins each figure. The ranks' extremes may not coincide, so those are bounds."""
+    """Each figure, joined by the gauge's rule. Extremes may not coincide, so those are bounds."""
     rule = MERGE_RULES[info.merge or "sum"]
-    low, high, mean, last = (rule(list(each)) for each in zip(*series.levels, strict=True))
+    low, high, mean, last = (rule(list(figure)) for figure in zip(*series.levels, strict=True))
     seconds = max(series.span_ns / 1e9, INSTANT)
     joined = summarise([(low, INSTANT), (high, INSTANT), (mean, seconds), (last, INSTANT)])
     joined.summary._nonfinite += nonfinite

@@ -33,11 +33,13 @@ class WorkerInitializer:
     """Made in the parent, and called in each worker. It pickles if `then` does."""
 
     def __init__(self, bus: Bus, then: Callable[..., object] | None) -> None:
+        core = core_of(bus)
         self._bus = bus
         self._then = then
         self._parent = identity.token()
-        self._address, self._token = parent.address_for(core_of(bus)), core_of(bus).token
-        self._from_import: tuple[Target, ...] = ()
+        self._address = parent.address_for(core)
+        self._bus_token = core.token
+        self._from_import: tuple[Target, ...] = ()  # a spawned worker's copies of the handlers
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_from_import": ()}
@@ -50,7 +52,7 @@ class WorkerInitializer:
     def __call__(self, *args: object) -> None:
         if identity.token() != self._parent:  # a pool of threads needs nothing
             copies = [*self._from_import, *forked_copies(core_of(self._bus))]
-            worker.attach(self._bus, self._address, self._token, copies)
+            worker.attach(self._bus, self._address, self._bus_token, copies)
         if self._then is not None:
             self._then(*args)
 
@@ -60,6 +62,7 @@ class WorkerInitializer:
 
 
 def _at_exit(deadline: Deadline) -> None:
+    """Take in the last samples of this process's workers, and then send all to its parent."""
     parent.fetch(None, Deadline(min(deadline.left or 0, protocol.PATIENCE / 2)))
     worker.leave(Deadline(min(deadline.left or 0, protocol.PATIENCE)))
 

@@ -27,7 +27,7 @@ from asyncmon._runtime.warn import warn
 from asyncmon.remote._absorb import receive, withdraw
 from asyncmon.remote._messages import MessageReader, with_length
 from asyncmon.remote._workers import protocol
-from asyncmon.remote._workers.protocol import GOODBYE, NUMBER, TERMINATED, Address, Greeting
+from asyncmon.remote._workers.protocol import GOODBYE, NUMBER, TERMINATED, Greeting, ParentAddress
 
 _READ_SIZE = 2**18
 _MAX_GREETING = 1024
@@ -39,7 +39,7 @@ _requests = itertools.count(1)
 _answers = Wakeup()
 
 
-def address_for(core: Core) -> Address:
+def address_for(core: Core) -> ParentAddress:
     """Where this bus's workers connect. The first call starts the thread."""
     _cores[core.token] = core
     if not _servers or not _servers[-1].is_accepting:
@@ -49,23 +49,34 @@ def address_for(core: Core) -> Address:
 
 def fetch(core: Core | None, deadline: Deadline) -> bool:
     """Wait for all that the workers of this bus, or of any, have recorded so far."""
-    workers = [each for each in list(_workers) if core in (None, each.core)]
+    workers = [worker for worker in list(_workers) if core in (None, worker.core)]
     request = next(_requests)
-    return _answers.wait(
-        lambda: sum(each.has_answered(request) for each in workers) == len(workers), deadline.left
-    )
+
+    def have_all_answered() -> bool:
+        answers = [worker.has_answered(request) for worker in workers]  # a list, so all are asked
+        return all(answers)
+
+    return _answers.wait(have_all_answered, deadline.left)
 
 
 class _Worker:
+    """One bus of a worker that has greeted, and what it has been asked."""
+
     def __init__(self, connection: protocol.Socket, pid: int, core: Core) -> None:
-        self._connection, self.pid, self.core = connection, pid, core
-        self._source: str | None = None
+        self._connection = connection
+        self.pid = pid
+        self.core = core
+        self._source: str | None = None  # of its frames, once one has come
         self._asking = native.Lock()
-        self._asked = self._answered = 0
+        self._asked = 0  # the number of the latest request that it was sent
+        self._answered = 0  # and of the latest that it has answered
         _workers.add(self)
 
     def has_answered(self, request: int) -> bool:
-        """Ask if need be. One request is out at a time, so a frozen worker fills no buffer."""
+        """Whether it has answered this request or a later one, or has ended. It asks if need be.
+
+        One request is out at a time, so a frozen worker fills no buffer.
+        """
         with self._asking:
             if self._asked <= self._answered < request and self in _workers:
                 self._asked = next(_requests)
@@ -77,7 +88,7 @@ class _Worker:
             self._connection.send(with_length(NUMBER.pack(number)))
 
     def take_in(self, message: memoryview) -> bool:
-        """Whether more may follow."""
+        """Absorb a frame, and return whether more may follow."""
         [request] = NUMBER.unpack_from(message)
         try:
             self._source = receive(self.core, message[NUMBER.size :], is_inline=False)
@@ -96,19 +107,21 @@ class _Worker:
         _answers.notify()
 
 
-class _Connection:
+class _WorkerConnection:
     """It begins unknown. Its greeting makes it a worker's, or that worker's SIGTERM alarm."""
 
     def __init__(self, connection: protocol.Socket, secret: bytes) -> None:
-        self.socket, self._secret = connection, secret
+        self.socket = connection
+        self._secret = secret
         self._reader = MessageReader()
-        self._pid: int | None = None
+        self._pid: int | None = None  # once it has greeted
         self._worker: _Worker | None = None
-        self.kill_by: Deadline | None = None
+        self.kill_by: Deadline | None = None  # once it has told of a SIGTERM
 
     def read(self) -> bool:
-        """Whether it stays open."""
-        if not (data := self.socket.recv(_READ_SIZE)):
+        """Act on what has come, and return whether the connection stays open."""
+        data = self.socket.recv(_READ_SIZE)
+        if not data:
             return False
         if self._worker is not None:
             return all(map(self._worker.take_in, self._reader.feed(data)))
@@ -116,10 +129,12 @@ class _Connection:
             self._note_sigterm()
             return True
         messages = self._reader.feed(data)
-        return self._greet(messages[0]) if messages else self._reader.held < _MAX_GREETING
+        if messages:
+            return self._greet(messages[0])
+        return self._reader.held < _MAX_GREETING
 
     def kill_if_stuck(self) -> None:
-        """Catching SIGTERM must keep no worker alive."""
+        """Kill a worker whose time is up. Catching SIGTERM must keep none alive."""
         if self._pid is not None and self.kill_by is not None and not self.kill_by.left:
             self.kill_by = None
             with contextlib.suppress(OSError):  # it holds the connection, so the id is its own
@@ -146,20 +161,21 @@ class _Connection:
         return True
 
     def _note_sigterm(self) -> None:
-        if self.kill_by is None:
-            self.kill_by = Deadline(protocol.PATIENCE)
-            for worker in self._unfinished():
+        if self.kill_by is not None:
+            return
+        self.kill_by = Deadline(protocol.PATIENCE)
+        for worker in list(_workers):
+            if worker.pid == self._pid:
                 worker.send(TERMINATED)
-
-    def _unfinished(self) -> list[_Worker]:
-        return [worker for worker in list(_workers) if worker.pid == self._pid]
 
 
 class _Server:
+    """A listener, and the thread that serves it and its connections."""
+
     def __init__(self) -> None:
         self._listener, self.address = protocol.listen()
         self._listener.setblocking(False)
-        self._connections: set[_Connection] = set()
+        self._connections: set[_WorkerConnection] = set()
         self._selector = protocol.new_selector()
         self._selector.register(self._listener, selectors.EVENT_READ)
         self.is_accepting = True
@@ -168,21 +184,29 @@ class _Server:
             raise error
 
     def close_in_child(self) -> None:
-        """So that each worker sees its parent hang up, whatever its siblings do."""
+        """Close a fork's copies of the sockets, or no worker would see its parent hang up."""
         protocol.close(self._listener)
         for connection in self._connections:
             protocol.close(connection.socket)
 
     def _serve(self) -> None:
         while self.is_accepting or self._connections:
-            ending = {each: each.kill_by for each in self._connections if each.kill_by}
-            timeout = min([each.left or 0 for each in ending.values()], default=None)
+            ending = self._ending()
+            timeout = min((deadline.left or 0 for deadline in ending.values()), default=None)
             ready = [key.data for key, _ in self._selector.select(timeout)]
             for connection in ending.keys() - ready:
                 connection.kill_if_stuck()
             for connection in ready:
-                work = functools.partial(self._read, connection) if connection else self._accept
-                call_between_forks(work)
+                if connection is None:  # it is the listener
+                    call_between_forks(self._accept)
+                else:
+                    call_between_forks(functools.partial(self._read, connection))
+
+    def _ending(self) -> dict[_WorkerConnection, Deadline]:
+        """Those that have told of a SIGTERM, with the time by which they must have closed."""
+        return {
+            connection: connection.kill_by for connection in self._connections if connection.kill_by
+        }
 
     def _accept(self) -> None:
         try:
@@ -197,10 +221,11 @@ class _Server:
             return
         accepted = protocol.socket_of(descriptor)
         accepted.setblocking(False)
-        self._connections.add(connection := _Connection(accepted, self.address.secret))
+        connection = _WorkerConnection(accepted, self.address.secret)
+        self._connections.add(connection)
         self._selector.register(accepted, selectors.EVENT_READ, connection)
 
-    def _read(self, connection: _Connection) -> None:
+    def _read(self, connection: _WorkerConnection) -> None:
         try:
             is_open = connection.read()
         except BlockingIOError:

@@ -22,15 +22,15 @@ from asyncmon._runtime.descriptors import moved_up
 Socket = _socket.socket  # gevent leaves this one alone, and its own serves one thread only
 
 NUMBER = struct.Struct("<q")
-UNASKED = 0
-GOODBYE = -1
+UNASKED = 0  # before a frame that answers no request
+GOODBYE = -1  # before a worker's last frame
 TERMINATED = -2  # in a request's place: the worker has been sent SIGTERM
 
 PATIENCE = 2.0  # seconds that either side waits for the other, when the worker is ending
 
 
-class Address(NamedTuple):
-    """Any local process can connect, but only those that know the secret are listened to."""
+class ParentAddress(NamedTuple):
+    """Where a parent listens. Any local process can connect, but it must know the secret."""
 
     family: int
     name: Any
@@ -43,14 +43,14 @@ class Greeting(msgspec.Struct):
     bus_token: bytes | None  # without one, the connection only tells of a SIGTERM
 
 
-def listen() -> tuple[Socket, Address]:
-    """It makes no file, so it works with any `TMPDIR`, and a killed parent leaves nothing."""
+def listen() -> tuple[Socket, ParentAddress]:
+    """A new listener. It has no file, so any `TMPDIR` works and a kill leaves nothing."""
     if sys.platform == "linux":
         name = f"\0asyncmon-{os.urandom(16).hex()}"
         listener = socket.create_server(name, family=socket.AF_UNIX, backlog=1024)
     else:
         listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-    address = Address(listener.family, listener.getsockname(), os.urandom(16))
+    address = ParentAddress(listener.family, listener.getsockname(), os.urandom(16))
     return socket_of(listener.detach()), address
 
 
@@ -59,7 +59,7 @@ def socket_of(descriptor: int) -> Socket:
 
 
 def new_selector() -> selectors.BaseSelector:
-    """Not epoll or kqueue, whose state a forked child would share."""
+    """One that polls. A forked child would share the state of epoll or kqueue."""
     if sys.platform == "win32":
         return selectors.SelectSelector()
 

@@ -34,67 +34,73 @@ from asyncmon.remote._workers.protocol import (
     NUMBER,
     TERMINATED,
     UNASKED,
-    Address,
     Greeting,
+    ParentAddress,
 )
 
-_INTERVAL = 0.25
+_INTERVAL = 0.25  # seconds between the frames that nobody has asked for
+_READ_SIZE = 2**16
 _ALL = Patterns("*")
 
-_senders: dict[Core, "_Sender"] = {}
-_alarms: list["_Connection"] = []
+_uplinks: dict[Core, "_Uplink"] = {}
+_alarms: list["_ParentConnection"] = []  # at most one, through which SIGTERM tells the parent
 _sending = DeferringLock()
 _hung_up = Wakeup()
 
 
-def attach(bus: Bus, address: Address, bus_token: bytes, copies: list[Target]) -> None:
+def attach(bus: Bus, address: ParentAddress, bus_token: bytes, copies: list[Target]) -> None:
     """From now on the bus's samples and reports go to the parent's bus of that token.
 
     `copies` are the handlers that the parent has too.
     """
-    if (core := core_of(bus)) in _senders:
+    core = core_of(bus)
+    if core in _uplinks:
         return
     try:
-        connection = _Connection(address, bus_token)
+        connection = _ParentConnection(address, bus_token)
     except OSError as error:
         warn(f"this worker cannot reach its parent, and logs its own samples: {error!r}")
     else:
         core.close_windows()  # earlier samples are this process's own
         leave_to_originals(copies, _ALL)
-        _senders[core] = _Sender(bus, connection)
+        _uplinks[core] = _Uplink(bus, connection)
         _catch_signals(address)
 
 
-def _catch_signals(address: Address) -> None:
-    """Leaving `with Pool()` terminates the workers, as a rule just after their last task."""
-    signals.catch(_Sender, timeout=protocol.PATIENCE / 2)
+def _catch_signals(address: ParentAddress) -> None:
+    """Leave in order on SIGTERM, which `with Pool()` sends just after a worker's last task."""
+    signals.catch(_Uplink, timeout=protocol.PATIENCE / 2)
     if signals.catches_sigterm() and not _alarms:
         with contextlib.suppress(OSError):
-            _alarms.append(_Connection(address, None))
-            signals.tell_of_sigterm(_alarms[0].socket.fileno())
+            alarm = _ParentConnection(address, None)
+            _alarms.append(alarm)
+            signals.tell_of_sigterm(alarm.socket.fileno())
 
 
 def leave(deadline: Deadline) -> None:
     """Send what is left, and wait until the parent has it."""
-    senders = list(_senders.values())
-    for sender in senders:
-        sender.say_goodbye(deadline)
-    _hung_up.wait(lambda: not any(sender.is_open for sender in senders), deadline.left)
+    uplinks = list(_uplinks.values())
+    for uplink in uplinks:
+        uplink.say_goodbye(deadline)
+    _hung_up.wait(lambda: not any(uplink.is_open for uplink in uplinks), deadline.left)
 
 
-class _Connection:
-    """Making one waits until the parent knows this worker."""
+class _ParentConnection:
+    """Messages to and from the parent. Making one waits until the parent knows this worker."""
 
-    def __init__(self, address: Address, bus_token: bytes | None) -> None:
+    def __init__(self, address: ParentAddress, bus_token: bytes | None) -> None:
         self.socket = protocol.socket_of(protocol.Socket(address.family).detach())
         self._selector = protocol.new_selector()
         self._selector.register(self.socket, selectors.EVENT_READ)
-        self._reader, self._messages = MessageReader(), deque[memoryview]()
+        self._reader = MessageReader()
+        self._messages = deque[memoryview]()
         try:
             self.socket.settimeout(None)
             self.socket.connect(address.name)
-            self.send(msgspec.msgpack.encode(Greeting(address.secret, os.getpid(), bus_token)))
-            self._wait_for(1 if bus_token is None else 2, protocol.PATIENCE * 5)
+            greeting = Greeting(address.secret, os.getpid(), bus_token)
+            self.send(msgspec.msgpack.encode(greeting))
+            answers = 1 if bus_token is None else 2  # the stall limits, and a bus's first request
+            self._wait_for(answers, protocol.PATIENCE * 5)
         except OSError:
             self.socket.close()
             raise
@@ -103,7 +109,7 @@ class _Connection:
         self.socket.sendall(with_length(message))
 
     def receive(self, timeout: float | None) -> bytes | None:
-        """Raises `OSError` once the parent has hung up."""
+        """The next message, if one comes in time. Raises `OSError` once the parent has hung up."""
         self._wait_for(1, timeout)
         return bytes(self._messages.popleft()) if self._messages else None
 
@@ -113,34 +119,43 @@ class _Connection:
     def _wait_for(self, count: int, timeout: float | None) -> None:
         deadline = Deadline(timeout)
         while len(self._messages) < count and self._selector.select(deadline.left):
-            if not (data := self.socket.recv(2**16)):
+            data = self.socket.recv(_READ_SIZE)
+            if not data:
                 raise ConnectionResetError("the parent hung up")
             self._messages += self._reader.feed(data)
 
 
-class _Sender:
-    def __init__(self, bus: Bus, connection: _Connection) -> None:
-        self._core, self._connection = core_of(bus), connection
-        self.is_open, self._has_left = True, False
+class _Uplink:
+    """Sends one bus's frames to the parent, from a thread of its own."""
+
+    def __init__(self, bus: Bus, connection: _ParentConnection) -> None:
+        self._core = core_of(bus)
+        self._connection = connection
+        self.is_open = True  # until its thread ends, when the parent has hung up
+        self._has_left = False  # if so, it sends no more
         self._core.is_muted = True
         self._gatherer = Gatherer(bus, _ALL)
         self._levels: object = [], []  # the gauges and blocks in flight that the parent has
-        if is_greeted := connection.has_message():  # else the parent is frozen for now
+        is_greeted = connection.has_message()  # else the parent is frozen for now
+        if is_greeted:
             self._watch_like_parent()
         if error := start_thread("asyncmon-worker", lambda: self._serve(is_greeted)):
             raise error
 
     def send(self, request: int) -> None:
+        """Send a frame, unless it is unasked and has nothing new. Call it under `_sending`."""
         if self._has_left:
             return
         self._has_left = request == GOODBYE
-        header, table = frame = self._gatherer.take()
-        levels = header.gauges, header.in_flight
-        if request != UNASKED or len(table.rows) or header.reports or levels != self._levels:
-            self._levels = levels
-            data = self._gatherer.encode(frame, self._gatherer.next_number())
-            with contextlib.suppress(OSError):  # `_serve` sees that too
-                self._connection.send(NUMBER.pack(request) + data)
+        frame = self._gatherer.take()
+        levels = frame.header.gauges, frame.header.in_flight
+        has_news = len(frame.table.rows) or frame.header.reports or levels != self._levels
+        if request == UNASKED and not has_news:
+            return
+        self._levels = levels
+        data = self._gatherer.encode(frame, self._gatherer.next_number())
+        with contextlib.suppress(OSError):  # `_serve` sees that too
+            self._connection.send(NUMBER.pack(request) + data)
 
     def say_goodbye(self, deadline: Deadline) -> None:
         with contextlib.suppress(OSError):  # the host may have closed all descriptors
@@ -153,7 +168,8 @@ class _Sender:
         self._gatherer.close()
 
     def _watch_like_parent(self) -> None:
-        watch_like_parent(self._core, json.loads(self._connection.receive(None) or b""))
+        stall_limits = json.loads(self._connection.receive(None) or b"")
+        watch_like_parent(self._core, stall_limits)
 
     def _serve(self, is_greeted: bool) -> None:
         try:
@@ -161,7 +177,9 @@ class _Sender:
                 self._watch_like_parent()
             while True:
                 request = self._connection.receive(_INTERVAL)
-                number = UNASKED if request is None else NUMBER.unpack(request)[0]
+                number = UNASKED
+                if request is not None:
+                    [number] = NUMBER.unpack(request)
                 if number == TERMINATED:
                     signals.terminate(signal.SIGTERM)
                 else:
@@ -180,8 +198,9 @@ class _Sender:
 def _reset_in_child() -> None:
     while _alarms:
         protocol.close(_alarms.pop().socket)
-    while _senders:
-        _senders.popitem()[1].close_in_child()
+    while _uplinks:
+        _, uplink = _uplinks.popitem()
+        uplink.close_in_child()
 
 
 after_fork(Layer.FEATURES, _reset_in_child)
