@@ -16,18 +16,20 @@ from asyncmon._runtime import identity, native
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.warn import warn
 from asyncmon._tracking.folder import Attempt, Peer, Visit
-from asyncmon._tracking.job import Job, first_line
+from asyncmon._tracking.job import Membership
+from asyncmon.remote._ranks.store import Store, first_line
 
 _POLL = 0.02
 _PATIENCE = 30.0  # seconds for the rank that decides
 # Seconds for which a rank with an empty folder lets one go first that may know of earlier attempts.
-_DEFERENCE, _DEFERENCE_AFTER_RESTART = 1.0, 5.0
+_DEFERENCE = 1.0
+_DEFERENCE_AFTER_RESTART = 5.0
 
 
 class Applicant:
     """This process, as it asks for its place in a folder."""
 
-    def __init__(self, folder: Path, job: Job, config: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, job: Membership, config: dict[str, Any]) -> None:
         self._folder = folder
         self._job = job
         self._has_config = bool(config)
@@ -62,15 +64,12 @@ class Applicant:
                 warn(f"rank {self._job.rank} lost the job's store: {first_line(error)}")
         return self._decide(may_join=True)
 
-    def _agree_through(self, store: Any) -> Attempt:
+    def _agree_through(self, store: Store) -> Attempt:
+        """The first rank to get here decides. If it takes too long, another does."""
         if identity.has_other_hosts() and not any(self._folder.glob("*.jsonl")):
-            store.add("empty", 1)
-            deadline = Deadline(_DEFERENCE_AFTER_RESTART if identity.is_restart() else _DEFERENCE)
-            while deadline.left and not store.add("deciding", 0):
-                if store.add("empty", 0) == self._job.world_size:
-                    break
-                native.sleep(_POLL)
-        deadline = Deadline(0 if store.add("deciding", 1) == 1 else _PATIENCE)
+            self._let_others_go_first(store)
+        is_first = store.add("deciding", 1) == 1
+        deadline = Deadline(0 if is_first else _PATIENCE)
         while not store.check(["attempt"]):
             if deadline.left:
                 native.sleep(_POLL)
@@ -79,12 +78,24 @@ class Applicant:
         agreed_number, agreed_id = store.get("attempt").decode().split(" ", 1)
         return Attempt(agreed_id, int(agreed_number))
 
+    def _let_others_go_first(self, store: Store) -> None:
+        """Wait a little for a rank to begin deciding, unless the folders of all are empty."""
+        store.add("empty", 1)
+        deadline = Deadline(_DEFERENCE_AFTER_RESTART if identity.is_restart() else _DEFERENCE)
+        while deadline.left and not store.add("deciding", 0):  # adding 0 reads it, and never waits
+            if store.add("empty", 0) == self._job.world_size:
+                return
+            native.sleep(_POLL)
+
     def _decide(self, may_join: bool) -> Attempt:
+        """Join an attempt that is going on, or else claim a new one."""
         while True:
             visit = Visit(self._folder)
             runs = sorted(visit.last_attempts, key=self._unlikeness)
-            if may_join and (own := next(filter(self._belongs_with, runs), None)):
-                return own[0].attempt
+            if may_join:
+                for peers in runs:
+                    if self._belongs_with(peers):
+                        return peers[0].attempt
             attempt = self._following(runs)
             self.claim = visit.claim(self.fields(attempt))
             if self.claim is None:
@@ -94,18 +105,26 @@ class Applicant:
             return attempt
 
     def _following(self, runs: list[list[Peer]]) -> Attempt:
-        """The next attempt of this job's run, or of the only one that it can be, if stopped."""
-        resumable = [peers for peers in runs if self._is_own_run(peers)]
-        alike = [peers for peers in runs if len(runs) == 1 or peers[0].has(script=self._script)]
-        if not resumable and len(alike) == 1 and not any(map(_is_running, alike[0])):
-            resumable = alike
-        if not resumable:
+        """The next attempt of the run that it resumes, or else the first of a new run."""
+        peers = self._run_to_resume(runs)
+        if peers is None:
             return Attempt(uuid.uuid4().hex, 1)
-        run_id, number = resumable[0][0].attempt
+        run_id, number = peers[0].attempt
         return Attempt(run_id, number + 1)
 
+    def _run_to_resume(self, runs: list[list[Peer]]) -> list[Peer] | None:
+        """This job's own run, or the only one that it can be, if that has stopped."""
+        for peers in runs:
+            if self._is_own_run(peers):
+                return peers
+        if len(runs) > 1:
+            runs = [peers for peers in runs if peers[0].has(script=self._script)]
+        if len(runs) == 1 and not any(map(_is_running, runs[0])):
+            return runs[0]
+        return None
+
     def _unlikeness(self, peers: list[Peer]) -> tuple[bool, bool]:
-        """Of two jobs that nothing else tells apart, take the one that looks like this one."""
+        """A key that sorts first the runs that look like this job, if nothing else decides."""
         return _is_of_other_allocation(peers[0]), not self._is_same_experiment(peers)
 
     def _is_same_experiment(self, peers: list[Peer]) -> bool:
@@ -116,10 +135,9 @@ class Applicant:
             return False
         if self._is_same_experiment(peers):
             return True
-        job_id = self._job_id
-        return bool(job_id) and any(
-            peer.has(job=job_id) and peer.is_running_here() for peer in peers
-        )
+        if not self._job_id:
+            return False
+        return any(peer.has(job=self._job_id) and peer.is_running_here() for peer in peers)
 
     def _belongs_with(self, peers: list[Peer]) -> bool:
         """Whether it is one more process of this attempt."""
@@ -131,7 +149,7 @@ class Applicant:
         return peer.is_this_process() or (self._is_rank and peer.has(rank=self._job.rank))
 
     def _is_fellow_rank(self, peer: Peer) -> bool:
-        """It may be on another host, or so quick that it has ended."""
+        """Whether it is a rank of this job. It may be on another host, or have ended already."""
         if not (self._is_rank and peer.has(world_size=self._job.world_size, job=self._job_id)):
             return False
         return peer.has_written_since(identity.created()) or peer.is_running_here()
@@ -141,13 +159,14 @@ class Applicant:
         if _is_of_other_allocation(peer) or not peer.is_running_here():
             return False
         if peer.has(experiment=self._experiment):
-            return not (self._is_rank and peer.fields.get("job"))  # else it is another job's rank
+            is_other_jobs_rank = self._is_rank and peer.fields.get("job")
+            return not is_other_jobs_rank
         is_helper = not self._has_config or "LOCAL_RANK" in os.environ
         return is_helper and identity.descends_from(peer.pid)
 
 
 def _is_of_other_allocation(peer: Peer) -> bool:
-    """As in an array, whose members have the same command."""
+    """Whether the scheduler calls it another job, as in an array, where commands are equal."""
     return "allocation" in peer.fields and not peer.has(allocation=identity.allocation())
 
 

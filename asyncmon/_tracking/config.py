@@ -23,6 +23,7 @@ def plain_config(config: object, is_secret: KeyTest | None) -> dict[str, Any]:
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
+    """Its named parts, or None if it is not the kind of thing that has any."""
     if isinstance(value, Mapping):
         return value
     if isinstance(value, tuple) and hasattr(value, "_fields"):  # a named tuple
@@ -36,6 +37,7 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
 
 
 def _value_of(field: dataclasses.Field[Any], owner: object) -> object:
+    """The field's value, unless its class hides it from `repr`, which marks a secret."""
     value = getattr(owner, field.name, None)
     is_unset = value is None or isinstance(value, bool) or (isinstance(value, str) and not value)
     if field.repr or is_unset or not secrets.is_on():
@@ -46,8 +48,10 @@ def _value_of(field: dataclasses.Field[Any], owner: object) -> object:
 
 
 class _Unpacking:
+    """Turns the containers of one config into dicts and lists."""
+
     def __init__(self) -> None:
-        self._room = MAX_ITEMS
+        self._room = MAX_ITEMS  # how many more values it may hold
         self._copies: SafeCopies = {}
 
     def unpack(self, value: Any, depth: int) -> Any:
@@ -64,5 +68,6 @@ class _Unpacking:
             )
         if fields is not None:
             return {key: self.unpack(item, depth + 1) for key, item in fields.items()}
-        items = value if isinstance(value, list | tuple) else sorted(value, key=repr)
-        return [self.unpack(item, depth + 1) for item in items]
+        if isinstance(value, set | frozenset):
+            value = sorted(value, key=repr)
+        return [self.unpack(item, depth + 1) for item in value]

@@ -12,7 +12,10 @@ from asyncmon._runtime.endings import Outcome
 
 
 class SuddenExits:
-    """From `start` to `stop`, an exec runs inside `as_if_ended(outcome)`, since it may fail."""
+    """From `start` to `stop`, it has the log completed before each of those calls.
+
+    `os._exit` runs the shutdown first. An exec may fail, so it runs inside `as_if_ended(outcome)`.
+    """
 
     def __init__(self, as_if_ended: Callable[[Outcome], AbstractContextManager[None]]) -> None:
         self._as_if_ended = as_if_ended
@@ -40,10 +43,11 @@ class SuddenExits:
         original(status)
 
     def _exec(self, original: patching.Function, path: Any, *args: Any, **options: Any) -> None:
-        # `execvp` tries each folder of the PATH.
-        if self._pid != os.getpid() or not (isinstance(path, int) or os.access(path, os.X_OK)):
+        is_descriptor = isinstance(path, int)
+        # `execvp` tries each folder of the PATH, so most calls cannot succeed.
+        if self._pid != os.getpid() or not (is_descriptor or os.access(path, os.X_OK)):
             original(path, *args, **options)
             return
-        program = str(path) if isinstance(path, int) else os.path.basename(os.fsdecode(path))
+        program = str(path) if is_descriptor else os.path.basename(os.fsdecode(path))
         with self._as_if_ended(Outcome("terminated", program=program)):
             original(path, *args, **options)

@@ -81,19 +81,22 @@ class Peer:
     def has_ended(self) -> bool:
         try:
             with self.file.open("rb") as file:
-                file.seek(max(file.seek(0, os.SEEK_END) - _TAIL, 0))
+                size = file.seek(0, os.SEEK_END)
+                file.seek(max(size - _TAIL, 0))
                 lines = file.read().splitlines()
         except OSError:
             return True
         for line in reversed(lines):
+            if RUN_END.encode() not in line:
+                continue
             with contextlib.suppress(ValueError):
-                if RUN_END.encode() in line and (event := parse_event(line)):
+                if event := parse_event(line):
                     return event.name == RUN_END
         return False
 
 
 class Visit:
-    """The folder at one moment. `last_attempts` has the peers of each run's, newest run first."""
+    """The folder at one moment."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -101,15 +104,18 @@ class Visit:
         self._next_claim = max(claims, default=0) + 1
         peers = list(peers_in(folder))
         logged = {peer.attempt for peer in peers}
-        claimants = filter(None, map(_claimant, claims.values()))
-        peers += [peer for peer in claimants if peer.attempt not in logged]
+        for claim in claims.values():
+            claimant = _claimant(claim)
+            if claimant is not None and claimant.attempt not in logged:
+                peers.append(claimant)
         runs: dict[str, list[Peer]] = {}
         for peer in sorted(peers, key=lambda peer: -peer.started):
             runs.setdefault(peer.attempt.run_id, []).append(peer)
         self.last_attempts = [_last_attempt(run) for run in runs.values()]
+        """For each run, the peers of its last attempt. The newest run and peer come first."""
 
     def claim(self, fields: dict[str, Any]) -> Path | None:
-        """The claim's file, or None if another process has made a claim since this visit."""
+        """Make a claim, and return its file. None if another process has since this visit."""
         path = self._folder / f".claim-{self._next_claim}"
         try:
             with path.open("x") as file:
@@ -120,7 +126,7 @@ class Visit:
 
 
 def peers_in(folder: Path) -> Iterator[Peer]:
-    """Those with a log."""
+    """The processes that have a log in it."""
     for log in logs_in(folder):
         event = _first_event(log)
         if event and event.name == RUN_START and typed(event.data, "run_id", str):
@@ -134,28 +140,41 @@ def _last_attempt(run: list[Peer]) -> list[Peer]:
 
 def _first_event(log: Path) -> Event | None:
     with contextlib.suppress(OSError, ValueError), contextlib.closing(LogLines(log)) as lines:
-        for _, batch in lines.read():
-            return parse_event(batch[0]) if batch else None
+        _, batch = next(lines.read(), (None, []))
+        if batch:
+            return parse_event(batch[0])
     return None
 
 
 def _claims(folder: Path) -> dict[int, Path]:
-    found = filter(None, map(_CLAIM.fullmatch, os.listdir(folder)))
-    return {int(match[1]): folder / match[0] for match in found}
+    """The files of the claims, by their number."""
+    claims = {}
+    for name in os.listdir(folder):
+        if match := _CLAIM.fullmatch(name):
+            claims[int(match[1])] = folder / name
+    return claims
 
 
 def _claimant(claim: Path) -> Peer | None:
-    """None unless it may be about to open its log."""
+    """The other process that made this claim, if it may be about to open its log."""
     with contextlib.suppress(OSError, ValueError):
         claimed = claim.stat().st_mtime
         if claimed < time.time() - _RECENT:
             return None
-        deadline = Deadline(_PATIENCE)
-        while not (text := claim.read_text()) and deadline.left:
-            native.sleep(_POLL)
-        fields = json.loads(text)
-        if type(fields) is dict and type(fields.get("run_id")) is str:
-            peer = Peer(claim, fields, claimed)
-            is_live = peer.is_running_here() or not peer.is_here()
-            return peer if is_live and not peer.is_this_process() else None
+        fields = json.loads(_text_once_written(claim))
+        if type(fields) is not dict or type(fields.get("run_id")) is not str:
+            return None
+        peer = Peer(claim, fields, claimed)
+        is_live = peer.is_running_here() or not peer.is_here()
+        if is_live and not peer.is_this_process():
+            return peer
     return None
+
+
+def _text_once_written(claim: Path) -> str:
+    deadline = Deadline(_PATIENCE)
+    while True:
+        text = claim.read_text()
+        if text or not deadline.left:
+            return text
+        native.sleep(_POLL)

@@ -27,8 +27,11 @@ _LONGEST_TEXT = 20_000  # characters of an error or a traceback
 
 
 def log_name(who: dict[str, Any]) -> str:
-    owner = f"pid{who['pid']}" if who["rank"] is None else f"rank{who['rank']}"
-    return f"attempt{who['attempt']}-{owner}-{uuid.uuid4().hex[:6]}.jsonl"
+    owner = f"rank{who['rank']}"
+    if who["rank"] is None:
+        owner = f"pid{who['pid']}"
+    unique = uuid.uuid4().hex[:6]
+    return f"attempt{who['attempt']}-{owner}-{unique}.jsonl"
 
 
 class _LogTarget(ThreadTarget):
@@ -36,7 +39,10 @@ class _LogTarget(ThreadTarget):
 
 
 class ProcessLog(JsonlSink):
-    """A forked child's events go to the same file. `who` has the fields that name the process."""
+    """Writes the default bus's events, and those of a forked child, to one file.
+
+    `who` has the fields that name the process.
+    """
 
     _moves_with_folder = True
 
@@ -56,11 +62,11 @@ class ProcessLog(JsonlSink):
         return self._file.folder_now()
 
     def has_begun(self) -> bool:
-        """Ctrl-C or a full disk may have cut `begin` short."""
+        """Whether it has its start event. Ctrl-C or a full disk may have cut `begin` short."""
         return self._is_listening or (self.folder() / self._name).stat().st_size > 0
 
     def begin(self, name: str, config: dict[str, Any]) -> None:
-        """Raises `OSError` if it cannot be written."""
+        """Write the start event, and take events from then on. Raises `OSError` if it cannot."""
         fields = {"name": name, **self._who, "config": config, "versions": _versions()}
         start = self._event(RUN_START, fields)
         self.handle_batch([start])  # on this thread, so that a failure reaches the caller
@@ -91,7 +97,7 @@ class ProcessLog(JsonlSink):
         super().close()
 
     def end_event(self, outcome: Outcome, thread_id: int) -> Event:
-        """For a termination, its traceback says where that thread is."""
+        """The event that tells of this end. For a termination, it says where that thread is."""
         fields = {key: self._who[key] for key in ("run_id", "attempt", "host", "pid", "rank")}
         fields["duration"] = (clock.now_ns() - self._began) / 1e9
         fields["status"] = outcome.status
@@ -120,10 +126,11 @@ class ProcessLog(JsonlSink):
 
 
 def _failure(raised: BaseException) -> dict[str, Any]:
-    """Its texts are masked before they are cut, which might part a secret from its name."""
+    """The end event's fields. Texts are masked first: a cut might part a secret from its name."""
     error = first_failure(raised)
+    text = "".join(traceback.format_exception(raised))
     fields: dict[str, Any] = {
-        "traceback": mask("".join(traceback.format_exception(raised)))[-_LONGEST_TEXT:],
+        "traceback": mask(text)[-_LONGEST_TEXT:],
         "error": f"{type(error).__qualname__}: {_message(error)}".removesuffix(": "),
     }
     if line := stacks.line_to_blame(stacks.of_error(error)):
@@ -135,7 +142,8 @@ def _failure(raised: BaseException) -> dict[str, Any]:
 def _termination(outcome: Outcome, thread_id: int) -> dict[str, Any]:
     stack = stacks.snapshot(stacks.thread_frames(thread_id))
     cause = {"signal": outcome.signal} if outcome.signal else {"program": outcome.program}
-    return cause | {"traceback": mask(stacks.describe(stack)["stack"])[-_LONGEST_TEXT:]}
+    text = stacks.describe(stack)["stack"]
+    return cause | {"traceback": mask(text)[-_LONGEST_TEXT:]}
 
 
 def _message(error: BaseException) -> str:
@@ -146,7 +154,7 @@ def _message(error: BaseException) -> str:
 
 
 def _versions() -> dict[str, str]:
-    """Of what is installed, as `asyncmon run` starts before the script has imported anything."""
+    """The installed versions, as `asyncmon run` starts before the script has imported anything."""
     versions = {"python": platform.python_version()}
     for name in _PACKAGES:
         try:

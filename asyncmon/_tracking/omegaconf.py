@@ -25,7 +25,7 @@ def is_omegaconf(value: object) -> bool:
 
 
 def plain_omegaconf(config: Any, copies: SafeCopies) -> Any:
-    """Give the same `copies` for all parts of a config, so that the whole is copied once."""
+    """It as dicts and lists. Give all parts of a config the same `copies`, to copy it once."""
     written = sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=False)
     try:
         return _resolved(written, _safe_copy(config, copies))
@@ -34,7 +34,7 @@ def plain_omegaconf(config: Any, copies: SafeCopies) -> Any:
 
 
 def _safe_copy(config: Any, copies: SafeCopies) -> Any:
-    """A part of a config may refer to the whole, to which no public call leads."""
+    """This part, in a copy of the whole that it may refer to. No public call leads there."""
     parent = config._get_parent()  # noqa: SLF001
     if parent is not None:
         return _safe_copy(parent, copies)[config._key()]  # noqa: SLF001
@@ -42,10 +42,12 @@ def _safe_copy(config: Any, copies: SafeCopies) -> Any:
         omegaconf = sys.modules["omegaconf"].OmegaConf
         whole = _made_safe("", omegaconf.to_container(config, resolve=False), "")
         copies[id(config)] = config, omegaconf.create(whole, flags={"allow_objects": True})
-    return copies[id(config)][1]
+    _, copy = copies[id(config)]
+    return copy
 
 
 def _made_safe(name: str, value: Any, section: str) -> Any:
+    """The value, with its secrets and its calls of resolvers marked as missing."""
     if isinstance(value, dict):
         inner = f"{section}.{name}"
         return {key: _made_safe(str(key), item, inner) for key, item in value.items()}
@@ -53,7 +55,8 @@ def _made_safe(name: str, value: Any, section: str) -> Any:
         return [_made_safe(name, item, section) for item in value]
     if secrets.is_on() and secrets.is_secret(name, value, section):
         variables = _ENVIRONMENT_VARIABLE.findall(str(value))
-        secrets.remember([os.environ.get(key) for key in variables] or value, lasting=True)
+        from_environment = [os.environ.get(variable) for variable in variables]
+        secrets.remember(from_environment or value, lasting=True)
         return _MISSING
     if isinstance(value, str) and _CALLS_RESOLVER.search(value):
         return _MISSING

@@ -25,10 +25,11 @@ from asyncmon._runtime.warn import wait_for_warnings
 from asyncmon._tracking.attempt import Applicant
 from asyncmon._tracking.exits import SuddenExits
 from asyncmon._tracking.folder import Attempt
-from asyncmon._tracking.job import Merging, find_job
+from asyncmon._tracking.job import find_job
 from asyncmon._tracking.log import ProcessLog, log_name
+from asyncmon._tracking.merging import Merging
 
-Part = contextlib.AbstractContextManager[object]
+Accessory = contextlib.AbstractContextManager[object]  # such as the watchdog; it lasts for the run
 
 _TRIES = 3  # for each step of leaving
 
@@ -42,7 +43,7 @@ _inherited: list["Session"] = []  # kept, as freeing a store's server would wait
 
 
 class Session:
-    """Call `claim`, `open_log` and `start`. Call `leave` however far that got."""
+    """One `track` block. Call `claim`, `open_log` and `start`, and `leave` in any case."""
 
     attempt: Attempt
 
@@ -51,7 +52,7 @@ class Session:
         folder: Path,
         name: str,
         config: dict[str, Any],
-        parts: list[Part],
+        accessories: list[Accessory],
         merging: Merging | None,
         catch_signals: bool,
     ) -> None:
@@ -59,14 +60,15 @@ class Session:
         self.rank: int | None = None
         self.is_block_over: Callable[[], bool] = lambda: False
         self.is_leaving = False
-        self.is_in_task = False
+        self.is_in_task = False  # it is an `async with` block
         self._folder = folder
         self._config = config
-        self._parts = parts
+        self._accessories = accessories
         self._merging = merging
         self._catch_signals = catch_signals
         self._exits = SuddenExits(self._as_if_ended)
-        self._thread_id = 0
+        self._thread_id = 0  # of the block
+        self._rank_before: int | None = None  # the bus's, to be put back
         self._applicant: Applicant | None = None
         self._log_name: str | None = None
         self._log: ProcessLog | None = None
@@ -74,15 +76,7 @@ class Session:
         self._ends: list[Event] = []  # the first counts
         self._is_hurried = False
         self._is_stuck = False  # a flush has been waited for in vain
-        self._finishing: deque[Callable[[], object]] = deque(
-            [
-                self._note_end,
-                self._finish_merging,
-                *(functools.partial(part.__exit__, None, None, None) for part in reversed(parts)),
-                self._log_end,
-                self.stop_logging,
-            ]
-        )
+        self._finishing = self._steps_of_leaving()  # those that are still to do
 
     @property
     def folder(self) -> Path:
@@ -90,10 +84,11 @@ class Session:
         return self._folder if self._log is None else self._log.folder()
 
     def is_current(self) -> bool:
-        """It is not in a forked child."""
+        """Whether this process is inside its block. A forked child is not."""
         return _current is self
 
     def claim(self) -> None:
+        """Become the process's one run. Raises `RuntimeError` if it has another."""
         global _current
         for listener in before_entering:
             listener(self)
@@ -106,7 +101,7 @@ class Session:
         _current = self
 
     def open_log(self) -> None:
-        """It may wait for a disk or a store, and runs on any thread."""
+        """Find the attempt and begin the log, on any thread. It may wait for a disk or a store."""
         _core.close_windows()  # earlier samples and steps are no part of this run
         _core.steps.move_to(None)
         for parents in _inherited:  # only now, as those samples belong to the parent's run
@@ -125,17 +120,18 @@ class Session:
             reason = "it is a file" if folder.is_file() else error.strerror
             message = f"cannot write a run to {folder}: {reason}; choose another folder"
             raise type(error)(error.errno, message) from None
-        self.rank = _core.rank = job.rank
+        self.rank = job.rank
+        _core.rank = job.rank
         if self._merging is not None:
             self._merging.start(job)
 
     def start(self) -> None:
-        """On the block's own thread."""
+        """Watch for sudden ends, and start the accessories. Call it on the block's own thread."""
         if self._catch_signals:
             signals.catch(self)
         self._exits.start()
-        for part in self._parts:
-            part.__enter__()
+        for accessory in self._accessories:
+            accessory.__enter__()
 
     def finish(self, outcome: Outcome) -> None:
         """All of leaving that may have to wait. It runs on any thread."""
@@ -153,13 +149,13 @@ class Session:
             self.is_leaving = False
 
     def hurry(self) -> None:
-        """Leaving has been interrupted, so someone is tired of waiting."""
+        """Wait less from now on. Leaving has been interrupted, so someone is tired of waiting."""
         self._is_hurried = True
         if self._merging is not None:
             self._merging.hurry()
 
     def is_abandoned(self) -> bool:
-        """Ctrl-C has landed where nothing of ours could catch it, as before `__exit__` began."""
+        """Whether Ctrl-C ended its block where we could not catch it, as before `__exit__`."""
         return not self.is_leaving and (bool(self._outcomes) or self.is_block_over())
 
     def withdraw(self) -> None:
@@ -180,10 +176,12 @@ class Session:
             wait_for_warnings()
 
     def note_process_end(self) -> None:
-        """The process ends inside the block."""
+        """Note how the run ended, as the process ends inside the block."""
         outcome = endings.of_process()
         is_left_hanging = self.is_in_task and outcome.is_ok and not endings.is_sudden()
-        self._outcomes.append(CANCELLED if is_left_hanging or self.is_abandoned() else outcome)
+        if is_left_hanging or self.is_abandoned():
+            outcome = CANCELLED
+        self._outcomes.append(outcome)
         self._note_end()
 
     def log_process_end(self) -> None:
@@ -194,7 +192,17 @@ class Session:
         _inherited.append(self)
         self._exits.stop()
 
+    def _steps_of_leaving(self) -> deque[Callable[[], object]]:
+        """In their order. `leave` adds `_release`, which must run on the block's own thread."""
+        steps: deque[Callable[[], object]] = deque([self._note_end, self._finish_merging])
+        for accessory in reversed(self._accessories):
+            steps.append(functools.partial(accessory.__exit__, None, None, None))
+        steps.append(self._log_end)
+        steps.append(self.stop_logging)
+        return steps
+
     def _work_off(self, steps: deque[Callable[[], object]]) -> None:
+        """Run each step, again if it raises, and at the end raise the last error."""
         raised = None
         tries = 0
         while steps:
@@ -217,7 +225,7 @@ class Session:
         return AFTER_CTRL_C if self._is_hurried else DRAIN_TIMEOUT
 
     def _note_end(self) -> None:
-        """At once, as the first rank to fail is the likely cause."""
+        """Make the end event at once, as the first rank to fail is the likely cause."""
         outcome = self._outcomes[0]
         for listener in before_leaving:
             listener(not outcome.is_ok)

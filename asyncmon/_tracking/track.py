@@ -17,8 +17,8 @@ from asyncmon._runtime.endings import CANCELLED, outcome_of
 from asyncmon._runtime.loops import current_loop
 from asyncmon._runtime.wakeup import in_thread
 from asyncmon._tracking.config import plain_config
-from asyncmon._tracking.job import Merging
-from asyncmon._tracking.session import Part, Session
+from asyncmon._tracking.merging import Merging
+from asyncmon._tracking.session import Accessory, Session
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -59,22 +59,24 @@ def track(
     merging = None
     if rank_timeout is not None:
         merging = Merging(check_duration(rank_timeout, "rank_timeout", ", or None"))
-    parts: list[Part] = []
+    accessories: list[Accessory] = []
     if window_size is not None:
-        parts.append(_DefaultWindow(check_window(window_size)))
+        accessories.append(_DefaultWindow(check_window(window_size)))
     if nest_timers:
-        parts.append(_Nesting())
+        accessories.append(_Nesting())
     if stall_after is not None or blocked_after is not None:
-        parts.append(watchdog(stall_after, blocked_after))
+        accessories.append(watchdog(stall_after, blocked_after))
     if resource_interval is not None:
         check_duration(resource_interval, "resource_interval", ", or None")
-        parts.append(watch_resources(resource_interval))
+        accessories.append(watch_resources(resource_interval))
     name = path.name if name is None else check_name(name)
     plain = plain_config(config, _core.is_secret)
-    return Tracking(Session(path, name, plain, parts, merging, catch_sigterm))
+    return Tracking(Session(path, name, plain, accessories, merging, catch_sigterm))
 
 
 class _DefaultWindow:
+    """Sets the length of windows, and puts the old one back."""
+
     def __init__(self, length: Length) -> None:
         self._length = length
         self._before: Length | None = None
@@ -90,6 +92,8 @@ class _DefaultWindow:
 
 
 class _Nesting:
+    """Has each timer note the one that it runs inside."""
+
     def __enter__(self) -> None:
         _core.watch_blocks(self, "nesting")
 

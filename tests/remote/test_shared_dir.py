@@ -11,8 +11,8 @@ import time
 import pytest
 
 import asyncmon as mon
-from asyncmon.remote._shared_dir import folder as _shared_dir
-from asyncmon.remote._shared_dir import sharing as _sharing
+from asyncmon.remote._shared_dir import sharing
+from asyncmon.remote._shared_dir.folder import SharedDir
 from asyncmon.sinks import PrometheusCollector
 
 client = pytest.importorskip("prometheus_client")
@@ -25,9 +25,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(_sharing, "_sharings", {})
-    monkeypatch.setattr(_sharing, "INTERVAL", 1000)  # a test says when to write
-    monkeypatch.setattr(_sharing, "_PATIENCE", 100)
+    monkeypatch.setattr(sharing, "_sharings", {})
+    monkeypatch.setattr(sharing, "INTERVAL", 1000)  # a test says when to write
+    monkeypatch.setattr(sharing, "_PATIENCE", 100)
     return tmp_path / "metrics"
 
 
@@ -118,7 +118,7 @@ def test_a_worker_that_is_never_scraped_writes_by_itself_and_at_exit(
 ):
     fork(bus.counter("requests").inc).leave()
     assert scrape(collector)["requests_total"] == 1
-    monkeypatch.setattr(_sharing, "INTERVAL", 0.01)
+    monkeypatch.setattr(sharing, "INTERVAL", 0.01)
     fork(bus.counter("requests").inc)
     while scrape(collector)["requests_total"] != 2:
         time.sleep(0.01)
@@ -188,7 +188,7 @@ def test_a_kill_between_adding_a_frame_and_deleting_it_doubles_nothing(bus, coll
 
         collector.flush()
         bus.counter("requests").inc(5)
-        _shared_dir.SharedDir._delete = die_at_a_frame
+        SharedDir._delete = die_at_a_frame
         collector.flush()
 
     with pytest.raises(EOFError):
@@ -254,11 +254,11 @@ def test_a_stopped_holder_of_the_lock_fails_no_scrape_and_is_reported(
     fcntl.flock(fd, fcntl.LOCK_EX)
     bus.counter("requests").inc(2)
     collector.flush()
-    monkeypatch.setattr(_sharing, "_PATIENCE", 0.01)
+    monkeypatch.setattr(sharing, "_PATIENCE", 0.01)
     assert scrape(collector)["requests_total"] == 1
     assert "another process has kept it locked" in caplog.text
     os.close(fd)
-    monkeypatch.setattr(_sharing, "_PATIENCE", 100)
+    monkeypatch.setattr(sharing, "_PATIENCE", 100)
     assert scrape(collector)["requests_total"] == 3
 
 
@@ -299,9 +299,9 @@ def test_a_worker_withdraws_its_gauges_once_its_parent_shares_them(run_python):
     done = run_python("""
         import multiprocessing, time, asyncmon as mon
         from asyncmon.sinks import PrometheusCollector
-        from asyncmon.remote._shared_dir import sharing as _sharing
+        from asyncmon.remote._shared_dir import sharing
         from asyncmon.training import worker_initializer
-        _sharing._PATIENCE = 100
+        sharing._PATIENCE = 100
         collector, initialize = PrometheusCollector(shared_dir="metrics"), worker_initializer()
         def start():
             mon.gauge("queue").set(100)
@@ -334,8 +334,8 @@ def test_a_host_that_closes_all_descriptors_keeps_the_files_that_it_opens_next(r
     done = run_python("""
         import os, asyncmon as mon
         from asyncmon.sinks import PrometheusCollector
-        from asyncmon.remote._shared_dir import sharing as _sharing
-        _sharing.INTERVAL = 1000
+        from asyncmon.remote._shared_dir import sharing
+        sharing.INTERVAL = 1000
         collector = PrometheusCollector(shared_dir="shared")
         mon.gauge("level").set(1)
         collector.flush()

@@ -122,8 +122,8 @@ def test_the_run_goes_on_after_an_exec_that_fails(run_job):
 def test_a_disk_that_hangs_at_the_end_is_told_of_in_full_and_gets_all_when_it_returns(run_job):
     done, run = run_job("""
         import fcntl, glob
-        from asyncmon._tracking import session as _track_session
-        _track_session.DRAIN_TIMEOUT = _track_session.AFTER_CTRL_C = 0.1
+        from asyncmon._tracking import session
+        session.DRAIN_TIMEOUT = session.AFTER_CTRL_C = 0.1
         with mon.track("run", stall_after=None, blocked_after=None, resource_interval=None):
             assert mon.flush()
             hang = open(glob.glob("run/*.jsonl")[0])

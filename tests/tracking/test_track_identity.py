@@ -173,8 +173,8 @@ needs_gloo = pytest.mark.skipif(sys.platform != "linux", reason="it names the lo
 def test_a_rank_does_not_wait_for_one_that_does_not_track(run_job, tracking_rank):
     pytest.importorskip("torch")
     done, run = run_job(f"""{TWO_RANKS}
-    from asyncmon._tracking import attempt as _track_attempt
-    _track_attempt._PATIENCE = _track_attempt._DEFERENCE = 1000
+    from asyncmon._tracking import attempt
+    attempt._PATIENCE = attempt._DEFERENCE = 1000
     if rank == {tracking_rank}:
         with mon.track("run", rank_timeout=1000):
             train()
