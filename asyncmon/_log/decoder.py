@@ -18,6 +18,8 @@ from asyncmon._summary.aggregation import FOR_TIMERS, Kind
 from asyncmon._summary.summary import Summary
 
 _STEP_TYPES = (int, type(None))
+_WHOLE_IN_EVENT = ("step", "time_ns")
+_WHOLE_IN_WINDOW = ("step", "time_ns", "start_ns", "rank")
 
 
 class NewerFormatError(ValueError):
@@ -25,13 +27,14 @@ class NewerFormatError(ValueError):
 
 
 def is_ours(record: Record) -> bool:
-    """A structlog line may have a field named `asyncmon` too."""
+    """Whether asyncmon wrote it. A structlog line may have a field named `asyncmon` too."""
     return "asyncmon" in record and ("time_ns" in record or type(record["asyncmon"]) is int)
 
 
 def restore(record: Record) -> None:
     """Check a record's version, and put back the values that JSON could not hold."""
-    if (version := record["asyncmon"]) != VERSION:
+    version = record["asyncmon"]
+    if version != VERSION:
         if type(version) is not int:
             held = f"the {type(version).__name__} {brief(version)}"
             raise ValueError(f"its 'asyncmon' key holds {held}, not a version number")
@@ -45,8 +48,10 @@ def restore(record: Record) -> None:
         except (AttributeError, RecursionError, TypeError, ValueError) as error:
             raise ValueError(f"its 'exact' key holds a wrong value ({error})") from None
     # A tool that rewrites a log, such as pandas, may turn 1 into 1.0.
-    for key in ("step", "rank", "time_ns", "start_ns") if "stat" in record else ("step", "time_ns"):
-        if type(value := record.get(key)) is float and value.is_integer():
+    whole_keys = _WHOLE_IN_WINDOW if "stat" in record else _WHOLE_IN_EVENT
+    for key in whole_keys:
+        value = record.get(key)
+        if type(value) is float and value.is_integer():
             record[key] = int(value)
 
 
@@ -56,11 +61,17 @@ def decode(record: Record) -> Event:
     take = record.pop
     take("asyncmon")
     try:
-        name, time_ns, step = take("event"), take("time_ns"), take("step", None)
+        name = take("event")
+        time_ns = take("time_ns")
+        step = take("step", None)
         if type(name) is not str or type(time_ns) is not int or type(step) not in _STEP_TYPES:
             raise TypeError("event must be text, and time_ns and step whole numbers")
-        context = {**take("context")} if "context" in record else None
-        timestamp = _zoned(time_ns, take("utc_offset")) if "utc_offset" in record else None
+        context = None
+        if "context" in record:
+            context = {**take("context")}
+        timestamp = None
+        if "utc_offset" in record:
+            timestamp = _zoned(time_ns, take("utc_offset"))
         set_aside = take("data", None)
         if "stat" in record:
             event: Event = _read_window(record, time_ns, step)
@@ -86,12 +97,26 @@ def _zoned(time_ns: int, utc_offset: object) -> datetime:
 
 
 def _read_window(record: Record, time_ns: int, step: int | None) -> StatEvent:
+    """Take the format's own keys out of the record. Those that remain are the stat's columns."""
     take = record.pop
-    stat, start_ns, end_ns = take("stat"), take("start_ns"), take("end_ns", time_ns)
-    labels, unit, kind = take("labels", {}), take("unit", None), take("kind", None)
-    if not (type(stat) is str and type(start_ns) is type(end_ns) is int and type(labels) is dict):
+    stat = take("stat")
+    start_ns = take("start_ns")
+    end_ns = take("end_ns", time_ns)
+    labels = take("labels", {})
+    has_whole_times = type(start_ns) is int and type(end_ns) is int
+    if type(stat) is not str or type(labels) is not dict or not has_whole_times:
         raise TypeError("stat must be text, labels an object, and its times whole numbers")
-    ranks = take("rank", None), take("slowest_rank", None), take("merged", False)
+    unit = take("unit", None)
+    kind = take("kind", None)
+    scalar = take("scalar", False)
+    rank = take("rank", None)
+    slowest_rank = take("slowest_rank", None)
+    merged = take("merged", False)
+    clock_shift_ns = take("clock_shift_ns", 0)
+    steps = None
+    if "first_step" in record:
+        steps = StepSpan(take("first_step"), take("restarts", 0))
+
     part: Part
     if "sample" in record:
         part = float(take("sample"))
@@ -103,29 +128,30 @@ def _read_window(record: Record, time_ns: int, step: int | None) -> StatEvent:
         errors = msgspec.convert(take("errors", None), dict[str, int] | None)
         paths = msgspec.convert(take("paths", None), list[PathTotals] | None)
         part = Aggregate(summarise([part]).summary, errors, paths)
-    steps = None
-    if "first_step" in record:
-        steps = StepSpan(take("first_step"), take("restarts", 0))
-    clock_shift_ns = take("clock_shift_ns", 0)
-    keys, info = _layout(stat, unit, kind, take("scalar", False), *record)
+
+    keys, info = _keys_and_info(stat, unit, kind, scalar, *record)
     data = dict(zip(keys, record.values()))  # noqa: B905 (the keyword is slow)
     source = WindowSource(info, [part], False, steps, clock_shift_ns)
     event = StatEvent._of_window(source, start_ns, end_ns, step, None, data)
     event.labels = labels
-    event.rank, event.slowest_rank, event.merged = ranks
+    event.rank = rank
+    event.slowest_rank = slowest_rank
+    event.merged = merged
     if end_ns != time_ns:
         event.time_ns = time_ns
     return event
 
 
 @functools.lru_cache(maxsize=4096)
-def _layout(
+def _keys_and_info(
     stat: str, unit: str | None, kind: Kind | None, scalar: bool, *columns: str
 ) -> tuple[list[str], SeriesInfo]:
-    aggregations = tuple(AGGREGATIONS[each] for each in columns if each in AGGREGATIONS)
+    """The columns' keys in an event's data, and the series that such a line is of."""
+    aggregations = tuple(AGGREGATIONS[column] for column in columns if column in AGGREGATIONS)
     if kind is None:
-        kind = "timer" if unit == "s" and aggregations == FOR_TIMERS else "samples"
+        looks_like_timer = unit == "s" and aggregations == FOR_TIMERS
+        kind = "timer" if looks_like_timer else "samples"
     elif kind not in get_args(Kind):
         raise TypeError(f"kind must be one of {get_args(Kind)}")
     info = SeriesInfo(stat, (), kind, unit, aggregations, scalar=scalar)
-    return [f"{stat}.{each}" for each in columns], info
+    return [f"{stat}.{column}" for column in columns], info

@@ -25,14 +25,14 @@ if sys.platform != "win32":
     import fcntl
 
 _APPENDING = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
-_CHUNK = 2**16
+_CHUNK_BYTES = 2**16
 _ROTATION_RETRY = 0.1  # seconds
 
 _files: OrderedWeakSet["LogFile"] = OrderedWeakSet()
 
 
 class LogFile:
-    """Nothing is buffered, so a kill loses nothing appended, and a fork inherits nothing.
+    """Appends lines with no buffer, so a kill loses none, and a fork inherits none.
 
     It stays at its path. But if it `moves_with_folder`, it stays in its folder, wherever that goes.
     """
@@ -44,21 +44,24 @@ class LogFile:
         backups: int | None = None,
         moves_with_folder: bool = False,
     ) -> None:
-        self._path, self._max_bytes, self._backups = path, max_bytes, backups
+        self._path = path
+        self._max_bytes = max_bytes
+        self._backups = backups
         self._descriptor: Descriptor | None = None
         self._moves_with_folder = moves_with_folder and os.open in os.supports_dir_fd
         self._folder: Descriptor | None = None
-        self._next_rotation = Deadline(0)
+        self._next_rotation = Deadline(0)  # after one has failed, the file grows until then
         self._open()  # now, so that a bad path fails where it was given
         self.reopen()
         _files.add(self)
 
     def folder_now(self) -> Path:
-        """Only Linux tells where an open folder has gone."""
+        """The folder that it is in. Only Linux tells where an open folder has gone."""
         if self._folder is not None and self._folder.is_open():
             with contextlib.suppress(OSError):
                 found = Path(f"/proc/self/fd/{self._folder.number}").resolve(strict=True)
-                return self._path.parent if found == self._path.parent.resolve() else found
+                if found != self._path.parent.resolve():
+                    return found
         return self._path.parent
 
     def append(self, pieces: Iterable[bytes]) -> None:
@@ -68,7 +71,8 @@ class LogFile:
         with self._threads:
             while lines:
                 with self._locked() as (file, size):
-                    if lines := self._fill(file, size, lines, rest):
+                    lines = self._fill(file, size, lines, rest)
+                    if lines:
                         self._rotate()
 
     def close(self) -> None:
@@ -79,12 +83,13 @@ class LogFile:
                 self._folder.close()
 
     def reopen(self) -> None:
-        """A forked child must not share the parent's open file: the lock belongs to that."""
+        """Open it anew at the next write. `flock` cannot part those who share an open file."""
         self._threads = native.Lock()
         self._close()
 
     def _open(self) -> Descriptor:
-        if self._place()[1] is None:
+        _, folder = self._place()
+        if folder is None:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             if self._moves_with_folder:
                 self._folder = Descriptor(os.open(self._path.parent, os.O_RDONLY))
@@ -101,7 +106,8 @@ class LogFile:
         return self._path, None
 
     def _close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
+        descriptor = self._descriptor
+        self._descriptor = None
         if descriptor is not None:
             descriptor.close()
 
@@ -114,9 +120,12 @@ class LogFile:
                 descriptor = self._open()
             file = FileIO(descriptor.number, "r+", closefd=False)
             with _exclusively(file, self._path):
-                if (status := self._status(descriptor)) is not None:
-                    is_regular = stat.S_ISREG(status.st_mode)
-                    yield file, self._mend(file, status.st_size) if is_regular else None
+                status = self._status(descriptor)
+                if status is not None:
+                    size = None
+                    if stat.S_ISREG(status.st_mode):
+                        size = self._mend(file, status.st_size)
+                    yield file, size
                     return
             self._close()
 
@@ -131,7 +140,10 @@ class LogFile:
 
     def _mend(self, file: FileIO, size: int) -> int:
         """Make the file end with a whole line, and return its size."""
-        if size == self._clean_size or not (tail := _unfinished_line(file, size)):
+        if size == self._clean_size:
+            return size
+        tail = _unfinished_line(file, size)
+        if not tail:
             return size
         if not _is_torn(tail):  # it is someone's data, and lacks only its newline
             return size + file.write(b"\n")
@@ -142,18 +154,26 @@ class LogFile:
         """How many bytes of `lines` go into a file of this size."""
         if self._max_bytes is None or self._next_rotation.left:
             return len(lines)
-        count = lines.rfind(b"\n", 0, max(self._max_bytes - size, 0)) + 1
-        return count if count or size else lines.index(b"\n") + 1
+        room = max(self._max_bytes - size, 0)
+        count = lines.rfind(b"\n", 0, room) + 1
+        if not count and not size:  # an empty file takes a line of any length
+            return lines.index(b"\n") + 1
+        return count
 
     def _fill(self, file: FileIO, start: int | None, lines: bytes, rest: Iterator[bytes]) -> bytes:
         """Write until all is written or the file is full. It returns the lines that did not fit."""
         size = start or 0
         try:
-            while lines and (count := len(lines) if start is None else self._fitting(lines, size)):
+            while lines:
+                count = len(lines) if start is None else self._fitting(lines, size)
+                if not count:
+                    break
                 unwritten = memoryview(lines)[:count]
                 while unwritten:
-                    unwritten = unwritten[file.write(unwritten) :]
-                size, lines = size + count, lines[count:] or next(rest, b"")
+                    written = file.write(unwritten)
+                    unwritten = unwritten[written:]
+                size += count
+                lines = lines[count:] or next(rest, b"")
         except Exception:
             if start is not None:
                 with contextlib.suppress(OSError):  # the next writer mends it
@@ -194,21 +214,28 @@ def _exclusively(file: FileIO, path: Path) -> Iterator[None]:
 
 def _unfinished_line(file: FileIO, size: int) -> bytes:
     """Whatever follows the last newline."""
-    chunks, end, length = [], size, 1
+    chunks = []
+    end = size
+    length = 1  # the last byte is nearly always a newline
     while end:
         start = file.seek(max(end - length, 0))
         _, newline, after = file.read(end - start).rpartition(b"\n")
         chunks.append(after)
-        end, length = 0 if newline else start, _CHUNK
+        if newline:
+            break
+        end = start
+        length = _CHUNK_BYTES
     return b"".join(reversed(chunks))
 
 
 def _is_torn(line: bytes) -> bool:
+    """Whether it is the beginning of one of our lines, and not all of it."""
     try:
         json.loads(line)
     except ValueError:
         # A power cut can leave zeros where the last write should be.
-        return LINE_START.encode().startswith(line.partition(b"\0")[0][: len(LINE_START)])
+        written, _, _ = line.partition(b"\0")
+        return LINE_START.startswith(written[: len(LINE_START)])
     return False
 
 

@@ -11,16 +11,19 @@ _TIME_KEYS = ("timestamp", "@timestamp", "time", "ts", "_timestamp")
 _STEP_KEYS = ("step", "global_step", "_step", "iteration", "iter")
 _STEP_KEY_SET = frozenset(_STEP_KEYS)
 # As seconds, milliseconds, microseconds or nanoseconds, a number is a date from 1973 to 5138.
-_EARLIEST, _LATEST = 10**8, 10**11
+_EARLIEST = 10**8
+_LATEST = 10**11
 
 
 def decode_foreign(record: dict[str, Any]) -> Event:
     """The event of a record, which is used up. Without a time, `time_ns` is 0."""
     time_ns = 0
     for key in _TIME_KEYS:
-        if key in record and (time_ns := _time_ns(record[key]) or 0):
-            del record[key]
-            break
+        if key in record:
+            time_ns = _time_ns(record[key])
+            if time_ns:
+                del record[key]
+                break
     step = None if _STEP_KEY_SET.isdisjoint(record) else _step(record)
     for key in _NAME_KEYS:
         if key in record:
@@ -39,14 +42,15 @@ def _step(record: dict[str, Any]) -> int | None:
     return None
 
 
-def _time_ns(value: object) -> int | None:
+def _time_ns(value: object) -> int:
+    """From ISO 8601 or a Unix time. 0 for anything else."""
     if isinstance(value, str):
         try:
             return round(datetime.fromisoformat(value).timestamp() * 1e6) * 1000
         except (OSError, OverflowError, ValueError):
-            return None
+            return 0
     if isinstance(value, int | float) and _EARLIEST <= value < math.inf:
         for per_second in (1, 10**3, 10**6, 10**9):
             if value < _LATEST * per_second:
                 return round(value * (10**9 // per_second))
-    return None
+    return 0

@@ -7,7 +7,7 @@ from asyncmon._summary.aggregation import Aggregation
 T = TypeVar("T")
 
 VERSION = 1
-LINE_START = '{"asyncmon":'
+LINE_START = b'{"asyncmon":'
 
 Record = dict[str, Any]  # one line
 
@@ -15,10 +15,11 @@ Record = dict[str, Any]  # one line
 OWN_KEYS = frozenset(
     {"asyncmon", "event", "time_ns", "utc_offset", "step", "context", "data", "exact", "stat"}
 )
-AGGREGATIONS = {each.name.lower(): each for each in Aggregation}  # by column
+AGGREGATIONS = {member.name.lower(): member for member in Aggregation}  # by column
 
 
 def typed(data: dict[str, Any], key: str, kind: type[T]) -> T | None:
+    """The value under `key`, or None if it is of another kind. 1 and 1.0 pass for each other."""
     value = data.get(key)
     if kind is float and type(value) is int and abs(value) < 2**63:
         value = float(value)

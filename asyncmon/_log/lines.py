@@ -1,9 +1,9 @@
 """The lines of a log and of its rotated files, also while it grows."""
 
-import codecs
 import contextlib
 import gzip
 import io
+import json
 import os
 import re
 import zlib
@@ -14,31 +14,52 @@ from typing import IO, Any
 
 _BATCH_BYTES = 2**16
 _GZIP = b"\x1f\x8b"
-_UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # what PowerShell's `>` writes
+_LOG_SUFFIXES = (".jsonl", ".jsonl.gz")
 # The zero keeps out a user's own copies with a date, which `backups` must not delete.
-_SUFFIXES = (".jsonl", ".jsonl.gz")
-ROTATED_SUFFIX = re.compile(r"\.(0\d{5,})(\.gz)?$")
+ROTATED_SUFFIX = re.compile(r"\.(?P<number>0\d{5,})(?P<gzipped>\.gz)?$")
+
+FileAndLine = tuple[str, int]  # a file's name, and a line's number in it
+
+
+def logs_in(folder: Path) -> list[Path]:
+    """The logs in a folder, each once, also one of which only rotated files are there."""
+    names = set()
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # it went while followed
+        names = {ROTATED_SUFFIX.sub("", name) for name in os.listdir(folder)}
+    names -= {f"{name}.gz" for name in names}  # while gzip is at work there are both
+    visible = [name for name in names if not name.startswith(".")]
+    return [folder / name for name in sorted(visible) if name.endswith(_LOG_SUFFIXES)]
 
 
 def rotated_files(path: Path) -> dict[int, Path]:
     """The earlier parts of the log at `path`, by number, oldest first. They may be gzipped."""
-    names = (name for name in os.listdir(path.parent) if name.startswith(path.name))
-    found = filter(None, (ROTATED_SUFFIX.fullmatch(name, len(path.name)) for name in names))
-    # While gzip is at work there are two of a number, and the plain one is whole.
-    ordered = sorted(found, key=lambda each: (int(each[1]), not each[2]))
-    return {int(each[1]): path.with_name(each.string) for each in ordered}
+    found = {}
+    for name in os.listdir(path.parent):
+        if not name.startswith(path.name):
+            continue
+        suffix = ROTATED_SUFFIX.fullmatch(name, len(path.name))
+        if suffix is None:
+            continue
+        number = int(suffix["number"])
+        # While gzip is at work there are two of a number, and the plain one is whole.
+        if number not in found or not suffix["gzipped"]:
+            found[number] = path.with_name(name)
+    return dict(sorted(found.items()))
 
 
 @dataclass
-class Part:
-    """One file of a log, and how much of it came before the current batch of lines."""
+class FileProgress:
+    """One file of a log, and how much of it has been read."""
 
     name: str
     lines: int = 0
+    """How many came before the current batch."""
     bytes: int = 0
+    is_resumable: bool = True
+    """False once lines have come out of gzip or UTF-16, which cannot be entered in the middle."""
 
 
-Batch = tuple[Part, list[bytes]]
+LineBatch = tuple[FileProgress, list[bytes]]
 
 
 class LogLines:
@@ -49,8 +70,9 @@ class LogLines:
 
     def __init__(self, path: Path, *, rotated: bool = True, name: str | None = None) -> None:
         self.name = name or str(path)
-        # Rotated files lie beside a link's target.
-        self._path = path.resolve() if path.is_symlink() and path.is_file() else path
+        self._path = path
+        if path.is_symlink() and path.is_file():
+            self._path = path.resolve()  # rotated files lie beside a link's target
         self._with_rotated = rotated
         files = list(self._rotated().values())
         if not files or path.exists():  # between a rotation and the next write there is none
@@ -61,32 +83,34 @@ class LogLines:
         self.first_missed = ""
         self.cut: list[str] = []
         """A sentence on each gzipped file that ends too soon."""
-        self._part = Part(self.name)
+        self._file = FileProgress(self.name)
         self._newest: int | None = None  # the number of the last rotated file that has been read
         self._stream: io.BufferedReader | None = None
-        self._is_plain = False
-        self._read_before = 0
+        self._read_before = 0  # the bytes of the files before the current one
 
     @property
     def position(self) -> int:
         """How many bytes of `size` have been read."""
-        return self._read_before + self._part.bytes
+        return self._read_before + self._file.bytes
 
-    def read(self, *, growing: bool = False) -> Iterator[Batch]:
+    def read(self, *, growing: bool = False) -> Iterator[LineBatch]:
         """What is new. If the log is `growing`, a line without its end waits for the next call."""
         while True:
             if self._stream is None:
                 yield from self._open(growing)
-            if (stream := self._stream) is None or stream.closed:  # reading UTF-16 closes it
+            stream = self._stream
+            if stream is None or stream.closed:  # reading UTF-16 closes it
                 return
-            moved = growing and self._has_moved(stream)  # asked first: then nothing more can come
-            yield from self._read(stream, whole_lines=growing and not moved)
-            if not moved:
+            # Asked before reading, since nothing more can come once it has moved.
+            has_moved = growing and self._has_moved(stream)
+            yield from self._read(stream, whole_lines=growing and not has_moved)
+            if not has_moved:
                 return
             self.close()
-            # If it was rotated, it got the next number.
-            if (following := (self._newest or 0) + 1) <= max(self._rotated(), default=0):
-                self._newest = following
+            next_number = (self._newest or 0) + 1
+            was_rotated = next_number <= max(self._rotated(), default=0)
+            if was_rotated:
+                self._newest = next_number
 
     def close(self) -> None:
         if self._stream is not None:
@@ -94,8 +118,10 @@ class LogLines:
             self._stream = None
 
     def _rotated(self) -> dict[int, Path]:
+        if not self._with_rotated:
+            return {}
         try:
-            return rotated_files(self._path) if self._with_rotated else {}
+            return rotated_files(self._path)
         except OSError:  # its folder is missing or cannot be listed
             return {}
 
@@ -105,12 +131,12 @@ class LogLines:
         except FileNotFoundError:
             return True
 
-    def _open(self, growing: bool) -> Iterator[Batch]:
+    def _open(self, growing: bool) -> Iterator[LineBatch]:
         """Open the newest file, and read the rotated files that come before it."""
         while True:
             earlier = self._rotated()
             try:
-                self._stream = _open(self._path)
+                self._stream = _open_binary(self._path)
             except FileNotFoundError:
                 if not (growing or earlier):
                     raise
@@ -118,18 +144,20 @@ class LogLines:
                 break
             self.close()  # it was rotated meanwhile, so a file may lie between the two
         for number, path in earlier.items():
-            if self._newest is None or number > self._newest:
-                self._miss(range((self._newest or number - 1) + 1, number))
-                self._newest = number
-                yield from self._read_rotated(number, path)
+            if self._newest is not None and number <= self._newest:
+                continue
+            if self._newest:
+                self._miss(range(self._newest + 1, number))
+            self._newest = number
+            yield from self._read_rotated(number, path)
         if self._stream is not None:
             self._newest = max(earlier, default=0)
             self._begin(self.name)
 
-    def _read_rotated(self, number: int, path: Path) -> Iterator[Batch]:
+    def _read_rotated(self, number: int, path: Path) -> Iterator[LineBatch]:
         self._begin(str(Path(self.name).with_name(path.name)))
         try:
-            with _open(path) as stream:
+            with _open_binary(path) as stream:
                 yield from self._read(stream, whole_lines=False)
         except FileNotFoundError:
             self._miss(range(number, number + 1))
@@ -140,50 +168,69 @@ class LogLines:
         self.missed += len(numbers)
 
     def _begin(self, name: str) -> None:
-        self._read_before, self._part = self.position, Part(name)
+        self._read_before = self.position
+        self._file = FileProgress(name)
 
-    def _read(self, stream: io.BufferedReader, whole_lines: bool) -> Iterator[Batch]:
+    def _read(self, stream: io.BufferedReader, whole_lines: bool) -> Iterator[LineBatch]:
         if stream.seekable():
             # Seeking within the buffer would keep a torn tail that the writer has since removed.
-            if stream.seek(0, os.SEEK_END) < self._part.bytes:  # emptied in place
-                self._begin(self._part.name)
-            stream.seek(self._part.bytes)
-        part = self._part
-        if not part.bytes:
-            self._is_plain = not stream.peek(2).startswith((_GZIP, *_UTF_16))
-        elif not self._is_plain:  # it cannot be resumed in the middle
+            size = stream.seek(0, os.SEEK_END)
+            if size < self._file.bytes:  # emptied in place
+                self._begin(self._file.name)
+            stream.seek(self._file.bytes)
+        file = self._file
+        if not file.is_resumable:
             return
-        if not self._is_plain:
-            yield from self._read_encoded(stream, part)
-            return
-        for chunk in _chunks(stream):
-            whole = chunk[: chunk.rfind(b"\n") + 1] if whole_lines else chunk
-            part.bytes += len(whole)
-            yield from _batch(part, whole)
-            if len(whole) < len(chunk):
-                return
-
-    def _read_encoded(self, file: io.BufferedReader, part: Part) -> Iterator[Batch]:
         try:
-            stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
-            is_utf_16 = stream.peek(2).startswith(_UTF_16)
-            for chunk in _recoded(stream) if is_utf_16 else _chunks(stream):
-                part.bytes = file.tell() if file.seekable() else 1
-                yield from _batch(part, chunk)
+            converted = None if file.bytes else _converted(stream)
+            if converted is None:
+                yield from _read_plain(file, stream, whole_lines)
+                return
+            for chunk in converted:
+                file.is_resumable = False
+                if stream.seekable():
+                    file.bytes = stream.tell()
+                yield from _batch(file, chunk)
         except EOFError:
-            self.cut.append(f"{part.name}: the gzip data is cut short.")
+            self.cut.append(f"{file.name}: the gzip data is cut short.")
         except (gzip.BadGzipFile, zlib.error, UnicodeError) as error:
-            raise ValueError(f"{part.name} is damaged at line {part.lines + 1}: {error}") from None
+            raise ValueError(f"{file.name} is damaged at line {file.lines + 1}: {error}") from None
 
 
-def _open(path: Path) -> io.BufferedReader:
+def _open_binary(path: Path) -> io.BufferedReader:
     return io.BufferedReader(io.FileIO(os.fspath(path)), _BATCH_BYTES)
 
 
-def _batch(part: Part, chunk: bytes) -> Iterator[Batch]:
-    if lines := io.BytesIO(chunk).readlines():
-        yield part, lines
-        part.lines += len(lines)
+def _converted(raw: io.BufferedReader) -> Iterator[bytes] | None:
+    """Chunks of whole lines in UTF-8, or None if the file is that already."""
+    is_gzip = raw.peek(2).startswith(_GZIP)
+    stream: Any = gzip.GzipFile(fileobj=raw) if is_gzip else raw
+    if json.detect_encoding(stream.peek(2)) == "utf-16":  # with a BOM, as from PowerShell's `>`
+        return _recoded(stream)
+    return _chunks(stream) if is_gzip else None
+
+
+def _read_plain(
+    file: FileProgress, stream: io.BufferedReader, whole_lines: bool
+) -> Iterator[LineBatch]:
+    for chunk in _chunks(stream):
+        taken = _whole_lines(chunk) if whole_lines else chunk
+        file.bytes += len(taken)
+        yield from _batch(file, taken)
+        if len(taken) < len(chunk):
+            return
+
+
+def _batch(file: FileProgress, chunk: bytes) -> Iterator[LineBatch]:
+    """Give the chunk's lines, and count them once they have been used."""
+    lines = io.BytesIO(chunk).readlines()
+    if lines:
+        yield file, lines
+        file.lines += len(lines)
+
+
+def _whole_lines(chunk: bytes) -> bytes:
+    return chunk[: chunk.rfind(b"\n") + 1]
 
 
 def _chunks(stream: io.BufferedReader) -> Iterator[bytes]:
@@ -192,7 +239,7 @@ def _chunks(stream: io.BufferedReader) -> Iterator[bytes]:
         try:
             rest = b"" if chunk.endswith(b"\n") else stream.readline()
         except EOFError:  # cut gzip data, whose earlier lines still count
-            yield chunk[: chunk.rfind(b"\n") + 1]
+            yield _whole_lines(chunk)
             raise
         yield chunk + rest
 
@@ -200,12 +247,3 @@ def _chunks(stream: io.BufferedReader) -> Iterator[bytes]:
 def _recoded(stream: IO[bytes]) -> Iterator[bytes]:
     with io.TextIOWrapper(stream, "utf-16") as text:
         yield from map(str.encode, text)
-
-
-def logs_in(folder: Path) -> list[Path]:
-    names = set()
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # it went while followed
-        names = {ROTATED_SUFFIX.sub("", name) for name in os.listdir(folder)}
-    # While gzip is at work there are both, and a leading dot marks a file of the system's.
-    names -= {f"{name}.gz" for name in names}
-    return [folder / n for n in sorted(names) if n.endswith(_SUFFIXES) and not n.startswith(".")]

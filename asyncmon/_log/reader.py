@@ -1,24 +1,26 @@
 """Reading logs back. Every line that asyncmon reads becomes a record here."""
 
-import codecs
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from asyncmon._events.event import Event
 from asyncmon._log.decoder import NewerFormatError, decode, is_ours
 from asyncmon._log.foreign import decode_foreign
+from asyncmon._log.format import Record
 from asyncmon._log.lines import LogLines
 from asyncmon._log.windows import WindowLine, decode_window, window_of
 from asyncmon._runtime.checks import brief
 from asyncmon._runtime.warn import warn_now
 
 _MAX_WARNINGS = 10
-_PADDING = " \t\r\n\ufeff"  # joining files leaves a BOM at the start of any line
+_IS_AN_ARRAY = "it is a JSON array, and a log has one object a line: try jq -c '.[]'"
+
+# A parsed line is None if it is blank, and the reason if it is bad.
+ParsedLine = WindowLine | Event | ValueError | None
 
 _decode_strict_json = msgspec.json.Decoder(dict).decode
 
@@ -39,83 +41,103 @@ def read_events(
 def _events(log: LogLines, skip_bad_lines: bool) -> Iterator[Event]:
     skipped = 0
     try:
-        for part, lines in log.read():
-            for number, line in enumerate(lines, part.lines + 1):
+        for file, lines in log.read():
+            for number, line in enumerate(lines, file.lines + 1):
                 try:
                     event = parse_event(line)
                 except ValueError as error:
+                    where = f"{file.name}:{number}"
                     if is_torn(line, error):
-                        warn_now(f"{part.name}:{number}: skipped a last line that was cut short")
-                    elif isinstance(error, NewerFormatError) or not skip_bad_lines:
-                        raise ValueError(f"{part.name}:{number}: {error}") from None
-                    elif (skipped := skipped + 1) <= _MAX_WARNINGS:
-                        warn_now(f"{part.name}:{number}: skipped, as {error}")
+                        warn_now(f"{where}: skipped a last line that was cut short")
+                        continue
+                    if isinstance(error, NewerFormatError) or not skip_bad_lines:
+                        raise ValueError(f"{where}: {error}") from None
+                    skipped += 1
+                    if skipped <= _MAX_WARNINGS:
+                        warn_now(f"{where}: skipped, as {error}")
                 else:
                     if event is not None:
                         yield event
     finally:
         log.close()
-        for note in log.cut:
-            warn_now(note)
-        if log.missed:
-            more = f", and so were {log.missed - 1} more" * (log.missed > 1)
-            warn_now(f"{log.first_missed}: skipped, as it was removed before its turn came{more}")
+        _warn_of_gaps(log)
     if skipped > _MAX_WARNINGS:
         warn_now(f"{log.name}: skipped {skipped} lines in all")
 
 
+def _warn_of_gaps(log: LogLines) -> None:
+    for note in log.cut:
+        warn_now(note)
+    if log.missed:
+        note = f"{log.first_missed}: skipped, as it was removed before its turn came"
+        if log.missed > 1:
+            note += f", and so were {log.missed - 1} more"
+        warn_now(note)
+
+
 def parse_event(line: bytes) -> Event | None:
     """A line's event, or None if it is blank. Raises `ValueError` with the reason."""
-    if (record := _record_of(line)) is None:
+    record = _record_of(line)
+    if record is None:
         return None
-    return decode(record) if is_ours(record) else decode_foreign(record)
+    if is_ours(record):
+        return decode(record)
+    return decode_foreign(record)
 
 
-def parse_lines(lines: list[bytes]) -> list[WindowLine | Event | ValueError | None]:
+def parse_lines(lines: list[bytes]) -> list[ParsedLine]:
     """What `parse_event` returns or raises for each line, but with windows in a cheaper form."""
-    records: list[WindowLine | Event | ValueError | None] = []
+    parsed: list[ParsedLine] = []
     remaining = iter(lines)
     for line in remaining:
         if b'"stat":' in line:
             try:
                 # Windows come in long rows. `extend` keeps those before a line that is none.
-                records.append(decode_window(line))
-                records.extend(map(decode_window, remaining))
+                parsed.append(decode_window(line))
+                parsed.extend(map(decode_window, remaining))
                 break
             except (msgspec.MsgspecError, ValueError, RecursionError):
-                line = lines[len(records)]
+                line = lines[len(parsed)]  # the one that was refused
         try:
-            if (record := _record_of(line)) is None:
-                records.append(None)
+            record = _record_of(line)
+            if record is None:
+                parsed.append(None)
             elif not is_ours(record):
-                records.append(decode_foreign(record))
+                parsed.append(decode_foreign(record))
+            elif "stat" in record:
+                parsed.append(window_of(record))
             else:
-                records.append(window_of(record) if "stat" in record else decode(record))
+                parsed.append(decode(record))
         except ValueError as error:
-            records.append(error.with_traceback(None))
-    return records
+            parsed.append(error.with_traceback(None))
+    return parsed
 
 
 class _NotJsonError(ValueError):
-    pass
+    """The line may only be unfinished."""
 
 
-def _record_of(line: bytes) -> dict[str, Any] | None:
+def _record_of(line: bytes) -> Record | None:
+    """None for a blank line. Raises `ValueError` with the reason."""
     try:
         return _decode_strict_json(line)
     except (msgspec.MsgspecError, ValueError, RecursionError):
         pass
-    # structlog writes NaN and lone surrogates, which only Python's own parser takes.
     try:
-        if not (text := line.decode().strip(_PADDING)):
-            return None
-        record, end = ([], 1) if text == "[" else json.JSONDecoder().raw_decode(text)
+        text = line.decode("utf-8-sig").strip(" \t\r\n")
     except UnicodeDecodeError as error:
         raise _NotJsonError(f"it is not UTF-8 text, at byte {error.start + 1}") from None
+    if not text:
+        return None
+    if text == "[":  # an array that goes on over many lines
+        raise ValueError(_IS_AN_ARRAY)
+    try:
+        # structlog writes NaN and lone surrogates, which only Python's own parser takes.
+        record, end = json.JSONDecoder().raw_decode(text)
     except (ValueError, RecursionError):
         raise _NotJsonError(f"it is not one JSON object: {brief(text)}") from None
     if type(record) is list:
-        raise ValueError("it is a JSON array, and a log has one object a line: try jq -c '.[]'")
+        raise ValueError(_IS_AN_ARRAY)
     if text.startswith("\r", end):
         raise ValueError("it is not one JSON object, as the lines end in CR alone; use LF or CRLF")
     if end != len(text) or type(record) is not dict:
@@ -125,6 +147,7 @@ def _record_of(line: bytes) -> dict[str, Any] | None:
 
 def is_torn(line: bytes, error: ValueError) -> bool:
     """Whether a bad line is the last of its file, and its writer was stopped in the middle."""
+    if not isinstance(error, _NotJsonError) or line.endswith(b"\n"):
+        return False
     # A power cut can leave zeros where the last write should be.
-    begins_well = line.removeprefix(codecs.BOM_UTF8).startswith((b"{", b"\0"))
-    return isinstance(error, _NotJsonError) and begins_well and not line.endswith(b"\n")
+    return line.decode("utf-8-sig", "replace").startswith(("{", "\0"))

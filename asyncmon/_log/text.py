@@ -11,7 +11,8 @@ from asyncmon._runtime.checks import brief
 _MAX_INT_BITS = 14_000  # Python refuses to print or parse an int of over 4,300 digits
 _MAX_DEPTH = 40  # deeper than any captured value, so only a cycle gets there
 
-_RAW_IN_JSON = re.compile("[\x80-\x9f\u2028\u2029]")
+# Controls and line separators that JSON allows, but that terminals and some tools obey.
+_CONTROLS = re.compile(rb"\xc2[\x80-\x9f]|\xe2\x80[\xa8\xa9]")
 
 encode_strictly = json.JSONEncoder(
     ensure_ascii=False, check_circular=False, allow_nan=False, separators=(",", ":")
@@ -20,14 +21,25 @@ encode_strictly = json.JSONEncoder(
 
 def json_bytes(text: str) -> bytes:
     """JSON text as UTF-8. Raises `ValueError` for a lone surrogate."""
-    if not text.isascii():
-        text = _RAW_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
-    return text.encode()
+    if text.isascii():
+        return text.encode()
+    return escape_controls(text.encode())
+
+
+def escape_controls(utf_8: bytes) -> bytes:
+    """The same JSON, with nothing in it that a terminal obeys."""
+    return _CONTROLS.sub(_as_escape, utf_8)
+
+
+def _as_escape(control: re.Match[bytes]) -> bytes:
+    return b"\\u%04x" % ord(control[0].decode())
 
 
 def encodable(text: str) -> str:
     """With each lone surrogate, which UTF-8 cannot hold, spelled as an escape."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+    if text.isascii():
+        return text
+    return text.encode(errors="backslashreplace").decode()
 
 
 def simplify(

@@ -52,7 +52,8 @@ class _SummaryText(msgspec.Struct, gc=False):
         weight = self.count if self.weight is None else self.weight
         if not weight:
             return 0.0
-        return min(max(self.max - self.sum / weight, 0.0), self.max - self.min)
+        excess = self.max - self.sum / weight
+        return min(max(excess, 0.0), self.max - self.min)
 
 
 class WindowLine(msgspec.Struct, gc=False):
@@ -88,31 +89,34 @@ decode_window = msgspec.json.Decoder(WindowLine).decode
 
 
 def window_of(record: Record) -> WindowLine:
-    """For a line that `decode_window` refuses. Raises `ValueError` for a damaged one."""
+    """The window of a line that `decode_window` refuses. Raises `ValueError` for a damaged one."""
     restore(record)
     record = _with_ints(record)
     stored = record.pop("summary", None)
-    if type(labels := record.get("labels")) is dict:
+    labels = record.get("labels")
+    if type(labels) is dict:
         record["labels"] = {key: str(value) for key, value in labels.items()}
     try:
         window = msgspec.convert(record | {"asyncmon": VERSION}, WindowLine)
     except msgspec.ValidationError as error:
         raise ValueError(f"it is a damaged window: {error}") from None
-    if window.sample is None or not math.isfinite(window.sample):
-        summary = Summary.from_dict(stored) if window.sample is None else Summary.of([math.nan])
-        window.sample, window.summary = None, _as_text(summary)
+    if window.sample is None:
+        window.summary = _as_text(Summary.from_dict(stored))
+    elif not math.isfinite(window.sample):
+        window.sample = None
+        window.summary = _as_text(Summary.of([math.nan]))
     return window
 
 
 def _with_ints(value: Any, depth: int = 0) -> Any:
-    """A tool that rewrites a log, such as pandas, may turn 1 into 1.0."""
+    """A copy with 1 for 1.0, which a tool that rewrites a log, such as pandas, may have put."""
     if type(value) is dict and depth < _DEEPEST:
         return {key: _with_ints(item, depth + 1) for key, item in value.items()}
     if type(value) is list and depth < _DEEPEST:
         return [_with_ints(item, depth + 1) for item in value]
-    return (
-        int(value) if type(value) is float and value.is_integer() and abs(value) < 2**63 else value
-    )
+    if type(value) is float and value.is_integer() and abs(value) < 2**63:
+        return int(value)
+    return value
 
 
 def _as_text(summary: Summary) -> _SummaryText:
@@ -136,23 +140,27 @@ def _as_text(summary: Summary) -> _SummaryText:
 def _side_as_text(side: Side | None) -> _SideText | None:
     if side is None:
         return None
-    return _SideText(Raw(msgspec.json.encode(side.indexes)), Raw(msgspec.json.encode(side.weights)))
+    indexes = msgspec.json.encode(side.indexes)
+    weights = msgspec.json.encode(side.weights)
+    return _SideText(Raw(indexes), Raw(weights))
 
 
 def kind_of(window: WindowLine) -> Kind:
     if window.kind is not None:
         return window.kind
     has_timer_columns = window.p90 is not UNSET and window.min is UNSET
-    return "timer" if window.unit == "s" and has_timer_columns else "samples"
+    if window.unit == "s" and has_timer_columns:
+        return "timer"
+    return "samples"
 
 
 def seconds_of(window: WindowLine) -> float:
-    """Never zero, so that a gauge's value counts even in a window of no length."""
+    """Its length. Never zero, so that a gauge's value counts even in a window of no length."""
     return max(window.time_ns - window.start_ns, 1) / 1e9
 
 
 def summary_of(window: WindowLine) -> Summary:
-    """Raises `ValueError` if it is damaged."""
+    """Its samples. Raises `ValueError` if it is damaged."""
     if window.sample is not None:
         weight = seconds_of(window) if window.kind == "gauge" else None
         return repeated(window.sample, 1, weight)
