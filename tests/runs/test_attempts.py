@@ -9,7 +9,7 @@ import pytest
 import asyncmon as mon
 from asyncmon import runs
 from asyncmon._log.reader import parse_lines
-from asyncmon.runs._read import reading as _reading
+from asyncmon.runs._read import reading
 from asyncmon.sinks import JsonlSink, read_events
 from asyncmon.testing import manual_clock
 from tests.runs.planted import DATA, STEP, Job, end, event, start, timer, window, write
@@ -73,6 +73,11 @@ def test_an_earlier_attempt_can_be_loaded_as_it_was(tmp_path):
     assert (second.summary("loss").sum, second.status, second.warnings) == (90, "ok", [])
     assert "in attempt 1 of 2" in str(first)
     assert len(first.logs) == 1
+
+
+def test_an_attempt_that_is_not_there_is_refused(tmp_path):
+    for number in (1, 2):
+        plant(tmp_path, number, losses(range(3)))
     with pytest.raises(ValueError, match=r"there is no attempt 3 in .*, only 1 and 2"):
         runs.load(tmp_path, attempt=3)
     with pytest.raises(ValueError, match="attempt"):
@@ -352,7 +357,7 @@ def test_a_resumed_run_is_read_once(tmp_path, monkeypatch):
         return parse_lines(lines)
 
     parsed = []
-    monkeypatch.setattr(_reading, "parse_lines", parse)
+    monkeypatch.setattr(reading, "parse_lines", parse)
     Job(steps=400).run(tmp_path)
     Job(steps=400, first_step=300, began=100.0, identity={"attempt": 2}).run(tmp_path)
     assert runs.load(tmp_path).summary("loss").count == 700

@@ -8,6 +8,7 @@ from asyncmon._log.windows import WindowLine
 
 MOST_PASSES = 10
 """Later ones are pooled, so that steps which start over at each epoch take bounded memory."""
+_LATER_PASSES = f"{MOST_PASSES + 1}+"
 
 
 @dataclass(slots=True, eq=False)
@@ -23,12 +24,13 @@ class Trail:
     """Those that the attempts before had finished."""
     first: float = math.inf
     second: float = math.inf
-    """The first two steps of its first pass."""
+    """The first two steps of its first pass. Each is infinite until it has been seen."""
     last: float = -math.inf
-    """The greatest."""
+    """Its greatest step."""
     points: int = 0
     """In how many steps it was logged, as far as its windows tell."""
     restarts: int = 0
+    """How often its steps have started over."""
     passes: tuple[int, int] = (0, 0)
     """The restarts before its latest window's first sample, and before the last."""
     kept_before: float = math.inf
@@ -47,36 +49,44 @@ class Trail:
         return self.kind == "event"
 
     def keep_up_with(self, densest: "Trail", window: WindowLine, step: int) -> None:
-        """What is logged once in a fold, say, does not show by itself that steps start over."""
+        """Start over where `densest` did, which what is logged once in a fold cannot show."""
         restarts = densest.restarts - window.restarts
-        if restarts > self.restarts and 0 <= step - densest.latest <= 1:
+        is_at_the_same_step = 0 <= step - densest.latest <= 1
+        if restarts > self.restarts and is_at_the_same_step:
             self.restarts = restarts
             self.latest = -math.inf
 
     def follow(self, window: WindowLine, step: int) -> int:
-        """Return the last step that the window is known to hold work of."""
-        latest = self.latest
+        """Take note of a window, and return the last step that it is known to hold work of."""
+        previous = self.latest
         self.latest = step
-        if window.first_step is None and step > latest >= self.second and not self.restarts:
-            self.points += 1  # nearly every window, so in short
+        is_one_step = window.first_step is None
+        if is_one_step and step > previous >= self.second and not self.restarts:
+            # Nearly every window just goes on with the first pass, so this is the rest in short.
+            self.points += 1
             if step > self.last:
                 self.last = step
             return step
+
         begins = step if window.first_step is None else window.first_step
-        if begins > step and not window.restarts:  # no step ended in it
-            self.passes = self.restarts, self.restarts
+        holds_no_steps_end = begins > step and not window.restarts
+        if holds_no_steps_end:
+            self.passes = (self.restarts, self.restarts)
             # What is logged at each step belongs to the next. A final evaluation belongs to none.
-            return begins if step == latest else step
-        if begins <= self.first and begins < latest:
+            is_logged_at_each_step = step == previous
+            return begins if is_logged_at_each_step else step
+
+        starts_over = begins <= self.first and begins < previous
+        if starts_over:
             self.restarts += 1
         if self.second == math.inf and not self.restarts:
-            self._begin(begins, step)
+            self._note_first_steps(begins, step)
         if self.restarts or window.restarts:
-            self.passes = self.restarts, self.restarts + window.restarts
+            self.passes = (self.restarts, self.restarts + window.restarts)
             self.restarts += window.restarts
         if step > self.last:
             self.last = step
-        if window.sample is None:
+        if window.sample is None:  # several samples, so perhaps one in each of its steps
             self.points += max(step - begins, 0)
         self.points += 1
         return step
@@ -84,30 +94,44 @@ class Trail:
     def follow_event(self, step: int) -> None:
         if step > self.last:
             if self.second == math.inf:
-                self._begin(step, step)
+                self._note_first_steps(step, step)
             self.last = step
             self.points += 1
 
     def pass_name(self) -> str:
         """Of its latest window: "2", or "1-2" if that holds samples of both."""
-        numbers = [self.earlier_passes + restarts + 1 for restarts in self.passes]
-        names = [str(n) if n <= MOST_PASSES else f"{MOST_PASSES + 1}+" for n in numbers]
-        return "-".join(dict.fromkeys(names))
+        names = []
+        for restarts in self.passes:
+            number = self.earlier_passes + restarts + 1
+            name = str(number) if number <= MOST_PASSES else _LATER_PASSES
+            if name not in names:
+                names.append(name)
+        return "-".join(names)
 
-    def _begin(self, begins: int, step: int) -> None:
+    def _note_first_steps(self, begins: int, step: int) -> None:
+        """Set `first` and `second` from a window that holds the steps from `begins` to `step`."""
         self.first = min(self.first, begins)
-        if step > self.first:
-            self.second = begins if begins > self.first else begins + 1
+        if begins > self.first:
+            self.second = begins
+        elif step > self.first:
+            self.second = begins + 1
 
 
 def joined(trails: Sequence[Trail]) -> Trail:
-    """One name's, over its labels and an attempt's processes."""
-    whole = Trail(trails[0].name, min(trails, key=lambda trail: trail.is_event).kind)
-    early = sorted({step for trail in trails for step in (trail.first, trail.second)} | {math.inf})
-    whole.first = early[0]
-    whole.second = early[min(1, len(early) - 1)]
-    whole.last = max(trail.last for trail in trails)
-    whole.points = max(trail.points for trail in trails)
-    whole.restarts = max(trail.restarts for trail in trails)
-    whole.kept_restarts, whole.kept_until = max((t.kept_restarts, t.kept_until) for t in trails)
-    return whole
+    """One trail for a name, over its labels and an attempt's processes."""
+    stats = [trail for trail in trails if not trail.is_event]
+    example = (stats or trails)[0]
+    early_steps = {trail.first for trail in trails} | {trail.second for trail in trails}
+    first = min(early_steps)
+    kept_restarts, kept_until = max((trail.kept_restarts, trail.kept_until) for trail in trails)
+    return Trail(
+        name=example.name,
+        kind=example.kind,
+        first=first,
+        second=min(early_steps - {first}, default=math.inf),
+        last=max(trail.last for trail in trails),
+        points=max(trail.points for trail in trails),
+        restarts=max(trail.restarts for trail in trails),
+        kept_restarts=kept_restarts,
+        kept_until=kept_until,
+    )
