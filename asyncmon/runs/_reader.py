@@ -33,9 +33,10 @@ def load(path: Paths, *, attempt: int | None = None) -> Run:
         runs = reader.runs()
     if len(runs) > 1:
         found = "; ".join(f"{run.name!r} in {listed(run.logs)}" for run in runs[:_MOST_NAMED])
-        more = "; ..." * (len(runs) > _MOST_NAMED)
+        if len(runs) > _MOST_NAMED:
+            found += "; ..."
         raise ValueError(
-            f"these logs hold {len(runs)} runs ({found}{more}): name the logs of one, or get "
+            f"these logs hold {len(runs)} runs ({found}): name the logs of one, or get "
             "them all from RunReader or asyncmon report"
         )
     return runs[0]
@@ -68,7 +69,7 @@ class RunReader:
         if by not in ("step", "time"):
             raise ValueError(f"by must be 'step' or 'time', not {brief(by)}")
         globs = [match] if isinstance(match, str) else list(match)
-        selection = Selection(globs, since_ns, until_ns, steps, by == "step", bands)
+        selection = Selection(globs, since_ns, until_ns, steps, by_step=by == "step", bands=bands)
         if attempt is not None:
             selection.attempt = check_int(attempt, "attempt", 1)
         self._reading = Reading([Source(path) for path in _checked(paths)], selection)
@@ -86,20 +87,33 @@ class RunReader:
         With `growing`, call it again for what is new; a folder's files may come and go. Raises as
         `load` does.
         """
-        if growing and (pipes := [each.given for each in self._reading.sources if each.is_pipe]):
-            raise ValueError(f"only a file can be followed, and {pipes[0]} is none; save it to one")
+        for source in self._reading.sources:
+            if growing and source.is_pipe:
+                raise ValueError(
+                    f"only a file can be followed, and {source.given} is none; save it to one"
+                )
         yield from self._reading.read(growing)
         if not growing:
             self._reading.check_not_empty()
             self._reading.check_attempt()
-        if self._reading.is_stale() and not (growing and time.monotonic() < self._next_reread):
-            began, fresh = time.monotonic(), self._reading.again()
-            try:
-                yield from fresh.read(growing)
-                fresh, self._reading = self._reading, fresh
-            finally:
-                fresh.close()
-            self._next_reread = began + (time.monotonic() - began) / _REREADING_SHARE
+        if not self._reading.is_stale():
+            return
+        is_too_soon = growing and time.monotonic() < self._next_reread
+        if not is_too_soon:
+            yield from self._read_again(growing)
+
+    def _read_again(self, growing: bool) -> Iterator[float]:
+        """Replace the reading with one that knows where the attempts are cut."""
+        began = time.monotonic()
+        other = self._reading.again()
+        try:
+            yield from other.read(growing)
+            # A swap, so that whichever is not in use gets closed.
+            other, self._reading = self._reading, other
+        finally:
+            other.close()
+        seconds = time.monotonic() - began
+        self._next_reread = began + seconds / _REREADING_SHARE
 
     def runs(self) -> list[Run]:
         """One for each run id, and one for all logs without run events. Good until more is read."""
@@ -109,6 +123,6 @@ class RunReader:
 def _checked(paths: Paths) -> list[Path]:
     is_one = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable)
     given = [paths] if is_one else list(paths)  # type: ignore[arg-type]
-    if not given or not all(isinstance(each, str | os.PathLike) for each in given):
+    if not given or not all(isinstance(path, str | os.PathLike) for path in given):
         raise TypeError(f"path must be a folder, a log or a list of logs, not {brief(paths)}")
-    return [Path(each).expanduser() for each in given]  # type: ignore[arg-type]
+    return [Path(path).expanduser() for path in given]  # type: ignore[arg-type]

@@ -19,6 +19,9 @@ def total(done):
 FORMS = {
     "gzip": lambda text: gzip.compress(text.encode()),
     "bom": lambda text: text.encode("utf-8-sig"),
+    "joined files with boms": lambda text: b"".join(
+        line.encode("utf-8-sig") for line in text.splitlines(keepends=True)
+    ),
     "utf-16": lambda text: text.encode("utf-16"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank lines": lambda text: text.replace("\n", "\n\n").encode(),
@@ -37,6 +40,12 @@ def test_a_log_reads_the_same_however_it_was_saved(cli, text, form):
     assert (total(done), done.json["warnings"]) == (55, [])
 
 
+def test_empty_labels_are_the_same_as_none(cli, text):
+    Path("log").write_text(text.replace('"stat":', '"labels":{},"stat":', 5), "utf-8")
+    [row] = cli("report", "log", "--json").json["stats"]
+    assert (row["sum"], row["labels"]) == (55, {})
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [
@@ -51,6 +60,8 @@ def test_a_log_reads_the_same_however_it_was_saved(cli, text, form):
         (b'[\n  {"event": "a",\n   "n": 1}\n]', "is a JSON array"),
         (b"[" * 100_000, "is no JSON log"),
         (b'{"asyncmon":1,"ev', "cut short"),
+        ('{"asyncmon":1,"event":"é'.encode("utf-8-sig")[:-1], "cut short before"),
+        ('{"event": "a"}\n'.encode("utf-32"), "not UTF-8 text"),
         (b"\x1f\x8b" + b"junk" * 9, "log is damaged"),
         (b'{"event": "a"}\n{"asyncmon":2,"stat":"x"}\n', "log:2: it is in asyncmon log format 2"),
     ],

@@ -15,15 +15,21 @@ from asyncmon._events.names import (
     WATCHDOG_EVENTS,
 )
 from asyncmon._log.format import typed
+from asyncmon._log.lines import FileAndLine
 from asyncmon._log.windows import WindowLine, kind_of
 from asyncmon._metrics.series.stat_names import is_evaluation
 from asyncmon.runs._read.attempts import Cut, cuts_of
 from asyncmon.runs._read.incidents import MOST, Incidents, has_room
 from asyncmon.runs._read.selection import Selection
-from asyncmon.runs._read.series import RESOURCES, LoggedField, LoggedSeries, Process, trails_of
+from asyncmon.runs._read.series import (
+    RESOURCES,
+    LoggedField,
+    LoggedSeries,
+    Moment,
+    Process,
+    trails_of,
+)
 from asyncmon.runs._read.trail import Trail
-
-Moment = tuple[float, int, int]  # of an event, as `LoggedField` takes it
 
 MOST_SERIES = 50_000
 # What is replaced or not selected has trails too, and so have events.
@@ -40,7 +46,10 @@ _OF_NO_STEP = frozenset({RUN_START, RUN_END, *LOSS_EVENTS})
 
 
 class Contents:
-    """`cuts` come from an earlier look at the same logs. `is_stale` tells if they were wrong."""
+    """One run's processes, series and incidents, as far as they are selected and not replaced.
+
+    `cuts` come from an earlier look at the same logs. `is_stale` tells if they were wrong.
+    """
 
     def __init__(self, run_id: str | None, selection: Selection, cuts: dict[int, Cut]) -> None:
         self.run_id = run_id
@@ -53,11 +62,14 @@ class Contents:
         self.notes: list[str] = []
         """Sentences on what its logs lack."""
         self.left_out: Counter[str] = Counter()
+        """How many things of each kind found no room."""
         self.incidents = Incidents(self.left_out)
         self.missing_ranks: set[int] = set()
         self.events: dict[str, int] = {}
+        """How many there are of each name."""
         self.event_count = 0
-        self.times, self.steps = [math.inf, -math.inf], [math.inf, -math.inf]
+        self.times = [math.inf, -math.inf]
+        self.steps = [math.inf, -math.inf]
         """The least and the greatest among the events. Each series knows its own."""
         self._series: dict[str, list[LoggedSeries]] = {"stats": [], "fields": []}
         self._names: dict[str, set[str]] = {"stats": set(), "fields": set()}
@@ -65,39 +77,45 @@ class Contents:
         self._trail_count = 0
 
     def stats(self) -> list[LoggedSeries]:
-        return [each for each in self._series["stats"] if each.windows]
+        return [series for series in self._series["stats"] if series.windows]
 
     def fields(self) -> list[LoggedSeries]:
         """The numbers in ordinary events, each as a series of windows of one sample."""
-        return [each for each in self._series["fields"] if each.windows]
+        return [series for series in self._series["fields"] if series.windows]
 
     def abandoned(self) -> int:
         """How many windows were left out because a later attempt ran their steps again."""
-        return sum(t.replaced for process in self.processes for t in process.trails.values())
+        trails = (trail for process in self.processes for trail in process.trails.values())
+        return sum(trail.replaced for trail in trails)
 
-    def add_window(self, process: Process, window: WindowLine, place: tuple[str, int]) -> None:
-        labels = window.labels and tuple(window.labels.items())
-        key: Any = window.stat, labels, window.rank, window.merged
-        trail = process.trails.get(key) or self._new_trail(
-            process, key, window.stat, kind_of(window)
-        )
+    # These two run for every line, so they are long: a call would cost more than most steps do.
+
+    def add_window(self, process: Process, window: WindowLine, place: FileAndLine) -> None:
+        labels = tuple(window.labels.items()) if window.labels else None
+        key: Any = (window.stat, labels, window.rank, window.merged)
+        trail = process.trails.get(key)
+        if trail is None:
+            trail = self._new_trail(process, key, window.stat, kind_of(window))
         step = window.step
         selection = self.selection
         is_covered = not selection.is_narrow or selection.covers(window.time_ns, step)
-        if process.start is not None:
+
+        if process.start is not None:  # only a tracked process has attempts and passes
             if window.clock_shift_ns is not None or process.timeline.is_watched:
                 process.timeline.steady(window)
             if step is not None and trail.is_followed:
                 step = _follow(process, trail, window, step)
-            is_early = step is not None and step < trail.kept_before
-            if not is_early and _replaces_window(process, trail, window, step):
-                trail.replaced += is_covered and selection.names(window.stat)
+            is_before_cut = step is not None and step < trail.kept_before
+            if not is_before_cut and _replaces_window(process, trail, window, step):
+                if is_covered and selection.names(window.stat):
+                    trail.replaced += 1
                 return
             if step is not None:
                 trail.kept_until = step
-            if trail.restarts:
+            if trail.restarts:  # each pass is a series of its own
                 trail.kept_restarts = trail.restarts
-                key = key, trail.pass_name()
+                key = (key, trail.pass_name())
+
         if not is_covered:
             return
         series = process.series.get(key)
@@ -107,19 +125,28 @@ class Contents:
             series.add(window, place)
 
     def add_event(self, process: Process, event: Event) -> None:
-        name, data, time_ns, step = event.name, event.data, event.time_ns, event.step
+        name = event.name
+        data = event.data
+        time_ns = event.time_ns
+        step = event.step
         if time_ns.bit_length() >= 64:
             time_ns = 0
         if step is not None and step.bit_length() >= 64:
             step = None
-        process.last_event = time_ns, step
-        if name == RUN_END and process.start is not None:  # whatever is selected
-            process.end, process.end_ns, process.end_step = data, time_ns, step
         is_own = name.startswith("asyncmon.") or name in BENCH_EVENTS
-        if process.start is not None and not is_own:
-            trail = process.trails.get(name) or self._new_trail(process, name, name, "event")
-            if step is not None:
-                trail.follow_event(step)
+
+        # What it says of its process counts, whatever is selected or replaced.
+        process.last_event = (time_ns, step)
+        if process.start is not None:
+            if name == RUN_END:
+                process.end = data
+                process.end_ns = time_ns
+                process.end_step = step
+            if not is_own:
+                trail = process.trails.get(name) or self._new_trail(process, name, name, "event")
+                if step is not None:
+                    trail.follow_event(step)
+
         if process.cut is not None:
             if self._replaces_event(process.cut, event, step, process.restarts):
                 return
@@ -128,21 +155,27 @@ class Contents:
         selection = self.selection
         if selection.is_narrow and not selection.covers(time_ns, step):
             return
-        moment = math.nan if step is None else step, time_ns, self.event_count + 1
+
+        step_or_nan = math.nan if step is None else step
+        moment = (step_or_nan, time_ns, self.event_count + 1)
         if is_own:
             wanted = self._add_incident(process, event)
-        elif name != STAT_EVENT:
+        elif name == STAT_EVENT:
+            wanted = self._add_aggregates(process, data, moment)
+            if not wanted and selection.globs:
+                return  # or `t*` would match every window, by its event's name
+        else:
             wanted = self._add_fields(process, name, data, moment)
-        elif not (wanted := self._add_aggregates(process, data, moment)) and selection.globs:
-            return  # or `t*` would match every window, by its event's name
-        if wanted or selection.names(name):
-            self.event_count += 1
-            if time_ns > self.times[1] or time_ns < self.times[0]:
-                _widen(self.times, time_ns or None)
-            if step is not None and not self.steps[0] <= step <= self.steps[1]:
-                _widen(self.steps, step)
-            if name in self.events or has_room(self.events, name, "event names", self.left_out):
-                self.events[name] = self.events.get(name, 0) + 1
+        if not (wanted or selection.names(name)):
+            return
+
+        self.event_count += 1
+        if time_ns and not self.times[0] <= time_ns <= self.times[1]:
+            _widen(self.times, time_ns)
+        if step is not None and not self.steps[0] <= step <= self.steps[1]:
+            _widen(self.steps, step)
+        if name in self.events or has_room(self.events, name, "event names", self.left_out):
+            self.events[name] = self.events.get(name, 0) + 1
 
     def settle(self, process: Process) -> None:
         """Add the process's windows that are still pending."""
@@ -150,8 +183,10 @@ class Contents:
             series.settle()
 
     def true_cuts(self) -> dict[int, Cut]:
-        """By all that has been read."""
-        return cuts_of(trails_of(self.processes)) if len(self.attempts) > 1 else {}
+        """The attempts' cuts, by all that has been read."""
+        if len(self.attempts) < 2:
+            return {}
+        return cuts_of(trails_of(self.processes))
 
     def is_stale(self) -> bool:
         return self.true_cuts() != self.cuts
@@ -162,8 +197,8 @@ class Contents:
             trail.kept_before = process.cut.keeps_before(name)
             if trail.is_followed and not trail.is_event:
                 trail.earlier_passes = process.cut.earlier_passes
-        is_known = name in self._trail_names
-        if self._trail_count < _MOST_TRAILS and (is_known or len(self._trail_names) < _MOST_NAMES):
+        has_room_for_name = name in self._trail_names or len(self._trail_names) < _MOST_NAMES
+        if has_room_for_name and self._trail_count < _MOST_TRAILS:
             self._trail_names.add(name)
             self._trail_count += 1
             process.trails[key] = trail
@@ -182,7 +217,9 @@ class Contents:
     def _new_series(
         self, process: Process, key: Any, first: WindowLine, kind: str, trail: Trail | None = None
     ) -> LoggedSeries | None:
-        names, known = self._names[kind], self._series[kind]
+        """Begin one of the "stats" or the "fields". None if there is no room for it."""
+        names = self._names[kind]
+        known = self._series[kind]
         if len(known) >= MOST_SERIES:
             self.left_out["series"] += 1
             return None
@@ -200,10 +237,14 @@ class Contents:
         return series
 
     def _add_incident(self, process: Process, event: Event) -> bool:
-        name, data, names = event.name, event.data, self.selection.names
-        if name == MISSING_RANKS:  # whatever is selected, it says that merged stats lack samples
-            self.missing_ranks.update(r for r in typed(data, "ranks", list) or () if type(r) is int)
-        if not (names(name) or any(names(str(data[k])) for k in ("name", "timer") if k in data)):
+        """Add one of asyncmon's own events, and return whether it is wanted."""
+        data = event.data
+        if event.name == MISSING_RANKS:  # whatever is selected, merged stats lack their samples
+            ranks = typed(data, "ranks", list) or []
+            self.missing_ranks.update(rank for rank in ranks if type(rank) is int)
+        is_selected = self.selection.names
+        subjects = (str(data[key]) for key in ("name", "timer") if key in data)
+        if not (is_selected(event.name) or any(map(is_selected, subjects))):
             return False
         self.incidents.add(event, process.rank)
         return True
@@ -211,43 +252,52 @@ class Contents:
     def _add_fields(
         self, process: Process, name: str, data: dict[str, Any], moment: Moment, depth: int = 0
     ) -> bool:
-        """Each number becomes a sample of `<name>.<field>`. Whether any was wanted."""
+        """Make each number a sample of `<name>.<field>`, and return whether any is wanted."""
         wanted = False
         for field, value in data.items():
-            if (kind := type(value)) is not float:
+            kind = type(value)
+            if kind is not float:
                 if kind is str and value not in _NONFINITE:
                     continue
                 if kind is dict and depth < _MAX_DEPTH:
                     wanted |= self._add_fields(process, f"{name}.{field}", value, moment, depth + 1)
                 is_small_int = kind is int and value.bit_length() < 64
-                if not is_small_int and (value := _number(value)) is None:
-                    continue
-            series = process.series.get((name, field)) or self._field(process, name, field)
+                if not is_small_int:
+                    value = _number(value)
+                    if value is None:
+                        continue
+            series = process.series.get((name, field)) or self._new_field(process, name, field)
             if type(series) is LoggedField:
                 wanted = True
                 series.add_number(moment, value)
         return wanted
 
-    def _field(self, process: Process, name: str, field: str) -> LoggedSeries | None:
+    def _new_field(self, process: Process, name: str, field: str) -> LoggedSeries | None:
         if field in _NOT_MEASURES or field.endswith("_id"):
             return None
-        whole_name, names = f"{name}.{field}", self.selection.names
-        if not (names(whole_name) or names(name)):
+        whole_name = f"{name}.{field}"
+        is_selected = self.selection.names
+        if not (is_selected(whole_name) or is_selected(name)):
             return None
-        return self._new_series(
-            process, (name, field), WindowLine(1, name, 0, whole_name, 0), "fields"
-        )
+        first = WindowLine(1, name, 0, whole_name, 0)
+        return self._new_series(process, (name, field), first, "fields")
 
     def _add_aggregates(self, process: Process, data: dict[str, Any], moment: Moment) -> bool:
-        """A window that went through structlog has lost its samples, but not its series."""
-        labels = {key: str(value) for key, value in (typed(data, "labels", dict) or {}).items()}
-        stat, names, wanted = typed(data, "stat", str) or "", self.selection.names, False
+        """`_add_fields` for a window that went through structlog, which kept only its columns."""
+        stat = typed(data, "stat", str) or ""
+        logged_labels = typed(data, "labels", dict) or {}
+        labels = {key: str(value) for key, value in logged_labels.items()}
         merged = data.get("merged") is True
+        is_selected = self.selection.names
+        wanted = False
         for field in data:
-            is_aggregate = field.startswith(stat) and "." in field and (names(field) or names(stat))
-            if not is_aggregate or (value := _number(data[field])) is None:
+            is_aggregate = field.startswith(stat) and "." in field
+            if not is_aggregate or not (is_selected(field) or is_selected(stat)):
                 continue
-            key = field, tuple(labels.items()), merged
+            value = _number(data[field])
+            if value is None:
+                continue
+            key = (field, tuple(labels.items()), merged)
             first = WindowLine(1, STAT_EVENT, 0, field, 0, labels=labels, merged=merged)
             series = process.series.get(key) or self._new_series(process, key, first, "fields")
             if type(series) is LoggedField:
@@ -266,6 +316,7 @@ def _replaces_window(process: Process, trail: Trail, window: WindowLine, step: i
 
 
 def _follow(process: Process, trail: Trail, window: WindowLine, step: int) -> int:
+    """`Trail.follow`, in the passes of the process's densest trail."""
     densest = process.densest
     if densest.restarts > trail.restarts:
         trail.keep_up_with(densest, window, step)
@@ -278,15 +329,16 @@ def _follow(process: Process, trail: Trail, window: WindowLine, step: int) -> in
 def _number(value: Any) -> float | None:
     if type(value) is str:
         return float(value) if value in _NONFINITE else None
+    if type(value) not in (int, float):
+        return None
     try:
-        return float(value) if type(value) in (int, float) else None
+        return float(value)
     except OverflowError:
         return math.inf
 
 
-def _widen(bounds: list[float], value: int | None) -> None:
-    if value is not None:
-        if value < bounds[0]:
-            bounds[0] = value
-        if value > bounds[1]:
-            bounds[1] = value
+def _widen(bounds: list[float], value: int) -> None:
+    if value < bounds[0]:
+        bounds[0] = value
+    if value > bounds[1]:
+        bounds[1] = value

@@ -37,10 +37,13 @@ class Curve:
                 break
             width *= 2
         if len(firsts) < len(keys):
-            groups = (np.add, table[:AT]), (np.fmin, table[AT:MAX]), (np.fmax, table[MAX:])
-            table = np.concatenate([join.reduceat(rows, firsts, 1) for join, rows in groups])
+            sums = np.add.reduceat(table[:AT], firsts, axis=1)
+            minima = np.fmin.reduceat(table[AT:MAX], firsts, axis=1)
+            maxima = np.fmax.reduceat(table[MAX:], firsts, axis=1)
+            table = np.concatenate([sums, minima, maxima])
         self.table: Floats = table
         self.keys: Floats = keys[firsts]
+        """Each bin's place on the axis, in widths."""
         self.width = width
 
     @staticmethod
@@ -48,13 +51,14 @@ class Curve:
         """The windows of them all, in bins of at least `width`."""
         curves = list(curves)
         tables = [np.empty((ROWS, 0)), *(curve.table for curve in curves)]
-        return Curve(np.concatenate(tables, 1), max([width, *(c.width for c in curves)]), most)
+        widths = [width, *(curve.width for curve in curves)]
+        return Curve(np.concatenate(tables, axis=1), max(widths), most)
 
     def on(self, keys: Floats) -> Floats:
         """Its table with a column for each of `keys`. One without windows holds 0 or NaN."""
         table = np.zeros((ROWS, len(keys)))
         table[AT:] = np.nan
-        _, ours, theirs = np.intersect1d(self.keys, keys, True, True)
+        _, ours, theirs = np.intersect1d(self.keys, keys, assume_unique=True, return_indices=True)
         table[:, theirs] = self.table[:, ours]
         return table
 

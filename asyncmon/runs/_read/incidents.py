@@ -5,9 +5,9 @@ A program may log anything under these names, so no field is taken to have its u
 
 import contextlib
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncmon._events.event import Event
 from asyncmon._events.names import (
@@ -19,9 +19,6 @@ from asyncmon._events.names import (
 )
 from asyncmon._log.format import typed
 from asyncmon._summary.summary import Summary
-
-T = TypeVar("T")
-
 
 MOST = 2000
 """Of each kind of thing with a name. What comes after that is only counted."""
@@ -49,17 +46,23 @@ class BenchmarkRun:
 
     @staticmethod
     def of(event: Event) -> "BenchmarkRun":
-        data, latency = event.data, Summary()
+        data = event.data
+        latency = Summary()
         with contextlib.suppress(ValueError):
             latency = Summary.from_dict(data.get("latency", {}))
-        warnings, value = typed(data, "warnings", dict) or {}, typed(data, "value", float)
         callers = typed(data, "num_calling_threads", int)
+        if callers is not None and not 0 < callers < 2**63:
+            callers = None
+        warnings = typed(data, "warnings", dict) or {}
+        value: float | str | None = typed(data, "value", float)
+        if value is None:
+            value = typed(data, "value", str)
         return BenchmarkRun(
             name=typed(data, "name", str) or typed(data, "name_", str) or "",
             time_ns=event.time_ns,
             status=typed(data, "status", str) or "unfinished",
             error=typed(data, "error", str),
-            callers=callers if callers and 0 < callers < 2**63 else None,
+            callers=callers,
             offered_rate=typed(data, "offered_rate", float),
             throughput=typed(data, "throughput", float),
             latency=latency,
@@ -68,7 +71,7 @@ class BenchmarkRun:
             question=typed(data, "question", str),
             sweep_id=typed(data, "sweep_id", str),
             parameter=typed(data, "parameter", str),
-            value=typed(data, "value", str) if value is None else value,
+            value=value,
         )
 
 
@@ -90,7 +93,10 @@ class Stall:
 
     @staticmethod
     def key(event: Event) -> tuple[str | None, str | None, int | None]:
-        timer = None if event.name.startswith(BLOCKED_EVENT) else str(event.data.get("timer"))
+        """The timer, the file and the line."""
+        timer = None
+        if not event.name.startswith(BLOCKED_EVENT):
+            timer = str(event.data.get("timer"))
         return timer, typed(event.data, "file", str), typed(event.data, "line", int)
 
     @property
@@ -102,26 +108,41 @@ class Stall:
         return self.count - self.ended
 
     def add(self, event: Event, rank: int | None) -> None:
-        data, is_end = event.data, event.name.endswith(".end")
-        self.began, self.ended = self.began + (not is_end), self.ended + is_end
-        self.longest = max(self.longest, typed(data, "duration" if is_end else "age", float) or 0)
-        if not is_end and len(self.moments) < _MOST_MARKS:
-            self.moments.append((event.time_ns, event.step))
-        if not self.latest or (not is_end and event.time_ns >= self.latest["time_ns"]):
-            self.latest = {
-                "time_ns": event.time_ns,
-                "step": event.step,
-                "rank": rank if (own := typed(data, "rank", int)) is None else own,
-                "task": typed(data, "task", str),
-                "thread": typed(data, "thread", str),
-                "labels": typed(data, "labels", dict) or {},
-                "context": event.context,
-                # `StructlogSink` renames it, as structlog has a `stack` of its own.
-                "stack": typed(data, "stack", str) or typed(data, "stack_", str) or "",
-            }
+        """Add a beginning or an end. `rank` is that of the process that logged it."""
+        if event.name.endswith(".end"):
+            self.ended += 1
+            seconds = typed(event.data, "duration", float)
+            is_latest = not self.latest
+        else:
+            self.began += 1
+            seconds = typed(event.data, "age", float)
+            is_latest = not self.latest or event.time_ns >= self.latest["time_ns"]
+            if len(self.moments) < _MOST_MARKS:
+                self.moments.append((event.time_ns, event.step))
+        self.longest = max(self.longest, seconds or 0)
+        if is_latest:
+            self.latest = _details_of(event, rank)
+
+
+def _details_of(stall: Event, rank: int | None) -> dict[str, Any]:
+    data = stall.data
+    own_rank = typed(data, "rank", int)
+    return {
+        "time_ns": stall.time_ns,
+        "step": stall.step,
+        "rank": rank if own_rank is None else own_rank,
+        "task": typed(data, "task", str),
+        "thread": typed(data, "thread", str),
+        "labels": typed(data, "labels", dict) or {},
+        "context": stall.context,
+        # `StructlogSink` renames it, as structlog has a `stack` of its own.
+        "stack": typed(data, "stack", str) or typed(data, "stack_", str) or "",
+    }
 
 
 class Incidents:
+    """Those of one run. What finds no room is counted in `left_out`."""
+
     def __init__(self, left_out: Counter[str]) -> None:
         self._left_out = left_out
         self._benchmarks: dict[str, BenchmarkRun] = {}
@@ -142,22 +163,36 @@ class Incidents:
         return stall is not None and stall.unended > 0
 
     def add(self, event: Event, rank: int | None) -> None:
-        name, data, left_out = event.name, event.data, self._left_out
-        if name in (BENCH_START, BENCH_FINISH) and (run_id := typed(data, "run_id", str)):
-            is_news = name == BENCH_FINISH or run_id not in self._benchmarks
-            if is_news and has_room(self._benchmarks, run_id, "benchmarks", left_out):
-                self._benchmarks[run_id] = BenchmarkRun.of(event)
-        elif name in WATCHDOG_EVENTS:
-            if has_room(self._stalls, key := Stall.key(event), "places of stalls", left_out):
-                self._stalls.setdefault(key, Stall(*key)).add(event, rank)
-        elif name in LOSS_EVENTS:
-            handler = str(data.get("handler"))
-            if has_room(self.losses, handler, "handlers", left_out):
-                counts = self.losses.setdefault(handler, Counter())
-                counts[name.removeprefix("asyncmon.")] += typed(data, "count", int) or 0
+        if event.name in (BENCH_START, BENCH_FINISH):
+            self._add_benchmark(event)
+        elif event.name in WATCHDOG_EVENTS:
+            self._add_stall(event, rank)
+        elif event.name in LOSS_EVENTS:
+            self._add_loss(event)
+
+    def _add_benchmark(self, event: Event) -> None:
+        run_id = typed(event.data, "run_id", str)
+        if not run_id:
+            return
+        is_news = event.name == BENCH_FINISH or run_id not in self._benchmarks
+        if is_news and has_room(self._benchmarks, run_id, "benchmarks", self._left_out):
+            self._benchmarks[run_id] = BenchmarkRun.of(event)
+
+    def _add_stall(self, event: Event, rank: int | None) -> None:
+        key = Stall.key(event)
+        if has_room(self._stalls, key, "places of stalls", self._left_out):
+            stall = self._stalls.setdefault(key, Stall(*key))
+            stall.add(event, rank)
+
+    def _add_loss(self, event: Event) -> None:
+        handler = str(event.data.get("handler"))
+        if has_room(self.losses, handler, "handlers", self._left_out):
+            counts = self.losses.setdefault(handler, Counter())
+            kind = event.name.removeprefix("asyncmon.")
+            counts[kind] += typed(event.data, "count", int) or 0
 
 
-def has_room(held: Any, key: Hashable, kind: str, left_out: Counter[str]) -> bool:
+def has_room(held: Collection[Hashable], key: Hashable, kind: str, left_out: Counter[str]) -> bool:
     """Whether `key` is in `held` or may be added. If not, that is counted under `kind`."""
     if key in held or len(held) < MOST:
         return True

@@ -11,9 +11,8 @@ from asyncmon._events.event import Event
 from asyncmon._events.names import RUN_START
 from asyncmon._log.decoder import NewerFormatError
 from asyncmon._log.format import typed
-from asyncmon._log.lines import ROTATED_SUFFIX, LogLines, logs_in
-from asyncmon._log.reader import is_torn, parse_lines
-from asyncmon._log.windows import WindowLine
+from asyncmon._log.lines import ROTATED_SUFFIX, FileAndLine, LogLines, logs_in
+from asyncmon._log.reader import ParsedLine, is_torn, parse_lines
 from asyncmon._text.values import counted
 
 _LONGEST_REASON = 120
@@ -23,7 +22,8 @@ class Source:
     """A path that the user gave. A pipe is copied to a file, as a log may be read twice."""
 
     def __init__(self, path: Path) -> None:
-        self.given, self.is_folder = path, path.is_dir()
+        self.given = path
+        self.is_folder = path.is_dir()
         self.is_pipe = path.exists() and not (self.is_folder or path.is_file())
         self._path = path.absolute()
         self._is_copied = False
@@ -34,9 +34,10 @@ class Source:
             self._copy()
         if not self.is_folder:
             return {self._path: self.given}
-        found = logs_in(self._path) or [
-            log for inner in sorted(self._path.glob("*/")) for log in logs_in(inner)
-        ]
+        found = logs_in(self._path)
+        if not found:
+            for inner in sorted(self._path.glob("*/")):
+                found += logs_in(inner)
         return {log: self.given / log.relative_to(self._path) for log in found}
 
     def _copy(self) -> None:
@@ -44,18 +45,23 @@ class Source:
         weakref.finalize(self, Path(name).unlink, missing_ok=True)
         with open(descriptor, "wb") as copy, open(self._path, "rb") as pipe:
             shutil.copyfileobj(pipe, copy)
-        self._path, self._is_copied = Path(name), True
+        self._path = Path(name)
+        self._is_copied = True
 
 
 def logs_of(sources: Sequence[Source]) -> Iterator[tuple[Path, Path, Source]]:
-    """Each log once, however often it and its rotated files are named, as by `run.jsonl*`."""
+    """Each log's path, name and source.
+
+    A log comes once, however often it and its rotated files are named, as by `run.jsonl*`.
+    """
     found: dict[Path, tuple[Path, Path, Source]] = {}
     for source in sources:
         for path, name in source.logs().items():
             found.setdefault(path.resolve(), (path, name, source))
     for real, log in found.items():
         whole = Path(ROTATED_SUFFIX.sub("", str(real)))
-        if whole == real or whole not in found:
+        is_part_of_another = whole != real and whole in found
+        if not is_part_of_another:
             yield log
 
 
@@ -63,26 +69,34 @@ class Log:
     """A log that is being read. Raises `OSError` if there is none."""
 
     def __init__(self, path: Path, name: Path, source: Source) -> None:
-        self.name, self.source, self._path = str(name), source, path
+        self.name = str(name)
+        self.source = source
+        self._path = path
         try:
             self.lines = LogLines(path, name=self.name)
         except OSError as error:
             raise type(error)(error.errno, error.strerror, self.name) from None
-        self.good = self.bad = 0
+        self.good = 0
+        self.bad = 0
+        """How many lines could be read, and how many could not."""
         self.is_foreign = False
-        self._first_bad: tuple[tuple[str, int], str] | None = None
+        """Whether it has turned out to be no log at all."""
+        self.first_bad = ""
+        """Where its first bad line is, and what is wrong with it."""
+        self._first_bad_place: FileAndLine | None = None
         self._torn: list[str] = []
 
     def first_attempt(self) -> tuple[str, int] | None:
         """The run and the attempt that its first line names."""
-        for first in self.opening(1):
-            if isinstance(first, Event) and first.name == RUN_START:
-                run_id = typed(first.data, "run_id", str)
-                if run_id is not None:
-                    return run_id, typed(first.data, "attempt", int) or 1
-        return None
+        first = next(iter(self.opening(1)), None)
+        if not isinstance(first, Event) or first.name != RUN_START:
+            return None
+        run_id = typed(first.data, "run_id", str)
+        if run_id is None:
+            return None
+        return run_id, typed(first.data, "attempt", int) or 1
 
-    def opening(self, count: int) -> list[WindowLine | Event | ValueError | None]:
+    def opening(self, count: int) -> list[ParsedLine]:
         """Its first lines. `lines` stays where it is."""
         found: list[bytes] = []
         with (
@@ -95,37 +109,46 @@ class Log:
                     break
         return parse_lines(found[:count])
 
-    def skip(self, place: tuple[str, int], line: bytes, error: ValueError) -> None:
+    def skip(self, place: FileAndLine, line: bytes, error: ValueError) -> None:
         """Note a bad line. Raises `ValueError` if it is of a newer format."""
-        where = f"{place[0]}:{place[1]}"
+        file, number = place
+        where = f"{file}:{number}"
         if isinstance(error, NewerFormatError):
             raise ValueError(f"{where}: {error}") from None
         if is_torn(line, error):
             self._torn.append(f"{where}: the last line is cut short.")
             return
         self.bad += 1
-        first = self._first_bad
-        if first is None or (place[0] == first[0][0] and place < first[0]):
-            why = str(error)
-            self._first_bad = place, why[:_LONGEST_REASON] + "..." * (len(why) > _LONGEST_REASON)
+        if self._is_first_bad(file, number):
+            reason = str(error)
+            if len(reason) > _LONGEST_REASON:
+                reason = reason[:_LONGEST_REASON] + "..."
+            self._first_bad_place = place
+            self.first_bad = f"{where}: {reason}"
 
-    def skip_damaged(self, place: tuple[str, int], error: ValueError) -> None:
-        """For a line that was taken for good."""
+    def _is_first_bad(self, file: str, number: int) -> bool:
+        """Whether none is known before it. Damage to a window shows only after later lines."""
+        if self._first_bad_place is None:
+            return True
+        first_file, first_number = self._first_bad_place
+        return file == first_file and number < first_number
+
+    def skip_damaged(self, place: FileAndLine, error: ValueError) -> None:
+        """`skip`, for a line that was taken for good."""
         self.good -= 1
         self.skip(place, b"", ValueError(f"it is a damaged window: {error}"))
 
     @property
-    def first_bad(self) -> str:
-        return "{0[0]}:{0[1]}: {1}".format(*self._first_bad) if self._first_bad else ""
-
-    @property
     def cut(self) -> list[str]:
+        """A sentence on each of its files that ends too soon."""
         return [*self.lines.cut, *self._torn]
 
     def notes(self) -> list[str]:
         if self.is_foreign:
             return [f"Left out {self.name}, which is no log ({self.first_bad})."]
-        notes = [] if self.good else [f"{self.name} has no events."]
+        notes = []
+        if not self.good:
+            notes.append(f"{self.name} has no events.")
         if self.bad:
             notes.append(f"Skipped {counted(self.bad, 'bad line')}, first {self.first_bad}")
         if missed := self.lines.missed:

@@ -15,9 +15,11 @@ class Selection:
     until_ns: float = math.inf
     steps: tuple[float, float] | None = None
     by_step: bool = True
+    """Whether curves run along the steps where there are any, or always along the time."""
     bands: bool = False
     """Keep the samples of each bin, for quantiles along a curve."""
     keep_windows: bool = False
+    """Keep every window, for a table of them."""
     attempt: int | None = None
     """Only this one, as it was logged."""
 
@@ -26,9 +28,13 @@ class Selection:
         self.is_narrow = self.is_timed or self.steps is not None
         matches = Patterns(self.globs).matches if self.globs else lambda name: True
         self.names: Callable[[str], bool] = functools.lru_cache(2**14)(matches)
+        """Whether a name is selected."""
 
     def covers(self, time_ns: int, step: int | None) -> bool:
-        """An event without a time, or without a step, lies in no range of them."""
+        """Whether it lies in the ranges. Without a time or a step, it lies in no range of them."""
         if self.is_timed and not (time_ns and self.since_ns <= time_ns <= self.until_ns):
             return False
-        return self.steps is None or (step is not None and self.steps[0] <= step <= self.steps[1])
+        if self.steps is None:
+            return True
+        first, last = self.steps
+        return step is not None and first <= step <= last

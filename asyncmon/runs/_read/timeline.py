@@ -6,7 +6,7 @@ _LATEST_NS = 2**63 - 1
 
 
 class Timeline:
-    """`start_shift_ns` is the start event's `clock_shift_ns`."""
+    """Follows one process's clock. `start_shift_ns` is the start event's `clock_shift_ns`."""
 
     def __init__(self, start_shift_ns: int | None = None) -> None:
         self._start_shift_ns = start_shift_ns or 0
@@ -14,10 +14,11 @@ class Timeline:
         """Whether `steady` must also see the windows that have no `clock_shift_ns`."""
         self.was_set = False
         self._shift_ns = 0  # since the start
-        self._shift_before_ns = 0
-        self._latest_ns = 0
+        self._shift_before_ns = 0  # until the clock was last set
+        self._latest_ns = 0  # the steady time of the process's own latest window
 
     def steady(self, window: WindowLine) -> None:
+        """Take the clock's shift out of the window's times."""
         self.is_watched = True
         if window.merged:
             shift = self._shift_of_merged(window)
@@ -33,6 +34,6 @@ class Timeline:
             window.time_ns -= shift
 
     def _shift_of_merged(self, window: WindowLine) -> int:
-        """It does not say. It is logged a little late, so it may date from before the setting."""
+        """Guess the shift: it is logged a little late, so it may date from before the setting."""
         shifts = self._shift_ns, self._shift_before_ns
         return min(shifts, key=lambda shift: abs(window.time_ns - shift - self._latest_ns))
