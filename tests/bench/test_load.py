@@ -10,7 +10,7 @@ import pytest
 
 from asyncmon import Summary
 from asyncmon.bench import sweep
-from asyncmon.bench._callers.records import Totals
+from asyncmon.bench._callers.records import CallTotals
 from asyncmon.bench._engine.warnings import Evidence, warnings_for
 
 
@@ -162,7 +162,7 @@ def test_a_late_loop_delays_a_servers_first_token_more_than_once(serving, server
     times = Summary.of([0.106])
     stats = replace(serving(0.1, rate=1), latency=times, ttft=times)
     evidence = Evidence(
-        Totals(latency_if_on_time=Summary.of([0.1])), 1, (), 0, False, server, server
+        CallTotals(latency_if_on_time=Summary.of([0.1])), 1, (), 0, False, server, server
     )
     assert ("late_generator" in warnings_for(stats, evidence)) == server
 
@@ -186,7 +186,7 @@ def test_a_rate_at_which_a_server_refuses_calls_is_not_the_best(bench_of, virtua
 )
 def test_throughput_is_unsettled_if_three_intervals_differ_by_a_tenth(serving, rates, warns):
     evidence = Evidence(
-        Totals(), 1, rates, 0.0, uses_torch=False, calls_a_server=False, calls_an_llm=False
+        CallTotals(), 1, rates, 0.0, uses_torch=False, calls_a_server=False, calls_an_llm=False
     )
     assert ("unsettled" in warnings_for(serving(0.001), evidence)) == warns
 

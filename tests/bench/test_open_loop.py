@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from asyncmon.bench import BenchmarkConfig, Repeats, bursts, compare, find_capacity, load, ramp
-from asyncmon.bench._callers.backlog import Backlog
+from asyncmon.bench._callers.unfinished import UnfinishedCalls
 
 
 def served(due, services, slots):
@@ -61,7 +61,7 @@ def test_overload_is_seen_inside_a_server(
     for _ in range(40):
         due = np.sort(random.uniform(0, seconds, random.poisson(rate * seconds)))
         services = service * random.lognormal(-(spread**2) / 2, spread, len(due))
-        backlog = Backlog(BenchmarkConfig(rate=rate, duration=seconds))
+        backlog = UnfinishedCalls(BenchmarkConfig(rate=rate, duration=seconds))
         backlog.add(due * 1e9, server(due, services, slots) * 1e9)
         verdicts.append(backlog.keeps_growing())
     assert np.mean(np.equal(verdicts, overloaded)) >= 0.95
@@ -70,7 +70,7 @@ def test_overload_is_seen_inside_a_server(
 @pytest.mark.parametrize(("slots", "overloaded"), [(6, True), (11, False)])
 def test_three_bursts_are_enough_to_show_overload(slots, overloaded):
     due = np.array(bursts(100, every=1, duration=3))
-    backlog = Backlog(BenchmarkConfig(arrivals=due, duration=3))
+    backlog = UnfinishedCalls(BenchmarkConfig(arrivals=due, duration=3))
     backlog.add(due * 1e9, served(due, [0.1] * 300, slots) * 1e9)
     assert backlog.keeps_growing() == overloaded
 

@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 from asyncmon.bench import profile, start_threads
-from asyncmon.bench._engine import run as _engine
+from asyncmon.bench._engine import run
 
 torch = pytest.importorskip("torch")
 schedule = torch.profiler.schedule
@@ -112,9 +112,9 @@ def test_a_failed_run_stops_the_profiler_and_spares_an_older_trace(bench_of, as_
 async def test_a_cancellation_waits_for_a_trace_that_is_being_written(
     bench_of, tmp_path, monkeypatch
 ):
-    writing, write = threading.Barrier(2, timeout=60), _engine.write_trace
+    writing, write = threading.Barrier(2, timeout=60), run.write_trace
     monkeypatch.setattr(
-        _engine, "write_trace", lambda *args: (writing.wait(), writing.wait(), write(*args))
+        run, "write_trace", lambda *args: (writing.wait(), writing.wait(), write(*args))
     )
     task = asyncio.create_task(bench_of(add).abenchmark(1, 1, 5, tmp_path / "trace.json"))
     await asyncio.to_thread(writing.wait)

@@ -108,7 +108,7 @@ def test_calls_within_the_timeout_run_as_without_one(bench_of, as_model):
 
 
 def test_stuck_threads_do_not_pile_up_without_limit(bench_of, release, monkeypatch):
-    monkeypatch.setattr("asyncmon.bench._callers.helpers._MOST_STUCK_THREADS", 3)
+    monkeypatch.setattr("asyncmon.bench._callers.abandonable._MOST_STUCK_THREADS", 3)
     with pytest.raises(RuntimeError, match="3 calls have timed out"):
         bench_of(release.wait).benchmark(**COUNTED)
 

@@ -15,7 +15,7 @@ from asyncmon._runtime.loops import require_loop
 from asyncmon._runtime.threads import Thread
 from asyncmon._runtime.wakeup import Flag
 
-Callback = Callable[[], object]
+OnAlarm = Callable[[], object]
 
 
 class Alarms:
@@ -23,7 +23,7 @@ class Alarms:
 
     def __init__(self) -> None:
         self._loop = require_loop()
-        self._heap: list[tuple[int, int, Callback]] = []
+        self._heap: list[tuple[int, int, OnAlarm]] = []
         self._order = itertools.count()
         self._lock = native.Lock()  # for the heap
         self._changed = Flag()
@@ -38,7 +38,7 @@ class Alarms:
         self._changed.set()
         self._thread.join()
 
-    def call_at(self, time_ns: int, callback: Callback) -> None:
+    def call_at(self, time_ns: int, callback: OnAlarm) -> None:
         entry = time_ns, next(self._order), callback
         with self._lock:
             heapq.heappush(self._heap, entry)
@@ -49,9 +49,9 @@ class Alarms:
         while due := self._wait_for_due():
             self._loop.call_soon(partial(_call_all, due))
 
-    def _wait_for_due(self) -> list[Callback]:
+    def _wait_for_due(self) -> list[OnAlarm]:
         """The callbacks whose time has come, or none once closed."""
-        heap, due = self._heap, list[Callback]()
+        heap, due = self._heap, list[OnAlarm]()
         while not (due or self._closed):
             with self._lock:
                 self._changed.clear()
@@ -64,6 +64,6 @@ class Alarms:
         return due
 
 
-def _call_all(callbacks: list[Callback]) -> None:
+def _call_all(callbacks: list[OnAlarm]) -> None:
     for callback in callbacks:
         callback()

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from asyncmon._runtime import clock
-from asyncmon.bench._callers.helpers import HelperThread
+from asyncmon.bench._callers.abandonable import AbandonableThread
 from asyncmon.bench._callers.records import FLUSH_SIZE, Recorder
 from asyncmon.bench._callers.replies import (
     Reply,
@@ -20,7 +20,7 @@ from asyncmon.bench._callers.replies import (
     UsageError,
     is_finished,
 )
-from asyncmon.bench._callers.schedule import Call, warm_up_calls
+from asyncmon.bench._callers.schedule import PlannedCall, warm_up_calls
 from asyncmon.bench._callers.trace import call_marker
 from asyncmon.bench._callers.workload import Workload
 from asyncmon.bench._config import BenchmarkConfig, has_arrivals
@@ -55,32 +55,32 @@ class Caller:
             self.wait_for_device()
 
     def _plan(
-        self, calls: Iterable[Call], start_ns: int, log: Recorder
-    ) -> tuple[Iterator[Call], int]:
+        self, calls: Iterable[PlannedCall], start_ns: int, recorder: Recorder
+    ) -> tuple[Iterator[PlannedCall], int]:
         """The calls, due on the real clock, and the time after which no more of them begin."""
         config = self._config
         deadline = NEVER if config.duration is None else start_ns + round(config.duration * 1e9)
         if not has_arrivals(config):
             return iter(calls), deadline
 
-        def arrivals() -> Iterator[Call]:
+        def arrivals() -> Iterator[PlannedCall]:
             """Those before the deadline, however late they are served, unless it is hopeless."""
             for arguments, offset in calls:
                 if (due := start_ns + offset) >= deadline or self._stop.is_set():
                     return
-                if log.free_ns - due > config.max_queue_time * 1e9:
-                    log.gave_up = True
+                if recorder.free_ns - due > config.max_queue_time * 1e9:
+                    recorder.gave_up = True
                     self._stop.set()  # Or the others would go on, one caller short.
                     return
                 yield arguments, due
 
         return arrivals(), NEVER
 
-    def _record(self, due: int, begin: int, reply: Reply, log: Recorder) -> None:
+    def _record(self, due: int, begin: int, reply: Reply, recorder: Recorder) -> None:
         error = reply.error
         if isinstance(error, Exception if self._config.on_error == "raise" else UsageError):
             raise error
-        log.add(due, begin, reply)
+        recorder.add(due, begin, reply)
 
     def _apply_timeout(self, begin: int, reply: Reply) -> Reply:
         """A call that held the GIL or the loop can end late before its watcher gets to run."""
@@ -94,25 +94,25 @@ class Caller:
     def _overdue_at(self, watch: Watch) -> int:
         return min(watch.due_by_begin.copy(), default=clock.real_ns()) + self._timeout_ns
 
-    def _abandon_if_overdue(self, watch: Watch, log: Recorder) -> bool:
+    def _abandon_if_overdue(self, watch: Watch, recorder: Recorder) -> bool:
         for begin in watch.due_by_begin.copy():
             is_overdue = clock.real_ns() - begin >= self._timeout_ns
             if is_overdue and (due := watch.due_by_begin.pop(begin, None)) is not None:
                 watch.abandoned = True
-                self._record(due, begin, self._timed_out(), log)
+                self._record(due, begin, self._timed_out(), recorder)
         return watch.abandoned
 
 
 class SyncCaller(Caller):
     """Close it after use."""
 
-    _helper: HelperThread | None = None
+    _helper: AbandonableThread | None = None
 
     def warm_up(self) -> None:
         self._run(self._workload.call, self._warm_up_calls, NEVER, Recorder(lambda _: None))
         self._find_device()
 
-    def measure(self, calls: Iterable[Call], start_ns: int, log: Recorder) -> None:
+    def measure(self, calls: Iterable[PlannedCall], start_ns: int, recorder: Recorder) -> None:
         model, wait, marker = self._workload.call, self.wait_for_device, call_marker(self._config)
 
         def instrumented(*args: Any, **kwargs: Any) -> Reply:
@@ -126,24 +126,30 @@ class SyncCaller(Caller):
 
         plain = not (wait or self._config.profiler_output_path)
         self._sleep_until(start_ns)
-        self._run(model if plain else instrumented, *self._plan(calls, start_ns, log), log)
+        self._run(
+            model if plain else instrumented, *self._plan(calls, start_ns, recorder), recorder
+        )
 
     def close(self) -> None:
         if self._helper:
             self._helper.close()
 
     def _run(
-        self, model: Callable[..., object], calls: Iterator[Call], deadline: int, log: Recorder
+        self,
+        model: Callable[..., object],
+        calls: Iterator[PlannedCall],
+        deadline: int,
+        recorder: Recorder,
     ) -> None:
-        loop = partial(self._loop, model, calls, deadline, log)
+        loop = partial(self._loop, model, calls, deadline, recorder)
         if self._config.timeout is None:
             loop(None)
             return
         while True:
-            helper, self._helper, watch = self._helper or HelperThread(), None, Watch()
+            helper, self._helper, watch = self._helper or AbandonableThread(), None, Watch()
             done = helper.submit(partial(loop, watch))
             try:
-                while not (done.done() or self._abandon_if_overdue(watch, log)):
+                while not (done.done() or self._abandon_if_overdue(watch, recorder)):
                     wait([done], _seconds_until(self._overdue_at(watch)))
             finally:
                 if watch.abandoned:
@@ -157,17 +163,17 @@ class SyncCaller(Caller):
     def _loop(
         self,
         model: Callable[..., object],
-        calls: Iterator[Call],
+        calls: Iterator[PlannedCall],
         deadline: int,
-        log: Recorder,
+        recorder: Recorder,
         watch: Watch | None,
     ) -> None:
-        now, stopped, spans = clock.real_ns, self._stop.is_set, log.spans
+        now, stopped, spans = clock.real_ns, self._stop.is_set, recorder.spans
         unwanted = (lambda: stopped() or watch.abandoned) if watch else stopped
-        extras = watch, log.on_call, self._workload.check, self._workload.tokens
+        extras = watch, recorder.on_call, self._workload.check, self._workload.tokens
         bare = not (has_arrivals(self._config) or any(extras))
         bare_type: type | None = None  # A result of this type needs no more than its two times.
-        end = log.free_ns
+        end = recorder.free_ns
         for (args, kwargs), due in calls:
             if due:
                 self._sleep_until(due)
@@ -183,7 +189,7 @@ class SyncCaller(Caller):
                     del output  # Or the next call would run beside it, and pay for freeing it.
                     spans += (begin, end)
                     if len(spans) >= FLUSH_SIZE:
-                        log.flush()
+                        recorder.flush()
                     continue
                 if isinstance(output, Reply):
                     reply = output
@@ -199,9 +205,9 @@ class SyncCaller(Caller):
                     return
                 reply = self._apply_timeout(begin, reply)
             self._reader.check(reply)
-            self._record(due, begin, reply, log)
+            self._record(due, begin, reply, recorder)
             output = reply.result = None
-            end = log.free_ns
+            end = recorder.free_ns
 
     def _sleep_until(self, due: int) -> None:
         while left := _seconds_until(due):

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 STRAY_CANCELLATION = "a call ended in a cancellation, though the run was not cancelled"
 
-Job = Callable[[], Awaitable[object]]
+AsyncWork = Callable[[], Awaitable[object]]
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Tasks:
         self._errors: list[BaseException] = []
         self._unreturned = 0
 
-    async def run(self, *jobs: Job) -> None:
+    async def run(self, *jobs: AsyncWork) -> None:
         cancelled = anyio.get_cancelled_exc_class()
         try:
             async with self._group:
@@ -55,12 +55,12 @@ class Tasks:
             await checkpoint_if_cancelled()
             raise RuntimeError(STRAY_CANCELLATION)
 
-    def add(self, job: Job) -> None:
+    def add(self, job: AsyncWork) -> None:
         """Start one more, while `run` is under way."""
         self._group.start_soon(self._guard, job)
         self._unreturned += 1
 
-    async def _guard(self, job: Job) -> None:
+    async def _guard(self, job: AsyncWork) -> None:
         try:
             await job()
             self._unreturned -= 1

@@ -13,10 +13,10 @@ from typing import Any
 
 from asyncmon._runtime import clock, masks
 from asyncmon.bench._callers import worker as _worker
-from asyncmon.bench._callers.records import Batch, Recorder
-from asyncmon.bench._callers.schedule import Call
+from asyncmon.bench._callers.records import RecordedCalls, Recorder
+from asyncmon.bench._callers.schedule import PlannedCall
 from asyncmon.bench._callers.threads import Stopped, caller_name
-from asyncmon.bench._callers.usage import Usage
+from asyncmon.bench._callers.usage import Footprint
 from asyncmon.bench._callers.workload import Workload, torch_loaded
 from asyncmon.bench._config import BenchmarkConfig
 
@@ -42,10 +42,10 @@ class ProcessPool:
     def traces(self) -> list[dict[str, Any]]:
         return [done.trace for done in self._outcomes if done.trace]
 
-    def usage(self) -> Usage:
+    def usage(self) -> Footprint:
         """Summed over the processes that ran to the end."""
         each = [done.usage for done in self._outcomes]
-        return Usage(sum(u.peak_memory for u in each), sum((u.cpu_time for u in each), 0.0))
+        return Footprint(sum(u.peak_memory for u in each), sum((u.cpu_time for u in each), 0.0))
 
     @contextmanager
     def caller(self, index: int, stop: threading.Event) -> Iterator["ProcessCaller"]:
@@ -98,13 +98,13 @@ class ProcessCaller:
         self._send(self._job)
         self._receive()
 
-    def measure(self, calls: Iterable[Call], start_ns: int, log: Recorder) -> None:
+    def measure(self, calls: Iterable[PlannedCall], start_ns: int, recorder: Recorder) -> None:
         """The process draws the same `calls` from the seed, and claims its share of them."""
         self._grace = _GRACE
         self._send(start_ns)
-        while isinstance(message := self._receive(), Batch):
-            log.extend(message)
-        log.gave_up = message.gave_up
+        while isinstance(message := self._receive(), RecordedCalls):
+            recorder.extend(message)
+        recorder.gave_up = message.gave_up
         if message.gave_up:
             self._stop.set()
         self._outcomes.append(message)

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from asyncmon._summary.summary import Summary
-from asyncmon.bench._callers.backlog import Backlog
 from asyncmon.bench._callers.replies import Reply, describe
+from asyncmon.bench._callers.unfinished import UnfinishedCalls
 from asyncmon.bench._config import BenchmarkConfig, has_arrivals, limits
 
 FLUSH_SIZE = 4096
 _EMPTY = Summary()
 
 
-class Row(NamedTuple):
+class CallRecord(NamedTuple):
     """One call, in readings of the real clock. Each field is an int, or an array for many calls."""
 
     due: Any
@@ -36,16 +36,16 @@ class Row(NamedTuple):
     check_ns: Any = 0
 
 
-_WIDTH = len(Row._fields)
+_WIDTH = len(CallRecord._fields)
 
 
-class Batch(NamedTuple):
+class RecordedCalls(NamedTuple):
     """Calls on their way from a recorder to the totals, maybe from another process."""
 
     spans: list[int]
     """The beginning and the end of each call that has nothing else to tell."""
     rows: list[int]
-    """A `Row` for each other call."""
+    """A `CallRecord` for each other call."""
     gaps: list[int]
     errors: list[tuple[str, str]]
     """The kind of each error, and for the first of a kind its text."""
@@ -54,33 +54,35 @@ class Batch(NamedTuple):
     def calls(self) -> int:
         return len(self.spans) // 2 + len(self.rows) // _WIDTH
 
-    def add(self, other: "Batch") -> None:
+    def add(self, other: "RecordedCalls") -> None:
         for ours, theirs in zip(self, other, strict=True):
             ours.extend(theirs)  # type: ignore[attr-defined]
 
-    def each_row(self) -> Iterator[Row]:
+    def each_row(self) -> Iterator[CallRecord]:
         for begin, end in zip(self.spans[::2], self.spans[1::2], strict=True):
-            yield Row(begin, begin, end)
+            yield CallRecord(begin, begin, end)
         for first in range(0, len(self.rows), _WIDTH):
-            yield Row(*self.rows[first : first + _WIDTH])
+            yield CallRecord(*self.rows[first : first + _WIDTH])
 
-    def columns(self) -> Row:
+    def columns(self) -> CallRecord:
         table = np.zeros((self.calls, _WIDTH), np.int64)
         spans = np.fromiter(self.spans, np.int64, len(self.spans)).reshape(-1, 2)
         table[: len(spans), :3] = spans[:, [0, 0, 1]]
         table[len(spans) :] = np.fromiter(self.rows, np.int64, len(self.rows)).reshape(-1, _WIDTH)
-        return Row(*table.T)
+        return CallRecord(*table.T)
 
 
 class Recorder:
     """One caller's calls, until they are flushed to `sink` or taken."""
 
     def __init__(
-        self, sink: Callable[[Batch], object], on_call: Callable[[Row], None] | None = None
+        self,
+        sink: Callable[[RecordedCalls], object],
+        on_call: Callable[[CallRecord], None] | None = None,
     ) -> None:
         self._sink = sink
         self.on_call = on_call
-        self._held = Batch([], [], [], [])
+        self._held = RecordedCalls([], [], [], [])
         self.spans = self._held.spans
         self._error_kinds: set[str] = set()
         self._taking = threading.RLock()
@@ -105,11 +107,11 @@ class Recorder:
         held.rows.extend(row)
         self.free_ns = reply.end_ns + reply.check_ns
         if self.on_call:
-            self.on_call(Row(*row))
+            self.on_call(CallRecord(*row))
         if len(held.rows) + len(held.gaps) >= 4 * FLUSH_SIZE:
             self.flush()
 
-    def extend(self, batch: Batch) -> None:
+    def extend(self, batch: RecordedCalls) -> None:
         """Add the calls that a recorder in another process took."""
         if self.on_call:
             for row in batch.each_row():
@@ -124,9 +126,9 @@ class Recorder:
     def has_calls(self) -> bool:
         return any(self._held)
 
-    def take(self) -> Batch:
+    def take(self) -> RecordedCalls:
         with self._taking:
-            batch = Batch(*map(_take, self._held))
+            batch = RecordedCalls(*map(_take, self._held))
             self._calls_taken += batch.calls
             return batch
 
@@ -144,7 +146,7 @@ def _take(items: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Totals:
+class CallTotals:
     """Some calls, aggregated. Failed ones are counted, and kept out of the summaries."""
 
     latency: Summary = _EMPTY
@@ -171,9 +173,9 @@ class Totals:
     """The latest arrival that found a free caller."""
 
     @classmethod
-    def of(cls, batch: Batch, calls: Row, config: BenchmarkConfig) -> Self:
+    def of(cls, batch: RecordedCalls, calls: CallRecord, config: BenchmarkConfig) -> Self:
         succeeded = calls.failed == 0
-        ok = calls if succeeded.all() else Row(*(column[succeeded] for column in calls))
+        ok = calls if succeeded.all() else CallRecord(*(column[succeeded] for column in calls))
         latency, streamed = (ok.end - ok.due) / 1e9, ok.first_token > 0
         parts: dict[str, Any] = {"misses": _count_misses(ok, ok.due, config)}
         if has_arrivals(config):
@@ -207,21 +209,21 @@ class Totals:
             last_due_ns=int(calls.due.max(initial=0)),
         )
 
-    def __add__(self, other: "Totals") -> "Totals":
+    def __add__(self, other: "CallTotals") -> "CallTotals":
         names = (each.name for each in fields(self))
-        return Totals(*(_joined(n, getattr(self, n), getattr(other, n)) for n in names))
+        return CallTotals(*(_joined(n, getattr(self, n), getattr(other, n)) for n in names))
 
     @property
     def calls(self) -> int:
         return self.latency.count + self.errors
 
 
-def tpot_of(calls: Row) -> Any:
+def tpot_of(calls: CallRecord) -> Any:
     """Seconds for each token after the first."""
     return (calls.end - calls.first_token) / np.maximum(calls.tokens - 1, 1) / 1e9
 
 
-def _count_misses(calls: Row, arrival: np.ndarray, config: BenchmarkConfig) -> int:
+def _count_misses(calls: CallRecord, arrival: np.ndarray, config: BenchmarkConfig) -> int:
     """A call without a token misses an objective on tokens. One with a single token meets TPOT."""
     missed, silent = np.zeros(len(arrival), bool), calls.first_token == 0
     for name, limit in limits(config).items():
@@ -248,35 +250,35 @@ class RunRecords:
     def __init__(self, config: BenchmarkConfig) -> None:
         self._config = config
         self._lock = threading.Lock()
-        self._open = Totals()
-        self.total = Totals()
-        self.backlog = Backlog(config)
+        self._open = CallTotals()
+        self.total = CallTotals()
+        self.unfinished = UnfinishedCalls(config)
         self.recorders: list[Recorder] = []
         self.start_ns = 0
         """When the measured phase began, or 0 before that."""
 
-    def new_recorder(self, on_call: Callable[[Row], None] | None) -> Recorder:
+    def new_recorder(self, on_call: Callable[[CallRecord], None] | None) -> Recorder:
         recorder = Recorder(self._add, on_call)
         self.recorders.append(recorder)
         return recorder
 
-    def close_interval(self) -> Totals:
+    def close_interval(self) -> CallTotals:
         # One fold for all callers, since a fold costs the same for one row as for hundreds.
-        batch = Batch([], [], [], [])
+        batch = RecordedCalls([], [], [], [])
         for recorder in self.recorders[:]:
             if recorder.has_calls():
                 batch.add(recorder.take())
         if any(batch):
             self._add(batch)
         with self._lock:
-            interval, self._open = self._open, Totals()
+            interval, self._open = self._open, CallTotals()
         self.total += interval
         return interval
 
-    def _add(self, batch: Batch) -> None:
+    def _add(self, batch: RecordedCalls) -> None:
         calls = batch.columns()
-        totals = Totals.of(batch, calls, self._config)
+        totals = CallTotals.of(batch, calls, self._config)
         with self._lock:
             self._open += totals
             if has_arrivals(self._config):
-                self.backlog.add(calls.due - self.start_ns, calls.end - self.start_ns)
+                self.unfinished.add(calls.due - self.start_ns, calls.end - self.start_ns)

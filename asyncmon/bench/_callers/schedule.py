@@ -16,11 +16,13 @@ from asyncmon.bench._config import BenchmarkConfig, has_arrivals
 
 _BLOCK = 1024
 
-Call = tuple[Input, int]
+PlannedCall = tuple[Input, int]
 """An input, and its arrival time in nanoseconds, or 0 if calls run back to back."""
 
 
-def warm_up_calls(inputs: Sequence[Input], config: BenchmarkConfig, caller: int) -> Iterator[Call]:
+def warm_up_calls(
+    inputs: Sequence[Input], config: BenchmarkConfig, caller: int
+) -> Iterator[PlannedCall]:
     """Take the inputs in turn, so that as many of their shapes as possible are warm.
 
     Ahead of a sequential run they come from the end, so that its first are in no server's cache.
@@ -36,11 +38,11 @@ class Schedule:
     def __init__(self, inputs: Sequence[Input], config: BenchmarkConfig) -> None:
         calls = _calls(inputs, config)
         self._undrawn = calls if config.duration else itertools.islice(calls, config.num_iters)
-        self._drawn: deque[Call] = deque()
+        self._drawn: deque[PlannedCall] = deque()
         self._drawing = threading.Lock()
         self._draw()  # The first block is the slow one, and must not fall in the measured phase.
 
-    def __iter__(self) -> Iterator[Call]:
+    def __iter__(self) -> Iterator[PlannedCall]:
         take = self._drawn.popleft
         while True:
             try:
@@ -58,7 +60,7 @@ class Schedule:
             return bool(block)
 
 
-def _calls(inputs: Sequence[Input], config: BenchmarkConfig) -> Iterator[Call]:
+def _calls(inputs: Sequence[Input], config: BenchmarkConfig) -> Iterator[PlannedCall]:
     # Two generators, so that arrivals do not depend on how many inputs there are.
     picker, timer = np.random.default_rng(config.seed).spawn(2)
     join = itertools.chain.from_iterable

@@ -9,13 +9,13 @@ import anyio
 from anyio.lowlevel import checkpoint
 
 from asyncmon._runtime import clock
+from asyncmon.bench._callers.abandonable import AbandonableTask
 from asyncmon.bench._callers.alarms import Alarms
 from asyncmon.bench._callers.caller import NEVER, Caller, Watch
 from asyncmon.bench._callers.concurrency import Tasks
-from asyncmon.bench._callers.helpers import HelperTask
 from asyncmon.bench._callers.records import Recorder
 from asyncmon.bench._callers.replies import Reply, StreamDropped
-from asyncmon.bench._callers.schedule import Call
+from asyncmon.bench._callers.schedule import PlannedCall
 from asyncmon.bench._callers.trace import call_marker
 from asyncmon.bench._callers.workload import Workload
 from asyncmon.bench._config import MOST_CALLERS, BenchmarkConfig, offered_rate
@@ -32,7 +32,7 @@ class TaskCallers:
         self,
         workload: Workload,
         config: BenchmarkConfig,
-        calls: Iterable[Call],
+        calls: Iterable[PlannedCall],
         recording: Callable[[int], AbstractContextManager[Recorder]],
         start: Callable[[], int],
     ) -> None:
@@ -56,21 +56,21 @@ class TaskCallers:
 
     async def _work(self, index: int) -> None:
         caller = self._new_caller(index)
-        with self._recording(index) as log:
+        with self._recording(index) as recorder:
             await caller.warm_up()
             self._cold -= 1
             if not self._cold:
                 self._start_ns = self._start()
                 self._started.set()
             await self._started.wait()
-            await caller.measure(self._calls, self._start_ns, log)
+            await caller.measure(self._calls, self._start_ns, recorder)
 
     async def _work_later(self, index: int, elder: Caller) -> None:
         caller = self._new_caller(index)
         caller.wait_for_device = elder.wait_for_device
-        with self._recording(index) as log:
-            log.free_ns = clock.real_ns()
-            await caller.measure(self._calls, self._start_ns, log)
+        with self._recording(index) as recorder:
+            recorder.free_ns = clock.real_ns()
+            await caller.measure(self._calls, self._start_ns, recorder)
 
     def _note_busy(self, caller: Caller, busy: bool) -> None:
         """Without a fixed number of callers, keep one free for the next arrival."""
@@ -107,20 +107,22 @@ class _TaskCaller(Caller):
         await self._run(self._warm_up_calls, NEVER, Recorder(lambda _: None))
         self._find_device()
 
-    async def measure(self, calls: Iterable[Call], start_ns: int, log: Recorder) -> None:
+    async def measure(
+        self, calls: Iterable[PlannedCall], start_ns: int, recorder: Recorder
+    ) -> None:
         self._marker = call_marker(self._config)
-        await self._run(*self._plan(calls, start_ns, log), log)
+        await self._run(*self._plan(calls, start_ns, recorder), recorder)
 
-    async def _run(self, calls: Iterator[Call], deadline: int, log: Recorder) -> None:
-        loop = partial(self._loop, calls, deadline, log)
+    async def _run(self, calls: Iterator[PlannedCall], deadline: int, recorder: Recorder) -> None:
+        loop = partial(self._loop, calls, deadline, recorder)
         if self._config.timeout is None:
             await loop(None)
             return
         while True:
             watch = Watch()
-            helper = HelperTask(partial(loop, watch))
+            helper = AbandonableTask(partial(loop, watch))
             try:
-                while not (helper.done.is_set() or self._abandon_if_overdue(watch, log)):
+                while not (helper.done.is_set() or self._abandon_if_overdue(watch, recorder)):
                     with anyio.CancelScope() as scope:
                         self._alarms.call_at(self._overdue_at(watch), scope.cancel)
                         await helper.done.wait()
@@ -133,7 +135,7 @@ class _TaskCaller(Caller):
                 return
 
     async def _loop(
-        self, calls: Iterator[Call], deadline: int, log: Recorder, watch: Watch | None
+        self, calls: Iterator[PlannedCall], deadline: int, recorder: Recorder, watch: Watch | None
     ) -> None:
         now, model, wait = clock.real_ns, self._workload.call, self.wait_for_device
         yield_at = 0
@@ -142,10 +144,10 @@ class _TaskCaller(Caller):
             return bool(watch and watch.abandoned)
 
         for (args, kwargs), due in calls:
-            if log.free_ns >= deadline:
+            if recorder.free_ns >= deadline:
                 return
             self._note_busy(self, False)
-            if log.free_ns >= yield_at:  # A model that never suspends must not hold the loop.
+            if recorder.free_ns >= yield_at:  # A model that never suspends must not hold the loop.
                 await checkpoint()
                 yield_at = now() + _YIELD_EVERY_NS
             if due > now():
@@ -171,7 +173,7 @@ class _TaskCaller(Caller):
                 reply = self._apply_timeout(begin, reply)
             if self._workload.check:
                 await self._reader.acheck(reply)
-            self._record(due, begin, reply, log)
+            self._record(due, begin, reply, recorder)
             reply.result = None
 
     async def _sleep_until(self, due: int) -> None:

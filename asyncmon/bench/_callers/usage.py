@@ -17,12 +17,12 @@ _SAMPLE_SECONDS = 0.05
 _SHORTEST_STRETCH = 0.25
 
 
-class Usage(NamedTuple):
+class Footprint(NamedTuple):
     peak_memory: int
     cpu_time: float
 
 
-class UsageMeter:
+class FootprintMeter:
     """Watches this process's memory while it is entered, and its CPU time from `start()` on."""
 
     def __init__(self) -> None:
@@ -43,12 +43,12 @@ class UsageMeter:
     def start(self) -> None:
         self._cpu_start = time.process_time()
 
-    def read(self) -> Usage:
+    def read(self) -> Footprint:
         cpu_time = 0.0 if self._cpu_start is None else time.process_time() - self._cpu_start
         # The system's own figure misses no brief peak, but it is the run's only if it rose.
         lifetime = self._lifetime_peak()
         exact = lifetime if lifetime > self._earlier_peak else 0
-        return Usage(max(exact, self._sampled_peak, self._resident()), cpu_time)
+        return Footprint(max(exact, self._sampled_peak, self._resident()), cpu_time)
 
     def _sample(self) -> None:
         while not self._closed.wait(_SAMPLE_SECONDS):

@@ -26,10 +26,10 @@ from asyncmon._runtime.threads import Thread
 from asyncmon.bench._callers.caller import SyncCaller
 from asyncmon.bench._callers.records import Recorder
 from asyncmon.bench._callers.replies import describe
-from asyncmon.bench._callers.schedule import Call, Schedule
+from asyncmon.bench._callers.schedule import PlannedCall, Schedule
 from asyncmon.bench._callers.threads import caller_name
 from asyncmon.bench._callers.trace import Trace
-from asyncmon.bench._callers.usage import Usage, UsageMeter
+from asyncmon.bench._callers.usage import Footprint, FootprintMeter
 from asyncmon.bench._callers.workload import Workload
 from asyncmon.bench._config import BenchmarkConfig, has_arrivals
 
@@ -39,7 +39,7 @@ _CLAIM_NS = 500_000
 @dataclass(frozen=True)
 class Done:
     gave_up: bool
-    usage: Usage
+    usage: Footprint
     trace: dict[str, Any] | None
 
 
@@ -84,7 +84,7 @@ def _serve(
     index: int, config: BenchmarkConfig, pipe: Connection, claimed: "Synchronized[int]"
 ) -> Done:
     stop = threading.Event()
-    log = Recorder(pipe.send)
+    recorder = Recorder(pipe.send)
     trace = Trace() if config.profiler_output_path else None
     pipe.send(None)
     with ExitStack() as stack:
@@ -93,7 +93,7 @@ def _serve(
             process_state, thread_state = state
             process_state.install()
             stack.enter_context(thread_state.applied())
-        meter = stack.enter_context(UsageMeter())
+        meter = stack.enter_context(FootprintMeter())
         caller = stack.enter_context(closing(SyncCaller(index, workload, config, stop)))
         schedule = Schedule(workload.inputs, config)
         caller.warm_up()
@@ -104,12 +104,14 @@ def _serve(
         pipe.send(None)
         start_ns = pipe.recv()
         # After this flush the listener has nothing to send, and the pipe is this thread's again.
-        stack.callback(log.flush)
-        Thread("asyncmon listener", lambda: _listen(pipe, stop, log, start_ns, config.interval))
+        stack.callback(recorder.flush)
+        Thread(
+            "asyncmon listener", lambda: _listen(pipe, stop, recorder, start_ns, config.interval)
+        )
         meter.start()
-        caller.measure(_share(schedule, claimed, config), start_ns, log)
+        caller.measure(_share(schedule, claimed, config), start_ns, recorder)
         usage = meter.read()
-    return Done(log.gave_up, usage, trace.document() if trace else None)
+    return Done(recorder.gave_up, usage, trace.document() if trace else None)
 
 
 def _unpack(job: bytes) -> tuple[Any, Workload]:
@@ -127,7 +129,7 @@ def _unpack(job: bytes) -> tuple[Any, Workload]:
 
 def _share(
     schedule: Schedule, claimed: "Synchronized[int]", config: BenchmarkConfig
-) -> Iterator[Call]:
+) -> Iterator[PlannedCall]:
     """The calls that this process claims, out of those that every process draws alike.
 
     Fast back-to-back calls are claimed by the handful, since a claim costs microseconds.
@@ -146,12 +148,12 @@ def _share(
 
 
 def _listen(
-    pipe: Connection, stop: threading.Event, log: Recorder, start_ns: int, interval: float
+    pipe: Connection, stop: threading.Event, recorder: Recorder, start_ns: int, interval: float
 ) -> None:
     """Send the calls at the edge of each interval, even if a call is stuck, until told to stop."""
     with suppress(OSError):
         while not pipe.poll(min(interval - (clock.real_ns() - start_ns) / 1e9 % interval, 3600)):
-            log.flush()
+            recorder.flush()
     stop.set()
 
 

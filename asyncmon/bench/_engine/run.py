@@ -19,13 +19,13 @@ from asyncmon._runtime import clock
 from asyncmon.bench._callers.caller import SyncCaller
 from asyncmon.bench._callers.concurrency import Tasks
 from asyncmon.bench._callers.processes import START_LEAD_NS, ProcessCaller, ProcessPool
-from asyncmon.bench._callers.records import Recorder, Row, RunRecords, Totals, tpot_of
+from asyncmon.bench._callers.records import CallRecord, CallTotals, Recorder, RunRecords, tpot_of
 from asyncmon.bench._callers.replies import NeedsTasks, UsageError
 from asyncmon.bench._callers.schedule import Schedule
 from asyncmon.bench._callers.tasks import TaskCallers
 from asyncmon.bench._callers.threads import ThreadGroup, caller_name
 from asyncmon.bench._callers.trace import Trace, check_traceable, write_trace
-from asyncmon.bench._callers.usage import LoopMeter, Usage, UsageMeter
+from asyncmon.bench._callers.usage import Footprint, FootprintMeter, LoopMeter
 from asyncmon.bench._callers.workload import Workload, require_torch
 from asyncmon.bench._config import BenchmarkConfig, as_data, checked, has_arrivals
 from asyncmon.bench._engine.environment import environment
@@ -61,7 +61,7 @@ async def run_benchmark(
         settings = as_data(config) | {"environment": facts}
         if not isinstance(config.arrivals, str):
             settings["arrivals"] = "replay"  # The list can be too long for an event.
-        run = partial(_Run, workload, events, facts, restore)
+        run = partial(_Measurement, workload, events, facts, restore)
         with events.reporting(**settings):
             try:
                 return await run(config).measure()
@@ -92,7 +92,7 @@ def _kind_of_callers(workload: Workload, config: BenchmarkConfig) -> Any:
     return "task"
 
 
-class _Run:
+class _Measurement:
     def __init__(
         self,
         workload: Workload,
@@ -108,7 +108,7 @@ class _Run:
         self._environment = facts
         self._records = RunRecords(config)
         self._schedule = Schedule(workload.inputs, config)
-        self._meter = UsageMeter()
+        self._meter = FootprintMeter()
         self._pool = ProcessPool(workload, config) if config.callers == "process" else None
         self._trace = Trace() if config.profiler_output_path and not self._pool else None
         self._working: set[int] = set()
@@ -147,10 +147,10 @@ class _Run:
                 else:
                     caller = SyncCaller(index, workload, config, group.stopping)
                     stack.enter_context(closing(caller))
-                log = stack.enter_context(self._recording(caller_name(index), index))
+                recorder = stack.enter_context(self._recording(caller_name(index), index))
                 caller.warm_up()
                 group.meet(index, self._start)
-                caller.measure(self._schedule, self._records.start_ns, log)
+                caller.measure(self._schedule, self._records.start_ns, recorder)
 
         await group.run(work, last=self._stop_trace)
 
@@ -172,16 +172,16 @@ class _Run:
         if self._trace:
             self._trace.name_this_thread(thread_name)
         heard = self._events.hears(BENCH_CALL)
-        log = self._records.new_recorder(
+        recorder = self._records.new_recorder(
             (lambda row: emit(BENCH_CALL, **_call_fields(row))) if heard else None
         )
         self._working.add(index)
         emit(BENCH_CALLER_START)
         try:
-            yield log
+            yield recorder
         finally:
             self._working.discard(index)
-            emit(BENCH_CALLER_FINISH, calls=log.count())
+            emit(BENCH_CALLER_FINISH, calls=recorder.count())
 
     def _start(self) -> None:
         if self._trace:
@@ -243,9 +243,9 @@ class _Run:
             progress=min(progress, 1.0),
         )
 
-    def _stats(self, usage: Usage) -> ExecutionStats:
+    def _stats(self, usage: Footprint) -> ExecutionStats:
         config, records, total = self._config, self._records, self._records.total
-        gave_up = any(log.gave_up for log in records.recorders)
+        gave_up = any(recorder.gave_up for recorder in records.recorders)
         overloaded = gave_up or is_overloaded(config, records)
         seconds = max(total.last_end_ns - records.start_ns, 0) / 1e9
         if config.duration and self._called.is_set() and not gave_up:
@@ -310,7 +310,7 @@ class _Run:
         )
 
 
-def _call_fields(call: Row) -> dict[str, Any]:
+def _call_fields(call: CallRecord) -> dict[str, Any]:
     return {
         "latency": (call.end - call.due) / 1e9,
         "queue_time": (call.begin - call.due) / 1e9,
@@ -321,7 +321,7 @@ def _call_fields(call: Row) -> dict[str, Any]:
     }
 
 
-def _token_fields(totals: Totals, seconds: float) -> dict[str, float | None]:
+def _token_fields(totals: CallTotals, seconds: float) -> dict[str, float | None]:
     fields = {"tokens_per_second": totals.tokens / seconds if totals.tokens and seconds else None}
     for part in ("ttft", "itl", "tpot"):
         figures = latency_fields(getattr(totals, part))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from asyncmon._summary.inference import samples_needed
 from asyncmon._summary.summary import QUANTILES, Summary
-from asyncmon.bench._callers.records import RunRecords, Totals
+from asyncmon.bench._callers.records import CallTotals, RunRecords
 from asyncmon.bench._callers.usage import BUSY
 from asyncmon.bench._config import MOST_CALLERS, BenchmarkConfig, has_arrivals
 from asyncmon.bench._stats import ExecutionStats, is_mostly_drain
@@ -23,7 +23,7 @@ _MOST_KINDS = 5
 class Evidence:
     """What a run knows besides its stats."""
 
-    total: Totals
+    total: CallTotals
     callers: int
     last_rates: tuple[float, ...]
     saturated_seconds: float
@@ -37,7 +37,7 @@ def is_overloaded(config: BenchmarkConfig, records: RunRecords) -> bool:
     total = records.total
     if not has_arrivals(config) or total.last_due_ns <= records.start_ns:
         return False
-    if records.backlog.keeps_growing():
+    if records.unfinished.keeps_growing():
         return True
     # Or the callers' queue never cleared in the second half of the schedule, and ended long.
     idle, due, end = (

@@ -21,7 +21,7 @@ from asyncmon.bench._results import Comparison, Repeats, load
 from asyncmon.bench._stats import ExecutionStats
 from asyncmon.bench._text import time_text
 
-Side = ThroughputBenchmark | Repeats | str | os.PathLike[str]
+Contender = ThroughputBenchmark | Repeats | str | os.PathLike[str]
 
 _STREAM_TIMES = ("ttft", "tpot", "itl")
 # For each metric: the summary that it describes, and its quantile or None for the mean.
@@ -46,8 +46,8 @@ _LOAD = ("callers", "num_calling_threads", "rate", "arrivals", "batch_size", "pr
 
 
 def compare(
-    old: Side,
-    new: Side,
+    old: Contender,
+    new: Contender,
     /,
     *,
     metric: str | None = None,
@@ -70,8 +70,8 @@ def compare(
 
 
 async def acompare(
-    old: Side,
-    new: Side,
+    old: Contender,
+    new: Contender,
     /,
     *,
     metric: str | None = None,

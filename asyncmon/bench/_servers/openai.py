@@ -41,13 +41,13 @@ class _Choice(msgspec.Struct):
         return "" if others else None
 
 
-class _Usage(msgspec.Struct):
+class _TokenUsage(msgspec.Struct):
     completion_tokens: int | None = None
 
 
 class _Chunk(msgspec.Struct):
     choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    usage: _TokenUsage | None = None
     error: Any = None
 
 

@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from asyncmon.bench._callers.workload import Input
 from asyncmon.cli._bench.failures import explained, refuse_placeholder, require_torch
 from asyncmon.cli._bench.importing import find
 from asyncmon.cli._errors import CommandError
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 _SHAPE = re.compile(
     r"(?:(?P<name>[^\W\d]\w*)=)?(?P<sizes>\d+(?:x\d+)*|scalar)(?::(?P<dtype>\w+))?(?::(?P<top>\d+))?"
@@ -23,7 +22,7 @@ _SHAPE = re.compile(
 _MOST_CALLS = 10_000
 
 
-def from_shapes(shapes: Sequence[str], seed: int) -> list[Call]:
+def from_shapes(shapes: Sequence[str], seed: int) -> list[Input]:
     """One call, with one random tensor for each shape."""
     args, kwargs = [], {}
     for index, text in enumerate(shapes):
@@ -59,7 +58,7 @@ def _random_tensor(shape: re.Match[str], seed: int) -> Any:
     return torch.randn(sizes, generator=generator).to(dtype)
 
 
-def from_file(path: Path) -> list[Call]:
+def from_file(path: Path) -> list[Input]:
     """Nothing but tensors, numbers, text and their containers is ever unpickled."""
     refuse_placeholder(path)
     require_torch("--input-file")
@@ -118,14 +117,14 @@ def _torch_file(path: Path) -> object:
         ) from error
 
 
-def from_factory(reference: str) -> list[Call]:
+def from_factory(reference: str) -> list[Input]:
     factory = find(reference)
     with explained(f"{reference} failed"):
         is_function = callable(factory) and not reference.endswith("()")
         return _calls(factory() if is_function else factory, reference)
 
 
-def of_export(model: Any) -> list[Call]:
+def of_export(model: Any) -> list[Input]:
     """The example that an export carries. For any other model, a call without arguments."""
     torch = sys.modules.get("torch")
     if torch and isinstance(model, torch.export.ExportedProgram) and model.example_inputs:
@@ -133,9 +132,9 @@ def of_export(model: Any) -> list[Call]:
     return [((), {})]
 
 
-def _calls(given: object, source: str) -> list[Call]:
+def _calls(given: object, source: str) -> list[Input]:
     """A list or an iterator holds several calls."""
-    calls: list[Call] = []
+    calls: list[Input] = []
     for call in given if isinstance(given, list | Iterator) else [given]:
         if len(calls) == _MOST_CALLS and not isinstance(given, list):  # it may never end
             break

@@ -22,7 +22,7 @@ _TIME = re.compile(
 )
 _BYTES = {"kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
-Figure = Callable[[ExecutionStats], float | None]
+FigureReader = Callable[[ExecutionStats], float | None]
 
 
 def _steady(per_second: float | None, run: ExecutionStats) -> float | None:
@@ -30,7 +30,7 @@ def _steady(per_second: float | None, run: ExecutionStats) -> float | None:
     return per_second and per_second * run.steady_rate / run.iters_per_second
 
 
-_RATES: dict[str, Figure] = {
+_RATES: dict[str, FigureReader] = {
     "throughput": lambda run: run.steady_rate,
     "goodput": lambda run: run.steady_goodput,
     "tokens_per_second": lambda run: _steady(run.tokens_per_second, run),
@@ -41,7 +41,7 @@ _RATES: dict[str, Figure] = {
 class Requirement(NamedTuple):
     text: str
     name: str
-    figure: Figure
+    figure: FigureReader
     holds_for: Callable[[float], bool]
     shown: Callable[[float], str]
 
@@ -54,7 +54,7 @@ def parse_requirement(text: str) -> Requirement:
         )
     name, compare, given = form[1].lower(), _COMPARISONS[form[2]], form[3]
     option = f"--require {name}"
-    figure: Figure
+    figure: FigureReader
     shown: Callable[[float], str] = number
     if time := _TIME.fullmatch(name):
         figure, limit = partial(_time_of, time), time_with_unit(option, given)

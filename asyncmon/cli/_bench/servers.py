@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from asyncmon.bench import HttpTarget, OpenAITarget, read_prompts
-from asyncmon.cli._bench.inputs import Call
+from asyncmon.bench._callers.workload import Input
 from asyncmon.cli._bench.options import RunOptions
 from asyncmon.cli._errors import CommandError
 
@@ -22,7 +22,7 @@ def is_url(target: str) -> bool:
     return target.lower().startswith(("http://", "https://"))
 
 
-def load_target(url: str, run: RunOptions) -> tuple[HttpTarget, list[Call]]:
+def load_target(url: str, run: RunOptions) -> tuple[HttpTarget, list[Input]]:
     """The target, and the calls that --prompts or --body stand for."""
     _allow_many_connections()
     try:
@@ -31,7 +31,7 @@ def load_target(url: str, run: RunOptions) -> tuple[HttpTarget, list[Call]]:
         raise CommandError(str(error)) from None
 
 
-def _plain(url: str, run: RunOptions) -> tuple[HttpTarget, list[Call]]:
+def _plain(url: str, run: RunOptions) -> tuple[HttpTarget, list[Input]]:
     run.refuse(("model", "prompts", "max_tokens"), "is for an LLM server; add --openai")
     headers, body = _headers(run), _body(run)
     if body is not None and "content-type" not in map(str.lower, headers):
@@ -41,7 +41,7 @@ def _plain(url: str, run: RunOptions) -> tuple[HttpTarget, list[Call]]:
     return HttpTarget(url, method=run.method, headers=headers), [((body,), {})]
 
 
-def _openai(url: str, run: RunOptions) -> tuple[HttpTarget, list[Call]]:
+def _openai(url: str, run: RunOptions) -> tuple[HttpTarget, list[Input]]:
     run.refuse(("method",), "has no effect with --openai; drop it")
     if not run.model or bool(run.prompts) == bool(run.input_factory):
         raise CommandError("--openai needs --model NAME, and --prompts FILE or --input-factory")

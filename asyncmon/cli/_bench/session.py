@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from asyncmon import Bus
 from asyncmon._events.secrets import mask
 from asyncmon.bench import ThroughputBenchmark
+from asyncmon.bench._callers.workload import Input
 from asyncmon.bench._tables import Result
 from asyncmon.cli._bench import inputs
 from asyncmon.cli._bench.failures import explained, require_torch
@@ -85,7 +86,7 @@ def _benchmark(target: str, name: str | None, run: RunOptions, bus: Bus) -> Thro
     return benchmark
 
 
-def _model_and_calls(target: str, run: RunOptions) -> tuple[object, list[inputs.Call]]:
+def _model_and_calls(target: str, run: RunOptions) -> tuple[object, list[Input]]:
     if sum(map(bool, (run.shapes, run.input_file, run.input_factory))) > 1:
         raise CommandError("give only one of --input, --input-file and --input-factory")
     calls = None

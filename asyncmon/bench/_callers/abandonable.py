@@ -22,7 +22,7 @@ _stuck_threads: set[threading.Thread] = set()
 _unfinished_tasks: set[asyncio.Task[None]] = set()  # asyncio holds its tasks weakly.
 
 
-class HelperThread:
+class AbandonableThread:
     """Has its maker's context and torch state. Unlike an executor's, it does not hold up exit."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class HelperThread:
                 done.set_result(None)
 
 
-class HelperTask:
+class AbandonableTask:
     """Runs a job outside any task group, since a group waits for a call that ignores `cancel`."""
 
     def __init__(self, job: Callable[[], Awaitable[None]]) -> None:

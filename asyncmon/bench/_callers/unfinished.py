@@ -12,7 +12,7 @@ _STANDARD_ERRORS = 4
 _LEAST_SLOWDOWN = 1.5  # A batching server gets somewhat slower whenever more calls come.
 
 
-class Backlog:
+class UnfinishedCalls:
     """Arrivals, their latencies, and completions, in equal slices of the schedule."""
 
     def __init__(self, config: BenchmarkConfig) -> None:
