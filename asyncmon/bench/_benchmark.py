@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from asyncmon._bus import Bus, resolve_bus
-from asyncmon.bench._callers.concurrency import run_blocking
+from asyncmon.bench._callers.blocking import run_blocking
 from asyncmon.bench._callers.workload import Workload
 from asyncmon.bench._config import (
     DEFAULT_ITERS,
@@ -47,7 +47,9 @@ class ThroughputBenchmark:
     ) -> None:
         if model is not None and module is not None:
             raise TypeError("`module` is another name for `model`: give only one")
-        self._workload = Workload(module if model is None else model, [], check, tokens)
+        if model is None:
+            model = module
+        self._workload = Workload(model, check=check, tokens=tokens)
         self._bus = resolve_bus(bus)
         self.name = name_of(self._workload.model, name)
 
@@ -72,7 +74,7 @@ class ThroughputBenchmark:
         Pass any fields of `BenchmarkConfig` as keywords, or one `BenchmarkConfig` alone.
         Raises what a call raises, unless `on_error="count"`.
         """
-        given = num_calling_threads, num_warmup_iters, num_iters, profiler_output_path
+        given = (num_calling_threads, num_warmup_iters, num_iters, profiler_output_path)
         return run_blocking(partial(self.abenchmark, *given, **options))
 
     async def abenchmark(

@@ -15,7 +15,7 @@ DEFAULT_WARMUP = 10
 MOST_CALLERS = 10_000
 """How many calls can be in flight with `num_calling_threads=None`."""
 OBJECTIVES = ("ttft", "tpot", "latency")
-_LATEST_FIRST_ARRIVAL = 86_400
+_LATEST_FIRST_ARRIVAL = 86_400  # Any later, and the times are surely clock times.
 
 
 @dataclass(slots=True)
@@ -73,8 +73,9 @@ class TaggedConfig(BenchmarkConfig):
 def make_config(options: Mapping[str, Any]) -> BenchmarkConfig:
     """The config that `benchmark(**options)` stands for."""
     known = [field.name for field in fields(BenchmarkConfig)]
-    if unknown := [name for name in options if name not in known]:
-        raise TypeError(f"unknown option {unknown[0]!r}: the options are {', '.join(known)}")
+    for name in options:
+        if name not in known:
+            raise TypeError(f"unknown option {name!r}: the options are {', '.join(known)}")
     return BenchmarkConfig(**{"num_warmup_iters": DEFAULT_WARMUP, **options})
 
 
@@ -122,23 +123,30 @@ def _checked_objectives(given: object) -> dict[str, float] | None:
         raise TypeError(f"objectives must be a dict such as {{'ttft': 0.2}}, not {brief(given)}")
     for name in given:
         one_of("an objective", name, OBJECTIVES)
-    return {name: positive(f"objectives[{name!r}]", given[name]) for name in given} or None
+    objectives = {name: positive(f"objectives[{name!r}]", given[name]) for name in given}
+    return objectives or None
 
 
 def _checked_arrivals(given: Any) -> Any:
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):
         one_of("arrivals, unless it is a list of times,", given, ("poisson", "constant"))
         return given
+    if hasattr(given, "tolist"):  # an array or a tensor
+        given = given.tolist()
     times: list[float] = []
-    for index, time in enumerate(given.tolist() if hasattr(given, "tolist") else given):
+    previous = 0.0
+    for index, time in enumerate(given):
+        # The first test is a short cut, as there may be millions.
         if type(time) is not float and (isinstance(time, bool) or not isinstance(time, Real)):
             raise TypeError(f"arrivals[{index}] must be a number of seconds, not {brief(time)}")
-        if not (times[-1] if times else 0) <= float(time) < math.inf:
+        seconds = float(time)
+        if not previous <= seconds < math.inf:
             raise ValueError(
                 f"arrivals[{index}] is {time}: give finite times from the run's start, in "
                 "rising order, and not the gaps between them"
             )
-        times.append(float(time))
+        times.append(seconds)
+        previous = seconds
     if not times:
         raise ValueError("arrivals is empty: give the time of at least one call")
     if times[0] > _LATEST_FIRST_ARRIVAL:
@@ -163,9 +171,8 @@ def _check_combinations(config: BenchmarkConfig) -> None:
                 f"num_iters={config.num_iters}, but there are {len(config.arrivals)} arrivals: "
                 "drop num_iters, and cut the list if it is too long"
             )
-    if config.num_calling_threads is None and (
-        not has_arrivals(config) or config.callers not in ("task", None)
-    ):
+    can_add_callers = has_arrivals(config) and config.callers in ("task", None)
+    if config.num_calling_threads is None and not can_add_callers:
         raise ValueError(
             "num_calling_threads=None adds task callers as calls arrive, so it needs an async "
             "model, and a rate or a list of arrivals: give those, or a number of callers"
@@ -191,22 +198,31 @@ def offered_rate(config: BenchmarkConfig) -> float | None:
         return config.rate
     if config.duration:
         return bisect_left(times, config.duration) / config.duration
-    return (len(times) - 1) / (times[-1] - times[0]) if times[-1] > times[0] else None
+    span = times[-1] - times[0]
+    if span <= 0:
+        return None
+    return (len(times) - 1) / span
 
 
 def limits(config: BenchmarkConfig) -> dict[str, float]:
     """The objectives, `latency_limit` among them."""
-    latency = {"latency": config.latency_limit} if config.latency_limit else {}
-    return latency | dict(config.objectives or {})
+    found = {}
+    if config.latency_limit:
+        found["latency"] = config.latency_limit
+    found.update(config.objectives or {})
+    return found
 
 
 def as_data(config: BenchmarkConfig) -> dict[str, Any]:
     """The fields of a checked config, with no `num_iters` when it is not what ends the run."""
     data = options_of(config)
-    data["objectives"] = config.objectives and dict(config.objectives)
+    if config.objectives:
+        data["objectives"] = dict(config.objectives)
     if not isinstance(config.arrivals, str):
         data["arrivals"] = list(config.arrivals)
-    return data | ({} if config.duration is None else {"num_iters": None})
+    if config.duration is not None:
+        data["num_iters"] = None
+    return data
 
 
 def positive(name: str, value: object) -> float:

@@ -11,7 +11,7 @@ from asyncmon._runtime import clock
 from asyncmon._runtime.callables import is_async
 from asyncmon._runtime.checks import check_int
 from asyncmon._summary.summary import Summary
-from asyncmon.bench._callers.concurrency import run_blocking
+from asyncmon.bench._callers.blocking import run_blocking
 from asyncmon.bench._callers.threads import ThreadGroup
 from asyncmon.bench._callers.workload import require_torch, torch_loaded
 from asyncmon.bench._engine.environment import environment
@@ -58,7 +58,7 @@ def start_threads(
     With `attach`, a profiler made by `profile()` records every thread; without, only thread 0.
     One that thread 0 leaves running is stopped there, however the run ends.
     """
-    given = handler, thread_count, iteration_count, attach
+    given = (handler, thread_count, iteration_count, attach)
     run_blocking(partial(astart_threads, *given, name=name, bus=bus))
 
 
@@ -101,9 +101,13 @@ class _Lockstep:
         self._attach = attach
         self._events = events
         self._group = ThreadGroup(threads)
-        # Each thread writes its own place, and thread 0 reads them while all are parked.
+        # When each thread began and ended its training. Each writes its own place, and thread 0
+        # reads them while all are parked.
         self._spans = [(0, 0)] * threads
-        self._first_ns = self._hook_ns = self._released_ns = self._ended_ns = 0
+        self._first_ns = 0  # when the first iteration's hook began
+        self._hook_ns = 0  # when the latest one's did
+        self._released_ns = 0  # when that returned, and let the threads train
+        self._ended_ns = 0  # when the slowest of them was done
         self._durations = Summary()
 
     async def run(self) -> None:
@@ -111,7 +115,7 @@ class _Lockstep:
             await self._group.run(self._work, last=_stop_profiler)
         finally:
             seconds = max(self._ended_ns - self._first_ns, 0) / 1e9
-            self._events.set_outcome(self._durations, seconds, num_calling_threads=len(self._spans))
+            self._events.set_figures(self._durations, seconds, num_calling_threads=len(self._spans))
 
     def _work(self, index: int) -> None:
         for iteration in range(self._iterations):
@@ -133,7 +137,8 @@ class _Lockstep:
         if iteration:
             self._report(iteration - 1)
         self._hook_ns = clock.real_ns()
-        self._first_ns = self._first_ns or self._hook_ns
+        if not self._first_ns:
+            self._first_ns = self._hook_ns
         self._handler.on_iteration_start(iteration)
         self._released_ns = clock.real_ns()
 

@@ -32,7 +32,8 @@ class Saveable:
 def _plain(value: Any) -> Any:
     match value:
         case Saveable():
-            names = (*value._derived, *(field.name for field in fields(value)))  # noqa: SLF001
+            stored = [field.name for field in fields(value)]
+            names = [*value._derived, *stored]  # noqa: SLF001
             return {name: _plain(getattr(value, name)) for name in names}
         case Summary():
             return value.to_dict()

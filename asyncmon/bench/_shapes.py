@@ -15,17 +15,17 @@ def ramp(start_rate: float, end_rate: float, duration: float, *, seed: int = 0) 
 
     One of the two may be 0. Raises `ValueError` for over ten million arrivals.
     """
-    start, end = (
-        0.0 if rate == 0 else positive(name, rate)
-        for name, rate in (("start_rate", start_rate), ("end_rate", end_rate))
-    )
+    start = _checked_rate("start_rate", start_rate)
+    end = _checked_rate("end_rate", end_rate)
     duration = positive("duration", duration)
     expected = positive("the mean of start_rate and end_rate", (start + end) / 2) * duration
     _check_size(expected)
     random = np.random.default_rng(check_int(seed, "seed", 0))
     # Draw each arrival's place among the expected ones, then find when the ramp gets there.
-    places = np.sort(expected * (1 - random.random(random.poisson(expected))))
-    rates = np.sqrt(np.maximum(start**2 + 2 * (end - start) / duration * places, 0))
+    count = random.poisson(expected)
+    places = np.sort(expected * (1 - random.random(count)))
+    slope = (end - start) / duration
+    rates = np.sqrt(np.maximum(start**2 + 2 * slope * places, 0))
     times: list[float] = (2 * places / (start + rates)).tolist()
     return times
 
@@ -35,11 +35,16 @@ def bursts(size: int, every: float, duration: float) -> list[float]:
 
     Raises `ValueError` for over ten million arrivals.
     """
-    size, every = check_int(size, "size", 1), positive("every", every)
+    size = check_int(size, "size", 1)
+    every = positive("every", every)
     periods = positive("duration", duration) / every
     _check_size(size * max(periods, 1))
     count = max(math.ceil(round(periods, 6)), 1)  # 2.1 / 0.3 is a little over 7.
     return [index * every for index in range(count) for _ in range(size)]
+
+
+def _checked_rate(name: str, rate: float) -> float:
+    return 0.0 if rate == 0 else positive(name, rate)
 
 
 def _check_size(count: float) -> None:

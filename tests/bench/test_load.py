@@ -10,7 +10,7 @@ import pytest
 
 from asyncmon import Summary
 from asyncmon.bench import sweep
-from asyncmon.bench._callers.records import CallTotals
+from asyncmon.bench._callers.totals import CallTotals
 from asyncmon.bench._engine.warnings import Evidence, warnings_for
 
 

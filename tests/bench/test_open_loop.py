@@ -61,18 +61,18 @@ def test_overload_is_seen_inside_a_server(
     for _ in range(40):
         due = np.sort(random.uniform(0, seconds, random.poisson(rate * seconds)))
         services = service * random.lognormal(-(spread**2) / 2, spread, len(due))
-        backlog = UnfinishedCalls(BenchmarkConfig(rate=rate, duration=seconds))
-        backlog.add(due * 1e9, server(due, services, slots) * 1e9)
-        verdicts.append(backlog.keeps_growing())
+        unfinished = UnfinishedCalls(BenchmarkConfig(rate=rate, duration=seconds))
+        unfinished.add(due * 1e9, server(due, services, slots) * 1e9)
+        verdicts.append(unfinished.keeps_growing())
     assert np.mean(np.equal(verdicts, overloaded)) >= 0.95
 
 
 @pytest.mark.parametrize(("slots", "overloaded"), [(6, True), (11, False)])
 def test_three_bursts_are_enough_to_show_overload(slots, overloaded):
     due = np.array(bursts(100, every=1, duration=3))
-    backlog = UnfinishedCalls(BenchmarkConfig(arrivals=due, duration=3))
-    backlog.add(due * 1e9, served(due, [0.1] * 300, slots) * 1e9)
-    assert backlog.keeps_growing() == overloaded
+    unfinished = UnfinishedCalls(BenchmarkConfig(arrivals=due, duration=3))
+    unfinished.add(due * 1e9, served(due, [0.1] * 300, slots) * 1e9)
+    assert unfinished.keeps_growing() == overloaded
 
 
 @pytest.mark.parametrize("callers", [512, None])
@@ -182,6 +182,7 @@ def test_a_run_that_is_mostly_drain_claims_no_steady_rate(bench_of, virtual_time
     stats = bench_of(server).benchmark(None, 0, rate=50, arrivals="constant", duration=1)
     assert stats.steady_rate == stats.iters_per_second == 5
     assert stats.warnings.keys() & {"too_short", "drain"} == {"too_short"}
+    assert "went on for 9.00 s after the last arrival" in stats.warnings["too_short"]
     assert "too_short" in compare(*[Repeats((stats, stats))] * 2).warnings
 
 

@@ -9,11 +9,13 @@ from contextlib import AbstractContextManager
 from contextvars import copy_context
 from functools import partial
 from queue import SimpleQueue
+from typing import NamedTuple
 
 import anyio
 
 from asyncmon._runtime.threads import start_for_host
-from asyncmon.bench._callers.concurrency import STRAY_CANCELLATION, note_abandoned_call
+from asyncmon.bench._callers.blocking import note_abandoned_call
+from asyncmon.bench._callers.concurrency import pass_on
 from asyncmon.bench._callers.workload import capture_torch_state
 
 _MOST_STUCK_THREADS = 1000
@@ -22,23 +24,33 @@ _stuck_threads: set[threading.Thread] = set()
 _unfinished_tasks: set[asyncio.Task[None]] = set()  # asyncio holds its tasks weakly.
 
 
+class _Submitted(NamedTuple):
+    job: Callable[[], None]
+    done: Future[None]
+
+
 class AbandonableThread:
-    """Has its maker's context and torch state. Unlike an executor's, it does not hold up exit."""
+    """Runs jobs with its maker's context and torch state.
+
+    Unlike an executor's thread, it does not hold up exit.
+    """
 
     def __init__(self) -> None:
-        _stuck_threads.difference_update([t for t in _stuck_threads.copy() if not t.is_alive()])
+        for thread in _stuck_threads.copy():
+            if not thread.is_alive():
+                _stuck_threads.discard(thread)
         if len(_stuck_threads) >= _MOST_STUCK_THREADS:
             raise RuntimeError(
                 f"{_MOST_STUCK_THREADS} calls have timed out and still hold their threads: "
                 "give the model a time-out of its own, or use an async model"
             )
-        self._jobs: SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[_Submitted | None] = SimpleQueue()  # None ends the thread.
         serve = partial(self._serve, capture_torch_state())
         self._thread = start_for_host(threading.current_thread().name, serve)
 
     def submit(self, job: Callable[[], None]) -> Future[None]:
         done: Future[None] = Future()
-        self._jobs.put((job, done))
+        self._jobs.put(_Submitted(job, done))
         return done
 
     def close(self) -> None:
@@ -46,7 +58,7 @@ class AbandonableThread:
         self._thread.join()
 
     def abandon(self) -> None:
-        """It ends by itself if its job ever does."""
+        """Leave it behind. It ends by itself if its job ever does."""
         self._jobs.put(None)
         _stuck_threads.add(self._thread)
 
@@ -80,10 +92,8 @@ class AbandonableTask:
             self._cancel = scope.cancel
 
     def result(self) -> None:
-        if isinstance(self._error, anyio.get_cancelled_exc_class()):
-            raise RuntimeError(STRAY_CANCELLATION) from self._error
         if self._error is not None:
-            raise self._error
+            pass_on(self._error)
 
     def abandon(self) -> None:
         self._cancel()

@@ -17,14 +17,16 @@ from asyncmon._runtime.wakeup import Flag
 
 OnAlarm = Callable[[], object]
 
+_LONGEST_WAIT = 3600  # seconds; a lock refuses a timeout that is too long
+
 
 class Alarms:
-    """Use it as a context manager, on the loop that is to run the callbacks."""
+    """Calls back at precise times. Enter it on the loop that is to run the callbacks."""
 
     def __init__(self) -> None:
         self._loop = require_loop()
         self._heap: list[tuple[int, int, OnAlarm]] = []
-        self._order = itertools.count()
+        self._order = itertools.count()  # breaks ties, as callbacks cannot be compared
         self._lock = native.Lock()  # for the heap
         self._changed = Flag()
         self._closed = False
@@ -51,14 +53,20 @@ class Alarms:
 
     def _wait_for_due(self) -> list[OnAlarm]:
         """The callbacks whose time has come, or none once closed."""
-        heap, due = self._heap, list[OnAlarm]()
+        heap = self._heap
+        due: list[OnAlarm] = []
         while not (due or self._closed):
             with self._lock:
                 self._changed.clear()
                 now = clock.real_ns()
-                while heap and heap[0][0] <= now:
-                    due.append(heapq.heappop(heap)[2])
-                timeout = min((heap[0][0] - now) / 1e9, 3600) if heap else None
+                timeout = None
+                while heap:
+                    time_ns, _, callback = heap[0]
+                    if time_ns > now:
+                        timeout = min((time_ns - now) / 1e9, _LONGEST_WAIT)
+                        break
+                    heapq.heappop(heap)
+                    due.append(callback)
             if not (due or self._closed):  # `clear` may have undone the closing's `set`
                 self._changed.wait(timeout)
         return due

@@ -39,12 +39,14 @@ def with_batch_size(arguments: Any, size: int) -> Any:
 
 def _map_batches(change: Callable[[Any], Any], value: Any) -> Any:
     if _is_array(value):
-        return change(value) if value.ndim and len(value) else value
+        has_rows = value.ndim > 0 and len(value) > 0
+        return change(value) if has_rows else value
     if isinstance(value, list) and value and not _is_array(value[0]):
         return change(value)
     if isinstance(value, list | tuple):
         items = [_map_batches(change, item) for item in value]
-        return getattr(value, "_make", type(value))(items)  # A named tuple has `_make`.
+        rebuild = getattr(value, "_make", type(value))  # A named tuple has `_make`.
+        return rebuild(items)
     if isinstance(value, dict | UserDict):  # A tokenizer's output is the latter.
         twin = copy(value)
         for key, item in value.items():
@@ -54,5 +56,7 @@ def _map_batches(change: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _is_array(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return True
     torch = sys.modules.get("torch")
-    return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
+    return torch is not None and isinstance(value, torch.Tensor)

@@ -1,7 +1,8 @@
 """The timed loop of a thread or a process, and what it shares with that of a task.
 
-With a timeout, a helper runs the loop while the caller watches. The helper enters each call in
-a dict, and whichever of the two removes it from there records it, so it is recorded once.
+With a timeout, a runner (a thread or a task that can be abandoned) runs the loop while the caller
+watches. The runner enters each call in a dict, and whichever of the two removes it from there
+records it, so it is recorded once.
 """
 
 import threading
@@ -29,7 +30,7 @@ NEVER = 2**63
 
 
 class Watch:
-    """The call that one helper has in flight."""
+    """The call that one runner has in flight."""
 
     def __init__(self) -> None:
         self.due_by_begin: dict[int, int] = {}
@@ -37,6 +38,8 @@ class Watch:
 
 
 class Caller:
+    """Plans a caller's calls, applies their timeout and records them. A subclass makes them."""
+
     def __init__(
         self, index: int, workload: Workload, config: BenchmarkConfig, stop: threading.Event
     ) -> None:
@@ -44,7 +47,8 @@ class Caller:
         self._config = config
         self._stop = stop
         self._reader = ReplyReader(workload)
-        self._timeout_ns = min(round((config.timeout or 0) * 1e9), NEVER) or NEVER
+        timeout_ns = round((config.timeout or 0) * 1e9)
+        self._timeout_ns = timeout_ns if 0 < timeout_ns < NEVER else NEVER
         self._warm_up_calls = warm_up_calls(workload.inputs, config, index)
         self.wait_for_device: Callable[[], None] | None = None
 
@@ -59,14 +63,17 @@ class Caller:
     ) -> tuple[Iterator[PlannedCall], int]:
         """The calls, due on the real clock, and the time after which no more of them begin."""
         config = self._config
-        deadline = NEVER if config.duration is None else start_ns + round(config.duration * 1e9)
+        deadline = NEVER
+        if config.duration is not None:
+            deadline = start_ns + round(config.duration * 1e9)
         if not has_arrivals(config):
             return iter(calls), deadline
 
         def arrivals() -> Iterator[PlannedCall]:
             """Those before the deadline, however late they are served, unless it is hopeless."""
             for arguments, offset in calls:
-                if (due := start_ns + offset) >= deadline or self._stop.is_set():
+                due = start_ns + offset
+                if due >= deadline or self._stop.is_set():
                     return
                 if recorder.free_ns - due > config.max_queue_time * 1e9:
                     recorder.gave_up = True
@@ -78,12 +85,14 @@ class Caller:
 
     def _record(self, due: int, begin: int, reply: Reply, recorder: Recorder) -> None:
         error = reply.error
-        if isinstance(error, Exception if self._config.on_error == "raise" else UsageError):
-            raise error
+        if error is not None:
+            is_counted = self._config.on_error == "count" and not isinstance(error, UsageError)
+            if not is_counted:
+                raise error
         recorder.add(due, begin, reply)
 
     def _apply_timeout(self, begin: int, reply: Reply) -> Reply:
-        """A call that held the GIL or the loop can end late before its watcher gets to run."""
+        """Fail a call that ended late. If it held the GIL or the loop, its watcher never ran."""
         if reply.end_ns - begin <= self._timeout_ns or isinstance(reply.error, UsageError):
             return reply
         return self._timed_out()
@@ -92,47 +101,51 @@ class Caller:
         return Reply.of_error(TimeoutError(f"the call took over {self._config.timeout:g} s"))
 
     def _overdue_at(self, watch: Watch) -> int:
-        return min(watch.due_by_begin.copy(), default=clock.real_ns()) + self._timeout_ns
+        begin = min(watch.due_by_begin.copy(), default=clock.real_ns())
+        return begin + self._timeout_ns
 
     def _abandon_if_overdue(self, watch: Watch, recorder: Recorder) -> bool:
         for begin in watch.due_by_begin.copy():
-            is_overdue = clock.real_ns() - begin >= self._timeout_ns
-            if is_overdue and (due := watch.due_by_begin.pop(begin, None)) is not None:
+            if clock.real_ns() - begin < self._timeout_ns:
+                continue
+            due = watch.due_by_begin.pop(begin, None)
+            if due is not None:  # Otherwise it has just ended, and the runner records it.
                 watch.abandoned = True
                 self._record(due, begin, self._timed_out(), recorder)
         return watch.abandoned
 
 
 class SyncCaller(Caller):
-    """Close it after use."""
+    """Calls the model from a thread, one call after another. Close it after use."""
 
-    _helper: AbandonableThread | None = None
+    _runner: AbandonableThread | None = None
 
     def warm_up(self) -> None:
-        self._run(self._workload.call, self._warm_up_calls, NEVER, Recorder(lambda _: None))
+        self._run(self._workload.call, self._warm_up_calls, NEVER, Recorder.discarding())
         self._find_device()
 
     def measure(self, calls: Iterable[PlannedCall], start_ns: int, recorder: Recorder) -> None:
-        model, wait, marker = self._workload.call, self.wait_for_device, call_marker(self._config)
+        model = self._workload.call
+        wait_for_device = self.wait_for_device
+        marker = call_marker(self._config)
 
         def instrumented(*args: Any, **kwargs: Any) -> Reply:
             with marker():
                 output = model(*args, **kwargs)
                 reply = self._reader.read(output, clock.real_ns(), self._stop.is_set)
-                if wait:
-                    wait()
+                if wait_for_device:
+                    wait_for_device()
                     reply.end_ns = clock.real_ns()
             return reply
 
-        plain = not (wait or self._config.profiler_output_path)
+        is_plain = not (wait_for_device or self._config.profiler_output_path)
         self._sleep_until(start_ns)
-        self._run(
-            model if plain else instrumented, *self._plan(calls, start_ns, recorder), recorder
-        )
+        planned, deadline = self._plan(calls, start_ns, recorder)
+        self._run(model if is_plain else instrumented, planned, deadline, recorder)
 
     def close(self) -> None:
-        if self._helper:
-            self._helper.close()
+        if self._runner:
+            self._runner.close()
 
     def _run(
         self,
@@ -146,16 +159,18 @@ class SyncCaller(Caller):
             loop(None)
             return
         while True:
-            helper, self._helper, watch = self._helper or AbandonableThread(), None, Watch()
-            done = helper.submit(partial(loop, watch))
+            runner = self._runner or AbandonableThread()
+            self._runner = None  # `close` must not wait for one that is stuck.
+            watch = Watch()
+            done = runner.submit(partial(loop, watch))
             try:
                 while not (done.done() or self._abandon_if_overdue(watch, recorder)):
                     wait([done], _seconds_until(self._overdue_at(watch)))
             finally:
                 if watch.abandoned:
-                    helper.abandon()
+                    runner.abandon()
                 else:
-                    self._helper = helper  # Its thread-local caches are warm.
+                    self._runner = runner  # Its thread-local caches are warm.
             if not watch.abandoned:
                 done.result()
                 return
@@ -168,11 +183,22 @@ class SyncCaller(Caller):
         recorder: Recorder,
         watch: Watch | None,
     ) -> None:
-        now, stopped, spans = clock.real_ns, self._stop.is_set, recorder.spans
-        unwanted = (lambda: stopped() or watch.abandoned) if watch else stopped
-        extras = watch, recorder.on_call, self._workload.check, self._workload.tokens
-        bare = not (has_arrivals(self._config) or any(extras))
-        bare_type: type | None = None  # A result of this type needs no more than its two times.
+        """Make the calls, and time them.
+
+        What this loop costs is part of every figure, so it is one function. A bare call, of which
+        only the two times are wanted, runs no Python function of ours and makes no `Reply`.
+        """
+        now = clock.real_ns
+        stopped = self._stop.is_set
+        spans = recorder.spans
+
+        def stopped_or_abandoned() -> bool:
+            return stopped() or (watch is not None and watch.abandoned)
+
+        unwanted = stopped_or_abandoned if watch else stopped
+        extras = (watch, recorder.on_call, self._workload.check, self._workload.tokens)
+        may_be_bare = not (has_arrivals(self._config) or any(extras))
+        bare_type: type | None = None  # A result of this type is known to be finished.
         end = recorder.free_ns
         for (args, kwargs), due in calls:
             if due:
@@ -194,19 +220,20 @@ class SyncCaller(Caller):
                 if isinstance(output, Reply):
                     reply = output
                 else:
-                    bare_type = type(output) if bare and is_finished(output) else None
+                    bare_type = type(output) if may_be_bare and is_finished(output) else None
                     reply = self._reader.read(output, end, unwanted)
             except StreamDropped:
                 return
             except Exception as error:
                 reply = Reply.of_error(error)
             if watch:
-                if watch.due_by_begin.pop(begin, None) is None:
+                if watch.due_by_begin.pop(begin, None) is None:  # The watcher has recorded it.
                     return
                 reply = self._apply_timeout(begin, reply)
             self._reader.check(reply)
             self._record(due, begin, reply, recorder)
-            output = reply.result = None
+            output = None  # Free the result before the next call.
+            reply.result = None
             end = recorder.free_ns
 
     def _sleep_until(self, due: int) -> None:
@@ -216,4 +243,5 @@ class SyncCaller(Caller):
 
 
 def _seconds_until(time_ns: int) -> float:
-    return min(max(time_ns - clock.real_ns(), 0) / 1e9, threading.TIMEOUT_MAX)
+    left_ns = max(time_ns - clock.real_ns(), 0)
+    return min(left_ns / 1e9, threading.TIMEOUT_MAX)

@@ -12,7 +12,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from asyncmon._runtime import clock, masks
-from asyncmon.bench._callers import worker as _worker
+from asyncmon.bench._callers import worker
 from asyncmon.bench._callers.records import RecordedCalls, Recorder
 from asyncmon.bench._callers.schedule import PlannedCall
 from asyncmon.bench._callers.threads import Stopped, caller_name
@@ -22,8 +22,8 @@ from asyncmon.bench._config import BenchmarkConfig
 
 START_LEAD_NS = 10_000_000
 """The start lies this far ahead, so that every process has heard of it by then."""
-_GRACE = 5.0
-_POLL = 0.05
+_GRACE = 5.0  # seconds for a process to end by itself
+_POLL = 0.05  # seconds between looks at the stop
 
 
 class ProcessPool:
@@ -32,11 +32,11 @@ class ProcessPool:
     def __init__(self, workload: Workload, config: BenchmarkConfig) -> None:
         # A fork would inherit the locks of torch's threads, and could not use an accelerator.
         self._context = multiprocessing.get_context("spawn")
-        self._claimed = self._context.Value("q", 0)
+        self._claimed = self._context.Value("q", 0)  # how many calls the processes have taken on
         self._workload = workload
         self._config = config
-        self._outcomes: list[_worker.Done] = []
-        self._job: bytes | None = None
+        self._outcomes: list[worker.Done] = []
+        self._job: bytes | None = None  # the pickled workload, made once for all
         self._lock = threading.Lock()
 
     def traces(self) -> list[dict[str, Any]]:
@@ -44,15 +44,16 @@ class ProcessPool:
 
     def usage(self) -> Footprint:
         """Summed over the processes that ran to the end."""
-        each = [done.usage for done in self._outcomes]
-        return Footprint(sum(u.peak_memory for u in each), sum((u.cpu_time for u in each), 0.0))
+        peak_memory = sum(done.usage.peak_memory for done in self._outcomes)
+        cpu_time = sum((done.usage.cpu_time for done in self._outcomes), 0.0)
+        return Footprint(peak_memory, cpu_time)
 
     @contextmanager
     def caller(self, index: int, stop: threading.Event) -> Iterator["ProcessCaller"]:
-        """Call this on a thread that has the torch state which the process is to have."""
+        """Start a process, with this thread's torch state, and end it after the block."""
         ours, theirs = self._context.Pipe()
         process = self._context.Process(
-            target=_worker.main,
+            target=worker.main,
             args=(index, self._config, theirs, self._claimed),
             name=caller_name(index),
             daemon=True,
@@ -81,7 +82,7 @@ class ProcessCaller:
         pipe: Connection,
         job: bytes,
         stop: threading.Event,
-        outcomes: list[_worker.Done],
+        outcomes: list[worker.Done],
     ) -> None:
         self._process = process
         self._pipe = pipe
@@ -99,11 +100,13 @@ class ProcessCaller:
         self._receive()
 
     def measure(self, calls: Iterable[PlannedCall], start_ns: int, recorder: Recorder) -> None:
-        """The process draws the same `calls` from the seed, and claims its share of them."""
+        """Relay what the process measures. It draws the same `calls` itself, from the seed."""
         self._grace = _GRACE
         self._send(start_ns)
-        while isinstance(message := self._receive(), RecordedCalls):
+        message = self._receive()
+        while isinstance(message, RecordedCalls):
             recorder.extend(message)
+            message = self._receive()
         recorder.gave_up = message.gave_up
         if message.gave_up:
             self._stop.set()
@@ -125,7 +128,7 @@ class ProcessCaller:
             message = self._pipe.recv()
         except (EOFError, OSError):
             raise self._death() from None
-        if isinstance(message, _worker.Failure):
+        if isinstance(message, worker.Failure):
             raise message.rebuild(self._process.name)
         return message
 
@@ -161,10 +164,16 @@ def _pack(workload: Workload) -> bytes:
         from asyncmon._torch.models import TorchPickler
         from asyncmon._torch.thread_state import ProcessState, ThreadState
 
-        state, pickler = (ProcessState.capture(), ThreadState.capture()), TorchPickler
+        state = (ProcessState.capture(), ThreadState.capture())
+        pickler = TorchPickler
     file = io.BytesIO()
-    parts = {"the active torch modes": state, "the model": workload.model}
-    parts |= {"the inputs": workload.inputs, "check": workload.check, "tokens": workload.tokens}
+    parts = {
+        "the active torch modes": state,
+        "the model": workload.model,
+        "the inputs": workload.inputs,
+        "check": workload.check,
+        "tokens": workload.tokens,
+    }
     for what, part in parts.items():
         try:
             pickler(file, pickle.HIGHEST_PROTOCOL).dump(part)

@@ -89,9 +89,10 @@ class ReplyReader:
         self._check = workload.check
 
     def read(self, output: Any, end_ns: int, unwanted: Callable[[], bool]) -> Reply:
-        """On a thread. `end_ns` is when the model returned."""
+        """Wait on this thread for the output's end. `end_ns` is when the model returned."""
         while is_future(output) and not inspect.isawaitable(output):
-            output, end_ns = _result_of(output), clock.real_ns()
+            output = _result_of(output)
+            end_ns = clock.real_ns()
         if isinstance(output, Iterator) and not inspect.isawaitable(output):
             return self._read_stream(output, unwanted)
         if needs_loop(output):
@@ -104,12 +105,16 @@ class ReplyReader:
         return self._whole(output, end_ns)
 
     async def aread(self, output: Any, unwanted: Callable[[], bool]) -> Reply:
-        """On a task."""
-        end_ns, awaited = 0, None
+        """Await the output's end."""
+        end_ns = 0
+        awaited = None
         # A connection pool, for one, gives itself when it is awaited.
         while output is not awaited and (inspect.isawaitable(output) or is_future(output)):
             awaited = output
-            output = await (output if inspect.isawaitable(output) else _future_result(output))
+            if inspect.isawaitable(output):
+                output = await output
+            else:
+                output = await _future_result(output)
             end_ns = clock.real_ns()
         if isinstance(output, AsyncIterable):
             return await self._read_async_stream(output, unwanted)
@@ -139,7 +144,9 @@ class ReplyReader:
         if self._check and reply.error is None:
             try:
                 verdict = self._check(reply.result)
-                _heed(await verdict if inspect.isawaitable(verdict) else verdict)
+                if inspect.isawaitable(verdict):
+                    verdict = await verdict
+                _heed(verdict)
             except Exception as error:
                 reply.error = error
             reply.check_ns = clock.real_ns() - reply.end_ns
@@ -165,11 +172,14 @@ class ReplyReader:
         return reply
 
     async def _read_async_stream(self, stream: Any, unwanted: Callable[[], bool]) -> Reply:
-        reply, chunks, iterator = Reply([], 0), 0, aiter(stream)
+        reply = Reply([], 0)
+        chunks = 0
+        iterator = aiter(stream)
         try:
             async for chunk in iterator:
                 self._add_chunk(reply, chunk)
-                if not (chunks := chunks + 1) % _CHUNKS_IN_A_ROW:
+                chunks += 1
+                if chunks % _CHUNKS_IN_A_ROW == 0:
                     await checkpoint()  # A stream that never suspends must not hold the loop.
                     if unwanted():
                         raise StreamDropped
@@ -180,16 +190,19 @@ class ReplyReader:
         if isinstance(stream, CountedStream):
             reply.end_ns = stream.end_ns
             if not self._count:
-                reply.tokens_are_guessed = stream.tokens is None and reply.tokens > 0
-                reply.tokens = reply.tokens if stream.tokens is None else stream.tokens
+                if stream.tokens is None:
+                    reply.tokens_are_guessed = reply.tokens > 0
+                else:
+                    reply.tokens = stream.tokens
         return reply
 
     def _add_chunk(self, reply: Reply, chunk: object) -> None:
-        """Until the stream ends, `end_ns` is the time of its latest token."""
+        """Count and time a chunk. Until the stream ends, `end_ns` is its latest token's time."""
         now = clock.real_ns()
         if self._check:
             reply.result.append(chunk)
-        if tokens := self._tokens_in(chunk) if self._count else 1:
+        tokens = self._tokens_in(chunk) if self._count else 1
+        if tokens:
             if reply.tokens:
                 reply.gaps.append(now - reply.end_ns)
             else:
@@ -201,7 +214,8 @@ class ReplyReader:
         assert self._count
         count = self._count(chunk)
         with suppress(TypeError):
-            if 0 <= (whole := operator.index(count)) < 2**32:
+            whole = operator.index(count)
+            if 0 <= whole < 2**32:
                 return whole
         raise UsageError(f"tokens() must return a whole number from 0 up, not {brief(count)}")
 
@@ -213,7 +227,9 @@ def _heed(verdict: object) -> None:
 
 
 def _result_of(future: Any) -> Any:
-    return future.result() if hasattr(future, "result") else future.wait()
+    if hasattr(future, "result"):
+        return future.result()
+    return future.wait()  # torch's
 
 
 async def _future_result(future: Any) -> Any:
@@ -233,10 +249,12 @@ async def _close(*streams: Any) -> None:
     with anyio.move_on_after(_CLOSING_SECONDS, shield=True):
         for stream in streams:
             with suppress(Exception):
-                await (getattr(stream, "aclose", None) or stream.close)()
+                close = getattr(stream, "aclose", None) or stream.close
+                await close()
 
 
 def describe(error: BaseException) -> str:
+    """Its type and its text, with no secret in it."""
     try:
         text = mask(str(error))[:1000]
     except Exception:

@@ -15,6 +15,7 @@ from asyncmon.bench._callers.workload import Input
 from asyncmon.bench._config import BenchmarkConfig, has_arrivals
 
 _BLOCK = 1024
+_LATEST_NS = 2.0**62  # An int64 holds it, with the start's time added.
 
 PlannedCall = tuple[Input, int]
 """An input, and its arrival time in nanoseconds, or 0 if calls run back to back."""
@@ -29,15 +30,17 @@ def warm_up_calls(
     """
     count = config.num_warmup_iters
     for index in range(caller * count, (caller + 1) * count):
-        yield inputs[(~index if config.order == "sequential" else index) % len(inputs)], 0
+        place = -1 - index if config.order == "sequential" else index
+        yield inputs[place % len(inputs)], 0
 
 
 class Schedule:
     """A run's calls, timed from its start. Each goes to just one of those who iterate."""
 
     def __init__(self, inputs: Sequence[Input], config: BenchmarkConfig) -> None:
-        calls = _calls(inputs, config)
-        self._undrawn = calls if config.duration else itertools.islice(calls, config.num_iters)
+        self._undrawn = _calls(inputs, config)
+        if not config.duration:
+            self._undrawn = itertools.islice(self._undrawn, config.num_iters)
         self._drawn: deque[PlannedCall] = deque()
         self._drawing = threading.Lock()
         self._draw()  # The first block is the slow one, and must not fall in the measured phase.
@@ -52,6 +55,7 @@ class Schedule:
                     return
 
     def _draw(self) -> bool:
+        """Refill, unless another caller has. False if no call is left."""
         with self._drawing:
             if self._drawn:
                 return True
@@ -63,16 +67,26 @@ class Schedule:
 def _calls(inputs: Sequence[Input], config: BenchmarkConfig) -> Iterator[PlannedCall]:
     # Two generators, so that arrivals do not depend on how many inputs there are.
     picker, timer = np.random.default_rng(config.seed).spawn(2)
-    join = itertools.chain.from_iterable
+    flatten = itertools.chain.from_iterable
     picked: Iterator[Input] = itertools.cycle(inputs)
     if config.order == "random":
-        picks = (picker.integers(len(inputs), size=_BLOCK).tolist() for _ in itertools.count())
-        picked = map(inputs.__getitem__, join(picks))
+        picked = map(inputs.__getitem__, flatten(_picks(len(inputs), picker)))
     dues: Iterator[int] = itertools.repeat(0)
     if has_arrivals(config):
-        blocks = (np.minimum(np.rint(times * 1e9), 2.0**62) for times in _times(config, timer))
-        dues = join(block.astype(np.int64).tolist() for block in blocks)
+        dues = flatten(map(_in_nanoseconds, _times(config, timer)))
     return zip(picked, dues, strict=False)
+
+
+def _picks(count: int, picker: np.random.Generator) -> Iterator[list[int]]:
+    """Blocks of random indexes below `count`."""
+    while True:
+        yield picker.integers(count, size=_BLOCK).tolist()
+
+
+def _in_nanoseconds(seconds: np.ndarray) -> list[int]:
+    rounded = np.minimum(np.rint(seconds * 1e9), _LATEST_NS)
+    nanoseconds: list[int] = rounded.astype(np.int64).tolist()
+    return nanoseconds
 
 
 def _times(config: BenchmarkConfig, timer: np.random.Generator) -> Iterator[np.ndarray]:

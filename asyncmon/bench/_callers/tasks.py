@@ -26,7 +26,10 @@ _MOST_NEW_CALLERS = 16  # Starting more at once would hold up the calls in fligh
 
 
 class TaskCallers:
-    """`recording(index)` gives a caller its recorder. `start()` begins the measured phase."""
+    """Runs all the task callers of a run.
+
+    `recording(index)` gives a caller its recorder. `start()` begins the measured phase.
+    """
 
     def __init__(
         self,
@@ -45,14 +48,16 @@ class TaskCallers:
         self._new_caller = partial(
             _TaskCaller, workload, config, threading.Event(), self._alarms, self._note_busy
         )
-        self._count = self._cold = config.num_calling_threads or 1
+        self._count = config.num_calling_threads or 1
+        self._cold = self._count  # how many are still warming up
         self._started = anyio.Event()
         self._start_ns = 0
         self._busy: set[Caller] = set()
 
     async def run(self) -> None:
+        jobs = [partial(self._work, index) for index in range(self._count)]
         with self._alarms:
-            await self._tasks.run(*(partial(self._work, index) for index in range(self._count)))
+            await self._tasks.run(*jobs)
 
     async def _work(self, index: int) -> None:
         caller = self._new_caller(index)
@@ -66,6 +71,7 @@ class TaskCallers:
             await caller.measure(self._calls, self._start_ns, recorder)
 
     async def _work_later(self, index: int, elder: Caller) -> None:
+        """Join a run that is under way, with no warm-up."""
         caller = self._new_caller(index)
         caller.wait_for_device = elder.wait_for_device
         with self._recording(index) as recorder:
@@ -81,7 +87,8 @@ class TaskCallers:
             return
         self._busy.add(caller)
         if len(self._busy) == self._count:
-            for _ in range(min(self._count, _MOST_NEW_CALLERS, MOST_CALLERS - self._count)):
+            more = min(self._count, _MOST_NEW_CALLERS, MOST_CALLERS - self._count)
+            for _ in range(more):
                 self._tasks.add(partial(self._work_later, self._count, caller))
                 self._count += 1
 
@@ -101,17 +108,19 @@ class _TaskCaller(Caller):
         self._note_busy = note_busy
         self._marker: Callable[[], AbstractContextManager[object]] = nullcontext
         # It wakes early and keeps the loop turning, but for at most a tenth of the time.
-        self._early_ns = round(min(_WAKING_NS, 0.1e9 / (offered_rate(config) or 1)))
+        tenth_of_gap_ns = 0.1e9 / (offered_rate(config) or 1)
+        self._early_ns = round(min(_WAKING_NS, tenth_of_gap_ns))
 
     async def warm_up(self) -> None:
-        await self._run(self._warm_up_calls, NEVER, Recorder(lambda _: None))
+        await self._run(self._warm_up_calls, NEVER, Recorder.discarding())
         self._find_device()
 
     async def measure(
         self, calls: Iterable[PlannedCall], start_ns: int, recorder: Recorder
     ) -> None:
         self._marker = call_marker(self._config)
-        await self._run(*self._plan(calls, start_ns, recorder), recorder)
+        planned, deadline = self._plan(calls, start_ns, recorder)
+        await self._run(planned, deadline, recorder)
 
     async def _run(self, calls: Iterator[PlannedCall], deadline: int, recorder: Recorder) -> None:
         loop = partial(self._loop, calls, deadline, recorder)
@@ -120,28 +129,31 @@ class _TaskCaller(Caller):
             return
         while True:
             watch = Watch()
-            helper = AbandonableTask(partial(loop, watch))
+            runner = AbandonableTask(partial(loop, watch))
             try:
-                while not (helper.done.is_set() or self._abandon_if_overdue(watch, recorder)):
+                while not (runner.done.is_set() or self._abandon_if_overdue(watch, recorder)):
                     with anyio.CancelScope() as scope:
                         self._alarms.call_at(self._overdue_at(watch), scope.cancel)
-                        await helper.done.wait()
+                        await runner.done.wait()
             finally:
-                if not helper.done.is_set():
+                if not runner.done.is_set():
                     watch.abandoned = True
-                    helper.abandon()
+                    runner.abandon()
             if not watch.abandoned:
-                helper.result()
+                runner.result()
                 return
 
     async def _loop(
         self, calls: Iterator[PlannedCall], deadline: int, recorder: Recorder, watch: Watch | None
     ) -> None:
-        now, model, wait = clock.real_ns, self._workload.call, self.wait_for_device
+        """Make the calls, and time them. What this loop costs is part of every figure."""
+        now = clock.real_ns
+        model = self._workload.call
+        wait_for_device = self.wait_for_device
         yield_at = 0
 
         def unwanted() -> bool:
-            return bool(watch and watch.abandoned)
+            return watch is not None and watch.abandoned
 
         for (args, kwargs), due in calls:
             if recorder.free_ns >= deadline:
@@ -159,8 +171,8 @@ class _TaskCaller(Caller):
                     watch.due_by_begin[begin] = due
                 try:
                     reply = await self._reader.aread(model(*args, **kwargs), unwanted)
-                    if wait:
-                        wait()
+                    if wait_for_device:
+                        wait_for_device()
                         reply.end_ns = now()
                 except StreamDropped:
                     return

@@ -9,7 +9,8 @@ import anyio
 from anyio import to_thread
 
 from asyncmon._runtime.wakeup import Wakeup
-from asyncmon.bench._callers.concurrency import STRAY_CANCELLATION, Tasks, note_borrowed_thread
+from asyncmon.bench._callers.blocking import note_borrowed_thread
+from asyncmon.bench._callers.concurrency import Tasks, pass_on
 from asyncmon.bench._callers.workload import capture_torch_state
 
 
@@ -45,16 +46,14 @@ class ThreadGroup:
         limiter = anyio.CapacityLimiter(self._size)  # The shared one admits only 40.
         # asyncio's own cancellation abandons a thread whatever we ask, so `_join` does the waiting.
         offload = partial(to_thread.run_sync, abandon_on_cancel=True, limiter=limiter)
+        jobs = [partial(offload, self._serve, index, work, last) for index in range(self._size)]
         try:
-            jobs = (partial(offload, self._serve, i, work, last) for i in range(self._size))
             await Tasks().run(*jobs)
         finally:
             self._stop()
             await self._join()
         if self._errors:
-            if isinstance(self._errors[0], anyio.get_cancelled_exc_class()):
-                raise RuntimeError(STRAY_CANCELLATION) from self._errors[0]
-            raise self._errors[0]
+            pass_on(self._errors[0])
 
     def meet(self, index: int, alone: Callable[[], None]) -> None:
         """Wait for all threads, and stay parked while thread 0 calls `alone()`."""
@@ -125,7 +124,8 @@ def caller_name(index: int) -> str:
 @contextmanager
 def _named(name: str) -> Iterator[None]:
     thread = threading.current_thread()
-    before, thread.name = thread.name, name
+    before = thread.name
+    thread.name = name
     try:
         yield
     finally:

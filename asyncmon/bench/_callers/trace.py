@@ -17,7 +17,7 @@ from asyncmon.bench._config import BenchmarkConfig
 
 
 def check_traceable(path: str | os.PathLike[str]) -> None:
-    """Fail now, rather than after the run."""
+    """Raise now, rather than after the run, if no trace can be taken or written there."""
     require_torch("profiler_output_path")
     from asyncmon._torch.profiler import check_idle
 
@@ -33,6 +33,7 @@ def check_traceable(path: str | os.PathLike[str]) -> None:
 
 
 def call_marker(config: BenchmarkConfig) -> Callable[[], AbstractContextManager[object]]:
+    """What marks one call in the trace, if there is one."""
     if not config.profiler_output_path:
         return nullcontext
     from asyncmon._torch.profiler import marker
@@ -47,7 +48,7 @@ class Trace:
         from asyncmon._torch.profiler import AllThreadsProfile
 
         self._profiler = AllThreadsProfile(record_shapes=True)
-        self._names: dict[int, str] = {}
+        self._names: dict[int, str] = {}  # by the system's id of each thread
         self.start = self._profiler.start
         self.stop = self._profiler.stop
 
@@ -61,18 +62,21 @@ class Trace:
             document: dict[str, Any] = json.loads(file.read_bytes(), strict=False)
         # torch labels threads by number, and forgets some.
         label = {"ph": "M", "name": "thread_name", "pid": os.getpid()}
-        labels = [label | {"tid": tid, "args": {"name": name}} for tid, name in self._names.items()]
-        events = [
-            event
-            for event in document["traceEvents"]
-            if event.get("name") != "thread_name" or event.get("tid") not in self._names
-        ]
-        return document | {"traceEvents": labels + events}
+        events = []
+        for thread_id, name in self._names.items():
+            events.append(label | {"tid": thread_id, "args": {"name": name}})
+        for event in document["traceEvents"]:
+            is_replaced = event.get("name") == "thread_name" and event.get("tid") in self._names
+            if not is_replaced:
+                events.append(event)
+        return document | {"traceEvents": events}
 
 
 def write_trace(path: str | os.PathLike[str], documents: Sequence[dict[str, Any]]) -> None:
     """Join the documents of one or more processes, whose times count from the same base."""
     events = [event for document in documents for event in document["traceEvents"]]
-    opener = gzip.open if os.fspath(path).endswith(".gz") else open
+    name = os.fspath(path)
+    joined = documents[0] | {"traceName": name, "traceEvents": events}
+    opener = gzip.open if name.endswith(".gz") else open
     with opener(path, "wt", encoding="utf-8") as file:
-        file.write(json.dumps(documents[0] | {"traceName": os.fspath(path), "traceEvents": events}))
+        file.write(json.dumps(joined))

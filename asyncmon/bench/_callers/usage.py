@@ -19,7 +19,9 @@ _SHORTEST_STRETCH = 0.25
 
 class Footprint(NamedTuple):
     peak_memory: int
+    """In bytes."""
     cpu_time: float
+    """In seconds."""
 
 
 class FootprintMeter:
@@ -44,7 +46,9 @@ class FootprintMeter:
         self._cpu_start = time.process_time()
 
     def read(self) -> Footprint:
-        cpu_time = 0.0 if self._cpu_start is None else time.process_time() - self._cpu_start
+        cpu_time = 0.0
+        if self._cpu_start is not None:
+            cpu_time = time.process_time() - self._cpu_start
         # The system's own figure misses no brief peak, but it is the run's only if it rose.
         lifetime = self._lifetime_peak()
         exact = lifetime if lifetime > self._earlier_peak else 0
@@ -66,7 +70,8 @@ class FootprintMeter:
         if sys.platform == "linux":  # There, `getrusage` starts from the parent's peak.
             with suppress(OSError, IndexError):
                 status = Path("/proc/self/status").read_bytes()
-                return int(status.split(b"VmHWM:")[1].split()[0]) * 1024
+                kibibytes = status.split(b"VmHWM:")[1].split()[0]
+                return int(kibibytes) * 1024
             return 0
         import resource
 
@@ -82,7 +87,9 @@ class LoopMeter:
 
     def __init__(self) -> None:
         self.saturated_seconds = 0.0
-        self._elapsed, self._busy = 0.0, _thread_busy_seconds()
+        # Both as they were when the current stretch began.
+        self._elapsed = 0.0
+        self._busy = _thread_busy_seconds()
 
     def sample(self, elapsed: float, *, last: bool = False) -> None:
         stretch = elapsed - self._elapsed
@@ -90,12 +97,14 @@ class LoopMeter:
             busy = _thread_busy_seconds()
             if busy - self._busy >= BUSY * stretch:
                 self.saturated_seconds += stretch
-            self._elapsed, self._busy = elapsed, busy
+            self._elapsed = elapsed
+            self._busy = busy
 
 
 def _thread_busy_seconds() -> float:
     """How long this thread has run and, on Linux, has been waiting for a core to run on."""
     waited = 0.0
     with suppress(OSError):
-        waited = int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+        figures = Path("/proc/thread-self/schedstat").read_text().split()
+        waited = int(figures[1]) / 1e9
     return time.thread_time() + waited

@@ -33,11 +33,14 @@ from asyncmon.bench._callers.usage import Footprint, FootprintMeter
 from asyncmon.bench._callers.workload import Workload
 from asyncmon.bench._config import BenchmarkConfig, has_arrivals
 
-_CLAIM_NS = 500_000
+_CLAIM_NS = 500_000  # Claims grow until their calls take about this long.
+_LONGEST_POLL = 3600  # seconds; the system refuses a timeout that is too long
 
 
 @dataclass(frozen=True)
 class Done:
+    """The last message of a process that ran to the end."""
+
     gave_up: bool
     usage: Footprint
     trace: dict[str, Any] | None
@@ -56,7 +59,8 @@ class Failure:
         pickled = b""
         with suppress(Exception):
             pickled = pickle.dumps(error)
-        return cls(pickled, describe(error), mask("".join(traceback.format_exception(error))))
+        lines = traceback.format_exception(error)
+        return cls(pickled, describe(error), mask("".join(lines)))
 
     def rebuild(self, origin: str) -> BaseException:
         error: BaseException = RuntimeError(self.summary)
@@ -111,20 +115,22 @@ def _serve(
         meter.start()
         caller.measure(_share(schedule, claimed, config), start_ns, recorder)
         usage = meter.read()
-    return Done(recorder.gave_up, usage, trace.document() if trace else None)
+    document = trace.document() if trace else None
+    return Done(recorder.gave_up, usage, document)
 
 
 def _unpack(job: bytes) -> tuple[Any, Workload]:
+    """The torch state and the workload, which the parent has pickled part by part."""
     file = io.BytesIO(job)
     try:
-        state, *fields = (pickle.load(file) for _ in range(5))
+        state, model, inputs, check, tokens = (pickle.load(file) for _ in range(5))
     except Exception as error:
         raise TypeError(
             f"a process cannot load the model or its inputs ({describe(error)}): define their "
             "classes and functions at the top level of a module that it can import, not in a "
             "notebook or under `if __name__ == '__main__':`"
         ) from error
-    return state, Workload(*fields)
+    return state, Workload(model, inputs, check, tokens)
 
 
 def _share(
@@ -134,17 +140,23 @@ def _share(
 
     Fast back-to-back calls are claimed by the handful, since a claim costs microseconds.
     """
-    calls, lock, counter = iter(schedule), claimed.get_lock(), claimed.get_obj()
-    position, size = 0, 1
+    calls = iter(schedule)
+    lock = claimed.get_lock()
+    counter = claimed.get_obj()
+    position = 0  # how far this process has read the schedule
+    size = 1  # how many calls to claim next
     while config.duration or position < config.num_iters:
         with lock:
             first = counter.value
             counter.value = first + size
         claimed_ns = clock.real_ns()
-        yield from itertools.islice(calls, first - position, first - position + size)
+        taken_by_others = first - position
+        yield from itertools.islice(calls, taken_by_others, taken_by_others + size)
         position = first + size
-        quick = not has_arrivals(config) and clock.real_ns() - claimed_ns < _CLAIM_NS
-        size = size * 2 if quick else max(size // 2, 1)
+        if not has_arrivals(config) and clock.real_ns() - claimed_ns < _CLAIM_NS:
+            size *= 2
+        else:
+            size = max(size // 2, 1)
 
 
 def _listen(
@@ -152,7 +164,11 @@ def _listen(
 ) -> None:
     """Send the calls at the edge of each interval, even if a call is stuck, until told to stop."""
     with suppress(OSError):
-        while not pipe.poll(min(interval - (clock.real_ns() - start_ns) / 1e9 % interval, 3600)):
+        while True:
+            elapsed = (clock.real_ns() - start_ns) / 1e9
+            until_edge = interval - elapsed % interval
+            if pipe.poll(min(until_edge, _LONGEST_POLL)):
+                break
             recorder.flush()
     stop.set()
 

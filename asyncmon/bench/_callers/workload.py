@@ -12,6 +12,7 @@ from asyncmon._runtime.callables import is_async
 from asyncmon.bench._callers.batches import with_batch_size
 
 Input = tuple[tuple[Any, ...], dict[str, Any]]
+"""The `args` and `kwargs` of one call."""
 
 
 def torch_loaded() -> bool:
@@ -43,6 +44,7 @@ class Workload:
     check: Callable[[Any], object] | None = None
     tokens: Callable[[Any], int] | None = None
     call: Callable[..., Any] = field(init=False)
+    """The model itself, or the entry point of a scripted or exported one."""
 
     def __post_init__(self) -> None:
         self.call = self.model
@@ -62,7 +64,7 @@ class Workload:
     @property
     def is_async(self) -> bool:
         entries = self.call, getattr(self.call, "forward", None), type(self.call).__call__
-        return any(is_async(each) or inspect.isasyncgenfunction(each) for each in entries)
+        return any(is_async(entry) or inspect.isasyncgenfunction(entry) for entry in entries)
 
     @property
     def uses_torch(self) -> bool:
@@ -84,7 +86,7 @@ class Workload:
         twin = copy.copy(self)
         twin.inputs = self.inputs[:]
         if batch_size:
-            twin.inputs = [with_batch_size(each, batch_size) for each in self.inputs]
+            twin.inputs = [with_batch_size(arguments, batch_size) for arguments in self.inputs]
         return twin
 
     def device_wait(self) -> Callable[[], None] | None:

@@ -1,5 +1,6 @@
 """The machine and the software that a run's numbers belong to."""
 
+import math
 import os
 import platform
 import sys
@@ -24,7 +25,7 @@ def environment() -> dict[str, Any]:
         "accelerator": None,
         "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
         "python": platform.python_version(),
-        "gil": getattr(sys, "_is_gil_enabled", lambda: True)(),
+        "gil": _has_gil(),
         "asyncmon": _own_version(),
         "numpy": np.__version__,
         "torch": None,
@@ -47,6 +48,11 @@ def environment() -> dict[str, Any]:
     return facts
 
 
+def _has_gil() -> bool:
+    is_enabled = getattr(sys, "_is_gil_enabled", None)  # since Python 3.13
+    return is_enabled is None or bool(is_enabled())
+
+
 @cache
 def _cpu() -> str:
     with suppress(OSError):
@@ -58,11 +64,12 @@ def _cpu() -> str:
 
 def _cores() -> int:
     """The cores that this process may use, which in a container is not all that it sees."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    cores = os.cpu_count() or 1
+    if affinity := getattr(os, "sched_getaffinity", None):
+        cores = len(affinity(0))
     with suppress(OSError, ValueError):  # The quota is "max" when there is none.
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, -(-quota // period))
+        cores = min(cores, math.ceil(quota / period))
     return cores
 
 

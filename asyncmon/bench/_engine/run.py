@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import anyio
 
@@ -19,17 +19,24 @@ from asyncmon._runtime import clock
 from asyncmon.bench._callers.caller import SyncCaller
 from asyncmon.bench._callers.concurrency import Tasks
 from asyncmon.bench._callers.processes import START_LEAD_NS, ProcessCaller, ProcessPool
-from asyncmon.bench._callers.records import CallRecord, CallTotals, Recorder, RunRecords, tpot_of
+from asyncmon.bench._callers.records import CallRecord, Recorder
 from asyncmon.bench._callers.replies import NeedsTasks, UsageError
 from asyncmon.bench._callers.schedule import Schedule
 from asyncmon.bench._callers.tasks import TaskCallers
 from asyncmon.bench._callers.threads import ThreadGroup, caller_name
+from asyncmon.bench._callers.totals import RunRecords
 from asyncmon.bench._callers.trace import Trace, check_traceable, write_trace
 from asyncmon.bench._callers.usage import Footprint, FootprintMeter, LoopMeter
 from asyncmon.bench._callers.workload import Workload, require_torch
 from asyncmon.bench._config import BenchmarkConfig, as_data, checked, has_arrivals
 from asyncmon.bench._engine.environment import environment
-from asyncmon.bench._engine.events import RunEvents, latency_fields, registered_run
+from asyncmon.bench._engine.events import (
+    RunEvents,
+    call_fields,
+    latency_fields,
+    registered_run,
+    token_fields,
+)
 from asyncmon.bench._engine.warnings import Evidence, is_overloaded, warnings_for
 from asyncmon.bench._servers.http import HttpTarget
 from asyncmon.bench._servers.openai import OpenAITarget
@@ -43,10 +50,9 @@ async def run_benchmark(
     may_change_callers = config.callers is None
     config.callers = _kind_of_callers(workload, config)
     workload = workload.snapshot(config.batch_size)
-    process_wide = (n for n in ("intra_op_threads", "profiler_output_path") if getattr(config, n))
     async with AsyncExitStack() as stack:
         stack.enter_context(_usage_errors_as_type_errors())
-        stack.enter_context(registered_run(next(process_wide, None)))
+        stack.enter_context(registered_run(_process_wide_option(config)))
         if config.profiler_output_path:
             check_traceable(config.profiler_output_path)
         restore = None
@@ -61,14 +67,22 @@ async def run_benchmark(
         settings = as_data(config) | {"environment": facts}
         if not isinstance(config.arrivals, str):
             settings["arrivals"] = "replay"  # The list can be too long for an event.
-        run = partial(_Measurement, workload, events, facts, restore)
+        new_measurement = partial(_Measurement, workload, events, facts, restore)
         with events.reporting(**settings):
             try:
-                return await run(config).measure()
+                return await new_measurement(config).run()
             except NeedsTasks:  # Only a call can show that a plain function returns an awaitable.
                 if not may_change_callers:
                     raise
-            return await run(replace(config, callers="task")).measure()
+            return await new_measurement(replace(config, callers="task")).run()
+
+
+def _process_wide_option(config: BenchmarkConfig) -> str | None:
+    if config.intra_op_threads:
+        return "intra_op_threads"
+    if config.profiler_output_path:
+        return "profiler_output_path"
+    return None
 
 
 @contextmanager
@@ -79,7 +93,9 @@ def _usage_errors_as_type_errors() -> Iterator[None]:
         raise TypeError(str(error)) from None
 
 
-def _kind_of_callers(workload: Workload, config: BenchmarkConfig) -> Any:
+def _kind_of_callers(
+    workload: Workload, config: BenchmarkConfig
+) -> Literal["thread", "task", "process"]:
     if not workload.inputs:
         raise RuntimeError(
             "the benchmark has no inputs: call add_input() first, "
@@ -93,6 +109,11 @@ def _kind_of_callers(workload: Workload, config: BenchmarkConfig) -> Any:
 
 
 class _Measurement:
+    """Has one kind of callers make a run's calls, reports each interval, and works out the stats.
+
+    `restore_thread` gives a borrowed thread its own count of intra-op threads back.
+    """
+
     def __init__(
         self,
         workload: Workload,
@@ -110,13 +131,15 @@ class _Measurement:
         self._schedule = Schedule(workload.inputs, config)
         self._meter = FootprintMeter()
         self._pool = ProcessPool(workload, config) if config.callers == "process" else None
-        self._trace = Trace() if config.profiler_output_path and not self._pool else None
-        self._working: set[int] = set()
-        self._called = anyio.Event()
-        self._last_rates: deque[float] = deque(maxlen=3)
-        self._loop_meter: LoopMeter | None = None
+        self._trace: Trace | None = None  # Processes each take their own.
+        if config.profiler_output_path and not self._pool:
+            self._trace = Trace()
+        self._working: set[int] = set()  # the indexes of the callers
+        self._called = anyio.Event()  # Every call has been made.
+        self._last_rates: deque[float] = deque(maxlen=3)  # of whole intervals
+        self._loop_meter: LoopMeter | None = None  # for task callers
 
-    async def measure(self) -> ExecutionStats:
+    async def run(self) -> ExecutionStats:
         with self._meter:
             try:
                 await Tasks().run(self._call, self._report_intervals)
@@ -124,28 +147,29 @@ class _Measurement:
                 usage = self._pool.usage() if self._pool else self._meter.read()
                 self._close_interval(whole=False)
                 stats = self._stats(usage)
-                self._set_outcome(stats)
+                self._set_figures(stats)
         if self._config.profiler_output_path:
             await ThreadGroup(1, self._restore_thread).run(lambda _: self._write_trace())
         return stats
 
     async def _call(self) -> None:
-        tasks = self._config.callers == "task"
-        await (self._call_from_tasks if tasks else self._call_from_threads)()
+        if self._config.callers == "task":
+            await self._call_from_tasks()
+        else:
+            await self._call_from_threads()
         self._called.set()
 
     async def _call_from_threads(self) -> None:
-        """A process caller is a thread caller whose thread hands the calls to a process."""
-        workload, config, pool = self._workload, self._config, self._pool
-        group = ThreadGroup(config.num_calling_threads or 1, self._restore_thread)
+        """Also from processes: each has a thread here that stands in for it."""
+        group = ThreadGroup(self._config.num_calling_threads or 1, self._restore_thread)
 
         def work(index: int) -> None:
             with ExitStack() as stack:
                 caller: SyncCaller | ProcessCaller
-                if pool:
-                    caller = stack.enter_context(pool.caller(index, group.stopping))
+                if self._pool:
+                    caller = stack.enter_context(self._pool.caller(index, group.stopping))
                 else:
-                    caller = SyncCaller(index, workload, config, group.stopping)
+                    caller = SyncCaller(index, self._workload, self._config, group.stopping)
                     stack.enter_context(closing(caller))
                 recorder = stack.enter_context(self._recording(caller_name(index), index))
                 caller.warm_up()
@@ -168,13 +192,16 @@ class _Measurement:
 
     @contextmanager
     def _recording(self, thread_name: str, index: int) -> Iterator[Recorder]:
+        """Give a caller its recorder, and report its start and its finish."""
         emit = partial(self._events.emit, caller=index)
+
+        def emit_call(call: CallRecord) -> None:
+            emit(BENCH_CALL, **call_fields(call))
+
         if self._trace:
             self._trace.name_this_thread(thread_name)
-        heard = self._events.hears(BENCH_CALL)
-        recorder = self._records.new_recorder(
-            (lambda row: emit(BENCH_CALL, **_call_fields(row))) if heard else None
-        )
+        is_heard = self._events.hears(BENCH_CALL)
+        recorder = self._records.new_recorder(emit_call if is_heard else None)
         self._working.add(index)
         emit(BENCH_CALLER_START)
         try:
@@ -187,19 +214,25 @@ class _Measurement:
         if self._trace:
             self._trace.start()
         self._meter.start()
-        self._records.start_ns = clock.real_ns() + (START_LEAD_NS if self._pool else 0)
+        lead_ns = START_LEAD_NS if self._pool else 0
+        self._records.start_ns = clock.real_ns() + lead_ns
 
     def _elapsed(self) -> float:
         start_ns = self._records.start_ns
-        return (clock.real_ns() - start_ns) / 1e9 if start_ns else 0.0
+        if not start_ns:
+            return 0.0
+        return (clock.real_ns() - start_ns) / 1e9
 
     def _stop_trace(self) -> None:
         if self._trace:
             self._trace.stop()
 
     def _write_trace(self) -> None:
-        documents = [self._trace.document()] if self._trace else []
-        documents += self._pool.traces() if self._pool else []
+        documents = []
+        if self._trace:
+            documents.append(self._trace.document())
+        if self._pool:
+            documents += self._pool.traces()
         write_trace(self._config.profiler_output_path, documents)
 
     async def _report_intervals(self) -> None:
@@ -228,14 +261,18 @@ class _Measurement:
         rate = interval.latency.count / span if span > 0 else 0.0
         if whole and rate:
             self._last_rates.append(rate)
-        config, calls, elapsed = self._config, self._records.total.calls, self._elapsed()
-        progress = elapsed / config.duration if config.duration else calls / config.num_iters
+        calls = self._records.total.calls
+        elapsed = self._elapsed()
+        if self._config.duration:
+            progress = elapsed / self._config.duration
+        else:
+            progress = calls / self._config.num_iters
         self._events.emit(
             BENCH_LATENCY,
             count=interval.latency.count,
             rate=rate,
             **latency_fields(interval.latency),
-            **_token_fields(interval, span),
+            **token_fields(interval, span),
             errors=interval.errors,
             errors_by_kind=dict(interval.errors_by_kind),
             elapsed=elapsed,
@@ -244,14 +281,13 @@ class _Measurement:
         )
 
     def _stats(self, usage: Footprint) -> ExecutionStats:
-        config, records, total = self._config, self._records, self._records.total
+        config = self._config
+        records = self._records
+        total = records.total
         gave_up = any(recorder.gave_up for recorder in records.recorders)
         overloaded = gave_up or is_overloaded(config, records)
-        seconds = max(total.last_end_ns - records.start_ns, 0) / 1e9
-        if config.duration and self._called.is_set() and not gave_up:
-            seconds = max(seconds, config.duration)  # The last arrival comes before the end.
-        if config.num_calling_threads == 1 and not has_arrivals(config):
-            seconds -= total.check_ns / 1e9  # The model was idle meanwhile.
+        seconds = self._total_seconds(gave_up)
+        arriving_seconds = self._schedule_seconds() or seconds
         stats = ExecutionStats(
             name=self._events.name,
             run_id=self._events.run_id,
@@ -270,60 +306,64 @@ class _Measurement:
             tpot=total.tpot,
             num_tokens=total.tokens,
             errors_by_kind=dict(total.errors_by_kind.most_common()),
-            drain_seconds=max(seconds - (self._schedule_seconds() or seconds), 0.0),
+            drain_seconds=max(seconds - arriving_seconds, 0.0),
             peak_memory=usage.peak_memory,
             cpu_time=usage.cpu_time,
         )
-        evidence = Evidence(
-            total,
-            callers=len(records.recorders),
+        stats.warnings.update(warnings_for(stats, self._evidence()))
+        return stats
+
+    def _evidence(self) -> Evidence:
+        return Evidence(
+            self._records.total,
+            callers=len(self._records.recorders),
             last_rates=tuple(self._last_rates),
             saturated_seconds=self._loop_meter.saturated_seconds if self._loop_meter else 0.0,
             uses_torch=self._workload.uses_torch,
             calls_a_server=isinstance(self._workload.model, HttpTarget),
             calls_an_llm=isinstance(self._workload.model, OpenAITarget),
         )
-        stats.warnings.update(warnings_for(stats, evidence))
-        return stats
+
+    def _total_seconds(self, gave_up: bool) -> float:
+        config = self._config
+        total = self._records.total
+        seconds = max(total.last_end_ns - self._records.start_ns, 0) / 1e9
+        if config.duration and self._called.is_set() and not gave_up:
+            seconds = max(seconds, config.duration)  # The last arrival comes before the end.
+        if config.num_calling_threads == 1 and not has_arrivals(config):
+            seconds -= total.check_ns / 1e9  # The model was idle meanwhile.
+        return seconds
 
     def _schedule_seconds(self) -> float:
         """How long calls kept arriving, or 0 if they had no schedule."""
-        config, total = self._config, self._records.total
+        config = self._config
+        total = self._records.total
         if not has_arrivals(config) or total.calls < 2:
             return 0.0
+        if config.duration:
+            return config.duration
         last = (total.last_due_ns - self._records.start_ns) / 1e9
-        # Unless they are random, the first arrival is at 0, and the last one's gap is missing.
-        is_random = config.arrivals == "poisson"
-        return config.duration or (last if is_random else last * total.calls / (total.calls - 1))
+        if config.arrivals == "poisson":
+            return last
+        # The first arrival is at 0, and the last one's gap is missing.
+        return last * total.calls / (total.calls - 1)
 
-    def _set_outcome(self, stats: ExecutionStats) -> None:
-        copied = ["goodput", "overloaded", "profiled", "warnings", "errors_by_kind", "peak_memory"]
-        copied += ["cpu_use", "items_per_second", "offered_rate", "steady_rate"]
-        self._events.set_outcome(
+    def _set_figures(self, stats: ExecutionStats) -> None:
+        self._events.set_figures(
             stats.latency,
             stats.total_time_seconds,
             callers=self._config.callers,
             num_calling_threads=self._config.num_calling_threads,
             errors=stats.num_errors,
-            **{name: getattr(stats, name) for name in copied},
-            **_token_fields(self._records.total, stats.total_time_seconds),
+            goodput=stats.goodput,
+            overloaded=stats.overloaded,
+            profiled=stats.profiled,
+            warnings=stats.warnings,
+            errors_by_kind=stats.errors_by_kind,
+            peak_memory=stats.peak_memory,
+            cpu_use=stats.cpu_use,
+            items_per_second=stats.items_per_second,
+            offered_rate=stats.offered_rate,
+            steady_rate=stats.steady_rate,
+            **token_fields(self._records.total, stats.total_time_seconds),
         )
-
-
-def _call_fields(call: CallRecord) -> dict[str, Any]:
-    return {
-        "latency": (call.end - call.due) / 1e9,
-        "queue_time": (call.begin - call.due) / 1e9,
-        "ok": not call.failed,
-        "tokens": call.tokens,
-        "ttft": (call.first_token - call.due) / 1e9 if call.first_token else None,
-        "tpot": float(tpot_of(call)) if call.first_token and call.tokens > 1 else None,
-    }
-
-
-def _token_fields(totals: CallTotals, seconds: float) -> dict[str, float | None]:
-    fields = {"tokens_per_second": totals.tokens / seconds if totals.tokens and seconds else None}
-    for part in ("ttft", "itl", "tpot"):
-        figures = latency_fields(getattr(totals, part))
-        fields |= {f"{part}_{name}": figures[name] for name in ("mean", "p50", "p99")}
-    return fields

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 from asyncmon._summary.inference import samples_needed
 from asyncmon._summary.summary import QUANTILES, Summary
-from asyncmon.bench._callers.records import CallTotals, RunRecords
+from asyncmon._text.values import duration
+from asyncmon.bench._callers.totals import CallTotals, RunRecords
 from asyncmon.bench._callers.usage import BUSY
 from asyncmon.bench._config import MOST_CALLERS, BenchmarkConfig, has_arrivals
 from asyncmon.bench._stats import ExecutionStats, is_mostly_drain
-from asyncmon.bench._text import time_text
 
-_TOLERANCE = 0.1
-_HARMLESS_WAIT = 0.001
+_TOLERANCE = 0.1  # A figure may be off by this share without a warning.
+_HARMLESS_WAIT = 0.001  # seconds
 _CHANCE_QUEUE = 5  # A short run can end with this many calls waiting by bad luck alone.
 _BRIEF_RUN = 0.1  # Any shorter, and starting the callers is what keeps the loop busy.
-_MOST_KINDS = 5
+_MOST_KINDS = 5  # of errors that are quoted
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Evidence:
     total: CallTotals
     callers: int
     last_rates: tuple[float, ...]
+    """The throughput in each of the last three intervals."""
     saturated_seconds: float
     """For how long the loop of the task callers was fully busy."""
     uses_torch: bool
@@ -40,17 +41,24 @@ def is_overloaded(config: BenchmarkConfig, records: RunRecords) -> bool:
     if records.unfinished.keeps_growing():
         return True
     # Or the callers' queue never cleared in the second half of the schedule, and ended long.
-    idle, due, end = (
-        ns - records.start_ns for ns in (total.last_idle_ns, total.last_due_ns, total.last_end_ns)
-    )
+    idle = total.last_idle_ns - records.start_ns
+    due = total.last_due_ns - records.start_ns
+    end = total.last_end_ns - records.start_ns
     unfinished = total.calls * (end - due) / end
-    # The number of Poisson arrivals strays from its mean by about its square root.
-    by_chance = max(_CHANCE_QUEUE, 0 if config.arrivals == "constant" else math.sqrt(total.calls))
+    by_chance: float = _CHANCE_QUEUE
+    if config.arrivals != "constant":
+        # The number of Poisson arrivals strays from its mean by about its square root.
+        by_chance = max(by_chance, math.sqrt(total.calls))
     return idle < due / 2 and unfinished > len(records.recorders) + by_chance
 
 
 def warnings_for(stats: ExecutionStats, evidence: Evidence) -> dict[str, str]:
-    return {code: text for code, rule in _RULES.items() if (text := rule(stats, evidence))}
+    """The text of each warning that applies, by its code."""
+    warnings = {}
+    for code, rule in _RULES.items():
+        if text := rule(stats, evidence):
+            warnings[code] = text
+    return warnings
 
 
 def _overload(stats: ExecutionStats, evidence: Evidence) -> str | None:
@@ -77,16 +85,24 @@ def _overload(stats: ExecutionStats, evidence: Evidence) -> str | None:
 def _errors(stats: ExecutionStats, evidence: Evidence) -> str | None:
     if not stats.num_errors:
         return None
-    kinds = list(stats.errors_by_kind.items())
-    parts = [f"{n} × {evidence.total.error_texts.get(kind, kind)}" for kind, n in kinds]
-    parts[_MOST_KINDS:] = [f"{len(kinds) - _MOST_KINDS} more kinds"] * (len(kinds) > _MOST_KINDS)
+    parts = []
+    for kind, count in stats.errors_by_kind.items():
+        text = evidence.total.error_texts.get(kind, kind)
+        parts.append(f"{count} × {text}")
+    if len(parts) > _MOST_KINDS:
+        parts[_MOST_KINDS:] = [f"{len(parts) - _MOST_KINDS} more kinds"]
     return f"{stats.num_errors} of {evidence.total.calls} calls failed: {'; '.join(parts)}"
 
 
 def _few_samples(stats: ExecutionStats, _: Evidence) -> str | None:
-    needed = {name: samples_needed(q) for name, q in QUANTILES.items()}
-    needs = ", ".join(f"{name} needs {n}" for name, n in needed.items() if stats.num_iters < n)
-    return needs and f"Too few calls for a quantile: there were {stats.num_iters}, and {needs}."
+    needs = []
+    for name, quantile in QUANTILES.items():
+        needed = samples_needed(quantile)
+        if stats.num_iters < needed:
+            needs.append(f"{name} needs {needed}")
+    if not needs:
+        return None
+    return f"Too few calls for a quantile: there were {stats.num_iters}, and {', '.join(needs)}."
 
 
 def _unsettled(stats: ExecutionStats, evidence: Evidence) -> str | None:
@@ -108,7 +124,7 @@ def _late_generator(stats: ExecutionStats, evidence: Evidence) -> str | None:
         return None
     lateness = stats.latency.mean - total.latency_if_on_time.mean
     # Sending the request and reading the answer each wait about as long for the same loop.
-    delay = lateness * (3 if evidence.calls_a_server else 1)
+    delay = 3 * lateness if evidence.calls_a_server else lateness
     if not (
         _is_longer(stats.latency, total.latency_if_on_time)
         or _is_much_more(stats.ttft.mean, stats.ttft.mean - delay)
@@ -116,22 +132,25 @@ def _late_generator(stats: ExecutionStats, evidence: Evidence) -> str | None:
     ):
         return None
     return (
-        f"The load generator ran late: calls began a mean of {time_text(lateness)} after their "
+        f"The load generator ran late: calls began a mean of {duration(lateness)} after their "
         "arrival though a caller was free, and that counts as latency."
     )
 
 
 def _few_callers(stats: ExecutionStats, evidence: Evidence) -> str | None:
-    """Threads and processes are left out: they may be what the model runs on."""
+    """Only for tasks, as threads and processes may be what the model runs on."""
     config = stats.benchmark_config
     if config.callers != "task" or _busy_client(stats, evidence):
         return None
     if not _waited_for_callers(stats, evidence):
         return None
-    advice = "If the model can take more calls at once, raise num_calling_threads or pass None."
+    if config.num_calling_threads:
+        advice = "If the model can take more calls at once, raise num_calling_threads or pass None."
+    else:
+        advice = "No run has more."
     return (
         f"{_all_busy(evidence)} when some calls arrived, so those waited before they reached the "
-        f"model. {advice if config.num_calling_threads else 'No run has more.'}"
+        f"model. {advice}"
     )
 
 
@@ -140,7 +159,8 @@ def _busy_client(stats: ExecutionStats, evidence: Evidence) -> str | None:
     calls_compete = has_arrivals(config) or evidence.callers > 1 or evidence.calls_a_server
     if stats.total_time_seconds < _BRIEF_RUN or not calls_compete:
         return None
-    if (share := evidence.saturated_seconds / stats.total_time_seconds) <= _TOLERANCE:
+    share = evidence.saturated_seconds / stats.total_time_seconds
+    if share <= _TOLERANCE:
         return None
     return (
         f"The client is the limit: the event loop that makes the calls was fully busy for "
@@ -153,7 +173,7 @@ def _too_short(stats: ExecutionStats, _: Evidence) -> str | None:
     if stats.overloaded or not is_mostly_drain(stats):
         return None
     return (
-        f"Calls went on for {time_text(stats.drain_seconds)} after the last arrival, which is most "
+        f"Calls went on for {duration(stats.drain_seconds)} after the last arrival, which is most "
         "of the run. It is too short to reach a steady load, or to tell slow calls from overload: "
         "let calls arrive for longer."
     )
@@ -162,9 +182,11 @@ def _too_short(stats: ExecutionStats, _: Evidence) -> str | None:
 def _drain(stats: ExecutionStats, _: Evidence) -> str | None:
     if stats.steady_rate <= stats.iters_per_second * (1 + _TOLERANCE):
         return None
-    good = "" if stats.goodput is None else f", and goodput {stats.steady_goodput:.4g}"
+    good = ""
+    if stats.goodput is not None:
+        good = f", and goodput {stats.steady_goodput:.4g}"
     return (
-        f"The rates are over the whole run, whose last {time_text(stats.drain_seconds)} only let "
+        f"The rates are over the whole run, whose last {duration(stats.drain_seconds)} only let "
         "the calls in flight finish. That is no shortfall: while calls arrived, the steady rate "
         f"was {stats.steady_rate:.4g} a second{good}."
     )
@@ -174,8 +196,11 @@ def _slow_check(stats: ExecutionStats, evidence: Evidence) -> str | None:
     config = stats.benchmark_config
     if evidence.callers == 1 and not has_arrivals(config):  # Its time was taken out of the run's.
         return None
-    workers = 1 if config.callers == "task" else max(evidence.callers, 1)
-    share = evidence.total.check_ns / 1e9 / workers / (stats.total_time_seconds or math.inf)
+    if not stats.total_time_seconds:
+        return None
+    threads = 1 if config.callers == "task" else max(evidence.callers, 1)
+    seconds_a_thread = evidence.total.check_ns / 1e9 / threads
+    share = seconds_a_thread / stats.total_time_seconds
     if share <= _TOLERANCE:
         return None
     return f"check() took {min(share, 1):.0%} of the callers' time, which held up other calls."
@@ -220,7 +245,9 @@ def _gradients(stats: ExecutionStats, evidence: Evidence) -> str | None:
 
 
 def _profiled(stats: ExecutionStats, _: Evidence) -> str | None:
-    return "The run was profiled, which slows every operator." if stats.profiled else None
+    if stats.profiled:
+        return "The run was profiled, which slows every operator."
+    return None
 
 
 _RULES: dict[str, Callable[[ExecutionStats, Evidence], str | None]] = {
@@ -252,15 +279,18 @@ def _waited_for_callers(stats: ExecutionStats, evidence: Evidence) -> bool:
 
 
 def _all_busy(evidence: Evidence) -> str:
-    count = evidence.callers
-    return "The only caller was busy" if count == 1 else f"All {count} callers were busy"
+    if evidence.callers == 1:
+        return "The only caller was busy"
+    return f"All {evidence.callers} callers were busy"
 
 
 def _is_longer(ours: Summary, ideal: Summary) -> bool:
     """Whether the mean, or a quantile that has enough samples, is noticeably above the ideal's."""
-    sure = [q for q in QUANTILES.values() if ours.count >= samples_needed(q)]
-    pairs = [(ours.mean, ideal.mean), *((ours.quantile(q), ideal.quantile(q)) for q in sure)]
-    return any(_is_much_more(*pair) for pair in pairs)
+    for quantile in QUANTILES.values():
+        is_sure = ours.count >= samples_needed(quantile)
+        if is_sure and _is_much_more(ours.quantile(quantile), ideal.quantile(quantile)):
+            return True
+    return _is_much_more(ours.mean, ideal.mean)
 
 
 def _is_much_more(seconds: float, ideal: float) -> bool:

@@ -7,13 +7,13 @@ from typing import Any
 
 from asyncmon._summary.inference import ALPHA, binomial_cdf, samples_needed
 from asyncmon.bench._benchmark import ThroughputBenchmark
-from asyncmon.bench._callers.concurrency import run_blocking
+from asyncmon.bench._callers.blocking import run_blocking
 from asyncmon.bench._config import DEFAULT_ITERS, limits, positive
 from asyncmon.bench._questions.sweep import RunSeries, series_config
 from asyncmon.bench._results import Capacity
 from asyncmon.bench._stats import ExecutionStats
 
-_REPEATS = 3
+_REPEATS = 3  # A rate passes if this many runs all do.
 _PROBE_SECONDS = 0.5
 _PROBE_CALLERS = 16  # Where their number is left open.
 _RUN_IN_CALLS = 5  # A run lasts as long as this many calls in a row, so that the model fills up.
@@ -60,15 +60,22 @@ async def afind_capacity(
     tolerance = positive("tolerance", tolerance)
     options |= {"latency_limit": latency_limit}
     search = _Search(bench, positive("quantile", quantile), options)
-    first = await search.probe() if start_rate is None else positive("start_rate", start_rate)
+    if start_rate is None:
+        first = await search.probe()
+    else:
+        first = positive("start_rate", start_rate)
 
-    passed, failed, rate = 0.0, math.inf, first
+    passed = 0.0  # the highest rate that did
+    failed = math.inf  # the lowest rate that did
+    rate = first
     while first / 2**_MOST_HALVINGS <= rate <= first * 2**_MOST_DOUBLINGS:
         if await search.passes(rate):
             passed = rate
         else:
             failed = rate
-        rate = min(passed * 2 or math.inf, (passed + failed) / 2)
+        rate = (passed + failed) / 2
+        if passed:
+            rate = min(rate, 2 * passed)
         hopeless = not passed and search.is_hopeless()
         if hopeless or failed <= passed * (1 + tolerance) or rate in (passed, failed):
             break
@@ -79,11 +86,14 @@ async def afind_capacity(
 
 def meets_limit(stats: ExecutionStats, quantile: float) -> bool:
     """Whether so few calls were late or failed that the quantile must lie within the limit."""
-    misses, calls = stats.num_over_limit + stats.num_errors, stats.num_iters + stats.num_errors
+    misses = stats.num_over_limit + stats.num_errors
+    calls = stats.num_iters + stats.num_errors
     return not stats.overloaded and binomial_cdf(misses, calls, 1 - quantile) < ALPHA
 
 
 class _Search:
+    """Tries the rates that it is given, and keeps the runs."""
+
     def __init__(
         self, bench: ThroughputBenchmark, quantile: float, options: dict[str, Any]
     ) -> None:
@@ -93,7 +103,8 @@ class _Search:
             raise ValueError("find_capacity chooses the rate itself: use start_rate to guide it")
         self.quantile = quantile
         self._bench = bench
-        self._config = config = series_config(bench, options | {"rate": 1})
+        config = series_config(bench, options | {"rate": 1})
+        self._config = config
         self.limits = limits(config)
         if not self.limits:
             raise TypeError("find_capacity needs a latency_limit, or objectives such as ttft")
@@ -105,7 +116,8 @@ class _Search:
 
         # With the fewest calls that can pass, a single late one fails the rate; so take twice that.
         fewest = samples_needed(quantile)
-        self._calls, self._seconds = 2 * fewest, config.duration or 1.0
+        self._least_calls = 2 * fewest
+        self._least_seconds = config.duration or 1.0
         self._length_is_given = "num_iters" in options or config.duration is not None
         if "num_iters" in options and config.duration is None:
             if config.num_iters < fewest:
@@ -113,12 +125,15 @@ class _Search:
                     f"no rate can pass with num_iters={config.num_iters}: "
                     f"quantile {quantile} needs at least {fewest}"
                 )
-            self._calls, self._seconds = config.num_iters, 0.0
+            self._least_calls = config.num_iters
+            self._least_seconds = 0.0
 
     async def probe(self) -> float:
+        """A rate to start from: half the throughput of a short run back to back."""
         config = replace(self._config, rate=None, num_iters=DEFAULT_ITERS, duration=_PROBE_SECONDS)
         if config.num_calling_threads is None:
-            config.num_calling_threads, config.callers = _PROBE_CALLERS, "task"
+            config.num_calling_threads = _PROBE_CALLERS
+            config.callers = "task"
             config.num_warmup_iters = min(config.num_warmup_iters, 1)
         stats = await self._bench.abenchmark(config)
         if not stats.num_iters:
@@ -131,19 +146,21 @@ class _Search:
         too_slow = run.service_time.min > self.limits.get("latency", math.inf)
         callers = run.benchmark_config.num_calling_threads
         crowded = callers is None or (run.overloaded and callers > 1)  # Then all calls are slow.
-        return (too_slow and not crowded) or ("no_tokens" in run.warnings and not run.ttft.count)
+        never_streamed = "no_tokens" in run.warnings and not run.ttft.count
+        return (too_slow and not crowded) or never_streamed
 
     async def passes(self, rate: float) -> bool:
         for _ in range(_REPEATS):
-            calls = max(self._calls, math.ceil(rate * self._run_seconds()))
+            calls = max(self._least_calls, math.ceil(rate * self._run_seconds()))
             seed = self._config.seed + len(self.runs)
             config = replace(self._config, rate=rate, num_iters=calls, duration=None, seed=seed)
-            if not meets_limit(await self._series.run(self._bench, config, rate), self.quantile):
+            stats = await self._series.run(self._bench, config, rate)
+            if not meets_limit(stats, self.quantile):
                 return False
         return True
 
     def _run_seconds(self) -> float:
         times = [run.service_time.mean for run in self.runs if run.num_iters]
         if self._length_is_given or not times:
-            return self._seconds
-        return max(self._seconds, _RUN_IN_CALLS * min(times))
+            return self._least_seconds
+        return max(self._least_seconds, _RUN_IN_CALLS * min(times))

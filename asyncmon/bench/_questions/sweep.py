@@ -7,7 +7,7 @@ from typing import Any
 
 from asyncmon._runtime.checks import check_int
 from asyncmon.bench._benchmark import ThroughputBenchmark
-from asyncmon.bench._callers.concurrency import run_blocking
+from asyncmon.bench._callers.blocking import run_blocking
 from asyncmon.bench._config import BenchmarkConfig, TaggedConfig, checked, make_config, options_of
 from asyncmon.bench._engine.events import new_id
 from asyncmon.bench._results import Repeats, Sweep
@@ -60,11 +60,7 @@ def sweep(bench: ThroughputBenchmark, /, **options: Any) -> Sweep:
 
 async def asweep(bench: ThroughputBenchmark, /, **options: Any) -> Sweep:
     """`sweep`, leaving the event loop free."""
-    swept = [
-        name
-        for name in _SWEEPABLE
-        if isinstance(options.get(name), Iterable) and not isinstance(options[name], str)
-    ]
+    swept = [name for name in _SWEEPABLE if _is_list(options.get(name))]
     if len(swept) != 1:
         raise ValueError(
             f"give a list of values for exactly one of {', '.join(_SWEEPABLE)}; "
@@ -81,6 +77,10 @@ async def asweep(bench: ThroughputBenchmark, /, **options: Any) -> Sweep:
     return Sweep(parameter, tuple(series.runs))
 
 
+def _is_list(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str)
+
+
 def repeat(bench: ThroughputBenchmark, /, repeats: int = 10, **options: Any) -> Repeats:
     """Run `benchmark(**options)` several times, with rising seeds, to save for `compare`."""
     return run_blocking(partial(arepeat, bench, repeats, **options))
@@ -88,7 +88,8 @@ def repeat(bench: ThroughputBenchmark, /, repeats: int = 10, **options: Any) -> 
 
 async def arepeat(bench: ThroughputBenchmark, /, repeats: int = 10, **options: Any) -> Repeats:
     """`repeat`, leaving the event loop free."""
-    config, repeats = series_config(bench, options), check_int(repeats, "repeats", 2)
+    config = series_config(bench, options)
+    repeats = check_int(repeats, "repeats", 2)
     series = RunSeries("repeat", "seed", repeats)
     for seed in range(config.seed, config.seed + repeats):
         await series.run(bench, replace(config, seed=seed), seed)

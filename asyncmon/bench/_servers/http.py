@@ -6,36 +6,26 @@ else: not into the target's name, and not into an error, even one that quotes th
 
 import asyncio
 import errno
-import itertools
 import re
-from base64 import b64encode
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, Self
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import urlsplit
 
 import anyio
 import msgspec
 
-from asyncmon._events.secrets import is_secret
 from asyncmon.bench._callers.replies import UsageError
+from asyncmon.bench._servers.credentials import HIDDEN, public_url, secrets_in
 
 if TYPE_CHECKING:
     import aiohttp
 
-_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_SHORTEST_SECRET = 4  # Hiding a "1" would garble every message, and protect nothing.
-_QUOTED_BYTES, _QUOTED_CHARACTERS = 16_384, 300
-_HIDDEN = "***"
-# Such as `completions`, `getUser`, `resnet50`, `MiniLM`, `txt2img`, `v1beta`, `8B` or `2024`.
-_PLAIN_WORD = re.compile(
-    r"(?:[A-Z]?[a-z]{1,15}(?:[A-Z][a-z]{1,15}){0,2}|[A-Z]{1,6})\d{0,3}"
-    r"|[A-Z][a-z]{1,8}[A-Z]{1,4}|[A-Za-z][a-z]{0,11}\d{1,3}[a-z]{1,8}\d?"
-    r"|\d{1,3}(?:x\d{1,3})?[A-Za-z]|\d{0,6}"
-)
-_STARTS_A_KEY = re.compile(r"(?:sk|pk|tok|secret)[-_]", re.IGNORECASE)
+_HTTP_WORD = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # a method, or a header's name
+_READ_BYTES = 16_384  # of an error's response
+_QUOTED_CHARACTERS = 300
 _JSON = {"Content-Type": "application/json"}
 
 
@@ -59,15 +49,17 @@ class HttpTarget:
             import aiohttp
         except ImportError as error:
             raise ImportError("a URL needs aiohttp: install asyncmon's 'http' extra") from error
-        if method is not None and not _TOKEN.fullmatch(method):
+        if method is not None and not _HTTP_WORD.fullmatch(method):
             raise ValueError(f"method {method!r} is no HTTP method, such as 'GET' or 'PUT'")
-        self.__name__ = _public_url(url)
+        _check_url(url)
+        self.__name__ = public_url(url)
         self._url = url
         self._method = method
         self._headers = _checked_headers(headers or {})
         has_type = "content-type" in map(str.lower, self._headers)
         self._json_headers = self._headers if has_type else self._headers | _JSON
-        self._secrets = _secrets(url, self._headers)
+        self._secrets = secrets_in(url, self._headers)
+        # Each loop has one session, for as long as it has users.
         self._sessions: dict[asyncio.AbstractEventLoop, aiohttp.ClientSession] = {}
         self._users: Counter[asyncio.AbstractEventLoop] = Counter()
 
@@ -106,9 +98,13 @@ class HttpTarget:
         """A response whose status is a success."""
         import aiohttp
 
-        method, headers = self._method or ("GET" if body is None else "POST"), self._headers
+        method = self._method
+        if method is None:
+            method = "GET" if body is None else "POST"
+        headers = self._headers
         if not isinstance(body, bytes | str | None):
-            body, headers = _encoded(body), self._json_headers
+            body = _encoded(body)
+            headers = self._json_headers
         try:
             async with self:
                 session = self._sessions[asyncio.get_running_loop()]
@@ -119,14 +115,14 @@ class HttpTarget:
                         raise await self._refusal(response)
                     yield response
         except aiohttp.ClientError as error:  # Some hold the request's headers and whole URL.
-            kind, text = type(error).__name__, str(error)
             if getattr(error, "errno", None) == errno.EMFILE:
-                kind, text = "TooManyOpenFiles", "the client is the limit: raise `ulimit -n`"
-            raise self._error(kind, text) from None
+                advice = "the client is the limit: raise `ulimit -n`"
+                raise self._error("TooManyOpenFiles", advice) from None
+            raise self._error(type(error).__name__, str(error)) from None
 
     async def _refusal(self, response: "aiohttp.ClientResponse") -> OSError:
         try:  # Not just the first packet, which could end inside a secret.
-            start = await response.content.readexactly(_QUOTED_BYTES)
+            start = await response.content.readexactly(_READ_BYTES)
         except asyncio.IncompleteReadError as shorter:
             start = shorter.partial
         said = start.decode(errors="replace")
@@ -138,14 +134,16 @@ class HttpTarget:
         return self._error(f"HTTP{response.status}Error", f"{text}: {said}")
 
     def _error(self, kind: str, text: str) -> OSError:
+        """An error whose type is named `kind`, with one short line of text and no secret."""
         for secret in self._secrets:
-            text = text.replace(secret, _HIDDEN)
-        return _error_type(kind)(" ".join(text.split())[:_QUOTED_CHARACTERS].removesuffix(":"))
+            text = text.replace(secret, HIDDEN)
+        line = " ".join(text.split())
+        return _error_type(kind)(line[:_QUOTED_CHARACTERS].removesuffix(":"))
 
 
 @cache
 def _error_type(name: str) -> type[OSError]:
-    """Errors are counted by the name of their type."""
+    """An `OSError` of this name, since errors are counted by the name of their type."""
     return type(name, (OSError,), {"__module__": "asyncmon.bench"})
 
 
@@ -156,8 +154,8 @@ def _encoded(body: object) -> bytes:
         raise UsageError(f"cannot send an input as JSON ({error}): give bytes or text") from None
 
 
-def _public_url(url: object) -> str:
-    """Without its user, password, query and tokens. So an error does not quote it either."""
+def _check_url(url: object) -> None:
+    """Raise for a bad URL, without quoting it."""
     if not isinstance(url, str):
         raise TypeError(f"url must be a str, not {type(url).__name__}")
     try:
@@ -167,44 +165,13 @@ def _public_url(url: object) -> str:
         is_valid = False
     if not is_valid:
         raise ValueError("the URL must be of the form http://host:port/path, or https://...")
-    tokens = _tokens_in_path(parts.path)
-    path = "/".join(_HIDDEN if part in tokens else part for part in parts.path.split("/"))
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
-
-
-def _tokens_in_path(path: str) -> set[str]:
-    """Nothing marks a token there, so each part counts as one unless it reads as plain words."""
-    tokens = set()
-    for before, part in itertools.pairwise(path.split("/")):
-        is_words = all(map(_PLAIN_WORD.fullmatch, re.split(r"[-_.:]", part)))
-        is_named = "auth" not in before.lower() and is_secret(before, part)  # not `/oauth/token`
-        if is_named or not is_words or _STARTS_A_KEY.match(part):
-            tokens.add(part)
-    return tokens
 
 
 def _checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
     for name, value in headers.items():
-        if not (isinstance(name, str) and _TOKEN.fullmatch(name)):
+        if not (isinstance(name, str) and _HTTP_WORD.fullmatch(name)):
             raise ValueError("a header's name must be one word, such as X-Api-Key")
         if not (isinstance(value, str) and value.strip().replace("\t", " ").isprintable()):
             raise ValueError(f"the header {name} must be one line of text")
     # A key that was read from a file often ends in a line break.
     return {name: value.strip() for name, value in headers.items()}
-
-
-def _secrets(url: str, headers: Mapping[str, str]) -> list[str]:
-    """Longest first, so that none is left in part."""
-    parts = urlsplit(url)
-    found = {parts.query, *(value for _, value in parse_qsl(parts.query))}
-    found |= {*re.findall(r"=([^&]+)", parts.query)}
-    for token in _tokens_in_path(parts.path):
-        found |= {token, unquote(token)}
-    if parts.username is not None:  # Without a password, the user is a token.
-        user, password = unquote(parts.username), unquote(parts.password or "")
-        basic = b64encode(f"{user}:{password}".encode()).decode()
-        found |= {basic, password or user, parts.password or parts.username}
-    for name, value in headers.items():
-        if name.lower() != "content-type":  # A server's complaint about it must stay readable.
-            found |= {value, value.rpartition(" ")[2], *re.findall(r"=([^;]+)", value)}
-    return sorted((each for each in found if len(each) >= _SHORTEST_SECRET), key=len, reverse=True)

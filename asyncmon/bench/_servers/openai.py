@@ -13,8 +13,8 @@ from asyncmon._runtime import clock
 from asyncmon.bench._callers.replies import CountedStream, UsageError
 from asyncmon.bench._servers.http import HttpTarget
 
-_LONGEST_EVENT = 16 * 2**20
-_LINGER_SECONDS = 0.1
+_LONGEST_EVENT = 16 * 2**20  # bytes
+_LINGER_SECONDS = 0.1  # how long to wait for the response's end, once the answer is done
 
 
 class _Delta(msgspec.Struct):
@@ -84,10 +84,11 @@ class OpenAITarget(HttpTarget):
         if api_key and "authorization" not in map(str.lower, headers):
             headers["Authorization"] = f"Bearer {api_key}"
         super().__init__(url, headers=headers)  # It checks the URL.
-        path = urlsplit(url).path.rstrip("/")
+        parts = urlsplit(url)
+        path = parts.path.rstrip("/")
         if not path.endswith("/completions"):
             path = f"{path or '/v1'}/chat/completions"
-        self._url = urlsplit(url)._replace(path=path).geturl()
+        self._url = parts._replace(path=path).geturl()
         self._is_chat = path.endswith("/chat/completions")
         self._fields = {"model": model, "stream_options": {"include_usage": True}, **(body or {})}
 
@@ -95,12 +96,16 @@ class OpenAITarget(HttpTarget):
         return _Completion(partial(self._stream, self._body(prompt)))
 
     def _body(self, prompt: Any) -> dict[str, Any]:
-        if not isinstance(prompt, str | list | Mapping):
+        if isinstance(prompt, str):
+            body = self._fields | {"prompt": prompt}
+        elif isinstance(prompt, list):
+            body = self._fields | {"messages": prompt}
+        elif isinstance(prompt, Mapping):
+            body = self._fields | dict(prompt)
+        else:
             raise UsageError(
                 f"a prompt is text, a list of messages or a dict, not {type(prompt).__name__}"
             )
-        key = "prompt" if isinstance(prompt, str) else "messages"
-        body = self._fields | dict(prompt if isinstance(prompt, Mapping) else {key: prompt})
         if self._is_chat and "prompt" in body:
             body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
         if not self._is_chat and "messages" in body:
@@ -108,11 +113,14 @@ class OpenAITarget(HttpTarget):
         return body | {"stream": True}
 
     async def _stream(self, body: dict[str, Any], whole: "_Completion") -> AsyncIterator[str]:
+        """Yield the pieces of the answer, and tell `whole` its tokens and its end."""
         async with self._request(body) as response:
-            events, chunks, finished = _EventParser(), 0, False
+            events = _EventParser()
+            chunks = 0
+            finished = False  # A choice has given its finish_reason.
             while not whole.end_ns:
                 received = await response.content.readany()
-                for data in events.feed(received or b"\n\n"):
+                for data in events.feed(received or b"\n\n"):  # The response's end ends an event.
                     if data == b"[DONE]":
                         whole.end_ns = clock.real_ns()
                         break
@@ -121,8 +129,10 @@ class OpenAITarget(HttpTarget):
                     if chunk.usage and chunk.usage.completion_tokens:
                         whole.tokens = chunk.usage.completion_tokens
                     for choice in chunk.choices or ():
-                        finished = finished or bool(choice.finish_reason)
-                        if (text := choice.output()) is not None:
+                        if choice.finish_reason:
+                            finished = True
+                        text = choice.output()
+                        if text is not None:
                             yield text
                 if not received:
                     break
@@ -133,7 +143,8 @@ class OpenAITarget(HttpTarget):
                 raise self._error("StreamError", f"the server sent {kind}, with no stream in it")
             if not (finished or whole.end_ns):
                 raise self._error("StreamError", "the stream broke off before the answer was done")
-            whole.end_ns = whole.end_ns or clock.real_ns()
+            if not whole.end_ns:
+                whole.end_ns = clock.real_ns()
             if not response.content.at_eof():  # Only a response that was read frees its connection.
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_LINGER_SECONDS):
@@ -165,8 +176,8 @@ class _EventParser:
     """The data of server-sent events, from bytes that may be cut anywhere."""
 
     def __init__(self) -> None:
-        self._line = b""
-        self._data = b""
+        self._line = b""  # the start of one whose end has not come
+        self._data = b""  # of the event so far
 
     @property
     def held(self) -> int:
@@ -177,7 +188,7 @@ class _EventParser:
         events = []
         for line in lines:
             if line.startswith(b"data:"):
-                self._data += line[5:]
+                self._data += line[5:]  # after "data:"
             elif line in (b"", b"\r"):
                 if data := self._data.strip():
                     events.append(data)

@@ -11,8 +11,17 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TEXT_KEYS = ("prompt", "text", "question", "instruction", "input")
 # A data set's other columns, such as an id or the answer, are not for the server.
 _REQUEST_KEYS = (
-    *("max_tokens", "max_completion_tokens", "min_tokens", "ignore_eos", "temperature", "top_p"),
-    *("seed", "stop", "tools", "tool_choice", "response_format"),
+    "max_tokens",
+    "max_completion_tokens",
+    "min_tokens",
+    "ignore_eos",
+    "temperature",
+    "top_p",
+    "seed",
+    "stop",
+    "tools",
+    "tool_choice",
+    "response_format",
 )
 _EXAMPLE = 'write {"prompt": "..."} or {"messages": [{"role": "user", "content": "..."}]}'
 
@@ -46,19 +55,30 @@ def read_prompts(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
 
 
 def _entries(text: str, where: str) -> list[tuple[str, Any]]:
-    # Not `splitlines`, which would also cut a prompt at U+2028 or a form feed.
-    lines = [(n, line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    """Each prompt as the file has it, after the words for its place there."""
+    lines = _filled_lines(text)
     start = "".join(text[:200].split())
-    if not (where.lower().endswith(_JSON_SUFFIXES) or start.startswith(('{"', '[{"'))):
-        return [(f"line {number}", line) for number, line in lines]
+    is_json = where.lower().endswith(_JSON_SUFFIXES) or start.startswith(('{"', '[{"'))
+    if not is_json:
+        return [(f"line {number}", line) for number, line in lines.items()]
     with suppress(ValueError, RecursionError):
         whole = json.loads(text)
-        entries = whole if isinstance(whole, list) and not _are_messages(whole) else [whole]
-        if len(lines) > 1 or entries is whole:
-            return [(f"entry {number}", entry) for number, entry in enumerate(entries, 1)]
-    # A document that is spread over lines is parsed as one, so that the error is at its fault.
-    pieces = [(1, text)] if lines and lines[0][1] in ("[", "{") else lines
-    return [(f"line {number}", _parsed(piece, number, where)) for number, piece in pieces]
+        if isinstance(whole, list) and not _are_messages(whole):
+            return [(f"entry {number}", entry) for number, entry in enumerate(whole, 1)]
+        if len(lines) > 1:
+            return [("entry 1", whole)]
+    first_line = next(iter(lines.values()), "")
+    if first_line in ("[", "{"):
+        # A document that is spread over lines is parsed as one, so that the error is at its fault.
+        return [("line 1", _parsed(text, 1, where))]
+    return [(f"line {number}", _parsed(line, number, where)) for number, line in lines.items()]
+
+
+def _filled_lines(text: str) -> dict[int, str]:
+    """The lines that are not blank, by their number."""
+    # Not `splitlines`, which would also cut a prompt at U+2028 or a form feed.
+    lines = map(str.strip, text.split("\n"))
+    return {number: line for number, line in enumerate(lines, 1) if line}
 
 
 def _parsed(piece: str, line: int, where: str) -> Any:
@@ -77,17 +97,14 @@ def _request(entry: Any) -> dict[str, Any]:
         raise ValueError(f"{json.dumps(entry):.40} is no prompt; {_EXAMPLE}")
     if isinstance(entry.get("body"), dict):  # A line of a file for OpenAI's batch API.
         entry = entry["body"]
-    key = next((key for key in ("messages", *_TEXT_KEYS) if entry.get(key) is not None), None)
-    if key is None:
+    keys = [key for key in ("messages", *_TEXT_KEYS) if entry.get(key) is not None]
+    if not keys:
         raise ValueError(f"it has no prompt: {json.dumps(entry):.100}; {_EXAMPLE}")
+    key = keys[0]
     prompt = entry[key]
     if key == "instruction" and isinstance(prompt, str) and entry.get("input"):  # Alpaca's form.
         prompt = f"{prompt}\n\n{entry['input']}"
-    fields = {name: entry[name] for name in _REQUEST_KEYS if entry.get(name) is not None}
-    for name in [name for name in fields if name.endswith("_tokens")]:
-        if not (count := re.fullmatch(r"(\d+)(\.0)?", str(fields[name]).strip())):
-            raise ValueError(f"its {name} is {json.dumps(fields[name]):.40}, not a whole number")
-        fields[name] = int(count[1])
+    fields = _request_fields(entry)
     if _are_messages(prompt):
         return {"messages": prompt, **fields}
     if key == "messages" or not (isinstance(prompt, str) and prompt.strip()):
@@ -95,6 +112,22 @@ def _request(entry: Any) -> dict[str, Any]:
     return {"prompt": prompt, **fields}
 
 
+def _request_fields(entry: dict[str, Any]) -> dict[str, Any]:
+    fields = {}
+    for name in _REQUEST_KEYS:
+        value = entry.get(name)
+        if value is None:
+            continue
+        if name.endswith("_tokens"):
+            count = re.fullmatch(r"(\d+)(\.0)?", str(value).strip())
+            if not count:
+                raise ValueError(f"its {name} is {json.dumps(value):.40}, not a whole number")
+            value = int(count[1])
+        fields[name] = value
+    return fields
+
+
 def _are_messages(value: object) -> bool:
-    messages = value if isinstance(value, list) else []
-    return bool(messages) and all(isinstance(each, dict) and "role" in each for each in messages)
+    if not (isinstance(value, list) and value):
+        return False
+    return all(isinstance(message, dict) and "role" in message for message in value)
