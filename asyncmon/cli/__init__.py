@@ -16,7 +16,8 @@ def main(args: Sequence[str] | None = None) -> int:
         from asyncmon.cli._run.command import run_script
 
         return run_script(args[1:])
-    if missing := [name for name in _EXTRA if find_spec(name) is None]:
+    missing = [name for name in _EXTRA if find_spec(name) is None]
+    if missing:
         needs = ", ".join(missing)
         print(
             f"asyncmon: the command needs {needs}: install asyncmon's 'cli' extra", file=sys.stderr

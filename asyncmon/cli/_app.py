@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import typer
 
 from asyncmon._events.secrets import mask
-from asyncmon._text.tables import printable
+from asyncmon._text.values import printable
 from asyncmon.cli._bench.commands import bench
 from asyncmon.cli._compare import compare
 from asyncmon.cli._errors import CommandError, reason
@@ -30,10 +30,12 @@ def _run_in_help() -> None:
 
 
 def run(args: Sequence[str]) -> int:
+    """Run a subcommand, and return its exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    command = typer.main.get_command(app)
     try:
-        typer.main.get_command(app).main(list(args) or ["--help"], prog_name="asyncmon")
+        command.main(list(args) or ["--help"], prog_name="asyncmon")
     except SystemExit as done:
         return int(done.code or 0)
     except (CommandError, OSError) as error:

@@ -2,18 +2,26 @@
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
-# For each option that writes a file: what it writes, how that begins, and its usual suffixes.
+
+class _OutputFile(NamedTuple):
+    kind: str
+    usual_start: bytes
+    usual_suffixes: tuple[str, ...]
+
+
+# What each option writes.
 _OUTPUTS = {
-    "--html": ("page", b"<", (".html", ".htm")),
-    "--save": ("saved result", b'{"format"', (".json",)),
-    "--profile": ("trace", b'{"schemaVersion"', (".json", ".gz")),
-    "--log": ("log", b'{"asyncmon"', (".jsonl", ".log")),
+    "--html": _OutputFile("page", b"<", (".html", ".htm")),
+    "--save": _OutputFile("saved result", b'{"format"', (".json",)),
+    "--profile": _OutputFile("trace", b'{"schemaVersion"', (".json", ".gz")),
+    "--log": _OutputFile("log", b'{"asyncmon"', (".jsonl", ".log")),
 }
 
 
 class CommandError(Exception):
-    pass
+    """Its text says what is wrong, and how to mend it."""
 
 
 def reason(error: BaseException) -> str:
@@ -30,14 +38,15 @@ def check_writable(path: Path | None, option: str) -> None:
         raise CommandError(f"{option} {path}: that is a folder; name a file")
     if not path.parent.is_dir():
         raise CommandError(f"{option} {path}: there is no folder {path.parent}")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
+    changed = path if path.exists() else path.parent
+    if not os.access(changed, os.W_OK):
         raise CommandError(f"{option} {path}: you may not write there")
     # `--html rank*.jsonl` takes the first log for the page's name.
-    kind, usual_start, suffixes = _OUTPUTS[option]
-    if path.is_file() and path.suffix not in suffixes:
+    output = _OUTPUTS[option]
+    if path.is_file() and path.suffix not in output.usual_suffixes:
         with path.open("rb") as file:
             start = file.read(64).lstrip()
-        if start and not start.startswith(usual_start):
+        if start and not start.startswith(output.usual_start):
             raise CommandError(
-                f"{option} {path} would damage a file that is no {kind}; name another"
+                f"{option} {path} would damage a file that is no {output.kind}; name another"
             )

@@ -26,6 +26,7 @@ MODELS = """
     def nothing(): return []
     def grouped(): raise ExceptionGroup("tasks", [ExceptionGroup("more", [KeyError("inner")])])
     def base(): raise GeneratorExit
+    def mixed(): raise BaseExceptionGroup("tasks", [KeyboardInterrupt(), KeyError("cause")])
 
     def words(): yield from ['a', 'bc']
     def rows(): return [([1, 2],)]
@@ -200,6 +201,7 @@ def test_progress_shows_on_a_terminal_only(cli, monkeypatch):
         ("toys:calls", "or another callable"),
         ("toys:rude", r"ValueError: first \x1b[2J[/red]second (toys.py:11)"),
         ("toys:grouped", "failed: KeyError: 'inner'"),
+        ("toys:mixed", "failed: KeyError: 'cause'"),
         ("toys:base", "failed: GeneratorExit"),
         ("toys:rude()", "toys:rude() failed"),
         ("toys:Model.__call__", "give each argument an --input"),

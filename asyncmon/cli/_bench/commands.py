@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit
 
-import asyncmon.bench as engine
+from asyncmon.bench import ExecutionStats, find_capacity, repeat, sweep
 from asyncmon.cli import _values
 from asyncmon.cli._bench.comparing import REPEAT_SECONDS
 from asyncmon.cli._bench.options import RunOptions, output, question, with_run_options
-from asyncmon.cli._bench.requirements import parse_requirement, unmet
+from asyncmon.cli._bench.requirements import BenchResult, Requirement, parse_requirement, unmet
 from asyncmon.cli._bench.servers import is_url
 from asyncmon.cli._bench.session import deliver, measuring
 from asyncmon.cli._errors import CommandError, check_writable
@@ -43,51 +43,81 @@ def bench(
     name: Annotated[str | None, output("What to call the model.", "TEXT")] = None,
 ) -> None:
     """Measure a model or a server, sweep a setting, or find its capacity."""
-    asked = [f"a list for {flag}" for flag in run.swept()]
-    flags = {"--repeats": repeats, "--capacity": capacity, "--profile": profile}
-    asked += [flag for flag, value in flags.items() if value]
-    if len(asked) > 1:
-        raise CommandError(f"{asked[0]} and {asked[1]} do not go together; use one at a time")
-    search = _search(run, capacity, quantile, start_rate, tolerance)
-    seconds = None if capacity else REPEAT_SECONDS if repeats else _RUN_SECONDS
+    _check_one_question(run, {"--repeats": repeats, "--capacity": capacity, "--profile": profile})
+    search = _search_options(run, capacity, quantile, start_rate, tolerance)
+    if capacity:
+        seconds = None
+    elif repeats:
+        seconds = REPEAT_SECONDS
+    else:
+        seconds = _RUN_SECONDS
     options = run.engine_options(seconds, server=is_url(target), repeated=bool(repeats))
     requirements = [parse_requirement(text) for text in require or ()]
-    names = {each.name for each in requirements}
+    names = {requirement.name for requirement in requirements}
     if "capacity" in names and not capacity:
         raise CommandError("--require capacity needs --capacity; add that")
     if "errors" in names:
         options["on_error"] = "count"
     check_writable(profile, "--profile")
 
-    result: engine.ExecutionStats | engine.Sweep | engine.Repeats | engine.Capacity
+    result: BenchResult
     with measuring(run, target, name=name) as [benchmark]:
         if capacity:
-            result = engine.find_capacity(benchmark, **search, **options)
+            result = find_capacity(benchmark, **search, **options)
         elif repeats:
-            result = engine.repeat(benchmark, repeats, **options)
+            result = repeat(benchmark, repeats, **options)
         elif run.swept():
-            result = engine.sweep(benchmark, **options)
+            result = sweep(benchmark, **options)
         else:
             result = benchmark.benchmark(profiler_output_path=profile or "", **options)
     deliver(result, run)
-    if requirements and (reasons := dict.fromkeys(unmet(requirements, result))):
-        print(*(f"asyncmon: {reason}" for reason in reasons), sep="\n", file=sys.stderr)
+    if requirements:
+        _exit_if_unmet(requirements, result)
+    elif not run.count_errors:
+        _check_some_succeeded(result)
+
+
+def _check_one_question(run: RunOptions, flags: dict[str, object]) -> None:
+    asked = [f"a list for {flag}" for flag in run.swept()]
+    asked += [flag for flag, value in flags.items() if value]
+    if len(asked) > 1:
+        raise CommandError(f"{asked[0]} and {asked[1]} do not go together; use one at a time")
+
+
+def _exit_if_unmet(requirements: list[Requirement], result: BenchResult) -> None:
+    reasons = dict.fromkeys(unmet(requirements, result))  # Several runs may give the same one.
+    for reason in reasons:
+        print(f"asyncmon: {reason}", file=sys.stderr)
+    if reasons:
         raise Exit(1)
-    runs = [result] if isinstance(result, engine.ExecutionStats) else result.runs
-    all_failed = runs[0].num_errors and not any(each.num_iters for each in runs)
-    if all_failed and not (run.count_errors or requirements):  # A URL's errors are always counted.
+
+
+def _check_some_succeeded(result: BenchResult) -> None:
+    """Raise if all calls failed. A URL's errors are counted unasked, so none has ended the run."""
+    runs = [result] if isinstance(result, ExecutionStats) else result.runs
+    if runs[0].num_errors and not any(run.num_iters for run in runs):
         raise CommandError(f"no call succeeded: {runs[0].warnings['errors']}")
 
 
-def _search(
-    run: RunOptions, wanted: bool, quantile: float | None, start: float | None, within: str | None
+def _search_options(
+    run: RunOptions,
+    wanted: bool,
+    quantile: float | None,
+    start_rate: float | None,
+    tolerance: str | None,
 ) -> dict[str, Any]:
-    tolerance = None if within is None else _values.percentage("--tolerance", within)
-    search = {"quantile": quantile, "start_rate": start, "tolerance": tolerance}
-    search = {name: value for name, value in search.items() if value is not None}
+    """The keywords that only `find_capacity` takes. It is `wanted` if --capacity was given."""
+    search = {}
+    if quantile is not None:
+        search["quantile"] = quantile
+    if start_rate is not None:
+        search["start_rate"] = start_rate
+    if tolerance is not None:
+        search["tolerance"] = _values.percentage("--tolerance", tolerance)
     if search and not wanted:
         raise CommandError("--quantile, --start-rate and --tolerance guide --capacity; add that")
-    if wanted and (run.rate or not (run.latency_limit or run.objective)):
+    has_limit = run.latency_limit or run.objective
+    if wanted and (run.rate or not has_limit):
         raise CommandError(
             "--capacity needs --latency-limit, such as 50ms, or an --objective, and takes no --rate"
         )

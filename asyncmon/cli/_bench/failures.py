@@ -8,17 +8,21 @@ from pathlib import Path
 
 from asyncmon._events.secrets import mask
 from asyncmon._probes import stacks
+from asyncmon._runtime.endings import first_failure, outcome_of
 from asyncmon._runtime.frames import is_our_module
 from asyncmon.cli._errors import CommandError, reason
 
-_LONGEST = 400
+_LONGEST = 400  # characters of an error's text
 _NO_ARGUMENT = re.compile(r"missing (\d+ required|value for argument)")
 _OTHER_TREE = "exported input tree spec"
 
 
 @contextmanager
 def explained(doing: str, *, calls_model: bool = False) -> Iterator[None]:
-    """Also a `SystemExit`, as a script may parse its arguments when it is imported."""
+    """Turn what the block raises into a `CommandError` that begins with `doing`.
+
+    Also a `SystemExit`, as a script may parse its arguments when it is imported.
+    """
     try:
         yield
     except (CommandError, KeyboardInterrupt):
@@ -33,20 +37,30 @@ def explained(doing: str, *, calls_model: bool = False) -> Iterator[None]:
 
 
 def _describe(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):  # a task group's own message says nothing
-        error = error.exceptions[0]
-    lines = [line.strip() for line in mask(reason(error)).splitlines() if line.strip()] or [""]
-    # TorchScript puts a traceback of its own first, and the cause last.
-    text = lines[-1] if "TorchScript" in lines[0] and len(lines) > 1 else " ".join(lines)
-    text = text[:_LONGEST] + "..." * (len(text) > _LONGEST)
+    """The error's type and text, and the user's line that it came from."""
+    if outcome_of(error).status == "failed":
+        error = first_failure(error)  # a task group's own message says nothing
+    text = _one_line(mask(reason(error)))
     stack = stacks.of_error(error)
     is_ours = stack and is_our_module(stack[-1].module)
-    if is_ours and isinstance(error, TypeError | ValueError):
+    if is_ours and isinstance(error, TypeError | ValueError):  # written for the user as it is
         return text
     name = type(error).__name__
-    text = text if text.startswith(name) else f"{name}: {text}".removesuffix(": ")
-    line = stacks.users_line(stack)
-    return f"{text} ({Path(line.file).name}:{line.number})" if line else text
+    if not text.startswith(name):
+        text = f"{name}: {text}".removesuffix(": ")
+    if line := stacks.users_line(stack):
+        text += f" ({Path(line.file).name}:{line.number})"
+    return text
+
+
+def _one_line(message: str) -> str:
+    lines = [line.strip() for line in message.splitlines() if line.strip()]
+    if lines and "TorchScript" in lines[0]:
+        lines = lines[-1:]  # It puts a traceback of its own first, and the cause last.
+    text = " ".join(lines)
+    if len(text) > _LONGEST:
+        return text[:_LONGEST] + "..."
+    return text
 
 
 def refuse_placeholder(path: Path) -> None:

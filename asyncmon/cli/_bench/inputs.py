@@ -1,10 +1,11 @@
 """The arguments of the model's calls: from shapes, a tensor file or a factory."""
 
+import itertools
 import re
 import sys
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,14 +20,16 @@ from asyncmon.cli._errors import CommandError
 _SHAPE = re.compile(
     r"(?:(?P<name>[^\W\d]\w*)=)?(?P<sizes>\d+(?:x\d+)*|scalar)(?::(?P<dtype>\w+))?(?::(?P<top>\d+))?"
 )
-_MOST_CALLS = 10_000
+_MOST_CALLS = 10_000  # to take from an iterator, which may never end
 
 
 def from_shapes(shapes: Sequence[str], seed: int) -> list[Input]:
     """One call, with one random tensor for each shape."""
-    args, kwargs = [], {}
+    args = []
+    kwargs = {}
     for index, text in enumerate(shapes):
-        if not (shape := _SHAPE.fullmatch(text.strip())):
+        shape = _SHAPE.fullmatch(text.strip())
+        if not shape:
             raise CommandError(
                 f"--input {text!r} is no shape; write 8x3x224x224, 8x128:int64:30000 or "
                 "mask=8x128:bool, or give a file to --input-file"
@@ -59,7 +62,7 @@ def _random_tensor(shape: re.Match[str], seed: int) -> Any:
 
 
 def from_file(path: Path) -> list[Input]:
-    """Nothing but tensors, numbers, text and their containers is ever unpickled."""
+    """The calls in a file. Only tensors, numbers, text and their containers are unpickled."""
     refuse_placeholder(path)
     require_torch("--input-file")
     with path.open("rb") as file:
@@ -93,7 +96,9 @@ def _numpy_file(path: Path) -> object:
         tensors = {name: torch.from_numpy(array) for name, array in saved.items()}
     # `savez` numbers the arrays that it is given without a name.
     numbered = [f"arr_{index}" for index in range(len(tensors))]
-    return tuple(map(tensors.get, numbered)) if set(numbered) == set(tensors) else tensors
+    if set(numbered) == set(tensors):
+        return tuple(tensors[name] for name in numbered)
+    return tensors
 
 
 def _safetensors_file(path: Path) -> object:
@@ -118,10 +123,12 @@ def _torch_file(path: Path) -> object:
 
 
 def from_factory(reference: str) -> list[Input]:
-    factory = find(reference)
+    """The calls that the reference names, or that the function which it names returns."""
+    found = find(reference)
     with explained(f"{reference} failed"):
-        is_function = callable(factory) and not reference.endswith("()")
-        return _calls(factory() if is_function else factory, reference)
+        if callable(found) and not reference.endswith("()"):
+            found = found()
+        return _calls(found, reference)
 
 
 def of_export(model: Any) -> list[Input]:
@@ -134,21 +141,29 @@ def of_export(model: Any) -> list[Input]:
 
 def _calls(given: object, source: str) -> list[Input]:
     """A list or an iterator holds several calls."""
-    calls: list[Input] = []
-    for call in given if isinstance(given, list | Iterator) else [given]:
-        if len(calls) == _MOST_CALLS and not isinstance(given, list):  # it may never end
-            break
-        if isinstance(call, Mapping):
-            calls.append(((), dict(call)))
-        else:
-            calls.append((call if isinstance(call, tuple) else (call,), {}))
+    values: Iterable[object]
+    if isinstance(given, list):
+        values = given
+    elif isinstance(given, Iterator):
+        values = itertools.islice(given, _MOST_CALLS)
+    else:
+        values = [given]
+    calls = [_as_input(value) for value in values]
     if not calls or given is None:
         raise CommandError(f"{source} gives no input; it needs a value, a tuple, a dict or a list")
     return calls
 
 
+def _as_input(value: object) -> Input:
+    if isinstance(value, Mapping):
+        return (), dict(value)
+    if isinstance(value, tuple):
+        return value, {}
+    return (value,), {}
+
+
 def moved(value: Any, device: str) -> Any:
-    """With its tensors on the device."""
+    """A copy of the value, with its tensors on the device."""
     import torch
 
     if isinstance(value, torch.Tensor):

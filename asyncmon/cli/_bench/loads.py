@@ -12,7 +12,7 @@ _NUMBER = r"\d+(?:\.\d+)?"
 
 
 def time_with_unit(option: str, text: str) -> float:
-    """A bare 200 that was meant as milliseconds would let every call pass."""
+    """A limit, in seconds. A bare 200 that was meant as milliseconds would let every call pass."""
     if text.strip()[-1:].isdigit():
         raise CommandError(f"{option} {text.strip()!r} needs a unit; write 50ms or 2s")
     return _values.seconds(option, text)
@@ -26,30 +26,35 @@ def objectives(texts: Sequence[str]) -> dict[str, float]:
             raise CommandError(
                 f"--objective {text!r} is none; write ttft=200ms, tpot=20ms or latency=5s"
             )
-        found[parts[1]] = time_with_unit(f"--objective {parts[1]}", parts[2])
+        name, limit = parts.groups()
+        found[name] = time_with_unit(f"--objective {name}", limit)
     return found
 
 
 def ramp_times(text: str, duration: float, seed: int) -> list[float]:
-    if not (rates := re.fullmatch(rf"({_NUMBER}):({_NUMBER})", text.strip())):
+    rates = re.fullmatch(rf"({_NUMBER}):({_NUMBER})", text.strip())
+    if not rates:
         raise CommandError(f"--ramp {text!r} is no pair of rates; write 10:200")
+    start, end = rates.groups()
     try:
-        return ramp(float(rates[1]), float(rates[2]), duration, seed=seed)
+        return ramp(float(start), float(end), duration, seed=seed)
     except ValueError as error:
         raise CommandError(f"--ramp {text}: {error}") from None
 
 
 def burst_times(text: str, duration: float) -> list[float]:
-    if not (parts := re.fullmatch(r"(\d{1,18}):(.+)", text.strip())):
+    parts = re.fullmatch(r"(\d{1,18}):(.+)", text.strip())
+    if not parts:
         raise CommandError(f"--bursts {text!r} is no size and period; write 20:500ms")
+    size, period = parts.groups()
     try:
-        return bursts(int(parts[1]), _values.seconds("--bursts", parts[2]), duration)
+        return bursts(int(size), _values.seconds("--bursts", period), duration)
     except ValueError as error:
         raise CommandError(f"--bursts {text}: {error}") from None
 
 
 def replayed_times(path: Path) -> list[float]:
-    """One number of seconds on each line."""
+    """The times in a file that has one number of seconds on each line."""
     if not path.exists():
         raise CommandError(f"--arrivals {path}: give poisson, constant, or a file of times")
     times: list[float] = []

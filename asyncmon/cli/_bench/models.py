@@ -21,7 +21,7 @@ _KINDS = "module:name, file.py:name, a TorchScript file, a .pt2 export or an htt
 
 
 def load_model(target: str, device: str | None) -> Any:
-    """A class is called to make the model. A torch module is put in eval mode."""
+    """Load or import the model. A class is called to make it, a torch module put in eval mode."""
     path = Path(target)
     if target.endswith(".py"):
         raise CommandError(f"say which object of {target} to call, as in {target}:model")
@@ -46,12 +46,13 @@ def _prepared(model: Any, device: str | None) -> Any:
     import torch
     from torch.export.passes import move_to_device_pass
 
-    if isinstance(model, torch.export.ExportedProgram):
-        return move_to_device_pass(model, device) if device else model
+    if isinstance(model, torch.export.ExportedProgram) and device:
+        return move_to_device_pass(model, device)
     if isinstance(model, torch.nn.Module):
         with suppress(NotImplementedError):  # an export's module is fixed in the mode that it had
             model.eval()
-        return model.to(device) if device else model
+        if device:
+            return model.to(device)
     return model
 
 
@@ -88,7 +89,7 @@ def _load_file(path: Path) -> Any:
 
 @contextmanager
 def _weights_only() -> Iterator[None]:
-    """An export's tensors are otherwise unpickled without limits. Its graph is code anyway."""
+    """Have torch unpickle nothing but tensors from an export. Its graph is code anyway."""
     forced = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
     usual = {name: os.environ.get(name, "0") for name in forced}
     os.environ.update(forced)
@@ -100,7 +101,7 @@ def _weights_only() -> Iterator[None]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """torch logs a traceback before it raises, and warns of things that only it can mend."""
+    """Silence torch: it logs a traceback before it raises, and warns of what only it can mend."""
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from typer import Option
 
@@ -26,20 +26,43 @@ class Order(enum.StrEnum):
     sequential = "sequential"
 
 
+class _Sweepable(NamedTuple):
+    """An option that takes a list of values."""
+
+    keyword: str
+    """What the engine calls it."""
+    kind: type[float]
+
+
+_SWEEPABLE = {
+    "concurrency": _Sweepable("num_calling_threads", int),
+    "rate": _Sweepable("rate", float),
+    "intra_op_threads": _Sweepable("intra_op_threads", int),
+    "batch_size": _Sweepable("batch_size", int),
+}
+_TIMES = ("duration", "latency_limit", "max_queue_time", "interval", "timeout")
+_NEED_NO_RUN = ("json", "save", "html", "traceback")
+
+
 def _panel(title: str) -> Callable[..., Any]:
+    """A maker of options that the help lists under this title."""
+
     def option(help: str, metavar: str | None, *names: str, **more: Any) -> Any:
         return Option(*names, help=help, metavar=metavar, rich_help_panel=title, **more)
 
     return option
 
 
-subject, server = _panel("Model and inputs"), _panel("Servers")
-load, question, output = map(_panel, ("Load", "Questions", "Output"))
+subject = _panel("Model and inputs")
+server = _panel("Servers")
+load = _panel("Load")
+question = _panel("Questions")
+output = _panel("Output")
 
 
 @dataclasses.dataclass(frozen=True)
 class RunOptions:
-    """None leaves the choice to the benchmark engine."""
+    """The options as they were typed. None leaves the choice to the benchmark engine."""
 
     shapes: Annotated[
         list[str] | None,
@@ -122,46 +145,67 @@ class RunOptions:
         """
         if self.iters and self.duration:
             raise CommandError("--iters and --duration both say how long to run; give only one")
-        # In order, short repeats would all measure just the first few prompts.
-        usual_order = "sequential" if self.prompts and not repeated else None
-        options: dict[str, Any] = {
-            "callers": self.callers and self.callers.value,
-            "duration": None if self.iters else usual_seconds,
-            "num_iters": self.iters,
+        searching = usual_seconds is None
+        options = self._typed_options()
+        if not (self.iters or searching):
+            options.setdefault("duration", usual_seconds)
+        if self.openai:
             # An LLM's calls take seconds, and a repeated prompt would come from its cache.
-            "num_warmup_iters": 1 if self.openai and self.warmup is None else self.warmup,
-            "order": self.order.value if self.order else usual_order,
-            "objectives": self.objective and loads.objectives(self.objective),
-            "on_error": "count" if self.count_errors or server else None,
-            "seed": self.seed,
-        }
-        for name in ("duration", "latency_limit", "max_queue_time", "interval", "timeout"):
-            if (text := getattr(self, name)) is not None:
-                options[name] = _values.seconds(_flag(name), text)
-        for name, keyword, kind in _SWEEPABLE:
-            if (text := getattr(self, name)) is not None and (name, text) != _AUTO:
-                options[keyword] = _values.numbers(_flag(name), text, kind)
-        options |= self._arrivals(options["duration"], searching=usual_seconds is None)
-        options = {name: value for name, value in options.items() if value is not None}
-        scheduled = self.rate or "arrivals" in options or usual_seconds is None
+            options.setdefault("num_warmup_iters", 1)
+        if self.prompts and not repeated:
+            # In order, short repeats would all measure just the first few prompts.
+            options.setdefault("order", "sequential")
+        if self.count_errors or server:
+            options["on_error"] = "count"
+        arrivals = self._arrival_options(options.get("duration"), searching=searching)
+        options |= arrivals
+        scheduled = self.rate or arrivals or searching
         if self.concurrency == "auto" and not scheduled:
             raise CommandError("--concurrency auto adds callers as calls arrive; add --rate")
         if self.concurrency == "auto" or (server and scheduled and not self.concurrency):
             options["num_calling_threads"] = None
         return options
 
-    def _arrivals(self, duration: float | None, *, searching: bool) -> dict[str, Any]:
+    def _typed_options(self) -> dict[str, Any]:
+        """The keywords that a flag gives directly."""
+        plain = {"num_iters": self.iters, "num_warmup_iters": self.warmup, "seed": self.seed}
+        options: dict[str, Any] = {
+            keyword: value for keyword, value in plain.items() if value is not None
+        }
+        if self.callers:
+            options["callers"] = self.callers.value
+        if self.order:
+            options["order"] = self.order.value
+        if self.objective:
+            options["objectives"] = loads.objectives(self.objective)
+        for name in _TIMES:
+            text = getattr(self, name)
+            if text is not None:
+                options[name] = _values.seconds(_flag(name), text)
+        for name, (keyword, kind) in _SWEEPABLE.items():
+            text = getattr(self, name)
+            is_auto = name == "concurrency" and text == "auto"
+            if text is not None and not is_auto:
+                options[keyword] = _values.numbers(_flag(name), text, kind)
+        return options
+
+    def _arrival_options(self, duration: float | None, *, searching: bool) -> dict[str, Any]:
         if self.arrivals in ("poisson", "constant"):
             self.refuse(("ramp", "bursts"), "and --arrivals both say when calls come; give one")
             if not (self.rate or searching):
                 raise CommandError("--arrivals says how calls arrive at a rate; add --rate")
             return {"arrivals": self.arrivals}
-        flags = [_flag(n) for n in ("arrivals", "ramp", "bursts", "rate") if getattr(self, n)]
-        if len(flags := flags + ["--capacity"] * searching) > 1:
+        names = ("arrivals", "ramp", "bursts", "rate")
+        flags = [_flag(name) for name in names if getattr(self, name)]
+        if searching:
+            flags.append("--capacity")
+        if len(flags) > 1:
             raise CommandError(f"{flags[0]} and {flags[1]} both say when calls come; give one")
         if self.arrivals:
             times = loads.replayed_times(Path(self.arrivals))
-            return {"arrivals": times, "duration": duration if self.duration else None}
+            if self.duration:
+                return {"arrivals": times}
+            return {"arrivals": times, "duration": None}  # The usual length would cut them off.
         if not (self.ramp or self.bursts):
             return {}
         if duration is None:
@@ -171,30 +215,28 @@ class RunOptions:
         return {"arrivals": loads.burst_times(self.bursts or "", duration)}
 
     def refuse(self, names: Sequence[str], why: str) -> None:
-        if used := [flag for flag in map(_flag, names) if flag in self.given()]:
-            raise CommandError(f"{used[0]} {why}")
+        """Raise if one of these options was given. `why` follows its flag in the message."""
+        for flag in map(_flag, names):
+            if flag in self.given():
+                raise CommandError(f"{flag} {why}")
 
     def swept(self) -> list[str]:
-        return [_flag(name) for name, _, _ in _SWEEPABLE if "," in (getattr(self, name) or "")]
+        """The flags that were given a list."""
+        return [_flag(name) for name in _SWEEPABLE if "," in (getattr(self, name) or "")]
 
     def given(self) -> list[str]:
         """The flags that were used, among those that only matter to a run."""
-        outputs = {name: getattr(self, name) for name in ("json", "save", "html", "traceback")}
-        usual = vars(RunOptions(**outputs))
-        return [_flag(name) for name, value in vars(self).items() if value != usual[name]]
-
-
-_AUTO = ("concurrency", "auto")
-_SWEEPABLE = (
-    ("concurrency", "num_calling_threads", int),
-    ("rate", "rate", float),
-    ("intra_op_threads", "intra_op_threads", int),
-    ("batch_size", "batch_size", int),
-)
+        flags = []
+        for field in dataclasses.fields(self):
+            if field.name not in _NEED_NO_RUN and getattr(self, field.name) != field.default:
+                flags.append(_flag(field.name))
+        return flags
 
 
 def _flag(name: str) -> str:
-    return "--input" if name == "shapes" else "--" + name.replace("_", "-")
+    if name == "shapes":
+        return "--input"
+    return "--" + name.replace("_", "-")
 
 
 def with_run_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -202,7 +244,10 @@ def with_run_options(command: Callable[..., None]) -> Callable[..., None]:
     shared = inspect.signature(RunOptions).parameters
     parameters: list[inspect.Parameter] = []
     for parameter in inspect.signature(command).parameters.values():
-        parameters += shared.values() if parameter.name == "run" else [parameter]
+        if parameter.name == "run":
+            parameters += shared.values()
+        else:
+            parameters.append(parameter)
 
     @functools.wraps(command)
     def spliced(**given: Any) -> None:

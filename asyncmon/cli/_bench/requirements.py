@@ -8,7 +8,8 @@ from functools import partial
 from typing import NamedTuple
 
 from asyncmon import Summary
-from asyncmon._text.tables import number, setting
+from asyncmon._text.tables import setting
+from asyncmon._text.values import duration, format_value
 from asyncmon.bench import Capacity, ExecutionStats, Repeats, Sweep
 from asyncmon.bench._tables import memory
 from asyncmon.cli import _values
@@ -18,16 +19,21 @@ from asyncmon.cli._errors import CommandError
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _FORM = re.compile(r"\s*([\w.]+)\s*(<=|>=|<|>)\s*(\S.*?)\s*")
 _TIME = re.compile(
-    r"(?:(latency|ttft|tpot|itl|queue_time|service_time)[_.])?(mean|max|p(\d\d?(?:\.\d+)?))"
+    r"(?:(?P<part>latency|ttft|tpot|itl|queue_time|service_time)[_.])?"
+    r"(?P<statistic>mean|max|p(?P<percent>\d\d?(?:\.\d+)?))"
 )
 _BYTES = {"kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_PER_SECOND = {"": 1.0, "/s": 1.0}
 
+BenchResult = ExecutionStats | Sweep | Repeats | Capacity
 FigureReader = Callable[[ExecutionStats], float | None]
 
 
 def _steady(per_second: float | None, run: ExecutionStats) -> float | None:
-    """Waiting for the last calls to finish is no shortfall."""
-    return per_second and per_second * run.steady_rate / run.iters_per_second
+    """The rate while calls arrived, since waiting for the last to finish is no shortfall."""
+    if not per_second:
+        return per_second
+    return per_second * run.steady_rate / run.iters_per_second
 
 
 _RATES: dict[str, FigureReader] = {
@@ -40,56 +46,68 @@ _RATES: dict[str, FigureReader] = {
 
 class Requirement(NamedTuple):
     text: str
+    """As it was typed."""
     name: str
-    figure: FigureReader
-    holds_for: Callable[[float], bool]
-    shown: Callable[[float], str]
+    """Of the figure, such as "p99"."""
+    read: FigureReader
+    compare: Callable[[float, float], bool]
+    limit: float
+    show: Callable[[float], str]
 
 
 def parse_requirement(text: str) -> Requirement:
-    if not (form := _FORM.fullmatch(text)):
+    form = _FORM.fullmatch(text)
+    if not form:
         raise CommandError(
             f"--require {text!r} is no requirement; write 'p99<50ms', 'throughput>=100' or "
             "'errors<1%', in quotes"
         )
-    name, compare, given = form[1].lower(), _COMPARISONS[form[2]], form[3]
+    name, sign, given = form.groups()
+    name = name.lower()
     option = f"--require {name}"
-    figure: FigureReader
-    shown: Callable[[float], str] = number
+    read: FigureReader
+    show: Callable[[float], str] = format_value
     if time := _TIME.fullmatch(name):
-        figure, limit = partial(_time_of, time), time_with_unit(option, given)
-        shown = partial(number, unit="s")
+        read = partial(_time_of, time)
+        limit = time_with_unit(option, given)
+        show = duration
     elif name == "errors" and given.endswith("%"):
-        figure, limit, shown = _error_share, _values.percentage(option, given), "{:.2%}".format
+        read = _error_share
+        limit = _values.percentage(option, given)
+        show = "{:.2%}".format
     elif name == "errors":
-        figure, limit = (
-            operator.attrgetter("num_errors"),
-            _amount(option, given, {"": 1}, "0 or 1%"),
-        )
+        read = operator.attrgetter("num_errors")
+        limit = _amount(option, given, {"": 1}, "0 or 1%")
     elif name == "peak_memory":
-        figure, limit = operator.attrgetter(name), _amount(option, given, _BYTES, "500MB or 2GiB")
-        shown = memory
-    elif name in (*_RATES, "capacity"):
-        figure = _RATES.get(name, operator.attrgetter("offered_rate"))
-        limit = _amount(option, given, {"": 1, "/s": 1}, "100")
+        read = operator.attrgetter("peak_memory")
+        limit = _amount(option, given, _BYTES, "500MB or 2GiB")
+        show = memory
+    elif name in _RATES:
+        read = _RATES[name]
+        limit = _amount(option, given, _PER_SECOND, "100")
+    elif name == "capacity":
+        read = operator.attrgetter("offered_rate")  # Only the runs at that rate are judged.
+        limit = _amount(option, given, _PER_SECOND, "100")
     else:
         raise CommandError(
             f"--require has no figure {name!r}; use mean, max or a quantile such as p99 or "
             f"ttft_p99, or {', '.join(_RATES)}, errors, peak_memory or capacity"
         )
-    return Requirement(text.strip(), name, figure, lambda value: compare(value, limit), shown)
+    return Requirement(text.strip(), name, read, _COMPARISONS[sign], limit, show)
 
 
 def _amount(option: str, text: str, units: dict[str, float], example: str) -> float:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(.*)", text.lower())
-    if not found or found[2] not in units:
+    found = re.fullmatch(r"(?P<number>\d+(?:\.\d+)?) ?(?P<unit>.*)", text.lower())
+    if not found or found["unit"] not in units:
         raise CommandError(f"{option} has no limit {text!r}; write one such as {example}")
-    return float(found[1]) * units[found[2]]
+    return float(found["number"]) * units[found["unit"]]
 
 
 def _time_of(name: re.Match[str], run: ExecutionStats) -> float:
-    times: Summary = getattr(run, name[1] or "latency")
-    return times.quantile(float(name[3]) / 100) if name[3] else getattr(times, name[2])
+    times: Summary = getattr(run, name["part"] or "latency")
+    if name["percent"]:
+        return times.quantile(float(name["percent"]) / 100)
+    return times.mean if name["statistic"] == "mean" else times.max
 
 
 def _error_share(run: ExecutionStats) -> float | None:
@@ -97,32 +115,33 @@ def _error_share(run: ExecutionStats) -> float | None:
     return run.num_errors / calls if calls else None
 
 
-def unmet(
-    requirements: Sequence[Requirement], result: ExecutionStats | Sweep | Repeats | Capacity
-) -> Iterator[str]:
+def unmet(requirements: Sequence[Requirement], result: BenchResult) -> Iterator[str]:
     """Why the result fails. Every run must pass, or of a search those at the rate that it found."""
     if isinstance(result, ExecutionStats):
         yield from _unmet_by(requirements, result)
-        return
-    runs, parameter = result.runs, result.parameter if isinstance(result, Sweep) else "seed"
-    if isinstance(result, Capacity):
-        runs = tuple(run for run in runs if run.benchmark_config.rate == result.rate)
+    elif isinstance(result, Capacity):
+        runs = [run for run in result.runs if run.benchmark_config.rate == result.rate]
         if not runs:
             yield "no rate passed, so no requirement is met"
-    for run in runs:
-        which = setting(parameter, getattr(run.benchmark_config, parameter))
-        for reason in _unmet_by(requirements, run):
-            yield reason if isinstance(result, Capacity) else f"with {which}, {reason}"
+        for run in runs:
+            yield from _unmet_by(requirements, run)
+    else:
+        parameter = result.parameter if isinstance(result, Sweep) else "seed"
+        for run in result.runs:
+            which = setting(parameter, getattr(run.benchmark_config, parameter))
+            for reason in _unmet_by(requirements, run):
+                yield f"with {which}, {reason}"
 
 
 def _unmet_by(requirements: Sequence[Requirement], run: ExecutionStats) -> Iterator[str]:
     if run.overloaded:
         yield "the run was overloaded, so a longer one would not keep its figures"
-    if run.num_errors and not any(each.name == "errors" for each in requirements):
+    allows_errors = any(requirement.name == "errors" for requirement in requirements)
+    if run.num_errors and not allows_errors:
         yield f"{run.num_errors} of the calls failed; allow some with --require 'errors<1%'"
-    for each in requirements:
-        value = each.figure(run)
+    for requirement in requirements:
+        value = requirement.read(run)
         if value is None or math.isnan(value):
-            yield f"{each.text} is not met: the run has no {each.name}"
-        elif not each.holds_for(value):
-            yield f"{each.text} is not met: it is {each.shown(value)}"
+            yield f"{requirement.text} is not met: the run has no {requirement.name}"
+        elif not requirement.compare(value, requirement.limit):
+            yield f"{requirement.text} is not met: it is {requirement.show(value)}"

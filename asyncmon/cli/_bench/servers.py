@@ -26,14 +26,17 @@ def load_target(url: str, run: RunOptions) -> tuple[HttpTarget, list[Input]]:
     """The target, and the calls that --prompts or --body stand for."""
     _allow_many_connections()
     try:
-        return (_openai if run.openai else _plain)(url, run)
+        if run.openai:
+            return _openai(url, run)
+        return _plain(url, run)
     except (ImportError, ValueError) as error:
         raise CommandError(str(error)) from None
 
 
 def _plain(url: str, run: RunOptions) -> tuple[HttpTarget, list[Input]]:
     run.refuse(("model", "prompts", "max_tokens"), "is for an LLM server; add --openai")
-    headers, body = _headers(run), _body(run)
+    headers = _headers(run)
+    body = _body(run)
     if body is not None and "content-type" not in map(str.lower, headers):
         with suppress(ValueError, RecursionError):
             json.loads(body)
@@ -52,10 +55,12 @@ def _openai(url: str, run: RunOptions) -> tuple[HttpTarget, list[Input]]:
         raise CommandError('with --openai, --body is a JSON object, such as {"temperature": 0}')
     if run.max_tokens:
         fields["max_tokens"] = run.max_tokens
-    is_for_it = is_home_of_key(url, os.environ.get("OPENAI_BASE_URL"))
-    key = os.environ.get("OPENAI_API_KEY") if is_for_it else None
+    key = None
+    if is_home_of_key(url, os.environ.get("OPENAI_BASE_URL")):
+        key = os.environ.get("OPENAI_API_KEY")
     target = OpenAITarget(url, run.model, api_key=key, headers=_headers(run), body=fields)
-    return target, [((prompt,), {}) for prompt in read_prompts(run.prompts)] if run.prompts else []
+    prompts = read_prompts(run.prompts) if run.prompts else []
+    return target, [((prompt,), {}) for prompt in prompts]
 
 
 def is_home_of_key(url: str, base_url: str | None) -> bool:
@@ -65,7 +70,7 @@ def is_home_of_key(url: str, base_url: str | None) -> bool:
 
 
 def _server_of(url: str) -> tuple[str, str, int] | None:
-    """None for a bad URL, and for one that brings a login of its own."""
+    """The scheme, host and port. None for a bad URL, and for one with a login of its own."""
     try:
         parts = urlsplit(url)
         if parts.hostname and parts.username is None:
@@ -76,20 +81,28 @@ def _server_of(url: str) -> tuple[str, str, int] | None:
 
 
 def _headers(run: RunOptions) -> dict[str, str]:
-    parts = [header.partition(":") for header in run.header or ()]
-    if not all(colon for _, colon, _ in parts):  # It may be a key, so it is not quoted.
-        raise CommandError("a --header has no colon; write it as 'Name: value'")
-    return {name.strip(): value for name, _, value in parts}
+    headers = {}
+    for header in run.header or ():
+        name, colon, value = header.partition(":")
+        if not colon:  # It may be a key, so it is not quoted.
+            raise CommandError("a --header has no colon; write it as 'Name: value'")
+        headers[name.strip()] = value
+    return headers
 
 
 def _body(run: RunOptions) -> bytes | None:
     if run.body is None:
         return None
-    return Path(run.body[1:]).read_bytes() if run.body.startswith("@") else os.fsencode(run.body)
+    if run.body.startswith("@"):
+        return Path(run.body[1:]).read_bytes()
+    return os.fsencode(run.body)
 
 
 def _allow_many_connections() -> None:
-    """The usual limit of 1,024 open files, or 256 on macOS, would fail calls before the server."""
+    """Raise the limit on open files.
+
+    The usual 1,024, or 256 on macOS, would fail calls before they reach the server.
+    """
     if sys.platform != "win32":
         import resource
 

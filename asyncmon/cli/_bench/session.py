@@ -51,14 +51,15 @@ def measuring(
         benchmarks = [_benchmark(target, name, run, bus) for target in targets]
         if run.log:
             stack.enter_context(bus.register_event_handler(JsonlSink(run.log)))
-        if (torch := sys.modules.get("torch")) and not run.grad:
+        torch = sys.modules.get("torch")
+        if torch and not run.grad:
             stack.enter_context(torch.inference_mode())
         with showing_progress(bus), explained("the benchmark failed", calls_model=True):
             yield benchmarks
 
 
 def deliver(result: Result, run: RunOptions) -> None:
-    """Printed first, so that a failure to save loses nothing."""
+    """Print the result, and then save and draw it, so that a failure to save loses nothing."""
     if run.json:
         print(json.dumps(result.to_dict(), allow_nan=False))
     else:
@@ -75,19 +76,25 @@ def _benchmark(target: str, name: str | None, run: RunOptions, bus: Bus) -> Thro
     if is_url(target):  # The target names itself, without the URL's secrets.
         run.refuse(("shapes", "input_file", "device"), "is for a model, and not for a URL")
         model, calls = load_target(target, run)
-        calls = inputs.from_factory(run.input_factory) if run.input_factory else calls
+        if run.input_factory:
+            calls = inputs.from_factory(run.input_factory)
     else:
-        (model, calls), name = _model_and_calls(target, run), name or target
-    check, tokens = (find(each) if each else None for each in (run.check, run.tokens))
+        model, calls = _model_and_calls(target, run)
+        name = name or target
+    check = find(run.check) if run.check else None
+    tokens = find(run.tokens) if run.tokens else None
     with explained(f"cannot benchmark {name or 'the URL'}", calls_model=True):
         benchmark = ThroughputBenchmark(model, name=name, bus=bus, check=check, tokens=tokens)
-        for args, kwargs in inputs.moved(calls, run.device) if run.device else calls:
+        if run.device:
+            calls = inputs.moved(calls, run.device)
+        for args, kwargs in calls:
             benchmark.add_input(*args, **kwargs)
     return benchmark
 
 
 def _model_and_calls(target: str, run: RunOptions) -> tuple[object, list[Input]]:
-    if sum(map(bool, (run.shapes, run.input_file, run.input_factory))) > 1:
+    sources = [source for source in (run.shapes, run.input_file, run.input_factory) if source]
+    if len(sources) > 1:
         raise CommandError("give only one of --input, --input-file and --input-factory")
     calls = None
     if run.shapes:
@@ -97,9 +104,10 @@ def _model_and_calls(target: str, run: RunOptions) -> tuple[object, list[Input]]
     if run.device:
         require_torch("--device")
     model = load_model(target, run.device)
-    if calls is None:
-        factory = run.input_factory
-        calls = inputs.from_factory(factory) if factory else inputs.of_export(model)
+    if run.input_factory:
+        calls = inputs.from_factory(run.input_factory)
+    elif calls is None:
+        calls = inputs.of_export(model)
     return model, calls
 
 
@@ -115,7 +123,7 @@ def _showing_tracebacks() -> Iterator[None]:
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """For what the model prints, also from C or from a process caller."""
+    """Send what the model prints to stderr, also from C or from a process caller."""
     sys.stdout.flush()
     original = os.dup(1)
     os.dup2(2, 1)
