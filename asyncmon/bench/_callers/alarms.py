@@ -15,16 +15,18 @@ from asyncmon._runtime.loops import require_loop
 from asyncmon._runtime.threads import Thread
 from asyncmon._runtime.wakeup import Flag
 
-Callback = Callable[[], object]
+OnAlarm = Callable[[], object]
+
+_LONGEST_WAIT = 3600  # seconds; a lock refuses a timeout that is too long
 
 
 class Alarms:
-    """Use it as a context manager, on the loop that is to run the callbacks."""
+    """Calls back at precise times. Enter it on the loop that is to run the callbacks."""
 
     def __init__(self) -> None:
         self._loop = require_loop()
-        self._heap: list[tuple[int, int, Callback]] = []
-        self._order = itertools.count()
+        self._heap: list[tuple[int, int, OnAlarm]] = []
+        self._order = itertools.count()  # breaks ties, as callbacks cannot be compared
         self._lock = native.Lock()  # for the heap
         self._changed = Flag()
         self._closed = False
@@ -38,7 +40,7 @@ class Alarms:
         self._changed.set()
         self._thread.join()
 
-    def call_at(self, time_ns: int, callback: Callback) -> None:
+    def call_at(self, time_ns: int, callback: OnAlarm) -> None:
         entry = time_ns, next(self._order), callback
         with self._lock:
             heapq.heappush(self._heap, entry)
@@ -49,21 +51,27 @@ class Alarms:
         while due := self._wait_for_due():
             self._loop.call_soon(partial(_call_all, due))
 
-    def _wait_for_due(self) -> list[Callback]:
+    def _wait_for_due(self) -> list[OnAlarm]:
         """The callbacks whose time has come, or none once closed."""
-        heap, due = self._heap, list[Callback]()
+        heap = self._heap
+        due: list[OnAlarm] = []
         while not (due or self._closed):
             with self._lock:
                 self._changed.clear()
                 now = clock.real_ns()
-                while heap and heap[0][0] <= now:
-                    due.append(heapq.heappop(heap)[2])
-                timeout = min((heap[0][0] - now) / 1e9, 3600) if heap else None
+                timeout = None
+                while heap:
+                    time_ns, _, callback = heap[0]
+                    if time_ns > now:
+                        timeout = min((time_ns - now) / 1e9, _LONGEST_WAIT)
+                        break
+                    heapq.heappop(heap)
+                    due.append(callback)
             if not (due or self._closed):  # `clear` may have undone the closing's `set`
                 self._changed.wait(timeout)
         return due
 
 
-def _call_all(callbacks: list[Callback]) -> None:
+def _call_all(callbacks: list[OnAlarm]) -> None:
     for callback in callbacks:
         callback()

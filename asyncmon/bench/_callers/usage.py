@@ -17,12 +17,14 @@ _SAMPLE_SECONDS = 0.05
 _SHORTEST_STRETCH = 0.25
 
 
-class Usage(NamedTuple):
+class Footprint(NamedTuple):
     peak_memory: int
+    """In bytes."""
     cpu_time: float
+    """In seconds."""
 
 
-class UsageMeter:
+class FootprintMeter:
     """Watches this process's memory while it is entered, and its CPU time from `start()` on."""
 
     def __init__(self) -> None:
@@ -43,12 +45,14 @@ class UsageMeter:
     def start(self) -> None:
         self._cpu_start = time.process_time()
 
-    def read(self) -> Usage:
-        cpu_time = 0.0 if self._cpu_start is None else time.process_time() - self._cpu_start
+    def read(self) -> Footprint:
+        cpu_time = 0.0
+        if self._cpu_start is not None:
+            cpu_time = time.process_time() - self._cpu_start
         # The system's own figure misses no brief peak, but it is the run's only if it rose.
         lifetime = self._lifetime_peak()
         exact = lifetime if lifetime > self._earlier_peak else 0
-        return Usage(max(exact, self._sampled_peak, self._resident()), cpu_time)
+        return Footprint(max(exact, self._sampled_peak, self._resident()), cpu_time)
 
     def _sample(self) -> None:
         while not self._closed.wait(_SAMPLE_SECONDS):
@@ -66,7 +70,8 @@ class UsageMeter:
         if sys.platform == "linux":  # There, `getrusage` starts from the parent's peak.
             with suppress(OSError, IndexError):
                 status = Path("/proc/self/status").read_bytes()
-                return int(status.split(b"VmHWM:")[1].split()[0]) * 1024
+                kibibytes = status.split(b"VmHWM:")[1].split()[0]
+                return int(kibibytes) * 1024
             return 0
         import resource
 
@@ -82,7 +87,9 @@ class LoopMeter:
 
     def __init__(self) -> None:
         self.saturated_seconds = 0.0
-        self._elapsed, self._busy = 0.0, _thread_busy_seconds()
+        # Both as they were when the current stretch began.
+        self._elapsed = 0.0
+        self._busy = _thread_busy_seconds()
 
     def sample(self, elapsed: float, *, last: bool = False) -> None:
         stretch = elapsed - self._elapsed
@@ -90,12 +97,14 @@ class LoopMeter:
             busy = _thread_busy_seconds()
             if busy - self._busy >= BUSY * stretch:
                 self.saturated_seconds += stretch
-            self._elapsed, self._busy = elapsed, busy
+            self._elapsed = elapsed
+            self._busy = busy
 
 
 def _thread_busy_seconds() -> float:
     """How long this thread has run and, on Linux, has been waiting for a core to run on."""
     waited = 0.0
     with suppress(OSError):
-        waited = int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+        figures = Path("/proc/thread-self/schedstat").read_text().split()
+        waited = int(figures[1]) / 1e9
     return time.thread_time() + waited

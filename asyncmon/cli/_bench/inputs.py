@@ -1,33 +1,35 @@
 """The arguments of the model's calls: from shapes, a tensor file or a factory."""
 
+import itertools
 import re
 import sys
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from asyncmon.bench._callers.workload import Input
 from asyncmon.cli._bench.failures import explained, refuse_placeholder, require_torch
 from asyncmon.cli._bench.importing import find
 from asyncmon.cli._errors import CommandError
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
-
 _SHAPE = re.compile(
     r"(?:(?P<name>[^\W\d]\w*)=)?(?P<sizes>\d+(?:x\d+)*|scalar)(?::(?P<dtype>\w+))?(?::(?P<top>\d+))?"
 )
-_MOST_CALLS = 10_000
+_MOST_CALLS = 10_000  # to take from an iterator, which may never end
 
 
-def from_shapes(shapes: Sequence[str], seed: int) -> list[Call]:
+def from_shapes(shapes: Sequence[str], seed: int) -> list[Input]:
     """One call, with one random tensor for each shape."""
-    args, kwargs = [], {}
+    args = []
+    kwargs = {}
     for index, text in enumerate(shapes):
-        if not (shape := _SHAPE.fullmatch(text.strip())):
+        shape = _SHAPE.fullmatch(text.strip())
+        if not shape:
             raise CommandError(
                 f"--input {text!r} is no shape; write 8x3x224x224, 8x128:int64:30000 or "
                 "mask=8x128:bool, or give a file to --input-file"
@@ -59,8 +61,8 @@ def _random_tensor(shape: re.Match[str], seed: int) -> Any:
     return torch.randn(sizes, generator=generator).to(dtype)
 
 
-def from_file(path: Path) -> list[Call]:
-    """Nothing but tensors, numbers, text and their containers is ever unpickled."""
+def from_file(path: Path) -> list[Input]:
+    """The calls in a file. Only tensors, numbers, text and their containers are unpickled."""
     refuse_placeholder(path)
     require_torch("--input-file")
     with path.open("rb") as file:
@@ -94,7 +96,9 @@ def _numpy_file(path: Path) -> object:
         tensors = {name: torch.from_numpy(array) for name, array in saved.items()}
     # `savez` numbers the arrays that it is given without a name.
     numbered = [f"arr_{index}" for index in range(len(tensors))]
-    return tuple(map(tensors.get, numbered)) if set(numbered) == set(tensors) else tensors
+    if set(numbered) == set(tensors):
+        return tuple(tensors[name] for name in numbered)
+    return tensors
 
 
 def _safetensors_file(path: Path) -> object:
@@ -118,14 +122,16 @@ def _torch_file(path: Path) -> object:
         ) from error
 
 
-def from_factory(reference: str) -> list[Call]:
-    factory = find(reference)
+def from_factory(reference: str) -> list[Input]:
+    """The calls that the reference names, or that the function which it names returns."""
+    found = find(reference)
     with explained(f"{reference} failed"):
-        is_function = callable(factory) and not reference.endswith("()")
-        return _calls(factory() if is_function else factory, reference)
+        if callable(found) and not reference.endswith("()"):
+            found = found()
+        return _calls(found, reference)
 
 
-def of_export(model: Any) -> list[Call]:
+def of_export(model: Any) -> list[Input]:
     """The example that an export carries. For any other model, a call without arguments."""
     torch = sys.modules.get("torch")
     if torch and isinstance(model, torch.export.ExportedProgram) and model.example_inputs:
@@ -133,23 +139,31 @@ def of_export(model: Any) -> list[Call]:
     return [((), {})]
 
 
-def _calls(given: object, source: str) -> list[Call]:
+def _calls(given: object, source: str) -> list[Input]:
     """A list or an iterator holds several calls."""
-    calls: list[Call] = []
-    for call in given if isinstance(given, list | Iterator) else [given]:
-        if len(calls) == _MOST_CALLS and not isinstance(given, list):  # it may never end
-            break
-        if isinstance(call, Mapping):
-            calls.append(((), dict(call)))
-        else:
-            calls.append((call if isinstance(call, tuple) else (call,), {}))
+    values: Iterable[object]
+    if isinstance(given, list):
+        values = given
+    elif isinstance(given, Iterator):
+        values = itertools.islice(given, _MOST_CALLS)
+    else:
+        values = [given]
+    calls = [_as_input(value) for value in values]
     if not calls or given is None:
         raise CommandError(f"{source} gives no input; it needs a value, a tuple, a dict or a list")
     return calls
 
 
+def _as_input(value: object) -> Input:
+    if isinstance(value, Mapping):
+        return (), dict(value)
+    if isinstance(value, tuple):
+        return value, {}
+    return (value,), {}
+
+
 def moved(value: Any, device: str) -> Any:
-    """With its tensors on the device."""
+    """A copy of the value, with its tensors on the device."""
     import torch
 
     if isinstance(value, torch.Tensor):
