@@ -67,7 +67,7 @@ _COLUMNS: dict[str, Callable[[Summary], float]] = {
 def check_aggregations(aggregations: Iterable[Aggregation]) -> Aggregations:
     is_many = isinstance(aggregations, Iterable) and not isinstance(aggregations, str)
     chosen = tuple(aggregations) if is_many else ()
-    if not is_many or not all(isinstance(each, Aggregation) for each in chosen):
+    if not is_many or not all(isinstance(item, Aggregation) for item in chosen):
         raise TypeError(
             "aggregations must be an iterable of Aggregation, such as "
             f"[Aggregation.MEAN, Aggregation.P99], not {brief(chosen or aggregations)}"
@@ -76,7 +76,7 @@ def check_aggregations(aggregations: Iterable[Aggregation]) -> Aggregations:
 
 
 def column_names(aggregations: Aggregations) -> list[str]:
-    return [each.name.lower() for each in aggregations]
+    return [aggregation.name.lower() for aggregation in aggregations]
 
 
 def compute_columns(
@@ -87,9 +87,12 @@ def compute_columns(
     for name in names:
         if name != "rate":
             columns[name] = _COLUMNS[name](summary)
+        elif span_ns <= 0:
+            columns[name] = math.nan
         else:
-            amount = _COLUMNS["count" if unit in SECONDS and kind != "counter" else "sum"](summary)
-            columns[name] = amount / (span_ns / 1e9) if span_ns > 0 else math.nan
+            are_durations = unit in SECONDS and kind != "counter"
+            amount = summary.count if are_durations else summary.sum
+            columns[name] = amount / (span_ns / 1e9)
     if summary.nonfinite:
         columns["nonfinite"] = float(summary.nonfinite)
     return columns

@@ -43,21 +43,25 @@ class Buckets(NamedTuple):
 
 
 def as_mapping(side: Side | None) -> Mapping[int, float]:
-    return MappingProxyType(dict(zip(side.indexes, side.weights, strict=True)) if side else {})
+    side = side or NO_SIDE
+    return MappingProxyType(dict(zip(side.indexes, side.weights, strict=True)))
 
 
 def side_of_sorted(magnitudes: list[float]) -> Side | None:
     """The buckets of a few positive values in ascending order."""
     indexes: list[int] = []
     weights: list[float] = []
-    ceil, log2, previous = math.ceil, math.log2, None
+    ceil = math.ceil  # locals are quicker in the loop
+    log2 = math.log2
+    previous = None
     for magnitude in magnitudes:
         index = ceil(log2(magnitude) * _PER_DOUBLING) - 1
         if index == previous:
             weights[-1] += 1
         else:
-            indexes.append(previous := index)
+            indexes.append(index)
             weights.append(1)
+            previous = index
     return Side(indexes, weights) if indexes else None
 
 
@@ -69,11 +73,14 @@ def fill(
         return 0, None, _side(values, weights)
 
     def side(members: NDArray[np.intp]) -> Side | None:
-        return _side(np.abs(values.take(members)), None if weights is None else weights[members])
+        their_weights = None if weights is None else weights[members]
+        return _side(np.abs(values.take(members)), their_weights)
 
-    zeros = values == 0
-    zero = int(np.count_nonzero(zeros)) if weights is None else float(weights[zeros].sum())
-    return zero or 0, side(np.flatnonzero(values < 0)), side(np.flatnonzero(values > 0))
+    is_zero = values == 0
+    zero = int(np.count_nonzero(is_zero)) if weights is None else float(weights[is_zero].sum())
+    negative = side(np.flatnonzero(values < 0))
+    positive = side(np.flatnonzero(values > 0))
+    return zero or 0, negative, positive  # 0, unlike 0.0, is left out of what is stored
 
 
 def _side(magnitudes: Floats, weights: Floats | None) -> Side | None:
@@ -92,11 +99,12 @@ def gather(indexes: NDArray[np.intp], weights: NDArray[Any] | None, counts: bool
     indexes -= first
     totals = np.bincount(indexes, weights)
     used = totals.nonzero()[0]
-    return Side((used + first).tolist(), totals[used].astype(int if counts else float).tolist())
+    used_totals = totals[used].astype(int if counts else float)
+    return Side((used + first).tolist(), used_totals.tolist())
 
 
 def add_sides(sides: Iterable[Side | None], counts: bool) -> Side | None:
-    """`counts` says that the weights are whole numbers."""
+    """Add up their buckets. `counts` says that the weights are whole numbers."""
     used = list(filter(None, sides))
     if len(used) < 2:
         return used[0] if used else None

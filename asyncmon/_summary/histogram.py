@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from asyncmon._summary.numbers import Floats
 from asyncmon._summary.summary import Summary
 
 _WIDE = 10  # a ratio of max to min beyond which equal bins would hide the bulk
@@ -17,21 +18,31 @@ class Histogram(NamedTuple):
 
 
 def histogram(summary: Summary, most_bins: int) -> Histogram:
-    """For a summary that has weight."""
-    low, high = summary.min, summary.max
+    """Pool the buckets of a summary that has weight."""
+    low = summary.min
+    high = summary.max
     scale, negative, zero, positive = summary.buckets
     logarithmic = low > 0 and high > low * _WIDE
     with np.errstate(all="ignore"):
-        sizes = np.exp2((np.array([*negative, *positive], float) + 0.5) / 2**scale)
-        sizes[: len(negative)] *= -1
+        indexes = np.array([*negative, *positive], float)
+        middles = np.exp2((indexes + 0.5) / 2**scale)
+        middles[: len(negative)] *= -1
         if logarithmic:
             edges = np.geomspace(low, high, most_bins + 1)
         else:
-            reach = max(abs(low), abs(high)) or 1
-            buckets = (high / reach - low / reach) / (2 ** (2**-scale) - 1)
-            count = min(max(int(buckets / _BUCKETS_IN_A_BIN), 1), most_bins)
-            shares = np.linspace(0, 1, count + 1)
-            edges = low * (1 - shares) + high * shares
-    bins = np.searchsorted(edges[1:-1], np.append(sizes, 0).clip(low, high))
-    weights = np.bincount(bins, [*negative.values(), *positive.values(), zero], len(edges) - 1)
-    return Histogram(edges.tolist(), weights.tolist(), logarithmic)
+            edges = _equal_edges(low, high, scale, most_bins)
+    values = np.append(middles, 0).clip(low, high)
+    weights = [*negative.values(), *positive.values(), zero]
+    bins = np.searchsorted(edges[1:-1], values)
+    pooled = np.bincount(bins, weights, len(edges) - 1)
+    return Histogram(edges.tolist(), pooled.tolist(), logarithmic)
+
+
+def _equal_edges(low: float, high: float, scale: int, most_bins: int) -> Floats:
+    """It never works out `high - low`, which may overflow."""
+    reach = max(abs(low), abs(high)) or 1
+    bucket_width = 2 ** (2**-scale) - 1  # of the widest, as a share of the reach
+    buckets = (high / reach - low / reach) / bucket_width
+    count = min(max(int(buckets / _BUCKETS_IN_A_BIN), 1), most_bins)
+    shares = np.linspace(0, 1, count + 1)
+    return low * (1 - shares) + high * shares

@@ -15,6 +15,7 @@ def samples_needed(quantile: float) -> int:
 
 
 def binomial_cdf(successes: int, trials: int, chance: float) -> float:
+    """The probability of at most this many successes."""
     k = np.arange(1, successes + 1)
     steps = np.log((trials - k + 1) / k * chance / (1 - chance))
     logs = trials * math.log1p(-chance) + np.concatenate(([0], steps.cumsum()))
@@ -25,7 +26,8 @@ def t_critical(freedom: float) -> float:
     """The value that Student's |t| exceeds with probability ALPHA."""
     # With t = sqrt(freedom) * tan(angle), the angle's density is cos(angle) ** (freedom - 1).
     angles = np.linspace(0, math.pi / 2, 20_001)
-    density = np.cos((angles[:-1] + angles[1:]) / 2) ** (freedom - 1)
+    middles = (angles[:-1] + angles[1:]) / 2
+    density = np.cos(middles) ** (freedom - 1)
     mass = np.concatenate(([0], density.cumsum())) / density.sum()
     return math.sqrt(freedom) * math.tan(np.interp(1 - ALPHA, mass, angles))
 
@@ -37,7 +39,8 @@ def ratio_interval(old: np.ndarray, new: np.ndarray, *, paired: bool) -> tuple[f
     since a rare stall is part of a mean. Each end of the interval is the wider of two methods'.
     """
     ratio = float(_mean(new) / _mean(old))
-    margin = math.exp(min(_t_margin(_influence(old), _influence(new), paired), 300))
+    log_margin = _t_margin(_influence(old), _influence(new), paired)
+    margin = math.exp(min(log_margin, 300))
     low = np.quantile(_resampled_ratios(old, new, paired, -1), ALPHA / 2)
     high = np.quantile(_resampled_ratios(old, new, paired, +1), 1 - ALPHA / 2)
     return ratio, min(ratio / margin, float(low)), max(ratio * margin, float(high))
@@ -57,9 +60,11 @@ def _t_margin(old: np.ndarray, new: np.ndarray, paired: bool) -> float:
     """Student's or Welch's. It is right for few repeats, but too narrow where a few stand out."""
     parts = [new - old] if paired else [old, new]
     variances = np.array([len(part) * part.var(ddof=1) for part in parts])
-    if (variance := variances.sum()) < 1e-30:
+    variance = variances.sum()
+    if variance < 1e-30:
         return 0.0
-    freedom = variance**2 / (variances**2 / [len(part) - 1 for part in parts]).sum()
+    freedoms = [len(part) - 1 for part in parts]
+    freedom = variance**2 / (variances**2 / freedoms).sum()
     return t_critical(freedom) * math.sqrt(variance)
 
 
@@ -76,16 +81,20 @@ def _resampled_ratios(old: np.ndarray, new: np.ndarray, paired: bool, side: int)
         return random.standard_gamma(shapes, (_DRAWS, len(shapes)))
 
     if paired:
-        old_weights = new_weights = weights(_influence(new) - _influence(old))
+        old_weights = weights(_influence(new) - _influence(old))
+        new_weights = old_weights
     else:
-        old_weights, new_weights = weights(-_influence(old)), weights(_influence(new))
-    (old_sum, old_count), (new_sum, new_count) = (old_weights @ old).T, (new_weights @ new).T
+        old_weights = weights(-_influence(old))
+        new_weights = weights(_influence(new))
+    old_sum, old_count = (old_weights @ old).T
+    new_sum, new_count = (new_weights @ new).T
     return new_sum / new_count / (old_sum / old_count)  # type: ignore[no-any-return]
 
 
 def drifts(values: np.ndarray) -> bool:
     """Whether neighbours are more alike than chance explains, by von Neumann's test."""
-    count, squares = len(values), ((values - values.mean()) ** 2).sum()
+    count = len(values)
+    squares = ((values - values.mean()) ** 2).sum()
     if count < 4 or np.ptp(values) <= 1e-9 * values.max():
         return False
     likeness = 1 - (np.diff(values) ** 2).sum() / (2 * squares)

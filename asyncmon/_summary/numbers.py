@@ -70,14 +70,18 @@ def as_arrays(values: Any, weights: Any = None) -> tuple[Floats, Floats | None]:
     if shares.dtype == bool:
         return samples[shares], None
     shares = shares.astype(np.float64).ravel()
-    if not (valid := (shares >= 0) & (shares < math.inf)).all():
-        raise ValueError(f"weights must be finite and 0 or more, not {shares[~valid][0]}")
-    return samples.ravel()[shares > 0], shares[shares > 0]
+    is_valid = (shares >= 0) & (shares < math.inf)
+    if not is_valid.all():
+        raise ValueError(f"weights must be finite and 0 or more, not {shares[~is_valid][0]}")
+    has_weight = shares > 0
+    return samples.ravel()[has_weight], shares[has_weight]
 
 
 def require_fit(values: tuple[int, ...], weights: tuple[int, ...]) -> None:
-    pairs = zip(reversed(values), reversed(weights), strict=False)
-    if len(weights) > len(values) or any(theirs not in (ours, 1) for ours, theirs in pairs):
+    """Raise `ValueError` unless the weights' shape broadcasts to that of the values."""
+    axes = zip(reversed(values), reversed(weights), strict=False)
+    axes_fit = all(theirs in (ours, 1) for ours, theirs in axes)
+    if len(weights) > len(values) or not axes_fit:
         raise ValueError(
             f"weights of shape {tuple(weights)} do not fit values of shape {tuple(values)}; "
             "give one weight for each value"
@@ -85,7 +89,7 @@ def require_fit(values: tuple[int, ...], weights: tuple[int, ...]) -> None:
 
 
 def pack(floats: list[Any] | tuple[Any, ...]) -> Floats:
-    """Raises `struct.error` if an item is no number. It takes a third of `np.array`'s time."""
+    """An array, in a third of `np.array`'s time. Raises `struct.error` if an item is no number."""
     if len(floats) <= _PACK_CHUNK:
         return np.frombuffer(struct.Struct(f"{len(floats)}d").pack(*floats))
     starts = range(0, len(floats), _PACK_CHUNK)
@@ -100,14 +104,15 @@ def _array(values: Any, what: str) -> NDArray[Any]:
     elif isinstance(values, Iterable) and not (
         isinstance(values, str | bytes) or hasattr(values, "__array__")
     ):
-        values = values if isinstance(values, list | tuple) else list(values)
+        if not isinstance(values, list | tuple):
+            values = list(values)
         if values and is_tensor(values[0]):
-            values = [_array(each, what) for each in values]
+            values = [_array(tensor, what) for tensor in values]
         elif values and type(values[0]) is float:
             with contextlib.suppress(struct.error):
                 return pack(values)
     array = np.asarray(values)
     if array.dtype.kind in "biuf":
         return array
-    numbers = [as_float(each, f"each of {what}") for each in np.asarray(values, object).flat]
+    numbers = [as_float(value, f"each of {what}") for value in np.asarray(values, object).flat]
     return np.array(numbers).reshape(array.shape)

@@ -65,7 +65,8 @@ class Summary(
     @staticmethod
     def merge(summaries: Iterable["Summary"]) -> "Summary":
         """The summary of all their samples together. `last` follows the order given."""
-        parts = list(summaries) if isinstance(summaries, Iterable) else None
+        is_iterable = isinstance(summaries, Iterable) or hasattr(summaries, "__getitem__")
+        parts = list(summaries) if is_iterable else None
         if parts is None or not all(isinstance(part, Summary) for part in parts):
             raise TypeError(f"merge takes an iterable of Summary, not {brief(summaries)}")
         return merge(parts)
@@ -171,6 +172,8 @@ class Summary(
             return NotImplemented
         # Stored summaries may lack `whole`.
         return self.to_dict() | {"whole": None} == other.to_dict() | {"whole": None}
+
+    __ne__ = object.__ne__  # the opposite of `__eq__`, where a Struct's would compare identities
 
     def __hash__(self) -> int:
         return hash((self.count, self.nonfinite, self.weight))
@@ -306,7 +309,7 @@ def merge(parts: Sequence[Summary]) -> Summary:
     if len(parts) == 1:
         return parts[0]
     nonfinite = sum([part._nonfinite for part in parts])
-    parts = [part for part in parts if part.count]
+    parts = [part for part in parts if part._count]  # noqa: SLF001 (the property costs a call)
     if not parts:
         return of_nonfinite(nonfinite)
     _, counts, sums, lows, highs, lasts, m2s, weights, _, zeros, negatives, positives, wholes = zip(
@@ -322,7 +325,10 @@ def merge(parts: Sequence[Summary]) -> Summary:
     m2 = float(sum(m2s))
     for share, own_sum, own_low, own_high in zip(shares, sums, lows, highs, strict=True):
         if share:
-            distance = _clamped(own_sum / share, own_low, own_high) - mean
+            own_mean = own_sum / share
+            if not own_low <= own_mean <= own_high:  # rare, so most parts cost no call
+                own_mean = _clamped(own_mean, own_low, own_high)
+            distance = own_mean - mean
             m2 += share * distance * distance
     return Summary(
         _version=VERSION,
@@ -346,9 +352,11 @@ def merged_m2(weights: Floats, sums: Floats, lows: Floats, highs: Floats, m2s: F
     weight = float(weights.sum())
     if not weight:
         return float(m2s.sum())
-    mean = _clamped(float(sums.sum()) / weight, float(lows.min()), float(highs.max()))
+    total = float(sums.sum())
+    mean = _clamped(total / weight, float(lows.min()), float(highs.max()))
     distances = np.clip(sums / weights, lows, highs) - mean
-    return float(m2s.sum() + (weights * distances * distances)[weights > 0].sum())
+    squares = weights * distances * distances
+    return float(m2s.sum() + squares[weights > 0].sum())
 
 
 def _clamped(mean: float, low: float, high: float) -> float:
@@ -370,7 +378,8 @@ def _measure_in_chunks(values: Floats, weights: Floats | None) -> Summary:
         parts = []
         for start in range(0, len(values), _CHUNK):
             chunk = slice(start, start + _CHUNK)
-            parts.append(_measure(values[chunk], None if weights is None else weights[chunk]))
+            their_weights = None if weights is None else weights[chunk]
+            parts.append(_measure(values[chunk], their_weights))
         return merge(parts)
 
 

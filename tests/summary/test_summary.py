@@ -121,6 +121,34 @@ def test_an_empty_summary_makes_up_no_numbers():
     assert np.isnan([empty.mean, empty.min, empty.max, empty.stddev, empty.quantile(0.5)]).all()
 
 
+def test_the_constructor_takes_no_samples():
+    with pytest.raises(TypeError):
+        Summary([1, 2])
+
+
+@pytest.mark.parametrize("name", ["count", "sum", "min", "weight", "anything_else"])
+def test_a_summary_cannot_be_changed(name):
+    summary = Summary.of([1, 2])
+    with pytest.raises(AttributeError):
+        setattr(summary, name, 5)
+    assert summary == Summary.of([1, 2])
+
+
+def test_summaries_differ_only_if_they_are_not_equal():
+    summary = Summary.of([1, 2])
+    assert (summary != Summary.of([1, 2])) is False
+    assert summary != Summary.of([1, 3])
+    assert summary != 3
+
+
+def test_merge_takes_whatever_a_for_loop_does():
+    class Indexed:
+        def __getitem__(self, index):
+            return [Summary.of([1]), Summary.of([2])][index]
+
+    assert Summary.merge(Indexed()) == Summary.merge(iter(Indexed())) == Summary.of([1, 2])
+
+
 def test_constant_samples_have_no_deviation():
     summary = Summary.merge([Summary.of([0.1] * 3), Summary.of([0.1] * 7)])
     assert (summary.mean, summary.stddev, summary.quantile(0.5)) == (0.1, 0, 0.1)
