@@ -21,32 +21,39 @@ class Increments:
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self._pid: int | None = None  # a fork closes the tap
+        self._pid: int | None = None  # of the process that opened the tap, as a fork closes it
 
     def take(self) -> list[Increment]:
-        taken = self._tap.read(clear=True) if self._pid == os.getpid() else self._begin()
-        return [each for each in taken if each[0].kind != "gauge"] + self._losses()
+        """What was recorded and lost since the last call. Gauges have no increments."""
+        is_open = self._pid == os.getpid()
+        taken = self._tap.read(clear=True) if is_open else self._begin()
+        recorded = [(info, aggregate) for info, aggregate in taken if info.kind != "gauge"]
+        return recorded + self._losses()
 
     def _begin(self) -> list[Increment]:
+        """Open the tap, and return all that came before it."""
         totals = self._registry.windows.totals
-        self._tap = tap = Tap(self._registry)
+        tap = Tap(self._registry)
+        self._tap = tap
         self._pid = os.getpid()
-        self._lost: dict[tuple[str, str], int] = {}
+        self._lost: dict[tuple[str, str], int] = {}  # as of the last `take`
         weakref.finalize(self, lock.run, totals.close_tap, tap).atexit = False
 
-        def so_far(total: Total) -> list[Part]:
+        def so_far(total: Total) -> tuple[SeriesInfo, list[Part]]:
             total.take(tap)  # what it has gathered already is in the total too
-            return total.parts(CUMULATIVE)
+            return total.info, total.parts(CUMULATIVE)
 
-        found = lock.read(lambda: [(x.info, so_far(x)) for x in list(totals.by_key.values())])
+        found = lock.read(lambda: [so_far(total) for total in list(totals.by_key.values())])
         return [(info, summarise(parts)) for info, parts in found if parts]
 
     def _losses(self) -> list[Increment]:
         found = []
-        for key, lost in self._registry.router.losses.counts.copy().items():
-            before, self._lost[key] = self._lost.get(key, 0), lost.value
-            if (count := self._lost[key] - before) > 0:
-                info = SeriesInfo(key[0], (("handler", key[1]),))
+        for (name, handler), lost in self._registry.router.losses.counts.copy().items():
+            so_far = lost.value
+            count = so_far - self._lost.get((name, handler), 0)
+            self._lost[name, handler] = so_far
+            if count > 0:
+                info = SeriesInfo(name, (("handler", handler),))
                 found.append((info, Aggregate(repeated(1.0, count))))
         return found
 

@@ -16,7 +16,9 @@ from asyncmon._runtime.warn import warn_once
 def numbers_in(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[Any]:
     """Each name and number. Nested keys join with "/", and all else is skipped with a warning."""
     for key, value in list(values.items()):
-        name = key if not prefix and type(key) is str else f"{prefix}{key}"
+        name = key
+        if prefix or type(key) is not str:
+            name = f"{prefix}{key}"
         if type(value) is float or _is_number(value):
             yield name, value
         elif isinstance(value, Mapping) and depth < MAX_NESTING:

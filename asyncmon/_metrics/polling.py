@@ -23,13 +23,16 @@ PATIENCE = 1.0  # seconds, after which a call counts as hanging
 
 
 class Poll:
-    """While its function fails or hangs, the gauge has no value rather than an old one."""
+    """Sets a gauge to what a function returns. While that fails or hangs, it has no value."""
 
     def __init__(self, cell: GaugeCell, read: Callable[[], SupportsFloat], losses: Losses) -> None:
-        self._cell, self._read, self._losses = cell, read, losses
+        self._cell = cell
+        self._read = read
+        self._losses = losses
         self._jobs = JobQueue()
         self._began_ns: int | None = None  # of the call that is running
-        self._is_failing = self._has_warned = False
+        self._is_failing = False
+        self._has_warned = False
         self.is_active = True
         greenlets.notice_host()
         _polls.add(self)
@@ -37,15 +40,16 @@ class Poll:
         _polling.start()
 
     def request(self, is_urgent: bool = False) -> None:
-        """An urgent call queues behind a running one, which may have read an older value."""
-        if self._jobs.backlog() < 1 + (is_urgent and not self._is_hanging()):
+        """Queue a call. An urgent one may wait behind another, which may read an older value."""
+        calls = self._jobs.backlog()
+        if calls < 1 or (calls < 2 and is_urgent and not self._is_hanging()):
             self._jobs.post(self._call)
         elif self._is_hanging() and not self._is_failing:
             self._fail(f"has not returned for {PATIENCE:g} s", None)
 
     def wait(self, deadline: Deadline) -> None:
         if not self._is_hanging() and not self._jobs.wait(deadline.left):
-            self.request()
+            self.request()  # which reports it, if it hangs by now
 
     def _is_hanging(self) -> bool:
         began = self._began_ns
@@ -78,12 +82,14 @@ class Poll:
 
 def poll_now(polls: Iterable[Poll] | None = None) -> None:
     """Call these functions, or all, and give them a moment to return."""
-    active = [each for each in (_polls if polls is None else polls) if each.is_active]
+    if polls is None:
+        polls = _polls
+    active = [poll for poll in polls if poll.is_active]
     deadline = Deadline(PATIENCE)
-    for each in active:
-        each.request(is_urgent=True)
-    for each in active:
-        each.wait(deadline)
+    for poll in active:
+        poll.request(is_urgent=True)
+    for poll in active:
+        poll.wait(deadline)
 
 
 def _next_poll_in() -> float | None:
@@ -98,9 +104,9 @@ def _poll_all() -> None:
 
 
 def _reset_in_child() -> None:
-    """What the functions look at is the parent's."""
-    for each in _polls:
-        each.is_active = False
+    """Stop polling, since what the functions look at is the parent's."""
+    for poll in _polls:
+        poll.is_active = False
 
 
 _polls: OrderedWeakSet[Poll] = OrderedWeakSet()

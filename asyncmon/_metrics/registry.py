@@ -13,7 +13,7 @@ from asyncmon._events.names import SPAN_EVENT
 from asyncmon._events.router import Router
 from asyncmon._metrics.polling import Poll
 from asyncmon._metrics.series.cell import Cell
-from asyncmon._metrics.series.family import Address, Family
+from asyncmon._metrics.series.family import Family, FamilyAddress
 from asyncmon._metrics.series.info import Key, SeriesInfo, check_kinds
 from asyncmon._metrics.series.labels import LabelKey, Labels, label_key
 from asyncmon._metrics.series.totals import MAX_SERIES, overflow_name
@@ -41,15 +41,21 @@ registries: OrderedWeakSet["Registry"] = OrderedWeakSet()
 
 
 class Registry:
-    """It is in no reference cycle until a handle is asked for, so a dropped bus goes at once."""
+    """Finds or makes a series by its name and labels, and holds the parts of a bus together.
+
+    It is in no reference cycle until a handle is asked for, so a dropped bus goes at once.
+    """
 
     def __init__(self) -> None:
-        self.router = router = Router()
+        router = Router()
+        blocks = Blocks()
+        self.router = router
         self.windows = Windows(router)
-        self.blocks = blocks = Blocks()
-        self.token = os.urandom(16)
+        self.blocks = blocks
+        self.token = os.urandom(16)  # names the bus in pickles and in other processes
         self.born_ns = clock.wall_ns()
         self.families: dict[str, Family] = {}
+        self.kinds: dict[str, Kind] = {}  # also of `Stat` objects, whose totals outlive them
         self.polls: dict[Key, Poll] = {}
         self.remote_in_flight: dict[Hashable, dict[Key, int]] = {}  # by the process that told
         self.frames_awaited = 0  # of actors: later ones have come, and these still may
@@ -59,7 +65,6 @@ class Registry:
         self.known_counters: dict[Hashable, Any] = {}
         self.known_gauges: dict[Hashable, Any] = {}
         self._handles: dict[tuple[type, Cell], Any] = {}
-        self._kinds: dict[str, Kind] = {}  # also of `Stat` objects, whose totals outlive them
         self._own_families: OrderedWeakSet[Family] = OrderedWeakSet()
         self._timed: OrderedWeakSet[TimedSeries] = OrderedWeakSet()
         router.on_change.append(lambda: _follow_span_handlers(router, blocks))
@@ -68,23 +73,24 @@ class Registry:
 
     def family(self, wanted: SeriesInfo) -> Family:
         """The family that is found by this name, with what `wanted` declares."""
-        name = wanted.name
-        if name not in self.families and len(self.families) >= MAX_NAMES:
+        if wanted.name not in self.families and len(self.families) >= MAX_NAMES:
+            overflow = overflow_name(wanted.kind)
             warn_once(
                 (Registry, self.token),
-                f"there are {MAX_NAMES} stat names, so {brief(name)} and later ones are recorded "
-                f"as {overflow_name(wanted.kind)!r}; keep ids and other unbounded values out of "
-                "names",
+                f"there are {MAX_NAMES} stat names, so {brief(wanted.name)} and later ones are "
+                f"recorded as {overflow!r}; keep ids and other unbounded values out of names",
             )
-            wanted = SeriesInfo(name := overflow_name(wanted.kind), kind=wanted.kind)
-        if (family := self.families.get(name)) is None:
-            family = self.families.setdefault(name, self._new_family(wanted, is_named=True))
+            wanted = SeriesInfo(overflow, kind=wanted.kind)
+        family = self.families.get(wanted.name)
+        if family is None:
+            family = self.families.setdefault(wanted.name, self._new_family(wanted, is_named=True))
         family.declare(wanted)
         return family
 
     def own_family(self, info: SeriesInfo) -> Family:
         """A family for one `Stat` object."""
-        self._own_families.add(family := self._new_family(info, is_named=False))
+        family = self._new_family(info, is_named=False)
+        self._own_families.add(family)
         return family
 
     def family_like(self, info: SeriesInfo) -> Family:
@@ -93,9 +99,10 @@ class Registry:
         Where options conflict, those of this process hold. Where kinds do, it raises `ValueError`.
         """
         family = self.families.get(info.name)
-        if family is None and info.name in self._kinds:
-            kin = [each for each in self._own_families if each.info.name == info.name]
-            family = max(kin, key=lambda each: info.labels in each.cells, default=None)
+        if family is None and info.name in self.kinds:
+            namesakes = [own for own in self._own_families if own.info.name == info.name]
+            # One that has these labels, if any has.
+            family = max(namesakes, key=lambda own: info.labels in own.cells, default=None)
         if family is None:
             return self.family(replace(info, max_samples=None))
         check_kinds(info.name, family.info.kind, info.kind)
@@ -115,19 +122,26 @@ class Registry:
         if (series := look_up(self.known_timers, name, labels)) is not None:
             return series
         key = label_key(labels)
-        series = self.timed(self.family(SeriesInfo(check_name(name), kind="timer")), key)
+        family = self.family(SeriesInfo(check_name(name), kind="timer"))
+        series = self.timed(family, key)
         return self.remember(self.known_timers, name, labels, series.cell, series)
 
     def timed(self, family: Family, labels: LabelKey) -> TimedSeries:
+        """What this series' timers share. There is one for each series that is found by name."""
+
         def make() -> TimedSeries:
-            self._timed.add(series := TimedSeries(family, labels, self.blocks, self.router))
+            series = TimedSeries(family, labels, self.blocks, self.router)
+            self._timed.add(series)
             return series
 
-        return self.handle(TimedSeries, family.cell(labels), make) if family.is_named else make()
+        if not family.is_named:
+            return make()
+        return self.handle(TimedSeries, family.cell(labels), make)
 
     def handle(self, kind: type[T], cell: Cell, make: Callable[[], T]) -> T:
         """The one object of this type for a cell that is found by name."""
-        found: T = self._handles.get((kind, cell)) or self._handles.setdefault((kind, cell), make())
+        key = (kind, cell)
+        found: T = self._handles.get(key) or self._handles.setdefault(key, make())
         return found
 
     def remember(self, known: dict[Hashable, T], name: str, labels: Any, cell: Cell, found: T) -> T:
@@ -136,20 +150,39 @@ class Registry:
             return found
         if labels is None:
             known[name] = found
-        elif (
-            _STABLE_TYPES.issuperset(map(type, labels.values()))
+            return found
+        types = set(map(type, labels.values()))
+        if (
+            types <= _STABLE_TYPES
             and cell.info.labels == label_key(labels)
             and len(known) < 2 * MAX_SERIES
         ):
-            is_text = set(map(type, labels.values())) <= {str}
-            known[(name, *labels.items()) if is_text else _typed_key(name, labels)] = found
+            key = (name, *labels.items()) if types <= {str} else _typed_key(name, labels)
+            known[key] = found
         return found
+
+    def forget_dropped_series(self) -> None:
+        """After series were taken out of `families`: find none of them by a short cut or handle."""
+        kept: set[Cell] = set()
+        for family in list(self.families.values()):
+            kept.update(family.cells.values())
+        self._handles = {
+            (kind, cell): handle for (kind, cell), handle in self._handles.items() if cell in kept
+        }
+        self.known_cells.clear()
+        self.known_timers.clear()
+        self.known_counters.clear()
+        self.known_gauges.clear()
 
     def timed_series(self) -> list[TimedSeries]:
         return list(self._timed)
 
     def in_flight(self) -> list[Flight]:
-        return [flight for series in self._timed if series.running for flight in flights_of(series)]
+        flights: list[Flight] = []
+        for series in self._timed:
+            if series.running:
+                flights += flights_of(series)
+        return flights
 
     def count_in_flight(self) -> Counter[Key]:
         """By each block's labels as they are now, with those of other processes."""
@@ -158,38 +191,11 @@ class Registry:
             counts.update(theirs)
         return counts
 
-    def checkpoint(self) -> Callable[[], None]:
-        """A function that puts the names, their options and their series back as they are now."""
-        families = {each: (each.info, set(each.cells)) for each in list(self.families.values())}
-        kinds, polls, length = self._kinds.copy(), self.polls.copy(), self.windows.default_length
-
-        def restore() -> None:
-            for poll in set(self.polls.values()) - set(polls.values()):
-                poll.is_active = False
-            self._kinds, self.polls = kinds, polls
-            self.windows.set_default_length(length)
-            # A handle that is held elsewhere keeps working, on its own.
-            self.families = {family.info.name: family for family in families}
-            for family, (info, labels) in families.items():
-                family.cells = {key: cell for key, cell in family.cells.items() if key in labels}
-                family.describe(info)
-            kept = {cell for family in families for cell in family.cells.values()}
-            self._handles = {key: each for key, each in self._handles.items() if key[1] in kept}
-            for known in (
-                self.known_cells,
-                self.known_timers,
-                self.known_counters,
-                self.known_gauges,
-            ):
-                known.clear()
-
-        return restore
-
     def _new_family(self, info: SeriesInfo, is_named: bool) -> Family:
-        check_kinds(info.name, self._kinds.get(info.name, info.kind), info.kind)
-        if len(self._kinds) < MAX_SERIES:
-            self._kinds.setdefault(info.name, info.kind)
-        if info.kind == "timer":
+        check_kinds(info.name, self.kinds.get(info.name, info.kind), info.kind)
+        if len(self.kinds) < MAX_SERIES:
+            self.kinds.setdefault(info.name, info.kind)
+        if info.kind == "timer":  # becoming one checks its unit, and fills that in
             info = replace(info, kind="samples").declaring(info)
         return Family(info, self.windows, self.token, is_named, _restore)
 
@@ -203,6 +209,7 @@ def _typed_key(name: str, labels: Any) -> Hashable:
 
 
 def look_up(known: dict[Hashable, T], name: str, labels: Labels | None) -> T | None:
+    """What `Registry.remember` has noted for these arguments, which need not be valid."""
     try:
         if labels is None:
             return known.get(name)
@@ -223,23 +230,31 @@ default = Registry()
 
 def registry_with(token: bytes) -> Registry:
     """The same bus in this process or a fork of it, and the default bus in any other."""
-    return next((each for each in registries if each.token == token), default)
+    for registry in registries:
+        if registry.token == token:
+            return registry
+    return default
 
 
-def family_at(address: Address) -> tuple[Registry, Family]:
+def family_at(address: FamilyAddress) -> tuple[Registry, Family]:
     registry = registry_with(address.bus_token)
-    find = registry.family if address.is_named else registry.own_family
-    return registry, find(address.info)
+    if address.is_named:
+        return registry, registry.family(address.info)
+    return registry, registry.own_family(address.info)
 
 
-def _restore(address: Address, labels: LabelKey, kind: type) -> Cell | TimedSeries:
+def _restore(address: FamilyAddress, labels: LabelKey, kind: type) -> Cell | TimedSeries:
     registry, family = family_at(address)
-    return registry.timed(family, labels) if kind is TimedSeries else family.cell(labels)
+    if kind is TimedSeries:
+        return registry.timed(family, labels)
+    return family.cell(labels)
 
 
 def registry_of(bus: "Bus | None") -> Registry:
-    registry = default if bus is None else getattr(bus, "_registry", None)
-    if not isinstance(registry, Registry) or not (bus is None or hasattr(bus, "emit")):
+    if bus is None:
+        return default
+    registry = getattr(bus, "_registry", None)
+    if not isinstance(registry, Registry) or not hasattr(bus, "emit"):  # a `Stat` has one too
         raise TypeError(f"bus must be a Bus, or None for the default one, not {brief(bus)}")
     return registry
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from asyncmon._bus import Bus, core_of
 from asyncmon._metrics.series.labels import Labels
 from asyncmon._metrics.series.samples import OnDevice, TimedBlock
-from asyncmon._metrics.series.unread import Result, Unread
+from asyncmon._metrics.series.unread import Readout, Unread
 from asyncmon._metrics.timers.blocks import Block
 from asyncmon._metrics.timers.decorate import scope
 from asyncmon._metrics.timers.timed_series import TimedSeries
@@ -53,7 +53,8 @@ def device_timer(
     except ModuleNotFoundError as error:
         raise ImportError("device_timer needs torch; install asyncmon's 'torch' extra") from error
 
-    series, target = core_of(bus).timer_series(name, labels), resolve_device(device)
+    series = core_of(bus).timer_series(name, labels)
+    target = resolve_device(device)
     if target.type == "cpu":
         with Timer(series) as timer:
             yield timer
@@ -75,12 +76,15 @@ def device_timer(
 
 
 class _DeviceBlock:
+    """One use of a device timer: an event on the stream at each end, and a timer on the host."""
+
     @untraced
     def __init__(self, series: TimedSeries, device: "torch.device") -> None:
         from asyncmon._torch.samples import Intervals
         from asyncmon._torch.streams import is_capturing, mark
 
-        self._family, self._start = series.family, None
+        self._family = series.family
+        self._start = None  # the event at its beginning; there is none while a graph is captured
         if not is_capturing():
             self._start = mark(device, timed=True)
             if self._start is None:
@@ -88,7 +92,8 @@ class _DeviceBlock:
                     f"device {str(device)!r} has no events to time with; use timer() instead"
                 )
         # The device timers directly inside it: their intervals, and what they took on the host.
-        self._inner, self._inner_host_seconds = Intervals(), 0.0
+        self._inner = Intervals()
+        self._inner_host_seconds = 0.0
         self.timer = Timer(series)
         self._block: Block | None = None
 
@@ -103,14 +108,17 @@ class _DeviceBlock:
         from asyncmon._torch.samples import HeldInterval
         from asyncmon._torch.streams import try_mark
 
-        outer, cell = self._leave(), self._family.cell(self.timer._current_labels())
+        outer = self._leave()
+        cell = self._family.cell(self.timer._current_labels())
         on_host = self.timer._end_unrecorded(error)
         if on_host is None or not cell.has_device_room(1):  # None: cancelled, or after a fork
             return
-        if self._start is None or (end := try_mark(self._start.device, timed=True)) is None:
+        start = self._start
+        end = None if start is None else try_mark(start.device, timed=True)
+        if start is None or end is None:
             cell.put(TimedBlock(math.nan, error=on_host.error))
             return
-        interval = HeldInterval(self._start, end, self._inner)
+        interval = HeldInterval(start, end, self._inner)
         if outer is not None:
             outer.add_inner(interval, on_host.seconds)
         in_children = on_host.seconds - on_host.self_time
@@ -119,7 +127,7 @@ class _DeviceBlock:
         cell.merge(OnDevice(Unread(interval), complete))
 
     def _leave(self) -> "_DeviceBlock | None":
-        """Returns the nearest device timer that is running around it."""
+        """Leave the tree, and return the nearest device timer that is running around it."""
         if (block := self._block) is None:
             return None
         _running.pop(block, None)
@@ -134,8 +142,9 @@ class _DeviceBlock:
 
 
 def _completed(
-    on_host: TimedBlock, in_host_timers: float, interval: "HeldInterval", seconds: Result
+    on_host: TimedBlock, in_host_timers: float, interval: "HeldInterval", seconds: Readout
 ) -> TimedBlock:
+    """The host's sample, with the device's seconds in place of its own."""
     if not (isinstance(seconds, float) and math.isfinite(seconds)):  # it could not be read
         return TimedBlock(math.nan, error=on_host.error)
     self_time = max(seconds - interval.inner_seconds - in_host_timers, 0.0)

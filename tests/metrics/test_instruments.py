@@ -279,6 +279,9 @@ def test_timed_times_each_wait_and_neither_the_body_nor_the_end(bus, clock):
     summary = series(bus, "data").summary
     assert (summary.count, summary.sum, len(loader), loader.dataset) == (4, 12, 2, "its own")
     assert not isinstance(loader, AsyncIterable | Iterator)
+
+
+def test_a_timed_iterator_is_an_iterator_without_a_length(bus):
     assert next(items := bus.timed("data", iter([5]))) == 5
     assert not isinstance(items, Sized)
 

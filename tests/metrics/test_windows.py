@@ -151,11 +151,16 @@ def test_a_step_window_lasts_from_the_step_before(bus, events, clock):
     assert [value for event in events for value in event.data.values()] == [0.5, 50] * 2
 
 
-@pytest.mark.parametrize("clone", [pickle, cloudpickle, copy], ids=lambda each: each.__name__)
-def test_stats_timers_and_windows_pickle_and_carry_no_samples(bus, events, clone, clock):
-    def through(value):
-        return copy.deepcopy(value) if clone is copy else clone.loads(clone.dumps(value))
+@pytest.fixture(params=[pickle, cloudpickle, copy], ids=lambda module: module.__name__)
+def through(request):
+    """A function that clones a value."""
+    module = request.param
+    if module is copy:
+        return copy.deepcopy
+    return lambda value: module.loads(module.dumps(value))
 
+
+def test_stats_and_timers_pickle_and_carry_no_samples(bus, events, through, clock):
     stat = Stat("x", [SUM], timedelta(seconds=5), labels={"a": "b"}, bus=bus)
     stat.add(7)
     twin = through(stat)
@@ -165,6 +170,12 @@ def test_stats_timers_and_windows_pickle_and_carry_no_samples(bus, events, clone
     assert through(bus.get_stat("t")) is bus.get_stat("t")
     clock.advance(9)
     assert sorted(event.summary.sum for event in events) == [1, 1, 7]
+
+
+def test_a_window_pickles_with_its_samples(bus, events, through, clock):
+    with bus.timer("t"):
+        clock.advance(1)
+    clock.advance(9)
     window = through(events[-1])
     assert (window.data, window.summary) == (events[-1].data, events[-1].summary)
     assert isinstance(window.summary, Summary)

@@ -45,9 +45,12 @@ class Counter(Handle):
 
 def find_counter(registry: Registry, name: str, labels: Labels | None, unit: str | None) -> Counter:
     known: dict[Hashable, Counter] = registry.known_counters
-    if unit is None and (counter := look_up(known, name, labels)) is not None:
-        return counter
+    if unit is None:
+        counter = look_up(known, name, labels)
+        if counter is not None:
+            return counter
     key = label_key(labels)
-    family = registry.family(SeriesInfo(check_name(name), kind="counter", unit=check_unit(unit)))
+    wanted = SeriesInfo(check_name(name), kind="counter", unit=check_unit(unit))
+    family = registry.family(wanted)
     counter = handle_of(Counter, registry, family, key)
     return registry.remember(known, name, labels, family.cell(key), counter)

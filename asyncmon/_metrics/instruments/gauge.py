@@ -32,7 +32,8 @@ class Gauge(Handle):
         super()._attach(registry, family, labels)
         self._final = 0.0  # the value when it was closed
         # These save a call each.
-        self.set, self.inc = self._cell.set, self._cell.inc  # type: ignore[method-assign]
+        self.set = self._cell.set  # type: ignore[method-assign]
+        self.inc = self._cell.inc  # type: ignore[method-assign]
 
     @untraced
     def set(self, value: SupportsFloat) -> None:
@@ -47,7 +48,8 @@ class Gauge(Handle):
     @untraced
     def dec(self, n: SupportsFloat = 1) -> None:
         """Lower it by `n`."""
-        self._cell.inc(-n if type(n) is int else -as_float(n, "n"))
+        amount = n if type(n) is int else as_float(n, "n")
+        self._cell.inc(-amount)
 
     @property
     def value(self) -> float:
@@ -55,17 +57,20 @@ class Gauge(Handle):
 
         It is NaN while that function fails.
         """
-        if (poll := self._registry.polls.get(self._cell.info.key)) is not None:
+        poll = self._registry.polls.get(self._cell.info.key)
+        if poll is not None:
             poll_now([poll])
         if self._cell.has_many_changes():  # or each read would replay them all again
             lock.run(self._cell.seal)
-        if (value := number_of(lock.read(self._cell.value))) is not None:
+        value = number_of(lock.read(self._cell.value))
+        if value is not None:
             return value
         return self._final if poll is None else math.nan
 
     def close(self) -> None:
         """Stop polling, log its open window, and report it no more, unless it is set again."""
-        if (poll := self._registry.polls.pop(self._cell.info.key, None)) is not None:
+        poll = self._registry.polls.pop(self._cell.info.key, None)
+        if poll is not None:
             poll.is_active = False
         self._final = self.value
         self._cell.clear()
@@ -81,20 +86,23 @@ def find_gauge(
     merge: MergeRule | None,
 ) -> Gauge:
     known: dict[Hashable, Gauge] = registry.known_gauges
-    if (read, unit, merge) == (None, None, None) and (
-        gauge := look_up(known, name, labels)
-    ) is not None:
-        return gauge
+    if read is None and unit is None and merge is None:
+        gauge = look_up(known, name, labels)
+        if gauge is not None:
+            return gauge
     if read is not None and (not callable(read) or is_async(read)):
         raise TypeError(
             f"read must be a plain function that returns a number, such as queue.qsize, not "
             f"{brief(read)}; to give the value yourself, call gauge(name).set(value)"
         )
-    key, rule = label_key(labels), None if merge is None else check_merge(merge)
+    key = label_key(labels)
+    rule = None if merge is None else check_merge(merge)
     wanted = SeriesInfo(check_name(name), kind="gauge", unit=check_unit(unit), merge=rule)
-    cell = cast(GaugeCell, (family := registry.family(wanted)).cell(key))
+    family = registry.family(wanted)
+    cell = cast(GaugeCell, family.cell(key))
     if read is not None:
         if (earlier := registry.polls.get(cell.info.key)) is not None:
             earlier.is_active = False
         registry.polls[cell.info.key] = Poll(cell, read, registry.router.losses)
-    return registry.remember(known, name, labels, cell, handle_of(Gauge, registry, family, key))
+    gauge = handle_of(Gauge, registry, family, key)
+    return registry.remember(known, name, labels, cell, gauge)

@@ -3,7 +3,7 @@
 from typing import Any, Self, TypeVar
 
 from asyncmon._metrics.registry import Registry, family_at
-from asyncmon._metrics.series.family import Address, Family
+from asyncmon._metrics.series.family import Family, FamilyAddress
 from asyncmon._metrics.series.labels import LabelKey
 
 H = TypeVar("H", bound="Handle")
@@ -11,7 +11,9 @@ H = TypeVar("H", bound="Handle")
 
 class Handle:
     def _attach(self, registry: Registry, family: Family, labels: LabelKey) -> None:
-        self._registry, self._family, self._cell = registry, family, family.cell(labels)
+        self._registry = registry
+        self._family = family
+        self._cell = family.cell(labels)
 
     @property
     def name(self) -> str:
@@ -30,8 +32,8 @@ class Handle:
         return f"<{self._restored_as().__name__} {self.name!r}{labels}>"
 
     def _restored_as(self) -> type[Self]:
-        """A user's subclass may have state of its own, so it comes back as the library's class."""
-        return next(each for each in type(self).__mro__ if Handle in each.__bases__)
+        """The library's class, since a user's subclass may have state that a pickle lacks."""
+        return next(kind for kind in type(self).__mro__ if Handle in kind.__bases__)
 
 
 def handle_of(kind: type[H], registry: Registry, family: Family, labels: LabelKey) -> H:
@@ -42,8 +44,11 @@ def handle_of(kind: type[H], registry: Registry, family: Family, labels: LabelKe
         handle._attach(registry, family, labels)
         return handle
 
-    return registry.handle(kind, family.cell(labels), make) if family.is_named else make()
+    if not family.is_named:
+        return make()
+    return registry.handle(kind, family.cell(labels), make)
 
 
-def _restore(kind: type[H], address: Address, labels: LabelKey) -> H:
-    return handle_of(kind, *family_at(address), labels)
+def _restore(kind: type[H], address: FamilyAddress, labels: LabelKey) -> H:
+    registry, family = family_at(address)
+    return handle_of(kind, registry, family, labels)

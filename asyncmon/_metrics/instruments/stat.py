@@ -55,13 +55,14 @@ class Stat(Handle):
             unit=check_unit(unit),
             max_samples=quota if quota < UNLIMITED else None,
         )
-        registry, key = registry_of(bus), label_key(labels)
+        registry = registry_of(bus)
+        key = label_key(labels)
         self._attach(registry, registry.own_family(info), key)
 
     def _attach(self, registry: Registry, family: Family, labels: LabelKey) -> None:
         super()._attach(registry, family, labels)
         self._timed: TimedSeries | None = None
-        if type(self).add is _ADD:
+        if type(self).add is _ADD:  # neither overridden nor patched
             self.add = self._cell.add  # type: ignore[method-assign]  # which saves a call
 
     @property
@@ -73,10 +74,12 @@ class Stat(Handle):
     def get(self) -> dict[Aggregation, float]:
         """Each aggregation's value in the last closed window, or 0.0 before the first."""
         self._family.windows.catch_up(self._cell)
-        info, last = self._cell.info, self._cell.last
+        info = self._cell.info
+        last = self._cell.last
         if last is None:
             return dict.fromkeys(info.aggregations, 0.0)
-        names, summary = column_names(info.aggregations), summarise(last.parts).summary
+        names = column_names(info.aggregations)
+        summary = summarise(last.parts).summary
         columns = compute_columns(names, summary, last.end - last.start, info.kind, info.unit)
         return dict(zip(info.aggregations, columns.values(), strict=False))
 

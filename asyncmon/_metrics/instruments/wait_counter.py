@@ -41,11 +41,19 @@ class WaitCounter:
     def statistics(self) -> WaitStatistics:
         """Over all the labels that its guards were given."""
         family = self._series.family
-        timed = [each for each in self._registry.timed_series() if each.family is family]
-        ages = [flight.timer.elapsed for series in timed for flight in flights_of(series)]
-        ended = cumulative(list({self._series.cell, *family.cells.values()})).summary
-        longest = ended.max if ended.count else 0.0
-        return WaitStatistics(len(ages), ended.count, ended.sum, longest, max(ages, default=0.0))
+        ages: list[float] = []
+        for series in self._registry.timed_series():
+            if series.family is family:
+                ages += [flight.timer.elapsed for flight in flights_of(series)]
+        cells = {self._series.cell, *family.cells.values()}
+        ended = cumulative(list(cells)).summary
+        return WaitStatistics(
+            active_count=len(ages),
+            total_calls=ended.count,
+            total_time=ended.sum,
+            max_time=ended.max if ended.count else 0.0,
+            oldest_active_age=max(ages, default=0.0),
+        )
 
     def __getstate__(self) -> Any:
         return self._registry, self._series.name

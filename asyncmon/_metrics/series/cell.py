@@ -4,6 +4,7 @@ Invariant: recorders append to `_buffer` with no lock. Everything else happens u
 takes samples from the buffer's front and never replaces the list, so each is taken exactly once.
 Where samples move, the new state is worked out first and then stored with no call in between.
 Ctrl-C lands only at calls and at loops' ends, so it finds each sample in one place or the other.
+That is why lists are extended with `+=` here: `extend` is a call.
 """
 
 import os
@@ -55,6 +56,8 @@ class Window(msgspec.Struct):
 
 
 class Cell:
+    """Takes one series' samples, and hands them on to its windows and its total."""
+
     __slots__ = (
         "__weakref__",
         "_buffer",
@@ -73,9 +76,11 @@ class Cell:
     )
 
     def __init__(self, info: SeriesInfo, owner: "Windows", start: int) -> None:
-        self._buffer: list[Any] = []
-        self._info, self._owner = info, owner
-        self._limit = BUFFER_SIZE if info.max_samples is None else 0  # a quota needs the lock
+        self._buffer: list[Any] = []  # the latest samples
+        self._info = info
+        self._owner = owner
+        # How far the buffer may grow without the lock. A quota needs the lock for every sample.
+        self._limit = BUFFER_SIZE if info.max_samples is None else 0
         self.reset(start)
 
     @property
@@ -92,7 +97,7 @@ class Cell:
         return self._last
 
     def pickle_with(self, reduce: Callable[[SeriesInfo], Any]) -> None:
-        """A handle's `add`, `inc` or `set` is the cell's own method, and users pickle those."""
+        """Say how to pickle it. Users pickle a handle's `add`, `inc` or `set`, which are its."""
         self._reduce = reduce
 
     def __reduce__(self) -> Any:
@@ -101,7 +106,7 @@ class Cell:
     def is_empty(self) -> bool:
         return not (self._buffer or self._sealed)
 
-    def mark(self) -> object:
+    def fingerprint(self) -> object:
         """After `seal`: an object that stays the same until it records again."""
         if self._buffer:
             return object()
@@ -129,13 +134,16 @@ class Cell:
             self.merge(Aggregate(of_arrays(samples, shares)))
             return
         for index, sample in enumerate(samples[:quota].tolist()):
-            self.add(sample, None if shares is None else float(shares[index]))
+            weight = None if shares is None else float(shares[index])
+            self.add(sample, weight)
 
     def put(self, part: Part) -> None:
         """Record one sample in any form. Near a window's end it checks the clock."""
         if len(self._buffer) < self._room:
             self._buffer.append(part)
-        elif (end := self._end) > clock.now_ns() and len(self._buffer) < self._limit:
+            return
+        end = self._end
+        if clock.now_ns() < end and len(self._buffer) < self._limit:
             self._buffer.append(part)
             if self._end != end:  # it closed just now, so this sample needs the next window
                 self._owner.catch_up(self)
@@ -153,18 +161,22 @@ class Cell:
         if type(value) is int and weight is None and -1e308 < value < 1e308:
             self.add(float(value))
         elif tensors.on_device(value) or tensors.on_device(weight):
-            for held in tensors.hold_one(value, weight, self.has_device_room):
+            held = tensors.hold_one(value, weight, self.has_device_room)
+            if held is not None:
                 self.merge(OnDevice(held))
         elif weight is None:
             self.add(as_float(value))
-        elif (pair := (as_float(value), as_weight(weight)))[1]:
-            self.put(pair)
+        else:
+            sample = as_float(value)
+            share = as_weight(weight)
+            if share:
+                self.put((sample, share))
 
     def __del__(self) -> None:
-        # A forked child deletes other threads' locals before it has forgotten the parent's samples.
-        if sys.is_finalizing() or not hasattr(self, "_total") or self._owner.pid != os.getpid():
+        if sys.is_finalizing() or not hasattr(self, "_total"):  # `__init__` stores that last
             return
-        if not self.is_empty():
+        # A forked child deletes other threads' locals before it has forgotten the parent's samples.
+        if self._owner.pid == os.getpid() and not self.is_empty():
             self._owner.close_now(self)
 
     # The rest is called under `lock`.
@@ -174,8 +186,9 @@ class Cell:
         self._room = 0  # `add` appends without a look at the clock while the buffer is shorter
         self._buffer.clear()
         self._sealed: list[Part] = []  # the window's samples that have left the buffer
-        self._start, self._end = start, NO_WINDOW
-        self._quota = self._info.max_samples
+        self._start = start
+        self._end = NO_WINDOW
+        self._quota = self._info.max_samples  # the samples that the window may still take
         self._last: Window | None = None
         self._idle_steps = 0
         self._total: Total | None = None
@@ -194,7 +207,8 @@ class Cell:
         """Begin a window, or go on with the open one until a new end."""
         if not self._reaches_back(end):
             self._start = max(self._start, start)
-        self._end, self._idle_steps = end, 0
+        self._end = end
+        self._idle_steps = 0
         self._room = 0 if checks_clock else self._limit
 
     def check_clock(self) -> None:
@@ -204,7 +218,8 @@ class Cell:
     def suspend(self, clock_jump: int = 0) -> None:
         """Have no window until the next `open`. The samples so far stay."""
         self._start += clock_jump
-        self._end, self._room = NO_WINDOW, 0
+        self._end = NO_WINDOW
+        self._room = 0
 
     def append(self, part: Part) -> bool:
         """Add to the open window. Whether that used up its quota."""
@@ -219,13 +234,17 @@ class Cell:
 
     def seal(self) -> None:
         """Move the buffer's samples on, to the window and the totals."""
-        if parts := self._buffer[:]:
-            is_bulky = len(parts) >= MAX_LOOSE or type(parts[-1]) is Aggregate
-            taken, parts = len(parts), fold(parts) if is_bulky else parts
-            sealed, recent = joined(self._sealed, parts), self._recent()
-            del self._buffer[:taken]
-            self._sealed = sealed
-            recent += parts
+        parts = self._buffer[:]
+        if not parts:
+            return
+        taken = len(parts)
+        if taken >= MAX_LOOSE or type(parts[-1]) is Aggregate:
+            parts = fold(parts)
+        sealed = joined(self._sealed, parts)
+        recent = self._recent()
+        del self._buffer[:taken]
+        self._sealed = sealed
+        recent += parts
 
     def close(self, end: int, renew_quota: bool = True) -> Window | None:
         """End the window, and return it if it has samples. The caller must publish that."""
@@ -234,18 +253,23 @@ class Cell:
         if renew_quota:
             self._quota = self._info.max_samples
         if 0 < taken < MAX_LOOSE and not self._sealed:  # `seal` and the rest, in short
-            window, recent = Window(self._info, parts, self._start, end), self._recent()
+            window = Window(self._info, parts, self._start, end)
+            recent = self._recent()
             del self._buffer[:taken]
             recent += parts
         else:
             self.seal()
             if not self._sealed:
-                if not self._reaches_back(AT_STEP if self._idle_steps else self._end):
+                # Steps still close a cell that they have suspended for being idle.
+                planned_end = AT_STEP if self._idle_steps else self._end
+                if not self._reaches_back(planned_end):
                     self._start = end
                 return None
             window = Window(self._info, self._sealed, self._start, end)
             self._sealed = []
-        self._last, self._start, self._idle_steps = window, end, 0
+        self._last = window
+        self._start = end
+        self._idle_steps = 0
         return window
 
     def note_idle_step(self) -> bool:
@@ -268,6 +292,7 @@ class Cell:
         return self.total().parts(CUMULATIVE) + self._buffer
 
     def _recent(self) -> list[Part]:
+        """The total's list that sealed samples are added to, emptied first if it is bulky."""
         total = self._total or self.total()
         recent = total.recent
         if len(recent) >= MAX_LOOSE or (recent and type(recent[-1]) is Aggregate):

@@ -17,7 +17,7 @@ MAX_SERIES_PER_NAME = 2_000
 OVERFLOW_LABELS = (("overflow", "true"),)
 
 
-class Address(NamedTuple):
+class FamilyAddress(NamedTuple):
     """What a pickle holds of a family, to find it or make it again."""
 
     bus_token: bytes
@@ -26,7 +26,7 @@ class Address(NamedTuple):
 
 
 class Family:
-    """`is_named`: it is found by its name. Otherwise it belongs to one `Stat` object."""
+    """The cells of one name, by their labels."""
 
     def __init__(
         self,
@@ -34,26 +34,27 @@ class Family:
         windows: Windows,
         bus_token: bytes,
         is_named: bool,
-        restore: Callable[[Address, LabelKey, type], object],
+        restore: Callable[[FamilyAddress, LabelKey, type], object],
     ) -> None:
         self.info = replace(info, labels=())
         self.windows = windows
         self.bus_token = bus_token
-        self.is_named = is_named
+        self.is_named = is_named  # it is found by its name, and does not belong to one `Stat`
         self.restore = restore  # makes a series' state again after pickling
         # Not a method, as a cell that held its family would outlive its `Stat`.
         self._reduce_cell = functools.partial(_reduce_cell, restore, bus_token, is_named)
         self.cells: dict[LabelKey, Cell] = {}
 
-    def address(self) -> Address:
-        return Address(self.bus_token, self.info, self.is_named)
+    def address(self) -> FamilyAddress:
+        return FamilyAddress(self.bus_token, self.info, self.is_named)
 
     def cell(self, labels: LabelKey) -> Cell:
         """The cell of these labels or, past a limit, the one for the overflow."""
         if (cell := self.cells.get(labels)) is not None:
             return cell
         is_full = len(self.cells) >= MAX_SERIES_PER_NAME or len(self.windows.cells) >= MAX_SERIES
-        if is_full and labels not in ((), OVERFLOW_LABELS) and (self.is_named or self.cells):
+        is_stats_own = not self.is_named and not self.cells  # the one that a `Stat` is made with
+        if is_full and labels not in ((), OVERFLOW_LABELS) and not is_stats_own:
             warn_once(
                 (Family, self.info.name),
                 f"stat {self.info.name!r} has too many series, so new ones are recorded under "
@@ -61,9 +62,8 @@ class Family:
             )
             return self.cell(OVERFLOW_LABELS)
         info = self.info
-        cell = self.cells.setdefault(
-            labels, self.windows.new_cell(replace(info, labels=labels), self.is_named)
-        )
+        new_cell = self.windows.new_cell(replace(info, labels=labels), self.is_named)
+        cell = self.cells.setdefault(labels, new_cell)
         cell.pickle_with(self._reduce_cell)
         if self.info is not info:  # an option was declared meanwhile
             self.describe(self.info)
@@ -71,10 +71,12 @@ class Family:
 
     def declare(self, wanted: SeriesInfo) -> None:
         """Take over what `wanted` declares: all of it or, on a conflict, nothing."""
-        if (info := self.info.declaring(wanted)) is not self.info:
+        info = self.info.declaring(wanted)
+        if info is not self.info:
             self.describe(info)
 
     def describe(self, info: SeriesInfo) -> None:
+        """Give these options to all its cells."""
         self.info = info
         cells = list(self.cells.values())
         moved = [cell for cell in cells if cell.info.window_size != info.window_size]
@@ -87,4 +89,4 @@ class Family:
 
 
 def _reduce_cell(restore: object, bus_token: bytes, is_named: bool, info: SeriesInfo) -> Any:
-    return restore, (Address(bus_token, info, is_named), info.labels, Cell)
+    return restore, (FamilyAddress(bus_token, info, is_named), info.labels, Cell)

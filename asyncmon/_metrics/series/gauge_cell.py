@@ -17,7 +17,7 @@ import numpy as np
 from asyncmon._metrics.series import tensors
 from asyncmon._metrics.series.cell import Cell, Window
 from asyncmon._metrics.series.samples import MAX_LOOSE, Aggregate, OnDevice, Part, joined, summarise
-from asyncmon._metrics.series.unread import Result, Unread
+from asyncmon._metrics.series.unread import Readout, Unread
 from asyncmon._runtime import clock
 from asyncmon._runtime.clock import bare
 from asyncmon._runtime.untraced import untraced
@@ -26,7 +26,9 @@ from asyncmon._summary.summary import of_arrays
 
 # The weight of a value that lasted no time. It shows in the minimum and maximum, not in the mean.
 INSTANT = 1e-30
-_SET, _ADD = 1, -1  # the sign of a change's time in the buffer
+# The sign of a change's time in the buffer.
+_SET = 1
+_ADD = -1
 _FEW_CHANGES = 16
 _NO_OVERFLOW = 1e300  # numpy would warn of one
 MERGE_RULES: dict[str, Callable[[list[float]], float]] = {
@@ -52,6 +54,8 @@ class _Change(NamedTuple):
 
 
 class _Other(NamedTuple):
+    """Another process's value."""
+
     source: Hashable
     value: float | None
 
@@ -63,7 +67,8 @@ class GaugeCell(Cell):
     def set(self, value: SupportsFloat) -> None:
         if type(value) is not float:
             if type(value) is not int and tensors.on_device(value):
-                for held in tensors.hold_one(value, None, self.has_device_room):
+                held = tensors.hold_one(value, None, self.has_device_room)
+                if held is not None:
                     self.merge(OnDevice(held))
                 return
             value = as_float(value, "a gauge's value")
@@ -74,7 +79,10 @@ class GaugeCell(Cell):
 
     @untraced
     def inc(self, n: SupportsFloat = 1) -> None:
-        amount = n + 0.0 if type(n) is int and abs(n) < 1_000_000_000 else as_float(n, "n")
+        if type(n) is int and abs(n) < 1_000_000_000:  # noqa: SIM108
+            amount = n + 0.0  # quicker than `float`, and so small a number fits
+        else:
+            amount = as_float(n, "n")
         if len(self._buffer) < self._room:
             self._buffer += (-bare.now_ns(), amount)
         else:
@@ -90,13 +98,15 @@ class GaugeCell(Cell):
 
     def value(self) -> Part | None:
         """A part whose one sample is the value now. It is safe without the lock too."""
-        return self._sample(self._replay(self._level, self._buffer[:], None), 1.0)
+        level = self._replay(self._level, self._buffer[:], None)
+        return self._sample(level, 1.0)
 
     def has_many_changes(self) -> bool:
         return len(self._buffer) > _FEW_CHANGES
 
     def _change(self, number: float, sign: int) -> None:
-        now, end = clock.now_ns(), self._end
+        now = clock.now_ns()
+        end = self._end
         if now < end and len(self._buffer) < self._limit:
             self._buffer += (sign * now, number)
             if self._end != end:  # it closed just now
@@ -109,7 +119,7 @@ class GaugeCell(Cell):
     def reset(self, start: int) -> None:
         self._level = _Level(since=start)
         self._others: dict[Hashable, float] = {}
-        self._has_news = False
+        self._has_news = False  # changes have left the buffer since its last window
         super().reset(start)
 
     def is_empty(self) -> bool:
@@ -130,24 +140,32 @@ class GaugeCell(Cell):
             self._seal_until(now)
             others = self._others | {part.source: part.value}
             self._others = {source: value for source, value in others.items() if value is not None}
-            self._level.is_logged, self._has_news = False, True
+            self._level.is_logged = False
+            self._has_news = True
             return False
-        number, sign = _Change(part.source) if type(part) is OnDevice else part
-        self._buffer += (sign * now, number)
+        change = _Change(part.source) if type(part) is OnDevice else part
+        self._buffer += (change.sign * now, change.number)
         if len(self._buffer) >= self._limit:
             self._seal_until(now)
         return False
 
     def seal(self) -> None:
-        self._seal_until(min(clock.now_ns(), self._end) if self._end > 0 else clock.now_ns())
+        until = clock.now_ns()
+        if self._end > 0:
+            until = min(until, self._end)
+        self._seal_until(until)
 
     def close(self, end: int, renew_quota: bool = True) -> Window | None:
         self._seal_until(end)
         parts = self._sealed
-        if not parts and (instant := self._sample(self._level, INSTANT)) is not None:
-            parts = [instant]
+        if not parts:
+            instant = self._sample(self._level, INSTANT)
+            if instant is not None:
+                parts = [instant]
         window = Window(self._info, parts, self._start, end) if parts else None
-        self._sealed, self._start, self._has_news = [], end, False
+        self._sealed = []
+        self._start = end
+        self._has_news = False
         if window is not None:
             self._idle_steps = 0
         return window
@@ -156,34 +174,43 @@ class GaugeCell(Cell):
         return self._level.offset is not None or bool(self._others)
 
     def _seal_until(self, now: int) -> None:
-        changes, parts = self._buffer[:], list[Part]()
+        changes = self._buffer[:]
+        parts: list[Part] = []
         level = self._replay(self._level, changes, parts, now)
         self._hold(level, now, parts)
         level = _Level(level.offset, level.tensor, max(now, level.since), is_logged=True)
-        taken, sealed, recent = len(changes), joined(self._sealed, parts), self._recent()
+        taken = len(changes)
+        sealed = joined(self._sealed, parts)
+        recent = self._recent()
         del self._buffer[:taken]
-        self._level, self._sealed = level, sealed
-        self._has_news = self._has_news or taken > 0
+        self._level = level
+        self._sealed = sealed
+        if taken:
+            self._has_news = True
         recent += parts
 
     def _replay(
         self, level: _Level, changes: list[Any], parts: list[Part] | None, now: int = 2**100
     ) -> _Level:
         """The level after `changes`. The values held before it are added to `parts`."""
-        if len(changes) >= MAX_LOOSE and (last := self._replay_many(level, changes, parts, now)):
-            return last
+        if len(changes) >= MAX_LOOSE:
+            last = self._replay_many(level, changes, parts, now)
+            if last is not None:
+                return last
         for time, number in zip(changes[::2], changes[1::2], strict=True):
+            is_increment = time < 0
             at = max(min(abs(time), now), level.since)  # threads may append out of order
-            if time < 0 and level.offset is None:  # a count starts from 0
-                level = _Level(0.0, None, min(max(level.since, self._start), at))
+            if is_increment and level.offset is None:  # a count starts from 0
+                since = max(level.since, self._start)
+                level = _Level(0.0, None, min(since, at))
             if parts is not None:
                 self._hold(level, at, parts)
-            if time < 0:
+            if is_increment:
                 level = _Level(level.offset + number, level.tensor, at)
+            elif type(number) is Unread:
+                level = _Level(0.0, number, at)
             else:
-                level = (
-                    _Level(0.0, number, at) if type(number) is Unread else _Level(number, None, at)
-                )
+                level = _Level(number, None, at)
         return level
 
     def _replay_many(
@@ -197,21 +224,25 @@ class GaugeCell(Cell):
         except struct.error:  # one of them is a tensor, or takes the value away
             return None
         first = self._replay(level, changes[:2], parts, now)
-        numbers[0], increments = first.offset, np.flatnonzero(times[1:] < 0) + 1
-        if len(increments) == len(numbers) - 1 and np.abs(numbers).max() < _NO_OVERFLOW:
+        numbers[0] = first.offset
+        increments = np.flatnonzero(times[1:] < 0) + 1
+        only_increments = len(increments) == len(numbers) - 1
+        if only_increments and np.abs(numbers).max() < _NO_OVERFLOW:
             numbers = numbers.cumsum()
         elif len(increments):
             values = numbers.tolist()
             for index in increments.tolist():
                 values[index] += values[index - 1]
             numbers = pack(values)
-        edges = np.maximum.accumulate(np.abs(times).clip(first.since, max(now, first.since)))
+        moments = np.abs(times).clip(first.since, max(now, first.since))
+        edges = np.maximum.accumulate(moments)  # threads may append out of order
         if parts is not None:
             seconds = np.maximum(np.diff(edges) / 1e9, INSTANT)
             parts.append(Aggregate(of_arrays(numbers[:-1], seconds)))
         return _Level(float(numbers[-1]), None, int(edges[-1]))
 
     def _hold(self, level: _Level, until: int, parts: list[Part]) -> None:
+        """Add to `parts` the sample of a level that lasted until then."""
         if until > level.since or not level.is_logged:
             seconds = max((until - level.since) / 1e9, INSTANT)
             if (sample := self._sample(level, seconds)) is not None:
@@ -222,22 +253,30 @@ class GaugeCell(Cell):
         if level.offset is None and not others:
             return None
         join = functools.partial(_joined_sample, self._info.merge, level.offset, others, seconds)
-        return join(0.0) if level.tensor is None else OnDevice(level.tensor, join)
+        if level.tensor is None:
+            return join(0.0)
+        return OnDevice(level.tensor, join)
 
 
 def _joined_sample(
-    rule: str | None, offset: float | None, others: list[float], seconds: float, tensor: Result
+    rule: str | None, offset: float | None, others: list[float], seconds: float, tensor: Readout
 ) -> Part:
-    values = others if offset is None else [*others, offset + _number(tensor)]
-    return (values[0] if len(values) == 1 else MERGE_RULES[rule or "sum"](values)), seconds
-
-
-def _number(result: Result) -> float:
-    return result if isinstance(result, float) else math.nan
+    """The value of all processes together, with its weight."""
+    values = others
+    if offset is not None:
+        base = tensor if isinstance(tensor, float) else math.nan
+        values = [*others, offset + base]
+    if len(values) == 1:
+        return values[0], seconds
+    join = MERGE_RULES[rule or "sum"]
+    return join(values), seconds
 
 
 def number_of(part: Part | None) -> float | None:
     """What `GaugeCell.value` stands for. It waits for a tensor that is on a device."""
     if type(part) is OnDevice:
         return summarise([part]).summary.last
-    return part[0] if isinstance(part, tuple) else None
+    if isinstance(part, tuple):
+        value, _ = part
+        return value
+    return None

@@ -1,7 +1,7 @@
 """What a series is: its name, labels, unit and kind, and the options declared for its name."""
 
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -43,16 +43,19 @@ class SeriesInfo(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
         """With what `wanted` declares too. Raises `ValueError` if the two conflict."""
         check_kinds(self.name, self.kind, wanted.kind)
         info = self
-        for field, (option, show) in _OPTIONS.items():
-            ours, theirs = getattr(self, field), getattr(wanted, field)
+        for field, keyword, show in _OPTIONS:
+            ours = getattr(self, field)
+            theirs = getattr(wanted, field)
+            if theirs is None:
+                continue
             if ours is None:
-                info = info if theirs is None else replace(info, **{field: theirs})
-            elif theirs is not None and show(ours) != show(theirs):
+                info = replace(info, **{field: theirs})
+            elif show(ours) != show(theirs):
                 raise ValueError(
-                    f"stat {self.name!r} already has {option}={show(ours)}, not {show(theirs)}; "
+                    f"stat {self.name!r} already has {keyword}={show(ours)}, not {show(theirs)}; "
                     "leave the option out, or use another name"
                 )
-        if wanted.kind == "timer" != self.kind:
+        if wanted.kind == "timer" and self.kind != "timer":
             if info.unit not in (None, *SECONDS):
                 raise ValueError(
                     f"timers record seconds, but {self.name!r} has unit={info.unit!r}; use 's'"
@@ -61,22 +64,39 @@ class SeriesInfo(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
         return info
 
 
-_OPTIONS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "declared_aggregations": (
-        "aggregations",
-        lambda chosen: f"[{', '.join(sorted(each.name for each in chosen))}]",
-    ),
-    "window_size": (
-        "window_size",
-        lambda length: "'step'" if length == "step" else f"{length / 1e9} s",
-    ),
-    "unit": ("unit", lambda unit: repr("s" if unit in SECONDS else unit)),
-    "merge": ("merge", repr),
-}
+class _Option(NamedTuple):
+    """What may be declared once for a name. Values that are shown alike do not conflict."""
+
+    field: str
+    keyword: str  # as users give it
+    show: Callable[[Any], str]
+
+
+def _show_aggregations(aggregations: Aggregations) -> str:
+    names = sorted(aggregation.name for aggregation in aggregations)
+    return f"[{', '.join(names)}]"
+
+
+def _show_length(length: Length) -> str:
+    if length == "step":
+        return "'step'"
+    return f"{length / 1e9} s"
+
+
+def _show_unit(unit: str) -> str:
+    return "'s'" if unit in SECONDS else repr(unit)
+
+
+_OPTIONS = (
+    _Option("declared_aggregations", "aggregations", _show_aggregations),
+    _Option("window_size", "window_size", _show_length),
+    _Option("unit", "unit", _show_unit),
+    _Option("merge", "merge", repr),
+)
 
 
 def check_kinds(name: str, ours: Kind, wanted: Kind) -> None:
-    """Samples and timers may share a name. Nothing else may."""
+    """Raise `ValueError` unless the two kinds may share a name, as samples and timers may."""
     if ours != wanted and not {ours, wanted} <= {"samples", "timer"}:
         raise ValueError(
             f"{name!r} is already of the kind {ours!r}, and cannot also be of the kind "

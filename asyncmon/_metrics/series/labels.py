@@ -25,9 +25,8 @@ def label_key(labels: Labels | None) -> LabelKey:
         )
     if len(labels) > MAX_LABELS:
         raise ValueError(f"{len(labels)} labels are too many; use {MAX_LABELS} or fewer")
-    return tuple(
-        sorted([(check_name(key, "a label's name"), _text(labels[key])) for key in labels])
-    )
+    pairs = [(check_name(key, "a label's name"), _text(labels[key])) for key in labels]
+    return tuple(sorted(pairs))
 
 
 def _text(value: Any) -> str:

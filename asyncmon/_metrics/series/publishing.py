@@ -31,8 +31,15 @@ class Closing(msgspec.Struct, eq=False):
     """One occasion on which windows close. With a `lane`, it is the end of `step`."""
 
     step: int | None = None
-    lane: tuple[str, ...] | None = None
+    lane: tuple[str, ...] | None = None  # the globs that were given to `step()`
     in_background: bool = False
+
+
+class _Publication(msgspec.Struct, eq=False):
+    """A batch that waits on a thread's backlog, and the occasion that fills it."""
+
+    closing: Closing
+    batch: WindowBatch
 
 
 class Publisher:
@@ -41,23 +48,25 @@ class Publisher:
         self._step_marks = step_marks
         self.rank: int | None = None
         self.muted = False  # windows are not logged, as their samples go to a parent process
-        self._on_device: set[Key] = set()
+        self._on_device: set[Key] = set()  # the series that have had samples on a device
         self._unread: deque[unread.Unread] = deque()
 
-    def collector(self, closing: Closing) -> list[Window]:
+    def open_batch(self, closing: Closing) -> list[Window]:
         """Under the lock: the list to append closed windows to, which is published afterwards."""
         backlog = local.backlog
         later = backlog.later
-        if later and type(last := later[-1][1]) is tuple and last[0] is closing:
-            windows: list[Window] = last[1].windows
-            return windows
+        if later:
+            # Many cells close in chunks, which share a batch while it is last on this backlog.
+            _, last, _ = later[-1]
+            if type(last) is _Publication and last.closing is closing:
+                return last.batch.windows
         step = closing.step
         if closing.lane is None:
             step = self._step_marks.current(self._router.steps.latest)
         offset = clock.to_wall(0)
         shift = clock.shift_ns(offset)
         batch = WindowBatch([], offset, shift, step, closing.lane, self.rank, copy_context())
-        later.append((self._publish, (closing, batch), backlog.depth + 1))
+        later.append((self._publish, _Publication(closing, batch), backlog.depth + 1))
         return batch.windows
 
     def announce_step(self, step: int, match: list[str] | None) -> None:
@@ -92,50 +101,58 @@ class Publisher:
         self._unread.clear()
 
     def _read_soon(self) -> None:
-        held, self._unread = self._unread, deque()
+        held = self._unread
+        self._unread = deque()
         if held:
             self._router.device_reader.post(lambda: unread.read(list(held)))
 
-    def _publish(self, job: tuple[Closing, WindowBatch], queue: Queue) -> None:
-        closing, batch = job
+    def _publish(self, publication: _Publication, queue: Queue) -> None:
+        """The backlog calls it, with this entry at the head of `queue`."""
+        closing = publication.closing
+        batch = publication.batch
         router = self._router
         if self._on_device:
-            keys = self._on_device
-            theirs = [index for index, each in enumerate(batch.windows) if each.info.key in keys]
-            if theirs:
-                self._split(batch, set(theirs), closing, queue)
+            on_device = {
+                index
+                for index, window in enumerate(batch.windows)
+                if window.info.key in self._on_device
+            }
+            if on_device:
+                self._split(batch, on_device, closing, queue)
                 return
         if self.muted or not batch.windows or not router.routes.targets:
             return
         if closing.in_background or scheduler.is_current_thread():
-            queue[0] = functools.partial(self._post, router.dispatcher), [batch], 0
+            post = functools.partial(self._post, router.dispatcher)
+            queue[0] = (post, [batch], 0)
         else:
             dispatch_batch(router.routes, batch, queue)
 
     def _split(
         self, batch: WindowBatch, on_device: set[int], closing: Closing, queue: Queue
     ) -> None:
-        """The host's windows need not wait for a device."""
+        """Replace the entry with two, so that the host's windows do not wait for a device."""
         self._read_soon()
         host = batch.select([index for index in range(len(batch)) if index not in on_device])
         depth = local.backlog.depth
         post = functools.partial(self._post, self._router.device_reader)
         entries: list[Entry] = [
             (post, [batch.select(sorted(on_device))], depth),
-            (self._publish, (closing, host), depth),
+            (self._publish, _Publication(closing, host), depth),
         ]
         del queue[0]
         queue.extendleft(entries)
 
     def _post(self, jobs: JobQueue, once: list[WindowBatch], queue: Queue) -> None:
-        """The job takes the batch out of `once`, so posting it twice does no harm."""
-        for batch in [] if self.muted else once[:]:
-            self._router.post(jobs, functools.partial(self._dispatch_posted, once), len(batch))
+        """Hand a batch to `jobs`. The job takes it out of `once`, so posting twice does no harm."""
+        left = once[:]  # a copy, as an earlier job may take the batch at any moment
+        if left and not self.muted:
+            job = functools.partial(self._dispatch_posted, once)
+            self._router.post(jobs, job, len(left[0]))
 
     def _dispatch_posted(self, once: list[WindowBatch]) -> None:
         if once:
             backlog = local.backlog
-            backlog.later.append(
-                (functools.partial(dispatch_batch, self._router.routes), once.pop(), 0)
-            )
+            dispatch = functools.partial(dispatch_batch, self._router.routes)
+            backlog.later.append((dispatch, once.pop(), 0))
             backlog.run()

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import msgspec
 import numpy as np
 
-from asyncmon._metrics.series.unread import Result, Unread, read
+from asyncmon._metrics.series.unread import Readout, Unread, read
 from asyncmon._summary.numbers import pack
 from asyncmon._summary.summary import Summary, merge, of_arrays, of_floats, repeated
 
@@ -54,7 +54,7 @@ class OnDevice(msgspec.Struct):
     """Samples that are yet to be read. `convert` makes the part that then stands for them."""
 
     source: Unread
-    convert: "Callable[[Result], Part] | None" = None
+    convert: "Callable[[Readout], Part] | None" = None
 
 
 # A tuple is a value and its weight.
@@ -62,11 +62,11 @@ Part: TypeAlias = float | tuple[float, float] | TimedBlock | Aggregate | OnDevic
 
 
 def summarise(parts: list[Any]) -> Aggregate:
-    """It waits for samples that are on a device."""
+    """All these parts as one. It waits for samples that are on a device."""
     if parts and type(parts[0]) is float:
         try:
             return Aggregate(of_floats(parts))
-        except (TypeError, struct.error):
+        except (TypeError, struct.error):  # not all are floats
             pass
     elif len(parts) == 1 and type(parts[0]) is Aggregate:
         return parts[0]
@@ -79,23 +79,27 @@ def summarise(parts: list[Any]) -> Aggregate:
 def count_of(parts: list[Any]) -> int:
     """What the summary's count will be. Samples that are still on a device count as finite."""
 
-    def count(part: Any) -> int:
-        if type(part) is OnDevice:
-            return part.source.count if is_waiting(part) else count(_resolved(part))
-        if type(part) is Aggregate:
-            return part.summary.count
-        if type(part) is tuple:
-            return math.isfinite(part[0]) and part[1] != 0
-        return type(part) is TimedBlock or math.isfinite(part)
+    return sum(map(_count_of_part, parts))
 
-    return sum(map(count, parts))
+
+def _count_of_part(part: Any) -> int:
+    if type(part) is OnDevice:
+        if is_waiting(part):
+            return part.source.count
+        part = _resolved(part)
+    if type(part) is Aggregate:
+        return part.summary.count
+    if type(part) is tuple:
+        value, weight = part
+        return 1 if math.isfinite(value) and weight != 0 else 0
+    return 1 if type(part) is TimedBlock or math.isfinite(part) else 0
 
 
 def sum_of(parts: list[Any]) -> float:
     """What the summary's sum will be, for finite samples. It is much quicker than that."""
     others = [summarise([part]).summary for part in parts if type(part) is not float]
     loose = sum([part for part in parts if type(part) is float], 0.0)
-    return sum([each.sum for each in others if each.count], loose)
+    return sum([summary.sum for summary in others if summary.count], loose)
 
 
 def is_waiting(part: Part) -> bool:
@@ -105,8 +109,9 @@ def is_waiting(part: Part) -> bool:
 def joined(earlier: list[Part], parts: list[Part]) -> list[Part]:
     """Both in one new list, which is kept small."""
     both = earlier + parts
-    is_bulky = Aggregate in map(type, both[_MAX_AGGREGATES:])
-    return fold(both) if is_bulky or len(both) >= MAX_LOOSE else both
+    if len(both) >= MAX_LOOSE or Aggregate in map(type, both[_MAX_AGGREGATES:]):
+        return fold(both)
+    return both
 
 
 def fold(parts: list[Any]) -> list[Part]:
@@ -118,8 +123,10 @@ def fold(parts: list[Any]) -> list[Part]:
         return [_summarise_mixed(parts)]
     folded: list[Part] = []
     for waiting, run in itertools.groupby(parts, is_waiting):
-        members = list(run)
-        folded += members if waiting else [summarise(members)]
+        if waiting:
+            folded += run
+        else:
+            folded.append(summarise(list(run)))
     return folded
 
 
@@ -128,14 +135,16 @@ def _resolved(part: OnDevice) -> Part:
     assert result is not None
     if part.convert is not None:
         return part.convert(result)
-    return Aggregate(result) if isinstance(result, Summary) else result
+    if isinstance(result, Summary):
+        return Aggregate(result)
+    return result
 
 
 def _summarise_mixed(parts: list[Any]) -> Aggregate:
     summaries: list[Summary] = []
     values: list[float] = []
     weights: dict[int, float] = {}  # by place in `values`
-    extras = _Extras()
+    tally = _TimerTally()
     for kind, group in itertools.groupby(parts, type):
         run = list(group)
         if kind is float:
@@ -144,18 +153,22 @@ def _summarise_mixed(parts: list[Any]) -> Aggregate:
             weights.update(enumerate([weight for _, weight in run], len(values)))
             values += [value for value, _ in run]
         elif kind is TimedBlock:
-            values += (seconds := [block.seconds for block in run])
-            extras.add_blocks(run, seconds)
+            seconds = [block.seconds for block in run]
+            values += seconds
+            tally.add_blocks(run, seconds)
         else:
-            summaries += _measure(values, weights)
-            summaries += [each.summary for each in run]
-            values, weights = [], {}
-            extras.add_aggregates(run)
+            summaries += _measure(values, weights)  # first, so that `last` is right
+            summaries += [aggregate.summary for aggregate in run]
+            values = []
+            weights = {}
+            tally.add_aggregates(run)
     summary = merge(summaries + _measure(values, weights))
-    return Aggregate(summary, extras.errors or None, list(extras.paths.values()) or None)
+    paths = list(tally.paths.values())
+    return Aggregate(summary, tally.errors or None, paths or None)
 
 
 def _measure(values: list[float], weights: dict[int, float]) -> list[Summary]:
+    """Summaries that hold these samples between them."""
     if not weights:
         return [of_floats(values)] if values else []
     if len(values) <= _FEW_WEIGHTED:
@@ -166,7 +179,7 @@ def _measure(values: list[float], weights: dict[int, float]) -> list[Summary]:
     return [of_arrays(pack(values), shares)]
 
 
-class _Extras:
+class _TimerTally:
     """Adds up the errors and the paths of timers."""
 
     __slots__ = ("errors", "paths")
@@ -179,7 +192,7 @@ class _Extras:
         for error in [block.error for block in blocks if block.error]:
             self._add_error(error, 1)
         paths = [block.path for block in blocks]
-        if paths.count(paths[0]) == len(paths):
+        if paths.count(paths[0]) == len(paths):  # as a rule, all ran at one place
             self_time = sum([block.self_time for block in blocks])
             self._add_path(paths[0], len(blocks), sum(seconds), self_time)
         else:
@@ -190,8 +203,8 @@ class _Extras:
         for aggregate in aggregates:
             for error, count in (aggregate.errors or {}).items():
                 self._add_error(error, count)
-            for each in aggregate.paths or ():
-                self._add_path(each.path, each.count, each.total, each.self_time)
+            for totals in aggregate.paths or ():
+                self._add_path(totals.path, totals.count, totals.total, totals.self_time)
 
     def _add_error(self, error: str, count: int) -> None:
         if error not in self.errors and len(self.errors) >= MAX_ERROR_TYPES:

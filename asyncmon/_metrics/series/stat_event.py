@@ -41,7 +41,7 @@ class WindowSource(msgspec.Struct):
         return self.info is not None and self.info.scalar
 
     def aggregate(self) -> Aggregate:
-        """Its first reader pays for the summary."""
+        """Its samples, summarised. The first reader pays for that."""
         aggregate = summarise(self.parts)
         self.parts = [aggregate]
         return aggregate
@@ -94,14 +94,24 @@ class StatEvent(Event):
             raise TypeError(f"summary must be a Summary, not {brief(summary)}")
         if kind not in get_args(Kind):
             raise ValueError(f"kind must be one of {get_args(Kind)}, not {brief(kind)}")
-        self.stat, self.labels, self.unit = check_name(stat), dict(label_key(labels)), unit
-        self.kind, self.aggregations = kind, check_aggregations(aggregations)
-        counts = {check_name(key): check_int(n, "errors", 0) for key, n in (errors or {}).items()}
+        self.stat = check_name(stat)
+        self.labels = dict(label_key(labels))
+        self.unit = unit
+        self.kind = kind
+        self.aggregations = check_aggregations(aggregations)
+        counts = {
+            check_name(error): check_int(count, "errors", 0)
+            for error, count in (errors or {}).items()
+        }
         self._source = WindowSource(None, [Aggregate(summary, counts or None)])
         self.start_ns = start_ns
-        self.end_ns = self._time_ns = end_ns
-        self.rank, self.merged, self.slowest_rank = rank, merged, slowest_rank
-        self._bus_step, self._origin = step, None
+        self.end_ns = end_ns
+        self._time_ns = end_ns
+        self.rank = rank
+        self.merged = merged
+        self.slowest_rank = slowest_rank
+        self._bus_step = step
+        self._origin = None
 
     @property
     def summary(self) -> Summary:
@@ -116,13 +126,15 @@ class StatEvent(Event):
     @property
     def data(self) -> dict[str, Any]:
         if not self._has_data:  # computed by the first handler that looks, not by the recorder
-            data = {f"{self.stat}.{column}": value for column, value in self._columns().items()}
-            self._data, self._has_data = data, True
+            columns = self._columns()
+            self._data = {f"{self.stat}.{column}": value for column, value in columns.items()}
+            self._has_data = True
         return self._data
 
     @data.setter
     def data(self, data: Mapping[str, Any]) -> None:
-        self._data, self._has_data = Event(self.name, data=data).data, True
+        self._data = Event(self.name, data=data).data
+        self._has_data = True
 
     def _read_context(self) -> dict[str, Any]:
         return {}

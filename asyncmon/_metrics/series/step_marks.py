@@ -4,8 +4,14 @@ An open window holds a mark, which the next step to end fills in. So a step cost
 many windows are open. Steps end outside the cells' lock: a window that opens just then gets the
 mark of the step after, and its first sample does lie at the edge between the two.
 
-An evaluation may be logged by a count of its own, such as of epochs. Such a step lies aside: it
-marks no window, and the training's count stands where it was.
+Steps do not only rise:
+
+- Each run begins a new *numbering*. So does a leap from the first step to the second, as in 0, 500,
+  501, where step 0 was a check before resuming.
+- Steps that go back to their beginning, as for another fold, *restart* within a numbering. If they
+  then jump to where they had been, another count came between, and that was no restart after all.
+- An evaluation may be logged by a count of its own, such as of epochs. Such a step lies *aside*: it
+  marks no window, and the training's step stands where it was.
 """
 
 import weakref
@@ -15,77 +21,101 @@ from dataclasses import dataclass
 from asyncmon._metrics.series.cell import Cell, StepSpan
 from asyncmon._metrics.series.stat_names import may_be_counted_apart
 
-_LEAP = 10  # times a usual stride
+_LEAP = 10  # times the stride that follows it
 
 
 @dataclass(slots=True)
-class _Mark:
-    is_held: bool = False
-    step: int | None = None
-    count: int = 0
+class _StepMark:
+    """The first step to end after some windows opened, and how things stood at that step."""
+
+    is_held: bool = False  # by any window; otherwise the next step can use it again
+    step: int | None = None  # None until it has ended
+    numbering: int = 0
     restarts: int = 0
 
 
 class StepMarks:
+    """Follows one bus's steps, to tell each window of time where it lies among them."""
+
     def __init__(self) -> None:
-        self._upcoming = _Mark()
-        self._held: weakref.WeakKeyDictionary[Cell, _Mark] = weakref.WeakKeyDictionary()
-        self._count = 0  # the number of the count of steps; each run begins a new one
-        self._first = 0  # the step at which it began
-        self._taken = 0  # steps since then
-        self._left_at: int | None = None  # the last step before it started over
+        self._upcoming = _StepMark()
+        self._held: weakref.WeakKeyDictionary[Cell, _StepMark] = weakref.WeakKeyDictionary()
+
+        self._numbering = 0  # how many have begun; the next four are of the latest
+        self._first_step = 0
+        self._steps_taken = 0
         self._restarts = 0
-        self._is_evaluation = False  # the step that is about to end
-        self._first_trained: int | None = None  # the first step that was no evaluation's
-        self._aside_from: int | None = None  # the training's step, during steps that lie aside
+        self._restarted_from: int | None = None  # the step before a restart, until it is passed
+
+        self._next_is_evaluation = False  # the step that is about to end
+        self._first_training_step: int | None = None  # the first that was no evaluation's
+        self._training_paused_at: int | None = None  # only while steps lie aside
 
     def note_names(self, names: Iterable[object]) -> None:
-        """Those that are recorded with the step that is about to end."""
-        self._is_evaluation = False
+        """Take the step that is about to end for an evaluation's, if all these names look so."""
+        self._next_is_evaluation = False
         for name in names:
-            self._is_evaluation = type(name) is str and may_be_counted_apart(name)
-            if not self._is_evaluation:
+            self._next_is_evaluation = type(name) is str and may_be_counted_apart(name)
+            if not self._next_is_evaluation:
                 return
 
     def current(self, latest: int | None) -> int | None:
         """The step of a window that closes now, given the latest to end."""
-        return latest if latest is None or self._aside_from is None else self._aside_from
+        paused_at = self._training_paused_at
+        if latest is None or paused_at is None:
+            return latest
+        return paused_at
 
     def note_step(self, step: int, previous: int | None) -> None:
-        is_evaluation = self._is_evaluation
-        self._is_evaluation = False
-        is_aside = self._aside_from is not None
-        if is_aside:
+        """Follow the steps to this one, and mark the windows that have opened since `previous`."""
+        is_evaluation = self._next_is_evaluation
+        self._next_is_evaluation = False
+        was_aside = self._training_paused_at is not None
+        if was_aside:
             previous = self.current(previous)
+
         if previous is None:
-            self._first_trained = None
-        elif is_evaluation and self._first_trained is not None and (is_aside or step < previous):
-            self._aside_from = previous
-            return
-        self._aside_from = None
-        if self._first_trained is None and not is_evaluation:
-            self._first_trained = step
-        self._taken += 1
-        if previous is None or not self._count:
-            self._begin_count(step, taken=1)
-        elif self._taken == 3 and 0 < (step - previous) * _LEAP < previous - self._first:
-            self._begin_count(previous, taken=3)  # the first was a check before resuming
-        elif step <= self._first < previous or (step == self._first_trained and step < previous):
-            self._left_at = previous
-            self._restarts += 1
-        elif self._left_at is not None and step > self._left_at:
-            if previous < self._left_at // 2:  # another count came between, such as of epochs
-                self._restarts -= 1
-            self._left_at = None
+            self._first_training_step = None
+        elif is_evaluation and self._first_training_step is not None:
+            lies_aside = was_aside or step < previous
+            if lies_aside:
+                self._training_paused_at = previous
+                return
+        self._training_paused_at = None
+        if self._first_training_step is None and not is_evaluation:
+            self._first_training_step = step
+
+        self._steps_taken += 1
+        if previous is None or not self._numbering:
+            self._begin_numbering(step, steps_taken=1)
+        else:
+            first = self._first_step
+            began_with_leap = (
+                self._steps_taken == 3 and 0 < (step - previous) * _LEAP < previous - first
+            )
+            is_back_at_first = step <= first < previous
+            is_back_at_training = step == self._first_training_step and step < previous
+            restarted_from = self._restarted_from
+            if began_with_leap:
+                self._begin_numbering(previous, steps_taken=3)
+            elif is_back_at_first or is_back_at_training:
+                self._restarted_from = previous
+                self._restarts += 1
+            elif restarted_from is not None and step > restarted_from:
+                has_jumped_there = previous < restarted_from // 2
+                if has_jumped_there:
+                    self._restarts -= 1
+                self._restarted_from = None
+
         mark = self._upcoming
         if mark.is_held:
-            mark.count = self._count
+            mark.numbering = self._numbering
             mark.restarts = self._restarts
             mark.step = step
-            self._upcoming = _Mark()
+            self._upcoming = _StepMark()
 
     def open(self, cell: Cell) -> None:
-        """A cell that keeps its samples keeps its mark."""
+        """Give its window the upcoming mark. A cell that keeps its samples keeps its mark."""
         if cell.is_empty() or cell not in self._held:
             mark = self._upcoming
             mark.is_held = True
@@ -95,19 +125,20 @@ class StepMarks:
         self._held.pop(cell, None)
 
     def close(self, cell: Cell, latest: int | None) -> StepSpan | None:
+        """The steps of the window that it has just closed. None before the first step."""
         mark = self._held.pop(cell, None)
         last_step = self.current(latest)
         if last_step is None:
             return None
-        if mark is None or mark.step is None:
+        if mark is None or mark.step is None:  # no step has ended since it opened
             return StepSpan(last_step + 1, 0)
-        if mark.count != self._count:  # it has been open since before this count
-            return StepSpan(self._first, self._restarts)
+        if mark.numbering != self._numbering:  # it has been open since before this numbering
+            return StepSpan(self._first_step, self._restarts)
         return StepSpan(mark.step, max(self._restarts - mark.restarts, 0))
 
-    def _begin_count(self, first: int, taken: int) -> None:
-        self._count += 1
-        self._first = first
-        self._taken = taken
-        self._left_at = None
+    def _begin_numbering(self, first_step: int, steps_taken: int) -> None:
+        self._numbering += 1
+        self._first_step = first_step
+        self._steps_taken = steps_taken
+        self._restarted_from = None
         self._restarts = 0

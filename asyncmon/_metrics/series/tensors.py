@@ -25,32 +25,42 @@ def on_device(value: Any) -> bool:
     return value.device.type not in ("cpu", "mps") or isinstance(value, dtensor)
 
 
-def hold_one(value: Any, weight: Any, has_room: HasRoom) -> list[Unread]:
-    for each, what in ((value, "a sample"), (weight, "a weight")):
-        if is_tensor(each):
-            require_single(each, what)
-        elif each is not None or what == "a sample":
-            as_float(each, what)
-    return hold_many(value, weight, None, has_room, is_single=True)
+def hold_one(value: Any, weight: Any, has_room: HasRoom) -> Unread | None:
+    """Keep one sample on its device. None if there is no room for it."""
+    if is_tensor(value):
+        require_single(value, "a sample")
+    else:
+        as_float(value, "a sample")
+    if is_tensor(weight):
+        require_single(weight, "a weight")
+    elif weight is not None:
+        as_float(weight, "a weight")
+    held = hold_many(value, weight, None, has_room, is_single=True)
+    return held[0] if held else None
 
 
 def hold_many(
     values: Any, weights: Any, quota: int | None, has_room: HasRoom, is_single: bool = False
 ) -> list[Unread]:
+    """Keep samples on their device: all as one or, as a quota counts them singly, each apart."""
     from asyncmon._torch.samples import as_tensor, hold
 
     if weights is not None and not on_device(weights):
         as_arrays(weights, weights)  # what is on the host can be checked now
     values = as_tensor(values)
     if weights is not None:
-        weights = as_tensor(weights).reshape(()) if is_single else as_tensor(weights)
+        weights = as_tensor(weights)
+        if is_single:
+            weights = weights.reshape(())
         require_fit(values.shape, weights.shape)
         weights = weights.expand(values.shape)
     if not values.numel() or not has_room(values.numel()):
         return []
     if quota is None:
         return [Unread(hold(values, weights))]
-    return [  # a quota counts one sample at a time
-        Unread(hold(values.flatten()[index], None if weights is None else weights.flatten()[index]))
-        for index in range(min(quota, values.numel()))
-    ]
+    held = []
+    for index in range(min(quota, values.numel())):
+        value = values.flatten()[index]
+        weight = None if weights is None else weights.flatten()[index]
+        held.append(Unread(hold(value, weight)))
+    return held

@@ -46,7 +46,7 @@ def overflow_name(kind: Kind) -> str:
 
 
 class Total:
-    """It belongs to a series and not to a `Stat`, so it does not fall when a stat is deleted."""
+    """All that a series has recorded. It is no `Stat`'s, so deleting one does not lower it."""
 
     __slots__ = ("_settled", "_taps", "info", "recent", "start_ns")
 
@@ -54,12 +54,13 @@ class Total:
         self.info = info
         self.start_ns = clock.wall_ns()
         self.recent: list[Part] = []  # cells extend it
-        self._taps = taps
-        self._settled: dict[object, list[Part]] = {}
+        self._taps = taps  # those that are open; all of a bus's totals share the list
+        self._settled: dict[object, list[Part]] = {}  # by tap
 
     def settle(self) -> None:
         """Move the recent samples to each open tap."""
-        if self.recent or len(self._settled) > len(self._taps):
+        has_closed_taps = len(self._settled) > len(self._taps)
+        if self.recent or has_closed_taps:
             self._settled = {
                 tap: joined(self._settled.get(tap, []), self.recent) for tap in self._taps
             }
@@ -74,16 +75,19 @@ class Total:
 
 
 class Totals:
+    """One bus's totals, and the taps that are open on them."""
+
     def __init__(self) -> None:
         self.taps: list[object] = [CUMULATIVE]
         self.by_key: dict[Key, Total] = {}
 
     def close_tap(self, tap: object) -> None:
-        self.taps[:] = [each for each in self.taps if each is not tap]
+        self.taps[:] = [other for other in self.taps if other is not tap]
 
     def of(self, info: SeriesInfo) -> Total:
         if (total := self.by_key.get(info.key)) is not None:
             return total
-        if len(self.by_key) >= MAX_SERIES and info.name != (name := overflow_name(info.kind)):
-            return self.of(SeriesInfo(name, kind="samples" if info.kind == "timer" else info.kind))
+        if len(self.by_key) >= MAX_SERIES and info.name != overflow_name(info.kind):
+            kind: Kind = "samples" if info.kind == "timer" else info.kind
+            return self.of(SeriesInfo(overflow_name(kind), kind=kind))
         return self.by_key.setdefault(info.key, Total(info, self.taps))

@@ -17,13 +17,15 @@ from asyncmon._summary.summary import Summary, of_arrays
 if TYPE_CHECKING:
     from asyncmon._torch.samples import Held
 
-Result = float | tuple[float, float] | Summary  # a tuple is a value and its weight
+Readout = float | tuple[float, float] | Summary  # a tuple is a value and its weight
 
 READ_ABOVE = 8 * 2**20  # bytes held, from which each further sample is read without delay
 MAX_HELD = 256 * 2**20
 _BLOCK = 512  # the least that an allocator sets aside for a tensor
 
-_reserved, _released = AtomicCount(), AtomicCount()  # in blocks
+# In blocks.
+_reserved = AtomicCount()
+_released = AtomicCount()
 
 
 def held_bytes() -> int:
@@ -45,20 +47,21 @@ def refusal() -> str | None:
 
 
 class Unread:
-    """`result` is None until the samples are read."""
+    """Samples on a device. `result` is None until they are read."""
 
     __slots__ = ("_blocks", "count", "held", "result")
 
     def __init__(self, held: "Held") -> None:
         self.held: Held | None = held
         self.count = held.count
-        self.result: Result | None = None
+        self.result: Readout | None = None
         self._blocks = [held.nbytes // _BLOCK + 1]
         _reserved.add(self._blocks[0])
 
-    def settle(self, result: Result) -> None:
+    def settle(self, result: Readout) -> None:
         if self.result is None:
-            self.result, self.held = result, None
+            self.result = result
+            self.held = None
         self._release()
 
     def _release(self) -> None:
@@ -89,12 +92,15 @@ def _read_from_one_device(waiting: dict[Unread, "Held"]) -> None:
         warn("samples could not be read from their device, and count as nonfinite", error)
         fetched = [(np.broadcast_to(math.nan, held.count), None) for held in waiting.values()]
     for part, (values, weights) in zip(waiting, fetched, strict=True):
-        part.settle(_as_part(values, weights))
+        part.settle(_as_readout(values, weights))
 
 
-def _as_part(values: Floats, weights: Floats | None) -> Result:
+def _as_readout(values: Floats, weights: Floats | None) -> Readout:
     if weights is not None:  # too late to refuse a bad weight, so its sample shows as nonfinite
-        values = np.where((weights >= 0) & (weights < math.inf), values, math.nan)
+        is_valid = (weights >= 0) & (weights < math.inf)
+        values = np.where(is_valid, values, math.nan)
     if len(values) != 1:
         return of_arrays(values, weights)
-    return float(values[0]) if weights is None else (float(values[0]), float(weights[0]))
+    if weights is None:
+        return float(values[0])
+    return float(values[0]), float(weights[0])

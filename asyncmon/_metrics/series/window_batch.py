@@ -32,17 +32,16 @@ class WindowBatch(msgspec.Struct, frozen=True, eq=False):
         return [(STAT_EVENT, window.info.name) for window in self.windows]
 
     def event(self, index: int) -> StatEvent:
-        if (event := self.made.get(index)) is None:
-            window, offset = self.windows[index], self.wall_offset
-            start_ns, end_ns = min(window.start, window.end) + offset, window.end + offset
-            by_step = self.lane is not None
-            source = WindowSource(
-                window.info, window.parts, by_step, window.steps, self.clock_shift_ns
-            )
-            event = StatEvent._of_window(source, start_ns, end_ns, self.step, self.origin)
-            event.rank = self.rank
-            event = self.made.setdefault(index, event)
-        return event
+        if (event := self.made.get(index)) is not None:
+            return event
+        window = self.windows[index]
+        start_ns = min(window.start, window.end) + self.wall_offset
+        end_ns = window.end + self.wall_offset
+        by_step = self.lane is not None
+        source = WindowSource(window.info, window.parts, by_step, window.steps, self.clock_shift_ns)
+        event = StatEvent._of_window(source, start_ns, end_ns, self.step, self.origin)
+        event.rank = self.rank
+        return self.made.setdefault(index, event)
 
     def select(self, indexes: Sequence[int]) -> Self:
         return replace(self, windows=[self.windows[index] for index in indexes], made={})

@@ -27,7 +27,7 @@ from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.lifecycle import Layer, after_fork
 
 CellRef = weakref.ref[Cell]
-Marks = dict[CellRef, object]  # of the windows that were open before a sink came
+Fingerprints = dict[CellRef, object]
 
 DEFAULT_LENGTH = 10 * 10**9
 _SHORT_NS = 10**9  # in windows up to this long, every sample checks the clock
@@ -41,6 +41,8 @@ _all: OrderedWeakSet["Windows"] = OrderedWeakSet()
 
 
 class Windows:
+    """Opens and closes the windows of one bus's cells, and has them published."""
+
     def __init__(self, router: Router) -> None:
         self._router = router
         self.step_marks = StepMarks()
@@ -50,25 +52,32 @@ class Windows:
         self.default_length: Length = DEFAULT_LENGTH
         self.pid = os.getpid()
         self._due: dict[int, dict[CellRef, None]] = {}  # by moment; aligned windows share theirs
-        self._stepped: dict[CellRef, None] = {}
+        self._stepped: dict[CellRef, None] = {}  # the cells that the next step closes
         self._began = clock.now_ns()  # where the first step begins
-        self._step_ended: int | None = None
-        self._lanes: dict[tuple[str, ...], tuple[Patterns, int]] = {}  # of steps with `match`
-        self._marks: weakref.WeakKeyDictionary[Target, Marks] = weakref.WeakKeyDictionary()
-        router.on_new_sink.append(self._mark_open_windows)
+        self._step_ended: int | None = None  # when the last step without `match` ended
+        self._lanes: dict[tuple[str, ...], tuple[Patterns, int]] = {}  # likewise, for each `match`
+        # The windows that were open before each sink came.
+        self._earlier: weakref.WeakKeyDictionary[Target, Fingerprints] = weakref.WeakKeyDictionary()
+        router.on_new_sink.append(self._note_open_windows)
         router.on_end.append(self.close_all)
         _all.add(self)
 
     def new_cell(self, info: SeriesInfo, on_first_use: bool) -> Cell:
-        """A cell made on first use stands for a series that was there, without samples, before."""
-        now, length = clock.now_ns(), self.length_of(info)
-        if length == "step":
+        """Make a cell. One that is made on first use counts as there before, without samples."""
+        now = clock.now_ns()
+        length = self.length_of(info)
+        if info.kind == "gauge":
+            start = now
+        elif length == "step":
             start = self._step_start(info.name, self._began if on_first_use else now)
         elif info.kind == "counter":
             start = self._began
+        elif on_first_use:
+            start = max(_aligned(now, length), self._began)
         else:
-            start = max(_aligned(now, length), self._began) if on_first_use else now
-        cell = _CELLS.get(info.kind, Cell)(info, self, now if info.kind == "gauge" else start)
+            start = now
+        cell_class = _CELLS.get(info.kind, Cell)
+        cell = cell_class(info, self, start)
         self.cells.add(cell)
         return cell
 
@@ -82,6 +91,7 @@ class Windows:
         return self.publisher.has_device_room(name, count)
 
     def admit(self, cell: Cell, part: Any) -> None:
+        """Add a sample the slow way: under the lock, into a window that is opened if need be."""
         lock.run(self._admit, cell, part)
 
     def catch_up(self, cell: Cell) -> None:
@@ -93,6 +103,7 @@ class Windows:
         lock.run(self._close_now, [cell], Closing())
 
     def close_all(self, in_background: bool = False, heard_by: Target | None = None) -> int:
+        """Close the windows that have samples, or those owed to one sink, and say how many."""
         cells = [cell for cell in self.cells if not cell.is_empty()]
         if heard_by is not None:
             cells = [cell for cell in cells if self._is_owed(cell, heard_by)]
@@ -100,31 +111,37 @@ class Windows:
         return len(cells)
 
     def end_step(self, step: int, patterns: Patterns | None) -> None:
-        now, router = clock.now_ns(), self._router
+        """Close the windows that last a step: all, or those whose names match."""
+        now = clock.now_ns()
+        router = self._router
         if patterns is None:
             self.step_marks.note_step(step, router.steps.latest)
             router.steps.move_to(step)
-            closing, self._step_ended = Closing(step, _EVERY_STAT), now
+            closing = Closing(step, _EVERY_STAT)
+            self._step_ended = now
         else:
-            closing = Closing(step, lane := tuple(patterns.globs))
+            lane = tuple(patterns.globs)
+            closing = Closing(step, lane)
             if lane in self._lanes or len(self._lanes) < _MAX_LANES:
-                self._lanes[lane] = patterns, now
+                self._lanes[lane] = (patterns, now)
         if self._stepped:
             lock.run_in_chunks(self._end_step, list(self._stepped), closing, patterns, now)
-        if router.routes.known.get(STEP_EVENT, True) and router.hears(STEP_EVENT):
-            lock.run(
-                self.publisher.announce_step, step, None if patterns is None else patterns.globs
-            )
+        may_be_heard = router.routes.known.get(STEP_EVENT, True)  # which mostly saves the call
+        if may_be_heard and router.hears(STEP_EVENT):
+            match = None if patterns is None else patterns.globs
+            lock.run(self.publisher.announce_step, step, match)
 
     def set_default_length(self, length: Length) -> None:
         if length != self.default_length:
-            self.default_length, self._began = length, clock.now_ns()
+            now = clock.now_ns()
+            self.default_length = length
+            self._began = now
             if self._step_ended is not None:  # the steps before were not these series' windows
                 self._step_ended = self._began
             self.reopen([cell for cell in self.cells if cell.info.window_size is None])
 
     def reopen(self, cells: Iterable[Cell], clock_jump: int = 0) -> None:
-        """The clock or their length changed. The samples so far move to the window of now."""
+        """Move their samples to the window of now, as the clock or their length has changed."""
         lock.run_in_chunks(self._reopen, list(cells), clock_jump)
 
     def seal(self) -> None:
@@ -137,31 +154,45 @@ class Windows:
         lock.run(self._forget_samples)
 
     def follow_clock(self, jump: int) -> None:
-        self._due, self._began = {}, clock.now_ns()
+        now = clock.now_ns()
+        self._due = {}
+        self._began = now
         if self._step_ended is not None:
             self._step_ended += jump
-        self._lanes = {lane: (each, end + jump) for lane, (each, end) in self._lanes.items()}
+        self._lanes = {
+            lane: (patterns, ended + jump) for lane, (patterns, ended) in self._lanes.items()
+        }
         self.reopen(self.cells, jump)
 
     def after_fork(self) -> None:
-        self.pid, self._due = os.getpid(), {}
-        del self.totals.taps[1:]
+        self.pid = os.getpid()
+        self._due = {}
+        del self.totals.taps[1:]  # all but the cumulative one are the parent's
         self.forget_samples()
 
-    def _mark_open_windows(self, sink: Target) -> None:
+    def wake(self, moment: int) -> None:
+        """From the scheduler: look at the cells that asked for this moment."""
+        refs = lock.read(lambda: self._due.pop(moment, {}))
+        cells = [cell for ref in list(refs) if (cell := ref()) is not None]
+        lock.run_in_chunks(self._tick, cells, Closing())
+
+    def _note_open_windows(self, sink: Target) -> None:
         cells = [cell for cell in self.cells if not cell.is_empty() and _hears(sink, cell)]
-        self._marks[sink] = marks = Marks()
-        lock.run_in_chunks(_mark, cells, marks)
+        fingerprints: Fingerprints = {}
+        self._earlier[sink] = fingerprints
+        lock.run_in_chunks(_take_fingerprints, cells, fingerprints)
 
     def _is_owed(self, cell: Cell, sink: Target) -> bool:
         """Whether the sink hears its window, and that has samples from the sink's own time."""
-        mark = self._marks.get(sink, {}).get(weakref.ref(cell))
-        return cell.mark() is not mark and _hears(sink, cell)
+        earlier = self._earlier.get(sink, {}).get(weakref.ref(cell))
+        return cell.fingerprint() is not earlier and _hears(sink, cell)
 
     # The rest runs under the lock.
 
     def _forget_samples(self) -> None:
-        self._began, self._step_ended, self._lanes = clock.now_ns(), None, {}
+        self._began = clock.now_ns()
+        self._step_ended = None
+        self._lanes = {}
         self._stepped = {}
         self.publisher.forget_samples()
         for cell in self.cells:
@@ -169,21 +200,24 @@ class Windows:
         self.totals.by_key.clear()
 
     def _step_start(self, name: str, otherwise: int) -> int:
-        ends = [end for patterns, end in list(self._lanes.values()) if patterns.matches(name)]
-        return max(
-            ends if self._step_ended is None else [*ends, self._step_ended], default=otherwise
-        )
+        """When the last step that closes this stat's windows ended, if there was one."""
+        lanes = list(self._lanes.values())
+        ends = [ended for patterns, ended in lanes if patterns.matches(name)]
+        if self._step_ended is not None:
+            ends.append(self._step_ended)
+        return max(ends, default=otherwise)
 
     def _admit(self, cell: Cell, part: Any) -> None:
         now = clock.now_ns()
         if 0 <= cell.end <= now:
-            self._roll(cell, now, self.publisher.collector(Closing()))
+            self._roll(cell, now, self.publisher.open_batch(Closing()))
         if cell.end == NO_WINDOW:
             self._open(cell, now)
         if type(part) is OnDevice:
             self.publisher.note_held(cell.info.key, part.source)
-        if cell.append(part) and cell.end != AT_STEP:  # a step's number is known only at its end
-            self._close(cell, now, self.publisher.collector(Closing()), renew_quota=False)
+        is_full = cell.append(part)
+        if is_full and cell.end != AT_STEP:  # a step's number is known only at its end
+            self._close(cell, now, self.publisher.open_batch(Closing()), renew_quota=False)
 
     def _open(self, cell: Cell, now: int) -> None:
         length = self.length_of(cell.info)
@@ -194,12 +228,14 @@ class Windows:
             return
         self.step_marks.open(cell)
         start = _aligned(now, length)
-        is_far = length > _SHORT_NS and now < start + length - _MARGIN_NS
-        self._wake_at(start + length - _MARGIN_NS * is_far, cell)
-        cell.open(start, start + length, checks_clock=not is_far)
+        end = start + length
+        near_end = end - _MARGIN_NS
+        checks_clock = length <= _SHORT_NS or now >= near_end
+        self._wake_at(end if checks_clock else near_end, cell)
+        cell.open(start, end, checks_clock)
 
     def _close(self, cell: Cell, end: int, closed: list[Window], renew_quota: bool = True) -> None:
-        """Otherwise than by a step."""
+        """Close its window otherwise than by a step, and add that to `closed`."""
         if (window := cell.close(end, renew_quota)) is not None:
             closed.append(window)
             window.steps = self.step_marks.close(cell, self._router.steps.latest)
@@ -209,15 +245,13 @@ class Windows:
     def _wake_at(self, moment: int, cell: Cell) -> None:
         if moment not in self._due:
             scheduler.call_at(moment, functools.partial(_wake, weakref.ref(self), moment))
-        self._due.setdefault(moment, {})[weakref.ref(cell)] = None
-
-    def wake(self, moment: int) -> None:
-        refs = lock.read(lambda: self._due.pop(moment, {}))
-        cells = [cell for ref in list(refs) if (cell := ref()) is not None]
-        lock.run_in_chunks(self._tick, cells, Closing())
+        due = self._due.setdefault(moment, {})
+        due[weakref.ref(cell)] = None
 
     def _tick(self, cells: list[Cell], closing: Closing) -> None:
-        now, closed = clock.now_ns(), self.publisher.collector(closing)
+        """Close the windows that are over, and have those that nearly are check the clock."""
+        now = clock.now_ns()
+        closed = self.publisher.open_batch(closing)
         for cell in cells:
             if 0 <= cell.end <= now:
                 self._roll(cell, now, closed)
@@ -243,7 +277,8 @@ class Windows:
                 self._open(cell, now)
 
     def _close_now(self, cells: list[Cell], closing: Closing) -> None:
-        now, closed = clock.now_ns(), self.publisher.collector(closing)
+        now = clock.now_ns()
+        closed = self.publisher.open_batch(closing)
         for cell in cells:
             if cell.end <= now:
                 self._roll(cell, now, closed)
@@ -254,9 +289,10 @@ class Windows:
     def _end_step(
         self, refs: list[CellRef], closing: Closing, patterns: Patterns | None, now: int
     ) -> None:
-        closed = self.publisher.collector(closing)
+        closed = self.publisher.open_batch(closing)
         for ref in refs:
-            if (cell := ref()) is None or ref not in self._stepped:
+            cell = ref()
+            if cell is None or ref not in self._stepped:
                 self._stepped.pop(ref, None)
             elif patterns is None or patterns.matches(cell.info.name):
                 if (window := cell.close(now)) is not None:
@@ -274,6 +310,7 @@ class Windows:
 
 
 def _aligned(now: int, length: int) -> int:
+    """The start of the window of this length that `now` lies in."""
     return now - (now - clock.origin_ns) % length
 
 
@@ -286,10 +323,10 @@ def _hears(sink: Target, cell: Cell) -> bool:
     return sink.patterns.matches(STAT_EVENT, cell.info.name)
 
 
-def _mark(cells: list[Cell], marks: Marks) -> None:
+def _take_fingerprints(cells: list[Cell], fingerprints: Fingerprints) -> None:
     for cell in cells:
         cell.seal()
-        marks[weakref.ref(cell)] = cell.mark()
+        fingerprints[weakref.ref(cell)] = cell.fingerprint()
 
 
 def _wake(ref: weakref.ref[Windows], moment: int) -> None:

@@ -30,6 +30,13 @@ _ENTERING = ("__enter__", "__aenter__")
 _MAY_SET_IN_GC = sys.version_info >= (3, 12)
 
 
+class _HoldingGenerator(msgspec.Struct):
+    """A generator that holds a timed block."""
+
+    frame: FrameType
+    runner: object  # the task or thread that ran it when the block began
+
+
 class Block(msgspec.Struct, eq=False, gc=False):  # `end` breaks the cycles that it is in
     """One use of a timer. Times are readings of `clock.now_ns`."""
 
@@ -46,7 +53,7 @@ class Block(msgspec.Struct, eq=False, gc=False):  # `end` breaks the cycles that
     children_since: int = 0
     children_ns: int = 0  # the time in which at least one child ran
     has_ended: bool = False
-    generator: tuple[FrameType, object] | None = None  # that it is in, with who ran that
+    generator: _HoldingGenerator | None = None  # that it is in
     location: str | None = None
     timer: object = None  # kept with a location, so that a block which is left behind still shows
     span_id: int | None = None
@@ -86,23 +93,28 @@ class Blocks:
         self._update()
 
     def begin(self, timer: object, name: str, start: int, timer_globals: object) -> Block:
-        """Call it straight from `Timer.__enter__`. `timer_globals` tells that class's frames."""
+        """Note the details of a block that begins.
+
+        Call it straight from `Timer.__enter__`. `timer_globals` tells that class's frames.
+        """
         if self._places:
             block = Block(name, start, get_ident(), current_task(), copy_context())
             if self._locations:
-                block.location, block.timer = _location(sys._getframe(2)), timer
+                block.location = _location(sys._getframe(2))
+                block.timer = timer
         else:
             block = Block(name, start)
         if not self._nesting:
             return block
-        parent, frame = self._current.get(), sys._getframe(2)
+        parent = self._current.get()
+        frame = sys._getframe(2)
         while parent is not None and parent.has_ended:
             parent = parent.previous
         block.previous = parent
         if parent is not None and parent.generator is not None:
             parent, block.paused = _outside_paused_generators(parent, frame)
-            for each in block.paused:
-                _begin_child(each, start)
+            for paused in block.paused:
+                _begin_child(paused, start)
         if frame.f_code.co_flags & _GENERATOR or frame.f_globals is timer_globals:
             block.generator = _generator_at(frame, timer_globals)
         if _MAY_SET_IN_GC or not is_collecting():
@@ -111,16 +123,22 @@ class Blocks:
             block.path = (name,)
             return block
         above = parent.path or ()
-        block.path = (above if len(above) < MAX_DEPTH else above[:-1]) + (name,)
+        if len(above) >= MAX_DEPTH:
+            above = above[:-1]
+        block.path = above + (name,)  # noqa: RUF005 (quicker than unpacking)
         block.parent = parent
         _begin_child(parent, start)
         return block
 
     def _update(self) -> None:
-        details = {detail for each in list(self._watchers.values()) for detail in each}
-        self._locations, self._nesting = "location" in details, "nesting" in details
+        details: set[Detail] = set()
+        for wanted in list(self._watchers.values()):
+            details.update(wanted)
+        self._locations = "location" in details
+        self._nesting = "nesting" in details
         self._places = self._locations or "place" in details
-        self.logs_spans, self.is_watched = "spans" in details, bool(details)
+        self.logs_spans = "spans" in details
+        self.is_watched = bool(details)
 
 
 def end(block: Block, now: int) -> float:
@@ -129,13 +147,20 @@ def end(block: Block, now: int) -> float:
     if (parent := block.parent) is not None:
         _end_child(parent, now)
     if block.paused:
-        for each in block.paused:
-            _end_child(each, now)
+        for paused in block.paused:
+            _end_child(paused, now)
     previous = block.previous
     while previous is not None and previous.has_ended:
-        previous = block.previous = previous.previous
-    block.parent = block.paused = block.generator = block.task = block.context = block.timer = None
-    alone = (block.children_since if block.children else now) - block.start - block.children_ns
+        previous = previous.previous
+        block.previous = previous
+    block.parent = None
+    block.paused = None
+    block.generator = None
+    block.task = None
+    block.context = None
+    block.timer = None
+    alone_until = block.children_since if block.children else now
+    alone = alone_until - block.start - block.children_ns
     return alone / 1_000_000_000 if alone > 0 else 0.0
 
 
@@ -155,14 +180,14 @@ def _runner() -> object:
     return current_task() or get_ident()
 
 
-def _generator_at(frame: FrameType, timer_globals: object) -> tuple[FrameType, object] | None:
+def _generator_at(frame: FrameType, timer_globals: object) -> _HoldingGenerator | None:
     """The generator that holds the `with`, looking past the frames that only enter it."""
     while (caller := frame.f_back) is not None:
         code = frame.f_code
         if code.co_flags & _GENERATOR:
             # A context manager yields to a `with` block's body, which does run inside its timer.
             if caller.f_code.co_name not in _ENTERING:
-                return frame, _runner()
+                return _HoldingGenerator(frame, _runner())
         elif code.co_name not in _ENTERING and frame.f_globals is not timer_globals:
             break
         frame = caller
@@ -172,16 +197,20 @@ def _generator_at(frame: FrameType, timer_globals: object) -> tuple[FrameType, o
 def _outside_paused_generators(
     block: Block | None, frame: FrameType
 ) -> tuple[Block | None, list[Block]]:
-    """A generator shares its caller's context, but what the caller does is not inside it."""
-    runner, stack, paused = _runner(), set(), list[Block]()
+    """The nearest running block from this one outwards, and those in paused generators on the way.
+
+    A generator shares its caller's context, but what the caller does is not inside it.
+    """
+    runner = _runner()
+    stack = set()
     caller: FrameType | None = frame
     while caller is not None:
         stack.add(caller)
         caller = caller.f_back
+    paused = []
     while block is not None:
         generator = block.generator
-        is_paused = generator is not None and generator[1] == runner and generator[0] not in stack
-        if is_paused:
+        if generator is not None and generator.runner == runner and generator.frame not in stack:
             paused.append(block)
         elif not block.has_ended:
             break

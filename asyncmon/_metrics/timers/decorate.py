@@ -41,6 +41,7 @@ class Scope(Generic[T]):
 
     @untraced
     def __enter__(self) -> T:
+        # Not `next`: Ctrl-C can land after that call, and nobody would then end the block.
         for value in self._generator:
             self._value = value
             return value
@@ -89,6 +90,7 @@ def scope(generator: Callable[P, Iterator[T]]) -> Callable[P, Scope[T]]:
 
 
 def decorate(function: F, new_timer: NewTimer) -> F:
+    """Wrap it so that each call runs inside a new timer, to the end of what it returns."""
     if isinstance(function, staticmethod | classmethod):
         return cast(F, type(function)(decorate(function.__func__, new_timer)))
     if not callable(function):

@@ -7,5 +7,7 @@ def failure_name(kind: type[BaseException], error: BaseException | None) -> str 
     """The name to count it under. Only a failure counts, and the end of an iteration is none."""
     if issubclass(kind, StopIteration | StopAsyncIteration):
         return None
-    outcome = outcome_of(kind.__new__(kind) if error is None else error)
+    if error is None:  # `__exit__` was called by hand, with only a type
+        error = kind.__new__(kind)
+    outcome = outcome_of(error)
     return kind.__name__ if outcome.status == "failed" else None

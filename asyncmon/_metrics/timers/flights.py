@@ -55,13 +55,13 @@ def follow_clock(series: TimedSeries, jump: int) -> None:
 
 
 def _forget_abandoned(series: TimedSeries) -> None:
-    """Ctrl-C can land before the first line of `__exit__`, and the block then never ends.
+    """Discard the blocks that will never end, as Ctrl-C landed before `__exit__`'s first line.
 
-    Such a timer is held by nothing else. A weak reference would tell the same, but would cost each
-    block a fifth more.
+    Such a timer is held by nothing but `running`. A weak reference would tell the same, but would
+    cost each block a fifth more.
     """
     _release_interrupted_timer()
-    control = {Timer(): 0}
+    control = {Timer(): 0}  # held just as an abandoned timer is, to compare the counts with
     timers = [*series.running, *control]
     *counts, when_abandoned = map(sys.getrefcount, timers)
     for timer, count in zip(timers, counts, strict=False):
@@ -70,7 +70,7 @@ def _forget_abandoned(series: TimedSeries) -> None:
 
 
 def _release_interrupted_timer() -> None:
-    """An interactive session keeps the last error, and with it the timer that it interrupted."""
+    """Let go of a timer that an interactive session holds through its last error."""
     exits = Timer.__exit__.__code__, Timer.__aexit__.__code__
     for frame, _ in traceback.walk_tb(getattr(sys, "last_traceback", None)):
         if frame.f_code in exits:

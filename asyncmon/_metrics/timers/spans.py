@@ -38,19 +38,20 @@ def span_event(
     error: type | None,
     failure: str | None,
 ) -> Event:
-    """Call it before the block is ended."""
-    thread, task = threading.current_thread(), block.task
+    """The event of a block. Make it before `blocks.end` lets go of the details."""
+    thread = threading.current_thread()
+    task = block.task
     data = {
         "timer": block.name,
         "labels": dict(labels),
         "start_ns": clock.to_wall(block.start),
         "duration": seconds,
-        "error": error and error.__qualname__,
+        "error": None if error is None else error.__qualname__,
         "failed": failure is not None,
         "thread": thread.name if thread.ident == block.thread_id else None,
         "thread_id": block.thread_id,
-        "task": task and task_name(task),
-        "task_id": task and id(task),
+        "task": None if task is None else task_name(task),
+        "task_id": None if task is None else id(task),
         "span_id": _id_of(block),
         "parent_id": _parent_id(block),
     }
@@ -69,7 +70,8 @@ def _ancestors(block: Block) -> list[Ancestor]:
     found: list[Ancestor] = []
     above = block.parent
     while above is not None and not above.has_ended and len(found) < MAX_DEPTH:
-        start_ns, parent_id = clock.to_wall(above.start), _parent_id(above)
+        start_ns = clock.to_wall(above.start)
+        parent_id = _parent_id(above)
         found.append(Ancestor(_id_of(above), above.name, start_ns, above.context, parent_id))
         above = above.parent
     return found
@@ -83,11 +85,12 @@ def _id_of(block: Block) -> int:
 
 
 def _parent_id(block: Block) -> int | None:
-    return None if (parent := block.parent) is None else _id_of(parent)
+    parent = block.parent
+    return None if parent is None else _id_of(parent)
 
 
 def _start_ids() -> None:
-    """At random, so that processes differ, and low enough for any JSON parser to keep exact."""
+    """Start at random, so that processes differ, but low enough for JSON parsers to be exact."""
     global _ids
     _ids = itertools.count(int.from_bytes(os.urandom(7)) >> 4 | 1)
 

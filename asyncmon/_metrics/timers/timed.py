@@ -12,7 +12,8 @@ from asyncmon._runtime.untraced import untraced
 
 class _Timed:
     def __init__(self, source: Any, series: TimedSeries) -> None:
-        self._source, self._series = source, series
+        self._source = source
+        self._series = series
 
     def __getattr__(self, name: str) -> Any:
         """Such as a DataLoader's `dataset` and `sampler`, or a generator's `close`."""
@@ -80,14 +81,20 @@ class _Lazy:
 
 
 def timed_iterable(source: Any, series: TimedSeries) -> Any:
-    """It is sized, sync or async, and can be iterated again, just as `source` is."""
-    bases: list[type] = [_Sized] if isinstance(source, Sized) else []
-    if isinstance(source, AsyncIterable):
-        bases.append(_AsyncIterator if isinstance(source, AsyncIterator) else _AsyncIterable)
-    if hasattr(source, "__iter__") or hasattr(source, "__getitem__"):
-        bases.append(_Iterator if isinstance(source, Iterator) else _Iterable)
-    if bases in ([], [_Sized]):
+    """Wrap `source` in what is sized, sync or async, and can be iterated again, just as it is."""
+    bases: list[type] = []
+    if isinstance(source, AsyncIterator):
+        bases.append(_AsyncIterator)
+    elif isinstance(source, AsyncIterable):
+        bases.append(_AsyncIterable)
+    if isinstance(source, Iterator):
+        bases.append(_Iterator)
+    elif hasattr(source, "__iter__") or hasattr(source, "__getitem__"):
+        bases.append(_Iterable)
+    if not bases:
         raise TypeError(f"timed needs an iterable, sync or async, not {brief(source)}")
+    if isinstance(source, Sized):
+        bases.append(_Sized)
     return _combined(*bases)(source, series)
 
 

@@ -23,8 +23,11 @@ class TimedSeries:
 
     def __init__(self, family: Family, labels: LabelKey, blocks: Blocks, router: Router) -> None:
         family.declare(SeriesInfo(family.info.name, kind="timer"))
-        self.family, self.cell, self.name = family, family.cell(labels), family.info.name
-        self.blocks, self.router = blocks, router
+        self.family = family
+        self.cell = family.cell(labels)
+        self.name = family.info.name
+        self.blocks = blocks
+        self.router = router
         self.running: dict[Any, int] = {}  # each timer that is in use, with its start
         self.has_moved = False  # a block's labels have been changed to those of another series
 

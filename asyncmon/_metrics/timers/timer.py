@@ -1,7 +1,8 @@
 """Timing a block.
 
 Invariant: a timer is in use exactly while it is a key of its series' `running`. `setdefault`
-claims it and `pop` frees it, both atomically. A use that finds it taken runs on a twin.
+claims it and `pop` frees it, both atomically. A use that finds it taken runs on a twin, which is a
+new timer of the same series.
 """
 
 import sys
@@ -29,8 +30,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _GLOBALS = globals()
 
 
-class _Extras(msgspec.Struct):
-    """What few timers need."""
+class _TimerExtras(msgspec.Struct):
+    """What few timers need. It is kept apart, so that the others are quick to make and to end."""
 
     labels: dict[str, Any] | None = None  # for one use only
     final_labels: dict[str, Any] | None = None  # those of the last use
@@ -49,7 +50,7 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
     __module__ = "asyncmon"
 
     _series: TimedSeries = None  # type: ignore[assignment]
-    _extras: _Extras | None = None
+    _extras: _TimerExtras | None = None
     _block: Block | None = None  # only while something watches
     _elapsed: float = 0.0
 
@@ -57,7 +58,9 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
     def elapsed(self) -> float:
         """Seconds so far or, after the block, in all."""
         start = self._series.running.get(self)
-        return self._elapsed if start is None else (clock.now_ns() - start) / 1e9
+        if start is None:
+            return self._elapsed
+        return (clock.now_ns() - start) / 1e9
 
     @property
     def labels(self) -> dict[str, Any]:
@@ -104,7 +107,8 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
 
     @untraced
     def __enter__(self) -> "Timer":
-        series, start = self._series, bare.now_ns()
+        series = self._series
+        start = bare.now_ns()
         try:
             if series.running.setdefault(self, start) is not start:
                 return self._enter_again()
@@ -126,7 +130,8 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
         error: BaseException | None = None,
         traceback: TracebackType | None = None,
     ) -> None:
-        series, block = self._series, self._block
+        series = self._series
+        block = self._block
         if kind is not None or self._extras is not None:
             self._end(kind, error)
             return
@@ -139,14 +144,16 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
             start = series.running.pop(self)
         except KeyError:  # cancelled: it began in the parent process, or in an earlier test
             return
-        seconds = ((now := bare.now_ns()) - start) / 1_000_000_000
+        now = bare.now_ns()
+        seconds = (now - start) / 1_000_000_000
         if seconds < 0.0:  # another thread switched clocks just now
             seconds = 0.0
         self._elapsed = seconds
         if block is None or block.path is None:
             series.cell.put(seconds)
         else:
-            series.cell.put(TimedBlock(seconds, block.path, blocks.end(block, now)))
+            self_time = blocks.end(block, now)
+            series.cell.put(TimedBlock(seconds, block.path, self_time))
 
     async def __aenter__(self) -> "Timer":
         return self.__enter__()
@@ -164,7 +171,8 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
         return decorate(function, self._twin)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._series, self._extras and self._extras.labels)
+        labels = None if self._extras is None else self._extras.labels
+        return _restore, (self._series, labels)
 
     def __copy__(self) -> "Timer":
         return self._twin()
@@ -176,7 +184,8 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
 
     def _current_labels(self) -> LabelKey:
         series = self._series
-        if self._extras is None or (labels := self._extras.labels) is None:
+        labels = None if self._extras is None else self._extras.labels
+        if labels is None:
             return series.cell.info.labels
         try:
             return label_key(dict(labels))
@@ -191,36 +200,44 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
     def _seconds_of_use(self, start: int) -> float:
         """Of the ended use that began then. If another has begun since, at most that long."""
         next_start = self._series.running.get(self)
-        return self._elapsed if next_start is None else (next_start - start) / 1e9
+        if next_start is None:
+            return self._elapsed
+        return (next_start - start) / 1e9
 
     def _end_unrecorded(self, error: BaseException | None) -> TimedBlock | None:
         """End its use, and return the sample instead of recording it. None if it was cancelled."""
         kept: list[float | TimedBlock] = []
-        self._end(None if error is None else type(error), error, kept.append)
+        kind = None if error is None else type(error)
+        self._end(kind, error, kept.append)
         if not kept:
             return None
         sample = kept[0]
         return sample if isinstance(sample, TimedBlock) else TimedBlock(sample)
 
-    def _need_extras(self) -> _Extras:
-        extras = _Extras()  # made first, so that no other thread gets in between the next two lines
+    def _need_extras(self) -> _TimerExtras:
+        extras = (
+            _TimerExtras()
+        )  # made first, so that no other thread gets in between the next two lines
         if self._extras is None:
             self._extras = extras
         return self._extras
 
     def _latest_started(self) -> "Timer":
         started = self._need_extras().started
-        return (started.pop() if started else None) or self
+        twin = started.pop() if started else None
+        return twin or self
 
     def _end_block(self) -> None:
-        block, self._block = self._block, None
+        block = self._block
+        self._block = None
         if block is not None:
             blocks.end(block, clock.now_ns())
 
     def _discard(self) -> None:
         self._end_block()
         if (extras := self._extras) is not None:
-            extras.labels, extras.is_cancelled = None, False
+            extras.labels = None
+            extras.is_cancelled = False
         self._series.running.pop(self, None)
 
     def _twin(self) -> "Timer":
@@ -228,14 +245,14 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
         extras = self._extras
         # Not the labels of a use in progress.
         if extras is not None and extras.labels is not None and self not in self._series.running:
-            twin._extras = _Extras(extras.labels.copy())
+            twin._extras = _TimerExtras(extras.labels.copy())
         return twin
 
     def _enter_again(self) -> "Timer":
         # The frame that holds the `with` will also leave it, from whatever task or thread.
         twins = self._need_extras().overlaps.setdefault(_user_frame(), [])
         twin = self._twin().__enter__()
-        twins += (twin,)
+        twins += (twin,)  # not `append`, a call after which Ctrl-C could land
         return twin
 
     def _leaving_twin(self, overlaps: dict[FrameType, list["Timer"]]) -> "Timer | None":
@@ -259,28 +276,35 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
         keep: Callable[[Any], None] | None = None,  # takes the sample in the cell's place
     ) -> float | None:
         """All that `__exit__` may have to do. It returns the seconds, if a block ran."""
-        series, extras, block = self._series, self._extras, self._block
+        series = self._series
+        extras = self._extras
+        block = self._block
         cell = series.cell
         if extras is not None:
-            leaving = self._leaving_twin(extras.overlaps) if extras.overlaps else None
-            if leaving is not None:
-                twin: Timer = leaving
-                return twin._end(kind, error)
+            if extras.overlaps:
+                twin = self._leaving_twin(extras.overlaps)
+                if twin is not None:
+                    return twin._end(kind, error)  # noqa: SLF001 (it is a `Timer` too)
             if extras.is_cancelled:
                 self._discard()
                 return None
             if extras.labels is not None and self in series.running:
                 cell = series.family.cell(self._current_labels())
-                series.has_moved |= cell is not series.cell
-                extras.final_labels, extras.labels = extras.labels, None
+                if cell is not series.cell:
+                    series.has_moved = True
+                extras.final_labels = extras.labels
+                extras.labels = None
         self._block = None
-        if (start := series.running.pop(self, None)) is None:
+        start = series.running.pop(self, None)
+        if start is None:
             return None
         now = bare.now_ns()
-        self._elapsed = seconds = (now - start) / 1_000_000_000 if now > start else 0.0
+        seconds = (now - start) / 1_000_000_000 if now > start else 0.0
+        self._elapsed = seconds
         failure = None if kind is None else failure_name(kind, error)
+        record = keep or cell.put
         if block is None:
-            (keep or cell.put)(seconds if failure is None else TimedBlock(seconds, error=failure))
+            record(seconds if failure is None else TimedBlock(seconds, error=failure))
             return seconds
         try:
             # Before it counts as ended, or a child in another thread would find no parent.
@@ -290,17 +314,20 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
         finally:
             self_time = blocks.end(block, now)
             if block.path is None and failure is None:
-                (keep or cell.add)(seconds)
+                record(seconds)
             else:
-                (keep or cell.put)(TimedBlock(seconds, block.path, self_time, failure))
+                record(TimedBlock(seconds, block.path, self_time, failure))
         return seconds
 
 
 def _restore(series: TimedSeries, labels: dict[str, Any] | None) -> Timer:
-    return Timer(series, None if labels is None else _Extras(labels))
+    if labels is None:
+        return Timer(series)
+    return Timer(series, _TimerExtras(labels))
 
 
 def _user_frame() -> FrameType:
+    """The frame that called into the timer."""
     frame = sys._getframe()
     while frame.f_globals is _GLOBALS and frame.f_back is not None:
         frame = frame.f_back
