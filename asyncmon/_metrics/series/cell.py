@@ -97,7 +97,7 @@ class Cell:
         return self._last
 
     def pickle_with(self, reduce: Callable[[SeriesInfo], Any]) -> None:
-        """Say how to pickle it. Users pickle a handle's `add`, `inc` or `set`, which are its."""
+        """Say how to pickle it, as users pickle its methods: a handle's `add`, `inc` or `set`."""
         self._reduce = reduce
 
     def __reduce__(self) -> Any:
