@@ -44,8 +44,12 @@ step = _default.step
 collect = _default.collect
 
 # torch.monitor's spellings.
-VALUE, MEAN, COUNT = Aggregation.VALUE, Aggregation.MEAN, Aggregation.COUNT
-SUM, MAX, MIN = Aggregation.SUM, Aggregation.MAX, Aggregation.MIN
+VALUE = Aggregation.VALUE
+MEAN = Aggregation.MEAN
+COUNT = Aggregation.COUNT
+SUM = Aggregation.SUM
+MAX = Aggregation.MAX
+MIN = Aggregation.MIN
 _WaitCounter = WaitCounter
 _WaitCounterTracker = Timer
 
@@ -60,11 +64,11 @@ else:
             from asyncmon._tracking.track import track
 
             return track
-        if name != "TensorboardEventHandler":
-            raise AttributeError(f"module 'asyncmon' has no attribute {name!r}")
-        from asyncmon.sinks import TensorboardEventHandler
+        if name == "TensorboardEventHandler":
+            from asyncmon.sinks import TensorboardEventHandler
 
-        return TensorboardEventHandler
+            return TensorboardEventHandler
+        raise AttributeError(f"module 'asyncmon' has no attribute {name!r}")
 
 
 __all__ = [

@@ -36,19 +36,14 @@ from asyncmon._metrics.timers.timed import timed_iterable
 from asyncmon._metrics.timers.timer import Timer
 from asyncmon._runtime import clock
 from asyncmon._runtime.backlog import local
-from asyncmon._runtime.checks import brief, check_name, check_step, check_timeout
+from asyncmon._runtime.checks import DefaultText, brief, check_name, check_step, check_timeout
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.untraced import untraced
 from asyncmon._summary.aggregation import Aggregation, check_aggregations
 
 Items = TypeVar("Items")
 
-
-class _Unsaid(str):
-    __slots__ = ()
-
-
-_SUM: Any = _Unsaid("sum")  # unlike a "sum" that is passed, it gives way to an earlier rule
+_SUM: Any = DefaultText("sum")  # unlike a "sum" that is passed, it gives way to an earlier rule
 
 
 class Bus:
@@ -73,6 +68,14 @@ class Bus:
     @untraced
     def emit(self, name: str, /, **data: object) -> None:
         """Log an event. It never waits, and never raises because of a handler or a value."""
+        # This is the hottest path of the library, and a Python call is a good part of its cost.
+        # So it is written out, and must stay equal in effect to:
+        #
+        #     if route := router.routes[check_name(name)]:
+        #         dispatch(route, router.users_event(name, data))
+        #
+        # The short cut is for the usual case: all values are plain, so `capture` would only copy
+        # them, and the thread is in no handler, so `dispatch` would deliver at once.
         router = self._router
         try:
             route = router.routes.known[name]
@@ -87,21 +90,20 @@ class Bus:
                 continue
             if kind not in SCALARS or "exc_info" in data:
                 break
-        else:
+        else:  # all values are plain
             backlog = local.backlog
             if not (backlog.busy or router.is_secret or len(data) > MAX_FIELDS):
-                # What `dispatch` comes to in the usual case, without its queue.
                 origin = copy_context() or None  # an empty one is only work for the collector
                 event = Event._unchecked(
                     name, data, clock.wall.time_ns(), router.steps.latest, origin
                 )
-                try:
+                try:  # before the flag is set: see `_runtime/backlog.py` on Ctrl-C
                     backlog.busy = True
                     for target in route:
                         target.accept(event)
                 finally:
                     backlog.busy = False
-                if backlog.events or backlog.later:
+                if backlog.events or backlog.later:  # what the handlers have logged
                     backlog.run()
                 return
         dispatch(route, router.users_event(name, data))
@@ -110,9 +112,10 @@ class Bus:
         """`emit`, but wait for room in each full mailbox that another task or thread empties."""
         event = self._router.users_event(check_name(name), data)
         waited_for = await wait_for_room(self._router.routes[name])
-        awaited: dict[object, Accept] = {each: each.accept_awaited for each in waited_for}
-        if route := self._router.routes[name]:
-            dispatch(route, event, [awaited.get(each, each.accept) for each in route])
+        awaited: dict[object, Accept] = {target: target.accept_awaited for target in waited_for}
+        if route := self._router.routes[name]:  # which may have changed during the wait
+            accepts = [awaited.get(target, target.accept) for target in route]
+            dispatch(route, event, accepts)
 
     @untraced
     def log_event(self, event: Event) -> None:
@@ -126,7 +129,7 @@ class Bus:
             event = event._snapshot(to_log=True)
         event._stamp(router.steps.latest, router.is_secret)
         if route := router.routes[event._topic()]:
-            dispatch(route, event, [each.accept_reusable for each in route])
+            dispatch(route, event, [target.accept_reusable for target in route])
 
     def register_event_handler(
         self,
@@ -197,7 +200,9 @@ class Bus:
             cell = self._cells.get(name if labels is None else (name, *labels.items()))
         except BAD_KEY:
             cell = None
-        (cell or self._registry.cell(name, labels)).add(value, weight)
+        if cell is None:
+            cell = self._registry.cell(name, labels)
+        cell.add(value, weight)
 
     @untraced
     def record_many(
@@ -210,16 +215,18 @@ class Bus:
         """
         if not isinstance(values, Mapping):
             raise TypeError(f"values must be a dict such as {{'loss': 0.5}}, not {brief(values)}")
-        number, refused = None if step is None else check_step(step), None
-        label_key(labels)
+        if step is not None:
+            step = check_step(step)
+        label_key(labels)  # bad labels raise before anything is recorded
+        refused = None
         for name, value in numbers_in(values):
             try:
                 self._registry.cell(name, labels, scalar=True).add(value)
             except ValueError as error:
                 refused = refused or error
-        if number is not None:
+        if step is not None:
             self._windows.step_marks.note_names(values)
-            self.step(number)
+            self.step(step)
         if refused:
             raise refused
 
@@ -263,9 +270,8 @@ class Bus:
         `collect()`, until `close()`. `merge` joins the values of live processes: "sum", "mean",
         "min" or "max".
         """
-        return find_gauge(
-            self._registry, name, read, labels, unit, None if merge is _SUM else merge
-        )
+        declared_merge = None if merge is _SUM else merge
+        return find_gauge(self._registry, name, read, labels, unit, declared_merge)
 
     @untraced
     def get_stat(
@@ -278,13 +284,11 @@ class Bus:
         unit: str | None = None,
     ) -> Stat:
         """The stat that `record` and `timer` use. Options hold for the name, with any labels."""
+        name = check_name(name)
+        declared = None if aggregations is None else check_aggregations(aggregations)
+        length = None if window_size is None else check_window(window_size)
         wanted = SeriesInfo(
-            check_name(name),
-            declared_aggregations=None
-            if aggregations is None
-            else check_aggregations(aggregations),
-            window_size=None if window_size is None else check_window(window_size),
-            unit=check_unit(unit),
+            name, declared_aggregations=declared, window_size=length, unit=check_unit(unit)
         )
         key = label_key(labels)
         return handle_of(Stat, self._registry, self._registry.family(wanted), key)
@@ -310,7 +314,8 @@ class Bus:
         """Step `n` is over: close the `"step"` windows of the stats whose names match."""
         step = n if type(n) is int else check_step(n)
         self._router.steps.note_programs_step()
-        self._windows.end_step(step, None if match == "*" else Patterns(match))
+        patterns = None if match == "*" else Patterns(match)
+        self._windows.end_step(step, patterns)
 
     def collect(self) -> list[Series]:
         """Each series' samples so far, its open window included, and its timers in flight."""
@@ -323,7 +328,7 @@ default_bus.__setstate__(registry.default)
 
 def resolve_bus(bus: Bus | None) -> Bus:
     """The bus that a `bus=` argument means."""
-    registry.registry_of(bus)
+    registry.registry_of(bus)  # it raises for what is no bus
     return default_bus if bus is None else bus
 
 

@@ -5,17 +5,15 @@ import re
 from collections.abc import Iterable
 
 from asyncmon._events.names import OPT_IN
-from asyncmon._runtime.checks import brief, check_name
+from asyncmon._runtime.checks import DefaultText, brief, check_name
 
 Match = str | Iterable[str]
 Topic = str | tuple[str, str]  # an event's name and, for a closed window, its stat's too
 
+# Unlike a "*" that is passed, it gives way to a handler's own `match`.
+UNLESS_OWN = DefaultText("*")
 
-class _Default(str):
-    __slots__ = ()
-
-
-UNLESS_OWN = _Default("*")  # unlike a "*" that is passed, it gives way to a handler's own `match`
+_NOTHING = "(?!)"  # a pattern that never matches
 
 
 def check_globs(globs: Match, what: str) -> list[str]:
@@ -26,7 +24,8 @@ def check_globs(globs: Match, what: str) -> list[str]:
 
 
 def compile_globs(globs: list[str], flags: int = 0) -> re.Pattern[str]:
-    return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)", flags)
+    any_glob = "|".join(map(fnmatch.translate, globs))
+    return re.compile(any_glob or _NOTHING, flags)
 
 
 class Patterns:
@@ -45,7 +44,9 @@ class Patterns:
         return any(map(self._wants, names)) and not any(map(self._excludes, names))
 
     def _wants(self, name: str) -> bool:
-        return name in self.globs or (name not in OPT_IN and bool(self._wanted.match(name)))
+        if name in self.globs:
+            return True
+        return name not in OPT_IN and bool(self._wanted.match(name))
 
     def _excludes(self, name: str) -> bool:
         return name in self._unwanted_globs or bool(self._unwanted.match(name))

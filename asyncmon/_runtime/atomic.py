@@ -20,7 +20,9 @@ class AtomicCount(itertools.count):  # type: ignore[type-arg]
 
     @property
     def value(self) -> int:
-        return int(repr(self).partition("(")[2][:-1])  # the only way to look without counting
+        # Its repr, such as "AtomicCount(7)", is the only way to look without counting.
+        _, _, rest = repr(self).partition("(")
+        return int(rest[:-1])
 
 
 class OrderedWeakSet(Generic[T]):
@@ -38,4 +40,5 @@ class OrderedWeakSet(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         # `list` is atomic. `dict.copy` is not: on Python 3.11 it can start a garbage collection.
-        return iter([member for ref in list(self._refs) if (member := ref()) is not None])
+        refs = list(self._refs)
+        return iter([member for ref in refs if (member := ref()) is not None])

@@ -3,9 +3,53 @@
 Invariant: handlers run only from `Backlog.run` or while `busy` is set, so they never nest on one
 thread, and never run inside a lock.
 
-Ctrl-C can land at any function's entry, after any call of a built-in, and at a loop's end. So an
-entry stays at the head of its queue until its function takes it over, by `del queue[0]` right
-beside the change that counts it, or returns. Whatever is interrupted before that is run again.
+The rules below hold for the whole library. Other files point here.
+
+Where we can be interrupted
+---------------------------
+Python runs a signal handler at three kinds of point: at a function's entry, just after a call of a
+built-in, and where a loop jumps back. It runs none at an assignment, a `del`, a test, an operator
+on built-in values, or the step with which a `for` gets its next item from an iterator written in C.
+A finalizer can run at the same points, and wherever an object is made or freed.
+
+The interruption either raises, as Ctrl-C does, or uses the library again on top of our own frame.
+Programs go on after both, so neither may lose an event, count one twice, or leave a lock held.
+
+If it uses the library again
+----------------------------
+It cannot wait for a lock or a handler that its own thread is in the middle of. So `busy` is set
+for as long as the thread is in either. Whoever finds it set adds their deliveries to the backlog
+and returns, and the outer call works them off on its way out. `DeferringLock` does the same for
+changes of state. A handler that logs an event is just one more case of this.
+
+If it raises
+------------
+Changes that belong together have none of those points between them. These idioms see to that:
+
+- Work it out, then store it. All calls come first, and the stores follow each other with no call
+  in between. They may stand on separate lines. Only the last change may be a call of a built-in,
+  such as `append`, as Ctrl-C lands after that has done its work.
+
+- A `for` over a counter. After `next(counter)`, Ctrl-C could land with an event counted and not
+  queued. A `for` takes the same number without a call:
+
+      for number in counter:
+          waiting.append(item)
+          break
+
+  To count `n` at once, it goes over `islice(counter, n - 1, n)`, which has a single item.
+
+- `waiting += (item,)`, where another change must follow. Unlike `append`, it is no call.
+
+- Taking over the head of a queue. An entry stays at the head while its function runs, so one that
+  is interrupted is run again. The function gets the queue, and does `del queue[0]` right beside the
+  change that must not happen twice. If it returns without that, `Backlog` removes the entry.
+
+- `try` first. A flag is set, or a lock taken, inside the `try` whose `finally` undoes it. A context
+  manager written in Python would not do: Ctrl-C can land at the entry of its `__exit__`.
+
+`tests/runtime/test_interrupts.py` raises at each call on the recording paths in turn, and
+`test_reentrancy.py` beside it records from code that interrupts the library.
 """
 
 import threading
@@ -21,12 +65,14 @@ Queue: TypeAlias = deque[Entry]
 
 
 class Backlog:
+    """One thread's deliveries. Get it from `local.backlog`."""
+
     __slots__ = ("busy", "depth", "events", "followers", "later")
 
     def __init__(self) -> None:
         self.events: Queue = deque()
         self.later: Queue = deque()  # each waits for `events`, and for what handlers add to that
-        self.busy = False
+        self.busy = False  # the thread is in a handler or a lock
         self.depth = 0  # of the entry that is running
         self.followers = 0  # events that have followed from one on this thread
 
@@ -49,11 +95,13 @@ class Backlog:
                 raise
             finally:
                 self.busy = False
-                self.depth = self.followers = 0
+                self.depth = 0
+                self.followers = 0
 
     def _work(self) -> None:
         while queue := self.events or self.later:
-            function, argument, self.depth = entry = queue[0]
+            entry = queue[0]
+            function, argument, self.depth = entry
             try:
                 function(argument, queue)
             except Exception:  # it might only fail again

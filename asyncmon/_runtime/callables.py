@@ -14,15 +14,16 @@ def _unwrap(target: object) -> object:
 def is_async(target: object) -> bool:
     """Whether calling `target` is declared to give a coroutine."""
     target = _unwrap(target)
-    return inspect.iscoroutinefunction(target) or (
-        callable(target) and inspect.iscoroutinefunction(type(target).__call__)
-    )
+    if inspect.iscoroutinefunction(target):
+        return True
+    return callable(target) and inspect.iscoroutinefunction(type(target).__call__)
 
 
 def member(target: object, name: str) -> Any:
     """An attribute that `target` really has, or None. A mock makes up any that it is asked for."""
-    is_there = inspect.getattr_static(target, name, None) is not None
-    return getattr(target, name, None) if is_there else None
+    if inspect.getattr_static(target, name, None) is None:
+        return None
+    return getattr(target, name, None)
 
 
 def name_of(target: object) -> str:

@@ -16,6 +16,12 @@ MAX_NAME_LENGTH = 4096
 BRIEF_LENGTH = 200
 
 
+class DefaultText(str):
+    """A parameter's default, which `is` tells from the same text that a caller passes."""
+
+    __slots__ = ()
+
+
 class _Repr(reprlib.Repr):
     def repr_bytes(self, value: bytes | bytearray, level: int) -> str:
         return self.repr_instance(value[: self.maxother], level)  # the rest would be cut anyway
@@ -60,9 +66,9 @@ def as_whole(value: Any) -> int | None:
         value = value.item()
     if isinstance(value, float):
         return int(value) if value.is_integer() else None
-    return (
-        None if isinstance(value, bool) or not isinstance(value, numbers.Integral) else int(value)
-    )
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        return None
+    return int(value)
 
 
 def check_step(step: object) -> int:
@@ -78,7 +84,7 @@ def as_seconds(value: object, what: str, advice: str) -> float:
 
 
 def check_duration(value: Duration, what: str, alternative: str = "") -> int:
-    """In nanoseconds."""
+    """The duration in nanoseconds. `alternative` ends the error's advice."""
     advice = f"use a timedelta or seconds, from 1 ms up{alternative}"
     seconds = as_seconds(value, what, advice)
     if not 0.001 <= seconds < math.inf:

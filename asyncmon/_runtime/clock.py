@@ -12,16 +12,22 @@ from typing import Protocol
 
 Source = Callable[[], int]
 
+LONGEST_WAIT = 1e6  # seconds; locks refuse huge time-outs
+
 
 class Wall(Protocol):
     def time_ns(self) -> int: ...
 
 
+def _unfrozen_counter() -> Source:
+    """`time.perf_counter_ns`, also if we are imported while freezegun has swapped it."""
+    freezegun = sys.modules.get("freezegun.api")
+    return getattr(freezegun, "real_perf_counter_ns", None) or time.perf_counter_ns
+
+
 # freezegun swaps every module attribute that is one of `time`'s functions. The partial hides this
 # one, so freezing the date gives no duration of decades.
-_real = functools.partial(
-    getattr(sys.modules.get("freezegun.api"), "real_perf_counter_ns", None) or time.perf_counter_ns
-)
+_real = functools.partial(_unfrozen_counter())
 real_ns: Source = _real
 now_ns: Source = real_ns
 wall: Wall = time  # its `time_ns` is looked up at each use, so that freezegun can swap it
@@ -58,7 +64,9 @@ def switch(now: Source, new_wall: Wall, origin: int) -> None:
     global now_ns, wall, origin_ns, _wall_offset, _unset_offset
     shift = shift_ns()
     jump = now() - now_ns()
-    now_ns, wall, origin_ns = now, new_wall, origin
+    now_ns = now
+    wall = new_wall
+    origin_ns = origin
     bare.now_ns = _real.func if now is real_ns else now
     _wall_offset = wall_ns() - now()
     _unset_offset = _wall_offset - shift
@@ -77,7 +85,9 @@ def to_wall(reading: int) -> int:
 
 def shift_ns(wall_offset: int | None = None) -> int:
     """By how much the wall clock has been set forward: by now, or when `to_wall(0)` gave that."""
-    shift = (to_wall(0) if wall_offset is None else wall_offset) - _unset_offset
+    if wall_offset is None:
+        wall_offset = to_wall(0)
+    shift = wall_offset - _unset_offset
     return shift if abs(shift) > _WALL_STEP_NS else 0
 
 
@@ -101,4 +111,5 @@ class Deadline:
         """Seconds from now, never negative, or None for no limit."""
         if self._at is None:
             return None
-        return min(max((self._at - real_ns()) / 1e9, 0.0), 1e6)  # locks refuse huge time-outs
+        seconds = (self._at - real_ns()) / 1e9
+        return min(max(seconds, 0.0), LONGEST_WAIT)

@@ -30,7 +30,7 @@ _of_process: list[Outcome] = []  # the first counts
 
 
 def outcome_of(error: BaseException | None) -> Outcome:
-    """Of a block that `error` left."""
+    """How a block ended that `error` left."""
     if error is None or isinstance(error, GeneratorExit):
         return OK
     if isinstance(error, BaseExceptionGroup):
@@ -53,7 +53,7 @@ def first_failure(error: BaseException) -> BaseException:
 
 
 def note_process_end(outcome: Outcome) -> None:
-    """For an end that no exception tells of, such as a signal."""
+    """Note an end that no exception tells of, such as a signal."""
     _of_process.append(outcome)
 
 
@@ -63,7 +63,7 @@ def is_sudden() -> bool:
 
 
 def of_process() -> Outcome:
-    """For the hooks that run at exit."""
+    """How the process is ending, for the hooks that run at exit."""
     if _of_process:
         return _of_process[0]
     return outcome_of(getattr(sys, "last_value", None))

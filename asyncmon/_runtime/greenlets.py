@@ -13,17 +13,21 @@ from typing import Any
 from asyncmon._runtime import endings, native, threads
 
 _LOOK_EVERY = 0.05  # seconds, at whether the host's thread has stopped for good
-_PATIENCE = 0.25  # seconds
+_PATIENCE = 0.25  # seconds that `hand_over` waits for the hub
 
 hub: Any = None
 """The host's event loop. It is None without gevent."""
 
 _stand_ins: dict[object, int] = {}  # greenlets, and the threads of ours for which they call
-_overdue: "_Errand | None" = None
+_overdue: "_Errand | None" = None  # the last call that `hand_over` left unfinished
 
 
 def notice_host() -> None:
-    """Only the host's own thread can find its hub."""
+    """Find the host's hub, which only the host's own thread can do.
+
+    The host may patch at any time, and a forked child may have a new hub. So call this wherever
+    the host gives our threads work that leads back into its code.
+    """
     global hub
     if not _has_hub() and _is_patched() and not threads.is_ours():
         found = sys.modules["gevent"].get_hub()
@@ -38,7 +42,9 @@ def needs_stand_in() -> bool:
 
 def call_host(function: Callable[[], object]) -> Any:
     """From any thread: call the host's code where that is safe. None if the process ends first."""
-    return _Errand(function).wait() if needs_stand_in() else function()
+    if needs_stand_in():
+        return _Errand(function).wait()
+    return function()
 
 
 def hand_over(function: Callable[[], object]) -> None:
@@ -51,13 +57,13 @@ def hand_over(function: Callable[[], object]) -> None:
 
 
 def pass_to_host(error: KeyboardInterrupt | SystemExit) -> None:
-    """In a stand-in, this may come from a signal handler, which means to end the program."""
+    """From a stand-in: have the hub raise it, as a signal handler may mean to end the program."""
     if is_stand_in():
         hub.handle_system_error(type(error), error)
 
 
 def thread_id() -> int:
-    """Of this thread, or of the one that waits for this greenlet's call."""
+    """The id of this thread, or of the one that waits for this greenlet's call."""
     if _stand_ins:
         return _stand_ins.get(sys.modules["gevent"].getcurrent(), native.get_ident())
     return native.get_ident()
@@ -74,7 +80,7 @@ def can_yield() -> bool:
 
 
 def is_in_hub() -> bool:
-    """As in a signal handler. No greenlet runs until it returns."""
+    """Whether the hub itself is calling, as in a signal handler. No greenlet runs meanwhile."""
     return _is_on_hubs_thread() and sys.modules["gevent"].getcurrent() is hub
 
 
@@ -120,7 +126,9 @@ class _Errand:
     def wait(self) -> object:
         while not self.is_done(_LOOK_EVERY):
             if endings.is_sudden():  # so the hub will not run again
-                return self._call() if self._unclaimed.acquire(blocking=False) else None
+                if self._unclaimed.acquire(blocking=False):
+                    return self._call()
+                return None
         if self._error is not None:
             raise self._error
         return self._result

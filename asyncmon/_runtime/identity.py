@@ -35,7 +35,7 @@ _group_at_fork: object = None
 
 
 def token() -> str:
-    """Unlike a pid, no other process ever has it."""
+    """A name for this process. Unlike a pid, no other process ever has it."""
     return _token
 
 
@@ -59,12 +59,12 @@ def is_worker() -> bool:
 
 
 def is_importing_parents_script() -> bool:
-    """A spawned worker does that before it knows its parent."""
+    """Whether this is a spawned worker that is starting up, and does not know its parent yet."""
     return hasattr(multiprocessing.current_process(), "_inheriting")
 
 
 def place() -> Place:
-    """As the process group has it, or else the launcher. A rank's child is not that rank."""
+    """Its place in the process group, or else the launcher's word. A rank's child has none."""
     if (group := process_group()) is not None:
         return Place(group.rank(), group.size())
     for given in _places_in(os.environ):
@@ -81,7 +81,8 @@ def process_group() -> Any:
 
 def job_id() -> str | None:
     """What the launcher calls the job. It is equal in all ranks."""
-    return " ".join(os.environ[name] for name in _JOB_VARIABLES if name in os.environ) or None
+    parts = [os.environ[name] for name in _JOB_VARIABLES if name in os.environ]
+    return " ".join(parts) or None
 
 
 def allocation() -> str | None:
@@ -183,8 +184,9 @@ def _parents_places() -> list[Place]:
     import psutil
 
     parent = multiprocessing.parent_process()  # which need not be the one that forked it
+    pid = parent.pid if parent else os.getppid()
     try:
-        return _places_in(psutil.Process(parent.pid if parent else os.getppid()).environ())
+        return _places_in(psutil.Process(pid).environ())
     except psutil.Error:
         return _places_in(os.environ)
 

@@ -1,4 +1,4 @@
-"""Acting on a module as soon as the script has imported it, and never importing it for that."""
+"""Running a function on a module as soon as the program imports it, without importing it."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -12,13 +12,14 @@ Action = Callable[[ModuleType], None]
 
 
 def after_import(actions: dict[str, Action]) -> None:
+    """Call each action once with the module of that name: now, or when it has been imported."""
     for name in actions.keys() & sys.modules.keys():
         _act(actions.pop(name), sys.modules[name])
     sys.meta_path.insert(0, _Finder(actions))
 
 
 class _Finder:
-    """It leaves the finding to the others, and only follows up their loader."""
+    """Has the other finders find a module, and wraps the loader that they choose."""
 
     def __init__(self, actions: dict[str, Action]) -> None:
         self._actions = actions
@@ -28,24 +29,34 @@ class _Finder:
     ) -> ModuleSpec | None:
         if name not in self._actions:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        finders = (each for each in later if hasattr(each, "find_spec"))
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in finders)), None)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec, self._actions)  # type: ignore[assignment]
-        return spec
+        position = sys.meta_path.index(self)
+        for finder in sys.meta_path[position + 1 :]:
+            if not hasattr(finder, "find_spec"):
+                continue
+            spec = finder.find_spec(name, path, target)
+            if spec is None:
+                continue
+            if spec.loader is not None:
+                spec.loader = _Loader(spec, self._actions)  # type: ignore[assignment]
+            return spec
+        return None
 
 
 class _Loader:
+    """Has the real loader run the module, and then calls the action."""
+
     def __init__(self, spec: ModuleSpec, actions: dict[str, Action]) -> None:
-        self._spec, self._actions = spec, actions
+        self._spec = spec
+        self._actions = actions
         self._loader: Any = spec.loader
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
-        module.__loader__ = self._spec.loader = self._loader
+        # The module never sees this wrapper.
+        module.__loader__ = self._loader
+        self._spec.loader = self._loader
         self._loader.exec_module(module)
         if (action := self._actions.pop(self._spec.name, None)) is not None:
             _act(action, module)

@@ -25,6 +25,8 @@ _LINGER = 2.0  # seconds that an idle thread stays
 
 
 class JobQueue:
+    """Jobs that run in order on a background thread. `capacity` is in the jobs' sizes."""
+
     def __init__(self, capacity: int = 65_536) -> None:
         self._capacity = capacity
         self.reset()
@@ -32,17 +34,20 @@ class JobQueue:
 
     def reset(self) -> None:
         """Forget the parent's jobs, in a forked child."""
-        self._jobs: deque[tuple[Job, int]] = deque()
-        self._posted, self._done = AtomicCount(), AtomicCount()  # in the jobs' sizes
+        self._jobs: deque[tuple[Job, int]] = deque()  # each with its size
+        self._posted = AtomicCount()  # the size of all jobs so far
+        self._done = AtomicCount()  # and of those that have returned
         self._running = native.Lock()
         self._thread_id: int | None = None
         self._progress = Wakeup()
 
     def post(self, job: Job, size: int = 1) -> bool:
-        """Never waits. False if the queue is full, and the job was not taken."""
+        """Queue a job, and never wait. False if the queue is full, and the job was not taken."""
+        if "gevent.monkey" in sys.modules:
+            greenlets.notice_host()
         if len(self._jobs) > 1 and self.backlog() >= self._capacity:
             return False
-        # A `for` counts and appends with no point in between at which Ctrl-C can land.
+        # One turn, which counts and appends in one go: see `backlog.py` on Ctrl-C.
         for _ in itertools.islice(self._posted, size - 1, size):
             self._jobs.append((job, size))
         self._wake()
@@ -58,15 +63,21 @@ class JobQueue:
 
     def wait(self, timeout: float | None) -> bool:
         """Wait for the jobs posted so far. False if they are not done, as from one of them."""
-        return self._progress.wait(self._caught_up(), 0 if self._is_mine() else timeout)
+        if self._is_mine():
+            timeout = 0
+        return self._progress.wait(self._caught_up(), timeout)
 
     async def until_done(self, timeout: float | None) -> bool:
         """`wait` for a task."""
-        return await self._progress.until(self._caught_up(), 0 if self._is_mine() else timeout)
+        if self._is_mine():
+            timeout = 0
+        return await self._progress.until(self._caught_up(), timeout)
 
     def run(self) -> None:
         """Run its jobs on this thread, unless another thread does."""
-        jobs, running = self._jobs, self._running
+        # Read once: a job may fork, and the child's `reset` replaces both.
+        jobs = self._jobs
+        running = self._running
         while jobs and running.acquire(blocking=False):
             self._thread_id = native.get_ident()
             while jobs:
@@ -87,6 +98,7 @@ class JobQueue:
         return self._thread_id == greenlets.thread_id()
 
     def _caught_up(self) -> Callable[[], bool]:
+        """A test of whether the jobs posted so far have returned."""
         if not self._jobs:
             return lambda: True
         self._wake()  # Ctrl-C may have kept `post` from it
@@ -101,9 +113,9 @@ class JobQueue:
 class _Pool:
     def __init__(self) -> None:
         self._ready: dict[JobQueue, int] = {}  # with the time since which each has waited
-        self._threads: set[object] = set()
-        self._changed = Wakeup()
-        self._check_at = 0
+        self._threads: set[object] = set()  # a token for each
+        self._changed = Wakeup()  # idle threads wait here
+        self._check_at = 0  # when `_check` is due, if it is
 
     def submit(self, queue: JobQueue) -> None:
         self._ready.setdefault(queue, clock.real_ns())
@@ -116,8 +128,10 @@ class _Pool:
 
     def _add_thread(self) -> None:
         self._check_soon()  # in case Ctrl-C lands, or the process is out of threads
-        self._threads.add(token := object())
-        if start_thread("asyncmon-jobs", functools.partial(self._serve, token)) is not None:
+        token = object()
+        self._threads.add(token)
+        error = start_thread("asyncmon-jobs", functools.partial(self._serve, token))
+        if error is not None:
             self._threads.discard(token)
             if is_exiting():  # there is no later chance
                 self._run_ready()
@@ -128,12 +142,17 @@ class _Pool:
             self._check_at = now + round(_PATIENCE * 1e9)
 
     def _check(self) -> None:
+        """Add a thread for each queue that has waited too long."""
         self._check_at = 0
-        if since := list(self._ready.values()):
-            overdue = sum(clock.real_ns() - each >= _PATIENCE * 1e9 for each in since)
-            for _ in range(min(overdue, max(len(self._threads), 1))):  # at most it doubles
-                self._add_thread()
-            self._check_soon()
+        ready_times = list(self._ready.values())
+        if not ready_times:
+            return
+        now = clock.real_ns()
+        overdue = sum(now - since >= _PATIENCE * 1e9 for since in ready_times)
+        allowed = max(len(self._threads), 1)  # at most it doubles
+        for _ in range(min(overdue, allowed)):
+            self._add_thread()
+        self._check_soon()
 
     def _serve(self, token: object) -> None:
         while self._changed.wait(self._ready.__len__, _LINGER):

@@ -36,8 +36,8 @@ class Layer(enum.Enum):
 
 _fork_hooks: dict[Layer, list[Callable[[], object]]] = {layer: [] for layer in Layer}
 _exit_hooks: dict[Phase, list[Callable[[Deadline], None]]] = {phase: [] for phase in Phase}
-_done: set[tuple[Phase, int]] = set()  # of those hooks
-exited = False
+_done: set[tuple[Phase, int]] = set()  # the exit hooks that have run, by phase and index
+exited = False  # the shutdown is over
 
 
 def at_exit(phase: Phase, hook: Callable[[Deadline], None]) -> None:

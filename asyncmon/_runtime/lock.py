@@ -3,6 +3,8 @@
 Invariant: operations run one at a time. One that cannot get the lock, because its own thread was
 interrupted while holding it or because the holder is stuck, is left for the holder to run. What
 an operation adds to its thread's backlog is delivered after the lock is released.
+
+See `backlog.py` for the rules on Ctrl-C and re-entrancy.
 """
 
 from collections import deque
@@ -15,15 +17,19 @@ from asyncmon._runtime.lifecycle import Layer, after_fork
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
+_Deferred = tuple[Callable[..., object], tuple[Any, ...]]  # an operation and its arguments
 
 # Past this, the holder is taken to be inside a finalizer that waits for something of the caller's.
 _PATIENCE = 1.0
-_CHUNK = 2048
-_PAUSE = 1e-4
+_CHUNK = 2048  # items
+_PAUSE = 1e-4  # seconds between two chunks
 
 
 class DeferringLock:
-    """Make it at a module's top level: it is kept for ever, to be reset in forked children."""
+    """A lock that is given operations to run, so that a caller who cannot have it need not wait.
+
+    Make it at a module's top level: it is kept for ever, to be reset in forked children.
+    """
 
     def __init__(self) -> None:
         self._reset()
@@ -32,7 +38,7 @@ class DeferringLock:
     def _reset(self) -> None:
         self._lock = native.RLock()
         self._holder: object = None  # its backlog
-        self._deferred: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._deferred: deque[_Deferred] = deque()
 
     def run(self, operation: Callable[[*Args], object], *args: *Args) -> None:
         """Run `operation` now or, if the lock cannot be had, before its holder lets go."""
@@ -64,10 +70,14 @@ class DeferringLock:
     def read(self, look: Callable[[], T]) -> T:
         """Return `look()`, which must be safe anywhere, with the lock held if at all possible."""
         seen: list[T] = []
-        return seen[0] if self._try(lambda: seen.append(look()), ()) else look()
+        if self._try(lambda: seen.append(look()), ()):
+            return seen[0]
+        return look()
 
     def _try(self, operation: Callable[..., object], args: tuple[Any, ...]) -> bool:
-        backlog, lock = local.backlog, self._lock
+        """Run `operation`, and then the deferred ones. False if the lock cannot be had."""
+        backlog = local.backlog
+        lock = self._lock
         if self._holder is backlog:
             return False
         was_busy = backlog.busy

@@ -42,10 +42,10 @@ class Loop:
         self, work: Callable[[], Coroutine[Any, Any, None]], done: Callable[[], None], name: str
     ) -> None:
         """Run `work` as a task with an empty context, and call `done` however that ends."""
-        start = (
-            _start_asyncio if isinstance(self.native, asyncio.AbstractEventLoop) else _start_trio
-        )
-        self.call_soon(lambda: start(work, done, name))
+        if isinstance(self.native, asyncio.AbstractEventLoop):
+            self.call_soon(lambda: _start_asyncio(work, done, name))
+        else:
+            self.call_soon(lambda: _start_trio(work, done, name))
 
 
 def _start_asyncio(
@@ -75,13 +75,16 @@ def _start_trio(
 def _in_trio() -> Any:
     """`trio.lowlevel`, if a trio task is calling."""
     lowlevel = sys.modules.get("trio.lowlevel")
+    if lowlevel is None:
+        return None
     try:
-        return lowlevel if lowlevel is not None and lowlevel.in_trio_task() else None
+        return lowlevel if lowlevel.in_trio_task() else None
     except AttributeError:  # before trio 0.29, or while it is being imported
         try:
-            return lowlevel.current_task() and lowlevel  # type: ignore[union-attr]
+            lowlevel.current_task()
         except (AttributeError, RuntimeError):
             return None
+        return lowlevel
 
 
 def current_loop() -> Loop | None:
@@ -89,7 +92,9 @@ def current_loop() -> Loop | None:
         token = trio.current_trio_token()
         return Loop(token, token.run_sync_soon)
     native = _get_running_loop()
-    return None if native is None else Loop(native, native.call_soon_threadsafe)
+    if native is None:
+        return None
+    return Loop(native, native.call_soon_threadsafe)
 
 
 def require_loop() -> Loop:
@@ -101,18 +106,25 @@ def require_loop() -> Loop:
 
 def current_task() -> Task | None:
     native = _get_running_loop()
-    if native is not None and (task := asyncio.current_task(native)) is not None:
-        return task
-    trio = _in_trio()
-    return trio and trio.current_task()
+    if native is not None:
+        task = asyncio.current_task(native)
+        if task is not None:
+            return task
+    if trio := _in_trio():
+        return trio.current_task()
+    return None
 
 
 def task_name(task: Task) -> str:
-    return str(task.get_name() if isinstance(task, asyncio.Task) else task.name)
+    if isinstance(task, asyncio.Task):
+        return task.get_name()
+    return str(task.name)
 
 
 def task_is_done(task: Task) -> bool:
-    return bool(task.done() if isinstance(task, asyncio.Task) else task.coro.cr_frame is None)
+    if isinstance(task, asyncio.Task):
+        return task.done()
+    return task.coro.cr_frame is None
 
 
 def is_cancellation(error: BaseException) -> bool:

@@ -39,7 +39,7 @@ def set_to(blocked: Iterable[int]) -> None:
 def call_blocking(numbers: Iterable[int], function: Callable[[], T]) -> T:
     """Block these meanwhile on this thread, and so in the threads and processes that it starts.
 
-    It is no context manager, as Ctrl-C can land before the first line of an `__exit__`.
+    It is no context manager: see `backlog.py` on Ctrl-C.
     """
     if sys.platform == "win32":
         return function()
@@ -52,6 +52,7 @@ def call_blocking(numbers: Iterable[int], function: Callable[[], T]) -> T:
 
 
 def call_deaf(function: Callable[[], T]) -> T:
+    """`call_blocking`, with every signal that can wait."""
     return call_blocking(_DEAF, function)
 
 
@@ -67,7 +68,7 @@ def spare_subprocesses() -> None:
 
 
 def _is_deaf() -> bool:
-    """Starting multiprocessing's resource tracker unblocks these two."""
+    # Starting multiprocessing's resource tracker unblocks these two.
     return current() | {signal.SIGINT, signal.SIGTERM} == _DEAF
 
 

@@ -40,7 +40,8 @@ class Periodic:
         if seconds is None:
             return
         if self._follows_clock:
-            self._alarm = scheduler.call_at(clock.now_ns() + round(seconds * 1e9), self._call)
+            moment = clock.now_ns() + round(seconds * 1e9)
+            self._alarm = scheduler.call_at(moment, self._call)
         else:
             self._alarm = scheduler.call_later(seconds, self._call)
 

@@ -14,14 +14,15 @@ from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.threads import start_thread
 
 _NEVER = 2**100
-_LONGEST_SLEEP = 1e6  # seconds; locks refuse huge time-outs
 
 
 class Alarm:
     __slots__ = ("callback", "is_real", "moment")
 
     def __init__(self, moment: int, callback: Callable[[], object], is_real: bool) -> None:
-        self.moment, self.callback, self.is_real = moment, callback, is_real
+        self.moment = moment
+        self.callback = callback
+        self.is_real = is_real  # whether `moment` is by `clock.real_ns`, and not `clock.now_ns`
 
     def is_set(self) -> bool:
         return self in _alarms
@@ -30,8 +31,11 @@ class Alarm:
         _alarms.pop(self, None)
 
 
-class _Thread:
-    """Any number may be started at once, or none if Ctrl-C lands. The one with the lock serves."""
+class _Timekeeper:
+    """The scheduler's thread.
+
+    Any number may be started at once, or none if Ctrl-C lands. The one with the lock serves.
+    """
 
     def __init__(self) -> None:
         self._serving = native.Lock()
@@ -55,16 +59,19 @@ class _Thread:
                     _call(alarm)
                 except Exception:
                     sys.excepthook(*sys.exc_info())  # a fault of ours must not stop all windows
-            moment = min([each.moment for each in _on_real_time()], default=_NEVER)
-            self._sleeps_until = moment
-            with contextlib.suppress(queue.Empty):
-                seconds = (moment - clock.real_ns()) / 1e9
-                self._inbox.get(timeout=min(max(seconds, 0), _LONGEST_SLEEP))
-            self._sleeps_until = _NEVER
+            self._sleep_until_next_alarm()
+
+    def _sleep_until_next_alarm(self) -> None:
+        moment = min([alarm.moment for alarm in _on_real_time()], default=_NEVER)
+        self._sleeps_until = moment
+        seconds = max((moment - clock.real_ns()) / 1e9, 0)
+        with contextlib.suppress(queue.Empty):
+            self._inbox.get(timeout=min(seconds, clock.LONGEST_WAIT))
+        self._sleeps_until = _NEVER
 
 
 _alarms: dict[Alarm, bool] = {}
-_thread = _Thread()
+_timekeeper = _Timekeeper()
 _is_stopped = False
 
 
@@ -79,7 +86,7 @@ def call_later(seconds: float, callback: Callable[[], object]) -> Alarm:
 
 
 def is_current_thread() -> bool:
-    return native.get_ident() == _thread.id
+    return native.get_ident() == _timekeeper.id
 
 
 def keeps_time() -> bool:
@@ -88,14 +95,14 @@ def keeps_time() -> bool:
 
 
 def stop_keeping_time() -> None:
-    """At exit, so that no gauge's window closes behind the last flush."""
+    """Make no more calls for `call_at`, so that no gauge's window closes behind the last flush."""
     global _is_stopped
     _is_stopped = True
 
 
 def run_due() -> None:
     """Make the calls whose moment has come, on this thread. A manual clock does this."""
-    while due := _due(clock.now_ns(), [each for each in list(_alarms) if not each.is_real]):
+    while due := _due(clock.now_ns(), _on_the_clock()):
         for alarm in due:
             _call(alarm)
 
@@ -103,17 +110,26 @@ def run_due() -> None:
 def _set(alarm: Alarm) -> Alarm:
     _alarms[alarm] = True
     if alarm.is_real or not clock.is_manual():
-        _thread.wake_by(alarm.moment)
+        _timekeeper.wake_by(alarm.moment)
     return alarm
 
 
 def _on_real_time() -> list[Alarm]:
+    """The alarms that the scheduler's thread rings."""
     alarms = list(_alarms)
-    return alarms if keeps_time() else [each for each in alarms if each.is_real]
+    if keeps_time():
+        return alarms
+    return [alarm for alarm in alarms if alarm.is_real]
+
+
+def _on_the_clock() -> list[Alarm]:
+    """The alarms of `call_at`."""
+    return [alarm for alarm in list(_alarms) if not alarm.is_real]
 
 
 def _due(now: int, alarms: list[Alarm]) -> list[Alarm]:
-    return sorted([each for each in alarms if each.moment <= now], key=lambda each: each.moment)
+    due = [alarm for alarm in alarms if alarm.moment <= now]
+    return sorted(due, key=lambda alarm: alarm.moment)
 
 
 def _call(alarm: Alarm) -> None:
@@ -122,15 +138,15 @@ def _call(alarm: Alarm) -> None:
 
 
 def _drop_old_clocks_alarms(jump: int) -> None:
-    for alarm in list(_alarms):
-        if not alarm.is_real:
-            alarm.cancel()
+    for alarm in _on_the_clock():
+        alarm.cancel()
 
 
 def _reset_in_child() -> None:
-    global _thread, _is_stopped
+    global _timekeeper, _is_stopped
     _alarms.clear()
-    _thread, _is_stopped = _Thread(), False
+    _timekeeper = _Timekeeper()
+    _is_stopped = False
 
 
 clock.on_jump.append(_drop_old_clocks_alarms)

@@ -55,7 +55,8 @@ class Bell:
     def _listen(self) -> None:
         with contextlib.suppress(OSError):  # out of descriptors; the handler in Python remains
             while not self._is_closed:
-                if (writer := self._next_writer(_socket.MSG_PEEK)) == self._pid:
+                writer = self._next_writer(_socket.MSG_PEEK)  # left there, for `is_ringing`
+                if writer == self._pid:
                     self._on_ring()
                 if writer is not None:
                     self._next_writer()
@@ -66,7 +67,10 @@ class Bell:
         self._writing.close()
 
     def _next_writer(self, flags: int = 0) -> int | None:
-        """Its pid, or None once a descriptor is closed. A fork by C code keeps our handler."""
+        """Wait for a write, and return the writer's pid, or None once a descriptor is closed.
+
+        It may be a child's, as a fork by C code keeps our handler.
+        """
         if not self._reading.is_open():
             return None
         try:
@@ -83,4 +87,8 @@ class Bell:
             reading.detach()
         if not data:
             return None
-        return _CREDENTIALS.unpack(attached[0][2])[0] if attached else self._pid
+        if not attached:  # only Linux tells
+            return self._pid
+        _level, _kind, credentials = attached[0]
+        pid, _user, _group = _CREDENTIALS.unpack(credentials)
+        return int(pid)

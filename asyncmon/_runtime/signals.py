@@ -49,10 +49,10 @@ _set_c_handler = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int, ctypes.c_size_
 )
 
 _owners: dict[object, float | None] = {}  # with the time that each wants for the shutdown
-_catches: dict[int, "_Catch"] = {}
+_catches: dict[int, "_Catch"] = {}  # by the signal's number
 _patches: list[patching.Undo] = []
 _masks_before_fork: dict[int, set[int]] = {}  # by the thread that forks
-_dying = native.Lock()
+_dying = native.Lock()  # whoever begins the shutdown takes it, for good
 
 
 def catch(owner: object, timeout: float | None = None) -> None:
@@ -75,7 +75,7 @@ def catch(owner: object, timeout: float | None = None) -> None:
 
 
 def release(owner: object) -> None:
-    """If the signal has come, this never returns."""
+    """Undo `catch(owner)`. If the signal has come, this never returns."""
     if _dying.locked():
         _wait_for_death()
     _owners.pop(owner, None)
@@ -103,12 +103,16 @@ def terminate(number: int) -> None:
     endings.note_process_end(endings.Outcome("terminated", signal=signal.Signals(number).name))
     die = functools.partial(_die, number)
     scheduler.call_later(_LONGEST_DELAY, die)
-    if start_thread("asyncmon-shutdown", functools.partial(_shut_down_and, die)) is not None:
+    error = start_thread("asyncmon-shutdown", functools.partial(_shut_down_and, die))
+    if error is not None:
         die()
 
 
 def shut_down_aside(outcome: endings.Outcome) -> None:
-    """For a caller that may be anywhere, even in a signal handler, and then ends the process."""
+    """Run the shutdown on another thread, and wait for it.
+
+    It is for a caller that may be anywhere, even in a signal handler, and then ends the process.
+    """
     if not _is_main_thread() and not _stop_main_thread():
         return  # the program must not go on meanwhile
     endings.note_process_end(outcome)
@@ -140,12 +144,12 @@ class _Catch:
         self._change(self._disarm)
 
     def is_armed(self) -> bool:
-        """It is not if the host has set a handler over ours, in Python or in C."""
+        """Whether ours are in place, with no handler of the host's over them, in Python or in C."""
         is_on_top = self._c_handler in (None, _get_c_handler(self._number))
         return is_on_top and _get_handler(self._number) is _on_signal
 
     def is_on_its_way(self) -> bool:
-        """Ask with the signal blocked."""
+        """Whether the signal has come, and is not yet acted on. Ask with it blocked."""
         is_pending = self._number in signal.sigpending()
         is_ringing = self._bell is not None and self._bell.is_ringing()
         return self.is_armed() and (is_pending or is_ringing)
@@ -160,7 +164,7 @@ class _Catch:
             self._bell.close()
 
     def _change(self, change: Callable[[], None]) -> None:
-        """Python and faulthandler both lose a signal that comes while its handler is swapped."""
+        # Python and faulthandler both lose a signal that comes while its handler is swapped.
         with self.lock:
             masks.call_blocking([self._number], change)
 
@@ -182,7 +186,9 @@ class _Catch:
 
     def _connect(self) -> None:
         with self.lock:
-            descriptor = self._elsewhere or (self._bell and self._bell.button)
+            descriptor = self._elsewhere
+            if not descriptor and self._bell is not None:
+                descriptor = self._bell.button
             if descriptor and self.is_armed():
                 self._c_handler = None
                 # Only faulthandler has a handler in C that writes to a descriptor of our choice.
@@ -280,14 +286,19 @@ def _die(number: int) -> NoReturn:
 
 
 def _before_fork() -> None:
-    if _catches and not (before := masks.current()).issuperset(_ENDING):
-        _masks_before_fork[native.get_ident()] = before
-        masks.set_to(before.union(_ENDING))
+    if _catches:
+        before = masks.current()
+        if not before.issuperset(_ENDING):
+            _masks_before_fork[native.get_ident()] = before
+            masks.set_to(before.union(_ENDING))
     _stop_if_signalled()
 
 
 def _stop_if_signalled() -> None:
-    """A signal to the whole group kills a pool's workers too, which the pool must not replace."""
+    """Before a child is started: never return if the signal has come.
+
+    A signal to the whole group kills a pool's workers too, which the pool must not replace.
+    """
     if not _catches or is_ours():
         return
     deadline = Deadline(_SIGNAL_PATIENCE)

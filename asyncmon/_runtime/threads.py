@@ -20,15 +20,15 @@ from asyncmon._runtime import clock, masks, native
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.lifecycle import Layer, after_fork, around_fork
 
-_FORK_PATIENCE = 0.5
-_FORK_POLL = 0.001
+_FORK_PATIENCE = 0.5  # seconds that a fork waits for our threads to leave the host's code
+_FORK_POLL = 0.001  # seconds
 _FORK_WARNING = r"This process .* is multi-threaded, use of fork"
 
 _PAUSE = 1e-4  # seconds; long enough for a thread to wake up and take the GIL
 _FEWEST_PAUSES = 2  # the scheduler's turn, and that of a thread which it wakes
-_LONGEST_WAY = 0.005
+_LONGEST_WAY = 0.005  # seconds that `make_way` takes at most
 _WAY_EVERY_NS = 25_000_000
-_SOME_WORK_NS = 10_000
+_SOME_WORK_NS = 10_000  # other threads that use less CPU time in a pause are idle
 
 _running: dict[int, "Thread"] = {}
 _forking: set[int] = set()  # threads that are about to fork
@@ -51,7 +51,8 @@ class Thread:
         masks.call_deaf(lambda: native.start_new_thread(self._run, (target,)))
 
     def join(self, timeout: float | None = None) -> None:
-        if self.is_alive and self._until_ended.acquire(True, -1 if timeout is None else timeout):
+        limit = -1 if timeout is None else timeout
+        if self.is_alive and self._until_ended.acquire(True, limit):
             self._until_ended.release()
 
     @functools.cached_property
@@ -85,14 +86,15 @@ def start_for_host(name: str, target: Callable[[], object]) -> threading.Thread:
 
 
 def thread_name(thread_id: int | None) -> str | None:
-    """Of one of ours, or of the host's."""
+    """The name of one of our threads, or of the host's."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    names.update((ident, thread.name) for ident, thread in _running.copy().items())
+    for ident, thread in _running.copy().items():
+        names[ident] = thread.name
     return names.get(thread_id)
 
 
 def is_ours() -> bool:
-    """Whether this thread is."""
+    """Whether the calling thread is one of ours."""
     return native.get_ident() in _running
 
 
@@ -104,11 +106,13 @@ def is_exiting() -> bool:
 def call_between_forks(function: Callable[[], object]) -> None:
     """From a library thread: call something that runs the host's code."""
     me = native.get_ident()
-    _calls[me] = token = object()  # noted first, so either the fork waits or this thread does
+    token = object()
+    _calls[me] = token  # noted first, so either the fork waits or this thread does
     while _forking:
         del _calls[me]
         native.sleep(_FORK_POLL)
-        _calls[me] = token = object()  # a new one, as that fork may have taken the last for stuck
+        token = object()  # a new one, as that fork may have taken the last for stuck
+        _calls[me] = token
     try:
         function()
     finally:
@@ -144,7 +148,7 @@ def make_way() -> None:
         others_before = _others_cpu_ns()
         native.sleep(_PAUSE)
         pauses += 1
-        is_at_work = _calls and _others_cpu_ns() - others_before > _SOME_WORK_NS
+        is_at_work = bool(_calls) and _others_cpu_ns() - others_before > _SOME_WORK_NS
         if pauses >= _FEWEST_PAUSES and not is_at_work:
             return
 
@@ -171,7 +175,7 @@ class _StandIn(threading.Thread):
 
 @functools.cache
 def _hide_from_threading() -> None:
-    """Asked about a thread that it did not start, `threading` makes a dummy, and lists that."""
+    """Have `threading` use our stand-ins. It would make a dummy for each, and list that."""
 
     def new(kind: type[threading.Thread]) -> threading.Thread:
         ours = _running.get(native.get_ident())
@@ -186,12 +190,16 @@ def _before_fork() -> None:
     me = native.get_ident()
     deadline = Deadline(_FORK_PATIENCE)
     _forking.add(me)
-    while calls := {call for thread, call in list(_calls.items()) if thread != me} - _stuck:
+    while calls := _calls_of_others(me) - _stuck:
         if not deadline.left:
             _stuck.update(calls)
         native.sleep(_FORK_POLL)
     if sys.version_info >= (3, 12):
         _hide_fork_warning(bool(_running) and threading.active_count() == 1)
+
+
+def _calls_of_others(me: int) -> set[object]:
+    return {call for thread, call in list(_calls.items()) if thread != me}
 
 
 def _hide_fork_warning(is_hidden: bool) -> None:

@@ -9,7 +9,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _entry_points: list[CodeType] = []
 
 
-class _Mark:
+class _Tripwire:
     """True. The compiler tests it on meeting a function, which tells us that torch is in use."""
 
     def __bool__(self) -> bool:
@@ -27,5 +27,5 @@ def untraced(function: F) -> F:
     become torch operators. `torch.compiler.disable` needs torch imported, and wraps every call.
     """
     _entry_points.append(function.__code__)
-    vars(function)["_torchdynamo_disable"] = _Mark()
+    vars(function)["_torchdynamo_disable"] = _Tripwire()
     return function

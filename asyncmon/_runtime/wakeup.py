@@ -56,7 +56,8 @@ class Wakeup:
         """`wait` for a task. It does not yield to the loop if `ready()` holds already."""
         deadline = Deadline(timeout)
         while not ready():
-            if (left := deadline.left) == 0:
+            left = deadline.left
+            if left == 0:
                 return False
             woken = anyio.Event()
             wake = functools.partial(require_loop().call_soon, woken.set)
@@ -97,7 +98,7 @@ async def in_thread(
     """Wait for `work` on one of our threads, to its end even if the task is cancelled."""
     context = copy_context()
     ended = Wakeup()
-    errors: list[BaseException | None] = []
+    errors: list[BaseException | None] = []  # once the work has ended: what it raised, or None
 
     def run() -> None:
         try:
@@ -116,5 +117,6 @@ async def in_thread(
             except (asyncio.CancelledError, KeyboardInterrupt) as error:  # these ignore the shield
                 cancellation = error
                 on_cancel()
-    if (raised := errors[0] or cancellation) is not None:
+    raised = errors[0] or cancellation
+    if raised is not None:
         raise raised

@@ -23,25 +23,29 @@ _MAX_TOPICS = 1000
 _PATIENCE = 1.0  # seconds that a flush waits for the host's logging
 _TOLD_AT_EXIT = 20
 
-_to_logger, _to_stderr = JobQueue(capacity=1000), JobQueue()
-_unsent: dict[object, str] = {}
+_to_logger = JobQueue(capacity=1000)
+_to_stderr = JobQueue()
+_unsent: dict[object, str] = {}  # by a token: the warnings on their way to the logger
 _unheard: deque[str] = deque(maxlen=_TOLD_AT_EXIT)  # the logger was switched off, or behind
-_topics: set[Hashable] = set()
-_quiet_until = 0
+_topics: set[Hashable] = set()  # that `warn_once` has told of
+_quiet_until = 0  # for new topics, once there are too many
 _stuck_on: object = None  # a warning that has been waited for in vain
 _filtered: Callable[[str], str] = str
 
 
 def warn(message: str, error: BaseException | None = None) -> None:
-    """Safe from anywhere. With `error`, it is logged as an error, with the traceback."""
-    greenlets.notice_host()
-    _unsent[token := object()] = _one_line(message, error)
+    """Log a warning soon, from anywhere. With `error`, it is an error, with the traceback."""
+    token = object()
+    _unsent[token] = _one_line(message, error)
     if not _to_logger.post(functools.partial(_send, token, message, error)):
         _unheard.append(_unsent.pop(token))
 
 
 def warn_once(topic: Hashable, message: str) -> None:
-    """After very many topics, a new one is heard at most once a minute, and may be again."""
+    """`warn`, once for each topic.
+
+    After very many topics, a new one is heard at most once a minute, and may be again.
+    """
     global _quiet_until
     if topic in _topics:
         return
@@ -66,7 +70,7 @@ def warn_now(message: str, error: BaseException | None = None) -> None:
 
 
 def warn_on_stderr(message: str) -> None:
-    """For exit, when a stuck handler may hold the locks of logging and `sys.stderr`."""
+    """Write to descriptor 2. At exit, a stuck handler may hold the locks of logging and stderr."""
     line = f"asyncmon: {_filtered(message)}\n".encode(errors="backslashreplace")
     is_stuck = _to_stderr.is_behind()
     _to_stderr.post(functools.partial(_write, line))
@@ -75,18 +79,20 @@ def warn_on_stderr(message: str) -> None:
 
 def wait_for_warnings(deadline: Deadline | None = None) -> None:
     """Give the logger a moment to catch up, unless it is known to be stuck."""
-    if (patience := _patience(deadline)) and not _to_logger.wait(patience):
+    patience = _patience(deadline)
+    if patience and not _to_logger.wait(patience):
         _note_stuck(patience)
 
 
 async def until_warned(deadline: Deadline) -> None:
     """`wait_for_warnings` for a task."""
-    if (patience := _patience(deadline)) and not await _to_logger.until_done(patience):
+    patience = _patience(deadline)
+    if patience and not await _to_logger.until_done(patience):
         _note_stuck(patience)
 
 
 def filter_with(text_filter: Callable[[str], str]) -> None:
-    """A warning may quote an error, and that a secret. The rule for those is in a higher layer."""
+    """Pass each warning through this. It may quote a secret, whose rule is in a higher layer."""
     global _filtered
     _filtered = text_filter
 
@@ -99,7 +105,9 @@ def _patience(deadline: Deadline | None) -> float:
     if not _unsent or _stuck_on in _unsent:
         return 0
     left = None if deadline is None else deadline.left
-    return _PATIENCE if left is None else min(left, _PATIENCE)
+    if left is None:
+        return _PATIENCE
+    return min(left, _PATIENCE)
 
 
 def _note_stuck(waited: float) -> None:
@@ -119,7 +127,9 @@ def _log_error(message: str, error: BaseException) -> None:
 
 
 def _one_line(message: str, error: BaseException | None) -> str:
-    return message if error is None else f"{message}: {type(error).__qualname__}"
+    if error is None:
+        return message
+    return f"{message}: {type(error).__qualname__}"
 
 
 def _send(token: object, message: str, error: BaseException | None) -> None:
@@ -136,7 +146,8 @@ def _write(line: bytes) -> None:
 
 def _tell_the_rest(deadline: Deadline) -> None:
     wait_for_warnings()
-    for message in [*_unheard, *list(_unsent.values())][-_TOLD_AT_EXIT:]:
+    messages = list(_unheard) + list(_unsent.values())
+    for message in messages[-_TOLD_AT_EXIT:]:
         warn_on_stderr(message)
 
 

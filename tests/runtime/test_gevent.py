@@ -32,6 +32,23 @@ def test_handlers_gauges_and_warnings_run_on_the_programs_own_thread(run_python)
     assert done.stdout == "True\n"
 
 
+@pytest.mark.parametrize("work", ["mon.gauge('polled', note)", "warn('trouble')"])
+def test_gauges_and_warnings_find_the_programs_thread_with_no_handler_registered(run_python, work):
+    done = run_python(f"""{PATCHED}
+        from asyncmon._runtime.warn import warn
+        threads = []
+        def note(*_):
+            threads.append(threading.get_native_id())
+            return 0
+        logging.getLogger("asyncmon").addFilter(note)
+        {work}
+        while not threads:
+            gevent.sleep(0.001)
+        print(threads[0] == main_thread)
+    """)
+    assert done.stdout == "True\n"
+
+
 def test_a_flush_lets_other_greenlets_run_and_returns_at_once_in_a_handler(run_python):
     done = run_python(f"""{PATCHED}
         released = threading.Event()
