@@ -11,13 +11,17 @@ _PREFIX = "structlog_"  # of its context variables, which hold `...` while they 
 
 def read_context(origin: Context | None, is_secret: KeyTest | None = None) -> dict[str, Any]:
     """What `structlog.contextvars.get_contextvars` gives there, with its secrets masked."""
+    if not origin:
+        return {}
     bound = {}
-    for variable, value in origin.items() if origin else ():
+    for variable, value in origin.items():
         if variable.name.startswith(_PREFIX) and value is not ...:
             bound[variable.name.removeprefix(_PREFIX)] = value
-    return bound and capture_masked(bound, is_secret)
+    if not bound:
+        return {}
+    return capture_masked(bound, is_secret)
 
 
 def learn_secrets_of(origin: Context | None, is_secret: KeyTest | None) -> None:
-    """Before a text is masked, as it may quote a context variable that nobody has read yet."""
+    """Make a context's secrets known before a text is masked, as that may quote one of them."""
     read_context(origin, is_secret)

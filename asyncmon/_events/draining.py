@@ -45,17 +45,21 @@ def wait_for_dispatch(deadline: Deadline | None = None) -> None:
 
 
 def _all_written(router: Router, told: int) -> bool:
-    router.failed_writes_told = failed = router.losses.failed_writes.value
+    """Whether no more than `told` writes have failed. Later flushes do not tell of these again."""
+    failed = router.losses.failed_writes.value
+    router.failed_writes_told = failed
     return failed <= told
 
 
 def _wait_for_jobs(router: Router, deadline: Deadline) -> bool:
-    return router.device_reader.wait(deadline.left) & router.dispatcher.wait(deadline.left)
+    is_read = router.device_reader.wait(deadline.left)
+    is_dispatched = router.dispatcher.wait(deadline.left)
+    return is_read and is_dispatched
 
 
 @contextlib.contextmanager
 def _flushing() -> Iterator[None]:
-    """Note it on a handler's call, so that two handlers never wait for each other."""
+    """Mark a handler's call as flushing, so that two handlers never wait for each other."""
     call = current_call.get() or Call()
     call.is_flushing = True
     try:
@@ -66,11 +70,12 @@ def _flushing() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _requests(targets: Sequence[Target], blocking: bool) -> Iterator[list[Flush]]:
-    flushes = [target.request_flush(blocking) for target in targets]
+    """Ask each target to flush, and withdraw the requests afterwards."""
+    requests = [target.request_flush(blocking) for target in targets]
     try:
-        yield flushes
+        yield requests
     finally:
-        for target, request in zip(targets, flushes, strict=True):
+        for target, request in zip(targets, requests, strict=True):
             target.withdraw(request)
 
 
@@ -80,10 +85,11 @@ def _flush(router: Router, deadline: Deadline) -> bool:
     router.losses.announce()
     with _flushing():
         is_done = _wait_for_jobs(router, deadline)
-        with _requests(router.routes.targets, blocking=True) as flushes:
-            for each in flushes:
-                each.answered.wait(each.is_answered, deadline.left)
-    return is_done and all(each.succeeded for each in flushes) and not backlog.has_work()
+        with _requests(router.routes.targets, blocking=True) as requests:
+            for request in requests:
+                request.answered.wait(request.is_answered, deadline.left)
+    is_flushed = all(request.succeeded for request in requests)
+    return is_done and is_flushed and not backlog.has_work()
 
 
 async def _aflush(router: Router, deadline: Deadline, only: Target | None = None) -> bool:
@@ -92,23 +98,25 @@ async def _aflush(router: Router, deadline: Deadline, only: Target | None = None
     local.backlog.run()
     router.losses.announce()
     with router.standing_in(), _flushing():
-        is_done = await router.device_reader.until_done(deadline.left)
-        is_done &= await router.dispatcher.until_done(deadline.left)
-        with _requests([only] if only else router.routes.targets, blocking=False) as flushes:
-            for each in flushes:
-                await each.answered.until(each.is_answered, deadline.left)
-    idle = [each for each in _leaving(router, loop) if each.call is None]
+        is_read = await router.device_reader.until_done(deadline.left)
+        is_dispatched = await router.dispatcher.until_done(deadline.left)
+        targets = [only] if only else router.routes.targets
+        with _requests(targets, blocking=False) as requests:
+            for request in requests:
+                await request.answered.until(request.is_answered, deadline.left)
+    idle = [target for target in _leaving(router, loop) if target.call is None]
     await _until_gone(idle, loop, GRACE)
-    return is_done and all(each.succeeded for each in flushes)
+    is_flushed = all(request.succeeded for request in requests)
+    return is_read and is_dispatched and is_flushed
 
 
 def _leaving(router: Router, loop: Loop) -> list[TaskTarget]:
-    return [each for each in router.async_targets() if each.runs_on(loop) and each.host != loop]
+    return [target for target in router.async_targets() if target.is_leaving(loop)]
 
 
 async def _until_gone(targets: list[TaskTarget], loop: Loop, timeout: float | None) -> bool:
     def gone() -> bool:
-        return not any(each.runs_on(loop) and each.host != loop for each in targets)
+        return not any(target.is_leaving(loop) for target in targets)
 
     return await stopping.until(gone, timeout)
 
@@ -123,8 +131,8 @@ async def stop_tasks(targets: list[TaskTarget], loop: Loop, deadline: Deadline) 
 
 
 def _pending(router: Router) -> int:
-    handlers = (each for each in router.routes.targets if isinstance(each, QueuedTarget))
-    return sum(each.counts.statistics().pending for each in handlers)
+    handlers = [target for target in router.routes.targets if isinstance(target, QueuedTarget)]
+    return sum(handler.counts.statistics().pending for handler in handlers)
 
 
 class Running:
@@ -139,7 +147,8 @@ class Running:
         self._router.start_running(self._loop)
 
     async def __aexit__(self, *exc_info: object) -> None:
-        router, deadline = self._router, Deadline(self._drain_timeout)
+        router = self._router
+        deadline = Deadline(self._drain_timeout)
         if current_loop() is None:  # the garbage collector is closing an abandoned coroutine
             router.stop_running(self._loop)
             return
@@ -160,7 +169,9 @@ class Running:
         for _ in range(_ROUNDS):
             if not await _aflush(self._router, deadline) or not _pending(self._router):
                 break
-        if deadline.left == 0 and (left := _pending(self._router)):
+        if deadline.left != 0:
+            return
+        if left := _pending(self._router):
             warn(
                 f"running() ended with {left} events undelivered after "
                 f"drain_timeout={self._drain_timeout} s; they stay queued"
@@ -169,29 +180,43 @@ class Running:
 
 def _shut_down(deadline: Deadline) -> None:
     scheduler.stop_keeping_time()
-    for _ in range(2):  # the second time is for what handlers record while they drain
-        for router in routers:
-            # In the background, since an inline handler that hangs must not hang the exit.
-            deadline.extend(router.close_windows(in_background=True) * _EXIT_SECONDS_A_WINDOW)
-        for router in routers:
-            for _ in range(_ROUNDS):
-                if not _flush(router, deadline) or not _pending(router):
-                    break
-    targets = [each for router in routers for each in router.routes.targets]
-    pending = {each: each.counts.statistics().pending for each in targets}
+    _drain_all(deadline)
+    _drain_all(deadline)  # what handlers have recorded while they drained
+    targets = [target for router in routers for target in router.routes.targets]
+    pending = {target: target.counts.statistics().pending for target in targets}
+    _stop_all(targets, deadline)
+    for router in routers:
+        _report_undispatched(router)
+    for target in targets:
+        _report_at_exit(target, pending[target])
+
+
+def _drain_all(deadline: Deadline) -> None:
+    for router in routers:
+        # In the background, since an inline handler that hangs must not hang the exit.
+        closed = router.close_windows(in_background=True)
+        deadline.extend(closed * _EXIT_SECONDS_A_WINDOW)
+    for router in routers:
+        for _ in range(_ROUNDS):
+            if not _flush(router, deadline) or not _pending(router):
+                break
+
+
+def _stop_all(targets: list[Target], deadline: Deadline) -> None:
     for target in targets:
         if isinstance(target, TaskTarget):
             target.abandon(None)
         target.stop()
-    stopping.wait(lambda: all(each.is_idle() for each in targets), max(deadline.left or 0, GRACE))
-    for router in routers:
-        if left := router.device_reader.backlog() + router.dispatcher.backlog():
-            warn_on_stderr(
-                f"{left} events were not delivered to the dispatcher of closed windows: an inline "
-                "handler or a device was still busy at the exit deadline"
-            )
-    for target in targets:
-        _report_at_exit(target, pending[target])
+    timeout = max(deadline.left or 0, GRACE)
+    stopping.wait(lambda: all(target.is_idle() for target in targets), timeout)
+
+
+def _report_undispatched(router: Router) -> None:
+    if left := router.device_reader.backlog() + router.dispatcher.backlog():
+        warn_on_stderr(
+            f"{left} events were not delivered to the dispatcher of closed windows: an inline "
+            "handler or a device was still busy at the exit deadline"
+        )
 
 
 def _report_at_exit(target: Target, pending_before: int) -> None:

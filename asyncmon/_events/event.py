@@ -40,7 +40,8 @@ class Event:
         self.name = check_name(name)
         self._data = {} if data is None else capture_strictly(data)
         self._time_ns = clock.wall_ns()
-        self._bus_step = self._origin = None
+        self._bus_step = None
+        self._origin = None
         self._restamp = True
         if timestamp is not None:
             self.timestamp = timestamp
@@ -61,7 +62,8 @@ class Event:
 
     @time_ns.setter
     def time_ns(self, time_ns: int) -> None:
-        self._time_ns, self._timestamp = check_int(time_ns, "time_ns", -(2**70)), None
+        self._time_ns = check_int(time_ns, "time_ns", -(2**70))
+        self._timestamp = None
 
     @property
     def timestamp(self) -> datetime:
@@ -76,7 +78,8 @@ class Event:
         if not isinstance(timestamp, datetime):
             raise TypeError(f"timestamp must be a datetime, not {brief(timestamp)}")
         seconds = int(timestamp.replace(microsecond=0).timestamp())
-        self._time_ns, self._timestamp = seconds * 10**9 + timestamp.microsecond * 1000, timestamp
+        self._time_ns = seconds * 10**9 + timestamp.microsecond * 1000
+        self._timestamp = timestamp
 
     @property
     def step(self) -> int | None:
@@ -102,14 +105,20 @@ class Event:
 
     @context.setter
     def context(self, context: Mapping[str, Any]) -> None:
-        self._context, self._restamp = capture_strictly(context), False
+        self._context = capture_strictly(context)
+        self._restamp = False
 
     def _read_context(self) -> dict[str, Any]:
         return read_context(self._origin, self._is_secret)
 
     def __getstate__(self) -> dict[str, Any]:
-        resolved = {"_data": self.data, "_context": self.context, "_origin": None}
-        state = vars(self) | resolved | {"_restamp": self._restamp and self._origin is None}
+        resolved = {
+            "_data": self.data,
+            "_context": self.context,
+            "_origin": None,  # a `Context` does not pickle
+            "_restamp": self._restamp and self._origin is None,
+        }
+        state = vars(self) | resolved
         state.pop("_is_secret", None)
         return state
 
@@ -143,7 +152,7 @@ class Event:
         self._step = step
 
     def _redact_context(self, is_secret: KeyTest | None) -> None:
-        """It takes effect when the context is first read, so that the reader pays for it."""
+        """Hide these keys in its context when that is first read, so that the reader pays."""
         self._is_secret = is_secret
 
     def _topic(self) -> Topic:
@@ -158,7 +167,8 @@ class Event:
     def _stamp(self, step: int | None, is_secret: KeyTest | None) -> None:
         """Get it ready for `log_event`. A forwarded event keeps its step and context."""
         is_window = not isinstance(self._topic(), str)  # its keys are names such as "tokens"
-        self._data = capture(self.data, self.name, None if is_window else is_secret)
+        is_secret_field = None if is_window else is_secret
+        self._data = capture(self.data, self.name, is_secret_field)
         if self._restamp:
             self._bus_step = step
             self._context = None

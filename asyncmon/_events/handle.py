@@ -1,5 +1,6 @@
 """Registering a handler: choosing its way of delivery, and ending it."""
 
+import functools
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, Self
 
@@ -47,34 +48,26 @@ class EventHandlerHandle:
         overflow: Overflow,
     ) -> None:
         check_mailbox(capacity, overflow)
-        entry = member(handler, "handle_batch") or handler
-        if not callable(entry) or isinstance(handler, type):
-            raise TypeError(
-                f"a handler is a function of one event, or an object with __call__ or "
-                f"handle_batch, not {brief(handler)}"
-            )
-        if threaded is None:
-            threaded = member(handler, "threaded") is True
-        elif not isinstance(threaded, bool):
-            raise TypeError(f"threaded must be True, False or None, not {brief(threaded)}")
-        if threaded and is_async(entry):
+        runs_as_task = is_async(_function_of(handler))
+        threaded = _is_threaded(handler, threaded)
+        if threaded and runs_as_task:
             raise ValueError(f"{name_of(handler)} is async and runs as a task; drop threaded=True")
-
-        if match is UNLESS_OWN and isinstance(own := member(handler, "match"), str | list | tuple):
-            match = own
+        patterns = Patterns(_match_of(handler, match), exclude)
+        counts = DeliveryCounts(f"handler {name_of(handler)}", router.losses)
 
         self._router = router
-        counts = DeliveryCounts(f"handler {name_of(handler)}", router.losses)
-        self._queue = handler, Patterns(match, exclude), counts, capacity, overflow
-        self._promoted: dict[None, TaskTarget] = {}
+        self._new_task_target = functools.partial(
+            TaskTarget, handler, patterns, counts, capacity, overflow
+        )
+        self._promoted: dict[None, TaskTarget] = {}  # a dict, for its atomic `setdefault`
         self._target: Target
-        if is_async(entry):
-            self._target = TaskTarget(*self._queue)
+        if runs_as_task:
+            self._target = self._new_task_target()
         elif threaded:
-            self._target = ThreadTarget(*self._queue)
+            self._target = ThreadTarget(handler, patterns, counts, capacity, overflow)
             self._target.start()
         else:
-            self._target = InlineTarget(*self._queue[:3], self._turn_async)
+            self._target = InlineTarget(handler, patterns, counts, self._turn_async)
         if _is_sink(self._target):
             for listener in router.on_new_sink:
                 listener(self._target)
@@ -97,7 +90,9 @@ class EventHandlerHandle:
         if inside_handler():
             self.__exit__()
             return
-        target, loop, deadline = self._target, require_loop(), Deadline(DRAIN_TIMEOUT)
+        target = self._target
+        loop = require_loop()
+        deadline = Deadline(DRAIN_TIMEOUT)
         with anyio.CancelScope(shield=True), self._router.standing_in():
             try:
                 if _is_sink(target):
@@ -123,7 +118,7 @@ class EventHandlerHandle:
 
     def _turn_async(self, started: Coroutine[Any, Any, object]) -> None:
         """A plain callable, such as a lambda, returned a coroutine: it is async from now on."""
-        target = self._promoted.setdefault(None, TaskTarget(*self._queue))
+        target = self._promoted.setdefault(None, self._new_task_target())
         target.adopt(started)
         if self._target.accepting:
             self._target = target
@@ -134,6 +129,7 @@ class EventHandlerHandle:
 
 
 def unregister(router: Router, target: Target) -> None:
+    """Let a target catch up, stop it, and tell of what it has missed."""
     if target.is_retired:
         return
     if inside_handler():  # which must not wait, as it may be this very one
@@ -155,6 +151,35 @@ def unregister(router: Router, target: Target) -> None:
         stopping.wait(target.is_idle, GRACE)
     _report(target, is_behind)
     wait_for_warnings()
+
+
+def _function_of(handler: Handler) -> object:
+    """What is called with its events."""
+    function = member(handler, "handle_batch") or handler
+    if not callable(function) or isinstance(handler, type):
+        raise TypeError(
+            f"a handler is a function of one event, or an object with __call__ or "
+            f"handle_batch, not {brief(handler)}"
+        )
+    return function
+
+
+def _is_threaded(handler: Handler, threaded: bool | None) -> bool:
+    """As the caller says, or else as the handler does."""
+    if threaded is None:
+        return member(handler, "threaded") is True
+    if not isinstance(threaded, bool):
+        raise TypeError(f"threaded must be True, False or None, not {brief(threaded)}")
+    return threaded
+
+
+def _match_of(handler: Handler, match: Match) -> Match:
+    """The caller's globs, or else the handler's own."""
+    if match is UNLESS_OWN:
+        own = member(handler, "match")
+        if isinstance(own, str | list | tuple):
+            return own
+    return match
 
 
 def _is_sink(target: Target) -> bool:

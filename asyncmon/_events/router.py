@@ -41,8 +41,8 @@ class Router:
     def __init__(self) -> None:
         self.routes: Routes = Routes(())
         self.steps = StepCounter()
-        self.is_secret: KeyTest | None = None
-        self.on_change: list[Callable[[], None]] = []
+        self.is_secret: KeyTest | None = None  # for the keys that `redact` has named
+        self.on_change: list[Callable[[], None]] = []  # of the targets
         self.on_new_sink: list[Callable[[Target], None]] = []
         self.on_end: list[Callable[[bool, Target | None], int]] = []  # see `close_windows`
         self.losses = Losses(self._log_loss)
@@ -85,11 +85,11 @@ class Router:
     def plain_event(self, name: str, data: dict[str, Any], origin: Context | None) -> Event:
         """`own_event`, from data that quotes nothing of the program's."""
         origin = copy_context() if origin is None else origin
-        if (is_secret := self.is_secret) is None:
+        is_secret = self.is_secret
+        if is_secret is None:
             return Event._unchecked(name, data, clock.wall_ns(), self.steps.latest, origin)
-        event = Event._unchecked(
-            name, capture(data, None, is_secret), clock.wall_ns(), self.steps.latest, origin
-        )
+        redacted = capture(data, None, is_secret)
+        event = Event._unchecked(name, redacted, clock.wall_ns(), self.steps.latest, origin)
         event._redact_context(is_secret)
         return event
 
@@ -122,7 +122,7 @@ class Router:
                 target.release_thread()
 
     def async_targets(self) -> list[TaskTarget]:
-        return [each for each in self.routes.targets if isinstance(each, TaskTarget)]
+        return [target for target in self.routes.targets if isinstance(target, TaskTarget)]
 
     def start_running(self, loop: Loop) -> None:
         self._forget_dead_loops()
@@ -141,7 +141,8 @@ class Router:
     def standing_in(self) -> Iterator[None]:
         """Host async handlers on the current loop, for as long as no `running()` does."""
         self._forget_dead_loops()
-        stand_ins, loop = self._stand_ins, require_loop()
+        stand_ins = self._stand_ins  # read once, as a forked child gets a new one
+        loop = require_loop()
         with self._lock:
             stand_ins[loop] += 1
         try:
@@ -169,27 +170,34 @@ class Router:
         self._stand_ins: Counter[Loop] = Counter()  # loops that wait in `aflush`
 
     def _forget_dead_loops(self) -> None:
-        for gone in [each for each in self.running if not each.is_alive()]:
-            self.stop_running(gone)
+        dead = [loop for loop in self.running if not loop.is_alive()]
+        for loop in dead:
+            self.stop_running(loop)
 
     def _refresh(self) -> None:
         with self._lock:
             # A loop, since a finalizer or signal handler on this thread may get in between.
             while (targets := (*self._targets.values(),)) != self.routes.targets:
                 self.routes = Routes(targets)
-            (_in_use.add if targets else _in_use.discard)(self)
+            if targets:
+                _in_use.add(self)
+            else:
+                _in_use.discard(self)
             self._rehost()
             for listener in self.on_change:
                 listener()
 
     def _rehost(self) -> None:
+        """Move each async handler to the loop that registered it, or else to the oldest."""
         with self._lock:
             loops = [*self.running, *self._stand_ins]
             # A wider fixture's loop is paused while a test runs on its own.
-            loops = [each for each in loops if not each.is_paused()] or loops
+            turning = [loop for loop in loops if not loop.is_paused()]
+            hosts = turning or loops
+            oldest = hosts[0] if hosts else None
             for target in self.async_targets():
-                is_at_home = target.home in self.running and target.home in loops
-                target.move_to(target.home if is_at_home else next(iter(loops), None))
+                is_at_home = target.home in self.running and target.home in hosts
+                target.move_to(target.home if is_at_home else oldest)
 
 
 def _reset_in_child() -> None:

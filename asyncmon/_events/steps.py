@@ -14,7 +14,7 @@ class StepCounter:
         self._is_offered = False
 
     def move_to(self, step: int | None) -> None:
-        """It closes no window. None is before the first step."""
+        """Set the step, and close no window. None is before the first step."""
         self.latest = step
 
     def offer_to_program(self) -> None:

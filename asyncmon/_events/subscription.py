@@ -23,14 +23,16 @@ _NEXT_RECEIVE_NS = 10**9 // 2  # `asyncio.wait_for` can use a new task for each 
 class _Inbox(MailboxTarget):
     reader: Task | None = None  # the task that last waited on it, or else the one that opened it
     has_received = False
-    active_ns = 0
+    active_ns = 0  # when it was opened, or last waited on
 
     def consumer(self) -> Task | None:
         idle = clock.real_ns() - self.active_ns
         is_alive = self.reader is not None and not task_is_done(self.reader)
-        if not self.has_received:
-            return self.reader if is_alive and idle < _FIRST_RECEIVE_NS else None
-        return self.reader if is_alive or idle < _NEXT_RECEIVE_NS else None
+        if self.has_received:
+            is_expected = is_alive or idle < _NEXT_RECEIVE_NS
+        else:
+            is_expected = is_alive and idle < _FIRST_RECEIVE_NS
+        return self.reader if is_expected else None
 
 
 class Subscription:
@@ -52,7 +54,8 @@ class Subscription:
         if self._entered:
             raise RuntimeError("a subscription is entered once; call subscribe() again")
         self._entered = True
-        self._inbox.reader, self._inbox.active_ns = current_task(), clock.real_ns()
+        self._inbox.reader = current_task()
+        self._inbox.active_ns = clock.real_ns()
         self._router.add(self._inbox)
         return self
 
@@ -83,9 +86,9 @@ class Subscription:
         while True:
             if clock.real_ns() > mailbox.yield_at:
                 await self._wait()
-            if (entry := mailbox.take()) is not None:
+            if (letter := mailbox.take()) is not None:
                 next(inbox.counts.delivered)
-                event: Event = entry.item
+                event: Event = letter.item
                 return event
             if mailbox.closed:
                 raise when_closed("the subscription's block has been left")
@@ -95,7 +98,8 @@ class Subscription:
         if not self._entered:
             raise RuntimeError("enter it first: `async with subscribe(...) as events`")
         mailbox = self._inbox.mailbox
-        self._inbox.reader, self._inbox.has_received = current_task(), True
+        self._inbox.reader = current_task()
+        self._inbox.has_received = True
         await mailbox.share_loop()
         await mailbox.changed.until(lambda: mailbox.has_items() or mailbox.closed)
         self._inbox.active_ns = clock.real_ns()

@@ -78,16 +78,17 @@ def _capture(
     new_field: Callable[..., "_Field"],
 ) -> dict[str, Any]:
     captured: dict[str, Any] = {}
-    for key, value in itertools.islice(data.items(), MAX_FIELDS):
-        if is_secret is None and type(key) is str and _is_plain(value):
-            captured[key] = value
+    for given_key, value in itertools.islice(data.items(), MAX_FIELDS):
+        if is_secret is None and type(given_key) is str and _is_plain(value):
+            captured[given_key] = value
             continue
         field = new_field(strict=False, is_secret=is_secret)
-        given, key = key, field.key(key)
+        key = field.key(given_key)
         try:
-            captured[key] = field.entry(given, value, 0)
+            captured[key] = field.entry(given_key, value, 0)
         except Exception as error:  # a limit, or the value's own methods
-            captured[key], field.problem = field.repr(value), brief(error)
+            captured[key] = field.repr(value)
+            field.problem = brief(error)
         if field.problem and event_name is not None:
             warn_once(
                 (event_name, key),
@@ -123,18 +124,21 @@ class _Field:
     """The conversion of one field's value."""
 
     def __init__(self, strict: bool, is_secret: KeyTest | None = None) -> None:
-        self._strict = strict
+        self._strict = strict  # it raises where it would otherwise keep a repr
         self._is_secret = is_secret
-        self._items = 0
-        self.problem = ""
+        self._items = 0  # converted so far, at every depth
+        self.problem = ""  # why a repr was kept, if one was
 
     def key(self, key: object) -> str:
         if isinstance(key, str):
             return str.__str__(key)
         shown = self._refuse(key, f"the key {self.repr(key)} is not a str; convert it with str()")
-        is_flat = type(key) is tuple and all(type(each) in (str, int) for each in key)
         # Redaction hides most reprs, which would make these keys all one.
-        return brief(key) if is_flat or isinstance(key, enum.Enum | uuid.UUID) else shown
+        if isinstance(key, enum.Enum | uuid.UUID):
+            return brief(key)
+        if type(key) is tuple and all(type(part) in (str, int) for part in key):
+            return brief(key)
+        return shown
 
     def entry(self, key: object, value: object, depth: int) -> Any:
         return REDACTED if self._hides(key) else self.convert(value, depth)
@@ -158,8 +162,10 @@ class _Field:
             return str.__str__(value)
         if isinstance(value, list | tuple):
             self._spend(len(value))
-            if self._is_secret is not None and (names := _names_of_items(value)):
-                return [self.entry(*pair, depth + 1) for pair in zip(names, value, strict=True)]
+            names = None if self._is_secret is None else _names_of_items(value)
+            if names:
+                named_items = zip(names, value, strict=True)
+                return [self.entry(name, item, depth + 1) for name, item in named_items]
             return [self.convert(item, depth + 1) for item in value]
         if isinstance(value, Mapping):
             self._spend(len(value))
@@ -207,11 +213,15 @@ class _MaskedField(_Field):
         masked = secrets.mask(whole, lasting=self._lasting)
         if masked == whole:
             return shown
-        return masked if len(masked) <= BRIEF_LENGTH else f"{masked[:BRIEF_LENGTH]}..."
+        if len(masked) <= BRIEF_LENGTH:
+            return masked
+        return f"{masked[:BRIEF_LENGTH]}..."
 
     def convert(self, value: Any, depth: int = 0) -> Any:
         plain = super().convert(value, depth)
-        names = getattr(value, "_fields", None) if isinstance(value, tuple) else None
+        if not isinstance(value, tuple):
+            return plain
+        names = getattr(value, "_fields", None)
         if not isinstance(names, tuple) or len(names) != len(plain):
             return plain
         fields = dict(zip(names, plain, strict=True))
@@ -233,8 +243,12 @@ def _names_of_items(items: list[Any] | tuple[Any, ...]) -> tuple[object, ...] | 
     """What stands for keys in a named tuple, or in a pair such as one of a list of headers."""
     names: Any = getattr(items, "_fields", None)
     is_named = isinstance(names, tuple) and len(names) == len(items)
-    if len(items) == 2 and isinstance(items[0], str | bytes):
-        return (names[0], (names[1], items[0])) if is_named else (None, items[0])
+    is_pair = len(items) == 2 and isinstance(items[0], str | bytes)
+    if is_pair and is_named:  # its value goes by two names: the field's, and the first item
+        key_field, value_field = names
+        return key_field, (value_field, items[0])
+    if is_pair:
+        return None, items[0]
     return names if is_named else None
 
 

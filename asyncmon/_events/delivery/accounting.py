@@ -36,31 +36,37 @@ class Losses:
         self.reset()
 
     def reset(self) -> None:
-        self.counts: dict[tuple[str, str], AtomicCount] = {}
+        self.counts: dict[tuple[str, str], AtomicCount] = {}  # by event name and handler
         self.failed_writes = AtomicCount()
-        self._announced: dict[tuple[str, str], int] = {}
+        self._announced: dict[tuple[str, str], int] = {}  # how much of each has been logged
         self._announcing = native.RLock()
         self._quiet_until = 0
 
     def add(self, name: str, owner: str, count: int) -> None:
         key = name, owner.removeprefix("handler ")
         if key not in self.counts and len(self.counts) >= _MAX_OWNERS:
-            key = key[0], "others"
-        (self.counts.get(key) or self.counts.setdefault(key, AtomicCount())).add(count)
+            key = name, "others"
+        total = self.counts.get(key) or self.counts.setdefault(key, AtomicCount())
+        total.add(count)
 
     def announce(self, *, urgent: bool = True) -> None:
         """Log what was lost since the last time, so that a log file knows its own gaps."""
-        if not self.counts or not (urgent or clock.real_ns() >= self._quiet_until):
+        if not self.counts:
             return
-        if not (announcing := self._announcing).acquire(blocking=False):
+        if not urgent and clock.real_ns() < self._quiet_until:
+            return
+        announcing = self._announcing  # read once, as a forked child gets a new one
+        if not announcing.acquire(blocking=False):
             return
         try:
             self._quiet_until = clock.real_ns() + _REPORT_EVERY_NS
             for key, count in self.counts.copy().items():
-                total, before = count.value, self._announced.get(key, 0)
+                name, handler = key
+                total = count.value
+                before = self._announced.get(key, 0)
                 if total > before:
                     self._announced[key] = total
-                    self._log(key[0], {"handler": key[1], "count": total - before})
+                    self._log(name, {"handler": handler, "count": total - before})
         finally:
             announcing.release()
 
@@ -74,18 +80,23 @@ class DeliveryCounts:
         self.reset()
 
     def reset(self) -> None:
-        self.accepted, self.delivered = AtomicCount(), AtomicCount()
-        self.dropped, self.failed = AtomicCount(), AtomicCount()
+        self.accepted = AtomicCount()
+        self.delivered = AtomicCount()
+        self.dropped = AtomicCount()
+        self.failed = AtomicCount()
         # Reports of losses that failed in turn. Counted, they would swell the loss that they tell.
         self._withdrawn = AtomicCount()
         self._quiet_until = {"drop": 0, "failure": 0}
-        self._unreported = False
+        self._unreported = False  # the rate limit has held a warning back
 
     def statistics(self) -> HandlerStatistics:
-        # `accepted` is read last, so that pending is never negative.
-        settled = self.delivered.value, self.dropped.value, self.failed.value
-        accepted = -self._withdrawn.value + self.accepted.value
-        return HandlerStatistics(accepted, *settled, pending=accepted - sum(settled))
+        delivered = self.delivered.value
+        dropped = self.dropped.value
+        failed = self.failed.value
+        withdrawn = self._withdrawn.value
+        accepted = self.accepted.value - withdrawn  # read last, so that pending is never negative
+        pending = accepted - delivered - dropped - failed
+        return HandlerStatistics(accepted, delivered, dropped, failed, pending)
 
     def drop(self, count: int, why: str | None) -> None:
         """Count dropped events. Without a `why`, the drop is expected and goes unreported."""
@@ -100,7 +111,7 @@ class DeliveryCounts:
 
     def fail(self, count: int, items: Sequence[object], error: BaseException) -> None:
         """The call that got `items`, which are `count` events, raised."""
-        reports = sum(isinstance(each, Event) and each.name in LOSS_EVENTS for each in items)
+        reports = sum(isinstance(item, Event) and item.name in LOSS_EVENTS for item in items)
         self._withdrawn.add(reports)
         self.failed.add(count - reports)
         self.losses.add(FAILED_EVENT, self.owner, count - reports)

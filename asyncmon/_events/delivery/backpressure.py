@@ -16,15 +16,17 @@ _RECHECK = 0.05  # seconds; nothing announces that a consumer has ended
 Targets = tuple[MailboxTarget, ...]
 
 
-class _Line:
+class _WaitingLine:
+    """The tasks of one loop that wait for the same mailboxes."""
+
     def __init__(self) -> None:
         self.first = anyio.Lock(fast_acquire=True)
         self.length = 0
         self.full: MailboxTarget | None = None  # what the first task waits for
 
 
-_lines: dict[tuple[Loop, Targets], _Line] = {}
-_waiting_in: dict[Task, _Line] = {}
+_lines: dict[tuple[Loop, Targets], _WaitingLine] = {}
+_waiting_in: dict[Task, _WaitingLine] = {}
 
 
 async def wait_for_room(route: Route) -> Targets:
@@ -35,7 +37,8 @@ async def wait_for_room(route: Route) -> Targets:
     if not _lines and _first_full(live) is None:
         return live
     key = require_loop(), live
-    line = _waiting_in[me] = _lines.get(key) or _lines.setdefault(key, _Line())
+    line = _lines.get(key) or _lines.setdefault(key, _WaitingLine())
+    _waiting_in[me] = line
     line.length += 1
     try:
         async with line.first:
@@ -47,23 +50,34 @@ async def wait_for_room(route: Route) -> Targets:
             del _lines[key]
 
 
-async def _wait_as_first(line: _Line, targets: Targets, me: Task) -> Targets:
-    while (full := _first_full(live := _drained(targets, me))) is not None:
+async def _wait_as_first(line: _WaitingLine, targets: Targets, me: Task) -> Targets:
+    while True:
+        live = _drained(targets, me)
+        full = _first_full(live)
+        if full is None:
+            return live
         line.full = full
         try:
             with anyio.move_on_after(_RECHECK):
                 await full.mailbox.room.until(full.mailbox.has_room)
         finally:
             line.full = None
-    return live
 
 
 def _first_full(targets: Targets) -> MailboxTarget | None:
-    return next((each for each in targets if not each.mailbox.has_room()), None)
+    for target in targets:
+        if not target.mailbox.has_room():
+            return target
+    return None
 
 
 def _drained(route: Route, me: Task) -> Targets:
-    return tuple(each for each in route if isinstance(each, MailboxTarget) and _drains(each, me))
+    """The targets whose mailboxes somebody else empties."""
+    drained = []
+    for target in route:
+        if isinstance(target, MailboxTarget) and _drains(target, me):
+            drained.append(target)
+    return tuple(drained)
 
 
 def _drains(target: MailboxTarget, me: Task) -> bool:

@@ -1,6 +1,8 @@
 """Handing events and batches to their targets, in order, also when their handlers log more.
 
 Invariant: an event reaches all its targets before any event that their handlers log.
+
+See `_runtime/backlog.py` for the queue, and for why its head is deleted where it is.
 """
 
 import itertools
@@ -19,7 +21,10 @@ MAX_CHAIN_EVENTS = 100_000  # all that follow from one event on one thread
 
 
 def dispatch(route: Route, event: Event, accepts: Iterable[Accept] | None = None) -> None:
-    """`accepts` has the method to call for each target, if that is not `accept`."""
+    """Deliver an event: now or, inside a handler or a lock, once this thread is out of it.
+
+    `accepts` has the method to call for each target, if that is not `accept`.
+    """
     backlog = local.backlog
     depth = backlog.depth + 1 if backlog.busy else 0
     if depth and not _may_follow(depth, [route]):
@@ -32,23 +37,31 @@ def dispatch(route: Route, event: Event, accepts: Iterable[Accept] | None = None
 def dispatch_batch(routes: Routes, batch: Batch, queue: Queue) -> None:
     """From the backlog: replace the head of `queue` with the batch's deliveries."""
     depth = local.backlog.depth
-    topics, known = batch.topics(), routes.known
-    heard_by = [known.get(topic) or routes[topic] for topic in topics]
-    if not heard_by or (depth > 1 and not _may_follow(depth, heard_by)):
+    topics = batch.topics()
+    known = routes.known
+    heard_by = [known.get(topic) or routes[topic] for topic in topics]  # a route for each event
+    if not heard_by:
+        return
+    if depth > 1 and not _may_follow(depth, heard_by):
         return
     is_uniform = heard_by.count(heard_by[0]) == len(heard_by)
-    hearing = heard_by[0] if is_uniform else set(itertools.chain(*heard_by))
+    if is_uniform:
+        hearing = heard_by[0]
+    else:
+        in_any_route = set(itertools.chain(*heard_by))
+        hearing = tuple(filter(in_any_route.__contains__, routes.targets))
     entries: list[Entry] = []
     served: set[Target] = set()
     # A mailbox takes the batch whole. One that is registered after an inline handler takes each
     # event in turn, since that handler may change an event, or log another.
-    for target in hearing if is_uniform else filter(hearing.__contains__, routes.targets):
+    for target in hearing:
         if not isinstance(target, MailboxTarget):
             break
         served.add(target)
         theirs = batch
         if not is_uniform:
-            theirs = batch.select([i for i, route in enumerate(heard_by) if target in route])
+            indexes = [index for index, route in enumerate(heard_by) if target in route]
+            theirs = batch.select(indexes)
         entries.append((target.accept_batch, theirs, depth))
     if len(served) < len(hearing):
         for index, route in enumerate(heard_by):
@@ -60,8 +73,10 @@ def dispatch_batch(routes: Routes, batch: Batch, queue: Queue) -> None:
 
 
 def _dispatch_one(job: tuple[Batch, int, list[Target]], queue: Queue) -> None:
+    """From the backlog: replace the head of `queue` with the deliveries of one event of a batch."""
     batch, index, targets = job
-    backlog, event = local.backlog, batch.event(index)
+    backlog = local.backlog
+    event = batch.event(index)
     entries = [(target.accept, event, backlog.depth) for target in targets]
     if backlog.depth <= 1:
         backlog.followers = 0

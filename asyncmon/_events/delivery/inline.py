@@ -18,7 +18,7 @@ from asyncmon._events.matching import Patterns
 from asyncmon._runtime import greenlets, native
 from asyncmon._runtime.backlog import Queue, local
 
-_TOO_LATE = object()
+_TOO_LATE = object()  # in the place of a call's result: the handler was stopped meanwhile
 
 
 class InlineTarget(Target):
@@ -33,21 +33,22 @@ class InlineTarget(Target):
         self.handler = handler
         self._call = handler if callable(handler) else lambda event: handler.handle_batch([event])
         self._turned_async = turned_async
-        self._closing = native.Lock()
+        self._closing = native.Lock()  # whoever takes it closes the handler
         self._for_hub: deque[Event] = deque()  # from our threads, under gevent
 
     def accept(self, event: Event, queue: Queue | None = None) -> None:
         if not self.accepting:
             self._refuse()
             return
-        counts, call = self.counts, self._call
+        counts = self.counts
+        call = self._call
         if queue:
             del queue[0]
         if greenlets.hub is not None and greenlets.needs_stand_in():
             self._for_hub.append(event)
             greenlets.hand_over(self._catch_up)
             return
-        try:  # Ctrl-C can land after any call, so each count is on the right side of this `try`
+        try:  # so that Ctrl-C leaves no event pending: see `_runtime/backlog.py`
             next(counts.accepted)
             result = call(event) if self.accepting else _TOO_LATE
         except (KeyboardInterrupt, SystemExit):  # a signal handler's, as likely as not
@@ -60,8 +61,10 @@ class InlineTarget(Target):
                 next(counts.delivered)
             elif type(result) is CoroutineType:
                 self._turned_async(result)
+            elif result is _TOO_LATE:
+                next(counts.dropped)
             else:
-                next(counts.dropped if result is _TOO_LATE else counts.delivered)
+                next(counts.delivered)
         finally:
             if not self.accepting:
                 self._finish()
@@ -83,12 +86,13 @@ class InlineTarget(Target):
         return not self.counts.statistics().pending
 
     def _catch_up(self) -> None:
-        """The hub calls it, or else whoever cannot wait for the hub."""
+        """Deliver what waits for gevent's hub. The hub calls it, or whoever cannot wait."""
         if not self._for_hub:
             return
         with contextlib.suppress(IndexError):  # another thread has taken the rest
             while True:
-                local.backlog.call_later(functools.partial(self.accept, self._for_hub.popleft()))
+                event = self._for_hub.popleft()
+                local.backlog.call_later(functools.partial(self.accept, event))
         local.backlog.run()
 
     def _finish(self) -> None:

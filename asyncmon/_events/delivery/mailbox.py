@@ -2,7 +2,7 @@
 
 Invariant: no producer ever waits, and there is no lock, as a deque's ends are atomic. Reports
 (windows, and the library's own events) and other events wait in two lanes, each of `capacity`,
-so a flood of one kind drops none of the other. Every entry has its number among the accepted
+so a flood of one kind drops none of the other. Every letter has its number among the accepted
 events, by which the consumer takes them in the order in which they were logged.
 """
 
@@ -39,17 +39,19 @@ def check_mailbox(capacity: int, overflow: Overflow) -> None:
         raise ValueError(f"overflow must be 'drop_oldest' or 'drop_newest', not {brief(overflow)}")
 
 
-class Entry(msgspec.Struct, gc=False):
+class Letter(msgspec.Struct, gc=False):
+    """What waits in a mailbox: an event, a batch, or a call that was begun inline."""
+
     item: Any
     depth: int  # how many queued calls, each logging the next one's event, led to it
     size: int = 1  # in events
     is_batch: bool = False
-    number: int = -1
-    end: int = 0  # of a report: the size of the lane's entries up to and including it
+    number: int = -1  # of its last event, among all that the handler has accepted
+    end: int = 0  # of a report: the size of the lane's letters up to and including it
 
 
 class Mailbox:
-    """Threads that race can pass the capacity by one item each."""
+    """Letters for one consumer. Threads that race can pass the capacity by one letter each."""
 
     def __init__(self, counts: DeliveryCounts, capacity: int, overflow: Overflow) -> None:
         self._counts = counts
@@ -59,14 +61,15 @@ class Mailbox:
         self.far_behind: float = math.inf
         """With more events than this, those who log let the consumer's thread have the GIL."""
         self.yield_at = 0
+        """When a consumer in a task must next let other tasks run."""
         self._tried_to_yield = False
         self.closed = False
         self.reset()
 
     def reset(self) -> None:
-        self._events: deque[Entry] = deque()
-        self._reports: deque[Entry] = deque()
-        self._first: deque[Entry] = deque()  # what is left of a batch that is being taken apart
+        self._events: deque[Letter] = deque()
+        self._reports: deque[Letter] = deque()
+        self._first: deque[Letter] = deque()  # what is left of a batch that is being taken apart
         self._wake_at = 0  # the number of the event that is worth waking the consumer for
         self.changed = Wakeup()  # the consumer waits here
         self.room = Wakeup()  # `aemit` waits here
@@ -85,19 +88,22 @@ class Mailbox:
         return oldest
 
     def put(self, event: Event, depth: int, queue: Queue | None, force: bool = False) -> None:
-        """`queue` is the backlog's, whose head this call takes over."""
-        events, counts, entry = self._events, self._counts, Entry(event, depth)
+        """Queue an event. `queue` is the backlog's, whose head this call takes over."""
+        events = self._events
+        counts = self._counts
+        letter = Letter(event, depth)
         is_full = len(events) >= self._capacity and not force
-        # A `for` counts and appends with no point in between at which Ctrl-C can land.
-        for entry.number in counts.accepted:
+        # One turn, which counts and queues or drops in one go: see `_runtime/backlog.py` on Ctrl-C.
+        for number in counts.accepted:
+            letter.number = number
             if queue:
                 del queue[0]
             if not is_full:
-                events.append(entry)
+                events.append(letter)
                 break
             try:
                 if not self._keeps_oldest:
-                    events += (entry,)  # unlike a call, this gives Ctrl-C no place either
+                    events += (letter,)  # `append` would be a call
                     del events[0]
                 next(counts.dropped)
             except IndexError:  # the consumer has emptied it
@@ -108,67 +114,78 @@ class Mailbox:
         if len(events) > self.far_behind:
             make_way()
         if self.changed.waiters or self.closed:
-            self._announce(entry)
+            self._announce(letter)
 
-    def put_report(self, entry: Entry, queue: Queue | None) -> None:
-        """A batch is kept or dropped whole, so one that is larger than the capacity still fits."""
-        reports, size = self._reports, entry.size
-        entry.end, beyond_oldest = self._measure_reports(size)
-        for entry.number in itertools.islice(self._counts.accepted, size - 1, size):
+    def put_report(self, letter: Letter, queue: Queue | None) -> None:
+        """`put` for the reports' lane. A batch is kept or dropped whole, so any size fits."""
+        reports = self._reports
+        size = letter.size
+        letter.end, beyond_oldest = self._measure_reports(size)
+        for number in itertools.islice(self._counts.accepted, size - 1, size):  # as in `put`
+            letter.number = number
             if queue:
                 del queue[0]
-            reports.append(entry)
+            reports.append(letter)
         if beyond_oldest >= self._capacity:
-            self._drop_reports(entry)
+            self._drop_reports(letter)
         if beyond_oldest > self.far_behind:
             make_way()
         if self.changed.waiters or self.closed:
-            self._announce(entry)
+            self._announce(letter)
 
     def put_first(self, item: object) -> None:
         """Queue something that has been counted as accepted already."""
-        self._first.append(Entry(item, 0))
+        self._first.append(Letter(item, 0))
         self.changed.notify()
 
-    def take(self, whole_batch: bool = False) -> Entry | None:
-        """The next entry, which unless `whole_batch` holds a single event."""
-        events, reports = self._events, self._reports
+    def take(self, whole_batch: bool = False) -> Letter | None:
+        """The next letter, which unless `whole_batch` holds a single event."""
+        events = self._events
+        reports = self._reports
         try:
             if self._first:
-                entry = self._first.popleft()
+                letter = self._first.popleft()
             elif reports and not (events and events[0].number < reports[0].number):
-                entry = reports.popleft()
+                letter = reports.popleft()
             else:
-                entry = events.popleft()
-                if reports and self._has_report_before(entry):  # both came after the look above
-                    events.appendleft(entry)
+                letter = events.popleft()
+                if reports and self._has_report_before(letter):  # both came after the look above
+                    events.appendleft(letter)
                     return self.take(whole_batch)
         except IndexError:  # it is empty, or another thread was quicker
             return None
         if self.room.waiters:
             self.room.notify()
-        return self._split(entry) if entry.is_batch and not whole_batch else entry
+        if letter.is_batch and not whole_batch:
+            return self._split(letter)
+        return letter
 
-    def take_many(self, limit: int, whole_batches: bool) -> list[Entry]:
-        """Entries of up to `limit` events, and the rest of a batch that passes it."""
-        entries: list[Entry] = []
+    def take_many(self, limit: int, whole_batches: bool) -> list[Letter]:
+        """Letters of up to `limit` events, and the rest of a batch that passes it."""
+        letters: list[Letter] = []
         events = self._events
         if limit > 1 and events and not (self._reports or self._first):
+            # With a single lane in use, there is no need to compare numbers for each letter.
+            count = min(limit, len(events))
             with contextlib.suppress(IndexError):  # producers that overflow it take some too
-                entries.extend(events.popleft() for _ in range(min(limit, len(events))))
-            if not (entries and self._has_report_before(entries[-1])):
+                letters.extend(events.popleft() for _ in range(count))
+            if not (letters and self._has_report_before(letters[-1])):
                 self.room.notify()
-                return entries
-            events.extendleft(reversed(entries))
-            entries = []
-        while limit > 0 and (entry := self.take(whole_batches)) is not None:
-            entries.append(entry)
-            limit -= entry.size
-        return entries
+                return letters
+            events.extendleft(reversed(letters))  # a report came meanwhile, and goes among them
+            letters = []
+        while limit > 0:
+            letter = self.take(whole_batches)
+            if letter is None:
+                break
+            letters.append(letter)
+            limit -= letter.size
+        return letters
 
     def gather(self, is_urgent: Callable[[], object]) -> None:
         """Let a trickle of events pile up for a moment, with no wake-up for each."""
-        counts, enough = self._counts, min(self._capacity // 64, _GATHER_EVENTS)
+        counts = self._counts
+        enough = min(self._capacity // 64, _GATHER_EVENTS)
         goal = counts.accepted.value - counts.statistics().pending + enough
         self._wake_at = goal - 1
         self.changed.wait(lambda: counts.accepted.value >= goal or is_urgent(), _GATHER_SECONDS)
@@ -186,36 +203,38 @@ class Mailbox:
 
     def close(self, why: str | None) -> None:
         """Count whatever is left as dropped."""
-        self.closed, left = True, 0
+        self.closed = True
+        left = 0
         while self.has_items():
-            if (entry := self.take(whole_batch=True)) is not None:
-                left += entry.size
+            if (letter := self.take(whole_batch=True)) is not None:
+                left += letter.size
         self._counts.drop(left, why)
         self.changed.notify()
         self.room.notify()
 
-    def _has_report_before(self, entry: Entry) -> bool:
+    def _has_report_before(self, letter: Letter) -> bool:
         try:
-            return self._reports[0].number < entry.number
+            return self._reports[0].number < letter.number
         except IndexError:
             return False
 
-    def _announce(self, entry: Entry) -> None:
+    def _announce(self, letter: Letter) -> None:
         if self.closed:  # it closed after the caller looked, so nobody else will count this
             self.close(None)
-        elif entry.number >= self._wake_at:
+        elif letter.number >= self._wake_at:
             self.changed.notify()
 
     def _measure_reports(self, added: int) -> tuple[int, int]:
-        """With `added` more events: the lane's end, and how many follow its oldest entry."""
+        """With `added` more events: the lane's end, and how many follow its oldest letter."""
         try:
             end = self._reports[-1].end + added
             return end, end - self._reports[0].end
         except IndexError:
             return added, 0
 
-    def _drop_reports(self, newest: Entry) -> None:
-        reports, dropped = self._reports, 0
+    def _drop_reports(self, newest: Letter) -> None:
+        reports = self._reports
+        dropped = 0
         try:
             if not self._keeps_oldest:
                 while newest.end - reports[0].end >= self._capacity:
@@ -227,10 +246,11 @@ class Mailbox:
         finally:
             self._counts.drop(dropped, self._when_full)
 
-    def _split(self, entry: Entry) -> Entry:
-        batch: Batch = entry.item
-        index = len(batch) - entry.size
-        if entry.size > 1:
-            entry.size -= 1
-            self._first.appendleft(entry)
-        return Entry(batch.event(index), entry.depth)
+    def _split(self, letter: Letter) -> Letter:
+        """Take the next event of a batch, and put the rest back in front."""
+        batch: Batch = letter.item
+        index = len(batch) - letter.size
+        if letter.size > 1:
+            letter.size -= 1
+            self._first.appendleft(letter)
+        return Letter(batch.event(index), letter.depth)

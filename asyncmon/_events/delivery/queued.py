@@ -8,10 +8,9 @@ import itertools
 import sys
 from typing import Any
 
-from asyncmon._events.delivery import batch as batches
 from asyncmon._events.delivery.accounting import DeliveryCounts
-from asyncmon._events.delivery.batch import Batch
-from asyncmon._events.delivery.mailbox import Entry, Mailbox, Overflow
+from asyncmon._events.delivery.batch import Batch, is_marked
+from asyncmon._events.delivery.mailbox import Letter, Mailbox, Overflow
 from asyncmon._events.delivery.target import (
     CHAIN_TOO_LONG,
     MAX_CHAIN_DEPTH,
@@ -41,7 +40,7 @@ class MailboxTarget(Target):
         super().__init__(patterns, counts)
         self.mailbox = Mailbox(counts, capacity, overflow)
         self.is_draining = False  # it takes no new events, but goes on with those it has
-        self.has_consumer = True
+        self.has_consumer = True  # if not, the next event starts one
 
     def accept(self, event: Event, queue: Queue | None = None, force: bool = False) -> None:
         if not self.accepting or self.is_draining:
@@ -52,7 +51,7 @@ class MailboxTarget(Target):
         if "gevent.monkey" in sys.modules:  # it may have patched since this was registered
             greenlets.notice_host()
         if event.name in REPORTS and not force:
-            self.mailbox.put_report(Entry(event, depth), queue)
+            self.mailbox.put_report(Letter(event, depth), queue)
         else:
             self.mailbox.put(event, depth, queue, force)
         if not self.has_consumer:
@@ -71,7 +70,7 @@ class MailboxTarget(Target):
             return
         call = current_call.get()
         depth = call.depth + 1 if call is not None and call.is_running else 0
-        self.mailbox.put_report(Entry(batch, depth, len(batch), is_batch=True), queue)
+        self.mailbox.put_report(Letter(batch, depth, len(batch), is_batch=True), queue)
         if not self.has_consumer:
             self._wake()
 
@@ -104,10 +103,12 @@ class QueuedTarget(MailboxTarget):
     ) -> None:
         super().__init__(patterns, counts, capacity, overflow)
         self.handler = handler
-        self._batched = callable(handle_batch := member(handler, "handle_batch"))
-        self._takes_batches = batches.is_marked(handle_batch)
+        handle_batch = member(handler, "handle_batch")
+        self._batched = callable(handle_batch)  # a call gets a list
+        self._takes_batches = is_marked(handle_batch)  # which may hold whole batches
         self._flushes: dict[Flush, None] = {}  # oldest first
-        self.has_consumer = self.finished = False
+        self.has_consumer = False
+        self.finished = False  # the handler has been closed
 
     def request_flush(self, blocking: bool) -> Flush:
         # A call outlasts its count by the report of a drop or a failure.
@@ -115,7 +116,9 @@ class QueuedTarget(MailboxTarget):
         if self.finished or not (is_busy or self._hook("flush")):
             return Flush(succeeded=True)
         if not self._can_answer(blocking):
-            return Flush(succeeded=not self.counts.statistics().pending and self._flush_here())
+            if self.counts.statistics().pending:
+                return Flush(succeeded=False)
+            return Flush(succeeded=self._flush_here())
         flush = Flush(due=self.counts.accepted.value)
         self._flushes[flush] = None
         if self.finished:  # too late for the consumer to see the request
@@ -133,11 +136,13 @@ class QueuedTarget(MailboxTarget):
     def after_fork(self) -> None:
         super().after_fork()
         self._flushes = {}
-        self.call, self.has_consumer = None, False
+        self.call = None
+        self.has_consumer = False
 
     def _can_answer(self, blocking: bool) -> bool:
         """Whether the consumer can get on while the caller waits."""
-        theirs, ours = self.call, current_call.get()
+        theirs = self.call
+        ours = current_call.get()
         if theirs is None or ours is None or not ours.is_running:
             return True
         return theirs is not ours and not theirs.is_flushing
@@ -158,14 +163,15 @@ class QueuedTarget(MailboxTarget):
         Set `self.call` first, so that whoever stops the handler sees the call coming.
         """
         current_call.set(call)
-        entries = self.mailbox.take_many(_MAX_BATCH if self._batched else 1, self._takes_batches)
-        size = sum([entry.size for entry in entries])
-        if entries and entries[0].depth:
-            call.depth = min([entry.depth for entry in entries])
+        limit = _MAX_BATCH if self._batched else 1
+        letters = self.mailbox.take_many(limit, self._takes_batches)
+        size = sum([letter.size for letter in letters])
+        if letters and letters[0].depth:
+            call.depth = min([letter.depth for letter in letters])
             if call.depth >= MAX_CHAIN_DEPTH:
                 self.counts.drop(size, CHAIN_TOO_LONG)
                 return [], 0
-        return [entry.item for entry in entries], size
+        return [letter.item for letter in letters], size
 
     def _fail(self, size: int, items: list[Any], error: BaseException) -> None:
         if isinstance(error, OSError):
@@ -173,17 +179,20 @@ class QueuedTarget(MailboxTarget):
         self.counts.fail(size, items, error)
 
     def _end_call(self, call: Call) -> None:
-        call.is_running, self.call = False, None
+        call.is_running = False
+        self.call = None
         if not self.accepting:
             stopping.notify()
 
     def _invoke(self, items: list[Any]) -> object:
-        return self.handler.handle_batch(items) if self._batched else self.handler(items[0])
+        if self._batched:
+            return self.handler.handle_batch(items)
+        return self.handler(items[0])
 
     def _due_flushes(self) -> list[Flush]:
         flushes = list(self._flushes)  # copied before looking at the mailbox
         oldest = self.mailbox.oldest_number()
-        return list(itertools.takewhile(lambda each: each.due <= oldest, flushes))
+        return list(itertools.takewhile(lambda flush: flush.due <= oldest, flushes))
 
     def _answer(self, flushes: list[Flush], succeeded: bool) -> None:
         for flush in flushes:

@@ -57,7 +57,7 @@ def inside_handler() -> bool:
 class Target:
     """Base class of event receivers. By default, flushing succeeds at once."""
 
-    call: Call | None = None
+    call: Call | None = None  # the queued handler's call that is under way
     is_retired = False  # unregistering it has run to its end
     handler: Any = None
     _calls_host = True  # its handler may take the host's locks
@@ -66,7 +66,7 @@ class Target:
         self.patterns = patterns
         self.counts = counts
         self.accepting = True
-        self.is_inherited = False
+        self.is_inherited = False  # from the parent, by a fork
         self._warned_late = False
         greenlets.notice_host()
 
@@ -114,7 +114,9 @@ class Target:
         return hook if callable(hook) else None
 
     def _as_host(self, function: Callable[[], object]) -> object:
-        return greenlets.call_host(function) if self._calls_host else function()
+        if self._calls_host:
+            return greenlets.call_host(function)
+        return function()
 
     def _run_hook(self, name: str) -> bool:
         """Call the handler's `flush` or `close`, if it has one. False if that fails."""

@@ -23,11 +23,13 @@ from asyncmon._runtime.warn import warn_once
 
 
 class _Consumer:
+    """The task that calls a handler on one loop. It has no `task` or `scope` until it starts."""
+
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self.task: Task | None = None
         self.scope: anyio.CancelScope | None = None
-        self.left_in_order = False
+        self.left_in_order = False  # it was dismissed, and not cancelled by the host
 
 
 class TaskTarget(QueuedTarget):
@@ -40,10 +42,10 @@ class TaskTarget(QueuedTarget):
         overflow: Overflow,
     ) -> None:
         super().__init__(handler, patterns, counts, capacity, overflow)
-        self.home = current_loop()
-        self.host: Loop | None = None
+        self.home = current_loop()  # where it was registered
+        self.host: Loop | None = None  # where it is to run now
         self._consumer: dict[None, _Consumer] = {}  # a dict, for its atomic `setdefault`
-        self._closing = native.Lock()
+        self._closing = native.Lock()  # whoever takes it closes the handler
 
     def move_to(self, host: Loop | None) -> None:
         if host != self.host or not self.has_consumer:
@@ -55,9 +57,10 @@ class TaskTarget(QueuedTarget):
         self.mailbox.put_first(started)
         self._wake()
 
-    def runs_on(self, loop: Loop) -> bool:
+    def is_leaving(self, loop: Loop) -> bool:
+        """Whether its task is still on `loop`, which no longer hosts it."""
         consumer = self._consumer.get(None)
-        return consumer is not None and consumer.loop == loop
+        return consumer is not None and consumer.loop == loop and self.host != loop
 
     def cancel_call(self, loop: Loop) -> None:
         """From `loop`: interrupt the consumer there."""
@@ -67,12 +70,13 @@ class TaskTarget(QueuedTarget):
 
     def is_idle(self) -> bool:
         consumer = self._consumer.get(None)
-        return (
-            self.call is None or consumer is None or consumer.loop.thread_id == native.get_ident()
-        )
+        if self.call is None or consumer is None:
+            return True
+        return consumer.loop.thread_id == native.get_ident()
 
     def stop(self) -> None:
-        self.accepting, self.host = False, None
+        self.accepting = False
+        self.host = None
         self.mailbox.close("it was unregistered; `async with handle` drains it first")
         if not self._consumer:
             self._finish_here()
@@ -82,11 +86,12 @@ class TaskTarget(QueuedTarget):
         consumer = self._consumer.get(None)
         if consumer is None or not super()._can_answer(blocking=False):
             return None
-        return consumer.task or True
+        return consumer.task or True  # True until its task has started
 
     def after_fork(self) -> None:
         super().after_fork()
-        self.home = self.host = None
+        self.home = None
+        self.host = None
         self._consumer = {}
 
     def _wake(self) -> None:
@@ -158,7 +163,8 @@ class TaskTarget(QueuedTarget):
                 await self.mailbox.changed.until(lambda: self._has_work() or dismissed())
                 if dismissed():
                     break
-                self.call = call = Call()
+                call = Call()
+                self.call = call
                 try:
                     await self._work(call)
                 finally:
@@ -178,7 +184,8 @@ class TaskTarget(QueuedTarget):
 
     async def _deliver(self, items: list[Any], size: int) -> None:
         try:
-            result = items[0] if inspect.iscoroutine(items[0]) else self._invoke(items)
+            is_adopted = inspect.iscoroutine(items[0])
+            result = items[0] if is_adopted else self._invoke(items)
             if inspect.isawaitable(result):
                 await result
         except BaseException as error:
@@ -191,8 +198,10 @@ class TaskTarget(QueuedTarget):
 
     async def _await_hook(self, name: str) -> bool:
         try:
-            if (hook := self._hook(name)) and inspect.isawaitable(result := hook()):
-                await result
+            if hook := self._hook(name):
+                result = hook()
+                if inspect.isawaitable(result):
+                    await result
         except BaseException as error:
             if _ends_task(error):
                 raise
@@ -202,5 +211,6 @@ class TaskTarget(QueuedTarget):
 
 
 def _ends_task(error: BaseException) -> bool:
+    """Whether it must pass through the consumer, and is no failure of the handler's."""
     is_exit = isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit)
     return is_exit or is_cancellation(error)

@@ -41,7 +41,8 @@ class ThreadTarget(QueuedTarget):
         name = f"asyncmon {self.counts.owner}"
         self._is_expected = True
         greenlets.notice_host()
-        if (error := start_thread(name, self._serve)) is None:
+        error = start_thread(name, self._serve)
+        if error is None:
             return
         if is_exiting():  # there is no next time
             self._stays = False
@@ -91,7 +92,8 @@ class ThreadTarget(QueuedTarget):
             if not (self.accepting or self.mailbox.has_items()):
                 self._finish()
                 return
-            self._thread_id, self.has_consumer = None, False
+            self._thread_id = None
+            self.has_consumer = False
             self._serving.release()
             if not self._has_work():  # else it came while this thread still counted
                 return
@@ -112,7 +114,7 @@ class ThreadTarget(QueuedTarget):
         self._as_host(self._take_a_turn)
 
     def _take_a_turn(self) -> None:
-        """Its next may be far off, so it takes all the events that wait now, and no more."""
+        """On gevent's hub: handle all events that wait now, as the next turn may be far off."""
         waiting = self.counts.statistics().pending
         self._work()
         for _ in range(waiting - 1):
@@ -121,7 +123,8 @@ class ThreadTarget(QueuedTarget):
             self._work()
 
     def _work(self) -> None:
-        self.call = call = Call()
+        call = Call()
+        self.call = call
         items, size = self._take(call)
         if items:
             try:

@@ -89,7 +89,9 @@ def find_known(text: str) -> Iterator[Span]:
         start = text.find(secret)
         while start >= 0:
             end = start + len(secret)
-            is_inside_word = text[start - 1 : start].isalnum() or text[end : end + 1].isalnum()
+            before = text[start - 1 : start]
+            after = text[end : end + 1]
+            is_inside_word = before.isalnum() or after.isalnum()
             if len(secret) >= FOUND_INSIDE_WORDS or not is_inside_word:
                 yield Span(start, end)
             start = text.find(secret, end)
@@ -117,7 +119,8 @@ def _spellings(secret: str) -> list[str]:
     """How it may turn up: in part, in a repr, in a URL, or as it is."""
     parts = [part for part in compiled(_PART).findall(secret)[:_MOST_PARTS] if not _is_word(part)]
     in_url = quote(secret, safe="", errors="replace")
-    others = {*parts, repr(secret)[1:-1], in_url, unquote(secret)} - {secret}
+    in_repr = repr(secret)[1:-1]
+    others = {*parts, in_repr, in_url, unquote(secret)} - {secret}
     return [*filter(_is_distinctive, others), secret]
 
 

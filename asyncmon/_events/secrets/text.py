@@ -74,9 +74,9 @@ def _find_in_commands(text: str, also: KeyTest | None) -> Iterator[Span]:
         words = list(compiled(_QUOTED_WORD).finditer(text, *command.span()))
         arguments = find_arguments([word[1] for word in words], also)
         for word, spans in zip(words, arguments, strict=True):
-            yield from (
-                Span(word.start(1) + span.start, word.start(1) + span.end) for span in spans
-            )
+            offset = word.start(1)
+            for span in spans:
+                yield Span(offset + span.start, offset + span.end)
 
 
 def _names_a_secret(named: re.Match[str], also: KeyTest | None) -> bool:
@@ -120,8 +120,10 @@ def _value_of(named: re.Match[str], limit: int) -> Span:
     """The value that follows a name, as far as `limit`. It is empty if there is none."""
     text = named.string
     start = named.end()
-    if text.endswith("`", 0, named.start()) and (closing := text.find("`", start, limit)) >= 0:
-        limit = closing
+    if text.endswith("`", 0, named.start()):
+        closing = text.find("`", start, limit)
+        if closing >= 0:
+            limit = closing
     if quoted := compiled(_QUOTED).match(text, start, limit):
         return Span(*quoted.span("value"))
     if text.startswith(("(", "[", "{"), start):
