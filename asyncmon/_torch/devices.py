@@ -12,10 +12,10 @@ def active_device() -> torch.device | None:
         return None
     module = torch.get_device_module(device)
     # MPS has no lazy start-up to ask about, so it is in use if it holds a tensor.
-    started = getattr(module, "is_initialized", None)
     if device.type == "mps" and not (module.is_available() and module.current_allocated_memory()):
         return None
-    if not (started or torch.accelerator.is_available)():
+    is_started = getattr(module, "is_initialized", None) or torch.accelerator.is_available
+    if not is_started():
         return None
     return torch.device(device.type, torch.accelerator.current_device_index())
 
@@ -29,7 +29,8 @@ def device_wait(tensors: Iterable[torch.Tensor]) -> Callable[[], None] | None:
     current = active_device()
     if current is None:
         return None
-    devices = {t.device for t in tensors if t.device.type == current.type} or {current}
+    used = {tensor.device for tensor in tensors if tensor.device.type == current.type}
+    devices = used or {current}
 
     def wait() -> None:
         for device in devices:

@@ -13,7 +13,8 @@ _TIMEOUT = timedelta(seconds=30)
 
 def agent_store() -> Any:
     """A new connection to it. Raises `RuntimeError` if it does not answer."""
-    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    host = os.environ["MASTER_ADDR"]
+    port = int(os.environ["MASTER_PORT"])
     return dist.TCPStore(host, port, is_master=False, timeout=_TIMEOUT)
 
 

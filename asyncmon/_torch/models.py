@@ -61,7 +61,8 @@ class TorchPickler(pickle.Pickler):
             return torch.export.load, (file,)
         if isinstance(value, torch.TypedStorage):
             # Each view wraps its storage anew, so each row of a data set would carry all of it.
-            first = self._storages.setdefault((value._untyped_storage._cdata, value.dtype), value)
+            key = value._untyped_storage._cdata, value.dtype
+            first = self._storages.setdefault(key, value)
             if first is not value:
                 return _same, (first,)
         return NotImplemented

@@ -42,7 +42,8 @@ class AllThreadsProfile(torch.profiler.profile):
         with _claim_lock:
             if _started is not None or torch.autograd.profiler._is_profiler_enabled:
                 raise RuntimeError(_BUSY)
-            _started, self._thread = self, threading.current_thread()
+            self._thread = threading.current_thread()
+            _started = self
         try:
             super().start()
         except BaseException:
@@ -124,7 +125,8 @@ def _any_in_session() -> bool:
 def _sessions() -> list[Any]:
     # torch has no flag for a profiler in its warm-up, yet one crashes once another has run.
     kind = torch.autograd.profiler.profile
-    return [p for p in gc.get_referrers(kind) if type(p) is kind and _in_session(p)]
+    instances = [referrer for referrer in gc.get_referrers(kind) if type(referrer) is kind]
+    return [session for session in instances if _in_session(session)]
 
 
 def _in_session(session: Any) -> bool:
@@ -137,9 +139,10 @@ def _with_all_threads(config: Any) -> _ExperimentalConfig:
     if config is None:
         return all_threads  # type: ignore[no-any-return]
     # The fields cannot be read or assigned, but the pickled state lists them.
-    states = [each.__getstate__() for each in (config, plain, all_threads)]
-    state = tuple(own if off == on else on for own, off, on in zip(*states, strict=True))
-    if state != states[0]:
+    own_state = config.__getstate__()
+    fields = zip(own_state, plain.__getstate__(), all_threads.__getstate__(), strict=True)
+    state = tuple(own if off == on else on for own, off, on in fields)
+    if state != own_state:
         config = _ExperimentalConfig.__new__(_ExperimentalConfig)
         try:
             config.__setstate__(state)

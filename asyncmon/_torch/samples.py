@@ -29,32 +29,46 @@ class HeldTensors:
 
     @property
     def nbytes(self) -> int:
-        return self.values.nbytes + (0 if self.weights is None else self.weights.nbytes)
+        if self.weights is None:
+            return self.values.nbytes
+        return self.values.nbytes + self.weights.nbytes
 
 
 class Intervals:
     """A sum of intervals, which keeps only those that are yet to be read."""
 
     def __init__(self) -> None:
+        # The sum so far, and the unread ones. One field, so that both change at once.
         self._state: tuple[float, list[HeldInterval]] = 0.0, []
 
     def add(self, interval: "HeldInterval") -> None:
         seconds, unread = self._state
         unread.append(interval)
         if len(unread) % _FOLD_EVERY == 0:
-            known = [(each, each.seconds) for each in unread]
-            seconds += sum(found for _, found in known if found is not None)
-            self._state = seconds, [each for each, found in known if found is None]
+            self._fold(seconds, unread)
 
     def read(self) -> float:
         seconds, unread = self._state
-        return seconds + sum(each.read() for each in unread)
+        return seconds + sum(interval.read() for interval in unread)
+
+    def _fold(self, seconds: float, intervals: list["HeldInterval"]) -> None:
+        """Add those that have been read meanwhile to the sum, and let go of them."""
+        known = []
+        unread = []
+        for interval in intervals:
+            length = interval.seconds  # read once, as another thread may set it
+            if length is None:
+                unread.append(interval)
+            else:
+                known.append(length)
+        self._state = seconds + sum(known), unread
 
 
 class HeldInterval:
     """The time between two marks: one sample. `inner` has the intervals directly inside it."""
 
-    count, nbytes = 1, 0
+    count = 1
+    nbytes = 0
 
     def __init__(self, start: Mark, end: Mark, inner: Intervals) -> None:
         self.device = start.device
@@ -78,10 +92,12 @@ Held = HeldTensors | HeldInterval
 
 def as_tensor(values: Any) -> torch.Tensor:
     if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
-        values = torch.stack([_whole(each) for each in values])
+        values = torch.stack([_whole(tensor) for tensor in values])
     elif not isinstance(values, torch.Tensor):
         array = np.array(values)
-        values = torch.from_numpy(array if array.dtype == bool else array.astype(np.float64))
+        if array.dtype != bool:
+            array = array.astype(np.float64)
+        values = torch.from_numpy(array)
     if values.is_complex():
         raise TypeError(f"samples must be real numbers, not {values.dtype}; take abs() or .real")
     return _whole(values)
@@ -105,17 +121,26 @@ def _whole(tensor: Any) -> torch.Tensor:
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     """Read a tensor at once. Every real dtype fits float64, though numpy lacks some of them."""
     tensor = as_tensor(tensor).cpu()
-    return (tensor if tensor.dtype == torch.bool else tensor.double()).numpy(force=True)
+    if tensor.dtype != torch.bool:
+        tensor = tensor.double()
+    return tensor.numpy(force=True)
 
 
 def hold(values: torch.Tensor, weights: torch.Tensor | None) -> HeldTensors:
     """Copy the tensors where they are, since the caller may overwrite them in the next step."""
     values = _copy(values)
-    weights = None if weights is None else _copy(weights)
-    copies = [each for each in (values, weights) if each is not None]
-    devices = [*dict.fromkeys(each.device for each in copies if not each.is_cpu)]
-    marks = [found for each in devices if (found := try_mark(each, tensors=copies)) is not None]
-    return HeldTensors(values, weights, (devices or [values.device])[0], marks)
+    copies = [values]
+    if weights is not None:
+        weights = _copy(weights)
+        copies.append(weights)
+    devices = list(dict.fromkeys(copy.device for copy in copies if not copy.is_cpu))
+    marks = []
+    for device in devices:
+        written = try_mark(device, tensors=copies)
+        if written is not None:
+            marks.append(written)
+    first_device = devices[0] if devices else values.device
+    return HeldTensors(values, weights, first_device, marks)
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -125,9 +150,9 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 def resolve_device(device: torch.device | str | int | None) -> torch.device:
     if device is None:
         accelerator = torch.accelerator.current_accelerator()
-        return (
-            accelerator if accelerator and torch.accelerator.is_available() else torch.device("cpu")
-        )
+        if accelerator and torch.accelerator.is_available():
+            return accelerator
+        return torch.device("cpu")
     try:
         return torch.device(device)
     except RuntimeError as error:
@@ -142,7 +167,7 @@ def fetch(batch: list[Held]) -> list[tuple[Floats, Floats | None]]:
 
 
 def _copy_to_host(batch: list[HeldTensors]) -> dict[int, NDArray[Any]]:
-    """By the tensors' ids."""
+    """The tensors as arrays, by their ids. Those of one device and dtype take one transfer."""
     groups: dict[object, list[torch.Tensor]] = defaultdict(list)
     for held in batch:
         for written in held.written:
@@ -162,7 +187,9 @@ def _unpack(held: Held, arrays: dict[int, NDArray[Any]]) -> tuple[Floats, Floats
     if isinstance(held, HeldInterval):
         return np.array([held.read()]), None
     values = arrays[id(held.values)].astype(np.float64, copy=False)
-    weights = None if held.weights is None else arrays[id(held.weights)]
-    if weights is not None and weights.dtype == bool:
+    if held.weights is None:
+        return values, None
+    weights = arrays[id(held.weights)]
+    if weights.dtype == bool:
         return values[weights], None
     return values, weights

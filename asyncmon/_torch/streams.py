@@ -18,7 +18,8 @@ from typing import Any
 import torch
 
 _RELAXED = 2  # cudaStreamCaptureModeRelaxed
-_FIRST_PAUSE, _LONGEST_PAUSE = 5e-5, 5e-3  # seconds
+_FIRST_PAUSE = 5e-5  # seconds
+_LONGEST_PAUSE = 5e-3
 
 
 class Mark:
@@ -27,17 +28,20 @@ class Mark:
     __slots__ = ("_event", "_pid", "_tensors", "device")
 
     def __init__(self, event: torch.Event, device: torch.device, tensors: object) -> None:
-        self._event, self.device, self._tensors, self._pid = event, device, tensors, os.getpid()
+        self._pid = os.getpid()  # the only call comes first, so `__del__` finds all fields or none
+        self._event = event
+        self.device = device
+        self._tensors = tensors
 
     def wait(self) -> None:
-        """It polls, since CUDA's own wait keeps a core busy and Ctrl-C cannot end it."""
+        """Poll until the work is done. CUDA's own wait keeps a core busy, and ignores Ctrl-C."""
         pause = _FIRST_PAUSE
         while not self._event.query():
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def seconds_since(self, start: "Mark") -> float:
-        """It waits for both."""
+        """Wait for both marks, and return the time between them."""
         start.wait()
         self.wait()
         return start._event.elapsed_time(self._event) / 1000  # noqa: SLF001
@@ -57,9 +61,9 @@ class Mark:
 
 
 def mark(device: torch.device, *, timed: bool = False, tensors: object = None) -> Mark | None:
-    """None for a device that has no streams. Raises `RuntimeError` for one that has failed.
+    """Mark the device's current stream. None for a device that has no streams.
 
-    A forked child frees none of `tensors`.
+    Raises `RuntimeError` for one that has failed. A forked child frees none of `tensors`.
     """
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None or accelerator.type != device.type:
@@ -111,7 +115,8 @@ def _reading_stream(device: torch.device) -> torch.cuda.Stream:
 @contextlib.contextmanager
 def _relaxed_capture_mode() -> Iterator[None]:
     """In any other mode, a wait while some thread captures a graph fails and ruins the capture."""
-    exchange, mode = _capture_mode_exchange(), ctypes.pointer(ctypes.c_int(_RELAXED))
+    exchange = _capture_mode_exchange()
+    mode = ctypes.pointer(ctypes.c_int(_RELAXED))
     is_relaxed = exchange is not None and exchange(mode) == 0
     try:
         yield
@@ -129,5 +134,6 @@ def _selected(device: torch.device) -> AbstractContextManager[object]:
 @functools.cache
 def _capture_mode_exchange() -> Callable[[Any], int] | None:
     """torch has no call for it. Except on Windows, it is found in the runtime that torch loaded."""
-    name = f"{'hip' if torch.version.hip else 'cuda'}ThreadExchangeStreamCaptureMode"
+    runtime = "hip" if torch.version.hip else "cuda"
+    name = f"{runtime}ThreadExchangeStreamCaptureMode"
     return getattr(ctypes.CDLL(torch._C.__file__), name, None)  # noqa: SLF001

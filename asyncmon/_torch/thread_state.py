@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any, Self
 
 import torch
@@ -18,18 +19,30 @@ _C: Any = torch._C
 _AUTOCAST_DEVICES = ("cpu", "cuda", "hpu", "ipu", "mps", "mtia", "xla", "xpu")
 _ATTENTION_KERNELS = ("flash", "fa3", "mem_efficient", "math", "cudnn", "overrideable")
 _BACKEND_SETTINGS = (
-    *("float32_matmul_precision", "cudnn_allow_tf32", "cublas_allow_fp16_accumulation"),
+    "float32_matmul_precision",
+    "cudnn_allow_tf32",
+    "cublas_allow_fp16_accumulation",
     "cublas_allow_fp16_reduced_precision_reduction",
     "cublas_allow_bf16_reduced_precision_reduction",
-    *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "miopen_immediate"),
-    *("mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled", "qengine"),
-    *("blas_preferred_backend", "linalg_preferred_backend", "rocm_fa_preferred_backend"),
-    *("sdp_priority_order", "math_sdp_allow_fp16_bf16_reduction"),
-    *("deterministic_fill_uninitialized_memory", "graph_executor_optimize"),
+    "cudnn_enabled",
+    "cudnn_benchmark",
+    "cudnn_deterministic",
+    "miopen_immediate",
+    "mkldnn_enabled",
+    "mkldnn_deterministic",
+    "nnpack_enabled",
+    "qengine",
+    "blas_preferred_backend",
+    "linalg_preferred_backend",
+    "rocm_fa_preferred_backend",
+    "sdp_priority_order",
+    "math_sdp_allow_fp16_bf16_reduction",
+    "deterministic_fill_uninitialized_memory",
+    "graph_executor_optimize",
 )
 _FP32_PRECISIONS = (
     ("generic", "all"),
-    *((backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
+    *product(("cuda", "mkldnn"), ("all", "matmul", "conv", "rnn")),
 )
 
 
@@ -113,39 +126,55 @@ class ProcessState:
 
     @classmethod
     def capture(cls) -> Self:
-        return cls({name: _read(get) for name, (get, _) in _settings().items()})
+        return cls({name: setting.read() for name, setting in _settings().items()})
 
     def install(self) -> None:
         # Only where it differs, since torch refuses to set some even to their defaults.
-        for name, (get, set_) in _settings().items():
-            if (value := self.values[name]) is not None and value != _read(get):
-                set_(*(value if isinstance(value, tuple) else [value]))
+        for name, setting in _settings().items():
+            value = self.values[name]
+            if value is not None and value != setting.read():
+                setting.write(value)
 
 
-def _settings() -> dict[str, tuple[Callable[[], Any], Callable[..., object]]]:
-    """The getter and setter of each setting that this torch has. Later ones refine earlier ones."""
-    found: dict[str, tuple[Any, Any]] = {
-        "default_dtype": (torch.get_default_dtype, torch.set_default_dtype),
-        "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-        "mha": (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+@dataclass(frozen=True)
+class _KernelSetting:
+    getter: Callable[[], Any]
+    setter: Callable[..., object]
+
+    def read(self) -> Any:
+        try:
+            return self.getter()
+        except RuntimeError:  # An older getter, where backends were given precisions of their own.
+            return None
+
+    def write(self, value: Any) -> None:
+        if isinstance(value, tuple):
+            self.setter(*value)
+        else:
+            self.setter(value)
+
+
+def _settings() -> dict[str, _KernelSetting]:
+    """The settings that this torch has. Later ones refine earlier ones."""
+    mha = torch.backends.mha
+    found = {
+        "default_dtype": _KernelSetting(torch.get_default_dtype, torch.set_default_dtype),
+        "deterministic": _KernelSetting(
+            torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode
+        ),
+        "mha": _KernelSetting(mha.get_fastpath_enabled, mha.set_fastpath_enabled),
     }
     names = [(f"_get_{name}", f"_set_{name}") for name in _BACKEND_SETTINGS]
     names += [(f"_get_{name}_sdp_enabled", f"_set_sdp_use_{name}") for name in _ATTENTION_KERNELS]
-    for get, set_ in names:
-        if hasattr(_C, get) and hasattr(_C, set_):
-            found[get] = getattr(_C, get), getattr(_C, set_)
+    for getter_name, setter_name in names:
+        if hasattr(_C, getter_name) and hasattr(_C, setter_name):
+            found[getter_name] = _KernelSetting(getattr(_C, getter_name), getattr(_C, setter_name))
     if hasattr(_C, "_get_fp32_precision_getter"):
-        getter, setter = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
-        for place in _FP32_PRECISIONS:
-            found[".".join(place)] = partial(getter, *place), partial(setter, *place)
+        for backend, operator in _FP32_PRECISIONS:
+            getter = partial(_C._get_fp32_precision_getter, backend, operator)
+            setter = partial(_C._set_fp32_precision_setter, backend, operator)
+            found[f"{backend}.{operator}"] = _KernelSetting(getter, setter)
     return found
-
-
-def _read(get: Callable[[], Any]) -> Any:
-    try:
-        return get()
-    except RuntimeError:  # An older getter, where backends were given precisions of their own.
-        return None
 
 
 @contextmanager
