@@ -3,7 +3,9 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
+NOTHING = "-"  # in the place of a figure that does not exist
 SECONDS = ("s", "seconds")  # the ways to spell that unit
 
 # Controls, line separators, lone surrogates, and the marks that reorder text.
@@ -30,7 +32,7 @@ def format_value(value: float | str | None, unit: str | None = None) -> str:
     if isinstance(value, str):
         return printable(value)
     if value is None or math.isnan(value):
-        return "-"
+        return NOTHING
     if unit in SECONDS and 0 < abs(value) < 1e9:
         return _scaled(value, _TIME_UNITS)
     if unit == "By" and 1024 <= abs(value) < 2**50:
@@ -41,33 +43,82 @@ def format_value(value: float | str | None, unit: str | None = None) -> str:
 
 
 def _scaled(value: float, units: Sequence[tuple[float, str]]) -> str:
-    size, name = next((unit for unit in units if abs(value) >= unit[0] * 0.9995), units[-1])
+    """Three digits, in the largest unit of which it makes at least one when it is rounded."""
+    fitting = ((size, name) for size, name in units if abs(value) >= size * 0.9995)
+    size, name = next(fitting, units[-1])
     scaled = value / size
-    return f"{scaled:.{2 if abs(scaled) < 9.995 else 1 if abs(scaled) < 99.95 else 0}f} {name}"
+    if abs(scaled) < 9.995:
+        return f"{scaled:.2f} {name}"
+    if abs(scaled) < 99.95:
+        return f"{scaled:.1f} {name}"
+    return f"{scaled:.0f} {name}"
 
 
-def duration(seconds: float) -> str:
+def duration(seconds: float | None) -> str:
     return format_value(seconds, "s")
 
 
+def signed_duration(seconds: float) -> str:
+    """A change, such as "+2.50 ms"."""
+    if seconds >= 1e-9:
+        return f"+{duration(seconds)}"
+    if seconds <= -1e-9:
+        return duration(seconds)
+    return "0"
+
+
+def memory(size: float | None) -> str:
+    """Bytes in MB or GB, as benchmarks give them."""
+    if not size:
+        return NOTHING
+    if size >= 1e9:
+        return f"{format_value(size / 1e9)} GB"
+    return f"{size / 1e6:.0f} MB"
+
+
+def local_time(time_ns: int) -> str:
+    try:
+        return datetime.fromtimestamp(time_ns // 10**9).isoformat(" ")
+    except (OSError, OverflowError, ValueError):
+        return NOTHING
+
+
+def exact(value: float) -> str:
+    """A number with all its digits if it is whole, so that two seeds never look alike."""
+    if value % 1 == 0 and abs(value) < 2**64:
+        return str(int(value))
+    return format_value(value)
+
+
+def short_name(parameter: str) -> str:
+    """What a benchmark's parameter is called in a table."""
+    return "callers" if parameter == "num_calling_threads" else parameter
+
+
+def setting(parameter: str, value: float | str) -> str:
+    """Such as "callers=4", which tells one benchmark run of a series from the others."""
+    if not isinstance(value, str):
+        value = exact(value)
+    return f"{short_name(parameter)}={value}"
+
+
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+    """Such as "1 rank" or "2 processes"."""
+    if count != 1:
+        noun += "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}"
 
 
 def listed(items: Iterable[object]) -> str:
     """Such as "1, 2 and 3". A long list is cut."""
     words = list(map(str, items))
     if len(words) > _MOST_LISTED:
-        words[_MOST_LISTED - 1 :] = [f"{len(words) - _MOST_LISTED + 1:,} more"]
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+        kept = _MOST_LISTED - 1
+        words[kept:] = [f"{len(words) - kept:,} more"]
+    all_but_last = ", ".join(words[:-1])
+    return " and ".join(filter(None, [all_but_last, *words[-1:]]))
 
 
 def as_people_count(key: object) -> str:
     """A sort key that puts `layer2` before `layer10`."""
     return _DIGITS.sub(lambda digits: digits[0].zfill(20), str(key))
-
-
-def columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    """The lines of a table whose first column holds names and the others figures."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]

@@ -1,24 +1,35 @@
-"""The results of several runs, and loading any result."""
+"""The results of several runs, the sections of any result's report, and loading one."""
 
 import json
 import math
 import os
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from asyncmon._summary.inference import ALPHA
-from asyncmon._summary.summary import QUANTILES, Summary
+from asyncmon._summary.summary import Summary
+from asyncmon._text.plain import as_text
+from asyncmon._text.sections import Marked, Paragraph, Section, TableCell, Tone, as_warnings
+from asyncmon._text.values import format_value, setting
 from asyncmon.bench._config import BenchmarkConfig, checked
+from asyncmon.bench._runs_table import RunsRow, runs_table, table_by
 from asyncmon.bench._saving import FORMAT, VERSION, Saveable
-from asyncmon.bench._stats import ExecutionStats
-from asyncmon.bench._text import limits_text, table, time_text, warning_lines
+from asyncmon.bench._stats import (
+    ExecutionStats,
+    callers_text,
+    objectives_text,
+    opening,
+    run_sections,
+)
 
 Runs = tuple[ExecutionStats, ...]
 
 # A run that has one of these may have failed through no fault of the model's speed.
 _OTHER_LIMITS = ("errors", "busy_client", "few_callers", "late_generator", "no_tokens")
 _TOLERABLE_ERRORS = 0.01
+_TONES: dict[str, Tone] = {"slower": "bad", "faster": "good"}
 
 
 @dataclass(frozen=True)
@@ -52,9 +63,7 @@ class Sweep(Saveable):
         return max(self.runs, key=merit)
 
     def __str__(self) -> str:
-        lines = _run_table({self.parameter: [f"{value:g}" for value in self.values]}, self.runs)
-        best = getattr(self.best.benchmark_config, self.parameter)
-        return "\n".join([*lines, f"Best: {self.parameter}={best:g}"])
+        return as_text(sections_of(self))
 
 
 @dataclass(frozen=True)
@@ -66,8 +75,7 @@ class Repeats(Saveable):
     runs: Runs
 
     def __str__(self) -> str:
-        seeds = [str(run.benchmark_config.seed) for run in self.runs]
-        return "\n".join(_run_table({"seed": seeds}, self.runs))
+        return as_text(sections_of(self))
 
 
 @dataclass(frozen=True)
@@ -88,7 +96,9 @@ class Capacity(Saveable):
     def warnings(self) -> dict[str, str]:
         """Whether the lowest rate that failed may have failed for errors, callers or the client."""
         failed = [run for run in self.runs if run.benchmark_config.rate == self.failed_rate]
-        found = failed[-1].warnings if failed else {}
+        if not failed:
+            return {}
+        found = failed[-1].warnings
         codes = [code for code in _OTHER_LIMITS if code in found]
         # For threads and processes, only this one says what was busy.
         if "overload" in found and failed[-1].benchmark_config.callers != "task":
@@ -96,18 +106,7 @@ class Capacity(Saveable):
         return {code: f"At {self.failed_rate:.5g} a second: {found[code]}" for code in codes}
 
     def __str__(self) -> str:
-        goal = f"p{self.quantile * 100:g} {limits_text(self.runs[0].objectives)}"
-        verdict = f"Capacity: {self.rate:.5g} calls a second keep {goal}"
-        if not self.rate:
-            verdict = f"Capacity: no rate that was tried keeps {goal}"
-        if self.failed_rate:
-            verdict += f" ({self.failed_rate:.5g} failed)"
-        rates = [run.benchmark_config.rate or math.inf for run in self.runs]
-        labels = {
-            "rate": [f"{rate:.5g}" for rate in rates],
-            "passed": ["yes" if rate <= self.rate else "no" for rate in rates],
-        }
-        return "\n".join([verdict, *_run_table(labels, self.runs), *warning_lines(self.warnings)])
+        return as_text(sections_of(self))
 
 
 @dataclass(frozen=True)
@@ -131,9 +130,11 @@ class Comparison(Saveable):
 
         A new side that fails more of its calls is "slower", whatever its times.
         """
-        if "more_errors" in self.warnings:
+        if "more_errors" in self.warnings or self.low > 1:
             return "slower"
-        return "slower" if self.low > 1 else "faster" if self.high < 1 else "inconclusive"
+        if self.high < 1:
+            return "faster"
+        return "inconclusive"
 
     @property
     def rarest_stall(self) -> int:
@@ -142,16 +143,130 @@ class Comparison(Saveable):
         return max(int(calls / -math.log(ALPHA)), 1)
 
     def __str__(self) -> str:
-        line = (
-            f"{self.verdict.capitalize()}: new / old = {self.ratio:.3f} for {self.metric} "
-            f"(99% interval {self.low:.4g} to {self.high:.4g}, "
-            f"from {len(self.old.runs)} old and {len(self.new.runs)} new repeats)"
-        )
-        reach = f"Stalls rarer than 1 call in {self.rarest_stall:,} may have gone unseen."
-        return "\n".join([line, reach, *warning_lines(self.warnings)])
+        return as_text(sections_of(self))
 
 
 Result = ExecutionStats | Sweep | Repeats | Capacity | Comparison
+
+
+def sections_of(result: Result) -> list[Section]:
+    """A result's report, which `print`, the terminal and the page all draw."""
+    match result:
+        case ExecutionStats():
+            return run_sections(result)
+        case Sweep():
+            return _sweep_sections(result)
+        case Repeats():
+            return _repeats_sections(result)
+        case Capacity():
+            return _capacity_sections(result)
+        case Comparison():
+            return _comparison_sections(result)
+
+
+def _sweep_sections(sweep: Sweep) -> list[Section]:
+    best = sweep.best
+    if best.items_per_second:
+        speed = f"{format_value(best.items_per_second)} items a second"
+    else:
+        speed = f"{format_value(best.iters_per_second)} calls a second"
+    verdict = f"{best.name}: best with {setting_of(best, sweep.parameter)}, {speed}"
+    marks = [_mark(run, is_best=run is best) for run in sweep.runs]
+    return [
+        opening(verdict, [], best),
+        table_by(sweep.parameter, sweep.runs, marks),
+        Paragraph(as_warnings(_first_warnings(sweep.runs, sweep.parameter).values())),
+    ]
+
+
+def _repeats_sections(repeats: Repeats) -> list[Section]:
+    runs = repeats.runs
+    rates = [run.iters_per_second for run in runs]
+    speed = f"{format_value(min(rates))} to {format_value(max(rates))} calls a second"
+    return [
+        opening(f"{runs[0].name}: {speed} in {len(runs)} runs", [], runs[0]),
+        table_by("seed", runs, [_mark(run) for run in runs]),
+        Paragraph(as_warnings(_first_warnings(runs).values())),
+    ]
+
+
+def _capacity_sections(capacity: Capacity) -> list[Section]:
+    first = capacity.runs[0]
+    goal = f"the p{capacity.quantile * 100:g} {objectives_text(first)}"
+    if capacity.rate:
+        verdict = f"{first.name}: {format_value(capacity.rate)} calls a second keep {goal}"
+        if capacity.failed_rate:
+            verdict += f"; {format_value(capacity.failed_rate)} did not"
+    else:
+        verdict = f"{first.name}: no rate kept {goal}"
+
+    shown = runs_by_rate(capacity)
+    marks = []
+    for run in shown:
+        has_passed = (run.benchmark_config.rate or 0) <= capacity.rate
+        marks.append(Marked("passed", "good") if has_passed else Marked("failed", "bad"))
+
+    # The runs that failed are meant to end in overload, and each is too short for some quantile.
+    warnings = dict(capacity.warnings)
+    for code, text in _first_warnings(runs_that_passed(capacity)).items():
+        if code != "few_samples":
+            warnings.setdefault(code, text)
+    return [
+        opening(verdict, [f"With {callers_text(first)}"], first),
+        table_by("rate", shown, marks),
+        Paragraph(as_warnings(warnings.values())),
+    ]
+
+
+def _comparison_sections(comparison: Comparison) -> list[Section]:
+    if "more_errors" in comparison.warnings:
+        verdict = "Slower: new fails more of its calls"
+    else:
+        metric = comparison.metric.replace("_", " ")
+        interval = f"99% interval {comparison.low - 1:+.1%} to {comparison.high - 1:+.1%}"
+        change = f"{comparison.ratio - 1:+.1%} ({interval})"
+        verdict = f"{comparison.verdict.capitalize()}: {metric} {change}"
+    reach = f"Stalls rarer than 1 call in {comparison.rarest_stall:,} may have gone unseen."
+    old = comparison.old.runs
+    new = comparison.new.runs
+    rows = [RunsRow(f"old: {old[0].name}", old), RunsRow(f"new: {new[0].name}", new)]
+    return [
+        opening(verdict, [reach], new[0], _TONES.get(comparison.verdict)),
+        runs_table("", rows),
+        Paragraph(as_warnings(comparison.warnings.values())),
+    ]
+
+
+def setting_of(run: ExecutionStats, parameter: str) -> str:
+    return setting(parameter, getattr(run.benchmark_config, parameter))
+
+
+def runs_by_rate(capacity: Capacity) -> list[ExecutionStats]:
+    """The last run at each rate. It has the verdict, as a rate's runs stop at its first failure."""
+    lasts = {run.benchmark_config.rate or 0: run for run in capacity.runs}
+    return [lasts[rate] for rate in sorted(lasts)]
+
+
+def runs_that_passed(capacity: Capacity) -> list[ExecutionStats]:
+    """Those at the rate that was found."""
+    return [run for run in capacity.runs if run.benchmark_config.rate == capacity.rate]
+
+
+def _mark(run: ExecutionStats, *, is_best: bool = False) -> TableCell:
+    if run.overloaded:
+        return Marked("overloaded", "bad")
+    return Marked("best", "good") if is_best else ""
+
+
+def _first_warnings(runs: Sequence[ExecutionStats], parameter: str | None = None) -> dict[str, str]:
+    """The first of each code, with the value of `parameter` in the run that it is from."""
+    warnings: dict[str, str] = {}
+    for run in runs:
+        for code, text in run.warnings.items():
+            if parameter:
+                text = f"With {setting_of(run, parameter)}: {text}"
+            warnings.setdefault(code, text)
+    return warnings
 
 
 def load(path: str | os.PathLike[str]) -> Result:
@@ -188,7 +303,7 @@ def _rebuild(kind: Any, data: Any) -> Any:
     if kind is Summary:
         return Summary.from_dict(data)
     if kind is BenchmarkConfig:
-        stored = {f.name: data[f.name] for f in fields(kind) if f.name in data}
+        stored = {field.name: data[field.name] for field in fields(kind) if field.name in data}
         if stored.get("num_iters") is None:
             stored.pop("num_iters", None)
         return checked(BenchmarkConfig(**stored))
@@ -197,31 +312,17 @@ def _rebuild(kind: Any, data: Any) -> Any:
             raise ValueError("it holds no runs")
         return tuple(_rebuild(ExecutionStats, run) for run in data)
     if kind in Result.__args__:
-        # A field with a default came with a later version.
-        wanted = [f for f in fields(kind) if f.name in data or f.default is f.default_factory]
-        return kind(**{f.name: _rebuild(f.type, data[f.name]) for f in wanted})
+        values = {}
+        for field in fields(kind):
+            # A field with a default came with a later version.
+            is_required = field.default is MISSING and field.default_factory is MISSING
+            if is_required or field.name in data:
+                values[field.name] = _rebuild(field.type, data[field.name])
+        return kind(**values)
     if getattr(kind, "__origin__", None) is dict:
         kind = dict
     # JSON writers other than Python's drop the ".0" of a whole float.
-    if not isinstance(data, kind) and not (type(data) is int and isinstance(0.0, kind)):
+    is_whole_float = type(data) is int and isinstance(0.0, kind)
+    if not (is_whole_float or isinstance(data, kind)):
         raise TypeError(f"expected {getattr(kind, '__name__', kind)}, not {data!r:.40}")
     return data
-
-
-def _run_table(labels: dict[str, list[str]], runs: Runs) -> list[str]:
-    columns = labels | {"calls/s": [f"{run.iters_per_second:.2f}" for run in runs]}
-    if runs[0].objectives:
-        columns["goodput"] = [f"{run.goodput:.2f}" for run in runs]
-    if runs[0].benchmark_config.batch_size:
-        columns["items/s"] = [f"{run.items_per_second:.2f}" for run in runs]
-    if any(run.num_tokens for run in runs):
-        columns["tokens/s"] = [f"{run.tokens_per_second:.2f}" for run in runs]
-    columns["mean"] = [time_text(run.latency.mean) for run in runs]
-    for name, q in QUANTILES.items():
-        columns[name] = [time_text(run.latency.quantile(q)) for run in runs]
-    for part in ("ttft", "tpot") if any(run.ttft.count for run in runs) else ():
-        for name in ("p50", "p99"):
-            quantiles = (getattr(run, part).quantile(QUANTILES[name]) for run in runs)
-            columns[f"{part} {name}"] = list(map(time_text, quantiles))
-    columns["warnings"] = [", ".join(run.warnings) for run in runs]
-    return table([list(columns), *zip(*columns.values(), strict=True)])

@@ -1,13 +1,17 @@
-"""The result of one run."""
+"""The result of one run, and the sections of its report."""
 
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from asyncmon._summary.summary import QUANTILES, Summary
+from asyncmon._text.plain import as_text
+from asyncmon._text.sections import Paragraph, Section, Sentence, TextTable, Tone, as_warnings
+from asyncmon._text.values import counted, duration, format_value, memory
 from asyncmon.bench._config import BenchmarkConfig, has_arrivals, limits, offered_rate
 from asyncmon.bench._saving import Saveable
-from asyncmon.bench._text import limits_text, time_text, warning_lines
+
+TIMES = ("mean", "min", *QUANTILES, "max")
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,15 +82,18 @@ class ExecutionStats(Saveable):
     @property
     def steady_rate(self) -> float:
         """Calls a second without the drain, unless the run was overloaded or mostly drain."""
-        keeps_drain = self.overloaded or is_mostly_drain(self)
-        seconds = self.total_time_seconds - (0 if keeps_drain else self.drain_seconds)
+        seconds = self.total_time_seconds
+        if not (self.overloaded or is_mostly_drain(self)):
+            seconds -= self.drain_seconds
         return self.num_iters / seconds if seconds else 0.0
 
     @property
     def steady_goodput(self) -> float | None:
         """The part of `steady_rate` that is within the objectives; None without any."""
         goodput = self.goodput
-        return goodput and goodput * self.steady_rate / self.iters_per_second
+        if not goodput:
+            return goodput
+        return goodput * self.steady_rate / self.iters_per_second
 
     @property
     def tokens_per_second(self) -> float:
@@ -96,7 +103,7 @@ class ExecutionStats(Saveable):
     def items_per_second(self) -> float | None:
         """Calls a second × `batch_size`; None without that option."""
         size = self.benchmark_config.batch_size
-        return size and size * self.iters_per_second
+        return None if size is None else size * self.iters_per_second
 
     @property
     def cpu_use(self) -> float | None:
@@ -121,37 +128,11 @@ class ExecutionStats(Saveable):
     def __repr__(self) -> str:
         return (
             f"<ExecutionStats {self.name!r}: {self.num_iters} calls, "
-            f"{self.iters_per_second:.2f} a second, p50 {time_text(self.latency.quantile(0.5))}>"
+            f"{self.iters_per_second:.2f} a second, p50 {duration(self.latency.quantile(0.5))}>"
         )
 
     def __str__(self) -> str:
-        config, rate = self.benchmark_config, self.iters_per_second
-        lines = [
-            # These four read as torch's do, for the scripts that parse them.
-            f"Average latency per example: {time_text(self.latency_avg_ms / 1e3)}",
-            f"Total number of iterations: {self.num_iters}",
-            f"Total number of iterations per second (across all threads): {rate:.2f}",
-            f"Total time: {time_text(self.total_time_seconds)}",
-            f"Latency: {_spread(self.latency)}",
-        ]
-        if has_arrivals(config):
-            lines += [
-                f"Queue time: {_spread(self.queue_time)}",
-                f"Service time: {_spread(self.service_time)}",
-            ]
-        streams = {"TTFT": self.ttft, "ITL": self.itl, "TPOT": self.tpot}
-        lines += [f"{name}: {_spread(times)}" for name, times in streams.items() if times.count]
-        if self.num_tokens:
-            lines.append(f"Tokens per second: {self.tokens_per_second:.2f}")
-        if config.batch_size:
-            lines.append(f"Items per second: {self.items_per_second:.2f}")
-        if self.objectives:
-            goal = limits_text(self.objectives)
-            lines.append(f"Goodput: {self.goodput:.2f} calls a second {goal}")
-        if self.peak_memory:
-            lines.append(f"Peak memory: {self.peak_memory / 1e6:.0f} MB")
-            lines.append(f"CPU use: {self.cpu_use or 0:.2f} cores")
-        return "\n".join(lines + warning_lines(self.warnings))
+        return f"{_torchs_lines(self)}\n\n{as_text(run_sections(self))}"
 
 
 def is_mostly_drain(stats: ExecutionStats) -> bool:
@@ -159,7 +140,122 @@ def is_mostly_drain(stats: ExecutionStats) -> bool:
     return stats.drain_seconds > stats.total_time_seconds / 2
 
 
-def _spread(summary: Summary) -> str:
-    quantiles = {name: summary.quantile(q) for name, q in QUANTILES.items()}
-    values = {"mean": summary.mean, **quantiles, "max": summary.max}
-    return ", ".join(f"{name} {time_text(value)}" for name, value in values.items())
+def _torchs_lines(stats: ExecutionStats) -> str:
+    """The four lines that torch prints, to the letter, for the scripts that parse them.
+
+    This is the only place where a duration is not spelled by `_text.values`.
+    """
+
+    def spelled(seconds: float) -> str:
+        if math.isnan(seconds):
+            return "n/a"
+        if seconds >= 1:
+            return f"{seconds:.3f}s"
+        if seconds >= 1e-3:
+            return f"{seconds / 1e-3:.3f}ms"
+        return f"{seconds * 1e6:.3f}us"
+
+    rate = stats.iters_per_second
+    return (
+        f"Average latency per example: {spelled(stats.latency_avg_ms / 1e3)}\n"
+        f"Total number of iterations: {stats.num_iters}\n"
+        f"Total number of iterations per second (across all threads): {rate:.2f}\n"
+        f"Total time: {spelled(stats.total_time_seconds)}"
+    )
+
+
+def run_sections(run: ExecutionStats) -> list[Section]:
+    return [
+        opening(_speed(run), _facts(run), run),
+        _times_table(run),
+        Paragraph(as_warnings(run.warnings.values())),
+    ]
+
+
+def opening(
+    verdict: str, facts: list[str], run: ExecutionStats, tone: Tone | None = None
+) -> Paragraph:
+    """How every result's report begins. Its last line tells of the machine that `run` ran on."""
+    sentences = [Sentence(verdict, "heading", tone=tone), *map(Sentence, facts)]
+    if machine := _machine(run.environment):
+        sentences.append(Sentence(machine, tone="faint"))
+    return Paragraph(sentences)
+
+
+def time_cells(times: Summary) -> list[str]:
+    """A cell for each of `TIMES`."""
+    quantiles = map(times.quantile, QUANTILES.values())
+    return [duration(seconds) for seconds in (times.mean, times.min, *quantiles, times.max)]
+
+
+def callers_text(run: ExecutionStats) -> str:
+    config = run.benchmark_config
+    if config.num_calling_threads is None:
+        return "as many callers as needed"
+    return counted(config.num_calling_threads, f"{config.callers} caller")
+
+
+def objectives_text(run: ExecutionStats) -> str:
+    objectives = run.objectives
+    if objectives.keys() == {"latency"}:
+        return f"within {duration(objectives['latency'])}"
+    named = [f"{name} {duration(limit)}" for name, limit in objectives.items()]
+    return f"within {', '.join(named)}"
+
+
+def _speed(run: ExecutionStats) -> str:
+    speed = f"{run.name}: {format_value(run.iters_per_second)} calls a second"
+    if run.items_per_second:
+        speed += f", {format_value(run.items_per_second)} items a second"
+    if run.num_tokens:
+        speed += f", {format_value(run.tokens_per_second)} tokens a second"
+    return speed
+
+
+def _facts(run: ExecutionStats) -> list[str]:
+    length = f"{counted(run.num_iters, 'call')} in {duration(run.total_time_seconds)}"
+    facts = [f"{length}, {callers_text(run)}, {_arrivals_text(run)}"]
+    if run.objectives:
+        facts.append(f"Goodput: {format_value(run.goodput)} calls a second {objectives_text(run)}")
+    if run.peak_memory:
+        facts.append(f"Peak memory {memory(run.peak_memory)}, CPU {run.cpu_use or 0:.0%} of a core")
+    return facts
+
+
+def _arrivals_text(run: ExecutionStats) -> str:
+    arrivals = run.benchmark_config.arrivals
+    is_listed = not isinstance(arrivals, str)
+    if not run.offered_rate:
+        return "listed arrivals" if is_listed else "back to back"
+    rate = format_value(run.offered_rate)
+    if is_listed:
+        return f"listed arrivals at a mean of {rate} a second"
+    return f"{rate} {arrivals} arrivals a second"
+
+
+def _machine(environment: dict[str, Any]) -> str:
+    """A saved result may lack any of these keys."""
+    facts = []
+    if device := environment.get("accelerator") or environment.get("cpu"):
+        facts.append(str(device))
+    if cores := environment.get("cores"):
+        facts.append(counted(cores, "core"))
+    if python := environment.get("python"):
+        has_gil = environment.get("gil", True)
+        facts.append(f"Python {python}" if has_gil else f"Python {python} without the GIL")
+    if torch := environment.get("torch"):
+        facts.append(f"torch {torch}")
+    if threads := environment.get("intra_op_threads"):
+        facts.append(counted(threads, "intra-op thread"))
+    return ", ".join(facts)
+
+
+def _times_table(run: ExecutionStats) -> TextTable:
+    parts = {"latency": run.latency}
+    if run.queue_time.count:
+        parts["queue time"] = run.queue_time
+        parts["service time"] = run.service_time
+    streams = {"ttft": run.ttft, "tpot": run.tpot, "itl": run.itl}
+    parts |= {name: times for name, times in streams.items() if times.count}
+    rows = [[name, *time_cells(times)] for name, times in parts.items()]
+    return TextTable("", TIMES, rows, spare=["min", "p90"])

@@ -2,22 +2,28 @@
 
 import math
 import statistics
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncmon._text.values import counted, duration, format_value
+from asyncmon._text.html import for_a_notebook
+from asyncmon._text.plain import as_text
+from asyncmon._text.values import counted
+from asyncmon.runs._diagnose.endings import status_of
+from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.steps import STANDARD_ERRORS, WORK_COUNTERS, StepBins, latest_steps
 from asyncmon.runs._reader import Paths, load
-from asyncmon.runs._report import display as _display
+from asyncmon.runs._report.comparison import comparison_sections
+from asyncmon.runs._report.config import flattened
 from asyncmon.runs._report.document import strict
 from asyncmon.runs._report.rows import summary_of
-from asyncmon.runs._run import Run, stats_of, status_of_training
+from asyncmon.runs._run import Run
 
 # Neighbouring steps are alike, but the means of long blocks of them are nearly independent.
-_BLOCKS, _FEWEST_BLOCKS = 8, 3
+_BLOCKS = 8
+_FEWEST_BLOCKS = 3
+_LEAST_CAUSE = 1 / 3  # of the change, for a timer to account for it
 _CLEARLY_MORE = 1.01
 _ROUNDING = 1e-6  # by which runs with no noise at all may differ
 _OTHER_WORK = 0.02  # less may come from a last, short batch
@@ -55,79 +61,42 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON data, as `asyncmon compare --json` prints it."""
-        sides = {
-            side: {
-                "name": run.name,
-                "status": run.status,
-                "findings": list(map(asdict, run.findings)),
-            }
-            for side, run in (("old", self.old), ("new", self.new))
-        }
-        pairs = {
-            "step_time": list(self.step_time),
-            "timers": {name: list(pair) for name, pair in self.timers.items()},
-            "throughput": {name: list(pair) for name, pair in self.throughput.items()},
-            "config": {key: list(pair) for key, pair in self.config.items()},
-        }
-        plain: dict[str, Any] = strict(
-            {"format": "asyncmon.runs.comparison", "version": 1} | vars(self) | sides | pairs
-        )
+        plain: dict[str, Any] = strict(self._as_data())
         return plain
 
     def __repr__(self) -> str:
         return f"<Comparison {self.new.name!r} over {self.old.name!r}: {self.ratio:.3f}>"
 
     def __str__(self) -> str:
-        return _display.as_text(*self._shown())
+        return as_text(comparison_sections(self._as_data()))
 
     def _repr_html_(self) -> str:
-        return _display.as_html(*self._shown())
+        return for_a_notebook(comparison_sections(self._as_data()))
 
-    def _shown(self) -> tuple[str, list[str], list[_display.Table]]:
-        old, new = self.old.name, self.new.name
-        old, new = ("OLD", "NEW") if old == new else (old, new)
-        verdict = (
-            f"{self.verdict} than" if self.verdict != "inconclusive" else "not told apart from"
-        )
-        before, after = self.step_time
-        change = f"{self.ratio - 1:+.1%} (99% interval {self.low - 1:+.1%} to {self.high - 1:+.1%})"
-        step = f"step takes {duration(after)} against {duration(before)}"
-        headline = f"{new} is {verdict} {old}: a {step}, {change}"
-        sentences = []
-        for counter, (was, now) in self.throughput.items():
-            moved = {"slower": "fell", "faster": "rose"}.get(self.verdict, "went")
-            headline = (
-                f"{new} is {verdict} {old}: throughput {moved} from "
-                f"{format_value(was)} to {format_value(now)} {counter} a second, so the time for "
-                f"the same work changed by {change}"
-            )
-            sentences.append(
-                f"A {step}, and has {format_value(now * after)} {counter} against "
-                f"{format_value(was * before)}."
-            )
-        if self.cause is not None:
-            was, now = self.timers[self.cause]
-            what = f"{self.cause}{' itself' * (self.cause == self.stat)}"
-            sentences.append(
-                f"{what} accounts for {_signed(now - was)} of the {_signed(after - before)}."
-            )
-        known = {(each.code, each.stat) for each in self.old.findings}
-        sentences += [
-            f"Only in {new}, {each}"
-            for each in self.new.findings
-            if (each.code, each.stat) not in known
-        ][:5]
-        sentences += [f"Warning: {each}" for each in self.warnings]
-        names = format_value(old), format_value(new)
-        timers = [["Self time a step", *names, "change"]] + [
-            [format_value(name), duration(was), duration(now), _signed(now - was)]
-            for name, (was, now) in self.timers.items()
-        ]
-        config = [["Config", *names]] + [
-            [format_value(key), *map(_display.setting, values)]
-            for key, values in self.config.items()
-        ]
-        return headline, sentences, [timers, config]
+    def _as_data(self) -> dict[str, Any]:
+        """What `to_dict` gives, but with NaN and the infinities as they are."""
+        return {
+            "format": "asyncmon.runs.comparison",
+            "version": 1,
+            **vars(self),
+            "old": _run_data(self.old),
+            "new": _run_data(self.new),
+            "step_time": list(self.step_time),
+            "timers": {name: list(pair) for name, pair in self.timers.items()},
+            "throughput": {name: list(pair) for name, pair in self.throughput.items()},
+            "config": {key: list(pair) for key, pair in self.config.items()},
+        }
+
+
+def _run_data(run: Run) -> dict[str, Any]:
+    return {"name": run.name, "status": run.status, "findings": list(map(asdict, run.findings))}
+
+
+class _Side(NamedTuple):
+    """One of the two runs, with its steps by its timer or by the clock."""
+
+    run: Run
+    steps: StepBins
 
 
 class _Work(NamedTuple):
@@ -147,26 +116,35 @@ def compare(old: Run | Paths, new: Run | Paths) -> Comparison:
     The interval covers the noise within each run, also where neighbouring steps are alike. It
     cannot cover a difference between machines. Raises `ValueError` if a run has too few steps.
     """
-    runs = [side if isinstance(side, Run) else load(side) for side in (old, new)]
+    runs = [run if isinstance(run, Run) else load(run) for run in (old, new)]
     with np.errstate(all="ignore"):
-        timed = [latest_steps(stats_of(run)) for run in runs]
-        clocked = [latest_steps(stats_of(run), by_clock=True) for run in runs]
+        timed = [_Side(run, latest_steps(run._facts.stats)) for run in runs]
+        clocked = [_Side(run, latest_steps(run._facts.stats, by_clock=True)) for run in runs]
         work_by_timer = _other_work(*timed)
         work_by_clock = _other_work(*clocked)
-        for steps in timed + clocked:
-            steps.drop_warm_up()
-            steps.drop_end()
-        comparison = _of_step_time(runs, timed, clocked)
+        for side in timed + clocked:
+            side.steps.drop_warm_up()
+            side.steps.drop_end()
+        comparison = _of_step_time(timed, clocked)
     work = work_by_clock if comparison.stat is None else work_by_timer
-    return comparison if work is None else _for_the_same_work(comparison, work)
+    if work is None:
+        return comparison
+    return _for_the_same_work(comparison, work)
 
 
-def _of_step_time(runs: list[Run], timed: list[StepBins], clocked: list[StepBins]) -> Comparison:
-    if timed[0].timer is None or timed[0].timer != timed[1].timer:
-        return _compare(runs, *clocked)
-    by_timer = _compare(runs, *timed)
+def training_status(facts: RunFacts) -> str:
+    """The run's status, except that a later evaluation does not make it good."""
+    return status_of(facts.last_training + facts.last_attempt)
+
+
+def _of_step_time(timed: list[_Side], clocked: list[_Side]) -> Comparison:
+    """Compare by the step's timer, unless the runs share none or the clock shows more."""
+    old_timer, new_timer = (side.steps.timer for side in timed)
+    if old_timer is None or old_timer != new_timer:
+        return _compare(*clocked)
+    by_timer = _compare(*timed)
     try:
-        by_clock = _compare(runs, *clocked)
+        by_clock = _compare(*clocked)
     except ValueError:  # step() was called too seldom, or never
         return by_timer
     if not _shows_more(by_clock, by_timer):
@@ -178,12 +156,12 @@ def _of_step_time(runs: list[Run], timed: list[StepBins], clocked: list[StepBins
     return by_clock
 
 
-def _other_work(before: StepBins, after: StepBins) -> _Work | None:
-    """By the first counter that both have, if they differ by more than its noise."""
+def _other_work(old: _Side, new: _Side) -> _Work | None:
+    """The work by the first counter that both have, if it differs by more than its noise."""
     for counter in WORK_COUNTERS:
-        work = _Work(counter, before.work(counter), after.work(counter))
+        work = _Work(counter, old.steps.work(counter), new.steps.work(counter))
         if 0 < work.old < math.inf and 0 < work.new < math.inf:
-            noise = math.hypot(_work_error(before, counter), _work_error(after, counter))
+            noise = math.hypot(_work_error(old.steps, counter), _work_error(new.steps, counter))
             change = abs(math.log(work.new / work.old))
             return work if change > max(_OTHER_WORK, STANDARD_ERRORS * noise) else None
     return None
@@ -191,7 +169,7 @@ def _other_work(before: StepBins, after: StepBins) -> _Work | None:
 
 def _work_error(steps: StepBins, counter: str) -> float:
     """The standard error of its mean over the mean, as when sequences vary in length."""
-    amounts = summary_of([each for each in steps.stats if each.name == counter])
+    amounts = summary_of([series for series in steps.stats if series.name == counter])
     return float(np.divide(amounts.stddev, amounts.mean) / math.sqrt(amounts.count))
 
 
@@ -227,42 +205,60 @@ def _shows_more(by_clock: Comparison, by_timer: Comparison) -> bool:
     return by_timer.verdict != "slower" and by_clock.high * _CLEARLY_MORE < min(by_timer.ratio, 1)
 
 
-def _compare(runs: Sequence[Run], before: StepBins, after: StepBins) -> Comparison:
-    paces = [_paces(run, steps) for run, steps in zip(runs, (before, after), strict=True)]
-    error = math.hypot(*map(_relative_error, (before, after), paces))
-    timers = _timers(before, after)
-    ratio = after.mean / before.mean
-    margin = math.exp(_STUDENT_99[min(map(len, paces)) - 1] * error)
-    low, high = ratio / margin, ratio * margin
+def _compare(old: _Side, new: _Side) -> Comparison:
+    margin = _margin(old, new)
+    ratio = new.steps.mean / old.steps.mean
+    low = ratio / margin
+    high = ratio * margin
     verdict = _verdict(low, high)
-    shares = {n: (b - a) / (after.mean - before.mean or math.inf) for n, (a, b) in timers.items()}
-    cause = max(shares, key=shares.__getitem__, default=None)
-    if verdict == "inconclusive" or cause is None or shares[cause] < 1 / 3:
-        cause = None
-    times = before.mean, after.mean
+    timers = _timers(old.steps, new.steps)
+    cause = None
+    if verdict != "inconclusive":
+        cause = _cause(timers, new.steps.mean - old.steps.mean)
     return Comparison(
-        runs[0],
-        runs[1],
-        after.timer,
-        times,
-        ratio,
-        low,
-        high,
-        verdict,
-        timers,
-        cause,
-        _differences(runs[0].config, runs[1].config),
-        _warnings(runs, before, after),
+        old=old.run,
+        new=new.run,
+        stat=new.steps.timer,
+        step_time=(old.steps.mean, new.steps.mean),
+        ratio=ratio,
+        low=low,
+        high=high,
+        verdict=verdict,
+        timers=timers,
+        cause=cause,
+        config=_differences(old.run.config, new.run.config),
+        warnings=_warnings(old, new),
     )
 
 
+def _margin(old: _Side, new: _Side) -> float:
+    """The factor by which the ratio of their step times may be off, with 99% confidence."""
+    old_paces = _paces(old)
+    new_paces = _paces(new)
+    error = math.hypot(_relative_error(old.steps, old_paces), _relative_error(new.steps, new_paces))
+    degrees_of_freedom = min(len(old_paces), len(new_paces)) - 1
+    return math.exp(_STUDENT_99[degrees_of_freedom] * error)
+
+
+def _cause(timers: dict[str, tuple[float, float]], change: float) -> str | None:
+    """The timer that accounts for most of the change in a step's seconds, if one does."""
+    if not timers or not change:
+        return None
+    shares = {name: (now - was) / change for name, (was, now) in timers.items()}
+    cause = max(shares, key=shares.__getitem__)
+    return None if shares[cause] < _LEAST_CAUSE else cause
+
+
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    old, new = _display.flattened(old), _display.flattened(new)
+    old = flattened(old)
+    new = flattened(new)
     pairs = {key: (old.get(key), new.get(key)) for key in old | new}
-    return {key: pair for key, pair in pairs.items() if repr(pair[0]) != repr(pair[1])}
+    return {key: (was, now) for key, (was, now) in pairs.items() if repr(was) != repr(now)}
 
 
-def _paces(run: Run, steps: StepBins) -> list[float]:
+def _paces(side: _Side) -> list[float]:
+    """The seconds a step in each block of steps. Raises `ValueError` if there are too few."""
+    run, steps = side
     name = run.name
     if run.attempts > 1 and steps.stats:
         name = f"attempt {steps.stats[0].process.attempt} of {name}"
@@ -271,7 +267,8 @@ def _paces(run: Run, steps: StepBins) -> list[float]:
             f"{name} has no steps to compare: time each with timer('train/step'), or end "
             "each with step()"
         )
-    if len(blocks := steps.blocks(_BLOCKS)) < _FEWEST_BLOCKS:
+    blocks = steps.blocks(_BLOCKS)
+    if len(blocks) < _FEWEST_BLOCKS:
         raise ValueError(
             f"{name} has {counted(len(blocks), 'window')} of steps after its warm-up, and an "
             f"interval needs {_FEWEST_BLOCKS}: run it for longer, or with window_size='step'"
@@ -287,35 +284,45 @@ def _relative_error(steps: StepBins, blocks: list[float]) -> float:
     """
     by_blocks = statistics.stdev(blocks) / len(blocks) ** 0.5
     paces = (steps.seconds / steps.counts)[steps.counts > 0]
-    apart, count = paces - paces.mean(), len(paces)
+    count = len(paces)
+    apart = paces - paces.mean()
     echo = float(np.nan_to_num(apart[1:] @ apart[:-1] / (apart @ apart)))
     echo = min(echo + (1 + 3 * echo) / count, 0.99)  # a short series understates it
-    independent = max(count * (1 - echo) / (1 + echo), 2) if echo > 0 else math.inf
-    return float(max(by_blocks, paces.std() / math.sqrt(independent)) / steps.mean)
+    by_echo = 0.0
+    if echo > 0:
+        independent = max(count * (1 - echo) / (1 + echo), 2)
+        by_echo = paces.std() / math.sqrt(independent)
+    return float(max(by_blocks, by_echo) / steps.mean)
 
 
 def _timers(before: StepBins, after: StepBins) -> dict[str, tuple[float, float]]:
-    old, new = (
-        {name: steps.pace(slice(None), seconds) for name, seconds in steps.parts().items()}
-        for steps in (before, after)
-    )
+    """Each timer's old and new self time a step, the greatest change first."""
+    old = _self_times(before)
+    new = _self_times(after)
     pairs = {name: (old.get(name, 0.0), new.get(name, 0.0)) for name in old | new}
-    return dict(sorted(pairs.items(), key=lambda item: -abs(item[1][1] - item[1][0])))
+    changes = {name: abs(now - was) for name, (was, now) in pairs.items()}
+    return {name: pairs[name] for name in sorted(pairs, key=lambda name: -changes[name])}
 
 
-def _warnings(runs: Sequence[Run], before: StepBins, after: StepBins) -> list[str]:
-    notes = [f"{run.name}: {note}" for run in runs for note in run.warnings]
-    for run in runs:
-        if (status := status_of_training(run)) not in ("ok", "unknown"):
+def _self_times(steps: StepBins) -> dict[str, float]:
+    return {name: steps.pace(slice(None), seconds) for name, seconds in steps.parts().items()}
+
+
+def _warnings(old: _Side, new: _Side) -> list[str]:
+    notes = []
+    for run, _ in (old, new):
+        notes += [f"{run.name}: {note}" for note in run.warnings]
+    for run, _ in (old, new):
+        status = training_status(run._facts)
+        if status not in ("ok", "unknown"):
             notes.append(f"The status of {run.name} is {status}.")
-    for run, steps in zip(runs, (before, after), strict=True):
-        last = max((series.process.attempt for series in stats_of(run)), default=0)
-        if steps.stats and (attempt := steps.stats[0].process.attempt) < last:
+    for run, steps in (old, new):
+        last = max((series.process.attempt for series in run._facts.stats), default=0)
+        attempt = steps.stats[0].process.attempt if steps.stats else last
+        if attempt < last:
             notes.append(f"Of {run.name}, this is attempt {attempt}: no later one seems to train.")
-    if before.processes != after.processes:
-        notes.append(f"The runs have {before.processes:,} and {after.processes:,} processes.")
+    if old.steps.processes != new.steps.processes:
+        notes.append(
+            f"The runs have {old.steps.processes:,} and {new.steps.processes:,} processes."
+        )
     return notes
-
-
-def _signed(seconds: float) -> str:
-    return f"{'+' * (seconds > 0)}{duration(seconds)}" if abs(seconds) >= 1e-9 else "0"

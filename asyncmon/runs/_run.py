@@ -13,8 +13,10 @@ from asyncmon._log.format import typed
 from asyncmon._metrics.series.labels import label_key
 from asyncmon._runtime.checks import brief
 from asyncmon._summary.summary import Summary
+from asyncmon._text.html import for_a_notebook
+from asyncmon._text.plain import as_text
 from asyncmon._text.values import counted, listed
-from asyncmon.runs._diagnose import endings as _endings
+from asyncmon.runs._diagnose import endings
 from asyncmon.runs._diagnose.breakdown import Timing, breakdown
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.finding import Finding
@@ -23,11 +25,11 @@ from asyncmon.runs._read.contents import Contents
 from asyncmon.runs._read.reading import Reading
 from asyncmon.runs._read.series import PASS, LoggedSeries, once_each
 from asyncmon.runs._read.trail import MOST_PASSES
-from asyncmon.runs._report import display as _display
-from asyncmon.runs._report import document as _document
-from asyncmon.runs._report import notes as _notes
+from asyncmon.runs._report import document, notes, views
 from asyncmon.runs._report.frame import frame_of, require_pandas
 from asyncmon.runs._report.rows import summary_of
+
+_MOST_NAMED_LOGS = 3
 
 
 class Run:
@@ -55,17 +57,19 @@ class Run:
     """Sentences on what its figures lack, such as lines that could not be read."""
 
     def __init__(self, contents: Contents, reading: Reading) -> None:
-        self._contents, self._reading = contents, reading
+        self._contents = contents
+        self._reading = reading  # so that `frame` can read the same logs again
         self._facts = RunFacts(contents)
-        start = (self._facts.last_training[0].start if self._facts.last_training else None) or {}
-        self.id, self.logs = contents.run_id, contents.logs
-        files = [PurePath(each).name for each in self.logs]
-        usual = counted(len(files), "log") if len(files) > 3 or not files else ", ".join(files)
-        self.name = typed(start, "name", str) or usual
+        start: dict[str, Any] = {}
+        if self._facts.last_training:
+            start = self._facts.last_training[0].start or {}
+        self.id = contents.run_id
+        self.logs = contents.logs
+        self.name = typed(start, "name", str) or _name_from(self.logs)
         self.config = typed(start, "config", dict) or {}
         self.attempts = max(contents.attempts, default=0)
-        self.status = _endings.status_of(self._facts.last_attempt)
-        self.warnings = _document.warnings(contents)
+        self.status = endings.status_of(self._facts.last_attempt)
+        self.warnings = notes.warnings_of(contents)
 
     def summary(
         self, stat: str, *, labels: Mapping[str, object] | None = None, rank: int | None = None
@@ -75,17 +79,16 @@ class Run:
         A number in an ordinary event is `<event>.<field>`. Raises `KeyError` for a name that the
         run lacks, or if none of its series has these labels and this rank.
         """
-        everything = self._contents.stats(), self._contents.fields()
-        named = next(filter(None, ([s for s in kind if s.name == stat] for kind in everything)), [])
-        if not named:
-            names = sorted({each.name for kind in everything for each in kind})
-            similar = difflib.get_close_matches(str(stat), names) or names
-            raise KeyError(f"the run has no stat {brief(stat)}; it has {listed(similar) or 'none'}")
+        named = self._series_named(stat)
+        if rank is None:
+            chosen = once_each(named)
+        else:
+            chosen = [series for series in named if series.rank == rank]
         wanted = set(label_key(labels))
-        chosen = once_each(named) if rank is None else [s for s in named if s.rank == rank]
-        if not (chosen := [each for each in chosen if wanted <= set(each.labels_and_pass)]):
-            ranks = sorted({each.rank for each in named if each.rank is not None})
-            known = map(dict, dict.fromkeys(each.labels_and_pass for each in named))
+        chosen = [series for series in chosen if wanted <= set(series.labels_and_pass)]
+        if not chosen:
+            ranks = sorted({series.rank for series in named if series.rank is not None})
+            known = map(dict, dict.fromkeys(series.labels_and_pass for series in named))
             raise KeyError(
                 f"{stat!r} has no series with labels={dict(wanted)} and rank={brief(rank)}; its "
                 f"labels are {listed(known)}, and its ranks {listed(ranks) or 'unknown'}"
@@ -111,7 +114,7 @@ class Run:
             finally:
                 reading.close()
             reading.check_not_empty()
-        same = [each for each in reading.runs() if each.run_id == self.id]
+        same = [contents for contents in reading.runs() if contents.run_id == self.id]
         return frame_of(once_each(same[0].stats()) if same else [])
 
     def breakdown(self) -> list[Timing]:
@@ -133,14 +136,15 @@ class Run:
         as labels. None means all its labels. A few passes are always told apart. `charts` adds
         finer trends, and what else the page draws.
         """
-        keys = [group_by] if isinstance(group_by, str) else group_by
-        if keys is not None:
-            keys = [*keys]
-            if _notes.most_passes(self._contents.stats()) <= MOST_PASSES:
+        keys = None
+        if group_by is not None:
+            keys = [group_by] if isinstance(group_by, str) else list(group_by)
+            if notes.most_passes(self._contents.stats()) <= MOST_PASSES:
                 keys.append(PASS)
         with np.errstate(all="ignore"):
-            tables = _document.document(self._contents, keys, charts)
-        plain: dict[str, Any] = _document.strict(
+            tables = document.document(self._contents, keys, charts)
+        timings = [vars(timing) | {"path": list(timing.path)} for timing in self.breakdown()]
+        plain: dict[str, Any] = document.strict(
             {
                 "format": "asyncmon.report",
                 "version": 1,
@@ -151,9 +155,9 @@ class Run:
                 "attempts": self.attempts,
                 "abandoned": self._contents.abandoned(),
                 "config": self.config,
-                "settings": _document.settings(self._contents, self.config),
-                "findings": [vars(each) for each in self.findings],
-                "breakdown": [vars(each) | {"path": list(each.path)} for each in self.breakdown()],
+                "settings": document.settings(self._contents, self.config),
+                "findings": [vars(finding) for finding in self.findings],
+                "breakdown": timings,
                 **tables,
                 "warnings": self.warnings,
             }
@@ -164,38 +168,39 @@ class Run:
         return f"<Run {self.name!r}: {self.status}, {counted(len(self.findings), 'finding')}>"
 
     def __str__(self) -> str:
-        return _display.as_text(*self._shown())
+        return as_text(views.printed(self.to_dict(group_by=())))
 
     def _repr_html_(self) -> str:
-        return _display.as_html(*self._shown())
+        return for_a_notebook(views.printed(self.to_dict(group_by=())))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
+    def _series_named(self, stat: str) -> list[LoggedSeries]:
+        """Those of a stat, or else of an event's field."""
+        stats = self._contents.stats()
+        fields = self._contents.fields()
+        for kind in (stats, fields):
+            if named := [series for series in kind if series.name == stat]:
+                return named
+        names = sorted({series.name for series in (*stats, *fields)})
+        similar = difflib.get_close_matches(str(stat), names) or names
+        raise KeyError(f"the run has no stat {brief(stat)}; it has {listed(similar) or 'none'}")
+
     def _ending(self) -> str:
-        if (shown := self._contents.selection.attempt) is not None:
-            ending = _endings.ending(self._facts.last_attempt)
+        facts = self._facts
+        ending = endings.ending(facts.last_attempt)
+        shown = self._contents.selection.attempt
+        if shown is not None:
             return f"{ending}, in attempt {shown:,} of {self.attempts:,}"
-        attempts = f", after {self.attempts:,} attempts" if self.attempts > 1 else ""
-        if self._facts.last_training != self._facts.last_attempt and self.status == "ok":
-            return f"{_endings.ending(self._facts.last_training)}, then evaluated{attempts}"
-        return _endings.ending(self._facts.last_attempt) + attempts
-
-    def _shown(self) -> tuple[str, list[str], list[_display.Table]]:
-        sentences = _display.finding_lines(self.findings)
-        sentences += [f"Warning: {each}" for each in self.warnings]
-        rows = self.to_dict(group_by=())
-        tables = [
-            _display.timing_table(self.breakdown()),
-            _display.stat_table(rows["stats"] + rows["fields"]),
-        ]
-        return f"{self.name}: {self._ending()}", sentences, tables
+        if facts.last_training != facts.last_attempt and self.status == "ok":
+            ending = f"{endings.ending(facts.last_training)}, then evaluated"
+        if self.attempts > 1:
+            ending += f", after {self.attempts:,} attempts"
+        return ending
 
 
-def stats_of(run: Run) -> list[LoggedSeries]:
-    return run._contents.stats()  # noqa: SLF001 (this is the file of `Run`)
-
-
-def status_of_training(run: Run) -> str:
-    """Unlike `run.status`, it is not made good by a later evaluation."""
-    return _endings.status_of(run._facts.last_training + run._facts.last_attempt)  # noqa: SLF001
+def _name_from(logs: list[str]) -> str:
+    if 0 < len(logs) <= _MOST_NAMED_LOGS:
+        return ", ".join(PurePath(log).name for log in logs)
+    return counted(len(logs), "log")

@@ -111,7 +111,7 @@ def test_one_caller_that_gives_up_ends_the_run_for_all(bench_of, bus, virtual_ti
 def test_a_run_in_which_nothing_arrives_still_prints(serving):
     stats = serving(0.01, rate=1e-9, duration=1)
     assert (stats.num_iters, stats.iters_per_second) == (0, 0)
-    assert "mean n/a" in str(stats)
+    assert "\nlatency     - " in str(stats)
 
 
 def test_no_caller_begins_before_its_arrival_on_the_real_clock(bench_of, as_model):

@@ -43,8 +43,8 @@ def test_a_sweep_runs_each_value_and_tags_its_events(bench_of, logged):
 def test_the_best_rate_is_not_an_overloaded_one(taking):
     result = sweep(taking(0.01), rate=[20, 60, 300], num_iters=500)
     assert result.best is result.runs[1]
-    assert str(result).splitlines()[3].endswith("overload")
-    assert str(result).endswith("Best: rate=60")
+    assert str(result).splitlines()[6].endswith("overloaded")
+    assert "best with rate=60," in str(result)
 
 
 @pytest.mark.parametrize(
@@ -80,8 +80,8 @@ def test_capacity_doubles_then_bisects_and_needs_three_independent_passes(taking
     rates = [config.rate for config in configs]
     assert [rate for rate, _ in itertools.groupby(rates)][:5] == [10, 20, 40, 80, 60]
     assert rates.count(found.rate) == 3
-    passed = dict(line.split()[:2] for line in str(found).splitlines()[1:])
-    assert (passed["rate"], passed["40"], passed["80"]) == ("passed", "yes", "no")
+    marks = {words[0]: words[-1] for words in map(str.split, str(found).splitlines()) if words}
+    assert (marks["40"], marks["80"]) == ("passed", "failed")
     assert len({config.seed for config in configs}) == len(configs)
     assert 30 < found.rate < 56  # In M/D/1, the p99 reaches five service times at 0.56.
 

@@ -317,4 +317,4 @@ def test_the_example_searches_against_its_stand_in_server(capsys):
         bench_llm.main(argparse.Namespace(**given, prompts=None, save=None), url)
     printed = capsys.readouterr().out
     assert "a second: TTFT p99" in printed
-    assert "Capacity: no rate that was tried keeps p50 within ttft" in printed
+    assert "no rate kept the p50 within ttft" in printed

@@ -75,7 +75,7 @@ def test_a_stream_of_any_form_is_read_to_its_end(bench_of, timed_chunks, form):
     assert figures == pytest.approx((0.14, 0.1, 0.02, 0.01, 0.03))
     assert (stats.num_tokens, stats.itl.count) == (30, 20)
     assert stats.tokens_per_second == pytest.approx(3 / 0.14)
-    assert "TTFT: mean 100.000ms" in str(stats)
+    assert "\nttft      100 ms " in str(stats)
 
 
 @pytest.mark.parametrize("form", ["generator", "sdk"])
@@ -168,7 +168,7 @@ def test_capacity_is_bound_by_the_tightest_objective(bench_of, timed_chunks):
     bench = bench_of(timed_chunks)
     found = find_capacity(bench, objectives={"ttft": 0.11, "tpot": 0.03}, **options)
     assert found.rate <= 1 / 0.14 < found.failed_rate
-    assert "within ttft 110.000ms, tpot 30.000ms" in str(found)
+    assert "within ttft 110 ms, tpot 30.0 ms" in str(found)
     assert "ttft p99" in str(found)
     assert find_capacity(bench, objectives={"ttft": 0.11, "tpot": 0.01}, **options).rate == 0
     with pytest.raises(TypeError, match="latency_limit, or objectives"):
@@ -230,7 +230,7 @@ def test_a_sweep_of_batch_sizes_counts_items(bench_of, virtual_time):
     assert sizes == {((size, 5), size, (7,)) for size in (1, 8, 32)}
     assert [run.items_per_second for run in result.runs] == pytest.approx([100, 400, 320])
     assert "items/s" in str(result)
-    assert str(result).endswith("Best: batch_size=8")
+    assert "best with batch_size=8," in str(result)
     assert len(batch["ids"]) == 2
 
 

@@ -121,5 +121,5 @@ def test_the_screen_keeps_up_fits_80_columns_and_ends_with_the_report(cli, write
             os.close(ours)
     # What follows the return to the main screen.
     final = re.sub(r"\x1b\[[\d;?]*\w", "", output.decode().rpartition("\x1b[?1049l")[2])
-    assert final.lstrip().startswith("61 events")
+    assert final.lstrip().startswith("run.jsonl: 61 events")
     assert max(map(len, final.splitlines())) <= 80

@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 import asyncmon as mon
+from asyncmon._text.sections import Paragraph, Sentence, TextTable
 from asyncmon.bench import ThroughputBenchmark, sweep
+from asyncmon.runs._report import sections
 from asyncmon.testing import capture
 from tests.runs import planted
 from tests.runs.planted import FORWARD, Job
@@ -126,6 +128,17 @@ def test_several_runs_share_each_chart(cli):
     shown = run_page(cli, "a", "b", "-m", "loss")
     assert [len(each["data"]) for each in shown.figures] == [1, 1, 2]
     assert ("seed" in shown.texts, "same" in shown.texts) == (True, False)
+
+
+def test_a_new_section_shows_on_the_terminal_and_the_page(cli, monkeypatch):
+    def logs(reports):
+        yield TextTable("Logs", ["count"], [["read", str(len(reports[0]["logs"]))]])
+        yield Paragraph([Sentence(MARKUP)])
+
+    monkeypatch.setattr(sections, "SECTIONS", [*sections.SECTIONS, logs])
+    Job(5).run("run")
+    assert cli("report", "run").out.endswith(f"\nread      1\n\n{MARKUP}\n")
+    assert run_page(cli, "run").texts[-6:] == ["Logs", "name", "count", "read", "1", MARKUP]
 
 
 def test_extreme_values_can_be_drawn(page, window):

@@ -110,6 +110,18 @@ def test_an_asyncio_program_gets_the_watchdog_and_resources(command, tmp_path):
     assert run.summary("process/memory").count
 
 
+def test_the_summary_has_the_timers_and_leaves_the_stats_to_the_report(command):
+    source = """
+        import asyncmon
+        with asyncmon.timer("work"):
+            asyncmon.record("loss", 1)
+    """
+    lines = command("job.py", source=source).stderr.splitlines()
+    first_words = {line.split()[0] for line in lines if line}
+    assert {"Time", "work"} <= first_words
+    assert not {"Stats", "loss", "Resources"} & first_words
+
+
 def test_the_folder_is_shown_from_where_the_command_was_typed(command):
     done = command("--dir", "runs/a", "job.py", source="import os; os.chdir('runs')")
     assert done.stderr.endswith("asyncmon report runs/a\n")

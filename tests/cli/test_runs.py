@@ -99,8 +99,17 @@ def test_a_version_in_quotes_is_named_as_such(cli):
 
 def test_a_saved_sweep_is_reported(cli):
     assert cli("report", SAMPLES / "bench-v1-sweep.json").code == 0
+
+
+def test_a_saved_result_beside_a_log_is_refused(cli):
     planted.write(Path("log"), [planted.event("e")])
     assert "without the logs" in cli("report", SAMPLES / "bench-v1-sweep.json", "log").error
+
+
+def test_a_saved_result_that_does_not_tell_its_machine_is_reported(cli):
+    stored = json.loads((SAMPLES / "bench-v1-run.json").read_text())
+    Path("bare.json").write_text(json.dumps(stored | {"environment": {}}))
+    assert cli("report", "bare.json").out.startswith("model: 36.82 calls a second\n")
 
 
 def test_compare_gates_on_step_time_and_names_the_timer(cli):

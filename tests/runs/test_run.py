@@ -312,12 +312,19 @@ def test_it_prints_its_ending_findings_and_tree_with_names_as_text(tmp_path):
     name = "<b>\x1b[2J\u202e"
     job = Job(40, extra=lambda part, *_: 0.1 * (part == DATA), identity={"name": name})
     run = runs.load(job.run(tmp_path))
-    headline, finding, _, _, first, second, *_ = str(run).splitlines()
+    headline, _, _, finding, _, _, first, second, *_ = str(run).splitlines()
     assert headline == r"<b>\x1b[2J\u202e: ok, up to step 39"
     assert finding.startswith("input_bound: train/data takes 5")
     assert (first[:11], second[:13]) == (f"{STEP} ", f"  {DATA} ")
     assert r"<p><b>&lt;b&gt;\x1b[2J\u202e: ok" in run._repr_html_()
     assert f">  {FORWARD}</td>" in run._repr_html_()
+
+
+def test_it_prints_the_main_figures_of_what_is_no_timer(tmp_path):
+    run = runs.load(Job(5).run(tmp_path))
+    heading, *rows = str(run).split("\n\n")[-1].splitlines()
+    assert heading.split() == ["Stats", "count", "mean", "min", "max", "last", "rate"]
+    assert [row.split()[0] for row in rows] == ["loss", "train/tokens"]
 
 
 def test_loading_and_printing_need_no_extra(tmp_path, run_python):

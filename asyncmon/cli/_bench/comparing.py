@@ -5,7 +5,8 @@ from pathlib import Path
 
 from typer import Exit
 
-import asyncmon.bench as engine
+from asyncmon import bench
+from asyncmon.bench._gate import reason_to_fail
 from asyncmon.cli import _values
 from asyncmon.cli._bench.options import RunOptions
 from asyncmon.cli._bench.servers import is_url
@@ -29,56 +30,65 @@ def compare_benchmarks(
     """Print the comparison, and exit with 1 if NEW fails the gate."""
     limit = None if fail_over is None else _values.percentage("--fail-over", fail_over)
     if _is_result(old) or _is_result(new):
-        if unused := run.given() + ["--repeats"] * bool(repeats):
-            raise CommandError(f"{unused[0]} has no effect on saved results; drop it")
-        check_outputs(run)
-        if run.save and run.save.resolve() in (Path(old).resolve(), Path(new).resolve()):
-            raise CommandError(f"--save {run.save} would replace what is compared; name another")
-        try:
-            comparison = engine.compare(_repeats_in(old), _repeats_in(new), metric=metric)
-        except ValueError as error:
-            raise CommandError(str(error)) from None
+        comparison = _of_results(old, new, run, metric, repeats)
     else:
-        if run.swept():
-            raise CommandError(f"compare takes one value for {run.swept()[0]}, not a list")
-        server = is_url(old) or is_url(new)
-        options = run.engine_options(REPEAT_SECONDS, server=server, repeated=True)
-        with measuring(run, old, new) as [before, after]:
-            comparison = engine.compare(before, after, metric=metric, repeats=repeats, **options)
+        comparison = _of_targets(old, new, run, metric, repeats)
     deliver(comparison, run)
     if limit is not None:
-        _judge(comparison, limit)
+        enforce(reason_to_fail(comparison, limit), comparison.high, limit, "use more repeats")
+
+
+def enforce(reason: str | None, high: float, limit: float, advice: str) -> None:
+    """Exit with 1 if there is a `reason` to. Remark on an interval that ends past the limit."""
+    if reason:
+        print(f"asyncmon: {reason}", file=sys.stderr)
+        raise Exit(1)
+    if high > 1 + limit:
+        remark = f"passed, but the interval does not rule out {limit * 100:g}%; {advice}"
+        print(f"asyncmon: {remark}", file=sys.stderr)
+
+
+def _of_results(
+    old: str, new: str, run: RunOptions, metric: str | None, repeats: int | None
+) -> bench.Comparison:
+    unused = run.given()
+    if repeats:
+        unused.append("--repeats")
+    if unused:
+        raise CommandError(f"{unused[0]} has no effect on saved results; drop it")
+    check_outputs(run)
+    if run.save and run.save.resolve() in (Path(old).resolve(), Path(new).resolve()):
+        raise CommandError(f"--save {run.save} would replace what is compared; name another")
+    try:
+        return bench.compare(_repeats_in(old), _repeats_in(new), metric=metric)
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+
+
+def _of_targets(
+    old: str, new: str, run: RunOptions, metric: str | None, repeats: int | None
+) -> bench.Comparison:
+    if run.swept():
+        raise CommandError(f"compare takes one value for {run.swept()[0]}, not a list")
+    server = is_url(old) or is_url(new)
+    options = run.engine_options(REPEAT_SECONDS, server=server, repeated=True)
+    with measuring(run, old, new) as [before, after]:
+        return bench.compare(before, after, metric=metric, repeats=repeats, **options)
 
 
 def _is_result(side: str) -> bool:
     return not is_url(side) and (side.endswith(".json") or is_saved_result(side))
 
 
-def _repeats_in(side: str) -> engine.Repeats:
+def _repeats_in(side: str) -> bench.Repeats:
     if is_url(side):  # It may hold a key, so it is not quoted.
         raise CommandError("a URL is no saved result; compare two results, or two targets")
     if not _is_result(side) and (":" in side or Path(side).exists()):
         raise CommandError(f"{side} is no saved result; compare two results, or two targets")
-    result = engine.load(side)
-    if not isinstance(result, engine.Repeats):
+    result = bench.load(side)
+    if not isinstance(result, bench.Repeats):
         raise CommandError(
             f"{side} holds a {result.kind}, and the interval comes from how repeats differ; "
             "save it with: asyncmon bench TARGET --repeats 10 --save FILE"
         )
     return result
-
-
-def _judge(comparison: engine.Comparison, limit: float) -> None:
-    """Noise alone must not fail a build, so the slowdown has to be both large and certain."""
-    allowed = f"{limit * 100:g}%"
-    if "more_errors" in comparison.warnings:
-        print("asyncmon: NEW fails more of its calls than OLD", file=sys.stderr)
-        raise Exit(1)
-    if comparison.verdict == "slower" and comparison.ratio > 1 + limit:
-        print(f"asyncmon: NEW is over {allowed} slower than OLD", file=sys.stderr)
-        raise Exit(1)
-    if comparison.high > 1 + limit:
-        print(
-            f"asyncmon: passed, but the interval does not rule out {allowed}; use more repeats",
-            file=sys.stderr,
-        )

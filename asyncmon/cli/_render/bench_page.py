@@ -1,26 +1,24 @@
 """Benchmark results as one page, with all of them overlaid in each figure."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from asyncmon import Summary
-from asyncmon._text.tables import counted, short_name, text_of
+from asyncmon._text.html import tag
+from asyncmon._text.values import short_name
 from asyncmon.bench import Capacity, ExecutionStats, Sweep
-from asyncmon.bench._tables import (
-    Result,
-    Runs,
-    describe,
-    labelled_groups,
-    overview,
-    pooled,
-    runs_by_rate,
-)
+from asyncmon.bench._results import Result, runs_by_rate, sections_of
+from asyncmon.bench._runs_table import pooled
+from asyncmon.bench._tables import Groups, labelled_groups, overview
 from asyncmon.cli._errors import CommandError, check_writable
 from asyncmon.cli._render import plots
-from asyncmon.cli._render.html import card, page, sheet, tag
+from asyncmon.cli._render.html import card, draw, page, title_of
+
+Runs = Sequence[ExecutionStats]
+Measure = Callable[[ExecutionStats], float | None]
 
 _PARTS = {"latency": "Latency", "ttft": "TTFT", "tpot": "TPOT", "itl": "ITL"}
 # Quantiles are placed by their nines, so that p90, p99 and p99.9 are equally far apart.
@@ -29,57 +27,62 @@ _TICKS = {0: "min", 0.30103: "p50", 1: "p90", 2: "p99", 3: "p99.9", 4: "p99.99"}
 
 
 def check_page(path: Path | None) -> None:
-    check_writable(path, "--html")
+    """Fail before the work if a page is asked for, and could not be written."""
     if path and find_spec("plotly") is None:
         raise CommandError("--html needs plotly: install asyncmon's 'html' extra")
+    check_writable(path, "--html")
 
 
 def write_page(path: Path, results: Mapping[str, Result]) -> None:
-    title = ", ".join(results) if len(results) <= 3 else counted(len(results), "benchmark")
-    palette = itertools.cycle(plots.COLOURS)
-    colours = dict(zip(results, palette, strict=False))
-    group_colours: dict[str, str] = {}
-    for name, result in results.items():  # A comparison's second side needs one of its own.
-        for index, label in enumerate(labelled_groups({name: result})):
-            group_colours[label] = next(palette) if index else colours[name]
-    groups = labelled_groups(results)
-    cards = [*_series_cards(results, colours), *_quantile_cards(groups, group_colours)]
-    table = [sheet(overview(results))] if len(results) > 1 else []
+    is_several = len(results) > 1
+    colours, group_colours = _colours(results)
+    cards = [
+        *_series_cards(results, colours),
+        *_quantile_cards(labelled_groups(results), group_colours),
+    ]
+    table = draw(overview(results)) if is_several else []
+    title = title_of(list(results), "benchmark")
     body = [
         tag("header", tag("h1", title)),
         tag("section", *table, tag("div", *cards, kind="cards")),
-        *(_section(name, result, len(results) > 1) for name, result in results.items()),
     ]
+    for name, result in results.items():
+        if is_several:
+            body.append(tag("h2", name))
+        for section in sections_of(result):
+            body += draw(section)
     path.write_text(page(f"{title} · asyncmon", body), encoding="utf-8")
 
 
-def _section(name: str, result: Result, named: bool) -> Element:
-    about = describe(result)
-    return tag(
-        "section",
-        tag("h2", f"{name} · " * named + text_of(about.verdict)),
-        tag("p", " · ".join([*about.facts, about.machine])),
-        sheet(about.grid),
-        *(tag("p", text, kind="warning") for text in about.warnings),
-    )
+def _colours(results: Mapping[str, Result]) -> tuple[dict[str, str], dict[str, str]]:
+    """One for each result, and one for each group of runs, by their names."""
+    palette = itertools.cycle(plots.COLOURS)
+    colours = {name: next(palette) for name in results}
+    group_colours = {}
+    for name, result in results.items():  # a comparison's second side needs one of its own
+        for index, label in enumerate(labelled_groups({name: result})):
+            group_colours[label] = next(palette) if index else colours[name]
+    return colours, group_colours
 
 
-def _quantile_cards(groups: Mapping[str, Runs], palette: Mapping[str, str]) -> Iterator[Element]:
+def _quantile_cards(groups: Groups, colours: Mapping[str, str]) -> Iterator[Element]:
     for part, title in _PARTS.items():
         pools = {label: pooled(runs, part) for label, runs in groups.items()}
-        if not (pools := {label: times for label, times in pools.items() if times.count}):
+        pools = {label: times for label, times in pools.items() if times.count}
+        if not pools:
             continue
-        traces = [_quantile_curve(times, palette[label]) for label, times in pools.items()]
+        traces = [_quantile_curve(times, colours[label]) for label, times in pools.items()]
         across = {"tickvals": list(_TICKS), "ticktext": list(_TICKS.values())}
-        figure = plots.figure(traces, across, _time_axis(list(pools.values())))
-        yield card(title, "by quantile", figure, [(n, palette[n]) for n in pools], list(pools))
+        figure = plots.figure(traces, across, plots.latency_axis(list(pools.values())))
+        legend = [(label, colours[label]) for label in pools]
+        yield card(title, "by quantile", figure, legend, list(pools))
 
 
 def _quantile_curve(times: Summary, colour: str) -> plots.Figure:
-    """As far as there are samples for."""
-    nines = [each for each in _NINES if 10**each <= max(times.count, 2)]
-    values = [times.quantile(1 - 10**-each) for each in nines]
-    return plots.line("", nines, values, colour) | {"mode": "lines", "hoverinfo": "y"}
+    """A time against its quantile, as far as there are samples for."""
+    places = [nines for nines in _NINES if 10**nines <= max(times.count, 2)]
+    values = [times.quantile(1 - 10**-nines) for nines in places]
+    return plots.line("", places, values, colour) | {"mode": "lines", "hoverinfo": "y"}
 
 
 def _series_cards(results: Mapping[str, Result], colours: Mapping[str, str]) -> Iterator[Element]:
@@ -93,17 +96,18 @@ def _series_cards(results: Mapping[str, Result], colours: Mapping[str, str]) -> 
     for parameter, members in series.items():
         every_run = [run for runs in members.values() for run in runs]
         legend = [(name, colours[name]) for name in members]
-        about = "crosses are overloaded" * any(run.overloaded for run in every_run)
+        has_crosses = any(run.overloaded for run in every_run)
+        about = "crosses are overloaded" if has_crosses else ""
         for title, measure, upward in _measures(every_run):
-            traces = [_curve(runs, parameter, measure, colours[n]) for n, runs in members.items()]
+            traces = [
+                _curve(runs, parameter, measure, colours[name]) for name, runs in members.items()
+            ]
             figure = plots.figure(traces, plots.axis(short_name(parameter)), upward)
             yield card(title, about, figure, legend, list(members))
 
 
-Measure = Callable[[ExecutionStats], float | None]
-
-
 def _measures(runs: Runs) -> Iterator[tuple[str, Measure, plots.Figure]]:
+    """A title, a figure of a run and its axis, for each chart that these runs can fill."""
     rates: dict[str, Measure] = {
         "Calls a second": lambda run: run.iters_per_second,
         "Goodput": lambda run: run.goodput,
@@ -116,7 +120,7 @@ def _measures(runs: Runs) -> Iterator[tuple[str, Measure, plots.Figure]]:
     for part in ("latency", "ttft", "tpot"):
         summaries = [getattr(run, part) for run in runs]
         if any(times.count for times in summaries):
-            yield f"{_PARTS[part]}, p99", _p99_of(part), _time_axis(summaries)
+            yield f"{_PARTS[part]}, p99", _p99_of(part), plots.latency_axis(summaries)
 
 
 def _p99_of(part: str) -> Measure:
@@ -125,11 +129,7 @@ def _p99_of(part: str) -> Measure:
 
 def _curve(runs: Runs, parameter: str, measure: Measure, colour: str) -> plots.Figure:
     runs = sorted(runs, key=lambda run: getattr(run.benchmark_config, parameter))
-    x = [getattr(run.benchmark_config, parameter) for run in runs]
-    marker = {"size": 7, "symbol": ["x" if run.overloaded else "circle" for run in runs]}
-    trace = plots.line("", x, list(map(measure, runs)), colour)
-    return trace | {"mode": "lines+markers", "marker": marker, "hoverinfo": "x+y"}
-
-
-def _time_axis(summaries: list[Summary]) -> plots.Figure:
-    return plots.latency_axis("s", summaries) | {"rangemode": "tozero"}
+    settings = [getattr(run.benchmark_config, parameter) for run in runs]
+    trace = plots.line("", settings, list(map(measure, runs)), colour)
+    markers = plots.overload_markers([run.overloaded for run in runs])
+    return trace | markers | {"hoverinfo": "x+y"}

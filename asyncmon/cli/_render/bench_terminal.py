@@ -1,4 +1,4 @@
-"""A benchmark result on a terminal."""
+"""A benchmark result on a terminal: its sections, and a histogram."""
 
 import itertools
 
@@ -6,36 +6,39 @@ from rich.console import Console, Group, RenderableType
 
 from asyncmon import Summary
 from asyncmon._summary.histogram import histogram
-from asyncmon._text.tables import Marked, number
-from asyncmon.bench._tables import Result, describe, pooled
-from asyncmon.cli._render.terminal import paragraphs, plain, table, warning
+from asyncmon._text.sections import Marked
+from asyncmon._text.values import duration
+from asyncmon.bench._results import Result, sections_of
+from asyncmon.bench._runs_table import pooled
+from asyncmon.bench._tables import groups_of
+from asyncmon.cli._render.terminal import cell_text, draw_each, plain, spaced
 
-_BINS, _LONGEST_BAR = 12, 40
+_BINS = 12
+_LONGEST_BAR = 40
 _AROUND_A_BAR = 34  # columns
 
 
 def as_text(result: Result, console: Console) -> RenderableType:
-    about = describe(result)
-    parts: list[RenderableType] = [
-        Group(plain(about.verdict, "bold"), *map(plain, about.facts), plain(about.machine, "dim")),
-        table(about.grid, console.width),
-    ]
-    if len(about.groups) == 1:
-        [(which, runs)] = about.groups.items()
-        if (latency := pooled(runs)).count:
-            parts.append(_histogram(latency, which and f"Latency {which}", console))
-    if about.warnings:
-        parts.append(Group(*map(warning, about.warnings)))
-    return paragraphs(parts)
+    *figures, warnings = sections_of(result)  # the histogram goes between them
+    parts = draw_each(figures, console)
+    groups = groups_of(result)
+    if len(groups) == 1:
+        [(which, runs)] = groups.items()
+        latency = pooled(runs)
+        if latency.count:
+            parts.append(_histogram(latency, which, console))
+    parts += draw_each([warnings], console)
+    return spaced(parts)
 
 
-def _histogram(latency: Summary, title: str, console: Console) -> RenderableType:
+def _histogram(latency: Summary, which: str, console: Console) -> RenderableType:
     edges, counts, _ = histogram(latency, _BINS)
     room = max(min(console.width - _AROUND_A_BAR, _LONGEST_BAR), 1)
-    full, sliver = "#." if console.options.ascii_only else "█▏"
-    lines = [plain(title, "bold")] if title else []
+    lines = [plain(f"Latency {which}", "bold")] if which else []
     for (low, high), count in zip(itertools.pairwise(edges), counts, strict=True):
-        bar = full * round(count / max(counts) * room) or sliver * bool(count)
-        label = f"{number(low, 's'):>8} to {number(high, 's'):>8} {count:>10,.0f} "
-        lines.append(plain(label) + plain(Marked(bar, "trend")))
+        bar = "█" * round(count / max(counts) * room)
+        if count and not bar:
+            bar = "▏"
+        label = f"{duration(low):>8} to {duration(high):>8} {count:>10,.0f} "
+        lines.append(plain(label) + cell_text(Marked(bar, "trend"), console))
     return Group(*lines)

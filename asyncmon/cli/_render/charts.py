@@ -4,162 +4,236 @@ import itertools
 import math
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from asyncmon import Summary
-from asyncmon._text.tables import SECONDS, number, short_name
-from asyncmon.cli._render import plots as _plots
+from asyncmon._text.html import tag
+from asyncmon._text.values import SECONDS, duration, format_value, local_time, short_name
+from asyncmon.cli._render import plots
 from asyncmon.cli._render.html import card
 from asyncmon.cli._render.plots import BLUE, COLOURS, GREY, ORANGE, RED, SHADE, Figure, line
-from asyncmon.runs._report import tables
-from asyncmon.runs._report.tables import Plain
+from asyncmon.runs._report.rows import Plain
+from asyncmon.runs._report.sections import (
+    Reports,
+    benchmark_title,
+    field_rows,
+    resource_rows,
+    stall_title,
+    stat_rows,
+)
+from asyncmon.runs._report.series_table import by_series, has_rate, series_title, trend_of
+from asyncmon.runs._report.several import gathered
 
 _LIMIT = re.compile(r"(process|gpu)/\w+_limit")  # a constant, for which the table is enough
 _FEW_POINTS = 30
 _MOST_COLOURED = 4  # among many lines
 _FAR = 6  # times the usual distance between lines
+_MOST_LINES = 256
+_MOST_MARKS = 40
 _REST = "#b4bccb"
-_MOST_LINES, _MOST_MARKS = 256, 40
 _FAINT = "rgba(125,135,153,0.35)"
 _LIGHT_SHADE = "rgba(47,111,222,0.13)"
 _MARKS = {"attempt": GREY, "stall": RED, "blocked": ORANGE}
-_WIDE = 30
 
 
-def step_card(report: Plain, reports: Sequence[Plain]) -> Element:
-    """Step time, as a stack of its parts. A part has one colour in all the runs."""
-    chart, named = report["step_time"], len(reports) > 1
-    names = [p["name"] for each in reports if each["step_time"] for p in each["step_time"]["parts"]]
-    colours = dict(zip(dict.fromkeys(names), itertools.cycle(COLOURS)))
-    # The steadiest lie lowest, so that one part's peaks do not lift the others.
-    x, parts = _places(chart["at"], chart["axis"]), sorted(chart["parts"], key=_unrest)
-    layers = [(part["name"], part["seconds"], colours[part["name"]]) for part in parts]
-    layers.insert(0, ("the rest", chart["rest"], _REST) if parts else ("step", chart["rest"], BLUE))
-    traces = [
-        line("", x, seconds, colour)
-        | {"stackgroup": "step", "fillcolor": colour, "line": {"width": 0}, "hoverinfo": "x+y"}
-        for _, seconds, colour in layers
-    ]
-    upward, about = _plots.value_axis("s"), chart["timer"] or "from step to step"
-    totals = sorted(each for each in chart["total"] if each is not None)
-    usual = totals[int(len(totals) * 0.97)] if totals else 0
-    if totals and totals[-1] > 3 * usual:  # a compiling first step would flatten all the rest
-        upward["range"] = [0, 1.3 * usual]
-        about += f", cut off below its peak of {number(totals[-1], 's')}"
+class _StepPart(NamedTuple):
+    name: str
+    seconds: list[float | None]
+    colour: str
+
+
+def step_card(report: Plain, reports: Reports) -> Element:
+    """Step time, as a stack of its parts."""
+    chart = report["step_time"]
+    parts = _step_parts(chart, reports)
+    places = _places(chart["at"], chart["axis"])
+    traces = []
+    for part in parts:
+        filled = {"stackgroup": "step", "fillcolor": part.colour, "line": {"width": 0}}
+        traces.append(line("", places, part.seconds, part.colour) | filled | {"hoverinfo": "x+y"})
+
+    about = chart["timer"] or "from step to step"
+    upward = plots.value_axis("s")
+    if totals := sorted(total for total in chart["total"] if total is not None):
+        usual = totals[int(len(totals) * 0.97)]
+        if totals[-1] > 3 * usual:  # a compiling first step would flatten all the rest
+            upward["range"] = [0, 1.3 * usual]
+            about += f", cut off below its peak of {duration(totals[-1])}"
+
     marks = _marks(report, chart["axis"], labelled=True)
-    figure = _plots.figure(traces, _across(chart["axis"]), upward, hovermode="closest", **marks)
-    title = f"Step time in {report['name']}" if named else "Step time"
-    legend = [(name, colour) for name, _, colour in layers] if parts else []
-    return card(title, about, figure, legend, [name for name, _, _ in layers])
+    figure = plots.figure(traces, _across(chart["axis"]), upward, hovermode="closest", **marks)
+    title = f"Step time in {report['name']}" if len(reports) > 1 else "Step time"
+    legend = [(part.name, part.colour) for part in parts] if chart["parts"] else []
+    return card(title, about, figure, legend, [part.name for part in parts])
+
+
+def _step_parts(chart: Plain, reports: Reports) -> list[_StepPart]:
+    """From the bottom of the stack up. A part has one colour in all the runs."""
+    if not chart["parts"]:
+        return [_StepPart("step", chart["rest"], BLUE)]
+    names = []
+    for report in reports:
+        if report["step_time"]:
+            names += [part["name"] for part in report["step_time"]["parts"]]
+    colours = dict(zip(dict.fromkeys(names), itertools.cycle(COLOURS)))
+    stack = [_StepPart("the rest", chart["rest"], _REST)]
+    # The steadiest lie lowest, so that one part's peaks do not lift the others.
+    for part in sorted(chart["parts"], key=_unrest):
+        stack.append(_StepPart(part["name"], part["seconds"], colours[part["name"]]))
+    return stack
 
 
 def _unrest(part: Plain) -> float:
-    later = np.array(part["seconds"][len(part["seconds"]) // 10 :], float)
+    warm_up = len(part["seconds"]) // 10
+    later = np.array(part["seconds"][warm_up:], float)
     return float(np.nan_to_num(later).std())
 
 
-def series_cards(rows: Sequence[Plain], reports: Sequence[Plain]) -> list[Element]:
-    """A chart for each series, and then the distributions."""
-    curves, distributions = [], []
-    for alike in tables.alike([row for row in rows if not _LIMIT.fullmatch(row["name"])]):
-        row = alike[0]
-        title, summary = tables.series_title(row), _summary(row)
-        if len(reports) > 1:
-            if any(len(each["trend"]) > 1 for each in alike):
-                curves.append(_runs_card(title, alike, reports))
-            continue
-        if len(row["trend"]) > 1:
-            draw = _lines_card if row["lines"] else _curve_card
-            curves.append(draw(title, row, _marks(reports[0], row["axis"])))
-        is_steady = row["unit"] in SECONDS or row["axis"] != "step" or len(row["trend"]) == 1
-        has_samples = row["kind"] in ("timer", "samples") and "rate_trend" not in row
-        if summary.weight and summary.min < summary.max and is_steady and has_samples:
-            figure = _plots.distribution(summary, row["unit"])
-            distributions.append(card(title, "distribution", figure))
+def stat_cards(reports: Reports) -> list[Element]:
+    return _series_cards(stat_rows(reports), reports)
+
+
+def resource_cards(reports: Reports) -> list[Element]:
+    rows = [row for row in resource_rows(reports) if not _LIMIT.fullmatch(row["name"])]
+    return _series_cards(rows, reports)
+
+
+def field_cards(reports: Reports) -> list[Element]:
+    return _series_cards(field_rows(reports), reports)
+
+
+def _series_cards(rows: Sequence[Plain], reports: Reports) -> list[Element]:
+    """A chart for each series, and then, for one run, the distributions."""
+    groups = by_series(rows)
+    if len(reports) > 1:
+        return [_runs_card(group, reports) for group in groups if any(map(_has_curve, group))]
+    curves = []
+    distributions = []
+    for row, *_ in groups:
+        if _has_curve(row):
+            curve_card = _lines_card if row["lines"] else _bands_card
+            curves.append(curve_card(row, _marks(reports[0], row["axis"])))
+        summary = _summary(row)
+        if _has_distribution(row, summary):
+            figure = plots.distribution(summary, row["unit"])
+            distributions.append(card(series_title(row), "distribution", figure))
     return curves + distributions
 
 
-def _curve_card(title: str, row: Plain, marks: Figure) -> Element:
+def _has_curve(row: Plain) -> bool:
+    return len(row["trend"]) > 1
+
+
+def _has_distribution(row: Plain, summary: Summary) -> bool:
+    if row["kind"] not in ("timer", "samples") or has_rate(row):
+        return False
+    is_steady = row["unit"] in SECONDS or row["axis"] != "step" or len(row["trend"]) == 1
+    return is_steady and bool(summary.weight) and summary.min < summary.max
+
+
+def _bands_card(row: Plain, marks: Figure) -> Element:
     """The mean, within bands from p10 to p90 and from p1 to p99."""
-    x, y = _columns(tables.trend_of(row), row["axis"])
-    bands = row.get("bands") if "rate_trend" not in row else None
-    traces: list[Figure] = []
-    if bands and bands["p1"] != bands["p99"]:
-        for low, high, shade in (("p1", "p99", _LIGHT_SHADE), ("p10", "p90", SHADE)):
-            edge = {"mode": "lines", "line": {"width": 0}}
-            traces.append(line(low, x, bands[low], BLUE) | edge)
-            fill = {"fill": "tonexty", "fillcolor": shade}
-            traces.append(line(high, x, bands[high], BLUE) | edge | fill)
+    places, values = _columns(trend_of(row), row["axis"])
+    traces = list(_bands(row, places))
     about = "mean, p10–p90, p1–p99" if traces else _about(row)
-    traces += [_trace("rate" if "rate_trend" in row else "mean", x, y, BLUE), *_crosses(row)]
+    traces.append(_trace("rate" if has_rate(row) else "mean", places, values, BLUE))
+    traces += _crosses(row)
     upward = _upward(row, traces)
-    figure = _plots.figure(traces, _across(row["axis"]), upward, hovermode="x unified", **marks)
-    return card(title, about, figure)
+    figure = plots.figure(traces, _across(row["axis"]), upward, hovermode="x unified", **marks)
+    return card(series_title(row), about, figure)
 
 
-def _lines_card(title: str, row: Plain, marks: Figure) -> Element:
+def _bands(row: Plain, places: Sequence[Any]) -> Iterator[Figure]:
+    bands = row.get("bands")
+    if has_rate(row) or not bands or bands["p1"] == bands["p99"]:
+        return
+    edge = {"mode": "lines", "line": {"width": 0}}
+    for low, high, shade in (("p1", "p99", _LIGHT_SHADE), ("p10", "p90", SHADE)):
+        yield line(low, places, bands[low], BLUE) | edge
+        yield line(high, places, bands[high], BLUE) | edge | {"fill": "tonexty", "fillcolor": shade}
+
+
+def _lines_card(row: Plain, marks: Figure) -> Element:
     """A line for each rank or label. Among many, only those that stand out have a colour."""
-    lines, coloured = row["lines"], len(row["lines"])
+    lines = row["lines"]
+    coloured = len(lines)
     if coloured > len(COLOURS):
         lines, coloured = _most_unusual_first(lines)
     lines = lines[:_MOST_LINES]
-    legend = [
-        (x["name"] or "no labels", c) for x, c in zip(lines, COLOURS[:coloured], strict=False)
-    ]
-    traces: list[Figure] = []
-    for index, each in enumerate(lines):
-        x, y = _columns(each["trend"], row["axis"])
-        faint = {"mode": "lines", "line": {"color": _FAINT, "width": 1}}
-        trace = _trace("", x, y, COLOURS[index]) if index < coloured else line("", x, y, "") | faint
-        traces.insert(0, trace | {"hoverinfo": "x+y"})  # the coloured ones are drawn on top
+
+    traces = []
+    legend = []
+    for index, member in enumerate(lines):
+        places, values = _columns(member["trend"], row["axis"])
+        if index < coloured:
+            trace = _trace("", places, values, COLOURS[index])
+            legend.append((member["name"] or "no labels", COLOURS[index]))
+        else:
+            trace = line("", places, values, _FAINT, width=1) | {"mode": "lines"}
+        traces.append(trace | {"hoverinfo": "x+y"})
     if others := len(lines) - coloured:
-        legend.append((f"{others:,} others" if coloured else f"{others:,}, none apart", _FAINT))
-    names = [*(each["name"] for each in reversed(lines)), "NaN or inf"]
+        name = f"{others:,} others" if coloured else f"{others:,}, none apart"
+        legend.append((name, _FAINT))
+
+    traces.reverse()  # so that the coloured ones are drawn on top
     traces += _crosses(row)
-    upward, about = _upward(row, traces), _about(row)
+    names = [*(member["name"] for member in reversed(lines)), "NaN or inf"]
+    about = _about(row)
     if len(lines) < len(row["lines"]):
         about += f", the {len(lines)} most unusual of {len(row['lines']):,}"
-    figure = _plots.figure(traces, _across(row["axis"]), upward, hovermode="closest", **marks)
-    return card(title, about, figure, legend, names)
+    upward = _upward(row, traces)
+    figure = plots.figure(traces, _across(row["axis"]), upward, hovermode="closest", **marks)
+    return card(series_title(row), about, figure, legend, names)
 
 
 def _most_unusual_first(lines: Sequence[Plain]) -> tuple[list[Plain], int]:
-    """By the distance of their mean from the middle line's, and how many are far from the rest."""
-
-    def level(each: Plain) -> float:
-        values = [value for _, value in each["trend"] if value is not None]
-        return float(sum(value / len(values) for value in values))
-
-    levels = list(map(level, lines))
+    """The lines by the distance of their mean from the middle one's, and how many are far off."""
+    levels = [_level(member["trend"]) for member in lines]
     middle = statistics.median_low(levels)
-    distances = [abs(each - middle) for each in levels]
+    distances = [abs(level - middle) for level in levels]
     far = max(_FAR * statistics.median_low(distances), abs(middle) / 50)
+    apart = sum(distance > far for distance in distances)
     order = sorted(range(len(lines)), key=lambda index: -distances[index])
-    return [lines[i] for i in order], min(sum(each > far for each in distances), _MOST_COLOURED)
+    return [lines[index] for index in order], min(apart, _MOST_COLOURED)
 
 
-def _runs_card(title: str, rows: Sequence[Plain], reports: Sequence[Plain]) -> Element:
-    """A line for each run. Runs begin at different times, so time counts from each one's start."""
-    order, axis = [report["name"] for report in reports], rows[0]["axis"]
-    traces, legend = [], []
-    for row in (each for each in rows if each["axis"] == axis):
-        index, points = order.index(row["run"]), tables.trend_of(row)
-        start, colour = reports[index]["first_ns"], COLOURS[index % len(COLOURS)]
-        x = [(at - start) / 1e9 if axis == "time" else at for at, _ in points]
-        traces.append(_trace("", x, [y for _, y in points], colour) | {"hoverinfo": "x+y"})
+def _level(points: Sequence[Sequence[Any]]) -> float:
+    values = [value for _, value in points if value is not None]
+    return float(sum(value / len(values) for value in values))
+
+
+def _runs_card(rows: Sequence[Plain], reports: Reports) -> Element:
+    """A line for each run that has this series on the same axis as the first."""
+    first = rows[0]
+    axis = first["axis"]
+    run_names = [report["name"] for report in reports]
+    traces = []
+    legend = []
+    for row in rows:
+        if row["axis"] != axis:
+            continue
+        index = run_names.index(row["run"])
+        colour = COLOURS[index % len(COLOURS)]
+        points = trend_of(row)
+        places = [at for at, _ in points]
+        values = [value for _, value in points]
+        if axis == "time":  # runs begin at different times
+            places = [(at - reports[index]["first_ns"]) / 1e9 for at in places]
+        traces.append(_trace("", places, values, colour) | {"hoverinfo": "x+y"})
         legend.append((row["run"], colour))
-    across = _plots.axis("seconds from the start" if axis == "time" else axis)
-    figure = _plots.figure(traces, across, _upward(rows[0], traces), hovermode="closest")
-    return card(title, _about(rows[0]), figure, legend, [name for name, _ in legend])
+    across = plots.axis("seconds from the start" if axis == "time" else axis)
+    figure = plots.figure(traces, across, _upward(first, traces), hovermode="closest")
+    return card(series_title(first), _about(first), figure, legend, [name for name, _ in legend])
 
 
-def benchmark_cards(runs: Sequence[Plain]) -> list[Element]:
-    measured = [run for run in runs if run["latency"]["weight"]]
+def benchmark_cards(reports: Reports) -> list[Element]:
+    """A curve for each sweep or search, and then each run's distribution."""
+    measured = [run for run in gathered(reports, "benchmarks") if run["latency"]["weight"]]
     sweeps: dict[str, list[Plain]] = {}
     for run in measured:
         if run["sweep_id"] and run["question"] in ("sweep", "capacity"):
@@ -169,102 +243,140 @@ def benchmark_cards(runs: Sequence[Plain]) -> list[Element]:
         about = f"latency against throughput, by {short_name(sweep[0]['parameter'] or '?')}"
         cards.append(card(sweep[0]["name"], about, _load_curve(sweep)))
     for run in measured:
-        figure = _plots.distribution(_summary(run), "s")
-        cards.append(card(tables.benchmark_title(run), "latency", figure))
+        figure = plots.distribution(_summary(run), "s")
+        cards.append(card(benchmark_title(run), "latency", figure))
     return cards
 
 
 def _load_curve(runs: Sequence[Plain]) -> Figure:
     """Latency against throughput. Each point is labelled with the value that was swept."""
-    runs = sorted(runs, key=lambda run: run["value"] if isinstance(run["value"], float) else 0)
-    x = [run["throughput"] for run in runs]
-    labels = [number(run["value"]) if isinstance(run["value"], float) else "" for run in runs]
-    marker = {"size": 7, "symbol": ["x" if run["overloaded"] else "circle" for run in runs]}
-    traces = [
-        line(name, x, [run["latency"][name] for run in runs], colour)
-        | {"mode": "lines+markers", "marker": marker}
-        for name, colour in (("p50", BLUE), ("p99", ORANGE))
-    ]
-    traces[1] |= {"mode": "lines+markers+text", "text": labels, "textposition": "top center"}
-    traces[1]["cliponaxis"] = False
-    upward = _plots.latency_axis("s", list(map(_summary, runs))) | {"rangemode": "tozero"}
+    runs = sorted(runs, key=lambda run: _swept_number(run) or 0)
+    throughputs = [run["throughput"] for run in runs]
+    markers = plots.overload_markers([run["overloaded"] for run in runs])
+
+    def curve(name: str, colour: str) -> Figure:
+        latencies = [run["latency"][name] for run in runs]
+        return line(name, throughputs, latencies, colour) | markers
+
+    values = map(_swept_number, runs)
+    labels = {
+        "mode": "lines+markers+text",
+        "text": ["" if value is None else format_value(value) for value in values],
+        "textposition": "top center",
+        "cliponaxis": False,
+    }
+    traces = [curve("p50", BLUE), curve("p99", ORANGE) | labels]
+    across = plots.axis("calls a second")
+    upward = plots.latency_axis(list(map(_summary, runs)))
     legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"}
-    across = _plots.axis("calls a second")
-    return _plots.figure(traces, across, upward, showlegend=True, legend=legend)
+    return plots.figure(traces, across, upward, showlegend=True, legend=legend)
+
+
+def _swept_number(run: Plain) -> float | None:
+    return run["value"] if isinstance(run["value"], float) else None
+
+
+def stall_cards(reports: Reports) -> list[Element]:
+    return [_stall_card(stall) for stall in gathered(reports, "stalls")]
+
+
+def _stall_card(stall: Plain) -> Element:
+    """The context and the stack of the latest stall at one place."""
+    latest = stall["latest"]
+    facts = [(name, latest[name]) for name in ("step", "rank", "task", "thread")]
+    facts += latest["labels"].items()
+    facts += latest["context"].items()
+    about = [f"{name}={value}" for name, value in facts if value is not None]
+    if latest["time_ns"]:
+        about.insert(0, local_time(latest["time_ns"]))
+    caption = tag("figcaption", tag("b", stall_title(stall)), tag("span", ", ".join(about)))
+    stack = latest["stack"].rstrip() or "No stack was recorded."
+    return tag("figure", caption, tag("pre", *stack.split("\n")), kind="wide")
 
 
 def _summary(row: Plain) -> Summary:
-    """Strict JSON has null for a sum that overflowed, which no chart draws."""
-    return Summary.from_dict({k: np.inf if v is None else v for k, v in row["summary"].items()})
+    # Strict JSON has null for a sum that overflowed, which no chart draws.
+    stored = {key: np.inf if value is None else value for key, value in row["summary"].items()}
+    return Summary.from_dict(stored)
 
 
 def _about(row: Plain) -> str:
-    return "a second" if "rate_trend" in row else f"by {row['axis']}"
+    return "a second" if has_rate(row) else f"by {row['axis']}"
 
 
-def _trace(name: str, x: Sequence[Any], y: Sequence[float | None], colour: str) -> Figure:
-    mode = "lines" if len(x) > _FEW_POINTS else "lines+markers"
-    return line(name, x, y, colour) | {"mode": mode, "marker": {"size": 4}}
+def _trace(name: str, places: Sequence[Any], values: Sequence[float | None], colour: str) -> Figure:
+    mode = "lines" if len(places) > _FEW_POINTS else "lines+markers"
+    return line(name, places, values, colour) | {"mode": mode, "marker": {"size": 4}}
 
 
-def _crosses(row: Plain) -> list[Figure]:
-    if not (bad := row["nonfinite_at"]):
-        return []
-    top = max((y for _, y in tables.trend_of(row) if y is not None), default=0)
-    marks = {"mode": "markers", "marker": {"symbol": "x", "size": 7, "color": RED}}
-    crosses = line("NaN or inf", _places(bad, row["axis"]), [top] * len(bad), RED)
-    return [crosses | marks | {"hoverinfo": "name"}]
+def _crosses(row: Plain) -> Iterator[Figure]:
+    """A trace with a cross at each NaN or infinity, if there is one."""
+    if not row["nonfinite_at"]:
+        return
+    places = _places(row["nonfinite_at"], row["axis"])
+    top = max((value for _, value in trend_of(row) if value is not None), default=0)
+    yield line("NaN or inf", places, [top] * len(places), RED) | {
+        "mode": "markers",
+        "marker": {"symbol": "x", "size": 7, "color": RED},
+        "hoverinfo": "name",
+    }
 
 
 def _upward(row: Plain, traces: Sequence[Figure]) -> Figure:
-    values = [y for trace in traces for y in trace["y"] if y is not None]
-    low, high, axis = min(values, default=0), max(values, default=0), _plots.value_axis(row["unit"])
-    if row["unit"] in SECONDS and high > _WIDE * low > 0:  # one slow call would flatten the rest
-        return _plots.log_axis(row["unit"], low, high)
+    """The axis for these traces' values."""
+    values = [value for trace in traces for value in trace["y"] if value is not None]
+    low = min(values, default=0)
+    high = max(values, default=0)
+    unit = row["unit"]
+    if unit in SECONDS and plots.is_wide(low, high):
+        return plots.log_axis(unit, low, high)
+    axis = plots.value_axis(unit)
     if low == high != 0:  # plotly's ±1 would draw a small constant as zero
         return axis | {"range": sorted([0, 2 * high])}
-    if row["unit"] == "By" and low >= 0 and 1024 < high < 2**50:  # plotly counts in thousands
+    if unit == "By" and low >= 0 and 1024 < high < 2**50:  # plotly counts in thousands
         gap = 2 ** math.ceil(math.log2(high / 5))
         ticks = list(range(0, int(high) + gap, gap))
-        texts = [number(tick, "By") for tick in ticks]
+        texts = [format_value(tick, "By") for tick in ticks]
         return axis | {"rangemode": "tozero", "tickvals": ticks, "ticktext": texts}
-    if "rate_trend" in row:
+    if has_rate(row):
         return axis | {"rangemode": "tozero", "exponentformat": "SI"}
     return axis
 
 
 def _columns(points: Sequence[Sequence[Any]], axis: str) -> tuple[list[Any], list[float | None]]:
-    return _places([at for at, _ in points], axis), [value for _, value in points]
+    places = _places([at for at, _ in points], axis)
+    return places, [value for _, value in points]
 
 
 def _places(places: Sequence[int], axis: str) -> list[Any]:
-    def moment(time_ns: int) -> str:
-        return datetime.fromtimestamp(max(time_ns, 0) / 1e9).isoformat(" ", "milliseconds")
-
-    return list(map(moment, places) if axis == "time" else places)
+    """Places on an axis, in the form that plotly takes."""
+    if axis != "time":
+        return list(places)
+    moments = [datetime.fromtimestamp(max(time_ns, 0) / 1e9) for time_ns in places]
+    return [moment.isoformat(" ", "milliseconds") for moment in moments]
 
 
 def _across(axis: str) -> Figure:
-    return {"type": "date"} if axis == "time" else _plots.axis(axis)
+    return {"type": "date"} if axis == "time" else plots.axis(axis)
 
 
 def _marks(report: Plain, axis: str, labelled: bool = False) -> Figure:
-    """A rule where each later attempt began, and a tick at each stall."""
+    """A rule where each later attempt began, and a tick at each stall, or a rule if `labelled`."""
     key = {"step": "step", "time": "time_ns"}.get(axis)
-    shapes, annotations, said = [], [], set()
-    for mark in [each for each in report["marks"] if key and each[key] is not None][:_MOST_MARKS]:
-        [at], kind = _places([mark[key]], axis), mark["kind"]
-        is_rule, colour = labelled or kind == "attempt", _MARKS[kind]
-        style = {
-            "color": colour,
-            "width": 1.2 if is_rule else 2,
-            "dash": "dot" if is_rule else None,
-        }
-        place = {"x0": at, "x1": at, "y0": 0, "y1": 1 if is_rule else 0.08, "yref": "paper"}
-        shapes.append({"type": "line", "line": style} | place)
-        text = f"attempt {mark['attempt']}" if kind == "attempt" else kind
-        if labelled and text not in said:
-            said.add(text)
-            label = {"text": text, "showarrow": False, "font": {"color": colour}}
-            annotations.append(label | {"x": at, "y": 1, "yref": "paper", "yanchor": "bottom"})
-    return {"shapes": shapes, "annotations": annotations}
+    placed = [mark for mark in report["marks"] if key and mark[key] is not None]
+    shapes = []
+    labels: dict[str, Figure] = {}  # by their text, so that each is written once
+    for mark in placed[:_MOST_MARKS]:
+        [at] = _places([mark[key]], axis)
+        text = mark["kind"]
+        colour = _MARKS[text]
+        is_attempt = text == "attempt"
+        if is_attempt:
+            text += f" {mark['attempt']}"
+        if labelled or is_attempt:
+            shapes.append(plots.rule(at, colour, width=1.2))
+        else:
+            shapes.append(plots.rule(at, colour, width=2, dash=None, height=0.08))
+        if labelled:
+            labels.setdefault(text, plots.label(at, text, colour))
+    return {"shapes": shapes, "annotations": list(labels.values())}

@@ -12,11 +12,14 @@ from typing import Any
 from asyncmon import Summary
 from asyncmon._summary.histogram import histogram
 from asyncmon._summary.summary import QUANTILES
-from asyncmon._text.tables import SECONDS
+from asyncmon._text.values import SECONDS
 
 Figure = dict[str, Any]
 
-BLUE, ORANGE, RED, GREY = "#2f6fde", "#e08a1e", "#d6403a", "#7d8799"
+BLUE = "#2f6fde"
+ORANGE = "#e08a1e"
+RED = "#d6403a"
+GREY = "#7d8799"
 COLOURS = (BLUE, ORANGE, "#2a9d6f", "#a455c9", "#d6569b", "#19a3b8", "#8f6b3a", "#9aa51f")
 SHADE = "rgba(47,111,222,0.22)"
 _BINS = 40
@@ -26,25 +29,48 @@ _WIDE = 30
 def distribution(summary: Summary, unit: str | None) -> Figure:
     edges, weights, logarithmic = histogram(summary, _BINS)
     # An outline, since bars have no true width on a logarithmic axis.
-    x = [edge for pair in itertools.pairwise(edges) for edge in pair]
-    y = [weight / summary.weight for weight in weights for _ in range(2)]
-    area = line("share", [x[0], *x, x[-1]], [0, *y, 0], BLUE)
+    corners = [edge for pair in itertools.pairwise(edges) for edge in pair]
+    shares = [weight / summary.weight for weight in weights for _ in range(2)]
+    area = line("share", [corners[0], *corners, corners[-1]], [0, *shares, 0], BLUE)
     area |= {"mode": "lines", "fill": "tozeroy", "fillcolor": SHADE}
-    across = log_axis(unit, edges[0], edges[-1]) if logarithmic else value_axis(unit)
-    shapes, annotations = [], []
+    shapes = []
+    annotations = []
     for name, side in (("p50", "right"), ("p99", "left")):
         at = summary.quantile(QUANTILES[name])
-        rule = {"type": "line", "line": {"color": ORANGE, "width": 1, "dash": "dot"}}
-        shapes.append(rule | {"x0": at, "x1": at, "y0": 0, "y1": 1, "yref": "paper"})
-        place = {"x": math.log10(at) if logarithmic else at, "y": 1, "yref": "paper"}
-        label = {"text": name, "showarrow": False, "font": {"color": ORANGE}}
-        annotations.append(place | label | {"xanchor": side, "yanchor": "bottom"})
+        shapes.append(rule(at, ORANGE, width=1))
+        if logarithmic:  # there plotly places a label by the exponent, unlike a shape
+            at = math.log10(at)
+        annotations.append(label(at, name, ORANGE) | {"xanchor": side})
+    across = log_axis(unit, edges[0], edges[-1]) if logarithmic else value_axis(unit)
     upward = {"tickformat": ".0%", "rangemode": "tozero"}
     return figure([area], across, upward, shapes=shapes, annotations=annotations)
 
 
-def line(name: str, x: Sequence[object], y: Sequence[float | None], colour: str) -> Figure:
-    return {"name": name, "x": x, "y": y, "line": {"color": colour, "width": 1.6}}
+def line(
+    name: str, x: Sequence[object], y: Sequence[float | None], colour: str, width: float = 1.6
+) -> Figure:
+    return {"name": name, "x": x, "y": y, "line": {"color": colour, "width": width}}
+
+
+def overload_markers(overloaded: Sequence[bool]) -> Figure:
+    """What gives a line a cross for each run that was overloaded, and a dot for the others."""
+    symbols = ["x" if is_overloaded else "circle" for is_overloaded in overloaded]
+    return {"mode": "lines+markers", "marker": {"size": 7, "symbol": symbols}}
+
+
+def rule(
+    at: object, colour: str, *, width: float, dash: str | None = "dot", height: float = 1
+) -> Figure:
+    """An upright line, from the bottom to this share of the figure's `height`."""
+    style = {"color": colour, "width": width, "dash": dash}
+    place = {"x0": at, "x1": at, "y0": 0, "y1": height, "yref": "paper"}
+    return {"type": "line", "line": style} | place
+
+
+def label(at: object, text: str, colour: str) -> Figure:
+    """Our own words, above the figure."""
+    place = {"x": at, "y": 1, "yref": "paper", "yanchor": "bottom"}
+    return {"text": text, "showarrow": False, "font": {"color": colour}} | place
 
 
 def axis(title: str) -> Figure:
@@ -60,24 +86,41 @@ def value_axis(unit: str | None) -> Figure:
 
 
 def log_axis(unit: str | None, low: float, high: float) -> Figure:
-    """Plotly's own ticks crowd such an axis, and drop the unit from most of them."""
+    """A logarithmic axis. Plotly's own ticks would crowd it, and most would lack the unit."""
     powers = range(math.floor(math.log10(low)), math.floor(math.log10(high)) + 1)
-    digits = (1, 2, 5) if high < low * 40 else (1, 3) if high < low * 400 else (1,)
-    ticks = [digit * 10.0**power for power in powers[:: len(powers) // 7 + 1] for digit in digits]
+    powers = powers[:: len(powers) // 7 + 1]
+    if high < low * 40:
+        digits = [1, 2, 5]
+    elif high < low * 400:
+        digits = [1, 3]
+    else:
+        digits = [1]
+    ticks = [digit * 10.0**power for power in powers for digit in digits]
     return value_axis(unit) | {"type": "log", "tickvals": ticks}
 
 
-def latency_axis(unit: str | None, summaries: Sequence[Summary]) -> Figure:
-    """Logarithmic for times, if one slow call would otherwise flatten all the rest."""
-    tails = [each.quantile(q) for each in summaries if each.weight for q in (0.01, 0.99)]
-    if unit in SECONDS and tails and max(tails) > _WIDE * min(tails) > 0:
-        return log_axis(unit, min(tails), max(tails))
-    return value_axis(unit)
+def is_wide(low: float, high: float) -> bool:
+    """Whether one slow call would flatten all the rest, unless the axis is logarithmic."""
+    return high > _WIDE * low > 0
+
+
+def latency_axis(summaries: Sequence[Summary]) -> Figure:
+    tails = []
+    for summary in summaries:
+        if summary.weight:
+            tails += [summary.quantile(0.01), summary.quantile(0.99)]
+    if tails and is_wide(min(tails), max(tails)):
+        return log_axis("s", min(tails), max(tails)) | {"rangemode": "tozero"}
+    return value_axis("s") | {"rangemode": "tozero"}
 
 
 def figure(traces: list[Figure], across: Figure, upward: Figure, **more: object) -> Figure:
-    common = {"gridcolor": "rgba(125,135,153,0.18)", "zeroline": False, "automargin": True}
-    common["ticklabelstandoff"] = 4
+    common = {
+        "gridcolor": "rgba(125,135,153,0.18)",
+        "zeroline": False,
+        "automargin": True,
+        "ticklabelstandoff": 4,
+    }
     layout = {
         "xaxis": common | across,
         "yaxis": common | upward,

@@ -1,19 +1,21 @@
 """Drawing on a terminal. All text passes through `plain`, so none of it is markup or a control."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console, Group, RenderableType
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
-from asyncmon._text.tables import Cell, Grid, Marked, printable, text_of
+from asyncmon._text.sections import Marked, Paragraph, Section, Sentence, TableCell, TextTable
+from asyncmon._text.values import printable
 
-_STYLES = {"good": "green", "bad": "bold red", "trend": "cyan"}
+_STYLES = {"good": "green", "bad": "bold red", "faint": "dim", "trend": "cyan", None: ""}
+_IN_ASCII = str.maketrans("▏▁▂▃▄▅▆▇█", "._.-=+*%#")
 _GAP = 2
 _ENOUGH_FOR_WORDS = 24
 
@@ -25,47 +27,88 @@ def new_console(*, stderr: bool = False) -> Console:
     return console
 
 
-def plain(cell: Cell, style: str = "") -> Text:
-    return Text(printable(text_of(cell)), _STYLES[cell.tone] if isinstance(cell, Marked) else style)
+def plain(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
 
 
-def warning(text: str) -> Text:
-    return plain(f"Warning: {text}", "yellow")
+def draw(sections: Iterable[Section], console: Console) -> Group:
+    return spaced(draw_each(sections, console))
 
 
-def paragraphs(parts: Sequence[RenderableType]) -> Group:
-    return Group(*[each for part in parts for each in ("", part)][1:])
+def draw_each(sections: Iterable[Section], console: Console) -> list[RenderableType]:
+    drawn: list[RenderableType] = []
+    for section in sections:
+        if section.is_empty:
+            continue
+        if isinstance(section, Paragraph):
+            drawn.append(Group(*map(_sentence, section.sentences)))
+        else:
+            drawn.append(_table(section, console))
+    return drawn
 
 
-def table(grid: Grid, width: int) -> Table:
-    names = [grid.title, *grid.columns[1:]]
-    cells = [[plain(cell) for cell in row] for row in grid.rows]
-    words = {0, *(index for index, name in enumerate(names) if name in grid.words)}
-    needs = {}
-    for index, name in enumerate(names):
-        widest = max([cell_len(name), *(row[index].cell_len for row in cells)])
-        needs[index] = _GAP + (min(widest, _ENOUGH_FOR_WORDS) if index in words else widest)
-    for name in grid.spare:
-        if sum(needs.values()) - _GAP > width and name in names:
-            del needs[names.index(name)]
+def spaced(parts: Iterable[RenderableType]) -> Group:
+    """The parts, with an empty line between each two."""
+    lines: list[RenderableType] = []
+    for part in parts:
+        lines += ["", part]
+    return Group(*lines[1:])
 
-    columns = [
-        Column(plain(names[index]), overflow="fold")
-        if index in words
-        else Column(plain(names[index]), justify="right", no_wrap=True)
-        for index in needs
-    ]
+
+def _sentence(sentence: Sentence) -> Text:
+    text = plain(str(sentence), _STYLES[sentence.tone])
+    if sentence.kind == "heading":
+        text.stylize("bold")
+    elif sentence.kind == "warning":
+        text.stylize("yellow")
+    elif sentence.kind == "finding":
+        text.stylize(_STYLES["bad"], 0, len(sentence.lead or ""))
+    return text
+
+
+def cell_text(cell: TableCell, console: Console) -> Text:
+    if not isinstance(cell, Marked):
+        return plain(cell)
+    text = cell.text
+    if cell.tone == "trend" and console.options.ascii_only:
+        text = text.translate(_IN_ASCII)
+    return plain(text, _STYLES[cell.tone])
+
+
+def _table(table: TextTable, console: Console) -> Table:
+    table = table.without(_crowded_out(table, console.width))
     drawn = Table(
-        *columns,
         box=box.SIMPLE_HEAD,
         border_style="dim",
         show_edge=False,
         pad_edge=False,
         padding=(0, 0, 0, _GAP - 1),
     )
-    for row in cells:
-        drawn.add_row(*(row[index] for index in needs))
+    for index, heading in enumerate(table.headings):
+        if table.holds_words(index):
+            drawn.add_column(plain(heading), overflow="fold")
+        else:
+            drawn.add_column(plain(heading), justify="right", no_wrap=True)
+    for row in table.rows:
+        drawn.add_row(*(cell_text(cell, console) for cell in row))
     return drawn
+
+
+def _crowded_out(table: TextTable, width: int) -> list[str]:
+    """The spare columns that have to go, for the rest to fit in `width`."""
+    needs = []
+    for index, cells in enumerate(zip(table.headings, *table.rows, strict=True)):
+        widest = max(cell_len(printable(str(cell))) for cell in cells)
+        if table.holds_words(index):
+            widest = min(widest, _ENOUGH_FOR_WORDS)
+        needs.append(widest + _GAP)
+    excess = sum(needs) - _GAP - width
+    dropped = []
+    for name in table.spare:
+        if excess > 0 and name in table.columns:
+            dropped.append(name)
+            excess -= needs[table.headings.index(name)]
+    return dropped
 
 
 @contextmanager
@@ -84,5 +127,8 @@ def progress_bar() -> Iterator[Progress]:
         redirect_stderr=False,
         disable=not console.is_terminal,
     )
-    with nullcontext() if bar.disable else bar:  # older rich ends a disabled bar with a newline
+    if bar.disable:  # older rich ends a disabled bar with a newline
         yield bar
+    else:
+        with bar:
+            yield bar

@@ -1,1 +1,1 @@
-"""`asyncmon report`: from files to lines, to one `Report`, to text, JSON or a page."""
+"""`asyncmon report`: its options, for runs and for saved benchmark results."""

@@ -1,29 +1,26 @@
 """The options of `asyncmon report`."""
 
 import enum
+import json
 import math
-import shlex
 import time
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from asyncmon.cli import _values
-from asyncmon.cli._errors import CommandError, check_writable
+from asyncmon.cli._errors import CommandError
+from asyncmon.cli._render.bench_page import check_page
 from asyncmon.cli._render.run_page import as_html
-from asyncmon.cli._render.run_terminal import as_text
-from asyncmon.cli._render.terminal import new_console, plain, progress_bar
-from asyncmon.cli._report.as_json import as_json
+from asyncmon.cli._render.terminal import draw, new_console, plain, progress_bar
 from asyncmon.cli._report.follow import follow
 from asyncmon.cli._report.saved import is_saved_result, report_results
 from asyncmon.runs import Run, RunReader
-from asyncmon.runs._report.tables import Plain
+from asyncmon.runs._report import several, views
+from asyncmon.runs._report.rows import Plain
 
 _REDRAW = 0.1
-_SHORT_ID = 8
-_MOST_LOGS = 8
 
 
 class By(enum.StrEnum):
@@ -55,7 +52,7 @@ def report(
         Option("--group-by", "-g", metavar="LABEL", help="A row for each value of it, or 'rank'."),
     ] = None,
     by: Annotated[By, Option(help="The axis of trends. Without steps, it is time.")] = By.step,
-    json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
     html: Annotated[
         Path | None, Option(metavar="FILE", help="Also write a self-contained page.")
     ] = None,
@@ -64,21 +61,19 @@ def report(
     ] = False,
 ) -> None:
     """Tell how a run ended, what is wrong with it, and where its time goes."""
-    if html and find_spec("plotly") is None:
-        raise CommandError("--html needs plotly: install asyncmon's 'html' extra")
-    check_writable(html, "--html")
+    check_page(html)
     if saved := [path for path in logs if is_saved_result(path)]:
         if len(saved) < len(logs):
             raise CommandError(f"{saved[0]} is a benchmark's result; report it without the logs")
         if any((match, since, until, steps, attempt, group_by, live)):
             raise CommandError(f"{saved[0]} is a benchmark's result; use only --json or --html")
-        report_results(saved, as_json=json, html=html)
+        report_results(saved, as_json=as_json, html=html)
         return
     since_ns = -math.inf if since is None else _values.moment_ns("--since", since)
     until_ns = math.inf if until is None else _values.moment_ns("--until", until)
     if since_ns > until_ns:
         raise CommandError(f"--since {since} is later than --until {until}; swap them")
-    keys = [key.strip() for each in group_by or () for key in each.split(",")]
+    keys = [key.strip() for option in group_by or () for key in option.split(",")]
     with RunReader(
         logs,
         match=match or (),
@@ -91,7 +86,8 @@ def report(
     ) as reader:
         try:
             if live:
-                names, screen = ", ".join(map(str, logs)), new_console(stderr=json)
+                names = ", ".join(map(str, logs))
+                screen = new_console(stderr=as_json)
                 follow(reader, lambda: _reports(reader.runs(), keys), names, screen)
             else:
                 _read_with_progress(reader)
@@ -101,12 +97,14 @@ def report(
 
     if html:
         html.write_text(as_html(_reports(runs, keys, charts=True)), encoding="utf-8")
-    if json:
-        print(as_json(_reports(runs, keys or None)))
+    if as_json:
+        print(json.dumps(several.as_one(_reports(runs, keys or None)), allow_nan=False))
         return
-    console, reports = new_console(), _reports(runs, keys)
-    console.print(as_text(reports, console))
-    if not any(each["count"] for each in reports) and any((match, since, until, steps)):
+    console = new_console()
+    reports = _reports(runs, keys)
+    console.print(draw(views.on_a_terminal(views.whole(reports)), console))
+    is_filtered = any((match, since, until, steps))
+    if is_filtered and not any(report["count"] for report in reports):
         console.print(plain("No event passes the filters."))
     if html:
         console.print(plain(f"Wrote {html}", "dim"))
@@ -114,41 +112,22 @@ def report(
 
 def _reports(runs: list[Run], keys: list[str] | None, charts: bool = False) -> list[Plain]:
     reports = [run.to_dict(group_by=keys, charts=charts) for run in runs]
-    names = [each["name"] for each in reports]
-    for each in reports:
-        if names.count(each["name"]) > 1:
-            each["name"] += f" ({_short_id(each['id'], runs)})"
-            each["warnings"].append(_whereabouts(each))
-    used = {
-        key for each in reports for row in each["stats"] + each["fields"] for key in row["labels"]
-    }
-    reports[0]["warnings"] += [
-        f"--group-by {key} splits nothing, as no stat has that label."
-        for key in keys or ()
-        if key not in used
-    ]
+    several.tell_apart(reports)
+    labels: set[str] = set()
+    for report in reports:
+        for row in report["stats"] + report["fields"]:
+            labels.update(row["labels"])
+    for key in keys or ():
+        if key not in labels:
+            warning = f"--group-by {key} splits nothing, as no stat has that label."
+            reports[0]["warnings"].append(warning)
     return reports
-
-
-def _short_id(run_id: str | None, runs: list[Run]) -> str:
-    if run_id is None:
-        return "no id"
-    short = run_id[:_SHORT_ID]
-    is_enough = sum((run.id or "").startswith(short) for run in runs) == 1
-    return short if is_enough else run_id
-
-
-def _whereabouts(report: Plain) -> str:
-    """Runs of one name may share a folder, and then only their logs tell them apart."""
-    logs = report["logs"]
-    more = " ... (--json lists all, under runs)" * (len(logs) > _MOST_LOGS)
-    named = shlex.join(logs[:_MOST_LOGS])
-    return f"{report['name']} is a run of its own. To see it alone: asyncmon report {named}{more}"
 
 
 def _read_with_progress(reader: RunReader) -> None:
     with progress_bar() as bar:
-        task, drawn = bar.add_task("Reading", total=1, detail=""), time.monotonic()
+        task = bar.add_task("Reading", total=1, detail="")
+        drawn = time.monotonic()
         for share in reader.read():
             if time.monotonic() > drawn + _REDRAW:
                 bar.update(task, completed=share, refresh=True)

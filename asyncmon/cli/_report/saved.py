@@ -1,17 +1,18 @@
 """`asyncmon report` for saved benchmark results."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rich.console import RenderableType
 
 from asyncmon.bench import load
+from asyncmon.bench._results import Result
 from asyncmon.bench._tables import overview
 from asyncmon.cli._errors import CommandError
-from asyncmon.cli._render.bench_page import check_page, write_page
+from asyncmon.cli._render.bench_page import write_page
 from asyncmon.cli._render.bench_terminal import as_text
-from asyncmon.cli._render.terminal import new_console, paragraphs, plain, table
+from asyncmon.cli._render.terminal import draw, new_console, plain, spaced
 
 
 def is_saved_result(path: str | Path) -> bool:
@@ -27,7 +28,6 @@ def is_saved_result(path: str | Path) -> bool:
 
 def report_results(paths: Sequence[Path], *, as_json: bool, html: Path | None) -> None:
     """Print the results, or with `html` draw them there."""
-    check_page(html)
     try:
         results = {str(path): load(path) for path in paths}
     except ValueError as error:
@@ -35,13 +35,20 @@ def report_results(paths: Sequence[Path], *, as_json: bool, html: Path | None) -
     if html:
         write_page(html, results)
     if as_json:
-        print(json.dumps({"results": [r.to_dict() for r in results.values()]}, allow_nan=False))
+        stored = [result.to_dict() for result in results.values()]
+        print(json.dumps({"results": stored}, allow_nan=False))
     elif not html:
-        console = new_console()
-        parts: list[RenderableType] = []
-        for name, result in results.items():
-            parts += [plain(name, "bold underline")] * (len(results) > 1)
-            parts.append(as_text(result, console))
-        if len(results) > 1:
-            parts.append(table(overview(results), console.width))
-        console.print(paragraphs(parts))
+        _print(results)
+
+
+def _print(results: Mapping[str, Result]) -> None:
+    console = new_console()
+    is_several = len(results) > 1
+    parts: list[RenderableType] = []
+    for name, result in results.items():
+        if is_several:
+            parts.append(plain(name, "bold underline"))
+        parts.append(as_text(result, console))
+    if is_several:
+        parts.append(draw([overview(results)], console))
+    console.print(spaced(parts))

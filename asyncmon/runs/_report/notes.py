@@ -1,32 +1,47 @@
-"""Sentences on attempts that replace others, and on steps that come more than once."""
+"""A run's warnings: sentences on what its figures lack, leave out or blend."""
 
 import math
 from collections.abc import Iterator, Sequence
 
+from asyncmon._log.format import typed
 from asyncmon._text.values import counted, listed
+from asyncmon.runs._diagnose.facts import last_attempt_of
 from asyncmon.runs._read.attempts import Trails, leaders_of
-from asyncmon.runs._read.contents import Contents
+from asyncmon.runs._read.contents import MOST_SERIES, Contents
+from asyncmon.runs._read.incidents import MOST
 from asyncmon.runs._read.series import PASS, LoggedSeries, Process, grouped, trails_of
 from asyncmon.runs._read.trail import MOST_PASSES
 
 _UNEVEN = 3  # times the usual distance between logged steps, which is no gap yet
 
 
+def warnings_of(contents: Contents) -> list[str]:
+    stats = contents.stats()
+    blended = [*_gone_back(stats), *_overlapping(stats)]
+    return [
+        *contents.notes,
+        *_begun_again(contents),
+        *_missing_steps(contents),
+        *_without_steps(contents),
+        *_missing_ranks(contents),
+        *_started_over(stats),
+        *blended[:1],
+        *_left_out(contents),
+    ]
+
+
 def standing(contents: Contents) -> list[Process]:
-    """Those whose attempts are not replaced wholly."""
-    return [p for p in contents.processes if p.cut is None or p.cut.wholly_by is None]
+    """The processes whose attempts are not replaced wholly."""
+    return [
+        process
+        for process in contents.processes
+        if process.cut is None or process.cut.wholly_by is None
+    ]
 
 
 def most_passes(stats: Sequence[LoggedSeries]) -> int:
-    return max((s.trail.earlier_passes + s.trail.restarts + 1 for s in stats), default=1)
-
-
-def on_attempts(contents: Contents) -> list[str]:
-    return [*_begun_again(contents), *_missing_steps(contents), *_without_steps(contents)]
-
-
-def on_repeated_steps(stats: Sequence[LoggedSeries]) -> list[str]:
-    return [*_started_over(stats), *[*_gone_back(stats), *_overlapping(stats)][:1]]
+    trails = [series.trail for series in stats]
+    return max((trail.earlier_passes + trail.restarts + 1 for trail in trails), default=1)
 
 
 def _begun_again(contents: Contents) -> Iterator[str]:
@@ -44,7 +59,7 @@ def _begun_again(contents: Contents) -> Iterator[str]:
 
 
 def _missing_steps(contents: Contents) -> Iterator[str]:
-    """Between the last window that stands of an attempt, and the step at which it is resumed."""
+    """The gap between an attempt's last window that stands, and the step where it is resumed."""
     trails = trails_of(contents.processes)
     killed = {process.attempt for process in contents.processes if process.end is None}
     for attempt, cut in sorted(contents.cuts.items()):
@@ -80,21 +95,35 @@ def _passed_over(contents: Contents, trails: dict[int, Trails], name: str) -> fl
 
 
 def _without_steps(contents: Contents) -> Iterator[str]:
-    """Nothing tells work that is done again from work that goes on."""
+    """Attempts that are added up, as nothing tells work done again from work that goes on."""
     processes = standing(contents)
     if len({process.attempt for process in processes}) < 2:
         return
-    having: dict[str, list[int]] = {}
+    attempts_with: dict[str, list[int]] = {}  # by the name of a stat
     for attempt, trails in sorted(trails_of(processes).items()):
-        if not any(trail.points for trail in trails.values()):
-            for name in (name for name, trail in trails.items() if not trail.is_event):
-                having.setdefault(name, []).append(attempt)
-    alike = sorted({n for attempts in having.values() if len(attempts) > 1 for n in attempts})
+        if any(trail.points for trail in trails.values()):
+            continue
+        for name, trail in trails.items():
+            if not trail.is_event:
+                attempts_with.setdefault(name, []).append(attempt)
+    sharing = [attempts for attempts in attempts_with.values() if len(attempts) > 1]
+    alike = sorted({attempt for attempts in sharing for attempt in attempts})
     if alike:
         yield (
             f"The figures add up {_attempts(alike)}, which have no steps to tell whether one "
             f"repeats another. --attempt {alike[-1]}, or attempt={alike[-1]} in load, shows one."
         )
+
+
+def _missing_ranks(contents: Contents) -> Iterator[str]:
+    if missing := sorted(contents.missing_ranks):
+        yield f"Merged stats lack some samples of these ranks: {listed(missing)}."
+    processes = last_attempt_of(contents.processes)
+    sizes = [typed(process.start or {}, "world_size", int) or 0 for process in processes]
+    world_size = max(sizes, default=0)
+    found = {process.rank for process in processes}
+    if None not in found and len(found) < world_size:
+        yield f"There are logs of only {len(found):,} of {counted(world_size, 'rank')}."
 
 
 def _started_over(stats: Sequence[LoggedSeries]) -> Iterator[str]:
@@ -115,23 +144,25 @@ def _started_over(stats: Sequence[LoggedSeries]) -> Iterator[str]:
 
 
 def _gone_back(stats: Sequence[LoggedSeries]) -> Iterator[str]:
-    """Within a process, nothing tells an abandoned step from one that is logged late."""
+    """Steps that go back in one process, where nothing tells an abandoned one from a late one."""
     for series in stats:
         if not series.went_back or series.pass_name is not None or not series.trail.is_followed:
             continue
-        advice = "Use asyncmon.track to count only the later"
-        if series.process.start is not None:
+        if series.process.start is None:
+            advice = "Use asyncmon.track to count only the later"
+        else:
             advice = "Enter track anew after a rollback to count only the later"
+        later, earlier = series.went_back
         yield (
-            f"In {series.process.log}, {series.name} goes back from step {series.went_back[0]:,} "
-            f"to {series.went_back[1]:,}, as after a resume, and repeated steps are blended. "
+            f"In {series.process.log}, {series.name} goes back from step {later:,} "
+            f"to {earlier:,}, as after a resume, and repeated steps are blended. "
             f"{advice}, or choose a part with --since."
         )
 
 
 def _overlapping(stats: Sequence[LoggedSeries]) -> Iterator[str]:
     untracked = [series for series in stats if series.process.start is None]
-    for alike in grouped(untracked, lambda s: (s.name, s.labels, s.rank, s.merged)).values():
+    for alike in grouped(untracked, _identity).values():
         first, *others = sorted(alike, key=lambda series: series.steps)
         if others and others[0].steps[0] < first.steps[1]:
             yield (
@@ -141,5 +172,19 @@ def _overlapping(stats: Sequence[LoggedSeries]) -> Iterator[str]:
             )
 
 
+def _identity(series: LoggedSeries) -> object:
+    return series.name, series.labels, series.rank, series.merged
+
+
+def _left_out(contents: Contents) -> Iterator[str]:
+    for kind, count in contents.left_out.items():
+        most = MOST_SERIES if kind == "series" else MOST
+        yield (
+            f"Only {most:,} {kind} are kept, which left out {counted(count, 'record')}. "
+            "Choose among them with --match."
+        )
+
+
 def _attempts(numbers: list[int]) -> str:
-    return f"attempt{'s' * (len(numbers) > 1)} {listed(numbers)}"
+    noun = "attempts" if len(numbers) > 1 else "attempt"
+    return f"{noun} {listed(numbers)}"

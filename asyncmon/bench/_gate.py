@@ -1,0 +1,15 @@
+"""When a comparison of two benchmarks fails a build, for `asyncmon compare --fail-over`."""
+
+from asyncmon.bench._results import Comparison
+
+
+def reason_to_fail(comparison: Comparison, limit: float) -> str | None:
+    """Why NEW fails, where it may be slower by the share `limit`. None if it passes.
+
+    Noise alone must not fail a build, so the slowdown has to be both large and certain.
+    """
+    if "more_errors" in comparison.warnings:
+        return "NEW fails more of its calls than OLD"
+    if comparison.verdict == "slower" and comparison.ratio > 1 + limit:
+        return f"NEW is over {limit * 100:g}% slower than OLD"
+    return None

@@ -1,0 +1,32 @@
+"""When a comparison of two runs fails a build, for `asyncmon compare --fail-over`."""
+
+from asyncmon.runs._compare import Comparison, training_status
+
+_BEYOND_NOISE = 0.1  # by which an uncertain slowdown may exceed the limit, and still pass
+_CUT_SHORT = {
+    "failed": "failed",
+    "unfinished": "was killed or is still running",
+    "terminated": "was terminated",
+    "cancelled": "was cancelled",
+}
+
+
+def reason_to_fail(comparison: Comparison, limit: float) -> str | None:
+    """Why NEW fails, where it may be slower by the share `limit`. None if it passes.
+
+    Ordinary noise must not fail a build. Nor may long pauses pass, by widening the interval.
+    """
+    if ending := _CUT_SHORT.get(training_status(comparison.new._facts)):
+        return f"NEW {ending}, so its speed proves nothing"
+    allowed = f"{limit * 100:g}%"
+    slowdown = comparison.ratio - 1
+    if comparison.verdict == "slower" and slowdown > limit:
+        if comparison.throughput:
+            return f"NEW's throughput fell: the same work takes over {allowed} longer than in OLD"
+        return f"NEW's steps are over {allowed} slower than OLD's"
+    if slowdown > limit + _BEYOND_NOISE:
+        return (
+            f"NEW took {slowdown:.0%} longer than OLD, far over {allowed}, though the steps are "
+            "too uneven to be sure that it would again; look for pauses, or run more steps"
+        )
+    return None

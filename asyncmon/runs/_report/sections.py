@@ -1,0 +1,234 @@
+"""The sections of a run's report, which the terminal and the page both draw.
+
+To add one, write a function that takes the reports and yields a table or a paragraph, and put it
+in `SECTIONS`, at the end of this file. There is a report for each run, as `Run.to_dict` gives it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import PurePath
+
+from asyncmon._events.names import BENCH_EVENTS, LOSS_EVENTS, RUN_END, RUN_START, WATCHDOG_EVENTS
+from asyncmon._summary.summary import QUANTILES
+from asyncmon._text.sections import (
+    Marked,
+    Paragraph,
+    Section,
+    Sentence,
+    TableCell,
+    TextTable,
+    as_warnings,
+)
+from asyncmon._text.values import NOTHING, counted, duration, format_value, local_time, setting
+from asyncmon.runs._report.rows import Plain
+from asyncmon.runs._report.series_table import alarm, series_table
+from asyncmon.runs._report.several import event_counts, gathered
+
+Reports = Sequence[Plain]
+Builder = Callable[[Reports], Iterable[Section]]
+
+_RESOURCES = ("process/", "gpu/")
+_TOLD_ELSEWHERE = {*BENCH_EVENTS, *WATCHDOG_EVENTS, *LOSS_EVENTS, RUN_START, RUN_END}
+_MOST_EVENTS = 10
+
+
+def opening(reports: Reports) -> Iterator[Paragraph]:
+    """For each run: how it ended, its findings, and what its figures lack."""
+    for report in reports:
+        yield Paragraph(_ending(report))
+        yield Paragraph(_findings(report))
+        yield Paragraph(as_warnings(report["warnings"]))
+
+
+def _ending(report: Plain) -> list[Sentence]:
+    if report["status"] == "unknown":  # a log without run events
+        return [Sentence(_extent(report), "heading", lead=report["name"])]
+    heading = Sentence(
+        report["ending"],
+        "heading",
+        lead=report["name"],
+        tone="good" if report["status"] == "ok" else "bad",
+    )
+    return [heading, Sentence(_extent(report))]
+
+
+def _extent(report: Plain) -> str:
+    facts = [counted(report["count"], "event")]
+    if report["first_ns"] is not None:
+        when = f"from {local_time(report['first_ns'])}"
+        if span_ns := report["last_ns"] - report["first_ns"]:
+            when += f" for {duration(span_ns / 1e9)}"
+        facts.append(when)
+    if report["first_step"] is not None:
+        facts.append(f"steps {report['first_step']:,} to {report['last_step']:,}")
+    ranks = {rank for row in report["stats"] for rank in row["ranks"]}
+    if ranks:
+        facts.append(counted(len(ranks), "rank"))
+    if report["abandoned"]:
+        facts.append(f"less {counted(report['abandoned'], 'replaced window')}")
+    return ", ".join(facts)
+
+
+def _findings(report: Plain) -> list[Sentence]:
+    findings = report["findings"]
+    could_have_some = report["status"] != "unknown" or report["breakdown"]
+    if could_have_some and not findings:
+        return [Sentence("No findings.", tone="good")]
+    return [Sentence(finding["message"], "finding", finding["code"]) for finding in findings]
+
+
+def timers(reports: Reports) -> Iterator[TextTable]:
+    """For each run, its tree of timers."""
+    for report in reports:
+        title = f"Time in {report['name']}" if len(reports) > 1 else "Time"
+        columns = ["total", "share", "self", "at once", "count"]
+        rows = [_timer_row(timing) for timing in report["breakdown"]]
+        yield TextTable(title, columns, rows, spare=["count"])
+
+
+def _timer_row(timing: Plain) -> list[str]:
+    *parents, name = timing["path"]
+    return [
+        "  " * len(parents) + name,
+        duration(timing["total"]),
+        NOTHING if timing["share"] is None else f"{timing['share']:.0%}",
+        duration(timing["self_time"]),
+        NOTHING if timing["concurrency"] is None else f"{timing['concurrency']:.1f}",
+        f"{timing['count']:,}",
+    ]
+
+
+def stats(reports: Reports) -> Iterator[TextTable]:
+    yield series_table("Stats", stat_rows(reports))
+
+
+def stat_rows(reports: Reports) -> list[Plain]:
+    return [row for row in gathered(reports, "stats") if not row["name"].startswith(_RESOURCES)]
+
+
+def resources(reports: Reports) -> Iterator[TextTable]:
+    yield series_table("Resources", resource_rows(reports))
+
+
+def resource_rows(reports: Reports) -> list[Plain]:
+    return [row for row in gathered(reports, "stats") if row["name"].startswith(_RESOURCES)]
+
+
+def fields(reports: Reports) -> Iterator[TextTable]:
+    yield series_table("Fields", field_rows(reports))
+
+
+def field_rows(reports: Reports) -> list[Plain]:
+    """The numbers in ordinary events, without those that are shown as the config."""
+    trimmed = []
+    for report in reports:
+        rows = [row for row in report["fields"] if row["name"] not in report["settings"]]
+        trimmed.append(report | {"fields": rows})
+    return gathered(trimmed, "fields")
+
+
+def config(reports: Reports) -> Iterator[TextTable]:
+    """One run's settings, or those in which several runs differ."""
+    if len(reports) == 1:
+        rows = [[key, value] for key, value in reports[0]["settings"].items()]
+        yield TextTable("Config", ["value"], rows, words=["value"])
+        return
+    rows = []
+    for key in dict.fromkeys(key for report in reports for key in report["settings"]):
+        values = [report["settings"].get(key, NOTHING) for report in reports]
+        if len(set(values)) > 1:
+            rows.append([key, *values])
+    names = [report["name"] for report in reports]
+    yield TextTable("Config differences", names, rows, words=names)
+
+
+def events(reports: Reports) -> Iterator[TextTable]:
+    """How often each event occurs, without those that have a table of their own."""
+    counts = event_counts(reports)
+    names = sorted(counts.keys() - _TOLD_ELSEWHERE, key=lambda name: (-counts[name], name))
+    rows = [[name, f"{counts[name]:,}"] for name in names]
+    yield TextTable("Events", ["count"], rows, most_rows=_MOST_EVENTS)
+
+
+def benchmarks(reports: Reports) -> Iterator[TextTable]:
+    times = ["mean", *QUANTILES]
+    rows = [
+        [
+            benchmark_title(run),
+            f"{run['latency']['count']:,}",
+            format_value(run["throughput"]),
+            *(duration(run["latency"][name]) for name in times),
+            _outcome(run),
+            ", ".join(run["warnings"]),
+        ]
+        for run in gathered(reports, "benchmarks")
+    ]
+    yield TextTable(
+        "Benchmarks",
+        ["calls", "calls/s", *times, "outcome", "warnings"],
+        rows,
+        words=["outcome", "warnings"],
+        spare=["p90", "mean", "warnings", "calls"],
+        is_newest_last=True,
+    )
+
+
+def benchmark_title(run: Plain) -> str:
+    if run["parameter"] is not None and run["value"] is not None:
+        return f"{run['name']} {setting(run['parameter'], run['value'])}"
+    load = {"callers": run["callers"], "rate": run["offered_rate"]}
+    settings = [setting(name, value) for name, value in load.items() if value]
+    return " ".join([run["name"], *settings])
+
+
+def _outcome(run: Plain) -> TableCell:
+    if run["status"] == "ok":
+        return Marked("overloaded", "bad") if run["overloaded"] else "ok"
+    if run["error"]:
+        return Marked(f"{run['status']}: {run['error']}", "bad")
+    return Marked(run["status"], "bad")
+
+
+def stalls(reports: Reports) -> Iterator[TextTable]:
+    rows = [_stall_row(stall) for stall in gathered(reports, "stalls")]
+    yield TextTable("Stalls", ["count", "not ended", "longest", "at"], rows, words=["at"])
+
+
+def _stall_row(stall: Plain) -> list[TableCell]:
+    longest = duration(stall["longest"])
+    if stall["unended"]:
+        longest = f"over {longest}"
+    place = NOTHING
+    if stall["file"]:
+        place = f"{PurePath(stall['file']).name}:{stall['line']}"
+    return [stall_title(stall), f"{stall['count']:,}", alarm(stall["unended"]), longest, place]
+
+
+def stall_title(stall: Plain) -> str:
+    name = "(event loop blocked)" if stall["timer"] is None else stall["timer"]
+    return _with_run(name, stall)
+
+
+def drops(reports: Reports) -> Iterator[TextTable]:
+    rows = [
+        [_with_run(drop["handler"], drop), alarm(drop["dropped"]), alarm(drop["failed"])]
+        for drop in gathered(reports, "drops")
+    ]
+    yield TextTable("Drops", ["dropped", "failed"], rows)
+
+
+def _with_run(title: str, row: Plain) -> str:
+    return f"{title} in {row['run']}" if "run" in row else title
+
+
+SECTIONS: list[Builder] = [
+    opening,
+    timers,
+    stats,
+    resources,
+    fields,
+    config,
+    events,
+    benchmarks,
+    stalls,
+    drops,
+]
