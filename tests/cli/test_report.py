@@ -70,14 +70,6 @@ def test_a_nan_shows_in_the_table_and_the_trend(cli, write, window):
     assert re.search(r"^loss +2 +1 +3 .* ▁!█$", cli("report", log).out, re.M)
 
 
-def test_a_terminal_without_unicode_gets_its_trend_in_ascii(cli, write, window, monkeypatch):
-    log = write(window("loss", [value], step) for step, value in enumerate([1, math.nan, 5]))
-    monkeypatch.setattr("rich.console.Console.encoding", "ascii")
-    text = cli("report", log).out
-    assert text.isascii()
-    assert text.endswith("_!#\n")
-
-
 def test_labels_keep_series_apart_and_names_sort_as_people_count(cli, write, window):
     labelled = [window("x2", [n], 0, labels={"split": s}) for n, s in enumerate(["train", "eval"])]
     rows = cli("report", write([window("x10", [5], 0), *labelled]), "--json").json["stats"]

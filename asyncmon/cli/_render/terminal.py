@@ -15,7 +15,7 @@ from asyncmon._text.sections import Marked, Paragraph, Section, Sentence, TableC
 from asyncmon._text.values import printable
 
 _STYLES = {"good": "green", "bad": "bold red", "faint": "dim", "trend": "cyan", None: ""}
-_IN_ASCII = str.maketrans("▏▁▂▃▄▅▆▇█", "._.-=+*%#")
+_IN_ASCII = str.maketrans("▏▁▂▃▄▅▆▇█", "._.-==+*#")
 _GAP = 2
 _ENOUGH_FOR_WORDS = 24
 
