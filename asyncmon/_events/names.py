@@ -2,6 +2,8 @@
 
 from typing import Final, Literal, get_args
 
+OWN_PREFIX = "asyncmon."  # of all but a window's event and a benchmark's
+
 STAT_EVENT = "torch.monitor.Stat"
 SPAN_EVENT = "asyncmon.span"
 STEP_EVENT = "asyncmon.step"

@@ -1,9 +1,7 @@
-"""A bus's totals as exporters need them: as increments, or as sums that never fall."""
+"""A bus's totals as increments, for exporters that send each sample once."""
 
-import math
 import os
 import weakref
-from collections.abc import Hashable
 
 from asyncmon._metrics.collecting import Tap
 from asyncmon._metrics.registry import Registry
@@ -56,20 +54,3 @@ class Increments:
                 info = SeriesInfo(name, (("handler", handler),))
                 found.append((info, Aggregate(repeated(1.0, count))))
         return found
-
-
-class RisingSums:
-    """Hides the falls that rounding causes, as samples are added up again in another order.
-
-    A server takes any fall for a restart, and would count the whole sum a second time.
-    """
-
-    def __init__(self) -> None:
-        self._last: dict[Hashable, float] = {}
-
-    def steady(self, key: Hashable, total: float) -> float:
-        last = self._last.get(key, total)
-        if total < last and math.isclose(total, last, rel_tol=1e-12):
-            return last
-        self._last[key] = total
-        return total

@@ -34,7 +34,6 @@ class Poll:
         self._is_failing = False
         self._has_warned = False
         self.is_active = True
-        greenlets.notice_host()
         _polls.add(self)
         self.request()
         _polling.start()

@@ -60,8 +60,8 @@ from typing import Any, TypeAlias
 from asyncmon._runtime.lifecycle import Layer, after_fork
 
 # A function, its argument, and how many handlers' calls in a row led to it.
-Entry: TypeAlias = tuple[Callable[[Any, "Queue"], object], Any, int]
-Queue: TypeAlias = deque[Entry]
+Delivery: TypeAlias = tuple[Callable[[Any, "Queue"], object], Any, int]
+Queue: TypeAlias = deque[Delivery]
 
 
 class Backlog:

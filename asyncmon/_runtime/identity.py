@@ -90,6 +90,26 @@ def allocation() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
+def allocation_step() -> str:
+    """Which launch within that job this is."""
+    return os.environ.get("SLURM_STEP_ID", "0")
+
+
+def agent() -> str | None:
+    """Which of torchrun's agents, one for each host, started this process."""
+    return os.environ.get("GROUP_RANK")
+
+
+def agents_restarts() -> str:
+    """How often that agent has started its ranks again. It may differ between agents."""
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+
+
+def has_local_rank() -> bool:
+    """Whether a launcher has given it a device of this host, with or without a rank."""
+    return "LOCAL_RANK" in os.environ
+
+
 def is_restart() -> bool:
     """Whether the launcher says that the job has run before."""
     return any(os.environ.get(name, "0") != "0" for name in _RESTART_VARIABLES)

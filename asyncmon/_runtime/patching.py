@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from types import ModuleType, TracebackType
+from types import ModuleType
 from typing import Any
 
-from asyncmon._runtime.frames import is_our_frame
+from asyncmon._runtime.frames import without_our_frames
 
 Function = Callable[..., Any]
 Undo = Callable[[], None]
@@ -46,15 +46,9 @@ def wrap(owner: Any, name: str, around: Function) -> Undo:
             try:
                 return around(original, *args, **kwargs)
             except BaseException as error:
-                error.__traceback__ = _without_our_frames(error.__traceback__)
+                error.__traceback__ = without_our_frames(error.__traceback__)
                 raise
 
         return wrapper
 
     return replace(owner, name, make_wrapper)
-
-
-def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
-    while traceback and is_our_frame(traceback.tb_frame):
-        traceback = traceback.tb_next
-    return traceback

@@ -309,7 +309,7 @@ def merge(parts: Sequence[Summary]) -> Summary:
     if len(parts) == 1:
         return parts[0]
     nonfinite = sum([part._nonfinite for part in parts])
-    parts = [part for part in parts if part._count]  # noqa: SLF001 (the property costs a call)
+    parts = [part for part in parts if part._count]  # the property costs a call
     if not parts:
         return of_nonfinite(nonfinite)
     _, counts, sums, lows, highs, lasts, m2s, weights, _, zeros, negatives, positives, wholes = zip(

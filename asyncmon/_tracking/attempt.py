@@ -161,7 +161,7 @@ class Applicant:
         if peer.has(experiment=self._experiment):
             is_other_jobs_rank = self._is_rank and peer.fields.get("job")
             return not is_other_jobs_rank
-        is_helper = not self._has_config or "LOCAL_RANK" in os.environ
+        is_helper = not self._has_config or identity.has_local_rank()
         return is_helper and identity.descends_from(peer.pid)
 
 

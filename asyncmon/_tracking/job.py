@@ -74,7 +74,7 @@ def groups_store() -> Store | None:
 def _launch_label() -> str:
     """Equal in the ranks of one launch, though they have no store."""
     if slurm_job := identity.allocation():
-        return f"{slurm_job}.{os.environ.get('SLURM_STEP_ID', 0)}"
+        return f"{slurm_job}.{identity.allocation_step()}"
     return f"{identity.host()}-{os.getppid()}"
 
 
@@ -104,8 +104,8 @@ def _keys_of_attempt(store: Store, rank: int, world_size: int | None, folder: Pa
     """
     from asyncmon._torch.launcher import with_prefix
 
-    agent = f"agent/{os.environ.get('GROUP_RANK')}"
-    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    agent = f"agent/{identity.agent()}"
+    restarts = identity.agents_restarts()
     number = 0
     while True:
         keys = with_prefix(store, f"asyncmon/track/{world_size}/{number}")

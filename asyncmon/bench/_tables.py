@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from asyncmon._text.sections import TextTable
-from asyncmon._text.values import format_value, memory
+from asyncmon._text.values import format_value
 from asyncmon.bench._results import (
     Capacity,
     Comparison,
@@ -15,8 +15,6 @@ from asyncmon.bench._results import (
 )
 from asyncmon.bench._runs_table import RunsRow, runs_table
 from asyncmon.bench._stats import ExecutionStats
-
-__all__ = ["Result", "memory"]  # which the command still imports from here
 
 Groups = dict[str, Sequence[ExecutionStats]]
 

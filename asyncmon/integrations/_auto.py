@@ -8,9 +8,9 @@ from typing import Any
 from asyncmon._bus import core_of
 from asyncmon._core import Core
 from asyncmon._runtime import patching
-from asyncmon._runtime.imports import Action, after_import
 from asyncmon._runtime.warn import warn
 from asyncmon._tracking.session import Session
+from asyncmon.integrations._imports import Action, after_import
 from asyncmon.remote._ranks.merge import before_merging
 
 _torch_hooks: Any = None  # once the script has imported torch

@@ -22,8 +22,9 @@ from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.finding import Finding
 from asyncmon.runs._diagnose.rules import diagnose
 from asyncmon.runs._read.contents import Contents
+from asyncmon.runs._read.groups import once_each
 from asyncmon.runs._read.reading import Reading
-from asyncmon.runs._read.series import PASS, LoggedSeries, once_each
+from asyncmon.runs._read.series import PASS, LoggedSeries
 from asyncmon.runs._read.trail import MOST_PASSES
 from asyncmon.runs._report import document, notes, views
 from asyncmon.runs._report.frame import frame_of, require_pandas

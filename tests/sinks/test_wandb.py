@@ -204,11 +204,10 @@ def test_a_second_window_at_one_step_overwrites_nothing(bus, events):
     assert run.rows == [{"a": 1, "b": 1, "step": 3}, {"a": 2, "b": 2, "step": 3}]
 
 
-def test_a_subclass_still_sees_each_event(bus):
+def test_a_subclass_can_choose_the_events(bus):
     class Filtered(WandbSink):
-        def __call__(self, event):
-            if event.stat == "kept":
-                super().__call__(event)
+        def handle_batch(self, events):
+            super().handle_batch([event for event in events if event.stat == "kept"])
 
     bus.configure(window_size="step")
     with bus.register_event_handler(Filtered(run := Run())):

@@ -214,7 +214,7 @@ async def test_on_this_loop(asyncmon_bench):
     result.stdout.fnmatch_lines(
         [
             "*= asyncmon benchmarks =*",
-            "*::test_async_model  sleep: * calls/s, p50 * ms, p99 * ms, 100 calls",
+            "*::test_async_model  sleep: * calls/s, p50 * *s, p99 * *s, 100 calls",
             "*::test_on_this_loop  model: *, 7 calls",
             "*::test_sync  sorted: *, 50 calls",
         ]

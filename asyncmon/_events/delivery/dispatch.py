@@ -13,7 +13,7 @@ from asyncmon._events.delivery.queued import MailboxTarget
 from asyncmon._events.delivery.routes import Route, Routes
 from asyncmon._events.delivery.target import CHAIN_TOO_LONG, MAX_CHAIN_DEPTH, Target
 from asyncmon._events.event import Event
-from asyncmon._runtime.backlog import Entry, Queue, local
+from asyncmon._runtime.backlog import Delivery, Queue, local
 
 Accept = Callable[[Event, Queue], None]
 
@@ -50,7 +50,7 @@ def dispatch_batch(routes: Routes, batch: Batch, queue: Queue) -> None:
     else:
         in_any_route = set(itertools.chain(*heard_by))
         hearing = tuple(filter(in_any_route.__contains__, routes.targets))
-    entries: list[Entry] = []
+    entries: list[Delivery] = []
     served: set[Target] = set()
     # A mailbox takes the batch whole. One that is registered after an inline handler takes each
     # event in turn, since that handler may change an event, or log another.

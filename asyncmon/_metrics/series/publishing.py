@@ -20,7 +20,7 @@ from asyncmon._metrics.series.info import Key
 from asyncmon._metrics.series.step_marks import StepMarks
 from asyncmon._metrics.series.window_batch import WindowBatch
 from asyncmon._runtime import clock, scheduler
-from asyncmon._runtime.backlog import Entry, Queue, local
+from asyncmon._runtime.backlog import Delivery, Queue, local
 from asyncmon._runtime.jobs import JobQueue
 from asyncmon._runtime.warn import warn_once
 
@@ -136,7 +136,7 @@ class Publisher:
         host = batch.select([index for index in range(len(batch)) if index not in on_device])
         depth = local.backlog.depth
         post = functools.partial(self._post, self._router.device_reader)
-        entries: list[Entry] = [
+        entries: list[Delivery] = [
             (post, [batch.select(sorted(on_device))], depth),
             (self._publish, _Publication(closing, host), depth),
         ]

@@ -1,7 +1,6 @@
 """The machine and the software that a run's numbers belong to."""
 
 import math
-import os
 import platform
 import sys
 from contextlib import suppress
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncmon._probes.resources.limits import cpu_limit
 from asyncmon.bench._callers.workload import torch_loaded
 
 MACHINE = ("cpu", "cores", "accelerator")
@@ -64,13 +64,7 @@ def _cpu() -> str:
 
 def _cores() -> int:
     """The cores that this process may use, which in a container is not all that it sees."""
-    cores = os.cpu_count() or 1
-    if affinity := getattr(os, "sched_getaffinity", None):
-        cores = len(affinity(0))
-    with suppress(OSError, ValueError):  # The quota is "max" when there is none.
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
+    return math.ceil(cpu_limit())
 
 
 @cache

@@ -8,8 +8,7 @@ from rich.progress import Progress
 
 from asyncmon import Bus, Event
 from asyncmon._events.names import BENCH_LATENCY, BENCH_START
-from asyncmon._text.tables import setting
-from asyncmon._text.values import counted, format_value
+from asyncmon._text.values import counted, format_value, setting
 from asyncmon.cli._render.terminal import progress_bar
 
 

@@ -8,10 +8,8 @@ from functools import partial
 from typing import NamedTuple
 
 from asyncmon import Summary
-from asyncmon._text.tables import setting
-from asyncmon._text.values import duration, format_value
+from asyncmon._text.values import duration, format_value, memory, setting
 from asyncmon.bench import Capacity, ExecutionStats, Repeats, Sweep
-from asyncmon.bench._tables import memory
 from asyncmon.cli import _values
 from asyncmon.cli._bench.loads import time_with_unit
 from asyncmon.cli._errors import CommandError

@@ -11,7 +11,7 @@ from asyncmon import Bus
 from asyncmon._events.secrets import mask
 from asyncmon.bench import ThroughputBenchmark
 from asyncmon.bench._callers.workload import Input
-from asyncmon.bench._tables import Result
+from asyncmon.bench._results import Result
 from asyncmon.cli._bench import inputs
 from asyncmon.cli._bench.failures import explained, require_torch
 from asyncmon.cli._bench.importing import find

@@ -11,7 +11,7 @@ import types
 from pathlib import Path
 from typing import Any
 
-from asyncmon._runtime.frames import is_our_frame
+from asyncmon._runtime.frames import without_our_frames
 
 # What `python -m` calls. The public `run_module` would put the old `__main__` back too early.
 _run_module_as_main = vars(runpy)["_run_module_as_main"]
@@ -59,9 +59,7 @@ class Script:
     def hide_own_frames(self, error: BaseException) -> None:
         """Have Python, which prints the error and chooses the exit status, leave our frames out."""
         hook = sys.excepthook
-        scripts_part = error.__traceback__
-        while scripts_part is not None and is_our_frame(scripts_part.tb_frame):
-            scripts_part = scripts_part.tb_next
+        scripts_part = without_our_frames(error.__traceback__)
 
         def print_error(kind: type[BaseException], value: BaseException, whole: Any) -> None:
             sys.excepthook = hook

@@ -227,4 +227,4 @@ def _decode(value: bytes) -> _Value | None:
 
 def _attempt() -> bytes:
     # It cannot be part of the keys: after a change of hosts, their agents' counts differ.
-    return os.fsencode("attempt " + os.environ.get("TORCHELASTIC_RESTART_COUNT", ""))
+    return os.fsencode("attempt " + identity.agents_restarts())

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from asyncmon._metrics.series.samples import Path, PathTotals
 from asyncmon.runs._diagnose.steps import by_writer
-from asyncmon.runs._read.series import LoggedSeries, local_first, seconds_spanned
+from asyncmon.runs._read.groups import local_first, seconds_spanned
+from asyncmon.runs._read.series import LoggedSeries
 
 _ROUNDING = 1e-9
 

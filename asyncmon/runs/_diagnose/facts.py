@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 from asyncmon.runs._diagnose.finding import Finding
 from asyncmon.runs._diagnose.steps import StepBins, steady_steps
 from asyncmon.runs._read.contents import Contents
-from asyncmon.runs._read.series import Process, training
+from asyncmon.runs._read.series import Process
+from asyncmon.runs._read.training import training
 
 
 class RunFacts:

@@ -8,7 +8,8 @@ from asyncmon._text.values import counted, listed
 from asyncmon.runs._diagnose.facts import Rule, RunFacts
 from asyncmon.runs._diagnose.finding import Finding
 from asyncmon.runs._diagnose.stalls import stall_finding
-from asyncmon.runs._read.series import LoggedSeries, grouped, local_first, size_of
+from asyncmon.runs._read.groups import grouped, local_first, size_of
+from asyncmon.runs._read.series import LoggedSeries
 
 # Older logs count these as errors. They end a loop or a program, and are no fault of the block.
 _NOT_ERRORS = (

@@ -10,7 +10,8 @@ from asyncmon._text.values import duration, format_value
 from asyncmon.runs._diagnose.facts import Rule, RunFacts
 from asyncmon.runs._diagnose.finding import Finding
 from asyncmon.runs._read.curve import COUNT, END, MIN, START, STEP, Curve, greatest, least
-from asyncmon.runs._read.series import LoggedSeries, Process, local_first
+from asyncmon.runs._read.groups import local_first
+from asyncmon.runs._read.series import LoggedSeries, Process
 
 _GAUGES = ("process/memory", "gpu/memory")
 _LEAST_SHARE = 0.05

@@ -25,7 +25,8 @@ from asyncmon.runs._diagnose.steps import (
     steady_steps,
 )
 from asyncmon.runs._read.curve import COUNT, MAX, STEP, SUM, greatest
-from asyncmon.runs._read.series import LoggedSeries, grouped
+from asyncmon.runs._read.groups import grouped
+from asyncmon.runs._read.series import LoggedSeries
 
 _INPUT_SHARE = 0.25
 _SLOWDOWN = 1.2

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from asyncmon._events.names import OWN_PREFIX
 from asyncmon._metrics.series.stat_names import is_training_step
 from asyncmon._summary.numbers import Floats
 from asyncmon.runs._read.curve import COUNT, END, ROWS, SELF_TIME, STEP, SUM, Axis, Curve
-from asyncmon.runs._read.series import LoggedSeries, grouped, local_first, training
+from asyncmon.runs._read.groups import grouped, local_first
+from asyncmon.runs._read.series import LoggedSeries
+from asyncmon.runs._read.training import training
 
 WORK_COUNTERS = ("train/tokens", "train/samples")
 SHORTEST_STEP = 1e-3  # below it, the clock and the interpreter make most of any difference
@@ -189,7 +192,7 @@ def by_writer(stats: Sequence[LoggedSeries]) -> list[list[LoggedSeries]]:
 
 
 def _is_programs(series: LoggedSeries) -> bool:
-    return not (series.is_resource or series.name.startswith("asyncmon."))
+    return not (series.is_resource or series.name.startswith(OWN_PREFIX))
 
 
 def _of_training(stats: Sequence[LoggedSeries]) -> list[LoggedSeries]:

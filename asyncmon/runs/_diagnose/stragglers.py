@@ -19,7 +19,8 @@ from asyncmon.runs._diagnose.facts import Rule, RunFacts
 from asyncmon.runs._diagnose.finding import Finding
 from asyncmon.runs._diagnose.steps import FEWEST_STEPS, SHORTEST_STEP, STANDARD_ERRORS, StepBins
 from asyncmon.runs._read.curve import COUNT, MAX, SELF_TIME, SQUARES, SUM, greatest
-from asyncmon.runs._read.series import LoggedSeries, grouped
+from asyncmon.runs._read.groups import grouped
+from asyncmon.runs._read.series import LoggedSeries
 
 _STEP_SHARE = 0.1  # that a rank must cost
 _SLOW_ACTOR = 1.5

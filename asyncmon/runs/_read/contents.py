@@ -9,6 +9,7 @@ from asyncmon._events.names import (
     BENCH_EVENTS,
     LOSS_EVENTS,
     MISSING_RANKS,
+    OWN_PREFIX,
     RUN_END,
     RUN_START,
     STAT_EVENT,
@@ -21,15 +22,9 @@ from asyncmon._metrics.series.stat_names import is_evaluation
 from asyncmon.runs._read.attempts import Cut, cuts_of
 from asyncmon.runs._read.incidents import MOST, Incidents, has_room
 from asyncmon.runs._read.selection import Selection
-from asyncmon.runs._read.series import (
-    RESOURCES,
-    LoggedField,
-    LoggedSeries,
-    Moment,
-    Process,
-    trails_of,
-)
+from asyncmon.runs._read.series import RESOURCES, LoggedField, LoggedSeries, Moment, Process
 from asyncmon.runs._read.trail import Trail
+from asyncmon.runs._read.training import trails_of
 
 MOST_SERIES = 50_000
 # What is replaced or not selected has trails too, and so have events.
@@ -41,7 +36,7 @@ _NOT_MEASURES = frozenset(
 )
 _NONFINITE = frozenset({"NaN", "Infinity", "-Infinity"})  # as `StructlogSink` spells them
 _MAX_DEPTH = 4
-_NOT_THE_PROGRAMS = (*RESOURCES, "asyncmon.")  # every attempt has these
+_NOT_THE_PROGRAMS = (*RESOURCES, OWN_PREFIX)  # every attempt has these
 _OF_NO_STEP = frozenset({RUN_START, RUN_END, *LOSS_EVENTS})
 
 
@@ -133,7 +128,7 @@ class Contents:
             time_ns = 0
         if step is not None and step.bit_length() >= 64:
             step = None
-        is_own = name.startswith("asyncmon.") or name in BENCH_EVENTS
+        is_own = name.startswith(OWN_PREFIX) or name in BENCH_EVENTS
 
         # What it says of its process counts, whatever is selected or replaced.
         process.last_event = (time_ns, step)

@@ -15,6 +15,7 @@ from asyncmon._events.names import (
     BENCH_START,
     BLOCKED_EVENT,
     LOSS_EVENTS,
+    OWN_PREFIX,
     WATCHDOG_EVENTS,
 )
 from asyncmon._log.format import typed
@@ -188,7 +189,7 @@ class Incidents:
         handler = str(event.data.get("handler"))
         if has_room(self.losses, handler, "handlers", self._left_out):
             counts = self.losses.setdefault(handler, Counter())
-            kind = event.name.removeprefix("asyncmon.")
+            kind = event.name.removeprefix(OWN_PREFIX)
             counts[kind] += typed(event.data, "count", int) or 0
 
 

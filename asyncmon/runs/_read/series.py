@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,11 +17,11 @@ from asyncmon._summary.numbers import Floats, pack
 from asyncmon._summary.summary import EMPTY, Summary, merge, of_arrays
 from asyncmon._text.values import SECONDS
 from asyncmon.runs._read import curve
-from asyncmon.runs._read.attempts import Cut, Trails, evaluations_among
+from asyncmon.runs._read.attempts import Cut
 from asyncmon.runs._read.curve import MOST_BINS, Axis, Curve, greatest, least
 from asyncmon.runs._read.pile import Columns, Pile
 from asyncmon.runs._read.timeline import Timeline
-from asyncmon.runs._read.trail import Trail, joined
+from asyncmon.runs._read.trail import Trail
 
 Moment = tuple[float, int, int]
 """An event's step or NaN, its time or 0, and its place among the events."""
@@ -67,29 +67,6 @@ class Process:
     """Those of its cut's leader, so far."""
     densest: Trail = field(default_factory=lambda: Trail(""))
     """The trail of its training that has the most points so far."""
-
-
-def trails_of(processes: Iterable[Process]) -> dict[int, Trails]:
-    """The trails of the program's own names, in each attempt."""
-    found: dict[int, dict[str, list[Trail]]] = {}
-    for process in processes:
-        by_name = found.setdefault(process.attempt, {})
-        for trail in process.trails.values():
-            if trail.is_followed:
-                by_name.setdefault(trail.name, []).append(trail)
-    attempts = {}
-    for attempt, by_name in found.items():
-        attempts[attempt] = {name: joined(trails) for name, trails in by_name.items()}
-    return attempts
-
-
-def training(processes: Sequence[Process]) -> list[Process]:
-    """The processes, without the attempts that only evaluated, unless all did."""
-    if len({process.attempt for process in processes}) < 2:
-        return list(processes)
-    evaluations = evaluations_among(trails_of(processes))
-    others = [process for process in processes if process.attempt not in evaluations]
-    return others or list(processes)
 
 
 class LoggedSeries:
@@ -396,53 +373,3 @@ def _table(columns: Columns, began_ns: int) -> Floats:
 
 
 # Choosing among series, and measuring several
-
-
-def seconds_spanned(group: Sequence[LoggedSeries]) -> float:
-    """From the start of their first window to the end of their last, in each attempt."""
-    total = 0.0
-    for of_attempt in grouped(group, lambda series: series.process.attempt).values():
-        starts = []
-        ends = []
-        for series in of_attempt:
-            for along_axis in series.curves.values():
-                table = along_axis.table
-                starts.append(least(table[curve.START]))
-                ends.append(greatest(table[curve.END]))
-                if series.kind == "timer":  # a long block began before the window that it ended in
-                    starts.append(least(table[curve.END] - table[curve.MAX] * 1e9))
-        total += max(greatest(ends) - least(starts), 0)
-    return total / 1e9
-
-
-def grouped(
-    group: Sequence[LoggedSeries], key: Callable[[LoggedSeries], Any]
-) -> dict[Any, list[LoggedSeries]]:
-    groups: dict[Any, list[LoggedSeries]] = {}
-    for series in group:
-        groups.setdefault(key(series), []).append(series)
-    return groups
-
-
-def once_each(group: Sequence[LoggedSeries]) -> list[LoggedSeries]:
-    """The ranks' own series or the merged ones that repeat them, whichever have more samples."""
-    chosen = []
-    for alike in grouped(group, lambda series: (series.name, series.labels)).values():
-        local = [series for series in alike if not series.merged]
-        merged = [series for series in alike if series.merged]
-        if not local or size_of(merged) > size_of(local):
-            chosen += merged
-        else:
-            chosen += local
-    return chosen
-
-
-def local_first(group: Sequence[LoggedSeries]) -> list[LoggedSeries]:
-    """The processes' own series, and the merged ones of names that have no other."""
-    local = {series.name for series in group if not series.merged}
-    return [series for series in group if not series.merged or series.name not in local]
-
-
-def size_of(group: Sequence[LoggedSeries]) -> int:
-    """How many samples they have, finite or not."""
-    return sum(series.summary.count + series.summary.nonfinite for series in group)

@@ -7,8 +7,8 @@ from typing import Any
 
 from asyncmon._log.text import simplify
 from asyncmon.runs._read.contents import Contents
+from asyncmon.runs._read.groups import grouped
 from asyncmon.runs._read.incidents import BenchmarkRun, Stall
-from asyncmon.runs._read.series import grouped
 from asyncmon.runs._report.config import config_text, flattened
 from asyncmon.runs._report.notes import standing
 from asyncmon.runs._report.rows import Plain, measures, series_rows

@@ -8,9 +8,11 @@ from asyncmon._text.values import counted, listed
 from asyncmon.runs._diagnose.facts import last_attempt_of
 from asyncmon.runs._read.attempts import Trails, leaders_of
 from asyncmon.runs._read.contents import MOST_SERIES, Contents
+from asyncmon.runs._read.groups import grouped
 from asyncmon.runs._read.incidents import MOST
-from asyncmon.runs._read.series import PASS, LoggedSeries, Process, grouped, trails_of
+from asyncmon.runs._read.series import PASS, LoggedSeries, Process
 from asyncmon.runs._read.trail import MOST_PASSES
+from asyncmon.runs._read.training import trails_of
 
 _UNEVEN = 3  # times the usual distance between logged steps, which is no gap yet
 

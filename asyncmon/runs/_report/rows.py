@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncmon._events.names import OWN_PREFIX
 from asyncmon._summary.summary import QUANTILES, Summary, merge
 from asyncmon._text.values import as_people_count
 from asyncmon.runs._read.curve import AT, COUNT, MOST_BINS, NONFINITE, SECONDS, SUM, Axis, Curve
-from asyncmon.runs._read.series import LoggedSeries, grouped, once_each, seconds_spanned
+from asyncmon.runs._read.groups import grouped, once_each, seconds_spanned
+from asyncmon.runs._read.series import LoggedSeries
 
 Plain = dict[str, Any]
 Group = Sequence[LoggedSeries]
@@ -70,7 +72,7 @@ def series_rows(
 
 
 def _users_first(key: _RowKey) -> tuple[bool, str]:
-    return key.name.startswith("asyncmon."), as_people_count(tuple(key))
+    return key.name.startswith(OWN_PREFIX), as_people_count(tuple(key))
 
 
 def _of_one_kind(group: Group, *, merged: bool) -> list[LoggedSeries]:

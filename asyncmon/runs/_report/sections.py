@@ -19,6 +19,7 @@ from asyncmon._text.sections import (
     as_warnings,
 )
 from asyncmon._text.values import NOTHING, counted, duration, format_value, local_time, setting
+from asyncmon.runs._read.series import RESOURCES
 from asyncmon.runs._report.rows import Plain
 from asyncmon.runs._report.series_table import alarm, series_table
 from asyncmon.runs._report.several import event_counts, gathered
@@ -26,7 +27,6 @@ from asyncmon.runs._report.several import event_counts, gathered
 Reports = Sequence[Plain]
 Builder = Callable[[Reports], Iterable[Section]]
 
-_RESOURCES = ("process/", "gpu/")
 _TOLD_ELSEWHERE = {*BENCH_EVENTS, *WATCHDOG_EVENTS, *LOSS_EVENTS, RUN_START, RUN_END}
 _MOST_EVENTS = 10
 
@@ -102,7 +102,7 @@ def stats(reports: Reports) -> Iterator[TextTable]:
 
 
 def stat_rows(reports: Reports) -> list[Plain]:
-    return [row for row in gathered(reports, "stats") if not row["name"].startswith(_RESOURCES)]
+    return [row for row in gathered(reports, "stats") if not row["name"].startswith(RESOURCES)]
 
 
 def resources(reports: Reports) -> Iterator[TextTable]:
@@ -110,7 +110,7 @@ def resources(reports: Reports) -> Iterator[TextTable]:
 
 
 def resource_rows(reports: Reports) -> list[Plain]:
-    return [row for row in gathered(reports, "stats") if row["name"].startswith(_RESOURCES)]
+    return [row for row in gathered(reports, "stats") if row["name"].startswith(RESOURCES)]
 
 
 def fields(reports: Reports) -> Iterator[TextTable]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from asyncmon._events.names import OWN_PREFIX
 from asyncmon._summary.summary import QUANTILES
 from asyncmon._text.sections import Paragraph, Section, Sentence, TextTable
 from asyncmon._text.values import counted
@@ -51,7 +52,7 @@ def printed(report: Plain) -> list[Section]:
 
 
 def _is_printed(row: Plain) -> bool:
-    return row["kind"] != "timer" and not row["name"].startswith("asyncmon.")
+    return row["kind"] != "timer" and not row["name"].startswith(OWN_PREFIX)
 
 
 def _with_fewer_findings(paragraph: Paragraph, most: int | None, remark: str = "") -> Paragraph:

@@ -48,16 +48,9 @@ class WandbSink:
         deliver_early_at_exit(self)
 
     def __call__(self, event: Event) -> None:
-        self._log([event])
+        self.handle_batch([event])
 
     def handle_batch(self, events: list[Event]) -> None:
-        if type(self).__call__ is WandbSink.__call__:
-            self._log(events)
-        else:  # a subclass that wants to see each event
-            for event in events:
-                self(event)
-
-    def _log(self, events: list[Event]) -> None:
         for step, row in self._rows(events):
             for name in row.keys() - self._defined:
                 self._run.define_metric(name, step_metric=self._step_metric)

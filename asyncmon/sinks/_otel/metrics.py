@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Literal
 from asyncmon._bus import Bus, core_of, resolve_bus
 from asyncmon._events.names import LOSS_EVENTS
 from asyncmon._log.text import encodable
-from asyncmon._metrics.increments import RisingSums
 from asyncmon._metrics.series.info import Key
 from asyncmon._metrics.series.labels import label_key
 from asyncmon._metrics.series.samples import Aggregate
@@ -18,6 +17,7 @@ from asyncmon._runtime.checks import brief, require
 from asyncmon._summary.summary import EMPTY, Summary
 from asyncmon._text.values import SECONDS
 from asyncmon.sinks._naming import Namespace
+from asyncmon.sinks._rising import RisingSums
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.metrics.export import Buckets, DataT, MetricProducer, ScopeMetrics

@@ -9,9 +9,8 @@ from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from asyncmon._bus import Bus, core_of, resolve_bus
-from asyncmon._events.names import LOSS_EVENTS
+from asyncmon._events.names import LOSS_EVENTS, OWN_PREFIX
 from asyncmon._log.text import encodable
-from asyncmon._metrics.increments import RisingSums
 from asyncmon._metrics.series.totals import Series
 from asyncmon._runtime.checks import StrPath, brief, check_name, require
 from asyncmon._summary.aggregation import Kind
@@ -20,6 +19,7 @@ from asyncmon.remote._shared_dir.sharing import share
 from asyncmon.sinks._naming import Namespace
 from asyncmon.sinks._prometheus.bounds import FOR_SECONDS, Bounds, BucketsOption, cumulative_counts
 from asyncmon.sinks._prometheus.openmetrics import MetricFamily, Sample, as_metrics
+from asyncmon.sinks._rising import RisingSums
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -230,7 +230,7 @@ def _claiming_order(series: Series) -> tuple[bool, str, bool]:
 
 
 def _how_lost(loss_event: str) -> str:
-    return loss_event.removeprefix("asyncmon.")
+    return loss_event.removeprefix(OWN_PREFIX)
 
 
 def _together(first: Series, second: Series) -> Series:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from asyncmon._text.values import duration
 from asyncmon.bench import ExecutionStats, ThroughputBenchmark
 
 
@@ -27,13 +28,13 @@ class BenchFixture:
         return self._note(model, await benchmark.abenchmark(**options))
 
     def _note(self, model: object, stats: ExecutionStats) -> ExecutionStats:
-        median_ms = stats.latency.quantile(0.5) * 1000
-        tail_ms = stats.latency.quantile(0.99) * 1000
+        median = duration(stats.latency.quantile(0.5))
+        tail = duration(stats.latency.quantile(0.99))
         function = getattr(model, "func", model)  # it may be a `partial`
         name = getattr(function, "__qualname__", stats.name).rpartition("<locals>.")[2]
         self._report(
             f"{name}: {stats.iters_per_second:,.1f} calls/s, "
-            f"p50 {median_ms:.3g} ms, p99 {tail_ms:.3g} ms, {stats.num_iters} calls"
+            f"p50 {median}, p99 {tail}, {stats.num_iters} calls"
         )
         return stats
 

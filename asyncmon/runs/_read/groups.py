@@ -1,0 +1,58 @@
+"""Choosing among a run's series, and measuring several together."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from asyncmon.runs._read import curve
+from asyncmon.runs._read.curve import greatest, least
+from asyncmon.runs._read.series import LoggedSeries
+
+
+def seconds_spanned(group: Sequence[LoggedSeries]) -> float:
+    """From the start of their first window to the end of their last, in each attempt."""
+    total = 0.0
+    for of_attempt in grouped(group, lambda series: series.process.attempt).values():
+        starts = []
+        ends = []
+        for series in of_attempt:
+            for along_axis in series.curves.values():
+                table = along_axis.table
+                starts.append(least(table[curve.START]))
+                ends.append(greatest(table[curve.END]))
+                if series.kind == "timer":  # a long block began before the window that it ended in
+                    starts.append(least(table[curve.END] - table[curve.MAX] * 1e9))
+        total += max(greatest(ends) - least(starts), 0)
+    return total / 1e9
+
+
+def grouped(
+    group: Sequence[LoggedSeries], key: Callable[[LoggedSeries], Any]
+) -> dict[Any, list[LoggedSeries]]:
+    groups: dict[Any, list[LoggedSeries]] = {}
+    for series in group:
+        groups.setdefault(key(series), []).append(series)
+    return groups
+
+
+def once_each(group: Sequence[LoggedSeries]) -> list[LoggedSeries]:
+    """The ranks' own series or the merged ones that repeat them, whichever have more samples."""
+    chosen = []
+    for alike in grouped(group, lambda series: (series.name, series.labels)).values():
+        local = [series for series in alike if not series.merged]
+        merged = [series for series in alike if series.merged]
+        if not local or size_of(merged) > size_of(local):
+            chosen += merged
+        else:
+            chosen += local
+    return chosen
+
+
+def local_first(group: Sequence[LoggedSeries]) -> list[LoggedSeries]:
+    """The processes' own series, and the merged ones of names that have no other."""
+    local = {series.name for series in group if not series.merged}
+    return [series for series in group if not series.merged or series.name not in local]
+
+
+def size_of(group: Sequence[LoggedSeries]) -> int:
+    """How many samples they have, finite or not."""
+    return sum(series.summary.count + series.summary.nonfinite for series in group)
