@@ -43,6 +43,8 @@ from asyncmon._summary.aggregation import Aggregation, check_aggregations
 
 Items = TypeVar("Items")
 
+_unchecked_event = Event._unchecked  # `emit` would spend 3% of its time on looking it up
+
 _SUM: Any = DefaultText("sum")  # unlike a "sum" that is passed, it gives way to an earlier rule
 
 
@@ -94,7 +96,7 @@ class Bus:
             backlog = local.backlog
             if not (backlog.busy or router.is_secret or len(data) > MAX_FIELDS):
                 origin = copy_context() or None  # an empty one is only work for the collector
-                event = Event._unchecked(
+                event = _unchecked_event(
                     name, data, clock.wall.time_ns(), router.steps.latest, origin
                 )
                 try:  # before the flag is set: see `_runtime/backlog.py` on Ctrl-C

@@ -19,11 +19,11 @@ def is_training_step(name: str) -> bool:
 
 def _has_word(words: str) -> Callable[[str], bool]:
     """`words` is a pattern of singulars, with a space between two that follow each other."""
-    pattern = re.compile(rf"\b({words})(s|es)?\b")
+    pattern = rf"\b({words})(s|es)?\b"  # compiled at its first use, as most programs need none
 
     @functools.lru_cache(maxsize=1024)
     def has_word(name: str) -> bool:
-        return pattern.search(" ".join(_WORD.findall(name)).lower()) is not None
+        return re.search(pattern, " ".join(_WORD.findall(name)).lower()) is not None
 
     return has_word
 
