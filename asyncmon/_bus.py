@@ -61,7 +61,6 @@ class Bus:
 
     def __setstate__(self, stats: registry.Registry) -> None:
         self._registry = stats
-        self._core = Core.of(stats)  # which lasts as long as a bus holds it
         self._router = stats.router
         self._windows = stats.windows
         self._cells = stats.known_cells

@@ -5,7 +5,6 @@ to know their rules, and `lint-imports` keeps features from importing them.
 """
 
 import functools
-import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextvars import Context
@@ -37,8 +36,6 @@ from asyncmon._runtime import scheduler
 from asyncmon._runtime.backlog import local
 from asyncmon._runtime.clock import Deadline
 
-_cores: weakref.WeakValueDictionary[bytes, "Core"] = weakref.WeakValueDictionary()
-
 
 class Core:
     """One for each bus, so it can be a key. Every method is safe on any thread."""
@@ -54,7 +51,8 @@ class Core:
 
     @staticmethod
     def of(registry: Registry) -> "Core":
-        return _cores.get(registry.token) or _cores.setdefault(registry.token, Core(registry))
+        """The registry keeps it, so it lasts as long as the bus or any handle of its series."""
+        return registry.companion(Core)
 
     # Logging the library's own events
 

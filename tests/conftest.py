@@ -33,6 +33,8 @@ def bus():
     yield private
     for target in private._router.routes.targets:  # or they would linger until exit
         unregister(private._router, target)
+    # Or the collector would close its windows in a later test, when their device is gone.
+    private._windows.forget_samples()
 
 
 @pytest.fixture

@@ -25,7 +25,9 @@ PROTOCOLS = {"__call__", "__enter__", "__aenter__", "__aiter__", "__getitem__"}
 def signature_of(function):
     """Without annotations, whose text differs between Python versions."""
     parameters = inspect.signature(function).parameters.values()
-    public = [each for each in parameters if each.name != "self" and each.name[0] != "_"]
+    fields = getattr(function, "__struct_fields__", ())
+    hidden = {"self", *(field for field in fields if field.startswith("_"))}
+    public = [each for each in parameters if each.name not in hidden]
     bare = [each.replace(annotation=each.empty) for each in public]
     return str(inspect.Signature(bare))
 

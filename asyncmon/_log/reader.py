@@ -124,7 +124,7 @@ def _record_of(line: bytes) -> Record | None:
     except (msgspec.MsgspecError, ValueError, RecursionError):
         pass
     try:
-        text = line.decode("utf-8-sig").strip(" \t\r\n")
+        text = line.decode().strip(" \t\r\n\ufeff")  # joined files have a BOM each
     except UnicodeDecodeError as error:
         raise _NotJsonError(f"it is not UTF-8 text, at byte {error.start + 1}") from None
     if not text:

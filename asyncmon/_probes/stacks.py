@@ -14,7 +14,9 @@ from asyncmon._runtime.frames import module_of
 
 MAX_FRAMES = 100
 
-_MACHINERY = {"anyio", "asyncio", "asyncmon", "outcome", "selectors", "trio", "uvloop"}
+_MACHINERY = {"anyio", "asyncio", "asyncmon", "trio", "uvloop"}
+_COMMON_NAMES = {"outcome", "selectors"}  # machinery too, but a user's file may be called so
+_GENERATED = ("<string>", "<attrs generated", "<eval_with_key>")  # the last is torch.fx's
 _STANDARD = sysconfig.get_path("stdlib") + os.sep, "<frozen "
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}  # a process may use several of them
 
@@ -60,14 +62,17 @@ class Line(NamedTuple):
     @property
     def is_machinery(self) -> bool:
         """Whether it is an event loop's or asyncmon's."""
-        return self.module.partition(".")[0] in _MACHINERY
+        package = self.module.partition(".")[0]
+        if package in _COMMON_NAMES:
+            return self.is_installed
+        return package in _MACHINERY
 
     @property
     def is_generated(self) -> bool:
         """Whether it has no file, as a dataclass's `__init__`, and is no program that was typed."""
-        if not self.file.startswith("<"):
+        if not self.file.startswith(_GENERATED):
             return False
-        script = getattr(sys.modules.get("__main__"), "__file__", "<typed>")
+        script = getattr(sys.modules.get("__main__"), "__file__", None) or "<typed>"
         was_typed = self.module == "__main__" and script.startswith("<")
         return not was_typed
 

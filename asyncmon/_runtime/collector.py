@@ -17,17 +17,22 @@ from threading import get_native_id  # gevent replaces `get_ident` with Python c
 Action = Callable[[], object]
 
 
+class _Phases:
+    """The collector calls `getattr(phases, phase, info)`, where the phase is "start" or "stop"."""
+
+    start = property(operator.methodcaller("on_start"))
+    stop = property(operator.methodcaller("on_stop"))
+
+    def __init__(self, on_start: Action, on_stop: Action) -> None:
+        self.on_start = on_start
+        self.on_stop = on_stop
+
+
 class CollectorHook:
     """Runs an action when a collection starts, and another when it stops. Both must be C code."""
 
-    # The collector calls `getattr(self, phase, info)`, where the phase is "start" or "stop".
-    start = property(operator.methodcaller("_on_start"))
-    stop = property(operator.methodcaller("_on_stop"))
-
     def __init__(self, on_start: Action, on_stop: Action) -> None:
-        self._on_start = on_start
-        self._on_stop = on_stop
-        self.callback = functools.partial(getattr, self)
+        self.callback = functools.partial(getattr, _Phases(on_start, on_stop))
 
     def install(self) -> None:
         gc.callbacks.append(self.callback)

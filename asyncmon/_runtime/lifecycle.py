@@ -1,11 +1,14 @@
 """Exit and fork, for ordinary processes and for `multiprocessing` children."""
 
 import atexit
-import contextlib
+import bisect
 import enum
 import multiprocessing.util
 import os
+import sys
 from collections.abc import Callable
+from operator import attrgetter
+from typing import NamedTuple
 
 from asyncmon._runtime import identity
 from asyncmon._runtime.clock import Deadline
@@ -25,7 +28,7 @@ class Phase(enum.Enum):
     WARNINGS = enum.auto()  # what the logger did not get goes to stderr
 
 
-class Layer(enum.Enum):
+class Layer(enum.IntEnum):
     """The order in which a forked child resets itself."""
 
     RUNTIME = enum.auto()  # who it is, and its locks, threads and alarms
@@ -34,7 +37,13 @@ class Layer(enum.Enum):
     FEATURES = enum.auto()  # all that is built on a bus, which may use that bus again
 
 
-_fork_hooks: dict[Layer, list[Callable[[], object]]] = {layer: [] for layer in Layer}
+class _ForkHook(NamedTuple):
+    layer: Layer
+    call: Callable[[], object]
+
+
+_fork_hooks: list[_ForkHook] = []  # by layer, and within one as they came
+_unrun_fork_hooks: list[_ForkHook] = []  # the same, but for the moments in which a child resets
 _exit_hooks: dict[Phase, list[Callable[[Deadline], None]]] = {phase: [] for phase in Phase}
 _done: set[tuple[Phase, int]] = set()  # the exit hooks that have run, by phase and index
 exited = False  # the shutdown is over
@@ -53,7 +62,8 @@ def ahead_of_exit_hooks(hook: Callable[[], None]) -> None:
 
 def after_fork(layer: Layer, hook: Callable[[], object]) -> None:
     """Call `hook` in a forked child, once the layers below have forgotten the parent."""
-    _fork_hooks[layer].append(hook)
+    for hooks in (_fork_hooks, _unrun_fork_hooks):
+        bisect.insort(hooks, _ForkHook(layer, hook), key=attrgetter("layer"))
 
 
 def around_fork(before: Callable[[], object], after_in_parent: Callable[[], object]) -> None:
@@ -92,10 +102,15 @@ def _run_hooks(deadline: Deadline, errors: list[Exception]) -> None:
 
 
 def _reset_child() -> None:
-    hooks = [hook for layer in Layer for hook in _fork_hooks[layer]]
-    with contextlib.ExitStack() as pending:  # so a hook that fails keeps no other from running
-        for hook in reversed(hooks):
-            pending.callback(hook)
+    while _unrun_fork_hooks:
+        try:
+            _unrun_fork_hooks.pop(0).call()
+        except BaseException:  # which must keep no other hook from running
+            sys.excepthook(*sys.exc_info())
+
+
+def _prepare_next_fork() -> None:
+    _unrun_fork_hooks[:] = _fork_hooks
 
 
 def _exit_with_child(exit_hook: Callable[[], None]) -> None:
@@ -106,7 +121,9 @@ def _exit_with_child(exit_hook: Callable[[], None]) -> None:
 
 after_fork(Layer.RUNTIME, identity.after_fork)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_child)
+    # Each twice, as Ctrl-C can end one anywhere. The second then goes on from there.
+    for _step in (_reset_child, _reset_child, _prepare_next_fork, _prepare_next_fork):
+        os.register_at_fork(after_in_child=_step)
 atexit.register(shut_down)
 atexit.register(shut_down)  # Ctrl-C can land before the first line of the one that runs first
 multiprocessing.util.register_after_fork(shut_down, _exit_with_child)

@@ -25,8 +25,9 @@ class Periodic:
         self._next_in = next_in
         self._follows_clock = follows_clock
         self._alarm: scheduler.Alarm | None = None
+        self._next_due_ns = 0
         self.due_ns = 0
-        """When the latest call was due. The thread may have been late."""
+        """When the latest call was due, by the library's clock. The thread may have been late."""
 
     def start(self) -> None:
         """It does nothing if a call is coming already."""
@@ -39,9 +40,9 @@ class Periodic:
         seconds = self._next_in()
         if seconds is None:
             return
+        self._next_due_ns = clock.now_ns() + round(seconds * 1e9)
         if self._follows_clock:
-            moment = clock.now_ns() + round(seconds * 1e9)
-            self._alarm = scheduler.call_at(moment, self._call)
+            self._alarm = scheduler.call_at(self._next_due_ns, self._call)
         else:
             self._alarm = scheduler.call_later(seconds, self._call)
 
@@ -51,7 +52,6 @@ class Periodic:
             self._alarm.cancel()
 
     def _call(self) -> None:
-        # A short alarm can ring before `restart` has stored it.
-        self.due_ns = clock.now_ns() if self._alarm is None else self._alarm.moment
+        self.due_ns = self._next_due_ns
         self.restart()
         self._work()

@@ -325,5 +325,5 @@ def _in_child() -> None:
 
 
 lifecycle.around_fork(_before_fork, _restore_mask)
-# Late, as it lets in the signals that were held back during the fork.
+# Once the core is reset, as it lets in the signals that were held back during the fork.
 lifecycle.after_fork(lifecycle.Layer.FEATURES, _in_child)

@@ -141,10 +141,7 @@ def is_mostly_drain(stats: ExecutionStats) -> bool:
 
 
 def _torchs_lines(stats: ExecutionStats) -> str:
-    """The four lines that torch prints, to the letter, for the scripts that parse them.
-
-    This is the only place where a duration is not spelled by `_text.values`.
-    """
+    """The four lines that torch prints, to the letter, for the scripts that parse them."""
 
     def spelled(seconds: float) -> str:
         if math.isnan(seconds):

@@ -22,6 +22,7 @@ FORMS = {
     "joined files with boms": lambda text: b"".join(
         line.encode("utf-8-sig") for line in text.splitlines(keepends=True)
     ),
+    "joined to a file that is only a bom": lambda text: ("\ufeff" + text).encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank lines": lambda text: text.replace("\n", "\n\n").encode(),

@@ -51,3 +51,15 @@ def test_code_without_a_file_is_judged_by_its_module_whatever_came_before(monkey
     monkeypatch.setitem(sys.modules, "__main__", types.ModuleType("__main__"))  # as if typed
     files = [origin_in(module)[0] for module in ("generated", "__main__", "generated")]
     assert files == [__file__, "<string>", __file__]
+
+
+@pytest.mark.parametrize(
+    ("file", "module"), [("<python-input-1>", "__main__"), ("/app/outcome.py", "outcome")]
+)
+def test_a_prompts_line_and_a_file_that_is_named_like_a_library_are_the_users(file, module):
+    assert stacks.Line(file, 1, "work", module).is_users
+
+
+def test_a_main_module_whose_file_is_none_counts_as_typed(monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", None, raising=False)
+    assert stacks.Line("<string>", 1, "work", "__main__").is_users

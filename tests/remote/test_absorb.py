@@ -297,3 +297,18 @@ def test_pickling_an_outbox_is_explained(bus):
 def test_a_frame_that_no_outbox_made_is_refused(bus):
     with pytest.raises(ValueError, match="a frame of another kind"):
         absorb(encode(totals_frame(bus._registry)), bus=bus)
+
+
+def test_a_bus_that_only_a_counter_keeps_alive_still_knows_its_frames():
+    actor = asyncmon.Bus()
+    with Outbox(bus=actor) as outbox:
+        actor.counter("items").inc(7)
+        frame = outbox.take()
+    bus = asyncmon.Bus()
+    counter = bus.counter("items")
+    absorb(frame, bus=bus)
+    pickled = pickle.dumps(bus)
+    del bus
+    gc.collect()
+    absorb(frame, bus=pickle.loads(pickled))
+    assert counter.value == 7

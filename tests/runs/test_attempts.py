@@ -9,7 +9,9 @@ import pytest
 import asyncmon as mon
 from asyncmon import runs
 from asyncmon._log.reader import parse_lines
+from asyncmon._log.windows import WindowLine
 from asyncmon.runs._read import reading
+from asyncmon.runs._read.trail import Trail
 from asyncmon.sinks import JsonlSink, read_events
 from asyncmon.testing import manual_clock
 from tests.runs.planted import DATA, STEP, Job, end, event, start, timer, window, write
@@ -480,3 +482,9 @@ def test_a_rollback_within_a_process_is_told_of(tmp_path):
         go([*range(100), *range(50, 60)])
     [line] = runs.load(tmp_path).warnings
     assert "goes back from step 99 to 50" in line
+
+
+def test_a_window_that_ends_before_the_first_step_gives_no_second_step():
+    trail = Trail("loss", first=3)
+    trail.follow(WindowLine(1, "window", 0, "loss", 0, first_step=6, restarts=1), 2)
+    assert trail.second == math.inf

@@ -3,6 +3,7 @@
 import gzip
 import json
 import math
+import re
 import shutil
 import sys
 import tracemalloc
@@ -449,3 +450,8 @@ def test_a_real_job_that_is_killed_and_resumed(run_python, tmp_path):
     run = runs.load(tmp_path / "run")
     assert (run.status, run.attempts, run.summary("loss").sum) == ("ok", 2, 10 * 100 + 20)
     assert [each.self_time for each in run.breakdown()] == pytest.approx([3, 9])
+
+
+def test_printing_keeps_the_numbers_of_a_config_event(tmp_path):
+    log = write(tmp_path / "log.jsonl", [event("config", lr=0.125), event("tick", 1, loss=2.0)])
+    assert re.search(r"config\.lr .* 0\.125", str(runs.load(log)))

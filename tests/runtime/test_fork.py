@@ -108,3 +108,21 @@ def test_a_child_resets_its_layers_from_the_bottom_up_though_one_hook_fails(run_
     """)
     assert done.stdout.split() == ["RUNTIME", "EVENTS", "METRICS", "FEATURES"]
     assert "ZeroDivisionError" in done.stderr
+
+
+def test_ctrl_c_as_a_child_begins_to_reset_costs_it_no_hook(run_python):
+    done = run_python("""
+        import _thread, multiprocessing.util, os, random, logging
+        os.register_at_fork(after_in_child=_thread.interrupt_main)  # just ahead of ours
+        from asyncmon._runtime.lifecycle import Layer, after_fork
+
+        after_fork(Layer.FEATURES, lambda: print("reset", flush=True))
+        if os.fork() == 0:
+            if os.fork() == 0:
+                os._exit(0)
+            os.wait()
+            os._exit(0)
+        os.wait()
+    """)
+    assert "_reset_child" in done.stderr
+    assert done.stdout.split() == ["reset", "reset"]

@@ -215,9 +215,8 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
         return sample if isinstance(sample, TimedBlock) else TimedBlock(sample)
 
     def _need_extras(self) -> _TimerExtras:
-        extras = (
-            _TimerExtras()
-        )  # made first, so that no other thread gets in between the next two lines
+        # Made first, so that no other thread gets in between the check and the store.
+        extras = _TimerExtras()
         if self._extras is None:
             self._extras = extras
         return self._extras

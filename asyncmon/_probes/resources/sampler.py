@@ -75,7 +75,6 @@ class ResourceSampler:
             self._window = interval * _READINGS_PER_WINDOW
         self._intervals[watcher] = interval
         self._read()
-        self._readings.restart()
 
     def _remove(self, watcher: object) -> None:
         is_last = list(self._intervals) == [watcher]
@@ -109,6 +108,7 @@ class ResourceSampler:
                 if self._gc_counter is None:
                     self._gc_counter = self._family(_GC_TIME).cell(())
                 self._gc_counter.add(self._gc_time.take())
+        self._readings.restart()  # from its end, so that slow readings do not run back to back
 
     def _take_values(self) -> dict[Key, float]:
         values: dict[Key, float] = {}

@@ -12,6 +12,7 @@ from asyncmon._text.values import duration
 from asyncmon.bench._config import as_data, has_arrivals
 from asyncmon.bench._engine.environment import MACHINE
 from asyncmon.bench._results import Comparison, Repeats
+from asyncmon.bench._runs_table import pooled
 from asyncmon.bench._stats import ExecutionStats
 
 _STREAM_TIMES = ("ttft", "tpot", "itl")
@@ -178,17 +179,15 @@ def _doubts_of_quantile(runs: Sequence[ExecutionStats], metric: str, quantile: f
 
 
 def _doubts_of_mean(sides: Mapping[str, Repeats], part: str) -> _Doubts:
-    pooled = {}
-    for name, side in sides.items():
-        pooled[name] = Summary.merge(getattr(run, part) for run in side.runs)
-    fewest = min(times.count for times in pooled.values())
+    by_side = {name: pooled(side.runs, part) for name, side in sides.items()}
+    fewest = min(times.count for times in by_side.values())
     if fewest < samples_needed(0.99):
         text = (
             f"A side had only {fewest} samples, which can miss a stall that hits one in 100, and "
             "then the interval misses it too. Use longer runs, or more repeats."
         )
         yield "few_samples", text
-    for name, times in pooled.items():
+    for name, times in by_side.items():
         median = times.quantile(0.5)
         share = times.max / (times.sum or 1)
         if times.max > _STALL_IN_MEDIANS * median and share > _STALL_SHARE:

@@ -39,7 +39,9 @@ def explained(doing: str, *, calls_model: bool = False) -> Iterator[None]:
 def _describe(error: BaseException) -> str:
     """The error's type and text, and the user's line that it came from."""
     if outcome_of(error).status == "failed":
-        error = first_failure(error)  # a task group's own message says nothing
+        error = first_failure(error)
+    while isinstance(error, BaseExceptionGroup):  # a group's own message says nothing
+        error = error.exceptions[0]
     text = _one_line(mask(reason(error)))
     stack = stacks.of_error(error)
     is_ours = stack and is_our_module(stack[-1].module)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from asyncmon import Summary
 from asyncmon._text.values import duration, format_value, memory, setting
 from asyncmon.bench import Capacity, ExecutionStats, Repeats, Sweep
+from asyncmon.bench._results import runs_that_passed
 from asyncmon.cli import _values
 from asyncmon.cli._bench.loads import time_with_unit
 from asyncmon.cli._errors import CommandError
@@ -118,7 +119,7 @@ def unmet(requirements: Sequence[Requirement], result: BenchResult) -> Iterator[
     if isinstance(result, ExecutionStats):
         yield from _unmet_by(requirements, result)
     elif isinstance(result, Capacity):
-        runs = [run for run in result.runs if run.benchmark_config.rate == result.rate]
+        runs = runs_that_passed(result)
         if not runs:
             yield "no rate passed, so no requirement is met"
         for run in runs:

@@ -370,6 +370,3 @@ def _table(columns: Columns, began_ns: int) -> Floats:
     table[curve.END] = ends
     table[curve.STEP] = columns.step
     return table
-
-
-# Choosing among series, and measuring several

@@ -111,10 +111,8 @@ class Trail:
     def _note_first_steps(self, begins: int, step: int) -> None:
         """Set `first` and `second` from a window that holds the steps from `begins` to `step`."""
         self.first = min(self.first, begins)
-        if begins > self.first:
-            self.second = begins
-        elif step > self.first:
-            self.second = begins + 1
+        if step > self.first:
+            self.second = begins if begins > self.first else begins + 1
 
 
 def joined(trails: Sequence[Trail]) -> Trail:

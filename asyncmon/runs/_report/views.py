@@ -44,6 +44,7 @@ def summary(report: Plain) -> list[Section]:
 def printed(report: Plain) -> list[Section]:
     """For `print(run)` and a notebook: the summary, and the main figures of the other series."""
     others = {key: list(filter(_is_printed, report[key])) for key in ("stats", "fields")}
+    others["settings"] = []  # it has no table of them, so they stay among the fields
     shown = summary(report)
     for build in (sections.stats, sections.resources, sections.fields):
         for table in build([report | others]):

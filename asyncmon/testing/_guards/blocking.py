@@ -17,6 +17,7 @@ from asyncmon._probes.tasks import awaits, coroutine_of
 from asyncmon._runtime.callables import name_of
 from asyncmon._runtime.clock import real_ns
 from asyncmon._runtime.loops import task_name
+from asyncmon._text.values import duration
 from asyncmon.testing._guards.allowance import is_allowed
 from asyncmon.testing._guards.pauses import Pauses
 from asyncmon.testing._guards.places import short_place
@@ -185,7 +186,7 @@ class BlockWatch:
 
     def _describe(self, long_turn: _LongTurn) -> str:
         found = stacks.describe(long_turn.stack)
-        text = f"The loop was blocked for {long_turn.held / 1e6:,.1f} ms"
+        text = f"The loop was blocked for {duration(long_turn.held / 1e9)}"
         if found["file"] is not None:
             place = short_place(found["file"], found["line"])
             text += f" at {place}" if long_turn.is_sampled else f" near {place}"
