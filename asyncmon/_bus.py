@@ -61,6 +61,7 @@ class Bus:
 
     def __setstate__(self, stats: registry.Registry) -> None:
         self._registry = stats
+        self._core = Core.of(stats)  # held, so that `core_of` need not make it each time
         self._router = stats.router
         self._windows = stats.windows
         self._cells = stats.known_cells

@@ -5,6 +5,7 @@ to know their rules, and `lint-imports` keeps features from importing them.
 """
 
 import functools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextvars import Context
@@ -36,9 +37,15 @@ from asyncmon._runtime import scheduler
 from asyncmon._runtime.backlog import local
 from asyncmon._runtime.clock import Deadline
 
+_cores: weakref.WeakValueDictionary[bytes, "Core"] = weakref.WeakValueDictionary()
+
 
 class Core:
-    """One for each bus, so it can be a key. Every method is safe on any thread."""
+    """A bus has one at a time, so it can be a key. Every method is safe on any thread.
+
+    A handle keeps a dropped bus at work, but not its `Core`. So never refer to one weakly: use
+    `weak_key` or `weak_ref`.
+    """
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
@@ -51,8 +58,22 @@ class Core:
 
     @staticmethod
     def of(registry: Registry) -> "Core":
-        """The registry keeps it, so it lasts as long as the bus or any handle of its series."""
-        return registry.companion(Core)
+        return _cores.get(registry.token) or _cores.setdefault(registry.token, Core(registry))
+
+    @property
+    def weak_key(self) -> object:
+        """For a `WeakKeyDictionary`. It lasts as long as the bus or any handle of its series."""
+        return self._registry
+
+    def weak_ref(self) -> Callable[[], "Core | None"]:
+        """A function that gives this core for as long as `weak_key` lasts, and then None."""
+        reference = weakref.ref(self._registry)
+
+        def core() -> Core | None:
+            registry = reference()
+            return None if registry is None else Core.of(registry)
+
+        return core
 
     # Logging the library's own events
 
@@ -260,6 +281,11 @@ class Core:
 
 def all_cores() -> list[Core]:
     return [Core.of(registry) for registry in registries]
+
+
+def core_with_token(token: bytes) -> Core | None:
+    """None if that bus is gone."""
+    return next((Core.of(registry) for registry in registries if registry.token == token), None)
 
 
 def all_targets() -> list[Target]:

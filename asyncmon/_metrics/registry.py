@@ -43,8 +43,7 @@ registries: OrderedWeakSet["Registry"] = OrderedWeakSet()
 class Registry:
     """Finds or makes a series by its name and labels, and holds the parts of a bus together.
 
-    It is in no reference cycle until a handle or its `Core` is asked for, so a dropped bus
-    goes at once.
+    It is in no reference cycle until a handle is asked for, so a dropped bus goes at once.
     """
 
     def __init__(self) -> None:
@@ -66,7 +65,6 @@ class Registry:
         self.known_counters: dict[Hashable, Any] = {}
         self.known_gauges: dict[Hashable, Any] = {}
         self._handles: dict[tuple[type, Cell], Any] = {}
-        self._companions: dict[object, Any] = {}
         self._own_families: OrderedWeakSet[Family] = OrderedWeakSet()
         self._timed: OrderedWeakSet[TimedSeries] = OrderedWeakSet()
         router.on_change.append(lambda: _follow_span_handlers(router, blocks))
@@ -139,11 +137,6 @@ class Registry:
         if not family.is_named:
             return make()
         return self.handle(TimedSeries, family.cell(labels), make)
-
-    def companion(self, kind: Callable[["Registry"], T]) -> T:
-        """The one object of this class that belongs to the registry, made at its first use."""
-        found: T = self._companions.get(kind) or self._companions.setdefault(kind, kind(self))
-        return found
 
     def handle(self, kind: type[T], cell: Cell, make: Callable[[], T]) -> T:
         """The one object of this type for a cell that is found by name."""

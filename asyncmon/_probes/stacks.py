@@ -16,7 +16,7 @@ MAX_FRAMES = 100
 
 _MACHINERY = {"anyio", "asyncio", "asyncmon", "trio", "uvloop"}
 _COMMON_NAMES = {"outcome", "selectors"}  # machinery too, but a user's file may be called so
-_GENERATED = ("<string>", "<attrs generated", "<eval_with_key>")  # the last is torch.fx's
+_PROMPTS = ("<stdin", "<console>", "<python-input-", "<ipython-input-", "<doctest ")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep, "<frozen "
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}  # a process may use several of them
 
@@ -70,7 +70,7 @@ class Line(NamedTuple):
     @property
     def is_generated(self) -> bool:
         """Whether it has no file, as a dataclass's `__init__`, and is no program that was typed."""
-        if not self.file.startswith(_GENERATED):
+        if not self.file.startswith("<") or self.file.startswith(_PROMPTS):
             return False
         script = getattr(sys.modules.get("__main__"), "__file__", None) or "<typed>"
         was_typed = self.module == "__main__" and script.startswith("<")

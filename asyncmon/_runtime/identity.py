@@ -100,6 +100,10 @@ def agent() -> str | None:
     return os.environ.get("GROUP_RANK")
 
 
+def agent_has_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
 def agents_restarts() -> str:
     """How often that agent has started its ranks again. It may differ between agents."""
     return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

@@ -5,7 +5,6 @@ import bisect
 import enum
 import multiprocessing.util
 import os
-import sys
 from collections.abc import Callable
 from operator import attrgetter
 from typing import NamedTuple
@@ -102,11 +101,12 @@ def _run_hooks(deadline: Deadline, errors: list[Exception]) -> None:
 
 
 def _reset_child() -> None:
-    while _unrun_fork_hooks:
+    """A hook's error keeps no other from running, and Python reports it at the end."""
+    if _unrun_fork_hooks:
         try:
             _unrun_fork_hooks.pop(0).call()
-        except BaseException:  # which must keep no other hook from running
-            sys.excepthook(*sys.exc_info())
+        finally:
+            _reset_child()
 
 
 def _prepare_next_fork() -> None:

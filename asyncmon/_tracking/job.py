@@ -89,7 +89,7 @@ def _is_subprocess_of(rank: int) -> bool:
 
 def _agents_store() -> Store | None:
     """The store of torchrun's agent, which is there before any process group is."""
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+    if not identity.agent_has_store():
         return None
     from asyncmon._torch.launcher import agent_store
 

@@ -45,7 +45,7 @@ PATIENCE_NS = 30 * 10**9  # a missing frame is awaited for this long, or up to t
 _CHECK_EVERY_NS = 10**9
 
 _lock = DeferringLock()
-_absorbers: weakref.WeakKeyDictionary[Core, "_Absorber"] = weakref.WeakKeyDictionary()
+_absorbers: weakref.WeakKeyDictionary[object, "_Absorber"] = weakref.WeakKeyDictionary()
 _forked_ns = 0  # a forked driver has not listened since its bus was made
 
 Entries = list[tuple[SeriesInfo, Aggregate]]
@@ -89,7 +89,7 @@ def receive(
 
 def withdraw(core: Core, source: str) -> None:
     """Leave out the gauges and blocks of a process that has ended."""
-    if (absorber := _absorbers.get(core)) is not None:
+    if (absorber := _absorbers.get(core.weak_key)) is not None:
         _lock.run(absorber.withdraw, core, source)
 
 
@@ -124,7 +124,7 @@ class _MissingFrames:
     """Waits for one bus's missing frames, and then counts them as lost. Use it under the lock."""
 
     def __init__(self, core: Core) -> None:
-        self._core = weakref.ref(core)
+        self._core = core.weak_ref()
         self._open: set[Gaps] = set()  # of the channels in which frames are missing
         self.rounds = Periodic(
             functools.partial(_lock.run, self._give_up_old),
@@ -166,7 +166,7 @@ class _Absorber:
     """Adds frames to one bus, and keeps track of their sources. Use it under the lock."""
 
     def __init__(self, core: Core) -> None:
-        self._core = weakref.ref(core)
+        self._core = core.weak_ref()
         self._sources: dict[str, _RemoteSource] = {}  # the longest silent first
         self._with_levels: dict[str, _RemoteSource] = {}  # those with gauges or blocks in flight
         self._listening_since_ns = max(core.born_ns, _forked_ns)
@@ -262,9 +262,9 @@ class _Absorber:
 
 
 def _absorber_of(core: Core) -> _Absorber:
-    if (known := _absorbers.get(core)) is not None:
+    if (known := _absorbers.get(core.weak_key)) is not None:
         return known
-    absorber = _absorbers.setdefault(core, _Absorber(core))
+    absorber = _absorbers.setdefault(core.weak_key, _Absorber(core))
     core.on_last_windows(functools.partial(_stop_waiting, absorber))
     return absorber
 

@@ -25,7 +25,7 @@ from asyncmon.remote._table import to_table
 
 MAX_REPORTS = 1000  # that wait for a `take`; later ones are counted as dropped
 
-_ledgers: weakref.WeakKeyDictionary[Core, dict[str, "_Ledger"]] = weakref.WeakKeyDictionary()
+_ledgers: weakref.WeakKeyDictionary[object, dict[str, "_Ledger"]] = weakref.WeakKeyDictionary()
 _gatherers: OrderedWeakSet["Gatherer"] = OrderedWeakSet()
 _cleanup = JobQueue()
 
@@ -166,7 +166,7 @@ class Gatherer:
             return Channel()
 
     def _ledger(self) -> "_Ledger":
-        by_source = _ledgers.setdefault(self._core, {})
+        by_source = _ledgers.setdefault(self._core.weak_key, {})
         return by_source.setdefault(self._source(), _Ledger())
 
     def _start(self) -> None:

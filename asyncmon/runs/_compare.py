@@ -92,7 +92,7 @@ def _run_data(run: Run) -> dict[str, Any]:
     return {"name": run.name, "status": run.status, "findings": list(map(asdict, run.findings))}
 
 
-class _Side(NamedTuple):
+class _ComparedRun(NamedTuple):
     """One of the two runs, with its steps by its timer or by the clock."""
 
     run: Run
@@ -118,8 +118,8 @@ def compare(old: Run | Paths, new: Run | Paths) -> Comparison:
     """
     runs = [run if isinstance(run, Run) else load(run) for run in (old, new)]
     with np.errstate(all="ignore"):
-        timed = [_Side(run, latest_steps(run._facts.stats)) for run in runs]
-        clocked = [_Side(run, latest_steps(run._facts.stats, by_clock=True)) for run in runs]
+        timed = [_ComparedRun(run, latest_steps(run._facts.stats)) for run in runs]
+        clocked = [_ComparedRun(run, latest_steps(run._facts.stats, by_clock=True)) for run in runs]
         work_by_timer = _other_work(*timed)
         work_by_clock = _other_work(*clocked)
         for side in timed + clocked:
@@ -137,7 +137,7 @@ def training_status(facts: RunFacts) -> str:
     return status_of(facts.last_training + facts.last_attempt)
 
 
-def _of_step_time(timed: list[_Side], clocked: list[_Side]) -> Comparison:
+def _of_step_time(timed: list[_ComparedRun], clocked: list[_ComparedRun]) -> Comparison:
     """Compare by the step's timer, unless the runs share none or the clock shows more."""
     old_timer, new_timer = (side.steps.timer for side in timed)
     if old_timer is None or old_timer != new_timer:
@@ -156,7 +156,7 @@ def _of_step_time(timed: list[_Side], clocked: list[_Side]) -> Comparison:
     return by_clock
 
 
-def _other_work(old: _Side, new: _Side) -> _Work | None:
+def _other_work(old: _ComparedRun, new: _ComparedRun) -> _Work | None:
     """The work by the first counter that both have, if it differs by more than its noise."""
     for counter in WORK_COUNTERS:
         work = _Work(counter, old.steps.work(counter), new.steps.work(counter))
@@ -205,7 +205,7 @@ def _shows_more(by_clock: Comparison, by_timer: Comparison) -> bool:
     return by_timer.verdict != "slower" and by_clock.high * _CLEARLY_MORE < min(by_timer.ratio, 1)
 
 
-def _compare(old: _Side, new: _Side) -> Comparison:
+def _compare(old: _ComparedRun, new: _ComparedRun) -> Comparison:
     margin = _margin(old, new)
     ratio = new.steps.mean / old.steps.mean
     low = ratio / margin
@@ -231,7 +231,7 @@ def _compare(old: _Side, new: _Side) -> Comparison:
     )
 
 
-def _margin(old: _Side, new: _Side) -> float:
+def _margin(old: _ComparedRun, new: _ComparedRun) -> float:
     """The factor by which the ratio of their step times may be off, with 99% confidence."""
     old_paces = _paces(old)
     new_paces = _paces(new)
@@ -256,7 +256,7 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[An
     return {key: (was, now) for key, (was, now) in pairs.items() if repr(was) != repr(now)}
 
 
-def _paces(side: _Side) -> list[float]:
+def _paces(side: _ComparedRun) -> list[float]:
     """The seconds a step in each block of steps. Raises `ValueError` if there are too few."""
     run, steps = side
     name = run.name
@@ -308,7 +308,7 @@ def _self_times(steps: StepBins) -> dict[str, float]:
     return {name: steps.pace(slice(None), seconds) for name, seconds in steps.parts().items()}
 
 
-def _warnings(old: _Side, new: _Side) -> list[str]:
+def _warnings(old: _ComparedRun, new: _ComparedRun) -> list[str]:
     notes = []
     for run, _ in (old, new):
         notes += [f"{run.name}: {note}" for note in run.warnings]

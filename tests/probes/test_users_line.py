@@ -63,3 +63,8 @@ def test_a_prompts_line_and_a_file_that_is_named_like_a_library_are_the_users(fi
 def test_a_main_module_whose_file_is_none_counts_as_typed(monkeypatch):
     monkeypatch.setattr(sys.modules["__main__"], "__file__", None, raising=False)
     assert stacks.Line("<string>", 1, "work", "__main__").is_users
+
+
+@pytest.mark.parametrize("file", ["<template>", "<lambdifygenerated-1>", "<eval_with_key>.0"])
+def test_code_that_a_library_generates_is_not_the_users(file):
+    assert not stacks.Line(file, 1, "work", "None").is_users

@@ -7,6 +7,7 @@ import os
 import pickle
 import random
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -312,3 +313,13 @@ def test_a_bus_that_only_a_counter_keeps_alive_still_knows_its_frames():
     gc.collect()
     absorb(frame, bus=pickle.loads(pickled))
     assert counter.value == 7
+
+
+def test_a_bus_that_has_absorbed_goes_without_the_collector():
+    with Outbox(bus=asyncmon.Bus()) as outbox:
+        frame = outbox.take()
+    bus = asyncmon.Bus()
+    absorb(frame, bus=bus)
+    registry = weakref.ref(bus._registry)
+    del bus
+    assert registry() is None

@@ -96,12 +96,13 @@ def test_a_child_does_not_log_a_stat_that_died_with_another_thread(run_python):
 
 def test_a_child_resets_its_layers_from_the_bottom_up_though_one_hook_fails(run_python):
     done = run_python("""
-        import os
+        import os, sys
         from asyncmon._runtime.lifecycle import Layer, after_fork
 
         for layer in reversed(Layer):
             after_fork(layer, lambda name=layer.name: print(name, flush=True))
         after_fork(Layer.EVENTS, lambda: 1 / 0)
+        sys.excepthook = lambda *error: print("the program's own hook", flush=True)
         if os.fork() == 0:
             os._exit(0)
         os.wait()

@@ -207,7 +207,9 @@ def test_a_second_window_at_one_step_overwrites_nothing(bus, events):
 def test_a_subclass_can_choose_the_events(bus):
     class Filtered(WandbSink):
         def handle_batch(self, events):
-            super().handle_batch([event for event in events if event.stat == "kept"])
+            for event in events:
+                if event.stat == "kept":
+                    super().__call__(event)
 
     bus.configure(window_size="step")
     with bus.register_event_handler(Filtered(run := Run())):

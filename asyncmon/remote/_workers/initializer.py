@@ -37,7 +37,7 @@ class WorkerInitializer:
         self._bus = bus
         self._then = then
         self._parent = identity.token()
-        self._address = parent.address_for(core)
+        self._address = parent.listening_address()
         self._bus_token = core.token
         self._from_import: tuple[Target, ...] = ()  # a spawned worker's copies of the handlers
 

@@ -11,11 +11,10 @@ import json
 import os
 import selectors
 import signal
-import weakref
 
 import msgspec
 
-from asyncmon._core import Core
+from asyncmon._core import Core, core_with_token
 from asyncmon._events.names import DROPPED_EVENT
 from asyncmon._probes.watchdog import stall_limits
 from asyncmon._runtime import native
@@ -33,15 +32,13 @@ _READ_SIZE = 2**18
 _MAX_GREETING = 1024
 
 _servers: list["_Server"] = []  # the last takes new workers; there are more only after an error
-_cores: weakref.WeakValueDictionary[bytes, Core] = weakref.WeakValueDictionary()
 _workers: set["_Worker"] = set()
 _requests = itertools.count(1)
 _answers = Wakeup()
 
 
-def address_for(core: Core) -> ParentAddress:
-    """Where this bus's workers connect. The first call starts the thread."""
-    _cores[core.token] = core
+def listening_address() -> ParentAddress:
+    """Where workers connect. The first call starts the thread."""
     if not _servers or not _servers[-1].is_accepting:
         _servers.append(_Server())
     return _servers[-1].address
@@ -147,7 +144,7 @@ class _WorkerConnection:
 
     def _greet(self, message: memoryview) -> bool:
         greeting = msgspec.msgpack.decode(message, type=Greeting)
-        core = _cores.get(greeting.bus_token or b"")
+        core = core_with_token(greeting.bus_token or b"")
         if not hmac.compare_digest(greeting.secret, self._secret):
             return False
         if greeting.bus_token is not None and core is None:  # the bus has been dropped

@@ -48,7 +48,7 @@ class WandbSink:
         deliver_early_at_exit(self)
 
     def __call__(self, event: Event) -> None:
-        self.handle_batch([event])
+        WandbSink.handle_batch(self, [event])  # a subclass's own may be what called this
 
     def handle_batch(self, events: list[Event]) -> None:
         for step, row in self._rows(events):
