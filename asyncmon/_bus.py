@@ -61,7 +61,6 @@ class Bus:
 
     def __setstate__(self, stats: registry.Registry) -> None:
         self._registry = stats
-        self._core = Core.of(stats)  # held, so that `core_of` need not make it each time
         self._router = stats.router
         self._windows = stats.windows
         self._cells = stats.known_cells
@@ -336,4 +335,4 @@ def resolve_bus(bus: Bus | None) -> Bus:
 
 def core_of(bus: Bus | None) -> Core:
     """The library's own interface to the bus that a `bus=` argument means."""
-    return Core.of(registry.registry_of(bus))
+    return Core(registry.registry_of(bus))

@@ -37,15 +37,11 @@ from asyncmon._runtime import scheduler
 from asyncmon._runtime.backlog import local
 from asyncmon._runtime.clock import Deadline
 
-_cores: weakref.WeakValueDictionary[bytes, "Core"] = weakref.WeakValueDictionary()
-
 
 class Core:
-    """A bus has one at a time, so it can be a key. Every method is safe on any thread.
+    """A view of one bus, equal to every other view of it. Each method is safe on any thread."""
 
-    A handle keeps a dropped bus at work, but not its `Core`. So never refer to one weakly: use
-    `weak_key` or `weak_ref`.
-    """
+    __slots__ = ("_registry", "_router", "_windows", "born_ns", "steps", "token")
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
@@ -56,9 +52,11 @@ class Core:
         """It names the bus, also in a forked child."""
         self.born_ns = registry.born_ns
 
-    @staticmethod
-    def of(registry: Registry) -> "Core":
-        return _cores.get(registry.token) or _cores.setdefault(registry.token, Core(registry))
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Core) and other._registry is self._registry
+
+    def __hash__(self) -> int:
+        return hash(self._registry)
 
     @property
     def weak_key(self) -> object:
@@ -71,7 +69,7 @@ class Core:
 
         def core() -> Core | None:
             registry = reference()
-            return None if registry is None else Core.of(registry)
+            return None if registry is None else Core(registry)
 
         return core
 
@@ -280,12 +278,12 @@ class Core:
 
 
 def all_cores() -> list[Core]:
-    return [Core.of(registry) for registry in registries]
+    return [Core(registry) for registry in registries]
 
 
 def core_with_token(token: bytes) -> Core | None:
     """None if that bus is gone."""
-    return next((Core.of(registry) for registry in registries if registry.token == token), None)
+    return next((Core(registry) for registry in registries if registry.token == token), None)
 
 
 def all_targets() -> list[Target]:

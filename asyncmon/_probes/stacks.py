@@ -16,7 +16,8 @@ MAX_FRAMES = 100
 
 _MACHINERY = {"anyio", "asyncio", "asyncmon", "trio", "uvloop"}
 _COMMON_NAMES = {"outcome", "selectors"}  # machinery too, but a user's file may be called so
-_PROMPTS = ("<stdin", "<console>", "<python-input-", "<ipython-input-", "<doctest ")
+# The files of code that was typed: at a prompt, in a notebook, or in a doctest.
+_PROMPTS = ("<stdin", "<console>", "<python-input-", "<ipython-input-", "<command-", "<doctest ")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep, "<frozen "
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}  # a process may use several of them
 

@@ -155,7 +155,7 @@ class _ParentsWatchdog(Watchdog):
 
 def _watchdogs_of(core: Core) -> dict[Watchdog, StallLimit]:
     watching = _watching.copy().items()
-    return {watcher: limit for watcher, (watched, limit) in watching if watched is core}
+    return {watcher: limit for watcher, (watched, limit) in watching if watched == core}
 
 
 def stall_limits(core: Core) -> list[StallLimit]:

@@ -101,12 +101,15 @@ def _run_hooks(deadline: Deadline, errors: list[Exception]) -> None:
 
 
 def _reset_child() -> None:
-    """A hook's error keeps no other from running, and Python reports it at the end."""
-    if _unrun_fork_hooks:
+    """A hook's error keeps no other from running. Python reports the first, and goes on."""
+    errors = []
+    while _unrun_fork_hooks:
         try:
             _unrun_fork_hooks.pop(0).call()
-        finally:
-            _reset_child()
+        except BaseException as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
 
 
 def _prepare_next_fork() -> None:

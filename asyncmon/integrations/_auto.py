@@ -31,7 +31,7 @@ def install(session: Session) -> None:
 
 
 def _give_way_to_own_merge(session: Session, core: Core) -> None:
-    if core is core_of(None):
+    if core == core_of(None):
         session.stop_merging()
 
 

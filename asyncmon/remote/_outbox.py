@@ -112,7 +112,7 @@ class Gatherer:
             self._is_sending = is_sending
 
     def sends(self, core: Core, stat: str) -> bool:
-        return self._is_sending and core is self._core and self._patterns.matches(stat)
+        return self._is_sending and core == self._core and self._patterns.matches(stat)
 
     def poll_gauges(self) -> None:
         self._core.poll_gauges(self._patterns)

@@ -196,7 +196,7 @@ def share(core: Core, shared_dir: StrPath) -> Sharing:
 
 def _set_aside(core: Core) -> None:
     for (shared, _), sharing in list(_sharings.items()):
-        if shared is core and sharing.is_inherited:
+        if shared == core and sharing.is_inherited:
             sharing.set_aside()
 
 
