@@ -58,6 +58,9 @@ class Core:
     def __hash__(self) -> int:
         return hash(self._registry)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Core, (self._registry,)
+
     @property
     def weak_key(self) -> object:
         """For a `WeakKeyDictionary`. It lasts as long as the bus or any handle of its series."""
