@@ -24,7 +24,7 @@ from asyncmon._metrics.increments import Increments
 from asyncmon._metrics.instruments.gauge import Gauge
 from asyncmon._metrics.instruments.handle import handle_of
 from asyncmon._metrics.polling import poll_now
-from asyncmon._metrics.registry import Registry, registries
+from asyncmon._metrics.registry import Registry, find_registry, registries
 from asyncmon._metrics.series.cell import Cell
 from asyncmon._metrics.series.family import Family
 from asyncmon._metrics.series.info import Key, Length, SeriesInfo
@@ -286,7 +286,8 @@ def all_cores() -> list[Core]:
 
 def core_with_token(token: bytes) -> Core | None:
     """None if that bus is gone."""
-    return next((Core(registry) for registry in registries if registry.token == token), None)
+    registry = find_registry(token)
+    return None if registry is None else Core(registry)
 
 
 def all_targets() -> list[Target]:

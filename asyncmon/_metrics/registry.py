@@ -228,12 +228,16 @@ def _follow_span_handlers(router: Router, blocks: Blocks) -> None:
 default = Registry()
 
 
-def registry_with(token: bytes) -> Registry:
-    """The same bus in this process or a fork of it, and the default bus in any other."""
+def find_registry(token: bytes) -> Registry | None:
     for registry in registries:
         if registry.token == token:
             return registry
-    return default
+    return None
+
+
+def registry_with(token: bytes) -> Registry:
+    """The same bus in this process or a fork of it, and the default bus in any other."""
+    return find_registry(token) or default
 
 
 def family_at(address: FamilyAddress) -> tuple[Registry, Family]:

@@ -1,8 +1,8 @@
 """Watching Python's garbage collector: whether it runs, and for how long.
 
 Invariant: our callbacks run no Python code. Python would handle a pending Ctrl-C in such code, and
-it discards what a callback raises, so that Ctrl-C would be lost. So each action is the `__next__`
-of an iterator that is made of C functions alone.
+it discards what a callback raises, so that Ctrl-C would be lost. So each action is a C function,
+or the `__next__` of an iterator that is made of those alone.
 """
 
 import functools

@@ -119,6 +119,11 @@ def listed(items: Iterable[object]) -> str:
     return " and ".join(filter(None, [all_but_last, *words[-1:]]))
 
 
+def cut_to(text: str, longest: int) -> str:
+    """Its first characters, with "..." after them if there were more."""
+    return text if len(text) <= longest else text[:longest] + "..."
+
+
 def as_people_count(key: object) -> str:
     """A sort key that puts `layer2` before `layer10`."""
     return _DIGITS.sub(lambda digits: digits[0].zfill(20), str(key))

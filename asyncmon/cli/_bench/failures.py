@@ -10,6 +10,7 @@ from asyncmon._events.secrets import mask
 from asyncmon._probes import stacks
 from asyncmon._runtime.endings import first_failure, outcome_of
 from asyncmon._runtime.frames import is_our_module
+from asyncmon._text.values import cut_to
 from asyncmon.cli._errors import CommandError, reason
 
 _LONGEST = 400  # characters of an error's text
@@ -59,10 +60,7 @@ def _one_line(message: str) -> str:
     lines = [line.strip() for line in message.splitlines() if line.strip()]
     if lines and "TorchScript" in lines[0]:
         lines = lines[-1:]  # It puts a traceback of its own first, and the cause last.
-    text = " ".join(lines)
-    if len(text) > _LONGEST:
-        return text[:_LONGEST] + "..."
-    return text
+    return cut_to(" ".join(lines), _LONGEST)
 
 
 def refuse_placeholder(path: Path) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
 from asyncmon._log.format import typed
-from asyncmon._text.values import counted, duration, listed
+from asyncmon._text.values import counted, cut_to, duration, listed
 from asyncmon.runs._diagnose.facts import Rule, RunFacts
 from asyncmon.runs._diagnose.finding import Finding
 from asyncmon.runs._read.series import LoggedField, Process
@@ -200,9 +200,8 @@ def _lost_a_peer(process: Process) -> bool:
 
 def _cause(process: Process, longest: int) -> str:
     end = process.end or {}
-    error = _error(process).partition("\n")[0].rstrip(".")
-    if len(error) > longest:
-        error = error[:longest] + "..."
+    first_line = _error(process).partition("\n")[0]
+    error = cut_to(first_line.rstrip("."), longest)
     file = typed(end, "file", str)
     place = file and f"{PurePath(file).name}:{typed(end, 'line', int)}"
     program = _program(process)

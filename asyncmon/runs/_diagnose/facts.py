@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from asyncmon.runs._diagnose.finding import Finding
 from asyncmon.runs._diagnose.steps import StepBins, steady_steps
 from asyncmon.runs._read.contents import Contents
-from asyncmon.runs._read.series import Process
+from asyncmon.runs._read.series import LoggedSeries, Process
 from asyncmon.runs._read.training import training
 
 
@@ -16,12 +16,15 @@ class RunFacts:
     def __init__(self, contents: Contents) -> None:
         self.contents = contents
         """All that the logs hold, such as `events`, `fields()` and `incidents`."""
-        self.stats = contents.stats()
-        """A series for each stat, set of labels and process."""
         self.last_attempt = last_attempt_of(contents.processes)
         """Its processes, by rank. Empty without run events."""
         self.last_training = last_attempt_of(training(contents.processes))
         """The same, but passing over attempts that only evaluated."""
+
+    @functools.cached_property
+    def stats(self) -> list[LoggedSeries]:
+        """A series for each stat, set of labels and process."""
+        return self.contents.stats()
 
     @functools.cached_property
     def steps(self) -> StepBins:

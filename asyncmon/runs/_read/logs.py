@@ -13,7 +13,7 @@ from asyncmon._log.decoder import NewerFormatError
 from asyncmon._log.format import typed
 from asyncmon._log.lines import ROTATED_SUFFIX, FileAndLine, LogLines, logs_in
 from asyncmon._log.reader import ParsedLine, is_torn, parse_lines
-from asyncmon._text.values import counted
+from asyncmon._text.values import counted, cut_to
 
 _LONGEST_REASON = 120
 
@@ -120,9 +120,7 @@ class Log:
             return
         self.bad += 1
         if self._is_first_bad(file, number):
-            reason = str(error)
-            if len(reason) > _LONGEST_REASON:
-                reason = reason[:_LONGEST_REASON] + "..."
+            reason = cut_to(str(error), _LONGEST_REASON)
             self._first_bad_place = place
             self.first_bad = f"{where}: {reason}"
 
