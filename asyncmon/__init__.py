@@ -2,7 +2,8 @@
 
 import typing as _typing
 
-from asyncmon import _numpy as _numpy
+import _asyncmon_hook
+from asyncmon import _numpy
 from asyncmon._bus import Bus
 from asyncmon._bus import default_bus as _default
 from asyncmon._events.event import Event
@@ -20,8 +21,21 @@ from asyncmon._metrics.timers.timer import Timer
 from asyncmon._probes.in_flight import in_flight
 from asyncmon._probes.resources.watch import watch_resources
 from asyncmon._probes.watchdog import watchdog
+from asyncmon._runtime import identity as _identity
+from asyncmon._runtime.lifecycle import when_worker_starts as _when_worker_starts
 from asyncmon._summary.aggregation import Aggregation
 from asyncmon._summary.summary import Summary
+
+if not _asyncmon_hook.is_starting:
+    _numpy.load()
+
+
+def _join_parents_run() -> None:
+    if _identity.workers_ticket() is not None:
+        from asyncmon._tracking import children  # noqa: F401 (importing it does that)
+
+
+_when_worker_starts(_join_parents_run)
 
 emit = _default.emit
 aemit = _default.aemit

@@ -125,6 +125,11 @@ class Core:
         """The test for the keys that `configure(redact=...)` names."""
         return self._router.is_secret
 
+    @property
+    def redacted(self) -> list[str]:
+        """Their globs."""
+        return self._router.redacted
+
     def masked(self, data: dict[str, Any], origin: Context | None = None) -> dict[str, Any]:
         """The plain data of one of the library's own reports, with no secret in what it quotes."""
         return self._router.masked(data, origin)
@@ -134,6 +139,9 @@ class Core:
     def declare(self, info: SeriesInfo) -> Family:
         """The series of this name, with what `info` declares. `ValueError` on a conflict."""
         return self._registry.family(info)
+
+    def has_stat(self, name: str) -> bool:
+        return name in self._registry.families
 
     def gauge(self, family: Family, labels: LabelKey) -> Gauge:
         return handle_of(Gauge, self._registry, family, labels)
@@ -165,6 +173,14 @@ class Core:
 
     def close_window_of(self, cell: Cell) -> None:
         self._windows.close_now(cell)
+
+    def on_next_sample(self, action: Callable[[], object] | None) -> None:
+        """Call it once, on the thread that records, when a window next opens. None withdraws it."""
+        self._windows.on_next_sample = action
+
+    def begin_steps(self) -> None:
+        """The first step begins now, so that its windows and rates leave out what came before."""
+        self._windows.begin_steps()
 
     def end_step(self, step: int) -> None:
         """`step()`, on the program's behalf. It does nothing once the program numbers its own."""

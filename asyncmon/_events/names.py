@@ -15,6 +15,7 @@ LOSS_EVENTS = (DROPPED_EVENT, FAILED_EVENT)  # `collect()` has series of these n
 RUN_START = "asyncmon.run.start"
 RUN_END = "asyncmon.run.end"
 MISSING_RANKS = "asyncmon.ranks.missing"
+TRAINING_END = "asyncmon.training.end"
 
 STALL_EVENT: Final = "asyncmon.stall"
 BLOCKED_EVENT: Final = "asyncmon.loop.blocked"
@@ -35,7 +36,11 @@ _BENCH_REPORTS = (BENCH_START, BENCH_FINISH, BENCH_LATENCY, BENCH_CALLER_START, 
 BENCH_EVENTS = frozenset({*_BENCH_REPORTS, BENCH_CALL, BENCH_ITERATION})
 
 LAG_STAT = "asyncmon.loop.lag"
+CPU_WAIT_STAT = "asyncmon.cpu_wait"
 OVERFLOW_STAT = "asyncmon.overflow"
+
+LOGGER_LABEL = "logger"  # of a script's own scalars, whose steps are counted apart
+LOGGERS = ("tensorboard", "wandb")
 
 # A handler hears these only if it names them in full.
 OPT_IN = frozenset({SPAN_EVENT, STEP_EVENT, *LOSS_EVENTS, BENCH_CALL})
@@ -48,6 +53,7 @@ REPORTS = frozenset(
         RUN_START,
         RUN_END,
         MISSING_RANKS,
+        TRAINING_END,
         *LOSS_EVENTS,
         *WATCHDOG_EVENTS,
         *_BENCH_REPORTS,

@@ -42,6 +42,7 @@ class Router:
         self.routes: Routes = Routes(())
         self.steps = StepCounter()
         self.is_secret: KeyTest | None = None  # for the keys that `redact` has named
+        self.redacted: list[str] = []  # their globs
         self.on_change: list[Callable[[], None]] = []  # of the targets
         self.on_new_sink: list[Callable[[Target], None]] = []
         self.on_end: list[Callable[[bool, Target | None], int]] = []  # see `close_windows`
@@ -60,6 +61,7 @@ class Router:
 
     def redact(self, keys: Match) -> None:
         globs = check_globs(keys, "redact")
+        self.redacted = list(globs)
         self.is_secret = compile_globs(globs, re.IGNORECASE).match if globs else None
 
     def own_event(self, name: str, data: dict[str, Any], origin: Context | None = None) -> Event:

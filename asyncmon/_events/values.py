@@ -12,10 +12,9 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from asyncmon._events import secrets
 from asyncmon._events.secrets import REDACTED, KeyTest
+from asyncmon._numpy import np
 from asyncmon._runtime.checks import BRIEF_LENGTH, brief
 from asyncmon._runtime.warn import warn_once
 

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
-import numpy as np
-
 from asyncmon._events.values import MAX_NESTING, is_tensor
+from asyncmon._numpy import np
 from asyncmon._runtime.checks import brief
 from asyncmon._runtime.warn import warn_once
 
@@ -19,7 +18,7 @@ def numbers_in(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> I
         name = key
         if prefix or type(key) is not str:
             name = f"{prefix}{key}"
-        if type(value) is float or _is_number(value):
+        if type(value) is float or is_number(value):
             yield name, value
         elif isinstance(value, Mapping) and depth < MAX_NESTING:
             yield from numbers_in(value, f"{name}/", depth + 1)
@@ -31,7 +30,7 @@ def numbers_in(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> I
             )
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     if is_tensor(value):
         return math.prod(value.shape) == 1 and not value.is_complex()
     if isinstance(value, np.ndarray | np.generic):

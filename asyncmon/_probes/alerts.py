@@ -21,7 +21,7 @@ lock = DeferringLock()
 _ONLY_AT_BEGINNING = ("age", "stack")  # the fields that the event of an end does not repeat
 
 _ids: Iterator[int]
-_open: set[Hashable] = set()  # the subjects that some watchdog has reported
+_open: dict[Hashable, int] = {}  # the subjects that some watchdog has reported, with the ids
 
 
 def own_rank(core: Core) -> int | None:
@@ -39,12 +39,17 @@ class Alert:
         self._subject = subject  # what is in trouble, so that no other watchdog reports it too
         self._context = context or Context()
         self._fields: dict[str, Any] = {"id": next(_ids)}
-        self._process = {"host": identity.host(), "pid": os.getpid(), "rank": own_rank(core)}
-        _open.add(subject)
+        self._process = identity.as_fields() | {"rank": own_rank(core)}
+        _open[subject] = self._fields["id"]
 
     @staticmethod
     def is_open(subject: Hashable) -> bool:
         return subject in _open
+
+    @staticmethod
+    def id_of(subject: Hashable) -> int | None:
+        """That of its open report. It needs no lock."""
+        return _open.get(subject)
 
     def begin(self, describe: Callable[[], dict[str, Any]]) -> None:
         """Log the report. `describe` is called later, outside the lock."""
@@ -68,7 +73,7 @@ class Alert:
 
     def abandon(self) -> None:
         """Let the subject be reported again, without logging an end."""
-        _open.discard(self._subject)
+        _open.pop(self._subject, None)
 
     def _log(self, name: str, fields: Callable[[], dict[str, Any]]) -> None:
         """Stamp the event now, and fill it in when its turn comes."""

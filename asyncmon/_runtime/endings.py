@@ -46,7 +46,12 @@ def outcome_of(error: BaseException | None) -> Outcome:
 
 
 def first_failure(error: BaseException) -> BaseException:
-    """The exception to name for a failure, which may be a group with cancellations in it."""
+    """The exception to name for a failure, which may be a group with cancellations in it.
+
+    An exit that answers an error, as a launcher's does, stands for that error.
+    """
+    if isinstance(error, SystemExit) and isinstance(error.__context__, Exception):
+        error = error.__context__
     while isinstance(error, BaseExceptionGroup):
         error = next(member for member in error.exceptions if outcome_of(member).error is not None)
     return error

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+TICKET = "asyncmon"
+
 _CLOCK_SLACK = 2.0  # seconds; the system knows only roughly when a process was created
 
 # As torchrun and its like, srun and mpirun set them. Outside srun, SLURM_NTASKS is set too.
@@ -43,6 +45,11 @@ def host() -> str:
     return socket.gethostname()
 
 
+def as_fields() -> dict[str, Any]:
+    """How an event names this process."""
+    return {"host": host(), "pid": os.getpid()}
+
+
 @functools.cache
 def pid_space() -> str:
     """Equal in processes that can see each other's pids: the same machine and container."""
@@ -61,6 +68,18 @@ def is_worker() -> bool:
 def is_importing_parents_script() -> bool:
     """Whether this is a spawned worker that is starting up, and does not know its parent yet."""
     return hasattr(multiprocessing.current_process(), "_inheriting")
+
+
+def worker_settings() -> dict[str, Any]:
+    """What a `multiprocessing.Process` copies from the process that makes it, and takes along."""
+    settings: dict[str, Any] = vars(multiprocessing.current_process())["_config"]
+    return settings
+
+
+def workers_ticket() -> str | None:
+    """In a spawned worker: what its parent has put under `TICKET`, if it tracks a run."""
+    text = worker_settings().get(TICKET)
+    return text if text and isinstance(text, str) else None
 
 
 def place() -> Place:

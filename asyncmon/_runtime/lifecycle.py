@@ -7,9 +7,9 @@ import multiprocessing.util
 import os
 from collections.abc import Callable
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from asyncmon._runtime import identity
+from asyncmon._runtime import identity, patching
 from asyncmon._runtime.clock import Deadline
 
 EXIT_TIMEOUT = 5.0
@@ -34,6 +34,7 @@ class Layer(enum.IntEnum):
     EVENTS = enum.auto()  # handlers and their mailboxes
     METRICS = enum.auto()  # samples, windows and timed blocks
     FEATURES = enum.auto()  # all that is built on a bus, which may use that bus again
+    CHILDREN = enum.auto()  # it joins its parent's run
 
 
 class _ForkHook(NamedTuple):
@@ -63,6 +64,21 @@ def after_fork(layer: Layer, hook: Callable[[], object]) -> None:
     """Call `hook` in a forked child, once the layers below have forgotten the parent."""
     for hooks in (_fork_hooks, _unrun_fork_hooks):
         bisect.insort(hooks, _ForkHook(layer, hook), key=attrgetter("layer"))
+
+
+def when_worker_starts(hook: Callable[[], None]) -> None:
+    """Call `hook` in a `multiprocessing` child, just before its work. In one that works, now."""
+    multiprocessing.util.register_after_fork(hook, lambda hook: hook())
+    if identity.is_importing_parents_script():  # a spawned child runs none of those hooks
+        spawned: Any = multiprocessing.context.SpawnProcess
+
+        def start(original: patching.Function, *process: object) -> None:
+            original()
+            hook()
+
+        patching.wrap(spawned, "_after_fork", start)
+    elif identity.is_worker():
+        hook()
 
 
 def around_fork(before: Callable[[], object], after_in_parent: Callable[[], object]) -> None:

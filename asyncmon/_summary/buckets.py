@@ -4,13 +4,12 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
-from asyncmon._summary.numbers import Floats
+from asyncmon import _numpy
+from asyncmon._numpy import Array, Floats, Ints, np
 
 SCALE = 6
 _PER_DOUBLING = 1 << SCALE
@@ -72,7 +71,7 @@ def fill(
     if lowest > 0:
         return 0, None, _side(values, weights)
 
-    def side(members: NDArray[np.intp]) -> Side | None:
+    def side(members: Ints) -> Side | None:
         their_weights = None if weights is None else weights[members]
         return _side(np.abs(values.take(members)), their_weights)
 
@@ -93,7 +92,7 @@ def _side(magnitudes: Floats, weights: Floats | None) -> Side | None:
     return gather(indexes, weights, weights is None)
 
 
-def gather(indexes: NDArray[np.intp], weights: NDArray[Any] | None, counts: bool) -> Side:
+def gather(indexes: Ints, weights: Array | None, counts: bool) -> Side:
     """Add up the weights of equal indexes. It overwrites `indexes`."""
     first = indexes.min()
     indexes -= first
@@ -111,7 +110,7 @@ def add_sides(sides: Iterable[Side | None], counts: bool) -> Side | None:
     size = sum([len(side.indexes) for side in used])
     indexes = itertools.chain.from_iterable([side.indexes for side in used])
     weights = itertools.chain.from_iterable([side.weights for side in used])
-    if size > _FEW:
+    if size > _FEW and _numpy.is_loaded():
         return gather(np.fromiter(indexes, int, size), np.fromiter(weights, float, size), counts)
     totals: dict[int, float] = {}
     for index, weight in zip(indexes, weights, strict=True):

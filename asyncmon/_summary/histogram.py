@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asyncmon._summary.numbers import Floats
+from asyncmon._numpy import Floats
 from asyncmon._summary.summary import Summary
 
 _WIDE = 10  # a ratio of max to min beyond which equal bins would hide the bulk

@@ -6,13 +6,9 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from asyncmon._events.values import is_tensor
+from asyncmon._numpy import Array, Floats, np
 from asyncmon._runtime.checks import brief
-
-Floats = NDArray[np.float64]
 
 _PACK_CHUNK = 8192  # a call with more arguments than this falls out of the cache
 
@@ -26,6 +22,8 @@ def as_float(value: Any, what: str = "a sample") -> float:
 
             value = as_tensor(value)
         value = value.item()
+    elif type(value) is int and value.bit_length() < 64:
+        return float(value)
     elif isinstance(value, np.ndarray):
         require_single(value, what)
         value = value.item()
@@ -96,7 +94,7 @@ def pack(floats: list[Any] | tuple[Any, ...]) -> Floats:
     return np.concatenate([pack(floats[start : start + _PACK_CHUNK]) for start in starts])
 
 
-def _array(values: Any, what: str) -> NDArray[Any]:
+def _array(values: Any, what: str) -> Array:
     if is_tensor(values):
         from asyncmon._torch.samples import to_numpy
 

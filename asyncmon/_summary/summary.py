@@ -9,12 +9,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
-import numpy as np
 
+from asyncmon import _numpy
+from asyncmon._numpy import Floats, np
 from asyncmon._runtime.checks import brief
 from asyncmon._summary import buckets
 from asyncmon._summary.buckets import Buckets, Side
-from asyncmon._summary.numbers import Floats, as_arrays, pack
+from asyncmon._summary.numbers import as_arrays, pack
 
 VERSION = 1
 QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}  # those that reports show
@@ -266,7 +267,7 @@ def of_floats(values: list[float]) -> Summary:
     count = len(values)
     total = sum(values, 0.0) if 0 < count <= _FEW else math.nan
     if not math.isfinite(total):  # a finite sum shows that every sample is finite
-        return of_arrays(pack(values))
+        return _of_any_floats(values)
     ordered = sorted(values)
     low = ordered[0]
     high = ordered[-1]
@@ -295,6 +296,12 @@ def of_floats(values: list[float]) -> Summary:
         _positive=buckets.side_of_sorted(ordered),
         _whole=all(map(float.is_integer, values)),
     )
+
+
+def _of_any_floats(values: list[float]) -> Summary:
+    if _numpy.is_loaded():
+        return of_arrays(pack(values))
+    return merge([repeated(float(value)) for value in values])
 
 
 def of_arrays(values: Floats, weights: Floats | None = None) -> Summary:

@@ -87,7 +87,21 @@ class HeldInterval:
         return self.seconds
 
 
-Held = HeldTensors | HeldInterval
+class HeldSum:
+    """Several intervals on one device, as one sample."""
+
+    count = 1
+    nbytes = 0
+
+    def __init__(self, intervals: list[HeldInterval]) -> None:
+        self.device = intervals[-1].device
+        self._intervals = intervals
+
+    def read(self) -> float:
+        return sum(interval.read() for interval in self._intervals)
+
+
+Held = HeldTensors | HeldInterval | HeldSum
 
 
 def as_tensor(values: Any) -> torch.Tensor:
@@ -184,7 +198,7 @@ def _copy_to_host(batch: list[HeldTensors]) -> dict[int, NDArray[Any]]:
 
 
 def _unpack(held: Held, arrays: dict[int, NDArray[Any]]) -> tuple[Floats, Floats | None]:
-    if isinstance(held, HeldInterval):
+    if not isinstance(held, HeldTensors):
         return np.array([held.read()]), None
     values = arrays[id(held.values)].astype(np.float64, copy=False)
     if held.weights is None:

@@ -83,9 +83,12 @@ def try_mark(device: torch.device, *, timed: bool = False, tensors: object = Non
 
 
 def is_capturing() -> bool:
-    """Whether this thread's work is going into a CUDA graph, and so does not run now."""
-    with contextlib.suppress(RuntimeError):
-        return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    """Whether this thread's work is going into a CUDA or XPU graph, and so does not run now."""
+    backend: Any
+    for backend in (torch.cuda, torch.xpu):
+        if backend.is_initialized():
+            with contextlib.suppress(AttributeError, RuntimeError):  # XPU's graphs are recent
+                return bool(backend.is_current_stream_capturing())
     return False
 
 

@@ -15,6 +15,7 @@ from asyncmon._events.secrets import mask_command
 from asyncmon._runtime import identity, native
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.warn import warn
+from asyncmon._tracking import command
 from asyncmon._tracking.folder import Attempt, Peer, Visit
 from asyncmon._tracking.job import Membership
 from asyncmon.remote._ranks.store import Store, first_line
@@ -29,15 +30,24 @@ _DEFERENCE_AFTER_RESTART = 5.0
 class Applicant:
     """This process, as it asks for its place in a folder."""
 
-    def __init__(self, folder: Path, job: Membership, config: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: Path, job: Membership, config: dict[str, Any], is_commands: bool
+    ) -> None:
         self._folder = folder
         self._job = job
         self._has_config = bool(config)
         self._is_rank = (job.world_size or 1) > 1
         self._job_id = identity.job_id() if self._is_rank else None
-        command = mask_command(sys.argv)
-        self._experiment = _digest(config, command)
-        self._script = os.path.basename(command[0]) if command else None
+        words = mask_command(sys.argv)
+        self._script = os.path.basename(words[0]) if words else None
+        self._launch = None  # the id of the `asyncmon run` that this process is under
+        self._is_commands = is_commands
+        if (launch := command.current()) is not None:
+            self._launch = launch.id
+            if is_commands:  # all processes of the job are alike, whatever each runs
+                words = launch.words
+                self._script = launch.script
+        self._experiment = _digest(config, words)
         self.claim: Path | None = None
         """The file with which it began a new attempt, if it did."""
 
@@ -46,14 +56,14 @@ class Applicant:
         return {
             "run_id": attempt.run_id,
             "attempt": attempt.number,
-            "host": identity.host(),
-            "pid": os.getpid(),
+            **identity.as_fields(),
             "rank": self._job.rank,
             "world_size": self._job.world_size,
             "job": self._job_id,
             "allocation": identity.allocation(),
             "script": self._script,
             "experiment": self._experiment,
+            "launch": self._launch,
         }
 
     def find_attempt(self) -> Attempt:
@@ -92,10 +102,9 @@ class Applicant:
         while True:
             visit = Visit(self._folder)
             runs = sorted(visit.last_attempts, key=self._unlikeness)
-            if may_join:
-                for peers in runs:
-                    if self._belongs_with(peers):
-                        return peers[0].attempt
+            for peers in runs:
+                if self._is_of_same_launch(peers) or (may_join and self._belongs_with(peers)):
+                    return peers[0].attempt
             attempt = self._following(runs)
             self.claim = visit.claim(self.fields(attempt))
             if self.claim is None:
@@ -139,6 +148,13 @@ class Applicant:
             return False
         return any(peer.has(job=self._job_id) and peer.is_running_here() for peer in peers)
 
+    def _is_of_same_launch(self, peers: list[Peer]) -> bool:
+        """All that one command starts is one attempt, until a launcher starts its ranks again."""
+        if not self._is_commands or not any(peer.has(launch=self._launch) for peer in peers):
+            return False
+        is_restarted = self._is_rank and identity.is_restart()
+        return not (is_restarted and any(map(self._takes_place_of, peers)))
+
     def _belongs_with(self, peers: list[Peer]) -> bool:
         """Whether it is one more process of this attempt."""
         if any(map(self._takes_place_of, peers)):
@@ -146,6 +162,8 @@ class Applicant:
         return any(self._is_fellow_rank(peer) or self._is_relative(peer) for peer in peers)
 
     def _takes_place_of(self, peer: Peer) -> bool:
+        if "parent" in peer.fields and peer.is_this_process():  # it was a child until now
+            return False
         return peer.is_this_process() or (self._is_rank and peer.has(rank=self._job.rank))
 
     def _is_fellow_rank(self, peer: Peer) -> bool:
@@ -175,7 +193,7 @@ def _is_running(peer: Peer) -> bool:
     return peer.is_running_here() or (peer.seems_running_elsewhere() and not identity.is_restart())
 
 
-def _digest(config: dict[str, Any], command: list[str]) -> str:
+def _digest(config: dict[str, Any], words: list[str]) -> str:
     """Equal for equal configs and commands."""
-    text = repr((sorted(config.items()), command))
+    text = repr((sorted(config.items()), words))
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from asyncmon._events.secrets import mask_command
 from asyncmon._runtime import identity
 from asyncmon._runtime.warn import warn
+from asyncmon._torch.distributed import default_store
 from asyncmon._tracking.folder import peers_in
 from asyncmon.remote._ranks.store import Store, first_line
 
@@ -24,12 +25,19 @@ class Membership(NamedTuple):
     """If the ranks have one yet. It shows the keys of this attempt only."""
 
 
-def find_job(folder: Path) -> Membership:
+def own_place() -> identity.Place:
+    """This process's rank, unless it has only inherited the variables of a tracked one."""
+    place = identity.place()
+    if place.rank is None or _is_subprocess_of(place.rank):
+        return identity.Place()
+    return place
+
+
+def find_job(folder: Path, may_import_torch: bool) -> Membership:
     """This process's place. Each rank's nth call gives the same store."""
-    rank, world_size = identity.place()
-    if rank is None or _is_subprocess_of(rank):
-        return Membership()
-    if world_size == 1:
+    rank, world_size = own_place()
+    can_reach_store = may_import_torch or "torch" in sys.modules
+    if rank is None or world_size == 1 or not can_reach_store:
         return Membership(rank, world_size)
     try:
         store = groups_store() or _agents_store()
@@ -66,8 +74,6 @@ def groups_store() -> Store | None:
     """The store of the process group, if this process has joined one."""
     if identity.process_group() is None:
         return None
-    from asyncmon._torch.distributed import default_store
-
     return default_store()
 
 

@@ -1,9 +1,8 @@
 """One process's log in a run's folder. It opens with the start event, and closes with the end."""
 
-import importlib.metadata
-import platform
 import traceback
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +20,15 @@ from asyncmon._probes import stacks
 from asyncmon._runtime import clock
 from asyncmon._runtime.endings import Outcome, first_failure
 from asyncmon._runtime.warn import warn
+from asyncmon._tracking import exit_code
 
-_PACKAGES = ("asyncmon", "numpy", "torch", "transformers", "lightning")
+_IDS = {"run_id", "job", "experiment", "launch"}
 _LONGEST_TEXT = 20_000  # characters of an error or a traceback
 
 
-def log_name(who: dict[str, Any]) -> str:
+def log_name(who: dict[str, Any], slot: int | None) -> str:
+    if slot is not None:
+        return f"attempt{who['attempt']}-slot{slot}-{who['run_id'][:6]}.jsonl"
     owner = f"rank{who['rank']}"
     if who["rank"] is None:
         owner = f"pid{who['pid']}"
@@ -39,53 +41,74 @@ class _LogTarget(ThreadTarget):
 
 
 class ProcessLog(JsonlSink):
-    """Writes the default bus's events, and those of a forked child, to one file.
+    """Writes the default bus's events to one file, from `begin` on.
 
-    `who` has the fields that name the process.
+    `before_writing` is called if events come before that, and may call it.
     """
 
     _moves_with_folder = True
 
-    def __init__(self, path: Path, who: dict[str, Any]) -> None:
-        super().__init__(path)
-        self._name = path.name
-        self._who = who
+    def __init__(self, before_writing: Callable[[], object] = lambda: None) -> None:
+        self._before_writing = before_writing
+        self._path: Path | None = None
+        self._who: dict[str, Any] = {}
         self._core = core_of(None)
         self._began = clock.now_ns()
         self._is_listening = False
+        self.has_begun = False
+        """Whether it has its start event. Ctrl-C or a full disk may have cut `begin` short."""
         self.has_ended = False
         counts = self._core.new_counts("handler ProcessLog")
         patterns = Patterns(self.match)
-        self._target = _LogTarget(self, patterns, counts, DEFAULT_CAPACITY, "drop_oldest")
+        self.target = _LogTarget(self, patterns, counts, DEFAULT_CAPACITY, "drop_oldest")
 
-    def folder(self) -> Path:
-        return self._file.folder_now()
+    def path(self) -> Path | None:
+        """Where it is now. None until it is opened."""
+        return self._path and self._file.folder_now() / self._path.name
 
-    def has_begun(self) -> bool:
-        """Whether it has its start event. Ctrl-C or a full disk may have cut `begin` short."""
-        return self._is_listening or (self.folder() / self._name).stat().st_size > 0
+    def begin(self, path: Path, who: dict[str, Any], details: dict[str, Any]) -> Event:
+        """Write the start event on this thread, and return it. Raises `OSError` if it cannot.
 
-    def begin(self, name: str, config: dict[str, Any]) -> None:
-        """Write the start event, and take events from then on. Raises `OSError` if it cannot."""
-        fields = {"name": name, **self._who, "config": config, "versions": _versions()}
-        start = self._event(RUN_START, fields)
-        self.handle_batch([start])  # on this thread, so that a failure reaches the caller
-        self._core.publish(start)
-        self.listen()
+        `who` has the fields that name the process.
+        """
+        super().__init__(path)
+        self._path = path
+        self._who = who
+        self._began = clock.now_ns()
+        start = self._event(RUN_START, {"name": None, **who, **details})
+        super().handle_batch([start])
+        self.has_begun = True
+        return start
 
     def listen(self) -> None:
         if not self._is_listening:
-            self._target.start()
-            self._core.add_target(self._target)
+            self.target.start()
+            self._core.add_target(self.target)
             self._is_listening = True
+
+    def listen_as_copy(self) -> None:
+        """In a child: like a handler that came with a fork, it gets nothing that the parent does.
+
+        Its thread starts with its first event.
+        """
+        self.target.is_inherited = True
+        self._core.add_target(self.target)
+        self._is_listening = True
+
+    def add(self, event: Event) -> None:
+        """Log it here alone, behind all that has come so far."""
+        self.target.accept(event)
+
+    def leave_to_parent(self) -> None:
+        self._core.remove_target(self.target)
 
     def finish(self, patience: float) -> None:
         """Take no more events. Those that a hung disk holds up are written if it returns."""
-        target = self._target
+        target = self.target
         target.stop()
         if not stopping.wait(target.is_idle, patience):
             warn(
-                f"{target.counts.statistics().pending} events have not reached {self._name}, as "
+                f"{target.counts.statistics().pending} events have not reached {self._name()}, as "
                 "its disk does not answer; they are written if it does before the process ends"
             )
         elif not target.finished:  # in a forked child that never used it
@@ -93,8 +116,9 @@ class ProcessLog(JsonlSink):
         target.counts.report_totals()
 
     def close(self) -> None:
-        self._core.remove_target(self._target)
-        super().close()
+        self._core.remove_target(self.target)
+        if self._path is not None:
+            super().close()
 
     def end_event(self, outcome: Outcome, thread_id: int) -> Event:
         """The event that tells of this end. For a termination, it says where that thread is."""
@@ -109,7 +133,9 @@ class ProcessLog(JsonlSink):
 
     @takes_batches
     def handle_batch(self, events: list[Event]) -> None:
-        if self.has_ended:  # other threads go on while the process ends
+        if not self.has_begun:
+            self._before_writing()
+        if self.has_ended or not self.has_begun:  # other threads go on while the process ends
             return
         for index, event in enumerate(events):
             if isinstance(event, Event) and event.name == RUN_END:
@@ -118,9 +144,12 @@ class ProcessLog(JsonlSink):
                 break
         super().handle_batch(events)
 
+    def _name(self) -> str:
+        return "the log" if self._path is None else self._path.name
+
     def _event(self, name: str, data: dict[str, Any]) -> Event:
         event = self._core.own_event(name, data)
-        for key in data.keys() & {"run_id", "job", "experiment"}:  # redacted, all runs would be one
+        for key in data.keys() & _IDS:  # redacted, all runs would be one
             event.data[key] = data[key]
         return event
 
@@ -133,7 +162,7 @@ def _failure(raised: BaseException) -> dict[str, Any]:
         "traceback": mask(text)[-_LONGEST_TEXT:],
         "error": f"{type(error).__qualname__}: {_message(error)}".removesuffix(": "),
     }
-    if line := stacks.line_to_blame(stacks.of_error(error)):
+    if line := stacks.line_to_blame(exit_code.stack_of(error)):
         fields["file"] = line.file
         fields["line"] = line.number
     return fields
@@ -151,14 +180,3 @@ def _message(error: BaseException) -> str:
         return mask(str(error))[:_LONGEST_TEXT]
     except Exception:
         return ""
-
-
-def _versions() -> dict[str, str]:
-    """The installed versions, as `asyncmon run` starts before the script has imported anything."""
-    versions = {"python": platform.python_version()}
-    for name in _PACKAGES:
-        try:
-            versions[name] = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-    return versions

@@ -1,6 +1,7 @@
 """Merging the stats of a tracked run's ranks, whose process group may come only later."""
 
 import sys
+from typing import TYPE_CHECKING
 
 from asyncmon._bus import core_of
 from asyncmon._events.matching import Patterns
@@ -11,7 +12,9 @@ from asyncmon._runtime.periodic import Periodic
 from asyncmon._runtime.warn import warn
 from asyncmon._tracking.job import Membership, groups_store
 from asyncmon.remote._ranks.store import first_line
-from asyncmon.remote._ranks.thread import MergeThread
+
+if TYPE_CHECKING:
+    from asyncmon.remote._ranks.thread import MergeThread
 
 _LOOK_OFTEN = 0.1  # seconds between looks for a process group, once torch can make one
 _LOOK_SELDOM = 1.0
@@ -39,7 +42,7 @@ class Merging:
     def stop(self, outcome: Outcome) -> None:
         """End the merge, or the wait for one. After an interruption, call it again."""
         if outcome.is_ok:
-            self._look()  # rank 0 may have seen the group already, and counts on this rank
+            self.look()  # rank 0 may have seen the group already, and counts on this rank
         with self._lock:
             self._is_looking = False
         if self._merge is not None:
@@ -56,9 +59,10 @@ class Merging:
 
     def _poll(self) -> None:
         if identity.process_group() is not None and not self._looks.is_behind():
-            self._looks.post(self._look)
+            self._looks.post(self.look)
 
-    def _look(self) -> None:
+    def look(self) -> None:
+        """Begin, if this process has joined a group by now."""
         with self._lock:
             if not self._is_looking:
                 return
@@ -72,6 +76,8 @@ class Merging:
         rank, world_size, store = job
         if rank is None or world_size is None or world_size == 1:
             return
+        from asyncmon.remote._ranks.thread import MergeThread  # most runs have no ranks
+
         try:
             self._merge = MergeThread(
                 core_of(None),

@@ -9,11 +9,13 @@ Invariants:
 
 import contextlib
 import functools
+import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from _asyncmon_hook import PARENT
 from asyncmon._bus import core_of, default_bus
 from asyncmon._events.draining import DRAIN_TIMEOUT
 from asyncmon._events.event import Event
@@ -24,17 +26,20 @@ from asyncmon._runtime.lifecycle import AFTER_CTRL_C, Layer, Phase, after_fork, 
 from asyncmon._runtime.warn import wait_for_warnings
 from asyncmon._tracking.attempt import Applicant
 from asyncmon._tracking.exits import SuddenExits
+from asyncmon._tracking.family import Family
 from asyncmon._tracking.folder import Attempt
-from asyncmon._tracking.job import find_job
+from asyncmon._tracking.job import Membership, find_job
 from asyncmon._tracking.log import ProcessLog, log_name
 from asyncmon._tracking.merging import Merging
-
-Accessory = contextlib.AbstractContextManager[object]  # such as the watchdog; it lasts for the run
+from asyncmon._tracking.options import Options
+from asyncmon._tracking.slots import Slot, take_slot
+from asyncmon._tracking.versions import versions
+from asyncmon.remote._workers.protocol import PATIENCE
 
 _TRIES = 3  # for each step of leaving
 
 # For `asyncmon run`, whose script may call `track` itself.
-before_entering: list[Callable[["Session"], None]] = []
+after_opening: list[Callable[["Session"], None]] = []
 before_leaving: list[Callable[[bool], None]] = []  # told whether the run is cut short
 
 _core = core_of(None)
@@ -46,16 +51,12 @@ class Session:
     """One `track` block. Call `claim`, `open_log` and `start`, and `leave` in any case."""
 
     attempt: Attempt
+    gives_way = False
+    """Whether a `track` of the program's takes its place."""
+    _is_child = False
+    _is_commands = False
 
-    def __init__(
-        self,
-        folder: Path,
-        name: str,
-        config: dict[str, Any],
-        accessories: list[Accessory],
-        merging: Merging | None,
-        catch_signals: bool,
-    ) -> None:
+    def __init__(self, folder: Path, name: str, config: dict[str, Any], options: Options) -> None:
         self.name = name
         self.rank: int | None = None
         self.is_block_over: Callable[[], bool] = lambda: False
@@ -63,14 +64,17 @@ class Session:
         self.is_in_task = False  # it is an `async with` block
         self._folder = folder
         self._config = config
-        self._accessories = accessories
-        self._merging = merging
-        self._catch_signals = catch_signals
+        self._options = options
+        self._settings = options.settings()
+        self._probes = options.probes(self._is_child)
+        self._merging = None if options.rank_timeout is None else Merging(options.rank_timeout)
+        self._family = Family()
         self._exits = SuddenExits(self._as_if_ended)
         self._thread_id = 0  # of the block
         self._rank_before: int | None = None  # the bus's, to be put back
         self._applicant: Applicant | None = None
-        self._log_name: str | None = None
+        self._who: dict[str, Any] = {}  # the fields that name this process
+        self._slot: Slot | None = None  # if others use its log before and after it
         self._log: ProcessLog | None = None
         self._outcomes: list[Outcome] = []  # the first counts
         self._ends: list[Event] = []  # the first counts
@@ -81,7 +85,16 @@ class Session:
     @property
     def folder(self) -> Path:
         """Where the run is now."""
-        return self._folder if self._log is None else self._log.folder()
+        path = self._log and self._log.path()
+        return path.parent if path else self._folder
+
+    def has_begun(self) -> bool:
+        return self._log is not None and self._log.has_begun
+
+    def add_to_log(self, event: Event) -> None:
+        """Log it to the run alone, where none of the program's handlers sees it."""
+        if self._log is not None:
+            self._log.add(event)
 
     def is_current(self) -> bool:
         """Whether this process is inside its block. A forked child is not."""
@@ -90,8 +103,8 @@ class Session:
     def claim(self) -> None:
         """Become the process's one run. Raises `RuntimeError` if it has another."""
         global _current
-        for listener in before_entering:
-            listener(self)
+        if _current is not None and _current.gives_way:
+            _current.withdraw()
         if _current is not None and _current.is_abandoned():
             _current.leave(CANCELLED)
         if _current is not None:
@@ -104,34 +117,35 @@ class Session:
         """Find the attempt and begin the log, on any thread. It may wait for a disk or a store."""
         _core.close_windows()  # earlier samples and steps are no part of this run
         _core.steps.move_to(None)
-        for parents in _inherited:  # only now, as those samples belong to the parent's run
-            parents.stop_logging()
         folder = self._folder
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            job = find_job(folder)
-            self._applicant = Applicant(folder, job, self._config)
-            self.attempt = self._applicant.find_attempt()
-            who = self._applicant.fields(self.attempt)
-            self._log_name = log_name(who)
-            self._log = ProcessLog(folder / self._log_name, who)
-            self._log.begin(self.name, self._config)
+            job = find_job(folder, may_import_torch=not self._is_commands)
+            applicant = Applicant(folder, job, self._config, self._is_commands)
+            self._applicant = applicant
+            self.attempt = applicant.find_attempt()
+            is_one_of_many = self._is_commands and job.rank is None and applicant.claim is None
+            self._log = ProcessLog()
+            _core.publish(self._open(applicant.fields(self.attempt), is_one_of_many))
+            self._log.listen()
         except OSError as error:
             reason = "it is a file" if folder.is_file() else error.strerror
             message = f"cannot write a run to {folder}: {reason}; choose another folder"
             raise type(error)(error.errno, message) from None
-        self.rank = job.rank
-        _core.rank = job.rank
-        if self._merging is not None:
-            self._merging.start(job)
+        self._take_rank(job)
+        for listener in after_opening:
+            listener(self)
 
     def start(self) -> None:
         """Watch for sudden ends, and start the accessories. Call it on the block's own thread."""
-        if self._catch_signals:
-            signals.catch(self)
-        self._exits.start()
-        for accessory in self._accessories:
-            accessory.__enter__()
+        self._start_settings()
+        self._start_probes()
+        self._start_family()
+
+    def notice_group(self) -> None:
+        """This process has just joined a process group."""
+        if self._merging is not None:
+            self._merging.look()
 
     def finish(self, outcome: Outcome) -> None:
         """All of leaving that may have to wait. It runs on any thread."""
@@ -162,6 +176,7 @@ class Session:
         """Leave, and take this process's files away again."""
         if self.is_current():
             self.leave(endings.OK)
+            os.environ.pop(PARENT, None)
             self._remove_files()
             with contextlib.suppress(OSError):  # it holds something else
                 self.folder.rmdir()
@@ -184,18 +199,68 @@ class Session:
         self._outcomes.append(outcome)
         self._note_end()
 
+    def dismiss_children(self, patience: float = PATIENCE) -> None:
+        self._family.stop(min(patience, self._patience()))
+
     def log_process_end(self) -> None:
         if self._ends and self._log is not None and not self._log.has_ended:
-            _core.publish_last(self._ends[0])
+            self._publish_end(self._ends[0], in_background=True)
 
     def leave_to_parent(self) -> None:
         _inherited.append(self)
         self._exits.stop()
+        if self._log is not None:
+            self._log.leave_to_parent()
+
+    def _open(self, who: dict[str, Any], shares_file: bool) -> Event:
+        """Write the start event, and return it."""
+        assert self._log is not None
+        self._who = who
+        if shares_file:
+            self._slot = take_slot(self._folder)
+        name = log_name(who, self._slot and self._slot.number)
+        details: dict[str, Any] = {"name": self.name}
+        if not self._is_child:
+            details |= {"config": self._config, "versions": versions()}
+        return self._log.begin(self._folder / name, who, details)
+
+    def _take_rank(self, job: Membership) -> None:
+        self.rank = job.rank
+        _core.rank = job.rank
+        if self._merging is not None:
+            self._merging.start(job)
+
+    def _start_settings(self) -> None:
+        for setting in self._settings:
+            setting.__enter__()
+
+    def _start_probes(self) -> None:
+        if self._options.catch_signals:
+            signals.catch(self, self._signal_patience())
+        self._exits.start()
+        for probe in self._probes:
+            probe.__enter__()
+
+    def _start_family(self) -> None:
+        self._family.start(
+            lambda: self.folder, self.name, self._who, self._options, self._is_commands
+        )
+
+    def _signal_patience(self) -> float | None:
+        """The seconds for a shutdown on a signal. None is the usual."""
+        return None
+
+    def _publish_end(self, end: Event, in_background: bool) -> None:
+        if in_background:
+            _core.publish_last(end)
+        else:
+            _core.publish(end)
 
     def _steps_of_leaving(self) -> deque[Callable[[], object]]:
         """In their order. `leave` adds `_release`, which must run on the block's own thread."""
-        steps: deque[Callable[[], object]] = deque([self._note_end, self._finish_merging])
-        for accessory in reversed(self._accessories):
+        steps: deque[Callable[[], object]] = deque()
+        steps += self._note_end, self.dismiss_children, self._finish_merging
+        for accessory in reversed(self._settings + self._probes):
             steps.append(functools.partial(accessory.__exit__, None, None, None))
         steps.append(self._log_end)
         steps.append(self.stop_logging)
@@ -229,7 +294,7 @@ class Session:
         outcome = self._outcomes[0]
         for listener in before_leaving:
             listener(not outcome.is_ok)
-        if self._log is not None:
+        if self._log is not None and self.has_begun():
             self._ends.append(self._log.end_event(outcome, self._thread_id))
 
     def _finish_merging(self) -> None:
@@ -237,7 +302,7 @@ class Session:
             self._merging.stop(self._outcomes[0])
 
     def _log_end(self) -> None:
-        if self._log is None or not self._log.has_begun():
+        if self._log is None or not self._log.has_begun:
             self._remove_files()
             return
         self._log.listen()
@@ -247,11 +312,12 @@ class Session:
         if self._is_hurried and self._outcomes[0].is_ok:
             end.data["status"] = CANCELLED.status
         if not self._log.has_ended:
-            _core.publish(end)
+            self._publish_end(end, in_background=False)
 
     def _remove_files(self) -> None:
-        if self._log_name is not None:
-            (self.folder / self._log_name).unlink(missing_ok=True)
+        path = self._log and self._log.path()
+        if path and self._slot is None:
+            path.unlink(missing_ok=True)
         if self._applicant is not None and self._applicant.claim is not None:
             self._applicant.claim.unlink(missing_ok=True)
 
@@ -260,6 +326,8 @@ class Session:
         if self.is_current():
             signals.release(self)
             self._exits.stop()
+            if self._slot is not None:
+                self._slot.lock.close()
             _core.rank = self._rank_before
             _core.steps.move_to(None)
             self._outcomes.clear()  # an error holds the program's frames
@@ -272,22 +340,32 @@ class Session:
         try:
             for listener in before_leaving:
                 listener(True)
-            _core.publish_last(self._log.end_event(outcome, self._thread_id))
+            self._publish_end(self._log.end_event(outcome, self._thread_id), in_background=True)
             default_bus.flush()
             yield
         finally:
             self._log.has_ended = False
 
 
-def current() -> Session:
-    """Inside a `track`, its session."""
-    assert _current is not None
+class CommandSession(Session):
+    """That of a process which `asyncmon run` has started, with no tracked one above it."""
+
+    gives_way = True
+    _is_commands = True
+
+
+def current() -> Session | None:
     return _current
 
 
 def _note_process_end(deadline: Deadline) -> None:
     if _current is not None:
         _current.note_process_end()
+
+
+def _dismiss_children(deadline: Deadline) -> None:
+    if _current is not None:
+        _current.dismiss_children(min(deadline.left or 0, PATIENCE / 2))
 
 
 def _log_process_end(deadline: Deadline) -> None:
@@ -303,5 +381,6 @@ def _reset_in_child() -> None:
 
 
 at_exit(Phase.BLOCKS, _note_process_end)
+at_exit(Phase.WORKERS, _dismiss_children)
 at_exit(Phase.RUNS, _log_process_end)
 after_fork(Layer.FEATURES, _reset_in_child)

@@ -9,16 +9,15 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
 from asyncmon._bus import core_of, default_bus
-from asyncmon._metrics.series.info import Length, WindowSize, check_window
-from asyncmon._probes.resources.watch import watch_resources
-from asyncmon._probes.watchdog import watchdog
+from asyncmon._metrics.series.info import WindowSize, check_window
 from asyncmon._runtime.checks import Duration, StrPath, check_duration, check_name
 from asyncmon._runtime.endings import CANCELLED, outcome_of
 from asyncmon._runtime.loops import current_loop
 from asyncmon._runtime.wakeup import in_thread
+from asyncmon._tracking import children as children  # from now on, a fork joins the run
 from asyncmon._tracking.config import plain_config
-from asyncmon._tracking.merging import Merging
-from asyncmon._tracking.session import Accessory, Session
+from asyncmon._tracking.options import Options
+from asyncmon._tracking.session import Session
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -43,7 +42,8 @@ def track(
     It logs every event and stat, who ran with which `config` (a dict, a dataclass or an argparse
     namespace), and how the block ended. A folder that holds a run resumes it, as a new attempt.
     `name` defaults to the folder's. `window_size` is `configure`'s, for the block's duration.
-    `async with` also does what `running()` does.
+    `async with` also does what `running()` does. Children that are forked, or started by
+    `multiprocessing`, inside the block belong to the run.
 
     None turns off each of these: `stall_after` and `blocked_after` of `watchdog`, the interval of
     `watch_resources`, and `rank_timeout`, which is the `timeout` of `merge_ranks`. `nest_timers`
@@ -56,49 +56,21 @@ def track(
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise TypeError(f"folder must be a path such as 'runs/a', not {folder!r}")
     path = Path(os.path.abspath(os.path.expanduser(folder)))
-    merging = None
-    if rank_timeout is not None:
-        merging = Merging(check_duration(rank_timeout, "rank_timeout", ", or None"))
-    accessories: list[Accessory] = []
-    if window_size is not None:
-        accessories.append(_DefaultWindow(check_window(window_size)))
-    if nest_timers:
-        accessories.append(_Nesting())
-    if stall_after is not None or blocked_after is not None:
-        accessories.append(watchdog(stall_after, blocked_after))
-    if resource_interval is not None:
-        check_duration(resource_interval, "resource_interval", ", or None")
-        accessories.append(watch_resources(resource_interval))
+    options = Options(
+        window_size=None if window_size is None else check_window(window_size),
+        stall_after=_nanoseconds(stall_after, "stall_after"),
+        blocked_after=_nanoseconds(blocked_after, "blocked_after"),
+        resource_interval=_nanoseconds(resource_interval, "resource_interval"),
+        rank_timeout=_nanoseconds(rank_timeout, "rank_timeout"),
+        nest_timers=bool(nest_timers),
+        catch_signals=bool(catch_sigterm),
+    )
     name = path.name if name is None else check_name(name)
-    plain = plain_config(config, _core.is_secret)
-    return Tracking(Session(path, name, plain, accessories, merging, catch_sigterm))
+    return Tracking(Session(path, name, plain_config(config, _core.is_secret), options))
 
 
-class _DefaultWindow:
-    """Sets the length of windows, and puts the old one back."""
-
-    def __init__(self, length: Length) -> None:
-        self._length = length
-        self._before: Length | None = None
-
-    def __enter__(self) -> None:
-        self._before = _core.window_of()
-        _core.set_default_window(self._length)
-
-    def __exit__(self, *exc_info: object) -> None:
-        if self._before is not None:
-            _core.close_windows()  # or their samples would move to the old length
-            _core.set_default_window(self._before)
-
-
-class _Nesting:
-    """Has each timer note the one that it runs inside."""
-
-    def __enter__(self) -> None:
-        _core.watch_blocks(self, "nesting")
-
-    def __exit__(self, *exc_info: object) -> None:
-        _core.unwatch_blocks(self)
+def _nanoseconds(duration: Duration | None, what: str) -> int | None:
+    return None if duration is None else check_duration(duration, what, ", or None")
 
 
 class _WatchedExit:

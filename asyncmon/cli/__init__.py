@@ -13,9 +13,9 @@ def main(args: Sequence[str] | None = None) -> int:
     """Run the command with `args`, or else the process's own, and return its exit code."""
     args = sys.argv[1:] if args is None else list(args)
     if args[:1] == ["run"]:  # it needs no extra, and typer would read the script's arguments
-        from asyncmon.cli._run.command import run_script
+        from asyncmon.cli._run.command import run_command
 
-        return run_script(args[1:])
+        return run_command(args[1:])
     missing = [name for name in _EXTRA if find_spec(name) is None]
     if missing:
         needs = ", ".join(missing)

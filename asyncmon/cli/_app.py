@@ -24,7 +24,7 @@ for _command in (report, bench, compare):
 
 @app.command("run")
 def _run_in_help() -> None:
-    """Run a Python program unchanged, and say where its time went or why it died."""
+    """Run a program unchanged, and say where its time went or why it died."""
     # `main` hands `asyncmon run` over before typer sees it.
     raise CommandError("run must be the first argument, as in: asyncmon run script.py")
 

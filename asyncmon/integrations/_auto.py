@@ -1,93 +1,115 @@
-"""What `asyncmon run` changes in the process. Nothing else in the library patches a framework."""
+"""What `asyncmon run` starts in each process. `_frameworks.py` has what it patches."""
 
-import functools
-from collections.abc import Callable
+import contextlib
+import sys
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import _asyncmon_hook
 from asyncmon._bus import core_of
 from asyncmon._core import Core
-from asyncmon._runtime import patching
-from asyncmon._runtime.warn import warn
-from asyncmon._tracking.session import Session
-from asyncmon.integrations._imports import Action, after_import
-from asyncmon.remote._ranks.merge import before_merging
+from asyncmon._runtime import endings, patching
+from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.lifecycle import Phase, ahead_of_exit_hooks, at_exit
+from asyncmon._tracking import children, command, exit_code, session
+from asyncmon._tracking.as_text import from_text
+from asyncmon._tracking.family import Ticket
+from asyncmon._tracking.options import Options
+from asyncmon._tracking.session import CommandSession, Session
+from asyncmon.integrations import _frameworks
 
-_torch_hooks: Any = None  # once the script has imported torch
-
-
-def install(session: Session) -> None:
-    """Hook each framework as soon as the script imports it."""
-    before_merging.append(functools.partial(_give_way_to_own_merge, session))
-    actions: dict[str, Action] = {
-        "torch": _hook_torch,
-        "transformers.trainer": _hook_transformers,
-    }
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        actions[f"{package}.trainer.trainer"] = _hook_lightning
-        launcher = f"{package}.strategies.launchers.subprocess_script"
-        actions[launcher] = functools.partial(_track_lightnings_ranks, session)
-    after_import(actions)
+_core = core_of(None)
+_latest: Session | None = None  # this process's own or, once it calls `track`, the program's
 
 
-def _give_way_to_own_merge(session: Session, core: Core) -> None:
-    if core == core_of(None):
-        session.stop_merging()
+def start() -> None:
+    """Raises `OSError` if the run's folder cannot be written."""
+    ticket = _asyncmon_hook.parents_ticket()
+    session.after_opening.append(_note_session)
+    ahead_of_exit_hooks(_leave)
+    at_exit(Phase.WARNINGS, _ask_for_summary_if_sudden)
+    if ticket is None:
+        _track_for_command()
+    elif session.current() is None:
+        children.adopt(from_text(ticket, Ticket))
+    exit_code.watch()
+    children.watch_process_groups()
+    _frameworks.install()
+    _frameworks.hook("torch.distributed.elastic.agent.server.api", _hook_torchrun)
+    _frameworks.hook("asyncmon.remote._ranks.merge", _hook_merge_ranks)
 
 
-def _hook_torch(torch: ModuleType) -> None:
-    global _torch_hooks
-    # Only now: a step that the script ended before it had torch was not one of the training.
-    core_of(None).steps.offer_to_program()
-    from asyncmon.integrations._torch_loop.hooks import TorchHooks
-
-    _torch_hooks = TorchHooks()
-
-
-def _hook_transformers(module: ModuleType) -> None:
-    def add_callback(trainer: Any) -> None:
-        from asyncmon.integrations.transformers import AsyncmonCallback
-
-        callbacks = trainer.callback_handler.callbacks
-        if not any(isinstance(callback, AsyncmonCallback) for callback in callbacks):
-            trainer.add_callback(AsyncmonCallback())
-
-    _before_training(module.Trainer, "train", "transformers", add_callback)
+def finish() -> None:
+    """The last thing at exit."""
+    _leave()
+    with contextlib.suppress(KeyboardInterrupt):  # `atexit` would print our traceback for it
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError, AttributeError):  # it may be closed
+                stream.flush()
+        _ask_for_summary()
 
 
-def _hook_lightning(module: ModuleType) -> None:
-    def add_callback(trainer: Any) -> None:
-        from asyncmon.integrations.lightning import AsyncmonCallback
-
-        if not any(isinstance(callback, AsyncmonCallback) for callback in trainer.callbacks):
-            trainer.callbacks.append(AsyncmonCallback())
-
-    _before_training(module.Trainer, "fit", "lightning", add_callback)
-
-
-def _before_training(
-    trainer_class: type, method: str, framework: str, add_callback: Callable[[Any], None]
-) -> None:
-    """Have this method first give its trainer the callback, which replaces the plain loop."""
-
-    def train(original: patching.Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            add_callback(trainer)
-            if _torch_hooks is not None:
-                _torch_hooks.stop()
-        except Exception as error:
-            warn(f"asyncmon run cannot give the {framework} Trainer its callback", error)
-        return original(trainer, *args, **kwargs)
-
-    patching.wrap(trainer_class, method, train)
+def _track_for_command() -> None:
+    job = command.current()
+    assert job is not None
+    exit_code.note_missing_script()
+    own = CommandSession(Path(job.folder), job.name, {"command": job.words}, Options())
+    try:
+        own.claim()
+        own.open_log()
+        own.start()
+    except BaseException as error:
+        own.leave(endings.outcome_of(error))
+        raise
 
 
-def _track_lightnings_ranks(session: Session, launcher: ModuleType) -> None:
-    """Have the script run under this command too when Lightning starts it for another device."""
+def _note_session(opened: Session) -> None:
+    global _latest
+    _latest = opened
+    job = command.current()
+    if job is not None and not opened.gives_way:
+        job.tell_of_folder(opened.folder)
 
-    def command(original: patching.Function) -> list[str]:
-        python, *script = original()
-        options = [f"--dir={session.folder}", f"--name={session.name}", "--quiet"]
-        return [python, "-m", "asyncmon", "run", *options, *script]
 
-    patching.wrap(launcher, "_basic_subprocess_cmd", command)
+def _leave() -> None:
+    """End the run at exit, so that it covers the program's threads and its `atexit` functions."""
+    present = session.current()
+    if present is not None and present.gives_way:
+        with contextlib.suppress(KeyboardInterrupt):
+            present.leave(exit_code.outcome())
+
+
+def _ask_for_summary_if_sudden(deadline: Deadline) -> None:
+    if endings.is_sudden():
+        _ask_for_summary()
+
+
+def _ask_for_summary() -> None:
+    job = command.current()
+    if job is None or not job.has_this_process():
+        return
+    # Only this process knows where a folder went that was renamed.
+    has_moved = _latest is not None and _latest.folder != Path(job.folder)
+    job.wait_for_summary(_latest.folder if _latest is not None and has_moved else None)
+
+
+def _hook_torchrun(module: ModuleType) -> None:
+    """An agent only starts the ranks. They are the job, and each is tracked by itself."""
+
+    def run(original: patching.Function, *args: Any, **kwargs: Any) -> Any:
+        present = session.current()
+        if isinstance(present, CommandSession) and _core.steps.latest is None:
+            present.withdraw()
+        return original(*args, **kwargs)
+
+    patching.wrap(module.SimpleElasticAgent, "run", run)
+
+
+def _hook_merge_ranks(module: ModuleType) -> None:
+    def give_way(core: Core) -> None:
+        present = session.current()
+        if core == _core and present is not None and present.gives_way:
+            present.stop_merging()
+
+    module.before_merging.append(give_way)

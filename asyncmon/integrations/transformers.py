@@ -11,7 +11,8 @@ except ModuleNotFoundError as error:
         f"{error.name} is missing; install asyncmon's 'transformers' extra"
     ) from error
 
-from asyncmon.integrations._steps import StepTimers, harmless, uncompiled
+from asyncmon.integrations._step_log import harmless
+from asyncmon.integrations._steps import StepTimers, uncompiled
 
 __all__ = ["AsyncmonCallback"]
 

@@ -4,13 +4,15 @@ The originals get the windows and reports that the child sends. If the copies go
 that both write would have each twice.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from asyncmon._core import Core, all_targets, set_patterns
 from asyncmon._events.delivery.target import Target
 from asyncmon._events.matching import Patterns
 from asyncmon._events.names import WATCHDOG_EVENTS
 from asyncmon._runtime.lifecycle import Layer, after_fork
+
+on_new_copy: list[Callable[[], None]] = []
 
 
 class _Without(Patterns):
@@ -29,6 +31,12 @@ class _Without(Patterns):
 
 def forked_copies(core: Core) -> list[Target]:
     return [target for target in core.targets if target.is_inherited]
+
+
+def copy_added() -> None:
+    """Say that the default bus has a new handler that counts as a copy."""
+    for listener in on_new_copy:
+        listener()
 
 
 def leave_to_originals(copies: Iterable[Target], stats: Patterns) -> None:

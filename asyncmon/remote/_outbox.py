@@ -18,7 +18,7 @@ from asyncmon._runtime import identity
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.jobs import JobQueue
 from asyncmon._runtime.lifecycle import Layer, after_fork
-from asyncmon.remote._copies import forked_copies, leave_to_originals
+from asyncmon.remote._copies import forked_copies, leave_to_originals, on_new_copy
 from asyncmon.remote._frame import Frame, Header, Report, encode
 from asyncmon.remote._gaps import Channel
 from asyncmon.remote._table import to_table
@@ -94,7 +94,7 @@ class Gatherer:
         self._core = core_of(bus)
         self._patterns = patterns
         self._is_closed = False
-        self._is_sending = False  # whether `is_sent` counts it
+        self.is_sending = False  # whether `is_sent` counts it
         self._has_sent = False
         self._reports = _Reports()
         self.channel = self._claim_channel()
@@ -106,13 +106,13 @@ class Gatherer:
         leave_to_originals(forked_copies(self._core), self._patterns)
 
     def set_sending(self, is_sending: bool) -> None:
-        if is_sending != self._is_sending and not self._is_closed:
+        if is_sending != self.is_sending and not self._is_closed:
             for listener in before_sending_changes:
                 listener(self._core)
-            self._is_sending = is_sending
+            self.is_sending = is_sending
 
     def sends(self, core: Core, stat: str) -> bool:
-        return self._is_sending and core == self._core and self._patterns.matches(stat)
+        return self.is_sending and core == self._core and self._patterns.matches(stat)
 
     def poll_gauges(self) -> None:
         self._core.poll_gauges(self._patterns)
@@ -152,7 +152,7 @@ class Gatherer:
         self._reports.take()
         self.channel = Channel()
         if self._has_sent:  # it is the parent's own, which this child may never use
-            self._is_sending = False
+            self.is_sending = False
         if self._is_closed:
             self._tap.read(clear=True)
         else:
@@ -230,10 +230,17 @@ def blocks_in_flight(core: Core) -> list[tuple[SeriesInfo, int]]:
     return [(SeriesInfo(name, labels, "timer"), count) for (name, labels), count in counts]
 
 
+def _leave_new_copy_to_parent() -> None:
+    for gatherer in _gatherers:
+        if gatherer.is_sending:
+            gatherer.leave_to_parent()
+
+
 def _reset_in_child() -> None:
     _ledgers.clear()
     for gatherer in _gatherers:
         gatherer.after_fork()
 
 
+on_new_copy.append(_leave_new_copy_to_parent)
 after_fork(Layer.FEATURES, _reset_in_child)

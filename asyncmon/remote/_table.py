@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.samples import Aggregate, Path, PathTotals
+from asyncmon._numpy import Floats
 from asyncmon._summary.buckets import Side
-from asyncmon._summary.numbers import Floats, pack
+from asyncmon._summary.numbers import pack
 from asyncmon._summary.summary import Summary
 
 Ints = NDArray[np.intp]

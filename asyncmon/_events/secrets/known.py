@@ -75,6 +75,11 @@ def remember(value: object, *, lasting: bool = False) -> bool:
     return any(news)
 
 
+def lasting() -> list[str]:
+    """Those of configs, command lines and the environment, for a child to learn."""
+    return _lasting.known()
+
+
 def forget_secrets() -> None:
     global _environment
     _lasting.clear()

@@ -12,12 +12,12 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, SupportsFloat
 
 import msgspec
-import numpy as np
 
 from asyncmon._metrics.series import tensors
 from asyncmon._metrics.series.cell import Cell, Window
 from asyncmon._metrics.series.samples import MAX_LOOSE, Aggregate, OnDevice, Part, joined, summarise
 from asyncmon._metrics.series.unread import Readout, Unread
+from asyncmon._numpy import np
 from asyncmon._runtime import clock
 from asyncmon._runtime.clock import bare
 from asyncmon._runtime.untraced import untraced

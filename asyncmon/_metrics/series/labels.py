@@ -4,9 +4,8 @@ import enum
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from asyncmon._events.values import is_tensor
+from asyncmon._numpy import np
 from asyncmon._runtime.checks import brief, check_name
 
 Labels = Mapping[str, object]

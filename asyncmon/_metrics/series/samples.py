@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import msgspec
-import numpy as np
 
+from asyncmon import _numpy
 from asyncmon._metrics.series.unread import Readout, Unread, read
+from asyncmon._numpy import np
 from asyncmon._summary.numbers import pack
 from asyncmon._summary.summary import Summary, merge, of_arrays, of_floats, repeated
 
@@ -116,7 +117,7 @@ def joined(earlier: list[Part], parts: list[Part]) -> list[Part]:
 
 def fold(parts: list[Any]) -> list[Part]:
     """Summarise all that can be, without waiting for any device."""
-    if type(parts[0]) is float:  # as a rule, so are all
+    if type(parts[0]) is float and _numpy.is_loaded():  # as a rule, all are floats then
         with contextlib.suppress(struct.error):
             return [Aggregate(of_arrays(pack(parts)))]
     if OnDevice not in set(map(type, parts)):
@@ -171,7 +172,7 @@ def _measure(values: list[float], weights: dict[int, float]) -> list[Summary]:
     """Summaries that hold these samples between them."""
     if not weights:
         return [of_floats(values)] if values else []
-    if len(values) <= _FEW_WEIGHTED:
+    if len(values) <= _FEW_WEIGHTED or not _numpy.is_loaded():
         pairs = [(value, weights.get(place, 1.0)) for place, value in enumerate(values)]
         return [repeated(value, 1, weight) for value, weight in pairs if weight]
     shares = np.ones(len(values))

@@ -7,11 +7,9 @@ import math
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-import numpy as np
-
+from asyncmon._numpy import Floats, np
 from asyncmon._runtime.atomic import AtomicCount
 from asyncmon._runtime.warn import warn
-from asyncmon._summary.numbers import Floats
 from asyncmon._summary.summary import Summary, of_arrays
 
 if TYPE_CHECKING:
@@ -37,7 +35,7 @@ def refusal() -> str | None:
     from asyncmon._torch.streams import is_capturing
 
     if is_capturing():
-        return "a CUDA graph is being captured; record its outputs after each replay instead"
+        return "a CUDA or XPU graph is being captured; record its outputs after each replay instead"
     if held_bytes() >= MAX_HELD:
         return (
             f"{MAX_HELD >> 20} MiB are waiting to be read from the device; "

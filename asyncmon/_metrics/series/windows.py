@@ -7,7 +7,7 @@ cell that holds a sample always has a close coming. All changes are made under t
 import functools
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from asyncmon._events.delivery.target import Target
@@ -51,6 +51,7 @@ class Windows:
         self.cells: OrderedWeakSet[Cell] = OrderedWeakSet()
         self.default_length: Length = DEFAULT_LENGTH
         self.pid = os.getpid()
+        self.on_next_sample: Callable[[], object] | None = None
         self._due: dict[int, dict[CellRef, None]] = {}  # by moment; aligned windows share theirs
         self._stepped: dict[CellRef, None] = {}  # the cells that the next step closes
         self._began = clock.now_ns()  # where the first step begins
@@ -109,6 +110,9 @@ class Windows:
             cells = [cell for cell in cells if self._is_owed(cell, heard_by)]
         lock.run_in_chunks(self._close_now, cells, Closing(in_background=in_background))
         return len(cells)
+
+    def begin_steps(self) -> None:
+        self._step_ended = clock.now_ns()
 
     def end_step(self, step: int, patterns: Patterns | None) -> None:
         """Close the windows that last a step: all, or those whose names match."""
@@ -213,6 +217,9 @@ class Windows:
             self._roll(cell, now, self.publisher.open_batch(Closing()))
         if cell.end == NO_WINDOW:
             self._open(cell, now)
+            if (action := self.on_next_sample) is not None:
+                self.on_next_sample = None
+                lock.afterwards(action)
         if type(part) is OnDevice:
             self.publisher.note_held(cell.info.key, part.source)
         is_full = cell.append(part)

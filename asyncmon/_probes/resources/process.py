@@ -80,6 +80,7 @@ class ProcessTree:
         self._childrens_cores = _Cores()
         self._children: dict[int, _ProcessUsage] = {}  # by pid
         self._shared: dict[int, float] = {}  # a child's resident bytes that others count too
+        self._has_had_children = False
         self._limits: dict[str, float] = {}
         self._for_children = _Budget(6e-4)
         self._for_sharing = _Budget(3e-4)
@@ -101,6 +102,9 @@ class ProcessTree:
             "process/threads": sum(usage.threads for usage in usages),
             "process/open_files": sum(usage.open_files for usage in usages),
         }
+        self._has_had_children |= bool(self._children)
+        if self._has_had_children:
+            values["process/children"] = len(self._children)
         if self._own_cores.value is not None:
             values["process/cpu"] = self._own_cores.value + (self._childrens_cores.value or 0)
         return values | self._limits

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 
@@ -25,6 +25,9 @@ from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.periodic import Periodic
 from asyncmon._runtime.warn import warn_once
 
+if TYPE_CHECKING:
+    from asyncmon._probes.resources.process import ProcessTree
+
 _READINGS_PER_WINDOW = 5
 _GC_TIME = SeriesInfo("process/gc_time", kind="counter", unit="s")
 _GAUGES = {
@@ -36,6 +39,7 @@ _GAUGES = {
         ("process/memory_limit", "By", "max"),
         ("process/threads", None, "sum"),
         ("process/open_files", None, "sum"),
+        ("process/children", None, "sum"),
         ("gpu/memory", "By", "sum"),
         ("gpu/memory_reserved", "By", "sum"),
         ("gpu/memory_limit", "By", "max"),
@@ -53,10 +57,12 @@ class ResourceSampler:
         self._intervals: dict[object, int] = {}  # in nanoseconds, by watcher
         self._gauges: dict[Key, Gauge] = {}
         self._readings = Periodic(self._request_reading, self._next_reading_in)
+        self._tree: ProcessTree | None = None  # unless all watchers want only the GPUs
         self._gc_time: GcTime | None = None
+        self._gc_counter: Cell | None = None
 
-    def add(self, watcher: object, interval: int) -> None:
-        self.jobs.post(functools.partial(self._add, watcher, interval))
+    def add(self, watcher: object, interval: int, only_gpus: bool) -> None:
+        self.jobs.post(functools.partial(self._add, watcher, interval, only_gpus))
 
     def remove(self, watcher: object) -> None:
         self.jobs.post(functools.partial(self._remove, watcher))
@@ -65,14 +71,17 @@ class ResourceSampler:
         if self._gc_time is not None:
             self._gc_time.close()
 
-    def _add(self, watcher: object, interval: int) -> None:
+    def _add(self, watcher: object, interval: int, only_gpus: bool) -> None:
         if not self._intervals:
+            self._tree = None
+            self._gc_time = None
+            self._gc_counter = None
+            self._window = interval * _READINGS_PER_WINDOW
+        if self._tree is None and not only_gpus:
             from asyncmon._probes.resources.process import ProcessTree  # which imports psutil
 
             self._tree = ProcessTree()
             self._gc_time = GcTime()
-            self._gc_counter: Cell | None = None
-            self._window = interval * _READINGS_PER_WINDOW
         self._intervals[watcher] = interval
         self._read()
 
@@ -112,9 +121,10 @@ class ResourceSampler:
 
     def _take_values(self) -> dict[Key, float]:
         values: dict[Key, float] = {}
-        with _reported("the process"):
-            for name, value in self._tree.read().items():
-                values[name, ()] = value
+        if self._tree is not None:
+            with _reported("the process"):
+                for name, value in self._tree.read().items():
+                    values[name, ()] = value
         with _reported("the GPUs"):
             for device, found in read_gpus().items():
                 labels = (("device", device),)

@@ -18,7 +18,8 @@ def watch_resources(interval: Duration = 1.0, *, bus: Bus | None = None) -> "Res
 
     The gauges are `process/cpu` and `process/cpu_limit` in cores, `process/memory` and
     `process/memory_limit` in bytes, `process/threads` and `process/open_files`. Child processes
-    are included. The counter `process/gc_time` has this process's seconds of garbage collection.
+    are included, and `process/children` counts them once there has been one. The counter
+    `process/gc_time` has this process's seconds of garbage collection.
     Each GPU that torch uses has `gpu/memory`, `gpu/memory_reserved`, `gpu/memory_limit` and, with
     nvidia-ml-py, `gpu/utilization` from 0 to 1. A window is five intervals long.
 
@@ -39,9 +40,10 @@ class _WatchEntry(NamedTuple):
 class ResourceWatch:
     """What `watch_resources()` returns."""
 
-    def __init__(self, core: Core, interval: int) -> None:
+    def __init__(self, core: Core, interval: int, only_gpus: bool = False) -> None:
         self._core = core
         self._interval = interval  # in nanoseconds
+        self._only_gpus = only_gpus
         self._entries: list[_WatchEntry] = []
 
     def __enter__(self) -> Self:
@@ -74,7 +76,7 @@ class ResourceWatch:
     def _start(self) -> ResourceSampler:
         entry = _WatchEntry(sampler_of(self._core), object(), os.getpid())
         self._entries.append(entry)
-        entry.sampler.add(entry.token, self._interval)
+        entry.sampler.add(entry.token, self._interval, self._only_gpus)
         return entry.sampler
 
     def _stop(self) -> ResourceSampler | None:

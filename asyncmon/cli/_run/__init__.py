@@ -1,1 +1,1 @@
-"""`asyncmon run`: a script inside `track`, with timers that it did not have to write."""
+"""`asyncmon run`: becoming the user's command, with a hook that tracks each of its Pythons."""

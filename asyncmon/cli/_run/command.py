@@ -1,103 +1,123 @@
-"""The arguments of `asyncmon run`, and the run that it tracks from its start to exit."""
+"""The arguments of `asyncmon run`, and how it becomes the user's command."""
 
 import argparse
 import contextlib
 import os
-import re
+import signal
+import subprocess
 import sys
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from asyncmon._events.secrets import mask_command
-from asyncmon._runtime.endings import CANCELLED, OK, outcome_of
-from asyncmon._runtime.lifecycle import Phase, ahead_of_exit_hooks, at_exit
+import _asyncmon_hook
+from asyncmon._events.secrets import mask, mask_command
+from asyncmon._runtime import identity
+from asyncmon._runtime.checks import check_name
+from asyncmon._text.values import printable
+from asyncmon._tracking.as_text import to_text
+from asyncmon._tracking.command import Command
 from asyncmon._tracking.job import new_folder
-from asyncmon._tracking.session import Session, before_entering, current
-from asyncmon._tracking.track import track
-from asyncmon.cli._run import summary
-from asyncmon.cli._run.script import Script
-from asyncmon.integrations import _auto
+from asyncmon.cli._run import program, reporter, summary
+from asyncmon.cli._run.program import Refusal
 
 _OPTIONS_WITH_VALUE = ("--dir", "--name")
 
 
-def run_script(args: Sequence[str]) -> int:
-    """Run the script inside `track`. It ends as the script does, so it raises what that raises."""
+def run_command(args: Sequence[str]) -> int:
+    """Replace this process with the command. It returns only if it cannot, or on Windows."""
     try:
-        options, script = _parse(list(args))
+        options, words = _parse(list(args))
     except SystemExit as refusal:
         return int(refusal.code or 0)
+    try:
+        file, arguments = program.resolve(words)
+        command = _describe(options, words)
+        is_told = not options.quiet and not identity.place().rank
+        if sys.platform == "win32":  # whose `exec` starts another process, and ends this one
+            return _run_as_child(file, arguments, command, is_told)
+        return _become(file, arguments, command, is_told)
+    except Refusal as refusal:
+        print(f"asyncmon: {printable(mask(str(refusal)))}", file=sys.stderr)
+        return refusal.exit_code
+
+
+def _describe(options: argparse.Namespace, words: list[str]) -> Command:
+    words = mask_command(words)
+    script = program.script_of(words)
+    name = program.stem_of(script)
     if options.dir:
-        folder = options.dir
-        name = options.name or None
+        folder = Path(os.path.abspath(os.path.expanduser(options.dir)))
+        name = folder.name
     else:
-        folder = new_folder(Path("runs"), script.stem)
-        name = options.name or script.stem
+        folder = new_folder(Path("runs"), name).absolute()
+    _check_folder(folder)
     try:
-        config = {"command": mask_command(script.command)}
-        track(folder, name=name, config=config).__enter__()
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        print(f"asyncmon: {reason}", file=sys.stderr)
-        return 2
-    session = current()
-    command = _Command(session, options.quiet)
-    _auto.install(session)
+        name = check_name(options.name or name)
+    except ValueError as error:
+        raise Refusal(str(error)) from None
+    return Command(uuid.uuid4().hex, words, script, str(folder), name, identity.host(), os.getpid())
+
+
+def _check_folder(folder: Path) -> None:
+    """Refuse now what the job's processes could not write to. The first of them will make it."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not nearest.is_dir():
+        reason = "it is a file" if nearest == folder else f"{nearest} is a file"
+    elif not os.access(nearest, os.W_OK | os.X_OK):
+        reason = f"{nearest} is not writable"
+    else:
+        return
+    raise Refusal(f"cannot write a run to {folder}: {reason}; choose another folder with --dir")
+
+
+def _become(file: str, arguments: list[str], command: Command, is_told: bool) -> int:
+    if is_told:
+        try:
+            command.reporter = reporter.start(command)
+        except OSError as error:
+            print(f"asyncmon: there will be no summary: {error.strerror}", file=sys.stderr)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, which exec passes on
+        signal.signal(number, signal.SIG_DFL)
     try:
-        script.run()
-    except BaseException as error:
-        command.outcome = outcome_of(error)
-        script.hide_own_frames(error)
-        raise
-    command.outcome = OK
-    return 0
+        os.execve(file, arguments, _environment(command))
+    except OSError as error:
+        command.dismiss_reporter()
+        raise program.refusal_for(error, arguments[0]) from None
 
 
-class _Command:
-    """Ends the run at exit, so that it covers the script's threads and its `atexit` functions."""
-
-    def __init__(self, session: Session, is_quiet: bool) -> None:
-        self.outcome = CANCELLED  # which stays if a second Ctrl-C interrupts our look at the first
-        self._own = session
-        self._latest = session  # the script's, once it calls `track` itself
-        self._pid = os.getpid()
-        self._shells_folder = os.getcwd()
-        before_entering.append(self._give_way)
-        ahead_of_exit_hooks(self._end)
-        if not is_quiet:
-            at_exit(Phase.WARNINGS, self._tell)  # which is also reached on SIGTERM
-
-    def _give_way(self, scripts_session: Session) -> None:
-        if self._latest is self._own:
-            self._own.withdraw()
-        self._latest = scripts_session
-
-    def _end(self) -> None:
-        with contextlib.suppress(KeyboardInterrupt):  # `atexit` would print our traceback for it
-            self._own.leave(self.outcome)
-
-    def _tell(self, deadline: object) -> None:
-        if os.getpid() == self._pid:
-            summary.tell(self._latest, self._shells_folder)
+def _run_as_child(file: str, arguments: list[str], command: Command, is_told: bool) -> int:
+    with subprocess.Popen([file, *arguments[1:]], env=_environment(command)) as child:
+        while child.returncode is None:
+            with contextlib.suppress(KeyboardInterrupt):  # the child gets it too
+                child.wait()
+    if is_told:
+        summary.tell(command, None)
+    return child.returncode
 
 
-def _parse(args: list[str]) -> tuple[argparse.Namespace, Script]:
+def _environment(command: Command) -> dict[str, str]:
+    startup = str(Path(_asyncmon_hook.__file__).with_name("startup"))
+    environment = dict(os.environ)
+    environment.pop(_asyncmon_hook.PARENT, None)  # of a job that this command was typed in
+    environment[_asyncmon_hook.COMMAND] = to_text(command)
+    environment[_asyncmon_hook.STARTUP] = startup
+    paths = [startup, environment.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return environment
+
+
+def _parse(args: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = _parser()
-    ours, command = _split(args)
+    ours, words = _split(args)
     options = parser.parse_args(ours)
-    if command in ([], ["-m"]):
-        parser.error("name a script, or a module after -m")
-    first = command[0]
-    if first != "-m" and not os.path.exists(first):
-        problem = f"there is no file {first!r}"
-        if re.fullmatch(r"python[\d.]*", first):
-            problem += "; leave out 'python'"
-        parser.error(problem)
-    return options, Script(command)
+    if words in ([], ["-m"], [""]):
+        parser.error("name a script, a command, or a module after -m")
+    return options, words
 
 
 def _split(args: list[str]) -> tuple[list[str], list[str]]:
-    """Our own options, and what would follow `python`."""
+    """Our own options, and the command's words."""
     end = 0
     while end < len(args) and _is_our_option(args[end]):
         end += 2 if args[end] in _OPTIONS_WITH_VALUE else 1
@@ -118,9 +138,9 @@ def _is_our_option(arg: str) -> bool:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="asyncmon run",
-        usage="%(prog)s [--dir FOLDER] [--name NAME] [--quiet] (script.py | -m module) [ARGS...]",
-        description="Run a Python program unchanged, and say where its time went or why it died.",
-        epilog="Everything after the script or the module belongs to it.",
+        usage="%(prog)s [--dir FOLDER] [--name NAME] [--quiet] COMMAND...",
+        description="Run a program unchanged, and say where its time went or why it died.",
+        epilog="COMMAND is a script, -m and a module, or any command, with its arguments.",
         allow_abbrev=False,
     )
     parser.add_argument(

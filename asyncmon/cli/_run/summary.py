@@ -1,66 +1,86 @@
 """What `asyncmon run` prints at the end, once for the job."""
 
 import contextlib
-import os
 import shlex
-import sys
+from pathlib import Path
+from typing import Any
 
-from asyncmon._runtime import endings, native
+from asyncmon._runtime import native
 from asyncmon._runtime.clock import Deadline
 from asyncmon._text.plain import as_text
 from asyncmon._text.sections import Paragraph, Section, Sentence
+from asyncmon._text.values import printable
+from asyncmon._tracking.command import Command
 from asyncmon._tracking.folder import Peer, peers_in
-from asyncmon._tracking.session import Session
-from asyncmon.runs import load
-from asyncmon.runs._report import views
 
 _PATIENCE = 3.0  # seconds for the job's other processes to log their ends
 _LARGEST = 100 * 2**20  # bytes of logs; reading more would hold up the exit
 
 
-def tell(session: Session, shells_folder: str) -> None:
-    """Print the run's summary to stderr, and where it is stored."""
-    if session.rank or not hasattr(session, "attempt"):  # its script's `track` may have failed
+def tell(command: Command, told: Path | None) -> None:
+    """Print it to stderr. `told` is the last folder of which a process has said that it uses it."""
+    folders = dict.fromkeys([Path(command.folder), told or Path(command.folder)])
+    used = [folder for folder in folders if _launched(command, folder)]
+    if not used:
+        program = printable(command.words[0])
+        _print(f"asyncmon: nothing was tracked, as {program} started no Python that has asyncmon")
         return
-    try:
-        sections = _diagnosis(session)
-    except (OSError, ValueError) as error:
-        sections = [Paragraph([Sentence(f"asyncmon: cannot read the run: {error}")])]
-    folder = _as_typed(session, shells_folder)
-    sections.append(
-        Paragraph([Sentence(f"Stored in {folder}. For more: asyncmon report {folder}")])
-    )
-    if not endings.is_sudden():  # else Python would not flush it either
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # it may be closed
-            sys.stdout.flush()
-    # Not through `sys.stderr`: the script may have replaced that, or be stopped while it holds it.
-    with contextlib.suppress(OSError), open(2, "w", errors="replace", closefd=False) as stderr:
-        print(f"\n{as_text(sections)}", file=stderr)
+    if all(peer.fields.get("rank") for peer in _launched(command, used[-1])):
+        return  # the host of rank 0 speaks for the job
+    for folder in used:
+        try:
+            report = _report(command, folder)
+        except (OSError, ValueError) as error:
+            sections = [Paragraph([Sentence(f"asyncmon: cannot read the run: {error}")])]
+            _print_with_folder(sections, folder)
+            return
+        # The program's own run is the one to show, unless the command's has steps.
+        if folder == used[-1] or report is None or report["last_step"] is not None:
+            _print_with_folder(_sections(report), folder)
+            return
 
 
-def _as_typed(session: Session, shells_folder: str) -> str:
-    """The run's folder as it is typed in the shell, whose own folder the script may have left."""
-    folder = os.path.relpath(session.folder, shells_folder)
-    if folder.startswith(".."):
-        folder = str(session.folder)
-    return shlex.quote(folder)
+def _report(command: Command, folder: Path) -> dict[str, Any] | None:
+    """Of this job's run alone, as others may share its folder. None if it is too large."""
+    from asyncmon.runs import load  # only now, as the job is better off without its start-up
 
-
-def _diagnosis(session: Session) -> list[Section]:
-    """The summary of this job's run alone, as others may share its folder."""
     deadline = Deadline(_PATIENCE)
-    while deadline.left and any(map(_is_at_work, _peers(session))):
+    while deadline.left and any(peer.is_running_here() for peer in _peers(command, folder)):
         native.sleep(0.1)
-    logs = [peer.file for peer in _peers(session)]
+    logs = [peer.file for peer in _peers(command, folder)]
     if sum(log.stat().st_size for log in logs) > _LARGEST:
-        return []
-    run = load(logs or session.folder)
-    return views.summary(run.to_dict(group_by=()))
+        return None
+    return load(logs).to_dict(group_by=())
 
 
-def _peers(session: Session) -> list[Peer]:
-    return [peer for peer in peers_in(session.folder) if peer.has(run_id=session.attempt.run_id)]
+def _sections(report: dict[str, Any] | None) -> list[Section]:
+    from asyncmon.runs._report import views
+
+    return [] if report is None else views.summary(report)
 
 
-def _is_at_work(peer: Peer) -> bool:
-    return not peer.is_this_process() and peer.is_running_here()
+def _launched(command: Command, folder: Path) -> list[Peer]:
+    """The processes of this command that have a log there, the newest last."""
+    with contextlib.suppress(OSError):
+        peers = [peer for peer in peers_in(folder) if peer.has(launch=command.id)]
+        return sorted(peers, key=lambda peer: peer.started)
+    return []
+
+
+def _peers(command: Command, folder: Path) -> list[Peer]:
+    """Those of its run, also of other ranks' commands and of earlier attempts."""
+    run_id = _launched(command, folder)[-1].attempt.run_id
+    return [peer for peer in peers_in(folder) if peer.has(run_id=run_id)]
+
+
+def _print_with_folder(sections: list[Any], folder: Path) -> None:
+    with contextlib.suppress(ValueError, OSError):  # it lies elsewhere, as on another drive
+        folder = folder.relative_to(Path.cwd())
+    typed = shlex.quote(str(folder))
+    stored = Paragraph([Sentence(f"Stored in {typed}. For more: asyncmon report {typed}")])
+    _print(f"\n{as_text([*sections, stored])}")
+
+
+def _print(text: str) -> None:
+    with contextlib.suppress(OSError), open(2, "w", errors="replace", closefd=False) as stderr:
+        print(text, file=stderr)

@@ -1,188 +1,394 @@
-"""Where a plain torch loop is observed: optimizers, `backward`, loaders, and a module's call.
+"""Where a plain torch loop is observed.
 
-Nothing is observed until the script makes an optimizer, as a program that only runs a model has
-no steps. Only the thread that trains counts, so one that prefetches batches does not.
+Nothing is timed until the script makes an optimizer or calls `backward`, as a program that only
+runs a model has no steps. Only the thread that trains counts, so one that prefetches batches does
+not. Another thread takes over by a backward pass or an update.
 """
 
-import threading
+import functools
+import sys
 import weakref
+from types import FrameType
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch.utils.data import dataloader
+from torch.utils.data import DataLoader
 
+from _asyncmon_hook.imports import after_import
 from asyncmon._bus import core_of
-from asyncmon._runtime import patching
+from asyncmon._events.names import TRAINING_END
+from asyncmon._runtime import native
 from asyncmon._runtime.lifecycle import Layer, after_fork
-from asyncmon._runtime.untraced import untraced
-from asyncmon._tracking.session import before_leaving
-from asyncmon.integrations._steps import harmless
+from asyncmon._torch import calls
+from asyncmon._torch.streams import is_capturing
+from asyncmon._tracking import session
+from asyncmon.integrations._step_log import BACKWARD, FORWARD, OPTIMIZER, harmless
 from asyncmon.integrations._torch_loop.loop import PlainLoop
+from asyncmon.integrations._torch_loop.observing import End, hide_from_compiler, observe
+from asyncmon.integrations._torch_loop.optimizers import Optimizers, has_gradients, parameters
+from asyncmon.integrations._torch_loop.resuming import Resuming, file_of
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_UNKNOWN = 1  # in the place of an optimizer's id
+_READ_WITHOUT_WAITING = ("cuda", "xpu")
+
+_core = core_of(None)
 
 
 class TorchHooks:
     """Patches torch, and tells a `PlainLoop` what the script does."""
 
-    def __init__(self) -> None:
-        self._loop: PlainLoop | None = None
-        self._thread: int | None = None  # the one that trains
-        self._is_stopped = False
-        self._is_inside = False  # a backward pass or a fetch, whose own calls do not count
-        self._compiles = False  # whether the script has called `torch.compile`
-        self._forward_hook: Any = None
-        self._optimizer_hooks: list[Any] = []
-        # The id of the dataset that each loader's iterator draws from.
-        self._datasets: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+    has_updated_unseen = False  # all that a compiled optimizer can report
 
-        _wrap(torch.optim.Optimizer, "__init__", self._make_optimizer)
-        _wrap(torch.autograd, "backward", self._backward)
-        self._wrapper = torch.autograd.backward
-        _wrap(torch, "compile", self._compile)
-        _wrap(dataloader.DataLoader, "__iter__", self._iter)
-        _wrap(vars(dataloader)["_BaseDataLoaderIter"], "__next__", self._next)
+    def __init__(self) -> None:
+        self._is_stopped = False
+        self._optimizers = Optimizers()
+        self._datasets: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # those that hold an update
+        self._forget()
+
+        observe(torch.nn.Module, "__call__", self._module)
+        observe(torch.autograd, calls.RUN_BACKWARD, self._backward)
+        observe(DataLoader, "__iter__", self._loader)
+        observe(calls.loaders_iterator(), "__next__", self._fetch)
+        observe(torch.amp.GradScaler, "step", self._scaled_step)
+        for name in ("__init__", "__setstate__"):
+            observe(torch.optim.Optimizer, name, self._new_optimizer)
+        observe(torch.optim.Optimizer, "load_state_dict", self._load_state)
+        observe(torch, "load", self._load)
+        observe(torch, "save", self._save)
+        calls.keep_scriptable(torch.save, "aten::save")
+        after_import("safetensors.torch", lambda module: observe(module, "save_file", self._save))
+        for graph in calls.graph_classes():
+            observe(graph, "capture_end", self._capture)
+            observe(graph, "replay", self._replay)
+        self._handles = [
+            register_optimizer_step_pre_hook(self._before_optimizer),
+            register_optimizer_step_post_hook(self._after_optimizer),
+        ]
+        after_import("torch._dynamo", self._hide_from_compiler)
         after_fork(Layer.FEATURES, self._forget)
-        before_leaving.append(self._restart)
+        session.before_leaving.append(self._close)
 
     @harmless
     def stop(self) -> None:
         """Stop for good, as a trainer's callback takes over."""
-        self._restart(is_cut_short=False)
-        self._forget()
-
-    @harmless
-    def _restart(self, is_cut_short: bool) -> None:
-        if self._loop is not None:
-            self._loop = self._loop.close(is_cut_short)
-        core_of(None).steps.offer_to_program()  # for the next run
+        self._close_loop(is_cut_short=False)
+        self._is_stopped = True
+        while self._handles:
+            self._handles.pop().remove()
 
     def _forget(self) -> None:
-        self._is_stopped = True
-        self._loop = None
-        self._thread = None
-        self._watch_forward(False)
-        while self._optimizer_hooks:
-            self._optimizer_hooks.pop().remove()
-
-    def _observed(self) -> PlainLoop | None:
-        """The loop, if this call is one of its own."""
-        is_ours = not self._is_inside and threading.get_ident() == self._thread
-        return self._loop if is_ours else None
-
-    def _make_optimizer(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        original(optimizer, *args, **kwargs)
-        self._start(optimizer)
+        self._loop: PlainLoop | None = None
+        self._thread = 0  # the one that trains
+        self._resuming = Resuming()
+        self._has_seen_work = False
+        self._is_in_module = False  # whose own calls of modules do not count
+        self._stepping: FrameType | None = None  # of the optimizer's step that is running
+        self._updated_in_backward: int | None = None  # by this optimizer
+        self._is_capturing_update = False
+        self._awaits_replay = False  # an update was captured, and no replay has been seen
+        TorchHooks.has_updated_unseen = False
+        _core.steps.offer_to_program()
 
     @harmless
-    def _start(self, optimizer: Any) -> None:
-        if self._is_stopped:
+    def _close(self, is_cut_short: bool) -> None:
+        """End with the run. The script may begin another, with the same optimizer."""
+        was_observing = self._loop is not None
+        thread = self._thread
+        self._tell_of_end(self._close_loop(is_cut_short))
+        self._forget()
+        if was_observing:
+            self._loop = PlainLoop()
+            self._thread = thread
+
+    def _close_loop(self, is_cut_short: bool) -> list[int]:
+        """Return the ids of the stalls that were none, as they came after the last step."""
+        loop = self._loop
+        if loop is None:
+            return []
+        self._catch_up(loop)
+        self._loop = None
+        loop.close(is_cut_short)
+        if loop.turns.has_begun:
+            self._resuming.note_end(loop.turns.count)
+        return [] if is_cut_short else loop.stopwatch.stalls
+
+    def _tell_of_end(self, idle_stalls: list[int]) -> None:
+        present = session.current()
+        has_no_steps = self._has_seen_work and _core.steps.latest is None
+        unseen = "all" if has_no_steps else None
+        if self._awaits_replay:
+            unseen = "graph"
+        if present is not None and present.has_begun() and (unseen or idle_stalls):
+            fields = {"unseen": unseen, "idle_stalls": idle_stalls}
+            present.add_to_log(_core.own_event(TRAINING_END, fields))
+
+    @harmless
+    def _hide_from_compiler(self, module: object) -> None:
+        # All that are `harmless` share their code. The last two are traced within a step too.
+        hide_from_compiler(self._close, self._module, self._before_optimizer, self._after_optimizer)
+
+    # Whose calls count
+
+    def _observed(self, *inside: str) -> PlainLoop | None:
+        """The loop, if this thread trains, and is in no call but of these phases."""
+        loop = self._loop
+        if loop is None or native.get_ident() != self._thread:
+            return None
+        is_nested = loop.running and loop.running[-1] not in inside
+        if is_nested or torch.compiler.is_compiling() or is_capturing():
+            return None
+        loop.has_one_optimizer = len(self._optimizers) == 1
+        self._catch_up(loop)
+        return loop
+
+    def _take_over(self) -> None:
+        """Make this thread the one that trains, unless another is in the middle of a call."""
+        if self._loop is None and not self._is_stopped:
+            self._loop = PlainLoop()
+        if self._loop is not None and not self._loop.running:
+            self._thread = native.get_ident()
+
+    def _catch_up(self, loop: PlainLoop) -> None:
+        if TorchHooks.has_updated_unseen:
+            TorchHooks.has_updated_unseen = False
+            if loop.has_gradients or loop.has_batch():  # else nothing tells how many there were
+                loop.update(_UNKNOWN)
+
+    # Modules and the backward pass
+
+    def _module(self, args: Args, kwargs: Kwargs) -> End | None:
+        """It runs for each layer of a model, so it must be quick."""
+        if self._is_in_module:
+            return None
+        self._has_seen_work = True
+        return None if self._loop is None else self._forward(args[0])
+
+    @harmless
+    def _forward(self, module: torch.nn.Module) -> End | None:
+        loop = self._observed(OPTIMIZER)
+        if loop is None:
+            return None
+        loop.forward_begins(self._optimizers.use_of(module))
+        self._is_in_module = True
+        return functools.partial(self._forward_ends, loop)
+
+    @harmless
+    def _forward_ends(self, loop: PlainLoop, result: object, error: BaseException | None) -> None:
+        self._is_in_module = False
+        if loop is self._loop:
+            loop.call_ends(error)
+
+    @harmless
+    def _backward(self, args: Args, kwargs: Kwargs) -> End | None:
+        call = calls.Backward.of(args, kwargs)
+        if call.is_traced:
+            return None
+        self._has_seen_work = True
+        is_training = call.accumulates or not call.creates_graph  # else it is part of a loss
+        if is_training:
+            self._take_over()
+        loop = self._observed(FORWARD, OPTIMIZER) if is_training else self._observed(OPTIMIZER)
+        if loop is None:
+            return None
+        if isinstance(call.output, torch.Tensor):
+            loop.stopwatch.use_device(call.output.device)
+        loop.backward_begins(_objective(call.output) if call.accumulates else None)
+        # With no optimizer, the script updates its weights by hand.
+        self._updated_in_backward = _UNKNOWN if is_training and not self._optimizers else None
+        return functools.partial(self._backward_ends, loop)
+
+    @harmless
+    def _backward_ends(self, loop: PlainLoop, result: object, error: BaseException | None) -> None:
+        if loop is self._loop:
+            loop.call_ends(error, None if error else self._updated_in_backward)
+
+    # Optimizers
+
+    @harmless
+    def _new_optimizer(self, args: Args, kwargs: Kwargs) -> End:
+        return functools.partial(self._optimizer_is_made, args[0])
+
+    @harmless
+    def _optimizer_is_made(self, optimizer: Any, result: object, error: object) -> None:
+        if error is not None or not self._optimizers.add(optimizer):
             return
         if self._loop is None:
-            self._hide_from_compiler()
-            self._thread = threading.get_ident()
-            self._loop = PlainLoop(self._watch_forward)
-            self._optimizer_hooks = [
-                register_optimizer_step_pre_hook(self._before_optimizer),
-                register_optimizer_step_post_hook(self._after_optimizer),
-            ]
-        self._loop.optimizer_made(optimizer.param_groups[0]["params"])
-
-    def _hide_from_compiler(self) -> None:
-        """Keep our hooks uncompiled. This waits for an optimizer, which imports the compiler."""
-        from asyncmon._torch.compiler import run_eagerly
-
-        # All wrappers share their code. The hooks are still traced within an optimizer's step.
-        for function in (self._wrapper, self._before_optimizer, self._after_optimizer):
-            run_eagerly(function.__code__)
-
-    def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        self._watch_forward(False)
-        self._compiles = True
-        return original(*args, **kwargs)
-
-    def _watch_forward(self, wanted: bool) -> bool:
-        """Add or remove the hook on modules. Returns whether their next call will be reported.
-
-        A global hook slows every module, so it is there only until the first is called. It is
-        never there beside `torch.compile`, which would warn of it and trace it.
-        """
-        if wanted and not self._compiles:
-            if self._forward_hook is None:
-                self._forward_hook = register_module_forward_pre_hook(self._before_forward)
-        elif self._forward_hook is not None:
-            self._forward_hook.remove()
-            self._forward_hook = None
-        return self._forward_hook is not None
-
-    def _before_forward(self, module: torch.nn.Module, args: object) -> None:
-        if torch.compiler.is_compiling():
-            return
+            self._take_over()
         if loop := self._observed():
-            loop.forward(module.training and torch.is_grad_enabled())
+            loop.turns.end()
+            for parameter in parameters(optimizer)[:1]:
+                loop.stopwatch.use_device(parameter.device)
 
-    def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        loop = self._loop
-        if loop is None or self._is_inside:  # a checkpointed layer calls it again
-            return original(*args, **kwargs)
-        self._thread = threading.get_ident()
-        loop.backward_begins()
-        try:
-            self._is_inside = True
-            return original(*args, **kwargs)
-        finally:
-            self._is_inside = False
-            loop.backward_ends()
-
-    def _before_optimizer(self, optimizer: object, args: object, kwargs: object) -> None:
+    def _before_optimizer(self, optimizer: object, args: Args, kwargs: Kwargs) -> None:
         if torch.compiler.is_compiling():
             # The compiler replays this assignment after the graph, and needs no break for it.
-            PlainLoop.has_stepped_unseen = True
-        elif loop := self._observed():
-            loop.optimizer_begins(optimizer)
+            TorchHooks.has_updated_unseen = True
+        else:
+            self._step_begins(optimizer, len(args) > 1 or bool(kwargs), sys._getframe(1))
 
     def _after_optimizer(self, optimizer: object, args: object, kwargs: object) -> None:
         if torch.compiler.is_compiling():
-            PlainLoop.has_stepped_unseen = True
-        elif loop := self._observed():
-            loop.optimizer_ends()
+            TorchHooks.has_updated_unseen = True
+        elif sys._getframe(1) is self._stepping:
+            self._step_ends(id(optimizer))
 
-    def _iter(self, original: Any, loader: Any) -> Any:
-        dataset = id(loader.dataset)
-        if loop := self._observed():  # starting the workers is a wait for data too
-            loop.fetch_begins(dataset)
-        iterator = original(loader)
-        self._datasets[iterator] = dataset
-        return iterator
+    @harmless
+    def _step_begins(self, optimizer: Any, has_closure: bool, frame: FrameType) -> None:
+        if self._stepping is not None and self._observed(OPTIMIZER) and not _runs(self._stepping):
+            self._step_ends(_UNKNOWN)  # it raised, which torch tells no hook of
+        if self._begin_update(optimizer, has_closure) is not None:
+            self._stepping = frame
 
-    def _next(self, original: Any, iterator: Any) -> Any:
-        loop = self._observed()
+    @harmless
+    def _step_ends(self, by: int) -> None:
+        self._stepping = None
+        if self._loop is not None:
+            self._loop.call_ends(None, by)
+
+    @harmless
+    def _scaled_step(self, args: Args, kwargs: Kwargs) -> End | None:
+        """It is a turn of the loop even if the scaler skips the optimizer."""
+        optimizer = args[1] if len(args) > 1 else kwargs["optimizer"]
+        loop = self._begin_update(optimizer)
         if loop is None:
-            return original(iterator)
-        loop.fetch_begins(self._datasets.get(iterator))
-        try:
-            self._is_inside = True  # a dataset may call modules, and other loaders
-            batch = original(iterator)
-        except BaseException:
-            loop.loader_ends()
-            raise
-        finally:
-            self._is_inside = False
-        loop.fetch_ends(iterator, batch)
-        return batch
+            return None
+        return functools.partial(self._scaled_step_ends, loop, id(optimizer))
+
+    @harmless
+    def _scaled_step_ends(self, loop: PlainLoop, by: int, result: object, error: Any) -> None:
+        if loop is self._loop:
+            loop.call_ends(error, None if error else by)
+
+    def _begin_update(self, optimizer: Any, has_closure: bool = False) -> PlainLoop | None:
+        """Return the loop, if this call is to be timed."""
+        if is_capturing():
+            self._is_capturing_update = True
+            self._awaits_replay = True
+            return None
+        self._take_over()
+        loop = self._loop
+        if loop is None:
+            return None
+        if loop.running[-1:] == [BACKWARD]:  # from a hook on a gradient, maybe on another thread
+            self._updated_in_backward = self._updated_in_backward or id(optimizer)
+            return None
+        if not (
+            loop.turns.has_begun or self._has_seen_work or has_closure or has_gradients(optimizer)
+        ):
+            return None  # such a call only sets a scheduler or a state up
+        if self._observed(FORWARD) is None:
+            return None
+        loop.optimizer_begins()
+        return loop
+
+    @harmless
+    def _capture(self, args: Args, kwargs: Kwargs) -> None:
+        if self._is_capturing_update:
+            self._is_capturing_update = False
+            self._graphs.add(args[0])
+
+    @harmless
+    def _replay(self, args: Args, kwargs: Kwargs) -> End | None:
+        return self._replay_ends if args[0] in self._graphs else None
+
+    @harmless
+    def _replay_ends(self, result: object, error: BaseException | None) -> None:
+        self._take_over()
+        if error is None and (loop := self._observed()):
+            self._awaits_replay = False
+            loop.replay_ends(_UNKNOWN)
+
+    # Loaders
+
+    @harmless
+    def _loader(self, args: Args, kwargs: Kwargs) -> End:
+        dataset = id(args[0].dataset)
+        if loop := self._observed(FORWARD, OPTIMIZER):
+            loop.loader_begins(dataset)
+        return functools.partial(self._loader_has_begun, loop, dataset)
+
+    @harmless
+    def _loader_has_begun(
+        self, loop: PlainLoop | None, dataset: int, iterator: object, error: BaseException | None
+    ) -> None:
+        if loop is not None and loop is self._loop:
+            loop.loader_has_begun(error)
+        if isinstance(iterator, calls.loaders_iterator()):
+            self._datasets[iterator] = dataset
+
+    @harmless
+    def _fetch(self, args: Args, kwargs: Kwargs) -> End | None:
+        self._has_seen_work = True
+        loop = self._observed(FORWARD, OPTIMIZER)
+        if loop is None:
+            return None
+        iterator = args[0]
+        dataset = self._datasets.get(iterator) or id(iterator)
+        loop.fetch_begins(dataset)
+        return functools.partial(self._fetch_ends, loop, iterator, dataset)
+
+    @harmless
+    def _fetch_ends(
+        self, loop: PlainLoop, iterator: object, dataset: int, batch: object, error: Any
+    ) -> None:
+        if loop is not self._loop:
+            return
+        if error is None:
+            loop.fetch_ends(iterator, dataset, batch)
+        else:
+            loop.fetch_fails(error)
+
+    # Checkpoints
+
+    @harmless
+    def _save(self, args: Args, kwargs: Kwargs) -> End | None:
+        file = file_of(args[1] if len(args) > 1 else kwargs.get("f") or kwargs.get("filename"))
+        loop = self._observed(FORWARD)
+        if file is None or loop is None or not loop.turns.has_begun:
+            return None
+        loop.checkpoint_begins()
+        return functools.partial(self._save_ends, loop, file)
+
+    @harmless
+    def _save_ends(self, loop: PlainLoop, file: str, result: object, error: Any) -> None:
+        if loop is self._loop:
+            loop.checkpoint_ends(error)
+            self._resuming.note_save(file, loop.turns.count)
+
+    @harmless
+    def _load(self, args: Args, kwargs: Kwargs) -> None:
+        file = file_of(args[0] if args else kwargs.get("f"))
+        may_resume = self._loop is None or not self._loop.turns.has_begun
+        if file is not None and may_resume:
+            self._resuming.note_load(file)
+
+    @harmless
+    def _load_state(self, args: Args, kwargs: Kwargs) -> None:
+        loop = self._loop
+        if loop is not None and not loop.turns.has_begun:
+            state = args[1] if len(args) > 1 else kwargs["state_dict"]
+            loop.turns.resume_at(self._resuming.steps_in(state))
 
 
-def _wrap(owner: object, name: str, around: patching.Function) -> None:
-    """`patching.wrap`, with a wrapper of its own for `torch.compile` to leave alone."""
+def _objective(output: object) -> float | torch.Tensor | None:
+    """The value now, or a copy to read later. None where reading it would wait for its device."""
+    if type(output) is not torch.Tensor or output.numel() != 1 or output.is_complex():
+        return None
+    if output.is_cpu:
+        return float(output.item())
+    return output.detach().clone() if output.device.type in _READ_WITHOUT_WAITING else None
 
-    def make_wrapper(original: patching.Function) -> patching.Function:
-        @untraced
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs)
 
-        return call
-
-    patching.replace(owner, name, make_wrapper)
+def _runs(frame: FrameType) -> bool:
+    caller: FrameType | None = sys._getframe()
+    while caller is not None and caller is not frame:
+        caller = caller.f_back
+    return caller is frame

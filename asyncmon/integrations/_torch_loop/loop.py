@@ -1,210 +1,246 @@
-"""The steps and phases of a plain torch loop, told from what torch reports of it.
+"""Sorting the training thread's time into steps, evaluations and checkpoints.
 
-A step is numbered, and so logged, only when the next one begins. What the script records after
-its optimizer's step then belongs to that step. Logging costs more than timing, so short steps are
-logged several at a time.
+A phase is the time inside its call, and the rest is the step's own. A fetch or a module's call may
+serve the training or an evaluation, so its lap is *unsorted* until a later call tells: a backward
+pass or an update claims it for the step.
+
+Invariant: each lap is in exactly one stretch, or is dropped because it lies before the first step
+or after the last.
 """
-
-import threading
-import time
-import weakref
-from collections.abc import Callable
-from typing import Any, ClassVar
 
 import torch
 
-from asyncmon._bus import core_of
-from asyncmon.integrations._steps import StepTimers, harmless
-
-_LOGGED_SINGLY = 50  # steps at the start, so that a short run has enough windows for a diagnosis
-_SHORTEST_WINDOW = 0.5  # seconds, after those
-
-_core = core_of(None)
+from asyncmon.integrations._step_log import (
+    BACKWARD,
+    CHECKPOINT,
+    DATA,
+    EVAL,
+    FORWARD,
+    OPTIMIZER,
+    STEP,
+    StepLog,
+    sizes_of,
+)
+from asyncmon.integrations._torch_loop.batches import Batches, Use
+from asyncmon.integrations._torch_loop.laps import (
+    Lap,
+    Stopwatch,
+    Stretch,
+    Time,
+    path_for,
+    sample_of,
+)
+from asyncmon.integrations._torch_loop.turns import Turns
 
 
 class PlainLoop:
-    """Drives the step timers. `TorchHooks` calls a method for each thing that the script does.
+    """`TorchHooks` calls a method as each of the script's calls begins, and one as it ends.
 
-    `watch_forward(True)` asks for a call of `forward`, and returns whether one will come.
+    Calls nest, as when an optimizer calls a closure. The outer one's time stops meanwhile.
     """
 
-    has_stepped_unseen: ClassVar[bool] = False  # a compiled optimizer can report no more than this
+    def __init__(self) -> None:
+        self._log = StepLog()
+        self.stopwatch = Stopwatch(self._log)
+        self.turns = Turns(self._log)
+        self.has_one_optimizer = False
+        self.running: list[str] = []
+        """The phases of the calls that have begun, the innermost last."""
+        self.has_gradients = False
+        """Whether there has been a backward pass since the last update."""
+        self._batches = Batches()
+        self._training = Stretch()  # since the last update
+        self._unsorted = Stretch()
+        self._evaluation: Stretch | None = None
+        self._target = self._unsorted  # of the running call's laps
+        self._starting_loader = Time()  # which counts with its first batch
+        self._is_amid_step = False  # so that the script's own timers lie inside it
 
-    def __init__(self, watch_forward: Callable[[bool], bool]) -> None:
-        self._watch_forward = watch_forward
-        self._timers = StepTimers()
-        self._thread = threading.get_ident()  # the one that trains
-        # A weak reference to a parameter of the model, which tells its device.
-        self._parameter: Callable[[], torch.Tensor | None] = lambda: None
+    def loader_begins(self, dataset: int) -> None:
+        """At `iter` of a loader, which may start its workers."""
+        if not self._has_worked() and dataset == self._batches.dataset:
+            self._start_over()  # the script has only had a look at its data
+        self.fetch_begins(dataset)
 
-        self._finished = 0  # steps, with those before a resume
-        self._numbered = 0  # of those, the steps that have got their number
-        self._published = 0  # of those, the steps that are logged
-        self._published_at = 0.0
-        self._windows = 0  # how often steps were logged
+    def loader_has_begun(self, error: BaseException | None) -> None:
+        self._starting_loader.add(self._end_call(error).time)
 
-        self._has_forward = False  # in the open step, as are the next two
-        self._has_gradients = False
-        self._is_in_optimizer = False
+    def fetch_begins(self, dataset: int) -> None:
+        self.turns.note_fetch(dataset)
+        self._end_turn_of_one_optimizer()
+        if self._batches.was_evaluated(dataset):
+            self._sort_as_evaluation()
+        elif not self._has_worked() and self._batches.are_skipped():
+            self._start_over()
+        elif dataset != self._batches.dataset and not self._may_go_on_evaluating():
+            self._sort_as_training()
+        is_first = self._batches.dataset is None and self._evaluation is None
+        self._begin_call(DATA, self._unsorted, self._training if is_first else self._unsorted)
 
-        self._dataset: int | None = None  # the id of the last batch's
-        self._training_sets: set[int | None] = set()  # the ids of those that led to a backward pass
-        self._epoch: weakref.ref[Any] | None = None  # the iterator that training draws from
-        self._doubted: Any = None  # a batch that is taken to be an evaluation's
+    def fetch_ends(self, iterator: object, dataset: int, batch: object) -> None:
+        self._is_amid_step = self._evaluation is None
+        lap = self._end_call(None)
+        lap.time.add(self._starting_loader)
+        self._starting_loader = Time()
+        self._unsorted.add(lap, DATA)
+        self._unsorted.sizes.update(sizes_of(batch))
+        self._unsorted.dataset = self._unsorted.dataset or dataset
+        self._batches.note_batch(iterator, dataset, batch)
 
-    def optimizer_made(self, parameters: list[torch.Tensor]) -> None:
-        if parameters:
-            self._parameter = weakref.ref(parameters[0])
-        self._watch_forward(True)
-
-    @harmless
-    def fetch_begins(self, dataset: int | None) -> None:
-        self._watch_forward(False)
-        self._catch_up()
-        self._dataset = dataset
-        self._is_in_optimizer = False
-        # A step may draw from two loaders. Otherwise, a set that was never trained on is held out.
-        is_amid_step = self._timers.phase in ("train/data", "train/forward")
-        is_known = not self._training_sets or dataset in self._training_sets
-        if torch.is_grad_enabled() and (is_known or is_amid_step):
-            self._timers.enter("train/data")
-        else:
-            self._timers.pause("train/eval")
-
-    @harmless
-    def fetch_ends(self, iterator: object, batch: object) -> None:
-        if self._timers.phase == "train/eval":
-            self._doubted = batch
+    def fetch_fails(self, error: BaseException) -> None:
+        self._is_amid_step = False
+        if not isinstance(error, StopIteration):
+            self._training.add(self._end_call(error), DATA)
             return
-        self._timers.count(batch)
-        if self._epoch is None or self._epoch() is not iterator:
-            self._epoch = weakref.ref(iterator, self._epoch_is_left)
-        if not self._watch_forward(True):
-            self._timers.enter("train/forward")
+        self._unsorted.add(self._end_call(None))  # it may have waited for its workers to end
+        if self._evaluation is not None and self._batches.dataset is None:
+            self._sort_as_evaluation()
 
-    @harmless
-    def loader_ends(self) -> None:
-        if self._timers.phase != "train/eval":
-            self._epoch = None
-        if not self._has_gradients and self._timers.has_work:  # it was an evaluation after all
-            self._timers.drop()
-            self._timers.forget_batches()
-        self._timers.idle()
-        self._doubted = None
-        self._watch_forward(True)
+    def forward_begins(self, use: Use) -> None:
+        if use is Use.WITH_GRADIENTS:
+            self._end_turn_of_one_optimizer()
+            self._is_amid_step = self._evaluation is None
+        batches = self._batches
+        batches.note_use(use)
+        has_own_batch = batches.dataset is not None and not batches.is_for_training()
+        if use is not Use.EVALUATING or has_own_batch:
+            self._begin_call(FORWARD, self._unsorted, self._unsorted)
+            return
+        before = self._evaluation
+        if before is None or batches.dataset is not None:
+            self._sort_as_training()
+            before = self._training
+        self._is_amid_step = False
+        self._begin_call(FORWARD, self._sort_as_evaluation(), before)
 
-    @harmless
-    def forward(self, is_training: bool) -> None:
-        if is_training or self._timers.phase == "train/data":
-            self._watch_forward(False)
-            self._catch_up()
-            self._timers.enter("train/forward")
-            self._has_forward = True  # the gradients may come from `torch.autograd.grad`
+    def backward_begins(self, objective: float | torch.Tensor | None) -> None:
+        self._end_turn_of_one_optimizer()
+        self._begin_training_call(BACKWARD)
+        self.has_gradients = True
+        if objective is not None:
+            self._training.objectives.append(objective)
 
-    @harmless
-    def backward_begins(self) -> None:
-        self._watch_forward(False)
-        self._thread = threading.get_ident()
-        self._catch_up()
-        if self._doubted is not None:  # so it was a new training set
-            self._timers.drop_phase()
-            self._timers.count(self._doubted)
-            self._doubted = None
-        self._has_gradients = True
-        self._training_sets.add(self._dataset)
-        self._timers.enter("train/backward")
+    def optimizer_begins(self) -> None:
+        self._end_turn_of_one_optimizer()
+        self._begin_training_call(OPTIMIZER)
 
-    @harmless
-    def backward_ends(self) -> None:
-        self._timers.enter("train/optimizer" if self._is_in_optimizer else None)
-        self._watch_forward(True)
+    def checkpoint_begins(self) -> None:
+        if self._batches.was_evaluated(None):
+            self._sort_as_evaluation()
+        self._begin_call(CHECKPOINT, self._unsorted, self._unsorted)
 
-    @harmless
-    def optimizer_begins(self, optimizer: Any) -> None:
-        if not self._finished:  # after a resume, Adam and its like know how far the training is
-            state: Any = next(iter(optimizer.state.values()), None)
-            done = int(state.get("step", 0)) if state else 0
-            self._finished = done
-            self._numbered = done
-            self._published = done
-        self._is_in_optimizer = True  # it may call a closure
-        self._timers.enter("train/optimizer")
+    def checkpoint_ends(self, error: BaseException | None) -> None:
+        lap = self._end_call(error)
+        self.turns.record_pause(CHECKPOINT, sample_of(lap.time, Time(), lap.path, lap.error))
+        self.turns.end_window()
 
-    @harmless
-    def optimizer_ends(self) -> None:
-        self._is_in_optimizer = False
-        if self._has_gradients or self._has_forward:
-            self._finish_step()
-        else:  # a second optimizer, for other parameters, whose time goes to the next step
-            self._timers.enter(None)
-            self._timers.has_work = False
-        if self._epoch is not None:  # a batch will follow, so what comes first is part of its step
-            self._timers.enter(None)
-        elif self._watch_forward(True):
-            self._timers.idle()
-        else:  # nothing will tell where the next step begins
-            self._timers.enter("train/forward")
+    def call_ends(self, error: BaseException | None, update_by: int | None = None) -> None:
+        """End a forward pass, a backward pass or an optimizer's step."""
+        phase = self.running[-1]
+        if update_by is not None:
+            self._is_amid_step = False
+        target = self._target
+        target.add(self._end_call(error), phase)
+        if update_by is not None:
+            self.update(update_by)
 
-    def close(self, is_cut_short: bool) -> "PlainLoop":
-        """End with the run. Returns a loop for the next, which may use the same optimizer."""
-        self._catch_up()
-        if self._published < self._finished:
-            self._publish()
-        if is_cut_short:
-            self._timers.cut_short()
-        elif self._timers.phase == "train/eval":
-            self._timers.idle()
-        self._timers.drop()
-        following = PlainLoop(self._watch_forward)
-        self._epoch = None
-        parameter = self._parameter()
-        following.optimizer_made([] if parameter is None else [parameter])
-        return following
+    def replay_ends(self, update_by: int) -> None:
+        """A graph that holds a whole step has been launched. Its parts cannot be told apart."""
+        self._end_turn_of_one_optimizer()
+        self._is_amid_step = False
+        self._unsorted.add(self.stopwatch.switch(STEP, nests=False))
+        self.update(update_by)
 
-    def _finish_step(self) -> None:
-        self._timers.finish()
-        self._finished += 1
-        self._has_forward = False
-        self._has_gradients = False
+    def update(self, by: int) -> None:
+        """An optimizer has stepped. It may have done so unseen, since the last call."""
+        self._claim_for_training()
+        stretch = self._training
+        self._training = Stretch()
+        self._target = self._training
+        self.has_gradients = False
+        self.stopwatch.note_update()
+        self.turns.add(stretch, by)
 
-    def _catch_up(self) -> None:
-        """Number the steps that have finished, and log them if that is due."""
-        if PlainLoop.has_stepped_unseen:
-            PlainLoop.has_stepped_unseen = False
-            if self._has_gradients:
-                self._finish_step()
-        if self._numbered < self._finished:
-            self._numbered = self._finished
-            if self._is_due():
-                self._publish()
-            elif not _core.steps.is_programs:  # so that events have their step all the same
-                _core.steps.move_to(self._finished - 1)
-        if not self._windows:  # the model may have been moved since its optimizer was made
-            self._follow_device()
+    def has_batch(self) -> bool:
+        return self._batches.dataset is not None or self._training.dataset is not None
 
-    def _is_due(self) -> bool:
-        return (
-            self._windows < _LOGGED_SINGLY
-            or time.monotonic() - self._published_at >= _SHORTEST_WINDOW
-            or _core.rank is not None  # all ranks must end the same steps
-            or _core.steps.is_programs
-        )
+    def close(self, is_cut_short: bool) -> None:
+        """End with the run. What came after the last update is no step, unless that failed."""
+        last = self.stopwatch.stop()
+        if self._batches.was_evaluated(None):
+            self._sort_as_evaluation()
+        was_training = self.has_gradients or self._is_amid_step
+        if self.turns.has_begun:
+            self._end_evaluation()
+        self.turns.close()
+        if is_cut_short and was_training:
+            self._unsorted.add(last, self.running[-1] if self.running else None)
+            self._sort_as_training()
+            self.turns.add_unfinished(self._training)
 
-    def _publish(self) -> None:
-        self._published_at = time.monotonic()
-        self._published = self._finished
-        self._windows += 1
-        self._timers.publish(self._finished - 1)
-        self._follow_device()
+    def _has_worked(self) -> bool:
+        calls = [*self._training.calls, *self._unsorted.calls]
+        return self.turns.has_begun or self._evaluation is not None or bool(set(calls) - {DATA})
 
-    def _follow_device(self) -> None:
-        parameter = self._parameter()
-        if parameter is not None:
-            self._timers.use_device(parameter.device)
+    def _start_over(self) -> None:
+        """Drop all that was timed so far, as the first step is yet to begin."""
+        self.stopwatch.stop()
+        self._log.begin()
+        self._training = Stretch()
+        self._unsorted = Stretch()
+        self._starting_loader = Time()
 
-    @harmless
-    def _epoch_is_left(self, iterator: object) -> None:
-        """Called when the epoch's iterator is freed before its end, as after a `break`."""
-        self._epoch = None
-        if threading.get_ident() == self._thread and self._timers.phase is None:
-            self._timers.idle()
+    def _may_go_on_evaluating(self) -> bool:
+        return self._evaluation is not None and self._batches.dataset is None
+
+    def _end_turn_of_one_optimizer(self) -> None:
+        if self.has_one_optimizer:
+            self.turns.end()
+
+    def _begin_training_call(self, phase: str) -> None:
+        self._claim_for_training()
+        self._is_amid_step = True
+        self._begin_call(phase, self._training, self._training)
+
+    def _claim_for_training(self) -> None:
+        self._batches.note_training()
+        self._sort_as_training()
+        self._end_evaluation()
+
+    def _sort_as_training(self) -> None:
+        self._training.absorb(self._unsorted)
+        self._unsorted = Stretch()
+        self._batches.forget()
+
+    def _sort_as_evaluation(self) -> Stretch:
+        evaluation = self._evaluation or Stretch()
+        self._evaluation = evaluation
+        evaluation.absorb(self._unsorted)
+        evaluation.calls.clear()  # it has no phases
+        self._unsorted = Stretch()
+        self._batches.forget()
+        return evaluation
+
+    def _end_evaluation(self) -> None:
+        evaluation = self._evaluation
+        if evaluation is not None:
+            self._evaluation = None
+            whole = evaluation.between_calls
+            whole.add(evaluation.in_calls)
+            self.turns.record_pause(EVAL, sample_of(whole, Time(), path_for(EVAL, evaluation.path)))
+
+    def _begin_call(self, phase: str, target: Stretch, before: Stretch) -> None:
+        """Its laps go to `target`, and the one that ends now to `before`."""
+        if not self.turns.has_begun:
+            self._log.notice_running_timers(filter(None, [self.stopwatch.name]))
+        lap = self.stopwatch.switch(EVAL if target is self._evaluation else phase)
+        before.add(lap, self.running[-1] if self.running else None)
+        self.running.append(phase)
+        self._target = target
+
+    def _end_call(self, error: BaseException | None) -> Lap:
+        self.running.pop()
+        if self.running:
+            self._target = self._training
+            return self.stopwatch.switch(self.running[-1], error=error)
+        return self.stopwatch.switch(STEP, self._is_amid_step, error)

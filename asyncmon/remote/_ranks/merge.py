@@ -1,6 +1,7 @@
 """`merge_ranks`: its arguments, and its `with` and `async with` blocks."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Self
 
@@ -11,6 +12,7 @@ from asyncmon._runtime import endings, identity
 from asyncmon._runtime.checks import Duration, brief, check_duration, check_int
 from asyncmon._runtime.loops import current_loop
 from asyncmon._runtime.wakeup import in_thread
+from asyncmon._torch.distributed import default_store
 from asyncmon.remote._ranks.store import STORE_METHODS, Store
 from asyncmon.remote._ranks.thread import MergeThread
 
@@ -55,7 +57,7 @@ def merge_ranks(
 
 def _current_job() -> tuple[Store, int | None, int | None]:
     try:
-        from asyncmon._torch.distributed import default_store
+        importlib.import_module("torch.distributed")
     except ImportError as error:
         raise ImportError("merge_ranks needs torch; install asyncmon's 'torch' extra") from error
     if identity.process_group() is None:

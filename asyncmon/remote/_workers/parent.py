@@ -11,6 +11,7 @@ import json
 import os
 import selectors
 import signal
+from collections.abc import Callable
 
 import msgspec
 
@@ -26,13 +27,21 @@ from asyncmon._runtime.warn import warn
 from asyncmon.remote._absorb import receive, withdraw
 from asyncmon.remote._messages import MessageReader, with_length
 from asyncmon.remote._workers import protocol
-from asyncmon.remote._workers.protocol import GOODBYE, NUMBER, TERMINATED, Greeting, ParentAddress
+from asyncmon.remote._workers.protocol import (
+    GOODBYE,
+    NUMBER,
+    STEP,
+    TERMINATED,
+    Greeting,
+    ParentAddress,
+)
 
 _READ_SIZE = 2**18
 _MAX_GREETING = 1024
 
 _servers: list["_Server"] = []  # the last takes new workers; there are more only after an error
 _workers: set["_Worker"] = set()
+_runs: dict[bytes, Callable[[], int | None]] = {}  # by token; each gives its latest step
 _requests = itertools.count(1)
 _answers = Wakeup()
 
@@ -46,7 +55,35 @@ def listening_address() -> ParentAddress:
 
 def fetch(core: Core | None, deadline: Deadline) -> bool:
     """Wait for all that the workers of this bus, or of any, have recorded so far."""
-    workers = [worker for worker in list(_workers) if core in (None, worker.core)]
+    senders = [worker for worker in list(_workers) if worker.core is not None]
+    return _ask([worker for worker in senders if core in (None, worker.core)], deadline)
+
+
+def open_run(token: bytes, latest_step: Callable[[], int | None]) -> ParentAddress | None:
+    """Welcome the children that show this token. None if there is no socket or thread for that."""
+    _runs[token] = latest_step
+    try:
+        return listening_address()
+    except (OSError, RuntimeError):
+        return None
+
+
+def tell_step(token: bytes, step: int) -> None:
+    for child in _children_of(token):
+        child.send(STEP, json.dumps(step).encode())
+
+
+def close_run(token: bytes, deadline: Deadline) -> None:
+    """Welcome no more, and wait until those that are there have completed their logs."""
+    _runs.pop(token, None)
+    _ask(_children_of(token), deadline)
+
+
+def _children_of(token: bytes) -> list["_Worker"]:
+    return [worker for worker in list(_workers) if worker.run_token == token]
+
+
+def _ask(workers: list["_Worker"], deadline: Deadline) -> bool:
     request = next(_requests)
 
     def have_all_answered() -> bool:
@@ -57,11 +94,12 @@ def fetch(core: Core | None, deadline: Deadline) -> bool:
 
 
 class _Worker:
-    """One bus of a worker that has greeted, and what it has been asked."""
+    """One bus of a worker, or a child in a run, that has greeted, and what it has been asked."""
 
-    def __init__(self, connection: protocol.Socket, pid: int, core: Core) -> None:
+    def __init__(self, connection: protocol.Socket, greeting: Greeting, core: Core | None) -> None:
         self._connection = connection
-        self.pid = pid
+        self.pid = greeting.pid
+        self.run_token = greeting.run_token
         self.core = core
         self._source: str | None = None  # of its frames, once one has come
         self._asking = native.Lock()
@@ -80,24 +118,28 @@ class _Worker:
                 self.send(self._asked)
         return self._answered >= request or self not in _workers
 
-    def send(self, number: int) -> None:
+    def send(self, number: int, rest: bytes = b"") -> None:
         with contextlib.suppress(OSError):
-            self._connection.send(with_length(NUMBER.pack(number)))
+            self._connection.send(with_length(NUMBER.pack(number) + rest))
 
     def take_in(self, message: memoryview) -> bool:
         """Absorb a frame, and return whether more may follow."""
         [request] = NUMBER.unpack_from(message)
-        try:
-            self._source = receive(self.core, message[NUMBER.size :], is_inline=False)
-        except ValueError as error:
-            self.core.count_loss(DROPPED_EVENT, "worker_initializer", 1)
-            warn(f"samples of the worker with pid {self.pid} are dropped: {error}")
+        if self.core is not None:
+            self._absorb(self.core, message[NUMBER.size :])
         self._answered = max(self._answered, request)
         _answers.notify()
         return bool(request != GOODBYE)
 
+    def _absorb(self, core: Core, frame: memoryview) -> None:
+        try:
+            self._source = receive(core, frame, is_inline=False)
+        except ValueError as error:
+            core.count_loss(DROPPED_EVENT, "worker_initializer", 1)
+            warn(f"samples of the worker with pid {self.pid} are dropped: {error}")
+
     def end(self) -> None:
-        if self._source is not None:
+        if self.core is not None and self._source is not None:
             withdraw(self.core, self._source)
         with self._asking:
             _workers.discard(self)
@@ -149,12 +191,24 @@ class _WorkerConnection:
             return False
         if greeting.bus_token is not None and core is None:  # the bus has been dropped
             return False
-        limits = [] if core is None else stall_limits(core)
         self._pid = greeting.pid
+        if greeting.run_token is not None:
+            return self._welcome(greeting, greeting.run_token)
+        limits = [] if core is None else stall_limits(core)
         self.socket.sendall(with_length(json.dumps(limits).encode()))
         if core is not None:
-            self._worker = _Worker(self.socket, greeting.pid, core)
+            self._worker = _Worker(self.socket, greeting, core)
             self._worker.has_answered(1)  # this first request tells it that a flush will find it
+        return True
+
+    def _welcome(self, greeting: Greeting, token: bytes) -> bool:
+        latest_step = _runs.get(token)
+        if latest_step is None:
+            return False
+        self.socket.sendall(with_length(json.dumps(latest_step()).encode()))
+        self._worker = _Worker(self.socket, greeting, None)
+        if token not in _runs:  # it was closed just now, and missed this child
+            self._worker.has_answered(1)
         return True
 
     def _note_sigterm(self) -> None:
@@ -240,6 +294,7 @@ class _Server:
 
 def _reset_in_child() -> None:
     _workers.clear()
+    _runs.clear()
     _answers.waiters.clear()
     while _servers:
         _servers.pop().close_in_child()

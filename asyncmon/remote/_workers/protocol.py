@@ -3,6 +3,9 @@
 A worker connects and sends a `Greeting`, which the parent answers with the stall limits of its
 watchdogs. From then on the parent sends requests, each a `NUMBER`. The worker sends frames, each
 after the number of the request that it answers.
+
+A child in a tracked run writes its own log, and sends no frames. Its greeting is answered with the
+parent's step. Its one request is to complete that log, and it answers with the number alone.
 """
 
 import _socket
@@ -12,7 +15,7 @@ import selectors
 import socket
 import struct
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -25,6 +28,7 @@ NUMBER = struct.Struct("<q")
 UNASKED = 0  # before a frame that answers no request
 GOODBYE = -1  # before a worker's last frame
 TERMINATED = -2  # in a request's place: the worker has been sent SIGTERM
+STEP = -3  # in a request's place, before the step that the parent has ended
 
 PATIENCE = 2.0  # seconds that either side waits for the other, when the worker is ending
 
@@ -33,24 +37,27 @@ class ParentAddress(NamedTuple):
     """Where a parent listens. Any local process can connect, but it must know the secret."""
 
     family: int
-    name: Any
+    name: str | tuple[str, int]
     secret: bytes
 
 
 class Greeting(msgspec.Struct):
     secret: bytes
     pid: int
-    bus_token: bytes | None  # without one, the connection only tells of a SIGTERM
+    bus_token: bytes | None  # of a worker that sends frames
+    run_token: bytes | None  # of a child in a run; with neither, it only tells of a SIGTERM
 
 
 def listen() -> tuple[Socket, ParentAddress]:
     """A new listener. It has no file, so any `TMPDIR` works and a kill leaves nothing."""
+    name: str | tuple[str, int]
     if sys.platform == "linux":
         name = f"\0asyncmon-{os.urandom(16).hex()}"
         listener = socket.create_server(name, family=socket.AF_UNIX, backlog=1024)
     else:
         listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-    address = ParentAddress(listener.family, listener.getsockname(), os.urandom(16))
+        name = listener.getsockname()
+    address = ParentAddress(int(listener.family), name, os.urandom(16))
     return socket_of(listener.detach()), address
 
 

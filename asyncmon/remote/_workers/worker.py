@@ -6,12 +6,7 @@ SIGTERM comes in the middle of one.
 
 import contextlib
 import json
-import os
-import selectors
 import signal
-from collections import deque
-
-import msgspec
 
 from asyncmon._bus import Bus, core_of
 from asyncmon._core import Core
@@ -26,24 +21,21 @@ from asyncmon._runtime.threads import start_thread
 from asyncmon._runtime.wakeup import Wakeup
 from asyncmon._runtime.warn import warn
 from asyncmon.remote._copies import leave_to_originals, restore_copies
-from asyncmon.remote._messages import MessageReader, with_length
 from asyncmon.remote._outbox import Gatherer
 from asyncmon.remote._workers import protocol
+from asyncmon.remote._workers.connection import ParentConnection, tell_parent_of_sigterm
 from asyncmon.remote._workers.protocol import (
     GOODBYE,
     NUMBER,
     TERMINATED,
     UNASKED,
-    Greeting,
     ParentAddress,
 )
 
 _INTERVAL = 0.25  # seconds between the frames that nobody has asked for
-_READ_SIZE = 2**16
 _ALL = Patterns("*")
 
 _uplinks: dict[Core, "_Uplink"] = {}
-_alarms: list["_ParentConnection"] = []  # at most one, through which SIGTERM tells the parent
 _sending = DeferringLock()
 _hung_up = Wakeup()
 
@@ -57,7 +49,7 @@ def attach(bus: Bus, address: ParentAddress, bus_token: bytes, copies: list[Targ
     if core in _uplinks:
         return
     try:
-        connection = _ParentConnection(address, bus_token)
+        connection = ParentConnection(address, bus_token)
     except OSError as error:
         warn(f"this worker cannot reach its parent, and logs its own samples: {error!r}")
     else:
@@ -70,11 +62,7 @@ def attach(bus: Bus, address: ParentAddress, bus_token: bytes, copies: list[Targ
 def _catch_signals(address: ParentAddress) -> None:
     """Leave in order on SIGTERM, which `with Pool()` sends just after a worker's last task."""
     signals.catch(_Uplink, timeout=protocol.PATIENCE / 2)
-    if signals.catches_sigterm() and not _alarms:
-        with contextlib.suppress(OSError):
-            alarm = _ParentConnection(address, None)
-            _alarms.append(alarm)
-            signals.tell_of_sigterm(alarm.socket.fileno())
+    tell_parent_of_sigterm(address)
 
 
 def leave(deadline: Deadline) -> None:
@@ -85,50 +73,10 @@ def leave(deadline: Deadline) -> None:
     _hung_up.wait(lambda: not any(uplink.is_open for uplink in uplinks), deadline.left)
 
 
-class _ParentConnection:
-    """Messages to and from the parent. Making one waits until the parent knows this worker."""
-
-    def __init__(self, address: ParentAddress, bus_token: bytes | None) -> None:
-        self.socket = protocol.socket_of(protocol.Socket(address.family).detach())
-        self._selector = protocol.new_selector()
-        self._selector.register(self.socket, selectors.EVENT_READ)
-        self._reader = MessageReader()
-        self._messages = deque[memoryview]()
-        try:
-            self.socket.settimeout(None)
-            self.socket.connect(address.name)
-            greeting = Greeting(address.secret, os.getpid(), bus_token)
-            self.send(msgspec.msgpack.encode(greeting))
-            answers = 1 if bus_token is None else 2  # the stall limits, and a bus's first request
-            self._wait_for(answers, protocol.PATIENCE * 5)
-        except OSError:
-            self.socket.close()
-            raise
-
-    def send(self, message: bytes) -> None:
-        self.socket.sendall(with_length(message))
-
-    def receive(self, timeout: float | None) -> bytes | None:
-        """The next message, if one comes in time. Raises `OSError` once the parent has hung up."""
-        self._wait_for(1, timeout)
-        return bytes(self._messages.popleft()) if self._messages else None
-
-    def has_message(self) -> bool:
-        return bool(self._messages)
-
-    def _wait_for(self, count: int, timeout: float | None) -> None:
-        deadline = Deadline(timeout)
-        while len(self._messages) < count and self._selector.select(deadline.left):
-            data = self.socket.recv(_READ_SIZE)
-            if not data:
-                raise ConnectionResetError("the parent hung up")
-            self._messages += self._reader.feed(data)
-
-
 class _Uplink:
     """Sends one bus's frames to the parent, from a thread of its own."""
 
-    def __init__(self, bus: Bus, connection: _ParentConnection) -> None:
+    def __init__(self, bus: Bus, connection: ParentConnection) -> None:
         self._core = core_of(bus)
         self._connection = connection
         self.is_open = True  # until its thread ends, when the parent has hung up
@@ -196,8 +144,6 @@ class _Uplink:
 
 
 def _reset_in_child() -> None:
-    while _alarms:
-        protocol.close(_alarms.pop().socket)
     while _uplinks:
         _, uplink = _uplinks.popitem()
         uplink.close_in_child()

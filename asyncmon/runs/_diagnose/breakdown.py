@@ -32,7 +32,9 @@ class Timing:
 def breakdown(stats: Sequence[LoggedSeries]) -> list[Timing]:
     timers = [series for series in local_first(stats) if series.kind == "timer"]
     totals = _totals_by_path(timers)
-    wall = sum(map(seconds_spanned, by_writer(timers)))
+    # Helpers work beside their parent, so they add to the shares and not to the wall time.
+    main = [series for series in timers if not series.process.is_helper]
+    wall = sum(map(seconds_spanned, by_writer(main))) if main else seconds_spanned(timers)
 
     def timing(path: Path) -> Timing:
         own = totals[path]

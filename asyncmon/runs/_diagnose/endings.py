@@ -31,13 +31,15 @@ def _status(process: Process) -> str:
     if process.end is None:
         return "unfinished"
     status = typed(process.end, "status", str)
+    if status == "terminated" and process.is_child:  # that is how a pool ends its workers
+        return "ok"
     return status if status in _WORST_FIRST else "failed"
 
 
 def last_step(process: Process) -> int | None:
     if process.end_step is not None:
         return process.end_step
-    steps = [series.steps[1] for series in process.series.values()]
+    steps = [series.steps[1] for series in process.series.values() if not series.has_own_steps]
     _, events_step = process.last_event
     if events_step is not None:
         steps.append(events_step)

@@ -1,13 +1,17 @@
 """What a rule may look at."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from asyncmon.runs._diagnose.finding import Finding
 from asyncmon.runs._diagnose.steps import StepBins, steady_steps
 from asyncmon.runs._read.contents import Contents
 from asyncmon.runs._read.series import LoggedSeries, Process
 from asyncmon.runs._read.training import training
+
+_OVER_A_CHILD = re.compile(r"CalledProcessError|Process(Raised|Exited)Exception|SystemExit")
 
 
 class RunFacts:
@@ -36,7 +40,47 @@ Rule = Callable[[RunFacts], Iterable[Finding]]
 
 
 def last_attempt_of(processes: list[Process]) -> list[Process]:
+    """Those whose ends say how the attempt ended, by rank."""
     tracked = [process for process in processes if process.start is not None]
     last = max((process.attempt for process in tracked), default=0)
-    latest = [process for process in tracked if process.attempt == last]
-    return sorted(latest, key=lambda process: process.rank or 0)
+    everyone = [process for process in tracked if process.attempt == last]
+    latest = [process for process in everyone if not _was_taken_over(process, everyone)]
+    main = [process for process in latest if not process.is_helper]
+    latest = main + _failed_their_parents(latest) if main else latest
+    return sorted(latest, key=lambda process: (process.rank or 0, "parent" in _start(process)))
+
+
+def _start(process: Process) -> dict[str, Any]:
+    return process.start or {}
+
+
+def _was_taken_over(process: Process, everyone: list[Process]) -> bool:
+    """Whether it became, by `os.exec`, a program that is tracked too."""
+    if "program" not in (process.end or {}):
+        return False
+    return any(
+        other.start_ns > process.start_ns
+        and all(_start(other).get(key) == _start(process).get(key) for key in ("host", "pid"))
+        for other in everyone
+    )
+
+
+def _failed_their_parents(processes: list[Process]) -> list[Process]:
+    """A helper's failure is its parent's business, unless the parent then fails over a child."""
+    causes = []
+    for parent in processes:
+        if parent.is_helper or not _OVER_A_CHILD.match(str((parent.end or {}).get("error"))):
+            continue
+        failed = [process for process in processes if _is_failed_helper_of(parent, process)]
+        if failed:
+            causes.append(max(failed, key=lambda process: process.end_ns))
+    return causes
+
+
+def _is_failed_helper_of(parent: Process, process: Process) -> bool:
+    has_failed = (process.end or {}).get("status") == "failed"
+    return (
+        has_failed
+        and _start(process).get("parent") == _start(parent).get("pid")
+        and process.is_helper
+    )

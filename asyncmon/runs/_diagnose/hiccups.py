@@ -8,6 +8,7 @@ from asyncmon._text.values import counted, listed
 from asyncmon.runs._diagnose.facts import Rule, RunFacts
 from asyncmon.runs._diagnose.finding import Finding
 from asyncmon.runs._diagnose.stalls import stall_finding
+from asyncmon.runs._read.series import Process
 
 
 def ended_stalls(run: RunFacts) -> Iterator[Finding]:
@@ -25,7 +26,27 @@ def lost_events(run: RunFacts) -> Iterator[Finding]:
             yield Finding("dropped", _handlers_gaps(handler, counts))
 
 
-RULES: list[Rule] = [ended_stalls, lost_events]
+def lost_children(run: RunFacts) -> Iterator[Finding]:
+    """Helpers that were killed. While a parent has no end event, they may still be running."""
+    unended = {process.attempt for process in run.contents.processes if _is_cut_off(process)}
+    lost = 0
+    for process in run.contents.processes:
+        lost += process.cut_off
+        if process.is_helper and process.end is None and process.attempt not in unended:
+            lost += 1
+    if lost:
+        message = (
+            f"{counted(lost, 'child process')} left no end event, so the stats lack what was in "
+            "open windows there. SIGKILL or a crash does that: let children end, or use terminate."
+        )
+        yield Finding("dropped", message)
+
+
+RULES: list[Rule] = [ended_stalls, lost_events, lost_children]
+
+
+def _is_cut_off(process: Process) -> bool:
+    return process.end is None and not process.is_child
 
 
 def _lost_frames(count: int) -> str:

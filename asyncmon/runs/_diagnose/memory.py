@@ -1,15 +1,16 @@
 """The rule on memory that keeps growing."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from asyncmon._summary.numbers import Floats
+from asyncmon._numpy import Floats
 from asyncmon._text.values import duration, format_value
 from asyncmon.runs._diagnose.facts import Rule, RunFacts
 from asyncmon.runs._diagnose.finding import Finding
-from asyncmon.runs._read.curve import COUNT, END, MIN, START, STEP, Curve, greatest, least
+from asyncmon.runs._read.curve import COUNT, END, MAX, MIN, START, STEP, Curve, greatest, least
 from asyncmon.runs._read.groups import local_first
 from asyncmon.runs._read.series import LoggedSeries, Process
 
@@ -74,6 +75,7 @@ def _after_warm_up(series: LoggedSeries) -> Floats | None:
     table = series.curves.get("time", Curve.join([])).table
     # Imports and the loading of a model also raise the memory, and may take most of a short run.
     is_set_up = table[END] < _first_step_end(series.process)
+    is_set_up |= table[START] < _last_new_child(series.process)
     table = table[:, (table[COUNT] > 0) & ~is_set_up]
     if table.shape[1] <= _QUARTERS:
         return None
@@ -91,6 +93,15 @@ def _first_step_end(process: Process) -> float:
             has_step = ~np.isnan(curve.table[STEP])
             ends.append(least(curve.table[END, has_step]))
     return least(ends)
+
+
+def _last_new_child(process: Process) -> float:
+    """The end of the window in which it first had all its children. NaN if it had none."""
+    for series in process.series.values():
+        if series.name == "process/children" and "time" in series.curves:
+            table = series.curves["time"].table
+            return least(table[END, table[MAX] >= series.summary.max])
+    return math.nan
 
 
 def _whose(series: LoggedSeries, run: RunFacts) -> str:

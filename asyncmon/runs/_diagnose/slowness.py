@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from asyncmon._events.names import CPU_WAIT_STAT
 from asyncmon._metrics.series.stat_names import is_queue
+from asyncmon._numpy import Floats
 from asyncmon._summary.buckets import SCALE
-from asyncmon._summary.numbers import Floats
 from asyncmon._summary.summary import Summary
 from asyncmon._text.values import duration
 from asyncmon.runs._diagnose.facts import Rule, RunFacts
@@ -25,11 +26,12 @@ from asyncmon.runs._diagnose.steps import (
     steady_steps,
 )
 from asyncmon.runs._read.curve import COUNT, MAX, STEP, SUM, greatest
-from asyncmon.runs._read.groups import grouped
+from asyncmon.runs._read.groups import grouped, local_first
 from asyncmon.runs._read.series import LoggedSeries
 
 _INPUT_SHARE = 0.25
 _SLOWDOWN = 1.2
+_BUSIER = 0.1  # of a step's time
 _FEWEST_STEPS_FOR_A_TREND = 24
 _STRETCHES = 16
 _FEWEST_AT_AN_END = 3  # stretches, so that one slow one decides nothing
@@ -71,10 +73,11 @@ def input_bound(run: RunFacts) -> Iterator[Finding]:
 
 def slowdown(run: RunFacts) -> Iterator[Finding]:
     """The step's timer is less noisy than the clock, but misses what runs between the steps."""
-    finding = _slowdown_in(run.steps, "Time the parts of a step")
+    waits = [series for series in local_first(run.stats) if series.name == CPU_WAIT_STAT]
+    finding = _slowdown_in(run.steps, waits, "Time the parts of a step")
     if finding is None and run.steps.timer is not None:
         by_clock = steady_steps(run.stats, by_clock=True)
-        finding = _slowdown_in(by_clock, f"Time what runs outside {run.steps.timer}")
+        finding = _slowdown_in(by_clock, waits, f"Time what runs outside {run.steps.timer}")
     if finding is not None:
         yield finding
 
@@ -157,7 +160,9 @@ class _Ends:
         return statistics.median(late) - statistics.median(early)
 
 
-def _slowdown_in(steps: StepBins, what_to_time: str) -> Finding | None:
+def _slowdown_in(
+    steps: StepBins, waits_for_core: list[LoggedSeries], what_to_time: str
+) -> Finding | None:
     if not steps.count >= _FEWEST_STEPS_FOR_A_TREND:
         return None
     stretches = steps.blocks(_STRETCHES)
@@ -171,7 +176,7 @@ def _slowdown_in(steps: StepBins, what_to_time: str) -> Finding | None:
     is_clear = after - before > STANDARD_ERRORS * _noise(steps)
     if not (is_large and is_clear) or after < SHORTEST_STEP:
         return None
-    if _work_grew(steps, ends, after / before):
+    if _work_grew(steps, ends, after / before) or _machine_got_busy(steps, ends, waits_for_core):
         return None
     grown = {name: ends.growth(seconds) for name, seconds in steps.parts().items()}
     name = max(grown, key=grown.__getitem__, default=None)
@@ -203,6 +208,15 @@ def _noise(steps: StepBins) -> float:
     # For normal noise, this is its deviation. A trend or a few long pauses hardly change it.
     deviation = 1.05 * float(np.median(np.abs(np.diff(paces))))
     return deviation * math.sqrt(math.pi / (len(paces) / 4))
+
+
+def _machine_got_busy(steps: StepBins, ends: _Ends, waits_for_core: list[LoggedSeries]) -> bool:
+    """Whether the late steps spent much more of their time ready to run, and without a core."""
+    attempts = {series.process.attempt for series in steps.stats}
+    waits = steps.table([one for one in waits_for_core if one.process.attempt in attempts])
+    early_waits, late_waits = ends.paces(waits[SUM])
+    early, late = ends.paces()
+    return sum(late_waits) / sum(late) - sum(early_waits) / sum(early) > _BUSIER
 
 
 def _work_grew(steps: StepBins, ends: _Ends, ratio: float) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from asyncmon._events.names import OWN_PREFIX
 from asyncmon._metrics.series.stat_names import is_training_step
-from asyncmon._summary.numbers import Floats
+from asyncmon._numpy import Floats
 from asyncmon.runs._read.curve import COUNT, END, ROWS, SELF_TIME, STEP, SUM, Axis, Curve
 from asyncmon.runs._read.groups import grouped, local_first
 from asyncmon.runs._read.series import LoggedSeries
@@ -34,6 +34,9 @@ class StepBins:
 
     def __init__(self, stats: Sequence[LoggedSeries], by_clock: bool = False) -> None:
         stats = list(filter(_is_programs, local_first(stats)))
+        # A helper's steps are its parent's, roughly, and a script's scalars may count anything.
+        in_step = [one for one in stats if not (one.has_own_steps or one.process.is_helper)]
+        stats = in_step or stats
         has_steps = any("step" in series.curves for series in stats)
         self.axis: Axis = "step" if has_steps else "time"
         self.stats = [series for series in stats if self.axis in series.curves]

@@ -13,6 +13,7 @@ from asyncmon._events.names import (
     RUN_END,
     RUN_START,
     STAT_EVENT,
+    TRAINING_END,
     WATCHDOG_EVENTS,
 )
 from asyncmon._log.format import typed
@@ -37,7 +38,7 @@ _NOT_MEASURES = frozenset(
 _NONFINITE = frozenset({"NaN", "Infinity", "-Infinity"})  # as `StructlogSink` spells them
 _MAX_DEPTH = 4
 _NOT_THE_PROGRAMS = (*RESOURCES, OWN_PREFIX)  # every attempt has these
-_OF_NO_STEP = frozenset({RUN_START, RUN_END, *LOSS_EVENTS})
+_OF_NO_STEP = frozenset({RUN_START, RUN_END, TRAINING_END, *LOSS_EVENTS})
 
 
 class Contents:
@@ -91,6 +92,8 @@ class Contents:
         trail = process.trails.get(key)
         if trail is None:
             trail = self._new_trail(process, key, window.stat, kind_of(window))
+            if process.rank is None and process.start is not None:  # it joined a group later
+                process.rank = window.rank
         step = window.step
         selection = self.selection
         is_covered = not selection.is_narrow or selection.covers(window.time_ns, step)
@@ -137,6 +140,8 @@ class Contents:
                 process.end = data
                 process.end_ns = time_ns
                 process.end_step = step
+            elif name == TRAINING_END:
+                process.unseen = typed(data, "unseen", str)
             if not is_own:
                 trail = process.trails.get(name) or self._new_trail(process, name, name, "event")
                 if step is not None:

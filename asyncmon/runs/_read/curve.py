@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from asyncmon._summary.numbers import Floats
+from asyncmon._numpy import Floats
 
 Axis = Literal["step", "time", "line"]
 

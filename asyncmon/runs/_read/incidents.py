@@ -16,6 +16,7 @@ from asyncmon._events.names import (
     BLOCKED_EVENT,
     LOSS_EVENTS,
     OWN_PREFIX,
+    TRAINING_END,
     WATCHDOG_EVENTS,
 )
 from asyncmon._log.format import typed
@@ -91,6 +92,8 @@ class Stall:
     """The time, step, rank, task, thread, labels, context and stack of the latest one."""
     moments: list[tuple[int, int | None]] = field(default_factory=list)
     """The times and steps at which the first few were reported."""
+    ids: set[int | None] = field(default_factory=set)
+    """Of those."""
 
     @staticmethod
     def key(event: Event) -> tuple[str | None, str | None, int | None]:
@@ -120,6 +123,7 @@ class Stall:
             is_latest = not self.latest or event.time_ns >= self.latest["time_ns"]
             if len(self.moments) < _MOST_MARKS:
                 self.moments.append((event.time_ns, event.step))
+                self.ids.add(typed(event.data, "id", int))
         self.longest = max(self.longest, seconds or 0)
         if is_latest:
             self.latest = _details_of(event, rank)
@@ -148,6 +152,7 @@ class Incidents:
         self._left_out = left_out
         self._benchmarks: dict[str, BenchmarkRun] = {}
         self._stalls: dict[Hashable, Stall] = {}
+        self._idle: set[int] = set()  # the ids of stalls that came after a plain loop's last step
         self.losses: dict[str, Counter[str]] = {}
         """By handler, how many events were "dropped" and how many "failed"."""
 
@@ -156,7 +161,8 @@ class Incidents:
 
     def stalls(self) -> list[Stall]:
         """Those that never ended come first, and then the longest."""
-        return sorted(self._stalls.values(), key=lambda stall: (not stall.unended, -stall.longest))
+        real = [stall for stall in self._stalls.values() if not self._was_idle(stall)]
+        return sorted(real, key=lambda stall: (not stall.unended, -stall.longest))
 
     def awaits(self, end: Event) -> bool:
         """Whether a stall has begun that this event would end."""
@@ -170,6 +176,12 @@ class Incidents:
             self._add_stall(event, rank)
         elif event.name in LOSS_EVENTS:
             self._add_loss(event)
+        elif event.name == TRAINING_END:
+            ids = typed(event.data, "idle_stalls", list) or []
+            self._idle.update(number for number in ids[:MOST] if type(number) is int)
+
+    def _was_idle(self, stall: Stall) -> bool:
+        return len(stall.ids) == stall.count and stall.ids <= self._idle
 
     def _add_benchmark(self, event: Event) -> None:
         run_id = typed(event.data, "run_id", str)

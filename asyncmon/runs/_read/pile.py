@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from asyncmon._log.lines import FileAndLine
 from asyncmon._log.windows import WindowLine, seconds_of
+from asyncmon._numpy import Floats
 from asyncmon._summary import buckets
 from asyncmon._summary.buckets import Side
-from asyncmon._summary.numbers import Floats
 from asyncmon._summary.summary import Summary, merge, merged_m2, of_arrays, of_nonfinite
 
 _SHORT_TEXT = 2000  # bytes, below which numpy's fixed cost outweighs its speed

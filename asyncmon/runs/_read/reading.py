@@ -23,6 +23,8 @@ from asyncmon.runs._read.timeline import Timeline
 _PATIENCE = 1000  # bad lines before the first good one
 _OPENING = 1000  # lines of an attempt, from which to guess where it began
 
+_OF_SIBLINGS = ("run_id", "attempt", "parent", "rank")
+
 _NOTHING = Selection(steps=(0, -1))
 
 Cuts = dict[str | None, dict[int, Cut]]  # by run id and attempt
@@ -232,7 +234,10 @@ class Reading:
     def _begin(self, log: Log, start: Event | None) -> _Writer:
         """Begin the process that the log's next lines are of."""
         if log in self._writers:
-            self._writers[log].settle()
+            before = self._writers[log]
+            if start is not None and _goes_on_with(before, start):
+                return before
+            before.settle()
         process = Process(log.name, log.skip_damaged)
         if start is None:
             run = self._contents(None)
@@ -274,6 +279,21 @@ class Reading:
             cuts = (self._cuts or {}).get(run_id, {})
             self._runs[run_id] = Contents(run_id, self.selection, cuts)
         return self._runs[run_id]
+
+
+def _goes_on_with(before: _Writer, start: Event) -> bool:
+    """Let one `Process` stand for the children that use a log in turn, or memory would grow."""
+    process = before.process
+    earlier = process.start or {}
+    has_failed = (process.end or {}).get("status") == "failed"
+    is_alike = all(earlier.get(key) == start.data.get(key) for key in _OF_SIBLINGS)
+    if not (is_alike and process.is_helper) or has_failed:
+        return False
+    if process.end is None:
+        process.cut_off += 1
+    process.start = start.data
+    process.end = None
+    return True
 
 
 def _log_names(run: Contents) -> set[str]:

@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 from msgspec import UNSET
 
+from asyncmon._events.names import LOGGER_LABEL, LOGGERS
 from asyncmon._log.lines import FileAndLine
 from asyncmon._log.windows import WindowLine, kind_of
 from asyncmon._metrics.series.labels import LabelKey
 from asyncmon._metrics.series.samples import PathTotals
-from asyncmon._summary.numbers import Floats, pack
+from asyncmon._metrics.series.stat_names import is_training_step
+from asyncmon._numpy import Floats
+from asyncmon._summary.numbers import pack
 from asyncmon._summary.summary import EMPTY, Summary, merge, of_arrays
 from asyncmon._text.values import SECONDS
 from asyncmon.runs._read import curve
@@ -67,6 +70,24 @@ class Process:
     """Those of its cut's leader, so far."""
     densest: Trail = field(default_factory=lambda: Trail(""))
     """The trail of its training that has the most points so far."""
+    cut_off: int = 0
+    """If it stands for many children in turn: how many of the earlier ones have no end event."""
+    unseen: str | None = None
+    """Which steps of its torch loop could not be seen: "all", or those of a "graph"."""
+
+    @property
+    def is_child(self) -> bool:
+        """Whether it descends from a tracked process, and is no rank."""
+        return self.start is not None and "parent" in self.start and self.rank is None
+
+    @property
+    def is_helper(self) -> bool:
+        """Whether it is a child that does not train, such as the worker of a pool or a loader."""
+        return self.is_child and not any(map(_times_steps, self.trails.values()))
+
+
+def _times_steps(trail: Trail) -> bool:
+    return trail.kind == "timer" and is_training_step(trail.name)
 
 
 class LoggedSeries:
@@ -91,6 +112,8 @@ class LoggedSeries:
         self.is_time = self.unit in SECONDS and self.kind in ("timer", "samples")
         self.has_rate = self.kind == "counter" or (first.rate is not UNSET and not self.is_time)
         self.is_resource = self.name.startswith(RESOURCES)
+        self.has_own_steps = labels.get(LOGGER_LABEL, "").startswith(LOGGERS)
+        """Whether it is one of a script's scalars, whose steps need not be the loop's."""
         self._by_step = by_step and not self.is_resource
 
         self._pile = Pile()

@@ -66,7 +66,10 @@ def _event_times(contents: Contents) -> list[float]:
 def _steps(contents: Contents) -> list[float]:
     """The first and last steps of the events, and of each series."""
     steps = list(contents.steps)
-    for series in contents.stats():
+    stats = contents.stats()
+    in_step = [series for series in stats if not series.has_own_steps]
+    has_steps = any(math.isfinite(series.steps[0]) for series in in_step)
+    for series in in_step if has_steps else stats:
         steps += series.steps
     return list(filter(math.isfinite, steps))
 

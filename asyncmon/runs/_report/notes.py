@@ -8,7 +8,7 @@ from asyncmon._text.values import counted, listed
 from asyncmon.runs._diagnose.facts import last_attempt_of
 from asyncmon.runs._read.attempts import Trails, leaders_of
 from asyncmon.runs._read.contents import MOST_SERIES, Contents
-from asyncmon.runs._read.groups import grouped
+from asyncmon.runs._read.groups import grouped, local_first
 from asyncmon.runs._read.incidents import MOST
 from asyncmon.runs._read.series import PASS, LoggedSeries, Process
 from asyncmon.runs._read.trail import MOST_PASSES
@@ -26,6 +26,8 @@ def warnings_of(contents: Contents) -> list[str]:
         *_missing_steps(contents),
         *_without_steps(contents),
         *_missing_ranks(contents),
+        *_unseen_steps(contents),
+        *_several_trainings(contents),
         *_started_over(stats),
         *blended[:1],
         *_left_out(contents),
@@ -126,6 +128,35 @@ def _missing_ranks(contents: Contents) -> Iterator[str]:
     found = {process.rank for process in processes}
     if None not in found and len(found) < world_size:
         yield f"There are logs of only {len(found):,} of {counted(world_size, 'rank')}."
+
+
+def _unseen_steps(contents: Contents) -> Iterator[str]:
+    processes = last_attempt_of(contents.processes)
+    unseen = {process.unseen for process in processes}
+    if "graph" in unseen:
+        yield (
+            "An optimizer's step was captured in a graph, and no steps were seen from then on. "
+            "Time the loop with asyncmon.timer('train/step')."
+        )
+    elif "all" in unseen and all(process.end_step is None for process in processes):
+        yield (
+            "torch was at work, but no steps were seen, so its time is in no row. If this job "
+            "trains, time its loop with asyncmon.timer('train/step')."
+        )
+
+
+def _several_trainings(contents: Contents) -> Iterator[str]:
+    """Processes of one command that each numbered the same steps, one after another."""
+    steps = [series for series in local_first(contents.stats()) if series.name == "train/step"]
+    launched = [series for series in steps if (series.process.start or {}).get("launch")]
+    for alike in grouped(launched, lambda series: (series.process.attempt, series.rank)).values():
+        processes = sorted({series.process for series in alike}, key=lambda one: one.start_ns)
+        if len(processes) > 1 and 0 < processes[0].end_ns < processes[-1].start_ns:
+            yield (
+                f"{counted(len(processes), 'process')} trained, one after another, and the figures "
+                "cover them all. To tell them apart, start each with an asyncmon run of its own."
+            )
+            return
 
 
 def _started_over(stats: Sequence[LoggedSeries]) -> Iterator[str]:

@@ -7,7 +7,14 @@ in `SECTIONS`, at the end of this file. There is a report for each run, as `Run.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePath
 
-from asyncmon._events.names import BENCH_EVENTS, LOSS_EVENTS, RUN_END, RUN_START, WATCHDOG_EVENTS
+from asyncmon._events.names import (
+    BENCH_EVENTS,
+    LOSS_EVENTS,
+    RUN_END,
+    RUN_START,
+    TRAINING_END,
+    WATCHDOG_EVENTS,
+)
 from asyncmon._summary.summary import QUANTILES
 from asyncmon._text.sections import (
     Marked,
@@ -27,7 +34,7 @@ from asyncmon.runs._report.several import event_counts, gathered
 Reports = Sequence[Plain]
 Builder = Callable[[Reports], Iterable[Section]]
 
-_TOLD_ELSEWHERE = {*BENCH_EVENTS, *WATCHDOG_EVENTS, *LOSS_EVENTS, RUN_START, RUN_END}
+_TOLD_ELSEWHERE = {*BENCH_EVENTS, *WATCHDOG_EVENTS, *LOSS_EVENTS, RUN_START, RUN_END, TRAINING_END}
 _MOST_EVENTS = 10
 
 

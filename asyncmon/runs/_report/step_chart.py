@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncmon._summary.numbers import Floats
+from asyncmon._numpy import Floats
 from asyncmon.runs._diagnose.steps import StepBins
 from asyncmon.runs._read.curve import AT
 from asyncmon.runs._read.series import LoggedSeries

@@ -1,0 +1,111 @@
+"""A tracked process as a parent: the ticket that it hands to its children, and their last samples.
+
+A fork finds the ticket in `latest`. `multiprocessing` carries it to other children as text, among
+the settings that each `Process` copies from its parent. Under `asyncmon run` it is in the
+environment too. None of these has a child import anything.
+"""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+import _asyncmon_hook
+from asyncmon._bus import core_of
+from asyncmon._events.secrets import known
+from asyncmon._runtime import identity
+from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.periodic import Periodic
+from asyncmon._tracking import command
+from asyncmon._tracking.as_text import from_text, to_text
+from asyncmon._tracking.options import Options
+from asyncmon.remote._workers import parent, protocol
+
+_STEP_EVERY = 1.0  # seconds
+
+_core = core_of(None)
+
+latest: Callable[[], "Ticket"] | None = None
+"""Gives the ticket for a child that is started now."""
+
+
+class Ticket(msgspec.Struct):
+    """All that a child needs to join its parent's run."""
+
+    folder: str
+    name: str
+    parent: dict[str, Any]  # the fields that name it in its start event
+    options: Options
+    address: protocol.ParentAddress | None  # None if the parent cannot listen
+    token: bytes  # names the parent's part in this attempt
+    is_commands: bool  # the run is the command's, and so lasts as long as any process of the job
+    redacted: list[str] = []  # the parent's globs of keys to mask
+    secrets: list[str] = []
+
+
+class _AsText:
+    """It turns into the ticket's text when it is pickled, as a child is spawned."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if latest is None:
+            return str, ()
+        ticket = msgspec.structs.replace(latest(), redacted=_core.redacted, secrets=known.lasting())
+        return str, (to_text(ticket),)
+
+
+def hand_down(ticket: Callable[[], Ticket] | None) -> None:
+    """Have this process's next children get that ticket, or none."""
+    global latest
+    latest = ticket
+    identity.worker_settings()[identity.TICKET] = _AsText()
+
+
+def ticket_of_worker() -> Ticket | None:
+    """In a process that `multiprocessing` has spawned: the one that its parent sent."""
+    text = identity.workers_ticket()
+    return None if text is None else from_text(text, Ticket)
+
+
+class Family:
+    """The children of one tracked process, from `start` until `stop`."""
+
+    def __init__(self) -> None:
+        self._token = os.urandom(16)
+        self._is_open = False
+        self._told_step: int | None = None
+        self._steps = Periodic(self._tell_step, lambda: _STEP_EVERY if self._is_open else None)
+
+    def start(
+        self,
+        folder: Callable[[], Path],
+        name: str,
+        who: dict[str, Any],
+        options: Options,
+        is_commands: bool,
+    ) -> None:
+        address = parent.open_run(self._token, lambda: _core.steps.latest)
+
+        def ticket() -> Ticket:
+            return Ticket(str(folder()), name, who, options, address, self._token, is_commands)
+
+        self._is_open = True
+        hand_down(ticket)
+        if command.current() is not None:
+            _asyncmon_hook.hand_down(to_text(ticket()))
+        self._steps.start()
+
+    def stop(self, patience: float) -> None:
+        """Have the children that are still there complete their logs, and wait for that."""
+        if self._is_open:
+            hand_down(None)
+            self._steps.stop()
+            parent.close_run(self._token, Deadline(patience))
+            self._is_open = False
+
+    def _tell_step(self) -> None:
+        step = _core.steps.latest
+        if step is not None and step != self._told_step:
+            self._told_step = step
+            parent.tell_step(self._token, step)

@@ -1,0 +1,188 @@
+"""The training thread's time, cut into laps that follow each other with no gap.
+
+What a lap belongs to is often known only later, so none is recorded as it ends. A timer runs
+beside each all the same, for the watchdog to watch and for the script's own timers to nest in.
+"""
+
+import contextvars
+import functools
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import torch
+
+from asyncmon._bus import default_bus
+from asyncmon._metrics.series.samples import OnDevice, Part, Path, TimedBlock, joined
+from asyncmon._metrics.series.unread import Readout, Unread
+from asyncmon._metrics.timers.timer import Timer
+from asyncmon._probes.alerts import Alert
+from asyncmon._runtime import clock
+from asyncmon._torch.samples import HeldInterval, HeldSum, Intervals
+from asyncmon._torch.streams import Mark, try_mark
+from asyncmon.integrations._step_log import CHECKPOINT, EVAL, STEP, StepLog
+
+_MOST_ON_DEVICE = 2000  # laps between two updates; each holds an event, so more are the host's
+
+
+@dataclass(slots=True)
+class Time:
+    """The sum of some laps."""
+
+    seconds: float = 0.0  # of those that were timed on the host
+    intervals: list[HeldInterval] = field(default_factory=list)  # of the others
+    in_scripts_timers: float = 0.0
+
+    def add(self, other: "Time") -> None:
+        self.seconds += other.seconds
+        self.intervals += other.intervals
+        self.in_scripts_timers += other.in_scripts_timers
+
+
+@dataclass(slots=True)
+class Lap:
+    time: Time
+    path: Path | None
+    error: str | None
+
+
+def sample_of(own: Time, parts: Time, path: Path | None, error: str | None = None) -> Part:
+    """One timed block, whose self time is `own`, less the script's timers in that."""
+    if own.intervals or parts.intervals:
+        on_device = Unread(HeldSum(own.intervals + parts.intervals))
+        return OnDevice(on_device, functools.partial(_once_read, own, parts, path, error))
+    self_time = max(own.seconds - own.in_scripts_timers, 0.0)
+    return TimedBlock(own.seconds + parts.seconds, path, self_time, error)
+
+
+def _once_read(own: Time, parts: Time, path: Path | None, error: str | None, read: Readout) -> Part:
+    if not (isinstance(read, float) and math.isfinite(read)):  # the device has failed
+        return TimedBlock(math.nan, error=error)
+    own_seconds = own.seconds + sum(interval.read() for interval in own.intervals)
+    self_time = max(own_seconds - own.in_scripts_timers, 0.0)
+    return TimedBlock(read + own.seconds + parts.seconds, path, self_time, error)
+
+
+class Stretch:
+    """Laps that belong together, with the batches and the objectives that came in them."""
+
+    def __init__(self) -> None:
+        self.between_calls = Time()
+        self.in_calls = Time()
+        self.calls: dict[str, list[Part]] = defaultdict(list)  # a sample for each, by phase
+        self.sizes: Counter[str] = Counter()
+        self.objectives: list[float | torch.Tensor] = []
+        self.dataset: int | None = None  # the id of its first batch's
+        self.path: Path | None = None  # of its latest call
+
+    def add(self, lap: Lap, phase: str | None = None) -> None:
+        if phase is None:
+            self.between_calls.add(lap.time)
+            return
+        self.in_calls.add(lap.time)
+        self.path = lap.path
+        self._add_samples(phase, [sample_of(lap.time, Time(), lap.path, lap.error)])
+
+    def absorb(self, later: "Stretch") -> None:
+        self.between_calls.add(later.between_calls)
+        self.in_calls.add(later.in_calls)
+        for phase, samples in later.calls.items():
+            self._add_samples(phase, samples)
+        self.sizes.update(later.sizes)
+        self.objectives += later.objectives
+        self.dataset = self.dataset or later.dataset
+        self.path = later.path or self.path
+
+    def _add_samples(self, phase: str, samples: list[Part]) -> None:
+        self.calls[phase] = joined(self.calls[phase], samples)
+
+
+def path_for(name: str, beside: Path | None) -> Path | None:
+    """That of a step or a pause, inside those of the script's timers that lie around a lap."""
+    if beside is None:
+        return None
+    around = beside[: beside.index(STEP)] if STEP in beside else beside[:-1]
+    return (*around, name)
+
+
+class Stopwatch:
+    """From its first `switch` on, one lap is always running."""
+
+    def __init__(self, log: StepLog) -> None:
+        self._log = log
+        self._began_ns: int | None = None
+        self._mark: Mark | None = None  # of that moment, on the device
+        self._timer: Timer | None = None
+        self._on_device = 0  # laps since the last update
+        self.name: str | None = None
+        """That of the running lap's timer. None if the script has a timer of that name."""
+        self.device: torch.device | None = None
+        self.stalls: list[int] = []
+        """The ids of the watchdog's reports on the laps between calls, since the last update."""
+
+    def use_device(self, device: torch.device) -> None:
+        """Time the work on this device, unless that would wait for it, as on MPS."""
+        self.device = device if device.type in ("cuda", "xpu") else None
+
+    def note_update(self) -> None:
+        self._on_device = 0
+        self.stalls.clear()
+
+    def switch(self, name: str, nests: bool = True, error: BaseException | None = None) -> Lap:
+        """End the running lap and begin one. The script's timers lie inside it if it `nests`."""
+        lap = self.stop(error)
+        if name in self._log.programs_names:
+            return lap
+        self.name = name
+        self._log.declare(name)
+        timer = default_bus.timer(name)
+        self._timer = timer
+        if not nests:
+            contextvars.Context().run(timer.__enter__)
+            return lap
+        timer.__enter__()
+        block = timer._block
+        if block is not None and block.path is not None:
+            block.path = self._placed(name, block.path)
+        return lap
+
+    def stop(self, error: BaseException | None = None) -> Lap:
+        """End the running lap. The next counts from here."""
+        lap = Lap(self._take_time(), None, None)
+        timer = self._timer
+        if timer is None:
+            return lap
+        if self.name == STEP and (stall := Alert.id_of(timer)) is not None:
+            self.stalls.append(stall)
+        self._timer = None
+        self.name = None
+        timed = timer._end_unrecorded(error)
+        if timed is not None:
+            lap.path = timed.path
+            lap.error = timed.error
+            if timed.path is not None:
+                lap.time.in_scripts_timers = timed.seconds - timed.self_time
+        return lap
+
+    def _take_time(self) -> Time:
+        began_ns = self._began_ns
+        start = self._mark
+        self._began_ns = clock.now_ns()
+        self._mark = None
+        if self.device is not None and self._on_device < _MOST_ON_DEVICE:
+            self._on_device += 1
+            self._mark = try_mark(self.device, timed=True)
+        if began_ns is None:
+            self._log.begin()
+            return Time()
+        if start is not None and self._mark is not None and start.device == self._mark.device:
+            return Time(intervals=[HeldInterval(start, self._mark, Intervals())])
+        return Time(max(self._began_ns - began_ns, 0) / 1e9)
+
+    def _placed(self, name: str, path: Path) -> Path | None:
+        """A phase lies inside the step, though no timer is running for all of that."""
+        if name in (STEP, EVAL, CHECKPOINT):
+            return path_for(name, path)
+        if STEP in path or STEP in self._log.programs_names:
+            return path
+        return (*path[:-1], STEP, name)
