@@ -44,7 +44,7 @@ class Descriptor:
 
     def is_open(self) -> bool:
         """Whether its number still stands for its file."""
-        return _stands_for(self.number, self.status)
+        return stands_for(self.number, self.status)
 
     def close(self) -> None:
         number = self.number
@@ -53,7 +53,8 @@ class Descriptor:
             _close(number, self.status)
 
 
-def _stands_for(number: int, status: os.stat_result) -> bool:
+def stands_for(number: int, status: os.stat_result) -> bool:
+    """Whether that number is still the file that had this status."""
     try:
         return os.path.samestat(os.fstat(number), status)
     except OSError:
@@ -61,6 +62,6 @@ def _stands_for(number: int, status: os.stat_result) -> bool:
 
 
 def _close(number: int, status: os.stat_result) -> None:
-    if _stands_for(number, status):
+    if stands_for(number, status):
         with contextlib.suppress(OSError):
             os.close(number)

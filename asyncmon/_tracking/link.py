@@ -8,7 +8,6 @@ from collections.abc import Callable
 from asyncmon._runtime import signals
 from asyncmon._runtime.threads import call_between_forks, start_thread
 from asyncmon._tracking.family import Ticket
-from asyncmon.remote._workers import protocol
 from asyncmon.remote._workers.connection import ParentConnection, tell_parent_of_sigterm
 from asyncmon.remote._workers.protocol import NUMBER, STEP, TERMINATED
 
@@ -33,8 +32,10 @@ class Link:
             self._connection = ParentConnection(ticket.address, run_token=ticket.token)
             if self._connection.has_message():  # else the parent is frozen for now
                 self._take_greeting(self._connection)
-        except ConnectionError:
+        except ConnectionResetError:
             self.is_welcome = False
+        except OSError:  # the parent is gone, or cannot listen
+            pass
 
     def start(self, catches_signals: bool) -> None:
         connection = self._connection
@@ -46,7 +47,7 @@ class Link:
 
     def close(self) -> None:
         if self._connection is not None:
-            protocol.close(self._connection.socket)
+            self._connection.socket.close()
 
     def _take_greeting(self, connection: ParentConnection) -> None:
         self.first_step = json.loads(connection.receive(None) or b"")

@@ -55,29 +55,41 @@ class ProcessLog(JsonlSink):
         self._core = core_of(None)
         self._began = clock.now_ns()
         self._is_listening = False
-        self.has_begun = False
-        """Whether it has its start event. Ctrl-C or a full disk may have cut `begin` short."""
+        self._size_before = 0  # of its file, which other processes may have used
+        self._is_open = False
+        self._has_start = False
         self.has_ended = False
         counts = self._core.new_counts("handler ProcessLog")
         patterns = Patterns(self.match)
         self.target = _LogTarget(self, patterns, counts, DEFAULT_CAPACITY, "drop_oldest")
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether it has its start event. Ctrl-C or a full disk may have cut `begin` short."""
+        if not self._has_start and (path := self.path()) is not None:
+            self._has_start = _size_of(path) > self._size_before
+        return self._has_start
+
     def path(self) -> Path | None:
         """Where it is now. None until it is opened."""
-        return self._path and self._file.folder_now() / self._path.name
+        if self._path is None or not self._is_open:
+            return self._path
+        return self._file.folder_now() / self._path.name
 
     def begin(self, path: Path, who: dict[str, Any], details: dict[str, Any]) -> Event:
         """Write the start event on this thread, and return it. Raises `OSError` if it cannot.
 
         `who` has the fields that name the process.
         """
-        super().__init__(path)
-        self._path = path
+        self._size_before = _size_of(path)
         self._who = who
+        self._path = path
+        super().__init__(path)
+        self._is_open = True
         self._began = clock.now_ns()
         start = self._event(RUN_START, {"name": None, **who, **details})
         super().handle_batch([start])
-        self.has_begun = True
+        self._has_start = True
         return start
 
     def listen(self) -> None:
@@ -117,7 +129,7 @@ class ProcessLog(JsonlSink):
 
     def close(self) -> None:
         self._core.remove_target(self.target)
-        if self._path is not None:
+        if self._is_open:
             super().close()
 
     def end_event(self, outcome: Outcome, thread_id: int) -> Event:
@@ -133,7 +145,7 @@ class ProcessLog(JsonlSink):
 
     @takes_batches
     def handle_batch(self, events: list[Event]) -> None:
-        if not self.has_begun:
+        if not self._has_start:
             self._before_writing()
         if self.has_ended or not self.has_begun:  # other threads go on while the process ends
             return
@@ -152,6 +164,13 @@ class ProcessLog(JsonlSink):
         for key in data.keys() & _IDS:  # redacted, all runs would be one
             event.data[key] = data[key]
         return event
+
+
+def _size_of(file: Path) -> int:
+    try:
+        return file.stat().st_size
+    except OSError:
+        return 0
 
 
 def _failure(raised: BaseException) -> dict[str, Any]:

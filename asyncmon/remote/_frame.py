@@ -12,12 +12,12 @@ import zlib
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
-import numpy as np
 from msgspec.structs import asdict
 
 from asyncmon._events.names import WatchdogEvent
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.labels import LabelKey, label_key
+from asyncmon._numpy import np
 from asyncmon._runtime.checks import brief, check_name
 from asyncmon._summary import buckets
 from asyncmon.remote._table import COLUMNS, COUNT, DETAIL_COLUMNS, WEIGHT, Table, TableLayout
@@ -27,7 +27,7 @@ VERSION = 1
 _MAGIC = b"asyncmon"
 _PREFIX = struct.Struct("<8sBI")
 _SHORTEST_WINDOW_NS = 10**6
-_GREATEST_COUNT = np.float64(2**62).view(np.uint64)
+_GREATEST_COUNT = int.from_bytes(struct.pack(">d", 2**62))  # the bits of that float
 _MAX_LAYOUT = 256 * 2**20
 _MAX_CACHED_BYTES = 8 * 2**20  # of layouts; a thousand ranks may each have their own
 

@@ -4,21 +4,16 @@ import contextlib
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
 
 import msgspec
-import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.samples import Aggregate, Path, PathTotals
-from asyncmon._numpy import Floats
+from asyncmon._numpy import Array, Floats, Ints, np
 from asyncmon._summary.buckets import Side
 from asyncmon._summary.numbers import pack
 from asyncmon._summary.summary import Summary
-
-Ints = NDArray[np.intp]
 
 # A row's columns. Those before WEIGHT hold whole numbers, and those before MIN add up in a merge.
 # NEGATIVES and POSITIVES count the row's buckets. WEIGHTED and FRACTIONAL are flags.
@@ -42,7 +37,7 @@ class Table(msgspec.Struct, frozen=True, eq=False):
     layout: TableLayout
     rows: Floats
     details: Floats
-    bucket_indexes: NDArray[Any]  # for each row its negative buckets, then its positive ones
+    bucket_indexes: Array  # for each row its negative buckets, then its positive ones
     bucket_weights: Floats
 
 
@@ -215,7 +210,7 @@ class GroupedRows:
         layout = TableLayout(tuple(self.series), tuple(self._detail_ids))
         return Table(layout, merged, details, indexes, weights)
 
-    def last_where(self, chosen: NDArray[np.bool_]) -> Ints:
+    def last_where(self, chosen: Array) -> Ints:
         """For each series, the index of its last chosen row, or of its first row if it has none."""
         places = np.where(chosen, np.arange(len(chosen)), 0)
         last: Ints = np.maximum(np.maximum.reduceat(places, self.starts), self.starts)
@@ -247,7 +242,7 @@ class GroupedRows:
         # Each side has `width` slots, one for each index.
         slots = (self._sides * width - lowest).repeat(self._sizes)
         slots += indexes
-        totals: NDArray[Any]
+        totals: Array
         if 2 * len(self.series) * width <= _MAX_SPARSENESS * len(slots):
             totals = np.bincount(slots, weights)
             used = np.flatnonzero(totals != 0)

@@ -109,7 +109,7 @@ with mon.track("run", window_size="step"):
         actor.start(), actor.join()
         assert actor.exitcode == 0
         absorb(results.get())
-events = list(read_events(*glob.glob("run/*.jsonl")))
+events = [event for log in glob.glob("run/*.jsonl") for event in read_events(log)]
 total = lambda name: sum(each.summary.sum for each in events if getattr(each, "stat", "") == name)
 assert (total("reward"), total("private")) == (202, 2)
 assert [each.name for each in events].count("asyncmon.stall") == 2

@@ -107,7 +107,7 @@ def test_a_child_resets_its_layers_from_the_bottom_up_though_one_hook_fails(run_
             os._exit(0)
         os.wait()
     """)
-    assert done.stdout.split() == ["RUNTIME", "EVENTS", "METRICS", "FEATURES"]
+    assert done.stdout.split() == ["RUNTIME", "EVENTS", "METRICS", "FEATURES", "CHILDREN"]
     assert "ZeroDivisionError" in done.stderr
 
 

@@ -79,7 +79,7 @@ def _report(
             if notice.folder is not None:
                 told = Path(os.fsdecode(notice.folder))
             if notice.kind == "end":
-                summary.tell(command, told)
+                summary.tell(command, told, is_python=True)
             if notice.kind != "folder":
                 return
 

@@ -17,16 +17,24 @@ _PATIENCE = 3.0  # seconds for the job's other processes to log their ends
 _LARGEST = 100 * 2**20  # bytes of logs; reading more would hold up the exit
 
 
-def tell(command: Command, told: Path | None) -> None:
-    """Print it to stderr. `told` is the last folder of which a process has said that it uses it."""
+def tell(command: Command, told: Path | None, is_python: bool = False) -> None:
+    """Print it to stderr.
+
+    `told` is the folder of the program's own latest `track`. `is_python` says that the command
+    is known to be a Python program, though it may have no log.
+    """
     folders = dict.fromkeys([Path(command.folder), told or Path(command.folder)])
     used = [folder for folder in folders if _launched(command, folder)]
+    program = printable(command.words[0])
     if not used:
-        program = printable(command.words[0])
         _print(f"asyncmon: nothing was tracked, as {program} started no Python that has asyncmon")
         return
-    if all(peer.fields.get("rank") for peer in _launched(command, used[-1])):
+    launched = _launched(command, used[-1])
+    if all(peer.fields.get("rank") for peer in launched):
         return  # the host of rank 0 speaks for the job
+    remarks = []
+    if not is_python and all(peer.pid != command.pid for peer in launched):
+        remarks.append(f"This covers the Python processes, and not how {program} itself ended.")
     for folder in used:
         try:
             report = _report(command, folder)
@@ -36,7 +44,9 @@ def tell(command: Command, told: Path | None) -> None:
             return
         # The program's own run is the one to show, unless the command's has steps.
         if folder == used[-1] or report is None or report["last_step"] is not None:
-            _print_with_folder(_sections(report), folder)
+            _print_with_folder(
+                [*_sections(report), Paragraph(list(map(Sentence, remarks)))], folder
+            )
             return
 
 

@@ -25,7 +25,7 @@ class ParentConnection:
     def __init__(
         self, address: ParentAddress, bus_token: bytes | None = None, run_token: bytes | None = None
     ) -> None:
-        self.socket = protocol.socket_of(protocol.Socket(address.family).detach())
+        self.socket = protocol.Socket(address.family)
         self._selector = protocol.new_selector()
         self._selector.register(self.socket, selectors.EVENT_READ)
         self._reader = MessageReader()
@@ -44,7 +44,7 @@ class ParentConnection:
             raise
 
     def send(self, message: bytes) -> None:
-        self.socket.sendall(with_length(message))
+        self.socket.write(with_length(message))
 
     def receive(self, timeout: float | None) -> bytes | None:
         """The next message, if one comes in time. Raises `OSError` once the parent has hung up."""
@@ -57,7 +57,7 @@ class ParentConnection:
     def _wait_for(self, count: int, timeout: float | None) -> None:
         deadline = Deadline(timeout)
         while len(self._messages) < count and self._selector.select(deadline.left):
-            data = self.socket.recv(_READ_SIZE)
+            data = self.socket.read(_READ_SIZE)
             if not data:
                 raise ConnectionResetError("the parent hung up")
             self._messages += self._reader.feed(data)
@@ -74,7 +74,7 @@ def tell_parent_of_sigterm(address: ParentAddress) -> None:
 
 def _reset_in_child() -> None:
     while _alarms:
-        protocol.close(_alarms.pop().socket)
+        _alarms.pop().socket.close()
 
 
 after_fork(Layer.FEATURES, _reset_in_child)

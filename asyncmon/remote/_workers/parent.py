@@ -4,6 +4,7 @@ Invariant: that thread never waits for one worker, so a frozen one holds up no o
 """
 
 import contextlib
+import errno
 import functools
 import hmac
 import itertools
@@ -120,7 +121,7 @@ class _Worker:
 
     def send(self, number: int, rest: bytes = b"") -> None:
         with contextlib.suppress(OSError):
-            self._connection.send(with_length(NUMBER.pack(number) + rest))
+            self._connection.write(with_length(NUMBER.pack(number) + rest))
 
     def take_in(self, message: memoryview) -> bool:
         """Absorb a frame, and return whether more may follow."""
@@ -159,7 +160,7 @@ class _WorkerConnection:
 
     def read(self) -> bool:
         """Act on what has come, and return whether the connection stays open."""
-        data = self.socket.recv(_READ_SIZE)
+        data = self.socket.read(_READ_SIZE)
         if not data:
             return False
         if self._worker is not None:
@@ -182,7 +183,7 @@ class _WorkerConnection:
     def close(self) -> None:
         if self._worker is not None:
             self._worker.end()
-        protocol.close(self.socket)
+        self.socket.close()
 
     def _greet(self, message: memoryview) -> bool:
         greeting = msgspec.msgpack.decode(message, type=Greeting)
@@ -195,7 +196,7 @@ class _WorkerConnection:
         if greeting.run_token is not None:
             return self._welcome(greeting, greeting.run_token)
         limits = [] if core is None else stall_limits(core)
-        self.socket.sendall(with_length(json.dumps(limits).encode()))
+        self.socket.write(with_length(json.dumps(limits).encode()))
         if core is not None:
             self._worker = _Worker(self.socket, greeting, core)
             self._worker.has_answered(1)  # this first request tells it that a flush will find it
@@ -205,7 +206,7 @@ class _WorkerConnection:
         latest_step = _runs.get(token)
         if latest_step is None:
             return False
-        self.socket.sendall(with_length(json.dumps(latest_step()).encode()))
+        self.socket.write(with_length(json.dumps(latest_step()).encode()))
         self._worker = _Worker(self.socket, greeting, None)
         if token not in _runs:  # it was closed just now, and missed this child
             self._worker.has_answered(1)
@@ -236,9 +237,9 @@ class _Server:
 
     def close_in_child(self) -> None:
         """Close a fork's copies of the sockets, or no worker would see its parent hang up."""
-        protocol.close(self._listener)
+        self._listener.close()
         for connection in self._connections:
-            protocol.close(connection.socket)
+            connection.socket.close()
 
     def _serve(self) -> None:
         while self.is_accepting or self._connections:
@@ -261,16 +262,16 @@ class _Server:
 
     def _accept(self) -> None:
         try:
-            descriptor, _ = self._listener._accept()  # type: ignore[attr-defined]  # noqa: SLF001
+            accepted = self._listener.accept()
         except (BlockingIOError, ConnectionError):  # it has hung up again
             return
-        except OSError as error:  # out of files
+        except OSError as error:  # out of files, or the program has closed ours
             self.is_accepting = False
             self._selector.unregister(self._listener)
-            protocol.close(self._listener)
-            warn("no more workers can send their samples here", error)
+            self._listener.close()
+            if error.errno != errno.EBADF:
+                warn("no more workers can send their samples here", error)
             return
-        accepted = protocol.socket_of(descriptor)
         accepted.setblocking(False)
         connection = _WorkerConnection(accepted, self.address.secret)
         self._connections.add(connection)

@@ -9,7 +9,7 @@ parent's step. Its one request is to complete that log, and it answers with the 
 """
 
 import _socket
-import contextlib
+import errno
 import os
 import selectors
 import socket
@@ -20,9 +20,7 @@ from typing import NamedTuple
 import msgspec
 
 from asyncmon._runtime import native
-from asyncmon._runtime.descriptors import moved_up
-
-Socket = _socket.socket  # gevent leaves this one alone, and its own serves one thread only
+from asyncmon._runtime.descriptors import moved_up, stands_for
 
 NUMBER = struct.Struct("<q")
 UNASKED = 0  # before a frame that answers no request
@@ -31,6 +29,41 @@ TERMINATED = -2  # in a request's place: the worker has been sent SIGTERM
 STEP = -3  # in a request's place, before the step that the parent has ended
 
 PATIENCE = 2.0  # seconds that either side waits for the other, when the worker is ending
+
+
+class Socket(_socket.socket):  # gevent leaves that one alone, and its own serves one thread only
+    """The host may close all descriptors, and use the numbers again. It then raises `OSError`."""
+
+    def __init__(self, family: int = -1, fileno: int | None = None) -> None:
+        if fileno is None:
+            fileno = _socket.socket(family).detach()
+        super().__init__(fileno=moved_up(fileno))
+        self._status = os.fstat(self.fileno())
+
+    def check(self) -> None:
+        if not stands_for(self.fileno(), self._status):
+            raise OSError(errno.EBADF, "the program has closed our socket")
+
+    def accept(self) -> "Socket":
+        self.check()
+        descriptor, _ = self._accept()  # type: ignore[attr-defined]
+        return Socket(fileno=descriptor)
+
+    def read(self, size: int) -> bytes:
+        self.check()
+        return self.recv(size)
+
+    def write(self, data: bytes) -> None:
+        self.check()
+        self.sendall(data)
+
+    def close(self) -> None:
+        try:
+            self.check()
+        except OSError:
+            self.detach()
+        else:
+            super().close()
 
 
 class ParentAddress(NamedTuple):
@@ -45,7 +78,7 @@ class Greeting(msgspec.Struct):
     secret: bytes
     pid: int
     bus_token: bytes | None  # of a worker that sends frames
-    run_token: bytes | None  # of a child in a run; with neither, it only tells of a SIGTERM
+    run_token: bytes | None = None  # of a child in a run; with neither, it only tells of a SIGTERM
 
 
 def listen() -> tuple[Socket, ParentAddress]:
@@ -58,11 +91,7 @@ def listen() -> tuple[Socket, ParentAddress]:
         listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         name = listener.getsockname()
     address = ParentAddress(int(listener.family), name, os.urandom(16))
-    return socket_of(listener.detach()), address
-
-
-def socket_of(descriptor: int) -> Socket:
-    return Socket(fileno=moved_up(descriptor))
+    return Socket(fileno=listener.detach()), address
 
 
 def new_selector() -> selectors.BaseSelector:
@@ -74,8 +103,3 @@ def new_selector() -> selectors.BaseSelector:
         _selector_cls = native.select.poll
 
     return Selector()
-
-
-def close(connection: Socket) -> None:
-    with contextlib.suppress(OSError):  # the host may have closed all descriptors
-        connection.close()

@@ -112,7 +112,7 @@ class _Uplink:
 
     def close_in_child(self) -> None:
         self._core.is_muted = False
-        protocol.close(self._connection.socket)
+        self._connection.socket.close()
         self._gatherer.close()
 
     def _watch_like_parent(self) -> None:

@@ -176,6 +176,8 @@ def _slowdown_in(
     is_clear = after - before > STANDARD_ERRORS * _noise(steps)
     if not (is_large and is_clear) or after < SHORTEST_STEP:
         return None
+    if _is_only_pauses(steps, ends):
+        return None
     if _work_grew(steps, ends, after / before) or _machine_got_busy(steps, ends, waits_for_core):
         return None
     grown = {name: ends.growth(seconds) for name, seconds in steps.parts().items()}
@@ -208,6 +210,27 @@ def _noise(steps: StepBins) -> float:
     # For normal noise, this is its deviation. A trend or a few long pauses hardly change it.
     deviation = 1.05 * float(np.median(np.abs(np.diff(paces))))
     return deviation * math.sqrt(math.pi / (len(paces) / 4))
+
+
+def _is_only_pauses(steps: StepBins, ends: _Ends) -> bool:
+    """Whether pauses that come at a steady rate, such as rollouts, explain the difference.
+
+    Of two spans with equally many steps, one has at most one such pause more than the other.
+    """
+    late_begins = min(stretch.start for stretch in ends.late)
+    late = slice(late_begins, None)
+    enough = np.searchsorted(np.cumsum(steps.counts), steps.counts[late].sum()) + 1
+    early = slice(min(int(enough), late_begins))
+    timers = [series for group in steps.timers.values() for series in group]
+    longest = np.fmax(steps.table(timers)[MAX], steps.seconds / steps.counts) * steps.processes
+    longest = np.minimum(np.nan_to_num(longest), steps.seconds)
+
+    def pace_without(span: slice, pauses: int) -> float:
+        paused = np.sort(longest[span])[-pauses:].sum()
+        others = steps.counts[span].sum() - pauses * steps.processes
+        return float((steps.seconds[span].sum() - paused) / others)
+
+    return pace_without(late, 2) < math.sqrt(_SLOWDOWN) * pace_without(early, 1)
 
 
 def _machine_got_busy(steps: StepBins, ends: _Ends, waits_for_core: list[LoggedSeries]) -> bool:
