@@ -5,7 +5,6 @@ once if no other is above it. A child sleeps until it imports asyncmon or torch,
 """
 
 import atexit
-import gc
 import os
 import sys
 
@@ -62,11 +61,7 @@ def _needs_torch_to_start() -> bool:
 
 def _start_ahead_of_script() -> None:
     before = set(sys.modules)
-    was_collecting = gc.isenabled()
-    gc.disable()  # imports make many objects and no garbage
     _wake(None)
-    if was_collecting:
-        gc.enable()
     imports.unshadow(sys.modules.keys() - before)
     if "asyncmon._numpy" in sys.modules:
         numpy = sys.modules["asyncmon._numpy"]

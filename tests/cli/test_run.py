@@ -146,7 +146,7 @@ def test_a_script_with_its_own_track_is_logged_once_and_where_it_says(command, t
     [
         ([], "name a script"),
         (["--dir", "a", "-m"], "name a script"),
-        (["python", "job.py"], "there is no file 'python'; leave out 'python'"),
+        (["missing.py"], "there is no file 'missing.py'"),
         (["--nme", "job.py"], "unrecognized arguments: --nme"),
         (["--dir", "job.py", "job.py"], "job.py: it is a file"),
     ],

@@ -59,6 +59,18 @@ PROGRAMS = {
         exit_code=3,
         status="failed",
     ),
+    "raises SystemExit itself": Program("\nraise SystemExit('why')", "", 1, "failed"),
+    "catches its own exit, and changes the code": Program(
+        """
+        try:
+            sys.exit(3)
+        except SystemExit as leaving:
+            print(leaving.code)
+            leaving.code = 0
+            raise
+        """,
+        prints="3",
+    ),
     # Signals
     "faulthandler passes SIGTERM on": Program(
         f"""
@@ -199,6 +211,35 @@ PROGRAMS = {
     "pools that fork": Program(POOLS.format(method="fork", epochs=10), "6"),
     "pools that spawn": Program(POOLS.format(method="spawn", epochs=2), "6"),
     "pools from a fork server": Program(POOLS.format(method="forkserver", epochs=2), "6"),
+    "a spawned pool returns an object of the script's class": Program(
+        """
+        class Result:
+            pass
+        def work(number):
+            return Result()
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(type(pool.apply(work, [1])) is Result)
+        """,
+        prints="True",
+    ),
+    "a worker fails": Program(
+        """
+        child = multiprocessing.get_context("fork").Process(target=lambda: 1 / 0)
+        child.start()
+        child.join()
+        print(child.exitcode)
+        """,
+        prints="1",
+    ),
+    "a Python subprocess fails": Program(
+        """
+        source = "import sys; print(sorted(sys.flags), sys.path[0]); import no_such_module"
+        done = subprocess.run([sys.executable, "-c", source], stdout=open("said", "w"))
+        print(done.returncode)
+        """,
+        prints="1",
+    ),
     "terminates children that have only just started": Program(
         """
         codes = set()
@@ -259,6 +300,29 @@ PROGRAMS = {
     ),
     "a thread outlives the main thread": Program(
         "\nthreading.Timer(0.5, print, ['late']).start()", "late"
+    ),
+    "sets the threads of numpy before it imports that": Program(
+        """
+        import numpy, threadpoolctl
+        print({pool["num_threads"] for pool in threadpoolctl.threadpool_info()})
+        """,
+        prints="{1}",
+        first="import os; os.environ.update(OMP_NUM_THREADS='1', OPENBLAS_NUM_THREADS='1')",
+        needs="threadpoolctl",
+    ),
+    # torch
+    "a layer raises in the middle of the training": Program(
+        """
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+        for batch in torch.utils.data.DataLoader([torch.ones(2), torch.ones(3)]):
+            model(batch).sum().backward()
+            print("step")
+        """,
+        prints="step",
+        exit_code=1,
+        status="failed",
+        first="import torch",
+        needs="torch",
     ),
     # gevent
     "gevent patches first": Program(

@@ -1,8 +1,14 @@
 """Plain torch loops, as people write them. Each is tracked by itself if asyncmon is running."""
 
 import contextlib
+import gc
+import importlib
+import inspect
 import json
+import os
+import queue
 import sys
+import threading
 import time
 import warnings
 
@@ -12,7 +18,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset
 
-mon = sys.modules.get("asyncmon")
+mon = importlib.import_module("asyncmon") if "ASYNCMON_COMMAND" in os.environ else None
 
 
 class Points(Dataset):
@@ -107,6 +113,169 @@ def failing(model, optimizer):
         optimizer.step()
 
 
+def adversarial(model, optimizer):
+    """A critic learns twice from each batch, before the other has its turn."""
+    other = torch.optim.Adam(model.second.parameters())
+    for batch in DataLoader(Points(20), 4):
+        for stepping in (optimizer, optimizer, other):
+            learn(model, stepping, batch)
+
+
+def off_policy(model, optimizer):
+    """Two more optimizers step twice in every second turn, and there is no loader."""
+    others = [torch.optim.Adam(layer.parameters()) for layer in (model.first, model.second)]
+    for turn in range(10):
+        with torch.no_grad():
+            model(torch.randn(1, 4))
+        for stepping in [optimizer, *others * (turn % 2 * 2)]:
+            learn(model, stepping, torch.randn(4, 4))
+
+
+def two_stages(model, optimizer):
+    later = torch.optim.Adam(model.second.parameters())
+    for stepping in [optimizer] * 5 + [later] * 25:
+        learn(model, stepping, torch.randn(4, 4))
+
+
+def by_hand(model):
+    for batch in DataLoader(Points(20), 4):
+        model.zero_grad()
+        model(batch).backward()
+        for parameter in model.parameters():
+            parameter.data.add_(parameter.grad, alpha=-0.1)
+
+
+def in_backward(model):
+    optimizers = {one: torch.optim.SGD([one], lr=0.1) for one in model.parameters()}
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(lambda one: optimizers[one].step())
+    for batch in DataLoader(Points(20), 4):
+        model(batch).backward()
+
+
+def scaled(model, optimizer):
+    """The scaler skips steps 2 and 5."""
+    scaler = torch.amp.GradScaler("cpu")
+    for step, batch in enumerate(DataLoader(Points(24), 4)):
+        optimizer.zero_grad()
+        scaler.scale(model(batch) * (float("inf") if step % 3 == 2 else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+def with_closure(model):
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = model(torch.ones(4, 4))
+        loss.backward()
+        return loss
+
+    for _ in range(5):
+        optimizer.step(closure)
+
+
+def functional(model, optimizer):
+    for batch in DataLoader(Points(20), 4):
+        gradients = torch.autograd.grad(model.forward(batch), list(model.parameters()))
+        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+            parameter.grad = gradient
+        optimizer.step()
+
+
+def like_nanogpt(model, optimizer):
+    """It fetches by hand between the passes, and evaluates and saves with no loader."""
+    began = time.perf_counter()
+    for step in range(6):
+        if step % 3 == 0:
+            model.eval()
+            with torch.no_grad():
+                for _ in range(3):
+                    model(torch.randn(4, 4))
+                    time.sleep(0.03)
+            model.train()
+        if step == 3:
+            torch.save(model.state_dict(), "weights.pt")
+        loss = model(torch.randn(4, 4))
+        time.sleep(0.05)
+        loss.backward()
+        optimizer.step()
+    seconds = time.perf_counter() - began
+    time.sleep(0.2)
+    return seconds
+
+
+def prefetching(model, optimizer):
+    batches = queue.Queue(1)
+    loader = DataLoader(Points(20, 0.005), 4)
+    threading.Thread(target=lambda: list(map(batches.put, loader))).start()
+    for _ in range(5):
+        learn(model, optimizer, batches.get())
+
+
+def skipping(model, optimizer):
+    for index, batch in enumerate(DataLoader(Points(100), 4)):
+        if index >= 20:
+            learn(model, optimizer, batch)
+
+
+def on_rollouts(model, optimizer):
+    for _ in range(6):
+        time.sleep(0.12)
+        for _ in range(16):
+            time.sleep(0.001)
+            learn(model, optimizer, torch.randn(4, 4))
+
+
+def resumed(model, optimizer):
+    """It saves after 60 steps and goes on to 70. Another attempt does 40 from that checkpoint."""
+    for step in range(70):
+        learn(model, optimizer, torch.randn(4, 4))
+        if step == 59:
+            torch.save(optimizer.state_dict(), "optimizer.pt")
+
+
+def resumed_again(model, optimizer):
+    optimizer.load_state_dict(torch.load("optimizer.pt"))
+    for _ in range(40):
+        learn(model, optimizer, torch.randn(4, 4))
+
+
+def diverging(model, optimizer):
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter("boards") as writer:
+        for step in range(80):
+            loss = learn(model, optimizer, torch.randn(4, 4) / (step != 70))
+            writer.add_scalar("charts/loss", loss, global_step=1000 * step)
+    nn.init.zeros_(model.first.weight)  # NaN would equal nothing
+
+
+def only_running(model):
+    with torch.no_grad():
+        model(torch.randn(4, 4))
+
+
+def exporting(model, optimizer):
+    learn(model, optimizer, torch.randn(4, 4))
+    torch.export.export(model.eval(), (torch.randn(4, 4),), strict=True)
+    torch.fx.symbolic_trace(model)
+    torch.jit.script(gradient_of)
+
+
+def gradient_of(output, point):
+    torch.save(point, "never.pt")
+    return torch.autograd.grad([output], [point])
+
+
+def compiled_backward(model, optimizer):
+    backward = torch.compile(lambda loss: loss.backward(), backend="eager")
+    for _ in range(5):
+        backward(model(torch.randn(4, 4)))
+        optimizer.step()
+
+
 def main(names):
     torch.set_num_threads(1)
     warnings.filterwarnings("error", ".*global hooks")
@@ -115,12 +284,22 @@ def main(names):
         torch.manual_seed(0)
         torch.compiler.reset()
         counters.clear()
-        with contextlib.suppress(MemoryError), mon.track(name) if mon else contextlib.nullcontext():
+        gc.collect()  # the optimizers of the loop before
+        loop = globals()[name]
+        folder = name.removesuffix("_again")
+        seconds = None
+        with (
+            contextlib.suppress(MemoryError),
+            mon.track(folder) if mon else contextlib.nullcontext(),
+        ):
             model = Model()
-            globals()[name](model, torch.optim.SGD(model.parameters(), lr=0.1))
+            if "optimizer" in inspect.signature(loop).parameters:
+                seconds = loop(model, torch.optim.SGD(model.parameters(), lr=0.1))
+            else:
+                loop(model)
         breaks = sum(counters["graph_break"].values())
         compiles = breaks, counters["frames"]["total"], counters["stats"]["unique_graphs"]
-        results[name] = model.first.weight.tolist(), compiles
+        results[name] = model.first.weight.tolist(), compiles, seconds
     print(json.dumps(results))
 
 

@@ -4,19 +4,18 @@ import pytest
 
 from asyncmon._bus import core_of
 from asyncmon._events.names import STEP_EVENT
-from asyncmon.integrations import _auto
 from asyncmon.testing import capture
 
 torch = pytest.importorskip("torch")
 
-from asyncmon.integrations import _steps  # noqa: E402 (it needs torch)
-from asyncmon.integrations._torch_loop import hooks  # noqa: E402
+from asyncmon.integrations import _step_log, _steps  # noqa: E402 (they need torch)
 
 
 @pytest.fixture
 def timers(bus, monkeypatch):
     """They end the steps of the private `bus`."""
-    monkeypatch.setattr(_steps, "_core", core_of(bus))
+    monkeypatch.setattr(_step_log, "_core", core_of(bus))
+    monkeypatch.setattr(_step_log, "default_bus", bus)
     return _steps.StepTimers()
 
 
@@ -28,16 +27,9 @@ def ended(bus):
 
 
 @pytest.fixture
-def import_torch(bus, monkeypatch):
-    """Begin as `asyncmon run` does, for the private `bus`, but leave torch itself unpatched."""
-    actions = {}
-    monkeypatch.setattr(_auto, "after_import", actions.update)
-    monkeypatch.setattr(_auto, "before_merging", [])
-    monkeypatch.setattr(_auto, "core_of", lambda default: core_of(bus))
-    monkeypatch.setattr(_auto, "_torch_hooks", None)
-    monkeypatch.setattr(hooks, "TorchHooks", object)
-    _auto.install(session=None)
-    return lambda: actions["torch"](torch)
+def import_torch(bus):
+    """What `asyncmon run` does to the private `bus` once the script imports torch."""
+    return core_of(bus).steps.offer_to_program
 
 
 def test_a_callback_that_the_program_passed_ends_steps_beside_the_programs(bus, timers, ended):
@@ -64,7 +56,7 @@ def test_a_step_before_the_script_has_torch_does_not_take_over(bus, timers, ende
 
 
 def test_a_hook_that_fails_never_raises_and_is_reported_once(caplog):
-    @_steps.harmless
+    @_step_log.harmless
     def hook():
         raise RuntimeError("broken")
 

@@ -13,8 +13,27 @@ import pytest
 from asyncmon.runs import load
 
 STEP = "train/step"
-LOOPS = ["accumulating", "slow", "without_loader", "two_optimizers"]
-LOOPS += ["compiled_model", "compiled_step", "own_timers", "failing"]
+STEPS_OF = {
+    "by_hand": 5,
+    "in_backward": 5,
+    "with_closure": 5,
+    "adversarial": 5,
+    "off_policy": 10,
+    "two_stages": 30,
+    "scaled": 6,
+    "functional": 5,
+    "like_nanogpt": 6,
+    "prefetching": 5,
+    "skipping": 5,
+    "on_rollouts": 96,
+    "resumed": 100,
+    "compiled_backward": 5,
+    "compiled_model": 5,
+    "compiled_step": 5,
+    "exporting": 1,
+}
+LOOPS = [*STEPS_OF, "accumulating", "slow", "without_loader", "two_optimizers", "own_timers"]
+LOOPS += ["failing", "diverging", "only_running"]
 
 pytestmark = [
     pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="it needs torch"),
@@ -27,7 +46,8 @@ def loops(tmp_path_factory):
     folder = tmp_path_factory.mktemp("loops")
 
     def run(*before):
-        command = [sys.executable, *before, Path(__file__).with_name("plain_loops.py"), *LOOPS]
+        command = [sys.executable, *before, Path(__file__).with_name("plain_loops.py")]
+        command += [*LOOPS, "resumed_again"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
         return json.loads(done.stdout)
@@ -41,7 +61,7 @@ def counts(run):
 
 
 def test_the_weights_are_bit_identical_and_the_compiler_has_no_more_work(loops):
-    for name, (weights, compiles) in loops.plain.items():
+    for name, (weights, compiles, _) in loops.plain.items():
         assert loops.ours[name][0] == weights, name
         assert all(map(operator.le, loops.ours[name][1], compiles)), name
     assert loops.plain["compiled_step"][1][2] > 0
@@ -71,10 +91,55 @@ def test_two_optimizers_and_a_checkpointed_layer_make_one_step(loops):
     assert (found["step"], found["step backward"]) == (5, 5)
 
 
-def test_a_compiled_loop_has_its_steps(loops):
-    for run in (loops.compiled_model, loops.compiled_step):
-        found = counts(run)
-        assert (found["step"], found["step forward"], found["step backward"]) == (5, 5, 5)
+@pytest.mark.parametrize("name", STEPS_OF)
+def test_a_step_is_one_turn_of_the_loop(loops, name):
+    run = getattr(loops, name)
+    assert run.summary(STEP).count == STEPS_OF[name]
+    assert f"up to step {STEPS_OF[name] - 1}" in str(run)
+    assert run.warnings == []
+
+
+@pytest.mark.parametrize("name", [*STEPS_OF, "accumulating", "failing"])
+def test_the_self_times_of_the_rows_add_up_to_the_whole(loops, name):
+    rows = getattr(loops, name).breakdown()
+    whole = sum(row.total for row in rows if len(row.path) == 1)
+    assert sum(row.self_time for row in rows) == pytest.approx(whole)
+
+
+def test_the_rows_hold_all_of_the_loops_time_and_a_phase_only_that_of_its_calls(loops):
+    run = loops.like_nanogpt
+    rows = {row.path[-1]: row for row in run.breakdown()}
+    whole = sum(rows[name].total for name in (STEP, "train/eval", "train/checkpoint"))
+    assert whole == pytest.approx(loops.ours["like_nanogpt"][2], rel=0.05)
+    assert (rows["train/eval"].count, rows["train/checkpoint"].count) == (2, 1)
+    assert rows["train/eval"].total >= 4 * 0.03
+    assert rows[STEP].self_time >= 6 * 0.05
+    assert rows["train/forward"].count == 6
+
+
+def test_a_compiled_model_has_a_forward_pass_and_grad_is_a_backward_pass(loops):
+    assert counts(loops.compiled_model)["step forward"] == 5
+    assert counts(loops.functional)["step backward"] == 5
+
+
+def test_batches_that_are_skipped_or_fetched_by_another_thread_are_no_wait_for_data(loops):
+    assert counts(loops.skipping)["step data"] == 5
+    assert loops.skipping.summary("train/samples").sum == 20
+    assert "step data" not in counts(loops.prefetching)
+
+
+def test_a_nan_is_found_at_its_step_in_the_objective_and_in_the_scripts_own_scalars(loops):
+    run = loops.diverging
+    first, second = (finding.message for finding in run.findings if finding.code == "nonfinite")
+    assert "train/objective was NaN or infinite in 10 of 80 samples, first at step 70." in first
+    assert "charts/loss was NaN or infinite in 10 of 80 samples, first at step 70,000." in second
+    assert run.summary("charts/loss").sum == pytest.approx(run.summary("train/objective").sum)
+    assert run.to_dict()["last_step"] == 79
+
+
+def test_where_torch_worked_and_no_step_was_seen_the_report_says_so(loops):
+    assert "no steps were seen" in loops.only_running.warnings[0]
+    assert loops.only_running.breakdown() == []
 
 
 def test_a_step_that_fails_is_recorded_with_its_parts(loops):

@@ -1,0 +1,232 @@
+"""`asyncmon run` with any command: it becomes that, and follows each Python that it starts."""
+
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from asyncmon.runs import load
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs exec, a shell and /proc")
+
+RUN = [sys.executable, "-m", "asyncmon", "run"]
+COUNT = "import asyncmon; asyncmon.counter('items').inc()"
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Write these files, and start the command beside them, with this Python first on the path."""
+
+    def run(*words, files=None, **variables):
+        for name, text in (files or {}).items():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text(textwrap.dedent(text))
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        with subprocess.Popen(
+            [*RUN, "--dir=run", *words],
+            cwd=tmp_path,
+            env=os.environ | {"PATH": path} | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        ) as process:
+            process.out, process.err = process.communicate(timeout=100)
+        return process
+
+    return run
+
+
+def test_the_command_becomes_the_program_and_passes_on_no_ignored_signal(start):
+    done = start("sh", "-c", "echo $$; grep SigIgn /proc/$$/status; exit 7")
+    bare = subprocess.run(["grep", "SigIgn", "/proc/self/status"], capture_output=True, text=True)
+    assert (done.returncode, done.out) == (7, f"{done.pid}\n{bare.stdout}")
+    assert done.err == "asyncmon: nothing was tracked, as sh started no Python that has asyncmon\n"
+
+
+@pytest.mark.parametrize(
+    ("word", "code", "message"),
+    [
+        ("no-such-command", 127, "there is no command or file 'no-such-command'"),
+        ("missing.py", 2, "there is no file 'missing.py'"),
+        ("plain.sh", 126, "'plain.sh' is not executable; put bash before it, or use chmod +x"),
+        ("./broken", 127, "cannot start './broken': No such file or directory; check its #! line"),
+    ],
+)
+def test_what_cannot_start_gets_one_line_and_a_shells_code(start, tmp_path, word, code, message):
+    (tmp_path / "broken").write_text("#!/no/such/shell\n")
+    (tmp_path / "broken").chmod(0o755)
+    done = start(word, files={"plain.sh": "true"})
+    assert (done.returncode, done.err) == (code, f"asyncmon: {message}\n")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_shell_scripts_pythons_are_one_attempt_in_a_few_files_with_one_summary(start, tmp_path):
+    done = start("bash", "job.sh", files={"job.sh": f'python -c "{COUNT}"\n' * 4 + "exit 5"})
+    run = load(tmp_path / "run")
+    assert (done.returncode, run.attempts, run.summary("items").sum) == (5, 1, 4)
+    assert (len(run.logs), done.err.count("Stored in run.")) == (2, 1)
+    assert "not how bash itself ended" in done.err
+    assert run.config == {"command": ["bash", "job.sh"]}
+
+
+def test_a_job_that_sets_its_own_pythonpath_is_followed(start, tmp_path):
+    start("sh", "-c", f'PYTHONPATH=. python -c "{COUNT}"')
+    assert load(tmp_path / "run").summary("items").sum == 1
+
+
+def test_a_python_without_asyncmon_runs_as_if_nothing_were_there(start, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)
+    source = "import sys; print(sys.path, 'sitecustomize' in sys.modules); sys.exit(4)"
+    words = [str(tmp_path / "other/bin/python"), "-c", source]
+    bare = subprocess.run(
+        words, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": ""}
+    )
+    done = start(*words, PYTHONPATH="")
+    assert (done.returncode, done.out) == (4, bare.stdout)
+    assert done.err.startswith("asyncmon: nothing was tracked")
+
+
+def test_the_users_sitecustomize_runs_and_modules_of_the_script_come_first(start, tmp_path):
+    files = {
+        "site/sitecustomize.py": "MARK = 'site'",
+        "code/queue.py": "MARK = 'queue'",
+        "code/job.py": """
+            import sys, queue, statistics
+            print(sys.modules["sitecustomize"].MARK, queue.MARK, statistics.MARK)
+        """,
+        "code/statistics.py": "MARK = 'statistics'",
+        "statistics.py": "raise AssertionError",
+    }
+    done = start("code/job.py", files=files, PYTHONPATH=str(tmp_path / "site"))
+    assert done.out == "site queue statistics\n"
+    assert done.err.startswith("\nrun: ok")
+
+
+def test_numpy_is_not_imported_until_the_program_imports_it_or_asyncmon(start, tmp_path):
+    source = """
+        import asyncio, sys
+        summaries = sys.modules["asyncmon._metrics.series.samples"]
+        asyncio.run(asyncio.sleep(1.1))  # for a second reading of the resources
+        many = [float(number) for number in range(300)]
+        folded = summaries.fold(many), summaries.fold([(value, 2.0) for value in many])
+        print(summaries.summarise(many).summary.sum, *(part.summary.sum for [part] in folded))
+        print([name for name in ("asyncmon", "numpy", "torch") if name in sys.modules])
+        import asyncmon.remote
+        print(asyncmon.remote.Outbox.__name__, "numpy" in sys.modules)
+    """
+    done = start("job.py", files={"job.py": source})
+    assert done.out == "44850.0 44850.0 89700.0\n[]\nOutbox True\n", done.err
+
+
+@pytest.mark.parametrize(
+    ("source", "status"),
+    [
+        ("raise SystemExit(3)", "failed (SystemExit: 3"),
+        ("import sys\nsys.exit('why')", "failed (SystemExit: why, job.py:2)"),
+        ("import sys\ntry: sys.exit(3)\nexcept SystemExit as error: assert error.code == 3", "ok"),
+        ("import sys\ntry: {}[1]\nexcept KeyError: sys.exit(1)", "failed (KeyError: 1, job.py:2)"),
+        ("import code\ncode.InteractiveInterpreter().runsource('1 / 0')", "ok"),
+        ("import os\nos.kill(os.getpid(), 9)", "unfinished"),
+        ("import os, sys\nos.execv(sys.executable, [sys.executable, '-c', ''])", "ok"),
+    ],
+)
+def test_the_summary_says_how_the_real_python_ended(start, source, status):
+    done = start("python", "job.py", files={"job.py": source})
+    assert f"\nrun: {status}" in done.err
+    assert done.err.count("Stored in run.") == 1
+
+
+def test_a_script_that_python_cannot_find_is_a_failure(start):
+    done = start("python", "missing.py")
+    assert (done.returncode, "run: failed (FileNotFoundError" in done.err) == (2, True)
+
+
+def test_a_python_program_ends_only_after_its_summary(tmp_path):
+    with (tmp_path / "stderr").open("w") as stderr:
+        subprocess.run([*RUN, "-m", "this"], cwd=tmp_path, stderr=stderr, stdout=stderr, check=True)
+    assert "\nthis: ok" in (tmp_path / "stderr").read_text()
+
+
+def test_subprocesses_and_pools_count_and_only_those_that_need_it_load_asyncmon(start, tmp_path):
+    source = f"""
+        import multiprocessing, subprocess, sys
+
+        class Result:
+            pass
+
+        def work(number):
+            {COUNT}
+            return Result()
+
+        if __name__ == "__main__":
+            for code in ({COUNT!r}, "import sys; print('asyncmon._bus' in sys.modules)", "1 / 0"):
+                subprocess.run([sys.executable, "-c", code], stderr=subprocess.DEVNULL)
+            for method in ("fork", "spawn", "forkserver"):
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    assert {{type(result) for result in pool.map(work, range(10))}} == {{Result}}
+    """
+    done = start("job.py", files={"job.py": source})
+    run = load(tmp_path / "run")
+    assert (done.out, run.status, run.findings) == ("False\n", "ok", []), done.err
+    assert (run.summary("items").sum, done.err.count("Stored in")) == (31, 1)
+
+
+def test_a_child_whose_failure_fails_its_parent_is_named_first(start):
+    files = {
+        "job.py": "import subprocess\nsubprocess.run(['python', 'child.py'], check=True)",
+        "child.py": "\n1 / 0",
+    }
+    assert "(ZeroDivisionError: division by zero, child.py:2)" in start("job.py", files=files).err
+
+
+def test_a_child_that_outlives_the_script_still_counts(start, tmp_path):
+    source = """
+        import multiprocessing, time, asyncmon
+
+        def work():
+            for _ in range(5):
+                asyncmon.counter("items").inc()
+                time.sleep(0.1)
+
+        multiprocessing.get_context("fork").Process(target=work).start()
+        time.sleep(0.15)
+    """
+    start("job.py", files={"job.py": source})
+    run = load(tmp_path / "run")
+    assert (run.summary("items").sum, run.findings) == (5, [])
+
+
+def test_sigterm_reaches_the_program_itself(tmp_path):
+    source = "import time; print(flush=True); time.sleep(100)"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*RUN, sys.executable, "-c", source], cwd=tmp_path, **pipes) as process:
+        process.stdout.readline()
+        process.terminate()
+        _, stderr = process.communicate(timeout=60)
+    assert (process.returncode, stderr.count(": terminated (SIGTERM)")) == (-signal.SIGTERM, 1)
+
+
+@pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="it needs torch")
+def test_torchruns_ranks_are_the_job_and_a_restart_is_an_attempt(start, tmp_path):
+    source = """
+        import os, sys, time
+        print("torch" in sys.modules, flush=True)
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            open(os.environ["RANK"], "w").close()
+            while not (os.path.exists("0") and os.path.exists("1")):
+                time.sleep(0.01)
+            sys.exit(3)
+    """
+    agent = Path(__file__).parents[1] / "tracking" / "loopback_torchrun.py"
+    done = start(
+        str(agent), "--nproc-per-node=2", "--max-restarts=1", "job.py", files={"job.py": source}
+    )
+    run = load(tmp_path / "run")
+    assert (done.returncode, done.out.count("False")) == (0, 4), done.err
+    assert (run.status, run.attempts, len(run.logs)) == ("ok", 2, 4)
+    assert done.err.count("Stored in run.") == 1
