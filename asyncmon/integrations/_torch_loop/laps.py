@@ -7,21 +7,23 @@ beside each all the same, for the watchdog to watch and for the script's own tim
 import contextvars
 import functools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import torch
 
 from asyncmon._bus import default_bus
-from asyncmon._metrics.series.samples import OnDevice, Part, Path, TimedBlock, joined
+from asyncmon._metrics.series.samples import MAX_LOOSE, OnDevice, Part, Path, TimedBlock, fold
 from asyncmon._metrics.series.unread import Readout, Unread
 from asyncmon._metrics.timers.timer import Timer
 from asyncmon._probes.alerts import Alert
 from asyncmon._runtime import clock
 from asyncmon._torch.samples import HeldInterval, HeldSum, Intervals
 from asyncmon._torch.streams import Mark, try_mark
-from asyncmon.integrations._step_log import CHECKPOINT, EVAL, STEP, StepLog
+from asyncmon.integrations._step_log import CHECKPOINT, EVAL, FORWARD, STEP, StepLog
 
+_BRIEF = 0.001  # seconds; after so short a call of a module, the next gets no timer
+_RENEW_AFTER_NS = 10**9  # the timer around such calls, or it would be taken for a stall
 _MOST_ON_DEVICE = 2000  # laps between two updates; each holds an event, so more are the host's
 
 
@@ -70,10 +72,11 @@ class Stretch:
         self.between_calls = Time()
         self.in_calls = Time()
         self.calls: dict[str, list[Part]] = defaultdict(list)  # a sample for each, by phase
-        self.sizes: Counter[str] = Counter()
+        self.sizes: dict[str, int] = {}  # what its batches add to each counter
         self.objectives: list[float | torch.Tensor] = []
         self.dataset: int | None = None  # the id of its first batch's
         self.path: Path | None = None  # of its latest call
+        self._fold_at = MAX_LOOSE
 
     def add(self, lap: Lap, phase: str | None = None) -> None:
         if phase is None:
@@ -83,18 +86,26 @@ class Stretch:
         self.path = lap.path
         self._add_samples(phase, [sample_of(lap.time, Time(), lap.path, lap.error)])
 
+    def add_sizes(self, sizes: dict[str, int]) -> None:
+        for name, size in sizes.items():
+            self.sizes[name] = self.sizes.get(name, 0) + size
+
     def absorb(self, later: "Stretch") -> None:
         self.between_calls.add(later.between_calls)
         self.in_calls.add(later.in_calls)
         for phase, samples in later.calls.items():
             self._add_samples(phase, samples)
-        self.sizes.update(later.sizes)
+        self.add_sizes(later.sizes)
         self.objectives += later.objectives
         self.dataset = self.dataset or later.dataset
         self.path = later.path or self.path
 
     def _add_samples(self, phase: str, samples: list[Part]) -> None:
-        self.calls[phase] = joined(self.calls[phase], samples)
+        held = self.calls[phase]
+        held += samples
+        if len(held) >= self._fold_at:
+            held[:] = fold(held)
+            self._fold_at = len(held) + MAX_LOOSE  # those that are on a device stay
 
 
 def path_for(name: str, beside: Path | None) -> Path | None:
@@ -113,6 +124,11 @@ class Stopwatch:
         self._began_ns: int | None = None
         self._mark: Mark | None = None  # of that moment, on the device
         self._timer: Timer | None = None
+        self._timer_ends_ns = 0  # until when the running timer may go on through brief calls
+        self._nests = False  # the running timer
+        self._brief_path: Path | None = None  # that of a module's last call, if that was brief
+        self._is_in_brief_call = False
+        self._has_met_scripts_timer = False
         self._on_device = 0  # laps since the last update
         self.name: str | None = None
         """That of the running lap's timer. None if the script has a timer of that name."""
@@ -130,6 +146,15 @@ class Stopwatch:
 
     def switch(self, name: str, nests: bool = True, error: BaseException | None = None) -> Lap:
         """End the running lap and begin one. The script's timers lie inside it if it `nests`."""
+        if name == FORWARD and self._can_do_without_timer():
+            self._is_in_brief_call = True
+            return Lap(self._take_time(), None, None)
+        if self._is_in_brief_call and (name, nests, error) == (STEP, self._nests, None):
+            self._is_in_brief_call = False
+            lap = Lap(self._take_time(), self._brief_path, None)
+            if lap.time.seconds >= _BRIEF:
+                self._brief_path = None
+            return lap
         lap = self.stop(error)
         if name in self._log.programs_names:
             return lap
@@ -137,6 +162,8 @@ class Stopwatch:
         self._log.declare(name)
         timer = default_bus.timer(name)
         self._timer = timer
+        self._nests = nests
+        self._timer_ends_ns = clock.now_ns() + _RENEW_AFTER_NS
         if not nests:
             contextvars.Context().run(timer.__enter__)
             return lap
@@ -154,6 +181,7 @@ class Stopwatch:
             return lap
         if self.name == STEP and (stall := Alert.id_of(timer)) is not None:
             self.stalls.append(stall)
+        was_forward = self.name == FORWARD
         self._timer = None
         self.name = None
         timed = timer._end_unrecorded(error)
@@ -162,7 +190,19 @@ class Stopwatch:
             lap.error = timed.error
             if timed.path is not None:
                 lap.time.in_scripts_timers = timed.seconds - timed.self_time
+                self._has_met_scripts_timer |= lap.time.in_scripts_timers > 0
+            if was_forward:
+                self._brief_path = timed.path if timed.seconds < _BRIEF else None
+        if self._is_in_brief_call:
+            self._is_in_brief_call = False
+            lap.path = self._brief_path
         return lap
+
+    def _can_do_without_timer(self) -> bool:
+        """A rollout makes millions of tiny calls, which two timers would make much longer."""
+        is_between_calls = self.name == STEP and not self._is_in_brief_call
+        is_wanted = self._brief_path is None or self._has_met_scripts_timer
+        return is_between_calls and not is_wanted and clock.now_ns() < self._timer_ends_ns
 
     def _take_time(self) -> Time:
         began_ns = self._began_ns

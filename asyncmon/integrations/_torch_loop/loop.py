@@ -83,7 +83,7 @@ class PlainLoop:
         lap.time.add(self._starting_loader)
         self._starting_loader = Time()
         self._unsorted.add(lap, DATA)
-        self._unsorted.sizes.update(sizes_of(batch))
+        self._unsorted.add_sizes(sizes_of(batch))
         self._unsorted.dataset = self._unsorted.dataset or dataset
         self._batches.note_batch(iterator, dataset, batch)
 
