@@ -1,4 +1,4 @@
-"""What `asyncmon run` adds to a training step of 20 ms.
+"""What `asyncmon run` adds to a training step of 20 ms, and to the start of a process.
 
 Two processes run the same loop, one under the command. They take turns, a few steps each, so that
 both meet the same noise. A step's forward pass spins until its 20 ms are over, and the CPU time of
@@ -6,6 +6,7 @@ the rest is compared. That leaves out the model's own jitter, which is more than
 The other threads' CPU time is then added in full, as if the step had to wait for all of it.
 """
 
+import os
 import statistics
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import time
 
 STEP, STEPS_A_TURN, TURNS = 0.02, 10, 40
 TARGET = 0.01
+STARTS, START_TARGET, CHILDREN = 21, 0.1, 1000
 
 
 def train() -> None:
@@ -59,7 +61,59 @@ def start(*before: str) -> "subprocess.Popen[str]":
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
+def time_starts() -> None:
+    """Under the command: the time to a Python's first line, with and without the hook, in turns."""
+    child = dict(os.environ)
+    first = {name: value for name, value in child.items() if name != "ASYNCMON_PARENT"}
+    bare = {name: value for name, value in first.items() if not name.startswith("ASYNCMON_")}
+    del bare["PYTHONPATH"]
+
+    def start_up(environment: dict[str, str]) -> float:
+        command = [sys.executable, "-c", "import time; print(time.monotonic())"]
+        began = time.monotonic()
+        return float(subprocess.check_output(command, env=environment)) - began
+
+    rounds = [[start_up(one) for one in (bare, child, first)] for _ in range(STARTS)]
+    plain, *hooked = map(statistics.median, zip(*rounds, strict=True))
+    print(f"Start-up beside Python's own {plain * 1e3:.0f} ms, target under 100 ms more:")
+    for what, seconds in zip(("a child", "a job's first Python"), hooked, strict=True):
+        verdict = "met" if seconds - plain < START_TARGET else "MISSED"
+        print(f"  {what}: +{(seconds - plain) * 1e3:.0f} ms, {seconds / plain:.1f}× ({verdict})")
+
+
+def count(number: int) -> None:
+    import asyncmon
+
+    asyncmon.counter("children").inc()
+
+
+def time_short_children() -> None:
+    import multiprocessing
+
+    import asyncmon
+    from asyncmon.runs import load
+
+    def seconds_each() -> float:
+        began = time.monotonic()
+        with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
+            pool.map(count, range(CHILDREN), chunksize=1)
+        return (time.monotonic() - began) / CHILDREN
+
+    bare = seconds_each()
+    with tempfile.TemporaryDirectory() as folder:
+        with asyncmon.track(folder):
+            tracked = seconds_each()
+        counted = load(folder).summary("children").sum
+        print(f"{CHILDREN} forked children that each count once, inside track:")
+        print(f"  {tracked * 1e3:.1f} ms each, {tracked / bare:.1f}× those outside")
+        print(f"  {counted:.0f} counted, in {len(os.listdir(folder))} files")
+
+
 def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["-m", "asyncmon", "run", "--quiet", "--dir", folder, __file__, "starts"]
+        subprocess.run([sys.executable, *command], check=True)
+    time_short_children()
     with (
         tempfile.TemporaryDirectory() as folder,
         start() as plain,
@@ -75,4 +129,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    train() if sys.argv[1:] == ["train"] else main()
+    {"train": train, "starts": time_starts, "": main}["".join(sys.argv[1:])]()

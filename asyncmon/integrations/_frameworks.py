@@ -11,7 +11,7 @@ from _asyncmon_hook.imports import after_import
 from asyncmon._runtime import patching
 from asyncmon._runtime.warn import warn
 
-OLDEST = {"torch": "2.7", "transformers": "4.46", "lightning": "2.5", "pytorch_lightning": "2.5"}
+OLDEST = {"torch": "2.7", "transformers": "4.45", "lightning": "2.5", "pytorch_lightning": "2.5"}
 
 _torch_hooks: Any = None  # once the program has imported torch
 
