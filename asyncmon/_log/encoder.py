@@ -142,7 +142,8 @@ def _batch_records(batch: WindowBatch) -> Iterator[Record]:
         paths = None
         if type(sample) is TimedBlock and sample.error is None:
             totals = {"count": 1, "total": sample.seconds, "self_time": sample.self_time}
-            paths = [{"path": sample.path, **totals}]
+            if sample.path is not None:
+                paths = [{"path": sample.path, **totals}]
             sample = sample.seconds
         if type(sample) is float and sample - sample == 0:  # `isfinite`, without the call
             record = head_of_one.copy()

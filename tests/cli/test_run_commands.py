@@ -230,3 +230,10 @@ def test_torchruns_ranks_are_the_job_and_a_restart_is_an_attempt(start, tmp_path
     assert (done.returncode, done.out.count("False")) == (0, 4), done.err
     assert (run.status, run.attempts, len(run.logs)) == ("ok", 2, 4)
     assert done.err.count("Stored in run.") == 1
+
+
+def test_a_torch_that_is_too_old_gets_one_plain_line(start):
+    files = {"torch.py": "__version__ = '2.6.0+cu124'", "job.py": "import torch; print('ran')"}
+    done = start("--quiet", "job.py", files=files)
+    assert done.out == "ran\n"
+    assert done.err == "asyncmon run times torch from 2.7 on, and this is 2.6.0+cu124\n"

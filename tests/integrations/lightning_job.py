@@ -12,7 +12,6 @@ from lightning.pytorch.loggers import Logger
 from torch.utils.data import DataLoader, Dataset
 
 import asyncmon as mon
-from asyncmon.integrations.lightning import AsyncmonCallback
 
 
 class Points(Dataset):
@@ -63,6 +62,20 @@ class TwoOptimizers(Model):
         return [torch.optim.SGD([each], lr=0.1) for each in self.parameters()]
 
 
+class OwnStep(TwoOptimizers):
+    """Lightning counts none of its steps."""
+
+    def training_step(self, batch):
+        optimizer, _ = self.optimizers(use_pl_optimizer=False)
+        self.manual_backward(self.layer(batch).square().mean())
+        optimizer.step()
+
+
+class NoStep(TwoOptimizers):
+    def training_step(self, batch):
+        self.log("loss", self.layer(batch).square().mean())
+
+
 class History(Logger):
     name, version = "history", 0
 
@@ -93,6 +106,8 @@ def train(callbacks=(), model=Model, data=None, resume=None, **options):
 
 
 def in_every_way():
+    from asyncmon.integrations.lightning import AsyncmonCallback  # which imports both packages
+
     results = {"without": train(None)}
     with mon.track("automatic"):
         results["automatic"] = train()
@@ -102,6 +117,8 @@ def in_every_way():
         ("second", "resumed", {"resume": "checkpoints/step=4.ckpt"}),
         ("amid_step", "amid_step", {"val_check_interval": 3}),
         ("manual", "manual", {"model": TwoOptimizers, "accumulate_grad_batches": 1}),
+        ("own_step", "own_step", {"model": OwnStep, "accumulate_grad_batches": 1}),
+        ("no_step", "no_step", {"model": NoStep, "accumulate_grad_batches": 1}),
         ("slow", "slow", {"data": Points(96, 0.01), "max_epochs": 1}),
     ]:
         with mon.track(folder):
@@ -116,5 +133,6 @@ if __name__ == "__main__":
         print(json.dumps(in_every_way()))
     else:
         rows = train(devices=2, strategy="ddp")
+        assert "pytorch_lightning" not in sys.modules
         if os.environ.get("LOCAL_RANK", "0") == "0":  # the ranks share stdout, and lines would mix
             print(json.dumps(rows))

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import warnings
+from unittest import mock
 
 import torch
 from torch import nn
@@ -40,6 +41,20 @@ class Model(nn.Module):
 
     def forward(self, batch):
         return self.second(self.first(batch)).square().mean()
+
+
+class Graph:
+    """It stands in for `torch.cuda.CUDAGraph`, of which this build of torch can make none."""
+
+    def capture_end(self):
+        pass
+
+    def replay(self):
+        pass
+
+
+if mon:
+    sys.modules["asyncmon.integrations._frameworks"]._torch_hooks.observe_graphs(Graph)
 
 
 def learn(model, optimizer, batch):
@@ -73,6 +88,9 @@ def slow(model, optimizer):
 def without_loader(model, optimizer):
     for _ in range(75):
         learn(model, optimizer, torch.randn(4, 4))
+
+
+flat = without_loader  # with `nest_timers=False`
 
 
 def two_optimizers(model, optimizer):
@@ -252,6 +270,47 @@ def diverging(model, optimizer):
     nn.init.zeros_(model.first.weight)  # NaN would equal nothing
 
 
+def stall():
+    """Wait for the watchdog, if there is one."""
+    if mon:
+        heard = threading.Event()
+        with mon.register_event_handler(lambda event: heard.set(), match="asyncmon.stall"):
+            heard.wait()
+
+
+def work_afterwards(model, optimizer):
+    batches = iter(DataLoader(Points(100), 4))
+    for _ in range(5):
+        learn(model, optimizer, next(batches))
+    stall()
+
+
+def stalling(model, optimizer):
+    for step in range(5):
+        learn(model, optimizer, torch.randn(4, 4))
+        if step == 2:
+            stall()
+
+
+def captured(model, optimizer):
+    """Three steps warm up, and one goes into a graph that is never replayed through torch."""
+    for _ in range(3):
+        learn(model, optimizer, torch.randn(4, 4))
+    with (
+        mock.patch("torch.cuda.is_initialized", return_value=True),
+        mock.patch("torch.cuda.is_current_stream_capturing", return_value=True),
+    ):
+        learn(model, optimizer, torch.randn(4, 4))
+
+
+def replayed(model, optimizer):
+    captured(model, optimizer)
+    graph = Graph()
+    graph.capture_end()
+    for _ in range(37):
+        graph.replay()
+
+
 def only_running(model):
     with torch.no_grad():
         model(torch.randn(4, 4))
@@ -287,10 +346,13 @@ def main(names):
         gc.collect()  # the optimizers of the loop before
         loop = globals()[name]
         folder = name.removesuffix("_again")
+        stall_after = 1 if name in ("work_afterwards", "stalling") else None
         seconds = None
         with (
             contextlib.suppress(MemoryError),
-            mon.track(folder) if mon else contextlib.nullcontext(),
+            mon.track(folder, stall_after=stall_after, nest_timers=name != "flat")
+            if mon
+            else contextlib.nullcontext(),
         ):
             model = Model()
             if "optimizer" in inspect.signature(loop).parameters:

@@ -31,9 +31,13 @@ STEPS_OF = {
     "compiled_model": 5,
     "compiled_step": 5,
     "exporting": 1,
+    "replayed": 40,
+    "flat": 75,
+    "work_afterwards": 5,
+    "stalling": 5,
 }
 LOOPS = [*STEPS_OF, "accumulating", "slow", "without_loader", "two_optimizers", "own_timers"]
-LOOPS += ["failing", "diverging", "only_running"]
+LOOPS += ["failing", "diverging", "only_running", "captured"]
 
 pytestmark = [
     pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="it needs torch"),
@@ -140,6 +144,16 @@ def test_a_nan_is_found_at_its_step_in_the_objective_and_in_the_scripts_own_scal
 def test_where_torch_worked_and_no_step_was_seen_the_report_says_so(loops):
     assert "no steps were seen" in loops.only_running.warnings[0]
     assert loops.only_running.breakdown() == []
+    assert "captured in a graph, and no steps were seen" in loops.captured.warnings[0]
+
+
+def test_a_long_wait_is_a_stall_between_two_steps_and_none_after_the_last(loops):
+    def timers_that_stalled(run):
+        stalls = run.to_dict()["stalls"]
+        return [stall["timer"] for stall in stalls if "heard.wait()" in stall["latest"]["stack"]]
+
+    assert timers_that_stalled(loops.stalling) == [STEP]
+    assert timers_that_stalled(loops.work_afterwards) == []
 
 
 def test_a_step_that_fails_is_recorded_with_its_parts(loops):

@@ -109,6 +109,7 @@ def test_other_schedules_keep_the_steps_whole(job):
     assert (amid[STEP,], amid[STEP, "train/eval"], amid["train/eval",]) == (8, 2, 2)
     manual = counts(job.folder / "manual")
     assert (manual[STEP,], manual[STEP, "train/optimizer"]) == (16, 32)
+    assert [counts(job.folder / name)[STEP,] for name in ("own_step", "no_step")] == [16, 16]
 
 
 def test_a_slow_dataset_is_named(job):

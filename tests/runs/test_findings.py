@@ -344,6 +344,52 @@ def test_memory_that_rises_before_the_first_step_is_no_leak(tmp_path, leak, code
     assert [each.code for each in run.findings] == codes
 
 
+@pytest.mark.parametrize(("children", "codes"), [(60, []), (1, ["memory_growth"])])
+def test_memory_that_rises_while_children_start_is_no_leak(tmp_path, children, codes):
+    lines = [start()]
+    for second in range(60):
+        gauge = {"span": (second, second + 1), "kind": "gauge"}
+        lines.append(window("process/memory", [GIB * (1 + second / 10)], unit="By", **gauge))
+        lines.append(window("process/children", [min(second + 1, children)], **gauge))
+    run = runs.load(write(tmp_path / "log.jsonl", [*lines, end(60)]))
+    assert [finding.code for finding in run.findings] == codes
+
+
+def codes_of_steps(folder, windows, waited=lambda step: 0):
+    """`windows` has the seconds of the steps that each holds."""
+    lines = [start()]
+    now = 0
+    step = -1
+    for seconds in windows:
+        step += len(seconds)
+        span = now, now + sum(seconds)
+        now += sum(seconds)
+        lines.append(timer(STEP, seconds, step, inside=[], span=span))
+        if waited(step):
+            wait = {"span": span, "kind": "counter", "unit": "s"}
+            lines.append(window("asyncmon.cpu_wait", [waited(step)], step, **wait))
+    run = runs.load(write(folder / "log.jsonl", [*lines, end(now, step)]))
+    return [finding.code for finding in run.findings]
+
+
+@pytest.mark.parametrize("period", [7, 16, 23, 40])
+@pytest.mark.parametrize("rounds", [4, 6, 9])
+def test_steady_rollouts_are_no_slowdown_though_later_steps_share_windows(tmp_path, period, rounds):
+    seconds = [0.014 + 1.2 * (step % period == 0) for step in range(period * rounds)]
+    windows = [[]]
+    for step, took in enumerate(seconds):
+        if windows[-1] and (step <= 50 or sum(windows[-1]) >= 0.5):
+            windows.append([])
+        windows[-1].append(took)
+    assert codes_of_steps(tmp_path, windows) == []
+
+
+@pytest.mark.parametrize(("wait", "codes"), [(0.05, []), (0, ["slowdown"])])
+def test_steps_that_came_to_wait_for_a_core_are_not_blamed_on_the_code(tmp_path, wait, codes):
+    windows = [[0.05 + 0.05 * (step > 50)] for step in range(100)]
+    assert codes_of_steps(tmp_path, windows, lambda step: wait * (step > 50)) == codes
+
+
 @pytest.mark.parametrize(
     ("prefix", "is_training"),
     [

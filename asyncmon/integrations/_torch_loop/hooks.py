@@ -66,8 +66,7 @@ class TorchHooks:
         calls.keep_scriptable(torch.save, "aten::save")
         after_import("safetensors.torch", lambda module: observe(module, "save_file", self._save))
         for graph in calls.graph_classes():
-            observe(graph, "capture_end", self._capture)
-            observe(graph, "replay", self._replay)
+            self.observe_graphs(graph)
         self._handles = [
             register_optimizer_step_pre_hook(self._before_optimizer),
             register_optimizer_step_post_hook(self._after_optimizer),
@@ -75,6 +74,10 @@ class TorchHooks:
         after_import("torch._dynamo", self._hide_from_compiler)
         after_fork(Layer.FEATURES, self._forget)
         session.before_leaving.append(self._close)
+
+    def observe_graphs(self, graph_class: type) -> None:
+        observe(graph_class, "capture_end", self._capture)
+        observe(graph_class, "replay", self._replay)
 
     @harmless
     def stop(self) -> None:
@@ -380,7 +383,9 @@ class TorchHooks:
 
 def _objective(output: object) -> float | torch.Tensor | None:
     """The value now, or a copy to read later. None where reading it would wait for its device."""
-    if type(output) is not torch.Tensor or output.numel() != 1 or output.is_complex():
+    if not isinstance(output, torch.Tensor) or output.numel() != 1 or output.is_complex():
+        return None
+    if hasattr(output, "placements"):  # a DTensor, of which this rank may have only a part
         return None
     if output.is_cpu:
         return float(output.item())
