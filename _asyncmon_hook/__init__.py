@@ -2,6 +2,8 @@
 
 It lies outside the package, as most of a job's processes never need that. A process is tracked at
 once if no other is above it. A child sleeps until it imports asyncmon or torch, or fails.
+
+PYTEST_DONT_REWRITE, or pytest would warn that it has been imported already.
 """
 
 import atexit
@@ -63,11 +65,10 @@ def _start_ahead_of_script() -> None:
     before = set(sys.modules)
     _wake(None)
     imports.unshadow(sys.modules.keys() - before)
-    if "asyncmon._numpy" in sys.modules:
+    # The program's own import of it then runs `asyncmon/__init__.py` again, which loads numpy.
+    if sys.modules.pop("asyncmon", None) is not None:
         numpy = sys.modules["asyncmon._numpy"]
-        imports.hide("asyncmon")
-        for name in ("asyncmon", "numpy"):
-            imports.after_import(name, lambda module: numpy.load())
+        imports.after_import("numpy", lambda module: numpy.load())
 
 
 def _wake(imported: object) -> None:

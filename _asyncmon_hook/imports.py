@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     Action = Callable[[ModuleType], object]
 
 _actions: "dict[str, list[Action]]" = {}  # by the name of a module that is yet to be imported
-_hidden: "dict[str, ModuleType]" = {}
 
 
 def after_import(name: str, action: "Action") -> None:
@@ -29,11 +28,6 @@ def after_import(name: str, action: "Action") -> None:
     _actions.setdefault(name, []).append(action)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-
-
-def hide(name: str) -> None:
-    """Have a package that we imported seem not to be, so that `after_import` tells of its use."""
-    _hidden[name] = sys.modules.pop(name)
 
 
 def unshadow(names: "Iterable[str]") -> None:
@@ -90,17 +84,13 @@ class _Loader:
     def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)
 
-    def create_module(self, spec: ModuleSpec) -> "ModuleType | None":
-        return _hidden.get(spec.name) or self._loader.create_module(spec)
-
     def exec_module(self, module: "ModuleType") -> None:
         name = self._spec.name
         # The module never sees this wrapper.
         module.__loader__ = self._loader
         self._spec.loader = self._loader
         try:
-            if _hidden.pop(name, None) is None:
-                self._loader.exec_module(module)
+            self._loader.exec_module(module)
         except BaseException as error:
             if error.__traceback__ is not None:  # nor does its traceback show it
                 error.__traceback__ = error.__traceback__.tb_next

@@ -1,5 +1,7 @@
 """Events, windowed metrics and model benchmarks for async Python."""
 
+import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
 import _asyncmon_hook
@@ -28,6 +30,7 @@ from asyncmon._summary.summary import Summary
 
 if not _asyncmon_hook.is_starting:
     _numpy.load()
+    _importlib.import_module("anyio")
 
 
 def _join_parents_run() -> None:
@@ -82,6 +85,9 @@ else:
             from asyncmon.sinks import TensorboardEventHandler
 
             return TensorboardEventHandler
+        # `asyncmon run` imports some parts before the program imports the package.
+        if (part := _sys.modules.get(f"asyncmon.{name}")) is not None:
+            return part
         raise AttributeError(f"module 'asyncmon' has no attribute {name!r}")
 
 

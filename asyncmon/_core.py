@@ -143,6 +143,11 @@ class Core:
     def has_stat(self, name: str) -> bool:
         return name in self._registry.families
 
+    def sample_count(self, name: str) -> int:
+        """How many that stat has had, with any labels. It waits for no device."""
+        family = self._registry.families.get(name)
+        return 0 if family is None else collecting.count_in(list(family.cells.values()))
+
     def gauge(self, family: Family, labels: LabelKey) -> Gauge:
         return handle_of(Gauge, self._registry, family, labels)
 

@@ -9,31 +9,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from asyncmon._runtime import masks
+from asyncmon._runtime.late import OnFirstUse
 
 __all__ = ["Array", "Floats", "Ints", "is_loaded", "load", "np"]
 
 _numpy: Any = None
 
 
-def load() -> None:
+def load() -> Any:
     """Import it. Its BLAS starts threads, which must take no signal either."""
     global _numpy
     if _numpy is None:
         _numpy = masks.call_deaf(lambda: importlib.import_module("numpy"))
+    return _numpy
 
 
 def is_loaded() -> bool:
     return _numpy is not None
-
-
-class _OnFirstUse:
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # tools look at every global of every module
-            raise AttributeError(name)
-        load()
-        value = getattr(_numpy, name)
-        setattr(self, name, value)
-        return value
 
 
 if TYPE_CHECKING:
@@ -44,7 +36,7 @@ if TYPE_CHECKING:
     Floats = NDArray[np.float64]
     Ints = NDArray[np.intp]
 else:
-    np = _OnFirstUse()
+    np = OnFirstUse(load)
     Array = Any
     Floats = Any
     Ints = Any

@@ -3,8 +3,6 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-import anyio
-
 from asyncmon._events.delivery.queued import QueuedTarget
 from asyncmon._events.delivery.target import Call, Flush, Target, current_call, stopping
 from asyncmon._events.delivery.tasks import TaskTarget
@@ -12,6 +10,7 @@ from asyncmon._events.router import Router, routers
 from asyncmon._runtime import scheduler
 from asyncmon._runtime.backlog import local
 from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.late import anyio
 from asyncmon._runtime.lifecycle import Phase, at_exit
 from asyncmon._runtime.loops import Loop, current_loop, require_loop
 from asyncmon._runtime.warn import until_warned, wait_for_warnings, warn, warn_on_stderr

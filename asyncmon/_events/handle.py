@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, Self
 
-import anyio
-
 from asyncmon._events.delivery.accounting import DeliveryCounts, HandlerStatistics
 from asyncmon._events.delivery.inline import InlineTarget
 from asyncmon._events.delivery.mailbox import Overflow, check_mailbox
@@ -19,6 +17,7 @@ from asyncmon._events.router import Router
 from asyncmon._runtime.callables import is_async, member, name_of
 from asyncmon._runtime.checks import brief
 from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.late import anyio
 from asyncmon._runtime.loops import require_loop
 from asyncmon._runtime.warn import until_warned, wait_for_warnings, warn
 

@@ -3,8 +3,6 @@
 from collections.abc import Coroutine
 from typing import Any, Self
 
-import anyio
-
 from asyncmon._events.delivery.accounting import DeliveryCounts, HandlerStatistics
 from asyncmon._events.delivery.mailbox import Overflow, check_mailbox
 from asyncmon._events.delivery.queued import MailboxTarget
@@ -13,6 +11,7 @@ from asyncmon._events.matching import Patterns
 from asyncmon._events.router import Router
 from asyncmon._runtime import clock
 from asyncmon._runtime.checks import brief
+from asyncmon._runtime.late import anyio
 from asyncmon._runtime.loops import Task, current_task, task_is_done
 
 # How long `aemit` counts on a consumer that it cannot see, in nanoseconds.

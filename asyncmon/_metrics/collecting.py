@@ -10,7 +10,7 @@ from asyncmon._metrics.registry import Registry
 from asyncmon._metrics.series.cell import Cell, lock
 from asyncmon._metrics.series.gauge_cell import GaugeCell, number_of
 from asyncmon._metrics.series.info import Key, SeriesInfo
-from asyncmon._metrics.series.samples import Aggregate, Part, summarise
+from asyncmon._metrics.series.samples import Aggregate, Part, count_of, summarise
 from asyncmon._metrics.series.totals import CUMULATIVE, Series, Total
 from asyncmon._summary.summary import EMPTY, repeated
 
@@ -68,6 +68,12 @@ def cumulative(cells: list[Cell]) -> Aggregate:
     for of_cell in _read_each(Cell.all_parts, cells):
         parts += of_cell
     return summarise(parts)
+
+
+def count_in(cells: list[Cell]) -> int:
+    """`cumulative`'s count, with what is on a device unread. A gauge has none."""
+    of_samples = [cell for cell in cells if not isinstance(cell, GaugeCell)]
+    return sum(map(count_of, _read_each(Cell.all_parts, of_samples)))
 
 
 def collect(registry: Registry, *, never_falls: bool = False) -> list[Series]:

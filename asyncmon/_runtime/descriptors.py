@@ -31,6 +31,16 @@ def moved_up(number: int) -> int:
     return high
 
 
+def has_room_beyond(lowest_free: int) -> bool:
+    """Whether most of the numbers that the process may use are still free."""
+    if sys.platform == "win32":
+        return True
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return not 0 < limit < 3 * lowest_free
+
+
 class Descriptor:
     """It takes over an open descriptor, which is closed by `close` or when this is dropped."""
 

@@ -70,6 +70,12 @@ def is_importing_parents_script() -> bool:
     return hasattr(multiprocessing.current_process(), "_inheriting")
 
 
+def workers() -> list[Any]:
+    """This process's `multiprocessing` children. Unlike `active_children`, it reaps none."""
+    children = list(vars(multiprocessing.process)["_children"])
+    return [child for child in children if child.pid and LocalProcess(child.pid).is_alive()]
+
+
 def worker_settings() -> dict[str, Any]:
     """What a `multiprocessing.Process` copies from the process that makes it, and takes along."""
     settings: dict[str, Any] = vars(multiprocessing.current_process())["_config"]
@@ -149,6 +155,15 @@ def created() -> float:
     import psutil
 
     return psutil.Process().create_time() - _CLOCK_SLACK
+
+
+def command_line_of(pid: int) -> list[str]:
+    """Empty if that process is gone."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).cmdline()
+    return []
 
 
 def descends_from(pid: int) -> bool:

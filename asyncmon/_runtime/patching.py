@@ -21,10 +21,13 @@ def replace(owner: Any, name: str, make_wrapper: Callable[[Function], Function])
     function = getattr(owner, name)
     replaced = vars(owner).get(name, _INHERITED)
     wrapper = functools.wraps(function, updated=())(make_wrapper(function))
+    # pickle finds a function by these two, and `os._exit` calls itself `posix._exit`.
     if isinstance(owner, ModuleType):
-        # pickle finds a function by these two, and `os._exit` calls itself `posix._exit`.
         wrapper.__module__ = owner.__name__
         wrapper.__qualname__ = name
+    elif isinstance(owner, type):
+        wrapper.__module__ = owner.__module__
+        wrapper.__qualname__ = f"{owner.__qualname__}.{name}"
 
     def undo() -> None:
         if vars(owner).get(name) is not wrapper:

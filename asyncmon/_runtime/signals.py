@@ -18,6 +18,7 @@ import multiprocessing.util
 import os
 import signal
 import sys
+from collections import deque
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn
@@ -48,11 +49,33 @@ _set_c_handler = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int, ctypes.c_size_
     ("PyOS_setsig", ctypes.pythonapi)
 )
 
+_PendingCall = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
+_add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, _PendingCall, ctypes.c_void_p)(
+    ("Py_AddPendingCall", ctypes.pythonapi)
+)
+
+_for_main_thread: deque[Callable[[], object]] = deque()
 _owners: dict[object, float | None] = {}  # with the time that each wants for the shutdown
 _catches: dict[int, "_Catch"] = {}  # by the signal's number
 _patches: list[patching.Undo] = []
 _masks_before_fork: dict[int, set[int]] = {}  # by the thread that forks
 _dying = native.Lock()  # whoever begins the shutdown takes it, for good
+
+
+def on_main_thread(function: Callable[[], object]) -> None:
+    """Call it there: now, or when that thread next runs Python. Only it can set a handler."""
+    if _is_main_thread():
+        function()
+    else:
+        _for_main_thread.append(function)
+        _add_pending_call(_run_for_main_thread, None)
+
+
+@_PendingCall  # type: ignore[untyped-decorator]
+def _run_for_main_thread(unused: object) -> int:
+    while _for_main_thread:
+        _for_main_thread.popleft()()
+    return 0
 
 
 def catch(owner: object, timeout: float | None = None) -> None:
@@ -204,8 +227,19 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
     if lifecycle.exited and not _dying.locked():
         _die(number)
     terminate(number)
-    if local.backlog.busy:
-        local.backlog.call_later(_wait_for_death)
+    backlog = local.backlog
+    if backlog.busy or backlog.has_work():
+        backlog.call_later(_wait_for_death_when_done)
+    else:
+        _wait_for_death()
+
+
+def _wait_for_death_when_done() -> None:
+    """Windows that this thread has closed are on its backlog, where no other can get them."""
+    backlog = local.backlog
+    waiting = [*backlog.events, *backlog.later]
+    if any(argument is not _wait_for_death_when_done for _, argument, _ in waiting):
+        local.backlog.call_later(_wait_for_death_when_done)
     else:
         _wait_for_death()
 
@@ -317,6 +351,7 @@ def _in_child() -> None:
     global _dying
     _dying = native.Lock()
     _owners.clear()
+    _for_main_thread.clear()
     for caught in _catches.values():
         caught.lock = native.RLock()
     _release_all()

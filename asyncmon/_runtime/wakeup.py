@@ -10,10 +10,9 @@ import queue
 from collections.abc import Callable
 from contextvars import copy_context
 
-import anyio
-
 from asyncmon._runtime import greenlets, native, scheduler
 from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.late import anyio
 from asyncmon._runtime.loops import require_loop
 from asyncmon._runtime.threads import Thread
 

@@ -66,7 +66,11 @@ class Applicant:
             "launch": self._launch,
         }
 
-    def find_attempt(self) -> Attempt:
+    def find_attempt(self, is_retry: bool) -> Attempt:
+        """`is_retry`: its script has failed before, under the same `asyncmon run`."""
+        if is_retry:
+            self._is_commands = False
+            return self._decide(may_join=False)
         if self._job.store is not None:
             try:
                 return self._agree_through(self._job.store)
@@ -152,8 +156,8 @@ class Applicant:
         """All that one command starts is one attempt, until a launcher starts its ranks again."""
         if not self._is_commands or not any(peer.has(launch=self._launch) for peer in peers):
             return False
-        is_restarted = self._is_rank and identity.is_restart()
-        return not (is_restarted and any(map(self._takes_place_of, peers)))
+        is_restarted = self._job.rank is not None and identity.is_restart()
+        return not (is_restarted and any(peer.has(rank=self._job.rank) for peer in peers))
 
     def _belongs_with(self, peers: list[Peer]) -> bool:
         """Whether it is one more process of this attempt."""

@@ -18,12 +18,13 @@ from asyncmon._bus import core_of, default_bus
 from asyncmon._events.event import Event
 from asyncmon._events.handle import EventHandlerHandle
 from asyncmon._events.secrets import known, mask_command
-from asyncmon._runtime import endings, identity, native, patching
+from asyncmon._runtime import endings, identity, lifecycle, native, patching, signals
 from asyncmon._runtime.endings import OK, Outcome
 from asyncmon._runtime.lifecycle import Layer, after_fork, when_worker_starts
 from asyncmon._runtime.warn import warn
 from asyncmon._torch import distributed
 from asyncmon._tracking import family, session
+from asyncmon._tracking.as_text import from_text
 from asyncmon._tracking.family import Ticket
 from asyncmon._tracking.folder import Attempt
 from asyncmon._tracking.job import Membership, own_place
@@ -31,9 +32,14 @@ from asyncmon._tracking.link import Link
 from asyncmon._tracking.log import ProcessLog
 from asyncmon._tracking.session import Session
 from asyncmon.remote._copies import copy_added
+from asyncmon.remote._workers.followers import Word
 from asyncmon.remote._workers.protocol import PATIENCE
 
+_WAIT_FOR_BEGINNING = 0.2  # seconds; a signal may have stopped the thread that was at it
+
 _core = core_of(None)
+_ticket: Ticket | None = None  # of the parent's run, for as long as this process belongs to one
+_link: Link | None = None  # from its first beginning on
 
 
 class ChildSession(Session):
@@ -42,14 +48,14 @@ class ChildSession(Session):
     gives_way = True
     _is_child = True
 
-    def __init__(self, ticket: Ticket) -> None:
+    def __init__(self, ticket: Ticket, is_fork: bool) -> None:
         super().__init__(Path(ticket.folder), ticket.name, {}, ticket.options)
         self.ticket = ticket
-        self._is_commands = ticket.is_commands
+        self._is_fork = is_fork
+        self._was_forked_in_run = is_fork and session.was_forked_in_run()
         self._is_waiting = True
         self._beginning = native.RLock()
         self._first_event: EventHandlerHandle | None = None
-        self._link: Link | None = None
         self._parents_step = _core.steps.latest  # the last that it was told of
 
     def wait(self) -> None:
@@ -57,7 +63,8 @@ class ChildSession(Session):
         self._first_event = default_bus.register_event_handler(self._on_event, match="*")
         self._log = ProcessLog(before_writing=self.begin)
         self._log.listen_as_copy()
-        copy_added()
+        if not self._is_fork:  # a fork may never use the outboxes that came with it
+            copy_added()
         self._start_settings()
         _core.on_next_sample(self._on_sample)
         family.hand_down(lambda: self.ticket)
@@ -65,6 +72,8 @@ class ChildSession(Session):
 
     def begin(self) -> None:
         """Open the log, and start all that watches the program. It is safe on any thread."""
+        if self.has_begun():
+            return
         with self._beginning:
             if not self._is_waiting:
                 return
@@ -88,9 +97,24 @@ class ChildSession(Session):
 
     def leave_to_parent(self) -> None:
         self._stop_waiting()
-        if self._link is not None:
-            self._link.close()
         super().leave_to_parent()
+
+    def is_inside_parents_block(self) -> bool:
+        """A plain fork is, for good. A pool's worker goes on to whatever its parent gives it."""
+        return self._was_forked_in_run and not identity.is_worker()
+
+    def follow_step(self, step: int) -> None:
+        """End a step with the parent, unless this process has steps of its own."""
+        if _core.steps.latest == self._parents_step and not _core.steps.is_programs:
+            self._parents_step = step
+            _core.end_step(step)
+
+    def log_all_so_far(self) -> None:
+        """Write an end event, so that no report waits for more. A later one replaces it."""
+        if self._log is not None and self.has_begun():
+            self._publish_end(self._log.end_event(OK, self._thread_id), in_background=True)
+            default_bus.flush()
+            self._log.has_ended = False
 
     def _on_event(self, event: Event) -> None:
         self.begin()
@@ -106,61 +130,66 @@ class ChildSession(Session):
             self._first_event.__exit__()
 
     def _join(self) -> None:
-        ticket = self.ticket
+        global _link
         rank, world_size = own_place()
-        if rank is None:
-            self._link = Link(ticket, self._follow_step, self._on_parents_end)
-            if not (self._link.is_welcome or self._outlasts_parent()):
-                return
-            self._follow_first_step(self._link.first_step)
+        if rank is not None or _link is not None:
+            self._open_as(rank, world_size)
+            return
+        link = Link(self.ticket.address, _obey)
+        _link = link
+        try:
+            if self._accept(link.first):
+                self._open_as(rank, world_size)
+        finally:
+            link.start()
+
+    def _accept(self, word: Word | None) -> bool:
+        """Take the run that the parent is in now. Return whether there is one."""
+        global _ticket
+        if word is None or word.kind == "exiting":
+            return True
+        if word.kind == "run":
+            present = from_text(word.ticket, Ticket)
+            if present.token == self.ticket.token or not self.is_inside_parents_block():
+                _learn_secrets(present)
+                _ticket = present
+                self.ticket = present
+                self.name = present.name
+                self._folder = Path(present.folder)
+            return True
+        if not self.is_inside_parents_block():
+            _ticket = None
+        return _ticket is not None
+
+    def _open_as(self, rank: int | None, world_size: int | None) -> None:
+        parent = self.ticket.parent
+        if rank is None and _core.steps.latest == self._parents_step:
+            self._parents_step = self.ticket.step
+            _core.steps.move_to(self.ticket.step)
         mask_command(sys.argv)  # so that its secrets are known
-        self.attempt = Attempt(ticket.parent["run_id"], ticket.parent["attempt"])
-        who = ticket.parent | identity.as_fields()
-        who |= {"rank": rank, "world_size": world_size, "parent": ticket.parent["pid"]}
+        self.attempt = Attempt(parent["run_id"], parent["attempt"])
+        who = parent | identity.as_fields()
+        who |= {"rank": rank, "world_size": world_size, "parent": parent["pid"]}
         self._open(who, shares_file=rank is None)
         self._take_rank(Membership(rank, world_size))
         self._start_probes()
-        if self._link is None:
+        if rank is not None:
             self._start_family()
-        else:
-            self._link.start(self._options.catch_signals)
 
-    def _signal_patience(self) -> float | None:
-        return None if self._link is None else PATIENCE / 2
+    def _catch_signals(self) -> None:
+        def catch() -> None:
+            if self.rank is not None:
+                signals.catch(self)
+            elif _link is not None:
+                signals.catch(self, PATIENCE / 2)
+                _link.tell_of_sigterm()
 
-    def _outlasts_parent(self) -> bool:
-        """A plain fork is still inside the block. A pool's worker may go on to other work."""
-        return self.ticket.is_commands or not identity.is_worker()
-
-    def _follow_first_step(self, step: int | None) -> None:
-        if _core.steps.latest == self._parents_step:
-            self._parents_step = step
-            _core.steps.move_to(step)
-
-    def _follow_step(self, step: int) -> None:
-        """End a step with the parent, unless this process has steps of its own."""
-        if _core.steps.latest == self._parents_step and not _core.steps.is_programs:
-            self._parents_step = step
-            _core.end_step(step)
-
-    def _on_parents_end(self) -> None:
-        if not self.is_current() or self.is_leaving or endings.is_sudden():
-            return
-        if self._outlasts_parent():
-            self._log_all_so_far()
-        else:
-            self.finish(OK)
-
-    def _log_all_so_far(self) -> None:
-        """Write an end event, so that no report waits for more. A later one replaces it."""
-        assert self._log is not None
-        self._publish_end(self._log.end_event(OK, self._thread_id), in_background=True)
-        default_bus.flush()
-        self._log.has_ended = False
+        signals.on_main_thread(catch)
 
     def _note_end(self) -> None:
-        with self._beginning:
-            self._stop_waiting()
+        if self._beginning.acquire(timeout=_WAIT_FOR_BEGINNING):
+            self._beginning.release()
+        self._stop_waiting()
         super()._note_end()
 
     def _publish_end(self, end: Event, in_background: bool) -> None:
@@ -171,23 +200,63 @@ class ChildSession(Session):
             default_bus.flush(PATIENCE / 2)
         self._log.add(end)
 
-    def _release(self) -> None:
-        if self._link is not None:
-            self._link.close()
-        super()._release()
 
-
-def adopt(ticket: Ticket) -> None:
-    """Make this process a child in that run, unless it is one already or tracks its own."""
+def adopt(ticket: Ticket, is_fork: bool = False) -> None:
+    """Make this process a child in that run: now or, if it tracks its own, after that."""
+    global _ticket
+    _ticket = ticket
+    _learn_secrets(ticket)
     present = session.current()
     is_in_other_run = isinstance(present, ChildSession) and present.ticket.token != ticket.token
-    if present is not None and not is_in_other_run:
-        return
+    if present is None or is_in_other_run:
+        ChildSession(ticket, is_fork).wait()
+
+
+def _learn_secrets(ticket: Ticket) -> None:
     for secret in ticket.secrets:
         known.remember(secret, lasting=True)
     if ticket.redacted and not _core.redacted:
         default_bus.configure(redact=ticket.redacted)
-    ChildSession(ticket).wait()
+
+
+def _obey(word: Word) -> None:
+    """On the link's thread."""
+    global _ticket
+    present = session.current()
+    child = present if isinstance(present, ChildSession) else None
+    if endings.is_sudden() or lifecycle.exited or (child is not None and child.is_leaving):
+        return
+    stays = child is not None and child.is_inside_parents_block()
+    if word.kind == "step":
+        if child is not None:
+            child.follow_step(int(word.step))
+    elif word.kind == "run":
+        if not stays:
+            _go_on_in(from_text(word.ticket, Ticket))
+    elif stays or word.kind == "exiting":
+        if child is not None:
+            child.log_all_so_far()
+    else:
+        _ticket = None
+        if child is not None:
+            child.leave(OK)
+
+
+def _go_on_in(ticket: Ticket) -> None:
+    """For a process that has recorded before. It begins at once, as its windows may be open."""
+    present = session.current()
+    if present is None or (present.gives_way and not present.has_begun()):
+        _core.close_windows()  # those samples are of no run
+    adopt(ticket)
+    if isinstance(child := session.current(), ChildSession):
+        child.begin()
+
+
+def _return_to_parents_run(left: Session) -> None:
+    """A pool's worker may track a trial of its own, and then do other work."""
+    is_free = identity.is_worker() and identity.process_group() is None
+    if not left.gives_way and _ticket is not None and is_free:
+        _go_on_in(_ticket)
 
 
 @functools.cache
@@ -228,9 +297,15 @@ def _telling_of_errors(run: patching.Function) -> Any:
 
 
 def _adopt_fork() -> None:
+    global _link, _ticket
+    if _link is not None:
+        _link.close()
+    _link = None
+    _ticket = None
     if family.latest is not None:
-        adopt(family.latest())
+        adopt(family.latest(), is_fork=True)
 
 
 after_fork(Layer.CHILDREN, _adopt_fork)
+session.after_leaving.append(_return_to_parents_run)
 when_worker_starts(adopt_worker)

@@ -14,7 +14,7 @@ from asyncmon._tracking.as_text import from_text
 from asyncmon.remote._messages import with_length
 from asyncmon.remote._workers import protocol
 
-Kind = Literal["folder", "end", "never started"]
+Kind = Literal["folder", "end", "failed end", "never started"]
 
 _PATIENCE = 20.0  # seconds for which the job's exit waits for its summary
 
@@ -32,6 +32,7 @@ class Command(msgspec.Struct):
     words: list[str]  # as typed, but for their secrets
     script: str  # the name of the script, the module or the program
     folder: str
+    is_new_folder: bool  # the command has made it up
     name: str
     host: str
     pid: int
@@ -45,8 +46,8 @@ class Command(msgspec.Struct):
         """Say that the program tracks a run of its own there."""
         self._notify("folder", folder)
 
-    def wait_for_summary(self, folder: Path | None) -> None:
-        self._notify("end", folder)
+    def wait_for_summary(self, folder: Path | None, has_failed: bool) -> None:
+        self._notify("failed end" if has_failed else "end", folder)
 
     def dismiss_reporter(self) -> None:
         self._notify("never started", None)
@@ -63,7 +64,7 @@ class Command(msgspec.Struct):
             connection.settimeout(_PATIENCE)
             connection.connect(address.name)
             connection.sendall(with_length(msgspec.msgpack.encode(notice)))
-            if kind == "end":
+            if kind.endswith("end"):
                 connection.recv(1)  # it hangs up when it is done
 
 

@@ -52,6 +52,8 @@ def outcome() -> Outcome:
     """At exit: how the program ended."""
     if _final:
         return _final[0]
+    if hasattr(sys, "ps1"):  # an error at the prompt ends nothing
+        return endings.OK
     traceback = getattr(sys, "last_traceback", None)
     if traceback is not None and traceback.tb_frame.f_back is not None:
         return endings.OK  # it was caught, and left there for a debugger, as pytest does

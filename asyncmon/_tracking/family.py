@@ -2,10 +2,13 @@
 
 A fork finds the ticket in `latest`. `multiprocessing` carries it to other children as text, among
 the settings that each `Process` copies from its parent. Under `asyncmon run` it is in the
-environment too. None of these has a child import anything.
+environment too. None of these has a child import anything. A ticket may outlast its run, so
+a child asks its parent for the present one before it uses it.
 """
 
+import contextlib
 import os
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,11 +24,13 @@ from asyncmon._runtime.periodic import Periodic
 from asyncmon._tracking import command
 from asyncmon._tracking.as_text import from_text, to_text
 from asyncmon._tracking.options import Options
-from asyncmon.remote._workers import parent, protocol
+from asyncmon.remote._workers import followers, parent, protocol
+from asyncmon.remote._workers.followers import Word
 
 _STEP_EVERY = 1.0  # seconds
 
 _core = core_of(None)
+_with_ticket: weakref.WeakSet[Any] = weakref.WeakSet()
 
 latest: Callable[[], "Ticket"] | None = None
 """Gives the ticket for a child that is started now."""
@@ -40,7 +45,7 @@ class Ticket(msgspec.Struct):
     options: Options
     address: protocol.ParentAddress | None  # None if the parent cannot listen
     token: bytes  # names the parent's part in this attempt
-    is_commands: bool  # the run is the command's, and so lasts as long as any process of the job
+    step: int | None  # the last that the parent has ended
     redacted: list[str] = []  # the parent's globs of keys to mask
     secrets: list[str] = []
 
@@ -49,10 +54,19 @@ class _AsText:
     """It turns into the ticket's text when it is pickled, as a child is spawned."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if latest is None:
-            return str, ()
-        ticket = msgspec.structs.replace(latest(), redacted=_core.redacted, secrets=known.lasting())
-        return str, (to_text(ticket),)
+        return str, ("" if latest is None else _with_secrets(latest()),)
+
+
+def _with_secrets(ticket: Ticket) -> str:
+    """For a pipe or a socket, and never for the environment."""
+    return to_text(
+        msgspec.structs.replace(ticket, redacted=_core.redacted, secrets=known.lasting())
+    )
+
+
+def count_strangers() -> int:
+    """As a run begins: how many `multiprocessing` children are there that never got a ticket."""
+    return sum(child not in _with_ticket for child in identity.workers())
 
 
 def hand_down(ticket: Callable[[], Ticket] | None) -> None:
@@ -74,38 +88,42 @@ class Family:
     def __init__(self) -> None:
         self._token = os.urandom(16)
         self._is_open = False
+        self._earlier: weakref.WeakSet[Any] = weakref.WeakSet()  # the children from before
         self._told_step: int | None = None
         self._steps = Periodic(self._tell_step, lambda: _STEP_EVERY if self._is_open else None)
 
     def start(
-        self,
-        folder: Callable[[], Path],
-        name: str,
-        who: dict[str, Any],
-        options: Options,
-        is_commands: bool,
+        self, folder: Callable[[], Path], name: str, who: dict[str, Any], options: Options
     ) -> None:
-        address = parent.open_run(self._token, lambda: _core.steps.latest)
+        address = None
+        with contextlib.suppress(OSError, RuntimeError):  # out of descriptors, or of threads
+            address = parent.listening_address()
 
         def ticket() -> Ticket:
-            return Ticket(str(folder()), name, who, options, address, self._token, is_commands)
+            step = _core.steps.latest
+            return Ticket(str(folder()), name, who, options, address, self._token, step)
 
+        self._earlier.update(identity.workers())
         self._is_open = True
         hand_down(ticket)
         if command.current() is not None:
             _asyncmon_hook.hand_down(to_text(ticket()))
+        followers.announce(
+            lambda: Word("run", _with_secrets(ticket())), Deadline(protocol.PATIENCE)
+        )
         self._steps.start()
 
-    def stop(self, patience: float) -> None:
+    def stop(self, patience: float, children_go_on: bool) -> None:
         """Have the children that are still there complete their logs, and wait for that."""
         if self._is_open:
-            hand_down(None)
             self._steps.stop()
-            parent.close_run(self._token, Deadline(patience))
+            _with_ticket.update(set(identity.workers()) - set(self._earlier))
+            word = Word("exiting" if children_go_on else "left")
+            followers.announce(lambda: word, Deadline(patience))
             self._is_open = False
 
     def _tell_step(self) -> None:
         step = _core.steps.latest
         if step is not None and step != self._told_step:
             self._told_step = step
-            parent.tell_step(self._token, step)
+            followers.tell_step(step)

@@ -1,75 +1,69 @@
-"""A child's connection to its tracked parent, which tells it of its steps and of its end."""
+"""A child's connection to its tracked parent, which tells it of its runs and its steps."""
 
 import contextlib
-import json
+import functools
 import signal
 from collections.abc import Callable
 
+import msgspec
+
 from asyncmon._runtime import signals
 from asyncmon._runtime.threads import call_between_forks, start_thread
-from asyncmon._tracking.family import Ticket
-from asyncmon.remote._workers.connection import ParentConnection, tell_parent_of_sigterm
-from asyncmon.remote._workers.protocol import NUMBER, STEP, TERMINATED
+from asyncmon.remote._workers.connection import ParentConnection
+from asyncmon.remote._workers.followers import ANSWER, Word
+from asyncmon.remote._workers.protocol import ParentAddress
 
 
 class Link:
-    """Making one waits briefly until the parent knows this child. The callbacks get a thread."""
+    """Making one waits briefly for the parent's first word. `obey` gets the others, on a thread."""
 
-    def __init__(
-        self, ticket: Ticket, on_step: Callable[[int], None], on_end: Callable[[], None]
-    ) -> None:
-        self._address = ticket.address
-        self._on_step = on_step
-        self._on_end = on_end
+    def __init__(self, address: ParentAddress | None, obey: Callable[[Word], None]) -> None:
+        self._obey = obey
         self._connection: ParentConnection | None = None
-        self._is_greeted = False
-        self.is_welcome = True
-        """False if the parent has left the run."""
-        self.first_step: int | None = None
-        if ticket.address is None:
+        self.first: Word | None = None
+        """None if the parent is gone, frozen or short of descriptors."""
+        if address is None:
             return
-        try:
-            self._connection = ParentConnection(ticket.address, run_token=ticket.token)
-            if self._connection.has_message():  # else the parent is frozen for now
-                self._take_greeting(self._connection)
-        except ConnectionResetError:
-            self.is_welcome = False
-        except OSError:  # the parent is gone, or cannot listen
-            pass
+        with contextlib.suppress(OSError):
+            self._connection = ParentConnection(address, follows=True)
+            if self._connection.has_message():
+                self.first = _receive(self._connection)
 
-    def start(self, catches_signals: bool) -> None:
-        connection = self._connection
-        if connection is None or self._address is None:
-            return
-        if catches_signals:
-            tell_parent_of_sigterm(self._address)
-        start_thread("asyncmon-child", lambda: self._serve(connection))
+    def start(self) -> None:
+        if self._connection is not None:
+            start_thread("asyncmon-child", functools.partial(self._serve, self._connection))
+
+    def tell_of_sigterm(self) -> None:
+        """If we catch it. The parent then kills this process, should a C call keep it alive."""
+        if self._connection is not None and signals.catches_sigterm():
+            signals.tell_of_sigterm(self._connection.socket.fileno())
 
     def close(self) -> None:
         if self._connection is not None:
             self._connection.socket.close()
 
-    def _take_greeting(self, connection: ParentConnection) -> None:
-        self.first_step = json.loads(connection.receive(None) or b"")
-        self._is_greeted = True
-
     def _serve(self, connection: ParentConnection) -> None:
         try:
-            if not self._is_greeted:
-                self._take_greeting(connection)
             while True:
-                self._obey(connection, connection.receive(None) or b"")
-        except OSError:
+                word = _receive(connection)
+                if word.kind == "terminated":
+                    signals.terminate(signal.SIGTERM)
+                    continue
+                with contextlib.suppress(Exception):  # the parent may wait for the answer
+                    self._act_on(word)
+                if word.wants_answer:
+                    connection.socket.write(ANSWER)
+        except (OSError, msgspec.DecodeError):
+            self._connection = None
             signals.tell_of_sigterm(None)
+            connection.socket.close()
 
-    def _obey(self, connection: ParentConnection, message: bytes) -> None:
-        [request] = NUMBER.unpack_from(message)
-        if request == TERMINATED:
-            signals.terminate(signal.SIGTERM)
-        elif request == STEP:
-            step = json.loads(message[NUMBER.size :])
-            call_between_forks(lambda: self._on_step(step))
+    def _act_on(self, word: Word) -> None:
+        if word.kind == "step":  # which may call the program's handlers
+            call_between_forks(functools.partial(self._obey, word))
         else:
-            with contextlib.suppress(Exception):  # its parent waits for the answer
-                self._on_end()
-            connection.send(NUMBER.pack(request))
+            self._obey(word)
+
+
+def _receive(connection: ParentConnection) -> Word:
+    return msgspec.msgpack.decode(connection.receive(None) or b"", type=Word)

@@ -58,6 +58,7 @@ class ProcessLog(JsonlSink):
         self._size_before = 0  # of its file, which other processes may have used
         self._is_open = False
         self._has_start = False
+        self._start: Event | None = None
         self.has_ended = False
         counts = self._core.new_counts("handler ProcessLog")
         patterns = Patterns(self.match)
@@ -90,6 +91,7 @@ class ProcessLog(JsonlSink):
         start = self._event(RUN_START, {"name": None, **who, **details})
         super().handle_batch([start])
         self._has_start = True
+        self._start = start
         return start
 
     def listen(self) -> None:
@@ -154,7 +156,15 @@ class ProcessLog(JsonlSink):
                 self.has_ended = True
                 events = events[: index + 1]
                 break
+        if self._start is not None and self._is_gone():
+            events = [self._start, *events]  # the program has cleared the folder
         super().handle_batch(events)
+
+    def _is_gone(self) -> bool:
+        """Where it has moved to takes longer to find, so that is asked second."""
+        if self._path is None or self._path.exists():
+            return False
+        return not (self._file.folder_now() / self._path.name).exists()
 
     def _name(self) -> str:
         return "the log" if self._path is None else self._path.name

@@ -9,13 +9,12 @@ Invariants:
 
 import contextlib
 import functools
-import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from _asyncmon_hook import PARENT
 from asyncmon._bus import core_of, default_bus
 from asyncmon._events.draining import DRAIN_TIMEOUT
 from asyncmon._events.event import Event
@@ -24,6 +23,7 @@ from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.endings import CANCELLED, Outcome
 from asyncmon._runtime.lifecycle import AFTER_CTRL_C, Layer, Phase, after_fork, at_exit
 from asyncmon._runtime.warn import wait_for_warnings
+from asyncmon._tracking import command, family
 from asyncmon._tracking.attempt import Applicant
 from asyncmon._tracking.exits import SuddenExits
 from asyncmon._tracking.family import Family
@@ -32,6 +32,7 @@ from asyncmon._tracking.job import Membership, find_job
 from asyncmon._tracking.log import ProcessLog, log_name
 from asyncmon._tracking.merging import Merging
 from asyncmon._tracking.options import Options
+from asyncmon._tracking.retries import Try
 from asyncmon._tracking.slots import Slot, take_slot
 from asyncmon._tracking.versions import versions
 from asyncmon.remote._workers.protocol import PATIENCE
@@ -41,9 +42,11 @@ _TRIES = 3  # for each step of leaving
 # For `asyncmon run`, whose script may call `track` itself.
 after_opening: list[Callable[["Session"], None]] = []
 before_leaving: list[Callable[[bool], None]] = []  # told whether the run is cut short
+after_leaving: list[Callable[["Session"], None]] = []
 
 _core = core_of(None)
 _current: "Session | None" = None
+_was_forked_in_run = False
 _inherited: list["Session"] = []  # kept, as freeing a store's server would wait for its thread
 
 
@@ -78,6 +81,8 @@ class Session:
         self._log: ProcessLog | None = None
         self._outcomes: list[Outcome] = []  # the first counts
         self._ends: list[Event] = []  # the first counts
+        self._try: Try | None = None  # if a job's shell may start this script again
+        self._is_withdrawing = False
         self._is_hurried = False
         self._is_stuck = False  # a flush has been waited for in vain
         self._finishing = self._steps_of_leaving()  # those that are still to do
@@ -123,7 +128,7 @@ class Session:
             job = find_job(folder, may_import_torch=not self._is_commands)
             applicant = Applicant(folder, job, self._config, self._is_commands)
             self._applicant = applicant
-            self.attempt = applicant.find_attempt()
+            self.attempt = applicant.find_attempt(self._is_retry(job))
             is_one_of_many = self._is_commands and job.rank is None and applicant.claim is None
             self._log = ProcessLog()
             _core.publish(self._open(applicant.fields(self.attempt), is_one_of_many))
@@ -173,10 +178,12 @@ class Session:
         return not self.is_leaving and (bool(self._outcomes) or self.is_block_over())
 
     def withdraw(self) -> None:
-        """Leave, and take this process's files away again."""
-        if self.is_current():
-            self.leave(endings.OK)
-            os.environ.pop(PARENT, None)
+        """Leave, and take this process's files away again, unless it has trained."""
+        if not self.is_current():
+            return
+        self._is_withdrawing = True
+        self.leave(endings.OK)
+        if all(end.step is None for end in self._ends):
             self._remove_files()
             with contextlib.suppress(OSError):  # it holds something else
                 self.folder.rmdir()
@@ -200,7 +207,8 @@ class Session:
         self._note_end()
 
     def dismiss_children(self, patience: float = PATIENCE) -> None:
-        self._family.stop(min(patience, self._patience()))
+        is_exiting = self._is_commands and not self._is_withdrawing
+        self._family.stop(min(patience, self._patience()), children_go_on=is_exiting)
 
     def log_process_end(self) -> None:
         if self._ends and self._log is not None and not self._log.has_ended:
@@ -212,6 +220,16 @@ class Session:
         if self._log is not None:
             self._log.leave_to_parent()
 
+    def _is_retry(self, job: Membership) -> bool:
+        launch = command.current()
+        is_script = sys.argv[0] not in ("", "-", "-c")
+        if not (self._is_commands and is_script) or launch is None or launch.has_this_process():
+            return False
+        if job.rank is not None:  # its launcher says so
+            return False
+        self._try = Try(self._folder, launch.id)
+        return self._try.begin()
+
     def _open(self, who: dict[str, Any], shares_file: bool) -> Event:
         """Write the start event, and return it."""
         assert self._log is not None
@@ -222,6 +240,8 @@ class Session:
         details: dict[str, Any] = {"name": self.name}
         if not self._is_child:
             details |= {"config": self._config, "versions": versions()}
+            details["inline"] = sys.argv[:1] in (["-c"], ["-"])
+            details["earlier_children"] = family.count_strangers()
         return self._log.begin(self._folder / name, who, details)
 
     def _take_rank(self, job: Membership) -> None:
@@ -236,19 +256,16 @@ class Session:
 
     def _start_probes(self) -> None:
         if self._options.catch_signals:
-            signals.catch(self, self._signal_patience())
+            self._catch_signals()
         self._exits.start()
         for probe in self._probes:
             probe.__enter__()
 
     def _start_family(self) -> None:
-        self._family.start(
-            lambda: self.folder, self.name, self._who, self._options, self._is_commands
-        )
+        self._family.start(lambda: self.folder, self.name, self._who, self._options)
 
-    def _signal_patience(self) -> float | None:
-        """The seconds for a shutdown on a signal. None is the usual."""
-        return None
+    def _catch_signals(self) -> None:
+        signals.catch(self)
 
     def _publish_end(self, end: Event, in_background: bool) -> None:
         if in_background:
@@ -326,12 +343,17 @@ class Session:
         if self.is_current():
             signals.release(self)
             self._exits.stop()
+            family.hand_down(None)
             if self._slot is not None:
                 self._slot.lock.close()
             _core.rank = self._rank_before
             _core.steps.move_to(None)
+            if self._try is not None and self._outcomes[0].is_ok:
+                self._try.succeed()
             self._outcomes.clear()  # an error holds the program's frames
             _current = None
+            for listener in after_leaving:
+                listener(self)
 
     @contextlib.contextmanager
     def _as_if_ended(self, outcome: Outcome) -> Iterator[None]:
@@ -354,6 +376,10 @@ class CommandSession(Session):
     _is_commands = True
 
 
+def was_forked_in_run() -> bool:
+    return _was_forked_in_run
+
+
 def current() -> Session | None:
     return _current
 
@@ -374,7 +400,8 @@ def _log_process_end(deadline: Deadline) -> None:
 
 
 def _reset_in_child() -> None:
-    global _current
+    global _current, _was_forked_in_run
+    _was_forked_in_run = _current is not None
     if _current is not None:
         _current.leave_to_parent()
         _current = None

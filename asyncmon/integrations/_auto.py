@@ -1,6 +1,7 @@
 """What `asyncmon run` starts in each process. `_frameworks.py` has what it patches."""
 
 import contextlib
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -9,12 +10,14 @@ from typing import Any
 import _asyncmon_hook
 from asyncmon._bus import core_of
 from asyncmon._core import Core
-from asyncmon._runtime import endings, patching
+from asyncmon._events.secrets import mask_command
+from asyncmon._runtime import endings, identity, patching
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.lifecycle import Phase, ahead_of_exit_hooks, at_exit
 from asyncmon._tracking import children, command, exit_code, session
 from asyncmon._tracking.as_text import from_text
 from asyncmon._tracking.family import Ticket
+from asyncmon._tracking.job import new_folder
 from asyncmon._tracking.options import Options
 from asyncmon._tracking.session import CommandSession, Session
 from asyncmon.integrations import _frameworks
@@ -54,7 +57,12 @@ def _track_for_command() -> None:
     job = command.current()
     assert job is not None
     exit_code.note_missing_script()
-    own = CommandSession(Path(job.folder), job.name, {"command": job.words}, Options())
+    if not job.has_this_process():
+        mask_command(identity.command_line_of(job.pid))  # its secrets may turn up here
+    folder = Path(job.folder)
+    if job.is_new_folder and identity.agent_has_store() and "torch" in sys.modules:
+        folder = new_folder(folder.parent, job.name)  # each host's command has made one up
+    own = CommandSession(folder, job.name, {"command": job.words}, Options())
     try:
         own.claim()
         own.open_log()
@@ -68,7 +76,7 @@ def _note_session(opened: Session) -> None:
     global _latest
     _latest = opened
     job = command.current()
-    if job is not None and not opened.gives_way:
+    if job is not None and not (opened.gives_way and opened.folder == Path(job.folder)):
         job.tell_of_folder(opened.folder)
 
 
@@ -90,8 +98,9 @@ def _ask_for_summary() -> None:
     if job is None or not job.has_this_process():
         return
     # Only this process knows where a folder went that was renamed.
+    has_failed = exit_code.outcome().status == "failed"
     has_moved = _latest is not None and _latest.folder != Path(job.folder)
-    job.wait_for_summary(_latest.folder if _latest is not None and has_moved else None)
+    job.wait_for_summary(_latest.folder if _latest is not None and has_moved else None, has_failed)
 
 
 def _hook_torchrun(module: ModuleType) -> None:
@@ -101,6 +110,7 @@ def _hook_torchrun(module: ModuleType) -> None:
         present = session.current()
         if isinstance(present, CommandSession) and _core.steps.latest is None:
             present.withdraw()
+            os.environ.pop(_asyncmon_hook.PARENT, None)
         return original(*args, **kwargs)
 
     patching.wrap(module.SimpleElasticAgent, "run", run)

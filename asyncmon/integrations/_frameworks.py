@@ -101,7 +101,11 @@ def _before_training(
                 _leave_to_trainer()
         except Exception as error:
             warn(f"asyncmon run cannot give the {framework} Trainer its callback: {error!r}")
-        return original(trainer, *args, **kwargs)
+        try:
+            return original(trainer, *args, **kwargs)
+        finally:
+            if _torch_hooks is not None:
+                _torch_hooks.resume()
 
     patching.wrap(trainer_class, method, train)
 

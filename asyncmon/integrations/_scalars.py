@@ -18,10 +18,12 @@ from asyncmon._runtime import native, patching
 from asyncmon._runtime.checks import check_step
 from asyncmon._runtime.frames import module_of
 from asyncmon._runtime.lifecycle import Layer, after_fork
+from asyncmon._runtime.periodic import Periodic
 from asyncmon._summary.numbers import as_float
 from asyncmon._tracking import session
 
 _TRAINERS = ("transformers", "lightning", "pytorch_lightning", "trl")
+_HOLD_FOR = 0.5  # seconds
 _CALLERS = 8  # frames in which to look for a trainer or one of our sinks
 _MAX_DEPTH = 4  # of the dicts inside what is logged
 
@@ -29,7 +31,7 @@ _core = core_of(None)
 
 
 class Scalars:
-    """Holds those of one step until the next comes, or the run ends."""
+    """Holds those of one step until the next comes, the run ends or a moment has passed."""
 
     def __init__(self) -> None:
         self.has_trainer = False
@@ -38,6 +40,7 @@ class Scalars:
         self._bus.configure(window_size="step")
         self._bus.register_event_handler(_add_to_log, match=STAT_EVENT)
         self._wandb_steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._soon = Periodic(self._flush, lambda: _HOLD_FOR if self._held else None)
         self._forget()
         after_fork(Layer.FEATURES, self._forget)
         session.before_leaving.append(lambda is_cut_short: self._flush())
@@ -114,7 +117,7 @@ class Scalars:
 
     def _hold(self, kind: str, values: Mapping[str, Any], step: Any, number: int = 1) -> None:
         logger = kind if number == 1 else f"{kind} {number}"
-        step = (_core.steps.latest or 0) if step is None else check_step(step)
+        step = (_core.steps.latest or 0) if step is None else check_step(int(step))
         with self._lock:
             if step != self._step:
                 self._flush()
@@ -122,6 +125,7 @@ class Scalars:
             for name, value in _flattened(values):
                 if self._loggers.setdefault(name, kind) == kind:  # some scripts give both the same
                     self._held.append((name, logger, value))
+            self._soon.start()
 
     def _flush(self) -> None:
         with self._lock:

@@ -24,7 +24,11 @@ BACKWARD = "train/backward"
 OPTIMIZER = "train/optimizer"
 EVAL = "train/eval"
 CHECKPOINT = "train/checkpoint"
+OBJECTIVE = "train/objective"
+SAMPLES = "train/samples"
+TOKENS = "train/tokens"
 
+_NAMES = (STEP, DATA, FORWARD, BACKWARD, OPTIMIZER, EVAL, CHECKPOINT, OBJECTIVE, SAMPLES, TOKENS)
 _SEARCH_DEPTH = 4  # how deep in a batch a tensor is looked for
 _NOTABLE_WAIT = 0.02  # of the time
 
@@ -64,7 +68,7 @@ class StepLog:
         self.uncounted: Counter[str] = Counter()
         """What `publish` will add to each counter."""
         self._declared: set[str] = set()
-        self._counts_at_start = _sample_counts()
+        self._expected = {name: _core.sample_count(name) for name in _NAMES}
         self._core_wait = CoreWait()
         self._published_at = time.monotonic()
 
@@ -92,9 +96,9 @@ class StepLog:
 
     def notice_recorded(self, names: Iterable[str]) -> None:
         """Give up those of these names that have got samples, before we have recorded any."""
-        counts = _sample_counts()
         for name in names:
-            if counts.get(name, 0) != self._counts_at_start.get(name, 0):
+            expected = self._expected.pop(name, None)
+            if expected is not None and _core.sample_count(name) != expected:
                 self.programs_names.add(name)
 
     def record(self, values: Mapping[str, object]) -> None:
@@ -114,8 +118,7 @@ class StepLog:
         _core.end_step(step)
 
     def _add(self, name: str, amount: int) -> None:
-        if name not in self._declared and name not in self.programs_names:
-            self.notice_recorded([name])
+        self.notice_recorded([name])
         if name in self.programs_names:
             return
         try:
@@ -139,11 +142,11 @@ def sizes_of(batch: object) -> dict[str, int]:
     sizes = {}
     first = first_tensor(batch)
     if first is not None:
-        sizes["train/samples"] = first.shape[0]
+        sizes[SAMPLES] = first.shape[0]
     if isinstance(batch, Mapping):
         token_ids = batch.get("input_ids")
         if isinstance(token_ids, torch.Tensor):
-            sizes["train/tokens"] = token_ids.numel()
+            sizes[TOKENS] = token_ids.numel()
     return sizes
 
 
@@ -159,10 +162,3 @@ def first_tensor(batch: object, depth: int = 0) -> torch.Tensor | None:
         if found is not None:
             return found
     return None
-
-
-def _sample_counts() -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for series in default_bus.collect():
-        counts[series.name] += series.summary.count
-    return counts

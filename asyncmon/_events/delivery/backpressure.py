@@ -5,10 +5,9 @@ So an event that is taken wakes one task, however many wait. A task never waits 
 that cannot get on while it does.
 """
 
-import anyio
-
 from asyncmon._events.delivery.queued import MailboxTarget
 from asyncmon._events.delivery.routes import Route
+from asyncmon._runtime.late import anyio
 from asyncmon._runtime.loops import Loop, Task, current_task, require_loop
 
 _RECHECK = 0.05  # seconds; nothing announces that a consumer has ended

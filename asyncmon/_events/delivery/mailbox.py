@@ -13,7 +13,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Literal, get_args
 
-import anyio
 import msgspec
 
 from asyncmon._events.delivery.accounting import DeliveryCounts
@@ -22,6 +21,7 @@ from asyncmon._events.event import Event
 from asyncmon._runtime import clock
 from asyncmon._runtime.backlog import Queue
 from asyncmon._runtime.checks import brief, check_int
+from asyncmon._runtime.late import anyio
 from asyncmon._runtime.threads import make_way
 from asyncmon._runtime.wakeup import Wakeup
 

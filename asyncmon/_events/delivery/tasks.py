@@ -9,8 +9,6 @@ import inspect
 from collections.abc import Coroutine
 from typing import Any
 
-import anyio
-
 from asyncmon._events.delivery.accounting import DeliveryCounts
 from asyncmon._events.delivery.mailbox import Overflow
 from asyncmon._events.delivery.queued import QueuedTarget
@@ -18,6 +16,7 @@ from asyncmon._events.delivery.target import Call, stopping
 from asyncmon._events.matching import Patterns
 from asyncmon._runtime import native
 from asyncmon._runtime.callables import is_async
+from asyncmon._runtime.late import anyio
 from asyncmon._runtime.loops import Loop, Task, current_loop, current_task, is_cancellation
 from asyncmon._runtime.warn import warn_once
 

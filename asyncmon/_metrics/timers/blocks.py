@@ -164,6 +164,14 @@ def end(block: Block, now: int) -> float:
     return alone / 1_000_000_000 if alone > 0 else 0.0
 
 
+def detach(block: Block) -> None:
+    """Have a block that has just begun lie inside no other."""
+    for above in filter(None, [block.parent, *(block.paused or ())]):
+        _end_child(above, block.start)
+    block.parent = None
+    block.paused = None
+
+
 def _begin_child(parent: Block, now: int) -> None:
     if not parent.children:
         parent.children_since = now

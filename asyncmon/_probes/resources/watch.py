@@ -3,12 +3,11 @@
 import os
 from typing import NamedTuple, Self
 
-import anyio
-
 from asyncmon._bus import Bus, core_of
 from asyncmon._core import Core
 from asyncmon._probes.resources.sampler import ResourceSampler, sampler_of
 from asyncmon._runtime.checks import Duration, check_duration
+from asyncmon._runtime.late import anyio
 
 _PATIENCE = 5.0  # seconds for the first and the last reading, which a stuck driver can hold up
 

@@ -2,25 +2,31 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
 import sys
 import uuid
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
+
+import psutil
 
 import _asyncmon_hook
 from asyncmon._events.secrets import mask, mask_command
 from asyncmon._runtime import identity
 from asyncmon._runtime.checks import check_name
-from asyncmon._text.values import printable
+from asyncmon._text.values import counted, printable
 from asyncmon._tracking.as_text import to_text
 from asyncmon._tracking.command import Command
 from asyncmon._tracking.job import new_folder
 from asyncmon.cli._run import program, reporter, summary
 from asyncmon.cli._run.program import Refusal
 
+_LONGEST_STEM = 100
+_LONGEST_COMMAND = 8000  # characters, of which JSON can make 12 bytes each
 _OPTIONS_WITH_VALUE = ("--dir", "--name")
 
 
@@ -45,7 +51,7 @@ def run_command(args: Sequence[str]) -> int:
 def _describe(options: argparse.Namespace, words: list[str]) -> Command:
     words = mask_command(words)
     script = program.script_of(words)
-    name = program.stem_of(script)
+    name = program.stem_of(script)[:_LONGEST_STEM]
     if options.dir:
         folder = Path(os.path.abspath(os.path.expanduser(options.dir)))
         name = folder.name
@@ -56,7 +62,26 @@ def _describe(options: argparse.Namespace, words: list[str]) -> Command:
         name = check_name(options.name or name)
     except ValueError as error:
         raise Refusal(str(error)) from None
-    return Command(uuid.uuid4().hex, words, script, str(folder), name, identity.host(), os.getpid())
+    return Command(
+        id=uuid.uuid4().hex,
+        words=_shortened(words),
+        script=script,
+        folder=str(folder),
+        is_new_folder=not options.dir and not identity.agent_has_store(),
+        name=name,
+        host=identity.host(),
+        pid=os.getpid(),
+    )
+
+
+def _shortened(words: list[str]) -> list[str]:
+    """They must fit into one variable of the environment. A digest stands for the rest."""
+    sizes = itertools.accumulate(len(word) + 4 for word in words)
+    kept = sum(size <= _LONGEST_COMMAND for size in sizes)
+    if kept == len(words):
+        return words
+    digest = zlib.crc32(ascii(words[kept:]).encode())
+    return [*words[:kept], f"[{counted(len(words) - kept, 'more word')}, CRC {digest:08x}]"]
 
 
 def _check_folder(folder: Path) -> None:
@@ -99,6 +124,10 @@ def _run_as_child(file: str, arguments: list[str], command: Command, is_told: bo
 def _environment(command: Command) -> dict[str, str]:
     startup = str(Path(_asyncmon_hook.__file__).with_name("startup"))
     environment = dict(os.environ)
+    # Python sets this where there is no locale. The process's first environment lacks it then.
+    environment.pop("LC_CTYPE", None)
+    if locale := psutil.Process().environ().get("LC_CTYPE"):
+        environment["LC_CTYPE"] = locale
     environment.pop(_asyncmon_hook.PARENT, None)  # of a job that this command was typed in
     environment[_asyncmon_hook.COMMAND] = to_text(command)
     environment[_asyncmon_hook.STARTUP] = startup

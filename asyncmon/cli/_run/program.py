@@ -1,5 +1,6 @@
 """Which program the words after `asyncmon run` mean, and what to call it."""
 
+import errno
 import os
 import shutil
 import sys
@@ -25,7 +26,8 @@ def resolve(words: list[str]) -> tuple[str, list[str]]:
     """The file to execute, and its arguments from its own name on."""
     first = words[0]
     is_python = first.endswith(_PYTHON_SUFFIXES)
-    if first == "-m" or (is_python and os.path.exists(first)):
+    is_package = os.path.isfile(os.path.join(first, "__main__.py"))
+    if first == "-m" or is_package or (is_python and os.path.exists(first)):
         return sys.executable, [*_this_python(), *words]
     if found := shutil.which(first) or shutil.which(os.path.join(os.curdir, first)):
         return found, words
@@ -36,12 +38,13 @@ def resolve(words: list[str]) -> tuple[str, list[str]]:
     if first.endswith(".sh"):
         reason = f"{first!r} is not executable; put bash before it, or use chmod +x"
         raise Refusal(reason, _NOT_EXECUTABLE)
-    return sys.executable, [*_this_python(), *words]  # a folder, or a script with no suffix
+    return sys.executable, [*_this_python(), *words]  # a script with no suffix
 
 
 def refusal_for(error: OSError, word: str) -> Refusal:
     code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
-    return Refusal(f"cannot start {word!r}: {error.strerror}; check its #! line", code)
+    advice = "; check its #! line" if error.errno in (errno.ENOENT, errno.ENOEXEC) else ""
+    return Refusal(f"cannot start {word!r}: {error.strerror}{advice}", code)
 
 
 def script_of(words: list[str]) -> str:

@@ -78,8 +78,8 @@ def _report(
                 continue
             if notice.folder is not None:
                 told = Path(os.fsdecode(notice.folder))
-            if notice.kind == "end":
-                summary.tell(command, told, is_python=True)
+            if notice.kind.endswith("end"):
+                summary.tell(command, told, has_failed=notice.kind == "failed end")
             if notice.kind != "folder":
                 return
 

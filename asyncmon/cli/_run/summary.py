@@ -17,11 +17,11 @@ _PATIENCE = 3.0  # seconds for the job's other processes to log their ends
 _LARGEST = 100 * 2**20  # bytes of logs; reading more would hold up the exit
 
 
-def tell(command: Command, told: Path | None, is_python: bool = False) -> None:
+def tell(command: Command, told: Path | None, has_failed: bool | None = None) -> None:
     """Print it to stderr.
 
-    `told` is the folder of the program's own latest `track`. `is_python` says that the command
-    is known to be a Python program, though it may have no log.
+    `told` is the folder of the program's own latest `track`. `has_failed` is what the command's
+    own process has said of its end, as only a Python does.
     """
     folders = dict.fromkeys([Path(command.folder), told or Path(command.folder)])
     used = [folder for folder in folders if _launched(command, folder)]
@@ -33,7 +33,7 @@ def tell(command: Command, told: Path | None, is_python: bool = False) -> None:
     if all(peer.fields.get("rank") for peer in launched):
         return  # the host of rank 0 speaks for the job
     remarks = []
-    if not is_python and all(peer.pid != command.pid for peer in launched):
+    if has_failed is None and all(peer.pid != command.pid for peer in launched):
         remarks.append(f"This covers the Python processes, and not how {program} itself ended.")
     for folder in used:
         try:
@@ -44,6 +44,8 @@ def tell(command: Command, told: Path | None, is_python: bool = False) -> None:
             return
         # The program's own run is the one to show, unless the command's has steps.
         if folder == used[-1] or report is None or report["last_step"] is not None:
+            if has_failed and report is not None and report["status"] == "ok":
+                remarks.append(f"But {program} failed, outside of what this run covers.")
             _print_with_folder(
                 [*_sections(report), Paragraph(list(map(Sentence, remarks)))], folder
             )

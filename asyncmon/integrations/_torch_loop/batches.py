@@ -16,7 +16,8 @@ class Use(enum.IntEnum):
     NONE = enum.auto()
     WITH_GRADIENTS = enum.auto()
     WITHOUT_GRADIENTS = enum.auto()
-    EVALUATING = enum.auto()  # without gradients, and it is the trained model, in `eval` mode
+    IN_EVAL_MODE = enum.auto()  # it is the trained model, in `eval` mode, with gradients
+    EVALUATING = enum.auto()  # the same, without
 
 
 class Batches:
@@ -59,13 +60,21 @@ class Batches:
         """Whether the latest comes from an iterator whose earlier batches were trained on."""
         return self._iterator is not None and self._iterator() in self._training_iterators
 
+    def is_amid_epoch(self) -> bool:
+        """Whether an iterator that the training draws from is still there, and not used up."""
+        return len(self._training_iterators) > 0
+
+    def note_end_of(self, iterator: object) -> None:
+        self._training_iterators.discard(iterator)
+
     def was_evaluated(self, next_dataset: int | None) -> bool:
         """Ask when the next batch is wanted, with no backward pass since the latest."""
         if self.dataset is None or self.is_for_training():
             return False
-        if self._use is Use.EVALUATING:
+        if self._use >= Use.IN_EVAL_MODE:
             return True
-        if next_dataset != self.dataset:  # a step may draw from two loaders
+        is_left = self._iterator is not None and self._iterator() is None
+        if next_dataset != self.dataset and not is_left:  # a step may draw from two loaders
             return False
         is_held_out = bool(self._training_sets) and self.dataset not in self._training_sets
         return self._use is Use.WITHOUT_GRADIENTS or (self._use > Use.NONE and is_held_out)

@@ -31,11 +31,11 @@ from asyncmon.integrations._torch_loop.loop import PlainLoop
 from asyncmon.integrations._torch_loop.observing import End, hide_from_compiler, observe
 from asyncmon.integrations._torch_loop.optimizers import Optimizers, has_gradients, parameters
 from asyncmon.integrations._torch_loop.resuming import Resuming, file_of
+from asyncmon.integrations._torch_loop.turns import BY_HAND, UNKNOWN
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-_UNKNOWN = 1  # in the place of an optimizer's id
 _READ_WITHOUT_WAITING = ("cuda", "xpu")
 
 _core = core_of(None)
@@ -67,10 +67,8 @@ class TorchHooks:
         after_import("safetensors.torch", lambda module: observe(module, "save_file", self._save))
         for graph in calls.graph_classes():
             self.observe_graphs(graph)
-        self._handles = [
-            register_optimizer_step_pre_hook(self._before_optimizer),
-            register_optimizer_step_post_hook(self._after_optimizer),
-        ]
+        self._handles: list[Any] = []
+        self.resume()
         after_import("torch._dynamo", self._hide_from_compiler)
         after_fork(Layer.FEATURES, self._forget)
         session.before_leaving.append(self._close)
@@ -81,19 +79,31 @@ class TorchHooks:
 
     @harmless
     def stop(self) -> None:
-        """Stop for good, as a trainer's callback takes over."""
+        """Stop until `resume`, as a trainer's callback takes over."""
         self._close_loop(is_cut_short=False)
         self._is_stopped = True
+        self._follows_trainer = True
         while self._handles:
             self._handles.pop().remove()
+
+    def resume(self) -> None:
+        self._is_stopped = False
+        self._handles = self._handles or [
+            register_optimizer_step_pre_hook(self._before_optimizer),
+            register_optimizer_step_post_hook(self._after_optimizer),
+        ]
 
     def _forget(self) -> None:
         self._loop: PlainLoop | None = None
         self._thread = 0  # the one that trains
         self._resuming = Resuming()
+        self._follows_trainer = False  # whose steps the loop's come after
         self._has_seen_work = False
         self._is_in_module = False  # whose own calls of modules do not count
-        self._stepping: FrameType | None = None  # of the optimizer's step that is running
+        # The id of the frame of the optimizer's step that is running. The frame itself would keep
+        # all of the script's locals alive, should that step raise.
+        self._stepping: int | None = None
+        self._has_missed_thread = False
         self._updated_in_backward: int | None = None  # by this optimizer
         self._is_capturing_update = False
         self._awaits_replay = False  # an update was captured, and no replay has been seen
@@ -112,7 +122,7 @@ class TorchHooks:
             self._thread = thread
 
     def _close_loop(self, is_cut_short: bool) -> list[int]:
-        """Return the ids of the stalls that were none, as they came after the last step."""
+        """Return the ids of the stalls that were none, as they lie outside the steps."""
         loop = self._loop
         if loop is None:
             return []
@@ -121,12 +131,14 @@ class TorchHooks:
         loop.close(is_cut_short)
         if loop.turns.has_begun:
             self._resuming.note_end(loop.turns.count)
-        return [] if is_cut_short else loop.stopwatch.stalls
+        return loop.set_up_stalls + ([] if is_cut_short else loop.stopwatch.stalls)
 
     def _tell_of_end(self, idle_stalls: list[int]) -> None:
         present = session.current()
         has_no_steps = self._has_seen_work and _core.steps.latest is None
         unseen = "all" if has_no_steps else None
+        if self._has_missed_thread:
+            unseen = "threads"
         if self._awaits_replay:
             unseen = "graph"
         if present is not None and present.has_begun() and (unseen or idle_stalls):
@@ -145,6 +157,8 @@ class TorchHooks:
         loop = self._loop
         if loop is None or native.get_ident() != self._thread:
             return None
+        if self._stepping is not None:
+            self._notice_failed_step(sys._getframe())
         is_nested = loop.running and loop.running[-1] not in inside
         if is_nested or torch.compiler.is_compiling() or is_capturing():
             return None
@@ -156,6 +170,8 @@ class TorchHooks:
         """Make this thread the one that trains, unless another is in the middle of a call."""
         if self._loop is None and not self._is_stopped:
             self._loop = PlainLoop()
+            if self._follows_trainer and _core.steps.latest is not None:
+                self._loop.turns.resume_at(_core.steps.latest + 1)
         if self._loop is not None and not self._loop.running:
             self._thread = native.get_ident()
 
@@ -163,7 +179,7 @@ class TorchHooks:
         if TorchHooks.has_updated_unseen:
             TorchHooks.has_updated_unseen = False
             if loop.has_gradients or loop.has_batch():  # else nothing tells how many there were
-                loop.update(_UNKNOWN)
+                loop.update(UNKNOWN)
 
     # Modules and the backward pass
 
@@ -203,9 +219,12 @@ class TorchHooks:
             return None
         if isinstance(call.output, torch.Tensor):
             loop.stopwatch.use_device(call.output.device)
-        loop.backward_begins(_objective(call.output) if call.accumulates else None)
+        if call.accumulates:
+            loop.backward_begins(_objective(call.output))
+        else:
+            loop.gradient_begins()
         # With no optimizer, the script updates its weights by hand.
-        self._updated_in_backward = _UNKNOWN if is_training and not self._optimizers else None
+        self._updated_in_backward = BY_HAND if is_training and not self._optimizers else None
         return functools.partial(self._backward_ends, loop)
 
     @harmless
@@ -240,15 +259,25 @@ class TorchHooks:
     def _after_optimizer(self, optimizer: object, args: object, kwargs: object) -> None:
         if torch.compiler.is_compiling():
             TorchHooks.has_updated_unseen = True
-        elif sys._getframe(1) is self._stepping:
+        elif id(sys._getframe(1)) == self._stepping:
             self._step_ends(id(optimizer))
 
     @harmless
     def _step_begins(self, optimizer: Any, has_closure: bool, frame: FrameType) -> None:
-        if self._stepping is not None and self._observed(OPTIMIZER) and not _runs(self._stepping):
-            self._step_ends(_UNKNOWN)  # it raised, which torch tells no hook of
+        self._notice_failed_step(frame.f_back)
         if self._begin_update(optimizer, has_closure) is not None:
-            self._stepping = frame
+            self._stepping = id(frame)
+
+    def _notice_failed_step(self, innermost: FrameType | None) -> None:
+        """torch tells no hook if a step raises. Then its frame is not among the callers."""
+        if self._stepping is None or self._loop is None or native.get_ident() != self._thread:
+            return
+        caller = innermost
+        while caller is not None and not _is_step(caller, self._stepping):
+            caller = caller.f_back
+        if caller is None:
+            self._stepping = None
+            self._loop.call_is_lost()
 
     @harmless
     def _step_ends(self, by: int) -> None:
@@ -288,6 +317,7 @@ class TorchHooks:
         ):
             return None  # such a call only sets a scheduler or a state up
         if self._observed(FORWARD) is None:
+            self._has_missed_thread |= native.get_ident() != self._thread
             return None
         loop.optimizer_begins()
         return loop
@@ -307,7 +337,7 @@ class TorchHooks:
         self._take_over()
         if error is None and (loop := self._observed()):
             self._awaits_replay = False
-            loop.replay_ends(_UNKNOWN)
+            loop.replay_ends(UNKNOWN)
 
     # Loaders
 
@@ -347,7 +377,7 @@ class TorchHooks:
         if error is None:
             loop.fetch_ends(iterator, dataset, batch)
         else:
-            loop.fetch_fails(error)
+            loop.fetch_fails(iterator, error)
 
     # Checkpoints
 
@@ -392,8 +422,6 @@ def _objective(output: object) -> float | torch.Tensor | None:
     return output.detach().clone() if output.device.type in _READ_WITHOUT_WAITING else None
 
 
-def _runs(frame: FrameType) -> bool:
-    caller: FrameType | None = sys._getframe()
-    while caller is not None and caller is not frame:
-        caller = caller.f_back
-    return caller is frame
+def _is_step(frame: FrameType, wanted_id: int) -> bool:
+    """Another frame may have got that id since."""
+    return id(frame) == wanted_id and frame.f_globals.get("__name__") == "torch.optim.optimizer"

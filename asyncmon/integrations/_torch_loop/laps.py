@@ -12,9 +12,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from asyncmon._bus import default_bus
+from asyncmon._bus import core_of, default_bus
 from asyncmon._metrics.series.samples import MAX_LOOSE, OnDevice, Part, Path, TimedBlock, fold
 from asyncmon._metrics.series.unread import Readout, Unread
+from asyncmon._metrics.timers import blocks
+from asyncmon._metrics.timers.blocks import Block
 from asyncmon._metrics.timers.timer import Timer
 from asyncmon._probes.alerts import Alert
 from asyncmon._runtime import clock
@@ -25,6 +27,8 @@ from asyncmon.integrations._step_log import CHECKPOINT, EVAL, FORWARD, STEP, Ste
 _BRIEF = 0.001  # seconds; after so short a call of a module, the next gets no timer
 _RENEW_AFTER_NS = 10**9  # the timer around such calls, or it would be taken for a stall
 _MOST_ON_DEVICE = 2000  # laps between two updates; each holds an event, so more are the host's
+
+_core = core_of(None)
 
 
 @dataclass(slots=True)
@@ -109,11 +113,8 @@ class Stretch:
 
 
 def path_for(name: str, beside: Path | None) -> Path | None:
-    """That of a step or a pause, inside those of the script's timers that lie around a lap."""
-    if beside is None:
-        return None
-    around = beside[: beside.index(STEP)] if STEP in beside else beside[:-1]
-    return (*around, name)
+    """That of a step or a pause, given that of one of its laps. None unless timers nest."""
+    return None if beside is None else (name,)
 
 
 class Stopwatch:
@@ -144,6 +145,19 @@ class Stopwatch:
         self._on_device = 0
         self.stalls.clear()
 
+    def release_scripts_timers(self) -> None:
+        """Take those that are running out of the step, as they turn out to hold a pause."""
+        if STEP in self._log.programs_names:
+            return
+        for flight in _core.in_flight():
+            block = flight.block
+            if block is not None and block.path is not None and flight.timer is not self._timer:
+                block.path = tuple(name for name in block.path if name != STEP)
+
+    def age(self) -> float:
+        """The running lap's seconds so far, on the host."""
+        return 0.0 if self._began_ns is None else (clock.now_ns() - self._began_ns) / 1e9
+
     def switch(self, name: str, nests: bool = True, error: BaseException | None = None) -> Lap:
         """End the running lap and begin one. The script's timers lie inside it if it `nests`."""
         if name == FORWARD and self._can_do_without_timer():
@@ -170,7 +184,7 @@ class Stopwatch:
         timer.__enter__()
         block = timer._block
         if block is not None and block.path is not None:
-            block.path = self._placed(name, block.path)
+            self._place(block, name, block.path)
         return lap
 
     def stop(self, error: BaseException | None = None) -> Lap:
@@ -219,10 +233,15 @@ class Stopwatch:
             return Time(intervals=[HeldInterval(start, self._mark, Intervals())])
         return Time(max(self._began_ns - began_ns, 0) / 1e9)
 
-    def _placed(self, name: str, path: Path) -> Path | None:
-        """A phase lies inside the step, though no timer is running for all of that."""
-        if name in (STEP, EVAL, CHECKPOINT):
-            return path_for(name, path)
-        if STEP in path or STEP in self._log.programs_names:
-            return path
-        return (*path[:-1], STEP, name)
+    def _place(self, block: Block, name: str, path: Path) -> None:
+        """A phase lies inside the step, though no timer is running for all of that.
+
+        A timer of the script's that began between two steps may hold only a part of the next. So
+        ours do not lie inside such a one.
+        """
+        is_phase = name not in (STEP, EVAL, CHECKPOINT)
+        if STEP in self._log.programs_names or (is_phase and STEP in path):
+            return
+        if name != STEP or STEP not in path[:-1]:
+            blocks.detach(block)
+        block.path = (STEP, name) if is_phase else (name,)

@@ -32,6 +32,9 @@ from asyncmon.integrations._torch_loop.laps import (
 )
 from asyncmon.integrations._torch_loop.turns import Turns
 
+_TRIAL_CALLS = 4  # a loader's `iter` and `next`, a model and its loss
+_SET_UP = 1.0  # seconds
+
 
 class PlainLoop:
     """`TorchHooks` calls a method as each of the script's calls begins, and one as it ends.
@@ -48,6 +51,9 @@ class PlainLoop:
         """The phases of the calls that have begun, the innermost last."""
         self.has_gradients = False
         """Whether there has been a backward pass since the last update."""
+        self.set_up_stalls: list[int] = []
+        """The ids of those that came before the first step."""
+        self._calls = 0
         self._batches = Batches()
         self._training = Stretch()  # since the last update
         self._unsorted = Stretch()
@@ -66,6 +72,7 @@ class PlainLoop:
         self._starting_loader.add(self._end_call(error).time)
 
     def fetch_begins(self, dataset: int) -> None:
+        self._drop_set_up()
         self.turns.note_fetch(dataset)
         self._end_turn_of_one_optimizer()
         if self._batches.was_evaluated(dataset):
@@ -87,8 +94,9 @@ class PlainLoop:
         self._unsorted.dataset = self._unsorted.dataset or dataset
         self._batches.note_batch(iterator, dataset, batch)
 
-    def fetch_fails(self, error: BaseException) -> None:
+    def fetch_fails(self, iterator: object, error: BaseException) -> None:
         self._is_amid_step = False
+        self._batches.note_end_of(iterator)
         if not isinstance(error, StopIteration):
             self._training.add(self._end_call(error), DATA)
             return
@@ -97,7 +105,8 @@ class PlainLoop:
             self._sort_as_evaluation()
 
     def forward_begins(self, use: Use) -> None:
-        if use is Use.WITH_GRADIENTS:
+        self._drop_set_up()
+        if use in (Use.WITH_GRADIENTS, Use.IN_EVAL_MODE):
             self._end_turn_of_one_optimizer()
             self._is_amid_step = self._evaluation is None
         batches = self._batches
@@ -120,6 +129,16 @@ class PlainLoop:
         if objective is not None:
             self._training.objectives.append(objective)
 
+    def gradient_begins(self) -> None:
+        """At `autograd.grad`, which an evaluation may call too."""
+        self._batches.note_use(Use.WITH_GRADIENTS)
+        self.has_gradients = True
+        self._begin_call(BACKWARD, self._unsorted, self._unsorted)
+
+    def call_is_lost(self) -> None:
+        """The running call has ended unseen, so its time is the step's own."""
+        self.running.pop()
+
     def optimizer_begins(self) -> None:
         self._end_turn_of_one_optimizer()
         self._begin_training_call(OPTIMIZER)
@@ -127,6 +146,7 @@ class PlainLoop:
     def checkpoint_begins(self) -> None:
         if self._batches.was_evaluated(None):
             self._sort_as_evaluation()
+        self._make_way_for_pause()
         self._begin_call(CHECKPOINT, self._unsorted, self._unsorted)
 
     def checkpoint_ends(self, error: BaseException | None) -> None:
@@ -182,9 +202,22 @@ class PlainLoop:
         calls = [*self._training.calls, *self._unsorted.calls]
         return self.turns.has_begun or self._evaluation is not None or bool(set(calls) - {DATA})
 
+    def _drop_set_up(self) -> None:
+        """One call and then a long pause, before any training, was a check of the model or data."""
+        if self.turns.has_begun or self.has_gradients or self.running or self._calls > _TRIAL_CALLS:
+            return
+        if self.stopwatch.age() > _SET_UP and FORWARD in self._unsorted.calls:
+            self._start_over()
+            self._batches.forget()
+
+    def _make_way_for_pause(self) -> None:
+        self._log.notice_running_timers(filter(None, [self.stopwatch.name]))
+        self.stopwatch.release_scripts_timers()
+
     def _start_over(self) -> None:
         """Drop all that was timed so far, as the first step is yet to begin."""
         self.stopwatch.stop()
+        self.set_up_stalls += self.stopwatch.stalls
         self._log.begin()
         self._training = Stretch()
         self._unsorted = Stretch()
@@ -213,6 +246,8 @@ class PlainLoop:
         self._batches.forget()
 
     def _sort_as_evaluation(self) -> Stretch:
+        if self._evaluation is None:
+            self._make_way_for_pause()
         evaluation = self._evaluation or Stretch()
         self._evaluation = evaluation
         evaluation.absorb(self._unsorted)
@@ -236,6 +271,7 @@ class PlainLoop:
         lap = self.stopwatch.switch(EVAL if target is self._evaluation else phase)
         before.add(lap, self.running[-1] if self.running else None)
         self.running.append(phase)
+        self._calls += 1
         self._target = target
 
     def _end_call(self, error: BaseException | None) -> Lap:
@@ -243,4 +279,5 @@ class PlainLoop:
         if self.running:
             self._target = self._training
             return self.stopwatch.switch(self.running[-1], error=error)
-        return self.stopwatch.switch(STEP, self._is_amid_step, error)
+        is_amid_epoch = self._evaluation is None and self._batches.is_amid_epoch()
+        return self.stopwatch.switch(STEP, self._is_amid_step or is_amid_epoch, error)

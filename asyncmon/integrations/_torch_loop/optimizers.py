@@ -30,11 +30,11 @@ class Optimizers:
 
     def use_of(self, module: torch.nn.Module) -> Use:
         """How it is being called now."""
+        # Not so a teacher, a target network or a rollout.
+        is_in_eval_mode = not getattr(module, "training", True) and self._trains(module)
         if torch.is_grad_enabled():
-            return Use.WITH_GRADIENTS
-        if getattr(module, "training", True) or not self._trains(module):
-            return Use.WITHOUT_GRADIENTS  # as a teacher, a target network or a rollout is
-        return Use.EVALUATING
+            return Use.IN_EVAL_MODE if is_in_eval_mode else Use.WITH_GRADIENTS
+        return Use.EVALUATING if is_in_eval_mode else Use.WITHOUT_GRADIENTS
 
     def _trains(self, module: torch.nn.Module) -> bool:
         if id(module) not in self._is_trained:

@@ -49,7 +49,8 @@ class Resuming:
         states = list(optimizers_state.get("state", {}).values())
         if states and isinstance(states[0], dict) and "step" in states[0]:
             return int(states[0]["step"])
-        return notes[-1][1] if notes else 0
+        # accelerate has a new optimizer load its own state, which is empty.
+        return notes[-1][1] if notes and states else 0
 
 
 def _mark_of(file: str) -> str:

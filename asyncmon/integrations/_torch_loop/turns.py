@@ -8,17 +8,28 @@ its update then belongs to that step. Logging costs more than timing, so short s
 logged several at a time.
 """
 
+import itertools
 import math
 import time
 from typing import NamedTuple
 
 from asyncmon._bus import core_of
 from asyncmon._metrics.series.samples import Part, TimedBlock
-from asyncmon.integrations._step_log import BACKWARD, DATA, FORWARD, OPTIMIZER, STEP, StepLog
+from asyncmon.integrations._step_log import (
+    BACKWARD,
+    DATA,
+    FORWARD,
+    OBJECTIVE,
+    OPTIMIZER,
+    STEP,
+    StepLog,
+)
 from asyncmon.integrations._torch_loop.laps import Stretch, path_for, sample_of
 
-OBJECTIVE = "train/objective"
+BY_HAND = 1  # in the place of an optimizer's id
+UNKNOWN = 2
 
+_MOST_IN_A_ROW = 2  # of one optimizer in a turn with no batch, as an actor's delayed updates are
 _LOGGED_SINGLY = 50  # steps at the start, so that a short run has enough windows for a diagnosis
 _SHORTEST_WINDOW = 0.5  # seconds, after those
 _MOST_REPEATS = 16  # of one optimizer in a turn; with more, it has a loop of its own
@@ -36,6 +47,7 @@ class Turns:
         self._log = log
         self._open: list[_Update] = []  # those of the turn that is going on
         self._dataset: int | None = None  # the id of the first that it drew from
+        self._have_stepped: set[int] = set()  # two of the optimizers, at most
         self.has_begun = False
         self._ended = 0  # steps, with those before a resume
         self._published = 0  # of those, the steps that are logged
@@ -60,6 +72,8 @@ class Turns:
         if not self.has_begun:
             self.has_begun = True
             self._log.notice_recorded([STEP, DATA, FORWARD, BACKWARD, OPTIMIZER, OBJECTIVE])
+        if len(self._have_stepped) < 2:
+            self._have_stepped.add(by)
         self._set_apart_nonfinite(stretch)
         self._record_calls(stretch)
         self._dataset = self._dataset or stretch.dataset
@@ -75,6 +89,8 @@ class Turns:
         """End the open turn, if there is one, and log it if that is due."""
         if not self._open:
             return
+        if (by := self._has_loop_of_its_own()) is not None:
+            self._split_at(by)
         self._record_step(self._open)
         self._open = []
         self._dataset = None
@@ -101,6 +117,7 @@ class Turns:
         self._put(STEP, _step_of([stretch]))
 
     def record_pause(self, name: str, sample: Part) -> None:
+        self._log.notice_recorded([name])
         self._log.declare(name)
         self._put(name, sample)
 
@@ -110,6 +127,17 @@ class Turns:
         # A critic may learn several times from one batch, before the others have their turn.
         has_come_round = any(update.by != by for update in self._open)
         return has_come_round or self._dataset is None
+
+    def _has_loop_of_its_own(self) -> int | None:
+        """An optimizer whose updates in this turn were each a turn, as is seen only now."""
+        for by, run in itertools.groupby(update.by for update in self._open):
+            in_a_row = len(list(run))
+            is_the_only_one = self._have_stepped == {by} and by != BY_HAND
+            if in_a_row > 1 and is_the_only_one:
+                return by
+            if in_a_row > _MOST_IN_A_ROW and self._dataset is None:
+                return by
+        return None
 
     def _split_at(self, by: int) -> None:
         """Make a turn of each of that optimizer's updates."""

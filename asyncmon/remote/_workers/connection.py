@@ -1,29 +1,24 @@
 """A child's side of a connection to its parent."""
 
-import contextlib
 import os
 import selectors
 from collections import deque
 
 import msgspec
 
-from asyncmon._runtime import signals
 from asyncmon._runtime.clock import Deadline
-from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon.remote._messages import MessageReader, with_length
 from asyncmon.remote._workers import protocol
 from asyncmon.remote._workers.protocol import Greeting, ParentAddress
 
 _READ_SIZE = 2**16
 
-_alarms: list["ParentConnection"] = []  # at most one, through which SIGTERM tells the parent
-
 
 class ParentConnection:
     """Messages to and from the parent. Making one waits a while until the parent knows of it."""
 
     def __init__(
-        self, address: ParentAddress, bus_token: bytes | None = None, run_token: bytes | None = None
+        self, address: ParentAddress, bus_token: bytes | None = None, follows: bool = False
     ) -> None:
         self.socket = protocol.Socket(address.family)
         self._selector = protocol.new_selector()
@@ -33,7 +28,7 @@ class ParentConnection:
         try:
             self.socket.settimeout(None)
             self.socket.connect(address.name)
-            greeting = Greeting(address.secret, os.getpid(), bus_token, run_token)
+            greeting = Greeting(address.secret, os.getpid(), bus_token, follows)
             self.send(msgspec.msgpack.encode(greeting))
             if bus_token is None:
                 self._wait_for(1, protocol.PATIENCE / 2)
@@ -61,20 +56,3 @@ class ParentConnection:
             if not data:
                 raise ConnectionResetError("the parent hung up")
             self._messages += self._reader.feed(data)
-
-
-def tell_parent_of_sigterm(address: ParentAddress) -> None:
-    """If we catch it. The parent then kills this process, should a C call keep it from dying."""
-    if signals.catches_sigterm() and not _alarms:
-        with contextlib.suppress(OSError):
-            alarm = ParentConnection(address)
-            _alarms.append(alarm)
-            signals.tell_of_sigterm(alarm.socket.fileno())
-
-
-def _reset_in_child() -> None:
-    while _alarms:
-        _alarms.pop().socket.close()
-
-
-after_fork(Layer.FEATURES, _reset_in_child)

@@ -12,7 +12,6 @@ import json
 import os
 import selectors
 import signal
-from collections.abc import Callable
 
 import msgspec
 
@@ -28,21 +27,14 @@ from asyncmon._runtime.warn import warn
 from asyncmon.remote._absorb import receive, withdraw
 from asyncmon.remote._messages import MessageReader, with_length
 from asyncmon.remote._workers import protocol
-from asyncmon.remote._workers.protocol import (
-    GOODBYE,
-    NUMBER,
-    STEP,
-    TERMINATED,
-    Greeting,
-    ParentAddress,
-)
+from asyncmon.remote._workers.followers import Follower, Word
+from asyncmon.remote._workers.protocol import GOODBYE, NUMBER, TERMINATED, Greeting, ParentAddress
 
 _READ_SIZE = 2**18
 _MAX_GREETING = 1024
 
 _servers: list["_Server"] = []  # the last takes new workers; there are more only after an error
 _workers: set["_Worker"] = set()
-_runs: dict[bytes, Callable[[], int | None]] = {}  # by token; each gives its latest step
 _requests = itertools.count(1)
 _answers = Wakeup()
 
@@ -56,35 +48,7 @@ def listening_address() -> ParentAddress:
 
 def fetch(core: Core | None, deadline: Deadline) -> bool:
     """Wait for all that the workers of this bus, or of any, have recorded so far."""
-    senders = [worker for worker in list(_workers) if worker.core is not None]
-    return _ask([worker for worker in senders if core in (None, worker.core)], deadline)
-
-
-def open_run(token: bytes, latest_step: Callable[[], int | None]) -> ParentAddress | None:
-    """Welcome the children that show this token. None if there is no socket or thread for that."""
-    _runs[token] = latest_step
-    try:
-        return listening_address()
-    except (OSError, RuntimeError):
-        return None
-
-
-def tell_step(token: bytes, step: int) -> None:
-    for child in _children_of(token):
-        child.send(STEP, json.dumps(step).encode())
-
-
-def close_run(token: bytes, deadline: Deadline) -> None:
-    """Welcome no more, and wait until those that are there have completed their logs."""
-    _runs.pop(token, None)
-    _ask(_children_of(token), deadline)
-
-
-def _children_of(token: bytes) -> list["_Worker"]:
-    return [worker for worker in list(_workers) if worker.run_token == token]
-
-
-def _ask(workers: list["_Worker"], deadline: Deadline) -> bool:
+    workers = [worker for worker in list(_workers) if core in (None, worker.core)]
     request = next(_requests)
 
     def have_all_answered() -> bool:
@@ -95,12 +59,11 @@ def _ask(workers: list["_Worker"], deadline: Deadline) -> bool:
 
 
 class _Worker:
-    """One bus of a worker, or a child in a run, that has greeted, and what it has been asked."""
+    """One bus of a worker that has greeted, and what it has been asked."""
 
-    def __init__(self, connection: protocol.Socket, greeting: Greeting, core: Core | None) -> None:
+    def __init__(self, connection: protocol.Socket, pid: int, core: Core) -> None:
         self._connection = connection
-        self.pid = greeting.pid
-        self.run_token = greeting.run_token
+        self.pid = pid
         self.core = core
         self._source: str | None = None  # of its frames, once one has come
         self._asking = native.Lock()
@@ -119,28 +82,24 @@ class _Worker:
                 self.send(self._asked)
         return self._answered >= request or self not in _workers
 
-    def send(self, number: int, rest: bytes = b"") -> None:
+    def send(self, number: int) -> None:
         with contextlib.suppress(OSError):
-            self._connection.write(with_length(NUMBER.pack(number) + rest))
+            self._connection.write(with_length(NUMBER.pack(number)))
 
     def take_in(self, message: memoryview) -> bool:
         """Absorb a frame, and return whether more may follow."""
         [request] = NUMBER.unpack_from(message)
-        if self.core is not None:
-            self._absorb(self.core, message[NUMBER.size :])
+        try:
+            self._source = receive(self.core, message[NUMBER.size :], is_inline=False)
+        except ValueError as error:
+            self.core.count_loss(DROPPED_EVENT, "worker_initializer", 1)
+            warn(f"samples of the worker with pid {self.pid} are dropped: {error}")
         self._answered = max(self._answered, request)
         _answers.notify()
         return bool(request != GOODBYE)
 
-    def _absorb(self, core: Core, frame: memoryview) -> None:
-        try:
-            self._source = receive(core, frame, is_inline=False)
-        except ValueError as error:
-            core.count_loss(DROPPED_EVENT, "worker_initializer", 1)
-            warn(f"samples of the worker with pid {self.pid} are dropped: {error}")
-
     def end(self) -> None:
-        if self.core is not None and self._source is not None:
+        if self._source is not None:
             withdraw(self.core, self._source)
         with self._asking:
             _workers.discard(self)
@@ -148,10 +107,12 @@ class _Worker:
 
 
 class _WorkerConnection:
-    """It begins unknown. Its greeting makes it a worker's, or that worker's SIGTERM alarm."""
+    """Its greeting makes it a worker's, that worker's SIGTERM alarm, or a child's in a run."""
 
-    def __init__(self, connection: protocol.Socket, secret: bytes) -> None:
+    def __init__(self, connection: protocol.Socket, secret: bytes, is_crowded: bool) -> None:
         self.socket = connection
+        self._is_crowded = is_crowded
+        self._follower: Follower | None = None
         self._secret = secret
         self._reader = MessageReader()
         self._pid: int | None = None  # once it has greeted
@@ -166,7 +127,8 @@ class _WorkerConnection:
         if self._worker is not None:
             return all(map(self._worker.take_in, self._reader.feed(data)))
         if self._pid is not None:
-            self._note_sigterm()
+            if self._follower is None or self._follower.take_in(data):
+                self._note_sigterm()
             return True
         messages = self._reader.feed(data)
         if messages:
@@ -183,6 +145,8 @@ class _WorkerConnection:
     def close(self) -> None:
         if self._worker is not None:
             self._worker.end()
+        if self._follower is not None:
+            self._follower.end()
         self.socket.close()
 
     def _greet(self, message: memoryview) -> bool:
@@ -193,29 +157,22 @@ class _WorkerConnection:
         if greeting.bus_token is not None and core is None:  # the bus has been dropped
             return False
         self._pid = greeting.pid
-        if greeting.run_token is not None:
-            return self._welcome(greeting, greeting.run_token)
+        if greeting.follows:
+            self._follower = Follower(self.socket)
+            return not self._is_crowded  # the program needs its descriptors more than we do
         limits = [] if core is None else stall_limits(core)
         self.socket.write(with_length(json.dumps(limits).encode()))
         if core is not None:
-            self._worker = _Worker(self.socket, greeting, core)
+            self._worker = _Worker(self.socket, greeting.pid, core)
             self._worker.has_answered(1)  # this first request tells it that a flush will find it
-        return True
-
-    def _welcome(self, greeting: Greeting, token: bytes) -> bool:
-        latest_step = _runs.get(token)
-        if latest_step is None:
-            return False
-        self.socket.write(with_length(json.dumps(latest_step()).encode()))
-        self._worker = _Worker(self.socket, greeting, None)
-        if token not in _runs:  # it was closed just now, and missed this child
-            self._worker.has_answered(1)
         return True
 
     def _note_sigterm(self) -> None:
         if self.kill_by is not None:
             return
         self.kill_by = Deadline(protocol.PATIENCE)
+        if self._follower is not None:
+            self._follower.tell(Word("terminated"))
         for worker in list(_workers):
             if worker.pid == self._pid:
                 worker.send(TERMINATED)
@@ -273,7 +230,7 @@ class _Server:
                 warn("no more workers can send their samples here", error)
             return
         accepted.setblocking(False)
-        connection = _WorkerConnection(accepted, self.address.secret)
+        connection = _WorkerConnection(accepted, self.address.secret, self._listener.is_crowded)
         self._connections.add(connection)
         self._selector.register(accepted, selectors.EVENT_READ, connection)
 
@@ -295,7 +252,6 @@ class _Server:
 
 def _reset_in_child() -> None:
     _workers.clear()
-    _runs.clear()
     _answers.waiters.clear()
     while _servers:
         _servers.pop().close_in_child()

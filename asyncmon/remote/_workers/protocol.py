@@ -4,8 +4,7 @@ A worker connects and sends a `Greeting`, which the parent answers with the stal
 watchdogs. From then on the parent sends requests, each a `NUMBER`. The worker sends frames, each
 after the number of the request that it answers.
 
-A child in a tracked run writes its own log, and sends no frames. Its greeting is answered with the
-parent's step. Its one request is to complete that log, and it answers with the number alone.
+A child that follows its parent's runs greets in the same way. `followers.py` has the rest.
 """
 
 import _socket
@@ -20,19 +19,21 @@ from typing import NamedTuple
 import msgspec
 
 from asyncmon._runtime import native
-from asyncmon._runtime.descriptors import moved_up, stands_for
+from asyncmon._runtime.descriptors import has_room_beyond, moved_up, stands_for
 
 NUMBER = struct.Struct("<q")
 UNASKED = 0  # before a frame that answers no request
 GOODBYE = -1  # before a worker's last frame
 TERMINATED = -2  # in a request's place: the worker has been sent SIGTERM
-STEP = -3  # in a request's place, before the step that the parent has ended
 
 PATIENCE = 2.0  # seconds that either side waits for the other, when the worker is ending
 
 
 class Socket(_socket.socket):  # gevent leaves that one alone, and its own serves one thread only
     """The host may close all descriptors, and use the numbers again. It then raises `OSError`."""
+
+    is_crowded = False
+    """Of a listener: whether the process was short of descriptors at the latest `accept`."""
 
     def __init__(self, family: int = -1, fileno: int | None = None) -> None:
         if fileno is None:
@@ -47,6 +48,7 @@ class Socket(_socket.socket):  # gevent leaves that one alone, and its own serve
     def accept(self) -> "Socket":
         self.check()
         descriptor, _ = self._accept()  # type: ignore[attr-defined]
+        self.is_crowded = not has_room_beyond(descriptor)
         return Socket(fileno=descriptor)
 
     def read(self, size: int) -> bytes:
@@ -78,7 +80,7 @@ class Greeting(msgspec.Struct):
     secret: bytes
     pid: int
     bus_token: bytes | None  # of a worker that sends frames
-    run_token: bytes | None = None  # of a child in a run; with neither, it only tells of a SIGTERM
+    follows: bool = False  # it is a child in a run; with neither, it only tells of a SIGTERM
 
 
 def listen() -> tuple[Socket, ParentAddress]:

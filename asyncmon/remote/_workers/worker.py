@@ -23,7 +23,7 @@ from asyncmon._runtime.warn import warn
 from asyncmon.remote._copies import leave_to_originals, restore_copies
 from asyncmon.remote._outbox import Gatherer
 from asyncmon.remote._workers import protocol
-from asyncmon.remote._workers.connection import ParentConnection, tell_parent_of_sigterm
+from asyncmon.remote._workers.connection import ParentConnection
 from asyncmon.remote._workers.protocol import (
     GOODBYE,
     NUMBER,
@@ -36,6 +36,7 @@ _INTERVAL = 0.25  # seconds between the frames that nobody has asked for
 _ALL = Patterns("*")
 
 _uplinks: dict[Core, "_Uplink"] = {}
+_alarms: list[ParentConnection] = []  # at most one, through which SIGTERM tells the parent
 _sending = DeferringLock()
 _hung_up = Wakeup()
 
@@ -62,7 +63,11 @@ def attach(bus: Bus, address: ParentAddress, bus_token: bytes, copies: list[Targ
 def _catch_signals(address: ParentAddress) -> None:
     """Leave in order on SIGTERM, which `with Pool()` sends just after a worker's last task."""
     signals.catch(_Uplink, timeout=protocol.PATIENCE / 2)
-    tell_parent_of_sigterm(address)
+    if signals.catches_sigterm() and not _alarms:
+        with contextlib.suppress(OSError):
+            alarm = ParentConnection(address)
+            _alarms.append(alarm)
+            signals.tell_of_sigterm(alarm.socket.fileno())
 
 
 def leave(deadline: Deadline) -> None:
@@ -144,6 +149,8 @@ class _Uplink:
 
 
 def _reset_in_child() -> None:
+    while _alarms:
+        _alarms.pop().socket.close()
     while _uplinks:
         _, uplink = _uplinks.popitem()
         uplink.close_in_child()

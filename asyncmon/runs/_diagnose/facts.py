@@ -11,7 +11,8 @@ from asyncmon.runs._read.contents import Contents
 from asyncmon.runs._read.series import LoggedSeries, Process
 from asyncmon.runs._read.training import training
 
-_OVER_A_CHILD = re.compile(r"CalledProcessError|Process(Raised|Exited)Exception|SystemExit")
+_OVER_A_CHILD = re.compile(r"CalledProcessError|Process(Raised|Exited)Exception|SystemExit: \d+$")
+_SOON_NS = 10 * 10**9
 
 
 class RunFacts:
@@ -44,7 +45,7 @@ def last_attempt_of(processes: list[Process]) -> list[Process]:
     tracked = [process for process in processes if process.start is not None]
     last = max((process.attempt for process in tracked), default=0)
     everyone = [process for process in tracked if process.attempt == last]
-    latest = [process for process in everyone if not _was_taken_over(process, everyone)]
+    latest = [process for process in everyone if not _was_passed_over(process, everyone)]
     main = [process for process in latest if not process.is_helper]
     latest = main + _failed_their_parents(latest) if main else latest
     return sorted(latest, key=lambda process: (process.rank or 0, "parent" in _start(process)))
@@ -54,15 +55,18 @@ def _start(process: Process) -> dict[str, Any]:
     return process.start or {}
 
 
-def _was_taken_over(process: Process, everyone: list[Process]) -> bool:
-    """Whether it became, by `os.exec`, a program that is tracked too."""
-    if "program" not in (process.end or {}):
+def _was_passed_over(process: Process, everyone: list[Process]) -> bool:
+    """Whether the job went on from its end: by `os.exec`, or after a shell's `python -c` probe."""
+    start = _start(process)
+    has_exec = "program" in (process.end or {})
+    is_probe = start.get("inline") and start.get("launch") and process.end_step is None
+    has_failed = (process.end or {}).get("status") == "failed"
+    if not (has_exec or (is_probe and has_failed)):
         return False
-    return any(
-        other.start_ns > process.start_ns
-        and all(_start(other).get(key) == _start(process).get(key) for key in ("host", "pid"))
-        for other in everyone
-    )
+    later = [_start(other) for other in everyone if other.start_ns > process.end_ns]
+    if has_exec:
+        return any(all(one.get(key) == start.get(key) for key in ("host", "pid")) for one in later)
+    return bool(later)
 
 
 def _failed_their_parents(processes: list[Process]) -> list[Process]:
@@ -79,8 +83,6 @@ def _failed_their_parents(processes: list[Process]) -> list[Process]:
 
 def _is_failed_helper_of(parent: Process, process: Process) -> bool:
     has_failed = (process.end or {}).get("status") == "failed"
-    return (
-        has_failed
-        and _start(process).get("parent") == _start(parent).get("pid")
-        and process.is_helper
-    )
+    is_its_child = _start(process).get("parent") == _start(parent).get("pid")
+    is_recent = parent.end_ns - process.end_ns < _SOON_NS
+    return has_failed and is_its_child and is_recent and process.is_helper

@@ -1,12 +1,11 @@
 """The rule on memory that keeps growing."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from asyncmon._numpy import Floats
+from asyncmon._numpy import Array, Floats
 from asyncmon._text.values import duration, format_value
 from asyncmon.runs._diagnose.facts import Rule, RunFacts
 from asyncmon.runs._diagnose.finding import Finding
@@ -75,7 +74,7 @@ def _after_warm_up(series: LoggedSeries) -> Floats | None:
     table = series.curves.get("time", Curve.join([])).table
     # Imports and the loading of a model also raise the memory, and may take most of a short run.
     is_set_up = table[END] < _first_step_end(series.process)
-    is_set_up |= table[START] < _last_new_child(series.process)
+    is_set_up |= ~_has_usual_children(series.process, table[END])
     table = table[:, (table[COUNT] > 0) & ~is_set_up]
     if table.shape[1] <= _QUARTERS:
         return None
@@ -95,13 +94,19 @@ def _first_step_end(process: Process) -> float:
     return least(ends)
 
 
-def _last_new_child(process: Process) -> float:
-    """The end of the window in which it first had all its children. NaN if it had none."""
+def _has_usual_children(process: Process, moments: Floats) -> Array:
+    """For each moment: whether it has as many as it has most often. Only then is memory alike."""
+    children = np.zeros(len(moments))
     for series in process.series.values():
         if series.name == "process/children" and "time" in series.curves:
             table = series.curves["time"].table
-            return least(table[END, table[MAX] >= series.summary.max])
-    return math.nan
+            table = table[:, table[COUNT] > 0]
+            begun = np.searchsorted(table[START], moments)  # how many windows had, by each moment
+            children = np.append(0, table[MAX])[begun]
+    counts, frequencies = np.unique(children, return_counts=True)
+    usual = counts[frequencies == frequencies.max(initial=0)].max(initial=0)
+    is_usual: Array = children == usual
+    return is_usual
 
 
 def _whose(series: LoggedSeries, run: RunFacts) -> str:

@@ -73,7 +73,7 @@ class Process:
     cut_off: int = 0
     """If it stands for many children in turn: how many of the earlier ones have no end event."""
     unseen: str | None = None
-    """Which steps of its torch loop could not be seen: "all", or those of a "graph"."""
+    """Which steps of its torch loop were not seen: "all", or those of a "graph" or "threads"."""
 
     @property
     def is_child(self) -> bool:

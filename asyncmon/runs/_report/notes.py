@@ -26,6 +26,7 @@ def warnings_of(contents: Contents) -> list[str]:
         *_missing_steps(contents),
         *_without_steps(contents),
         *_missing_ranks(contents),
+        *_children(contents),
         *_unseen_steps(contents),
         *_several_trainings(contents),
         *_started_over(stats),
@@ -130,6 +131,22 @@ def _missing_ranks(contents: Contents) -> Iterator[str]:
         yield f"There are logs of only {len(found):,} of {counted(world_size, 'rank')}."
 
 
+def _children(contents: Contents) -> Iterator[str]:
+    starts = [process.start or {} for process in last_attempt_of(contents.processes)]
+    if earlier := sum(typed(start, "earlier_children", int) or 0 for start in starts):
+        yield (
+            f"The run has nothing of {counted(earlier, 'child process')} that began before it. "
+            "To include a pool, start it inside track."
+        )
+    for process in standing(contents):
+        if process.is_helper and any(trail.replaced for trail in process.trails.values()):
+            yield (
+                f"The stats of attempt {process.attempt}'s child processes are cut at the last "
+                "window before the resume, so they may lack some earlier samples."
+            )
+            return
+
+
 def _unseen_steps(contents: Contents) -> Iterator[str]:
     processes = last_attempt_of(contents.processes)
     unseen = {process.unseen for process in processes}
@@ -138,6 +155,8 @@ def _unseen_steps(contents: Contents) -> Iterator[str]:
             "An optimizer's step was captured in a graph, and no steps were seen from then on. "
             "Time the loop with asyncmon.timer('train/step')."
         )
+    elif "threads" in unseen:
+        yield "Several threads trained at once, and only some of their steps were seen."
     elif "all" in unseen and all(process.end_step is None for process in processes):
         yield (
             "torch was at work, but no steps were seen, so its time is in no row. If this job "
