@@ -48,11 +48,11 @@ class ChildSession(Session):
     gives_way = True
     _is_child = True
 
-    def __init__(self, ticket: Ticket, is_fork: bool) -> None:
+    def __init__(self, ticket: Ticket, forked_from: Session | None) -> None:
         super().__init__(Path(ticket.folder), ticket.name, {}, ticket.options)
         self.ticket = ticket
-        self._is_fork = is_fork
-        self._was_forked_in_run = is_fork and session.was_forked_in_run()
+        self._was_forked_in_run = forked_from is not None
+        self._is_childs_fork = isinstance(forked_from, ChildSession)
         self._is_waiting = True
         self._beginning = native.RLock()
         self._first_event: EventHandlerHandle | None = None
@@ -63,7 +63,7 @@ class ChildSession(Session):
         self._first_event = default_bus.register_event_handler(self._on_event, match="*")
         self._log = ProcessLog(before_writing=self.begin)
         self._log.listen_as_copy()
-        if not self._is_fork:  # a fork may never use the outboxes that came with it
+        if not self._is_childs_fork:  # an actor's outbox is not for the actor's own workers
             copy_added()
         self._start_settings()
         _core.on_next_sample(self._on_sample)
@@ -201,7 +201,7 @@ class ChildSession(Session):
         self._log.add(end)
 
 
-def adopt(ticket: Ticket, is_fork: bool = False) -> None:
+def adopt(ticket: Ticket, forked_from: Session | None = None) -> None:
     """Make this process a child in that run: now or, if it tracks its own, after that."""
     global _ticket
     _ticket = ticket
@@ -209,7 +209,7 @@ def adopt(ticket: Ticket, is_fork: bool = False) -> None:
     present = session.current()
     is_in_other_run = isinstance(present, ChildSession) and present.ticket.token != ticket.token
     if present is None or is_in_other_run:
-        ChildSession(ticket, is_fork).wait()
+        ChildSession(ticket, forked_from).wait()
 
 
 def _learn_secrets(ticket: Ticket) -> None:
@@ -303,7 +303,7 @@ def _adopt_fork() -> None:
     _link = None
     _ticket = None
     if family.latest is not None:
-        adopt(family.latest(), is_fork=True)
+        adopt(family.latest(), session.parents())
 
 
 after_fork(Layer.CHILDREN, _adopt_fork)

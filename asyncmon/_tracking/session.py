@@ -46,7 +46,6 @@ after_leaving: list[Callable[["Session"], None]] = []
 
 _core = core_of(None)
 _current: "Session | None" = None
-_was_forked_in_run = False
 _inherited: list["Session"] = []  # kept, as freeing a store's server would wait for its thread
 
 
@@ -376,8 +375,9 @@ class CommandSession(Session):
     _is_commands = True
 
 
-def was_forked_in_run() -> bool:
-    return _was_forked_in_run
+def parents() -> Session | None:
+    """In a fork: the latest one that an ancestor was in."""
+    return _inherited[-1] if _inherited else None
 
 
 def current() -> Session | None:
@@ -400,8 +400,7 @@ def _log_process_end(deadline: Deadline) -> None:
 
 
 def _reset_in_child() -> None:
-    global _current, _was_forked_in_run
-    _was_forked_in_run = _current is not None
+    global _current
     if _current is not None:
         _current.leave_to_parent()
         _current = None

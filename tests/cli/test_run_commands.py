@@ -237,3 +237,54 @@ def test_a_torch_that_is_too_old_gets_one_plain_line(start):
     done = start("--quiet", "job.py", files=files)
     assert done.out == "ran\n"
     assert done.err == "asyncmon run times torch from 2.7 on, and this is 2.6.0+cu124\n"
+
+
+def test_a_shells_probe_fails_no_job_and_its_retry_is_a_new_attempt(start, tmp_path):
+    files = {
+        "job.sh": 'python -c "import absent"\nuntil python flaky.py; do :; done\npython -c ""',
+        "flaky.py": """
+            import os, asyncmon
+            for step in range(5):
+                asyncmon.record_many({"loss": 1}, step=step)
+            os.path.exists("tried") or open("tried", "w") / 0
+        """,
+    }
+    start("bash", "job.sh", files=files)
+    run = load(tmp_path / "run")
+    assert (run.status, run.attempts, run.summary("loss").count) == ("ok", 2, 5)
+    start("sh", "-c", 'python -c "import absent"; python -c ""; true')
+    assert load(tmp_path / "run").status == "ok"
+
+
+def test_a_secret_that_only_the_shell_was_given_by_name_is_masked(start, tmp_path):
+    files = {"job.sh": 'python -c "raise ValueError(input())" <<< "$2" 2>/dev/null; true'}
+    done = start("bash", "job.sh", "--api-key", "hunter2hunter2", files=files)
+    assert "ValueError: [redacted]" in done.err
+    assert "hunter2" not in "".join(map(Path.read_text, (tmp_path / "run").glob("*.jsonl")))
+
+
+def test_a_very_long_command_line_and_no_locale_reach_the_program_as_they_are(start, tmp_path):
+    source = "import sys; print(len(sys.argv), sys.flags.utf8_mode)"
+    shards = [f"data/shard-{number:06}.tar" for number in range(8000)]
+    done = start("python", "-c", source, *shards, LANG="", LC_ALL="", LC_CTYPE="")
+    assert done.out == "8001 1\n"
+    assert "more words" in load(tmp_path / "run").config["command"][-1]
+
+
+def test_training_before_the_scripts_own_track_stays_and_a_later_failure_is_told(start, tmp_path):
+    source = """
+        import asyncmon
+        asyncmon.record_many({"loss": 1}, step=0)
+        with asyncmon.track("own"):
+            pass
+        1 / 0
+    """
+    done = start("job.py", files={"job.py": source})
+    assert load(tmp_path / "run").summary("loss").count == 1
+    assert "But job.py failed" in done.err
+
+
+def test_pytest_warns_of_no_plugin_that_was_imported_ahead_of_it(start):
+    files = {"test_a.py": "import asyncmon.remote\ndef test_a(): assert asyncmon.remote.Outbox"}
+    done = start("-m", "pytest", "-q", "-Werror::pytest.PytestAssertRewriteWarning", files=files)
+    assert done.returncode == 0, done.out + done.err

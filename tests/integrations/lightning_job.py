@@ -123,6 +123,13 @@ def in_every_way():
     ]:
         with mon.track(folder):
             results[name] = train([AsyncmonCallback()], **options)
+    with mon.track("then_plain"):
+        train()
+        layer = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        for _ in range(3):
+            layer(torch.ones(4)).backward()
+            optimizer.step()
     results["left_running"] = [str(each) for each in mon.in_flight()]
     return results
 

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import warnings
+import weakref
 from unittest import mock
 
 import torch
@@ -222,6 +223,73 @@ def like_nanogpt(model, optimizer):
     seconds = time.perf_counter() - began
     time.sleep(0.2)
     return seconds
+
+
+def twice_a_batch(model, optimizer):
+    for batch in DataLoader(Points(20), 4):
+        learn(model, optimizer, batch)
+        learn(model, optimizer, batch)
+
+
+def loaded_first(model, optimizer):
+    for _ in range(2):
+        for batch in list(DataLoader(Points(20), 4)):
+            learn(model, optimizer, batch)
+
+
+def labelling_itself(model, optimizer):
+    for batch in DataLoader(Points(20), 4):
+        with torch.no_grad():
+            model.eval()(batch)
+        learn(model.train(), optimizer, batch)
+
+
+def attacked(model, optimizer):
+    """Its evaluation takes gradients."""
+    training, held_out = DataLoader(Points(20), 4), DataLoader(Points(8), 4)
+    for _ in range(2):
+        for batch in training:
+            learn(model.train(), optimizer, batch)
+        for batch in held_out:
+            torch.autograd.grad(model.eval()(batch.requires_grad_()), batch)
+
+
+def checked_first(model, optimizer):
+    model(torch.randn(4, 4))
+    time.sleep(1.1)
+    for _ in range(5):
+        learn(model, optimizer, torch.randn(4, 4))
+
+
+def step_raising(model, optimizer):
+    def fail_once(*arguments):
+        handle.remove()
+        raise MemoryError
+
+    def attempt():
+        held = torch.ones(1)
+        kept.append(weakref.ref(held))
+        learn(model, optimizer, torch.randn(4, 4))
+
+    kept = []
+    handle = optimizer.register_step_pre_hook(fail_once)
+    for _ in range(6):
+        with contextlib.suppress(MemoryError):
+            attempt()
+        assert kept[-1]() is None
+
+
+def with_timers(model, optimizer):
+    timer = mon.timer if mon else lambda name: contextlib.nullcontext()
+    with timer("epoch"):
+        for step, batch in enumerate(DataLoader(Points(20), 4)):
+            with timer("compute"):
+                learn(model, optimizer, batch)
+            with timer("log"):
+                time.sleep(0.01)
+            if step == 2:
+                with timer("train/checkpoint"):
+                    torch.save({}, "empty.pt")
 
 
 def prefetching(model, optimizer):

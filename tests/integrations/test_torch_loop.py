@@ -33,11 +33,17 @@ STEPS_OF = {
     "exporting": 1,
     "replayed": 40,
     "flat": 75,
+    "twice_a_batch": 5,
+    "loaded_first": 10,
+    "labelling_itself": 5,
+    "attacked": 10,
+    "checked_first": 5,
+    "step_raising": 5,
     "work_afterwards": 5,
     "stalling": 5,
 }
 LOOPS = [*STEPS_OF, "accumulating", "slow", "without_loader", "two_optimizers", "own_timers"]
-LOOPS += ["failing", "diverging", "only_running", "captured"]
+LOOPS += ["failing", "diverging", "only_running", "captured", "with_timers"]
 
 pytestmark = [
     pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="it needs torch"),
@@ -130,6 +136,21 @@ def test_batches_that_are_skipped_or_fetched_by_another_thread_are_no_wait_for_d
     assert counts(loops.skipping)["step data"] == 5
     assert loops.skipping.summary("train/samples").sum == 20
     assert "step data" not in counts(loops.prefetching)
+
+
+def test_an_evaluation_is_told_from_the_models_work_for_a_step(loops):
+    assert (counts(loops.attacked)["eval"], loops.attacked.summary("train/samples").sum) == (2, 40)
+    assert "eval" not in counts(loops.labelling_itself)
+
+
+def test_the_time_after_a_first_check_of_the_model_is_no_step(loops):
+    assert counts(loops.checked_first)["step forward"] == 5
+
+
+def test_the_scripts_timers_lie_inside_the_step_only_where_that_is_true(loops):
+    phases = {f"step compute {phase}": 5 for phase in ("forward", "backward", "optimizer")}
+    inside = {"step data": 5, "step compute": 5, "step log": 5, **phases}
+    assert counts(loops.with_timers) == {"epoch": 1, "checkpoint": 1, "step": 5, **inside}
 
 
 def test_a_nan_is_found_at_its_step_in_the_objective_and_in_the_scripts_own_scalars(loops):

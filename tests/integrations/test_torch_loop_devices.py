@@ -24,6 +24,8 @@ def test_phases_and_what_lies_between_are_the_devices_and_another_thread_reads_t
         loop.has_one_optimizer = True
         loop.stopwatch.use_device(gpu.device)
         for step in range(60):
+            loop.fetch_begins(dataset=1)
+            loop.fetch_ends(gpu, 1, torch.ones(3))
             loop.forward_begins(Use.WITH_GRADIENTS)
             gpu.work(2)
             loop.call_ends(None)
@@ -41,6 +43,7 @@ def test_phases_and_what_lies_between_are_the_devices_and_another_thread_reads_t
     run = load(tmp_path)
     rows = {row.path[-1]: (row.total / 60, row.self_time / 60) for row in run.breakdown()}
     phases = {"train/forward": (2, 2), "train/backward": (4, 4), "train/optimizer": (8, 8)}
+    phases["train/data"] = (0, 0)
     assert rows == {"train/step": (15, 1), **phases}
     assert "1 of 60 samples, first at step 55" in run.findings[0].message
 

@@ -110,6 +110,7 @@ def test_other_schedules_keep_the_steps_whole(job):
     manual = counts(job.folder / "manual")
     assert (manual[STEP,], manual[STEP, "train/optimizer"]) == (16, 32)
     assert [counts(job.folder / name)[STEP,] for name in ("own_step", "no_step")] == [16, 16]
+    assert "up to step 10" in str(load(job.folder / "then_plain"))
 
 
 def test_a_slow_dataset_is_named(job):

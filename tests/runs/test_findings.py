@@ -344,13 +344,20 @@ def test_memory_that_rises_before_the_first_step_is_no_leak(tmp_path, leak, code
     assert [each.code for each in run.findings] == codes
 
 
-@pytest.mark.parametrize(("children", "codes"), [(60, []), (1, ["memory_growth"])])
+@pytest.mark.parametrize(
+    ("children", "codes"),
+    [
+        (lambda second: second + 1, []),
+        (lambda second: 1, ["memory_growth"]),
+        (lambda second: int(second > 55), ["memory_growth"]),
+    ],
+)
 def test_memory_that_rises_while_children_start_is_no_leak(tmp_path, children, codes):
     lines = [start()]
     for second in range(60):
         gauge = {"span": (second, second + 1), "kind": "gauge"}
         lines.append(window("process/memory", [GIB * (1 + second / 10)], unit="By", **gauge))
-        lines.append(window("process/children", [min(second + 1, children)], **gauge))
+        lines.append(window("process/children", [children(second)], **gauge))
     run = runs.load(write(tmp_path / "log.jsonl", [*lines, end(60)]))
     assert [finding.code for finding in run.findings] == codes
 

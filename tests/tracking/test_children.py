@@ -217,3 +217,93 @@ def test_children_that_join_a_group_are_ranks_and_their_loaders_count(run_script
     assert [run.summary("loss", rank=rank).sum for rank in (0, 1)] == [0, 4], done.stderr
     assert run.summary("items").sum == 8
     assert run.findings[0].message.startswith("Rank 1 failed at step 3: MemoryError, script.py:")
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_pool_serves_each_run_in_turn_also_after_a_trial_of_its_own(run_job, tmp_path, method):
+    _, run = run_job(f"""
+        def work(value):
+            mon.record("value", value)
+
+        def trial():
+            with mon.track("trial"):
+                work(1000)
+
+        if __name__ == "__main__":
+            with mon.track("first"):
+                pool = multiprocessing.get_context("{method}").Pool(1)
+                pool.apply(work, [1])
+            pool.apply(work, [100])
+            with mon.track("run"):
+                pool.apply(work, [2])
+                pool.apply(trial)
+                pool.apply(work, [3])
+            pool.terminate()
+    """)
+    sums = [load(tmp_path / name).summary("value").sum for name in ("first", "run", "trial")]
+    assert (sums, run.warnings, codes(run)) == ([1, 5, 1000], [], [])
+
+
+def test_a_pool_from_before_the_run_is_said_to_be_missing(run_job):
+    _, run = run_job("""
+        with multiprocessing.get_context("fork").Pool(2) as pool, mon.track("run"):
+            pass
+    """)
+    assert run.warnings[0].startswith("The run has nothing of 2 child processes")
+
+
+def test_a_worker_that_records_only_on_a_thread_loses_nothing(run_job):
+    _, run = run_job("""
+        def work(number):
+            thread = threading.Thread(target=mon.record, args=["value", 1])
+            thread.start()
+            thread.join()
+
+        with mon.track("run"), multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.map(work, range(10))
+    """)
+    assert (run.summary("value").count, codes(run)) == (10, [])
+
+
+def test_sigterm_loses_no_window_that_has_just_closed(run_job):
+    _, run = run_job("""
+        from asyncmon._metrics.series.publishing import Publisher
+
+        def open_batch(publisher, closing, original=Publisher.open_batch):
+            Publisher.open_batch = original
+            signal.raise_signal(signal.SIGTERM)  # its handler runs before the batch is queued
+            return original(publisher, closing)
+
+        with mon.track("run", window_size="step", resource_interval=None):
+            mon.record("loss", 1)
+            Publisher.open_batch = open_batch
+            mon.step(0)
+    """)
+    assert (run.status, run.summary("loss").count) == ("terminated", 1)
+
+
+def test_an_actors_own_steps_do_not_make_a_resume_begin_again(run_job):
+    _, run = run_job("""
+        def act():
+            for episode in range(60):
+                mon.record_many({"reward": 1}, step=episode)
+
+        for steps in (range(10), range(10, 20)):
+            with mon.track("run", window_size="step"):
+                actor = multiprocessing.get_context("fork").Process(target=act)
+                actor.start()
+                actor.join()
+                for step in steps:
+                    mon.record_many({"loss": 1}, step=step)
+    """)
+    assert run.summary("loss").count == 20
+
+
+def test_a_log_that_the_program_deletes_begins_again_with_its_start(run_job):
+    _, run = run_job("""
+        import shutil
+        with mon.track("run"):
+            shutil.rmtree("run")
+            train()
+    """)
+    assert (run.status, run.summary("loss").count) == ("ok", 6)

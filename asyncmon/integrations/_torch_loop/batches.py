@@ -32,6 +32,10 @@ class Batches:
         self._training_iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self._first_tensors: deque[weakref.ref[torch.Tensor]] = deque(maxlen=2)
         self._is_skipping = False
+        # Whether the model has run as in an evaluation while a batch waited: in this step, and in
+        # the last. If it does so in each, it makes labels or rollouts for the training.
+        self._has_labelled = False
+        self._labels_each_step = False
 
     def note_batch(self, iterator: object, dataset: int, batch: object) -> None:
         self.dataset = dataset
@@ -42,8 +46,13 @@ class Batches:
 
     def note_use(self, use: Use) -> None:
         self._use = max(self._use, use)
+        self._has_labelled |= use is Use.EVALUATING and self._may_feed_training()
         self._first_tensors.clear()
         self._is_skipping = False
+
+    def note_update(self) -> None:
+        self._labels_each_step = self._has_labelled
+        self._has_labelled = False
 
     def note_training(self) -> None:
         if self.dataset is not None:
@@ -56,7 +65,15 @@ class Batches:
         self.dataset = None
         self._iterator = None
 
-    def is_for_training(self) -> bool:
+    def may_be_trained_on(self) -> bool:
+        """Whether a call that looks like an evaluation may serve the batch that is waiting."""
+        return self.dataset is not None and (self._labels_each_step or not self._is_for_training())
+
+    def _may_feed_training(self) -> bool:
+        is_known = self.dataset in self._training_sets or not self._training_sets
+        return self.dataset is not None and is_known
+
+    def _is_for_training(self) -> bool:
         """Whether the latest comes from an iterator whose earlier batches were trained on."""
         return self._iterator is not None and self._iterator() in self._training_iterators
 
@@ -69,7 +86,7 @@ class Batches:
 
     def was_evaluated(self, next_dataset: int | None) -> bool:
         """Ask when the next batch is wanted, with no backward pass since the latest."""
-        if self.dataset is None or self.is_for_training():
+        if self.dataset is None or self._is_for_training():
             return False
         if self._use >= Use.IN_EVAL_MODE:
             return True

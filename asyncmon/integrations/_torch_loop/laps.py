@@ -78,6 +78,7 @@ class Stretch:
         self.calls: dict[str, list[Part]] = defaultdict(list)  # a sample for each, by phase
         self.sizes: dict[str, int] = {}  # what its batches add to each counter
         self.objectives: list[float | torch.Tensor] = []
+        self.batches = 0
         self.dataset: int | None = None  # the id of its first batch's
         self.path: Path | None = None  # of its latest call
         self._fold_at = MAX_LOOSE
@@ -101,6 +102,7 @@ class Stretch:
             self._add_samples(phase, samples)
         self.add_sizes(later.sizes)
         self.objectives += later.objectives
+        self.batches += later.batches
         self.dataset = self.dataset or later.dataset
         self.path = later.path or self.path
 

@@ -74,7 +74,7 @@ class PlainLoop:
     def fetch_begins(self, dataset: int) -> None:
         self._drop_set_up()
         self.turns.note_fetch(dataset)
-        self._end_turn_of_one_optimizer()
+        self.turns.note_work(self.has_one_optimizer)
         if self._batches.was_evaluated(dataset):
             self._sort_as_evaluation()
         elif not self._has_worked() and self._batches.are_skipped():
@@ -91,6 +91,7 @@ class PlainLoop:
         self._starting_loader = Time()
         self._unsorted.add(lap, DATA)
         self._unsorted.add_sizes(sizes_of(batch))
+        self._unsorted.batches += 1
         self._unsorted.dataset = self._unsorted.dataset or dataset
         self._batches.note_batch(iterator, dataset, batch)
 
@@ -107,12 +108,11 @@ class PlainLoop:
     def forward_begins(self, use: Use) -> None:
         self._drop_set_up()
         if use in (Use.WITH_GRADIENTS, Use.IN_EVAL_MODE):
-            self._end_turn_of_one_optimizer()
+            self.turns.note_work(self.has_one_optimizer)
             self._is_amid_step = self._evaluation is None
         batches = self._batches
         batches.note_use(use)
-        has_own_batch = batches.dataset is not None and not batches.is_for_training()
-        if use is not Use.EVALUATING or has_own_batch:
+        if use is not Use.EVALUATING or batches.may_be_trained_on():
             self._begin_call(FORWARD, self._unsorted, self._unsorted)
             return
         before = self._evaluation
@@ -123,7 +123,7 @@ class PlainLoop:
         self._begin_call(FORWARD, self._sort_as_evaluation(), before)
 
     def backward_begins(self, objective: float | torch.Tensor | None) -> None:
-        self._end_turn_of_one_optimizer()
+        self.turns.note_work(self.has_one_optimizer)
         self._begin_training_call(BACKWARD)
         self.has_gradients = True
         if objective is not None:
@@ -140,7 +140,7 @@ class PlainLoop:
         self.running.pop()
 
     def optimizer_begins(self) -> None:
-        self._end_turn_of_one_optimizer()
+        self.turns.note_work(self.has_one_optimizer)
         self._begin_training_call(OPTIMIZER)
 
     def checkpoint_begins(self) -> None:
@@ -166,7 +166,7 @@ class PlainLoop:
 
     def replay_ends(self, update_by: int) -> None:
         """A graph that holds a whole step has been launched. Its parts cannot be told apart."""
-        self._end_turn_of_one_optimizer()
+        self.turns.note_work(self.has_one_optimizer)
         self._is_amid_step = False
         self._unsorted.add(self.stopwatch.switch(STEP, nests=False))
         self.update(update_by)
@@ -179,6 +179,7 @@ class PlainLoop:
         self._target = self._training
         self.has_gradients = False
         self.stopwatch.note_update()
+        self._batches.note_update()
         self.turns.add(stretch, by)
 
     def has_batch(self) -> bool:
@@ -225,10 +226,6 @@ class PlainLoop:
 
     def _may_go_on_evaluating(self) -> bool:
         return self._evaluation is not None and self._batches.dataset is None
-
-    def _end_turn_of_one_optimizer(self) -> None:
-        if self.has_one_optimizer:
-            self.turns.end()
 
     def _begin_training_call(self, phase: str) -> None:
         self._claim_for_training()

@@ -1,7 +1,7 @@
 """Steps, made of the stretches that lead up to each update.
 
-A step is one turn of the loop. With one optimizer that is one update. With several, a turn ends
-when its loader is asked again, or when the optimizer that began it comes round again.
+A step is one turn of the loop. A turn ends when its loader is asked again, or when the optimizer
+that began it comes round again.
 
 A turn is ended, and so logged, only once the next is seen to begin. What the script records after
 its update then belongs to that step. Logging costs more than timing, so short steps on a CPU are
@@ -48,6 +48,7 @@ class Turns:
         self._open: list[_Update] = []  # those of the turn that is going on
         self._dataset: int | None = None  # the id of the first that it drew from
         self._have_stepped: set[int] = set()  # two of the optimizers, at most
+        self._goes_by_batches = False  # a fetch has ended a turn
         self.has_begun = False
         self._ended = 0  # steps, with those before a resume
         self._published = 0  # of those, the steps that are logged
@@ -83,6 +84,12 @@ class Turns:
 
     def note_fetch(self, dataset: int | None) -> None:
         if dataset == self._dataset:
+            self._goes_by_batches = True
+            self.end()
+
+    def note_work(self, has_one_optimizer: bool) -> None:
+        """More training follows. With no batch and one optimizer, that is the next turn's."""
+        if has_one_optimizer and self._dataset is None:
             self.end()
 
     def end(self) -> None:
@@ -130,10 +137,11 @@ class Turns:
 
     def _has_loop_of_its_own(self) -> int | None:
         """An optimizer whose updates in this turn were each a turn, as is seen only now."""
+        batches = sum(update.stretch.batches for update in self._open)
+        is_one_batch = batches == 1 and self._goes_by_batches
         for by, run in itertools.groupby(update.by for update in self._open):
             in_a_row = len(list(run))
-            is_the_only_one = self._have_stepped == {by} and by != BY_HAND
-            if in_a_row > 1 and is_the_only_one:
+            if in_a_row > 1 and self._have_stepped == {by} and not is_one_batch:
                 return by
             if in_a_row > _MOST_IN_A_ROW and self._dataset is None:
                 return by
