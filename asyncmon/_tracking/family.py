@@ -119,7 +119,9 @@ class Family:
             self._steps.stop()
             _with_ticket.update(set(identity.workers()) - set(self._earlier))
             word = Word("exiting" if children_go_on else "left")
-            followers.announce(lambda: word, Deadline(patience))
+            deadline = Deadline(patience)
+            followers.announce(lambda: word, deadline)
+            parent.fetch(_core, deadline)  # from those that have a `worker_initializer`
             self._is_open = False
 
     def _tell_step(self) -> None:

@@ -80,8 +80,9 @@ def test_what_a_child_sends_to_its_parent_counts_once(run_job, method):
                 with context.Pool(1) as pool:
                     for frame in pool.map(act, range(5)):
                         absorb(frame)
-                with context.Pool(1, initializer=worker_initializer()) as pool:
-                    pool.map(work, range(5))
+                pool = context.Pool(1, initializer=worker_initializer())
+                pool.map(work, range(5))
+            pool.terminate()
     """)
     assert [run.summary(name).count for name in ("sent", "kept", "initialized")] == [5, 5, 5]
 
