@@ -18,7 +18,7 @@ def test_without_the_extra_one_line_names_it(missing, monkeypatch, capsys):
 def test_without_arguments_it_lists_the_commands(cli):
     done = cli()
     assert done.code == 0
-    assert all(name in done.out for name in ("report", "bench", "compare", "Run a Python program"))
+    assert all(name in done.out for name in ("report", "bench", "compare", "Run a program"))
 
 
 def test_help_and_reports_do_not_import_torch(cli, write, window, run_python):
