@@ -32,13 +32,13 @@ def moved_up(number: int) -> int:
 
 
 def has_room_beyond(lowest_free: int) -> bool:
-    """Whether most of the numbers that the process may use are still free."""
+    """Whether a quarter of the numbers that the process may use are still free."""
     if sys.platform == "win32":
         return True
     import resource
 
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return not 0 < limit < 3 * lowest_free
+    return limit < 0 or lowest_free < limit * 3 / 4
 
 
 class Descriptor:

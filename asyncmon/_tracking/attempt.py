@@ -42,6 +42,7 @@ class Applicant:
         self._script = os.path.basename(words[0]) if words else None
         self._launch = None  # the id of the `asyncmon run` that this process is under
         self._is_commands = is_commands
+        self._is_retry = False
         if (launch := command.current()) is not None:
             self._launch = launch.id
             if is_commands:  # all processes of the job are alike, whatever each runs
@@ -68,9 +69,7 @@ class Applicant:
 
     def find_attempt(self, is_retry: bool) -> Attempt:
         """`is_retry`: its script has failed before, under the same `asyncmon run`."""
-        if is_retry:
-            self._is_commands = False
-            return self._decide(may_join=False)
+        self._is_retry = is_retry
         if self._job.store is not None:
             try:
                 return self._agree_through(self._job.store)
@@ -153,10 +152,12 @@ class Applicant:
         return any(peer.has(job=self._job_id) and peer.is_running_here() for peer in peers)
 
     def _is_of_same_launch(self, peers: list[Peer]) -> bool:
-        """All that one command starts is one attempt, until a launcher starts its ranks again."""
+        """All that one command starts is one attempt, until its training is started again."""
         if not self._is_commands or not any(peer.has(launch=self._launch) for peer in peers):
             return False
-        is_restarted = self._job.rank is not None and identity.is_restart()
+        if self._job.rank is None:
+            return not self._is_retry or any(map(_is_running, peers))
+        is_restarted = self._is_retry or identity.is_restart()
         return not (is_restarted and any(peer.has(rank=self._job.rank) for peer in peers))
 
     def _belongs_with(self, peers: list[Peer]) -> bool:

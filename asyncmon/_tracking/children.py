@@ -221,6 +221,11 @@ def _learn_secrets(ticket: Ticket) -> None:
 
 def _obey(word: Word) -> None:
     """On the link's thread."""
+    with session.switching():
+        _act_on(word)
+
+
+def _act_on(word: Word) -> None:
     global _ticket
     present = session.current()
     child = present if isinstance(present, ChildSession) else None
@@ -254,7 +259,7 @@ def _go_on_in(ticket: Ticket) -> None:
 
 def _return_to_parents_run(left: Session) -> None:
     """A pool's worker may track a trial of its own, and then do other work."""
-    is_free = identity.is_worker() and identity.process_group() is None
+    is_free = identity.is_worker() and left.rank is None and identity.place().rank is None
     if not left.gives_way and _ticket is not None and is_free:
         _go_on_in(_ticket)
 

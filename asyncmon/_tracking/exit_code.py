@@ -52,7 +52,9 @@ def outcome() -> Outcome:
     """At exit: how the program ended."""
     if _final:
         return _final[0]
-    if hasattr(sys, "ps1"):  # an error at the prompt ends nothing
+    if hasattr(sys, "ps1") and (
+        sys.flags.interactive or not sys.argv[0]
+    ):  # an error at the prompt ends nothing
         return endings.OK
     traceback = getattr(sys, "last_traceback", None)
     if traceback is not None and traceback.tb_frame.f_back is not None:

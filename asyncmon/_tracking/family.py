@@ -64,11 +64,6 @@ def _with_secrets(ticket: Ticket) -> str:
     )
 
 
-def count_strangers() -> int:
-    """As a run begins: how many `multiprocessing` children are there that never got a ticket."""
-    return sum(child not in _with_ticket for child in identity.workers())
-
-
 def hand_down(ticket: Callable[[], Ticket] | None) -> None:
     """Have this process's next children get that ticket, or none."""
     global latest
@@ -89,6 +84,7 @@ class Family:
         self._token = os.urandom(16)
         self._is_open = False
         self._earlier: weakref.WeakSet[Any] = weakref.WeakSet()  # the children from before
+        self._strangers: set[int] = set()  # the pids of those that never got a ticket
         self._told_step: int | None = None
         self._steps = Periodic(self._tell_step, lambda: _STEP_EVERY if self._is_open else None)
 
@@ -104,6 +100,7 @@ class Family:
             return Ticket(str(folder()), name, who, options, address, self._token, step)
 
         self._earlier.update(identity.workers())
+        self._strangers = {child.pid for child in self._earlier if child not in _with_ticket}
         self._is_open = True
         hand_down(ticket)
         if command.current() is not None:
@@ -123,6 +120,10 @@ class Family:
             followers.announce(lambda: word, deadline)
             parent.fetch(_core, deadline)  # from those that have a `worker_initializer`
             self._is_open = False
+
+    def count_strangers(self) -> int:
+        """How many `multiprocessing` children it has that can give the run nothing."""
+        return len(self._strangers.difference(parent.senders))
 
     def _tell_step(self) -> None:
         step = _core.steps.latest

@@ -15,6 +15,8 @@ from asyncmon._torch.distributed import default_store
 from asyncmon._tracking.folder import peers_in
 from asyncmon.remote._ranks.store import Store, first_line
 
+_FOLDER_KEY = "asyncmon/run/folder"
+
 
 class Membership(NamedTuple):
     """A process's place in its job. All is None outside a job of ranks."""
@@ -68,6 +70,16 @@ def new_folder(parent: Path, stem: str) -> Path:
         number += 1
         folder = parent / f"{name}-{number}"
     return folder
+
+
+def rank_zeros_folder(own: Path) -> Path:
+    """Under torchrun's agent: the folder beside `own` that has the name of rank 0's."""
+    with contextlib.suppress(ImportError, RuntimeError):
+        if (store := _agents_store()) is not None:
+            if identity.place().rank == 0:
+                store.compare_set(_FOLDER_KEY, "", os.fsencode(own.name))
+            return own.with_name(os.fsdecode(store.get(_FOLDER_KEY)))
+    return own
 
 
 def groups_store() -> Store | None:

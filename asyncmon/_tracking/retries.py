@@ -1,6 +1,7 @@
-"""Telling that a job's shell has started a script again, after that failed. It is a new attempt.
+"""Telling that a job's shell has started a training again, after that failed. It is a new attempt.
 
-A hidden file stands for the script and its arguments, from its start until it ends well.
+A hidden file stands for the script and its arguments, from its start until it ends well or
+without a step.
 """
 
 import contextlib
@@ -15,8 +16,10 @@ from asyncmon._runtime import identity
 class Try:
     """This process's go at its script."""
 
-    def __init__(self, folder: Path, launch: str) -> None:
-        words = repr((launch, identity.host(), sys.argv)).encode(errors="backslashreplace")
+    def __init__(self, folder: Path, launch: str, rank: int | None) -> None:
+        words = repr((launch, identity.host(), rank, sys.orig_argv)).encode(
+            errors="backslashreplace"
+        )
         self._file = folder / f".try-{hashlib.sha256(words).hexdigest()[:16]}"
 
     def begin(self) -> bool:
@@ -28,6 +31,6 @@ class Try:
         self._file.write_text(str(os.getpid()))
         return has_failed
 
-    def succeed(self) -> None:
+    def forget(self) -> None:
         with contextlib.suppress(OSError):
             self._file.unlink()

@@ -46,6 +46,7 @@ after_leaving: list[Callable[["Session"], None]] = []
 
 _core = core_of(None)
 _current: "Session | None" = None
+_switching = native.RLock()
 _inherited: list["Session"] = []  # kept, as freeing a store's server would wait for its thread
 
 
@@ -106,6 +107,10 @@ class Session:
 
     def claim(self) -> None:
         """Become the process's one run. Raises `RuntimeError` if it has another."""
+        with switching():
+            self._claim()
+
+    def _claim(self) -> None:
         global _current
         if _current is not None and _current.gives_way:
             _current.withdraw()
@@ -157,14 +162,15 @@ class Session:
         self._work_off(self._finishing)
 
     def leave(self, outcome: Outcome) -> None:
-        if not self.is_current():
-            return
-        try:
-            self.is_leaving = True
-            self._finishing.append(self._release)
-            self.finish(outcome)
-        finally:
-            self.is_leaving = False
+        with switching():
+            if not self.is_current():
+                return
+            try:
+                self.is_leaving = True
+                self._finishing.append(self._release)
+                self.finish(outcome)
+            finally:
+                self.is_leaving = False
 
     def hurry(self) -> None:
         """Wait less from now on. Leaving has been interrupted, so someone is tired of waiting."""
@@ -224,9 +230,7 @@ class Session:
         is_script = sys.argv[0] not in ("", "-", "-c")
         if not (self._is_commands and is_script) or launch is None or launch.has_this_process():
             return False
-        if job.rank is not None:  # its launcher says so
-            return False
-        self._try = Try(self._folder, launch.id)
+        self._try = Try(self._folder, launch.id, job.rank)
         return self._try.begin()
 
     def _open(self, who: dict[str, Any], shares_file: bool) -> Event:
@@ -240,7 +244,6 @@ class Session:
         if not self._is_child:
             details |= {"config": self._config, "versions": versions()}
             details["inline"] = sys.argv[:1] in (["-c"], ["-"])
-            details["earlier_children"] = family.count_strangers()
         return self._log.begin(self._folder / name, who, details)
 
     def _take_rank(self, job: Membership) -> None:
@@ -311,7 +314,12 @@ class Session:
         for listener in before_leaving:
             listener(not outcome.is_ok)
         if self._log is not None and self.has_begun():
-            self._ends.append(self._log.end_event(outcome, self._thread_id))
+            end = self._log.end_event(outcome, self._thread_id)
+            if strangers := self._family.count_strangers():
+                end.data["earlier_children"] = strangers
+            self._ends.append(end)
+            if self._try is not None and (outcome.is_ok or end.step is None):
+                self._try.forget()
 
     def _finish_merging(self) -> None:
         if self._merging is not None:
@@ -347,8 +355,6 @@ class Session:
                 self._slot.lock.close()
             _core.rank = self._rank_before
             _core.steps.move_to(None)
-            if self._try is not None and self._outcomes[0].is_ok:
-                self._try.succeed()
             self._outcomes.clear()  # an error holds the program's frames
             _current = None
             for listener in after_leaving:
@@ -373,6 +379,11 @@ class CommandSession(Session):
 
     gives_way = True
     _is_commands = True
+
+
+def switching() -> contextlib.AbstractContextManager[object]:
+    """Hold it to change the process's run, as a child's parent can at any moment."""
+    return _switching
 
 
 def parents() -> Session | None:
@@ -400,7 +411,8 @@ def _log_process_end(deadline: Deadline) -> None:
 
 
 def _reset_in_child() -> None:
-    global _current
+    global _current, _switching
+    _switching = native.RLock()
     if _current is not None:
         _current.leave_to_parent()
         _current = None

@@ -17,7 +17,7 @@ from asyncmon._runtime.lifecycle import Phase, ahead_of_exit_hooks, at_exit
 from asyncmon._tracking import children, command, exit_code, session
 from asyncmon._tracking.as_text import from_text
 from asyncmon._tracking.family import Ticket
-from asyncmon._tracking.job import new_folder
+from asyncmon._tracking.job import rank_zeros_folder
 from asyncmon._tracking.options import Options
 from asyncmon._tracking.session import CommandSession, Session
 from asyncmon.integrations import _frameworks
@@ -61,7 +61,7 @@ def _track_for_command() -> None:
         mask_command(identity.command_line_of(job.pid))  # its secrets may turn up here
     folder = Path(job.folder)
     if job.is_new_folder and identity.agent_has_store() and "torch" in sys.modules:
-        folder = new_folder(folder.parent, job.name)  # each host's command has made one up
+        folder = rank_zeros_folder(folder)  # each host's command has made one up
     own = CommandSession(folder, job.name, {"command": job.words}, Options())
     try:
         own.claim()

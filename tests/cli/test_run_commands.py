@@ -288,3 +288,10 @@ def test_pytest_warns_of_no_plugin_that_was_imported_ahead_of_it(start):
     files = {"test_a.py": "import asyncmon.remote\ndef test_a(): assert asyncmon.remote.Outbox"}
     done = start("-m", "pytest", "-q", "-Werror::pytest.PytestAssertRewriteWarning", files=files)
     assert done.returncode == 0, done.out + done.err
+
+
+def test_another_module_after_a_failed_one_is_no_retry(start, tmp_path):
+    files = {"train.py": "import asyncmon; asyncmon.step(0); 1 / 0", "plot.py": ""}
+    start("sh", "-c", "python -m train; python -m plot; true", files=files)
+    run = load(tmp_path / "run")
+    assert (run.status, run.attempts) == ("failed", 1)

@@ -232,9 +232,11 @@ def twice_a_batch(model, optimizer):
 
 
 def loaded_first(model, optimizer):
-    for _ in range(2):
-        for batch in list(DataLoader(Points(20), 4)):
+    for first in (0, 5):
+        for step, batch in enumerate(list(DataLoader(Points(20), 4)), first):
             learn(model, optimizer, batch)
+            if mon:
+                mon.get_stat("number", window_size="step").add(step)
 
 
 def labelling_itself(model, optimizer):
@@ -281,15 +283,16 @@ def step_raising(model, optimizer):
 
 def with_timers(model, optimizer):
     timer = mon.timer if mon else lambda name: contextlib.nullcontext()
-    with timer("epoch"):
-        for step, batch in enumerate(DataLoader(Points(20), 4)):
-            with timer("compute"):
-                learn(model, optimizer, batch)
-            with timer("log"):
-                time.sleep(0.01)
-            if step == 2:
-                with timer("train/checkpoint"):
-                    torch.save({}, "empty.pt")
+    for _ in range(2):
+        with timer("epoch"):
+            for batch in DataLoader(Points(20), 4):
+                with timer("compute"):
+                    learn(model.train(), optimizer, batch)
+                with timer("log"):
+                    time.sleep(0.03)
+            with timer("validate"), torch.no_grad():
+                for batch in DataLoader(Points(8, 0.005), 4):
+                    model.eval()(batch)
 
 
 def prefetching(model, optimizer):

@@ -13,9 +13,9 @@ import pytest
 from asyncmon.runs import load
 
 STEP = "train/step"
+PASSES = ("forward", "backward", "optimizer")
 STEPS_OF = {
     "by_hand": 5,
-    "in_backward": 5,
     "with_closure": 5,
     "adversarial": 5,
     "off_policy": 10,
@@ -33,12 +33,13 @@ STEPS_OF = {
     "exporting": 1,
     "replayed": 40,
     "flat": 75,
-    "twice_a_batch": 5,
+    "twice_a_batch": 10,
     "loaded_first": 10,
     "labelling_itself": 5,
     "attacked": 10,
     "checked_first": 5,
     "step_raising": 5,
+    "in_backward": 5,  # late, as its optimizers are never freed
     "work_afterwards": 5,
     "stalling": 5,
 }
@@ -148,9 +149,17 @@ def test_the_time_after_a_first_check_of_the_model_is_no_step(loops):
 
 
 def test_the_scripts_timers_lie_inside_the_step_only_where_that_is_true(loops):
-    phases = {f"step compute {phase}": 5 for phase in ("forward", "backward", "optimizer")}
-    inside = {"step data": 5, "step compute": 5, "step log": 5, **phases}
-    assert counts(loops.with_timers) == {"epoch": 1, "checkpoint": 1, "step": 5, **inside}
+    phases = [f"compute {phase}" for phase in PASSES]
+    inside = {f"epoch step {name}": 10 for name in ("data", "compute", "log", *phases)}
+    beside = {"epoch": 2, "epoch step": 10, "epoch validate": 2, "epoch validate eval": 2}
+    assert counts(loops.with_timers) == inside | beside
+    rows = loops.with_timers.breakdown()
+    assert sum(row.self_time for row in rows) == pytest.approx(rows[0].total, rel=0.1)
+
+
+def test_what_the_script_records_after_an_update_has_that_step(loops):
+    rows = loops.loaded_first.frame().query("stat == 'number'")
+    assert list(rows["step"]) == list(rows["sum"]) == list(range(10))
 
 
 def test_a_nan_is_found_at_its_step_in_the_objective_and_in_the_scripts_own_scalars(loops):
@@ -186,5 +195,5 @@ def test_a_step_that_fails_is_recorded_with_its_parts(loops):
 def test_a_scripts_own_timers_counters_and_steps_are_not_doubled(loops):
     run = loops.own_timers
     assert (run.summary(STEP).count, run.summary("train/samples").sum) == (5, 20)
-    assert run.summary("train/backward").count == 5
+    assert counts(run) == dict.fromkeys(["data", "step", *(f"step {name}" for name in PASSES)], 5)
     assert "up to step 104" in str(run)

@@ -21,7 +21,7 @@ from tests.metrics.stand_in_device import StandIn  # noqa: E402
 @pytest.fixture
 def on_private_bus(bus, monkeypatch):
     """The loop would leave its stats' options, and the stand-in's events, on the default bus."""
-    for module in (_step_log, laps, turns):
+    for module in (_step_log, turns):
         monkeypatch.setattr(module, "_core", core_of(bus))
     for module in (_step_log, laps):
         monkeypatch.setattr(module, "default_bus", bus)

@@ -308,3 +308,26 @@ def test_a_log_that_the_program_deletes_begins_again_with_its_start(run_job):
             train()
     """)
     assert (run.status, run.summary("loss").count) == ("ok", 6)
+
+
+def test_a_worker_may_enter_its_own_track_just_as_its_parent_leaves(run_script, tmp_path):
+    done = run_script("""
+        def trial(number, ready):
+            mon.record("outer", 1)
+            ready.set()
+            with mon.track(f"trial{number}", resource_interval=None):
+                mon.record("inner", number)
+
+        fork = multiprocessing.get_context("fork")
+        for number in range(20):
+            with mon.track(f"run{number}", resource_interval=None):
+                ready = fork.Event()
+                child = fork.Process(target=trial, args=(number, ready))
+                child.start()
+                ready.wait()
+            child.join()
+    """)
+    assert done.stderr == ""
+    for number in range(20):
+        assert load(tmp_path / f"trial{number}").summary("inner").sum == number
+        assert load(tmp_path / f"run{number}").summary("outer").sum == 1

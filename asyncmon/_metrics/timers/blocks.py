@@ -164,12 +164,14 @@ def end(block: Block, now: int) -> float:
     return alone / 1_000_000_000 if alone > 0 else 0.0
 
 
-def detach(block: Block) -> None:
-    """Have a block that has just begun lie inside no other."""
-    for above in filter(None, [block.parent, *(block.paused or ())]):
-        _end_child(above, block.start)
-    block.parent = None
-    block.paused = None
+def take_time_of(block: Block, others: list[Block]) -> None:
+    """Have a block that has just begun count as a child of these too."""
+    taken = block.paused or []
+    for other in others:
+        if other is not block.parent and other not in taken:
+            _begin_child(other, block.start)
+            taken.append(other)
+    block.paused = taken
 
 
 def _begin_child(parent: Block, now: int) -> None:

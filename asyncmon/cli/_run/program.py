@@ -26,8 +26,7 @@ def resolve(words: list[str]) -> tuple[str, list[str]]:
     """The file to execute, and its arguments from its own name on."""
     first = words[0]
     is_python = first.endswith(_PYTHON_SUFFIXES)
-    is_package = os.path.isfile(os.path.join(first, "__main__.py"))
-    if first == "-m" or is_package or (is_python and os.path.exists(first)):
+    if first == "-m" or _is_folder_to_run(Path(first)) or (is_python and os.path.exists(first)):
         return sys.executable, [*_this_python(), *words]
     if found := shutil.which(first) or shutil.which(os.path.join(os.curdir, first)):
         return found, words
@@ -38,7 +37,7 @@ def resolve(words: list[str]) -> tuple[str, list[str]]:
     if first.endswith(".sh"):
         reason = f"{first!r} is not executable; put bash before it, or use chmod +x"
         raise Refusal(reason, _NOT_EXECUTABLE)
-    return sys.executable, [*_this_python(), *words]  # a script with no suffix
+    return sys.executable, [*_this_python(), *words]  # a package, or a script with no suffix
 
 
 def refusal_for(error: OSError, word: str) -> Refusal:
@@ -61,6 +60,11 @@ def stem_of(script: str) -> str:
     if script.endswith(_PYTHON_SUFFIXES + _SCRIPT_SUFFIXES):
         return Path(script).stem
     return script
+
+
+def _is_folder_to_run(folder: Path) -> bool:
+    """A package is none, and often has the name of its own command."""
+    return os.path.isfile(folder / "__main__.py") and not os.path.isfile(folder / "__init__.py")
 
 
 def _this_python() -> list[str]:

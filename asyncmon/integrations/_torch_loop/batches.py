@@ -77,9 +77,9 @@ class Batches:
         """Whether the latest comes from an iterator whose earlier batches were trained on."""
         return self._iterator is not None and self._iterator() in self._training_iterators
 
-    def is_amid_epoch(self) -> bool:
-        """Whether an iterator that the training draws from is still there, and not used up."""
-        return len(self._training_iterators) > 0
+    def is_between_epochs(self) -> bool:
+        """Whether the training draws from loaders, and has used up or left all their iterators."""
+        return bool(self._training_sets) and not self._training_iterators
 
     def note_end_of(self, iterator: object) -> None:
         self._training_iterators.discard(iterator)
@@ -88,13 +88,13 @@ class Batches:
         """Ask when the next batch is wanted, with no backward pass since the latest."""
         if self.dataset is None or self._is_for_training():
             return False
-        if self._use >= Use.IN_EVAL_MODE:
+        if self._use is Use.EVALUATING:
             return True
         is_left = self._iterator is not None and self._iterator() is None
         if next_dataset != self.dataset and not is_left:  # a step may draw from two loaders
             return False
         is_held_out = bool(self._training_sets) and self.dataset not in self._training_sets
-        return self._use is Use.WITHOUT_GRADIENTS or (self._use > Use.NONE and is_held_out)
+        return self._use >= Use.WITHOUT_GRADIENTS or (self._use > Use.NONE and is_held_out)
 
     def are_skipped(self) -> bool:
         """Whether the script throws batches away before its first step, as when it resumes.

@@ -61,6 +61,7 @@ class TorchHooks:
         for name in ("__init__", "__setstate__"):
             observe(torch.optim.Optimizer, name, self._new_optimizer)
         observe(torch.optim.Optimizer, "load_state_dict", self._load_state)
+        observe(torch.optim.Optimizer, "state_dict", self._read_state)
         observe(torch, "load", self._load)
         observe(torch, "save", self._save)
         calls.keep_scriptable(torch.save, "aten::save")
@@ -402,6 +403,10 @@ class TorchHooks:
         may_resume = self._loop is None or not self._loop.turns.has_begun
         if file is not None and may_resume:
             self._resuming.note_load(file)
+
+    @harmless
+    def _read_state(self, args: Args, kwargs: Kwargs) -> None:
+        self._resuming.note_state_dict()
 
     @harmless
     def _load_state(self, args: Args, kwargs: Kwargs) -> None:

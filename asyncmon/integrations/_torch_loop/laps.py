@@ -12,23 +12,20 @@ from dataclasses import dataclass, field
 
 import torch
 
-from asyncmon._bus import core_of, default_bus
+from asyncmon._bus import default_bus
 from asyncmon._metrics.series.samples import MAX_LOOSE, OnDevice, Part, Path, TimedBlock, fold
 from asyncmon._metrics.series.unread import Readout, Unread
-from asyncmon._metrics.timers import blocks
-from asyncmon._metrics.timers.blocks import Block
 from asyncmon._metrics.timers.timer import Timer
 from asyncmon._probes.alerts import Alert
 from asyncmon._runtime import clock
 from asyncmon._torch.samples import HeldInterval, HeldSum, Intervals
 from asyncmon._torch.streams import Mark, try_mark
-from asyncmon.integrations._step_log import CHECKPOINT, EVAL, FORWARD, STEP, StepLog
+from asyncmon.integrations._step_log import FORWARD, STEP, StepLog
+from asyncmon.integrations._torch_loop.nesting import Nesting
 
 _BRIEF = 0.001  # seconds; after so short a call of a module, the next gets no timer
 _RENEW_AFTER_NS = 10**9  # the timer around such calls, or it would be taken for a stall
 _MOST_ON_DEVICE = 2000  # laps between two updates; each holds an event, so more are the host's
-
-_core = core_of(None)
 
 
 @dataclass(slots=True)
@@ -50,6 +47,7 @@ class Lap:
     time: Time
     path: Path | None
     error: str | None
+    around: Path | None
 
 
 def sample_of(own: Time, parts: Time, path: Path | None, error: str | None = None) -> Part:
@@ -78,9 +76,8 @@ class Stretch:
         self.calls: dict[str, list[Part]] = defaultdict(list)  # a sample for each, by phase
         self.sizes: dict[str, int] = {}  # what its batches add to each counter
         self.objectives: list[float | torch.Tensor] = []
-        self.batches = 0
         self.dataset: int | None = None  # the id of its first batch's
-        self.path: Path | None = None  # of its latest call
+        self.around: Path | None = None  # the script's timers around the step, at its latest call
         self._fold_at = MAX_LOOSE
 
     def add(self, lap: Lap, phase: str | None = None) -> None:
@@ -88,7 +85,7 @@ class Stretch:
             self.between_calls.add(lap.time)
             return
         self.in_calls.add(lap.time)
-        self.path = lap.path
+        self.around = lap.around
         self._add_samples(phase, [sample_of(lap.time, Time(), lap.path, lap.error)])
 
     def add_sizes(self, sizes: dict[str, int]) -> None:
@@ -102,9 +99,16 @@ class Stretch:
             self._add_samples(phase, samples)
         self.add_sizes(later.sizes)
         self.objectives += later.objectives
-        self.batches += later.batches
         self.dataset = self.dataset or later.dataset
-        self.path = later.path or self.path
+        if later.around is not None:
+            self.around = later.around
+
+    def leave_step(self) -> None:
+        """Its calls came before the script's own timer of the step began."""
+        for samples in self.calls.values():
+            for sample in samples:
+                if isinstance(sample, TimedBlock) and sample.path is not None:
+                    sample.path = tuple(name for name in sample.path if name != STEP)
 
     def _add_samples(self, phase: str, samples: list[Part]) -> None:
         held = self.calls[phase]
@@ -114,9 +118,9 @@ class Stretch:
             self._fold_at = len(held) + MAX_LOOSE  # those that are on a device stay
 
 
-def path_for(name: str, beside: Path | None) -> Path | None:
-    """That of a step or a pause, given that of one of its laps. None unless timers nest."""
-    return None if beside is None else (name,)
+def path_for(name: str, around: Path | None) -> Path | None:
+    """That of a step or a pause. None unless timers nest."""
+    return None if around is None else (*around, name)
 
 
 class Stopwatch:
@@ -135,6 +139,9 @@ class Stopwatch:
         self._on_device = 0  # laps since the last update
         self.name: str | None = None
         """That of the running lap's timer. None if the script has a timer of that name."""
+        self.nesting = Nesting()
+        self.around: Path | None = None
+        """The script's timers that lie around the step just now. None unless timers nest."""
         self.device: torch.device | None = None
         self.stalls: list[int] = []
         """The ids of the watchdog's reports on the laps between calls, since the last update."""
@@ -146,15 +153,7 @@ class Stopwatch:
     def note_update(self) -> None:
         self._on_device = 0
         self.stalls.clear()
-
-    def release_scripts_timers(self) -> None:
-        """Take those that are running out of the step, as they turn out to hold a pause."""
-        if STEP in self._log.programs_names:
-            return
-        for flight in _core.in_flight():
-            block = flight.block
-            if block is not None and block.path is not None and flight.timer is not self._timer:
-                block.path = tuple(name for name in block.path if name != STEP)
+        self.nesting.note_update()
 
     def age(self) -> float:
         """The running lap's seconds so far, on the host."""
@@ -164,10 +163,10 @@ class Stopwatch:
         """End the running lap and begin one. The script's timers lie inside it if it `nests`."""
         if name == FORWARD and self._can_do_without_timer():
             self._is_in_brief_call = True
-            return Lap(self._take_time(), None, None)
+            return Lap(self._take_time(), None, None, self.around)
         if self._is_in_brief_call and (name, nests, error) == (STEP, self._nests, None):
             self._is_in_brief_call = False
-            lap = Lap(self._take_time(), self._brief_path, None)
+            lap = Lap(self._take_time(), self._brief_path, None, self.around)
             if lap.time.seconds >= _BRIEF:
                 self._brief_path = None
             return lap
@@ -180,18 +179,21 @@ class Stopwatch:
         self._timer = timer
         self._nests = nests
         self._timer_ends_ns = clock.now_ns() + _RENEW_AFTER_NS
-        if not nests:
+        if nests:
+            timer.__enter__()
+        else:
             contextvars.Context().run(timer.__enter__)
-            return lap
-        timer.__enter__()
         block = timer._block
         if block is not None and block.path is not None:
-            self._place(block, name, block.path)
+            if STEP in self._log.programs_names:
+                self.around = block.path[:-1]
+            else:
+                self.around = self.nesting.place(block, name, nests)
         return lap
 
     def stop(self, error: BaseException | None = None) -> Lap:
         """End the running lap. The next counts from here."""
-        lap = Lap(self._take_time(), None, None)
+        lap = Lap(self._take_time(), None, None, self.around)
         timer = self._timer
         if timer is None:
             return lap
@@ -234,16 +236,3 @@ class Stopwatch:
         if start is not None and self._mark is not None and start.device == self._mark.device:
             return Time(intervals=[HeldInterval(start, self._mark, Intervals())])
         return Time(max(self._began_ns - began_ns, 0) / 1e9)
-
-    def _place(self, block: Block, name: str, path: Path) -> None:
-        """A phase lies inside the step, though no timer is running for all of that.
-
-        A timer of the script's that began between two steps may hold only a part of the next. So
-        ours do not lie inside such a one.
-        """
-        is_phase = name not in (STEP, EVAL, CHECKPOINT)
-        if STEP in self._log.programs_names or (is_phase and STEP in path):
-            return
-        if name != STEP or STEP not in path[:-1]:
-            blocks.detach(block)
-        block.path = (STEP, name) if is_phase else (name,)

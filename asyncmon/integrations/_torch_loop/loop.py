@@ -10,6 +10,7 @@ or after the last.
 
 import torch
 
+from asyncmon._bus import core_of
 from asyncmon.integrations._step_log import (
     BACKWARD,
     CHECKPOINT,
@@ -30,10 +31,13 @@ from asyncmon.integrations._torch_loop.laps import (
     path_for,
     sample_of,
 )
+from asyncmon.integrations._torch_loop.nesting import leave_step_to_script
 from asyncmon.integrations._torch_loop.turns import Turns
 
 _TRIAL_CALLS = 4  # a loader's `iter` and `next`, a model and its loss
 _SET_UP = 1.0  # seconds
+
+_core = core_of(None)
 
 
 class PlainLoop:
@@ -45,7 +49,7 @@ class PlainLoop:
     def __init__(self) -> None:
         self._log = StepLog()
         self.stopwatch = Stopwatch(self._log)
-        self.turns = Turns(self._log)
+        self.turns = Turns(self._log, self.stopwatch.nesting.note_next_step)
         self.has_one_optimizer = False
         self.running: list[str] = []
         """The phases of the calls that have begun, the innermost last."""
@@ -91,7 +95,6 @@ class PlainLoop:
         self._starting_loader = Time()
         self._unsorted.add(lap, DATA)
         self._unsorted.add_sizes(sizes_of(batch))
-        self._unsorted.batches += 1
         self._unsorted.dataset = self._unsorted.dataset or dataset
         self._batches.note_batch(iterator, dataset, batch)
 
@@ -146,12 +149,13 @@ class PlainLoop:
     def checkpoint_begins(self) -> None:
         if self._batches.was_evaluated(None):
             self._sort_as_evaluation()
-        self._make_way_for_pause()
+        self._notice_scripts_timers()
         self._begin_call(CHECKPOINT, self._unsorted, self._unsorted)
 
     def checkpoint_ends(self, error: BaseException | None) -> None:
         lap = self._end_call(error)
         self.turns.record_pause(CHECKPOINT, sample_of(lap.time, Time(), lap.path, lap.error))
+        self.stopwatch.nesting.note_pause()
         self.turns.end_window()
 
     def call_ends(self, error: BaseException | None, update_by: int | None = None) -> None:
@@ -178,9 +182,9 @@ class PlainLoop:
         self._training = Stretch()
         self._target = self._training
         self.has_gradients = False
+        self.turns.add(stretch, by)
         self.stopwatch.note_update()
         self._batches.note_update()
-        self.turns.add(stretch, by)
 
     def has_batch(self) -> bool:
         return self._batches.dataset is not None or self._training.dataset is not None
@@ -193,11 +197,16 @@ class PlainLoop:
         was_training = self.has_gradients or self._is_amid_step
         if self.turns.has_begun:
             self._end_evaluation()
+        self.turns.lengthen_last(self._scripts_time_since_update(last))
         self.turns.close()
         if is_cut_short and was_training:
             self._unsorted.add(last, self.running[-1] if self.running else None)
             self._sort_as_training()
             self.turns.add_unfinished(self._training)
+
+    def _scripts_time_since_update(self, last: Lap) -> float:
+        times = last.time, self._training.between_calls, self._unsorted.between_calls
+        return sum(time.in_scripts_timers for time in times)
 
     def _has_worked(self) -> bool:
         calls = [*self._training.calls, *self._unsorted.calls]
@@ -211,9 +220,13 @@ class PlainLoop:
             self._start_over()
             self._batches.forget()
 
-    def _make_way_for_pause(self) -> None:
+    def _notice_scripts_timers(self) -> None:
+        was_ours = STEP not in self._log.programs_names
         self._log.notice_running_timers(filter(None, [self.stopwatch.name]))
-        self.stopwatch.release_scripts_timers()
+        if was_ours and STEP in self._log.programs_names:
+            leave_step_to_script([flight.block for flight in _core.in_flight() if flight.block])
+            self._training.leave_step()
+            self._unsorted.leave_step()
 
     def _start_over(self) -> None:
         """Drop all that was timed so far, as the first step is yet to begin."""
@@ -244,7 +257,8 @@ class PlainLoop:
 
     def _sort_as_evaluation(self) -> Stretch:
         if self._evaluation is None:
-            self._make_way_for_pause()
+            self._notice_scripts_timers()
+        self.stopwatch.nesting.note_pause()
         evaluation = self._evaluation or Stretch()
         self._evaluation = evaluation
         evaluation.absorb(self._unsorted)
@@ -259,12 +273,14 @@ class PlainLoop:
             self._evaluation = None
             whole = evaluation.between_calls
             whole.add(evaluation.in_calls)
-            self.turns.record_pause(EVAL, sample_of(whole, Time(), path_for(EVAL, evaluation.path)))
+            self.turns.record_pause(
+                EVAL, sample_of(whole, Time(), path_for(EVAL, evaluation.around))
+            )
 
     def _begin_call(self, phase: str, target: Stretch, before: Stretch) -> None:
         """Its laps go to `target`, and the one that ends now to `before`."""
         if not self.turns.has_begun:
-            self._log.notice_running_timers(filter(None, [self.stopwatch.name]))
+            self._notice_scripts_timers()
         lap = self.stopwatch.switch(EVAL if target is self._evaluation else phase)
         before.add(lap, self.running[-1] if self.running else None)
         self.running.append(phase)
@@ -276,5 +292,6 @@ class PlainLoop:
         if self.running:
             self._target = self._training
             return self.stopwatch.switch(self.running[-1], error=error)
-        is_amid_epoch = self._evaluation is None and self._batches.is_amid_epoch()
-        return self.stopwatch.switch(STEP, self._is_amid_step or is_amid_epoch, error)
+        # After an epoch or an evaluation, what the script times may well be no part of a step.
+        goes_on = self._evaluation is None and not self._batches.is_between_epochs()
+        return self.stopwatch.switch(STEP, self._is_amid_step or goes_on, error)

@@ -28,6 +28,7 @@ class Resuming:
     def __init__(self) -> None:
         self._loaded: deque[str] = deque(maxlen=_MOST_LOADED)  # the marks of the latest files
         self._has_saved = False
+        self._has_read_own_state = False
 
     def note_save(self, file: str, steps: int) -> None:
         self._has_saved = True
@@ -40,6 +41,9 @@ class Resuming:
     def note_load(self, file: str) -> None:
         self._loaded.append(_mark_of(file))
 
+    def note_state_dict(self) -> None:
+        self._has_read_own_state = True
+
     def steps_in(self, optimizers_state: dict[str, Any]) -> int:
         """Those of the very checkpoint, or the optimizer's own count, or those of the latest."""
         notes = _notes()
@@ -49,8 +53,9 @@ class Resuming:
         states = list(optimizers_state.get("state", {}).values())
         if states and isinstance(states[0], dict) and "step" in states[0]:
             return int(states[0]["step"])
-        # accelerate has a new optimizer load its own state, which is empty.
-        return notes[-1][1] if notes and states else 0
+        is_own = self._has_read_own_state and not states  # as accelerate loads into a new one
+        self._has_read_own_state = False
+        return notes[-1][1] if notes and not is_own else 0
 
 
 def _mark_of(file: str) -> str:

@@ -1,7 +1,7 @@
 """Steps, made of the stretches that lead up to each update.
 
-A step is one turn of the loop. A turn ends when its loader is asked again, or when the optimizer
-that began it comes round again.
+A step is one turn of the loop. With one optimizer that is one update. With several, or none, a turn
+ends when its loader is asked again, or when the optimizer that began it comes round again.
 
 A turn is ended, and so logged, only once the next is seen to begin. What the script records after
 its update then belongs to that step. Logging costs more than timing, so short steps on a CPU are
@@ -11,6 +11,7 @@ logged several at a time.
 import itertools
 import math
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from asyncmon._bus import core_of
@@ -43,12 +44,13 @@ class _Update(NamedTuple):
 
 
 class Turns:
-    def __init__(self, log: StepLog) -> None:
+    def __init__(self, log: StepLog, on_next_step: Callable[[], None]) -> None:
         self._log = log
+        self._on_next_step = on_next_step
         self._open: list[_Update] = []  # those of the turn that is going on
         self._dataset: int | None = None  # the id of the first that it drew from
         self._have_stepped: set[int] = set()  # two of the optimizers, at most
-        self._goes_by_batches = False  # a fetch has ended a turn
+        self._seen = 0  # steps
         self.has_begun = False
         self._ended = 0  # steps, with those before a resume
         self._published = 0  # of those, the steps that are logged
@@ -82,14 +84,15 @@ class Turns:
         if sum(update.by == by for update in self._open) > _MOST_REPEATS:
             self._split_at(by)
 
-    def note_fetch(self, dataset: int | None) -> None:
+    def note_fetch(self, dataset: int) -> None:
         if dataset == self._dataset:
-            self._goes_by_batches = True
             self.end()
 
     def note_work(self, has_one_optimizer: bool) -> None:
-        """More training follows. With no batch and one optimizer, that is the next turn's."""
-        if has_one_optimizer and self._dataset is None:
+        """More training follows. With one optimizer, that is the next turn's."""
+        is_the_only_one = len(self._have_stepped) == 1 and BY_HAND not in self._have_stepped
+        are_others_idle = is_the_only_one and self._seen > _MOST_REPEATS
+        if has_one_optimizer or are_others_idle:
             self.end()
 
     def end(self) -> None:
@@ -112,6 +115,11 @@ class Turns:
             self._must_publish = True
         else:
             self._publish_rest()
+
+    def lengthen_last(self, seconds: float) -> None:
+        """For timers of the script's that ran after the last step, and are logged inside it."""
+        if self._open:
+            self._open[-1].stretch.in_calls.seconds += seconds
 
     def close(self) -> None:
         self.end()
@@ -137,11 +145,9 @@ class Turns:
 
     def _has_loop_of_its_own(self) -> int | None:
         """An optimizer whose updates in this turn were each a turn, as is seen only now."""
-        batches = sum(update.stretch.batches for update in self._open)
-        is_one_batch = batches == 1 and self._goes_by_batches
         for by, run in itertools.groupby(update.by for update in self._open):
             in_a_row = len(list(run))
-            if in_a_row > 1 and self._have_stepped == {by} and not is_one_batch:
+            if in_a_row > 1 and self._have_stepped == {by} and by != BY_HAND:
                 return by
             if in_a_row > _MOST_IN_A_ROW and self._dataset is None:
                 return by
@@ -184,6 +190,8 @@ class Turns:
     def _record_step(self, updates: list[_Update]) -> None:
         self._put(STEP, _step_of([update.stretch for update in updates]))
         self._ended += 1
+        self._seen += 1
+        self._on_next_step()
 
     def _put(self, name: str, sample: Part) -> None:
         if name in self._log.programs_names:
@@ -219,4 +227,4 @@ def _step_of(stretches: list[Stretch]) -> Part:
     whole, *later = stretches
     for stretch in later:
         whole.absorb(stretch)
-    return sample_of(whole.between_calls, whole.in_calls, path_for(STEP, whole.path))
+    return sample_of(whole.between_calls, whole.in_calls, path_for(STEP, whole.around))

@@ -12,6 +12,7 @@ import json
 import os
 import selectors
 import signal
+from collections import deque
 
 import msgspec
 
@@ -23,7 +24,7 @@ from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.threads import call_between_forks, start_thread
 from asyncmon._runtime.wakeup import Wakeup
-from asyncmon._runtime.warn import warn
+from asyncmon._runtime.warn import warn, warn_once
 from asyncmon.remote._absorb import receive, withdraw
 from asyncmon.remote._messages import MessageReader, with_length
 from asyncmon.remote._workers import protocol
@@ -32,9 +33,14 @@ from asyncmon.remote._workers.protocol import GOODBYE, NUMBER, TERMINATED, Greet
 
 _READ_SIZE = 2**18
 _MAX_GREETING = 1024
+_CROWDED = (
+    "this process is short of descriptors, so children that outlive its run may log late or to the "
+    "wrong run; raise the limit with ulimit -n"
+)
 
 _servers: list["_Server"] = []  # the last takes new workers; there are more only after an error
 _workers: set["_Worker"] = set()
+senders: deque[int] = deque(maxlen=4096)  # the pids of the latest workers
 _requests = itertools.count(1)
 _answers = Wakeup()
 
@@ -70,6 +76,7 @@ class _Worker:
         self._asked = 0  # the number of the latest request that it was sent
         self._answered = 0  # and of the latest that it has answered
         _workers.add(self)
+        senders.append(pid)
 
     def has_answered(self, request: int) -> bool:
         """Whether it has answered this request or a later one, or has ended. It asks if need be.
@@ -159,7 +166,9 @@ class _WorkerConnection:
         self._pid = greeting.pid
         if greeting.follows:
             self._follower = Follower(self.socket)
-            return not self._is_crowded  # the program needs its descriptors more than we do
+            if self._is_crowded:  # the program needs its descriptors more than we do
+                warn_once(Follower, _CROWDED)
+            return not self._is_crowded
         limits = [] if core is None else stall_limits(core)
         self.socket.write(with_length(json.dumps(limits).encode()))
         if core is not None:

@@ -31,6 +31,7 @@ from asyncmon.runs._read.series import LoggedSeries
 
 _INPUT_SHARE = 0.25
 _SLOWDOWN = 1.2
+_PAUSES = ("train/eval", "train/checkpoint")
 _BUSIER = 0.1  # of a step's time
 _FEWEST_STEPS_FOR_A_TREND = 24
 _STRETCHES = 16
@@ -183,6 +184,8 @@ def _slowdown_in(
     grown = {name: ends.growth(seconds) for name, seconds in steps.parts().items()}
     name = max(grown, key=grown.__getitem__, default=None)
     if name is not None and grown[name] > (after - before) / 3:
+        if name in _PAUSES and not _each_took_longer(steps, ends, name):
+            return None
         part = f"{name}, outside the timers within it," if name == steps.timer else name
         explanation = (
             f"{part} grew by {duration(grown[name])} a step. Look there for a list, cache or "
@@ -231,6 +234,14 @@ def _is_only_pauses(steps: StepBins, ends: _Ends) -> bool:
         return float((steps.seconds[span].sum() - paused) / others)
 
     return pace_without(late, 2) < math.sqrt(_SLOWDOWN) * pace_without(early, 1)
+
+
+def _each_took_longer(steps: StepBins, ends: _Ends, name: str) -> bool:
+    """Whether that timer's blocks grew, and did not just fall more often among the late steps."""
+    table = steps.table(steps.timers[name])
+    early_seconds, late_seconds = ends.paces(table[SUM])
+    early_counts, late_counts = ends.paces(table[COUNT])
+    return sum(late_seconds) * sum(early_counts) > _SLOWDOWN * sum(early_seconds) * sum(late_counts)
 
 
 def _machine_got_busy(steps: StepBins, ends: _Ends, waits_for_core: list[LoggedSeries]) -> bool:

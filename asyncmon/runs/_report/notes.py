@@ -132,8 +132,8 @@ def _missing_ranks(contents: Contents) -> Iterator[str]:
 
 
 def _children(contents: Contents) -> Iterator[str]:
-    starts = [process.start or {} for process in last_attempt_of(contents.processes)]
-    if earlier := sum(typed(start, "earlier_children", int) or 0 for start in starts):
+    ends = [process.end or {} for process in last_attempt_of(contents.processes)]
+    if earlier := sum(typed(end, "earlier_children", int) or 0 for end in ends):
         yield (
             f"The run has nothing of {counted(earlier, 'child process')} that began before it. "
             "To include a pool, start it inside track."
