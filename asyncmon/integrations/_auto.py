@@ -30,12 +30,12 @@ def start() -> None:
     """Raises `OSError` if the run's folder cannot be written."""
     ticket = _asyncmon_hook.parents_ticket()
     session.after_opening.append(_note_session)
-    ahead_of_exit_hooks(_leave)
     at_exit(Phase.WARNINGS, _ask_for_summary_if_sudden)
     if ticket is None:
         _track_for_command()
     elif session.current() is None:
         children.adopt(from_text(ticket, Ticket))
+    ahead_of_exit_hooks(_leave)  # of those that the session has added too
     exit_code.watch()
     children.watch_process_groups()
     _frameworks.install()
