@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import operator
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -54,16 +55,26 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def loops(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("loops")
+    from filelock import FileLock  # torch brings it
 
-    def run(*before):
-        command = [sys.executable, *before, Path(__file__).with_name("plain_loops.py")]
-        command += [*LOOPS, "resumed_again"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-        assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
-        return json.loads(done.stdout)
+    shared = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:  # its workers would each run them all
+        shared = shared.parent
+    folder = shared / "loops"
+    folder.mkdir(exist_ok=True)
 
-    plain, ours = run(), run("-m", "asyncmon", "run")
+    def run(name, *before):
+        printed = folder / f"{name}.json"
+        if not printed.exists():
+            script = Path(__file__).with_name("plain_loops.py")
+            command = [sys.executable, *before, script, *LOOPS, "resumed_again"]
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+            assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
+            printed.write_text(done.stdout)
+        return json.loads(printed.read_text())
+
+    with FileLock(folder / "lock"):
+        plain, ours = run("plain"), run("ours", "-m", "asyncmon", "run")
     return SimpleNamespace(plain=plain, ours=ours, **{name: load(folder / name) for name in LOOPS})
 
 

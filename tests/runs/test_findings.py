@@ -391,6 +391,18 @@ def test_steady_rollouts_are_no_slowdown_though_later_steps_share_windows(tmp_pa
     assert codes_of_steps(tmp_path, windows) == []
 
 
+@pytest.mark.parametrize(("forward", "advice"), [(0.02, "the machine"), (0, "a list")])
+def test_a_slowdown_of_all_parts_alike_points_to_the_machine(tmp_path, forward, advice):
+    lines = [start()]
+    for step in range(100):
+        parts = {FORWARD: 0.04 + forward * (step > 50), BACKWARD: 0.06 + 0.03 * (step > 50)}
+        lines += [timer(name, [seconds], step, inside=[STEP]) for name, seconds in parts.items()]
+        whole = sum(parts.values())
+        lines.append(timer(STEP, [whole], step, inside=[], children=whole))
+    [finding] = runs.load(write(tmp_path / "log.jsonl", [*lines, end(100)])).findings
+    assert advice in finding.message
+
+
 @pytest.mark.parametrize(("wait", "codes"), [(0.05, []), (0, ["slowdown"])])
 def test_steps_that_came_to_wait_for_a_core_are_not_blamed_on_the_code(tmp_path, wait, codes):
     windows = [[0.05 + 0.05 * (step > 50)] for step in range(100)]

@@ -1,3 +1,4 @@
+import contextlib
 import datetime as dt
 import queue
 
@@ -54,6 +55,17 @@ def test_clocks_nest(bus, clock):
 def test_bad_advances_are_named(clock, seconds, error):
     with pytest.raises(error, match=repr(seconds)):
         clock.advance(seconds)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_freezing():
+    """freezegun would import all of each lazy package that an earlier test has touched."""
+    with contextlib.suppress(ImportError):
+        import freezegun
+
+        freezegun.configure(
+            extend_ignore_list=["torch", "transformers", "plotly", "scipy", "sympy"]
+        )
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ from asyncmon.runs._read.series import LoggedSeries
 _INPUT_SHARE = 0.25
 _SLOWDOWN = 1.2
 _PAUSES = ("train/eval", "train/checkpoint")
+_LARGE_PART = 0.1  # of a step's time
 _BUSIER = 0.1  # of a step's time
 _FEWEST_STEPS_FOR_A_TREND = 24
 _STRETCHES = 16
@@ -187,10 +188,12 @@ def _slowdown_in(
         if name in _PAUSES and not _each_took_longer(steps, ends, name):
             return None
         part = f"{name}, outside the timers within it," if name == steps.timer else name
-        explanation = (
-            f"{part} grew by {duration(grown[name])} a step. Look there for a list, cache or "
-            "graph that grows, and check for throttling."
-        )
+        advice = "Look there for a list, cache or graph that grows, and check for throttling."
+        if _all_parts_grew(steps, ends, after / before):
+            advice = (
+                "The other parts grew alike, so check the machine for throttling or other load."
+            )
+        explanation = f"{part} grew by {duration(grown[name])} a step. {advice}"
     else:
         name = steps.timer
         explanation = f"{what_to_time}, to see what grows."
@@ -234,6 +237,13 @@ def _is_only_pauses(steps: StepBins, ends: _Ends) -> bool:
         return float((steps.seconds[span].sum() - paused) / others)
 
     return pace_without(late, 2) < math.sqrt(_SLOWDOWN) * pace_without(early, 1)
+
+
+def _all_parts_grew(steps: StepBins, ends: _Ends, ratio: float) -> bool:
+    """Whether there are several large parts, and each grew by at least half of that ratio."""
+    parts = [map(statistics.median, ends.paces(seconds)) for seconds in steps.parts().values()]
+    large = [(early, late) for early, late in parts if early > _LARGE_PART * steps.mean]
+    return len(large) > 1 and all(late / early - 1 > (ratio - 1) / 2 for early, late in large)
 
 
 def _each_took_longer(steps: StepBins, ends: _Ends, name: str) -> bool:
