@@ -27,14 +27,18 @@ from asyncmon._torch import calls
 from asyncmon._torch.streams import is_capturing
 from asyncmon._tracking import session
 from asyncmon.integrations._step_log import BACKWARD, FORWARD, OPTIMIZER, harmless
+from asyncmon.integrations._torch_loop.checkpoints import Checkpoints
 from asyncmon.integrations._torch_loop.loop import PlainLoop
-from asyncmon.integrations._torch_loop.observing import End, hide_from_compiler, observe
+from asyncmon.integrations._torch_loop.observing import (
+    Args,
+    End,
+    Kwargs,
+    hide_from_compiler,
+    observe,
+)
 from asyncmon.integrations._torch_loop.optimizers import Optimizers, has_gradients, parameters
-from asyncmon.integrations._torch_loop.resuming import Resuming, file_of
+from asyncmon.integrations._torch_loop.resuming import Resuming
 from asyncmon.integrations._torch_loop.turns import BY_HAND, UNKNOWN
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 
 _READ_WITHOUT_WAITING = ("cuda", "xpu")
 
@@ -51,6 +55,7 @@ class TorchHooks:
         self._optimizers = Optimizers()
         self._datasets: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # those that hold an update
+        self._checkpoints = Checkpoints(lambda: self._loop, lambda: self._observed(FORWARD))
         self._forget()
 
         observe(torch.nn.Module, "__call__", self._module)
@@ -60,12 +65,6 @@ class TorchHooks:
         observe(torch.amp.GradScaler, "step", self._scaled_step)
         for name in ("__init__", "__setstate__"):
             observe(torch.optim.Optimizer, name, self._new_optimizer)
-        observe(torch.optim.Optimizer, "load_state_dict", self._load_state)
-        observe(torch.optim.Optimizer, "state_dict", self._read_state)
-        observe(torch, "load", self._load)
-        observe(torch, "save", self._save)
-        calls.keep_scriptable(torch.save, "aten::save")
-        after_import("safetensors.torch", lambda module: observe(module, "save_file", self._save))
         for graph in calls.graph_classes():
             self.observe_graphs(graph)
         self._handles: list[Any] = []
@@ -97,7 +96,7 @@ class TorchHooks:
     def _forget(self) -> None:
         self._loop: PlainLoop | None = None
         self._thread = 0  # the one that trains
-        self._resuming = Resuming()
+        self._checkpoints.resuming = Resuming()
         self._follows_trainer = False  # whose steps the loop's come after
         self._has_seen_work = False
         self._is_in_module = False  # whose own calls of modules do not count
@@ -131,7 +130,7 @@ class TorchHooks:
         self._loop = None
         loop.close(is_cut_short)
         if loop.turns.has_begun:
-            self._resuming.note_end(loop.turns.count)
+            self._checkpoints.resuming.note_end(loop.turns.count)
         return loop.set_up_stalls + ([] if is_cut_short else loop.stopwatch.stalls)
 
     def _tell_of_end(self, idle_stalls: list[int]) -> None:
@@ -379,41 +378,6 @@ class TorchHooks:
             loop.fetch_ends(iterator, dataset, batch)
         else:
             loop.fetch_fails(iterator, error)
-
-    # Checkpoints
-
-    @harmless
-    def _save(self, args: Args, kwargs: Kwargs) -> End | None:
-        file = file_of(args[1] if len(args) > 1 else kwargs.get("f") or kwargs.get("filename"))
-        loop = self._observed(FORWARD)
-        if file is None or loop is None or not loop.turns.has_begun:
-            return None
-        loop.checkpoint_begins()
-        return functools.partial(self._save_ends, loop, file)
-
-    @harmless
-    def _save_ends(self, loop: PlainLoop, file: str, result: object, error: Any) -> None:
-        if loop is self._loop:
-            loop.checkpoint_ends(error)
-            self._resuming.note_save(file, loop.turns.count)
-
-    @harmless
-    def _load(self, args: Args, kwargs: Kwargs) -> None:
-        file = file_of(args[0] if args else kwargs.get("f"))
-        may_resume = self._loop is None or not self._loop.turns.has_begun
-        if file is not None and may_resume:
-            self._resuming.note_load(file)
-
-    @harmless
-    def _read_state(self, args: Args, kwargs: Kwargs) -> None:
-        self._resuming.note_state_dict()
-
-    @harmless
-    def _load_state(self, args: Args, kwargs: Kwargs) -> None:
-        loop = self._loop
-        if loop is not None and not loop.turns.has_begun:
-            state = args[1] if len(args) > 1 else kwargs["state_dict"]
-            loop.turns.resume_at(self._resuming.steps_in(state))
 
 
 def _objective(output: object) -> float | torch.Tensor | None:

@@ -9,8 +9,10 @@ from torch.compiler import is_dynamo_compiling
 from asyncmon._runtime import patching
 from asyncmon._runtime.frames import without_our_frames
 
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 End = Callable[[Any, BaseException | None], object]  # gets the result, or else the error
-Begin = Callable[[tuple[Any, ...], dict[str, Any]], End | None]  # gets the arguments
+Begin = Callable[[Args, Kwargs], End | None]  # gets the arguments
 
 
 def observe(owner: object, name: str, begin: Begin) -> None:

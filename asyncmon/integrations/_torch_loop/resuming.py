@@ -17,13 +17,6 @@ _MOST_LOADED = 100
 _NO_FILE = "end"  # stands for a checkpoint that was not seen, at the end of an attempt
 
 
-def file_of(target: Any) -> str | None:
-    """The path of what `torch.save` or `torch.load` is given. None for a buffer in memory."""
-    if not isinstance(target, str | os.PathLike):
-        target = getattr(target, "name", None)
-    return os.fspath(target) if isinstance(target, str | os.PathLike) else None
-
-
 class Resuming:
     def __init__(self) -> None:
         self._loaded: deque[str] = deque(maxlen=_MOST_LOADED)  # the marks of the latest files
