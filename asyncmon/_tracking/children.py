@@ -221,6 +221,9 @@ def _learn_secrets(ticket: Ticket) -> None:
 
 def _obey(word: Word) -> None:
     """On the link's thread."""
+    if word.kind == "step":  # it calls the program's handlers, so it must hold no lock of ours
+        _act_on(word)
+        return
     with session.switching():
         _act_on(word)
 

@@ -331,3 +331,39 @@ def test_a_worker_may_enter_its_own_track_just_as_its_parent_leaves(run_script, 
     for number in range(20):
         assert load(tmp_path / f"trial{number}").summary("inner").sum == number
         assert load(tmp_path / f"run{number}").summary("outer").sum == 1
+
+
+def test_a_worker_may_enter_its_own_track_while_a_handler_waits_for_it(run_script):
+    done = run_script("""
+        import threading
+
+        def work(ready):
+            lock = threading.RLock()
+            handling = threading.Event()
+
+            def handle(event):
+                handling.set()
+                with lock:
+                    pass
+
+            mon.register_event_handler(handle, match="x")
+            with lock:
+                mon.record("x", 1)
+                ready.set()
+                while not handling.wait(0.1):
+                    mon.record("x", 1)
+                with mon.track("trial", resource_interval=None):
+                    print("entered", flush=True)
+
+        fork = multiprocessing.get_context("fork")
+        with mon.track("run", window_size="step", resource_interval=None):
+            ready = fork.Event()
+            child = fork.Process(target=work, args=(ready,))
+            child.start()
+            ready.wait()
+            for number in range(200):
+                mon.step(number)
+                child.join(0.1)
+            child.kill()
+    """)
+    assert done.stdout == "entered\n"
