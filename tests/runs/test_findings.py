@@ -455,3 +455,19 @@ def test_a_hang_up_and_an_exec_are_no_preemption(tmp_path, cause, headline, word
     assert run.to_dict()["ending"] == f"terminated at step 7 {headline}"
     assert words in finding.message
     assert "preemption" not in finding.message
+
+
+@pytest.mark.parametrize(("growth", "stats"), [(0, []), (0.05, [STEP])])
+def test_evaluations_that_begin_midway_neither_make_nor_hide_a_slowdown(tmp_path, growth, stats):
+    lines = [start()]
+    now = 0
+    for step in range(480):
+        seconds = 0.05 + growth * step / 480
+        pause = 1.5 * (step >= 240 and step % 10 == 0)
+        span = (now, now + seconds + pause)
+        now = span[1]
+        lines.append(timer(STEP, [seconds], step, inside=[], span=span))
+        if pause:
+            lines.append(timer("train/eval", [pause], step, inside=[], span=span))
+    run = runs.load(write(tmp_path / "log.jsonl", [*lines, end(now, 479)]))
+    assert [finding.stat for finding in run.findings] == stats

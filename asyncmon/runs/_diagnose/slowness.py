@@ -183,10 +183,13 @@ def _slowdown_in(
     if _work_grew(steps, ends, after / before) or _machine_got_busy(steps, ends, waits_for_core):
         return None
     grown = {name: ends.growth(seconds) for name, seconds in steps.parts().items()}
+    for pause in [name for name in grown if name in _PAUSES and grown[name] > 0]:
+        if not _each_took_longer(steps, ends, pause):
+            after -= grown.pop(pause)  # it only came more often, so judge the rest
+    if after <= _SLOWDOWN * before:
+        return None
     name = max(grown, key=grown.__getitem__, default=None)
     if name is not None and grown[name] > (after - before) / 3:
-        if name in _PAUSES and not _each_took_longer(steps, ends, name):
-            return None
         part = f"{name}, outside the timers within it," if name == steps.timer else name
         advice = "Look there for a list, cache or graph that grows, and check for throttling."
         if _all_parts_grew(steps, ends, after / before):
