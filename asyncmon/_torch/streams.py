@@ -82,6 +82,11 @@ def try_mark(device: torch.device, *, timed: bool = False, tensors: object = Non
     return None
 
 
+def is_timeable(device: torch.device) -> bool:
+    """Whether its work can be timed, and its values read, without waiting for it. Not so on MPS."""
+    return device.type in ("cuda", "xpu")
+
+
 def is_capturing() -> bool:
     """Whether this thread's work is going into a CUDA or XPU graph, and so does not run now."""
     backend: Any

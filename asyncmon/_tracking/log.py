@@ -164,7 +164,8 @@ class ProcessLog(JsonlSink):
         """Where it has moved to takes longer to find, so that is asked second."""
         if self._path is None or self._path.exists():
             return False
-        return not (self._file.folder_now() / self._path.name).exists()
+        path = self.path()
+        return path is not None and not path.exists()
 
     def _name(self) -> str:
         return "the log" if self._path is None else self._path.name

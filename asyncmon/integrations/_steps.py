@@ -13,6 +13,7 @@ import msgspec
 import torch
 
 import asyncmon as mon
+from asyncmon._torch.streams import is_timeable
 from asyncmon.integrations._step_log import STEP, StepLog, before_trainers_step, sizes_of
 from asyncmon.training import device_timer
 
@@ -59,9 +60,7 @@ class StepTimers:
         self._phase_timer: _OpenTimer | None = None
         self._is_first_step = True
         self._log = StepLog()
-        # Timing the work on another device, as on MPS, would wait for it.
-        can_be_timed = device is not None and device.type in ("cuda", "xpu")
-        self._device = device if can_be_timed else None
+        self._device = device if device is not None and is_timeable(device) else None
 
     def enter(self, phase: StepPhase | None) -> None:
         """End the running phase and begin this one, within a step. None is the step's own time."""

@@ -24,7 +24,7 @@ from asyncmon._events.names import TRAINING_END
 from asyncmon._runtime import native
 from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._torch import calls
-from asyncmon._torch.streams import is_capturing
+from asyncmon._torch.streams import is_capturing, is_timeable
 from asyncmon._tracking import session
 from asyncmon.integrations._step_log import BACKWARD, FORWARD, OPTIMIZER, harmless
 from asyncmon.integrations._torch_loop.checkpoints import Checkpoints
@@ -39,8 +39,6 @@ from asyncmon.integrations._torch_loop.observing import (
 from asyncmon.integrations._torch_loop.optimizers import Optimizers, has_gradients, parameters
 from asyncmon.integrations._torch_loop.resuming import Resuming
 from asyncmon.integrations._torch_loop.turns import BY_HAND, UNKNOWN
-
-_READ_WITHOUT_WAITING = ("cuda", "xpu")
 
 _core = core_of(None)
 
@@ -388,7 +386,7 @@ def _objective(output: object) -> float | torch.Tensor | None:
         return None
     if output.is_cpu:
         return float(output.item())
-    return output.detach().clone() if output.device.type in _READ_WITHOUT_WAITING else None
+    return output.detach().clone() if is_timeable(output.device) else None
 
 
 def _is_step(frame: FrameType, wanted_id: int) -> bool:

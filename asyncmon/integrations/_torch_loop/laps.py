@@ -19,7 +19,7 @@ from asyncmon._metrics.timers.timer import Timer
 from asyncmon._probes.alerts import Alert
 from asyncmon._runtime import clock
 from asyncmon._torch.samples import HeldInterval, HeldSum, Intervals
-from asyncmon._torch.streams import Mark, try_mark
+from asyncmon._torch.streams import Mark, is_timeable, try_mark
 from asyncmon.integrations._step_log import FORWARD, STEP, StepLog
 from asyncmon.integrations._torch_loop.nesting import Nesting
 
@@ -148,7 +148,7 @@ class Stopwatch:
 
     def use_device(self, device: torch.device) -> None:
         """Time the work on this device, unless that would wait for it, as on MPS."""
-        self.device = device if device.type in ("cuda", "xpu") else None
+        self.device = device if is_timeable(device) else None
 
     def note_update(self) -> None:
         self._on_device = 0

@@ -38,10 +38,14 @@ class Word(msgspec.Struct):
     wants_answer: bool = False
 
 
+def _in_no_run() -> Word:
+    return Word("left")
+
+
 _lock = native.RLock()
 _followers: set["Follower"] = set()
 _answers = Wakeup()
-_state: Callable[[], Word] = lambda: Word("left")  # noqa: E731 (it is replaced)
+_state: Callable[[], Word] = _in_no_run
 
 
 class Follower:
@@ -93,7 +97,7 @@ def tell_step(step: int) -> None:
 def _reset_in_child() -> None:
     global _lock, _state
     _lock = native.RLock()
-    _state = lambda: Word("left")  # noqa: E731
+    _state = _in_no_run
     _followers.clear()
     _answers.waiters.clear()
 

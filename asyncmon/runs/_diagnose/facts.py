@@ -60,8 +60,7 @@ def _was_passed_over(process: Process, everyone: list[Process]) -> bool:
     start = _start(process)
     has_exec = "program" in (process.end or {})
     is_probe = start.get("inline") and start.get("launch") and process.end_step is None
-    has_failed = (process.end or {}).get("status") == "failed"
-    if not (has_exec or (is_probe and has_failed)):
+    if not (has_exec or (is_probe and process.has_failed)):
         return False
     later = [_start(other) for other in everyone if other.start_ns > process.end_ns]
     if has_exec:
@@ -82,7 +81,6 @@ def _failed_their_parents(processes: list[Process]) -> list[Process]:
 
 
 def _is_failed_helper_of(parent: Process, process: Process) -> bool:
-    has_failed = (process.end or {}).get("status") == "failed"
     is_its_child = _start(process).get("parent") == _start(parent).get("pid")
     is_recent = parent.end_ns - process.end_ns < _SOON_NS
-    return has_failed and is_its_child and is_recent and process.is_helper
+    return process.has_failed and is_its_child and is_recent and process.is_helper

@@ -285,9 +285,8 @@ def _goes_on_with(before: _Writer, start: Event) -> bool:
     """Let one `Process` stand for the children that use a log in turn, or memory would grow."""
     process = before.process
     earlier = process.start or {}
-    has_failed = (process.end or {}).get("status") == "failed"
     is_alike = all(earlier.get(key) == start.data.get(key) for key in _OF_SIBLINGS)
-    if not (is_alike and process.is_helper) or has_failed:
+    if not (is_alike and process.is_helper) or process.has_failed:
         return False
     if process.end is None:
         process.cut_off += 1

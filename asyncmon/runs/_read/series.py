@@ -76,6 +76,10 @@ class Process:
     """Which steps of its torch loop were not seen: "all", or those of a "graph" or "threads"."""
 
     @property
+    def has_failed(self) -> bool:
+        return (self.end or {}).get("status") == "failed"
+
+    @property
     def is_child(self) -> bool:
         """Whether it descends from a tracked process, and is no rank."""
         return self.start is not None and "parent" in self.start and self.rank is None

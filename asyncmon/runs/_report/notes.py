@@ -28,7 +28,7 @@ def warnings_of(contents: Contents) -> list[str]:
         *_missing_ranks(contents),
         *_children(contents),
         *_unseen_steps(contents),
-        *_several_trainings(contents),
+        *_several_trainings(stats),
         *_started_over(stats),
         *blended[:1],
         *_left_out(contents),
@@ -164,9 +164,9 @@ def _unseen_steps(contents: Contents) -> Iterator[str]:
         )
 
 
-def _several_trainings(contents: Contents) -> Iterator[str]:
+def _several_trainings(stats: Sequence[LoggedSeries]) -> Iterator[str]:
     """Processes of one command that each numbered the same steps, one after another."""
-    steps = [series for series in local_first(contents.stats()) if series.name == "train/step"]
+    steps = [series for series in local_first(stats) if series.name == "train/step"]
     launched = [series for series in steps if (series.process.start or {}).get("launch")]
     for alike in grouped(launched, lambda series: (series.process.attempt, series.rank)).values():
         processes = sorted({series.process for series in alike}, key=lambda one: one.start_ns)
