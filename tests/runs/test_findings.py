@@ -471,3 +471,22 @@ def test_evaluations_that_begin_midway_neither_make_nor_hide_a_slowdown(tmp_path
             lines.append(timer("train/eval", [pause], step, inside=[], span=span))
     run = runs.load(write(tmp_path / "log.jsonl", [*lines, end(now, 479)]))
     assert [finding.stat for finding in run.findings] == stats
+
+
+def test_a_slowdown_says_that_it_leaves_out_evaluations_which_only_came_more_often(tmp_path):
+    lines = [start()]
+    now = 0
+    for step in range(480):
+        seconds = 0.004 + 0.012 * step / 480
+        pause = 0.15 * (step >= 240 and step % 10 == 0)
+        span = (now, now + seconds + pause)
+        now = span[1]
+        lines.append(timer("train/forward", [seconds], step, inside=[STEP], span=span))
+        lines.append(
+            timer(STEP, [now - span[0]], step, inside=[], children=now - span[0], span=span)
+        )
+        if pause:
+            lines.append(timer("train/eval", [pause], step, inside=[STEP], span=span))
+    [finding] = runs.load(write(tmp_path / "log.jsonl", [*lines, end(now, 479)])).findings
+    assert finding.stat == "train/forward"
+    assert "ms, not counting train/eval. train/forward grew" in finding.message

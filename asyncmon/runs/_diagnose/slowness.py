@@ -183,9 +183,11 @@ def _slowdown_in(
     if _work_grew(steps, ends, after / before) or _machine_got_busy(steps, ends, waits_for_core):
         return None
     grown = {name: ends.growth(seconds) for name, seconds in steps.parts().items()}
-    for pause in [name for name in grown if name in _PAUSES and grown[name] > 0]:
-        if not _each_took_longer(steps, ends, pause):
-            after -= grown.pop(pause)  # it only came more often, so judge the rest
+    pauses = [name for name in _PAUSES if _only_came_more_often(steps, ends, name, grown)]
+    left_out = [name for name in pauses if steps.holds(name)]
+    after -= sum(grown[name] for name in left_out)
+    for pause in pauses:
+        del grown[pause]
     if after <= _SLOWDOWN * before:
         return None
     name = max(grown, key=grown.__getitem__, default=None)
@@ -200,9 +202,10 @@ def _slowdown_in(
     else:
         name = steps.timer
         explanation = f"{what_to_time}, to see what grows."
+    without = f", not counting {' and '.join(left_out)}" if left_out else ""
     message = (
         f"Steps got {after / before - 1:.0%} slower{_between(steps, stretches)}, from "
-        f"{duration(before)} to {duration(after)}. {explanation}"
+        f"{duration(before)} to {duration(after)}{without}. {explanation}"
     )
     return Finding("slowdown", message, name)
 
@@ -249,12 +252,16 @@ def _all_parts_grew(steps: StepBins, ends: _Ends, ratio: float) -> bool:
     return len(large) > 1 and all(late / early - 1 > (ratio - 1) / 2 for early, late in large)
 
 
-def _each_took_longer(steps: StepBins, ends: _Ends, name: str) -> bool:
-    """Whether that timer's blocks grew, and did not just fall more often among the late steps."""
+def _only_came_more_often(steps: StepBins, ends: _Ends, name: str, grown: dict[str, float]) -> bool:
+    """Whether that timer grew only as more of its blocks fell among the late steps."""
+    if not grown.get(name, 0) > 0:
+        return False
     table = steps.table(steps.timers[name])
     early_seconds, late_seconds = ends.paces(table[SUM])
     early_counts, late_counts = ends.paces(table[COUNT])
-    return sum(late_seconds) * sum(early_counts) > _SLOWDOWN * sum(early_seconds) * sum(late_counts)
+    return sum(late_seconds) * sum(early_counts) <= _SLOWDOWN * sum(early_seconds) * sum(
+        late_counts
+    )
 
 
 def _machine_got_busy(steps: StepBins, ends: _Ends, waits_for_core: list[LoggedSeries]) -> bool:

@@ -103,6 +103,11 @@ class StepBins:
                 parts[name] = self.table(group)[SELF_TIME]
         return parts
 
+    def holds(self, name: str) -> bool:
+        """Whether that timer's time is known to be a part of `seconds`."""
+        paths = [path for series in self.times[name] for path in series.paths]
+        return self.timer is None or any(self.timer in path for path in paths)
+
     def work(self, counter: str) -> float:
         """What all processes add to a counter in a step. Ask before any bins are dropped."""
         sums = self.sums_of(counter)
