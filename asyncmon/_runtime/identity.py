@@ -45,6 +45,11 @@ def host() -> str:
     return socket.gethostname()
 
 
+def is_inline() -> bool:
+    """Whether its program has no file, as with `-c` or stdin."""
+    return sys.argv[:1] in ([""], ["-"], ["-c"])
+
+
 def as_fields() -> dict[str, Any]:
     """How an event names this process."""
     return {"host": host(), "pid": os.getpid()}

@@ -18,6 +18,7 @@ from asyncmon._runtime.warn import warn
 from asyncmon._tracking import command
 from asyncmon._tracking.folder import Attempt, Peer, Visit
 from asyncmon._tracking.job import Membership
+from asyncmon._tracking.retries import FailedTry
 from asyncmon.remote._ranks.store import Store, first_line
 
 _POLL = 0.02
@@ -30,9 +31,7 @@ _DEFERENCE_AFTER_RESTART = 5.0
 class Applicant:
     """This process, as it asks for its place in a folder."""
 
-    def __init__(
-        self, folder: Path, job: Membership, config: dict[str, Any], is_commands: bool
-    ) -> None:
+    def __init__(self, folder: Path, job: Membership, config: dict[str, Any]) -> None:
         self._folder = folder
         self._job = job
         self._has_config = bool(config)
@@ -40,14 +39,8 @@ class Applicant:
         self._job_id = identity.job_id() if self._is_rank else None
         words = mask_command(sys.argv)
         self._script = os.path.basename(words[0]) if words else None
-        self._launch = None  # the id of the `asyncmon run` that this process is under
-        self._is_commands = is_commands
-        self._is_retry = False
-        if (launch := command.current()) is not None:
-            self._launch = launch.id
-            if is_commands:  # all processes of the job are alike, whatever each runs
-                words = launch.words
-                self._script = launch.script
+        launch = command.current()
+        self._launch = None if launch is None else launch.id
         self._experiment = _digest(config, words)
         self.claim: Path | None = None
         """The file with which it began a new attempt, if it did."""
@@ -67,9 +60,11 @@ class Applicant:
             "launch": self._launch,
         }
 
-    def find_attempt(self, is_retry: bool) -> Attempt:
-        """`is_retry`: its script has failed before, under the same `asyncmon run`."""
-        self._is_retry = is_retry
+    def shares_file(self) -> bool:
+        """Whether it is one of many, which use a log in turn. Ask once it has found its attempt."""
+        return False
+
+    def find_attempt(self) -> Attempt:
         if self._job.store is not None:
             try:
                 return self._agree_through(self._job.store)
@@ -106,7 +101,7 @@ class Applicant:
             visit = Visit(self._folder)
             runs = sorted(visit.last_attempts, key=self._unlikeness)
             for peers in runs:
-                if self._is_of_same_launch(peers) or (may_join and self._belongs_with(peers)):
+                if self._joins(peers, may_join):
                     return peers[0].attempt
             attempt = self._following(runs)
             self.claim = visit.claim(self.fields(attempt))
@@ -151,14 +146,8 @@ class Applicant:
             return False
         return any(peer.has(job=self._job_id) and peer.is_running_here() for peer in peers)
 
-    def _is_of_same_launch(self, peers: list[Peer]) -> bool:
-        """All that one command starts is one attempt, until its training is started again."""
-        if not self._is_commands or not any(peer.has(launch=self._launch) for peer in peers):
-            return False
-        if self._job.rank is None:
-            return not self._is_retry or any(map(_is_running, peers))
-        is_restarted = self._is_retry or identity.is_restart()
-        return not (is_restarted and any(peer.has(rank=self._job.rank) for peer in peers))
+    def _joins(self, peers: list[Peer], may_join: bool) -> bool:
+        return may_join and self._belongs_with(peers)
 
     def _belongs_with(self, peers: list[Peer]) -> bool:
         """Whether it is one more process of this attempt."""
@@ -186,6 +175,48 @@ class Applicant:
             return not is_other_jobs_rank
         is_helper = not self._has_config or identity.has_local_rank()
         return is_helper and identity.descends_from(peer.pid)
+
+
+class CommandsApplicant(Applicant):
+    """A process that `asyncmon run` has started. All of those are alike, whatever each runs.
+
+    `failed` is the try that it repeats, if a shell has started its script again.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        job: Membership,
+        config: dict[str, Any],
+        launch: command.Command,
+        failed: FailedTry | None,
+    ) -> None:
+        super().__init__(folder, job, config)
+        self._script = launch.script
+        self._experiment = _digest(config, launch.words)
+        self._failed = failed
+
+    def fields(self, attempt: Attempt) -> dict[str, Any]:
+        fields = super().fields(attempt)
+        if self._failed is not None:
+            fields["repeats"] = self._failed.pid
+        return fields
+
+    def shares_file(self) -> bool:
+        return self._job.rank is None and self.claim is None
+
+    def _joins(self, peers: list[Peer], may_join: bool) -> bool:
+        """All that one command starts is one attempt, until its training is started again."""
+        if not any(peer.has(launch=self._launch) for peer in peers):
+            return super()._joins(peers, may_join)
+        if self._job.rank is not None:
+            is_restarted = self._failed is not None or identity.is_restart()
+            return not (is_restarted and any(peer.has(rank=self._job.rank) for peer in peers))
+        if self._failed is None:
+            return True
+        trainers = [peer for peer in peers if peer.has_stepped_since(self._failed.began)]
+        # A new attempt would replace the steps of another training that is still going on.
+        return not trainers or any(map(_is_running, trainers))
 
 
 def _is_of_other_allocation(peer: Peer) -> bool:

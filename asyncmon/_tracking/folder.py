@@ -18,7 +18,8 @@ from asyncmon._events.event import Event
 from asyncmon._events.names import RUN_END, RUN_START
 from asyncmon._log.format import typed
 from asyncmon._log.lines import LogLines, logs_in
-from asyncmon._log.reader import parse_event
+from asyncmon._log.reader import ParsedLine, parse_event, parse_lines
+from asyncmon._log.windows import WindowLine
 from asyncmon._runtime import identity, native
 from asyncmon._runtime.clock import Deadline
 
@@ -78,6 +79,18 @@ class Peer:
         except OSError:
             return False
 
+    def has_stepped_since(self, moment: float) -> bool:
+        if not self.has_written_since(moment):
+            return False
+        with (
+            contextlib.suppress(OSError, ValueError),
+            contextlib.closing(LogLines(self.file)) as log,
+        ):
+            for _, lines in log.read():
+                if any(_is_step_since(moment, record) for record in parse_lines(lines)):
+                    return True
+        return False
+
     def has_ended(self) -> bool:
         try:
             with self.file.open("rb") as file:
@@ -131,6 +144,12 @@ def peers_in(folder: Path) -> Iterator[Peer]:
         event = _first_event(log)
         if event and event.name == RUN_START and typed(event.data, "run_id", str):
             yield Peer(log, event.data, event.time_ns / 1e9)
+
+
+def _is_step_since(moment: float, record: ParsedLine) -> bool:
+    if not isinstance(record, Event | WindowLine):
+        return False
+    return record.step is not None and record.time_ns > moment * 1e9
 
 
 def _last_attempt(run: list[Peer]) -> list[Peer]:

@@ -1,16 +1,22 @@
-"""Telling that a job's shell has started a training again, after that failed. It is a new attempt.
+"""Telling that a job's shell has started a script again, after that failed.
 
-A hidden file stands for the script and its arguments, from its start until it ends well or
-without a step.
+A hidden file stands for the script and its arguments, from its start until it ends well.
 """
 
 import contextlib
 import hashlib
 import os
 import sys
+import time
 from pathlib import Path
+from typing import NamedTuple
 
 from asyncmon._runtime import identity
+
+
+class FailedTry(NamedTuple):
+    pid: int
+    began: float  # in seconds since the Unix epoch
 
 
 class Try:
@@ -22,14 +28,15 @@ class Try:
         )
         self._file = folder / f".try-{hashlib.sha256(words).hexdigest()[:16]}"
 
-    def begin(self) -> bool:
-        """Return whether an earlier one has failed."""
-        has_failed = False
+    def begin(self) -> FailedTry | None:
+        """Return the one before it, if that has failed."""
+        failed = None
         with contextlib.suppress(OSError, ValueError):
-            pid = int(self._file.read_text())
-            has_failed = not identity.LocalProcess(pid, self._file.stat().st_mtime).is_alive()
-        self._file.write_text(str(os.getpid()))
-        return has_failed
+            pid, began = self._file.read_text().split()
+            if not identity.LocalProcess(int(pid), float(began)).is_alive():
+                failed = FailedTry(int(pid), float(began))
+        self._file.write_text(f"{os.getpid()} {time.time()}")
+        return failed
 
     def forget(self) -> None:
         with contextlib.suppress(OSError):

@@ -9,7 +9,6 @@ Invariants:
 
 import contextlib
 import functools
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,12 +17,12 @@ from typing import Any
 from asyncmon._bus import core_of, default_bus
 from asyncmon._events.draining import DRAIN_TIMEOUT
 from asyncmon._events.event import Event
-from asyncmon._runtime import endings, native, signals
+from asyncmon._runtime import endings, identity, native, signals
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.endings import CANCELLED, Outcome
 from asyncmon._runtime.lifecycle import AFTER_CTRL_C, Layer, Phase, after_fork, at_exit
 from asyncmon._runtime.warn import wait_for_warnings
-from asyncmon._tracking import command, family
+from asyncmon._tracking import family
 from asyncmon._tracking.attempt import Applicant
 from asyncmon._tracking.exits import SuddenExits
 from asyncmon._tracking.family import Family
@@ -32,7 +31,6 @@ from asyncmon._tracking.job import Membership, find_job
 from asyncmon._tracking.log import ProcessLog, log_name
 from asyncmon._tracking.merging import Merging
 from asyncmon._tracking.options import Options
-from asyncmon._tracking.retries import Try
 from asyncmon._tracking.slots import Slot, take_slot
 from asyncmon._tracking.versions import versions
 from asyncmon.remote._workers.protocol import PATIENCE
@@ -57,7 +55,6 @@ class Session:
     gives_way = False
     """Whether a `track` of the program's takes its place."""
     _is_child = False
-    _is_commands = False
 
     def __init__(self, folder: Path, name: str, config: dict[str, Any], options: Options) -> None:
         self.name = name
@@ -81,7 +78,6 @@ class Session:
         self._log: ProcessLog | None = None
         self._outcomes: list[Outcome] = []  # the first counts
         self._ends: list[Event] = []  # the first counts
-        self._try: Try | None = None  # if a job's shell may start this script again
         self._is_withdrawing = False
         self._is_hurried = False
         self._is_stuck = False  # a flush has been waited for in vain
@@ -129,13 +125,12 @@ class Session:
         folder = self._folder
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            job = find_job(folder, may_import_torch=not self._is_commands)
-            applicant = Applicant(folder, job, self._config, self._is_commands)
+            job = self._find_job()
+            applicant = self._apply(job)
             self._applicant = applicant
-            self.attempt = applicant.find_attempt(self._is_retry(job))
-            is_one_of_many = self._is_commands and job.rank is None and applicant.claim is None
+            self.attempt = applicant.find_attempt()
             self._log = ProcessLog()
-            _core.publish(self._open(applicant.fields(self.attempt), is_one_of_many))
+            _core.publish(self._open(applicant.fields(self.attempt), applicant.shares_file()))
             self._log.listen()
         except OSError as error:
             reason = "it is a file" if folder.is_file() else error.strerror
@@ -212,8 +207,7 @@ class Session:
         self._note_end()
 
     def dismiss_children(self, patience: float = PATIENCE) -> None:
-        is_exiting = self._is_commands and not self._is_withdrawing
-        self._family.stop(min(patience, self._patience()), children_go_on=is_exiting)
+        self._family.stop(min(patience, self._patience()), children_go_on=self._children_go_on())
 
     def log_process_end(self) -> None:
         if self._ends and self._log is not None and not self._log.has_ended:
@@ -225,13 +219,15 @@ class Session:
         if self._log is not None:
             self._log.leave_to_parent()
 
-    def _is_retry(self, job: Membership) -> bool:
-        launch = command.current()
-        is_script = sys.argv[0] not in ("", "-", "-c")
-        if not (self._is_commands and is_script) or launch is None or launch.has_this_process():
-            return False
-        self._try = Try(self._folder, launch.id, job.rank)
-        return self._try.begin()
+    def _find_job(self) -> Membership:
+        return find_job(self._folder, may_import_torch=True)
+
+    def _apply(self, job: Membership) -> Applicant:
+        return Applicant(self._folder, job, self._config)
+
+    def _children_go_on(self) -> bool:
+        """Whether they stay in the run once this process has left it."""
+        return False
 
     def _open(self, who: dict[str, Any], shares_file: bool) -> Event:
         """Write the start event, and return it."""
@@ -243,7 +239,7 @@ class Session:
         details: dict[str, Any] = {"name": self.name}
         if not self._is_child:
             details |= {"config": self._config, "versions": versions()}
-            details["inline"] = sys.argv[:1] in (["-c"], ["-"])
+            details["inline"] = identity.is_inline()
         return self._log.begin(self._folder / name, who, details)
 
     def _take_rank(self, job: Membership) -> None:
@@ -318,8 +314,6 @@ class Session:
             if strangers := self._family.count_strangers():
                 end.data["earlier_children"] = strangers
             self._ends.append(end)
-            if self._try is not None and (outcome.is_ok or end.step is None):
-                self._try.forget()
 
     def _finish_merging(self) -> None:
         if self._merging is not None:
@@ -372,13 +366,6 @@ class Session:
             yield
         finally:
             self._log.has_ended = False
-
-
-class CommandSession(Session):
-    """That of a process which `asyncmon run` has started, with no tracked one above it."""
-
-    gives_way = True
-    _is_commands = True
 
 
 def switching() -> contextlib.AbstractContextManager[object]:

@@ -16,10 +16,11 @@ from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.lifecycle import Phase, ahead_of_exit_hooks, at_exit
 from asyncmon._tracking import children, command, exit_code, session
 from asyncmon._tracking.as_text import from_text
+from asyncmon._tracking.command_session import CommandSession
 from asyncmon._tracking.family import Ticket
 from asyncmon._tracking.job import rank_zeros_folder
 from asyncmon._tracking.options import Options
-from asyncmon._tracking.session import CommandSession, Session
+from asyncmon._tracking.session import Session
 from asyncmon.integrations import _frameworks
 
 _core = core_of(None)

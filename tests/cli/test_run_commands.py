@@ -256,6 +256,42 @@ def test_a_shells_probe_fails_no_job_and_its_retry_is_a_new_attempt(start, tmp_p
     assert load(tmp_path / "run").status == "ok"
 
 
+FLAKY = """
+    import os, sys, asyncmon
+    os.mkdir(f"try{len(os.listdir())}")
+    fate = sys.argv[sum(name.startswith("try") for name in os.listdir())]
+    assert fate != "early"
+    for step in range(5):
+        asyncmon.record_many({"loss": 1}, step=step)
+    assert fate == "ok"
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "fates", "attempts"),
+    [
+        ("", "early ok", 1),
+        ("", "early early ok", 1),
+        ("", "late early ok", 2),
+        ("mkfifo up; python watch.py & cat up", "late ok", 2),
+    ],
+)
+def test_only_a_shells_last_try_counts(start, tmp_path, before, fates, attempts):
+    files = {
+        "job.sh": f"{before}\nuntil python flaky.py {fates}; do :; done\ntouch done; wait",
+        "flaky.py": FLAKY,
+        "watch.py": """
+            import os, time
+            open("up", "w").close()
+            while not os.path.exists("done"):
+                time.sleep(0.01)
+        """,
+    }
+    start("bash", "job.sh", files=files)
+    run = load(tmp_path / "run")
+    assert (run.status, run.attempts, run.summary("loss").count) == ("ok", attempts, 5)
+
+
 def test_a_secret_that_only_the_shell_was_given_by_name_is_masked(start, tmp_path):
     files = {"job.sh": 'python -c "raise ValueError(input())" <<< "$2" 2>/dev/null; true'}
     done = start("bash", "job.sh", "--api-key", "hunter2hunter2", files=files)

@@ -56,16 +56,24 @@ def _start(process: Process) -> dict[str, Any]:
 
 
 def _was_passed_over(process: Process, everyone: list[Process]) -> bool:
-    """Whether the job went on from its end: by `os.exec`, or after a shell's `python -c` probe."""
+    """Whether the job went on from its end: by `os.exec`, or after a shell's probe or first try."""
     start = _start(process)
     has_exec = "program" in (process.end or {})
-    is_probe = start.get("inline") and start.get("launch") and process.end_step is None
-    if not (has_exec or (is_probe and process.has_failed)):
+    is_in_shell = start.get("launch") and process.end_step is None
+    if not (has_exec or (is_in_shell and (process.has_failed or process.end is None))):
         return False
-    later = [_start(other) for other in everyone if other.start_ns > process.end_ns]
+    since = process.end_ns or process.start_ns
+    later = [_start(other) for other in everyone if other.start_ns > since]
     if has_exec:
         return any(all(one.get(key) == start.get(key) for key in ("host", "pid")) for one in later)
-    return bool(later)
+    is_probe = start.get("inline") and process.has_failed
+    return any(is_probe or _repeats(one, start) for one in later)
+
+
+def _repeats(later: dict[str, Any], start: dict[str, Any]) -> bool:
+    """Whether a shell started the script again: of this process, or of its parent."""
+    pid = start.get("parent", start.get("pid"))
+    return later.get("host") == start.get("host") and later.get("repeats", "") == pid
 
 
 def _failed_their_parents(processes: list[Process]) -> list[Process]:
