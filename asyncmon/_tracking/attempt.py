@@ -214,9 +214,12 @@ class CommandsApplicant(Applicant):
             return not (is_restarted and any(peer.has(rank=self._job.rank) for peer in peers))
         if self._failed is None:
             return True
-        trainers = [peer for peer in peers if peer.has_stepped_since(self._failed.began)]
+        pid = self._failed.pid
+        trainers = [one for peer in peers for one in peer.steppers_since(self._failed.began)]
+        others = [one for one in trainers if not (one.has(pid=pid) or one.has(parent=pid))]
+        has_trained = len(others) < len(trainers)
         # A new attempt would replace the steps of another training that is still going on.
-        return not trainers or any(map(_is_running, trainers))
+        return not has_trained or any(map(_is_running, others))
 
 
 def _is_of_other_allocation(peer: Peer) -> bool:

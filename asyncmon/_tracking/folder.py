@@ -18,7 +18,7 @@ from asyncmon._events.event import Event
 from asyncmon._events.names import RUN_END, RUN_START
 from asyncmon._log.format import typed
 from asyncmon._log.lines import LogLines, logs_in
-from asyncmon._log.reader import ParsedLine, parse_event, parse_lines
+from asyncmon._log.reader import parse_event, parse_lines
 from asyncmon._log.windows import WindowLine
 from asyncmon._runtime import identity, native
 from asyncmon._runtime.clock import Deadline
@@ -79,17 +79,18 @@ class Peer:
         except OSError:
             return False
 
-    def has_stepped_since(self, moment: float) -> bool:
+    def steppers_since(self, moment: float) -> list["Peer"]:
+        """The processes that have logged a step in its file since then. Others may use it in turn."""
         if not self.has_written_since(moment):
-            return False
-        with (
-            contextlib.suppress(OSError, ValueError),
-            contextlib.closing(LogLines(self.file)) as log,
-        ):
-            for _, lines in log.read():
-                if any(_is_step_since(moment, record) for record in parse_lines(lines)):
-                    return True
-        return False
+            return []
+        steppers = {}
+        writer = self
+        for record in _records(self.file):
+            if isinstance(record, Event) and record.name == RUN_START:
+                writer = Peer(self.file, record.data, record.time_ns / 1e9)
+            elif record.step is not None and record.time_ns > moment * 1e9:
+                steppers[writer.started] = writer
+        return list(steppers.values())
 
     def has_ended(self) -> bool:
         try:
@@ -146,10 +147,12 @@ def peers_in(folder: Path) -> Iterator[Peer]:
             yield Peer(log, event.data, event.time_ns / 1e9)
 
 
-def _is_step_since(moment: float, record: ParsedLine) -> bool:
-    if not isinstance(record, Event | WindowLine):
-        return False
-    return record.step is not None and record.time_ns > moment * 1e9
+def _records(log: Path) -> Iterator[Event | WindowLine]:
+    with contextlib.suppress(OSError, ValueError), contextlib.closing(LogLines(log)) as lines:
+        for _, batch in lines.read():
+            for record in parse_lines(batch):
+                if isinstance(record, Event | WindowLine):
+                    yield record
 
 
 def _last_attempt(run: list[Peer]) -> list[Peer]:

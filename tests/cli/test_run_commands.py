@@ -292,6 +292,17 @@ def test_only_a_shells_last_try_counts(start, tmp_path, before, fates, attempts)
     assert (run.status, run.attempts, run.summary("loss").count) == ("ok", attempts, 5)
 
 
+@pytest.mark.parametrize(("fate", "status"), [("late", "failed"), ("ok", "ok")])
+def test_a_retry_of_a_script_without_steps_leaves_a_training_between_them_alone(
+    start, tmp_path, fate, status
+):
+    files = {"flaky.py": FLAKY, "fetch.py": "import os; os.listdir('fetched')"}
+    line = f"python fetch.py; python flaky.py {fate}; mkdir fetched; python fetch.py"
+    start("sh", "-c", line, files=files)
+    run = load(tmp_path / "run")
+    assert (run.status, run.attempts, run.summary("loss").count) == (status, 1, 5)
+
+
 def test_a_secret_that_only_the_shell_was_given_by_name_is_masked(start, tmp_path):
     files = {"job.sh": 'python -c "raise ValueError(input())" <<< "$2" 2>/dev/null; true'}
     done = start("bash", "job.sh", "--api-key", "hunter2hunter2", files=files)

@@ -59,18 +59,18 @@ def _was_passed_over(process: Process, everyone: list[Process]) -> bool:
     """Whether the job went on from its end: by `os.exec`, or after a shell's probe or first try."""
     start = _start(process)
     has_exec = "program" in (process.end or {})
-    is_in_shell = start.get("launch") and process.end_step is None
-    if not (has_exec or (is_in_shell and (process.has_failed or process.end is None))):
+    is_cut_short = process.has_failed or process.end is None
+    if not (has_exec or (start.get("launch") and is_cut_short)):
         return False
     since = process.end_ns or process.start_ns
     later = [_start(other) for other in everyone if other.start_ns > since]
     if has_exec:
         return any(all(one.get(key) == start.get(key) for key in ("host", "pid")) for one in later)
-    is_probe = start.get("inline") and process.has_failed
-    return any(is_probe or _repeats(one, start) for one in later)
+    is_probe = start.get("inline") and process.has_failed and process.end_step is None
+    return any(is_probe or repeats(one, start) for one in later)
 
 
-def _repeats(later: dict[str, Any], start: dict[str, Any]) -> bool:
+def repeats(later: dict[str, Any], start: dict[str, Any]) -> bool:
     """Whether a shell started the script again: of this process, or of its parent."""
     pid = start.get("parent", start.get("pid"))
     return later.get("host") == start.get("host") and later.get("repeats", "") == pid

@@ -1,11 +1,12 @@
 """A run's warnings: sentences on what its figures lack, leave out or blend."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 from asyncmon._log.format import typed
 from asyncmon._text.values import counted, listed
-from asyncmon.runs._diagnose.facts import last_attempt_of
+from asyncmon.runs._diagnose.facts import last_attempt_of, repeats
 from asyncmon.runs._read.attempts import Trails, leaders_of
 from asyncmon.runs._read.contents import MOST_SERIES, Contents
 from asyncmon.runs._read.groups import grouped, local_first
@@ -23,6 +24,7 @@ def warnings_of(contents: Contents) -> list[str]:
     return [
         *contents.notes,
         *_begun_again(contents),
+        *_tried_again(contents),
         *_missing_steps(contents),
         *_without_steps(contents),
         *_missing_ranks(contents),
@@ -61,6 +63,20 @@ def _begun_again(contents: Contents) -> Iterator[str]:
             f"{_attempts(attempts)}. --attempt {attempts[-1]}, or attempt={attempts[-1]} in "
             "load, shows what was replaced."
         )
+
+
+def _tried_again(contents: Contents) -> Iterator[str]:
+    processes = standing(contents)
+    retries = [process for process in processes if "repeats" in (process.start or {})]
+    for retry, tried in itertools.product(retries, processes):
+        has_steps = any(trail.points for trail in tried.trails.values())
+        is_same_attempt = tried.attempt == retry.attempt
+        if is_same_attempt and has_steps and repeats(retry.start or {}, tried.start or {}):
+            yield (
+                "A training was started again beside another that was going on, so the steps of "
+                "both its tries count. Give each training an asyncmon run of its own."
+            )
+            return
 
 
 def _missing_steps(contents: Contents) -> Iterator[str]:
