@@ -1,7 +1,8 @@
 """What each Python process of `asyncmon run` does as it starts.
 
 It lies outside the package, as most of a job's processes never need that. A process is tracked at
-once if no other is above it. A child sleeps until it imports asyncmon or torch, or fails.
+once if no other is above it. A child sleeps until it imports asyncmon or torch, fails, or turns out
+to be a worker of `multiprocessing`.
 
 PYTEST_DONT_REWRITE, or pytest would warn that it has been imported already.
 """
@@ -11,6 +12,10 @@ import os
 import sys
 
 from _asyncmon_hook import imports
+
+TYPE_CHECKING = False  # `typing` is slow to import
+if TYPE_CHECKING:
+    from typing import Any
 
 COMMAND = "ASYNCMON_COMMAND"
 """The variable that describes the job."""
@@ -31,6 +36,8 @@ def start() -> None:
     if parents_ticket() is not None or _needs_torch_to_start():
         imports.after_import("asyncmon", _wake)
         imports.after_import("torch", _wake)
+        if any("from multiprocessing." in word for word in sys.orig_argv[:8]):
+            imports.after_import("multiprocessing.spawn", _wake_in_workers)
     else:
         _start_ahead_of_script()
 
@@ -61,10 +68,28 @@ def _needs_torch_to_start() -> bool:
     return has_store and os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
 
 
-def _start_ahead_of_script() -> None:
+def _wake_in_workers(spawn: "Any") -> None:
+    """Their stacks are wanted, whatever they import. They begin with `prepare`."""
+    prepare = spawn.prepare
+
+    def wake_and_prepare(data: "Any") -> None:
+        spawn.prepare = prepare
+        if "asyncmon" not in sys.modules:
+            path = sys.path[:]
+            sys.path[:] = filter(None, path)  # the working folder may hold a `queue.py`
+            try:
+                _start_ahead_of_script(data["sys_path"][0])
+            finally:
+                sys.path[:] = path
+        prepare(data)
+
+    spawn.prepare = wake_and_prepare
+
+
+def _start_ahead_of_script(scripts_folder: str | None = None) -> None:
     before = set(sys.modules)
     _wake(None)
-    imports.unshadow(sys.modules.keys() - before)
+    imports.unshadow(sys.modules.keys() - before, scripts_folder or imports.scripts_folder())
     # The program's own import of it then runs `asyncmon/__init__.py` again, which loads numpy.
     if sys.modules.pop("asyncmon", None) is not None:
         numpy = sys.modules["asyncmon._numpy"]

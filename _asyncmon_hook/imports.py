@@ -30,14 +30,20 @@ def after_import(name: str, action: "Action") -> None:
         sys.meta_path.insert(0, _finder)
 
 
-def unshadow(names: "Iterable[str]") -> None:
-    """Forget those of these modules in whose place the script would find one of its own."""
+def scripts_folder() -> str | None:
+    """The one that Python is about to put first on the path, if any."""
     if sys.flags.safe_path:
+        return None
+    if sys.argv[0] in ("", "-", "-c", "-m"):
+        return os.getcwd()
+    script = os.path.realpath(sys.argv[0])
+    return script if os.path.isdir(script) else os.path.dirname(script)
+
+
+def unshadow(names: "Iterable[str]", folder: str | None) -> None:
+    """Forget those of these modules in whose place the script would find one of its own."""
+    if folder is None:
         return
-    folder = os.getcwd()
-    if sys.argv[0] not in ("", "-", "-c", "-m"):
-        script = os.path.realpath(sys.argv[0])
-        folder = script if os.path.isdir(script) else os.path.dirname(script)
     packages = {name for name in names if "." not in name}
     shadowed = {name for name in packages if _is_shadowed(name, folder)}
     for name in names:

@@ -22,6 +22,7 @@ from asyncmon._metrics.series.totals import Series
 from asyncmon._metrics.timers.timer import Timer
 from asyncmon._probes.in_flight import in_flight
 from asyncmon._probes.resources.watch import watch_resources
+from asyncmon._probes.sampling.watch import sample_stacks
 from asyncmon._probes.watchdog import watchdog
 from asyncmon._runtime import identity as _identity
 from asyncmon._runtime.lifecycle import when_worker_starts as _when_worker_starts
@@ -129,6 +130,7 @@ __all__ = [
     "record_many",
     "register_event_handler",
     "running",
+    "sample_stacks",
     "step",
     "subscribe",
     "timed",

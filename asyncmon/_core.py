@@ -204,6 +204,18 @@ class Core:
     def unwatch_blocks(self, watcher: object) -> None:
         self._registry.blocks.unwatch(watcher)
 
+    def has_timers(self) -> bool:
+        """Whether any has begun while the detail "innermost" was watched."""
+        return self._registry.blocks.has_linked
+
+    def innermost_timer(self, context: Context | None, thread_id: int = 0) -> str | None:
+        """That of a task's context or, with None, of a thread. It needs the detail "innermost"."""
+        return self._registry.blocks.innermost(context, thread_id)
+
+    def on_block_error(self, listener: Callable[[str, BaseException], object] | None) -> None:
+        """While blocks are watched, call it with the name of each that an exception ends."""
+        self._registry.blocks.on_error = listener
+
     def in_flight(self) -> list[Flight]:
         """This process's, oldest first."""
         return sorted(self._registry.in_flight(), key=lambda flight: flight.start)

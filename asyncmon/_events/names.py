@@ -6,6 +6,7 @@ OWN_PREFIX = "asyncmon."  # of all but a window's event and a benchmark's
 
 STAT_EVENT = "torch.monitor.Stat"
 SPAN_EVENT = "asyncmon.span"
+STACKS_EVENT = "asyncmon.stacks"
 STEP_EVENT = "asyncmon.step"
 
 DROPPED_EVENT = "asyncmon.dropped"
@@ -43,13 +44,14 @@ LOGGER_LABEL = "logger"  # of a script's own scalars, whose steps are counted ap
 LOGGERS = ("tensorboard", "wandb")
 
 # A handler hears these only if it names them in full.
-OPT_IN = frozenset({SPAN_EVENT, STEP_EVENT, *LOSS_EVENTS, BENCH_CALL})
+OPT_IN = frozenset({SPAN_EVENT, STACKS_EVENT, STEP_EVENT, *LOSS_EVENTS, BENCH_CALL})
 
 # Windows and the library's own reports, which no flood of other events may push out.
 REPORTS = frozenset(
     {
         STAT_EVENT,
         STEP_EVENT,
+        STACKS_EVENT,
         RUN_START,
         RUN_END,
         MISSING_RANKS,

@@ -21,7 +21,7 @@ class JsonlSink:
     __module__ = "asyncmon.sinks"
 
     threaded = True
-    match = ("*", *LOSS_EVENTS)  # so that a log says what is missing from it
+    match: tuple[str, ...] = ("*", *LOSS_EVENTS)  # so that a log says what is missing from it
     _moves_with_folder = False
 
     def __init__(

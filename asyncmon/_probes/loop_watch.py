@@ -1,10 +1,9 @@
 """Noticing that an event loop does not answer, and who holds it."""
 
-import asyncio
 import threading
+from collections.abc import Hashable
 from contextvars import Context
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 from asyncmon._core import Core
@@ -13,20 +12,16 @@ from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._probes import stacks
 from asyncmon._probes.alerts import Alert, lock
 from asyncmon._probes.pulse import LoopPulse
+from asyncmon._probes.running_loops import is_driver, loop_in, own_loop, running_task
 from asyncmon._probes.tasks import context_of
 from asyncmon._runtime import clock
-from asyncmon._runtime.lifecycle import Layer, after_fork
-from asyncmon._runtime.loops import Loop, Task, current_loop, task_name
+from asyncmon._runtime.loops import Loop, task_name
 from asyncmon._runtime.native import get_ident
-from asyncmon._runtime.threads import thread_name
+from asyncmon._runtime.threads import is_ours, thread_name
 from asyncmon._summary.aggregation import Aggregation
 
 _LAG_AGGREGATIONS = tuple(Aggregation[name] for name in ("COUNT", "MEAN", "MAX", "P50", "P99"))
 _REAL_CHANCE = 0.5  # seconds that a loop gets to answer, when another thread moves a manual clock
-_POLLERS = ("selectors", "asyncio.windows_events", "trio._core._io_")  # where idle loops wait
-
-# A child that was forked inside a loop has that loop on its stack, where it never runs again.
-_parents_drivers: set[FrameType] = set()
 
 
 @dataclass(eq=False)
@@ -36,17 +31,61 @@ class _Ping:
     since: int
     answered: threading.Event = field(default_factory=threading.Event)
     alert: Alert | None = None
+    holder: Hashable = None  # the callback that the loop was running at the last look
+    held_since: int = 0
 
 
-class LoopWatch:
-    """Pings whichever loop runs on the thread that made it. Use it under the alerts' lock."""
+class LoopWatches:
+    """Watches the loops of all threads, and records the lag of that of the thread that made it."""
 
     def __init__(self, core: Core, limit: int | None) -> None:
         self._core = core
+        self._limit = limit
+        self._own_id = threading.main_thread().ident or 0 if is_ours() else get_ident()
+        self._watches = {self._own_id: LoopWatch(core, limit, self._own_id, records_lag=True)}
+        self._places: dict[int, tuple[int, int]] = {}  # of the threads, at the last search
+
+    def check(self, due: int, now: int) -> None:
+        if self._limit is not None and not clock.is_manual():
+            self._find_loops()
+        for thread_id, watch in list(self._watches.items()):
+            watch.check(due, now)
+            if thread_id != self._own_id and not watch.has_loop():
+                self._watches.pop(thread_id).stop(now)
+
+    def shift(self, jump: int) -> None:
+        for watch in self._watches.values():
+            watch.shift(jump)
+
+    def stop(self, now: int) -> None:
+        for watch in self._watches.values():
+            watch.stop(now)
+
+    def _find_loops(self) -> None:
+        before = self._places
+        self._places = {}
+        for thread_id, frame in stacks.innermost_frames().items():
+            if thread_id in self._watches or is_ours(thread_id):
+                continue
+            self._places[thread_id] = id(frame.f_code), frame.f_lasti
+            has_moved = self._places[thread_id] != before.get(thread_id)
+            if has_moved and any(map(is_driver, stacks.frames_up_from(frame))):
+                self._watches[thread_id] = LoopWatch(self._core, self._limit, thread_id, False)
+
+
+class LoopWatch:
+    """Pings whichever loop runs on one thread. Use it under the alerts' lock.
+
+    A loop is blocked if one callback holds it. Many short ones in a row only make it lag.
+    """
+
+    def __init__(self, core: Core, limit: int | None, thread_id: int, records_lag: bool) -> None:
+        self._core = core
         self._limit = limit  # in nanoseconds; None measures the lag and reports no block
-        self._thread_id = get_ident()
+        self._thread_id = thread_id
+        self._records_lag = records_lag
         self._subject = core, self._thread_id  # of its alerts
-        self._loop = None if _parents_drivers else current_loop()
+        self._loop = own_loop() if thread_id == get_ident() else None
         self._ping: _Ping | None = None
         self._pulse: LoopPulse | None = None
         self._is_stopped = False
@@ -57,6 +96,9 @@ class LoopWatch:
         if self._loop is not None:
             self._follow_turns(self._loop)
 
+    def has_loop(self) -> bool:
+        return self._loop is not None
+
     def check(self, due: int, now: int) -> None:
         """Send a ping unless one is out, and report the loop's holder if the answer is late."""
         if get_ident() == self._thread_id:
@@ -66,13 +108,15 @@ class LoopWatch:
             self._settle(now)
             self._loop = None
         if self._loop is None:
-            self._loop = _loop_on(self._thread_id)
+            self._loop = loop_in(stacks.thread_frames(self._thread_id), self._thread_id)
             due = now
         loop = self._loop
         if loop is None:
             return
         ping = self._ping or self._new_ping(due, now)
         # Look before sending, which lets go of the GIL.
+        if ping is self._ping and self._limit is not None and not clock.is_manual():
+            self._follow_holder(ping, loop, due)
         holder = _Holder(loop) if self._must_report(ping, now) else None
         if self._ping is None:
             self._ping = ping
@@ -87,6 +131,7 @@ class LoopWatch:
         """Follow a jump of the clock."""
         if self._ping is not None:
             self._ping.since += jump
+            self._ping.held_since += jump
 
     def stop(self, now: int) -> None:
         self._is_stopped = True
@@ -101,10 +146,24 @@ class LoopWatch:
         # But this thread may also be late because the loop turns so fast.
         if self._pulse is not None and not clock.is_manual():
             since = max(since, self._pulse.last_ns)
-        return _Ping(min(since, now))
+        since = min(since, now)
+        assert self._loop is not None
+        holder = None if self._limit is None else _callback_of(self._loop)
+        return _Ping(since, holder=holder, held_since=since)
+
+    def _follow_holder(self, ping: _Ping, loop: Loop, due: int) -> None:
+        holder = _callback_of(loop)
+        if holder == ping.holder:
+            return
+        if ping.alert is not None:
+            ping.alert.end((due - ping.held_since) / 1e9)
+            ping.alert = None
+        if ping.holder is not None:  # else the loop was idle, and this one began with the ping
+            ping.held_since = due
+        ping.holder = holder
 
     def _must_report(self, ping: _Ping, now: int) -> bool:
-        if self._limit is None or now - ping.since < self._limit:
+        if self._limit is None or now - ping.held_since < self._limit:
             return False
         return ping.alert is None and not Alert.is_open(self._subject)
 
@@ -112,7 +171,8 @@ class LoopWatch:
         if clock.is_manual() and ping.answered.wait(_REAL_CHANCE):
             return
         ping.alert = Alert(self._core, BLOCKED_EVENT, self._subject, holder.context)
-        ping.alert.begin(lambda: {"age": (now - ping.since) / 1e9} | holder.fields())
+        age = (now - ping.held_since) / 1e9
+        ping.alert.begin(lambda: {"age": age} | holder.fields())
 
     def _follow_turns(self, loop: Loop) -> None:
         """On the loop's thread."""
@@ -134,14 +194,15 @@ class LoopWatch:
         self._settle(now)
 
     def _record_lag(self, ping: _Ping, now: int) -> None:
-        self._lag.add(max(now - ping.since, 0) / 1e9)
+        if self._records_lag:
+            self._lag.add(max(now - ping.since, 0) / 1e9)
 
     def _settle(self, now: int) -> None:
         """Stop waiting for the ping, and end its alert."""
         ping = self._ping
         self._ping = None
         if ping is not None and ping.alert is not None:
-            ping.alert.end((now - ping.since) / 1e9)
+            ping.alert.end((now - ping.held_since) / 1e9)
 
 
 class _Holder:
@@ -149,13 +210,13 @@ class _Holder:
 
     def __init__(self, loop: Loop) -> None:
         frames = stacks.thread_frames(loop.thread_id)
-        driver = next(filter(_is_driver, reversed(frames)), None)
+        driver = next(filter(is_driver, reversed(frames)), None)
         if driver is not None:
             frames = frames[frames.index(driver) + 1 :]
         self.stack = stacks.snapshot(frames)
-        if self.stack and self.stack[0].module.startswith(_POLLERS):
+        if self.stack and self.stack[0].is_poller:
             self.stack = []
-        task = _running_task(loop, driver)
+        task = running_task(loop, driver)
         self.context: Context | None = None if task is None else context_of(task)
         self._facts = {
             "thread": thread_name(loop.thread_id),
@@ -166,36 +227,12 @@ class _Holder:
         return self._facts | stacks.describe(self.stack)
 
 
-def _is_driver(frame: FrameType) -> bool:
-    return stacks.drives_loop(frame) and frame not in _parents_drivers
-
-
-def _running_task(loop: Loop, driver: FrameType | None) -> Task | None:
-    if isinstance(loop.native, asyncio.AbstractEventLoop):
-        return asyncio.current_task(loop.native)
-    if driver is None:
-        return None
-    task = driver.f_locals.get("task")  # the one that trio's driver stepped last
-    coroutine = getattr(task, "coro", None)
-    return task if getattr(coroutine, "cr_running", False) else None
-
-
-def _loop_on(thread_id: int) -> Loop | None:
-    """The loop that another thread runs. Neither library tells, but that thread's stack does."""
-    for frame in filter(_is_driver, stacks.thread_frames(thread_id)):
-        variables = frame.f_locals
-        trio_queue = getattr(variables.get("runner"), "entry_queue", None)
-        if trio_queue is not None:
-            return Loop(trio_queue, trio_queue.run_sync_soon, thread_id)
-        loop_or_runner = variables.get("self")
-        native = getattr(loop_or_runner, "_loop", loop_or_runner)
-        if isinstance(native, asyncio.AbstractEventLoop) and native.is_running():
-            return Loop(native, native.call_soon_threadsafe, thread_id)
+def _callback_of(loop: Loop) -> Hashable:
+    """Equal for as long as the loop runs one callback. None if it runs none."""
+    frames = stacks.thread_frames(loop.thread_id)
+    driver = next(filter(is_driver, reversed(frames)), None)
+    called = frames if driver is None else frames[frames.index(driver) + 1 :]
+    for frame in called:
+        if not stacks.snapshot([frame])[0].is_machinery:
+            return id(running_task(loop, driver)), id(frame), id(frame.f_code)
     return None
-
-
-def _reset_in_child() -> None:
-    _parents_drivers.update(filter(_is_driver, stacks.thread_frames(get_ident())))
-
-
-after_fork(Layer.FEATURES, _reset_in_child)

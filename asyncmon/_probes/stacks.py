@@ -1,6 +1,8 @@
 """Where a thread is, seen from any thread, and which line of a stack is the user's."""
 
 import gc
+import itertools
+import operator
 import os
 import sys
 import sysconfig
@@ -19,6 +21,8 @@ _COMMON_NAMES = {"outcome", "selectors"}  # machinery too, but a user's file may
 # The files of code that was typed: at a prompt, in a notebook, or in a doctest.
 _PROMPTS = ("<stdin", "<console>", "<python-input-", "<ipython-input-", "<command-", "<doctest ")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep, "<frozen "
+_SCRIPTS = sysconfig.get_path("scripts") + os.sep  # where pip puts a package's commands
+_POLLERS = ("selectors", "asyncio.windows_events", "trio._core._io_")  # where idle loops wait
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}  # a process may use several of them
 
 # A runner calls a test, a turn of a loop or a thread's target. Its callers say nothing about that
@@ -80,9 +84,36 @@ class Line(NamedTuple):
     @property
     def is_installed(self) -> bool:
         """Whether it is the standard library's or an installed package's."""
-        if self.file.startswith(_STANDARD):
+        if self.file.startswith(_STANDARD) or _is_command(self.file):
             return True
         return not _PACKAGE_FOLDERS.isdisjoint(PurePath(self.file).parts)
+
+    @property
+    def is_started(self) -> bool:
+        """Whether it is of the package that was started. That stands in for the user's code."""
+        if self.is_machinery or self.is_generated or _is_command(self.file):
+            return False
+        return self.module == "__main__" or self.module.partition(".")[0] in _started_packages()
+
+    @property
+    def is_poller(self) -> bool:
+        return self.module.startswith(_POLLERS)
+
+
+def _is_command(file: str) -> bool:
+    return file.startswith(_SCRIPTS) and not file.endswith(".py")
+
+
+def _started_packages() -> set[str]:
+    """The one after `-m`, or those whose functions a command has imported."""
+    main = sys.modules.get("__main__")
+    spec = getattr(main, "__spec__", None)
+    if spec is not None:
+        return {spec.name.partition(".")[0]}
+    if not _is_command(getattr(main, "__file__", None) or ""):
+        return set()
+    imported = filter(callable, list(vars(main).values()))
+    return {str(getattr(entry, "__module__", "")).partition(".")[0] for entry in imported}
 
 
 Stack = list[Line]  # outermost first
@@ -91,22 +122,33 @@ Stack = list[Line]  # outermost first
 # Taking a stack
 
 
-def thread_frames(thread_id: int) -> list[FrameType]:
-    """A thread's frames, outermost first. Empty if it has ended."""
+def innermost_frames() -> dict[int, FrameType]:
+    """Each thread's, by its id."""
+    if sys.version_info >= (3, 12):
+        return sys._current_frames()
     # In Python 3.11, a collection that starts inside `_current_frames` can deadlock the process.
-    must_pause = sys.version_info < (3, 12) and gc.isenabled()
-    if must_pause:
-        gc.disable()
-    try:
-        frame = sys._current_frames().get(thread_id)
-    finally:
-        if must_pause:
-            gc.enable()
+    # No Python code runs between these calls, so no other thread sees the collector paused.
+    plans: Any = (tuple, sys._current_frames), (gc.disable, sys._current_frames, gc.enable)
+    plan = map(plans.__getitem__, map(operator.call, [gc.isenabled]))
+    results: list[Any] = list(map(operator.call, itertools.chain.from_iterable(plan)))
+    frames: dict[int, FrameType] = results[1]
+    return frames
+
+
+def frames_up_from(frame: FrameType | None, most: int = sys.maxsize) -> list[FrameType]:
+    """A frame and its callers, outermost first. `most` counts from the innermost."""
     frames = []
-    while frame is not None:
+    for _ in range(most):
+        if frame is None:
+            break
         frames.append(frame)
         frame = frame.f_back
     return frames[::-1]
+
+
+def thread_frames(thread_id: int) -> list[FrameType]:
+    """A thread's frames, outermost first. Empty if it has ended."""
+    return frames_up_from(innermost_frames().get(thread_id))
 
 
 def snapshot(frames: Iterable[FrameType]) -> Stack:
@@ -134,11 +176,11 @@ def of_error(error: BaseException) -> Stack:
 
 
 def users_line(stack: Stack) -> Line | None:
-    """The innermost line of the user's code."""
+    """The innermost line of the user's code or, without any, of the package that was started."""
     for line in reversed(stack):
         if line.is_users:
             return line
-    return None
+    return next((line for line in reversed(stack) if line.is_started), None)
 
 
 def line_to_blame(stack: Stack) -> Line | None:
@@ -172,6 +214,10 @@ def origin_of(frame: FrameType | None) -> Origin | None:
     return in_library.f_code.co_filename, in_library.f_lineno
 
 
+def is_users_frame(frame: FrameType) -> bool:
+    return (_authors.get(frame.f_code.co_filename) or _find_author(frame)) == "user"
+
+
 def _find_author(frame: FrameType) -> Author:
     (line,) = snapshot([frame])
     author: Author
@@ -192,6 +238,12 @@ def _find_author(frame: FrameType) -> Author:
 def drives_loop(frame: FrameType) -> bool:
     """Whether this is one of the functions in which an event loop goes round."""
     return frame.f_globals.get("__name__") in _DRIVERS.get(frame.f_code.co_name, ())
+
+
+def is_idle_loop(innermost: Line) -> bool:
+    """Whether a loop's thread is in the loop itself. uvloop's own code has no frames."""
+    is_driver = innermost.module in _DRIVERS.get(innermost.function, ())
+    return is_driver or innermost.is_poller
 
 
 def inside_runner(stack: Stack) -> Stack:

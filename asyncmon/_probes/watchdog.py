@@ -8,7 +8,7 @@ from asyncmon._core import Core
 from asyncmon._events.matching import Match, Patterns
 from asyncmon._probes.alerts import lock
 from asyncmon._probes.in_flight import locate
-from asyncmon._probes.loop_watch import LoopWatch
+from asyncmon._probes.loop_watch import LoopWatches
 from asyncmon._probes.stalls import StallWatch
 from asyncmon._runtime import clock
 from asyncmon._runtime.checks import Duration, check_duration
@@ -31,7 +31,7 @@ def watchdog(
     match: Match = "*",
     bus: Bus | None = None,
 ) -> "Watchdog":
-    """Report timed blocks that run too long, and code that holds this thread's event loop.
+    """Report timed blocks that run too long, and code that holds an event loop.
 
     Use it with `with` or `async with`. `match` chooses the timers, and None turns a report off.
     """
@@ -66,7 +66,7 @@ class Watchdog:
         self._stall_limit = stall_ns, patterns.globs
         self._stalls = None if stall_ns is None else StallWatch(core, stall_ns, patterns)
         self._beat_ns = _beat_for(stall_ns, blocked_ns)
-        self._loop: LoopWatch | None = None
+        self._loop: LoopWatches | None = None
         self._beats = Periodic(self._on_beat, self._next_beat_in, follows_clock=True)
         self._pid: int | None = None  # of the process that entered it
 
@@ -100,8 +100,8 @@ class Watchdog:
         lock.run(self._shift, jump)
         self._beats.restart()
 
-    def _watch_loop(self) -> LoopWatch | None:
-        return LoopWatch(self._core, self._blocked_ns)
+    def _watch_loop(self) -> LoopWatches | None:
+        return LoopWatches(self._core, self._blocked_ns)
 
     def _next_beat_in(self) -> float | None:
         if self not in _watching:

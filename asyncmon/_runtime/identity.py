@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import socket
 import sys
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -68,6 +69,13 @@ def pid_space() -> str:
 def is_worker() -> bool:
     """Whether `multiprocessing` started this process."""
     return multiprocessing.parent_process() is not None or is_importing_parents_script()
+
+
+def only_starts_others() -> bool:
+    """Whether it is a fork server, or a fork of `subprocess` that is about to become a program."""
+    if _places_at_fork is None:
+        return any("multiprocessing.forkserver import" in word for word in sys.orig_argv[:8])
+    return any(frame.f_code.co_name == "_execute_child" for frame, _ in traceback.walk_stack(None))
 
 
 def is_importing_parents_script() -> bool:

@@ -22,6 +22,9 @@ class Loop:
     native: Any
     schedule: Callable[[Callable[[], object]], object] = field(compare=False)
     thread_id: int = field(compare=False, default_factory=get_ident)
+    # These two are known only of a loop that was found in a stack.
+    runner: Any = field(compare=False, default=None)  # trio's
+    main_task: Task | None = field(compare=False, default=None)
 
     def call_soon(self, callback: Callable[[], object]) -> bool:
         """Have the loop call `callback`. False if the loop is gone."""

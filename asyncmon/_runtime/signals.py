@@ -38,8 +38,8 @@ _ENDING = () if sys.platform == "win32" else (signal.SIGTERM, signal.SIGHUP)
 _builtin: Any = sys.modules["_signal"]  # which `signal` looks its functions up in at each call
 _exit = os._exit
 _interrupt_main = _thread.interrupt_main
-_set_handler = _builtin.signal
-_get_handler = _builtin.getsignal
+set_handler = _builtin.signal
+get_handler = _builtin.getsignal
 _register: Any = getattr(faulthandler, "register", None)
 _unregister: Any = getattr(faulthandler, "unregister", None)
 
@@ -64,7 +64,7 @@ _dying = native.Lock()  # whoever begins the shutdown takes it, for good
 
 def on_main_thread(function: Callable[[], object]) -> None:
     """Call it there: now, or when that thread next runs Python. Only it can set a handler."""
-    if _is_main_thread():
+    if is_main_thread():
         function()
     else:
         _for_main_thread.append(function)
@@ -83,7 +83,7 @@ def catch(owner: object, timeout: float | None = None) -> None:
 
     That gets the usual time, unless all owners give a `timeout`.
     """
-    if not _ENDING or not _is_main_thread():
+    if not _ENDING or not is_main_thread():
         return
     _owners[owner] = timeout
     if not _patches:
@@ -102,8 +102,13 @@ def release(owner: object) -> None:
     if _dying.locked():
         _wait_for_death()
     _owners.pop(owner, None)
-    if not _owners and _catches and _is_main_thread():
+    if not _owners and _catches and is_main_thread():
         _release_all()
+
+
+def is_at_default(number: int) -> bool:
+    """Whether nobody has set a handler, in Python or in C."""
+    return bool(_get_c_handler(number) == signal.SIG_DFL)
 
 
 def catches_sigterm() -> bool:
@@ -136,7 +141,7 @@ def shut_down_aside(outcome: endings.Outcome) -> None:
 
     It is for a caller that may be anywhere, even in a signal handler, and then ends the process.
     """
-    if not _is_main_thread() and not _stop_main_thread():
+    if not is_main_thread() and not _stop_main_thread():
         return  # the program must not go on meanwhile
     endings.note_process_end(outcome)
     with contextlib.suppress(RuntimeError):
@@ -169,7 +174,7 @@ class _Catch:
     def is_armed(self) -> bool:
         """Whether ours are in place, with no handler of the host's over them, in Python or in C."""
         is_on_top = self._c_handler in (None, _get_c_handler(self._number))
-        return is_on_top and _get_handler(self._number) is _on_signal
+        return is_on_top and get_handler(self._number) is _on_signal
 
     def is_on_its_way(self) -> bool:
         """Whether the signal has come, and is not yet acted on. Ask with it blocked."""
@@ -192,10 +197,10 @@ class _Catch:
             masks.call_blocking([self._number], change)
 
     def _arm(self) -> None:
-        if _get_c_handler(self._number) != signal.SIG_DFL:
+        if not is_at_default(self._number):
             return
         self._c_handler = None
-        _set_handler(self._number, _on_signal)
+        set_handler(self._number, _on_signal)
         with contextlib.suppress(OSError, RuntimeError):  # out of descriptors, or of threads
             self._bell = self._bell or Bell(self._on_ring, self._connect)
         self._connect()
@@ -204,7 +209,7 @@ class _Catch:
         if self.is_armed():
             self._c_handler = None
             _unregister(self._number)
-            _set_handler(self._number, _builtin.SIG_DFL)
+            set_handler(self._number, _builtin.SIG_DFL)
             self._c_handler = _NONE_OF_OURS
 
     def _connect(self) -> None:
@@ -219,7 +224,7 @@ class _Catch:
                 self._c_handler = _get_c_handler(self._number)
 
     def _on_ring(self) -> None:
-        if _get_handler(self._number) is _on_signal:
+        if get_handler(self._number) is _on_signal:
             terminate(self._number)
 
 
@@ -264,7 +269,7 @@ def _stepping_aside(original: patching.Function, *args: Any, **options: Any) -> 
     """Around a call with which the host sets a handler, or puts the default back."""
     number = args[0] if args else options.get("signum")
     caught = _catches.get(number) if isinstance(number, int) else None
-    if caught is None or not _is_main_thread():
+    if caught is None or not is_main_thread():
         return original(*args, **options)
     try:
         caught.disarm()
@@ -274,10 +279,10 @@ def _stepping_aside(original: patching.Function, *args: Any, **options: Any) -> 
     return _builtin.SIG_DFL if replaced is _on_signal else replaced
 
 
-def _is_main_thread() -> bool:
+def is_main_thread() -> bool:
     """Ask the signal module, as gevent changes what `threading` says."""
     try:
-        _set_handler(signal.SIGINT, None)  # it checks the thread before it refuses the handler
+        set_handler(signal.SIGINT, None)  # it checks the thread before it refuses the handler
     except TypeError:
         return True
     except ValueError:
@@ -289,7 +294,7 @@ def _release_all() -> None:
     for number in list(_catches):
         _catches[number].close()
         del _catches[number]
-    if any(_get_handler(number) is _on_signal for number in _ENDING):
+    if any(get_handler(number) is _on_signal for number in _ENDING):
         return  # it cannot be taken from under the host's handler in C, so it stays hidden
     while _patches:
         _patches[-1]()

@@ -93,9 +93,9 @@ def thread_name(thread_id: int | None) -> str | None:
     return names.get(thread_id)
 
 
-def is_ours() -> bool:
-    """Whether the calling thread is one of ours."""
-    return native.get_ident() in _running
+def is_ours(thread_id: int | None = None) -> bool:
+    """Whether that thread, or else the calling one, is one of ours."""
+    return (thread_id or native.get_ident()) in _running
 
 
 def is_exiting() -> bool:

@@ -70,7 +70,7 @@ class TextTable:
 
 class Sentence(NamedTuple):
     text: str
-    kind: Literal["heading", "fact", "finding", "warning"] = "fact"
+    kind: Literal["heading", "fact", "bottleneck", "finding", "warning"] = "fact"
     lead: str | None = None
     """What comes before a colon, such as a run's name or a finding's code."""
     tone: Tone | None = None

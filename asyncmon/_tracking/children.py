@@ -1,8 +1,8 @@
 """A child process in its parent's run.
 
-A child waits, with no thread and no file, until it first records, logs, joins a process group or
-fails. Most never do, and so run just as they would without us. From then on it writes a log of
-its own. Its bus, its handlers and its parent's stay as they are.
+A child only samples its stacks, and has no file, until it first records, logs, joins a process
+group, fails or has stacks worth keeping. A brief or idle one never does. From then on it writes a
+log of its own. Its bus, its handlers and its parent's stay as they are.
 """
 
 import contextlib
@@ -18,6 +18,8 @@ from asyncmon._bus import core_of, default_bus
 from asyncmon._events.event import Event
 from asyncmon._events.handle import EventHandlerHandle
 from asyncmon._events.secrets import known, mask_command
+from asyncmon._probes.sampling import sampler
+from asyncmon._probes.sampling.window import StackWindow
 from asyncmon._runtime import endings, identity, lifecycle, native, patching, signals
 from asyncmon._runtime.endings import OK, Outcome
 from asyncmon._runtime.lifecycle import Layer, after_fork, when_worker_starts
@@ -35,6 +37,7 @@ from asyncmon.remote._copies import copy_added
 from asyncmon.remote._workers.followers import Word
 from asyncmon.remote._workers.protocol import PATIENCE
 
+_WORTH_A_LOG = 0.1  # seconds
 _WAIT_FOR_BEGINNING = 0.2  # seconds; a signal may have stopped the thread that was at it
 
 _core = core_of(None)
@@ -69,6 +72,8 @@ class ChildSession(Session):
         _core.on_next_sample(self._on_sample)
         family.hand_down(lambda: self.ticket)
         watch_process_groups()
+        if not identity.only_starts_others():
+            self._start_sampling()
 
     def begin(self) -> None:
         """Open the log, and start all that watches the program. It is safe on any thread."""
@@ -112,9 +117,15 @@ class ChildSession(Session):
     def log_all_so_far(self) -> None:
         """Write an end event, so that no report waits for more. A later one replaces it."""
         if self._log is not None and self.has_begun():
+            sampler.log_window()
             self._publish_end(self._log.end_event(OK, self._thread_id), in_background=True)
             default_bus.flush()
             self._log.has_ended = False
+
+    def _wants_stacks(self, window: StackWindow) -> bool:
+        if not self.has_begun() and _shows_work(window):
+            self.begin()
+        return self.has_begun()
 
     def _on_event(self, event: Event) -> None:
         self.begin()
@@ -187,6 +198,7 @@ class ChildSession(Session):
         signals.on_main_thread(catch)
 
     def _note_end(self) -> None:
+        self._stop_sampling()  # which may make it begin
         if self._beginning.acquire(timeout=_WAIT_FOR_BEGINNING):
             self._beginning.release()
         self._stop_waiting()
@@ -210,6 +222,16 @@ def adopt(ticket: Ticket, forked_from: Session | None = None) -> None:
     is_in_other_run = isinstance(present, ChildSession) and present.ticket.token != ticket.token
     if present is None or is_in_other_run:
         ChildSession(ticket, forked_from).wait()
+
+
+def _shows_work(window: StackWindow) -> bool:
+    """Whether it has computed, or been in the user's code, for a while. Imports do not count."""
+    seconds = 0.0
+    for sample in window.samples:
+        is_users = any(window.frames[index].source is not None for index in sample.frames)
+        if sample.end != "import" and (is_users or sample.state == "running"):
+            seconds += sample.seconds
+    return seconds >= _WORTH_A_LOG
 
 
 def _learn_secrets(ticket: Ticket) -> None:

@@ -36,6 +36,7 @@ class Command(msgspec.Struct):
     name: str
     host: str
     pid: int
+    sample_interval: int | None  # in nanoseconds
     reporter: protocol.ParentAddress | None = None
 
     def has_this_process(self) -> bool:

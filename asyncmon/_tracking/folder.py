@@ -80,7 +80,7 @@ class Peer:
             return False
 
     def steppers_since(self, moment: float) -> list["Peer"]:
-        """The processes that have logged a step in its file since then. Others may use it in turn."""
+        """The processes that have logged a step in its file since then, which some use in turn."""
         if not self.has_written_since(moment):
             return []
         steppers = {}

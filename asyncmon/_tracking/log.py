@@ -13,7 +13,7 @@ from asyncmon._events.delivery.target import stopping
 from asyncmon._events.delivery.threaded import ThreadTarget
 from asyncmon._events.event import Event
 from asyncmon._events.matching import Patterns
-from asyncmon._events.names import RUN_END, RUN_START
+from asyncmon._events.names import RUN_END, RUN_START, STACKS_EVENT
 from asyncmon._events.secrets import mask
 from asyncmon._log.writer import JsonlSink
 from asyncmon._probes import stacks
@@ -46,6 +46,7 @@ class ProcessLog(JsonlSink):
     `before_writing` is called if events come before that, and may call it.
     """
 
+    match = (*JsonlSink.match, STACKS_EVENT)
     _moves_with_folder = True
 
     def __init__(self, before_writing: Callable[[], object] = lambda: None) -> None:

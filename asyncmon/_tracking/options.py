@@ -1,6 +1,7 @@
 """What a tracked run does besides logging, and the accessories that do it."""
 
 import contextlib
+from datetime import timedelta
 
 import msgspec
 
@@ -8,7 +9,9 @@ from asyncmon._bus import core_of
 from asyncmon._events.matching import Patterns
 from asyncmon._metrics.series.info import Length
 from asyncmon._probes.resources.watch import ResourceWatch
+from asyncmon._probes.sampling.pace import USUAL_INTERVAL_NS
 from asyncmon._probes.watchdog import Watchdog
+from asyncmon._runtime.checks import Duration, check_duration
 
 Accessory = contextlib.AbstractContextManager[object]  # it lasts for the run
 
@@ -25,6 +28,7 @@ class Options(msgspec.Struct, frozen=True):
     blocked_after: int | None = _SECOND // 2
     resource_interval: int | None = _SECOND
     rank_timeout: int | None = 30 * _SECOND
+    sample_interval: int | None = USUAL_INTERVAL_NS
     nest_timers: bool = True
     catch_signals: bool = True
 
@@ -45,6 +49,12 @@ class Options(msgspec.Struct, frozen=True):
         if self.resource_interval is not None:
             accessories.append(ResourceWatch(_core, self.resource_interval, only_gpus=is_child))
         return accessories
+
+
+def check_sample_interval(interval: Duration | None, what: str) -> int | None:
+    if interval is None or (interval in (0, timedelta(0)) and interval is not False):
+        return None
+    return check_duration(interval, what, ", or 0 for no sampling")
 
 
 class _DefaultWindow:

@@ -17,6 +17,8 @@ from typing import Any
 from asyncmon._bus import core_of, default_bus
 from asyncmon._events.draining import DRAIN_TIMEOUT
 from asyncmon._events.event import Event
+from asyncmon._probes.sampling import sampler
+from asyncmon._probes.sampling.window import StackWindow
 from asyncmon._runtime import endings, identity, native, signals
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.endings import CANCELLED, Outcome
@@ -144,6 +146,7 @@ class Session:
         """Watch for sudden ends, and start the accessories. Call it on the block's own thread."""
         self._start_settings()
         self._start_probes()
+        self._start_sampling()
         self._start_family()
 
     def notice_group(self) -> None:
@@ -259,6 +262,16 @@ class Session:
         for probe in self._probes:
             probe.__enter__()
 
+    def _start_sampling(self) -> None:
+        if (interval := self._options.sample_interval) is not None:
+            sampler.subscribe(self, sampler.Subscription(_core, interval, self._wants_stacks))
+
+    def _wants_stacks(self, window: StackWindow) -> bool:
+        return True
+
+    def _stop_sampling(self) -> None:
+        sampler.unsubscribe(self, in_background=True)
+
     def _start_family(self) -> None:
         self._family.start(lambda: self.folder, self.name, self._who, self._options)
 
@@ -307,6 +320,7 @@ class Session:
     def _note_end(self) -> None:
         """Make the end event at once, as the first rank to fail is the likely cause."""
         outcome = self._outcomes[0]
+        self._stop_sampling()
         for listener in before_leaving:
             listener(not outcome.is_ok)
         if self._log is not None and self.has_begun():
@@ -361,6 +375,7 @@ class Session:
         try:
             for listener in before_leaving:
                 listener(True)
+            sampler.log_window()
             self._publish_end(self._log.end_event(outcome, self._thread_id), in_background=True)
             default_bus.flush()
             yield

@@ -16,7 +16,7 @@ from asyncmon._runtime.loops import current_loop
 from asyncmon._runtime.wakeup import in_thread
 from asyncmon._tracking import children as children  # from now on, a fork joins the run
 from asyncmon._tracking.config import plain_config
-from asyncmon._tracking.options import Options
+from asyncmon._tracking.options import Options, check_sample_interval
 from asyncmon._tracking.session import Session
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -34,6 +34,7 @@ def track(
     blocked_after: Duration | None = 0.5,
     resource_interval: Duration | None = 1.0,
     rank_timeout: Duration | None = 30.0,
+    sample_interval: Duration | None = 0.02,
     nest_timers: bool = True,
     catch_sigterm: bool = True,
 ) -> "Tracking":
@@ -45,10 +46,11 @@ def track(
     `async with` also does what `running()` does. Children that are forked, or started by
     `multiprocessing`, inside the block belong to the run.
 
-    None turns off each of these: `stall_after` and `blocked_after` of `watchdog`, the interval of
-    `watch_resources`, and `rank_timeout`, which is the `timeout` of `merge_ranks`. `nest_timers`
-    has each timer note the one that it runs inside. With `catch_sigterm`, the log is completed
-    before the process dies of SIGTERM or SIGHUP, unless the program has a handler of its own.
+    None turns off each of these: `stall_after` and `blocked_after` of `watchdog`, the intervals of
+    `watch_resources` and of `sample_stacks` (as does 0), and `rank_timeout`, which is the `timeout`
+    of `merge_ranks`. `nest_timers` has each timer note the one that it runs inside. With
+    `catch_sigterm`, the log is completed before the process dies of SIGTERM or SIGHUP, unless the
+    program has a handler of its own.
 
     Entering raises `OSError` if the folder cannot be written, and `RuntimeError` inside another
     `track`.
@@ -62,6 +64,7 @@ def track(
         blocked_after=_nanoseconds(blocked_after, "blocked_after"),
         resource_interval=_nanoseconds(resource_interval, "resource_interval"),
         rank_timeout=_nanoseconds(rank_timeout, "rank_timeout"),
+        sample_interval=check_sample_interval(sample_interval, "sample_interval"),
         nest_timers=bool(nest_timers),
         catch_signals=bool(catch_sigterm),
     )

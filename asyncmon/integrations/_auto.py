@@ -63,7 +63,8 @@ def _track_for_command() -> None:
     folder = Path(job.folder)
     if job.is_new_folder and identity.agent_has_store() and "torch" in sys.modules:
         folder = rank_zeros_folder(folder)  # each host's command has made one up
-    own = CommandSession(folder, job.name, {"command": job.words}, Options())
+    options = Options(sample_interval=job.sample_interval)
+    own = CommandSession(folder, job.name, {"command": job.words}, options)
     try:
         own.claim()
         own.open_log()

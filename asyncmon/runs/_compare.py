@@ -1,4 +1,4 @@
-"""Whether one run's steps are slower than another's, and which timer accounts for it."""
+"""Whether one run's steps are slower than another's, and which timer and lines account for it."""
 
 import math
 import statistics
@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncmon._log.format import typed
 from asyncmon._text.html import for_a_notebook
 from asyncmon._text.plain import as_text
 from asyncmon._text.values import counted
-from asyncmon.runs._diagnose.endings import status_of
+from asyncmon.runs._diagnose.endings import last_time_ns, status_of
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.steps import STANDARD_ERRORS, WORK_COUNTERS, StepBins, latest_steps
+from asyncmon.runs._lines.changes import LineChange, line_changes
 from asyncmon.runs._reader import Paths, load
 from asyncmon.runs._report.comparison import comparison_sections
 from asyncmon.runs._report.config import flattened
@@ -27,12 +29,17 @@ _LEAST_CAUSE = 1 / 3  # of the change, for a timer to account for it
 _CLEARLY_MORE = 1.01
 _ROUNDING = 1e-6  # by which runs with no noise at all may differ
 _OTHER_WORK = 0.02  # less may come from a last, short batch
+_ONE_RUNS_NOISE = 0.1
+_START_UPS_NOISE = 0.05  # seconds
 _STUDENT_99 = {2: 9.925, 3: 5.841, 4: 4.604, 5: 4.032, 6: 3.707, 7: 3.499}  # by degrees of freedom
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Two runs side by side. Times are seconds a step, after the warm-up."""
+    """Two runs side by side. Times are seconds a step, after the warm-up.
+
+    If neither has steps, each whole run counts as one step, and there is no interval.
+    """
 
     __module__ = "asyncmon.runs"
 
@@ -58,6 +65,10 @@ class Comparison:
     warnings: list[str]
     throughput: dict[str, tuple[float, float]] = field(default_factory=dict)
     """If the runs' steps do different amounts of work: its counter's old and new rate."""
+    lines: list[LineChange] = field(default_factory=list)
+    """The lines that account for the change, the greatest first. Each has `file`, `line`,
+    `function`, `old_line`, and its `old` and `new` seconds."""
+    has_steps: bool = True
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON data, as `asyncmon compare --json` prints it."""
@@ -84,6 +95,7 @@ class Comparison:
             "step_time": list(self.step_time),
             "timers": {name: list(pair) for name, pair in self.timers.items()},
             "throughput": {name: list(pair) for name, pair in self.throughput.items()},
+            "lines": list(map(asdict, self.lines)),
             "config": {key: list(pair) for key, pair in self.config.items()},
         }
 
@@ -115,17 +127,22 @@ def compare(old: Run | Paths, new: Run | Paths) -> Comparison:
 
     The interval covers the noise within each run, also where neighbouring steps are alike. It
     cannot cover a difference between machines. Raises `ValueError` if a run has too few steps.
+    Two runs without any are compared by their whole time.
     """
     runs = [run if isinstance(run, Run) else load(run) for run in (old, new)]
     with np.errstate(all="ignore"):
         timed = [_ComparedRun(run, latest_steps(run._facts.stats)) for run in runs]
         clocked = [_ComparedRun(run, latest_steps(run._facts.stats, by_clock=True)) for run in runs]
+        if not any(side.steps.counts.any() for side in timed + clocked):
+            return _of_whole_runs(*timed)
         work_by_timer = _other_work(*timed)
         work_by_clock = _other_work(*clocked)
         for side in timed + clocked:
             side.steps.drop_warm_up()
             side.steps.drop_end()
         comparison = _of_step_time(timed, clocked)
+    jobs = [run._facts.job for run in runs]
+    comparison = replace(comparison, lines=line_changes(jobs[0], jobs[1], comparison.step_time))
     work = work_by_clock if comparison.stat is None else work_by_timer
     if work is None:
         return comparison
@@ -135,6 +152,58 @@ def compare(old: Run | Paths, new: Run | Paths) -> Comparison:
 def training_status(facts: RunFacts) -> str:
     """The run's status, except that a later evaluation does not make it good."""
     return status_of(facts.last_training + facts.last_attempt)
+
+
+def _of_whole_runs(old: _ComparedRun, new: _ComparedRun) -> Comparison:
+    before = _duration_of(old.run)
+    after = _duration_of(new.run)
+    is_clear = abs(after - before) > max(_ONE_RUNS_NOISE * min(before, after), _START_UPS_NOISE)
+    verdict = "inconclusive"
+    if is_clear:
+        verdict = "slower" if after > before else "faster"
+    timers = _paired(_total_self_times(old.run), _total_self_times(new.run))
+    # Then their seconds are not the run's.
+    overlap = any(was > before or now > after for was, now in timers.values())
+    return Comparison(
+        old=old.run,
+        new=new.run,
+        stat=None,
+        step_time=(before, after),
+        ratio=after / before,
+        low=math.nan,
+        high=math.nan,
+        verdict=verdict,
+        timers=timers,
+        cause=_cause(timers, after - before) if is_clear and not overlap else None,
+        config=_differences(old.run.config, new.run.config),
+        warnings=_warnings(old, new),
+        lines=line_changes(old.run._facts.job, new.run._facts.job, None),
+        has_steps=False,
+    )
+
+
+def _duration_of(run: Run) -> float:
+    """That of its last attempt, from the first start to the last end."""
+    processes = run._facts.last_attempt
+    spans = []
+    for process in processes:
+        seconds = typed(process.end or {}, "duration", float)
+        if seconds is None:
+            seconds = (last_time_ns(process) - process.start_ns) / 1e9
+        spans.append((process.start_ns - min(one.start_ns for one in processes)) / 1e9 + seconds)
+    if not max(spans, default=0) > 0:
+        raise ValueError(
+            f"{run.name} has no steps to compare, and track did not write it: time each step with "
+            "timer('train/step'), or end each with step()"
+        )
+    return max(spans)
+
+
+def _total_self_times(run: Run) -> dict[str, float]:
+    times: dict[str, float] = {}
+    for timing in run.breakdown():
+        times[timing.path[-1]] = times.get(timing.path[-1], 0.0) + timing.self_time
+    return times
 
 
 def _of_step_time(timed: list[_ComparedRun], clocked: list[_ComparedRun]) -> Comparison:
@@ -211,7 +280,7 @@ def _compare(old: _ComparedRun, new: _ComparedRun) -> Comparison:
     low = ratio / margin
     high = ratio * margin
     verdict = _verdict(low, high)
-    timers = _timers(old.steps, new.steps)
+    timers = _paired(_self_times(old.steps), _self_times(new.steps))
     cause = None
     if verdict != "inconclusive":
         cause = _cause(timers, new.steps.mean - old.steps.mean)
@@ -295,10 +364,8 @@ def _relative_error(steps: StepBins, blocks: list[float]) -> float:
     return float(max(by_blocks, by_echo) / steps.mean)
 
 
-def _timers(before: StepBins, after: StepBins) -> dict[str, tuple[float, float]]:
+def _paired(old: dict[str, float], new: dict[str, float]) -> dict[str, tuple[float, float]]:
     """Each timer's old and new self time a step, the greatest change first."""
-    old = _self_times(before)
-    new = _self_times(after)
     pairs = {name: (old.get(name, 0.0), new.get(name, 0.0)) for name in old | new}
     changes = {name: abs(now - was) for name, (was, now) in pairs.items()}
     return {name: pairs[name] for name in sorted(pairs, key=lambda name: -changes[name])}

@@ -21,6 +21,8 @@ def reason_to_fail(comparison: Comparison, limit: float) -> str | None:
     allowed = f"{limit * 100:g}%"
     slowdown = comparison.ratio - 1
     if comparison.verdict == "slower" and slowdown > limit:
+        if not comparison.has_steps:
+            return f"NEW took over {allowed} longer than OLD"
         if comparison.throughput:
             return f"NEW's throughput fell: the same work takes over {allowed} longer than in OLD"
         return f"NEW's steps are over {allowed} slower than OLD's"

@@ -17,16 +17,18 @@ from asyncmon._text.html import for_a_notebook
 from asyncmon._text.plain import as_text
 from asyncmon._text.values import counted, listed
 from asyncmon.runs._diagnose import endings
+from asyncmon.runs._diagnose.bottleneck import bottleneck_of
 from asyncmon.runs._diagnose.breakdown import Timing, breakdown
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.finding import Finding
 from asyncmon.runs._diagnose.rules import diagnose
+from asyncmon.runs._lines.hotspots import Hotspot, hotspots_of, times_of
 from asyncmon.runs._read.contents import Contents
 from asyncmon.runs._read.groups import once_each
 from asyncmon.runs._read.reading import Reading
 from asyncmon.runs._read.series import PASS, LoggedSeries
 from asyncmon.runs._read.trail import MOST_PASSES
-from asyncmon.runs._report import document, notes, views
+from asyncmon.runs._report import document, lines, notes, views
 from asyncmon.runs._report.frame import frame_of, require_pandas
 from asyncmon.runs._report.rows import summary_of
 
@@ -128,6 +130,25 @@ class Run:
         """What is wrong with the run, worst first. A healthy run has none."""
         return diagnose(self._facts)
 
+    @functools.cached_property
+    def bottleneck(self) -> Finding | None:
+        """What limits the run, healthy or not: its code is "computing", "waiting" or "queueing".
+
+        It follows each wait to its cause, and leaves out imports and the warm-up. None if the run
+        was too short to tell, or has no samples of stacks.
+        """
+        return bottleneck_of(self._facts)
+
+    def hotspots(self, *, timer: str | None = None, rank: int | None = None) -> list[Hotspot]:
+        """Where threads ran and waited, and where tasks awaited, by line. The largest is first.
+
+        `timer` keeps the time whose innermost timer that is, and `rank` that of one rank and its
+        children. A loop or a worker that has no work is left out.
+        """
+        ranks = lines.ranks_of(self._contents.processes)
+        chosen = [process for process, own in ranks.items() if rank in (None, own)]
+        return hotspots_of(item for item in times_of(chosen) if timer in (None, item[0].timer))
+
     def to_dict(
         self, *, group_by: Iterable[str] | None = None, charts: bool = False
     ) -> dict[str, Any]:
@@ -158,6 +179,8 @@ class Run:
                 "config": self.config,
                 "settings": document.settings(self._contents, self.config),
                 "findings": [vars(finding) for finding in self.findings],
+                "bottleneck": self.bottleneck and vars(self.bottleneck),
+                **lines.document(self._facts, charts),
                 "breakdown": timings,
                 **tables,
                 "warnings": self.warnings,

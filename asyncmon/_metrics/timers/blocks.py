@@ -7,6 +7,7 @@ task or thread. A block's self time runs while it has no children running.
 
 import inspect
 import sys
+from collections.abc import Callable
 from contextvars import Context, ContextVar, copy_context
 from types import FrameType
 from typing import Literal
@@ -20,10 +21,11 @@ from asyncmon._runtime.loops import Task, current_task
 from asyncmon._runtime.native import get_ident
 
 # "place": the thread, task and context. "location": the line. "nesting": the parent.
-# "spans": each block is logged as an event.
-Detail = Literal["place", "location", "nesting", "spans"]
+# "spans": each block is logged as an event. "innermost": it can be asked for, by `innermost`.
+Detail = Literal["place", "location", "nesting", "spans", "innermost"]
 
 MAX_DEPTH = 32
+_LINKING = frozenset({"nesting", "innermost"})
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _ENTERING = ("__enter__", "__aenter__")
 # Python 3.11 crashes if a finalizer sets a context variable in the middle of another `set`.
@@ -64,22 +66,30 @@ class Blocks:
 
     __slots__ = (
         "_current",
+        "_latest",
+        "_links",
         "_locations",
         "_nesting",
         "_places",
         "_watchers",
+        "has_linked",
         "is_watched",
         "logs_spans",
+        "on_error",
     )
 
     def __init__(self) -> None:
         self._current: ContextVar[Block | None] = ContextVar("asyncmon_block", default=None)
+        self._latest: dict[int, Block] = {}  # by thread, as another's context cannot be read
         self._watchers: dict[object, tuple[Detail, ...]] = {}
+        self.has_linked = False
+        self.on_error: Callable[[str, BaseException], object] | None = None
+        """Told the name of each block that an exception ends."""
         self._update()
 
     def watch(self, watcher: object, *details: Detail) -> None:
         """Have timers note these details, until `unwatch`."""
-        if "nesting" in details and not (self._nesting or _MAY_SET_IN_GC):
+        if not (_LINKING.isdisjoint(details) or self._links or _MAY_SET_IN_GC):
             watch_collections()  # by the first timer, another thread may be in one
         self._watchers[watcher] = details
         self._update()
@@ -104,21 +114,26 @@ class Blocks:
                 block.timer = timer
         else:
             block = Block(name, start)
-        if not self._nesting:
+        if not self._links:
             return block
         parent = self._current.get()
-        frame = sys._getframe(2)
         while parent is not None and parent.has_ended:
             parent = parent.previous
         block.previous = parent
+        self.has_linked = True
+        if _MAY_SET_IN_GC or not is_collecting():
+            self._current.set(block)
+        if block.task is None:
+            self._latest[block.thread_id or 0] = block
+        if not self._nesting:
+            return block
+        frame = sys._getframe(2)
         if parent is not None and parent.generator is not None:
             parent, block.paused = _outside_paused_generators(parent, frame)
             for paused in block.paused:
                 _begin_child(paused, start)
         if frame.f_code.co_flags & _GENERATOR or frame.f_globals is timer_globals:
             block.generator = _generator_at(frame, timer_globals)
-        if _MAY_SET_IN_GC or not is_collecting():
-            self._current.set(block)
         if parent is None:
             block.path = (name,)
             return block
@@ -130,13 +145,23 @@ class Blocks:
         _begin_child(parent, start)
         return block
 
+    def innermost(self, context: Context | None, thread_id: int = 0) -> str | None:
+        """The name of the block that a task's context is in or, with None, a thread."""
+        block = self._latest.get(thread_id) if context is None else context.get(self._current)
+        while block is not None and block.has_ended:
+            block = block.previous
+        return None if block is None else block.name
+
     def _update(self) -> None:
         details: set[Detail] = set()
         for wanted in list(self._watchers.values()):
             details.update(wanted)
         self._locations = "location" in details
         self._nesting = "nesting" in details
-        self._places = self._locations or "place" in details
+        self._links = not _LINKING.isdisjoint(details)
+        self._places = not details.isdisjoint(("location", "place", "innermost"))
+        if "innermost" not in details:
+            self._latest.clear()
         self.logs_spans = "spans" in details
         self.is_watched = bool(details)
 

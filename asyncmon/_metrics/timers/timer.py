@@ -149,7 +149,10 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
         if seconds < 0.0:  # another thread switched clocks just now
             seconds = 0.0
         self._elapsed = seconds
-        if block is None or block.path is None:
+        if block is None:
+            series.cell.put(seconds)
+        elif block.path is None:
+            blocks.end(block, now)
             series.cell.put(seconds)
         else:
             self_time = blocks.end(block, now)
@@ -306,6 +309,8 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
             record(seconds if failure is None else TimedBlock(seconds, error=failure))
             return seconds
         try:
+            if error is not None and (on_error := series.blocks.on_error) is not None:
+                on_error(series.name, error)
             # Before it counts as ended, or a child in another thread would find no parent.
             if block.thread_id is not None and series.blocks.logs_spans:
                 router = series.router

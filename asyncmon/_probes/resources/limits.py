@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-import psutil
-
 
 def cpu_limit(proc: Path = Path("/proc/self")) -> float:
     """In cores."""
@@ -21,10 +19,25 @@ def cpu_limit(proc: Path = Path("/proc/self")) -> float:
 
 def memory_limit(proc: Path = Path("/proc/self")) -> int:
     """In bytes."""
+    import psutil  # which a child that only samples its stacks can do without
+
     limits = [psutil.virtual_memory().total]
     for folder in _cgroups(proc, "memory"):
         limits += _numbers(folder, "memory.max", "memory.limit_in_bytes")
     return min(limits)
+
+
+def throttled_seconds(folders: list[Path]) -> float:
+    """How long a quota has kept these cgroups from running, at most."""
+    seconds = [0.0]
+    for folder in folders:
+        for kind, amount in re.findall(r"throttled_(usec|time) (\d+)", _read(folder / "cpu.stat")):
+            seconds.append(int(amount) / (1e6 if kind == "usec" else 1e9))
+    return max(seconds)
+
+
+def cpu_cgroups(proc: Path = Path("/proc/self")) -> list[Path]:
+    return list(_cgroups(proc, "cpu"))
 
 
 def _usable_cores() -> int:

@@ -22,7 +22,8 @@ def page(title: str, body: Iterable[Element]) -> str:
     from plotly.offline import get_plotlyjs
 
     files = resources.files(__package__)
-    scripts = [get_plotlyjs(), files.joinpath("page.js").read_text("utf-8")]
+    ours = [files.joinpath(name).read_text("utf-8") for name in ("page.js", "flame.js")]
+    scripts = [get_plotlyjs(), *ours]
     head = tag(
         "head",
         Element("meta", charset="utf-8"),
@@ -66,8 +67,9 @@ def draw(section: Section) -> list[Element]:
 
 
 def _sentence(sentence: Sentence) -> Element:
-    if sentence.kind == "finding":
-        return tag("p", tag("b", sentence.lead or ""), tag("span", sentence.text), kind="finding")
+    if sentence.kind in ("bottleneck", "finding"):
+        lead = tag("b", sentence.lead or "")
+        return tag("p", lead, tag("span", sentence.text), kind=sentence.kind)
     if sentence.kind == "warning":
         return tag("p", sentence.text, kind="warning")
     if sentence.kind == "fact":

@@ -6,6 +6,7 @@ from xml.etree.ElementTree import Element
 from asyncmon._text.html import tag
 from asyncmon._text.sections import TextTable
 from asyncmon.cli._render import charts
+from asyncmon.cli._render.flame import flame_card
 from asyncmon.cli._render.html import draw, page, title_of, with_cards
 from asyncmon.runs._report import sections
 from asyncmon.runs._report.sections import Builder, Reports
@@ -24,12 +25,14 @@ def as_html(reports: Reports) -> str:
     order = list(sections.SECTIONS)
     if len(reports) > 1:  # what tells the runs apart comes before their charts
         order.remove(sections.config)
-        order.insert(order.index(sections.timers), sections.config)
+        order.insert(order.index(sections.hot_lines), sections.config)
     body: list[Element] = []
     for build in order:
         if build is sections.timers:
             body += _where_the_time_goes(reports)
             body.append(_filter())
+        elif build is sections.hot_lines:
+            body += _lines(reports)
         else:
             body += _drawn(build, reports)
     title = title_of([report["name"] for report in reports], "run")
@@ -43,6 +46,13 @@ def _drawn(build: Builder, reports: Reports) -> Iterator[Element]:
         elif not section.is_empty:
             cards = _CARDS[build](reports) if build in _CARDS else []
             yield with_cards(section, cards)
+
+
+def _lines(reports: Reports) -> Iterator[Element]:
+    """Each run's hot lines, above its flame graph."""
+    for report, table in zip(reports, sections.hot_lines(reports), strict=True):
+        if report["stacks"]:
+            yield with_cards(table, [flame_card(report["stacks"])])
 
 
 def _where_the_time_goes(reports: Reports) -> Iterator[Element]:

@@ -17,7 +17,7 @@ from asyncmon.cli._render.terminal import draw, new_console, plain, progress_bar
 from asyncmon.cli._report.follow import follow
 from asyncmon.cli._report.saved import is_saved_result, report_results
 from asyncmon.runs import Run, RunReader
-from asyncmon.runs._report import several, views
+from asyncmon.runs._report import lines, several, views
 from asyncmon.runs._report.rows import Plain
 
 _REDRAW = 0.1
@@ -56,6 +56,9 @@ def report(
     html: Annotated[
         Path | None, Option(metavar="FILE", help="Also write a self-contained page.")
     ] = None,
+    stacks: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write the stacks, collapsed for speedscope.")
+    ] = None,
     live: Annotated[
         bool, Option("--follow", "-f", help="Keep the tables live, until Ctrl-C.")
     ] = False,
@@ -65,7 +68,7 @@ def report(
     if saved := [path for path in logs if is_saved_result(path)]:
         if len(saved) < len(logs):
             raise CommandError(f"{saved[0]} is a benchmark's result; report it without the logs")
-        if any((match, since, until, steps, attempt, group_by, live)):
+        if any((match, since, until, steps, attempt, group_by, stacks, live)):
             raise CommandError(f"{saved[0]} is a benchmark's result; use only --json or --html")
         report_results(saved, as_json=as_json, html=html)
         return
@@ -95,6 +98,8 @@ def report(
             raise CommandError(str(error)) from None
         runs = reader.runs()
 
+    if stacks:
+        _write_stacks(runs, stacks)
     if html:
         html.write_text(as_html(_reports(runs, keys, charts=True)), encoding="utf-8")
     if as_json:
@@ -106,8 +111,17 @@ def report(
     is_filtered = any((match, since, until, steps))
     if is_filtered and not any(report["count"] for report in reports):
         console.print(plain("No event passes the filters."))
-    if html:
-        console.print(plain(f"Wrote {html}", "dim"))
+    for written in filter(None, (html, stacks)):
+        console.print(plain(f"Wrote {written}", "dim"))
+
+
+def _write_stacks(runs: list[Run], file: Path) -> None:
+    text = ""
+    for run in runs:
+        text += "".join(lines.collapsed(run._facts, run.name if len(runs) > 1 else None))
+    if not text:
+        raise CommandError(f"there are no stacks to write to {file}; track and run sample them")
+    file.write_text(text, encoding="utf-8")
 
 
 def _reports(runs: list[Run], keys: list[str] | None, charts: bool = False) -> list[Plain]:

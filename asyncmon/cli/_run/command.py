@@ -16,18 +16,20 @@ import psutil
 
 import _asyncmon_hook
 from asyncmon._events.secrets import mask, mask_command
+from asyncmon._probes.sampling.pace import USUAL_INTERVAL_NS
 from asyncmon._runtime import identity
 from asyncmon._runtime.checks import check_name
 from asyncmon._text.values import counted, printable
 from asyncmon._tracking.as_text import to_text
 from asyncmon._tracking.command import Command
 from asyncmon._tracking.job import new_folder
+from asyncmon._tracking.options import check_sample_interval
 from asyncmon.cli._run import program, reporter, summary
 from asyncmon.cli._run.program import Refusal
 
 _LONGEST_STEM = 100
 _LONGEST_COMMAND = 8000  # characters, of which JSON can make 12 bytes each
-_OPTIONS_WITH_VALUE = ("--dir", "--name")
+_OPTIONS_WITH_VALUE = ("--dir", "--name", "--sample-interval")
 
 
 def run_command(args: Sequence[str]) -> int:
@@ -60,6 +62,7 @@ def _describe(options: argparse.Namespace, words: list[str]) -> Command:
     _check_folder(folder)
     try:
         name = check_name(options.name or name)
+        sample_interval = check_sample_interval(options.sample_interval, "--sample-interval")
     except ValueError as error:
         raise Refusal(str(error)) from None
     return Command(
@@ -71,6 +74,7 @@ def _describe(options: argparse.Namespace, words: list[str]) -> Command:
         name=name,
         host=identity.host(),
         pid=os.getpid(),
+        sample_interval=sample_interval,
     )
 
 
@@ -167,7 +171,7 @@ def _is_our_option(arg: str) -> bool:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="asyncmon run",
-        usage="%(prog)s [--dir FOLDER] [--name NAME] [--quiet] COMMAND...",
+        usage="%(prog)s [OPTIONS] COMMAND...",
         description="Run a program unchanged, and say where its time went or why it died.",
         epilog="COMMAND is a script, -m and a module, or any command, with its arguments.",
         allow_abbrev=False,
@@ -178,5 +182,12 @@ def _parser() -> argparse.ArgumentParser:
         help="where to store the run; one that is there is resumed (default: a new one in runs/)",
     )
     parser.add_argument("--name", help="the run's name in reports")
+    parser.add_argument(
+        "--sample-interval",
+        metavar="SECONDS",
+        type=float,
+        default=USUAL_INTERVAL_NS / 1e9,
+        help="between samples of the stacks, or 0 for none (default: %(default)s)",
+    )
     parser.add_argument("--quiet", action="store_true", help="print nothing at the end")
     return parser

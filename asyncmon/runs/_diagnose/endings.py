@@ -91,7 +91,9 @@ def bad_endings(run: RunFacts) -> Iterator[Finding]:
             message = _failed(alike, processes, cause)
         else:
             message = _terminated(alike, processes, cause)
-        yield Finding(status, message, rank=alike[0].rank)
+        end = alike[0].end or {}
+        file = typed(end, "file", str)
+        yield Finding(status, message, None, alike[0].rank, file, typed(end, "line", int))
 
 
 RULES: list[Rule] = [bad_endings]

@@ -7,6 +7,7 @@ from typing import Any
 
 from asyncmon.runs._diagnose.finding import Finding
 from asyncmon.runs._diagnose.steps import StepBins, steady_steps
+from asyncmon.runs._lines.profile import Job
 from asyncmon.runs._read.contents import Contents
 from asyncmon.runs._read.series import LoggedSeries, Process
 from asyncmon.runs._read.training import training
@@ -35,6 +36,14 @@ class RunFacts:
     def steps(self) -> StepBins:
         """The steps after the warm-up, with the timers within them."""
         return steady_steps(self.stats)
+
+    @functools.cached_property
+    def job(self) -> Job:
+        """The samples of stacks, of the latest attempt that trained."""
+        processes = training(self.contents.processes)
+        sampled = [process.attempt for process in processes if process.samples.periods]
+        latest = max(sampled, default=0)
+        return Job([process for process in processes if process.attempt == latest])
 
 
 Rule = Callable[[RunFacts], Iterable[Finding]]

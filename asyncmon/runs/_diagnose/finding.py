@@ -1,8 +1,10 @@
 """What a diagnosis is made of."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from asyncmon._text.values import format_value
+from asyncmon.runs._lines.places import Place
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,15 @@ class Finding:
     """The stat or timer that it is about, if there is one."""
     rank: int | None = None
     """The rank that it is about, or the first of several."""
+    file: str | None = None
+    line: int | None = None
+    function: str | None = None
+    """These three are the user's line that it is about, if one is known."""
 
     def __str__(self) -> str:
         return format_value(f"{self.code}: {self.message}")
+
+
+def at(place: Place | None) -> dict[str, Any]:
+    """The fields of a finding that is about this line."""
+    return {} if place is None else place._asdict()

@@ -7,6 +7,7 @@ import numpy as np
 
 from asyncmon._numpy import Array, Floats
 from asyncmon._text.values import duration, format_value
+from asyncmon.runs._diagnose.event_loop import tasks_growing
 from asyncmon.runs._diagnose.facts import Rule, RunFacts
 from asyncmon.runs._diagnose.finding import Finding
 from asyncmon.runs._read.curve import COUNT, END, MAX, MIN, START, STEP, Curve, greatest, least
@@ -30,6 +31,9 @@ class _Rise(NamedTuple):
 
 def memory_growth(run: RunFacts) -> Iterator[Finding]:
     """For each kind of memory, the series that rose most."""
+    advice = "Look for what each step keeps, such as a list of tensors that still hold their graph."
+    if any(tasks_growing(run)):
+        advice = "So do the tasks, each of which holds memory."
     for name in _GAUGES:
         gauges = [series for series in local_first(run.stats) if series.name == name]
         rises = list(filter(None, map(_rise_of, gauges)))
@@ -41,8 +45,7 @@ def memory_growth(run: RunFacts) -> Iterator[Finding]:
         per_minute = format_value(rise.per_second * 60, "By")
         message = (
             f"{name}{_whose(rise.series, run)} keeps rising after the warm-up, from {low} to "
-            f"{high}, by {per_minute} a minute{_time_left(rise)}. Look for what each step keeps, "
-            "such as a list of tensors that still hold their graph."
+            f"{high}, by {per_minute} a minute{_time_left(rise)}. {advice}"
         )
         yield Finding("memory_growth", message, name, rise.series.rank)
 

@@ -2,7 +2,16 @@
 
 import numpy as np
 
-from asyncmon.runs._diagnose import endings, failures, hiccups, memory, slowness, stragglers
+from asyncmon.runs._diagnose import (
+    endings,
+    event_loop,
+    failures,
+    hiccups,
+    memory,
+    overheads,
+    slowness,
+    stragglers,
+)
 from asyncmon.runs._diagnose.facts import Rule, RunFacts
 from asyncmon.runs._diagnose.finding import Finding
 
@@ -11,6 +20,8 @@ RULES: list[Rule] = [
     *failures.RULES,
     *stragglers.RULES,
     *slowness.RULES,
+    *event_loop.RULES,
+    *overheads.RULES,
     *memory.RULES,
     *hiccups.RULES,
 ]

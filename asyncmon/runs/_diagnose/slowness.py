@@ -16,6 +16,8 @@ from asyncmon._summary.summary import Summary
 from asyncmon._text.values import duration
 from asyncmon.runs._diagnose.facts import Rule, RunFacts
 from asyncmon.runs._diagnose.finding import Finding
+from asyncmon.runs._diagnose.lines import with_grown_line, with_input_line
+from asyncmon.runs._diagnose.overheads import starved_periods
 from asyncmon.runs._diagnose.steps import (
     FEWEST_STEPS,
     SHORTEST_STEP,
@@ -70,16 +72,15 @@ def input_bound(run: RunFacts) -> Iterator[Finding]:
         f"{name} takes {usual.share:.0%} of each step ({times}){bursts}"
         f"{_empty_queue(steps.stats)}. {advice}"
     )
-    yield Finding("input_bound", message, name)
+    yield with_input_line(Finding("input_bound", message, name), run)
 
 
 def slowdown(run: RunFacts) -> Iterator[Finding]:
     """The step's timer is less noisy than the clock, but misses what runs between the steps."""
-    waits = [series for series in local_first(run.stats) if series.name == CPU_WAIT_STAT]
-    finding = _slowdown_in(run.steps, waits, "Time the parts of a step")
+    finding = _slowdown_in(run, run.steps, "Time the parts of a step")
     if finding is None and run.steps.timer is not None:
         by_clock = steady_steps(run.stats, by_clock=True)
-        finding = _slowdown_in(by_clock, waits, f"Time what runs outside {run.steps.timer}")
+        finding = _slowdown_in(run, by_clock, f"Time what runs outside {run.steps.timer}")
     if finding is not None:
         yield finding
 
@@ -162,9 +163,7 @@ class _Ends:
         return statistics.median(late) - statistics.median(early)
 
 
-def _slowdown_in(
-    steps: StepBins, waits_for_core: list[LoggedSeries], what_to_time: str
-) -> Finding | None:
+def _slowdown_in(run: RunFacts, steps: StepBins, what_to_time: str) -> Finding | None:
     if not steps.count >= _FEWEST_STEPS_FOR_A_TREND:
         return None
     stretches = steps.blocks(_STRETCHES)
@@ -180,7 +179,7 @@ def _slowdown_in(
         return None
     if _is_only_pauses(steps, ends):
         return None
-    if _work_grew(steps, ends, after / before) or _machine_got_busy(steps, ends, waits_for_core):
+    if _work_grew(steps, ends, after / before) or _machine_got_busy(run, steps, ends):
         return None
     grown = {name: ends.growth(seconds) for name, seconds in steps.parts().items()}
     pauses = [name for name in _PAUSES if _only_came_more_often(steps, ends, name, grown)]
@@ -207,7 +206,7 @@ def _slowdown_in(
         f"Steps got {after / before - 1:.0%} slower{_between(steps, stretches)}, from "
         f"{duration(before)} to {duration(after)}{without}. {explanation}"
     )
-    return Finding("slowdown", message, name)
+    return with_grown_line(Finding("slowdown", message, name), run, after - before)
 
 
 def _between(steps: StepBins, stretches: list[slice]) -> str:
@@ -264,8 +263,13 @@ def _only_came_more_often(steps: StepBins, ends: _Ends, name: str, grown: dict[s
     )
 
 
-def _machine_got_busy(steps: StepBins, ends: _Ends, waits_for_core: list[LoggedSeries]) -> bool:
+def _machine_got_busy(run: RunFacts, steps: StepBins, ends: _Ends) -> bool:
     """Whether the late steps spent much more of their time ready to run, and without a core."""
+    periods = [one for one in run.job.lead.periods if one.steps] if run.job.lead else []
+    starved = starved_periods(run.job)
+    if len(periods) > 2 and periods[-2] in starved and periods[0] not in starved:
+        return True
+    waits_for_core = [series for series in local_first(run.stats) if series.name == CPU_WAIT_STAT]
     attempts = {series.process.attempt for series in steps.stats}
     waits = steps.table([one for one in waits_for_core if one.process.attempt in attempts])
     early_waits, late_waits = ends.paces(waits[SUM])

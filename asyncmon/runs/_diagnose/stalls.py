@@ -16,12 +16,12 @@ def stall_finding(stall: Stall) -> Finding:
             f"The event loop was blocked {evidence} No task runs meanwhile: move that call to a "
             "thread, as with asyncio.to_thread."
         )
-        return Finding("loop_blocked", message, rank=rank)
+        return Finding("loop_blocked", message, None, rank, stall.file, stall.line)
     message = (
         f"{stall.timer} stalled {evidence} See in the stall's stack what it waited for, and give "
         "that a time-out."
     )
-    return Finding("stall", message, stall.timer, rank)
+    return Finding("stall", message, stall.timer, rank, stall.file, stall.line)
 
 
 def _length(stall: Stall) -> str:

@@ -17,6 +17,7 @@ from asyncmon._metrics.series import stat_names
 from asyncmon._text.values import duration
 from asyncmon.runs._diagnose.facts import Rule, RunFacts
 from asyncmon.runs._diagnose.finding import Finding
+from asyncmon.runs._diagnose.lines import with_ranks_line
 from asyncmon.runs._diagnose.steps import FEWEST_STEPS, SHORTEST_STEP, STANDARD_ERRORS, StepBins
 from asyncmon.runs._read.curve import COUNT, MAX, SELF_TIME, SQUARES, SUM, greatest
 from asyncmon.runs._read.groups import grouped
@@ -83,7 +84,7 @@ def slow_rank(run: RunFacts) -> Iterator[Finding]:
     worst = max(suspects, key=lambda suspect: suspect.cost)
     if len(ranks) == 2 and in_step:  # each may look slow: one in its work, and one in its wait
         worst = max(suspects, key=_strength_among_two)
-    yield _blame(worst, elapsed)
+    yield with_ranks_line(_blame(worst, elapsed), run)
 
 
 def slow_actors(run: RunFacts) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ from asyncmon._events.names import (
     OWN_PREFIX,
     RUN_END,
     RUN_START,
+    STACKS_EVENT,
     STAT_EVENT,
     TRAINING_END,
     WATCHDOG_EVENTS,
@@ -24,6 +25,7 @@ from asyncmon.runs._read.attempts import Cut, cuts_of
 from asyncmon.runs._read.incidents import MOST, Incidents, has_room
 from asyncmon.runs._read.selection import Selection
 from asyncmon.runs._read.series import RESOURCES, LoggedField, LoggedSeries, Moment, Process
+from asyncmon.runs._read.stacks import Stacks
 from asyncmon.runs._read.trail import Trail
 from asyncmon.runs._read.training import trails_of
 
@@ -60,6 +62,7 @@ class Contents:
         self.left_out: Counter[str] = Counter()
         """How many things of each kind found no room."""
         self.incidents = Incidents(self.left_out)
+        self.stacks = Stacks()
         self.missing_ranks: set[int] = set()
         self.events: dict[str, int] = {}
         """How many there are of each name."""
@@ -154,6 +157,11 @@ class Contents:
                 step = None  # it stays, as an end event does, but that step is not the run's
         selection = self.selection
         if selection.is_narrow and not selection.covers(time_ns, step):
+            return
+
+        if name == STACKS_EVENT:  # it tells of the program, and is no event of its
+            if selection.names(name) or not selection.globs:
+                self.stacks.add(process.samples, data, time_ns, step)
             return
 
         step_or_nan = math.nan if step is None else step

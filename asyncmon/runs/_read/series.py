@@ -23,6 +23,7 @@ from asyncmon.runs._read import curve
 from asyncmon.runs._read.attempts import Cut
 from asyncmon.runs._read.curve import MOST_BINS, Axis, Curve, greatest, least
 from asyncmon.runs._read.pile import Columns, Pile
+from asyncmon.runs._read.stacks import Samples
 from asyncmon.runs._read.timeline import Timeline
 from asyncmon.runs._read.trail import Trail
 
@@ -70,6 +71,8 @@ class Process:
     """Those of its cut's leader, so far."""
     densest: Trail = field(default_factory=lambda: Trail(""))
     """The trail of its training that has the most points so far."""
+    samples: Samples = field(default_factory=Samples)
+    """Of its stacks."""
     cut_off: int = 0
     """If it stands for many children in turn: how many of the earlier ones have no end event."""
     unseen: str | None = None

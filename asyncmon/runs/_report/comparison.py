@@ -4,11 +4,14 @@ from collections.abc import Iterator
 
 from asyncmon._text.sections import Paragraph, Section, Sentence, TextTable, as_warnings
 from asyncmon._text.values import duration, format_value, signed_duration
+from asyncmon.runs._lines.places import Place
 from asyncmon.runs._report.config import config_text
 from asyncmon.runs._report.rows import Plain
 
 _MOST_FINDINGS = 5
 _MOST_ROWS = 20
+_MOST_LINES = 8
+_LEAST_OF_CHANGE = 1 / 3
 _RELATIONS = {
     "slower": "slower than",
     "faster": "faster than",
@@ -21,11 +24,13 @@ def comparison_sections(comparison: Plain) -> list[Section]:
     sentences = [
         *_verdict(comparison),
         *_cause(comparison),
+        *_line(comparison),
         *_new_findings(comparison),
         *as_warnings(comparison["warnings"]),
     ]
     return [
         Paragraph(sentences),
+        _lines(comparison).shortened(_MOST_LINES),
         _timers(comparison).shortened(_MOST_ROWS),
         _config(comparison).shortened(_MOST_ROWS),
     ]
@@ -44,6 +49,12 @@ def _verdict(comparison: Plain) -> Iterator[Sentence]:
     change = f"{ratio} (99% interval {low} to {high})"
     before, after = comparison["step_time"]
     step = f"step takes {duration(after)} against {duration(before)}"
+    if not comparison["has_steps"]:
+        yield Sentence(
+            f"{verdict}: it took {duration(after)} against {duration(before)}, {ratio}", "heading"
+        )
+        yield Sentence("Without steps there is no interval: this is one run of each.", tone="faint")
+        return
     if not comparison["throughput"]:
         yield Sentence(f"{verdict}: a {step}, {change}", "heading")
         return
@@ -72,6 +83,37 @@ def _cause(comparison: Plain) -> Iterator[Sentence]:
     yield Sentence(f"{timer} accounts for {part} of the {signed_duration(after - before)}.")
 
 
+def _line(comparison: Plain) -> Iterator[Sentence]:
+    before, after = comparison["step_time"]
+    if comparison["verdict"] == "inconclusive" or not comparison["lines"] or after == before:
+        return
+    line = max(comparison["lines"], key=lambda line: (line["new"] - line["old"]) / (after - before))
+    change = line["new"] - line["old"]
+    if change / (after - before) >= _LEAST_OF_CHANGE:
+        whole = signed_duration(after - before)
+        yield Sentence(
+            f"{_place(line)} accounts for about {signed_duration(change)} of the {whole}."
+        )
+
+
+def _place(line: Plain) -> str:
+    place = str(Place(line["file"], line["line"], line["function"]))
+    if not line["new"]:
+        return f"{place} (old run only)"
+    has_moved = line["old_line"] not in (None, line["line"])
+    return f"{place} (was line {line['old_line']})" if has_moved else place
+
+
+def _lines(comparison: Plain) -> TextTable:
+    rows = [_row(_place(line), line["old"], line["new"]) for line in comparison["lines"]]
+    title = "Lines, a step" if comparison["has_steps"] else "Lines"
+    return TextTable(title, [*_names(comparison), "change"], rows)
+
+
+def _row(name: str, was: float, now: float) -> list[str]:
+    return [name, duration(was), duration(now), signed_duration(now - was)]
+
+
 def _new_findings(comparison: Plain) -> list[Sentence]:
     _, name = _names(comparison)
     known = {(finding["code"], finding["stat"]) for finding in comparison["old"]["findings"]}
@@ -84,11 +126,9 @@ def _new_findings(comparison: Plain) -> list[Sentence]:
 
 
 def _timers(comparison: Plain) -> TextTable:
-    rows = [
-        [name, duration(was), duration(now), signed_duration(now - was)]
-        for name, (was, now) in comparison["timers"].items()
-    ]
-    return TextTable("Self time a step", [*_names(comparison), "change"], rows)
+    rows = [_row(name, was, now) for name, (was, now) in comparison["timers"].items()]
+    title = "Self time a step" if comparison["has_steps"] else "Self time"
+    return TextTable(title, [*_names(comparison), "change"], rows)
 
 
 def _config(comparison: Plain) -> TextTable:

@@ -34,6 +34,7 @@ def warnings_of(contents: Contents) -> list[str]:
         *_started_over(stats),
         *blended[:1],
         *_left_out(contents),
+        *_damaged_stacks(contents),
     ]
 
 
@@ -49,6 +50,11 @@ def standing(contents: Contents) -> list[Process]:
 def most_passes(stats: Sequence[LoggedSeries]) -> int:
     trails = [series.trail for series in stats]
     return max((trail.earlier_passes + trail.restarts + 1 for trail in trails), default=1)
+
+
+def _damaged_stacks(contents: Contents) -> Iterator[str]:
+    if count := contents.stacks.damaged:
+        yield f"Skipped {counted(count, 'damaged window')} of stacks."
 
 
 def _begun_again(contents: Contents) -> Iterator[str]:

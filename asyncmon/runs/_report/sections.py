@@ -27,6 +27,7 @@ from asyncmon._text.sections import (
 )
 from asyncmon._text.values import NOTHING, counted, duration, format_value, local_time, setting
 from asyncmon.runs._read.series import RESOURCES
+from asyncmon.runs._report import lines
 from asyncmon.runs._report.rows import Plain
 from asyncmon.runs._report.series_table import alarm, series_table
 from asyncmon.runs._report.several import event_counts, gathered
@@ -36,12 +37,14 @@ Builder = Callable[[Reports], Iterable[Section]]
 
 _TOLD_ELSEWHERE = {*BENCH_EVENTS, *WATCHDOG_EVENTS, *LOSS_EVENTS, RUN_START, RUN_END, TRAINING_END}
 _MOST_EVENTS = 10
+_OVERLAP = 1.5
 
 
 def opening(reports: Reports) -> Iterator[Paragraph]:
-    """For each run: how it ended, its findings, and what its figures lack."""
+    """For each run: how it ended, what limits it, its findings, and what its figures lack."""
     for report in reports:
         yield Paragraph(_ending(report))
+        yield Paragraph(_bottleneck(report))
         yield Paragraph(_findings(report))
         yield Paragraph(as_warnings(report["warnings"]))
 
@@ -75,31 +78,55 @@ def _extent(report: Plain) -> str:
     return ", ".join(facts)
 
 
+def _bottleneck(report: Plain) -> list[Sentence]:
+    if report["bottleneck"]:
+        return [Sentence(report["bottleneck"]["message"], "bottleneck", "Bottleneck")]
+    if report["findings"] or not _could_have_findings(report):
+        return []
+    reason = "it was too short" if report["sampled"] else "it was too short, or was not sampled"
+    return [Sentence(f"No line can be named as its bottleneck: {reason}.", tone="faint")]
+
+
+def _could_have_findings(report: Plain) -> bool:
+    return bool(report["status"] != "unknown" or report["breakdown"])
+
+
 def _findings(report: Plain) -> list[Sentence]:
     findings = report["findings"]
-    could_have_some = report["status"] != "unknown" or report["breakdown"]
-    if could_have_some and not findings:
+    if _could_have_findings(report) and not findings:
         return [Sentence("No findings.", tone="good")]
     return [Sentence(finding["message"], "finding", finding["code"]) for finding in findings]
+
+
+def hot_lines(reports: Reports) -> Iterator[TextTable]:
+    for report in reports:
+        yield lines.table(report, f"Lines of {report['name']}" if len(reports) > 1 else "Lines")
 
 
 def timers(reports: Reports) -> Iterator[TextTable]:
     """For each run, its tree of timers."""
     for report in reports:
         title = f"Time in {report['name']}" if len(reports) > 1 else "Time"
-        columns = ["total", "share", "self", "at once", "count"]
-        rows = [_timer_row(timing) for timing in report["breakdown"]]
-        yield TextTable(title, columns, rows, spare=["count"])
+        columns = ["total", "share", "self", "at once", "each", "count"]
+        overlap = any((timing["share"] or 0) > _OVERLAP for timing in report["breakdown"])
+        rows = [_timer_row(timing, overlap) for timing in report["breakdown"]]
+        table = TextTable(title, columns, rows, spare=["count"])
+        yield table.without(["share"] if overlap else ["each"])
 
 
-def _timer_row(timing: Plain) -> list[str]:
+def _timer_row(timing: Plain, overlap: bool) -> list[str]:
+    """Where many blocks `overlap`, a share of the time is how many there are on average."""
     *parents, name = timing["path"]
+    at_once = timing["share"] if overlap else timing["concurrency"]
     return [
         "  " * len(parents) + name,
         duration(timing["total"]),
         NOTHING if timing["share"] is None else f"{timing['share']:.0%}",
         duration(timing["self_time"]),
-        NOTHING if timing["concurrency"] is None else f"{timing['concurrency']:.1f}",
+        NOTHING if at_once is None else f"{at_once:.1f}",
+        duration(timing["total"] / timing["count"])
+        if timing["total"] and timing["count"]
+        else NOTHING,
         f"{timing['count']:,}",
     ]
 
@@ -229,6 +256,7 @@ def _with_run(title: str, row: Plain) -> str:
 
 SECTIONS: list[Builder] = [
     opening,
+    hot_lines,
     timers,
     stats,
     resources,

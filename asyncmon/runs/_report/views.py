@@ -7,12 +7,13 @@ from asyncmon._events.names import OWN_PREFIX
 from asyncmon._summary.summary import QUANTILES
 from asyncmon._text.sections import Paragraph, Section, Sentence, TextTable
 from asyncmon._text.values import counted
-from asyncmon.runs._report import sections
+from asyncmon.runs._report import lines, sections
 from asyncmon.runs._report.rows import Plain
 
 _MOST_OF_A_CODE = 3
 _MOST_PRINTED_ROWS = 20
 _MOST_PRINTED_FINDINGS = 8
+_MOST_PRINTED_LINES = 4
 _UNPRINTED_COLUMNS = (*QUANTILES, "total", "slowest", "trend")
 
 
@@ -36,6 +37,7 @@ def summary(report: Plain) -> list[Section]:
     shown: list[Section] = []
     for paragraph in sections.opening([report]):
         shown.append(_with_fewer_findings(paragraph, _MOST_PRINTED_FINDINGS))
+    shown.append(lines.table(report, "Lines", _MOST_PRINTED_LINES))
     for table in sections.timers([report]):
         shown.append(table.shortened(_MOST_PRINTED_ROWS))
     return shown

@@ -1,0 +1,101 @@
+"""Each thread's time in a window, and the stacks that it is shared out among.
+
+The clocks say how long a thread ran and waited. The samples only say where, so a bias in when they
+are taken cannot move time from one state to the other.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from asyncmon._probes.sampling.traces import Trace
+from asyncmon._probes.sampling.window import Actor, End, State
+
+_NOTICEABLE = 0.1  # of a window; a thread that ran for less is not worth a caveat
+_MOST_READY = 20  # times its running time. More is the wait for a core after each of its sleeps.
+
+
+class Spot(NamedTuple):
+    """Where a thread or a task was."""
+
+    trace: Trace
+    timer: str | None
+    end: End = ""
+
+
+class Spent(NamedTuple):
+    state: State
+    actor: Actor
+    spot: Spot
+    nanoseconds: float
+
+
+class Account:
+    """One thread's. All times are nanoseconds, and the counters hold weights."""
+
+    def __init__(self, native_id: int | None, cpu_ns: int, is_main: bool) -> None:
+        self.native_id = native_id
+        self.is_main = is_main
+        self.cpu_ns = cpu_ns  # at the last look
+        self.spot: Spot | None = None  # likewise
+        self.has_moved_unseen = True  # so that `spot` is out of date
+        self.exact: Counter[Spot] = Counter()  # samples of it running, which have no bias
+        self.guessed: Counter[Spot] = Counter()  # those that may have
+        self.blocked: Counter[Spot] = Counter()
+        self.unsure: Counter[Spot] = Counter()  # it may have waited there, or only for the GIL
+        self._still: Counter[Spot] = Counter()  # the time between looks in which it never ran
+        self._ran = 0
+        self._rest = 0  # the other time between looks
+
+    def stood_still(self, passed: int) -> None:
+        assert self.spot is not None
+        self._still[self.spot] += passed
+
+    def moved(self, ran: int, passed: int) -> None:
+        self._ran += ran
+        self._rest += passed - ran
+
+    def settle(self, ready: int, is_timed: bool) -> tuple[list[Spent], float]:
+        """Share out its time, and begin anew. Also return how much of it rests on guesses.
+
+        `ready` is its time without a core, which counts as running. If it `is_timed`, an exact
+        sample is sure to come, and time is kept for that.
+        """
+        if self.spot is None:
+            return [], 0.0
+        actor = self._actor()
+        ready = min(ready, max(self._rest, 0), self._ran * _MOST_READY)
+        running = self._ran + ready
+        exact, self.exact = self.exact, Counter()  # first, as the signal's handler adds to it
+        weights = exact + self.guessed
+        if not weights and not is_timed:
+            weights[self.spot._replace(end="earlier")] = 1
+        spent = list(_shared("running", actor, running, weights))
+        waits = self.blocked or self.unsure or Counter([self.spot])
+        spent += _shared("waiting", actor, self._rest - ready, waits)
+        spent += _shared("waiting", actor, self._still.total(), self._still)
+
+        guessed = 0.0
+        if weights:
+            if running > _NOTICEABLE * (self._ran + self._rest + self._still.total()):
+                guessed = running * (1 - exact.total() / weights.total())
+            self._ran = 0
+        self._rest = 0
+        for counter in (self.guessed, self.blocked, self.unsure, self._still):
+            counter.clear()
+        return spent, guessed
+
+    def _actor(self) -> Actor:
+        assert self.spot is not None
+        if self.is_main:
+            return "main thread"
+        if self.spot.trace.is_pools:
+            return "worker"
+        return "thread" if self._ran else "idle"
+
+
+def _shared(state: State, actor: Actor, total: float, weights: Counter[Spot]) -> Iterator[Spent]:
+    whole = weights.total()
+    if total > 0 and whole:
+        for spot, weight in weights.items():
+            yield Spent(state, actor, spot, total * weight / whole)

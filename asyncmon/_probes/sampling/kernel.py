@@ -1,0 +1,98 @@
+"""What Linux tells of this process's threads, and its timers on their CPU clocks.
+
+The calls keep the GIL. A thread that lets go of it beside a busy event loop hardly gets it back.
+"""
+
+import ctypes
+import os
+import sys
+import time
+from typing import Any
+
+_SIGEV_THREAD_ID = 4
+_TIMER_ABSTIME = 1
+_REPEAT_AFTER = 10  # seconds; only if nobody sets the timer again, as when Ctrl-C ends a handler
+_LONGEST_FILE = 512
+
+_libc: Any = ctypes.PyDLL(None) if sys.platform == "linux" else None
+
+
+class _SignalEvent(ctypes.Structure):
+    _fields_ = (
+        ("value", ctypes.c_void_p),
+        ("signal", ctypes.c_int),
+        ("notify", ctypes.c_int),
+        ("thread", ctypes.c_int),
+        ("padding", ctypes.c_int * 12),
+    )
+
+
+class CpuTimer:
+    """Sends a signal to one thread when the CPU clock of one thread reaches a moment.
+
+    Raises `OSError` where there is no such timer. It ends at a fork and at an exec.
+    """
+
+    def __init__(self, clock_thread: int, signal: int, to_thread: int) -> None:
+        self._id = ctypes.c_void_p()
+        self._times = (ctypes.c_long * 4)(_REPEAT_AFTER, 0, 0, 0)
+        event = _SignalEvent(None, signal, _SIGEV_THREAD_ID, to_thread)
+        create = getattr(_libc, "timer_create", None)
+        clock = _clock_of(clock_thread)
+        if create is None or create(clock, ctypes.byref(event), ctypes.byref(self._id)):
+            raise OSError("this system has no timer on a thread's CPU clock")
+        self._is_open = True
+
+    def set(self, cpu_ns: int) -> None:
+        """0 stops it."""
+        self._times[2:] = [*divmod(cpu_ns, 10**9)]
+        if self._is_open:
+            _libc.timer_settime(self._id, _TIMER_ABSTIME, self._times, None)
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            _libc.timer_delete(self._id)
+
+
+def cpu_ns_of(thread: int | None) -> int | None:
+    """By a thread's native id. None if it has ended, or the system does not tell."""
+    if thread is None or _libc is None:
+        return None
+    try:
+        return time.clock_gettime_ns(_clock_of(thread))
+    except OSError:
+        return None
+
+
+def is_runnable(thread: int | None) -> bool:
+    return _read(thread, "stat").rpartition(b") ")[2].startswith(b"R")
+
+
+def ready_ns_by_thread() -> dict[int, int]:
+    """For each thread, how long it has been ready to run without getting a core."""
+    try:
+        threads = list(map(int, os.listdir("/proc/self/task")))
+    except OSError:
+        return {}
+    figures = {thread: _read(thread, "schedstat").split() for thread in threads}
+    return {thread: int(numbers[1]) for thread, numbers in figures.items() if numbers}
+
+
+def _clock_of(thread: int) -> int:
+    """As the kernel numbers it. `pthread_getcpuclockid` may crash for a thread that has ended."""
+    return ~thread << 3 | 6
+
+
+def _read(thread: int | None, name: str) -> bytes:
+    if thread is None or _libc is None:
+        return b""
+    descriptor = _libc.open(f"/proc/self/task/{thread}/{name}".encode(), os.O_RDONLY | os.O_CLOEXEC)
+    if descriptor < 0:
+        return b""
+    try:
+        buffer = ctypes.create_string_buffer(_LONGEST_FILE + 1)
+        _libc.read(descriptor, buffer, ctypes.c_size_t(_LONGEST_FILE))
+    finally:
+        _libc.close(descriptor)
+    return buffer.value

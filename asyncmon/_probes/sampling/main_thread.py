@@ -1,0 +1,132 @@
+"""Exact samples of the main thread as it computes.
+
+A thread that looks at another needs the GIL, and gets it where the other lets go: on a busy event
+loop, only between turns. So the CPU timer interrupts the main thread instead. It has two blind
+spots of its own, which the looks cover:
+- Python handles a signal only after a call, or at the end of a loop. In an operator such as
+  `a @ b`, our thread gets an echo of the signal, and sees the line if the GIL is free.
+- The timer fires on the kernel's ticks, so work with a period of a few ticks keeps in step with
+  it. But where the looks take the GIL by force, time after time, they are exact, and it rests.
+"""
+
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType
+
+from asyncmon._probes import stacks
+from asyncmon._probes.running_loops import own_loop
+from asyncmon._probes.sampling import source
+from asyncmon._probes.sampling.accounts import Account, Spot
+from asyncmon._probes.sampling.interrupts import interrupts
+from asyncmon._probes.sampling.pace import Pace, Schedule
+from asyncmon._probes.sampling.traces import DEEPEST, Traces
+from asyncmon._runtime import signals
+from asyncmon._runtime.threads import make_way
+
+_LONGEST_TICK_NS = 10_000_000
+_SOONEST_NS = 2_000_000
+_DELIVERY_NS = 15_000  # what a signal costs outside its handler
+_STREAK = 8  # forced looks in a row
+_REST = 3  # gaps, by which each of those puts the timer off
+_STARVED_AFTER = 12  # interrupts with no look between them
+
+
+class MainThread:
+    """`timer_here` gives the calling thread's innermost timer."""
+
+    def __init__(
+        self, account: Account, pace: Pace, traces: Traces, timer_here: Callable[[], str | None]
+    ) -> None:
+        self.account = account
+        self._pace = pace
+        self._traces = traces
+        self._timer_here = timer_here
+        self._schedule = Schedule(pace, account.cpu_ns)
+        self._inside: Spot | None = None  # the call or operator that holds up the signal's handler
+        self._streak = 0
+        self._since_look = 0
+        self._is_traced = False  # by a debugger or a profiler, which would see the handler
+
+    @property
+    def is_timed(self) -> bool:
+        return bool(interrupts.due_ns)
+
+    @property
+    def needs_looks(self) -> bool:
+        """Whether it is they that sample it as it computes, or are about to."""
+        return not self.is_timed or self._streak > 1
+
+    def start(self) -> None:
+        """Set the timer, if this is the main thread. Otherwise a look will."""
+        if signals.is_main_thread():
+            self._is_traced = _is_traced()
+            self._find_loop()
+            self._set_timer(time.thread_time_ns())
+
+    def on_interrupt(self, frame: FrameType | None) -> None:
+        """On the main thread, between any two of its instructions."""
+        cpu_ns = time.thread_time_ns()
+        late_ns = cpu_ns - (interrupts.due_ns or cpu_ns)
+        weight = self._schedule.take(cpu_ns)
+        inside = self._inside
+        self._inside = None
+        if weight:
+            self.account.exact[inside or self._spot_at(frame, late_ns)] += weight
+        self._is_traced = _is_traced()
+        self._find_loop()
+        interrupts.note_signal()
+        self._set_timer(cpu_ns)
+        self._since_look += 1
+        if self._since_look > _STARVED_AFTER:
+            make_way()
+        self._pace.spent_ns += time.thread_time_ns() - cpu_ns + _DELIVERY_NS
+
+    def is_held_up(self, cpu_ns: int) -> bool:
+        """Whether the timer has run out, and the handler has not yet been called."""
+        return 0 < interrupts.due_ns <= cpu_ns
+
+    def take_for_handler(self, spot: Spot, cpu_ns: int) -> None:
+        self._inside = spot
+        if weight := self._schedule.take(cpu_ns):
+            self.account.exact[spot] += weight
+
+    def note_look(self, spot: Spot, cpu_ns: int, forced_weight: int) -> bool:
+        """Return whether its running is covered. Only a look that forced its way has a weight."""
+        self._since_look = 0
+        self._streak = self._streak + 1 if forced_weight else 0
+        if self._streak >= _STREAK:
+            self.account.exact[spot] += forced_weight
+            self._schedule.take(cpu_ns)
+            self._set_timer(cpu_ns + _REST * self._pace.gap_ns)
+            return True
+        if self.is_held_up(cpu_ns - _LONGEST_TICK_NS):
+            self.take_for_handler(spot, cpu_ns)
+        if self.is_timed:
+            return True
+        self._schedule.take(cpu_ns)
+        self._inside = None
+        self._set_timer(cpu_ns)
+        return False
+
+    def forget_debugger(self) -> None:
+        """It may have gone since."""
+        self._is_traced = False
+
+    def _find_loop(self) -> None:
+        """uvloop may run with no frame that a look would know it by."""
+        if interrupts.loop is None:
+            interrupts.note_loop(own_loop())
+
+    def _set_timer(self, after_ns: int) -> None:
+        due_ns = max(self._schedule.due_ns, after_ns + _SOONEST_NS)
+        interrupts.set(0 if self._is_traced else due_ns)
+
+    def _spot_at(self, frame: FrameType | None, late_ns: int) -> Spot:
+        trace = self._traces.of(stacks.frames_up_from(frame, DEEPEST))
+        is_after_operator = late_ns > _LONGEST_TICK_NS and not source.is_call(trace.instruction)
+        return Spot(trace, self._timer_here(), "earlier" if is_after_operator else "")
+
+
+def _is_traced() -> bool:
+    return sys.gettrace() is not None or sys.getprofile() is not None

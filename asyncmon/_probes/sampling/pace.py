@@ -1,0 +1,71 @@
+"""When samples are due: at random, and no more often than their cost allows."""
+
+import random
+
+USUAL_INTERVAL_NS = 20_000_000
+
+_SHARE = 0.003  # of a core, at the usual interval. Tasks and the windows' ends come on top.
+_CREDIT_NS = 30_000_000  # so that a short run has enough samples
+_REVIEW_NS = 250_000_000
+_LONGEST_STRETCH = 50
+
+
+class Pace:
+    """The mean time between samples. It is the interval, unless that would cost too much."""
+
+    def __init__(self, interval_ns: int, now_ns: int) -> None:
+        self.interval_ns = interval_ns
+        self.gap_ns = interval_ns
+        self._credit_ns = _CREDIT_NS * self.generosity
+        self.spent_ns = 0
+        """CPU time since the last review. Whoever samples adds to it."""
+        self._reviewed_ns = now_ns
+
+    @property
+    def generosity(self) -> float:
+        """Who asks for a shorter interval pays for it."""
+        return max(USUAL_INTERVAL_NS / self.interval_ns, 1)
+
+    def review(self, now_ns: int) -> None:
+        passed_ns = now_ns - self._reviewed_ns
+        if passed_ns < _REVIEW_NS:
+            return
+        self._reviewed_ns = now_ns
+        allowed_ns = passed_ns * _SHARE * self.generosity
+        covered_ns = min(max(self.spent_ns - allowed_ns, 0), self._credit_ns)
+        self._credit_ns -= covered_ns
+        excess = (self.spent_ns - covered_ns) / allowed_ns
+        gap_ns = self.gap_ns * (1 + excess) / 2  # half the way, as costs are noisy
+        self.gap_ns = int(min(max(gap_ns, self.interval_ns), self.interval_ns * _LONGEST_STRETCH))
+        self.spent_ns = 0
+
+
+class Schedule:
+    """Moments on some clock, whose distances vary, so that no periodic work keeps in step.
+
+    They do not depend on when samples are really taken. So a sample that a long call has held up
+    stands for just the moments that fell into that call.
+    """
+
+    def __init__(self, pace: Pace, now_ns: int) -> None:
+        self._pace = pace
+        self._random = random.Random().random  # the program's own numbers stay as they are
+        self._skipped_ns = 0
+        self.due_ns = now_ns + int(pace.gap_ns * self._random())
+
+    def thin_out(self, factor: int) -> None:
+        """Put the next moment off, so that it stands for so many."""
+        self._skipped_ns = (factor - 1) * self._pace.gap_ns
+        self.due_ns += self._skipped_ns
+
+    def take(self, now_ns: int) -> int:
+        """Pass the moments up to now, and return the nanoseconds that they stand for."""
+        gap_ns = self._pace.gap_ns
+        skipped_ns = self._skipped_ns
+        self._skipped_ns = 0
+        count = max((now_ns - self.due_ns) // gap_ns - 2, 0)
+        self.due_ns += count * gap_ns
+        while self.due_ns <= now_ns:
+            self.due_ns += int(gap_ns * (0.5 + self._random()))
+            count += 1
+        return count * gap_ns + skipped_ns

@@ -1,0 +1,212 @@
+"""A look at all the program's threads, from one of ours."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+from typing import NamedTuple
+
+from asyncmon._probes import stacks
+from asyncmon._probes.running_loops import is_driver, loop_in, running_task
+from asyncmon._probes.sampling import kernel, source
+from asyncmon._probes.sampling.accounts import Account, Spent, Spot
+from asyncmon._probes.sampling.interrupts import interrupts
+from asyncmon._probes.sampling.main_thread import MainThread
+from asyncmon._probes.sampling.pace import Pace
+from asyncmon._probes.sampling.timers import Timers
+from asyncmon._probes.sampling.traces import DEEPEST, Trace, Traces
+from asyncmon._probes.tasks import context_of
+from asyncmon._runtime import native, signals
+from asyncmon._runtime.loops import Loop
+from asyncmon._runtime.threads import is_ours
+
+_PROMPT_NS = 500_000  # a look that is later than this has waited for the GIL, or for a core
+_NEARLY_ALWAYS = 0.9
+_BUSY = 0.05  # of the time since the last look; a thread that ran for less is taken to be blocked
+
+_active: dict[int, threading.Thread] = vars(threading)["_active"]  # `enumerate` would take a lock
+
+
+class Look(NamedTuple):
+    """In nanoseconds."""
+
+    passed: int  # since the last
+    late: int
+    weight: int  # the time that it stands for
+
+
+class Threads:
+    """Make it where sampling begins."""
+
+    def __init__(self, pace: Pace, traces: Traces, timers: Timers) -> None:
+        self.loops: dict[int, Loop] = {}
+        """Those that are running, by thread."""
+        self.want_looks = True
+        """False while only the main thread runs, and the CPU timer samples that."""
+        self._traces = traces
+        self._timers = timers
+        self._accounts: dict[int, Account] = {}
+        self._ended: list[Account] = []
+        self._others_cpu_ns = _cpu_ns_of_others()
+        self._main_id = threading.main_thread().ident or 0
+        native_id = os.getpid()
+        if signals.is_main_thread():  # gevent changes what `threading` says
+            self._main_id = native.get_ident()
+            native_id = threading.get_native_id()
+        for thread_id, thread in _active.copy().items():
+            cpu_ns = kernel.cpu_ns_of(thread.native_id) or 0
+            self._accounts[thread_id] = Account(thread.native_id, cpu_ns, is_main=False)
+        main = Account(native_id, kernel.cpu_ns_of(native_id) or 0, is_main=True)
+        self._accounts[self._main_id] = main
+        self.main = MainThread(main, pace, traces, timers.here)
+
+    def look(self, look: Look) -> bool:
+        """Return whether any has run since the last look."""
+        innermost = stacks.innermost_frames()
+        for thread_id in self._accounts.keys() - innermost.keys():
+            self._retire(thread_id)
+        has_moved = False
+        self.want_looks = False
+        unclocked = []
+        for thread_id, frame in innermost.items():
+            if is_ours(thread_id):
+                continue
+            account = self._account_of(thread_id)
+            cpu_ns = kernel.cpu_ns_of(account.native_id)
+            if cpu_ns is None:
+                unclocked.append((account, self._spot_of(thread_id, frame)))
+            elif cpu_ns == account.cpu_ns and not account.has_moved_unseen:
+                account.stood_still(look.passed)
+                self.want_looks |= account.is_main
+            else:
+                self._note(account, self._spot_of(thread_id, frame), cpu_ns, look)
+                has_moved = True
+        if unclocked:
+            self._note_without_clocks(unclocked, look)
+        return has_moved or bool(unclocked)
+
+    def catch_up(self, passed: int) -> None:
+        """Count the time since the last look, with no new look at the stacks."""
+        for account in self._accounts.values():
+            cpu_ns = kernel.cpu_ns_of(account.native_id)
+            if account.spot is None or cpu_ns is None:
+                continue
+            if cpu_ns == account.cpu_ns:
+                account.stood_still(passed)
+            else:
+                account.moved(min(cpu_ns - account.cpu_ns, passed), passed)
+                account.cpu_ns = cpu_ns
+                account.has_moved_unseen = True
+
+    def hear_echo(self) -> None:
+        cpu_ns = kernel.cpu_ns_of(self.main.account.native_id) or 0
+        if not self.main.is_held_up(cpu_ns):
+            return
+        if (frame := stacks.innermost_frames().get(self._main_id)) is not None:
+            self.main.take_for_handler(self._spot_of(self._main_id, frame), cpu_ns)
+
+    def settle(self, ready_ns: dict[int, int]) -> Iterator[tuple[list[Spent], float]]:
+        """`Account.settle` for each. `ready_ns` is by native id."""
+        accounts = [*self._accounts.values(), *self._ended]
+        self._ended = []
+        self.main.forget_debugger()
+        for account in accounts:
+            is_timed = account.is_main and self.main.is_timed
+            yield account.settle(ready_ns.get(account.native_id or 0, 0), is_timed)
+
+    def _account_of(self, thread_id: int) -> Account:
+        account = self._accounts.get(thread_id)
+        if account is not None and account.is_main:
+            return account
+        native_id = getattr(_active.get(thread_id), "native_id", None)
+        if account is None or account.native_id != native_id:  # ids are used again
+            self._retire(thread_id)
+            account = Account(native_id, 0, is_main=False)
+            self._accounts[thread_id] = account
+        return account
+
+    def _retire(self, thread_id: int) -> None:
+        self.loops.pop(thread_id, None)
+        if thread_id != self._main_id and thread_id in self._accounts:
+            self._ended.append(self._accounts.pop(thread_id))
+
+    def _spot_of(self, thread_id: int, innermost: FrameType) -> Spot:
+        frames = stacks.frames_up_from(innermost, DEEPEST)
+        trace = self._traces.of(frames)
+        loop = self._follow_loop(thread_id, trace, frames)
+        context = None
+        if loop is not None and self._timers.are_used():
+            task = running_task(loop, next(filter(is_driver, reversed(frames)), None))
+            context = None if task is None else context_of(task)
+        return Spot(trace, self._timers.innermost(context, thread_id))
+
+    def _follow_loop(self, thread_id: int, trace: Trace, frames: list[FrameType]) -> Loop | None:
+        loop = self.loops.get(thread_id)
+        if loop is not None and _is_over(loop):
+            loop = None
+        if loop is None and trace.has_driver:
+            loop = loop_in(frames, thread_id)
+        if thread_id == self._main_id:
+            loop = loop or interrupts.uvloop()
+            interrupts.note_loop(loop)
+        if loop is None:
+            self.loops.pop(thread_id, None)
+        else:
+            self.loops[thread_id] = loop
+        return loop
+
+    def _note(self, account: Account, spot: Spot, cpu_ns: int, look: Look) -> None:
+        ran = min(cpu_ns - account.cpu_ns, look.passed)
+        account.cpu_ns = cpu_ns
+        account.spot = spot
+        account.has_moved_unseen = False
+        account.moved(ran, look.passed)
+        is_busy = ran > _BUSY * look.passed
+        held_us_up = is_busy and look.late > _PROMPT_NS and ran > look.late / 2
+        switch_ns = sys.getswitchinterval() * 1e9
+        was_forced = is_busy and look.late >= switch_ns
+        # If it has let go of the GIL, it may be computing in C, or be blocked.
+        is_running = is_busy and not was_forced and kernel.is_runnable(account.native_id)
+        if was_forced or held_us_up or is_running:
+            account.unsure[spot] += look.weight
+        else:
+            account.blocked[spot] += look.weight
+        if not account.is_main or ran < _NEARLY_ALWAYS * look.passed or self.main.needs_looks:
+            self.want_looks = True
+        # A look is later than this if the thread has let go of the GIL and taken it back.
+        is_fair = was_forced and look.late < switch_ns + _PROMPT_NS and held_us_up
+        if account.is_main:
+            if is_running and source.is_operator(spot.trace.instruction):
+                interrupts.start_echo()
+            if self.main.note_look(spot, cpu_ns, look.weight if is_fair else 0):
+                return
+        if is_fair or (is_running and not held_us_up):
+            account.exact[spot] += look.weight
+        elif (was_forced and spot.trace.can_be_preempted) or is_running:
+            account.guessed[spot] += look.weight
+        elif held_us_up:
+            account.guessed[spot._replace(end="earlier")] += look.weight
+
+    def _note_without_clocks(self, seen: list[tuple[Account, Spot]], look: Look) -> None:
+        """Share the process's CPU time out among those that have moved, or else the main thread."""
+        before = self._others_cpu_ns
+        self._others_cpu_ns = _cpu_ns_of_others()
+        ran = max(self._others_cpu_ns - before, 0) if sys.platform != "linux" else 0
+        movers = [account for account, spot in seen if spot != account.spot]
+        movers = movers or [account for account, _ in seen if account.is_main]
+        for account, spot in seen:
+            own = ran // len(movers) if account in movers else 0
+            self._note(account, spot, account.cpu_ns + own, look)
+
+
+def _is_over(loop: Loop) -> bool:
+    """Also if it runs again, with another main task."""
+    if loop.runner is not None:
+        return not loop.runner.tasks or loop.main_task is None
+    return loop.is_paused() or (loop.main_task is not None and loop.main_task.done())
+
+
+def _cpu_ns_of_others() -> int:
+    return time.process_time_ns() - time.thread_time_ns()

@@ -1,0 +1,203 @@
+"""A stack as it is sampled, quickly, and as it is logged: with the frames that matter."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from operator import attrgetter
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from asyncmon._probes import stacks
+from asyncmon._probes.sampling import source
+from asyncmon._probes.sampling.window import End, Source
+from asyncmon._runtime.frames import is_our_module, module_of
+
+DEEPEST = 400
+"""Frames of a stack that are looked at, from the innermost."""
+MOST_FRAMES = 64
+"""Frames of a stack that are logged."""
+
+_OUTERMOST_KEPT = 12
+_MOST_DESCRIBED = 10_000  # generated code has no end
+_LONGEST_NAME = 200
+_IMPORTING = ("importlib._bootstrap", "_frozen_importlib", "_asyncmon_hook")
+_COMPILING = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
+_STARTERS = ("runpy", "threading")  # all programs, or all threads, begin with their frames
+_POOLS = {
+    "anyio._backends._asyncio": "WorkerThread.run",
+    "concurrent.futures.thread": "_worker",
+    "multiprocessing.pool": "worker",
+    "trio._core._thread_cache": "WorkerThread._work",
+}
+
+_code_of = attrgetter("f_code")
+_offset_of = attrgetter("f_lasti")
+
+
+class Described(NamedTuple):
+    file: str
+    module: str
+    line: int
+    function: str
+    source: Source | None  # None unless it is the user's
+
+
+class Shape(NamedTuple):
+    frames: tuple[Described, ...]
+    end: End
+
+
+class Trace:
+    """A stack, outermost first. It holds no frame, and so none of the program's objects."""
+
+    def __init__(
+        self, frames: Sequence[FrameType], codes: list[CodeType], offsets: tuple[int, ...]
+    ) -> None:
+        self.codes = codes
+        self._offsets = offsets
+        self._modules = list(map(module_of, frames))
+        self.has_driver = any(map(stacks.drives_loop, frames))
+        """Whether an event loop goes round in it."""
+
+    @functools.cached_property
+    def instruction(self) -> str:
+        """The name of the innermost."""
+        return source.instruction_at(self.codes[-1], self._offsets[-1]) if self.codes else ""
+
+    @functools.cached_property
+    def can_be_preempted(self) -> bool:
+        """Whether Python hands the GIL over at such an instruction, and it is no loop's wait."""
+        is_check = self.instruction == "RESUME" or "BACKWARD" in self.instruction
+        is_loop = self.has_driver and stacks.is_idle_loop(self._innermost())
+        return (is_check or source.is_call(self.instruction)) and not is_loop
+
+    @functools.cached_property
+    def is_pools(self) -> bool:
+        outermost = zip(self._modules[:5], self.codes, strict=False)
+        return any(_POOLS.get(module) == code.co_qualname for module, code in outermost)
+
+    @functools.cached_property
+    def shape(self) -> Shape:
+        """It may read source files."""
+        places = list(zip(self.codes, self._offsets, self._modules, strict=True))
+        if self.instruction == "RESUME" and len(places) > 1:
+            places.pop()  # Python looks for signals as it enters a function, which has not yet run
+        facts = _since_fork(list(itertools.starmap(_facts_of, places)))
+        facts = [fact for fact in facts if not is_our_module(fact.line.module)]
+        is_loop = self.has_driver and bool(facts) and stacks.is_idle_loop(facts[-1].line)
+        facts, end = _without_tools(facts)
+        users = _users_among(facts)
+        frames = [fact.described(fact in users) for fact in _without_scaffolding(facts)]
+        return Shape(_shortened(frames), "loop" if is_loop else end)
+
+    def _innermost(self) -> stacks.Line:
+        code = self.codes[-1]
+        return stacks.Line(code.co_filename, 0, code.co_name, self._modules[-1])
+
+
+class Traces:
+    """Gives equal stacks the same `Trace`."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, ...], Trace] = {}
+
+    def of(self, frames: Sequence[FrameType]) -> Trace:
+        codes = list(map(_code_of, frames))
+        offsets = tuple(map(_offset_of, frames))
+        key = (*map(id, codes), *offsets)  # hashing a code object goes through all its contents
+        trace = self._known.get(key)
+        if trace is None:
+            trace = Trace(frames, codes, offsets)
+            self._known[key] = trace
+        return trace
+
+    def forget(self) -> None:
+        self._known = {}
+
+
+class _Facts:
+    """What is worked out once for each instruction."""
+
+    def __init__(self, code: CodeType, offset: int, module: str) -> None:
+        numbers = (number for start, end, number in code.co_lines() if start <= offset < end)
+        number = next(numbers, None) or code.co_firstlineno
+        self.line = stacks.Line(code.co_filename, number, code.co_name, module)
+        self.function = code.co_qualname[-_LONGEST_NAME:]
+        self.is_users = self.line.is_users
+        self.is_started = not self.is_users and self.line.is_started
+        self.is_machinery = self.line.is_machinery
+        self._source = None
+        if self.is_users or self.is_started:
+            self._source = source.source_at(code, offset, number)
+
+    def described(self, is_users: bool) -> Described:
+        line = self.line
+        noted = self._source if is_users else None
+        return Described(line.file, line.module, line.number, self.function, noted)
+
+
+_facts: dict[tuple[str, str, int, int], _Facts] = {}
+
+
+def _facts_of(code: CodeType, offset: int, module: str) -> _Facts:
+    key = code.co_filename, code.co_qualname, code.co_firstlineno, offset
+    facts = _facts.get(key)
+    if facts is None:
+        if len(_facts) >= _MOST_DESCRIBED:
+            _facts.clear()
+        facts = _Facts(code, offset, module)
+        _facts[key] = facts
+    return facts
+
+
+def _since_fork(facts: list[_Facts]) -> list[_Facts]:
+    """A worker that was forked still has its parent's frames."""
+    for index in reversed(range(len(facts))):
+        if facts[index].function == "BaseProcess._bootstrap":
+            return facts[index + 1 :]
+    return facts
+
+
+def _users_among(facts: list[_Facts]) -> set[_Facts]:
+    return {fact for fact in facts if fact.is_users} or {fact for fact in facts if fact.is_started}
+
+
+def _without_tools(facts: list[_Facts]) -> tuple[list[_Facts], End]:
+    """Cut it where the compiler begins, or an import in which none of the user's code runs."""
+    last_of_user = max((index for index, fact in enumerate(facts) if fact.is_users), default=-1)
+    for index, fact in enumerate(facts):
+        if fact.line.module in _COMPILING:
+            return facts[:index], "compile"
+        if fact.line.module == "site" and index == 0:  # Python is starting up
+            return [], "import"
+        if index > last_of_user and fact.line.module.startswith(_IMPORTING):
+            return facts[:index], "import"
+    return facts, ""
+
+
+def _without_scaffolding(facts: list[_Facts]) -> list[_Facts]:
+    """Less how a loop, a thread or an import got to the code. How that code waits stays."""
+    plain = [index for index, fact in enumerate(facts) if not _is_scaffolding(fact)]
+    if not plain:
+        return facts
+    return [facts[index] for index in plain] + facts[plain[-1] + 1 :]
+
+
+def _is_scaffolding(fact: _Facts) -> bool:
+    module = fact.line.module
+    return fact.is_machinery or module in _STARTERS or module.startswith(_IMPORTING)
+
+
+def _shortened(frames: list[Described]) -> tuple[Described, ...]:
+    """Leave out the middle of a deep stack, but never the user's innermost line."""
+    if len(frames) <= MOST_FRAMES:
+        return tuple(frames)
+    kept = {*range(_OUTERMOST_KEPT)}
+    users = [index for index, frame in enumerate(frames) if frame.source is not None]
+    if users:
+        kept.update(range(users[-1], min(users[-1] + 2, len(frames))))
+    for index in reversed(range(len(frames))):
+        if len(kept) == MOST_FRAMES:
+            break
+        kept.add(index)
+    return tuple(frames[index] for index in sorted(kept))

@@ -1,0 +1,164 @@
+"""What limits a run, healthy or not, in a sentence."""
+
+from asyncmon._text.values import counted
+from asyncmon.runs._diagnose.facts import RunFacts
+from asyncmon.runs._diagnose.finding import Finding, at
+from asyncmon.runs._lines.causes import Culprit, blame_across_ranks, main_culprit
+from asyncmon.runs._lines.following import Blame, Cause
+from asyncmon.runs._lines.places import site_of
+from asyncmon.runs._lines.profile import Profile, waits_for_ranks
+from asyncmon.runs._lines.waits import For, wait_of
+from asyncmon.runs._read.stacks import Seconds, Stack, added
+
+SHORTEST = 0.2
+"""Seconds after its imports that a run needs for a bottleneck."""
+
+_ONE_LINE = 0.8  # of all the computing; with less, the sentence gives both shares
+_APPROXIMATE = 0.25  # of all the computing
+_SYNCS = {"item", "cpu", "tolist", "numpy", "synchronize"}
+_WAITS_FOR = {For.ITEM: "to fill a queue", For.ROOM: "to drain a queue"}
+_WORKERS = {For.LOADER: "the loader's workers", For.POOL: "a pool's workers"}
+
+
+def bottleneck_of(run: RunFacts) -> Finding | None:
+    lead = run.job.lead
+    if lead is None or lead.seconds < SHORTEST:
+        return None
+    blame, late = blame_across_ranks(run.job)
+    culprit = main_culprit(blame)
+    if culprit is None:
+        return None
+    cause = culprit.cause
+    is_late_ranks = late is not None and bool(cause.via) and waits_for_ranks(cause.via[0])
+    profile = late if late is not None and is_late_ranks else lead
+    rank = profile.process.rank if is_late_ranks else None
+    code = cause.code
+    share = _share(culprit.seconds, lead)
+    if code == "computing" and _waits_for_device(run, cause.stack):
+        code = "waiting"
+        sentences = [f"The job waits for the GPU {share}, at {described(cause)}."]
+    elif code == "computing":
+        sentences = [_computing(culprit, blame, lead), _approximation(profile)]
+    elif code == "queueing":
+        sentences = _queueing(cause, share, profile)
+    else:
+        sentences = _waiting(cause, share, profile)
+    sentences.insert(1, _way_there(cause, rank))
+    message = " ".join(filter(None, sentences))
+    return Finding(code, message, cause.stack.timer, rank, **at(cause.place))
+
+
+def described(cause: Cause) -> str:
+    """Such as "train.py:31 in decode (json.loads)"."""
+    callee = site_of(cause.stack).callee
+    place = cause.place or "a place that was not seen"
+    return f"{place} ({callee})" if callee else str(place)
+
+
+def doing(cause: Cause) -> str:
+    """Such as "computing at train.py:31 in decode"."""
+    return f"{cause.code} at {described(cause)}"
+
+
+def _share(seconds: float, lead: Profile) -> str:
+    return f"{min(seconds / lead.seconds, 1):.0%} of the time"
+
+
+def _computing(culprit: Culprit, blame: Blame, lead: Profile) -> str:
+    computing = sum(seconds for cause, seconds in blame.items() if cause.code == "computing")
+    where = described(culprit.cause)
+    if culprit.seconds >= _ONE_LINE * computing:
+        return f"{where} computes {_share(culprit.seconds, lead)}."
+    most = f"{culprit.seconds / lead.seconds:.0%}"
+    return f"The job computes {_share(computing, lead)}. The largest line, with {most}, is {where}."
+
+
+def _waiting(cause: Cause, share: str, profile: Profile) -> list[str]:
+    stack = cause.stack
+    if stack.state == "awaiting":
+        crowd = _crowd(stack, profile)
+        verb = "waits" if crowd.startswith("1 ") else "wait"
+        return [f"{crowd} {verb} {share}, at {described(cause)}.", _idle_loop(profile)]
+    sentence = f"{described(cause)} waits {share}"
+    if stack.is_on_loop and stack.end != "loop":
+        return [f"{sentence}, and blocks the event loop meanwhile."]
+    if wait_of(stack).what in (For.LOADER, For.CHILD, For.POOL):
+        return [f"{sentence}.", "What the others did meanwhile was not seen."]
+    return [f"{sentence}."]
+
+
+def _queueing(cause: Cause, share: str, profile: Profile) -> list[str]:
+    assert cause.limit is not None
+    crowd = _crowd(cause.stack, profile)
+    if wait_of(cause.stack).what is not For.LIMIT:
+        calls = sum(period.totals["backlog"] for period in profile.periods)
+        periods = [period for period in profile.periods if period.totals["backlog"]]
+        crowd = counted(max(round(calls / sum(period.seconds for period in periods)), 1), "call")
+    verb = "queues" if crowd.startswith("1 ") else "queue"
+    sentences = [f"{crowd} {verb} for {cause.limit.limit} {share}, at {cause.place}."]
+    if cause.holder is not None:
+        holder = Cause("waiting", cause.holder, (*cause.via, cause.stack))
+        if holder.place != cause.place:
+            sentences.append(f"Those that have their turn wait at {described(holder)}.")
+    if cause.stack.state == "awaiting":
+        sentences.append(_idle_loop(profile))
+    return [*sentences, cause.limit.advice]
+
+
+def _crowd(stack: Stack, profile: Profile) -> str:
+    """How many are at that line on average, while any is."""
+    seconds = 0.0
+    wall = 0.0
+    for scene in profile.scenes:
+        times = added([(scene.own, 1), (scene.helpers, 1)])
+        if there := _seconds_like(stack, times):
+            seconds += there
+            wall += min(there, scene.period.seconds)
+    noun = "task" if stack.state == "awaiting" else "thread"
+    return counted(max(round(seconds / wall), 1), noun)
+
+
+def _seconds_like(stack: Stack, times: Seconds) -> float:
+    kind = site_of(stack).line, wait_of(stack)
+    return sum(time for one, time in times.items() if (site_of(one).line, wait_of(one)) == kind)
+
+
+def _idle_loop(profile: Profile) -> str:
+    on_loop = {stack: seconds for stack, seconds in profile.own.items() if stack.is_on_loop}
+    idle = sum(seconds for stack, seconds in on_loop.items() if wait_of(stack).what is For.TASKS)
+    return f"The loop is idle {idle / sum(on_loop.values()):.0%} of the time." if idle else ""
+
+
+def _way_there(cause: Cause, rank: int | None) -> str:
+    """The last wait on the way that is worth a sentence."""
+    if rank is not None:
+        wait = site_of(cause.via[0]).place
+        return f"That is on rank {rank}, which the others wait for at {wait}."
+    for stack in reversed(cause.via):
+        what = wait_of(stack).what
+        site = site_of(stack)
+        if not site.is_users or site.place == cause.place:
+            continue
+        if what in _WORKERS:
+            return f"That is in {_WORKERS[what]}, which {site.place} waits for."
+        if what is For.CHILD:
+            return f"That is in a child process, which {site.place} waits for."
+        if what is For.LIMIT and cause.code != "queueing":
+            return f"It holds {wait_of(stack).limit}, which {site.place} waits for."
+        if what in _WAITS_FOR:
+            return f"{site.place} waits for it {_WAITS_FOR[what]}."
+    return ""
+
+
+def _approximation(profile: Profile) -> str:
+    guessed = sum(period.totals["approximate"] for period in profile.periods)
+    running = sum(seconds for stack, seconds in profile.own.items() if stack.state == "running")
+    if guessed <= _APPROXIMATE * running:
+        return ""
+    return "That line is approximate, as its thread could not be interrupted."
+
+
+def _waits_for_device(run: RunFacts, stack: Stack) -> bool:
+    """CUDA spins while it waits, so that looks like computing."""
+    has_gpu = any(series.name.startswith("gpu/") for series in run.stats)
+    return has_gpu and site_of(stack).verb in _SYNCS

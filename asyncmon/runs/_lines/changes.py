@@ -1,0 +1,119 @@
+"""The lines whose time differs between two runs, though an edit may have moved them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from asyncmon.runs._lines.causes import blame_across_ranks
+from asyncmon.runs._lines.places import Site
+from asyncmon.runs._lines.profile import Job
+from asyncmon.runs._read.stacks import CodeLine
+
+_SMALLEST = 0.01  # of the longer run's time
+_MOST = 20
+
+
+@dataclass(frozen=True)
+class LineChange:
+    """One line in both runs. Its place is that in the new run, if that has it."""
+
+    file: str
+    line: int
+    function: str
+    old_line: int | None
+    """None if no time was seen at it in the old run."""
+    old: float
+    new: float
+    """The seconds that it accounts for: of a step or, without steps, of the run."""
+
+
+@dataclass
+class _Timed:
+    site: Site
+    seconds: float
+
+    @property
+    def line(self) -> CodeLine:
+        assert self.site.line is not None
+        return self.site.line
+
+
+def line_changes(old: Job, new: Job, times: tuple[float, float] | None) -> list[LineChange]:
+    """The greatest change first. `times` is each one's seconds a step, if they have steps."""
+    before = _lines_of(old, times and times[0])
+    after = _lines_of(new, times and times[1])
+    if not (before and after):
+        return []
+    whole = max(sum(timed.seconds for timed in side) for side in (before, after))
+    changes = []
+    for key in _ALIKE:
+        changes += _pair_off(before, after, key)
+    changes += [_change(timed, None) for timed in before]
+    changes += [_change(None, timed) for timed in after]
+    notable = [change for change in changes if abs(change.new - change.old) >= _SMALLEST * whole]
+    return sorted(notable, key=lambda change: -abs(change.new - change.old))[:_MOST]
+
+
+def _text_of(timed: _Timed) -> int | None:
+    return None if timed.line.source is None else timed.line.source.digest
+
+
+def _file_of(timed: _Timed) -> str:
+    return PurePath(timed.line.file).name
+
+
+# From the surest sign that two lines are one, to the weakest.
+_ALIKE: list[Callable[[_Timed], Hashable]] = [
+    lambda one: (_file_of(one), one.line.function, _text_of(one) or one.line.number),
+    lambda one: (one.line.function, _text_of(one) or one.line),  # its file has another name
+    lambda one: (_file_of(one), one.line.function, one.site.callee),  # its text was edited
+    lambda one: (one.line.function, one.site.callee),
+    lambda one: (_file_of(one), one.line.function, one.line.number),
+]
+
+
+def _lines_of(job: Job, step_time: float | None) -> list[_Timed]:
+    blame, _ = blame_across_ranks(job, steps_only=step_time is not None)
+    whole = sum(blame.values())
+    scale = step_time / whole if step_time and whole else 1.0
+    lines: dict[object, _Timed] = {}
+    for cause in sorted(blame, key=blame.__getitem__, reverse=True):
+        if cause.place is not None:
+            lines.setdefault(cause.place, _Timed(cause.site, 0.0)).seconds += blame[cause] * scale
+    return sorted(lines.values(), key=lambda timed: timed.line.number)
+
+
+def _pair_off(
+    before: list[_Timed], after: list[_Timed], key: Callable[[_Timed], Hashable]
+) -> list[LineChange]:
+    """Take those that have an equal key out of both lists, in their order."""
+    waiting: dict[Hashable, list[_Timed]] = defaultdict(list)
+    for timed in before:
+        waiting[key(timed)].append(timed)
+    changes = []
+    unpaired = []
+    for timed in after:
+        if twins := waiting.get(key(timed)):
+            same_number = (twin for twin in twins if twin.line.number == timed.line.number)
+            twin = next(same_number, twins[0])
+            twins.remove(twin)
+            changes.append(_change(twin, timed))
+        else:
+            unpaired.append(timed)
+    before[:] = [timed for twins in waiting.values() for timed in twins]
+    after[:] = unpaired
+    return changes
+
+
+def _change(old: _Timed | None, new: _Timed | None) -> LineChange:
+    shown = new or old
+    assert shown is not None
+    return LineChange(
+        file=shown.line.file,
+        line=shown.line.number,
+        function=shown.line.function,
+        old_line=None if old is None else old.line.number,
+        old=0.0 if old is None else old.seconds,
+        new=0.0 if new is None else new.seconds,
+    )

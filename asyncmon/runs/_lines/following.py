@@ -1,0 +1,306 @@
+"""Following each wait to what it waits for, so that all of a run's time lies with some cause.
+
+The samples do not say which queue or lock a wait is for, as they hold no values. So it goes by the
+code: a lock's holders are inside a `with` of that name, and a queue is filled by code that `put`s.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
+
+from asyncmon.runs._lines.places import Place, Site, site_of
+from asyncmon.runs._lines.profile import Scene
+from asyncmon.runs._lines.waits import For, Wait, is_in_loader, wait_of
+from asyncmon.runs._read.stacks import CodeLine, Seconds, Stack
+
+Code = Literal["computing", "waiting", "queueing"]
+
+_DEEPEST = 6  # waits in a row
+_INNER_QUEUE = 0.2  # of the holders' time; with that, the inner limit is the one that binds
+_WHOLE_CORE = 0.75
+_MOSTLY = 0.9
+_MOST_FOLLOWED = 12  # different waits in a group; the smaller ones stay where they are
+_PASSED_ON = (For.OTHERS, For.SIGNAL, For.TASKS, For.TURN, For.WORK)
+_QUEUES = (For.ITEM, For.ROOM)
+_POOL = Wait(For.LIMIT, "a pool of workers", "Give it more workers.")
+
+
+class Cause(NamedTuple):
+    code: Code
+    stack: Stack
+    via: tuple[Stack, ...]
+    """The waits that led to it, the first first."""
+    limit: Wait | None = None
+    holder: Stack | None = None
+    """Where those are that have got past the limit."""
+
+    @property
+    def place(self) -> Place | None:
+        return self.site.place
+
+    @property
+    def site(self) -> Site:
+        """The user's line: its own or, if it has none, that of the last wait which has."""
+        sites = [site_of(stack) for stack in (self.stack, *reversed(self.via))]
+        return next((site for site in sites if site.is_users), sites[0])
+
+
+Blame = dict[Cause, float]  # seconds
+
+
+def blame_in(scene: Scene, chosen: Callable[[Stack], bool] | None = None) -> Blame:
+    """The causes of the main thread's time, or of that of the chosen stacks."""
+    start = _where(scene.own, chosen or (lambda stack: stack.actor == "main thread"))
+    return _Follower(scene).share(start, sum(start.values()), ())
+
+
+def total(blames: Iterable[Blame]) -> Blame:
+    whole: Blame = defaultdict(float)
+    for blame in blames:
+        for cause, seconds in blame.items():
+            whole[cause] += seconds
+    return dict(whole)
+
+
+class _Follower:
+    def __init__(self, scene: Scene) -> None:
+        self._scene = scene
+        self._wall = scene.period.seconds
+        self._helpers = _where(scene.helpers, lambda stack: not _is_idle(stack))
+        busy = _where(scene.own, lambda stack: not _is_idle(stack))
+        # A task that runs is among its thread's stacks.
+        self._tasks = _where(busy, lambda stack: stack.state == "awaiting")
+        self._threads = _where(busy, lambda stack: stack.state != "awaiting")
+        self._everyone = busy
+        self._tickers = _tickers_among(busy)
+
+    def share(self, group: Seconds, seconds: float, via: tuple[Stack, ...]) -> Blame:
+        """Share so many seconds out as the group spends its own."""
+        whole = sum(group.values())
+        largest = sorted(group, key=group.__getitem__, reverse=True)
+        waits = [stack for stack in largest if stack.state != "running"]
+        followed = set(waits[: _MOST_FOLLOWED // (len(via) + 1)] if len(via) < _DEEPEST else ())
+        return total(
+            self._follow(stack, seconds * group[stack] / whole, via)
+            if stack in followed
+            else {_as_it_is(stack, via): seconds * group[stack] / whole}
+            for stack in largest
+        )
+
+    def _follow(self, stack: Stack, seconds: float, via: tuple[Stack, ...]) -> Blame:
+        wait = wait_of(stack)
+        if wait.what is For.LIMIT:
+            return self._past_limit(stack, wait, self._holders(stack, via), seconds, via)
+        group = self._awaited_by(stack, via)
+        if wait.what in (For.POOL, For.OTHERS) and self._is_full_pool(group):
+            return self._past_limit(stack, _POOL, group, seconds, via)
+        passed = min(seconds, sum(group.values()))  # they cannot explain more time than they spent
+        blame = self.share(self._past_the_gil(group), passed, (*via, stack))
+        if passed < seconds:
+            blame[_as_it_is(stack, via)] = seconds - passed
+        return blame
+
+    def _past_limit(
+        self, stack: Stack, limit: Wait, holders: Seconds, seconds: float, via: tuple[Stack, ...]
+    ) -> Blame:
+        inner = self.share(self._past_the_gil(holders), seconds, (*via, stack))
+        for code, least in (("queueing", _INNER_QUEUE), ("computing", 0.5)):
+            found = {cause: time for cause, time in inner.items() if cause.code == code}
+            if found and sum(found.values()) >= least * seconds:
+                scale = seconds / sum(found.values())
+                return {cause: time * scale for cause, time in found.items()}
+        holder = max(inner, key=inner.__getitem__).stack if inner else None
+        return {Cause("queueing", stack, via, limit, holder): seconds}
+
+    def _holders(self, waiter: Stack, via: tuple[Stack, ...]) -> Seconds:
+        site = site_of(waiter)
+        passed = [waiter, *via]
+        others = _where(
+            self._everyone, lambda stack: not any(_is_alike(stack, one) for one in passed)
+        )
+        others = _where(others, lambda stack: wait_of(stack).what is not For.TURN)
+        if site.line is None:
+            return {}
+        gate = site.line
+        name = site.call.removeprefix("with ").removesuffix(".acquire").rpartition(".")[2]
+        named = _where(others, lambda stack: any(_holds(line, name) for line in stack.lines))
+        return named or _where(
+            others, lambda stack: any(_is_past(line, gate) for line in stack.lines)
+        )
+
+    def _awaited_by(self, stack: Stack, via: tuple[Stack, ...]) -> Seconds:
+        what = wait_of(stack).what
+        if what is For.TASKS:
+            main = _where(self._tasks, lambda task: task.actor == "main task")
+            is_only_loop = stack.actor == "main thread" and not via
+            has_main = is_only_loop and sum(main.values()) > self._wall / 2
+            return (has_main and _where(main, _is_suspended)) or self._at_work([self._tasks], via)
+        if what is For.LOADER:
+            return _where(self._helpers, is_in_loader)
+        if what is For.CHILD:
+            return self._at_work([self._helpers], via)
+        if what is For.POOL:
+            return self._workers() or self._at_work([self._everyone], (*via, stack))
+        if what in _QUEUES:
+            return self._slowest_stage(stack, via)
+        if what is For.OTHERS:
+            peers = self._tasks if stack.state == "awaiting" else self._threads
+            return self._at_work([peers, self._workers()], (*via, stack), or_tickers=True)
+        if what is For.SIGNAL or (_is_main(stack) and _role_of(stack) in self._tickers):
+            return self._at_work([self._everyone, self._helpers], (*via, stack))
+        return {}
+
+    def _at_work(
+        self, groups: list[Seconds], via: tuple[Stack, ...], or_tickers: bool = False
+    ) -> Seconds:
+        """The likeliest to be waited for, in the first group that has any."""
+        passed = {_role_of(stack) for stack in via if wait_of(stack).what is not For.LIMIT}
+        tests: list[Callable[[Stack], bool]] = [
+            lambda stack: (
+                stack.actor not in ("idle", "loose task") and _role_of(stack) not in self._tickers
+            ),
+            lambda stack: stack.actor != "idle" and _role_of(stack) not in self._tickers,
+            lambda stack: or_tickers,
+        ]
+        for test in tests:
+            for group in groups:
+                found = _where(group, test)
+                found = _where(found, lambda stack: _can_be_waited_for(stack, via))
+                found = _where(
+                    found, lambda stack: stack in self._helpers or _role_of(stack) not in passed
+                )
+                if found:
+                    return _where(found, _has_users_code) or found
+        return {}
+
+    def _workers(self) -> Seconds:
+        processes = _where(self._helpers, lambda stack: stack.actor == "main thread")
+        processes = _where(processes, lambda stack: not is_in_loader(stack))
+        return _where(self._threads, lambda stack: stack.actor == "worker") | processes
+
+    def _is_full_pool(self, group: Seconds) -> bool:
+        return self._scene.backlog >= 1 and bool(group) and group.keys() <= self._workers().keys()
+
+    def _slowest_stage(self, waiter: Stack, via: tuple[Stack, ...]) -> Seconds:
+        """In a chain of queues, it is the stage that itself waits least at them."""
+        wants_item = wait_of(waiter).what is For.ITEM
+        passed = {_role_of(stack) for stack in (*via, waiter) if wait_of(stack).what in _QUEUES}
+        stages: dict[object, Seconds] = defaultdict(dict)
+        for stack, seconds in self._everyone.items():
+            if _role_of(stack) not in passed and _has_users_code(stack):
+                stages[_role_of(stack)][stack] = seconds
+
+        def work_of(stage: Seconds) -> Seconds:
+            return _where(stage, lambda stack: wait_of(stack).what not in (*_QUEUES, For.TURN))
+
+        def load(role: object) -> float:
+            stage = stages[role]
+            return sum(work_of(stage).values()) / max(sum(stage.values()), self._wall)
+
+        fitting = [role for role, stage in stages.items() if _serves(stage, wants_item)]
+        slowest = max(fitting, key=load, default=None)
+        if slowest is None:
+            return self._at_work([self._everyone, self._helpers], (*via, waiter))
+        return work_of(stages[slowest])
+
+    def _past_the_gil(self, group: Seconds) -> Seconds:
+        """Threads that keep a core busy between them wait mostly for each other's GIL."""
+        running = _where(group, lambda stack: stack.state == "running" and stack in self._threads)
+        return running if sum(running.values()) > _WHOLE_CORE * self._wall else group
+
+
+def _as_it_is(stack: Stack, via: tuple[Stack, ...]) -> Cause:
+    wait = wait_of(stack)
+    if wait.what is For.LIMIT:
+        return Cause("queueing", stack, via, wait)
+    return Cause("computing" if wait.what is For.NOTHING else "waiting", stack, via)
+
+
+def _where(times: Seconds, test: Callable[[Stack], object]) -> Seconds:
+    return {stack: seconds for stack, seconds in times.items() if test(stack)}
+
+
+def _is_idle(stack: Stack) -> bool:
+    """A worker without work, or a library's own thread that waits."""
+    is_librarys = stack.actor in ("thread", "idle") and not _has_users_code(stack)
+    is_waiting = stack.state == "waiting" and not stack.is_on_loop
+    return wait_of(stack).what is For.WORK or (is_librarys and is_waiting)
+
+
+def _is_main(stack: Stack) -> bool:
+    return stack.actor in ("main thread", "main task")
+
+
+def _is_suspended(stack: Stack) -> bool:
+    return wait_of(stack).what is not For.TURN
+
+
+def _has_users_code(stack: Stack) -> bool:
+    return site_of(stack).is_users
+
+
+def _can_be_waited_for(stack: Stack, via: tuple[Stack, ...]) -> bool:
+    """Those that only wait for others add nothing, as the others are there too."""
+    what = wait_of(stack).what
+    if what is For.TASKS:  # a loop on another thread
+        return not any(wait_of(one).what is For.TASKS for one in via)
+    return what not in _PASSED_ON and not any(_is_alike(stack, one) for one in via)
+
+
+def _is_alike(stack: Stack, other: Stack) -> bool:
+    return site_of(stack).line == site_of(other).line and wait_of(stack) == wait_of(other)
+
+
+def _role_of(stack: Stack) -> object:
+    """The user's function that a thread or a task began in. A task that runs has its loop's too."""
+    users = [line for line in stack.lines if line.source is not None]
+    if stack.is_on_loop and stack.end != "loop":
+        runners = [index for index, line in enumerate(users) if _starts_loop(line)]
+        users = users[runners[-1] + 1 :] if runners else users
+    first = next(iter(users or stack.lines), None)
+    return first and (first.file, first.qualified_name)
+
+
+def _starts_loop(line: CodeLine) -> bool:
+    calls = (
+        "asyncio.run",
+        "uvloop.run",
+        "trio.run",
+        "anyio.run",
+        "run_until_complete",
+        "run_forever",
+    )
+    return line.source is not None and line.source.call.endswith(calls)
+
+
+def _tickers_among(times: Seconds) -> set[object]:
+    """The roles that do little but sleep in a `while` loop, as a heartbeat does."""
+    asleep: dict[object, float] = defaultdict(float)
+    whole: dict[object, float] = defaultdict(float)
+    for stack, seconds in times.items():
+        site = site_of(stack)
+        whole[_role_of(stack)] += seconds
+        source = site.line and site.line.source
+        is_pause = site.verb == "sleep" and stack.state != "running"
+        if source and is_pause and source.within[:1] == ("while",) and not source.fills:
+            asleep[_role_of(stack)] += seconds * (not _serves({stack: seconds}, wants_item=False))
+    return {role for role, seconds in asleep.items() if seconds > _MOSTLY * whole[role]}
+
+
+def _serves(stage: Seconds, wants_item: bool) -> bool:
+    sources = [line.source for stack in stage for line in stack.lines if line.source is not None]
+    waits = {wait_of(stack).what for stack in stage}
+    if wants_item:
+        return For.ROOM in waits or any(source.fills for source in sources)
+    return For.ITEM in waits or any(source.drains for source in sources)
+
+
+def _holds(line: CodeLine, name: str) -> bool:
+    blocks = () if line.source is None else line.source.within
+    held = [block.removeprefix("with ").rpartition(".")[2] for block in blocks if block != "while"]
+    return name in held
+
+
+def _is_past(line: CodeLine, gate: CodeLine) -> bool:
+    is_same_function = (line.file, line.qualified_name) == (gate.file, gate.qualified_name)
+    return is_same_function and line.number >= gate.number

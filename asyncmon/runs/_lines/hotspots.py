@@ -1,0 +1,55 @@
+"""Where the time goes, by line."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from asyncmon._probes.sampling.window import State
+from asyncmon.runs._lines.places import site_of
+from asyncmon.runs._lines.waits import For, wait_of
+from asyncmon.runs._read.series import Process
+from asyncmon.runs._read.stacks import Stack, added
+
+
+@dataclass(frozen=True)
+class Hotspot:
+    """The time at one line, over all threads, tasks and processes."""
+
+    __module__ = "asyncmon.runs"
+
+    file: str
+    line: int
+    function: str
+    """These three are the user's innermost line or, in a stack without one, a library's."""
+    callee: str | None
+    """What that line was in, such as "Semaphore.acquire"."""
+    state: State
+    """It is "running", "waiting" (a thread is blocked) or "awaiting" (a task is suspended)."""
+    timer: str | None
+    """The innermost."""
+    seconds: float
+
+
+def hotspots_of(times: Iterable[tuple[Stack, float]]) -> list[Hotspot]:
+    """Largest first."""
+    found: dict[tuple[Any, ...], float] = defaultdict(float)
+    for stack, seconds in times:
+        site = site_of(stack)
+        if site.place is not None and not is_idle(stack):
+            found[*site.place, site.callee, stack.state, stack.timer] += seconds
+    hotspots = [Hotspot(*key, seconds) for key, seconds in found.items()]  # type: ignore[call-arg]
+    return sorted(hotspots, key=lambda hotspot: -hotspot.seconds)
+
+
+def times_of(processes: Iterable[Process]) -> Iterator[tuple[Stack, float]]:
+    for process in processes:
+        yield from added((period.times, 1) for period in process.samples.periods).items()
+
+
+def is_idle(stack: Stack) -> bool:
+    """A loop or a worker without work, or a library's own thread that waits."""
+    if stack.state != "waiting":
+        return False
+    is_librarys = stack.actor in ("thread", "idle") and not site_of(stack).is_users
+    return is_librarys or wait_of(stack).what in (For.TASKS, For.WORK)

@@ -1,0 +1,90 @@
+"""The line that a stack is put down to, and what that line was in."""
+
+import weakref
+from pathlib import PurePath
+from typing import NamedTuple
+
+from asyncmon.runs._read.stacks import CodeLine, Stack
+
+_ENDS = {
+    "import": "import",
+    "compile": "torch.compile",
+    "earlier": "code just before this line",
+}
+_TELLING = ("__aexit__", "__exit__", "__next__")
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{PurePath(self.file).name}:{self.line} in {self.function}"
+
+
+class Site(NamedTuple):
+    """A stack, as seen from the user's innermost line."""
+
+    line: CodeLine | None
+    """The user's or, without one, a library's."""
+    is_users: bool
+    below: tuple[CodeLine, ...]
+    """The frames of libraries that it called."""
+    callee: str | None
+
+    @property
+    def place(self) -> Place | None:
+        line = self.line
+        return None if line is None else Place(line.file, line.number, line.function)
+
+    @property
+    def call(self) -> str:
+        """As the user's line spells it, such as "time.sleep" or "with lock"."""
+        source = self.line and self.line.source
+        return source.call if source else ""
+
+    @property
+    def verb(self) -> str:
+        """The last name of `call`."""
+        return self.call.rpartition(".")[2]
+
+
+_sites: weakref.WeakKeyDictionary[Stack, Site] = weakref.WeakKeyDictionary()
+
+
+def site_of(stack: Stack) -> Site:
+    if stack not in _sites:
+        _sites[stack] = _find_site(stack)
+    return _sites[stack]
+
+
+def name_of(line: CodeLine) -> str:
+    """Such as "Semaphore.acquire" or "asyncio.sleep"."""
+    name = line.qualified_name.replace("<locals>.", "")
+    if "." in line.qualified_name:
+        return name
+    return f"{line.module.partition('.')[0]}.{name}"
+
+
+def _find_site(stack: Stack) -> Site:
+    lines = stack.lines
+    users = [index for index, line in enumerate(lines) if line.source is not None]
+    if not users:
+        return Site(lines[-1] if lines else None, False, lines, _ENDS.get(stack.end))
+    site = Site(lines[users[-1]], True, lines[users[-1] + 1 :], None)
+    callee = _ENDS.get(stack.end) or _callee_among(site.below) or site.call
+    return site._replace(callee=callee or None)
+
+
+def _callee_among(below: tuple[CodeLine, ...]) -> str | None:
+    """The first with a public name, in the library that was called."""
+    if not below:
+        return None
+    package = below[0].module.partition(".")[0]
+    for line in below:
+        if line.module.partition(".")[0] != package:
+            break
+        if line.function in _TELLING or not line.function.startswith(("_", "<")):
+            return name_of(line)
+    return name_of(below[0])

@@ -1,0 +1,204 @@
+"""A process's samples of stacks, in memory that does not grow with the log."""
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+
+from asyncmon._probes.sampling.window import Actor, End, Maker, Source, StackWindow, State
+
+MOST_PERIODS = 32
+"""Of one process. More windows than that are joined."""
+MOST_STACKS = 50_000
+"""Different ones in a run. Later ones keep only the user's line, and then no frame."""
+
+_MOST_PERIODS_IN_RUN = 2048
+_FEWEST_PERIODS = 3
+_LONGEST = 1e12  # seconds; more is damage
+
+
+class CodeLine(NamedTuple):
+    """A frame."""
+
+    file: str
+    module: str
+    number: int
+    qualified_name: str
+    source: Source | None  # None unless it is the user's
+
+    @property
+    def function(self) -> str:
+        """A comprehension goes by the function that it is in."""
+        names = self.qualified_name.split(".")
+        plain = [name for name in names if name == "<lambda>" or not name.startswith("<")]
+        return plain[-1] if plain else "<module>"
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """Where time was spent, and how. A run has one object for all that are equal."""
+
+    state: State
+    actor: Actor
+    lines: tuple[CodeLine, ...]  # outermost first
+    end: End
+    is_on_loop: bool
+    timer: str | None
+
+
+Seconds = dict[Stack, float]
+
+
+@dataclass(eq=False)
+class Period:
+    """One or more windows in a row. The fields are those of `StackWindow`."""
+
+    end_ns: int
+    seconds: float
+    first_step: int | None
+    step: int | None
+    times: Seconds
+    totals: Counter[str]  # of the figures that add up
+    fewest_tasks: int
+    tasks: int
+    compilations: int
+    compilations_before: int = 0
+
+    @property
+    def start_ns(self) -> float:
+        return self.end_ns - self.seconds * 1e9
+
+    @property
+    def steps(self) -> int:
+        if self.first_step is None or self.step is None:
+            return 0
+        return max(self.step - self.first_step, 0)
+
+    def share_within(self, start_ns: float, end_ns: float) -> float:
+        overlap = min(end_ns, self.end_ns) - max(start_ns, self.start_ns)
+        return min(max(overlap / 1e9, 0) / self.seconds, 1)
+
+    def take_in(self, later: "Period") -> None:
+        self.end_ns = later.end_ns
+        self.seconds += later.seconds
+        self.step = later.step
+        self.times = added([(self.times, 1), (later.times, 1)])
+        self.totals.update(later.totals)
+        self.fewest_tasks = min(self.fewest_tasks, later.fewest_tasks)
+        self.tasks = later.tasks
+        self.compilations = later.compilations
+
+
+@dataclass
+class Samples:
+    """All that one process has logged of them."""
+
+    periods: list[Period] = field(default_factory=list)
+    cores: float = 0.0
+    threads: int = 0
+    maker: Maker | None = None
+    timed_out: Counter[tuple[Any, ...]] = field(default_factory=Counter)
+    """By timer, file, line and function."""
+
+    def shorten_to(self, most: int) -> None:
+        """Join the shortest neighbours, but never the start-up with the steps."""
+        periods = self.periods
+        while len(periods) > most:
+            pairs = itertools.pairwise(periods)
+            lengths = [
+                one.seconds + later.seconds
+                if (one.first_step is None) == (later.first_step is None)
+                else math.inf
+                for one, later in pairs
+            ]
+            index = lengths.index(min(lengths))
+            periods[index].take_in(periods.pop(index + 1))
+
+
+class Stacks:
+    """Those of one run."""
+
+    def __init__(self) -> None:
+        self.damaged = 0
+        """How many events could not be read."""
+        self._known: dict[tuple[Any, ...], Stack] = {}
+        self._lines: dict[CodeLine, CodeLine] = {}
+        self._processes = 0
+
+    def add(self, samples: Samples, data: dict[str, Any], time_ns: int, step: int | None) -> None:
+        try:
+            window = msgspec.convert(data, StackWindow)
+            period = self._period_of(window, time_ns, step)
+        except (ValueError, LookupError):
+            self.damaged += 1
+            return
+        if samples.periods:
+            period.compilations_before = samples.periods[-1].compilations
+        else:
+            self._processes += 1
+        samples.periods.append(period)
+        samples.cores = window.cores
+        samples.threads = max(samples.threads, window.threads)
+        samples.maker = window.maker or samples.maker
+        for timed_out in window.timed_out:
+            timer, count, *place = msgspec.structs.astuple(timed_out)
+            samples.timed_out[timer, *place] += count
+        room = max(_MOST_PERIODS_IN_RUN // self._processes, _FEWEST_PERIODS)
+        samples.shorten_to(min(room, MOST_PERIODS))
+
+    def _period_of(self, window: StackWindow, time_ns: int, step: int | None) -> Period:
+        lines = []
+        for frame in window.frames:
+            lines.append(
+                CodeLine(*window.files[frame.file], frame.line, frame.function, frame.source)
+            )
+        times: Seconds = defaultdict(float)
+        for sample in window.samples:
+            own = tuple(lines[index] for index in sample.frames)
+            key = (sample.state, sample.actor, own, sample.end, sample.is_on_loop, sample.timer)
+            times[self._stack_of(*key)] += sample.seconds
+        names = ("approximate", "cpu", "ready", "throttled", "backlog")
+        totals: Any = Counter({name: getattr(window, name) for name in names})
+        figures = [*times.values(), *totals.values(), window.cores]
+        if not (0 < window.seconds < _LONGEST and all(0 <= one < _LONGEST for one in figures)):
+            raise ValueError("a time is out of range")
+        times = {stack: seconds for stack, seconds in times.items() if seconds}
+        tasks = window.tasks
+        return Period(
+            time_ns,
+            window.seconds,
+            window.first_step,
+            step,
+            times,
+            totals,
+            tasks,
+            tasks,
+            window.compilations,
+        )
+
+    def _stack_of(
+        self, state: State, actor: Actor, lines: tuple[CodeLine, ...], *rest: Any
+    ) -> Stack:
+        if (known := self._known.get((state, actor, lines, *rest))) is not None:
+            return known
+        if len(self._known) >= 2 * MOST_STACKS:
+            lines = ()
+        elif len(self._known) >= MOST_STACKS:
+            lines = tuple(line for line in lines if line.source is not None)[-1:]
+        lines = tuple(self._lines.setdefault(line, line) for line in lines)
+        key: Any = (state, actor, lines, *rest)
+        return self._known.setdefault(key, Stack(*key))
+
+
+def added(parts: Iterable[tuple[Seconds, float]]) -> Seconds:
+    """The sum of these, each times its factor."""
+    total: Seconds = defaultdict(float)
+    for times, factor in parts:
+        if factor:
+            for stack, seconds in times.items():
+                total[stack] += seconds * factor
+    return dict(total)

@@ -1,0 +1,112 @@
+"""A run's samples of stacks in its report: the hot lines, and the stacks of a flame graph."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+
+from asyncmon._text.sections import TextTable
+from asyncmon._text.values import NOTHING, duration, printable
+from asyncmon.runs._diagnose.facts import RunFacts
+from asyncmon.runs._lines.hotspots import hotspots_of, is_idle, times_of
+from asyncmon.runs._lines.places import Place, site_of
+from asyncmon.runs._read.series import Process
+from asyncmon.runs._read.stacks import CodeLine, Stack
+from asyncmon.runs._report.rows import Plain
+
+_MOST_HOTSPOTS = 100
+_MOST_DRAWN = 5000  # stacks
+_SMALLEST = 0.02  # of the run's time, for a row of the table
+_THREADS_ROWS = 12
+_TASKS_ROWS = 6
+
+
+def ranks_of(processes: Sequence[Process]) -> dict[Process, int | None]:
+    """A rank's children count as that rank."""
+
+    def name(process: Process, key: str) -> str:
+        start = process.start or {}
+        return repr((process.attempt, start.get("host"), start.get(key)))
+
+    by_name = {name(process, "pid"): process.rank for process in processes}
+    return {
+        process: by_name.get(name(process, "parent")) if process.is_child else process.rank
+        for process in processes
+    }
+
+
+def document(run: RunFacts, charts: bool) -> Plain:
+    """The report's keys."""
+    processes = run.contents.processes
+    hotspots = hotspots_of(times_of(processes))
+    lead = run.job.lead
+    sampled = 0.0 if lead is None else sum(one.seconds for one in lead.process.samples.periods)
+    plain: Plain = {"sampled": sampled, "hotspots": list(map(vars, hotspots[:_MOST_HOTSPOTS]))}
+    if charts:
+        plain["stacks"] = _drawn(list(_stack_rows(processes)))
+    return plain
+
+
+def _stack_rows(processes: Sequence[Process]) -> Iterator[Plain]:
+    for process, rank in ranks_of(processes).items():
+        pid = (process.start or {}).get("pid")
+        name = "main" if pid is None else f"pid {pid}"
+        if process.is_helper:  # short-lived ones share a log, so its pid is just the last one's
+            name = f"workers of pid {(process.start or {}).get('parent')}"
+        for stack, seconds in times_of([process]):
+            if not is_idle(stack):
+                row = {"state": stack.state, "timer": stack.timer, "rank": rank, "process": name}
+                yield row | {"frames": _frame_names(stack), "seconds": seconds}
+
+
+def collapsed(run: RunFacts, run_name: str | None = None) -> Iterator[str]:
+    """Lines as flamegraph.pl and speedscope read them, with milliseconds for counts."""
+    totals: dict[str, float] = defaultdict(float)
+    for row in _stack_rows(run.contents.processes):
+        rank = None if row["rank"] is None else f"rank {row['rank']}"
+        roots = filter(None, [run_name, row["state"], rank, row["timer"]])
+        names = [printable(name).replace(";", ",") for name in (*roots, *row["frames"])]
+        totals[";".join(names)] += row["seconds"]
+    for names_of_stack, seconds in sorted(totals.items()):
+        if milliseconds := round(seconds * 1000):
+            yield f"{names_of_stack} {milliseconds}\n"
+
+
+def table(report: Plain, title: str, most_rows: int | None = None) -> TextTable:
+    """The largest lines of threads, and then of tasks, whose seconds add up to far more."""
+    lines: Counter[tuple[str, str, str]] = Counter()
+    for hotspot in report["hotspots"]:
+        place = Place(hotspot["file"], hotspot["line"], hotspot["function"])
+        if hotspot["callee"] != "import":
+            lines[str(place), hotspot["callee"] or NOTHING, hotspot["state"]] += hotspot["seconds"]
+    rows = [
+        (*line, time) for line, time in lines.most_common() if time >= _SMALLEST * report["sampled"]
+    ]
+    threads = [row for row in rows if row[2] != "awaiting"][: most_rows or _THREADS_ROWS]
+    tasks = [row for row in rows if row[2] == "awaiting"][
+        : min(most_rows or _TASKS_ROWS, _TASKS_ROWS)
+    ]
+    cells = [[*words, duration(time)] for *words, time in threads + tasks]
+    return TextTable(title, ["in", "state", "total"], cells, words=["in", "state"], spare=["in"])
+
+
+def _drawn(rows: list[Plain]) -> list[Plain]:
+    """The largest. The time of the others stays, under one frame."""
+    rows.sort(key=lambda row: -row["seconds"])
+    rest: dict[str, float] = defaultdict(float)
+    for row in rows[_MOST_DRAWN:]:
+        rest[row["state"]] += row["seconds"]
+    nobody = {"timer": None, "rank": None, "process": "others", "frames": ["(small stacks)"]}
+    others = [nobody | {"state": state, "seconds": seconds} for state, seconds in rest.items()]
+    return rows[:_MOST_DRAWN] + others
+
+
+def _frame_names(stack: Stack) -> list[str]:
+    names = list(map(_frame_name, stack.lines))
+    site = site_of(stack)
+    if site.callee and (not site.below or stack.end in ("import", "compile", "earlier")):
+        names.append(site.callee)
+    return names or ["(small stacks)"]
+
+
+def _frame_name(line: CodeLine) -> str:
+    return f"{line.qualified_name} ({PurePath(line.file).name}:{line.number})"

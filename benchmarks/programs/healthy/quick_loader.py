@@ -1,0 +1,23 @@
+"""A loader's worker keeps ahead of the training."""
+
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+torch.set_num_threads(1)
+model = nn.Sequential(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+
+
+def train_on(batch):
+    loss = model(batch).square().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss
+
+
+data = torch.randn(40, 2048, 256)
+for _ in range(4):
+    for batch in torch.utils.data.DataLoader(data, batch_size=None, num_workers=1):
+        train_on(batch)
