@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 from types import FrameType
+from typing import Any
 
 from asyncmon._probes import stacks
 from asyncmon._runtime.lifecycle import Layer, after_fork
@@ -26,7 +27,7 @@ def loop_in(frames: Iterable[FrameType], thread_id: int) -> Loop | None:
     """The one that goes round in a thread's frames."""
     for frame in filter(is_driver, frames):
         variables = frame.f_locals
-        runner = variables.get("runner")
+        runner: Any = variables.get("runner")
         if (queue := getattr(runner, "entry_queue", None)) is not None:
             return Loop(queue, queue.run_sync_soon, thread_id, runner, runner.main_task)
         loop_or_runner = variables.get("self")

@@ -5,9 +5,12 @@ import random
 USUAL_INTERVAL_NS = 20_000_000
 
 _SHARE = 0.003  # of a core, at the usual interval. Tasks and the windows' ends come on top.
+_RATION = 0.001
+_FIRST_RATION = 0.005  # while the credit lasts
 _CREDIT_NS = 30_000_000  # so that a short run has enough samples
 _REVIEW_NS = 250_000_000
 _LONGEST_STRETCH = 50
+_STEEPEST = 1.5  # by which one review lengthens the gap
 
 
 class Pace:
@@ -35,7 +38,8 @@ class Pace:
         covered_ns = min(max(self.spent_ns - allowed_ns, 0), self._credit_ns)
         self._credit_ns -= covered_ns
         excess = (self.spent_ns - covered_ns) / allowed_ns
-        gap_ns = self.gap_ns * (1 + excess) / 2  # half the way, as costs are noisy
+        # Costs are noisy, and hold whatever a collection that began in our code took.
+        gap_ns = self.gap_ns * min(max(excess, 0.1) ** 0.5, _STEEPEST)
         self.gap_ns = int(min(max(gap_ns, self.interval_ns), self.interval_ns * _LONGEST_STRETCH))
         self.spent_ns = 0
 
@@ -69,3 +73,20 @@ class Schedule:
             self.due_ns += int(gap_ns * (0.5 + self._random()))
             count += 1
         return count * gap_ns + skipped_ns
+
+
+class Ration:
+    """When work may next be done whose cost grows with the program, as a look at its tasks does."""
+
+    def __init__(self, pace: Pace, now_ns: int) -> None:
+        self.due_ns = now_ns
+        self._pace = pace
+        self._credit_ns = _CREDIT_NS
+        self._last_cost_ns = 1_000_000
+
+    def charge(self, cost_ns: int, now_ns: int) -> None:
+        usual_ns = min(cost_ns, 2 * self._last_cost_ns)  # a collection may have fallen into one
+        self._last_cost_ns = cost_ns
+        self._credit_ns -= usual_ns
+        share = _FIRST_RATION if self._credit_ns > 0 else _RATION
+        self.due_ns = now_ns + int(usual_ns / (share * self._pace.generosity))

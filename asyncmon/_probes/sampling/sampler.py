@@ -21,7 +21,7 @@ from asyncmon._events.names import STACKS_EVENT
 from asyncmon._probes.sampling import source, surroundings
 from asyncmon._probes.sampling.awaiting import Tasks
 from asyncmon._probes.sampling.interrupts import SIGNAL, interrupts
-from asyncmon._probes.sampling.pace import Pace, Schedule
+from asyncmon._probes.sampling.pace import Pace, Ration, Schedule
 from asyncmon._probes.sampling.tables import window_of
 from asyncmon._probes.sampling.threads import Look, Threads
 from asyncmon._probes.sampling.timers import Timers
@@ -38,9 +38,6 @@ _LONGEST_WINDOW_NS = 10 * _SECOND
 _WINDOW_GROWTH = 0.25  # of the time so far, so that a short run has several
 _BYTES_A_SECOND = 1200
 _BYTES_AHEAD = 100_000
-_TASKS_SHARE = 0.001  # of a core
-_TASKS_CREDIT_NS = 30_000_000  # for so long, the share is greater
-_TASKS_FIRST_SHARE = 0.005
 _THINNING = 4
 _MANY_TASKS = 50
 _PATIENCE = 2.0  # seconds for a look that is going on
@@ -66,8 +63,7 @@ class _Recording:
         self._is_stopped = False
         self._looked_ns = now
         self._cpu_ns = 0  # of its thread, as far as that is counted
-        self._tasks_due_ns = float(now)
-        self._tasks_credit_ns = _TASKS_CREDIT_NS
+        self._ration = Ration(self._pace, now)
         self._has_moved = False  # any thread, since the tasks were looked at
         self._queued = 0  # calls, at that look
         self._backlog_ns = 0
@@ -179,17 +175,14 @@ class _Recording:
         now = self._looked_ns
         loops = list(self._threads.loops.values())
         have_ended = not loops and self._tasks.count()
-        if not (self._has_moved and (now >= self._tasks_due_ns or have_ended)):
+        if not (self._has_moved and (now >= self._ration.due_ns or have_ended)):
             return
         self._has_moved = False
         began_ns = time.thread_time_ns()
         self._queued = surroundings.queued_calls()
         if loops or have_ended:
             self._tasks.look(loops)
-        cost_ns = time.thread_time_ns() - began_ns
-        self._tasks_credit_ns -= cost_ns
-        share = _TASKS_FIRST_SHARE if self._tasks_credit_ns > 0 else _TASKS_SHARE
-        self._tasks_due_ns = now + cost_ns / (share * self._pace.generosity)
+        self._ration.charge(time.thread_time_ns() - began_ns, now)
 
     def _is_window_over(self) -> bool:
         """The first step ends one, so that the start-up can be told from the steps."""

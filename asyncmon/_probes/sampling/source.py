@@ -94,10 +94,13 @@ def _block_name(header: str) -> str:
 
 
 def _call_at(code: CodeType, offset: int, lines: list[str]) -> str:
-    if offset < 0 or not is_call(instruction_at(code, offset)):
+    if offset < 0:
         return ""
-    first, last, _, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+    first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
     if first is None or last is None or end is None or last > len(lines):
+        return ""
+    is_await = lines[first - 1].encode(errors="replace")[start:].startswith(b"await ")
+    if not (is_await or is_call(instruction_at(code, offset))):
         return ""
     ending = lines[last - 1].encode(errors="replace")[:end].decode(errors="replace")
     text = "".join(lines[first - 1 : last - 1]) + ending

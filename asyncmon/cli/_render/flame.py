@@ -15,7 +15,7 @@ _FILTERS = ("timer", "rank", "process")
 def flame_card(stacks: list[Plain]) -> Element:
     """`stacks` is the report's."""
     names: dict[str, int] = {}
-    rows = []
+    rows: list[Plain] = []
     for stack in stacks:
         frames = [names.setdefault(printable(name), len(names)) for name in stack["frames"]]
         row = {key: _shown(stack[key]) for key in _FILTERS}

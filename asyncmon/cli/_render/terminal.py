@@ -63,6 +63,8 @@ def _sentence(sentence: Sentence) -> Text:
         text.stylize("yellow")
     elif sentence.kind == "finding":
         text.stylize(_STYLES["bad"], 0, len(sentence.lead or ""))
+    elif sentence.kind == "bottleneck":
+        text.stylize("bold", 0, len(sentence.lead or ""))
     return text
 
 

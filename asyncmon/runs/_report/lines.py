@@ -1,6 +1,6 @@
 """A run's samples of stacks in its report: the hot lines, and the stacks of a flame graph."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
@@ -16,8 +16,7 @@ from asyncmon.runs._report.rows import Plain
 _MOST_HOTSPOTS = 100
 _MOST_DRAWN = 5000  # stacks
 _SMALLEST = 0.02  # of the run's time, for a row of the table
-_THREADS_ROWS = 12
-_TASKS_ROWS = 6
+_MOST_ROWS = 10  # of threads, and as many of tasks
 
 
 def ranks_of(processes: Sequence[Process]) -> dict[Process, int | None]:
@@ -71,22 +70,27 @@ def collapsed(run: RunFacts, run_name: str | None = None) -> Iterator[str]:
             yield f"{names_of_stack} {milliseconds}\n"
 
 
-def table(report: Plain, title: str, most_rows: int | None = None) -> TextTable:
+def table(report: Plain, title: str, most_rows: int = _MOST_ROWS) -> TextTable:
     """The largest lines of threads, and then of tasks, whose seconds add up to far more."""
-    lines: Counter[tuple[str, str, str]] = Counter()
+    seconds: dict[tuple[str, str], float] = defaultdict(float)
+    callees: dict[tuple[str, str], str | None] = {}  # the largest of each
     for hotspot in report["hotspots"]:
-        place = Place(hotspot["file"], hotspot["line"], hotspot["function"])
         if hotspot["callee"] != "import":
-            lines[str(place), hotspot["callee"] or NOTHING, hotspot["state"]] += hotspot["seconds"]
-    rows = [
-        (*line, time) for line, time in lines.most_common() if time >= _SMALLEST * report["sampled"]
-    ]
-    threads = [row for row in rows if row[2] != "awaiting"][: most_rows or _THREADS_ROWS]
-    tasks = [row for row in rows if row[2] == "awaiting"][
-        : min(most_rows or _TASKS_ROWS, _TASKS_ROWS)
-    ]
-    cells = [[*words, duration(time)] for *words, time in threads + tasks]
-    return TextTable(title, ["in", "state", "total"], cells, words=["in", "state"], spare=["in"])
+            place = Place(hotspot["file"], hotspot["line"], hotspot["function"])
+            seconds[str(place), hotspot["state"]] += hotspot["seconds"]
+            callees.setdefault((str(place), hotspot["state"]), hotspot["callee"])
+    sampled = report["sampled"]
+    notable = [line for line in seconds if seconds[line] >= _SMALLEST * sampled > 0]
+    notable.sort(key=lambda line: -seconds[line])
+    threads = [(place, state) for place, state in notable if state != "awaiting"]
+    tasks = [(place, state) for place, state in notable if state == "awaiting"]
+    rows = []
+    for place, state in threads[:most_rows] + tasks[:most_rows]:
+        time = seconds[place, state]
+        callee = callees[place, state] or NOTHING
+        rows.append([place, callee, state, duration(time), f"{time / sampled:,.1f}"])
+    columns = ["in", "state", "total", "at once"]
+    return TextTable(title, columns, rows, words=["in", "state"], spare=["at once", "in"])
 
 
 def _drawn(rows: list[Plain]) -> list[Plain]:
