@@ -15,6 +15,7 @@ LOSS_EVENTS = (DROPPED_EVENT, FAILED_EVENT)  # `collect()` has series of these n
 
 RUN_START = "asyncmon.run.start"
 RUN_END = "asyncmon.run.end"
+RUN_RECORDING = "asyncmon.run.recording"
 MISSING_RANKS = "asyncmon.ranks.missing"
 TRAINING_END = "asyncmon.training.end"
 
@@ -54,6 +55,7 @@ REPORTS = frozenset(
         STACKS_EVENT,
         RUN_START,
         RUN_END,
+        RUN_RECORDING,
         MISSING_RANKS,
         TRAINING_END,
         *LOSS_EVENTS,

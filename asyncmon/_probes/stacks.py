@@ -13,10 +13,11 @@ from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 from asyncmon._runtime.frames import module_of
+from asyncmon._runtime.native import get_ident
 
 MAX_FRAMES = 100
 
-_MACHINERY = {"anyio", "asyncio", "asyncmon", "trio", "uvloop"}
+_MACHINERY = {"_asyncmon_hook", "anyio", "asyncio", "asyncmon", "trio", "uvloop"}
 _COMMON_NAMES = {"outcome", "selectors"}  # machinery too, but a user's file may be called so
 # The files of code that was typed: at a prompt, in a notebook, or in a doctest.
 _PROMPTS = ("<stdin", "<console>", "<python-input-", "<ipython-input-", "<command-", "<doctest ")
@@ -123,16 +124,23 @@ Stack = list[Line]  # outermost first
 
 
 def innermost_frames() -> dict[int, FrameType]:
-    """Each thread's, by its id."""
+    """Each other thread's, by its id.
+
+    The caller's own would lead back to the result, and that cycle would keep all the frames alive.
+    """
+    frames = _current_frames()
+    del frames[get_ident()]
+    return frames
+
+
+def _current_frames() -> Any:
     if sys.version_info >= (3, 12):
         return sys._current_frames()
     # In Python 3.11, a collection that starts inside `_current_frames` can deadlock the process.
     # No Python code runs between these calls, so no other thread sees the collector paused.
     plans: Any = (tuple, sys._current_frames), (gc.disable, sys._current_frames, gc.enable)
     plan = map(plans.__getitem__, map(operator.call, [gc.isenabled]))
-    results: list[Any] = list(map(operator.call, itertools.chain.from_iterable(plan)))
-    frames: dict[int, FrameType] = results[1]
-    return frames
+    return list(map(operator.call, itertools.chain.from_iterable(plan)))[1]
 
 
 def frames_up_from(frame: FrameType | None, most: int = sys.maxsize) -> list[FrameType]:
@@ -148,7 +156,7 @@ def frames_up_from(frame: FrameType | None, most: int = sys.maxsize) -> list[Fra
 
 def thread_frames(thread_id: int) -> list[FrameType]:
     """A thread's frames, outermost first. Empty if it has ended."""
-    return frames_up_from(innermost_frames().get(thread_id))
+    return frames_up_from(_current_frames().get(thread_id))
 
 
 def snapshot(frames: Iterable[FrameType]) -> Stack:

@@ -1,8 +1,8 @@
 """A child process in its parent's run.
 
-A child only samples its stacks, and has no file, until it first records, logs, joins a process
-group, fails or has stacks worth keeping. A brief or idle one never does. From then on it writes a
-log of its own. Its bus, its handlers and its parent's stay as they are.
+A child only samples its stacks, and opens a log of its own once they show work, which a brief or
+idle one never does. It begins in full when it first records, logs, joins a process group or
+fails. Its bus, its handlers and its parent's stay as they are.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from _asyncmon_hook.imports import after_import
 from asyncmon._bus import core_of, default_bus
 from asyncmon._events.event import Event
 from asyncmon._events.handle import EventHandlerHandle
+from asyncmon._events.names import RUN_RECORDING
 from asyncmon._events.secrets import known, mask_command
 from asyncmon._probes.sampling import sampler
 from asyncmon._probes.sampling.window import StackWindow
@@ -43,6 +44,7 @@ _WAIT_FOR_BEGINNING = 0.2  # seconds; a signal may have stopped the thread that 
 _core = core_of(None)
 _ticket: Ticket | None = None  # of the parent's run, for as long as this process belongs to one
 _link: Link | None = None  # from its first beginning on
+_has_recorded = False
 
 
 class ChildSession(Session):
@@ -57,6 +59,8 @@ class ChildSession(Session):
         self._was_forked_in_run = forked_from is not None
         self._is_childs_fork = isinstance(forked_from, ChildSession)
         self._is_waiting = True
+        self._has_tried = False  # to open its log
+        self._is_watching = False
         self._beginning = native.RLock()
         self._first_event: EventHandlerHandle | None = None
         self._parents_step = _core.steps.latest  # the last that it was told of
@@ -77,18 +81,27 @@ class ChildSession(Session):
 
     def begin(self) -> None:
         """Open the log, and start all that watches the program. It is safe on any thread."""
-        if self.has_begun():
+        global _has_recorded
+        if self._is_watching:
             return
         with self._beginning:
             if not self._is_waiting:
                 return
             self._stop_waiting()
-            try:
-                self._join()
-            except (OSError, RuntimeError) as error:
-                warn(f"this child process is left out of the run in {self._folder}: {error}")
+            if self.has_begun():
+                self.add_to_log(_core.own_event(RUN_RECORDING, {}))
+            else:
+                self._try_to_join()
+            if self.has_begun():
+                _has_recorded = True
+                self._start_watching()
 
     def notice_group(self) -> None:
+        if self.has_begun() and self._is_waiting:  # its log is no rank's
+            self.leave(OK)
+            adopt(self.ticket)
+            session.current().notice_group()  # type: ignore[union-attr]
+            return
         self.begin()
         super().notice_group()
 
@@ -123,9 +136,26 @@ class ChildSession(Session):
             self._log.has_ended = False
 
     def _wants_stacks(self, window: StackWindow) -> bool:
+        """For those alone it only opens its log. So it takes signals as it would without us."""
         if not self.has_begun() and _shows_work(window):
-            self.begin()
+            with self._beginning:
+                if self._is_waiting and not (self.has_begun() or self._has_tried):
+                    self._try_to_join()
         return self.has_begun()
+
+    def _try_to_join(self) -> None:
+        self._has_tried = True
+        try:
+            self._join()
+        except (OSError, RuntimeError) as error:
+            warn(f"this child process is left out of the run in {self._folder}: {error}")
+
+    def _start_watching(self) -> None:
+        self._take_rank(Membership(self._who["rank"], self._who["world_size"]))
+        self._start_probes()
+        if self.rank is not None:
+            self._start_family()
+        self._is_watching = True
 
     def _on_event(self, event: Event) -> None:
         self.begin()
@@ -181,11 +211,9 @@ class ChildSession(Session):
         self.attempt = Attempt(parent["run_id"], parent["attempt"])
         who = parent | identity.as_fields()
         who |= {"rank": rank, "world_size": world_size, "parent": parent["pid"]}
+        if self._is_waiting:
+            who["only_stacks"] = True
         self._open(who, shares_file=rank is None)
-        self._take_rank(Membership(rank, world_size))
-        self._start_probes()
-        if rank is not None:
-            self._start_family()
 
     def _catch_signals(self) -> None:
         def catch() -> None:
@@ -272,13 +300,14 @@ def _act_on(word: Word) -> None:
             child.leave(OK)
 
 
-def _go_on_in(ticket: Ticket) -> None:
-    """For a process that has recorded before. It begins at once, as its windows may be open."""
+def _go_on_in(ticket: Ticket, has_tracked: bool = False) -> None:
+    """One that has recorded before begins at once, as its windows may be open."""
     present = session.current()
     if present is None or (present.gives_way and not present.has_begun()):
         _core.close_windows()  # those samples are of no run
     adopt(ticket)
-    if isinstance(child := session.current(), ChildSession):
+    child = session.current()
+    if isinstance(child, ChildSession) and (_has_recorded or has_tracked):
         child.begin()
 
 
@@ -286,7 +315,7 @@ def _return_to_parents_run(left: Session) -> None:
     """A pool's worker may track a trial of its own, and then do other work."""
     is_free = identity.is_worker() and left.rank is None and identity.place().rank is None
     if not left.gives_way and _ticket is not None and is_free:
-        _go_on_in(_ticket)
+        _go_on_in(_ticket, has_tracked=True)
 
 
 @functools.cache
@@ -327,7 +356,8 @@ def _telling_of_errors(run: patching.Function) -> Any:
 
 
 def _adopt_fork() -> None:
-    global _link, _ticket
+    global _has_recorded, _link, _ticket
+    _has_recorded = False
     if _link is not None:
         _link.close()
     _link = None

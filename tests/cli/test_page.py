@@ -200,7 +200,7 @@ def test_a_browser_draws_it_offline_and_markup_stays_text(page, window, bus, tmp
     assert len(shown.with_class("js-plotly-plot")) == len(written.figures) == 6
     assert len([line for line in shown.with_class("js-line") if line.get("d")]) >= 5
     assert not {tag for tag, _ in shown.tags} & {"img", "a", "link", "iframe"}
-    assert [each for tag, each in shown.tags if tag == "script"] == [{}, {}]
+    assert [each for tag, each in shown.tags if tag == "script"] == [{}, {}, {}]
     assert f"one\n{MARKUP}" in shown.texts
     assert f"{MARKUP} {{{MARKUP}={MARKUP}}} ({MARKUP})" in shown.texts
     assert "".join(shown.texts).count(MARKUP) == "".join(written.texts).count(MARKUP)

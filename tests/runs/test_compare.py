@@ -72,7 +72,7 @@ def test_without_a_step_timer_the_clock_times_the_steps(tmp_path):
 def test_a_run_with_too_few_steps_is_refused_with_the_fix(tmp_path):
     none = write(tmp_path / "none", [start(), window("x", [1])])
     with pytest.raises(ValueError, match="r has no steps to compare: time each with"):
-        runs.compare(none, none)
+        runs.compare(paced(tmp_path / "some", 0.1), none)
     one = Job(steps=50, steps_in_window=50).run(tmp_path / "one")
     with pytest.raises(ValueError, match=r"1 window of steps .* window_size='step'"):
         runs.compare(one, one)

@@ -12,7 +12,6 @@ from asyncmon._probes.sampling.traces import Trace
 from asyncmon._probes.sampling.window import Actor, End, State
 
 _NOTICEABLE = 0.1  # of a window; a thread that ran for less is not worth a caveat
-_MOST_READY = 20  # times its running time. More is the wait for a core after each of its sleeps.
 
 
 class Spot(NamedTuple):
@@ -55,16 +54,16 @@ class Account:
         self._ran += ran
         self._rest += passed - ran
 
-    def settle(self, ready: int, is_timed: bool) -> tuple[list[Spent], float]:
+    def settle(self, ready: float, is_timed: bool) -> tuple[list[Spent], float]:
         """Share out its time, and begin anew. Also return how much of it rests on guesses.
 
-        `ready` is its time without a core, which counts as running. If it `is_timed`, an exact
+        `ready` is its time without a core. If it `is_timed`, an exact
         sample is sure to come, and time is kept for that.
         """
         if self.spot is None:
             return [], 0.0
         actor = self._actor()
-        ready = min(ready, max(self._rest, 0), self._ran * _MOST_READY)
+        ready = self._preempted(ready)
         running = self._ran + ready
         exact, self.exact = self.exact, Counter()  # first, as the signal's handler adds to it
         weights = exact + self.guessed
@@ -84,6 +83,12 @@ class Account:
         for counter in (self.guessed, self.blocked, self.unsure, self._still):
             counter.clear()
         return spent, guessed
+
+    def _preempted(self, ready: float) -> float:
+        """The part that counts as running. A thread also waits for a core after each sleep."""
+        ready = min(ready, max(self._rest, 0))
+        blocked = self._rest - ready + self._still.total()
+        return ready * self._ran / (self._ran + blocked) if self._ran else 0
 
     def _actor(self) -> Actor:
         assert self.spot is not None

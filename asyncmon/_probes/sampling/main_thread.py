@@ -86,6 +86,13 @@ class MainThread:
         """Whether the timer has run out, and the handler has not yet been called."""
         return 0 < interrupts.due_ns <= cpu_ns
 
+    def note_native_code(self, spot: Spot, cpu_ns: int) -> None:
+        """A look has found it computing without the GIL."""
+        if source.is_operator(spot.trace.instruction):
+            interrupts.start_echo()
+        if self.is_held_up(cpu_ns - _LONGEST_TICK_NS):
+            self.take_for_handler(spot, cpu_ns)
+
     def take_for_handler(self, spot: Spot, cpu_ns: int) -> None:
         self._inside = spot
         if weight := self._schedule.take(cpu_ns):
@@ -100,8 +107,6 @@ class MainThread:
             self._schedule.take(cpu_ns)
             self._set_timer(cpu_ns + _REST * self._pace.gap_ns)
             return True
-        if self.is_held_up(cpu_ns - _LONGEST_TICK_NS):
-            self.take_for_handler(spot, cpu_ns)
         if self.is_timed:
             return True
         self._schedule.take(cpu_ns)

@@ -27,7 +27,7 @@ from asyncmon._probes.sampling.threads import Look, Threads
 from asyncmon._probes.sampling.timers import Timers
 from asyncmon._probes.sampling.traces import Traces
 from asyncmon._probes.sampling.window import Maker, StackWindow
-from asyncmon._runtime import clock, native
+from asyncmon._runtime import clock, endings, identity, native
 from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.threads import call_between_forks, start_thread
 from asyncmon._runtime.warn import warn_once
@@ -36,10 +36,12 @@ _SECOND = 10**9
 _SHORTEST_WINDOW_NS = _SECOND // 2
 _LONGEST_WINDOW_NS = 10 * _SECOND
 _WINDOW_GROWTH = 0.25  # of the time so far, so that a short run has several
+_WORKERS_GROWTH = 0.05  # a pool ends its workers with a signal, which takes their open windows
 _BYTES_A_SECOND = 1200
 _BYTES_AHEAD = 100_000
 _THINNING = 4
 _MANY_TASKS = 50
+_POLL = 0.05
 _PATIENCE = 2.0  # seconds for a look that is going on
 
 
@@ -119,7 +121,8 @@ class _Recording:
         self._opened_ns = now
         self._backlog_ns = 0
         self._traces.forget()
-        length = int((now - self._began_ns) * _WINDOW_GROWTH)
+        growth = _WORKERS_GROWTH if identity.is_worker() else _WINDOW_GROWTH
+        length = int((now - self._began_ns) * growth)
         length = min(max(length, _SHORTEST_WINDOW_NS), _LONGEST_WINDOW_NS)
         self._paid_until_ns += bytes_written * _SECOND // _BYTES_A_SECOND
         self._closes_ns = max(now + length, self._paid_until_ns)
@@ -271,7 +274,10 @@ def _wait(seconds: float) -> bool:
 @contextlib.contextmanager
 def _in_turn() -> Iterator[None]:
     """A thread that a signal has stopped for good may hold the lock."""
-    has_lock = _lock.acquire(timeout=_PATIENCE)
+    deadline = clock.Deadline(_PATIENCE)
+    while not (has_lock := _lock.acquire(timeout=_POLL)):
+        if endings.is_sudden() or not deadline.left:
+            break
     try:
         yield
     finally:

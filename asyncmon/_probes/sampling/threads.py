@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from asyncmon._probes import stacks
 from asyncmon._probes.running_loops import is_driver, loop_in, running_task
-from asyncmon._probes.sampling import kernel, source
+from asyncmon._probes.sampling import kernel
 from asyncmon._probes.sampling.accounts import Account, Spent, Spot
 from asyncmon._probes.sampling.interrupts import interrupts
 from asyncmon._probes.sampling.main_thread import MainThread
@@ -178,8 +178,8 @@ class Threads:
         # A look is later than this if the thread has let go of the GIL and taken it back.
         is_fair = was_forced and look.late < switch_ns + _PROMPT_NS and held_us_up
         if account.is_main:
-            if is_running and source.is_operator(spot.trace.instruction):
-                interrupts.start_echo()
+            if is_running:
+                self.main.note_native_code(spot, cpu_ns)
             if self.main.note_look(spot, cpu_ns, look.weight if is_fair else 0):
                 return
         if is_fair or (is_running and not held_us_up):

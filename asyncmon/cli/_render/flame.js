@@ -62,6 +62,7 @@ function drawFlames(plot, root, colour, isFound) {
     height: (depth + 1) * ROW,
     margin: { l: 0, r: 0, t: 4, b: 4 },
     font: { family: "system-ui, sans-serif" },
+    uniformtext: { minsize: 11, mode: "hide" },
     paper_bgcolor: "rgba(0,0,0,0)",
     hoverlabel: { bgcolor: "#1d2433", font: { color: "#fff" } },
   };

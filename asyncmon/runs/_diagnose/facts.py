@@ -54,6 +54,9 @@ def last_attempt_of(processes: list[Process]) -> list[Process]:
     tracked = [process for process in processes if process.start is not None]
     last = max((process.attempt for process in tracked), default=0)
     everyone = [process for process in tracked if process.attempt == last]
+    everyone = [
+        process for process in everyone if process.end or not process.only_stacks
+    ] or everyone
     latest = [process for process in everyone if not _was_passed_over(process, everyone)]
     main = [process for process in latest if not process.is_helper]
     latest = main + _failed_their_parents(latest) if main else latest

@@ -31,10 +31,9 @@ def lost_children(run: RunFacts) -> Iterator[Finding]:
     unended = {process.attempt for process in run.contents.processes if _is_cut_off(process)}
     lost = 0
     for process in run.contents.processes:
-        if not process.trails and process.samples.periods:  # it logged nothing but its stacks
-            continue
         lost += process.cut_off
-        if process.is_helper and process.end is None and process.attempt not in unended:
+        is_lost = process.is_helper and process.end is None and not process.only_stacks
+        if is_lost and process.attempt not in unended:
             lost += 1
     if lost:
         message = (

@@ -11,6 +11,7 @@ from asyncmon._events.names import (
     MISSING_RANKS,
     OWN_PREFIX,
     RUN_END,
+    RUN_RECORDING,
     RUN_START,
     STACKS_EVENT,
     STAT_EVENT,
@@ -143,6 +144,9 @@ class Contents:
                 process.end = data
                 process.end_ns = time_ns
                 process.end_step = step
+            elif name == RUN_RECORDING:
+                process.only_stacks = False
+                return
             elif name == TRAINING_END:
                 process.unseen = typed(data, "unseen", str)
             if not is_own:

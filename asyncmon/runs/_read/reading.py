@@ -258,6 +258,7 @@ class Reading:
         data = start.data
         process.start = data
         process.start_ns = start.time_ns
+        process.only_stacks = "only_stacks" in data
         process.rank = typed(data, "rank", int)
         process.attempt = typed(data, "attempt", int) or 1
         process.timeline = Timeline(typed(data, "clock_shift_ns", int))
@@ -288,9 +289,10 @@ def _goes_on_with(before: _Writer, start: Event) -> bool:
     is_alike = all(earlier.get(key) == start.data.get(key) for key in _OF_SIBLINGS)
     if not (is_alike and process.is_helper) or process.has_failed:
         return False
-    if process.end is None:
+    if process.end is None and not process.only_stacks:
         process.cut_off += 1
     process.start = start.data
+    process.only_stacks = "only_stacks" in start.data
     process.end = None
     return True
 

@@ -73,6 +73,8 @@ class Process:
     """The trail of its training that has the most points so far."""
     samples: Samples = field(default_factory=Samples)
     """Of its stacks."""
+    only_stacks: bool = False
+    """Whether it is a child that has recorded nothing, and so has no stats to lose."""
     cut_off: int = 0
     """If it stands for many children in turn: how many of the earlier ones have no end event."""
     unseen: str | None = None

@@ -76,9 +76,9 @@ def table(report: Plain, title: str, most_rows: int = _MOST_ROWS) -> TextTable:
     callees: dict[tuple[str, str], str | None] = {}  # the largest of each
     for hotspot in report["hotspots"]:
         if hotspot["callee"] != "import":
-            place = Place(hotspot["file"], hotspot["line"], hotspot["function"])
-            seconds[str(place), hotspot["state"]] += hotspot["seconds"]
-            callees.setdefault((str(place), hotspot["state"]), hotspot["callee"])
+            place = str(Place(hotspot["file"], hotspot["line"], hotspot["function"]))
+            seconds[place, hotspot["state"]] += hotspot["seconds"]
+            callees.setdefault((place, hotspot["state"]), hotspot["callee"])
     sampled = report["sampled"]
     notable = [line for line in seconds if seconds[line] >= _SMALLEST * sampled > 0]
     notable.sort(key=lambda line: -seconds[line])
