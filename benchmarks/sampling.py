@@ -33,8 +33,7 @@ from asyncmon._runtime import scheduler
 MOST_ERROR = 0.05
 MOST_CPU = 0.005
 MOST_BYTES_AN_HOUR = 5e6
-SAMPLES = 500
-INTERVAL = 0.02
+SECONDS = 25  # which at the default interval give about 500 samples, as their cost thins them out
 
 truth: Counter[str] = Counter()
 matrix = np.ones((500, 500))
@@ -67,7 +66,7 @@ def second(work: Callable[[], object]) -> None:
 
 def in_turn(one: Callable[[], object], other: Callable[[], object]) -> Callable[[], None]:
     def program() -> None:
-        while truth.total() < SAMPLES * INTERVAL:
+        while truth.total() < SECONDS:
             first(one)
             second(other)
 
@@ -76,7 +75,7 @@ def in_turn(one: Callable[[], object], other: Callable[[], object]) -> Callable[
 
 def on_a_loop(burst: float) -> Callable[[], None]:
     async def main() -> None:
-        while truth.total() < SAMPLES * INTERVAL:
+        while truth.total() < SECONDS:
             first(spin(0.7 * burst))
             await asyncio.sleep(0)
             second(spin(0.3 * burst))

@@ -128,7 +128,7 @@ def innermost_frames() -> dict[int, FrameType]:
 
     The caller's own would lead back to the result, and that cycle would keep all the frames alive.
     """
-    frames = _current_frames()
+    frames: dict[int, FrameType] = _current_frames()
     del frames[get_ident()]
     return frames
 

@@ -12,6 +12,7 @@ from asyncmon._probes.sampling.traces import Trace
 from asyncmon._probes.sampling.window import Actor, End, State
 
 _NOTICEABLE = 0.1  # of a window; a thread that ran for less is not worth a caveat
+_PREEMPTED = 3  # times as long as it is kept waiting after sleeps, since sleepers go first
 
 
 class Spot(NamedTuple):
@@ -88,7 +89,8 @@ class Account:
         """The part that counts as running. A thread also waits for a core after each sleep."""
         ready = min(ready, max(self._rest, 0))
         blocked = self._rest - ready + self._still.total()
-        return ready * self._ran / (self._ran + blocked) if self._ran else 0
+        computing = _PREEMPTED * self._ran
+        return ready * computing / (computing + blocked) if computing else 0
 
     def _actor(self) -> Actor:
         assert self.spot is not None

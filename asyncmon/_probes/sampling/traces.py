@@ -1,6 +1,5 @@
 """A stack as it is sampled, quickly, and as it is logged: with the frames that matter."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from operator import attrgetter
@@ -58,27 +57,29 @@ class Trace:
         self._modules = list(map(module_of, frames))
         self.has_driver = any(map(stacks.drives_loop, frames))
         """Whether an event loop goes round in it."""
-
-    @functools.cached_property
-    def instruction(self) -> str:
+        self.instruction = source.instruction_at(codes[-1], offsets[-1]) if codes else ""
         """The name of the innermost."""
-        return source.instruction_at(self.codes[-1], self._offsets[-1]) if self.codes else ""
+        self._shape: Shape | None = None  # `cached_property` has a lock, which a signal can strand
 
-    @functools.cached_property
+    @property
     def can_be_preempted(self) -> bool:
         """Whether Python hands the GIL over at such an instruction, and it is no loop's wait."""
         is_check = self.instruction == "RESUME" or "BACKWARD" in self.instruction
         is_loop = self.has_driver and stacks.is_idle_loop(self._innermost())
         return (is_check or source.is_call(self.instruction)) and not is_loop
 
-    @functools.cached_property
+    @property
     def is_pools(self) -> bool:
         outermost = zip(self._modules[:5], self.codes, strict=False)
         return any(_POOLS.get(module) == code.co_qualname for module, code in outermost)
 
-    @functools.cached_property
+    @property
     def shape(self) -> Shape:
         """It may read source files."""
+        self._shape = self._shape or self._find_shape()
+        return self._shape
+
+    def _find_shape(self) -> Shape:
         places = list(zip(self.codes, self._offsets, self._modules, strict=True))
         if self.instruction == "RESUME" and len(places) > 1:
             places.pop()  # Python looks for signals as it enters a function, which has not yet run
