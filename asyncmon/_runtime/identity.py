@@ -74,7 +74,8 @@ def is_worker() -> bool:
 def only_starts_others() -> bool:
     """Whether it is a fork server, or a fork of `subprocess` that is about to become a program."""
     if _places_at_fork is None:
-        return any("multiprocessing.forkserver import" in word for word in sys.orig_argv[:8])
+        is_servers = any("multiprocessing.forkserver import" in word for word in sys.orig_argv[:8])
+        return is_servers and not is_worker()
     return any(frame.f_code.co_name == "_execute_child" for frame, _ in traceback.walk_stack(None))
 
 

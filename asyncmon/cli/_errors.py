@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 class _OutputFile(NamedTuple):
     kind: str
-    usual_start: bytes
+    usual_start: bytes | tuple[bytes, ...]
     usual_suffixes: tuple[str, ...]
 
 
 # What each option writes.
 _OUTPUTS = {
     "--html": _OutputFile("page", b"<", (".html", ".htm")),
+    "--stacks": _OutputFile(
+        "list of stacks", (b"awaiting;", b"running;", b"waiting;"), (".folded",)
+    ),
     "--save": _OutputFile("saved result", b'{"format"', (".json",)),
     "--profile": _OutputFile("trace", b'{"schemaVersion"', (".json", ".gz")),
     "--log": _OutputFile("log", b'{"asyncmon"', (".jsonl", ".log")),

@@ -15,7 +15,7 @@ from asyncmon._text.sections import Paragraph, Sentence, TextTable
 from asyncmon.bench import ThroughputBenchmark, sweep
 from asyncmon.runs._report import sections
 from asyncmon.testing import capture
-from tests.runs import planted
+from tests.runs import planted, sampled
 from tests.runs.planted import FORWARD, Job
 
 pytest.importorskip("plotly")
@@ -205,3 +205,30 @@ def test_a_browser_draws_it_offline_and_markup_stays_text(page, window, bus, tmp
     assert f"{MARKUP} {{{MARKUP}={MARKUP}}} ({MARKUP})" in shown.texts
     assert "".join(shown.texts).count(MARKUP) == "".join(written.texts).count(MARKUP)
     assert "onerror" not in json.dumps(written.figures)
+
+
+def test_a_browser_draws_the_flame_graph_and_its_frames_stay_text(cli, tmp_path):
+    samples = [
+        sampled.running(1, sampled.own(MARKUP, 1), sampled.own("parse", 2), timer=MARKUP),
+        sampled.awaiting(40, sampled.own("call", 3), "acquire"),
+    ]
+    log = planted.write(tmp_path / "log.jsonl", [planted.start(), sampled.stacks(1, *samples)])
+    assert cli("report", log, "--html", "page.html", "--stacks", "stacks.txt").code == 0
+    shown = in_browser(tmp_path)
+    assert len(shown.with_class("slice")) == 6
+    assert {"running, 1 s", "awaiting, 40 s", f"{MARKUP} (job.py:1)"} <= set(shown.texts)
+    assert not {tag for tag, _ in shown.tags} & {"img", "a", "link", "iframe"}
+    escaped = MARKUP.replace(";", ",")
+    assert Path("stacks.txt").read_text().splitlines() == [
+        "awaiting;call (job.py:3);Semaphore.acquire (asyncio.locks.py:1) 40000",
+        f"running;{escaped};{escaped} (job.py:1);parse (job.py:2) 1000",
+    ]
+
+
+def test_stacks_are_not_written_over_a_log_or_from_nothing(cli, tmp_path):
+    log = planted.write(tmp_path / "log.jsonl", [planted.start()])
+    assert "no stacks" in cli("report", log, "--stacks", "stacks.txt").error
+    planted.write(log, [sampled.stacks(1, sampled.running(1, sampled.own("parse", 2)))])
+    before = log.read_text()
+    assert "log.jsonl" in cli("report", log, "--stacks", log).error
+    assert log.read_text() == before

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -342,3 +343,75 @@ def test_another_module_after_a_failed_one_is_no_retry(start, tmp_path):
     start("sh", "-c", "python -m train; python -m plot; true", files=files)
     run = load(tmp_path / "run")
     assert (run.status, run.attempts) == ("failed", 1)
+
+
+POOL = """
+    import multiprocessing, sys, time
+
+    def score(seconds):
+        end = time.process_time() + seconds
+        while time.process_time() < end:
+            sum(range(1000))
+
+    if __name__ == "__main__":
+        pool = multiprocessing.get_context(sys.argv[1]).Pool(1)
+        pool.map(score, [0.8])
+        pool.close()
+        pool.join()
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_the_line_in_a_pools_worker_is_named(start, tmp_path, method):
+    done = start("job.py", method, files={"job.py": POOL, "fractions.py": "raise SystemExit"})
+    run = load(tmp_path / "run")
+    assert (done.returncode, run.hotspots()[0].file) == (0, str(tmp_path / "job.py"))
+    assert sum(spot.seconds for spot in run.hotspots() if spot.function == "score") > 0.6
+    assert "in score" in done.err
+
+
+def test_a_child_that_only_has_stacks_loses_nothing_when_killed_but_one_that_records_does(
+    start, tmp_path
+):
+    source = """
+        import glob, multiprocessing, sys, time
+        import asyncmon
+
+        def work(ready):
+            while not any("asyncmon.stacks" in open(log).read() for log in glob.glob("run/*slot*")):
+                time.sleep(0.05)
+            if sys.argv[1] == "records":
+                asyncmon.counter("items").inc()
+                asyncmon.flush()
+            ready.set()
+            time.sleep(60)
+
+        ready = multiprocessing.get_context("fork").Event()
+        child = multiprocessing.get_context("fork").Process(target=work, args=[ready])
+        child.start()
+        ready.wait()
+        child.kill()
+    """
+    for mode, lost in (("samples", 0), ("records", 1)):
+        shutil.rmtree(tmp_path / "run", ignore_errors=True)
+        start("job.py", mode, files={"job.py": source})
+        codes = [finding.code for finding in load(tmp_path / "run").findings]
+        assert codes.count("dropped") == lost
+
+
+def test_an_installed_package_that_was_started_counts_as_the_users(start, tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    files = {
+        "site-packages/tool/__main__.py": "from tool.work import work\nwork()",
+        "site-packages/tool/work.py": "import select\ndef work():\n  select.poll().poll(400)",
+    }
+    start("-m", "tool", files=files, PYTHONPATH=str(tmp_path / "site-packages"))
+    bottleneck = load(tmp_path / "run").bottleneck
+    assert (bottleneck.function, bottleneck.line) == ("work", 3)
+
+
+def test_the_interval_reaches_the_program_and_a_bad_one_is_refused(start, tmp_path):
+    start("--sample-interval", "0", "python", "-c", "import time; time.sleep(0.3)")
+    assert load(tmp_path / "run").hotspots() == []
+    done = start("--sample-interval=-1", "python", "-c", "")
+    assert (done.returncode, "--sample-interval" in done.err) == (2, True)

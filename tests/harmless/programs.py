@@ -43,6 +43,7 @@ GREENLETS = """
     {then}
 """
 
+COMPUTE = "[sum(range(1000)) for _ in range(20_000)]"
 SIGTERM = "os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)"
 
 PROGRAMS = {
@@ -406,6 +407,51 @@ PROGRAMS = {
                 print(type(error).__name__, end=" ")
         """,
         prints="OSError FileNotFoundError",
+    ),
+    # The sampler's signal
+    "has its own handler of SIGURG": Program(
+        f"""
+        seen = []
+        print(signal.getsignal(signal.SIGURG), end=" ")
+        print(signal.signal(signal.SIGURG, lambda *_: seen.append(1)))
+        {COMPUTE}
+        signal.raise_signal(signal.SIGURG)
+        signal.signal(signal.SIGURG, signal.SIG_DFL)
+        {COMPUTE}
+        print(seen)
+        """,
+        prints="0 0\n[1]",
+    ),
+    "reads its own wake-up descriptor": Program(
+        f"""
+        reading, writing = os.pipe2(os.O_NONBLOCK)
+        signal.set_wakeup_fd(writing)
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        {COMPUTE}
+        signal.raise_signal(signal.SIGUSR1)
+        print(list(os.read(reading, 999)) == [signal.SIGUSR1])
+        """,
+        prints="True",
+    ),
+    "draws random numbers": Program(
+        f"""
+        import random
+        random.seed(1)
+        {COMPUTE}
+        print(random.random())
+        """,
+        prints="0.13436424411240122",
+    ),
+    "computes just below the recursion limit": Program(
+        f"""
+        def descend(depth):
+            if depth:
+                return descend(depth - 1)
+            {COMPUTE}
+        descend(sys.getrecursionlimit() - 8)
+        print("deep")
+        """,
+        prints="deep",
     ),
     # Ctrl-C
     "Ctrl-C": Program("\nsignal.raise_signal(signal.SIGINT)", "", **INTERRUPTED),

@@ -3,6 +3,7 @@ import ctypes
 import queue
 import sys
 import threading
+import time
 
 import anyio
 import pytest
@@ -120,4 +121,24 @@ def test_a_thread_without_a_loop_is_never_blocked(bus, events):
         other = threading.Thread(target=lambda: [clock.advance(5) for _ in range(3)])
         other.start()
         other.join()
+    assert not events
+
+
+def test_a_loop_on_another_thread_is_watched_too(bus, events):
+    thread = threading.Thread(target=anyio.run, args=[block_until_reported, bus], name="other")
+    with watchdog(None, 0.1, bus=bus):
+        thread.start()
+        thread.join()
+    assert events[0].data["thread"] == "other"
+
+
+@pytest.mark.anyio
+async def test_many_short_callbacks_in_one_turn_are_no_block(bus, events):
+    async def hold():
+        time.sleep(0.002)
+
+    with watchdog(None, 0.5, bus=bus):
+        async with anyio.create_task_group() as group:
+            for _ in range(500):
+                group.start_soon(hold)
     assert not events

@@ -19,6 +19,7 @@ from asyncmon._runtime.collector import GcTime
 MIB = 2**20
 GAUGES = {"cpu", "cpu_limit", "memory", "memory_limit", "threads", "open_files"}
 NAMES = {f"process/{name}" for name in (*GAUGES, "gc_time")}
+CHILDREN = "process/children"  # an earlier test may have left a resource tracker
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's accounts")
 
@@ -66,7 +67,7 @@ def test_the_shortest_run_logs_one_window_of_each_and_steps_log_none(bus, events
         assert bus.flush()
         assert events == []
     assert bus.flush()
-    assert sorted(event.stat for event in events) == sorted(NAMES)
+    assert sorted(event.stat for event in events if event.stat != CHILDREN) == sorted(NAMES)
     assert {event.stat: event.unit for event in events if event.unit} == {
         "process/memory": "By",
         "process/memory_limit": "By",
@@ -91,7 +92,7 @@ async def test_a_cancelled_block_still_logs_its_last_windows(bus, events):
         async with watch_resources(bus=bus):
             scope.cancel()
             await anyio.sleep_forever()
-    assert {event.stat for event in events} == NAMES
+    assert {event.stat for event in events} - {CHILDREN} == NAMES
 
 
 def test_it_keeps_reading(bus):

@@ -101,7 +101,7 @@ def test_many_short_children_leave_a_few_files_and_one_series(run_job, tmp_path)
     assert len(run._contents.processes) <= 5
 
 
-def test_a_child_that_records_nothing_has_no_thread_no_handler_and_no_file(run_job):
+def test_a_child_that_records_nothing_has_only_the_samplers_thread_no_handler_and_no_file(run_job):
     done, run = run_job("""
         def look():
             status = dict(line.split(":") for line in open("/proc/self/status"))
@@ -112,7 +112,7 @@ def test_a_child_that_records_nothing_has_no_thread_no_handler_and_no_file(run_j
             child.start()
             child.join()
     """)
-    assert (done.stdout, len(run.logs)) == ("1 0\n", 1)
+    assert (done.stdout, len(run.logs)) == ("2 0\n", 1)
 
 
 def test_children_that_are_killed_are_counted_and_fail_no_run(run_job):

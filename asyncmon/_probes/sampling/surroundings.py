@@ -31,7 +31,6 @@ class Cores:
         self._cpu = time.process_time()
         window.cpu = round(self._cpu - before, 3)
         window.ready = round(sum(ready_ns.values()) / 1e9, 3)
-        window.threads = sum(ns > window.seconds * 1e7 for ns in ready_ns.values())
         is_first = self._cgroups is None
         if self._cgroups is None:
             self._cgroups = limits.cpu_cgroups()

@@ -81,7 +81,6 @@ class StackWindow(msgspec.Struct, omit_defaults=True):
     cpu: float = 0.0
     ready: float = 0.0  # they could have run, and had no core
     throttled: float = 0.0
-    threads: int = 0
     cores: float = 0.0
     tasks: int = 0  # at its end
     maker: Maker | None = None

@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from asyncmon.cli import _values
-from asyncmon.cli._errors import CommandError
+from asyncmon.cli._errors import CommandError, check_writable
 from asyncmon.cli._render.bench_page import check_page
 from asyncmon.cli._render.run_page import as_html
 from asyncmon.cli._render.terminal import draw, new_console, plain, progress_bar
@@ -65,6 +65,7 @@ def report(
 ) -> None:
     """Tell how a run ended, what is wrong with it, and where its time goes."""
     check_page(html)
+    check_writable(stacks, "--stacks")
     if saved := [path for path in logs if is_saved_result(path)]:
         if len(saved) < len(logs):
             raise CommandError(f"{saved[0]} is a benchmark's result; report it without the logs")

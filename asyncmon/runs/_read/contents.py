@@ -164,8 +164,7 @@ class Contents:
             return
 
         if name == STACKS_EVENT:  # it tells of the program, and is no event of its
-            if selection.names(name) or not selection.globs:
-                self.stacks.add(process.samples, data, time_ns, step)
+            self.stacks.add(process.samples, data, time_ns, step)
             return
 
         step_or_nan = math.nan if step is None else step

@@ -63,7 +63,6 @@ class Period:
     step: int | None
     times: Seconds
     totals: Counter[str]  # of the figures that add up
-    fewest_tasks: int
     tasks: int
     compilations: int
     compilations_before: int = 0
@@ -88,7 +87,6 @@ class Period:
         self.step = later.step
         self.times = added([(self.times, 1), (later.times, 1)])
         self.totals.update(later.totals)
-        self.fewest_tasks = min(self.fewest_tasks, later.fewest_tasks)
         self.tasks = later.tasks
         self.compilations = later.compilations
 
@@ -99,7 +97,6 @@ class Samples:
 
     periods: list[Period] = field(default_factory=list)
     cores: float = 0.0
-    threads: int = 0
     maker: Maker | None = None
     timed_out: Counter[tuple[Any, ...]] = field(default_factory=Counter)
     """By timer, file, line and function."""
@@ -142,7 +139,6 @@ class Stacks:
             self._processes += 1
         samples.periods.append(period)
         samples.cores = window.cores
-        samples.threads = max(samples.threads, window.threads)
         samples.maker = window.maker or samples.maker
         for timed_out in window.timed_out:
             timer, count, *place = msgspec.structs.astuple(timed_out)
@@ -167,7 +163,6 @@ class Stacks:
         if not (0 < window.seconds < _LONGEST and all(0 <= one < _LONGEST for one in figures)):
             raise ValueError("a time is out of range")
         times = {stack: seconds for stack, seconds in times.items() if seconds}
-        tasks = window.tasks
         return Period(
             time_ns,
             window.seconds,
@@ -175,8 +170,7 @@ class Stacks:
             step,
             times,
             totals,
-            tasks,
-            tasks,
+            window.tasks,
             window.compilations,
         )
 

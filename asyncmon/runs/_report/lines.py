@@ -62,7 +62,7 @@ def collapsed(run: RunFacts, run_name: str | None = None) -> Iterator[str]:
     totals: dict[str, float] = defaultdict(float)
     for row in _stack_rows(run.contents.processes):
         rank = None if row["rank"] is None else f"rank {row['rank']}"
-        roots = filter(None, [run_name, row["state"], rank, row["timer"]])
+        roots = filter(None, [row["state"], run_name, rank, row["timer"]])
         names = [printable(name).replace(";", ",") for name in (*roots, *row["frames"])]
         totals[";".join(names)] += row["seconds"]
     for names_of_stack, seconds in sorted(totals.items()):

@@ -1,0 +1,241 @@
+"""From stacks to lines: the bottleneck, the findings that have a line, and comparisons."""
+
+from pathlib import Path
+
+import pytest
+
+from asyncmon import runs
+from asyncmon.runs._read import stacks as reading
+from tests.runs.planted import DATA, STEP, end, start, timer, window, write
+from tests.runs.sampled import GATHERING, IDLE_LOOP, awaiting, own, running, stacks, waiting
+
+SLEEP = {"call": "asyncio.sleep"}
+HEARTBEAT = awaiting(1, own("beat", 70, within=["while"], **SLEEP), "sleep")
+LISTENERS = awaiting(500, own("listen", 80), "read", actor="loose task")
+
+
+def load(tmp_path, *windows, seconds=4):
+    return runs.load(write(tmp_path / "main.jsonl", [start(), *windows, end(seconds)]).parent)
+
+
+def steadily(*samples, **fields):
+    return [stacks(second, *samples, **fields) for second in range(1, 5)]
+
+
+ON_A_LOOP = {
+    "the innermost limit, not the longest queue": (
+        ("queueing", 11),
+        awaiting(950, own("call", 10, call="with entrance"), "acquire"),
+        awaiting(46, own("call", 11, call="with model", within=["with entrance"]), "acquire"),
+        awaiting(4, own("call", 12, within=["with model", "with entrance"]), "read"),
+    ),
+    "a limit whose holders wait for the outside": (
+        ("queueing", 10),
+        awaiting(96, own("call", 10, call="with slots"), "acquire"),
+        awaiting(4, own("call", 11, within=["with slots"]), "read"),
+    ),
+    "the slow stage, not the many that wait for it": (
+        ("waiting", 21),
+        awaiting(0.9, own("read", 11, fills=True), "put"),
+        awaiting(0.1, own("read", 10, fills=True), "read"),
+        awaiting(
+            1, own("translate", 21, fills=True, drains=True, within=["while"], **SLEEP), "sleep"
+        ),
+        awaiting(7, own("write", 30, drains=True), "get"),
+        awaiting(1, own("write", 31, drains=True), "read"),
+    ),
+    "a library's own queue is the outside": (
+        ("waiting", 10),
+        awaiting(3, own("stream", 10), "recv", "get"),
+    ),
+    "a task without the user's code goes by the line that awaits it": (
+        ("waiting", 90),
+        awaiting(30, "recv", "read"),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ON_A_LOOP)
+def test_the_bottleneck_follows_the_wait_past_idle_tasks(tmp_path, case):
+    expected, *samples = ON_A_LOOP[case]
+    run = load(tmp_path, *steadily(IDLE_LOOP, GATHERING, HEARTBEAT, LISTENERS, *samples))
+    assert (run.bottleneck.code, run.bottleneck.line) == expected
+    assert (run.bottleneck.file, run.findings) == ("/job/job.py", [])
+    assert str(run).split("\n\n")[1] == f"Bottleneck: {run.bottleneck.message}"
+
+
+def test_a_long_phase_of_few_tasks_outweighs_a_short_one_of_many(tmp_path):
+    burst = stacks(1, IDLE_LOOP, GATHERING, awaiting(1000, own("fetch", 10), "read"))
+    rest = steadily(IDLE_LOOP, GATHERING, awaiting(2, own("upload", 20), "read"))[1:]
+    run = load(tmp_path, burst, *rest)
+    assert (run.hotspots()[0].function, run.bottleneck.function) == ("fetch", "upload")
+    assert "2 tasks wait 75% of the time" in run.bottleneck.message
+
+
+def test_a_lock_leads_to_its_holder_in_another_function(tmp_path):
+    run = load(
+        tmp_path,
+        *steadily(
+            waiting(1, own("look_up", 5, call="with self._lock")),
+            running(0.6, own("refresh", 20, within=["with cache._lock"]), actor="thread"),
+            running(0.4, own("other", 30), actor="thread"),
+        ),
+    )
+    assert (run.bottleneck.code, run.bottleneck.function) == ("computing", "refresh")
+    assert "It holds a lock, which job.py:5 in look_up waits for." in run.bottleneck.message
+
+
+@pytest.mark.parametrize(("backlog", "expected"), [(0, ("waiting", 20)), (30, ("queueing", 5))])
+def test_a_pool_is_the_limit_only_if_calls_queue_for_it(tmp_path, backlog, expected):
+    workers = waiting(2, own("read", 20, call="time.sleep"), actor="worker")
+    run = load(tmp_path, *steadily(waiting(1, own("main", 5), "result"), workers, backlog=backlog))
+    assert (run.bottleneck.code, run.bottleneck.line) == expected
+
+
+def test_imports_and_the_start_up_are_no_bottleneck(tmp_path):
+    importing = stacks(20, running(1, own("<module>", 1), end="import"), seconds=20)
+    loading = stacks(30, running(1, own("load", 5)), seconds=10, steps=(None, 0))
+    training = stacks(32, running(1, own("train", 9)), seconds=2, steps=(0, 50))
+    assert load(tmp_path / "a", importing, loading, training).bottleneck.function == "train"
+    assert load(tmp_path / "b", importing).bottleneck is None
+    assert "too short" in str(runs.load(tmp_path / "b"))
+
+
+def test_input_bound_names_the_function_in_the_loaders_workers(tmp_path):
+    lines = []
+    for step in range(40):
+        span = step / 10, (step + 1) / 10
+        lines.append(timer(DATA, [0.09], step, inside=[STEP], span=span))
+        lines.append(timer(STEP, [0.1], step, inside=[], children=0.09, span=span))
+    main = waiting(0.9, own("train", 40), "loader", timer=DATA), running(0.1, own("train", 41))
+    load(tmp_path, *lines, *steadily(*main))
+    worker = start(pid=7, parent=100, only_stacks=True)
+    write(tmp_path / "slot.jsonl", [worker, *steadily(running(1, "worker", own("blur", 12)))])
+    run = runs.load(tmp_path)
+    [finding] = run.findings
+    assert (finding.code, finding.function, finding.line) == ("input_bound", "blur", 12)
+    assert (run.status, run.bottleneck.function) == ("ok", "blur")
+
+
+def test_a_collective_leads_to_the_line_where_the_late_rank_differs(tmp_path):
+    shared = running(0.45, own("forward", 10))
+    for rank in range(4):
+        other = waiting(0.55, own("train", 30), "all_reduce")
+        if rank == 2:
+            other = waiting(0.55, own("read_shard", 20, call="file.read"))
+        write(tmp_path / f"{rank}.jsonl", [start(rank=rank), *steadily(shared, other), end(4)])
+    run = runs.load(tmp_path)
+    assert (run.bottleneck.function, run.bottleneck.rank) == ("read_shard", 2)
+    assert [spot.function for spot in run.hotspots(rank=2)] == ["read_shard", "forward"]
+
+
+def test_a_line_that_spins_for_the_gpu_is_said_to_wait_for_it(tmp_path):
+    samples = steadily(running(1, own("train", 9, call="loss.item")))
+    assert load(tmp_path / "cpu", *samples).bottleneck.code == "computing"
+    run = load(tmp_path / "gpu", window("gpu/memory", [1.0], kind="gauge"), *samples)
+    assert run.bottleneck.code == "waiting"
+    assert "waits for the GPU" in run.bottleneck.message
+
+
+PARSING = running(1, own("parse", 7), on_loop=True)
+COMPILING = running(1, own("train", 7), end="compile")
+
+
+def with_tasks(counts):
+    maker = ["deliver", "/job/job.py", 7, "main"]
+    return [
+        stacks(
+            second, IDLE_LOOP, awaiting(count, own("deliver", 3), "read"), tasks=count, maker=maker
+        )
+        for second, count in enumerate(counts, 1)
+    ]
+
+
+def compiled(counts):
+    return [stacks(at, COMPILING, compilations=count) for at, count in enumerate(counts, 1)]
+
+
+@pytest.mark.parametrize(
+    ("windows", "code", "words"),
+    [
+        (steadily(PARSING, awaiting(9, own("work", 3), end="turn")), "loop_saturated", "9 tasks"),
+        (steadily(PARSING), None, ""),
+        (with_tasks([200, 400, 600, 800, 1000, 0]), "tasks_growing", "by 200 a second"),
+        (with_tasks([200, 400, 600, 600, 610, 605, 612]), None, ""),
+        (with_tasks([2, 2, 3, 3, 5000]), None, ""),
+        (compiled([2, 6, 10, 14]), "recompiling", "14 times"),
+        (compiled([1, 2, 3, 4]), None, ""),
+        (steadily(PARSING, cpu=2, ready=14, cores=2), "cpu_starved", "too many threads"),
+        (steadily(PARSING, cpu=0.3, ready=0.7, cores=2), "cpu_starved", "shares the machine"),
+        (steadily(PARSING, cpu=0.5, throttled=0.5, cores=0.5), "cpu_starved", "throttled"),
+        (steadily(PARSING, cpu=1, ready=0.1, cores=2), None, ""),
+        ([*steadily(PARSING), window("process/gc_time", [2.0], kind="counter")], "gc", "50%"),
+        ([*steadily(PARSING), window("process/gc_time", [0.4], kind="counter")], None, ""),
+    ],
+)
+def test_each_finding_has_its_line_and_its_healthy_twin_has_none(tmp_path, windows, code, words):
+    findings = load(tmp_path, *windows).findings
+    assert [(finding.code, finding.line) for finding in findings] == [(code, 7)] * bool(code)
+    assert all(words in finding.message for finding in findings)
+
+
+@pytest.mark.parametrize(("ready", "found"), [(0, ("slowdown", 20)), (0.6, ("cpu_starved", 20))])
+def test_a_slowdown_names_the_line_that_grew_unless_the_cores_were_taken(tmp_path, ready, found):
+    lines = []
+    now = 0
+    for tenth in range(10):
+        grown = 0.03 * tenth
+        for step in range(10 * tenth, 10 * tenth + 10):
+            lines.append(timer(STEP, [0.1 + grown], step, inside=[], span=(now, now + 0.1 + grown)))
+            now += 0.1 + grown
+        share = grown / (0.1 + grown)
+        samples = running(1 - share, own("train", 10)), running(share, own("log", 20))
+        seconds = 1 + 10 * grown
+        lacking = ready * seconds * (tenth > 3)
+        fields = {"cpu": seconds - lacking, "ready": lacking, "cores": 2}
+        lines.append(stacks(now, *samples, seconds=seconds, steps=(step - 10, step), **fields))
+    [finding] = load(tmp_path, *lines, seconds=now).findings
+    assert (finding.code, finding.line) == found
+
+
+def test_compare_follows_a_line_that_has_moved_also_without_steps(tmp_path):
+    before = running(0.5, own("parse", 10, digest=1)), running(0.5, own("save", 20, digest=2))
+    after = running(0.75, own("parse", 20, digest=1)), running(0.25, own("save", 30, digest=2))
+    old = load(tmp_path / "old", stacks(4, *before, seconds=4))
+    new = load(tmp_path / "new", stacks(8, *after, seconds=8), seconds=8)
+    found = runs.compare(old, new)
+    assert (found.verdict, found.step_time, found.has_steps) == ("slower", (4, 8), False)
+    moved = {"file": "/job/job.py", "line": 20, "function": "parse", "old_line": 10}
+    assert found.to_dict()["lines"] == [moved | {"old": 2, "new": 6}]
+    assert found.to_dict()["low"] is None
+    assert "job.py:20 in parse (was line 10) accounts for about +4.00 s" in str(found)
+    assert runs.compare(old, old).verdict == "inconclusive"
+
+
+def test_many_tasks_in_one_timer_are_given_as_a_number_and_a_time_for_each(tmp_path):
+    lines = [timer(name, [1.0] * 100, inside=inside) for name, inside in (("a", []), ("b", ["a"]))]
+    rows = [row.split() for row in str(load(tmp_path, *lines)).splitlines()]
+    assert ["Time", "total", "self", "at", "once", "each", "count"] in rows
+    assert ["100.0", "1.00", "s", "100"] in [row[-4:] for row in rows if row[:1] == ["b"]]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [{"seconds": 0}, {"frames": []}, {"samples": [["asleep"]]}, {"cpu": -1}, {"files": "text"}],
+)
+def test_a_damaged_window_is_counted_and_the_others_stand(tmp_path, damage):
+    run = load(tmp_path, stacks(1, PARSING) | damage, stacks(2, PARSING))
+    assert run.warnings == ["Skipped 1 damaged window of stacks."]
+    assert run.hotspots()[0].seconds == 1
+
+
+def test_a_long_run_keeps_all_its_time_in_a_few_periods(tmp_path):
+    run = load(tmp_path, *(stacks(second, PARSING) for second in range(1, 501)))
+    [process] = run._contents.processes
+    assert (len(process.samples.periods), run.hotspots()[0].seconds) == (reading.MOST_PERIODS, 500)
+
+
+def test_stacks_that_a_release_has_stored_still_name_their_line():
+    run = runs.load(Path(__file__).parents[1] / "samples" / "run-v1-stacks")
+    assert (run.bottleneck.code, run.bottleneck.line, run.warnings) == ("queueing", 7, [])
+    assert run.hotspots()[0].callee == "Semaphore.acquire"
