@@ -15,6 +15,8 @@ _REPEAT_AFTER = 10  # seconds; only if nobody sets the timer again, as when Ctrl
 _LONGEST_FILE = 512
 
 _libc: Any = ctypes.PyDLL(None) if sys.platform == "linux" else None
+_RUNTIME = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime")) if _libc else 0
+_RUNTIME_SIZE = 150_000 if sys.version_info < (3, 12) else 300_000  # at least; the GIL is in there
 
 
 class _SignalEvent(ctypes.Structure):
@@ -65,8 +67,13 @@ def cpu_ns_of(thread: int | None) -> int | None:
         return None
 
 
-def is_runnable(thread: int | None) -> bool:
-    return _read(thread, "stat").rpartition(b") ")[2].startswith(b"R")
+def is_blocked(thread: int | None) -> bool | None:
+    """Whether it waits for anything but a core or the GIL. None if the system does not tell."""
+    words = _read(thread, "syscall").split()
+    if len(words) < 2:
+        return False if words else None  # it says "running"
+    # A wait for the GIL is a futex call on an address within Python's own state.
+    return not 0 <= int(words[1], 16) - _RUNTIME < _RUNTIME_SIZE
 
 
 def ready_ns_by_thread() -> dict[int, int]:

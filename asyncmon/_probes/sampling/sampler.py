@@ -63,6 +63,7 @@ class _Recording:
         self._tasks = Tasks(self._traces, _timers)
         self._cores = surroundings.Cores()
         self._is_stopped = False
+        self._has_looked = False
         self._looked_ns = now
         self._cpu_ns = 0  # of its thread, as far as that is counted
         self._ration = Ration(self._pace, now)
@@ -91,10 +92,11 @@ class _Recording:
         interrupts.stop()
 
     def close_window(self) -> StackWindow | None:
-        """None if it has had no look."""
-        if self._looked_ns == self._opened_ns:
-            return None
+        """None if there has been no look yet, or hardly any time since the last window."""
         now = clock.real_ns()
+        if not self._has_looked or now - self._opened_ns < self.interval_ns / 4:
+            return None
+        step = _step()
         self._threads.catch_up(self._pass_time(now))
         ready_ns = self._cores.take_ready_ns()
         spent = self._tasks.settle()
@@ -111,13 +113,13 @@ class _Recording:
         window.timed_out = _timers.take_timed_out()
         window.compilations = surroundings.compilations()
         self._cores.describe(window, ready_ns)
-        self._open_window(now, len(_as_json(window)))
+        self._open_window(now, step, len(_as_json(window)))
         return window
 
-    def _open_window(self, now: int, bytes_written: int) -> None:
-        if self._first_step is None and _step() is not None:
+    def _open_window(self, now: int, step: int | None, bytes_written: int) -> None:
+        if self._first_step is None and step is not None:
             self._began_ns = now
-        self._first_step = _step()
+        self._first_step = step
         self._opened_ns = now
         self._backlog_ns = 0
         self._traces.forget()
@@ -160,6 +162,7 @@ class _Recording:
     def _look(self) -> None:
         now = clock.real_ns()
         late = now - self._schedule.due_ns
+        self._has_looked = True
         weight = self._schedule.take(now) or self._pace.gap_ns
         if self._threads.look(Look(self._pass_time(now), late, weight)):
             self._has_moved = True
@@ -238,6 +241,8 @@ def _follow_subscriptions() -> None:
 
 
 def _log_window(in_background: bool = False) -> None:
+    # Closing it may take long, as this thread waits for the GIL after each file that it reads.
+    ending = clock.wall_ns(), _step()
     try:
         window = None if _recording is None else _recording.close_window()
     except Exception as error:
@@ -248,6 +253,7 @@ def _log_window(in_background: bool = False) -> None:
     for core in {one.core for one in list(_subscriptions.values()) if one.wants(window)}:
         data: dict[str, Any] = json.loads(_as_json(window))
         event = core.own_event(STACKS_EVENT, data, Context())
+        event.time_ns, event.step = ending
         if in_background:
             core.publish_later([event])
         else:

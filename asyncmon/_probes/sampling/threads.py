@@ -164,27 +164,26 @@ class Threads:
         account.has_moved_unseen = False
         account.moved(ran, look.passed)
         is_busy = ran > _BUSY * look.passed
-        held_us_up = is_busy and look.late > _PROMPT_NS and ran > look.late / 2
-        switch_ns = sys.getswitchinterval() * 1e9
-        was_forced = is_busy and look.late >= switch_ns
-        # If it has let go of the GIL, it may be computing in C, or be blocked.
-        is_running = is_busy and not was_forced and kernel.is_runnable(account.native_id)
-        if was_forced or held_us_up or is_running:
+        is_prompt = look.late < _PROMPT_NS
+        held_us_up = is_busy and not is_prompt and ran > look.late / 2
+        # A look is later than this if the thread has let go of the GIL and taken it back.
+        is_fair = held_us_up and 0 <= look.late - sys.getswitchinterval() * 1e9 < _PROMPT_NS
+        is_running = is_busy and (is_fair or _is_running(account, spot, look))
+        if is_running or held_us_up:
             account.unsure[spot] += look.weight
         else:
             account.blocked[spot] += look.weight
+
         if not account.is_main or ran < _NEARLY_ALWAYS * look.passed or self.main.needs_looks:
             self.want_looks = True
-        # A look is later than this if the thread has let go of the GIL and taken it back.
-        is_fair = was_forced and look.late < switch_ns + _PROMPT_NS and held_us_up
         if account.is_main:
-            if is_running:
+            if is_running and look.late < sys.getswitchinterval() * 1e9:
                 self.main.note_native_code(spot, cpu_ns)
             if self.main.note_look(spot, cpu_ns, look.weight if is_fair else 0):
                 return
-        if is_fair or (is_running and not held_us_up):
+        if is_fair or (is_running and is_prompt):
             account.exact[spot] += look.weight
-        elif (was_forced and spot.trace.can_be_preempted) or is_running:
+        elif is_running:
             account.guessed[spot] += look.weight
         elif held_us_up:
             account.guessed[spot._replace(end="earlier")] += look.weight
@@ -199,6 +198,13 @@ class Threads:
         for account, spot in seen:
             own = ran // len(movers) if account in movers else 0
             self._note(account, spot, account.cpu_ns + own, look)
+
+
+def _is_running(account: Account, spot: Spot, look: Look) -> bool:
+    is_blocked = kernel.is_blocked(account.native_id)
+    if is_blocked is None:  # then only a look that had to take the GIL by force tells
+        return look.late >= sys.getswitchinterval() * 1e9 and spot.trace.can_be_preempted
+    return not is_blocked
 
 
 def _is_over(loop: Loop) -> bool:

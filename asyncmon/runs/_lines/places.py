@@ -74,6 +74,8 @@ def _find_site(stack: Stack) -> Site:
         return Site(lines[-1] if lines else None, False, lines, _ENDS.get(stack.end))
     site = Site(lines[users[-1]], True, lines[users[-1] + 1 :], None)
     callee = _ENDS.get(stack.end) or _callee_among(site.below) or site.call
+    if not callee and site.below:
+        callee = name_of(site.below[0])
     return site._replace(callee=callee or None)
 
 
@@ -85,6 +87,7 @@ def _callee_among(below: tuple[CodeLine, ...]) -> str | None:
     for line in below:
         if line.module.partition(".")[0] != package:
             break
-        if line.function in _TELLING or not line.function.startswith(("_", "<")):
+        is_hidden = line.function.startswith(("_", "<")) or "<locals>" in line.qualified_name
+        if line.function in _TELLING or not is_hidden:
             return name_of(line)
-    return name_of(below[0])
+    return None
