@@ -94,7 +94,8 @@ class Line(NamedTuple):
         """Whether it is of the package that was started. That stands in for the user's code."""
         if self.is_machinery or self.is_generated or _is_command(self.file):
             return False
-        return self.module == "__main__" or self.module.partition(".")[0] in _started_packages()
+        package = self.module.partition(".")[0].lstrip("_")  # `pytest` has its code in `_pytest`
+        return self.module == "__main__" or package in _started_packages()
 
     @property
     def is_poller(self) -> bool:
@@ -110,11 +111,12 @@ def _started_packages() -> set[str]:
     main = sys.modules.get("__main__")
     spec = getattr(main, "__spec__", None)
     if spec is not None:
-        return {spec.name.partition(".")[0]}
+        return {spec.name.partition(".")[0].lstrip("_")}
     if not _is_command(getattr(main, "__file__", None) or ""):
         return set()
     imported = filter(callable, list(vars(main).values()))
-    return {str(getattr(entry, "__module__", "")).partition(".")[0] for entry in imported}
+    modules = [str(getattr(entry, "__module__", "")) for entry in imported]
+    return {module.partition(".")[0].lstrip("_") for module in modules}
 
 
 Stack = list[Line]  # outermost first

@@ -142,7 +142,9 @@ def compare(old: Run | Paths, new: Run | Paths) -> Comparison:
             side.steps.drop_end()
         comparison = _of_step_time(timed, clocked)
     jobs = [run._facts.job for run in runs]
-    comparison = replace(comparison, lines=line_changes(jobs[0], jobs[1], comparison.step_time))
+    comparison = replace(
+        comparison, lines=line_changes(jobs[0], jobs[1], comparison.step_time, True)
+    )
     work = work_by_clock if comparison.stat is None else work_by_timer
     if work is None:
         return comparison
@@ -177,7 +179,7 @@ def _of_whole_runs(old: _ComparedRun, new: _ComparedRun) -> Comparison:
         cause=_cause(timers, after - before) if is_clear and not overlap else None,
         config=_differences(old.run.config, new.run.config),
         warnings=_warnings(old, new),
-        lines=line_changes(old.run._facts.job, new.run._facts.job, None),
+        lines=line_changes(old.run._facts.job, new.run._facts.job, (before, after), False),
         has_steps=False,
     )
 

@@ -295,7 +295,7 @@ def test_one_costly_sample_hardly_thins_out_the_rest():
     assert pace.gap_ns == 30_000_000
     ration = Ration(pace, 0)
     ration.charge(10**9, 0)
-    assert ration.due_ns < 10**9
+    assert ration.due_ns < 10**8
 
 
 def test_a_line_is_known_by_its_call_and_the_blocks_around_it():
@@ -365,3 +365,24 @@ def test_the_compiler_sees_no_frame_of_ours_and_results_are_identical(run_python
         assert work(asyncmon.sample_stacks(0.001)) == work(contextlib.nullcontext())
     """)
     assert done.stderr == ""
+
+
+@on_linux
+def test_a_test_with_in_is_named_and_not_the_call_after_it(tmp_path):
+    def look_up(known):
+        for number in range(1500):
+            if -number - 1 not in known:
+                json.dumps(number)
+
+    with sampled(tmp_path) as run:
+        look_up(list(range(30_000)))
+    assert run().bottleneck.line == look_up.__code__.co_firstlineno + 2
+
+
+def test_the_wait_is_followed_through_wait_for(tmp_path):
+    async def query():
+        await asyncio.sleep(0.5)
+
+    with sampled(tmp_path) as run:
+        asyncio.run(asyncio.wait_for(query(), 60))
+    assert run().bottleneck.function == "query"

@@ -8,6 +8,7 @@ LIBRARY = {
     "put": ("asyncio.queues", "Queue.put"),
     "read": ("asyncio.streams", "StreamReader.read"),
     "sleep": ("asyncio.tasks", "sleep"),
+    "event": ("threading", "Event.wait"),
     "select": ("selectors", "EpollSelector.select"),
     "result": ("concurrent.futures._base", "Future.result"),
     "loader": ("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter._get_data"),

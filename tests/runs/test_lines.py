@@ -69,7 +69,10 @@ def test_a_long_phase_of_few_tasks_outweighs_a_short_one_of_many(tmp_path):
     rest = steadily(IDLE_LOOP, GATHERING, awaiting(2, own("upload", 20), "read"))[1:]
     run = load(tmp_path, burst, *rest)
     assert (run.hotspots()[0].function, run.bottleneck.function) == ("fetch", "upload")
-    assert "2 tasks wait 75% of the time" in run.bottleneck.message
+    assert (
+        "75% of the time at job.py:20 in upload (StreamReader.read), in 2 tasks"
+        in run.bottleneck.message
+    )
 
 
 def test_a_lock_leads_to_its_holder_in_another_function(tmp_path):
@@ -239,3 +242,15 @@ def test_stacks_that_a_release_has_stored_still_name_their_line():
     run = runs.load(Path(__file__).parents[1] / "samples" / "run-v1-stacks")
     assert (run.bottleneck.code, run.bottleneck.line, run.warnings) == ("queueing", 7, [])
     assert run.hotspots()[0].callee == "Semaphore.acquire"
+
+
+def test_a_thread_that_only_sleeps_is_not_what_an_event_waits_for(tmp_path):
+    poller = waiting(1, own("poll", 4, call="time.sleep"), actor="thread")
+    run = load(tmp_path, *steadily(waiting(1, own("main", 12), "event"), poller))
+    assert run.bottleneck.function == "main"
+
+
+def test_a_slow_stage_gets_the_time_of_the_stages_that_wait_for_it(tmp_path):
+    _, *samples = ON_A_LOOP["the slow stage, not the many that wait for it"]
+    run = load(tmp_path, *steadily(IDLE_LOOP, GATHERING, *samples))
+    assert "waits 100% of the time at job.py:21" in run.bottleneck.message

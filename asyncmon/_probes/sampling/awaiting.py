@@ -38,7 +38,7 @@ class _Seen(NamedTuple):
 
 
 class Tasks:
-    """What a look finds is taken to hold until the next."""
+    """The time between two looks is shared equally between what each has found."""
 
     def __init__(self, traces: Traces, timers: Timers) -> None:
         self._traces = traces
@@ -47,6 +47,7 @@ class Tasks:
         self._now: Counter[_Seen] = Counter()  # how many tasks
         self._mains: list[_Seen] = []  # these are looked at far more often than the others
         self._spent: Counter[_Seen] = Counter()
+        self._since_look_ns = 0  # in this window
         self._futures: list[object] = []  # weak references, which mark those that were awaited
         self._turns: set[int] = set()  # for each of trio's tasks, its id plus its count of turns
 
@@ -57,6 +58,7 @@ class Tasks:
         return self._now.most_common(1)[0][0].spot if self._now else None
 
     def pass_time(self, nanoseconds: int) -> None:
+        self._since_look_ns += nanoseconds
         for seen, count in self._now.items():
             self._spent[seen] += count * nanoseconds
         for seen in self._mains:
@@ -78,11 +80,15 @@ class Tasks:
             is_abandoned = hasattr(task, "get_loop") and task.get_loop() not in natives
             if not is_abandoned and (seen := self._look_at(task)):
                 now[seen] += count
+        for seen in now.keys() | self._now.keys():
+            self._spent[seen] += (now[seen] - self._now[seen]) * self._since_look_ns / 2
         self._now = now
+        self._since_look_ns = 0
 
     def settle(self) -> list[Spent]:
         spent = self._spent
         self._spent = Counter()
+        self._since_look_ns = 0
         return [Spent("awaiting", *seen, time) for seen, time in spent.items()]
 
     def _drawn(self, groups: Iterable[list[Task]]) -> Iterator[tuple[Task, float]]:
@@ -120,11 +126,14 @@ class Tasks:
             return None
         if not hasattr(task, "get_loop"):
             return self._of_trio(task, frames, is_main)
-        innermost = task
-        while len(frames) < DEEPEST and (inner := _librarys_task_in(innermost, frames[-1])):
-            innermost = inner
-            frames += _frames_of(inner)
-        return self._seen(task, _asyncio_actor(task), frames, _awaited(_future_of(innermost)))
+        awaited = _awaited_by(task, frames)
+        while isinstance(awaited, asyncio.Task) and len(frames) < DEEPEST:
+            inner = _frames_of(awaited)
+            if not inner or any(map(stacks.is_users_frame, inner)):
+                break
+            frames += inner  # with none of the user's code, that task cannot say where it is
+            awaited = _awaited_by(awaited, inner)
+        return self._seen(task, _asyncio_actor(task), frames, _end_for(awaited))
 
     def _of_trio(self, task: Task, frames: list[FrameType], is_main: bool) -> _Seen | None:
         if module_of(frames[0]).startswith("trio._core"):  # one of its own
@@ -164,16 +173,13 @@ def _frames_of(task: Task) -> list[FrameType]:
     return [] if is_ours else frames
 
 
-def _librarys_task_in(task: Task, innermost: FrameType) -> Task | None:
-    """The one that it awaits, if that has no code of the user's to say where it is."""
-    awaited = _future_of(task)
-    if innermost.f_code.co_name == "wait_for":  # in Python 3.11, that makes a task
-        *_, (link, _) = awaits(coroutine_of(task))
-        awaited = next((one for one in gc.get_referents(link) if type(one) is asyncio.Task), None)
-    if not isinstance(awaited, asyncio.Task):
-        return None
-    frames = _frames_of(awaited)
-    return awaited if frames and not any(map(stacks.is_users_frame, frames)) else None
+def _awaited_by(task: Task, frames: list[FrameType]) -> Any:
+    """A future. In Python 3.11, `wait_for` waits for a task through another."""
+    future = _future_of(task)
+    if frames[-1].f_code.co_name != "wait_for" or future is None or future.done():
+        return future
+    *_, (link, _) = awaits(coroutine_of(task))
+    return next((one for one in gc.get_referents(link) if type(one) is asyncio.Task), future)
 
 
 def _callback_names(future: Any) -> list[str]:
@@ -189,7 +195,7 @@ def _asyncio_actor(task: Task) -> Actor:
     return "task" if is_awaited else "loose task"
 
 
-def _awaited(future: Any) -> End:
+def _end_for(future: Any) -> End:
     if future is None or future.done():
         return "turn"
     if isinstance(future, asyncio.Task) or hasattr(future, "_children"):

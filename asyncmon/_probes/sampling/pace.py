@@ -6,7 +6,8 @@ USUAL_INTERVAL_NS = 20_000_000
 
 _SHARE = 0.003  # of a core, at the usual interval. Tasks and the windows' ends come on top.
 _RATION = 0.001
-_FIRST_RATION = 0.005  # while the credit lasts
+_FIRST_RATION = 0.04  # so that a short run has enough looks
+_HALVED_BY_NS = 10_000_000  # of CPU time
 _CREDIT_NS = 30_000_000  # so that a short run has enough samples
 _REVIEW_NS = 250_000_000
 _LONGEST_STRETCH = 50
@@ -81,12 +82,12 @@ class Ration:
     def __init__(self, pace: Pace, now_ns: int) -> None:
         self.due_ns = now_ns
         self._pace = pace
-        self._credit_ns = _CREDIT_NS
+        self._spent_ns = 0
         self._last_cost_ns = 1_000_000
 
     def charge(self, cost_ns: int, now_ns: int) -> None:
         usual_ns = min(cost_ns, 2 * self._last_cost_ns)  # a collection may have fallen into one
         self._last_cost_ns = cost_ns
-        self._credit_ns -= usual_ns
-        share = _FIRST_RATION if self._credit_ns > 0 else _RATION
+        self._spent_ns += usual_ns
+        share = max(_FIRST_RATION * 0.5 ** (self._spent_ns / _HALVED_BY_NS), _RATION)
         self.due_ns = now_ns + int(usual_ns / (share * self._pace.generosity))

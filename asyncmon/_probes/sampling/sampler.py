@@ -171,7 +171,7 @@ class _Recording:
             self._schedule.thin_out(_THINNING)
 
     def _pass_time(self, now: int) -> int:
-        passed = now - self._looked_ns
+        passed = max(now - self._looked_ns, 1)
         self._looked_ns = now
         self._tasks.pass_time(passed)
         self._backlog_ns += self._queued * passed

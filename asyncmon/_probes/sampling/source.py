@@ -23,6 +23,7 @@ _DRAINING = {"get", "get_nowait", "receive", "receive_nowait", "task_done", "__a
 _OPERATORS = ("BINARY_", "COMPARE_OP", "CONTAINS_OP", "STORE_SUBSCR", "STORE_SLICE", "UNARY_")
 _LONGEST_NAME = 80
 _FARTHEST = 300  # lines that are searched for the blocks around one
+_NEAR = 200  # bytes of code, which are three or four lines
 _LONGEST_CALL = 2000  # characters
 
 
@@ -41,8 +42,32 @@ def source_at(code: CodeType, offset: int, number: int) -> Source:
     call = _call_at(code, offset, lines)
     if not call and _WITH.match(text):
         call = _block_name(text)
+    # Python does not look for signals after `append`.
+    test = membership_test_before(code, offset, past_calls="append" in code.co_names)
+    after_in = 0 if test is None else line_at(code, test)
     digest = zlib.crc32(text.strip().encode(errors="replace")) % 2**16
-    return Source(digest, call, tuple(within), fills, drains)
+    return Source(digest, call, tuple(within), after_in, fills, drains)
+
+
+def line_at(code: CodeType, offset: int) -> int:
+    numbers = (number for start, end, number in code.co_lines() if start <= offset < end)
+    return next(numbers, None) or code.co_firstlineno
+
+
+def membership_test_before(code: CodeType, offset: int, past_calls: bool) -> int | None:
+    """The offset of the nearest `in`, if that is near.
+
+    It is the commonest operator to take long and keep the GIL, so that no sample can land on it.
+    """
+    is_own_call = True
+    for earlier in range(offset, max(offset - _NEAR, -1), -2):
+        instruction = dis.opname[code.co_code[earlier]]
+        if instruction == "CONTAINS_OP":
+            return earlier
+        if is_call(instruction) and not (past_calls or is_own_call):
+            break
+        is_own_call &= instruction == "CACHE" or is_call(instruction)
+    return None
 
 
 def instruction_at(code: CodeType, offset: int) -> str:

@@ -23,6 +23,7 @@ from asyncmon._runtime.loops import Loop
 from asyncmon._runtime.threads import is_ours
 
 _PROMPT_NS = 500_000  # a look that is later than this has waited for the GIL, or for a core
+_CONTENDED = 0.3  # of a core, which other threads use
 _NEARLY_ALWAYS = 0.9
 _BUSY = 0.05  # of the time since the last look; a thread that ran for less is taken to be blocked
 
@@ -48,6 +49,8 @@ class Threads:
         self._traces = traces
         self._timers = timers
         self._accounts: dict[int, Account] = {}
+        self._ran = 0  # all threads together, between the last two looks
+        self._cores_used = 0.0
         self._ended: list[Account] = []
         self._others_cpu_ns = _cpu_ns_of_others()
         self._main_id = threading.main_thread().ident or 0
@@ -69,6 +72,7 @@ class Threads:
             self._retire(thread_id)
         has_moved = False
         self.want_looks = False
+        self._ran = 0
         unclocked = []
         for thread_id, frame in innermost.items():
             if is_ours(thread_id):
@@ -85,6 +89,7 @@ class Threads:
                 has_moved = True
         if unclocked:
             self._note_without_clocks(unclocked, look)
+        self._cores_used = self._ran / look.passed
         return has_moved or bool(unclocked)
 
     def catch_up(self, passed: int) -> None:
@@ -163,13 +168,17 @@ class Threads:
         account.spot = spot
         account.has_moved_unseen = False
         account.moved(ran, look.passed)
-        is_busy = ran > _BUSY * look.passed
+        self._ran += ran
+        was_forced = look.late >= sys.getswitchinterval() * 1e9
+        is_busy = ran > _BUSY * look.passed or (was_forced and ran > _PROMPT_NS)
         is_prompt = look.late < _PROMPT_NS
         held_us_up = is_busy and not is_prompt and ran > look.late / 2
         # A look is later than this if the thread has let go of the GIL and taken it back.
         is_fair = held_us_up and 0 <= look.late - sys.getswitchinterval() * 1e9 < _PROMPT_NS
         is_running = is_busy and (is_fair or _is_running(account, spot, look))
-        if is_running or held_us_up:
+        if is_running and was_forced and self._cores_used - ran / look.passed > _CONTENDED:
+            account.blocked[spot._replace(end="gil")] += look.weight
+        elif is_running or held_us_up:
             account.unsure[spot] += look.weight
         else:
             account.blocked[spot] += look.weight
@@ -177,7 +186,7 @@ class Threads:
         if not account.is_main or ran < _NEARLY_ALWAYS * look.passed or self.main.needs_looks:
             self.want_looks = True
         if account.is_main:
-            if is_running and look.late < sys.getswitchinterval() * 1e9:
+            if is_running and not was_forced:
                 self.main.note_native_code(spot, cpu_ns)
             if self.main.note_look(spot, cpu_ns, look.weight if is_fair else 0):
                 return

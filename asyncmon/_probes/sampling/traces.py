@@ -81,15 +81,26 @@ class Trace:
 
     def _find_shape(self) -> Shape:
         places = list(zip(self.codes, self._offsets, self._modules, strict=True))
-        if self.instruction == "RESUME" and len(places) > 1:
+        is_entering = self.instruction == "RESUME" and len(places) > 1
+        if is_entering:
             places.pop()  # Python looks for signals as it enters a function, which has not yet run
+        test = None
+        if is_entering or "BACKWARD" in self.instruction:  # so no call has taken the time
+            code, offset, module = places[-1]
+            test = source.membership_test_before(code, offset, past_calls=True)
+            if test is not None:
+                places[-1] = code, test, module
         facts = _since_fork(list(itertools.starmap(_facts_of, places)))
         facts = [fact for fact in facts if not is_our_module(fact.line.module)]
         is_loop = self.has_driver and bool(facts) and stacks.is_idle_loop(facts[-1].line)
         facts, end = _without_tools(facts)
         users = _users_among(facts)
         frames = [fact.described(fact in users) for fact in _without_scaffolding(facts)]
-        return Shape(_shortened(frames), "loop" if is_loop else end)
+        if is_loop:
+            end = "loop"
+        elif test is not None and frames and frames[-1].source is not None:
+            end = end or "in"
+        return Shape(_shortened(frames), end)
 
     def _innermost(self) -> stacks.Line:
         code = self.codes[-1]
@@ -120,8 +131,7 @@ class _Facts:
     """What is worked out once for each instruction."""
 
     def __init__(self, code: CodeType, offset: int, module: str) -> None:
-        numbers = (number for start, end, number in code.co_lines() if start <= offset < end)
-        number = next(numbers, None) or code.co_firstlineno
+        number = source.line_at(code, offset)
         self.line = stacks.Line(code.co_filename, number, code.co_name, module)
         self.function = code.co_qualname[-_LONGEST_NAME:]
         self.is_users = self.line.is_users

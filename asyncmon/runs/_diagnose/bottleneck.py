@@ -1,5 +1,7 @@
 """What limits a run, healthy or not, in a sentence."""
 
+from collections.abc import Iterator
+
 from asyncmon._text.values import counted
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.finding import Finding, at
@@ -15,6 +17,7 @@ SHORTEST = 0.2
 
 _ONE_LINE = 0.8  # of all the computing; with less, the sentence gives both shares
 _APPROXIMATE = 0.25  # of all the computing
+_ONE_LOOP = 1.1  # times the run's time
 _SYNCS = {"item", "cpu", "tolist", "numpy", "synchronize"}
 _WAITS_FOR = {For.ITEM: "to fill a queue", For.ROOM: "to drain a queue"}
 _WORKERS = {For.LOADER: "the loader's workers", For.POOL: "a pool's workers"}
@@ -38,7 +41,7 @@ def bottleneck_of(run: RunFacts) -> Finding | None:
         code = "waiting"
         sentences = [f"The job waits for the GPU {share}, at {described(cause)}."]
     elif code == "computing":
-        sentences = [_computing(culprit, blame, lead), _approximation(profile)]
+        sentences = [_computing(culprit, blame, lead), *_caveats(cause, profile)]
     elif code == "queueing":
         sentences = _queueing(cause, share, profile)
     else:
@@ -75,15 +78,14 @@ def _computing(culprit: Culprit, blame: Blame, lead: Profile) -> str:
 
 def _waiting(cause: Cause, share: str, profile: Profile) -> list[str]:
     stack = cause.stack
+    sentence = f"The job waits {share} at {described(cause)}"
     if stack.state == "awaiting":
         crowd = _crowd(stack, profile)
-        verb = "waits" if crowd.startswith("1 ") else "wait"
-        return [f"{crowd} {verb} {share}, at {described(cause)}.", _idle_loop(profile)]
-    sentence = f"{described(cause)} waits {share}"
+        return [f"{sentence}, in {crowd} at a time.", _idle_loop(profile)]
     if stack.is_on_loop and stack.end != "loop":
         return [f"{sentence}, and blocks the event loop meanwhile."]
     if wait_of(stack).what in (For.LOADER, For.CHILD, For.POOL):
-        return [f"{sentence}.", "What the others did meanwhile was not seen."]
+        return [f"{sentence}.", "What the workers or children did meanwhile was not seen."]
     return [f"{sentence}."]
 
 
@@ -95,7 +97,7 @@ def _queueing(cause: Cause, share: str, profile: Profile) -> list[str]:
         periods = [period for period in profile.periods if period.totals["backlog"]]
         crowd = counted(max(round(calls / sum(period.seconds for period in periods)), 1), "call")
     verb = "queues" if crowd.startswith("1 ") else "queue"
-    sentences = [f"{crowd} {verb} for {cause.limit.limit} {share}, at {cause.place}."]
+    sentences = [f"{crowd} {verb} for {cause.limit.limit} at {cause.place}, {share}."]
     if cause.holder is not None:
         holder = Cause("waiting", cause.holder, (*cause.via, cause.stack))
         if holder.place != cause.place:
@@ -126,7 +128,9 @@ def _seconds_like(stack: Stack, times: Seconds) -> float:
 def _idle_loop(profile: Profile) -> str:
     on_loop = {stack: seconds for stack, seconds in profile.own.items() if stack.is_on_loop}
     idle = sum(seconds for stack, seconds in on_loop.items() if wait_of(stack).what is For.TASKS)
-    return f"The loop is idle {idle / sum(on_loop.values()):.0%} of the time." if idle else ""
+    whole = sum(on_loop.values())
+    is_one_loop = whole <= _ONE_LOOP * profile.seconds
+    return f"The loop is idle {idle / whole:.0%} of the time." if idle and is_one_loop else ""
 
 
 def _way_there(cause: Cause, rank: int | None) -> str:
@@ -150,12 +154,19 @@ def _way_there(cause: Cause, rank: int | None) -> str:
     return ""
 
 
-def _approximation(profile: Profile) -> str:
+def _caveats(cause: Cause, profile: Profile) -> Iterator[str]:
+    """What else there is to know of a line that computes."""
     guessed = sum(period.totals["approximate"] for period in profile.periods)
     running = sum(seconds for stack, seconds in profile.own.items() if stack.state == "running")
-    if guessed <= _APPROXIMATE * running:
-        return ""
-    return "That line is approximate, as its thread could not be interrupted."
+    if guessed > _APPROXIMATE * running:
+        yield "That line is approximate, as its thread could not be interrupted."
+    site = site_of(cause.stack)
+    source = site.line and site.line.source
+    if source and source.after_in and not (site.below or cause.stack.end):
+        yield f"The time may be that of the test with `in` just before, on line {source.after_in}."
+    waiting = sum(seconds for stack, seconds in profile.own.items() if stack.end == "gil")
+    if count := round(waiting / profile.seconds):
+        yield f"The GIL keeps {counted(count, 'more thread')} waiting, on average."
 
 
 def _waits_for_device(run: RunFacts, stack: Stack) -> bool:

@@ -1,7 +1,7 @@
 """Rules on an event loop: it is saturated, its tasks pile up, or they time out."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from asyncmon._text.values import counted, duration
@@ -33,20 +33,20 @@ def loop_saturated(run: RunFacts) -> Iterator[Finding]:
     if process is None:
         return
     seconds = _seconds_of(found[process])
-    on_loop = _on_loop(added((period.times, 1) for period in process.samples.periods))
+    with_loop = [period for period in process.samples.periods if _on_loop(period.times)]
     stalls = run.contents.incidents.stalls()
     blocked = sum(stall.count * stall.longest for stall in stalls if stall.timer is None)
-    if seconds < max(_SHORTEST, sum(on_loop.values()) / 3, 2 * blocked):
+    if seconds < max(_SHORTEST, _seconds_of(with_loop) / 3, 2 * blocked):
         return
     times = added((period.times, 1) for period in found[process])
     busy = _busy(_on_loop(times))
-    lines: Counter[Place] = Counter()
+    lines: dict[Place, float] = defaultdict(float)
     for hotspot in hotspots_of(busy.items()):
-        lines[Place(hotspot.file, hotspot.line, hotspot.function)] += hotspot.seconds  # type: ignore[assignment]
+        lines[Place(hotspot.file, hotspot.line, hotspot.function)] += hotspot.seconds
     if not lines:
         return
     whole = sum(busy.values())
-    first, *others = lines.most_common(3)
+    first, *others = sorted(lines.items(), key=lambda line: -line[1])[:3]
     named = [first, *(other for other in others if other[1] >= _NOTABLE * whole)]
     shares = ", ".join(f"{time / whole:.0%} at {place}" for place, time in named)
     message = (

@@ -12,6 +12,7 @@ from asyncmon.runs._read.stacks import CodeLine
 
 _SMALLEST = 0.01  # of the longer run's time
 _MOST = 20
+_BRIEF = 0.1  # seconds
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,15 @@ class _Timed:
         return self.site.line
 
 
-def line_changes(old: Job, new: Job, times: tuple[float, float] | None) -> list[LineChange]:
-    """The greatest change first. `times` is each one's seconds a step, if they have steps."""
-    before = _lines_of(old, times and times[0])
-    after = _lines_of(new, times and times[1])
-    if not (before and after):
+def line_changes(
+    old: Job, new: Job, times: tuple[float, float], has_steps: bool
+) -> list[LineChange]:
+    """The greatest change first. `times` is each one's seconds: of a step, or else in all."""
+    before = _lines_of(old, times[0] if has_steps else None)
+    after = _lines_of(new, times[1] if has_steps else None)
+    old_is_brief, new_is_brief = (not has_steps and seconds < _BRIEF for seconds in times)
+    # A run that is over at once has no samples, and truly no time at any line.
+    if not ((before or old_is_brief) and (after or new_is_brief) and (before or after)):
         return []
     whole = max(sum(timed.seconds for timed in side) for side in (before, after))
     changes = []

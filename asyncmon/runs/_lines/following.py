@@ -10,19 +10,30 @@ from typing import Literal, NamedTuple
 
 from asyncmon.runs._lines.places import Place, Site, site_of
 from asyncmon.runs._lines.profile import Scene
+from asyncmon.runs._lines.roles import (
+    holds,
+    is_idle,
+    is_past,
+    only_sleeps,
+    role_of,
+    serves,
+    tickers_among,
+)
 from asyncmon.runs._lines.waits import For, Wait, is_in_loader, wait_of
-from asyncmon.runs._read.stacks import CodeLine, Seconds, Stack
+from asyncmon.runs._read.stacks import Seconds, Stack
 
 Code = Literal["computing", "waiting", "queueing"]
 
 _DEEPEST = 6  # waits in a row
 _INNER_QUEUE = 0.2  # of the holders' time; with that, the inner limit is the one that binds
+_SLACK = 0.2
 _WHOLE_CORE = 0.75
-_MOSTLY = 0.9
 _MOST_FOLLOWED = 12  # different waits in a group; the smaller ones stay where they are
 _PASSED_ON = (For.OTHERS, For.SIGNAL, For.TASKS, For.TURN, For.WORK)
 _QUEUES = (For.ITEM, For.ROOM)
-_POOL = Wait(For.LIMIT, "a pool of workers", "Give it more workers.")
+_POOL = Wait(
+    For.LIMIT, "a pool of workers", "Give it more workers, if what they wait for can take more."
+)
 
 
 class Cause(NamedTuple):
@@ -66,13 +77,13 @@ class _Follower:
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
         self._wall = scene.period.seconds
-        self._helpers = _where(scene.helpers, lambda stack: not _is_idle(stack))
-        busy = _where(scene.own, lambda stack: not _is_idle(stack))
+        self._helpers = _where(scene.helpers, lambda stack: not is_idle(stack))
+        busy = _where(scene.own, lambda stack: not is_idle(stack))
         # A task that runs is among its thread's stacks.
         self._tasks = _where(busy, lambda stack: stack.state == "awaiting")
         self._threads = _where(busy, lambda stack: stack.state != "awaiting")
         self._everyone = busy
-        self._tickers = _tickers_among(busy)
+        self._tickers = tickers_among(busy)
 
     def share(self, group: Seconds, seconds: float, via: tuple[Stack, ...]) -> Blame:
         """Share so many seconds out as the group spends its own."""
@@ -80,12 +91,14 @@ class _Follower:
         largest = sorted(group, key=group.__getitem__, reverse=True)
         waits = [stack for stack in largest if stack.state != "running"]
         followed = set(waits[: _MOST_FOLLOWED // (len(via) + 1)] if len(via) < _DEEPEST else ())
-        return total(
-            self._follow(stack, seconds * group[stack] / whole, via)
-            if stack in followed
-            else {_as_it_is(stack, via): seconds * group[stack] / whole}
-            for stack in largest
-        )
+        blames = []
+        for stack in largest:
+            part = seconds * group[stack] / whole
+            if stack in followed:
+                blames.append(self._follow(stack, part, via))
+            else:
+                blames.append({_as_it_is(stack, via): part})
+        return total(blames)
 
     def _follow(self, stack: Stack, seconds: float, via: tuple[Stack, ...]) -> Blame:
         wait = wait_of(stack)
@@ -114,19 +127,17 @@ class _Follower:
 
     def _holders(self, waiter: Stack, via: tuple[Stack, ...]) -> Seconds:
         site = site_of(waiter)
-        passed = [waiter, *via]
-        others = _where(
-            self._everyone, lambda stack: not any(_is_alike(stack, one) for one in passed)
-        )
-        others = _where(others, lambda stack: wait_of(stack).what is not For.TURN)
-        if site.line is None:
-            return {}
         gate = site.line
+        if gate is None:
+            return {}
         name = site.call.removeprefix("with ").removesuffix(".acquire").rpartition(".")[2]
-        named = _where(others, lambda stack: any(_holds(line, name) for line in stack.lines))
-        return named or _where(
-            others, lambda stack: any(_is_past(line, gate) for line in stack.lines)
-        )
+
+        def is_through(stack: Stack) -> bool:
+            return _is_suspended(stack) and not any(_is_alike(stack, one) for one in (waiter, *via))
+
+        others = _where(self._everyone, is_through)
+        named = _where(others, lambda stack: holds(stack, name))
+        return named or _where(others, lambda stack: is_past(stack, gate))
 
     def _awaited_by(self, stack: Stack, via: tuple[Stack, ...]) -> Seconds:
         what = wait_of(stack).what
@@ -145,33 +156,38 @@ class _Follower:
             return self._slowest_stage(stack, via)
         if what is For.OTHERS:
             peers = self._tasks if stack.state == "awaiting" else self._threads
-            return self._at_work([peers, self._workers()], (*via, stack), or_tickers=True)
-        if what is For.SIGNAL or (_is_main(stack) and _role_of(stack) in self._tickers):
-            return self._at_work([self._everyone, self._helpers], (*via, stack))
+            others = self._at_work([peers, self._workers()], (*via, stack), or_tickers=True)
+            return _without_slack(others)
+        if what is For.SIGNAL or (_is_main(stack) and role_of(stack) in self._tickers):
+            awake = _where(self._everyone, lambda other: not only_sleeps(other))
+            return self._at_work([awake, self._helpers], (*via, stack))
         return {}
 
     def _at_work(
         self, groups: list[Seconds], via: tuple[Stack, ...], or_tickers: bool = False
     ) -> Seconds:
         """The likeliest to be waited for, in the first group that has any."""
-        passed = {_role_of(stack) for stack in via if wait_of(stack).what is not For.LIMIT}
-        tests: list[Callable[[Stack], bool]] = [
-            lambda stack: (
-                stack.actor not in ("idle", "loose task") and _role_of(stack) not in self._tickers
-            ),
-            lambda stack: stack.actor != "idle" and _role_of(stack) not in self._tickers,
-            lambda stack: or_tickers,
-        ]
-        for test in tests:
-            for group in groups:
-                found = _where(group, test)
-                found = _where(found, lambda stack: _can_be_waited_for(stack, via))
-                found = _where(
-                    found, lambda stack: stack in self._helpers or _role_of(stack) not in passed
-                )
+        passed = {role_of(stack) for stack in via if wait_of(stack).what is not For.LIMIT}
+
+        def is_candidate(stack: Stack) -> bool:
+            is_new = stack in self._helpers or role_of(stack) not in passed
+            return is_new and _can_be_waited_for(stack, via)
+
+        candidates = [_where(group, is_candidate) for group in groups]
+        for unlikeliness in range(3 if or_tickers else 2):
+            for group in candidates:
+                found = {
+                    one: time for one, time in group.items() if self._rank(one) <= unlikeliness
+                }
                 if found:
                     return _where(found, _has_users_code) or found
         return {}
+
+    def _rank(self, stack: Stack) -> int:
+        """How unlikely it is that anyone waits for it."""
+        if stack.actor == "idle" or role_of(stack) in self._tickers:
+            return 2
+        return int(stack.actor == "loose task")
 
     def _workers(self) -> Seconds:
         processes = _where(self._helpers, lambda stack: stack.actor == "main thread")
@@ -184,11 +200,11 @@ class _Follower:
     def _slowest_stage(self, waiter: Stack, via: tuple[Stack, ...]) -> Seconds:
         """In a chain of queues, it is the stage that itself waits least at them."""
         wants_item = wait_of(waiter).what is For.ITEM
-        passed = {_role_of(stack) for stack in (*via, waiter) if wait_of(stack).what in _QUEUES}
+        passed = {role_of(stack) for stack in (*via, waiter) if wait_of(stack).what in _QUEUES}
         stages: dict[object, Seconds] = defaultdict(dict)
         for stack, seconds in self._everyone.items():
-            if _role_of(stack) not in passed and _has_users_code(stack):
-                stages[_role_of(stack)][stack] = seconds
+            if role_of(stack) not in passed and _has_users_code(stack):
+                stages[role_of(stack)][stack] = seconds
 
         def work_of(stage: Seconds) -> Seconds:
             return _where(stage, lambda stack: wait_of(stack).what not in (*_QUEUES, For.TURN))
@@ -197,7 +213,7 @@ class _Follower:
             stage = stages[role]
             return sum(work_of(stage).values()) / max(sum(stage.values()), self._wall)
 
-        fitting = [role for role, stage in stages.items() if _serves(stage, wants_item)]
+        fitting = [role for role, stage in stages.items() if serves(stage, wants_item)]
         slowest = max(fitting, key=load, default=None)
         if slowest is None:
             return self._at_work([self._everyone, self._helpers], (*via, waiter))
@@ -220,11 +236,15 @@ def _where(times: Seconds, test: Callable[[Stack], object]) -> Seconds:
     return {stack: seconds for stack, seconds in times.items() if test(stack)}
 
 
-def _is_idle(stack: Stack) -> bool:
-    """A worker without work, or a library's own thread that waits."""
-    is_librarys = stack.actor in ("thread", "idle") and not _has_users_code(stack)
-    is_waiting = stack.state == "waiting" and not stack.is_on_loop
-    return wait_of(stack).what is For.WORK or (is_librarys and is_waiting)
+def _without_slack(group: Seconds) -> Seconds:
+    """Of a stage that often waits at a queue, only that wait counts: its work holds up nobody."""
+    whole: dict[object, float] = defaultdict(float)
+    at_queues: dict[object, float] = defaultdict(float)
+    for stack, seconds in group.items():
+        whole[role_of(stack)] += seconds
+        at_queues[role_of(stack)] += seconds * (wait_of(stack).what in _QUEUES)
+    slack = {role for role in whole if at_queues[role] > _SLACK * whole[role]}
+    return _where(group, lambda one: role_of(one) not in slack or wait_of(one).what in _QUEUES)
 
 
 def _is_main(stack: Stack) -> bool:
@@ -249,58 +269,3 @@ def _can_be_waited_for(stack: Stack, via: tuple[Stack, ...]) -> bool:
 
 def _is_alike(stack: Stack, other: Stack) -> bool:
     return site_of(stack).line == site_of(other).line and wait_of(stack) == wait_of(other)
-
-
-def _role_of(stack: Stack) -> object:
-    """The user's function that a thread or a task began in. A task that runs has its loop's too."""
-    users = [line for line in stack.lines if line.source is not None]
-    if stack.is_on_loop and stack.end != "loop":
-        runners = [index for index, line in enumerate(users) if _starts_loop(line)]
-        users = users[runners[-1] + 1 :] if runners else users
-    first = next(iter(users or stack.lines), None)
-    return first and (first.file, first.qualified_name)
-
-
-def _starts_loop(line: CodeLine) -> bool:
-    calls = (
-        "asyncio.run",
-        "uvloop.run",
-        "trio.run",
-        "anyio.run",
-        "run_until_complete",
-        "run_forever",
-    )
-    return line.source is not None and line.source.call.endswith(calls)
-
-
-def _tickers_among(times: Seconds) -> set[object]:
-    """The roles that do little but sleep in a `while` loop, as a heartbeat does."""
-    asleep: dict[object, float] = defaultdict(float)
-    whole: dict[object, float] = defaultdict(float)
-    for stack, seconds in times.items():
-        site = site_of(stack)
-        whole[_role_of(stack)] += seconds
-        source = site.line and site.line.source
-        is_pause = site.verb == "sleep" and stack.state != "running"
-        if source and is_pause and source.within[:1] == ("while",) and not source.fills:
-            asleep[_role_of(stack)] += seconds * (not _serves({stack: seconds}, wants_item=False))
-    return {role for role, seconds in asleep.items() if seconds > _MOSTLY * whole[role]}
-
-
-def _serves(stage: Seconds, wants_item: bool) -> bool:
-    sources = [line.source for stack in stage for line in stack.lines if line.source is not None]
-    waits = {wait_of(stack).what for stack in stage}
-    if wants_item:
-        return For.ROOM in waits or any(source.fills for source in sources)
-    return For.ITEM in waits or any(source.drains for source in sources)
-
-
-def _holds(line: CodeLine, name: str) -> bool:
-    blocks = () if line.source is None else line.source.within
-    held = [block.removeprefix("with ").rpartition(".")[2] for block in blocks if block != "while"]
-    return name in held
-
-
-def _is_past(line: CodeLine, gate: CodeLine) -> bool:
-    is_same_function = (line.file, line.qualified_name) == (gate.file, gate.qualified_name)
-    return is_same_function and line.number >= gate.number

@@ -7,6 +7,7 @@ from typing import Any
 
 from asyncmon._probes.sampling.window import State
 from asyncmon.runs._lines.places import site_of
+from asyncmon.runs._lines.roles import is_idle
 from asyncmon.runs._lines.waits import For, wait_of
 from asyncmon.runs._read.series import Process
 from asyncmon.runs._read.stacks import Stack, added
@@ -36,7 +37,8 @@ def hotspots_of(times: Iterable[tuple[Stack, float]]) -> list[Hotspot]:
     found: dict[tuple[Any, ...], float] = defaultdict(float)
     for stack, seconds in times:
         site = site_of(stack)
-        if site.place is not None and not is_idle(stack):
+        is_librarys_task = stack.state == "awaiting" and not site.is_users
+        if site.place is not None and not (has_no_work(stack) or is_librarys_task):
             found[*site.place, site.callee, stack.state, stack.timer] += seconds
     hotspots = [Hotspot(*key, seconds) for key, seconds in found.items()]  # type: ignore[call-arg]
     return sorted(hotspots, key=lambda hotspot: -hotspot.seconds)
@@ -47,9 +49,5 @@ def times_of(processes: Iterable[Process]) -> Iterator[tuple[Stack, float]]:
         yield from added((period.times, 1) for period in process.samples.periods).items()
 
 
-def is_idle(stack: Stack) -> bool:
-    """A loop or a worker without work, or a library's own thread that waits."""
-    if stack.state != "waiting":
-        return False
-    is_librarys = stack.actor in ("thread", "idle") and not site_of(stack).is_users
-    return is_librarys or wait_of(stack).what in (For.TASKS, For.WORK)
+def has_no_work(stack: Stack) -> bool:
+    return is_idle(stack) or wait_of(stack).what is For.TASKS

@@ -10,6 +10,9 @@ _ENDS = {
     "import": "import",
     "compile": "torch.compile",
     "earlier": "code just before this line",
+    "gil": "waiting for the GIL",
+    "in": "a test with `in`",
+    "turn": "waiting for the loop",
 }
 _TELLING = ("__aexit__", "__exit__", "__next__")
 

@@ -126,6 +126,8 @@ def is_in_loader(stack: Stack) -> bool:
 def _find_wait(stack: Stack, site: Site) -> Wait:
     if stack.state == "running":
         return Wait(For.NOTHING)
+    if stack.end == "gil":
+        return Wait(For.OUTSIDE)
     if stack.end == "turn":
         return Wait(For.TURN)
     if stack.end == "loop" or (not site.below and site.verb in _LOOP_CALLS):

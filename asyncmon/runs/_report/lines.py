@@ -7,7 +7,7 @@ from pathlib import PurePath
 from asyncmon._text.sections import TextTable
 from asyncmon._text.values import NOTHING, duration, printable
 from asyncmon.runs._diagnose.facts import RunFacts
-from asyncmon.runs._lines.hotspots import hotspots_of, is_idle, times_of
+from asyncmon.runs._lines.hotspots import has_no_work, hotspots_of, times_of
 from asyncmon.runs._lines.places import Place, site_of
 from asyncmon.runs._read.series import Process
 from asyncmon.runs._read.stacks import CodeLine, Stack
@@ -52,7 +52,7 @@ def _stack_rows(processes: Sequence[Process]) -> Iterator[Plain]:
         if process.is_helper:  # short-lived ones share a log, so its pid is just the last one's
             name = f"workers of pid {(process.start or {}).get('parent')}"
         for stack, seconds in times_of([process]):
-            if not is_idle(stack):
+            if not has_no_work(stack):
                 row = {"state": stack.state, "timer": stack.timer, "rank": rank, "process": name}
                 yield row | {"frames": _frame_names(stack), "seconds": seconds}
 
@@ -107,7 +107,9 @@ def _drawn(rows: list[Plain]) -> list[Plain]:
 def _frame_names(stack: Stack) -> list[str]:
     names = list(map(_frame_name, stack.lines))
     site = site_of(stack)
-    if site.callee and (not site.below or stack.end in ("import", "compile", "earlier")):
+    if site.callee and (
+        not site.below or stack.end in ("compile", "earlier", "gil", "import", "turn")
+    ):
         names.append(site.callee)
     return names or ["(small stacks)"]
 
