@@ -23,10 +23,13 @@ PARENT = "ASYNCMON_PARENT"
 """The variable that holds the host and the pid of the nearest tracked process, and its ticket."""
 STARTUP = "ASYNCMON_STARTUP"
 """The variable that names the folder of our `sitecustomize`, for the `.pth` file."""
+UNSAMPLED = "ASYNCMON_UNSAMPLED"
+"""The variable that is set if the job's stacks are not wanted."""
 
 is_starting = False
 """Whether this hook is the one that imports asyncmon, and not the program."""
 _has_begun = False
+_imported: "set[str]" = set()  # by us, ahead of a worker's script
 
 
 def start() -> None:
@@ -36,10 +39,12 @@ def start() -> None:
     if parents_ticket() is not None or _needs_torch_to_start():
         imports.after_import("asyncmon", _wake)
         imports.after_import("torch", _wake)
-        if any("from multiprocessing." in word for word in sys.orig_argv[:8]):
+        if UNSAMPLED not in os.environ and _was_started_with("from multiprocessing."):
             imports.after_import("multiprocessing.spawn", _wake_in_workers)
+        if UNSAMPLED not in os.environ and _was_started_with("from multiprocessing.forkserver"):
+            imports.after_import("multiprocessing.forkserver", _wake_in_server)
     else:
-        _start_ahead_of_script()
+        imports.unshadow(_start_ahead_of_script(), imports.scripts_folder())
 
 
 def parents_ticket() -> str | None:
@@ -68,32 +73,57 @@ def _needs_torch_to_start() -> bool:
     return has_store and os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
 
 
+def _was_started_with(code: str) -> bool:
+    return any(code in word for word in sys.orig_argv[:8])
+
+
 def _wake_in_workers(spawn: "Any") -> None:
-    """Their stacks are wanted, whatever they import. They begin with `prepare`."""
+    """Their stacks are wanted, whatever they import."""
     prepare = spawn.prepare
+    import_main_path = spawn.import_main_path
 
     def wake_and_prepare(data: "Any") -> None:
         spawn.prepare = prepare
-        if "asyncmon" not in sys.modules:
-            path = sys.path[:]
-            sys.path[:] = filter(None, path)  # the working folder may hold a `queue.py`
-            try:
-                _start_ahead_of_script(data["sys_path"][0])
-            finally:
-                sys.path[:] = path
+        _wake_beside(data["sys_path"][0])
         prepare(data)
 
+    def wake_and_import(main_path: str) -> None:
+        _wake_beside(os.path.dirname(main_path))
+        import_main_path(main_path)
+
     spawn.prepare = wake_and_prepare
+    spawn.import_main_path = wake_and_import
 
 
-def _start_ahead_of_script(scripts_folder: str | None = None) -> None:
+def _wake_in_server(forkserver: object) -> None:
+    """It does the importing for all its workers."""
+    _wake_beside(os.getcwd())
+
+
+def _wake_beside(scripts_folder: str) -> None:
+    """That folder, and the working one, may hold such files as `queue.py`."""
+    if not _has_begun:
+        path = sys.path[:]
+        sys.path[:] = [entry for entry in path if entry not in ("", scripts_folder)]
+        try:
+            _imported.update(_start_ahead_of_script())
+        finally:
+            sys.path[:] = path
+    _imported.intersection_update(sys.modules)
+    imports.unshadow(_imported, scripts_folder)
+    _imported.intersection_update(sys.modules)  # what takes their place is the script's
+
+
+def _start_ahead_of_script() -> "set[str]":
+    """Return the names of the modules that it has imported."""
     before = set(sys.modules)
     _wake(None)
-    imports.unshadow(sys.modules.keys() - before, scripts_folder or imports.scripts_folder())
+    imported = sys.modules.keys() - before
     # The program's own import of it then runs `asyncmon/__init__.py` again, which loads numpy.
     if sys.modules.pop("asyncmon", None) is not None:
         numpy = sys.modules["asyncmon._numpy"]
         imports.after_import("numpy", lambda module: numpy.load())
+    return imported & sys.modules.keys()
 
 
 def _wake(imported: object) -> None:

@@ -21,6 +21,7 @@ from asyncmon._runtime.threads import is_ours, thread_name
 from asyncmon._summary.aggregation import Aggregation
 
 _LAG_AGGREGATIONS = tuple(Aggregation[name] for name in ("COUNT", "MEAN", "MAX", "P50", "P99"))
+_THREADS_A_BEAT = 100  # with more, it searches them less often
 _REAL_CHANCE = 0.5  # seconds that a loop gets to answer, when another thread moves a manual clock
 
 
@@ -44,9 +45,13 @@ class LoopWatches:
         self._own_id = threading.main_thread().ident or 0 if is_ours() else get_ident()
         self._watches = {self._own_id: LoopWatch(core, limit, self._own_id, records_lag=True)}
         self._places: dict[int, tuple[int, int]] = {}  # of the threads, at the last search
+        self._beats = 0  # since then
 
     def check(self, due: int, now: int) -> None:
-        if self._limit is not None and not clock.is_manual():
+        self._beats += 1
+        is_due = self._beats > len(self._places) // _THREADS_A_BEAT
+        if is_due and self._limit is not None and not clock.is_manual():
+            self._beats = 0
             self._find_loops()
         for thread_id, watch in list(self._watches.items()):
             watch.check(due, now)

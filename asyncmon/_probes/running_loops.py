@@ -1,7 +1,8 @@
 """The event loop that another thread runs. Neither library tells, but that thread's stack does."""
 
 import asyncio
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -29,12 +30,14 @@ def loop_in(frames: Iterable[FrameType], thread_id: int) -> Loop | None:
         variables = frame.f_locals
         runner: Any = variables.get("runner")
         if (queue := getattr(runner, "entry_queue", None)) is not None:
-            return Loop(queue, queue.run_sync_soon, thread_id, runner, runner.main_task)
+            return Loop(
+                queue, queue.run_sync_soon, thread_id, _weak(runner), _weak(runner.main_task)
+            )
         loop_or_runner = variables.get("self")
         native = getattr(loop_or_runner, "_loop", loop_or_runner)
         if isinstance(native, asyncio.AbstractEventLoop) and native.is_running():
             task = variables.get("task")  # of `asyncio.run`
-            return Loop(native, native.call_soon_threadsafe, thread_id, main_task=task)
+            return Loop(native, native.call_soon_threadsafe, thread_id, find_main_task=_weak(task))
     return None
 
 
@@ -46,6 +49,10 @@ def running_task(loop: Loop, driver: FrameType | None) -> Task | None:
     task = driver.f_locals.get("task")  # the one that trio's driver stepped last
     coroutine = getattr(task, "coro", None)
     return task if getattr(coroutine, "cr_running", False) else None
+
+
+def _weak(thing: object) -> Callable[[], Any]:
+    return (lambda: None) if thing is None else weakref.ref(thing)
 
 
 def _reset_in_child() -> None:

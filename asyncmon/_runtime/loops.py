@@ -22,9 +22,10 @@ class Loop:
     native: Any
     schedule: Callable[[Callable[[], object]], object] = field(compare=False)
     thread_id: int = field(compare=False, default_factory=get_ident)
-    # These two are known only of a loop that was found in a stack.
-    runner: Any = field(compare=False, default=None)  # trio's
-    main_task: Task | None = field(compare=False, default=None)
+    # These are known only of a loop that was found in a stack. They are weak references, as both
+    # hold the program's result.
+    find_runner: Callable[[], Any] = field(compare=False, default=lambda: None)  # trio's
+    find_main_task: Callable[[], Task | None] = field(compare=False, default=lambda: None)
 
     def call_soon(self, callback: Callable[[], object]) -> bool:
         """Have the loop call `callback`. False if the loop is gone."""

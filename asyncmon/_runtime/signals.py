@@ -44,7 +44,7 @@ _register: Any = getattr(faulthandler, "register", None)
 _unregister: Any = getattr(faulthandler, "unregister", None)
 
 # Unlike the signal module, these see handlers that C code has set, and work on any thread.
-_get_c_handler = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+get_c_handler = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 _set_c_handler = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)(
     ("PyOS_setsig", ctypes.pythonapi)
 )
@@ -108,7 +108,7 @@ def release(owner: object) -> None:
 
 def is_at_default(number: int) -> bool:
     """Whether nobody has set a handler, in Python or in C."""
-    return bool(_get_c_handler(number) == signal.SIG_DFL)
+    return bool(get_c_handler(number) == signal.SIG_DFL)
 
 
 def catches_sigterm() -> bool:
@@ -173,7 +173,7 @@ class _Catch:
 
     def is_armed(self) -> bool:
         """Whether ours are in place, with no handler of the host's over them, in Python or in C."""
-        is_on_top = self._c_handler in (None, _get_c_handler(self._number))
+        is_on_top = self._c_handler in (None, get_c_handler(self._number))
         return is_on_top and get_handler(self._number) is _on_signal
 
     def is_on_its_way(self) -> bool:
@@ -221,7 +221,7 @@ class _Catch:
                 self._c_handler = None
                 # Only faulthandler has a handler in C that writes to a descriptor of our choice.
                 _register(self._number, descriptor, all_threads=False, chain=True)
-                self._c_handler = _get_c_handler(self._number)
+                self._c_handler = get_c_handler(self._number)
 
     def _on_ring(self) -> None:
         if get_handler(self._number) is _on_signal:

@@ -77,7 +77,8 @@ class ChildSession(Session):
         family.hand_down(lambda: self.ticket)
         watch_process_groups()
         if not identity.only_starts_others():
-            self._start_sampling()
+            # Just after a fork, a program may count on having one thread, as for `unshare`.
+            self._start_sampling(is_lazy=self._was_forked_in_run)
 
     def begin(self) -> None:
         """Open the log, and start all that watches the program. It is safe on any thread."""
@@ -90,8 +91,8 @@ class ChildSession(Session):
             self._stop_waiting()
             if self.has_begun():
                 self.add_to_log(_core.own_event(RUN_RECORDING, {}))
-            else:
-                self._try_to_join()
+            elif error := self._try_to_join():
+                warn(f"this child process is left out of the run in {self._folder}: {error}")
             if self.has_begun():
                 _has_recorded = True
                 self._start_watching()
@@ -100,7 +101,8 @@ class ChildSession(Session):
         if self.has_begun() and self._is_waiting:  # its log is no rank's
             self.leave(OK)
             adopt(self.ticket)
-            session.current().notice_group()  # type: ignore[union-attr]
+            if (successor := session.current()) is not None:
+                successor.notice_group()
             return
         self.begin()
         super().notice_group()
@@ -143,16 +145,19 @@ class ChildSession(Session):
                     self._try_to_join()
         return self.has_begun()
 
-    def _try_to_join(self) -> None:
+    def _try_to_join(self) -> Exception | None:
         self._has_tried = True
         try:
             self._join()
         except (OSError, RuntimeError) as error:
-            warn(f"this child process is left out of the run in {self._folder}: {error}")
+            return error
+        return None
 
     def _start_watching(self) -> None:
         self._take_rank(Membership(self._who["rank"], self._who["world_size"]))
         self._start_probes()
+        if not self._outcomes:
+            sampler.start_looking()
         if self.rank is not None:
             self._start_family()
         self._is_watching = True
@@ -340,6 +345,7 @@ def adopt_worker() -> None:
     if (ticket := family.ticket_of_worker()) is not None:
         adopt(ticket)
     if isinstance(session.current(), ChildSession):
+        sampler.start_looking()
         patching.wrap(multiprocessing.current_process(), "run", _telling_of_errors)
 
 

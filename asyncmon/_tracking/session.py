@@ -262,9 +262,10 @@ class Session:
         for probe in self._probes:
             probe.__enter__()
 
-    def _start_sampling(self) -> None:
+    def _start_sampling(self, is_lazy: bool = False) -> None:
         if (interval := self._options.sample_interval) is not None:
-            sampler.subscribe(self, sampler.Subscription(_core, interval, self._wants_stacks))
+            subscription = sampler.Subscription(_core, interval, self._wants_stacks, is_lazy)
+            sampler.subscribe(self, subscription)
 
     def _wants_stacks(self, window: StackWindow) -> bool:
         return True

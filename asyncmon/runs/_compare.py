@@ -187,12 +187,13 @@ def _of_whole_runs(old: _ComparedRun, new: _ComparedRun) -> Comparison:
 def _duration_of(run: Run) -> float:
     """That of its last attempt, from the first start to the last end."""
     processes = run._facts.last_attempt
+    first_ns = min((process.start_ns for process in processes), default=0)
     spans = []
     for process in processes:
         seconds = typed(process.end or {}, "duration", float)
         if seconds is None:
             seconds = (last_time_ns(process) - process.start_ns) / 1e9
-        spans.append((process.start_ns - min(one.start_ns for one in processes)) / 1e9 + seconds)
+        spans.append((process.start_ns - first_ns) / 1e9 + seconds)
     if not max(spans, default=0) > 0:
         raise ValueError(
             f"{run.name} has no steps to compare, and track did not write it: time each step with "

@@ -433,6 +433,62 @@ PROGRAMS = {
         """,
         prints="True",
     ),
+    "reads its own wake-up descriptor beside a loop": Program(
+        """
+        reading, writing = os.pipe2(os.O_NONBLOCK)
+        signal.set_wakeup_fd(writing)
+        async def main():
+            for _ in range(200):
+                [sum(range(1000)) for _ in range(100)]
+                await asyncio.sleep(0)
+        asyncio.run(main())
+        os.write(writing, b"x")
+        print(os.read(reading, 999))
+        """,
+        prints="b'x'",
+    ),
+    "blocks all signals, and looks for one": Program(
+        f"""
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        {COMPUTE}
+        print(signal.sigpending())
+        """,
+        prints="set()",
+    ),
+    "a handler raises while it computes": Program(
+        """
+        def ring(number, frame):
+            raise TimeoutError
+        signal.signal(signal.SIGALRM, ring)
+        for _ in range(300):
+            with contextlib.suppress(TimeoutError):
+                signal.setitimer(signal.ITIMER_REAL, 0.002)
+                while True:
+                    pass
+        print("all raised")
+        """,
+        prints="all raised",
+    ),
+    "its loop's result is a file that it never closes": Program(
+        """
+        async def main():
+            file = open("result", "w")
+            file.write("hello")
+            await asyncio.sleep(0.6)
+            return file
+        asyncio.run(main())
+        print(open("result").read())
+        """,
+        prints="hello",
+    ),
+    "a fork has one thread": Program(
+        """
+        if not (child := os.fork()):
+            os._exit(len(os.listdir("/proc/self/task")))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        """,
+        prints="1",
+    ),
     "draws random numbers": Program(
         f"""
         import random

@@ -313,6 +313,11 @@ def test_a_line_is_known_by_its_call_and_the_blocks_around_it():
             break
     assert (seen.call, seen.within) == ("here", ("while", "with lock"))
     assert here("secret_word(").call == ""
+    with lock:
+        query = """
+with secret_word as (
+        """
+        assert here(query).within == ("with lock",)
 
 
 @on_linux

@@ -224,7 +224,14 @@ def test_many_tasks_in_one_timer_are_given_as_a_number_and_a_time_for_each(tmp_p
 
 @pytest.mark.parametrize(
     "damage",
-    [{"seconds": 0}, {"frames": []}, {"samples": [["asleep"]]}, {"cpu": -1}, {"files": "text"}],
+    [
+        {"seconds": 0},
+        {"frames": []},
+        {"samples": [["asleep"]]},
+        {"cpu": -1},
+        {"tasks": 10**400},
+        {"files": "text"},
+    ],
 )
 def test_a_damaged_window_is_counted_and_the_others_stand(tmp_path, damage):
     run = load(tmp_path, stacks(1, PARSING) | damage, stacks(2, PARSING))

@@ -65,17 +65,17 @@ class Tasks:
             self._spent[seen] += nanoseconds
 
     def look_at_mains(self, loops: Sequence[Loop]) -> None:
-        mains = [loop.main_task for loop in loops if loop.main_task is not None]
+        mains = _main_tasks(loops)
         self._mains = list(filter(None, (self._look_at(task, is_main=True) for task in mains)))
 
     def look(self, loops: Sequence[Loop]) -> None:
         now: Any = Counter()
-        natives = [loop.native for loop in loops if loop.runner is None]
-        runners = [loop.runner for loop in loops if loop.runner is not None]
+        natives = [one.native for one in loops if isinstance(one.native, asyncio.AbstractEventLoop)]
+        runners = list(filter(None, (loop.find_runner() for loop in loops)))
         groups = [*self._asyncio_groups(natives), *self._trio_groups(runners)]
-        for loop, group in itertools.product(loops, groups):
-            if loop.main_task in group:
-                group.remove(loop.main_task)
+        for main, group in itertools.product(_main_tasks(loops), groups):
+            if main in group:
+                group.remove(main)
         for task, count in self._drawn(groups):
             is_abandoned = hasattr(task, "get_loop") and task.get_loop() not in natives
             if not is_abandoned and (seen := self._look_at(task)):
@@ -146,6 +146,10 @@ class Tasks:
     def _seen(self, task: Task, actor: Actor, frames: list[FrameType], end: End) -> _Seen:
         timer = self._timers.innermost(context_of(task)) if self._timers.are_used() else None
         return _Seen(actor, Spot(self._traces.of(frames[-DEEPEST:]), timer, end))
+
+
+def _main_tasks(loops: Sequence[Loop]) -> list[Task]:
+    return list(filter(None, (loop.find_main_task() for loop in loops)))
 
 
 def _asyncio_tasks(loops: list[Any]) -> list[Task]:

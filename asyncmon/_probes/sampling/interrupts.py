@@ -4,14 +4,16 @@ Invariants:
 - The timer counts that thread's CPU time, so it never cuts a wait short.
 - The signal is SIGURG, which is ignored by default. The host sees that default all along, and a
   handler of its own takes our handler's place.
-- Python writes a byte for each signal to the host's wake-up descriptor. So where there is one, we
-  signal only while an event loop is seen to read it.
+- Python writes a byte for each signal to the host's wake-up descriptor. So we take no
+  signal while there is one, unless it is an event loop's, and that loop is seen to turn.
 """
 
 import contextlib
+import faulthandler
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
@@ -19,12 +21,14 @@ from typing import Any
 from _asyncmon_hook.imports import after_import
 from asyncmon._probes.sampling.kernel import CpuTimer
 from asyncmon._runtime import masks, native, patching, signals
-from asyncmon._runtime.frames import without_our_frames
+from asyncmon._runtime.frames import is_our_frame, module_of, without_our_frames
 from asyncmon._runtime.lifecycle import Layer, after_fork
-from asyncmon._runtime.loops import Loop
+from asyncmon._runtime.loops import Loop, current_loop
 
 SIGNAL: int = getattr(signal, "SIGURG", 0)
 
+_NONE = -1
+_LOOPS = ("anyio", "asyncio", "trio", "uvloop")
 _PING_AFTER = 24  # signals; a loop's socket is full after about 280
 _GIVE_UP_AFTER = 96
 
@@ -45,7 +49,11 @@ class Interrupts:
         self._timer: CpuTimer | None = None
         self._echo: CpuTimer | None = None
         self._patches: list[patching.Undo] = []
-        self._has_wakeup_descriptor = False
+        self._c_handler = 0  # the address of Python's
+        self._is_masked = False
+        self._descriptor = _NONE  # for wake-ups
+        self._hosts_descriptor = _NONE  # the latest that was no event loop's
+        self._is_pinged = False
         self._unread = 0  # signals since the loop was last seen to turn
         self._is_compiler_told = False
 
@@ -82,20 +90,18 @@ class Interrupts:
     def leave_to_parent(self) -> None:
         self._timer = None
         self._echo = None
-        self._unread = 0
+        self._note_turn()
         self.stop()
 
     def note_signal(self) -> None:
-        if self.loop is None:
-            return
         self._unread += 1
-        if self._unread == _PING_AFTER and not self.loop.call_soon(self._note_turn):
-            self._unread = 0
+        self._ping()
 
     def note_loop(self, loop: Loop | None) -> None:
-        if loop != self.loop:
-            self._unread = 0
+        if loop is not None and loop != self.loop:
+            self._is_pinged = False
         self.loop = loop
+        self._ping()
 
     def uvloop(self) -> Loop | None:
         """`loop`, if that is a running one of uvloop's."""
@@ -104,15 +110,22 @@ class Interrupts:
             return None
         return loop if type(loop.native).__module__.startswith("uvloop") else None
 
+    def _ping(self) -> None:
+        loop = self.loop
+        if loop is not None and self._unread >= _PING_AFTER and not self._is_pinged:
+            self._is_pinged = loop.call_soon(self._note_turn)
+
     def _note_turn(self) -> None:
         self._unread = 0
+        self._is_pinged = False
 
     def _is_harmless(self) -> bool:
-        if self.loop is None or self.loop.is_paused():
-            return not self._has_wakeup_descriptor
-        # uvloop sets its descriptor by a function that it looked up before we could watch it.
-        has_descriptor = self._has_wakeup_descriptor or self.uvloop() is not None
-        return self._unread < _GIVE_UP_AFTER or not has_descriptor
+        if self._is_masked or _NONE != self._descriptor == self._hosts_descriptor:
+            return False
+        # uvloop may set its descriptor by a function that it looked up before we could watch it.
+        if self._descriptor == _NONE and self.uvloop() is None:
+            self._unread = 0
+        return self._unread < _GIVE_UP_AFTER
 
     def _follow_wish(self) -> None:
         """On the main thread."""
@@ -128,11 +141,14 @@ class Interrupts:
     def _watch_host(self) -> None:
         self._thread_id = native.get_ident()
         self._native_id = threading.get_native_id()
-        descriptor = signal.set_wakeup_fd(-1)  # there is no other way to ask
-        self._has_wakeup_descriptor = descriptor != -1
-        if self._has_wakeup_descriptor:
+        self._is_masked = SIGNAL in masks.current()
+        self._descriptor = signal.set_wakeup_fd(_NONE)  # there is no other way to ask
+        if self._descriptor != _NONE:
             with contextlib.suppress(OSError, ValueError):  # the host has closed it
-                signal.set_wakeup_fd(descriptor, warn_on_full_buffer=False)
+                signal.set_wakeup_fd(self._descriptor, warn_on_full_buffer=False)
+        self._hosts_descriptor = _NONE if _has_own_descriptor(current_loop()) else self._descriptor
+        self._patches.append(patching.wrap(signal, "pthread_sigmask", self._set_mask))
+        self._patches.append(patching.wrap(faulthandler, "register", self._set_hosts_handler))
         self._patches.append(patching.wrap(signal, "set_wakeup_fd", self._set_wakeup_fd))
         self._patches.append(patching.wrap(_builtin, "getsignal", _hiding_ours))
         self._patches.append(patching.wrap(_builtin, "signal", self._set_hosts_handler))
@@ -142,17 +158,18 @@ class Interrupts:
 
     def _step_in(self) -> None:
         if not _is_handled():
-            if not signals.is_at_default(SIGNAL) or SIGNAL in masks.current():
+            if not signals.is_at_default(SIGNAL):
                 return
             signals.set_handler(SIGNAL, _on_signal)
             signal.siginterrupt(SIGNAL, False)
+            self._c_handler = signals.get_c_handler(SIGNAL)
         if self._timer is None:
             with contextlib.suppress(OSError):
                 self._timer = CpuTimer(self._native_id, SIGNAL, self._native_id)
 
     def _step_aside(self) -> None:
         self._close_timers()
-        if _is_handled():
+        if _is_handled() and signals.get_c_handler(SIGNAL) == self._c_handler:
             signals.set_handler(SIGNAL, _builtin.SIG_DFL)
 
     def _close_timers(self) -> None:
@@ -163,21 +180,50 @@ class Interrupts:
         for timer in filter(None, timers):
             timer.close()
 
-    def _set_hosts_handler(self, original: patching.Function, *args: Any) -> object:
+    def _set_hosts_handler(self, original: patching.Function, *args: Any, **options: Any) -> object:
         if args[:1] != (SIGNAL,) or native.get_ident() != self._thread_id:
-            return original(*args)
+            return original(*args, **options)
         self._step_aside()
         try:
-            return original(*args)
+            return original(*args, **options)
         finally:
             if self.on_interrupt is not None:
                 self._step_in()
 
+    def _set_mask(self, original: patching.Function, *args: Any, **options: Any) -> object:
+        """A signal that is blocked stays pending, where the host could find it."""
+        if native.get_ident() != self._thread_id or is_our_frame(sys._getframe(2)):
+            return original(*args, **options)
+        self._is_masked = True
+        self.set(0)
+        try:
+            return original(*args, **options)
+        finally:
+            self._is_masked = SIGNAL in original(signal.SIG_BLOCK, ())
+
     def _set_wakeup_fd(self, original: patching.Function, *args: Any, **options: Any) -> object:
-        self.set(0)  # until the sampler has seen who reads it
+        is_loops = _starts_loop(sys._getframe(2))
+        if not is_loops:
+            self.set(0)
         replaced = original(*args, **options)
-        self._has_wakeup_descriptor = args[0] != -1
+        self._descriptor = args[0]
+        if not is_loops:
+            self._hosts_descriptor = args[0]
+        if not self._is_harmless():  # uvloop has put the host's back
+            self.set(0)
         return replaced
+
+
+def _starts_loop(caller: FrameType) -> bool:
+    """uvloop has no frames, so its caller is the one that runs it."""
+    runs_loop = not {"run_forever", "run_until_complete"}.isdisjoint(caller.f_code.co_names)
+    is_hosts = "set_wakeup_fd" in caller.f_code.co_names
+    return module_of(caller).startswith(_LOOPS) or (runs_loop and not is_hosts)
+
+
+def _has_own_descriptor(loop: Loop | None) -> bool:
+    """asyncio's own loop sets one only for its handlers of signals."""
+    return loop is not None and bool(getattr(loop.native, "_signal_handlers", True))
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:
@@ -186,11 +232,24 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
         return
     try:
         on_interrupt(frame)
-    except RecursionError:  # the program is just below its limit
-        pass
-    except BaseException as error:  # from a handler of the host's, which has interrupted ours
-        error.__traceback__ = without_our_frames(error.__traceback__)
-        raise
+    except BaseException as error:
+        is_ours = isinstance(error, RecursionError)  # where no further call may be possible
+        if not is_ours and (not isinstance(error, Exception) or _is_from_hosts_handler(error)):
+            error.__traceback__ = without_our_frames(error.__traceback__)
+            raise
+        # The program is just below its recursion limit, or an audit hook has refused something.
+        interrupts.due_ns = 0
+
+
+def _is_from_hosts_handler(error: Exception) -> bool:
+    """That may have interrupted ours. Then it was given one of our frames."""
+    with contextlib.suppress(Exception):  # an audit hook may refuse this too
+        for frame, _ in traceback.walk_tb(without_our_frames(error.__traceback__)):
+            for value in frame.f_locals.values():
+                given = value if type(value) is tuple else (value,)
+                if any(type(one) is FrameType for one in given):
+                    return True
+    return False
 
 
 def _is_handled() -> bool:

@@ -14,6 +14,7 @@ _TIMER_ABSTIME = 1
 _REPEAT_AFTER = 10  # seconds; only if nobody sets the timer again, as when Ctrl-C ends a handler
 _LONGEST_FILE = 512
 
+_listdir = os.listdir  # a test of the program's may put a mock there
 _libc: Any = ctypes.PyDLL(None) if sys.platform == "linux" else None
 _RUNTIME = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime")) if _libc else 0
 _RUNTIME_SIZE = 150_000 if sys.version_info < (3, 12) else 300_000  # at least; the GIL is in there
@@ -76,14 +77,18 @@ def is_blocked(thread: int | None) -> bool | None:
     return not 0 <= int(words[1], 16) - _RUNTIME < _RUNTIME_SIZE
 
 
-def ready_ns_by_thread() -> dict[int, int]:
-    """For each thread, how long it has been ready to run without getting a core."""
+def thread_ids() -> list[int]:
+    """The native ids of all the process's threads."""
     try:
-        threads = list(map(int, os.listdir("/proc/self/task")))
+        return list(map(int, _listdir("/proc/self/task")))
     except OSError:
-        return {}
-    figures = {thread: _read(thread, "schedstat").split() for thread in threads}
-    return {thread: int(numbers[1]) for thread, numbers in figures.items() if numbers}
+        return []
+
+
+def ready_ns_of(thread: int) -> int:
+    """How long it has been ready to run without getting a core."""
+    figures = _read(thread, "schedstat").split()
+    return int(figures[1]) if figures else 0
 
 
 def _clock_of(thread: int) -> int:

@@ -21,12 +21,13 @@ from asyncmon._probes.sampling.accounts import Account, Spot
 from asyncmon._probes.sampling.interrupts import interrupts
 from asyncmon._probes.sampling.pace import Pace, Schedule
 from asyncmon._probes.sampling.traces import DEEPEST, Traces
-from asyncmon._runtime import signals
+from asyncmon._runtime import clock, signals
 from asyncmon._runtime.threads import make_way
 
 _LONGEST_TICK_NS = 10_000_000
 _SOONEST_NS = 2_000_000
 _DELIVERY_NS = 15_000  # what a signal costs outside its handler
+_TRACED_FOR_NS = 30 * 10**9
 _STREAK = 8  # forced looks in a row
 _REST = 3  # gaps, by which each of those puts the timer off
 _STARVED_AFTER = 12  # interrupts with no look between them
@@ -46,7 +47,7 @@ class MainThread:
         self._inside: Spot | None = None  # the call or operator that holds up the signal's handler
         self._streak = 0
         self._since_look = 0
-        self._is_traced = False  # by a debugger or a profiler, which would see the handler
+        self._traced_until_ns = 0  # a debugger or a profiler would see the handler
 
     @property
     def is_timed(self) -> bool:
@@ -60,7 +61,7 @@ class MainThread:
     def start(self) -> None:
         """Set the timer, if this is the main thread. Otherwise a look will."""
         if signals.is_main_thread():
-            self._is_traced = _is_traced()
+            self._look_for_tracer()
             self._find_loop()
             self._set_timer(time.thread_time_ns())
 
@@ -73,7 +74,7 @@ class MainThread:
         self._inside = None
         if weight:
             self.account.exact[inside or self._spot_at(frame, late_ns)] += weight
-        self._is_traced = _is_traced()
+        self._look_for_tracer()
         self._find_loop()
         interrupts.note_signal()
         self._set_timer(cpu_ns)
@@ -114,10 +115,6 @@ class MainThread:
         self._set_timer(cpu_ns)
         return False
 
-    def forget_debugger(self) -> None:
-        """It may have gone since."""
-        self._is_traced = False
-
     def _find_loop(self) -> None:
         """uvloop may run with no frame that a look would know it by."""
         if interrupts.loop is None:
@@ -125,7 +122,13 @@ class MainThread:
 
     def _set_timer(self, after_ns: int) -> None:
         due_ns = max(self._schedule.due_ns, after_ns + _SOONEST_NS)
-        interrupts.set(0 if self._is_traced else due_ns)
+        is_traced = clock.real_ns() < self._traced_until_ns or _is_monitored()
+        interrupts.set(0 if is_traced else due_ns)
+
+    def _look_for_tracer(self) -> None:
+        """Only the main thread can tell, so a signal must try now and then if it has gone."""
+        if sys.gettrace() is not None or sys.getprofile() is not None:
+            self._traced_until_ns = clock.real_ns() + _TRACED_FOR_NS
 
     def _spot_at(self, frame: FrameType | None, late_ns: int) -> Spot:
         trace = self._traces.of(stacks.frames_up_from(frame, DEEPEST))
@@ -133,5 +136,8 @@ class MainThread:
         return Spot(trace, self._timer_here(), "earlier" if is_after_operator else "")
 
 
-def _is_traced() -> bool:
-    return sys.gettrace() is not None or sys.getprofile() is not None
+def _is_monitored() -> bool:
+    if sys.version_info < (3, 12):
+        return False
+    tools = sys.monitoring.DEBUGGER_ID, sys.monitoring.PROFILER_ID
+    return any(map(sys.monitoring.get_tool, tools))

@@ -10,7 +10,7 @@ _FIRST_RATION = 0.04  # so that a short run has enough looks
 _HALVED_BY_NS = 10_000_000  # of CPU time
 _CREDIT_NS = 30_000_000  # so that a short run has enough samples
 _REVIEW_NS = 250_000_000
-_LONGEST_STRETCH = 50
+_LONGEST_STRETCH = 250
 _STEEPEST = 1.5  # by which one review lengthens the gap
 
 

@@ -15,6 +15,7 @@ from asyncmon._probes.sampling.window import Maker, Source
 
 _WITH = re.compile(r"\s*(?:async\s+)?with\s+([\w.]+)\s*(?:[:,]|as\b)")
 _WHILE = re.compile(r"\s*while\b")
+_HEADER = re.compile(r"\s*(async|def|class|if|elif|else|for|while|with|try|except|finally|case)\b")
 _DEF = re.compile(r"\s*(?:async\s+)?def\s+(\w+)")
 _MAKES_TASK = r"\b(?:create_task|ensure_future|start_soon)\(\s*(?:[\w.]+\.)?{}\b"
 _LAST_NAME = re.compile(r"[A-Za-z_][\w.]*$")
@@ -36,12 +37,12 @@ def source_at(code: CodeType, offset: int, number: int) -> Source:
         return Source(fills=fills, drains=drains)
     text = lines[number - 1]
     within = []
-    for header in _headers(lines, number, code.co_firstlineno):
-        if name := _block_name(header):
+    for header in _headers(lines, number, code.co_firstlineno, _margin_of(code, lines)):
+        if name := _block_name(header, code):
             within.append(name)
     call = _call_at(code, offset, lines)
     if not call and _WITH.match(text):
-        call = _block_name(text)
+        call = _block_name(text, code)
     # Python does not look for signals after `append`.
     test = membership_test_before(code, offset, past_calls="append" in code.co_names)
     after_in = 0 if test is None else line_at(code, test)
@@ -93,27 +94,33 @@ def maker_of(file: str, coroutine: str) -> Maker | None:
     numbers = [number for number, text in enumerate(lines, 1) if pattern.search(text)]
     if len(numbers) != 1:
         return None
-    definitions = filter(None, map(_DEF.match, _headers(lines, numbers[0], 1)))
+    definitions = filter(None, map(_DEF.match, _headers(lines, numbers[0], 1, -1)))
     function = next((definition[1] for definition in definitions), "<module>")
     return Maker(coroutine, file, numbers[0], function)
 
 
-def _headers(lines: list[str], number: int, first: int) -> Iterator[str]:
+def _headers(lines: list[str], number: int, first: int, margin: int) -> Iterator[str]:
     """The lines that open the blocks around one, innermost first."""
     depth = _indentation(lines[number - 1])
     for text in reversed(lines[max(first - 1, number - _FARTHEST, 0) : number - 1]):
-        is_code = text.strip() and not text.lstrip().startswith(("#", ")"))
-        if is_code and _indentation(text) < depth:
+        if _HEADER.match(text) and margin < _indentation(text) < depth:
             depth = _indentation(text)
             yield text
+
+
+def _margin_of(code: CodeType, lines: list[str]) -> int:
+    """Within a function, a line that is indented no further than it lies in a string."""
+    if code.co_name == "<module>" or code.co_firstlineno > len(lines):
+        return -1
+    return _indentation(lines[code.co_firstlineno - 1])
 
 
 def _indentation(text: str) -> int:
     return len(text) - len(text.lstrip())
 
 
-def _block_name(header: str) -> str:
-    if entered := _WITH.match(header):
+def _block_name(header: str, code: CodeType) -> str:
+    if (entered := _WITH.match(header)) and _is_name_in(code, entered[1]):
         return f"with {entered[1][:_LONGEST_NAME]}"
     return "while" if _WHILE.match(header) else ""
 
@@ -132,9 +139,13 @@ def _call_at(code: CodeType, offset: int, lines: list[str]) -> str:
     found = _LAST_NAME.search(_without_arguments(text[-_LONGEST_CALL:])[-_LONGEST_NAME:])
     if found is None:
         return ""
-    # A bracket in a string can mislead the search, and then it must not quote that string.
+    return found[0] if _is_name_in(code, found[0]) else ""
+
+
+def _is_name_in(code: CodeType, dotted: str) -> bool:
+    """A string's text can look like code, and must not be quoted."""
     known = {*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars}
-    return found[0] if known.issuperset(found[0].split(".")) else ""
+    return known.issuperset(dotted.split("."))
 
 
 def _without_arguments(call: str) -> str:

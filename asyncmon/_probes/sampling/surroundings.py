@@ -15,16 +15,25 @@ class Cores:
 
     def __init__(self) -> None:
         self._cpu = time.process_time()
-        self._ready_ns = kernel.ready_ns_by_thread()
+        self._readings: dict[int, tuple[int | None, int]] = {}  # each thread's CPU and ready time
+        self.take_ready_ns()
         self._cgroups: list[Path] | None = None  # they are slow to find, so a short run does not
         self._limit = 0.0
         self._throttled = 0.0
 
     def take_ready_ns(self) -> dict[int, int]:
         """For each thread, by its native id: its time without a core since the last call."""
-        before = self._ready_ns
-        self._ready_ns = kernel.ready_ns_by_thread()
-        return {thread: ns - before.get(thread, 0) for thread, ns in self._ready_ns.items()}
+        before = self._readings
+        self._readings = {}
+        taken = {}
+        for thread in kernel.thread_ids():
+            cpu_before, ready_before = before.get(thread, (None, 0))
+            cpu_ns = kernel.cpu_ns_of(thread)
+            # Its clock is far quicker to read, and of thousands of threads most are idle.
+            ready_ns = ready_before if cpu_ns == cpu_before else kernel.ready_ns_of(thread)
+            self._readings[thread] = cpu_ns, ready_ns
+            taken[thread] = max(ready_ns - ready_before, 0)
+        return taken
 
     def describe(self, window: StackWindow, ready_ns: dict[int, int]) -> None:
         before = self._cpu

@@ -12,7 +12,7 @@ MOST_WHOLE = 200
 """Stacks of a window that are logged whole. The next keep only the user's line and its callee."""
 MOST_SHORT = 200
 """Of those. The rest keep their time, and no frame."""
-MOST_FRAMES = 600
+MOST_DIFFERENT_FRAMES = 600
 """Different frames in the whole stacks of a window."""
 
 _SHORTEST_NS = 100_000
@@ -66,7 +66,7 @@ def _capped(times: Counter[_Kind]) -> Counter[_Kind]:
     short: Counter[_Kind] = Counter()
     frames: set[Described] = set()
     for kind, nanoseconds in times.most_common():
-        if len(kept) < MOST_WHOLE and len(frames) < MOST_FRAMES:
+        if len(kept) < MOST_WHOLE and len(frames) < MOST_DIFFERENT_FRAMES:
             frames.update(kind.frames)
             kept[kind] = nanoseconds
         else:

@@ -1,9 +1,11 @@
 """A look at all the program's threads, from one of ours."""
 
+import asyncio
 import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
@@ -19,7 +21,7 @@ from asyncmon._probes.sampling.timers import Timers
 from asyncmon._probes.sampling.traces import DEEPEST, Trace, Traces
 from asyncmon._probes.tasks import context_of
 from asyncmon._runtime import native, signals
-from asyncmon._runtime.loops import Loop
+from asyncmon._runtime.loops import Loop, task_is_done
 from asyncmon._runtime.threads import is_ours
 
 _PROMPT_NS = 500_000  # a look that is later than this has waited for the GIL, or for a core
@@ -51,6 +53,7 @@ class Threads:
         self._accounts: dict[int, Account] = {}
         self._ran = 0  # all threads together, between the last two looks
         self._cores_used = 0.0
+        self._movers: list[Account] = []  # among those without a clock
         self._ended: list[Account] = []
         self._others_cpu_ns = _cpu_ns_of_others()
         self._main_id = threading.main_thread().ident or 0
@@ -89,6 +92,7 @@ class Threads:
                 has_moved = True
         if unclocked:
             self._note_without_clocks(unclocked, look)
+        self._others_cpu_ns = _cpu_ns_of_others()
         self._cores_used = self._ran / look.passed
         return has_moved or bool(unclocked)
 
@@ -116,7 +120,6 @@ class Threads:
         """`Account.settle` for each. `ready_ns` is by native id."""
         accounts = [*self._accounts.values(), *self._ended]
         self._ended = []
-        self.main.forget_debugger()
         for account in accounts:
             is_timed = account.is_main and self.main.is_timed
             yield account.settle(ready_ns.get(account.native_id or 0, 0), is_timed)
@@ -198,12 +201,12 @@ class Threads:
             account.guessed[spot._replace(end="earlier")] += look.weight
 
     def _note_without_clocks(self, seen: list[tuple[Account, Spot]], look: Look) -> None:
-        """Share the process's CPU time out among those that have moved, or else the main thread."""
-        before = self._others_cpu_ns
-        self._others_cpu_ns = _cpu_ns_of_others()
-        ran = max(self._others_cpu_ns - before, 0) if sys.platform != "linux" else 0
+        """Share the CPU time that no clock explains among those that have moved, or did last."""
+        ran = max(_cpu_ns_of_others() - self._others_cpu_ns - self._ran, 0)
         movers = [account for account, spot in seen if spot != account.spot]
-        movers = movers or [account for account, _ in seen if account.is_main]
+        if ran > _BUSY * look.passed and not movers:
+            movers = [account for account, _ in seen if account in self._movers or account.is_main]
+        self._movers = movers
         for account, spot in seen:
             own = ran // len(movers) if account in movers else 0
             self._note(account, spot, account.cpu_ns + own, look)
@@ -218,9 +221,11 @@ def _is_running(account: Account, spot: Spot, look: Look) -> bool:
 
 def _is_over(loop: Loop) -> bool:
     """Also if it runs again, with another main task."""
-    if loop.runner is not None:
-        return not loop.runner.tasks or loop.main_task is None
-    return loop.is_paused() or (loop.main_task is not None and loop.main_task.done())
+    task = loop.find_main_task()
+    if task is None:
+        is_asyncios = isinstance(loop.native, asyncio.AbstractEventLoop)
+        return loop.is_paused() or not is_asyncios or isinstance(loop.find_main_task, weakref.ref)
+    return loop.is_paused() or task_is_done(task)
 
 
 def _cpu_ns_of_others() -> int:

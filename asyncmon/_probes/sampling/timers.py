@@ -48,6 +48,11 @@ class Timers:
         while self._patches and not cores:
             self._patches.pop()()
 
+    def step(self) -> int | None:
+        """The last to end, on the first bus."""
+        cores = self.cores
+        return cores[0].steps.latest if cores else None
+
     def are_used(self) -> bool:
         return any(map(Core.has_timers, self.cores))
 
@@ -67,7 +72,7 @@ class Timers:
         counts = self._timed_out
         self._timed_out = Counter()
         commonest = counts.copy().most_common(_MOST_PLACES)
-        return [TimedOut(timer, count, *place) for (timer, *place), count in commonest]  # type: ignore[arg-type]
+        return [TimedOut(place[0], count, *place[1:]) for place, count in commonest]
 
     def _on_error(self, timer: str, error: BaseException) -> None:
         if not _is_time_out(error):

@@ -147,11 +147,11 @@ class _Facts:
         return Described(line.file, line.module, line.number, self.function, noted)
 
 
-_facts: dict[tuple[str, str, int, int], _Facts] = {}
+_facts: dict[tuple[str, str, int, int, int], _Facts] = {}
 
 
 def _facts_of(code: CodeType, offset: int, module: str) -> _Facts:
-    key = code.co_filename, code.co_qualname, code.co_firstlineno, offset
+    key = code.co_filename, code.co_qualname, code.co_firstlineno, hash(code.co_linetable), offset
     facts = _facts.get(key)
     if facts is None:
         if len(_facts) >= _MOST_DESCRIBED:

@@ -134,6 +134,9 @@ def _environment(command: Command) -> dict[str, str]:
         environment["LC_CTYPE"] = locale
     environment.pop(_asyncmon_hook.PARENT, None)  # of a job that this command was typed in
     environment[_asyncmon_hook.COMMAND] = to_text(command)
+    environment.pop(_asyncmon_hook.UNSAMPLED, None)
+    if command.sample_interval is None:
+        environment[_asyncmon_hook.UNSAMPLED] = "1"
     environment[_asyncmon_hook.STARTUP] = startup
     paths = [startup, environment.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

@@ -18,6 +18,7 @@ SHORTEST = 0.2
 _ONE_LINE = 0.8  # of all the computing; with less, the sentence gives both shares
 _APPROXIMATE = 0.25  # of all the computing
 _ONE_LOOP = 1.1  # times the run's time
+_UNSEEN = 0.5  # cores
 _SYNCS = {"item", "cpu", "tolist", "numpy", "synchronize"}
 _WAITS_FOR = {For.ITEM: "to fill a queue", For.ROOM: "to drain a queue"}
 _WORKERS = {For.LOADER: "the loader's workers", For.POOL: "a pool's workers"}
@@ -45,7 +46,7 @@ def bottleneck_of(run: RunFacts) -> Finding | None:
     elif code == "queueing":
         sentences = _queueing(cause, share, profile)
     else:
-        sentences = _waiting(cause, share, profile)
+        sentences = [*_waiting(cause, share, profile), _unseen_threads(profile)]
     sentences.insert(1, _way_there(cause, rank))
     message = " ".join(filter(None, sentences))
     return Finding(code, message, cause.stack.timer, rank, **at(cause.place))
@@ -87,6 +88,16 @@ def _waiting(cause: Cause, share: str, profile: Profile) -> list[str]:
     if wait_of(stack).what in (For.LOADER, For.CHILD, For.POOL):
         return [f"{sentence}.", "What the workers or children did meanwhile was not seen."]
     return [f"{sentence}."]
+
+
+def _unseen_threads(profile: Profile) -> str:
+    cpu = sum(period.totals["cpu"] for period in profile.periods)
+    times = added((period.times, 1) for period in profile.periods)
+    seen = sum(seconds for stack, seconds in times.items() if stack.state == "running")
+    cores = (cpu - seen) / profile.seconds
+    if cores < _UNSEEN:
+        return ""
+    return f"Threads that were too brief to be seen, or run no Python, used {cores:.1f} cores."
 
 
 def _queueing(cause: Cause, share: str, profile: Profile) -> list[str]:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from asyncmon._probes.sampling.window import State
 from asyncmon.runs._lines.places import site_of
@@ -34,13 +33,13 @@ class Hotspot:
 
 def hotspots_of(times: Iterable[tuple[Stack, float]]) -> list[Hotspot]:
     """Largest first."""
-    found: dict[tuple[Any, ...], float] = defaultdict(float)
+    found: dict[tuple[str, int, str, str | None, State, str | None], float] = defaultdict(float)
     for stack, seconds in times:
         site = site_of(stack)
         is_librarys_task = stack.state == "awaiting" and not site.is_users
         if site.place is not None and not (has_no_work(stack) or is_librarys_task):
             found[*site.place, site.callee, stack.state, stack.timer] += seconds
-    hotspots = [Hotspot(*key, seconds) for key, seconds in found.items()]  # type: ignore[call-arg]
+    hotspots = [Hotspot(*key, seconds) for key, seconds in found.items()]
     return sorted(hotspots, key=lambda hotspot: -hotspot.seconds)
 
 

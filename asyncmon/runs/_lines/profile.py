@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from asyncmon.runs._lines.places import site_of
 from asyncmon.runs._lines.waits import For, wait_of
+from asyncmon.runs._read.groups import grouped
 from asyncmon.runs._read.series import Process
 from asyncmon.runs._read.stacks import Period, Seconds, Stack, added
 
@@ -30,9 +31,9 @@ class Scene(NamedTuple):
 class Profile:
     """Of one process and its helpers."""
 
-    def __init__(self, process: Process, everyone: Sequence[Process]) -> None:
+    def __init__(self, process: Process, helpers: Sequence[Process]) -> None:
         self.process = process
-        self._helpers = [other for other in everyone if _helps(other, process)]
+        self._helpers = helpers
         self.periods = _after_warm_up(process.samples.periods)
 
     @functools.cached_property
@@ -66,10 +67,11 @@ class Job:
 
     def __init__(self, processes: Sequence[Process]) -> None:
         self.processes = [process for process in processes if process.samples.periods]
-        self._helpers = [process for process in self.processes if process.is_helper]
+        helpers = [process for process in self.processes if process.is_helper]
+        self._helpers = grouped(helpers, lambda helper: name_of(helper, "parent"))
         main = [process for process in self.processes if not process.is_helper]
         ranks = [process for process in main if process.rank is not None]
-        self.ranks = {process.rank: Profile(process, self._helpers) for process in ranks}
+        self.ranks = {process.rank: self._profile_of(process) for process in ranks}
         self._main = main or self.processes
 
     @functools.cached_property
@@ -80,12 +82,15 @@ class Job:
             return ranks[len(ranks) // 2]
         if not self._main:
             return None
-        return Profile(max(self._main, key=_importance), self._helpers)
+        return self._profile_of(max(self._main, key=_importance))
 
     @functools.cached_property
     def late(self) -> Profile | None:
         """The rank that waits least for the others."""
         return min(self.ranks.values(), key=Profile.share_waiting_for_ranks, default=None)
+
+    def _profile_of(self, process: Process) -> Profile:
+        return Profile(process, self._helpers.get(name_of(process, "pid"), []))
 
 
 def during(period: Period, processes: Sequence[Process]) -> Iterator[tuple[Period, float]]:
@@ -106,10 +111,10 @@ def waits_for_ranks(stack: Stack) -> bool:
     return is_backward or is_handle or wait_of(stack).what is For.RANKS
 
 
-def _helps(helper: Process, process: Process) -> bool:
-    ours = process.start or {}
-    theirs = helper.start or {}
-    return theirs.get("parent") == ours.get("pid") and theirs.get("host") == ours.get("host")
+def name_of(process: Process, key: str) -> str:
+    """With "pid" its own, and with "parent" its parent's."""
+    start = process.start or {}
+    return repr((process.attempt, start.get("host"), start.get(key)))
 
 
 def _importance(process: Process) -> tuple[bool, float]:

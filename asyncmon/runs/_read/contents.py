@@ -165,7 +165,7 @@ class Contents:
 
         if name == STACKS_EVENT:  # it tells of the program, and is no event of its
             self.stacks.add(process.samples, data, time_ns, step)
-            if time_ns and not selection.globs:
+            if time_ns and process.end is None and not selection.globs:
                 _widen(self.times, time_ns)
             return
 
@@ -183,7 +183,7 @@ class Contents:
             return
 
         self.event_count += 1
-        if time_ns and not self.times[0] <= time_ns <= self.times[1]:
+        if time_ns and not process.only_stacks and not self.times[0] <= time_ns <= self.times[1]:
             _widen(self.times, time_ns)
         if step is not None and not self.steps[0] <= step <= self.steps[1]:
             _widen(self.steps, step)

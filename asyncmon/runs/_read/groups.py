@@ -1,11 +1,13 @@
 """Choosing among a run's series, and measuring several together."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from asyncmon.runs._read import curve
 from asyncmon.runs._read.curve import greatest, least
 from asyncmon.runs._read.series import LoggedSeries
+
+T = TypeVar("T")
 
 
 def seconds_spanned(group: Sequence[LoggedSeries]) -> float:
@@ -25,12 +27,10 @@ def seconds_spanned(group: Sequence[LoggedSeries]) -> float:
     return total / 1e9
 
 
-def grouped(
-    group: Sequence[LoggedSeries], key: Callable[[LoggedSeries], Any]
-) -> dict[Any, list[LoggedSeries]]:
-    groups: dict[Any, list[LoggedSeries]] = {}
-    for series in group:
-        groups.setdefault(key(series), []).append(series)
+def grouped(items: Sequence[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
+    groups: dict[Any, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
     return groups
 
 

@@ -159,7 +159,9 @@ class Stacks:
             times[self._stack_of(*key)] += sample.seconds
         names = ("approximate", "cpu", "ready", "throttled", "backlog")
         totals: Any = Counter({name: getattr(window, name) for name in names})
-        figures = [*times.values(), *totals.values(), window.cores]
+        figures = [*times.values(), *totals.values(), window.cores, window.tasks]
+        figures += [window.compilations, abs(window.first_step or 0) // 10**7]
+        figures += [timed_out.count for timed_out in window.timed_out]
         if not (0 < window.seconds < _LONGEST and all(0 <= one < _LONGEST for one in figures)):
             raise ValueError("a time is out of range")
         times = {stack: seconds for stack, seconds in times.items() if seconds}

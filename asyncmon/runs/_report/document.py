@@ -59,7 +59,7 @@ def _event_times(contents: Contents) -> list[float]:
     if not any(process.timeline.was_set for process in contents.processes):
         return contents.times
     # Only windows say how the wall clock was set, so of the events only the starts are in line.
-    starts = [process.start_ns for process in standing(contents)]
+    starts = [process.start_ns for process in standing(contents) if not process.only_stacks]
     return [start for start in starts if contents.selection.covers(start, None)]
 
 

@@ -9,6 +9,7 @@ from asyncmon._text.values import NOTHING, duration, printable
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._lines.hotspots import has_no_work, hotspots_of, times_of
 from asyncmon.runs._lines.places import Place, site_of
+from asyncmon.runs._lines.profile import name_of
 from asyncmon.runs._read.series import Process
 from asyncmon.runs._read.stacks import CodeLine, Stack
 from asyncmon.runs._report.rows import Plain
@@ -21,14 +22,9 @@ _MOST_ROWS = 10  # of threads, and as many of tasks
 
 def ranks_of(processes: Sequence[Process]) -> dict[Process, int | None]:
     """A rank's children count as that rank."""
-
-    def name(process: Process, key: str) -> str:
-        start = process.start or {}
-        return repr((process.attempt, start.get("host"), start.get(key)))
-
-    by_name = {name(process, "pid"): process.rank for process in processes}
+    by_name = {name_of(process, "pid"): process.rank for process in processes}
     return {
-        process: by_name.get(name(process, "parent")) if process.is_child else process.rank
+        process: by_name.get(name_of(process, "parent")) if process.is_child else process.rank
         for process in processes
     }
 

@@ -1,0 +1,219 @@
+"""The sampler's thread, and the windows that it fills."""
+
+import json
+import signal
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import FrameType
+
+import msgspec
+
+from asyncmon._probes.sampling import source, surroundings
+from asyncmon._probes.sampling.awaiting import Tasks
+from asyncmon._probes.sampling.interrupts import SIGNAL, interrupts
+from asyncmon._probes.sampling.pace import Pace, Ration, Schedule
+from asyncmon._probes.sampling.tables import window_of
+from asyncmon._probes.sampling.threads import Look, Threads
+from asyncmon._probes.sampling.timers import Timers
+from asyncmon._probes.sampling.traces import Traces
+from asyncmon._probes.sampling.window import Maker, StackWindow
+from asyncmon._runtime import clock, identity, native
+from asyncmon._runtime.threads import call_between_forks, start_thread
+from asyncmon._runtime.warn import warn_once
+
+_SECOND = 10**9
+_SHORTEST_WINDOW_NS = _SECOND // 2
+_LONGEST_WINDOW_NS = 10 * _SECOND
+_WINDOW_GROWTH = 0.25  # of the time so far, so that a short run has several
+_WORKERS_GROWTH = 0.05  # a pool ends its workers with a signal, which takes their open windows
+_BYTES_A_SECOND = 1200
+_BYTES_AHEAD = 100_000
+_THINNING = 4
+_MANY_TASKS = 50
+
+
+class Recording:
+    """Sampling at one interval, from `start` until `stop`.
+
+    Use it under `lock`. Its thread calls `on_window_over` under that too.
+    """
+
+    def __init__(
+        self,
+        interval_ns: int,
+        timers: Timers,
+        lock: AbstractContextManager[object],
+        on_window_over: Callable[[], None],
+    ) -> None:
+        self._timers = timers
+        self._lock = lock
+        self._on_window_over = on_window_over
+        now = clock.real_ns()
+        self._pace = Pace(interval_ns, now)
+        self._schedule = Schedule(self._pace, now)
+        self._traces = Traces()
+        self._threads = Threads(self._pace, self._traces, timers)
+        self._tasks = Tasks(self._traces, timers)
+        self._cores = surroundings.Cores()
+        self._is_stopped = False
+        self._has_thread = False
+        self._has_looked = False
+        self._looked_ns = now
+        self._cpu_ns = 0  # of its thread, as far as that is counted
+        self._ration = Ration(self._pace, now)
+        self._has_moved = False  # any thread, since the tasks were looked at
+        self._queued = 0  # calls, at that look
+        self._backlog_ns = 0
+        self._began_ns = now  # the sampling or, since then, the steps
+        self._opened_ns = now  # the window
+        self._first_step = self._timers.step()
+        self._closes_ns = now + _SHORTEST_WINDOW_NS
+        self._paid_until_ns = now - _BYTES_AHEAD * _SECOND // _BYTES_A_SECOND
+
+    @property
+    def interval_ns(self) -> int:
+        return self._pace.interval_ns
+
+    def start(self) -> None:
+        interrupts.start(self._on_interrupt)
+        self._threads.main.start()
+
+    def start_looking(self) -> None:
+        if self._has_thread:
+            return
+        self._has_thread = True
+        if error := start_thread("asyncmon-stacks", self._serve):
+            warn_once(Recording, f"stacks are not sampled: {error}")
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        interrupts.stop()
+
+    def _on_interrupt(self, frame: FrameType | None) -> None:
+        self._threads.main.on_interrupt(frame)
+        self.start_looking()
+
+    def close_window(self) -> StackWindow | None:
+        """None if there has been no look yet, or hardly any time since the last window."""
+        now = clock.real_ns()
+        if not self._has_looked or now - self._opened_ns < self.interval_ns / 4:
+            return None
+        self._closes_ns = now + _LONGEST_WINDOW_NS  # should this fail
+        step = self._timers.step()
+        self._threads.catch_up(self._pass_time(now))
+        ready_ns = self._cores.take_ready_ns()
+        spent = self._tasks.settle()
+        guessed_ns = 0.0
+        for own, guessed in self._threads.settle(ready_ns):
+            spent += own
+            guessed_ns += guessed
+        window = window_of(spent, (now - self._opened_ns) / 1e9)
+        window.first_step = self._first_step
+        window.approximate = round(guessed_ns / 1e9, 3)
+        window.tasks = self._tasks.count()
+        window.maker = self._maker() if window.tasks >= _MANY_TASKS else None
+        window.backlog = round(self._backlog_ns / 1e9, 3)
+        window.timed_out = self._timers.take_timed_out()
+        window.compilations = surroundings.compilations()
+        self._cores.describe(window, ready_ns)
+        self._open_window(now, step, len(as_json(window)))
+        return window
+
+    def _open_window(self, now: int, step: int | None, bytes_written: int) -> None:
+        if self._first_step is None and step is not None:
+            self._began_ns = now
+        self._first_step = step
+        self._opened_ns = now
+        self._backlog_ns = 0
+        self._traces.forget()
+        growth = _WORKERS_GROWTH if identity.is_worker() else _WINDOW_GROWTH
+        length = int((now - self._began_ns) * growth)
+        length = min(max(length, _SHORTEST_WINDOW_NS), _LONGEST_WINDOW_NS)
+        self._paid_until_ns += bytes_written * _SECOND // _BYTES_A_SECOND
+        self._closes_ns = max(now + length, self._paid_until_ns)
+
+    def _maker(self) -> Maker | None:
+        spot = self._tasks.commonest()
+        frames = () if spot is None else spot.trace.shape.frames
+        if not frames or frames[0].source is None:
+            return None
+        return source.maker_of(frames[0].file, frames[0].function.rpartition(".")[2])
+
+    def _serve(self) -> None:
+        while not self._is_stopped:
+            is_echo = _wait(max(self._schedule.due_ns - clock.real_ns(), 0) / 1e9)
+            with self._lock:
+                try:
+                    if self._is_stopped:
+                        return
+                    if is_echo:
+                        self._threads.hear_echo()
+                    else:
+                        self._take_turn()
+                except Exception as error:
+                    warn_of(error)
+
+    def _take_turn(self) -> None:
+        self._look()
+        self._pace.spent_ns += time.thread_time_ns() - self._cpu_ns
+        self._pace.review(self._looked_ns)
+        self._look_at_tasks()
+        if self._is_window_over():
+            call_between_forks(self._on_window_over)
+        self._cpu_ns = time.thread_time_ns()
+
+    def _look(self) -> None:
+        now = clock.real_ns()
+        late = now - self._schedule.due_ns
+        self._has_looked = True
+        weight = self._schedule.take(now) or self._pace.gap_ns
+        if self._threads.look(Look(self._pass_time(now), late, weight)):
+            self._has_moved = True
+            self._tasks.look_at_mains(list(self._threads.loops.values()))
+        if not self._threads.want_looks:
+            self._schedule.thin_out(_THINNING)
+
+    def _pass_time(self, now: int) -> int:
+        passed = max(now - self._looked_ns, 1)
+        self._looked_ns = now
+        self._tasks.pass_time(passed)
+        self._backlog_ns += self._queued * passed
+        return passed
+
+    def _look_at_tasks(self) -> None:
+        now = self._looked_ns
+        loops = list(self._threads.loops.values())
+        have_ended = not loops and self._tasks.count()
+        if not (self._has_moved and (now >= self._ration.due_ns or have_ended)):
+            return
+        self._has_moved = False
+        began_ns = time.thread_time_ns()
+        self._queued = surroundings.queued_calls()
+        if loops or have_ended:
+            self._tasks.look(loops)
+        self._ration.charge(time.thread_time_ns() - began_ns, now)
+
+    def _is_window_over(self) -> bool:
+        """The first step ends one, so that the start-up can be told from the steps."""
+        has_begun_steps = self._first_step is None and self._timers.step() is not None
+        may_write = self._looked_ns >= self._paid_until_ns
+        return self._looked_ns >= self._closes_ns or (has_begun_steps and may_write)
+
+
+def _wait(seconds: float) -> bool:
+    """Return whether an echo of the CPU timer has cut it short."""
+    if interrupts.has_echo:
+        return signal.sigtimedwait([SIGNAL], seconds) is not None
+    native.sleep(seconds)
+    return False
+
+
+def as_json(window: StackWindow) -> str:
+    """Not by msgspec, which refuses a file's name that is no UTF-8."""
+    return json.dumps(msgspec.to_builtins(window), separators=(",", ":"))
+
+
+def warn_of(error: Exception) -> None:
+    """It reads other threads' state while they change it, and other libraries' private parts."""
+    warn_once(Recording, f"the sampler of stacks missed a look: {error!r}")
