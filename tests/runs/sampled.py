@@ -60,7 +60,7 @@ def stacks(end, *samples, seconds=1.0, steps=(None, None), **fields):
             indexes.append(len(frames) - 1)
         rows.append([state, actor, share * seconds, indexes, *rest])
     tables = {"files": files, "frames": frames, "samples": rows}
-    first_step, step = steps
+    step_before, step = steps
     return event(
-        "asyncmon.stacks", end, step, seconds=seconds, first_step=first_step, **tables, **fields
+        "asyncmon.stacks", end, step, seconds=seconds, step_before=step_before, **tables, **fields
     )

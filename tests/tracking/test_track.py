@@ -13,7 +13,7 @@ import anyio
 import pytest
 
 import asyncmon as mon
-from asyncmon._runtime.signals import _get_c_handler
+from asyncmon._runtime.signals import get_c_handler
 from asyncmon.runs import load
 
 
@@ -177,10 +177,10 @@ def test_a_track_inside_another_is_refused_and_the_outer_goes_on(tmp_path):
 
 
 def test_leaving_puts_back_the_signal_handler_and_the_window_size(tmp_path):
-    before = _get_c_handler(signal.SIGTERM)  # the signal module never shows ours
+    before = get_c_handler(signal.SIGTERM)  # the signal module never shows ours
     with mon.track(tmp_path, window_size="step"):
-        assert _get_c_handler(signal.SIGTERM) != before
-    assert _get_c_handler(signal.SIGTERM) == before
+        assert get_c_handler(signal.SIGTERM) != before
+    assert get_c_handler(signal.SIGTERM) == before
     seen = []
     with mon.register_event_handler(seen.append, match="tracked/after"):
         mon.record("tracked/after", 1)

@@ -67,7 +67,7 @@ class Recording:
         self._backlog_ns = 0
         self._began_ns = now  # the sampling or, since then, the steps
         self._opened_ns = now  # the window
-        self._first_step = self._timers.step()
+        self._step_before = self._timers.step()
         self._closes_ns = now + _SHORTEST_WINDOW_NS
         self._paid_until_ns = now - _BYTES_AHEAD * _SECOND // _BYTES_A_SECOND
 
@@ -109,7 +109,7 @@ class Recording:
             spent += own
             guessed_ns += guessed
         window = window_of(spent, (now - self._opened_ns) / 1e9)
-        window.first_step = self._first_step
+        window.step_before = self._step_before
         window.approximate = round(guessed_ns / 1e9, 3)
         window.tasks = self._tasks.count()
         window.maker = self._maker() if window.tasks >= _MANY_TASKS else None
@@ -121,9 +121,9 @@ class Recording:
         return window
 
     def _open_window(self, now: int, step: int | None, bytes_written: int) -> None:
-        if self._first_step is None and step is not None:
+        if self._step_before is None and step is not None:
             self._began_ns = now
-        self._first_step = step
+        self._step_before = step
         self._opened_ns = now
         self._backlog_ns = 0
         self._traces.forget()
@@ -196,7 +196,7 @@ class Recording:
 
     def _is_window_over(self) -> bool:
         """The first step ends one, so that the start-up can be told from the steps."""
-        has_begun_steps = self._first_step is None and self._timers.step() is not None
+        has_begun_steps = self._step_before is None and self._timers.step() is not None
         may_write = self._looked_ns >= self._paid_until_ns
         return self._looked_ns >= self._closes_ns or (has_begun_steps and may_write)
 

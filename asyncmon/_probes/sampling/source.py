@@ -61,7 +61,7 @@ def membership_test_before(code: CodeType, offset: int, past_calls: bool) -> int
     It is the commonest operator to take long and keep the GIL, so that no sample can land on it.
     """
     is_own_call = True
-    for earlier in range(offset, max(offset - _NEAR, -1), -2):
+    for earlier in range(min(offset, len(code.co_code) - 2), max(offset - _NEAR, -1), -2):
         instruction = dis.opname[code.co_code[earlier]]
         if instruction == "CONTAINS_OP":
             return earlier
@@ -74,6 +74,8 @@ def membership_test_before(code: CodeType, offset: int, past_calls: bool) -> int
 def instruction_at(code: CodeType, offset: int) -> str:
     """Its name. A frame that calls may point into the cache behind its instruction."""
     bytecode = code.co_code
+    if max(offset, 0) >= len(bytecode):  # Cython's frames have none
+        return ""
     while offset > 0 and dis.opname[bytecode[offset]] == "CACHE":
         offset -= 2
     return dis.opname[bytecode[max(offset, 0)]]
@@ -126,7 +128,7 @@ def _block_name(header: str, code: CodeType) -> str:
 
 
 def _call_at(code: CodeType, offset: int, lines: list[str]) -> str:
-    if offset < 0:
+    if not 0 <= offset < len(code.co_code):
         return ""
     first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
     if first is None or last is None or end is None or last > len(lines):

@@ -78,7 +78,7 @@ class StackWindow(msgspec.Struct, omit_defaults=True):
     files: list[tuple[str, str]]  # a path and its module
     frames: list[Frame]
     samples: list[Sample]
-    first_step: int | None = None  # the last step to end before it began
+    step_before: int | None = None  # the last step to end before it began
     approximate: float = 0.0  # running time that was placed without the CPU timer
     # Of all the process's threads, also those that run no Python
     cpu: float = 0.0

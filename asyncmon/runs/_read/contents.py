@@ -165,8 +165,6 @@ class Contents:
 
         if name == STACKS_EVENT:  # it tells of the program, and is no event of its
             self.stacks.add(process.samples, data, time_ns, step)
-            if time_ns and process.end is None and not selection.globs:
-                _widen(self.times, time_ns)
             return
 
         step_or_nan = math.nan if step is None else step

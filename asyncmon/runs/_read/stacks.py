@@ -59,7 +59,7 @@ class Period:
 
     end_ns: int
     seconds: float
-    first_step: int | None
+    step_before: int | None
     step: int | None
     times: Seconds
     totals: Counter[str]  # of the figures that add up
@@ -73,9 +73,9 @@ class Period:
 
     @property
     def steps(self) -> int:
-        if self.first_step is None or self.step is None:
+        if self.step_before is None or self.step is None:
             return 0
-        return max(self.step - self.first_step, 0)
+        return max(self.step - self.step_before, 0)
 
     def share_within(self, start_ns: float, end_ns: float) -> float:
         overlap = min(end_ns, self.end_ns) - max(start_ns, self.start_ns)
@@ -108,7 +108,7 @@ class Samples:
             pairs = itertools.pairwise(periods)
             lengths = [
                 one.seconds + later.seconds
-                if (one.first_step is None) == (later.first_step is None)
+                if (one.step_before is None) == (later.step_before is None)
                 else math.inf
                 for one, later in pairs
             ]
@@ -160,7 +160,7 @@ class Stacks:
         names = ("approximate", "cpu", "ready", "throttled", "backlog")
         totals: Any = Counter({name: getattr(window, name) for name in names})
         figures = [*times.values(), *totals.values(), window.cores, window.tasks]
-        figures += [window.compilations, abs(window.first_step or 0) // 10**7]
+        figures += [window.compilations, abs(window.step_before or 0) // 10**7]
         figures += [timed_out.count for timed_out in window.timed_out]
         if not (0 < window.seconds < _LONGEST and all(0 <= one < _LONGEST for one in figures)):
             raise ValueError("a time is out of range")
@@ -168,7 +168,7 @@ class Stacks:
         return Period(
             time_ns,
             window.seconds,
-            window.first_step,
+            window.step_before,
             step,
             times,
             totals,

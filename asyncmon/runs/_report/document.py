@@ -52,6 +52,11 @@ def _times(contents: Contents) -> list[float]:
     for series in contents.stats():
         times += filter(None, (series.first_ns, series.last_ns))
     times += _event_times(contents)
+    for process in standing(contents):
+        is_cut_off = process.end is None and process.start is not None and not process.is_child
+        if is_cut_off and process.samples.periods and not contents.selection.is_narrow:
+            sampled = sum(period.seconds for period in process.samples.periods)
+            times.append(process.start_ns + round(sampled * 1e9))
     return list(filter(math.isfinite, times))
 
 
