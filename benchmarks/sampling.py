@@ -2,7 +2,7 @@
 
     python benchmarks/sampling.py [shares] [cost]
 
-`shares`: programs time their two parts themselves, and are sampled for about 500 samples: on a
+`shares`: programs time their two parts themselves, and are sampled for 10 s: on a
 quiet machine, and beside a spinning process for each core.
 `cost`: the CPU time of sampling, once its first seconds at the full rate are over, and the bytes
 that it logs. A busy program's is that of the sampler's thread plus that of its signals.
@@ -33,7 +33,7 @@ from asyncmon._runtime import scheduler
 MOST_ERROR = 0.05
 MOST_CPU = 0.005
 MOST_BYTES_AN_HOUR = 5e6
-SECONDS = 25  # which at the default interval give about 500 samples, as their cost thins them out
+SECONDS = 10  # which are 500 times the default interval
 
 truth: Counter[str] = Counter()
 matrix = np.ones((500, 500))

@@ -102,8 +102,11 @@ class MainThread:
     def note_look(self, spot: Spot, cpu_ns: int, forced_weight: int) -> bool:
         """Return whether its running is covered. Only a look that forced its way has a weight."""
         self._since_look = 0
-        self._streak = self._streak + 1 if forced_weight else 0
-        if self._streak >= _STREAK:
+        if forced_weight:
+            self._streak = min(self._streak + 1, 2 * _STREAK)
+        else:  # a stray one leaves a long streak standing
+            self._streak //= 2
+        if forced_weight and self._streak >= _STREAK:
             self.account.exact[spot] += forced_weight
             self._schedule.take(cpu_ns)
             self._set_timer(cpu_ns + _REST * self._pace.gap_ns)
