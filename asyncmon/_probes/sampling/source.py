@@ -78,7 +78,9 @@ def instruction_at(code: CodeType, offset: int) -> str:
         return ""
     while offset > 0 and dis.opname[bytecode[offset]] == "CACHE":
         offset -= 2
-    return dis.opname[bytecode[max(offset, 0)]]
+    name = dis.opname[bytecode[max(offset, 0)]]
+    is_after_await = name == "RESUME" and bytecode[max(offset, 0) + 1] & 3 > 1
+    return "YIELD_VALUE" if is_after_await else name  # from 3.13, a suspended frame points past it
 
 
 def is_call(instruction: str) -> bool:
