@@ -50,7 +50,7 @@ class LoopWatches:
     def check(self, due: int, now: int) -> None:
         self._beats += 1
         is_due = self._beats > len(self._places) // _THREADS_A_BEAT
-        if is_due and self._limit is not None and not clock.is_manual():
+        if is_due and self._limit and stacks.can_look_often() and not clock.is_manual():
             self._beats = 0
             self._find_loops()
         for thread_id, watch in list(self._watches.items()):
@@ -234,6 +234,8 @@ class _Holder:
 
 def _callback_of(loop: Loop) -> Hashable:
     """Equal for as long as the loop runs one callback. None if it runs none."""
+    if not stacks.can_look_often():
+        return None
     frames = stacks.thread_frames(loop.thread_id)
     driver = next(filter(is_driver, reversed(frames)), None)
     called = frames if driver is None else frames[frames.index(driver) + 1 :]

@@ -125,6 +125,11 @@ Stack = list[Line]  # outermost first
 # Taking a stack
 
 
+def can_look_often() -> bool:
+    """Without the GIL, reading the frames of a thread that runs can crash the process."""
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
 def innermost_frames() -> dict[int, FrameType]:
     """Each other thread's, by its id.
 

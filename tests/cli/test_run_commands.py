@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from asyncmon._probes import stacks
 from asyncmon.runs import load
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs exec, a shell and /proc")
@@ -370,6 +371,7 @@ def test_the_line_in_a_pools_worker_is_named(start, tmp_path, method):
     assert "in score" in done.err
 
 
+@pytest.mark.skipif(not stacks.can_look_often(), reason="it reads other threads' frames")
 def test_a_child_that_only_has_stacks_loses_nothing_when_killed_but_one_that_records_does(
     start, tmp_path
 ):
@@ -399,6 +401,7 @@ def test_a_child_that_only_has_stacks_loses_nothing_when_killed_but_one_that_rec
         assert codes.count("dropped") == lost
 
 
+@pytest.mark.skipif(not stacks.can_look_often(), reason="it reads other threads' frames")
 def test_an_installed_package_that_was_started_counts_as_the_users(start, tmp_path):
     (tmp_path / "site-packages").mkdir()
     files = {

@@ -9,7 +9,7 @@ import anyio
 import pytest
 from structlog.contextvars import bound_contextvars
 
-from asyncmon._probes import loop_watch
+from asyncmon._probes import loop_watch, stacks
 from asyncmon.testing import capture, manual_clock
 from asyncmon.training import watchdog
 
@@ -124,6 +124,7 @@ def test_a_thread_without_a_loop_is_never_blocked(bus, events):
     assert not events
 
 
+@pytest.mark.skipif(not stacks.can_look_often(), reason="it reads other threads' frames")
 def test_a_loop_on_another_thread_is_watched_too(bus, events):
     thread = threading.Thread(target=anyio.run, args=[block_until_reported, bus], name="other")
     with watchdog(None, 0.1, bus=bus):
@@ -132,6 +133,7 @@ def test_a_loop_on_another_thread_is_watched_too(bus, events):
     assert events[0].data["thread"] == "other"
 
 
+@pytest.mark.skipif(not stacks.can_look_often(), reason="it reads other threads' frames")
 @pytest.mark.anyio
 async def test_many_short_callbacks_in_one_turn_are_no_block(bus, events):
     async def hold():

@@ -17,12 +17,14 @@ import pytest
 
 import asyncmon as mon
 from asyncmon import runs
+from asyncmon._probes import stacks
 from asyncmon._probes.sampling import kernel, sampler, tables, traces
 from asyncmon._probes.sampling.pace import Pace, Ration, Schedule
 from asyncmon._probes.sampling.source import source_at
 from asyncmon.testing import capture
 
 STACKS = "asyncmon.stacks"
+needs_gil = pytest.mark.skipif(not stacks.can_look_often(), reason="it reads other threads' frames")
 OFTEN = 0.002
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs the CPU timer")
 
@@ -64,6 +66,7 @@ def test_a_busy_loop_is_seen_in_its_short_turns(tmp_path, anyio_backend):
 
 
 @pytest.mark.parametrize("on_thread", [False, True])
+@needs_gil
 def test_tasks_are_seen_where_they_await_with_their_timer(tmp_path, anyio_backend, on_thread):
     async def call(slots):
         with mon.timer("call"):
@@ -95,6 +98,7 @@ def test_tasks_are_seen_where_they_await_with_their_timer(tmp_path, anyio_backen
 
 
 @pytest.mark.parametrize("nest_timers", [True, False])
+@needs_gil
 def test_threads_that_run_and_wait_are_told_apart_each_with_its_timer(tmp_path, nest_timers):
     def stretch():
         with mon.timer("outer"):
@@ -118,6 +122,7 @@ def test_threads_that_run_and_wait_are_told_apart_each_with_its_timer(tmp_path, 
 
 
 @on_linux
+@needs_gil
 def test_an_operator_that_lets_go_of_the_gil_is_named_and_not_the_line_after_it(tmp_path):
     def multiply(matrix):
         return matrix @ matrix
@@ -129,6 +134,7 @@ def test_an_operator_that_lets_go_of_the_gil_is_named_and_not_the_line_after_it(
     assert run().hotspots()[0].function == "multiply"
 
 
+@needs_gil
 def test_the_few_tasks_inside_a_pipeline_are_found_among_thousands(tmp_path):
     async def handle(entrance, model):
         async with entrance:  # noqa: SIM117 (each needs a line of its own)
@@ -183,6 +189,7 @@ def test_blocks_that_time_out_are_a_finding_and_other_cancellations_none(tmp_pat
     assert all("10 of 10 blocks" in one.message for one in found)
 
 
+@needs_gil
 def test_only_a_handler_that_names_them_gets_stacks_and_they_hold_no_value(bus):
     def wait(password):
         time.sleep(0.1 + 0 * len("literal" + password))
@@ -231,6 +238,7 @@ def test_no_object_of_the_programs_waits_for_the_collector_because_of_a_look(bus
         gc.enable()
 
 
+@needs_gil
 def test_deep_recursion_and_generated_code_hit_their_caps(bus, monkeypatch):
     def descend(depth):
         return descend(depth - 1) if depth else time.sleep(0.1)
@@ -241,8 +249,8 @@ def test_deep_recursion_and_generated_code_hit_their_caps(bus, monkeypatch):
         descend(600)
         for number in range(40):
             exec(compile("time.sleep(0.005)", f"generated{number}.py", "exec"))
-    stacks = [sample[3] for event in events for sample in event.data["samples"]]
-    assert max(map(len, stacks)) == traces.MOST_FRAMES
+    logged = [sample[3] for event in events for sample in event.data["samples"]]
+    assert max(map(len, logged)) == traces.MOST_FRAMES
     for event in events:
         samples = event.data["samples"]
         assert sum(bool(sample[3]) for sample in samples) <= 5
@@ -250,6 +258,7 @@ def test_deep_recursion_and_generated_code_hit_their_caps(bus, monkeypatch):
         assert own == pytest.approx(event.data["seconds"], abs=0.05)
 
 
+@needs_gil
 def test_without_the_cpu_timer_the_report_says_that_its_line_is_approximate(tmp_path, monkeypatch):
     def refuse(*args):
         raise OSError
@@ -384,6 +393,7 @@ def test_a_test_with_in_is_named_and_not_the_call_after_it(tmp_path):
     assert run().bottleneck.line == look_up.__code__.co_firstlineno + 2
 
 
+@needs_gil
 def test_the_wait_is_followed_through_wait_for(tmp_path):
     async def query():
         await asyncio.sleep(0.5)
@@ -391,3 +401,14 @@ def test_the_wait_is_followed_through_wait_for(tmp_path):
     with sampled(tmp_path) as run:
         asyncio.run(asyncio.wait_for(query(), 60))
     assert run().bottleneck.function == "query"
+
+
+@on_linux
+def test_without_the_gil_no_other_thread_reads_frames(tmp_path, monkeypatch):
+    monkeypatch.setattr(stacks, "can_look_often", lambda: False)
+    monkeypatch.setattr(stacks, "innermost_frames", pytest.fail)
+    with sampled(tmp_path) as run:
+        compute(0.2)
+        time.sleep(1)
+    assert run().hotspots()[0].function == "compute"
+    assert "at a place that was not seen" in run().bottleneck.message

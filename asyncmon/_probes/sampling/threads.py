@@ -70,6 +70,9 @@ class Threads:
 
     def look(self, look: Look) -> bool:
         """Return whether any has run since the last look."""
+        if not stacks.can_look_often():
+            self._read_main_threads_clock(look)
+            return False
         innermost = stacks.innermost_frames()
         for thread_id in self._accounts.keys() - innermost.keys():
             self._retire(thread_id)
@@ -123,6 +126,15 @@ class Threads:
         for account in accounts:
             is_timed = account.is_main and self.main.is_timed
             yield account.settle(ready_ns.get(account.native_id or 0, 0), is_timed)
+
+    def _read_main_threads_clock(self, look: Look) -> None:
+        """Then only the CPU timer says where it is."""
+        account = self.main.account
+        cpu_ns = kernel.cpu_ns_of(account.native_id) or 0
+        account.spot = Spot(self._traces.of([]), None)
+        account.moved(min(cpu_ns - account.cpu_ns, look.passed), look.passed)
+        account.cpu_ns = cpu_ns
+        self.main.note_look(account.spot, cpu_ns, 0)
 
     def _account_of(self, thread_id: int) -> Account:
         account = self._accounts.get(thread_id)
