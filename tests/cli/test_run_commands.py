@@ -418,3 +418,19 @@ def test_the_interval_reaches_the_program_and_a_bad_one_is_refused(start, tmp_pa
     assert load(tmp_path / "run").hotspots() == []
     done = start("--sample-interval=-1", "python", "-c", "")
     assert (done.returncode, "--sample-interval" in done.err) == (2, True)
+
+
+def test_a_plain_fork_that_resets_its_signals_is_still_sampled(start, tmp_path):
+    source = """
+        import os, signal, sys, time
+        def work():
+            while time.process_time() < 0.7:
+                sum(range(1000))
+        if not os.fork():
+            signal.set_wakeup_fd(-1)
+            work()
+            sys.exit()
+        os.wait()
+    """
+    start("job.py", files={"job.py": source})
+    assert "work" in [spot.function for spot in load(tmp_path / "run").hotspots()]

@@ -481,6 +481,14 @@ PROGRAMS = {
         """,
         prints="hello",
     ),
+    "resets its signals at exit": Program(
+        """
+        import atexit
+        atexit.register(signal.set_wakeup_fd, -1)
+        atexit.register(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGINT])
+        """,
+        prints="",
+    ),
     "a fork has one thread": Program(
         """
         if not (child := os.fork()):

@@ -40,6 +40,8 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.on_interrupt: Callable[[FrameType | None], None] | None = None
+        self.on_stop: Callable[[], None] = lambda: None
+        """Called when something that the host does has stopped the timer."""
         self.due_ns = 0
         """The reading of the main thread's CPU clock for which the timer is set, or 0."""
         self.loop: Loop | None = None
@@ -69,6 +71,7 @@ class Interrupts:
 
     def stop(self) -> None:
         self.on_interrupt = None
+        self.on_stop = lambda: None
         self.loop = None
         self._close_timers()
         if self._patches:
@@ -189,36 +192,49 @@ class Interrupts:
         finally:
             if self.on_interrupt is not None:
                 self._step_in()
+                self.on_stop()
 
     def _set_mask(self, original: patching.Function, *args: Any, **options: Any) -> object:
         """A signal that is blocked stays pending, where the host could find it."""
-        if native.get_ident() != self._thread_id or is_our_frame(sys._getframe(2)):
+        caller = _wrappers_caller()
+        if native.get_ident() != self._thread_id or (caller and is_our_frame(caller)):
             return original(*args, **options)
         self._is_masked = True
-        self.set(0)
+        self._stop_for_host()
         try:
             return original(*args, **options)
         finally:
             self._is_masked = SIGNAL in original(signal.SIG_BLOCK, ())
 
     def _set_wakeup_fd(self, original: patching.Function, *args: Any, **options: Any) -> object:
-        is_loops = _starts_loop(sys._getframe(2))
+        caller = _wrappers_caller()
+        is_loops = caller is not None and _starts_loop(caller)
         if not is_loops:
-            self.set(0)
+            self._stop_for_host()
         replaced = original(*args, **options)
         self._descriptor = args[0]
         if not is_loops:
             self._hosts_descriptor = args[0]
         if not self._is_harmless():  # uvloop has put the host's back
-            self.set(0)
+            self._stop_for_host()
         return replaced
+
+    def _stop_for_host(self) -> None:
+        self.set(0)
+        self.on_stop()
+
+
+def _wrappers_caller() -> FrameType | None:
+    """None for a call from C, as by `atexit`."""
+    return sys._getframe(2).f_back
 
 
 def _starts_loop(caller: FrameType) -> bool:
     """uvloop has no frames, so its caller is the one that runs it."""
-    runs_loop = not {"run_forever", "run_until_complete"}.isdisjoint(caller.f_code.co_names)
-    is_hosts = "set_wakeup_fd" in caller.f_code.co_names
-    return module_of(caller).startswith(_LOOPS) or (runs_loop and not is_hosts)
+    names = caller.f_code.co_names
+    if "set_wakeup_fd" in names:
+        return module_of(caller).startswith(_LOOPS)
+    return "run_forever" in names or "run_until_complete" in names
 
 
 def _has_own_descriptor(loop: Loop | None) -> bool:

@@ -77,7 +77,10 @@ class Recording:
 
     def start(self) -> None:
         interrupts.start(self._on_interrupt)
+        interrupts.on_stop = self.start_looking  # only a look sets the timer again
         self._threads.main.start()
+        if not self._threads.main.is_timed:
+            self.start_looking()
 
     def start_looking(self) -> None:
         if self._has_thread:
