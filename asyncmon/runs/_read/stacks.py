@@ -130,7 +130,7 @@ class Stacks:
         try:
             window = msgspec.convert(data, StackWindow)
             period = self._period_of(window, time_ns, step)
-        except (ValueError, LookupError):
+        except (msgspec.ValidationError, ValueError, LookupError):
             self.damaged += 1
             return
         if samples.periods:
