@@ -4,6 +4,7 @@ import threading
 from collections.abc import Hashable
 from contextvars import Context
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 from asyncmon._core import Core
@@ -12,7 +13,13 @@ from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._probes import stacks
 from asyncmon._probes.alerts import Alert, lock
 from asyncmon._probes.pulse import LoopPulse
-from asyncmon._probes.running_loops import is_driver, loop_in, own_loop, running_task
+from asyncmon._probes.running_loops import (
+    innermost_driver,
+    is_driver,
+    loop_in,
+    own_loop,
+    running_task,
+)
 from asyncmon._probes.tasks import context_of
 from asyncmon._runtime import clock
 from asyncmon._runtime.loops import Loop, task_name
@@ -214,10 +221,7 @@ class _Holder:
     """The code that a loop is running right now. `stack` is empty if it waits for work."""
 
     def __init__(self, loop: Loop) -> None:
-        frames = stacks.thread_frames(loop.thread_id)
-        driver = next(filter(is_driver, reversed(frames)), None)
-        if driver is not None:
-            frames = frames[frames.index(driver) + 1 :]
+        driver, frames = _driver_and_called(loop)
         self.stack = stacks.snapshot(frames)
         if self.stack and self.stack[0].is_poller:
             self.stack = []
@@ -232,13 +236,20 @@ class _Holder:
         return self._facts | stacks.describe(self.stack)
 
 
+def _driver_and_called(loop: Loop) -> tuple[FrameType | None, list[FrameType]]:
+    """The frame in which it goes round, and those within that. Without one, all its thread's."""
+    frames = stacks.thread_frames(loop.thread_id)
+    driver = innermost_driver(frames)
+    if driver is not None:
+        frames = frames[frames.index(driver) + 1 :]
+    return driver, frames
+
+
 def _callback_of(loop: Loop) -> Hashable:
     """Equal for as long as the loop runs one callback. None if it runs none."""
     if not stacks.can_look_often():
         return None
-    frames = stacks.thread_frames(loop.thread_id)
-    driver = next(filter(is_driver, reversed(frames)), None)
-    called = frames if driver is None else frames[frames.index(driver) + 1 :]
+    driver, called = _driver_and_called(loop)
     for frame in called:
         if not stacks.snapshot([frame])[0].is_machinery:
             return id(running_task(loop, driver)), id(frame), id(frame.f_code)

@@ -19,6 +19,10 @@ def is_driver(frame: FrameType) -> bool:
     return stacks.drives_loop(frame) and frame not in _parents_drivers
 
 
+def innermost_driver(frames: list[FrameType]) -> FrameType | None:
+    return next(filter(is_driver, reversed(frames)), None)
+
+
 def own_loop() -> Loop | None:
     """The calling thread's, unless that may be a parent's."""
     return None if _parents_drivers else current_loop()

@@ -145,15 +145,16 @@ def make_way() -> None:
     deadline = Deadline(_LONGEST_WAY)
     pauses = 0
     while deadline.left:
-        others_before = _others_cpu_ns()
+        others_before = others_cpu_ns()
         native.sleep(_PAUSE)
         pauses += 1
-        is_at_work = bool(_calls) and _others_cpu_ns() - others_before > _SOME_WORK_NS
+        is_at_work = bool(_calls) and others_cpu_ns() - others_before > _SOME_WORK_NS
         if pauses >= _FEWEST_PAUSES and not is_at_work:
             return
 
 
-def _others_cpu_ns() -> int:
+def others_cpu_ns() -> int:
+    """Of all the process's threads but the calling one."""
     return time.process_time_ns() - time.thread_time_ns()
 
 

@@ -4,14 +4,13 @@ import asyncio
 import os
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
 from asyncmon._probes import stacks
-from asyncmon._probes.running_loops import is_driver, loop_in, running_task
+from asyncmon._probes.running_loops import innermost_driver, loop_in, running_task
 from asyncmon._probes.sampling import kernel
 from asyncmon._probes.sampling.accounts import Account, Spent, Spot
 from asyncmon._probes.sampling.interrupts import interrupts
@@ -22,7 +21,7 @@ from asyncmon._probes.sampling.traces import DEEPEST, Trace, Traces
 from asyncmon._probes.tasks import context_of
 from asyncmon._runtime import native, signals
 from asyncmon._runtime.loops import Loop, task_is_done
-from asyncmon._runtime.threads import is_ours
+from asyncmon._runtime.threads import is_ours, others_cpu_ns
 
 _PROMPT_NS = 500_000  # a look that is later than this has waited for the GIL, or for a core
 _CONTENDED = 0.3  # of a core, which other threads use
@@ -55,7 +54,7 @@ class Threads:
         self._cores_used = 0.0
         self._movers: list[Account] = []  # among those without a clock
         self._ended: list[Account] = []
-        self._others_cpu_ns = _cpu_ns_of_others()
+        self._others_cpu_ns = others_cpu_ns()
         self._main_id = threading.main_thread().ident or 0
         native_id = os.getpid()
         if signals.is_main_thread():  # gevent changes what `threading` says
@@ -95,7 +94,7 @@ class Threads:
                 has_moved = True
         if unclocked:
             self._note_without_clocks(unclocked, look)
-        self._others_cpu_ns = _cpu_ns_of_others()
+        self._others_cpu_ns = others_cpu_ns()
         self._cores_used = self._ran / look.passed
         return has_moved or bool(unclocked)
 
@@ -158,7 +157,7 @@ class Threads:
         loop = self._follow_loop(thread_id, trace, frames)
         context = None
         if loop is not None and self._timers.are_used():
-            task = running_task(loop, next(filter(is_driver, reversed(frames)), None))
+            task = running_task(loop, innermost_driver(frames))
             context = None if task is None else context_of(task)
         return Spot(trace, self._timers.innermost(context, thread_id))
 
@@ -214,7 +213,7 @@ class Threads:
 
     def _note_without_clocks(self, seen: list[tuple[Account, Spot]], look: Look) -> None:
         """Share the CPU time that no clock explains among those that have moved, or did last."""
-        ran = max(_cpu_ns_of_others() - self._others_cpu_ns - self._ran, 0)
+        ran = max(others_cpu_ns() - self._others_cpu_ns - self._ran, 0)
         movers = [account for account, spot in seen if spot != account.spot]
         if ran > _BUSY * look.passed and not movers:
             movers = [account for account, _ in seen if account in self._movers or account.is_main]
@@ -238,7 +237,3 @@ def _is_over(loop: Loop) -> bool:
         is_asyncios = isinstance(loop.native, asyncio.AbstractEventLoop)
         return loop.is_paused() or not is_asyncios or isinstance(loop.find_main_task, weakref.ref)
     return loop.is_paused() or task_is_done(task)
-
-
-def _cpu_ns_of_others() -> int:
-    return time.process_time_ns() - time.thread_time_ns()

@@ -1,12 +1,10 @@
 """`sample_stacks`: entering and leaving it."""
 
-from collections.abc import Callable
 from typing import Self
 
 from asyncmon._bus import Bus, core_of
 from asyncmon._core import Core
 from asyncmon._probes.sampling import sampler
-from asyncmon._probes.sampling.window import StackWindow
 from asyncmon._runtime.checks import Duration, check_duration
 
 
@@ -25,10 +23,8 @@ def sample_stacks(interval: Duration = 0.02, *, bus: Bus | None = None) -> "Stac
 class StackWatch:
     """What `sample_stacks()` returns."""
 
-    def __init__(
-        self, core: Core, interval_ns: int, wants: Callable[[StackWindow], bool] = lambda _: True
-    ) -> None:
-        self._subscription = sampler.Subscription(core, interval_ns, wants)
+    def __init__(self, core: Core, interval_ns: int) -> None:
+        self._subscription = sampler.Subscription(core, interval_ns, wants=lambda window: True)
         self._entries: list[object] = []  # it may be entered again before it is left
 
     def __enter__(self) -> Self:

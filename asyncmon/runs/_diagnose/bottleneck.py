@@ -10,7 +10,7 @@ from asyncmon.runs._lines.following import Blame, Cause
 from asyncmon.runs._lines.places import site_of
 from asyncmon.runs._lines.profile import Profile, waits_for_ranks
 from asyncmon.runs._lines.waits import For, wait_of
-from asyncmon.runs._read.stacks import Seconds, Stack, added
+from asyncmon.runs._read.stacks import Seconds, Stack, added, seconds_in, times_in
 
 SHORTEST = 0.2
 """Seconds after its imports that a run needs for a bottleneck."""
@@ -92,7 +92,7 @@ def _waiting(cause: Cause, share: str, profile: Profile) -> list[str]:
 
 def _unseen_threads(profile: Profile) -> str:
     cpu = sum(period.totals["cpu"] for period in profile.periods)
-    times = added((period.times, 1) for period in profile.periods)
+    times = times_in(profile.periods)
     seen = sum(seconds for stack, seconds in times.items() if stack.state == "running")
     cores = (cpu - seen) / profile.seconds
     if cores < _UNSEEN:
@@ -106,7 +106,7 @@ def _queueing(cause: Cause, share: str, profile: Profile) -> list[str]:
     if wait_of(cause.stack).what is not For.LIMIT:
         calls = sum(period.totals["backlog"] for period in profile.periods)
         periods = [period for period in profile.periods if period.totals["backlog"]]
-        crowd = counted(max(round(calls / sum(period.seconds for period in periods)), 1), "call")
+        crowd = counted(max(round(calls / seconds_in(periods)), 1), "call")
     verb = "queues" if crowd.startswith("1 ") else "queue"
     sentences = [f"{crowd} {verb} for {cause.limit.limit} at {cause.place}, {share}."]
     if cause.holder is not None:

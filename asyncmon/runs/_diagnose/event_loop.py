@@ -14,7 +14,7 @@ from asyncmon.runs._lines.places import Place, site_of
 from asyncmon.runs._lines.waits import For, wait_of
 from asyncmon.runs._read.groups import local_first, size_of
 from asyncmon.runs._read.series import Process
-from asyncmon.runs._read.stacks import Period, Seconds, added
+from asyncmon.runs._read.stacks import Period, Seconds, seconds_in, times_in
 
 _NEARLY_ALWAYS = 0.85
 _SHORTEST = 1.0  # seconds
@@ -29,16 +29,16 @@ _FEWEST_TIMED_OUT = 5
 def loop_saturated(run: RunFacts) -> Iterator[Finding]:
     """For the process in which it lasted longest."""
     found = {process: _saturated_periods(process) for process in run.job.processes}
-    process = max(found, key=lambda one: _seconds_of(found[one]), default=None)
+    process = max(found, key=lambda one: seconds_in(found[one]), default=None)
     if process is None:
         return
-    seconds = _seconds_of(found[process])
+    seconds = seconds_in(found[process])
     with_loop = [period for period in process.samples.periods if _on_loop(period.times)]
     stalls = run.contents.incidents.stalls()
     blocked = sum(stall.count * stall.longest for stall in stalls if stall.timer is None)
-    if seconds < max(_SHORTEST, _seconds_of(with_loop) / 3, 2 * blocked):
+    if seconds < max(_SHORTEST, seconds_in(with_loop) / 3, 2 * blocked):
         return
-    times = added((period.times, 1) for period in found[process])
+    times = times_in(found[process])
     busy = _busy(_on_loop(times))
     lines: dict[Place, float] = defaultdict(float)
     for hotspot in hotspots_of(busy.items()):
@@ -65,7 +65,7 @@ def tasks_growing(run: RunFacts) -> Iterator[Finding]:
     if process is None or not found[process]:
         return
     first, *_, last = found[process]
-    rate = (last.tasks - first.tasks) / _seconds_of(found[process][1:])
+    rate = (last.tasks - first.tasks) / seconds_in(found[process][1:])
     message = (
         f"Tasks are made faster than they end: from {first.tasks:,} to {last.tasks:,}, by "
         f"{rate:,.0f} a second."
@@ -106,10 +106,6 @@ def timeouts(run: RunFacts) -> Iterator[Finding]:
 RULES: list[Rule] = [timeouts, tasks_growing, loop_saturated]
 
 
-def _seconds_of(periods: list[Period]) -> float:
-    return sum(period.seconds for period in periods)
-
-
 def _on_loop(times: Seconds) -> Seconds:
     return {stack: time for stack, time in times.items() if stack.is_on_loop}
 
@@ -143,12 +139,12 @@ def _rise_of_tasks(periods: list[Period]) -> list[Period]:
     first = next(index for index, count in enumerate(counts) if count)
     peak = counts.index(max(counts))
     rising = periods[first : peak + 1]
-    if len(rising) < _FEWEST_PERIODS or _seconds_of(rising) < _seconds_of(periods[first:]) / 2:
+    if len(rising) < _FEWEST_PERIODS or seconds_in(rising) < seconds_in(periods[first:]) / 2:
         return []
     rise = rising[-1].tasks - rising[0].tasks
-    rate = rise / _seconds_of(rising[1:])
+    rate = rise / seconds_in(rising[1:])
     half = len(rising) // 2
-    late_rate = (rising[-1].tasks - rising[half].tasks) / _seconds_of(rising[half + 1 :])
+    late_rate = (rising[-1].tasks - rising[half].tasks) / seconds_in(rising[half + 1 :])
     falls = sum(later.tasks < one.tasks for one, later in itertools.pairwise(rising))
     is_large = rise >= max(_FEWEST_NEW_TASKS, rising[0].tasks)
     was_one_burst = rising[half].tasks - rising[0].tasks < rise / 10

@@ -12,7 +12,7 @@ from asyncmon.runs._lines.hotspots import hotspots_of
 from asyncmon.runs._lines.places import Place
 from asyncmon.runs._lines.profile import Job, during
 from asyncmon.runs._read.groups import local_first
-from asyncmon.runs._read.stacks import Period, Stack, added
+from asyncmon.runs._read.stacks import Period, Stack, seconds_in, times_in
 
 _GC_TIME = "process/gc_time"
 _MUCH = 0.25  # of the time
@@ -31,8 +31,8 @@ def gc(run: RunFacts) -> Iterator[Finding]:
     own = [one for one in local_first(run.stats) if one.process is process and one.name == _GC_TIME]
     collecting = sum(series.summary.sum for series in own)
     periods = process.samples.periods
-    times = added((period.times, 1) for period in periods)
-    wall = sum(period.seconds for period in periods)
+    times = times_in(periods)
+    wall = seconds_in(periods)
     importing = sum(seconds for stack, seconds in times.items() if stack.end == "import")
     if collecting < max(_MUCH * wall, _SHORTEST, importing):
         return
@@ -55,10 +55,10 @@ def recompiling(run: RunFacts) -> Iterator[Finding]:
     later = [period for period in periods if period.compilations_before >= 2]
     compiling = sum(
         seconds
-        for stack, seconds in added((period.times, 1) for period in later).items()
+        for stack, seconds in times_in(later).items()
         if stack.end == "compile" and stack.actor == "main thread"
     )
-    wall = sum(period.seconds for period in later)
+    wall = seconds_in(later)
     if count <= _USUAL_COMPILATIONS or compiling < max(_MUCH * wall, _SHORTEST):
         return
     place = _largest_line(later, lambda stack: stack.end == "compile")
@@ -75,8 +75,8 @@ def cpu_starved(run: RunFacts) -> Iterator[Finding]:
     if lead is None:
         return
     starved = starved_periods(run.job)
-    seconds = sum(period.seconds for period in starved)
-    if seconds < max(_SHORTEST_STARVATION, _MUCH * sum(period.seconds for period in lead.periods)):
+    seconds = seconds_in(starved)
+    if seconds < max(_SHORTEST_STARVATION, _MUCH * seconds_in(lead.periods)):
         return
     totals: Any = Counter()
     for period in starved:
@@ -134,6 +134,6 @@ def _on_host(job: Job, period: Period) -> Any:
 
 
 def _largest_line(periods: list[Period], test: Callable[[Stack], bool]) -> Place | None:
-    times = added((period.times, 1) for period in periods)
+    times = times_in(periods)
     hotspots = hotspots_of(item for item in times.items() if test(item[0]))
     return next((Place(one.file, one.line, one.function) for one in hotspots), None)

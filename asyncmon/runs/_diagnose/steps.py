@@ -95,10 +95,7 @@ class StepBins:
         is_nested = any(series.paths for series in self.times.get(self.timer or "", ()))
         parts = {}
         for name, group in self.timers.items():
-            if is_nested:
-                is_part = any(self.timer in path for series in group for path in series.paths)
-            else:
-                is_part = name != self.timer
+            is_part = self.holds(name) if is_nested else name != self.timer
             if is_part:
                 parts[name] = self.table(group)[SELF_TIME]
         return parts

@@ -9,7 +9,7 @@ from asyncmon.runs._lines.places import site_of
 from asyncmon.runs._lines.roles import is_idle
 from asyncmon.runs._lines.waits import For, wait_of
 from asyncmon.runs._read.series import Process
-from asyncmon.runs._read.stacks import Stack, added
+from asyncmon.runs._read.stacks import Stack, times_in
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def hotspots_of(times: Iterable[tuple[Stack, float]]) -> list[Hotspot]:
 
 def times_of(processes: Iterable[Process]) -> Iterator[tuple[Stack, float]]:
     for process in processes:
-        yield from added((period.times, 1) for period in process.samples.periods).items()
+        yield from times_in(process.samples.periods).items()
 
 
 def has_no_work(stack: Stack) -> bool:

@@ -9,7 +9,7 @@ from asyncmon.runs._lines.places import site_of
 from asyncmon.runs._lines.waits import For, wait_of
 from asyncmon.runs._read.groups import grouped
 from asyncmon.runs._read.series import Process
-from asyncmon.runs._read.stacks import Period, Seconds, Stack, added
+from asyncmon.runs._read.stacks import Period, Seconds, Stack, added, seconds_in, times_in
 
 _WARM_UP_SHARE = 0.1
 _SHORTEST_STEADY = 0.2  # seconds
@@ -22,10 +22,6 @@ class Scene(NamedTuple):
     own: Seconds
     helpers: Seconds
     backlog: float  # how many calls queued for a pool, on average
-
-    @property
-    def seconds(self) -> float:
-        return sum(seconds for stack, seconds in self.own.items() if stack.actor == "main thread")
 
 
 class Profile:
@@ -42,15 +38,11 @@ class Profile:
 
     @functools.cached_property
     def own(self) -> Seconds:
-        return _without_imports(added((period.times, 1) for period in self.periods))
+        return _without_imports(times_in(self.periods))
 
     @functools.cached_property
     def seconds(self) -> float:
         return sum(seconds for stack, seconds in self.own.items() if stack.actor == "main thread")
-
-    @property
-    def steps(self) -> int:
-        return sum(period.steps for period in self.periods)
 
     def share_waiting_for_ranks(self) -> float:
         waited = sum(seconds for stack, seconds in self.own.items() if waits_for_ranks(stack))
@@ -68,7 +60,7 @@ class Job:
     def __init__(self, processes: Sequence[Process]) -> None:
         self.processes = [process for process in processes if process.samples.periods]
         helpers = [process for process in self.processes if process.is_helper]
-        self._helpers = grouped(helpers, lambda helper: name_of(helper, "parent"))
+        self._helpers = grouped(helpers, lambda helper: process_key(helper, "parent"))
         main = [process for process in self.processes if not process.is_helper]
         ranks = [process for process in main if process.rank is not None]
         self.ranks = {process.rank: self._profile_of(process) for process in ranks}
@@ -90,7 +82,7 @@ class Job:
         return min(self.ranks.values(), key=Profile.share_waiting_for_ranks, default=None)
 
     def _profile_of(self, process: Process) -> Profile:
-        return Profile(process, self._helpers.get(name_of(process, "pid"), []))
+        return Profile(process, self._helpers.get(process_key(process, "pid"), []))
 
 
 def during(period: Period, processes: Sequence[Process]) -> Iterator[tuple[Period, float]]:
@@ -111,7 +103,7 @@ def waits_for_ranks(stack: Stack) -> bool:
     return is_backward or is_handle or wait_of(stack).what is For.RANKS
 
 
-def name_of(process: Process, key: str) -> str:
+def process_key(process: Process, key: str) -> str:
     """With "pid" its own, and with "parent" its parent's."""
     start = process.start or {}
     return repr((process.attempt, start.get("host"), start.get(key)))
@@ -119,14 +111,14 @@ def name_of(process: Process, key: str) -> str:
 
 def _importance(process: Process) -> tuple[bool, float]:
     periods = process.samples.periods
-    return any(period.steps for period in periods), sum(period.seconds for period in periods)
+    return any(period.steps for period in periods), seconds_in(periods)
 
 
 def _after_warm_up(periods: list[Period]) -> list[Period]:
     """Without what came before the first step, and without the first tenth of the steps."""
     first = next((index for index, period in enumerate(periods) if period.steps), math.inf)
     stepping = [period for index, period in enumerate(periods) if index >= first]
-    if sum(period.seconds for period in stepping) < _SHORTEST_STEADY:
+    if seconds_in(stepping) < _SHORTEST_STEADY:
         return periods
     warm_up = _WARM_UP_SHARE * sum(period.steps for period in stepping)
     while len(stepping) > 2 and stepping[0].steps <= warm_up:

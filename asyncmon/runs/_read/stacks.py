@@ -198,3 +198,11 @@ def added(parts: Iterable[tuple[Seconds, float]]) -> Seconds:
             for stack, seconds in times.items():
                 total[stack] += seconds * factor
     return dict(total)
+
+
+def times_in(periods: Iterable[Period]) -> Seconds:
+    return added((period.times, 1) for period in periods)
+
+
+def seconds_in(periods: Iterable[Period]) -> float:
+    return sum(period.seconds for period in periods)

@@ -9,6 +9,7 @@ from asyncmon._log.text import simplify
 from asyncmon.runs._read.contents import Contents
 from asyncmon.runs._read.groups import grouped
 from asyncmon.runs._read.incidents import BenchmarkRun, Stall
+from asyncmon.runs._read.stacks import seconds_in
 from asyncmon.runs._report.config import config_text, flattened
 from asyncmon.runs._report.notes import standing
 from asyncmon.runs._report.rows import Plain, measures, series_rows
@@ -55,7 +56,7 @@ def _times(contents: Contents) -> list[float]:
     for process in standing(contents):
         is_cut_off = process.end is None and process.start is not None and not process.is_child
         if is_cut_off and process.samples.periods and not contents.selection.is_narrow:
-            sampled = sum(period.seconds for period in process.samples.periods)
+            sampled = seconds_in(process.samples.periods)
             times.append(process.start_ns + round(sampled * 1e9))
     return list(filter(math.isfinite, times))
 

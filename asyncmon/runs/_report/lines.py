@@ -9,9 +9,9 @@ from asyncmon._text.values import NOTHING, duration, printable
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._lines.hotspots import has_no_work, hotspots_of, times_of
 from asyncmon.runs._lines.places import Place, site_of
-from asyncmon.runs._lines.profile import name_of
+from asyncmon.runs._lines.profile import process_key
 from asyncmon.runs._read.series import Process
-from asyncmon.runs._read.stacks import CodeLine, Stack
+from asyncmon.runs._read.stacks import CodeLine, Stack, seconds_in
 from asyncmon.runs._report.rows import Plain
 
 _MOST_HOTSPOTS = 100
@@ -22,9 +22,9 @@ _MOST_ROWS = 10  # of threads, and as many of tasks
 
 def ranks_of(processes: Sequence[Process]) -> dict[Process, int | None]:
     """A rank's children count as that rank."""
-    by_name = {name_of(process, "pid"): process.rank for process in processes}
+    by_name = {process_key(process, "pid"): process.rank for process in processes}
     return {
-        process: by_name.get(name_of(process, "parent")) if process.is_child else process.rank
+        process: by_name.get(process_key(process, "parent")) if process.is_child else process.rank
         for process in processes
     }
 
@@ -34,7 +34,7 @@ def document(run: RunFacts, charts: bool) -> Plain:
     processes = run.contents.processes
     hotspots = hotspots_of(times_of(processes))
     lead = run.job.lead
-    sampled = 0.0 if lead is None else sum(one.seconds for one in lead.process.samples.periods)
+    sampled = 0.0 if lead is None else seconds_in(lead.process.samples.periods)
     plain: Plain = {"sampled": sampled, "hotspots": list(map(vars, hotspots[:_MOST_HOTSPOTS]))}
     if charts:
         plain["stacks"] = _drawn(list(_stack_rows(processes)))
