@@ -57,7 +57,7 @@ class LoopWatches:
     def check(self, due: int, now: int) -> None:
         self._beats += 1
         is_due = self._beats > len(self._places) // _THREADS_A_BEAT
-        if is_due and self._limit and stacks.can_look_often() and not clock.is_manual():
+        if is_due and self._limit and not clock.is_manual():
             self._beats = 0
             self._find_loops()
         for thread_id, watch in list(self._watches.items()):
@@ -160,7 +160,8 @@ class LoopWatch:
             since = max(since, self._pulse.last_ns)
         since = min(since, now)
         assert self._loop is not None
-        holder = None if self._limit is None else _callback_of(self._loop)
+        is_wanted = self._limit is not None and stacks.can_look_often()
+        holder = _callback_of(self._loop) if is_wanted else None
         return _Ping(since, holder=holder, held_since=since)
 
     def _follow_holder(self, ping: _Ping, loop: Loop, due: int) -> None:
@@ -247,10 +248,8 @@ def _driver_and_called(loop: Loop) -> tuple[FrameType | None, list[FrameType]]:
 
 def _callback_of(loop: Loop) -> Hashable:
     """Equal for as long as the loop runs one callback. None if it runs none."""
-    if not stacks.can_look_often():
-        return None
     driver, called = _driver_and_called(loop)
     for frame in called:
         if not stacks.snapshot([frame])[0].is_machinery:
-            return id(running_task(loop, driver)), id(frame), id(frame.f_code)
+            return id(running_task(loop, driver)), hash(frame), id(frame.f_code)
     return None

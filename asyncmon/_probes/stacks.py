@@ -12,6 +12,7 @@ from pathlib import PurePath
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
+from asyncmon._probes import standstill
 from asyncmon._runtime.frames import module_of
 from asyncmon._runtime.native import get_ident
 
@@ -126,15 +127,17 @@ Stack = list[Line]  # outermost first
 
 
 def can_look_often() -> bool:
-    """Without the GIL, reading the frames of a thread that runs can crash the process."""
-    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+    """Without the GIL each look stops all threads, for as long as one of them is in a C call."""
+    return standstill.has_gil()
 
 
 def innermost_frames() -> dict[int, FrameType]:
-    """Each other thread's, by its id.
+    """Each other thread's, by its id. Empty unless `can_look_often`.
 
     The caller's own would lead back to the result, and that cycle would keep all the frames alive.
     """
+    if not can_look_often():
+        return {}
     frames: dict[int, FrameType] = _current_frames()
     del frames[get_ident()]
     return frames
@@ -163,7 +166,10 @@ def frames_up_from(frame: FrameType | None, most: int = sys.maxsize) -> list[Fra
 
 def thread_frames(thread_id: int) -> list[FrameType]:
     """A thread's frames, outermost first. Empty if it has ended."""
-    return frames_up_from(_current_frames().get(thread_id))
+    frames = standstill.callers_from(_current_frames().get(thread_id))
+    if thread_id != get_ident():
+        frames = standstill.copies_of(frames)
+    return list(frames)[::-1]
 
 
 def snapshot(frames: Iterable[FrameType]) -> Stack:

@@ -2,23 +2,23 @@
 
 import asyncio
 import gc
+import itertools
 import sys
 import threading
 from collections.abc import Iterator
 from contextvars import Context
-from types import FrameType
+from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any
 
-from asyncmon._probes import stacks
+from asyncmon._probes import stacks, standstill
 from asyncmon._runtime.loops import Task, current_loop, task_is_done
 
-# For a coroutine, an async generator and a generator: the attributes that hold its frame, and what
-# it waits for.
-_LINK_ATTRIBUTES = (
-    ("cr_frame", "cr_await"),
-    ("ag_frame", "ag_await"),
-    ("gi_frame", "gi_yieldfrom"),
-)
+# The attributes that hold its frame, and what it waits for.
+_LINK_ATTRIBUTES: dict[type, tuple[str, str]] = {
+    CoroutineType: ("cr_frame", "cr_await"),
+    AsyncGeneratorType: ("ag_frame", "ag_await"),
+    GeneratorType: ("gi_frame", "gi_yieldfrom"),
+}
 # These have no attribute that leads to the generator or coroutine which they drive.
 _OPAQUE_LINKS = {
     "anext_awaitable",
@@ -79,14 +79,21 @@ def awaits(link: Any) -> Iterator[tuple[object, FrameType]]:
         if type(link).__name__ in _OPAQUE_LINKS:
             link = next(iter(gc.get_referents(link)), None)
             continue
-        for frame_attribute, awaited_attribute in _LINK_ATTRIBUTES:
-            frame = getattr(link, frame_attribute, None)
-            if frame is not None:
-                yield link, frame
-                link = getattr(link, awaited_attribute, None)
-                break
-        else:
-            return  # a future, or something else without a frame
+        frame, awaited = _frame_and_awaited(link)
+        if frame is None:  # a future, or something else without one
+            return
+        yield link, frame
+        link = awaited
+
+
+def _frame_and_awaited(link: object) -> list[Any]:
+    """Its loop may resume it meanwhile, on another thread."""
+    if names := _LINK_ATTRIBUTES.get(type(link)):
+        return standstill.read(map(getattr, itertools.repeat(link), names)) or [None, None]
+    for frame_name, awaited_name in _LINK_ATTRIBUTES.values():  # Cython has types of its own
+        if (frame := getattr(link, frame_name, None)) is not None:
+            return [frame, getattr(link, awaited_name, None)]
+    return [None, None]
 
 
 def task_frames(task: Task, thread_id: int) -> list[FrameType]:
@@ -94,10 +101,10 @@ def task_frames(task: Task, thread_id: int) -> list[FrameType]:
     coroutine = coroutine_of(task)
     if getattr(coroutine, "cr_running", False):
         frames = stacks.thread_frames(thread_id)
-        first = coroutine.cr_frame
+        first, _ = _frame_and_awaited(coroutine)
         if first in frames:
             return frames[frames.index(first) :]
-    return [frame for _, frame in awaits(coroutine)]
+    return standstill.copies_of([frame for _, frame in awaits(coroutine)])
 
 
 def stack_of(task: Task) -> stacks.Stack:

@@ -133,7 +133,6 @@ def test_a_loop_on_another_thread_is_watched_too(bus, events):
     assert events[0].data["thread"] == "other"
 
 
-@pytest.mark.skipif(not stacks.can_look_often(), reason="it reads other threads' frames")
 @pytest.mark.anyio
 async def test_many_short_callbacks_in_one_turn_are_no_block(bus, events):
     async def hold():

@@ -412,3 +412,19 @@ def test_without_the_gil_no_other_thread_reads_frames(tmp_path, monkeypatch):
         time.sleep(1)
     assert run().hotspots()[0].function == "compute"
     assert "at a place that was not seen" in run().bottleneck.message
+
+
+@on_linux
+def test_without_the_gil_a_second_loop_is_sampled_like_the_first(tmp_path, monkeypatch):
+    async def work(seconds):
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, print)
+        for _ in range(int(seconds * 1000)):
+            compute(0.001)
+            await asyncio.sleep(0)
+
+    monkeypatch.setattr(stacks, "can_look_often", lambda: False)
+    with sampled(tmp_path) as run:
+        asyncio.run(work(0.1))
+        with mon.timer("second"):
+            asyncio.run(work(1.5))
+    assert seconds_in(run(), "compute", "running", timer="second") > 1.2

@@ -119,9 +119,9 @@ class MainThread:
         return False
 
     def _find_loop(self) -> None:
-        """uvloop may run with no frame that a look would know it by."""
-        if interrupts.loop is None:
-            interrupts.note_loop(own_loop())
+        """A look cannot, if uvloop runs with no frame to know it by, or if it sees no frames."""
+        if interrupts.loop is None or not stacks.can_look_often():
+            interrupts.note_loop(own_loop() or interrupts.loop)
 
     def _set_timer(self, after_ns: int) -> None:
         due_ns = max(self._schedule.due_ns, after_ns + _SOONEST_NS)

@@ -1,0 +1,87 @@
+"""Reading another thread's frames, in a Python without the GIL.
+
+There, a frame's memory may be freed while it is read, which crashes the process. So all other
+threads are stopped meanwhile, as they are for the collector. No Python code may run until they go
+on: it could start a collection, or want a lock that one of them holds.
+"""
+
+import ctypes
+import functools
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_fields_of = operator.attrgetter("f_code", "f_globals", "f_lineno")
+
+
+def has_gil() -> bool:
+    """Importing an extension can turn it on, and nothing turns it off."""
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
+def read(values: Iterable[T]) -> list[T]:
+    """Exhaust an iterator that is lazy and all in C. Empty if Python cannot stop its threads."""
+    if has_gil():
+        return list(values)
+    if not hasattr(ctypes.pythonapi, "_PyEval_StopTheWorld"):
+        return []
+    stop = _for_interpreter("_PyEval_StopTheWorld")
+    go_on = _for_interpreter("_PyEval_StartTheWorld")
+    steps: Any = stop, functools.partial(list, values), go_on
+    results: list[Any] = []
+    try:
+        results.extend(map(operator.call, steps))
+    finally:
+        if len(results) == 1:  # the reading has raised
+            go_on()
+    return list(results[1])
+
+
+class FrameCopy:
+    """Where a frame was. It can be read at leisure, and is equal to that frame."""
+
+    def __init__(
+        self, frame: FrameType, code: CodeType, variables: dict[str, Any], line: int | None
+    ) -> None:
+        self._frame = frame
+        self.f_code = code
+        self.f_globals = variables
+        self.f_lineno = line
+
+    @property
+    def f_locals(self) -> dict[str, Any]:
+        proxies = map(operator.attrgetter("f_locals"), [self._frame])
+        return next(iter(read(map(dict, proxies))), {})
+
+    def __eq__(self, other: object) -> bool:
+        return self._frame is (other._frame if isinstance(other, FrameCopy) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._frame)
+
+
+def copies_of(frames: Iterable[FrameType]) -> list[Any]:
+    """A `FrameCopy` of each, all of one moment. With the GIL, frames need none."""
+    if has_gil():
+        return list(frames)
+    frames, again = itertools.tee(frames)
+    found = read(zip(frames, map(_fields_of, again), strict=True))
+    return [FrameCopy(frame, *fields) for frame, fields in found]
+
+
+def callers_from(frame: FrameType | None) -> Iterable[Any]:
+    """A frame and its callers, as an iterator that `read` can take."""
+    chain: Any = itertools.accumulate(itertools.repeat("f_back"), getattr, initial=frame)
+    return itertools.takewhile(bool, chain)
+
+
+@functools.cache
+def _for_interpreter(name: str) -> Callable[[], object]:
+    current = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyInterpreterState_Get", ctypes.pythonapi))
+    function = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)((name, ctypes.pythonapi))
+    return functools.partial(function, current())
