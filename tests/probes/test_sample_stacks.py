@@ -381,16 +381,21 @@ def test_the_compiler_sees_no_frame_of_ours_and_results_are_identical(run_python
     assert done.stderr == ""
 
 
-@on_linux
-def test_a_test_with_in_is_named_and_not_the_call_after_it(tmp_path):
-    def look_up(known):
-        for number in range(1500):
-            if -number - 1 not in known:
-                json.dumps(number)
+@needs_gil
+def test_a_task_is_seen_at_a_bare_yield(tmp_path):
+    class Turns:
+        def __await__(self):
+            end = time.monotonic() + 0.3
+            while time.monotonic() < end:
+                yield
+
+    async def main():
+        asyncio.get_running_loop().call_soon(time.sleep, 0.3)
+        await Turns()
 
     with sampled(tmp_path) as run:
-        look_up(list(range(30_000)))
-    assert run().bottleneck.line == look_up.__code__.co_firstlineno + 2
+        asyncio.run(main())
+    assert seconds_in(run(), "__await__", "awaiting") > 0.1
 
 
 @needs_gil

@@ -16,7 +16,7 @@ from types import FrameType
 
 from asyncmon._probes import stacks
 from asyncmon._probes.running_loops import own_loop
-from asyncmon._probes.sampling import source
+from asyncmon._probes.sampling import bytecode
 from asyncmon._probes.sampling.accounts import Account, Spot
 from asyncmon._probes.sampling.interrupts import interrupts
 from asyncmon._probes.sampling.pace import Pace, Schedule
@@ -89,7 +89,7 @@ class MainThread:
 
     def note_native_code(self, spot: Spot, cpu_ns: int) -> None:
         """A look has found it computing without the GIL."""
-        if source.is_operator(spot.trace.instruction):
+        if bytecode.is_operator(spot.trace.instruction):
             interrupts.start_echo()
         if self.is_held_up(cpu_ns - _LONGEST_TICK_NS):
             self.take_for_handler(spot, cpu_ns)
@@ -135,7 +135,7 @@ class MainThread:
 
     def _spot_at(self, frame: FrameType | None, late_ns: int) -> Spot:
         trace = self._traces.of(stacks.frames_up_from(frame, DEEPEST))
-        is_after_operator = late_ns > _LONGEST_TICK_NS and not source.is_call(trace.instruction)
+        is_after_operator = late_ns > _LONGEST_TICK_NS and not bytecode.is_call(trace.instruction)
         return Spot(trace, self._timer_here(), "earlier" if is_after_operator else "")
 
 

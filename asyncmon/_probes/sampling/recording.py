@@ -138,7 +138,7 @@ class Recording:
 
     def _maker(self) -> Maker | None:
         spot = self._tasks.commonest()
-        frames = () if spot is None else spot.trace.shape.frames
+        frames = () if spot is None else spot.trace.shape("awaiting").frames
         if not frames or frames[0].source is None:
             return None
         return source.maker_of(frames[0].file, frames[0].function.rpartition(".")[2])

@@ -3,7 +3,6 @@
 It goes by indentation and not by a parser, which would hold the GIL for a large file.
 """
 
-import dis
 import itertools
 import linecache
 import re
@@ -11,6 +10,7 @@ import zlib
 from collections.abc import Iterator
 from types import CodeType
 
+from asyncmon._probes.sampling.bytecode import instruction_at, is_call
 from asyncmon._probes.sampling.window import Maker, Source
 
 _WITH = re.compile(r"\s*(?:async\s+)?with\s+([\w.]+)\s*(?:[:,]|as\b)")
@@ -21,10 +21,8 @@ _MAKES_TASK = r"\b(?:create_task|ensure_future|start_soon)\(\s*(?:[\w.]+\.)?{}\b
 _LAST_NAME = re.compile(r"[A-Za-z_][\w.]*$")
 _FILLING = {"put", "put_nowait", "send", "send_nowait", "set", "set_result", "notify", "notify_all"}
 _DRAINING = {"get", "get_nowait", "receive", "receive_nowait", "task_done", "__anext__"}
-_OPERATORS = ("BINARY_", "COMPARE_OP", "CONTAINS_OP", "STORE_SUBSCR", "STORE_SLICE", "UNARY_")
 _LONGEST_NAME = 80
 _FARTHEST = 300  # lines that are searched for the blocks around one
-_NEAR = 200  # bytes of code, which are three or four lines
 _LONGEST_CALL = 2000  # characters
 
 
@@ -40,55 +38,11 @@ def source_at(code: CodeType, offset: int, number: int) -> Source:
     for header in _headers(lines, number, code.co_firstlineno, _margin_of(code, lines)):
         if name := _block_name(header, code):
             within.append(name)
-    call = _call_at(code, offset, lines)
+    call = call_at(code, offset)
     if not call and _WITH.match(text):
         call = _block_name(text, code)
-    # Python does not look for signals after `append`.
-    test = membership_test_before(code, offset, past_calls="append" in code.co_names)
-    after_in = 0 if test is None else line_at(code, test)
     digest = zlib.crc32(text.strip().encode(errors="replace")) % 2**16
-    return Source(digest, call, tuple(within), after_in, fills, drains)
-
-
-def line_at(code: CodeType, offset: int) -> int:
-    numbers = (number for start, end, number in code.co_lines() if start <= offset < end)
-    return next(numbers, None) or code.co_firstlineno
-
-
-def membership_test_before(code: CodeType, offset: int, past_calls: bool) -> int | None:
-    """The offset of the nearest `in`, if that is near.
-
-    It is the commonest operator to take long and keep the GIL, so that no sample can land on it.
-    """
-    is_own_call = True
-    for earlier in range(min(offset, len(code.co_code) - 2), max(offset - _NEAR, -1), -2):
-        instruction = dis.opname[code.co_code[earlier]]
-        if instruction == "CONTAINS_OP":
-            return earlier
-        if is_call(instruction) and not (past_calls or is_own_call):
-            break
-        is_own_call &= instruction == "CACHE" or is_call(instruction)
-    return None
-
-
-def instruction_at(code: CodeType, offset: int) -> str:
-    """Its name. A frame that calls may point into the cache behind its instruction."""
-    bytecode = code.co_code
-    if max(offset, 0) >= len(bytecode):  # Cython's frames have none
-        return ""
-    while offset > 0 and dis.opname[bytecode[offset]] == "CACHE":
-        offset -= 2
-    name = dis.opname[bytecode[max(offset, 0)]]
-    is_after_await = name == "RESUME" and bytecode[max(offset, 0) + 1] & 3 > 1
-    return "YIELD_VALUE" if is_after_await else name  # from 3.13, a suspended frame points past it
-
-
-def is_call(instruction: str) -> bool:
-    return "CALL" in instruction
-
-
-def is_operator(instruction: str) -> bool:
-    return instruction.startswith(_OPERATORS)
+    return Source(digest, call, tuple(within), fills, drains)
 
 
 def maker_of(file: str, coroutine: str) -> Maker | None:
@@ -129,7 +83,9 @@ def _block_name(header: str, code: CodeType) -> str:
     return "while" if _WHILE.match(header) else ""
 
 
-def _call_at(code: CodeType, offset: int, lines: list[str]) -> str:
+def call_at(code: CodeType, offset: int) -> str:
+    """What that instruction calls or awaits, as its line spells it, such as "time.sleep"."""
+    lines = linecache.getlines(code.co_filename)
     if not 0 <= offset < len(code.co_code):
         return ""
     first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))

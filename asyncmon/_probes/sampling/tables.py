@@ -32,15 +32,8 @@ class _Kind(NamedTuple):
 def window_of(spent: Iterable[Spent], seconds: float) -> StackWindow:
     times: Counter[_Kind] = Counter()
     for state, actor, (trace, timer, end), nanoseconds in spent:
-        shape = trace.shape
-        kind = _Kind(
-            state,
-            actor,
-            shape.frames,
-            end if end == "gil" and shape.end == "in" else shape.end or end,
-            trace.has_driver,
-            timer,
-        )
+        shape = trace.shape(state)
+        kind = _Kind(state, actor, shape.frames, shape.end or end, trace.has_driver, timer)
         times[kind] += round(nanoseconds)
 
     files: dict[tuple[str, str], int] = {}

@@ -1,14 +1,16 @@
 """A stack as it is sampled, quickly, and as it is logged: with the frames that matter."""
 
-import itertools
 from collections.abc import Sequence
 from operator import attrgetter
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+import msgspec
+
 from asyncmon._probes import stacks
-from asyncmon._probes.sampling import source
-from asyncmon._probes.sampling.window import End, Source
+from asyncmon._probes.sampling import bytecode, operators, source
+from asyncmon._probes.sampling.operators import Place
+from asyncmon._probes.sampling.window import End, Source, State
 from asyncmon._runtime.frames import is_our_module, module_of
 
 DEEPEST = 400
@@ -57,40 +59,35 @@ class Trace:
         self._modules = list(map(module_of, frames))
         self.has_driver = any(map(stacks.drives_loop, frames))
         """Whether an event loop goes round in it."""
-        self.instruction = source.instruction_at(codes[-1], offsets[-1]) if codes else ""
+        self.instruction = bytecode.instruction_at(codes[-1], offsets[-1]) if codes else ""
         """The name of the innermost."""
-        self._shape: Shape | None = None  # `cached_property` has a lock, which a signal can strand
+        self._shapes: dict[State, Shape] = {}
 
     @property
     def can_be_preempted(self) -> bool:
         """Whether Python hands the GIL over at such an instruction, and it is no loop's wait."""
-        is_check = self.instruction == "RESUME" or "BACKWARD" in self.instruction
+        is_check = bytecode.is_check(self.instruction)
         is_loop = self.has_driver and stacks.is_idle_loop(self._innermost())
-        return (is_check or source.is_call(self.instruction)) and not is_loop
+        return (is_check or bytecode.is_call(self.instruction)) and not is_loop
 
     @property
     def is_pools(self) -> bool:
         outermost = zip(self._modules[:5], self.codes, strict=False)
         return any(_POOLS.get(module) == code.co_qualname for module, code in outermost)
 
-    @property
-    def shape(self) -> Shape:
+    def shape(self, state: State) -> Shape:
         """It may read source files."""
-        self._shape = self._shape or self._find_shape()
-        return self._shape
+        if state not in self._shapes:
+            self._shapes[state] = self._find_shape(state)
+        return self._shapes[state]
 
-    def _find_shape(self) -> Shape:
-        places = list(zip(self.codes, self._offsets, self._modules, strict=True))
-        is_entering = self.instruction == "RESUME" and len(places) > 1
-        if is_entering:
-            places.pop()  # Python looks for signals as it enters a function, which has not yet run
-        test = None
-        if is_entering or "BACKWARD" in self.instruction:  # so no call has taken the time
-            code, offset, module = places[-1]
-            test = source.membership_test_before(code, offset, past_calls=True)
-            if test is not None:
-                places[-1] = code, test, module
-        facts = _since_fork(list(itertools.starmap(_facts_of, places)))
+    def _find_shape(self, state: State) -> Shape:
+        places = list(map(Place, self.codes, self._offsets, self._modules))
+        entered = None
+        # Python looks for signals as it enters a function, which has not yet run.
+        if state != "awaiting" and self.instruction == "RESUME" and len(places) > 1:
+            entered = places.pop().code.co_name
+        facts = _since_fork(list(map(_facts_of, places)))
         facts = [fact for fact in facts if not is_our_module(fact.line.module)]
         is_loop = self.has_driver and bool(facts) and stacks.is_idle_loop(facts[-1].line)
         facts, end = _without_tools(facts)
@@ -98,8 +95,10 @@ class Trace:
         frames = [fact.described(fact in users) for fact in _without_scaffolding(facts)]
         if is_loop:
             end = "loop"
-        elif test is not None and frames and frames[-1].source is not None:
-            end = end or "in"
+        elif state == "running" and not end and places and _facts_of(places[-1]) in users:
+            innermost = _computing_at(places[-1], entered)
+            frames[-1:] = innermost.frames
+            end = innermost.end
         return Shape(_shortened(frames), end)
 
     def _innermost(self) -> stacks.Line:
@@ -130,15 +129,18 @@ class Traces:
 class _Facts:
     """What is worked out once for each instruction."""
 
-    def __init__(self, code: CodeType, offset: int, module: str) -> None:
-        number = source.line_at(code, offset)
+    def __init__(self, place: Place) -> None:
+        code, offset, module = place
+        number = place.line
         self.line = stacks.Line(code.co_filename, number, code.co_name, module)
         self.function = code.co_qualname[-_LONGEST_NAME:]
         self.is_users = self.line.is_users
         self.is_started = not self.is_users and self.line.is_started
         self.is_machinery = self.line.is_machinery
+        self.computing: dict[str | None, Shape] = {}  # for `_computing_at`
         self._source = None
-        if self.is_users or self.is_started:
+        self.has_source = self.is_users or self.is_started
+        if self.has_source:
             self._source = source.source_at(code, offset, number)
 
     def described(self, is_users: bool) -> Described:
@@ -150,15 +152,47 @@ class _Facts:
 _facts: dict[tuple[str, str, int, int, int], _Facts] = {}
 
 
-def _facts_of(code: CodeType, offset: int, module: str) -> _Facts:
+def _facts_of(place: Place) -> _Facts:
+    code, offset, _ = place
     key = code.co_filename, code.co_qualname, code.co_firstlineno, hash(code.co_linetable), offset
     facts = _facts.get(key)
     if facts is None:
         if len(_facts) >= _MOST_DESCRIBED:
             _facts.clear()
-        facts = _Facts(code, offset, module)
+        facts = _Facts(place)
         _facts[key] = facts
     return facts
+
+
+def _computing_at(place: Place, entered: str | None) -> Shape:
+    """The innermost frames, for a sample that has landed in the user's own code."""
+    known = _facts_of(place).computing
+    if entered not in known:
+        known[entered] = _find_computing(place, entered)
+    return known[entered]
+
+
+def _find_computing(place: Place, entered: str | None) -> Shape:
+    was_seen_at_work = bytecode.is_operator(place.instruction)
+    suspects = [] if was_seen_at_work else operators.suspects_before(place)
+    suspects = [suspect for suspect in suspects if _facts_of(suspect[-1]).has_source]
+    chosen: operators.Suspect = (place,)
+    end: End = ""
+    if suspects and operators.is_instant(place, entered):
+        chosen = suspects[0]
+        end = _end_at(chosen[-1].instruction)
+    *callers, innermost = (_facts_of(one).described(is_users=True) for one in chosen)
+    assert innermost.source is not None
+    ends = [suspect[-1] for suspect in suspects]
+    rivals = {one.line for one in ends if one.code.co_filename == innermost.file} - {innermost.line}
+    noted = msgspec.structs.replace(innermost.source, rivals=tuple(sorted(rivals)))
+    return Shape((*callers, innermost._replace(source=noted)), end)
+
+
+def _end_at(instruction: str) -> End:
+    if bytecode.is_call(instruction):
+        return ""
+    return "in" if instruction == "CONTAINS_OP" else "operator"
 
 
 def _since_fork(facts: list[_Facts]) -> list[_Facts]:

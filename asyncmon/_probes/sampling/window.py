@@ -15,7 +15,8 @@ End = Literal[
     "loop",  # the event loop itself, which waits if it has no work
     "earlier",  # the time was spent shortly before the innermost line, where it could not be seen
     "gil",  # a thread waits for that
-    "in",  # the innermost line tests with `in`, and is the likeliest to have taken the time
+    "in",  # of the code that cannot be interrupted, a test with that is the likeliest to be slow
+    "operator",  # or another operator is
     "tasks",  # the rest say what a task awaits
     "executor",
     "turn",  # nothing but its turn on the loop
@@ -28,9 +29,9 @@ class Source(msgspec.Struct, frozen=True, omit_defaults=True):
     digest: int = 0  # of the line's text, to find it again after an edit
     call: str = ""  # such as "time.sleep", or "with lock"
     within: tuple[str, ...] = ()  # the blocks around it: "while", and such as "with lock"
-    after_in: int = 0  # the line of a test with `in` that comes just before its call
     fills: bool = False  # its function seems to put something into a queue
     drains: bool = False
+    rivals: tuple[int, ...] = ()  # other lines, whose operators may have taken this time
 
 
 class Frame(msgspec.Struct, frozen=True, array_like=True):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from asyncmon._text.values import counted
+from asyncmon._text.values import counted, listed
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.finding import Finding, at
 from asyncmon.runs._lines.causes import Culprit, blame_across_ranks, main_culprit
@@ -173,8 +173,10 @@ def _caveats(cause: Cause, profile: Profile) -> Iterator[str]:
         yield "That line is approximate, as its thread could not be interrupted."
     site = site_of(cause.stack)
     source = site.line and site.line.source
-    if source and source.after_in and not (site.below or cause.stack.end):
-        yield f"The time may be that of the test with `in` just before, on line {source.after_in}."
+    if source and source.rivals:
+        lines = "line" if len(source.rivals) == 1 else "lines"
+        numbers = listed(source.rivals)
+        yield f"Operators cannot be interrupted, so some of that may belong to {lines} {numbers}."
     waiting = sum(seconds for stack, seconds in profile.own.items() if stack.end == "gil")
     if count := round(waiting / profile.seconds):
         yield f"The GIL keeps {counted(count, 'more thread')} waiting, on average."

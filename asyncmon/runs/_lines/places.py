@@ -12,6 +12,7 @@ _ENDS = {
     "earlier": "code just before this line",
     "gil": "waiting for the GIL",
     "in": "a test with `in`",
+    "operator": "an operator",
     "turn": "waiting for the loop",
 }
 _TELLING = ("__aexit__", "__exit__", "__next__")

@@ -1,0 +1,141 @@
+"""Operators that keep the GIL, which no sample can land on."""
+
+import hashlib
+import inspect
+import itertools
+import json
+import sys
+import time
+
+import pytest
+
+import asyncmon as mon
+from asyncmon import runs
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs the CPU timer")
+
+MANY = list(range(100_000))
+TEXT = "a" * 1_000_000
+
+
+def note(value):
+    pass
+
+
+def thinned(number):
+    return TEXT[::number]  # slow
+
+
+class Batch:
+    def __init__(self, items):
+        self.items = items
+
+    def has(self, item):
+        return item in self.items  # slow
+
+
+def membership(number):
+    if -number - 1 not in MANY:  # slow
+        json.dumps(number)
+
+
+def branch_not_taken(number):
+    if number - 10**9 in MANY:  # slow
+        print(number)
+    note(number)
+
+
+def joining(number):
+    longer = MANY + [number]  # noqa: RUF005  # slow
+    number += 1
+    longer = None
+    note(longer)
+
+
+def slicing(number):
+    copy = TEXT[::3]  # slow
+    size = len(copy)
+    Batch(size)
+
+
+def iterator(number):
+    for item in itertools.islice(MANY, len(MANY) - 1, None):  # slow
+        note(item)
+
+
+def end_of_a_function(number):
+    text = thinned(number)
+    note(text)
+
+
+def end_of_a_method(number):
+    batch = Batch(MANY)
+    is_there = batch.has(-1)
+    note(is_there)
+
+
+def end_of_an_unknown_function(number, function=thinned):
+    big = function(number)  # slow
+    note(big)
+
+
+def bottleneck_of(step, folder):
+    with mon.track(folder, sample_interval=0.002, resource_interval=None):
+        end = time.thread_time() + 0.4
+        while time.thread_time() < end:
+            step(3)
+    return runs.load(folder).bottleneck
+
+
+def line_with(text, function):
+    lines, first = inspect.getsourcelines(function)
+    return first + next(index for index, line in enumerate(lines) if text in line)
+
+
+@pytest.mark.parametrize(
+    ("step", "slow"),
+    [
+        (membership, membership),
+        (branch_not_taken, branch_not_taken),
+        (joining, joining),
+        (slicing, slicing),
+        (iterator, iterator),
+        (end_of_a_function, thinned),
+        (end_of_a_method, Batch.has),
+        (end_of_an_unknown_function, end_of_an_unknown_function),
+    ],
+)
+def test_the_operator_is_named_and_not_the_call_after_it(tmp_path, step, slow):
+    bottleneck = bottleneck_of(step, tmp_path)
+    assert (bottleneck.function, bottleneck.line) == (slow.__name__, line_with("# slow", slow))
+    assert "may belong" not in bottleneck.message
+
+
+def test_a_call_into_c_keeps_its_time_and_the_operator_before_it_is_mentioned(tmp_path):
+    def step(number):
+        size = number * number
+        return sum(MANY, size)
+
+    bottleneck = bottleneck_of(step, tmp_path)
+    assert bottleneck.line == line_with("sum(", step)
+    assert f"may belong to line {line_with('size =', step)}." in bottleneck.message
+
+
+def test_of_two_operators_in_a_row_the_other_is_mentioned(tmp_path):
+    def step(number):
+        big = TEXT[::number]
+        square = number * number
+        note((big, square))
+
+    bottleneck = bottleneck_of(step, tmp_path)
+    assert bottleneck.line == line_with("square =", step)
+    assert f"may belong to line {line_with('big =', step)}." in bottleneck.message
+
+
+def test_c_code_that_calls_back_keeps_its_time(tmp_path):
+    def step(number):
+        start = number * number
+        blocks = itertools.repeat(bytes(2000), 200)
+        return start, list(map(note, map(hashlib.md5, blocks)))
+
+    assert bottleneck_of(step, tmp_path).line == line_with("list(", step)
