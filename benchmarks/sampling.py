@@ -91,6 +91,7 @@ PROGRAMS = {
     "two sleeps": in_turn(sleep(0.007), sleep(0.003)),
     "computing and a sleep": in_turn(spin(0.004), sleep(0.003)),
     "a long call that keeps the GIL": in_turn(lambda: sum(range(5_000_000)), spin(0.03)),
+    "a call of a few ticks": in_turn(lambda: sum(range(350_000)), spin(0.005)),
     "an operator that lets go of it": in_turn(lambda: matrix @ matrix, spin(0.003)),
     "a period of 20 ms": in_turn(spin(0.014), spin(0.006)),
 }
@@ -148,6 +149,13 @@ async def with_tasks(count: int, seconds: float) -> None:
     await asyncio.wait(tasks, timeout=seconds)
 
 
+async def busy(seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        spin(0.0004)()
+        await asyncio.sleep(0)
+
+
 def train(seconds: float) -> None:
     import torch
 
@@ -200,6 +208,7 @@ def cost() -> bool:
     for name, program in {
         "10 tasks": lambda seconds: asyncio.run(with_tasks(10, seconds)),
         "10,000 tasks": lambda seconds: asyncio.run(with_tasks(10_000, seconds)),
+        "a busy loop": lambda seconds: asyncio.run(busy(seconds)),
         "training a transformer": train,
     }.items():
         with tempfile.TemporaryDirectory() as folder:

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+import types
 import weakref
 
 import anyio
@@ -18,7 +19,7 @@ import pytest
 import asyncmon as mon
 from asyncmon import runs
 from asyncmon._probes import stacks
-from asyncmon._probes.sampling import kernel, sampler, tables, traces
+from asyncmon._probes.sampling import kernel, sampler, tables, traces, way
 from asyncmon._probes.sampling.pace import Pace, Ration, Schedule
 from asyncmon._probes.sampling.source import source_at
 from asyncmon.testing import capture
@@ -295,6 +296,37 @@ def test_a_late_sample_stands_for_the_time_that_it_was_held_up():
     schedule = Schedule(Pace(20_000_000, 0), 0)
     taken = sum(schedule.take(now) for now in range(0, 10**11, 70_000_000))
     assert taken == pytest.approx(10**11, rel=0.02)
+
+
+def gaps_with(cost_ns, seconds):
+    pace = Pace(20_000_000, 0)
+    for now in range(250_000_000, seconds * 10**9 + 1, 250_000_000):
+        pace.spent_ns = cost_ns * 250_000_000 // pace.gap_ns
+        pace.review(now)
+    return pace.gap_ns
+
+
+def test_a_young_recording_keeps_its_gaps_short_unless_samples_are_very_costly():
+    assert gaps_with(cost_ns=300_000, seconds=7) == 20_000_000
+    assert gaps_with(cost_ns=300_000, seconds=14) == 40_000_000
+    assert 300_000 / gaps_with(cost_ns=300_000, seconds=60) == pytest.approx(0.003, rel=0.01)
+    assert 10**7 / gaps_with(cost_ns=10**7, seconds=14) == pytest.approx(0.02, rel=0.01)
+
+
+def test_once_a_look_is_starved_the_main_thread_makes_way_for_the_next_ones(monkeypatch):
+    made = []
+    monkeypatch.setattr(way, "make_way", lambda: made.append(main.is_being_made))
+    monkeypatch.setattr(way, "clock", types.SimpleNamespace(real_ns=lambda: 10**9))
+    main = way.Way()
+
+    def signal_comes(late_ms):
+        main.look_due_ns = 10**9 - late_ms * 10**6
+        main.make_if_wanted()
+        return main.wanted_in_ns()
+
+    assert (signal_comes(-30), signal_comes(6), made) == (None, None, [])
+    assert (signal_comes(20), made) == (None, [True])
+    assert (signal_comes(-30), signal_comes(1), made) == (30 * 10**6, None, [True, True])
 
 
 def test_one_costly_sample_hardly_thins_out_the_rest():

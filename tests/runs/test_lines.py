@@ -75,6 +75,12 @@ def test_a_long_phase_of_few_tasks_outweighs_a_short_one_of_many(tmp_path):
     )
 
 
+@pytest.mark.parametrize(("ready", "is_rough"), [(0.05, False), (0.4, True)])
+def test_shares_on_a_busy_machine_are_said_to_be_rough(tmp_path, ready, is_rough):
+    run = load(tmp_path, *steadily(running(1, own("main", 5)), cpu=1 - ready, ready=ready))
+    assert ("rough" in run.bottleneck.message) == is_rough
+
+
 def test_a_lock_leads_to_its_holder_in_another_function(tmp_path):
     run = load(
         tmp_path,

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from asyncmon._probes.sampling.sightings import Look, Sighting
 from asyncmon._probes.sampling.traces import Trace
 from asyncmon._probes.sampling.window import Actor, End, State
 
@@ -40,9 +41,9 @@ class Account:
         self.spot: Spot | None = None  # likewise
         self.has_moved_unseen = True  # so that `spot` is out of date
         self.exact: Counter[Spot] = Counter()  # samples of it running, which have no bias
-        self.guessed: Counter[Spot] = Counter()  # those that may have
-        self.blocked: Counter[Spot] = Counter()
-        self.unsure: Counter[Spot] = Counter()  # it may have waited there, or only for the GIL
+        self._guessed: Counter[Spot] = Counter()  # those that may have
+        self._blocked: Counter[Spot] = Counter()
+        self._unsure: Counter[Spot] = Counter()  # it may have waited there, or only for the GIL
         self._still: Counter[Spot] = Counter()  # the time between looks in which it never ran
         self._ran = 0
         self._rest = 0  # the other time between looks
@@ -54,6 +55,24 @@ class Account:
     def moved(self, ran: int, passed: int) -> None:
         self._ran += ran
         self._rest += passed - ran
+
+    def note_waiting(self, spot: Spot, seen: Sighting, look: Look, is_contended: bool) -> None:
+        """As evidence of where it waits. `is_contended` if other threads are at work too."""
+        if seen.is_running and look.was_forced and is_contended:
+            self._blocked[spot._replace(end="gil")] += look.weight
+        elif seen.is_running or seen.held_us_up:
+            self._unsure[spot] += look.weight
+        else:
+            self._blocked[spot] += look.weight
+
+    def note_running(self, spot: Spot, seen: Sighting, look: Look) -> None:
+        """As evidence of where it runs."""
+        if seen.is_fair or (seen.is_running and look.is_prompt):
+            self.exact[spot] += look.weight
+        elif seen.is_running:
+            self._guessed[spot] += look.weight
+        elif seen.held_us_up:
+            self._guessed[spot._replace(end="earlier")] += look.weight
 
     def settle(self, ready: float, is_timed: bool) -> tuple[list[Spent], float]:
         """Share out its time, and begin anew. Also return how much of it rests on guesses.
@@ -67,11 +86,11 @@ class Account:
         ready = self._preempted(ready)
         running = self._ran + ready
         exact, self.exact = self.exact, Counter()  # first, as the signal's handler adds to it
-        weights = exact + self.guessed
+        weights = exact + self._guessed
         if not weights and not is_timed:
             weights[self.spot._replace(end="earlier")] = 1
         spent = list(_shared("running", actor, running, weights))
-        waits = self.blocked or self.unsure or Counter([self.spot])
+        waits = self._blocked or self._unsure or Counter([self.spot])
         spent += _shared("waiting", actor, self._rest - ready, waits)
         spent += _shared("waiting", actor, self._still.total(), self._still)
 
@@ -81,7 +100,7 @@ class Account:
                 guessed = running * (1 - exact.total() / weights.total())
             self._ran = 0
         self._rest = 0
-        for counter in (self.guessed, self.blocked, self.unsure, self._still):
+        for counter in (self._guessed, self._blocked, self._unsure, self._still):
             counter.clear()
         return spent, guessed
 

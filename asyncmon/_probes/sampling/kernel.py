@@ -11,8 +11,12 @@ from typing import Any
 
 _SIGEV_THREAD_ID = 4
 _TIMER_ABSTIME = 1
+_COARSE_CLOCK = 6  # CLOCK_MONOTONIC_COARSE
 _REPEAT_AFTER = 10  # seconds; only if nobody sets the timer again, as when Ctrl-C ends a handler
 _LONGEST_FILE = 512
+
+TICK_NS = round(time.clock_getres(_COARSE_CLOCK) * 1e9) if sys.platform == "linux" else 0
+"""A timer on a CPU clock fires only at the kernel's ticks, which are so far apart."""
 
 _listdir = os.listdir  # a test of the program's may put a mock there
 _libc: Any = ctypes.PyDLL(None) if sys.platform == "linux" else None

@@ -8,19 +8,24 @@ _SHARE = 0.003  # of a core, at the usual interval. Tasks and the windows' ends 
 _RATION = 0.001
 _FIRST_RATION = 0.04  # so that a short run has enough looks
 _HALVED_BY_NS = 10_000_000  # of CPU time
-_CREDIT_NS = 80_000_000  # for about the first 500 samples, so that a short run has enough
+_ENOUGH = 350  # gaps in the age. Samples that are thinned out so are as good as 700 even ones.
+_SHARE_FOR_ENOUGH = 0.02
 _REVIEW_NS = 250_000_000
 _LONGEST_STRETCH = 250
 _STEEPEST = 1.5  # by which one review lengthens the gap
 
 
 class Pace:
-    """The mean time between samples. It is the interval, unless that would cost too much."""
+    """The mean time between samples. It is the interval, unless that would cost too much.
+
+    A sample weighs as much as its gap, so a few long gaps would drown out all the samples before
+    them. Therefore a young recording may spend more, to keep its gap a small part of its age.
+    """
 
     def __init__(self, interval_ns: int, now_ns: int) -> None:
         self.interval_ns = interval_ns
         self.gap_ns = interval_ns
-        self._credit_ns = _CREDIT_NS * self.generosity
+        self._began_ns = now_ns
         self.spent_ns = 0
         """CPU time since the last review. Whoever samples adds to it."""
         self._reviewed_ns = now_ns
@@ -35,14 +40,16 @@ class Pace:
         if passed_ns < _REVIEW_NS:
             return
         self._reviewed_ns = now_ns
-        allowed_ns = passed_ns * _SHARE * self.generosity
-        covered_ns = min(max(self.spent_ns - allowed_ns, 0), self._credit_ns)
-        self._credit_ns -= covered_ns
-        excess = (self.spent_ns - covered_ns) / allowed_ns
-        # Costs are noisy, and hold whatever a collection that began in our code took.
-        gap_ns = self.gap_ns * min(max(excess, 0.1) ** 0.5, _STEEPEST)
-        self.gap_ns = int(min(max(gap_ns, self.interval_ns), self.interval_ns * _LONGEST_STRETCH))
+        share = self.spent_ns / passed_ns / self.generosity
         self.spent_ns = 0
+        precise_ns = (now_ns - self._began_ns) / _ENOUGH
+        precise_ns = max(precise_ns, self._gap_for(share / _SHARE_FOR_ENOUGH))
+        gap_ns = min(self._gap_for(share / _SHARE), precise_ns)
+        self.gap_ns = int(min(max(gap_ns, self.interval_ns), self.interval_ns * _LONGEST_STRETCH))
+
+    def _gap_for(self, excess: float) -> float:
+        """Costs are noisy, and hold whatever a collection that began in our code took."""
+        return float(self.gap_ns * min(max(excess, 0.1) ** 0.5, _STEEPEST))
 
 
 class Schedule:

@@ -13,8 +13,9 @@ from asyncmon._probes.sampling import source, surroundings
 from asyncmon._probes.sampling.awaiting import Tasks
 from asyncmon._probes.sampling.interrupts import SIGNAL, interrupts
 from asyncmon._probes.sampling.pace import Pace, Ration, Schedule
+from asyncmon._probes.sampling.sightings import Look
 from asyncmon._probes.sampling.tables import window_of
-from asyncmon._probes.sampling.threads import Look, Threads
+from asyncmon._probes.sampling.threads import Threads
 from asyncmon._probes.sampling.timers import Timers
 from asyncmon._probes.sampling.traces import Traces
 from asyncmon._probes.sampling.window import Maker, StackWindow
@@ -145,6 +146,7 @@ class Recording:
 
     def _serve(self) -> None:
         while not self._is_stopped:
+            self._threads.main.way.look_due_ns = self._schedule.due_ns
             is_echo = _wait(max(self._schedule.due_ns - clock.real_ns(), 0) / 1e9)
             with self._lock:
                 try:

@@ -2,12 +2,10 @@
 
 import asyncio
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Iterator
 from types import FrameType
-from typing import NamedTuple
 
 from asyncmon._probes import stacks
 from asyncmon._probes.running_loops import innermost_driver, loop_in, running_task
@@ -16,6 +14,7 @@ from asyncmon._probes.sampling.accounts import Account, Spent, Spot
 from asyncmon._probes.sampling.interrupts import interrupts
 from asyncmon._probes.sampling.main_thread import MainThread
 from asyncmon._probes.sampling.pace import Pace
+from asyncmon._probes.sampling.sightings import BUSY, Look, sighting_of
 from asyncmon._probes.sampling.timers import Timers
 from asyncmon._probes.sampling.traces import DEEPEST, Trace, Traces
 from asyncmon._probes.tasks import context_of
@@ -23,20 +22,10 @@ from asyncmon._runtime import native, signals
 from asyncmon._runtime.loops import Loop, task_is_done
 from asyncmon._runtime.threads import is_ours, others_cpu_ns
 
-_PROMPT_NS = 500_000  # a look that is later than this has waited for the GIL, or for a core
 _CONTENDED = 0.3  # of a core, which other threads use
 _NEARLY_ALWAYS = 0.9
-_BUSY = 0.05  # of the time since the last look; a thread that ran for less is taken to be blocked
 
 _active: dict[int, threading.Thread] = vars(threading)["_active"]  # `enumerate` would take a lock
-
-
-class Look(NamedTuple):
-    """In nanoseconds."""
-
-    passed: int  # since the last
-    late: int
-    weight: int  # the time that it stands for
 
 
 class Threads:
@@ -133,7 +122,7 @@ class Threads:
         account.spot = Spot(self._traces.of([]), None)
         account.moved(min(cpu_ns - account.cpu_ns, look.passed), look.passed)
         account.cpu_ns = cpu_ns
-        self.main.note_look(account.spot, cpu_ns, 0)
+        self.main.keep_timed()
 
     def _account_of(self, thread_id: int) -> Account:
         account = self._accounts.get(thread_id)
@@ -183,51 +172,26 @@ class Threads:
         account.has_moved_unseen = False
         account.moved(ran, look.passed)
         self._ran += ran
-        was_forced = look.late >= sys.getswitchinterval() * 1e9
-        is_busy = ran > _BUSY * look.passed or (was_forced and ran > _PROMPT_NS)
-        is_prompt = look.late < _PROMPT_NS
-        held_us_up = is_busy and not is_prompt and ran > look.late / 2
-        # A look is later than this if the thread has let go of the GIL and taken it back.
-        is_fair = held_us_up and 0 <= look.late - sys.getswitchinterval() * 1e9 < _PROMPT_NS
-        is_running = is_busy and (is_fair or _is_running(account, spot, look))
-        if is_running and was_forced and self._cores_used - ran / look.passed > _CONTENDED:
-            account.blocked[spot._replace(end="gil")] += look.weight
-        elif is_running or held_us_up:
-            account.unsure[spot] += look.weight
-        else:
-            account.blocked[spot] += look.weight
-
         if not account.is_main or ran < _NEARLY_ALWAYS * look.passed or self.main.needs_looks:
             self.want_looks = True
-        if account.is_main:
-            if is_running and not was_forced:
-                self.main.note_native_code(spot, cpu_ns)
-            if self.main.note_look(spot, cpu_ns, look.weight if is_fair else 0):
-                return
-        if is_fair or (is_running and is_prompt):
-            account.exact[spot] += look.weight
-        elif is_running:
-            account.guessed[spot] += look.weight
-        elif held_us_up:
-            account.guessed[spot._replace(end="earlier")] += look.weight
+        if account.is_main and self.main.way.is_being_made:  # so it waits only for this look
+            return
+        seen = sighting_of(account.native_id, spot.trace, ran, look)
+        is_contended = self._cores_used - ran / look.passed > _CONTENDED
+        account.note_waiting(spot, seen, look, is_contended)
+        if not (account.is_main and self.main.note_sighting(spot, seen, look)):
+            account.note_running(spot, seen, look)
 
     def _note_without_clocks(self, seen: list[tuple[Account, Spot]], look: Look) -> None:
         """Share the CPU time that no clock explains among those that have moved, or did last."""
         ran = max(others_cpu_ns() - self._others_cpu_ns - self._ran, 0)
         movers = [account for account, spot in seen if spot != account.spot]
-        if ran > _BUSY * look.passed and not movers:
+        if ran > BUSY * look.passed and not movers:
             movers = [account for account, _ in seen if account in self._movers or account.is_main]
         self._movers = movers
         for account, spot in seen:
             own = ran // len(movers) if account in movers else 0
             self._note(account, spot, account.cpu_ns + own, look)
-
-
-def _is_running(account: Account, spot: Spot, look: Look) -> bool:
-    is_blocked = kernel.is_blocked(account.native_id)
-    if is_blocked is None:  # then only a look that had to take the GIL by force tells
-        return look.late >= sys.getswitchinterval() * 1e9 and spot.trace.can_be_preempted
-    return not is_blocked
 
 
 def _is_over(loop: Loop) -> bool:

@@ -17,6 +17,9 @@ SHORTEST = 0.2
 
 _ONE_LINE = 0.8  # of all the computing; with less, the sentence gives both shares
 _APPROXIMATE = 0.25  # of all the computing
+_ROUGH = (
+    0.2  # of the CPU time. A thread that gets its core back at a tick keeps step with the timer.
+)
 _ONE_LOOP = 1.1  # times the run's time
 _UNSEEN = 0.5  # cores
 _SYNCS = {"item", "cpu", "tolist", "numpy", "synchronize"}
@@ -91,10 +94,9 @@ def _waiting(cause: Cause, share: str, profile: Profile) -> list[str]:
 
 
 def _unseen_threads(profile: Profile) -> str:
-    cpu = sum(period.totals["cpu"] for period in profile.periods)
     times = times_in(profile.periods)
     seen = sum(seconds for stack, seconds in times.items() if stack.state == "running")
-    cores = (cpu - seen) / profile.seconds
+    cores = (profile.total("cpu") - seen) / profile.seconds
     if cores < _UNSEEN:
         return ""
     return f"Threads that were too brief to be seen, or run no Python, used {cores:.1f} cores."
@@ -104,7 +106,7 @@ def _queueing(cause: Cause, share: str, profile: Profile) -> list[str]:
     assert cause.limit is not None
     crowd = _crowd(cause.stack, profile)
     if wait_of(cause.stack).what is not For.LIMIT:
-        calls = sum(period.totals["backlog"] for period in profile.periods)
+        calls = profile.total("backlog")
         periods = [period for period in profile.periods if period.totals["backlog"]]
         crowd = counted(max(round(calls / seconds_in(periods)), 1), "call")
     verb = "queues" if crowd.startswith("1 ") else "queue"
@@ -167,10 +169,12 @@ def _way_there(cause: Cause, rank: int | None) -> str:
 
 def _caveats(cause: Cause, profile: Profile) -> Iterator[str]:
     """What else there is to know of a line that computes."""
-    guessed = sum(period.totals["approximate"] for period in profile.periods)
+    guessed = profile.total("approximate")
     running = sum(seconds for stack, seconds in profile.own.items() if stack.state == "running")
     if guessed > _APPROXIMATE * running:
         yield "That line is approximate, as its thread could not be interrupted."
+    if profile.total("ready") > _ROUGH * profile.total("cpu"):
+        yield "The shares are rough, as the job often had to wait for a core."
     site = site_of(cause.stack)
     source = site.line and site.line.source
     if source and source.rivals:

@@ -44,6 +44,10 @@ class Profile:
     def seconds(self) -> float:
         return sum(seconds for stack, seconds in self.own.items() if stack.actor == "main thread")
 
+    def total(self, figure: str) -> float:
+        """Of one of a window's figures that add up, such as "cpu"."""
+        return sum(period.totals[figure] for period in self.periods)
+
     def share_waiting_for_ranks(self) -> float:
         waited = sum(seconds for stack, seconds in self.own.items() if waits_for_ranks(stack))
         return waited / self.seconds if self.seconds else 0.0
