@@ -1,8 +1,8 @@
 """What each Python process of `asyncmon run` does as it starts.
 
-It lies outside the package, as most of a job's processes never need that. A process is tracked at
-once if no other is above it. A child sleeps until it imports asyncmon or torch, fails, or turns out
-to be a worker of `multiprocessing`.
+It lies outside the package, which is slow to import. A process is tracked at once if no other is
+above it, and so is a child whose stacks are wanted. Any other sleeps until it imports asyncmon or
+torch, or fails.
 
 PYTEST_DONT_REWRITE, or pytest would warn that it has been imported already.
 """
@@ -12,6 +12,7 @@ import os
 import sys
 
 from _asyncmon_hook import imports
+from _asyncmon_hook.brief import Streak
 
 TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ COMMAND = "ASYNCMON_COMMAND"
 """The variable that describes the job."""
 PARENT = "ASYNCMON_PARENT"
 """The variable that holds the host and the pid of the nearest tracked process, and its ticket."""
+FOLDER = "ASYNCMON_FOLDER"
+"""The variable that names the folder of that process's run."""
 STARTUP = "ASYNCMON_STARTUP"
 """The variable that names the folder of our `sitecustomize`, for the `.pth` file."""
 UNSAMPLED = "ASYNCMON_UNSAMPLED"
@@ -36,15 +39,14 @@ def start() -> None:
     if COMMAND not in os.environ or "asyncmon" in sys.modules:
         return
     atexit.register(_at_exit)  # before all others, so that it runs after them
-    if parents_ticket() is not None or _needs_torch_to_start():
+    if parents_ticket() is None and not _needs_torch_to_start():
+        _start_for_script()
+        return
+    if UNSAMPLED not in os.environ:
+        _start_for_stacks()
+    if not _has_begun:
         imports.after_import("asyncmon", _wake)
         imports.after_import("torch", _wake)
-        if UNSAMPLED not in os.environ and _was_started_with("from multiprocessing."):
-            imports.after_import("multiprocessing.spawn", _wake_in_workers)
-        if UNSAMPLED not in os.environ and _was_started_with("from multiprocessing.forkserver"):
-            imports.after_import("multiprocessing.forkserver", _wake_in_server)
-    else:
-        imports.unshadow(_start_ahead_of_script(), imports.scripts_folder())
 
 
 def parents_ticket() -> str | None:
@@ -57,8 +59,27 @@ def parents_ticket() -> str | None:
     return ticket if host == _host() and is_other_process else None
 
 
-def hand_down(ticket: str) -> None:
+def hand_down(ticket: str, folder: str) -> None:
     os.environ[PARENT] = f"{_host()} {os.getpid()}\n{ticket}"
+    os.environ[FOLDER] = folder
+
+
+def _start_for_script() -> None:
+    imports.unshadow(_start_ahead_of_script(), imports.scripts_folder())
+
+
+def _start_for_stacks() -> None:
+    """In a child."""
+    if _was_started_with("from multiprocessing."):
+        imports.after_import("multiprocessing.spawn", _wake_in_workers)
+        if _was_started_with("from multiprocessing.forkserver"):
+            imports.after_import("multiprocessing.forkserver", _wake_in_server)
+    elif FOLDER in os.environ and not _needs_torch_to_start():
+        streak = Streak(os.environ[FOLDER])
+        if not streak.is_long:
+            _start_for_script()
+            streak.begin()
+        atexit.register(streak.end)
 
 
 def _host() -> str:
@@ -104,7 +125,8 @@ def _wake_beside(scripts_folder: str) -> None:
     """That folder, and the working one, may hold such files as `queue.py`."""
     if not _has_begun:
         path = sys.path[:]
-        sys.path[:] = [entry for entry in path if entry not in ("", scripts_folder)]
+        hidden = {"", scripts_folder} - {os.path.dirname(__path__[0])}  # we may lie there too
+        sys.path[:] = [entry for entry in path if entry not in hidden]
         try:
             _imported.update(_start_ahead_of_script())
         finally:

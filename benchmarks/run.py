@@ -68,17 +68,33 @@ def time_starts() -> None:
     bare = {name: value for name, value in first.items() if not name.startswith("ASYNCMON_")}
     del bare["PYTHONPATH"]
 
-    def start_up(environment: dict[str, str]) -> float:
-        command = [sys.executable, "-c", "import time; print(time.monotonic())"]
-        began = time.monotonic()
-        return float(subprocess.check_output(command, env=environment)) - began
+    line = "import time; print(time.monotonic())"
+    spawning = (
+        "import multiprocessing, time; began = time.monotonic(); "
+        "print(multiprocessing.get_context('spawn').Pool(1).apply(time.monotonic) - began)"
+    )
 
-    rounds = [[start_up(one) for one in (bare, child, first)] for _ in range(STARTS)]
-    plain, *hooked = map(statistics.median, zip(*rounds, strict=True))
-    print(f"Start-up beside Python's own {plain * 1e3:.0f} ms, target under 100 ms more:")
-    for what, seconds in zip(("a child", "a job's first Python"), hooked, strict=True):
+    def start_up(environment: dict[str, str], code: str) -> float:
+        began = time.monotonic()
+        printed = subprocess.check_output([sys.executable, "-c", code], env=environment)
+        return float(printed) if code == spawning else float(printed) - began
+
+    cases = {
+        "a job's first Python": (first, lambda number: line),
+        "a child": (child, lambda number: f"{line}  # {number}"),
+        "a child that keeps being brief": (child, lambda number: line),
+        "a spawned worker": (child, lambda number: spawning),
+    }
+    print("Start-up, target under 100 ms more than Python's own:")
+    for what, (environment, code) in cases.items():
+        rounds = [
+            (start_up(bare, code(number)), start_up(environment, code(number)))
+            for number in range(STARTS)
+        ]
+        plain, seconds = map(statistics.median, zip(*rounds, strict=True))
         verdict = "met" if seconds - plain < START_TARGET else "MISSED"
-        print(f"  {what}: +{(seconds - plain) * 1e3:.0f} ms, {seconds / plain:.1f}× ({verdict})")
+        times = f"{seconds * 1e3:.0f} ms for {plain * 1e3:.0f}"
+        print(f"  {what}: {times}, {seconds / plain:.1f}× ({verdict})")
 
 
 def count(number: int) -> None:

@@ -6,14 +6,12 @@ fails. Its bus, its handlers and its parent's stay as they are.
 """
 
 import contextlib
-import functools
 import multiprocessing
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from _asyncmon_hook.imports import after_import
 from asyncmon._bus import core_of, default_bus
 from asyncmon._events.event import Event
 from asyncmon._events.handle import EventHandlerHandle
@@ -25,11 +23,11 @@ from asyncmon._runtime import endings, identity, lifecycle, native, patching, si
 from asyncmon._runtime.endings import OK, Outcome
 from asyncmon._runtime.lifecycle import Layer, after_fork, when_worker_starts
 from asyncmon._runtime.warn import warn
-from asyncmon._torch import distributed
 from asyncmon._tracking import family, session
 from asyncmon._tracking.as_text import from_text
 from asyncmon._tracking.family import Ticket
 from asyncmon._tracking.folder import Attempt
+from asyncmon._tracking.groups import watch_process_groups
 from asyncmon._tracking.job import Membership, own_place
 from asyncmon._tracking.link import Link
 from asyncmon._tracking.log import ProcessLog
@@ -43,7 +41,7 @@ _WAIT_FOR_BEGINNING = 0.2  # seconds; a signal may have stopped the thread that 
 
 _core = core_of(None)
 _ticket: Ticket | None = None  # of the parent's run, for as long as this process belongs to one
-_link: Link | None = None  # from its first beginning on
+_link: Link | None = None  # from its first window of stacks on, or its first beginning
 _has_recorded = False
 
 
@@ -131,18 +129,31 @@ class ChildSession(Session):
 
     def log_all_so_far(self) -> None:
         """Write an end event, so that no report waits for more. A later one replaces it."""
+        sampler.log_window()
         if self._log is not None and self.has_begun():
-            sampler.log_window()
             self._publish_end(self._log.end_event(OK, self._thread_id), in_background=True)
             default_bus.flush()
             self._log.has_ended = False
 
+    def prepare_for_kill(self) -> None:
+        """One that records catches SIGTERM, and has more than stacks to lose by SIGKILL."""
+        if self._is_waiting:
+            self.log_all_so_far()
+        else:
+            sampler.log_window()
+            default_bus.flush()
+
     def _wants_stacks(self, window: StackWindow) -> bool:
         """For those alone it only opens its log. So it takes signals as it would without us."""
-        if not self.has_begun() and _shows_work(window):
-            with self._beginning:
-                if self._is_waiting and not (self.has_begun() or self._has_tried):
+        if self.has_begun():
+            return True
+        with self._beginning:
+            if self._is_waiting and not (self.has_begun() or self._has_tried):
+                if _shows_work(window):
                     self._try_to_join()
+                elif _link is None and not self._outcomes and own_place().rank is None:
+                    with self._linked():  # so that it hears of a kill, should it work later
+                        pass
         return self.has_begun()
 
     def _try_to_join(self) -> Exception | None:
@@ -176,16 +187,25 @@ class ChildSession(Session):
             self._first_event.__exit__()
 
     def _join(self) -> None:
-        global _link
         rank, world_size = own_place()
-        if rank is not None or _link is not None:
+        if rank is not None:
             self._open_as(rank, world_size)
+            return
+        with self._linked() as is_in_run:
+            if is_in_run:
+                self._open_as(rank, world_size)
+
+    @contextlib.contextmanager
+    def _linked(self) -> Iterator[bool]:
+        """Gives whether the parent is in a run. A new link obeys it only after the block."""
+        global _link
+        if _link is not None:
+            yield _ticket is not None
             return
         link = Link(self.ticket.address, _obey)
         _link = link
         try:
-            if self._accept(link.first):
-                self._open_as(rank, world_size)
+            yield self._accept(link.first)
         finally:
             link.start()
 
@@ -293,6 +313,9 @@ def _act_on(word: Word) -> None:
     if word.kind == "step":
         if child is not None:
             child.follow_step(int(word.step))
+    elif word.kind == "killing":
+        if child is not None:
+            child.prepare_for_kill()
     elif word.kind == "run":
         if not stays:
             _go_on_in(from_text(word.ticket, Ticket))
@@ -321,23 +344,6 @@ def _return_to_parents_run(left: Session) -> None:
     is_free = identity.is_worker() and left.rank is None and identity.place().rank is None
     if not left.gives_way and _ticket is not None and is_free:
         _go_on_in(_ticket, has_tracked=True)
-
-
-@functools.cache
-def watch_process_groups() -> None:
-    """From now on, have the session know at once when this process joins a group."""
-
-    def set_group(original: patching.Function, group: object) -> None:
-        original(group)
-        present = session.current()
-        if group is not None and present is not None:
-            present.notice_group()
-
-    def watch(module: ModuleType) -> None:
-        with contextlib.suppress(AttributeError):  # a session also looks now and then
-            patching.wrap(module, distributed.SET_GROUP, set_group)
-
-    after_import(distributed.MODULE, watch)
 
 
 def adopt_worker() -> None:

@@ -18,6 +18,7 @@ from asyncmon._tracking import children, command, exit_code, session
 from asyncmon._tracking.as_text import from_text
 from asyncmon._tracking.command_session import CommandSession
 from asyncmon._tracking.family import Ticket
+from asyncmon._tracking.groups import watch_process_groups
 from asyncmon._tracking.job import rank_zeros_folder
 from asyncmon._tracking.options import Options
 from asyncmon._tracking.session import Session
@@ -38,7 +39,7 @@ def start() -> None:
         children.adopt(from_text(ticket, Ticket))
     ahead_of_exit_hooks(_leave)  # of those that the session has added too
     exit_code.watch()
-    children.watch_process_groups()
+    watch_process_groups()
     _frameworks.install()
     _frameworks.hook("torch.distributed.elastic.agent.server.api", _hook_torchrun)
     _frameworks.hook("asyncmon.remote._ranks.merge", _hook_merge_ranks)

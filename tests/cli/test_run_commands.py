@@ -8,11 +8,14 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from _asyncmon_hook import brief
 from asyncmon._probes import stacks
 from asyncmon.runs import load
+from tests.runs.real import codes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs exec, a shell and /proc")
 
@@ -154,7 +157,10 @@ def test_a_python_program_ends_only_after_its_summary(tmp_path):
     assert "\nthis: ok" in (tmp_path / "stderr").read_text()
 
 
-def test_subprocesses_and_pools_count_and_only_those_that_need_it_load_asyncmon(start, tmp_path):
+@pytest.mark.parametrize(("interval", "is_loaded"), [("0", False), ("0.02", True)])
+def test_subprocesses_and_pools_count_and_only_those_that_need_it_load_asyncmon(
+    start, tmp_path, interval, is_loaded
+):
     source = f"""
         import multiprocessing, subprocess, sys
 
@@ -172,9 +178,9 @@ def test_subprocesses_and_pools_count_and_only_those_that_need_it_load_asyncmon(
                 with multiprocessing.get_context(method).Pool(1) as pool:
                     assert {{type(result) for result in pool.map(work, range(10))}} == {{Result}}
     """
-    done = start("job.py", files={"job.py": source})
+    done = start("--sample-interval", interval, "job.py", files={"job.py": source})
     run = load(tmp_path / "run")
-    assert (done.out, run.status, run.findings) == ("False\n", "ok", []), done.err
+    assert (done.out, run.status, codes(run)) == (f"{is_loaded}\n", "ok", []), done.err
     assert (run.summary("items").sum, done.err.count("Stored in")) == (31, 1)
 
 
@@ -200,7 +206,7 @@ def test_a_child_that_outlives_the_script_still_counts(start, tmp_path):
     """
     start("job.py", files={"job.py": source})
     run = load(tmp_path / "run")
-    assert (run.summary("items").sum, run.findings) == (5, [])
+    assert (run.summary("items").sum, codes(run)) == (5, [])
 
 
 def test_sigterm_reaches_the_program_itself(tmp_path):
@@ -369,6 +375,91 @@ def test_the_line_in_a_pools_worker_is_named(start, tmp_path, method):
     assert (done.returncode, run.hotspots()[0].file) == (0, str(tmp_path / "job.py"))
     assert sum(spot.seconds for spot in run.hotspots() if spot.function == "score") > 0.6
     assert "in score" in done.err
+
+
+WORKER = """
+    import sys, time
+
+    def score(seconds):
+        end = time.process_time() + seconds
+        while time.process_time() < end:
+            sum(range(1000))
+
+    if __name__ == "__main__":
+        score(float(sys.argv[1]))
+"""
+
+
+def seconds_in_score(folder):
+    return sum(spot.seconds for spot in load(folder).hotspots() if spot.function == "score")
+
+
+def test_the_line_in_a_plain_subprocess_is_named(start, tmp_path):
+    job = "import subprocess, sys; subprocess.run([sys.executable, 'work/worker.py', '0.8'])"
+    files = {"job.py": job, "work/worker.py": WORKER, "work/queue.py": "raise SystemExit(3)"}
+    done = start("job.py", files=files)
+    assert seconds_in_score(tmp_path / "run") > 0.6
+    assert "in score" in done.err
+
+
+def test_a_program_that_keeps_being_brief_starts_unsampled_until_it_takes_long(
+    tmp_path, monkeypatch
+):
+    def is_sampled(seconds, script="tool.py"):
+        monkeypatch.setattr(sys, "orig_argv", ["python", script, str(seconds)])
+        monkeypatch.setattr(sys, "argv", [script, str(seconds)])
+        monkeypatch.setattr(brief, "time", SimpleNamespace(monotonic=iter([0, seconds]).__next__))
+        streak = brief.Streak(str(tmp_path))
+        streak.end()
+        return not streak.is_long
+
+    assert [is_sampled(0.1) for _ in range(6)] == [True] * 4 + [False] * 2
+    assert is_sampled(0.1, "other.py")
+    assert [is_sampled(3), is_sampled(3)] == [False, True]
+
+
+@pytest.mark.parametrize("end", ["terminate", "kill"])
+def test_a_worker_that_the_program_kills_has_logged_its_last_stacks(start, tmp_path, end):
+    source = """
+        import multiprocessing, sys, time
+        from asyncmon._probes.sampling import recording
+        from asyncmon._tracking import kills
+        from asyncmon.remote._workers import followers
+        from worker import score
+
+        recording._SHORTEST_WINDOW_NS = recording._LONGEST_WINDOW_NS = 10**12
+        kills._PATIENCE = 60  # for a loaded machine
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            [worker] = multiprocessing.active_children()
+            while not followers.has(worker.pid):
+                time.sleep(0.01)
+            pool.map(score, [0.5])
+            child = multiprocessing.get_context("fork").Process(target=score, args=[60])
+            child.start()
+            while not followers.has(child.pid):
+                time.sleep(0.01)
+            getattr(child, sys.argv[1])()
+            child.join()
+        print(child.exitcode)
+    """
+    done = start("job.py", end, files={"job.py": source, "worker.py": WORKER})
+    assert int(done.out) == -{"terminate": signal.SIGTERM, "kill": signal.SIGKILL}[end]
+    assert seconds_in_score(tmp_path / "run") > 0.5
+    assert load(tmp_path / "run").warnings == []
+
+
+def test_a_child_that_another_kills_is_said_to_lack_its_last_stacks(start, tmp_path):
+    source = """
+        import glob, subprocess, sys, time
+        child = subprocess.Popen([sys.executable, "worker.py", "60"])
+        while not any("asyncmon.stacks" in open(log).read() for log in glob.glob("run/*slot*")):
+            time.sleep(0.05)
+        subprocess.run(["sh", "-c", f"kill {child.pid}"])
+        child.wait()
+    """
+    start("job.py", files={"job.py": source, "worker.py": WORKER})
+    [warning] = load(tmp_path / "run").warnings
+    assert warning.startswith("1 child process ended with no warning")
 
 
 @pytest.mark.skipif(not stacks.can_look_often(), reason="it reads other threads' frames")

@@ -6,14 +6,11 @@ import sys
 import pytest
 
 from asyncmon.runs import load
+from tests.runs.real import codes
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it needs signals and fork")
 
 METHODS = ["fork", "spawn", "forkserver"]
-
-
-def codes(run):
-    return [finding.code for finding in run.findings]
 
 
 @pytest.mark.parametrize("method", METHODS)

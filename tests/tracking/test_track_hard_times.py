@@ -10,6 +10,7 @@ import pytest
 import asyncmon as mon
 from asyncmon.runs import load
 from asyncmon.sinks import read_events
+from tests.runs.real import codes
 from tests.runtime.test_interrupts import interrupt_at
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs signals, fork and /proc")
@@ -186,13 +187,13 @@ def test_a_busy_loop_drops_no_event_and_is_not_called_blocked(run_job, backend):
     """Its short turns keep the GIL from other threads, and it logs more than a mailbox holds."""
     pytest.importorskip(backend)
     done, run = run_job(BUSY_LOOP.format(turns=6000, events=20, backend=backend))
-    assert (done.stderr, run.findings) == ("", [])
+    assert (done.stderr, codes(run)) == ("", [])
     assert run.to_dict()["events"]["item"] == 120_000
 
 
 def test_a_busy_loop_that_logs_nothing_lets_the_watchdog_have_its_turns(run_job):
     done, run = run_job(BUSY_LOOP.format(turns=7500, events=0, backend="asyncio"))
-    assert (done.stderr, run.findings) == ("", [])
+    assert (done.stderr, codes(run)) == ("", [])
     assert run.summary("asyncmon.loop.lag").count >= 10
 
 

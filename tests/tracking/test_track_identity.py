@@ -8,6 +8,7 @@ import pytest
 
 from asyncmon.runs import load
 from asyncmon.sinks import read_events
+from tests.runs.real import codes
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it needs fork")
 
@@ -184,7 +185,7 @@ def test_a_rank_does_not_wait_for_one_that_does_not_track(run_job, tracking_rank
         os.wait()
     """)
     assert (done.returncode, done.stderr, run.summary("loss").count) == (0, "", 6)
-    assert (run.status, run.findings) == ("ok", [])
+    assert (run.status, codes(run)) == ("ok", [])
     assert run.warnings == ["There are logs of only 1 of 2 ranks."]
 
 

@@ -24,10 +24,11 @@ from asyncmon._runtime.threads import call_between_forks, start_thread
 from asyncmon._runtime.warn import warn_once
 
 _SECOND = 10**9
+_FIRST_WINDOW_NS = 150_000_000  # after which a child hears from its parent
 _SHORTEST_WINDOW_NS = _SECOND // 2
 _LONGEST_WINDOW_NS = 10 * _SECOND
 _WINDOW_GROWTH = 0.25  # of the time so far, so that a short run has several
-_WORKERS_GROWTH = 0.05  # a pool ends its workers with a signal, which takes their open windows
+_WORKERS_GROWTH = 0.05  # a signal to the whole job takes their open windows
 _BYTES_A_SECOND = 1200
 _BYTES_AHEAD = 100_000
 _THINNING = 4
@@ -69,7 +70,7 @@ class Recording:
         self._began_ns = now  # the sampling or, since then, the steps
         self._opened_ns = now  # the window
         self._step_before = self._timers.step()
-        self._closes_ns = now + _SHORTEST_WINDOW_NS
+        self._closes_ns = now + _FIRST_WINDOW_NS
         self._paid_until_ns = now - _BYTES_AHEAD * _SECOND // _BYTES_A_SECOND
 
     @property

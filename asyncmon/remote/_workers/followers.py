@@ -29,10 +29,11 @@ class Word(msgspec.Struct):
     - "step": it has ended `step`.
     - "left": it tracks no run.
     - "exiting": it has left the command's run, which lasts as long as any process of the job.
+    - "killing": it is about to kill one of its children.
     - "terminated": the child has been sent SIGTERM.
     """
 
-    kind: Literal["run", "step", "left", "exiting", "terminated"]
+    kind: Literal["run", "step", "left", "exiting", "killing", "terminated"]
     ticket: str = ""
     step: str = ""  # as text, since it may have more than 64 bits
     wants_answer: bool = False
@@ -49,7 +50,8 @@ _state: Callable[[], Word] = _in_no_run
 
 
 class Follower:
-    def __init__(self, connection: Socket) -> None:
+    def __init__(self, connection: Socket, pid: int) -> None:
+        self.pid = pid
         self._connection = connection
         self._asked = 0
         self._answered = 0
@@ -82,9 +84,28 @@ def announce(state: Callable[[], Word], deadline: Deadline) -> None:
     global _state
     with _lock:
         _state = state
+        told = _ask_all(state)
+    _wait_for(told, deadline)
+
+
+def has(pid: int) -> bool:
+    return any(follower.pid == pid for follower in list(_followers))
+
+
+def tell_of_kill(deadline: Deadline) -> None:
+    """Wait until all children have logged their stacks."""
+    _wait_for(_ask_all(lambda: Word("killing")), deadline)
+
+
+def _ask_all(word: Callable[[], Word]) -> list[Follower]:
+    with _lock:
         told = list(_followers)
         for follower in told:
-            follower.tell(msgspec.structs.replace(state(), wants_answer=True))
+            follower.tell(msgspec.structs.replace(word(), wants_answer=True))
+    return told
+
+
+def _wait_for(told: list[Follower], deadline: Deadline) -> None:
     _answers.wait(lambda: all(follower.has_answered() for follower in told), deadline.left)
 
 

@@ -165,7 +165,7 @@ class _WorkerConnection:
             return False
         self._pid = greeting.pid
         if greeting.follows:
-            self._follower = Follower(self.socket)
+            self._follower = Follower(self.socket, greeting.pid)
             if self._is_crowded:  # the program needs its descriptors more than we do
                 warn_once(Follower, _CROWDED)
             return not self._is_crowded

@@ -289,7 +289,9 @@ def _goes_on_with(before: _Writer, start: Event) -> bool:
     is_alike = all(earlier.get(key) == start.data.get(key) for key in _OF_SIBLINGS)
     if not (is_alike and process.is_helper) or process.has_failed:
         return False
-    if process.end is None and not process.only_stacks:
+    if process.end is None and process.only_stacks:
+        process.cut_stacks += 1
+    elif process.end is None:
         process.cut_off += 1
     process.start = start.data
     process.only_stacks = "only_stacks" in start.data

@@ -77,6 +77,8 @@ class Process:
     """Whether it is a child that has recorded nothing, and so has no stats to lose."""
     cut_off: int = 0
     """If it stands for many children in turn: how many of the earlier ones have no end event."""
+    cut_stacks: int = 0
+    """Likewise, of those that had only stacks."""
     unseen: str | None = None
     """Which steps of its torch loop were not seen: "all", or those of a "graph" or "threads"."""
 

@@ -35,6 +35,7 @@ def warnings_of(contents: Contents) -> list[str]:
         *blended[:1],
         *_left_out(contents),
         *_damaged_stacks(contents),
+        *_cut_stacks(contents),
     ]
 
 
@@ -55,6 +56,21 @@ def most_passes(stats: Sequence[LoggedSeries]) -> int:
 def _damaged_stacks(contents: Contents) -> Iterator[str]:
     if count := contents.stacks.damaged:
         yield f"Skipped {counted(count, 'damaged window')} of stacks."
+
+
+def _cut_stacks(contents: Contents) -> Iterator[str]:
+    """While a parent has no end event, its children may still be running."""
+    processes = standing(contents)
+    unended = {one.attempt for one in processes if one.end is None and not one.is_child}
+    count = 0
+    for process in processes:
+        count += process.cut_stacks
+        count += process.only_stacks and process.end is None and process.attempt not in unended
+    if count:
+        yield (
+            f"{counted(count, 'child process')} ended with no warning, so the last seconds there "
+            "are missing from the lines."
+        )
 
 
 def _begun_again(contents: Contents) -> Iterator[str]:
