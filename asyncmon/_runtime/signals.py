@@ -87,7 +87,7 @@ def catch(owner: object, timeout: float | None = None) -> None:
         return
     _owners[owner] = timeout
     if not _patches:
-        _patches.append(patching.wrap(_builtin, "getsignal", _hiding_ours))
+        _patches.append(hide_handler(_on_signal))
         _patches.append(patching.wrap(_builtin, "signal", _stepping_aside))
         _patches.append(patching.wrap(_thread, "interrupt_main", _sparing_ours))
         _patches.append(patching.wrap(faulthandler, "register", _stepping_aside))
@@ -249,9 +249,14 @@ def _wait_for_death_when_done() -> None:
         _wait_for_death()
 
 
-def _hiding_ours(getsignal: patching.Function, number: int) -> object:
-    handler = getsignal(number)
-    return _builtin.SIG_DFL if handler is _on_signal else handler
+def hide_handler(ours: object) -> patching.Undo:
+    """Have `signal.getsignal` give the default in its place."""
+
+    def hiding(getsignal: patching.Function, number: int) -> object:
+        handler = getsignal(number)
+        return _builtin.SIG_DFL if handler is ours else handler
+
+    return patching.wrap(_builtin, "getsignal", hiding)
 
 
 def _sparing_ours(interrupt_main: patching.Function, number: int = signal.SIGINT) -> None:

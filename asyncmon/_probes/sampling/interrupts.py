@@ -9,26 +9,22 @@ Invariants:
 """
 
 import contextlib
-import faulthandler
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
 from _asyncmon_hook.imports import after_import
+from asyncmon._probes.sampling.host_signals import SIGNAL, HostSignals
 from asyncmon._probes.sampling.kernel import CpuTimer
-from asyncmon._runtime import masks, native, patching, signals
-from asyncmon._runtime.frames import is_our_frame, module_of, without_our_frames
+from asyncmon._runtime import patching, signals
+from asyncmon._runtime.frames import without_our_frames
 from asyncmon._runtime.lifecycle import Layer, after_fork
-from asyncmon._runtime.loops import Loop, current_loop
+from asyncmon._runtime.loops import Loop
 
-SIGNAL: int = getattr(signal, "SIGURG", 0)
-
-_NONE = -1
-_LOOPS = ("anyio", "asyncio", "trio", "uvloop")
 _PING_AFTER = 24  # signals; a loop's socket is full after about 280
 _GIVE_UP_AFTER = 96
 
@@ -46,15 +42,12 @@ class Interrupts:
         """The reading of the main thread's CPU clock for which the timer is set, or 0."""
         self.loop: Loop | None = None
         """The one that runs on the main thread."""
-        self._thread_id = 0
         self._native_id = 0
         self._timer: CpuTimer | None = None
         self._echo: CpuTimer | None = None
         self._patches: list[patching.Undo] = []
         self._c_handler = 0  # the address of Python's
-        self._is_masked = False
-        self._descriptor = _NONE  # for wake-ups
-        self._hosts_descriptor = _NONE  # the latest that was no event loop's
+        self._host = HostSignals(self._stop_for_host, self._stepping_aside)
         self._is_pinged = False
         self._unread = 0  # signals since the loop was last seen to turn
         self._is_compiler_told = False
@@ -123,10 +116,10 @@ class Interrupts:
         self._is_pinged = False
 
     def _is_harmless(self) -> bool:
-        if self._is_masked or _NONE != self._descriptor == self._hosts_descriptor:
+        if self._host.would_notice:
             return False
         # uvloop may set its descriptor by a function that it looked up before we could watch it.
-        if self._descriptor == _NONE and self.uvloop() is None:
+        if not self._host.has_descriptor and self.uvloop() is None:
             self._unread = 0
         return self._unread < _GIVE_UP_AFTER
 
@@ -142,19 +135,9 @@ class Interrupts:
         self._step_in()
 
     def _watch_host(self) -> None:
-        self._thread_id = native.get_ident()
         self._native_id = threading.get_native_id()
-        self._is_masked = SIGNAL in masks.current()
-        self._descriptor = signal.set_wakeup_fd(_NONE)  # there is no other way to ask
-        if self._descriptor != _NONE:
-            with contextlib.suppress(OSError, ValueError):  # the host has closed it
-                signal.set_wakeup_fd(self._descriptor, warn_on_full_buffer=False)
-        self._hosts_descriptor = _NONE if _has_own_descriptor(current_loop()) else self._descriptor
-        self._patches.append(patching.wrap(signal, "pthread_sigmask", self._set_mask))
-        self._patches.append(patching.wrap(faulthandler, "register", self._set_hosts_handler))
-        self._patches.append(patching.wrap(signal, "set_wakeup_fd", self._set_wakeup_fd))
-        self._patches.append(patching.wrap(_builtin, "getsignal", _hiding_ours))
-        self._patches.append(patching.wrap(_builtin, "signal", self._set_hosts_handler))
+        self._patches += self._host.watch()
+        self._patches.append(signals.hide_handler(_on_signal))
         if not self._is_compiler_told:
             self._is_compiler_told = True
             after_import("torch._dynamo", _keep_from_compiler)
@@ -183,63 +166,19 @@ class Interrupts:
         for timer in filter(None, timers):
             timer.close()
 
-    def _set_hosts_handler(self, original: patching.Function, *args: Any, **options: Any) -> object:
-        if args[:1] != (SIGNAL,) or native.get_ident() != self._thread_id:
-            return original(*args, **options)
+    @contextlib.contextmanager
+    def _stepping_aside(self) -> Iterator[None]:
         self._step_aside()
         try:
-            return original(*args, **options)
+            yield
         finally:
             if self.on_interrupt is not None:
                 self._step_in()
                 self.on_stop()
 
-    def _set_mask(self, original: patching.Function, *args: Any, **options: Any) -> object:
-        """A signal that is blocked stays pending, where the host could find it."""
-        caller = _wrappers_caller()
-        if native.get_ident() != self._thread_id or (caller and is_our_frame(caller)):
-            return original(*args, **options)
-        self._is_masked = True
-        self._stop_for_host()
-        try:
-            return original(*args, **options)
-        finally:
-            self._is_masked = SIGNAL in original(signal.SIG_BLOCK, ())
-
-    def _set_wakeup_fd(self, original: patching.Function, *args: Any, **options: Any) -> object:
-        caller = _wrappers_caller()
-        is_loops = caller is not None and _starts_loop(caller)
-        if not is_loops:
-            self._stop_for_host()
-        replaced = original(*args, **options)
-        self._descriptor = args[0]
-        if not is_loops:
-            self._hosts_descriptor = args[0]
-        if not self._is_harmless():  # uvloop has put the host's back
-            self._stop_for_host()
-        return replaced
-
     def _stop_for_host(self) -> None:
         self.set(0)
         self.on_stop()
-
-
-def _wrappers_caller() -> FrameType | None:
-    """None for a call from C, as by `atexit`."""
-    return sys._getframe(2).f_back
-
-
-def _starts_loop(caller: FrameType) -> bool:
-    """uvloop has no frames, so its caller is the one that runs it."""
-    names = caller.f_code.co_names
-    if "set_wakeup_fd" in names:
-        return module_of(caller).startswith(_LOOPS)
-    return "run_forever" in names or "run_until_complete" in names
-
-
-def _has_own_descriptor(loop: Loop | None) -> bool:
-    """asyncio's own loop sets one only for its handlers of signals."""
-    return loop is not None and bool(getattr(loop.native, "_signal_handlers", True))
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:
@@ -270,11 +209,6 @@ def _is_from_hosts_handler(error: Exception) -> bool:
 
 def _is_handled() -> bool:
     return signals.get_handler(SIGNAL) is _on_signal
-
-
-def _hiding_ours(getsignal: patching.Function, number: int) -> object:
-    handler = getsignal(number)
-    return _builtin.SIG_DFL if handler is _on_signal else handler
 
 
 def _keep_from_compiler(dynamo: ModuleType) -> None:

@@ -11,7 +11,8 @@ import msgspec
 
 from asyncmon._probes.sampling import source, surroundings
 from asyncmon._probes.sampling.awaiting import Tasks
-from asyncmon._probes.sampling.interrupts import SIGNAL, interrupts
+from asyncmon._probes.sampling.host_signals import SIGNAL
+from asyncmon._probes.sampling.interrupts import interrupts
 from asyncmon._probes.sampling.pace import Pace, Ration, Schedule
 from asyncmon._probes.sampling.sightings import Look
 from asyncmon._probes.sampling.tables import window_of

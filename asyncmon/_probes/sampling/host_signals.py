@@ -1,0 +1,112 @@
+"""What the host does with signals on its main thread, which the CPU timer's must not disturb."""
+
+import contextlib
+import faulthandler
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any
+
+from asyncmon._runtime import masks, native, patching
+from asyncmon._runtime.frames import is_our_frame, module_of
+from asyncmon._runtime.loops import Loop, current_loop
+
+SIGNAL: int = getattr(signal, "SIGURG", 0)
+
+_NONE = -1
+_LOOPS = ("anyio", "asyncio", "trio", "uvloop")
+
+
+class HostSignals:
+    """`stop_timer` is called before the host could notice a signal.
+
+    It sets a handler of its own for `SIGNAL` inside `stepping_aside()`.
+    """
+
+    def __init__(
+        self,
+        stop_timer: Callable[[], None],
+        stepping_aside: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._stop_timer = stop_timer
+        self._stepping_aside = stepping_aside
+        self._thread_id = 0
+        self._is_masked = False
+        self._descriptor = _NONE  # for wake-ups
+        self._hosts_descriptor = _NONE  # the latest that was no event loop's
+
+    @property
+    def has_descriptor(self) -> bool:
+        return self._descriptor != _NONE
+
+    @property
+    def would_notice(self) -> bool:
+        """A signal that is blocked stays pending, and each writes to the wake-up descriptor."""
+        is_hosts = self.has_descriptor and self._descriptor == self._hosts_descriptor
+        return self._is_masked or is_hosts
+
+    def watch(self) -> list[patching.Undo]:
+        """On the main thread."""
+        self._thread_id = native.get_ident()
+        self._is_masked = SIGNAL in masks.current()
+        self._descriptor = signal.set_wakeup_fd(_NONE)  # there is no other way to ask
+        if self.has_descriptor:
+            with contextlib.suppress(OSError, ValueError):  # the host has closed it
+                signal.set_wakeup_fd(self._descriptor, warn_on_full_buffer=False)
+        self._hosts_descriptor = _NONE if _has_own_descriptor(current_loop()) else self._descriptor
+        return [
+            patching.wrap(signal, "pthread_sigmask", self._set_mask),
+            patching.wrap(signal, "set_wakeup_fd", self._set_wakeup_fd),
+            patching.wrap(faulthandler, "register", self._set_handler),
+            patching.wrap(sys.modules["_signal"], "signal", self._set_handler),
+        ]
+
+    def _set_handler(self, original: patching.Function, *args: Any, **options: Any) -> object:
+        if args[:1] != (SIGNAL,) or native.get_ident() != self._thread_id:
+            return original(*args, **options)
+        with self._stepping_aside():
+            return original(*args, **options)
+
+    def _set_mask(self, original: patching.Function, *args: Any, **options: Any) -> object:
+        caller = _wrappers_caller()
+        if native.get_ident() != self._thread_id or (caller and is_our_frame(caller)):
+            return original(*args, **options)
+        self._is_masked = True
+        self._stop_timer()
+        try:
+            return original(*args, **options)
+        finally:
+            self._is_masked = SIGNAL in original(signal.SIG_BLOCK, ())
+
+    def _set_wakeup_fd(self, original: patching.Function, *args: Any, **options: Any) -> object:
+        caller = _wrappers_caller()
+        is_loops = caller is not None and _starts_loop(caller)
+        if not is_loops:
+            self._stop_timer()
+        replaced = original(*args, **options)
+        self._descriptor = args[0]
+        if not is_loops:
+            self._hosts_descriptor = args[0]
+        if self.would_notice:  # uvloop has put the host's back
+            self._stop_timer()
+        return replaced
+
+
+def _wrappers_caller() -> FrameType | None:
+    """None for a call from C, as by `atexit`."""
+    return sys._getframe(2).f_back
+
+
+def _starts_loop(caller: FrameType) -> bool:
+    """uvloop has no frames, so its caller is the one that runs it."""
+    names = caller.f_code.co_names
+    if "set_wakeup_fd" in names:
+        return module_of(caller).startswith(_LOOPS)
+    return "run_forever" in names or "run_until_complete" in names
+
+
+def _has_own_descriptor(loop: Loop | None) -> bool:
+    """asyncio's own loop sets one only for its handlers of signals."""
+    return loop is not None and bool(getattr(loop.native, "_signal_handlers", True))
