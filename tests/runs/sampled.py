@@ -14,6 +14,12 @@ LIBRARY = {
     "loader": ("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter._get_data"),
     "worker": ("torch.utils.data._utils.worker", "_worker_loop"),
     "all_reduce": ("torch.distributed.distributed_c10d", "all_reduce"),
+    "communicate": ("asyncio.subprocess", "Process.communicate"),
+    "greenlet": ("sqlalchemy.util.concurrency", "greenlet_spawn"),
+    "httpx pool": ("httpcore._async.connection_pool", "AsyncPoolRequest.wait_for_connection"),
+    "httpx2 pool": ("httpcore2._async.connection_pool", "AsyncPoolRequest.wait_for_connection"),
+    "httpx lock": ("httpcore._synchronization", "AsyncLock.__aenter__"),
+    "lock": ("anyio._backends._asyncio", "Lock.acquire"),
     "recv": ("websockets.client", "Connection.recv"),
 }
 

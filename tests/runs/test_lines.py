@@ -64,6 +64,40 @@ def test_the_bottleneck_follows_the_wait_past_idle_tasks(tmp_path, case):
     assert str(run).split("\n\n")[1] == f"Bottleneck: {run.bottleneck.message}"
 
 
+@pytest.mark.parametrize(
+    ("pool", "frames"),
+    [
+        ("httpx's connection pool", [["httpx pool"], ["httpx lock", "lock"]]),
+        ("httpx's connection pool", [["httpx2 pool"]]),
+        ("a pool of database connections", [["greenlet", "get"]]),
+    ],
+)
+def test_a_librarys_pool_is_called_by_its_name(tmp_path, pool, frames):
+    queues = [awaiting(20, own("call", 10), *below) for below in frames]
+    at_work = awaiting(2, own("call", 10), "read")
+    run = load(tmp_path, *steadily(IDLE_LOOP, GATHERING, *queues, at_work))
+    assert f"queue for {pool} at job.py:10" in run.bottleneck.message
+
+
+def test_a_task_that_awaits_a_subprocess_leads_to_that(tmp_path):
+    main = awaiting(1, own("main", 5), "communicate", actor="main task")
+    assert "was not seen" in load(tmp_path, *steadily(IDLE_LOOP, main)).bottleneck.message
+    child = start(pid=7, parent=100, only_stacks=True)
+    write(tmp_path / "slot.jsonl", [child, *steadily(running(1, own("encode", 12))), end(4)])
+    assert runs.load(tmp_path).bottleneck.function == "encode"
+
+
+def test_memory_that_grows_with_the_tasks_is_put_down_to_them(tmp_path):
+    gauge = {"kind": "gauge", "unit": "By"}
+    lines = [
+        window("process/memory", [2**30 * (1 + at / 10)], span=(at, at + 1), **gauge)
+        for at in range(60)
+    ]
+    run = load(tmp_path, *lines, *with_tasks(range(200, 12_200, 200)), seconds=60)
+    [message] = [finding.message for finding in run.findings if finding.code == "memory_growth"]
+    assert ("So do the tasks" in message, "tensors" in message) == (True, False)
+
+
 def test_a_long_phase_of_few_tasks_outweighs_a_short_one_of_many(tmp_path):
     burst = stacks(1, IDLE_LOOP, GATHERING, awaiting(1000, own("fetch", 10), "read"))
     rest = steadily(IDLE_LOOP, GATHERING, awaiting(2, own("upload", 20), "read"))[1:]

@@ -83,13 +83,13 @@ def _computing(culprit: Culprit, blame: Blame, lead: Profile) -> str:
 def _waiting(cause: Cause, share: str, profile: Profile) -> list[str]:
     stack = cause.stack
     sentence = f"The job waits {share} at {described(cause)}"
+    if stack.is_on_loop and stack.end != "loop":
+        sentence += ", and blocks the event loop meanwhile"
+    if wait_of(stack).what in (For.LOADER, For.CHILD, For.POOL):
+        return [f"{sentence}.", "What the workers or children did meanwhile was not seen."]
     if stack.state == "awaiting":
         crowd = _crowd(stack, profile)
         return [f"{sentence}, in {crowd} at a time.", _idle_loop(profile)]
-    if stack.is_on_loop and stack.end != "loop":
-        return [f"{sentence}, and blocks the event loop meanwhile."]
-    if wait_of(stack).what in (For.LOADER, For.CHILD, For.POOL):
-        return [f"{sentence}.", "What the workers or children did meanwhile was not seen."]
     return [f"{sentence}."]
 
 

@@ -47,6 +47,7 @@ _ANYWHERE = {
     "aiohttp BaseConnector._wait_for_available_connection": _AIOHTTP,
     "httpcore AsyncPoolRequest.wait_for_connection": _HTTPX,
     "httpcore PoolRequest.wait_for_connection": _HTTPX,
+    "httpcore AsyncLock.__aenter__": _HTTPX,  # for a connection that it has given to several
     "urllib3 HTTPConnectionPool._get_conn": _URLLIB3,
     "sqlalchemy Queue.get": _DATABASE,
     "asyncio Semaphore.acquire": _SEMAPHORE,
@@ -77,6 +78,13 @@ _ANYWHERE = {
     "torch ProcessContext.join": Wait(For.CHILD),
     "subprocess Popen.wait": Wait(For.CHILD),
     "subprocess Popen.communicate": Wait(For.CHILD),
+    "asyncio Process.wait": Wait(For.CHILD),
+    "asyncio Process.communicate": Wait(For.CHILD),
+    "anyio run_process": Wait(For.CHILD),
+    "anyio Process.wait": Wait(For.CHILD),
+    "trio run_process": Wait(For.CHILD),
+    "trio _run_process": Wait(For.CHILD),
+    "trio Process.wait": Wait(For.CHILD),
     "threading Thread.join": Wait(For.OTHERS),
     "threading _shutdown": Wait(For.OTHERS),
     "asyncio _wait": Wait(For.OTHERS),
@@ -184,10 +192,11 @@ def _is_collective(line: CodeLine) -> bool:
 
 
 def _is_database_pool(below: tuple[CodeLine, ...]) -> bool:
-    pools = ("asyncpg.pool", "aiomysql.pool", "psycopg_pool")
+    pools = ("asyncpg.pool", "aiomysql.pool", "psycopg_pool", "sqlalchemy")
     is_waiting = below[-1].qualified_name in ("Queue.get", "Condition.wait", "Event.wait")
     return is_waiting and any(line.module.startswith(pools) for line in below)
 
 
 def _package(line: CodeLine) -> str:
-    return line.module.partition(".")[0]
+    package = line.module.partition(".")[0]
+    return "httpcore" if package == "httpcore2" else package
