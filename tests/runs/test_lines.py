@@ -79,6 +79,21 @@ def test_a_librarys_pool_is_called_by_its_name(tmp_path, pool, frames):
     assert f"queue for {pool} at job.py:10" in run.bottleneck.message
 
 
+@pytest.mark.parametrize(("load_of_other", "is_mentioned"), [(0.95, True), (0.3, False)])
+def test_a_second_stage_that_could_be_the_slow_one_is_mentioned(
+    tmp_path, load_of_other, is_mentioned
+):
+    samples = [
+        waiting(1, own("main", 5, drains=True), "get"),
+        running(1, own("decode", 20, fills=True), actor="thread"),
+        waiting(load_of_other, own("upload", 30, fills=True), "read", actor="thread"),
+        waiting(1 - load_of_other, own("upload", 31, fills=True), "put", actor="thread"),
+    ]
+    bottleneck = load(tmp_path, *steadily(*samples)).bottleneck
+    assert bottleneck.function == "decode"
+    assert ("may also wait for job.py:30 in upload" in bottleneck.message) == is_mentioned
+
+
 def test_a_task_that_awaits_a_subprocess_leads_to_that(tmp_path):
     main = awaiting(1, own("main", 5), "communicate", actor="main task")
     assert "was not seen" in load(tmp_path, *steadily(IDLE_LOOP, main)).bottleneck.message

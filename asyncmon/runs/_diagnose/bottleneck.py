@@ -9,6 +9,7 @@ from asyncmon.runs._lines.causes import Culprit, blame_across_ranks, main_culpri
 from asyncmon.runs._lines.following import Blame, Cause
 from asyncmon.runs._lines.places import site_of
 from asyncmon.runs._lines.profile import Profile, waits_for_ranks
+from asyncmon.runs._lines.stages import rival_of
 from asyncmon.runs._lines.waits import For, wait_of
 from asyncmon.runs._read.stacks import Seconds, Stack, added, seconds_in, times_in
 
@@ -50,7 +51,7 @@ def bottleneck_of(run: RunFacts) -> Finding | None:
         sentences = _queueing(cause, share, profile)
     else:
         sentences = [*_waiting(cause, share, profile), _unseen_threads(profile)]
-    sentences.insert(1, _way_there(cause, rank))
+    sentences[1:1] = _way_there(cause, rank), _other_stage(cause, profile)
     message = " ".join(filter(None, sentences))
     return Finding(code, message, cause.stack.timer, rank, **at(cause.place))
 
@@ -165,6 +166,13 @@ def _way_there(cause: Cause, rank: int | None) -> str:
         if what in _WAITS_FOR:
             return f"{site.place} waits for it {_WAITS_FOR[what]}."
     return ""
+
+
+def _other_stage(cause: Cause, profile: Profile) -> str:
+    rival = rival_of((*cause.via, cause.stack), profile.own, profile.seconds)
+    if rival is None:
+        return ""
+    return f"The queue may also wait for {site_of(rival).place}, whose stage is as busy."
 
 
 def _caveats(cause: Cause, profile: Profile) -> Iterator[str]:

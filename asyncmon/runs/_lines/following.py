@@ -16,10 +16,10 @@ from asyncmon.runs._lines.roles import (
     is_past,
     only_sleeps,
     role_of,
-    serves,
     tickers_among,
 )
-from asyncmon.runs._lines.waits import For, Wait, is_in_loader, wait_of
+from asyncmon.runs._lines.stages import stages_behind
+from asyncmon.runs._lines.waits import QUEUES, For, Wait, is_in_loader, wait_of
 from asyncmon.runs._read.stacks import Seconds, Stack
 
 Code = Literal["computing", "waiting", "queueing"]
@@ -30,7 +30,6 @@ _SLACK = 0.2
 _WHOLE_CORE = 0.75
 _MOST_FOLLOWED = 12  # different waits in a group; the smaller ones stay where they are
 _PASSED_ON = (For.OTHERS, For.SIGNAL, For.TASKS, For.TURN, For.WORK)
-_QUEUES = (For.ITEM, For.ROOM)
 _POOL = Wait(
     For.LIMIT, "a pool of workers", "Give it more workers, if what they wait for can take more."
 )
@@ -152,7 +151,7 @@ class _Follower:
             return self._at_work([self._helpers], via)
         if what is For.POOL:
             return self._workers() or self._at_work([self._everyone], (*via, stack))
-        if what in _QUEUES:
+        if what in QUEUES:
             return self._slowest_stage(stack, via)
         if what is For.OTHERS:
             peers = self._tasks if stack.state == "awaiting" else self._threads
@@ -199,25 +198,10 @@ class _Follower:
 
     def _slowest_stage(self, waiter: Stack, via: tuple[Stack, ...]) -> Seconds:
         """In a chain of queues, it is the stage that itself waits least at them."""
-        wants_item = wait_of(waiter).what is For.ITEM
-        passed = {role_of(stack) for stack in (*via, waiter) if wait_of(stack).what in _QUEUES}
-        stages: dict[object, Seconds] = defaultdict(dict)
-        for stack, seconds in self._everyone.items():
-            if role_of(stack) not in passed and _has_users_code(stack):
-                stages[role_of(stack)][stack] = seconds
-
-        def work_of(stage: Seconds) -> Seconds:
-            return _where(stage, lambda stack: wait_of(stack).what not in (*_QUEUES, For.TURN))
-
-        def load(role: object) -> float:
-            stage = stages[role]
-            return sum(work_of(stage).values()) / max(sum(stage.values()), self._wall)
-
-        fitting = [role for role, stage in stages.items() if serves(stage, wants_item)]
-        slowest = max(fitting, key=load, default=None)
-        if slowest is None:
+        stages = stages_behind((*via, waiter), self._everyone, self._wall)
+        if not stages:
             return self._at_work([self._everyone, self._helpers], (*via, waiter))
-        return work_of(stages[slowest])
+        return stages[0].work
 
     def _past_the_gil(self, group: Seconds) -> Seconds:
         """Threads that keep a core busy between them wait mostly for each other's GIL."""
@@ -242,9 +226,9 @@ def _without_slack(group: Seconds) -> Seconds:
     at_queues: dict[object, float] = defaultdict(float)
     for stack, seconds in group.items():
         whole[role_of(stack)] += seconds
-        at_queues[role_of(stack)] += seconds * (wait_of(stack).what in _QUEUES)
+        at_queues[role_of(stack)] += seconds * (wait_of(stack).what in QUEUES)
     slack = {role for role in whole if at_queues[role] > _SLACK * whole[role]}
-    return _where(group, lambda one: role_of(one) not in slack or wait_of(one).what in _QUEUES)
+    return _where(group, lambda one: role_of(one) not in slack or wait_of(one).what in QUEUES)
 
 
 def _is_main(stack: Stack) -> bool:

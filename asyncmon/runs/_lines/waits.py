@@ -25,6 +25,9 @@ class For(enum.Enum):
     WORK = enum.auto()  # it is a worker that has none
 
 
+QUEUES = (For.ITEM, For.ROOM)
+
+
 class Wait(NamedTuple):
     what: For
     limit: str = ""  # its name, in a sentence
