@@ -1,8 +1,8 @@
 """What each Python process of `asyncmon run` does as it starts.
 
 It lies outside the package, which is slow to import. A process is tracked at once if no other is
-above it, and so is a child whose stacks are wanted. Any other sleeps until it imports asyncmon or
-torch, or fails.
+above it. A child sleeps until it imports asyncmon or torch, fails, or its stacks are wanted: at
+once in a worker of `multiprocessing`, and after a second in any other.
 
 PYTEST_DONT_REWRITE, or pytest would warn that it has been imported already.
 """
@@ -12,18 +12,17 @@ import os
 import sys
 
 from _asyncmon_hook import imports
-from _asyncmon_hook.brief import Streak
 
 TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
     from typing import Any
 
+    from _asyncmon_hook.alarm import Alarm
+
 COMMAND = "ASYNCMON_COMMAND"
 """The variable that describes the job."""
 PARENT = "ASYNCMON_PARENT"
 """The variable that holds the host and the pid of the nearest tracked process, and its ticket."""
-FOLDER = "ASYNCMON_FOLDER"
-"""The variable that names the folder of that process's run."""
 STARTUP = "ASYNCMON_STARTUP"
 """The variable that names the folder of our `sitecustomize`, for the `.pth` file."""
 UNSAMPLED = "ASYNCMON_UNSAMPLED"
@@ -32,6 +31,7 @@ UNSAMPLED = "ASYNCMON_UNSAMPLED"
 is_starting = False
 """Whether this hook is the one that imports asyncmon, and not the program."""
 _has_begun = False
+_alarm: "Alarm | None" = None
 _imported: "set[str]" = set()  # by us, ahead of a worker's script
 
 
@@ -40,13 +40,12 @@ def start() -> None:
         return
     atexit.register(_at_exit)  # before all others, so that it runs after them
     if parents_ticket() is None and not _needs_torch_to_start():
-        _start_for_script()
+        imports.unshadow(_start_ahead_of_script(), imports.scripts_folder())
         return
-    if UNSAMPLED not in os.environ:
-        _start_for_stacks()
-    if not _has_begun:
-        imports.after_import("asyncmon", _wake)
-        imports.after_import("torch", _wake)
+    imports.after_import("asyncmon", _wake)
+    imports.after_import("torch", _wake)
+    if UNSAMPLED not in os.environ and not _has_begun:
+        _arrange_for_stacks()
 
 
 def parents_ticket() -> str | None:
@@ -59,27 +58,24 @@ def parents_ticket() -> str | None:
     return ticket if host == _host() and is_other_process else None
 
 
-def hand_down(ticket: str, folder: str) -> None:
+def hand_down(ticket: str) -> None:
     os.environ[PARENT] = f"{_host()} {os.getpid()}\n{ticket}"
-    os.environ[FOLDER] = folder
 
 
-def _start_for_script() -> None:
-    imports.unshadow(_start_ahead_of_script(), imports.scripts_folder())
-
-
-def _start_for_stacks() -> None:
-    """In a child."""
+def _arrange_for_stacks() -> None:
+    global _alarm
     if _was_started_with("from multiprocessing."):
         imports.after_import("multiprocessing.spawn", _wake_in_workers)
         if _was_started_with("from multiprocessing.forkserver"):
             imports.after_import("multiprocessing.forkserver", _wake_in_server)
-    elif FOLDER in os.environ and not _needs_torch_to_start():
-        streak = Streak(os.environ[FOLDER])
-        if not streak.is_long:
-            _start_for_script()
-            streak.begin()
-        atexit.register(streak.end)
+    elif sys.platform == "linux" and not _needs_torch_to_start():
+        before = set(sys.modules)
+        try:
+            from _asyncmon_hook.alarm import Alarm
+        except ImportError:  # this Python has no ctypes
+            return
+        imports.unshadow(sys.modules.keys() - before, imports.scripts_folder())
+        _alarm = Alarm(_wake_beside)
 
 
 def _host() -> str:
@@ -118,21 +114,23 @@ def _wake_in_workers(spawn: "Any") -> None:
 
 def _wake_in_server(forkserver: object) -> None:
     """It does the importing for all its workers."""
-    _wake_beside(os.getcwd())
+    _wake_beside()
 
 
-def _wake_beside(scripts_folder: str) -> None:
-    """That folder, and the working one, may hold such files as `queue.py`."""
+def _wake_beside(*scripts_folders: str) -> None:
+    """Those, and all that come ahead of the standard library, may hold such files as `queue.py`."""
+    path = sys.path[:]
+    ahead = path[: path.index(imports.STANDARD)] if imports.STANDARD in path else []
     if not _has_begun:
-        path = sys.path[:]
-        hidden = {"", scripts_folder} - {os.path.dirname(__path__[0])}  # we may lie there too
-        sys.path[:] = [entry for entry in path if entry not in hidden]
+        standard = [entry for entry in path if entry.startswith(imports.STANDARD)]
+        sys.path[:0] = [entry for entry in standard if "-packages" not in entry]
         try:
             _imported.update(_start_ahead_of_script())
         finally:
             sys.path[:] = path
-    _imported.intersection_update(sys.modules)
-    imports.unshadow(_imported, scripts_folder)
+    for folder in (*ahead, *scripts_folders):
+        _imported.intersection_update(sys.modules)
+        imports.unshadow(_imported, folder)
     _imported.intersection_update(sys.modules)  # what takes their place is the script's
 
 
@@ -154,6 +152,8 @@ def _wake(imported: object) -> None:
     if _has_begun:
         return
     _has_begun = True
+    if _alarm is not None:
+        _alarm.cancel()
     is_starting = imported is None
     try:
         from asyncmon.integrations import _auto
@@ -162,6 +162,8 @@ def _wake(imported: object) -> None:
     except ModuleNotFoundError:  # it has our folder on its path, but not what we depend on
         pass
     except Exception as error:
+        if imported is None and parents_ticket() is not None:
+            return  # the child has not asked for this, and its output is its parent's to read
         reason = getattr(error, "strerror", None) or repr(error)
         print(f"asyncmon: process {os.getpid()} is not tracked: {reason}", file=sys.stderr)
     finally:

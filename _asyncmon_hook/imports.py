@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
     Action = Callable[[ModuleType], object]
 
+STANDARD = os.path.dirname(os.__file__)
+"""The folder of the standard library."""
+
 _actions: "dict[str, list[Action]]" = {}  # by the name of a module that is yet to be imported
 
 
@@ -34,9 +37,10 @@ def scripts_folder() -> str | None:
     """The one that Python is about to put first on the path, if any."""
     if sys.flags.safe_path:
         return None
-    if sys.argv[0] in ("", "-", "-c", "-m"):
-        return os.getcwd()
-    script = os.path.realpath(sys.argv[0])
+    try:
+        script = os.path.realpath("" if sys.argv[0] in ("-", "-c", "-m") else sys.argv[0])
+    except OSError:  # the working folder has been removed
+        return None
     return script if os.path.isdir(script) else os.path.dirname(script)
 
 

@@ -80,17 +80,13 @@ def time_starts() -> None:
         return float(printed) if code == spawning else float(printed) - began
 
     cases = {
-        "a job's first Python": (first, lambda number: line),
-        "a child": (child, lambda number: f"{line}  # {number}"),
-        "a child that keeps being brief": (child, lambda number: line),
-        "a spawned worker": (child, lambda number: spawning),
+        "a job's first Python": (first, line),
+        "a child": (child, line),
+        "a spawned worker": (child, spawning),
     }
     print("Start-up, target under 100 ms more than Python's own:")
     for what, (environment, code) in cases.items():
-        rounds = [
-            (start_up(bare, code(number)), start_up(environment, code(number)))
-            for number in range(STARTS)
-        ]
+        rounds = [(start_up(bare, code), start_up(environment, code)) for _ in range(STARTS)]
         plain, seconds = map(statistics.median, zip(*rounds, strict=True))
         verdict = "met" if seconds - plain < START_TARGET else "MISSED"
         times = f"{seconds * 1e3:.0f} ms for {plain * 1e3:.0f}"

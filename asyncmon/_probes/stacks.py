@@ -165,7 +165,10 @@ def frames_up_from(frame: FrameType | None, most: int = sys.maxsize) -> list[Fra
 
 
 def thread_frames(thread_id: int) -> list[FrameType]:
-    """A thread's frames, outermost first. Empty if it has ended."""
+    """A thread's frames, outermost first. Empty if it has ended.
+
+    Without the GIL, those of another thread have only what `standstill.FrameCopy` has.
+    """
     frames = standstill.callers_from(_current_frames().get(thread_id))
     if thread_id != get_ident():
         frames = standstill.copies_of(frames)

@@ -25,10 +25,10 @@ def has_gil() -> bool:
 
 
 def read(values: Iterable[T]) -> list[T]:
-    """Exhaust an iterator that is lazy and all in C. Empty if Python cannot stop its threads."""
+    """Exhaust an iterator that is lazy and all in C. Empty if that cannot be done safely."""
     if has_gil():
         return list(values)
-    if not hasattr(ctypes.pythonapi, "_PyEval_StopTheWorld"):
+    if not hasattr(ctypes.pythonapi, "_PyEval_StopTheWorld") or _has_audit_hook():
         return []
     stop = _for_interpreter("_PyEval_StopTheWorld")
     go_on = _for_interpreter("_PyEval_StartTheWorld")
@@ -76,8 +76,18 @@ def copies_of(frames: Iterable[FrameType]) -> list[Any]:
 
 def callers_from(frame: FrameType | None) -> Iterable[Any]:
     """A frame and its callers, as an iterator that `read` can take."""
-    chain: Any = itertools.accumulate(itertools.repeat("f_back"), getattr, initial=frame)
-    return itertools.takewhile(bool, chain)
+    steps: Any = itertools.chain([frame], itertools.repeat("f_back"))
+    return itertools.takewhile(bool, itertools.accumulate(steps, getattr))
+
+
+def _has_audit_hook() -> bool:
+    """Reading a frame would call that. Python checks an event's format only if there is one."""
+    audit = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)
+    try:
+        audit(("PySys_Audit", ctypes.pythonapi))(b"asyncmon", b"?")
+    except SystemError:
+        return True
+    return False
 
 
 @functools.cache

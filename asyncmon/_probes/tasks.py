@@ -5,13 +5,16 @@ import gc
 import itertools
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import Context
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any
 
 from asyncmon._probes import stacks, standstill
 from asyncmon._runtime.loops import Task, current_loop, task_is_done
+from asyncmon._runtime.native import get_ident
+
+_Read = Callable[[Iterable[Any]], list[Any]]
 
 # The attributes that hold its frame, and what it waits for.
 _LINK_ATTRIBUTES: dict[type, tuple[str, str]] = {
@@ -73,23 +76,25 @@ def context_of(task: Task) -> Context:
     return Context()
 
 
-def awaits(link: Any) -> Iterator[tuple[object, FrameType]]:
-    """A suspended coroutine, what it awaits, and so on, each with its frame."""
+def awaits(link: Any, read: _Read = list) -> Iterator[tuple[object, FrameType]]:
+    """A suspended coroutine, what it awaits, and so on, each with its frame.
+
+    If another thread may resume it, `read` is to be `standstill.read`.
+    """
     while link is not None:
         if type(link).__name__ in _OPAQUE_LINKS:
             link = next(iter(gc.get_referents(link)), None)
             continue
-        frame, awaited = _frame_and_awaited(link)
+        frame, awaited = _frame_and_awaited(link, read)
         if frame is None:  # a future, or something else without one
             return
         yield link, frame
         link = awaited
 
 
-def _frame_and_awaited(link: object) -> list[Any]:
-    """Its loop may resume it meanwhile, on another thread."""
+def _frame_and_awaited(link: object, read: _Read) -> list[Any]:
     if names := _LINK_ATTRIBUTES.get(type(link)):
-        return standstill.read(map(getattr, itertools.repeat(link), names)) or [None, None]
+        return read(map(getattr, itertools.repeat(link), names)) or [None, None]
     for frame_name, awaited_name in _LINK_ATTRIBUTES.values():  # Cython has types of its own
         if (frame := getattr(link, frame_name, None)) is not None:
             return [frame, getattr(link, awaited_name, None)]
@@ -99,12 +104,15 @@ def _frame_and_awaited(link: object) -> list[Any]:
 def task_frames(task: Task, thread_id: int) -> list[FrameType]:
     """Where a task waits or, if it is running on that thread, where it is. Outermost first."""
     coroutine = coroutine_of(task)
+    is_own = thread_id == get_ident()
+    read: _Read = list if is_own else standstill.read
     if getattr(coroutine, "cr_running", False):
         frames = stacks.thread_frames(thread_id)
-        first, _ = _frame_and_awaited(coroutine)
+        first, _ = _frame_and_awaited(coroutine, read)
         if first in frames:
             return frames[frames.index(first) :]
-    return standstill.copies_of([frame for _, frame in awaits(coroutine)])
+    frames = [frame for _, frame in awaits(coroutine, read)]
+    return frames if is_own else standstill.copies_of(frames)
 
 
 def stack_of(task: Task) -> stacks.Stack:

@@ -137,11 +137,11 @@ class ChildSession(Session):
 
     def prepare_for_kill(self) -> None:
         """One that records catches SIGTERM, and has more than stacks to lose by SIGKILL."""
-        if self._is_waiting:
-            self.log_all_so_far()
-        else:
+        if self._is_watching:
             sampler.log_window()
             default_bus.flush()
+        else:
+            self.log_all_so_far()
 
     def _wants_stacks(self, window: StackWindow) -> bool:
         """For those alone it only opens its log. So it takes signals as it would without us."""

@@ -18,12 +18,12 @@ import msgspec
 import _asyncmon_hook
 from asyncmon._bus import core_of
 from asyncmon._events.secrets import known
-from asyncmon._runtime import identity
+from asyncmon._runtime import identity, patching
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.periodic import Periodic
 from asyncmon._tracking import command
 from asyncmon._tracking.as_text import from_text, to_text
-from asyncmon._tracking.kills import Kills
+from asyncmon._tracking.kills import watch_kills
 from asyncmon._tracking.options import Options
 from asyncmon.remote._workers import followers, parent, protocol
 from asyncmon.remote._workers.followers import Word
@@ -84,7 +84,7 @@ class Family:
     def __init__(self) -> None:
         self._token = os.urandom(16)
         self._is_open = False
-        self._kills = Kills()
+        self._patches: list[patching.Undo] = []
         self._earlier: weakref.WeakSet[Any] = weakref.WeakSet()  # the children from before
         self._strangers: set[int] = set()  # the pids of those that never got a ticket
         self._told_step: int | None = None
@@ -106,9 +106,9 @@ class Family:
         self._is_open = True
         hand_down(ticket)
         if command.current() is not None:
-            _asyncmon_hook.hand_down(to_text(ticket()), str(folder()))
+            _asyncmon_hook.hand_down(to_text(ticket()))
         if options.sample_interval is not None:
-            self._kills.start()
+            self._patches += watch_kills()
         followers.announce(
             lambda: Word("run", _with_secrets(ticket())), Deadline(protocol.PATIENCE)
         )
@@ -118,7 +118,7 @@ class Family:
         """Have the children that are still there complete their logs, and wait for that."""
         if self._is_open:
             self._steps.stop()
-            self._kills.stop()
+            self.stop_watching()
             _with_ticket.update(set(identity.workers()) - set(self._earlier))
             word = Word("exiting" if children_go_on else "left")
             deadline = Deadline(patience)
@@ -126,8 +126,9 @@ class Family:
             parent.fetch(_core, deadline)  # from those that have a `worker_initializer`
             self._is_open = False
 
-    def leave_to_parent(self) -> None:
-        self._kills.stop()
+    def stop_watching(self) -> None:
+        while self._patches:
+            self._patches.pop()()
 
     def count_strangers(self) -> int:
         """How many `multiprocessing` children it has that can give the run nothing."""

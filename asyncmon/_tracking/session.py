@@ -218,7 +218,7 @@ class Session:
 
     def leave_to_parent(self) -> None:
         _inherited.append(self)
-        self._family.leave_to_parent()
+        self._family.stop_watching()
         self._exits.stop()
         if self._log is not None:
             self._log.leave_to_parent()

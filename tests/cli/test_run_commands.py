@@ -8,11 +8,9 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from _asyncmon_hook import brief
 from asyncmon._probes import stacks
 from asyncmon.runs import load
 from tests.runs.real import codes
@@ -157,10 +155,7 @@ def test_a_python_program_ends_only_after_its_summary(tmp_path):
     assert "\nthis: ok" in (tmp_path / "stderr").read_text()
 
 
-@pytest.mark.parametrize(("interval", "is_loaded"), [("0", False), ("0.02", True)])
-def test_subprocesses_and_pools_count_and_only_those_that_need_it_load_asyncmon(
-    start, tmp_path, interval, is_loaded
-):
+def test_subprocesses_and_pools_count_and_only_those_that_need_it_load_asyncmon(start, tmp_path):
     source = f"""
         import multiprocessing, subprocess, sys
 
@@ -178,9 +173,9 @@ def test_subprocesses_and_pools_count_and_only_those_that_need_it_load_asyncmon(
                 with multiprocessing.get_context(method).Pool(1) as pool:
                     assert {{type(result) for result in pool.map(work, range(10))}} == {{Result}}
     """
-    done = start("--sample-interval", interval, "job.py", files={"job.py": source})
+    done = start("job.py", files={"job.py": source})
     run = load(tmp_path / "run")
-    assert (done.out, run.status, codes(run)) == (f"{is_loaded}\n", "ok", []), done.err
+    assert (done.out, run.status, codes(run)) == ("False\n", "ok", []), done.err
     assert (run.summary("items").sum, done.err.count("Stored in")) == (31, 1)
 
 
@@ -378,15 +373,12 @@ def test_the_line_in_a_pools_worker_is_named(start, tmp_path, method):
 
 
 WORKER = """
-    import sys, time
+    import time
 
     def score(seconds):
         end = time.process_time() + seconds
         while time.process_time() < end:
             sum(range(1000))
-
-    if __name__ == "__main__":
-        score(float(sys.argv[1]))
 """
 
 
@@ -394,28 +386,58 @@ def seconds_in_score(folder):
     return sum(spot.seconds for spot in load(folder).hotspots() if spot.function == "score")
 
 
-def test_the_line_in_a_plain_subprocess_is_named(start, tmp_path):
-    job = "import subprocess, sys; subprocess.run([sys.executable, 'work/worker.py', '0.8'])"
-    files = {"job.py": job, "work/worker.py": WORKER, "work/queue.py": "raise SystemExit(3)"}
+@pytest.mark.parametrize("prelude", ["", "import os; os.fork() and sys.exit(os.wait()[1])"])
+def test_the_line_in_a_subprocess_that_lasts_is_named(start, tmp_path, prelude):
+    source = f"""
+        import sys
+        from worker import score
+        {prelude}
+        while "asyncmon._bus" not in sys.modules:
+            score(0.01)
+        score(0.7)
+        import queue
+        print(queue.OWN)
+    """
+    files = {"work/main.py": source, "work/worker.py": WORKER, "work/queue.py": "OWN = 3"}
+    files["job.py"] = "import subprocess; subprocess.run(['python', 'work/main.py'])"
     done = start("job.py", files=files)
-    assert seconds_in_score(tmp_path / "run") > 0.6
-    assert "in score" in done.err
+    assert (done.out, seconds_in_score(tmp_path / "run") > 0.5) == ("3\n", True)
 
 
-def test_a_program_that_keeps_being_brief_starts_unsampled_until_it_takes_long(
-    tmp_path, monkeypatch
-):
-    def is_sampled(seconds, script="tool.py"):
-        monkeypatch.setattr(sys, "orig_argv", ["python", script, str(seconds)])
-        monkeypatch.setattr(sys, "argv", [script, str(seconds)])
-        monkeypatch.setattr(brief, "time", SimpleNamespace(monotonic=iter([0, seconds]).__next__))
-        streak = brief.Streak(str(tmp_path))
-        streak.end()
-        return not streak.is_long
+LEFT_ASLEEP = {
+    "a sandbox": "import resource; resource.setrlimit(resource.RLIMIT_AS, (2**27, 2**27))",
+    "its own module of a standard name": "import queue",
+    "its own handler": "assert signal.signal(signal.SIGURG, print) == signal.SIG_DFL",
+    "a mask": "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())",
+    "a wake-up descriptor": "signal.set_wakeup_fd(writing)",
+}
 
-    assert [is_sampled(0.1) for _ in range(6)] == [True] * 4 + [False] * 2
-    assert is_sampled(0.1, "other.py")
-    assert [is_sampled(3), is_sampled(3)] == [False, True]
+
+@pytest.mark.parametrize("case", LEFT_ASLEEP)
+def test_a_subprocess_that_could_notice_is_left_asleep(start, case):
+    source = f"""
+        import os, select, signal, sys
+        from worker import score
+        reading, writing = os.pipe2(os.O_NONBLOCK)
+        {LEFT_ASLEEP[case]}
+        score(1.3)
+        has_come = bool(signal.sigpending() or select.select([reading], [], [], 0)[0])
+        print("asyncmon._bus" in sys.modules, has_come, len(os.listdir("/proc/self/task")))
+    """
+    files = {"work/main.py": source, "work/worker.py": WORKER, "work/queue.py": ""}
+    files["job.py"] = "import subprocess; subprocess.run(['python', 'work/main.py'])"
+    assert start("job.py", files=files).out == "False False 1\n"
+
+
+def test_a_subprocess_in_a_folder_that_is_gone_prints_nothing_of_ours(start):
+    source = """
+        import os, subprocess, sys
+        os.mkdir("gone")
+        os.chdir("gone")
+        os.rmdir("../gone")
+        subprocess.run([sys.executable, "-c", "print(1)"], stderr=subprocess.STDOUT)
+    """
+    assert start("job.py", files={"job.py": source}).out == "1\n"
 
 
 @pytest.mark.parametrize("end", ["terminate", "kill"])
@@ -429,37 +451,54 @@ def test_a_worker_that_the_program_kills_has_logged_its_last_stacks(start, tmp_p
 
         recording._SHORTEST_WINDOW_NS = recording._LONGEST_WINDOW_NS = 10**12
         kills._PATIENCE = 60  # for a loaded machine
-        with multiprocessing.get_context("fork").Pool(1) as pool:
-            [worker] = multiprocessing.active_children()
-            while not followers.has(worker.pid):
-                time.sleep(0.01)
-            pool.map(score, [0.5])
-            child = multiprocessing.get_context("fork").Process(target=score, args=[60])
-            child.start()
-            while not followers.has(child.pid):
-                time.sleep(0.01)
-            getattr(child, sys.argv[1])()
-            child.join()
+        def work():
+            is_linked.wait()
+            score(0.5)
+            has_worked.set()
+            time.sleep(60)
+
+        context = multiprocessing.get_context("fork")
+        is_linked = context.Event()
+        has_worked = context.Event()
+        child = context.Process(target=work)
+        child.start()
+        while not followers._followers:
+            time.sleep(0.01)
+        is_linked.set()
+        has_worked.wait()
+        getattr(child, sys.argv[1])()
+        child.join()
         print(child.exitcode)
     """
     done = start("job.py", end, files={"job.py": source, "worker.py": WORKER})
     assert int(done.out) == -{"terminate": signal.SIGTERM, "kill": signal.SIGKILL}[end]
-    assert seconds_in_score(tmp_path / "run") > 0.5
+    assert seconds_in_score(tmp_path / "run") > 0.4
     assert load(tmp_path / "run").warnings == []
 
 
 def test_a_child_that_another_kills_is_said_to_lack_its_last_stacks(start, tmp_path):
     source = """
-        import glob, subprocess, sys, time
-        child = subprocess.Popen([sys.executable, "worker.py", "60"])
-        while not any("asyncmon.stacks" in open(log).read() for log in glob.glob("run/*slot*")):
-            time.sleep(0.05)
-        subprocess.run(["sh", "-c", f"kill {child.pid}"])
-        child.wait()
+        import glob, multiprocessing, signal, subprocess, time
+        from worker import score
+
+        def wait_for(count):
+            logs = glob.glob("run/*slot*")
+            while sum(open(log).read().count("asyncmon.stacks") for log in logs) < count:
+                time.sleep(0.05)
+                logs = glob.glob("run/*slot*")
+
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        child = multiprocessing.get_context("fork").Process(target=score, args=[60])
+        child.start()
+        wait_for(1)
+        child.terminate()  # which it outlives
+        wait_for(5)
+        subprocess.run(["sh", "-c", f"kill -9 {child.pid}"])
+        child.join()
     """
     start("job.py", files={"job.py": source, "worker.py": WORKER})
     [warning] = load(tmp_path / "run").warnings
-    assert warning.startswith("1 child process ended with no warning")
+    assert warning.startswith("1 child process left no end event")
 
 
 @pytest.mark.skipif(not stacks.can_look_often(), reason="it reads other threads' frames")

@@ -17,9 +17,10 @@ import numpy as np
 import pytest
 
 import asyncmon as mon
+from _asyncmon_hook.cpu_timer import CpuTimer
 from asyncmon import runs
 from asyncmon._probes import stacks
-from asyncmon._probes.sampling import kernel, sampler, tables, traces, way
+from asyncmon._probes.sampling import sampler, tables, traces, way
 from asyncmon._probes.sampling.pace import Pace, Ration, Schedule
 from asyncmon._probes.sampling.source import source_at
 from asyncmon.testing import capture
@@ -264,7 +265,7 @@ def test_without_the_cpu_timer_the_report_says_that_its_line_is_approximate(tmp_
     def refuse(*args):
         raise OSError
 
-    monkeypatch.setattr(kernel.CpuTimer, "__init__", refuse)
+    monkeypatch.setattr(CpuTimer, "__init__", refuse)
 
     async def main():
         for _ in range(1500):

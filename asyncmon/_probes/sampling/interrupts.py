@@ -17,9 +17,9 @@ from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
+from _asyncmon_hook.cpu_timer import CpuTimer
 from _asyncmon_hook.imports import after_import
 from asyncmon._probes.sampling.host_signals import SIGNAL, HostSignals
-from asyncmon._probes.sampling.kernel import CpuTimer
 from asyncmon._runtime import patching, signals
 from asyncmon._runtime.frames import without_our_frames
 from asyncmon._runtime.lifecycle import Layer, after_fork

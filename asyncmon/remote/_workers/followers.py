@@ -29,7 +29,7 @@ class Word(msgspec.Struct):
     - "step": it has ended `step`.
     - "left": it tracks no run.
     - "exiting": it has left the command's run, which lasts as long as any process of the job.
-    - "killing": it is about to kill one of its children.
+    - "killing": it is about to kill this child.
     - "terminated": the child has been sent SIGTERM.
     """
 
@@ -84,29 +84,19 @@ def announce(state: Callable[[], Word], deadline: Deadline) -> None:
     global _state
     with _lock:
         _state = state
-        told = _ask_all(state)
-    _wait_for(told, deadline)
-
-
-def has(pid: int) -> bool:
-    return any(follower.pid == pid for follower in list(_followers))
-
-
-def tell_of_kill(deadline: Deadline) -> None:
-    """Wait until all children have logged their stacks."""
-    _wait_for(_ask_all(lambda: Word("killing")), deadline)
-
-
-def _ask_all(word: Callable[[], Word]) -> list[Follower]:
-    with _lock:
         told = list(_followers)
         for follower in told:
-            follower.tell(msgspec.structs.replace(word(), wants_answer=True))
-    return told
-
-
-def _wait_for(told: list[Follower], deadline: Deadline) -> None:
+            follower.tell(msgspec.structs.replace(state(), wants_answer=True))
     _answers.wait(lambda: all(follower.has_answered() for follower in told), deadline.left)
+
+
+def tell_of_kill(pid: int, deadline: Deadline) -> None:
+    """If that is a child, wait until it has logged its stacks. One that is stuck is left alone."""
+    for follower in list(_followers):
+        if follower.pid == pid and follower.has_answered():
+            with _lock:
+                follower.tell(Word("killing", wants_answer=True))
+            _answers.wait(follower.has_answered, deadline.left)
 
 
 def tell_step(step: int) -> None:

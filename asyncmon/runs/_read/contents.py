@@ -30,6 +30,7 @@ from asyncmon.runs._read.stacks import Stacks
 from asyncmon.runs._read.trail import Trail
 from asyncmon.runs._read.training import trails_of
 
+_LINGERING_NS = 100_000_000
 MOST_SERIES = 50_000
 # What is replaced or not selected has trails too, and so have events.
 _MOST_TRAILS = 4 * MOST_SERIES
@@ -147,6 +148,9 @@ class Contents:
             elif name == RUN_RECORDING:
                 process.only_stacks = False
                 return
+            elif name == STACKS_EVENT and process.only_stacks:
+                if time_ns - process.end_ns > _LINGERING_NS:  # it has outlived a kill
+                    process.end = None
             elif name == TRAINING_END:
                 process.unseen = typed(data, "unseen", str)
             if not is_own:

@@ -68,7 +68,7 @@ def _cut_stacks(contents: Contents) -> Iterator[str]:
         count += process.only_stacks and process.end is None and process.attempt not in unended
     if count:
         yield (
-            f"{counted(count, 'child process')} ended with no warning, so the last seconds there "
+            f"{counted(count, 'child process')} left no end event, so the last seconds there "
             "are missing from the lines."
         )
 
