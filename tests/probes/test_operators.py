@@ -1,11 +1,13 @@
 """Operators that keep the GIL, which no sample can land on."""
 
+import contextlib
 import hashlib
 import inspect
 import itertools
 import json
 import sys
 import time
+import types
 
 import pytest
 
@@ -32,6 +34,10 @@ class Batch:
 
     def has(self, item):
         return item in self.items  # slow
+
+    @property
+    def every_third(self):
+        return TEXT[::3]  # slow
 
 
 def membership(number):
@@ -79,6 +85,34 @@ def end_of_an_unknown_function(number, function=thinned):
     note(big)
 
 
+def contains(batch, item):
+    return batch.has(item)
+
+
+def two_returns(number):
+    is_there = contains(Batch(MANY), -1)
+    note(is_there)
+
+
+def end_of_a_property(number):
+    first = Batch(MANY).every_third[0]
+    note(first)
+
+
+async def noting(value):
+    pass
+
+
+async def before_an_await(number):
+    is_there = -number in MANY  # slow
+    await noting(is_there)
+
+
+def in_a_coroutine(number):
+    with contextlib.suppress(StopIteration):
+        before_an_await(number).send(None)
+
+
 def bottleneck_of(step, folder):
     with mon.track(folder, sample_interval=0.002, resource_interval=None):
         end = time.thread_time() + 0.4
@@ -102,6 +136,9 @@ def line_with(text, function):
         (iterator, iterator),
         (end_of_a_function, thinned),
         (end_of_a_method, Batch.has),
+        (two_returns, Batch.has),
+        (end_of_a_property, Batch.every_third.fget),
+        (in_a_coroutine, before_an_await),
         (end_of_an_unknown_function, end_of_an_unknown_function),
     ],
 )
@@ -122,14 +159,25 @@ def test_a_call_into_c_keeps_its_time_and_the_operator_before_it_is_mentioned(tm
 
 
 def test_of_two_operators_in_a_row_the_other_is_mentioned(tmp_path):
-    def step(number):
-        big = TEXT[::number]
+    def step(number, empty=()):
+        big = TEXT % empty
         square = number * number
         note((big, square))
 
     bottleneck = bottleneck_of(step, tmp_path)
     assert bottleneck.line == line_with("square =", step)
     assert f"may belong to line {line_with('big =', step)}." in bottleneck.message
+    assert runs.load(tmp_path).hotspots()[0].callee.startswith("an operator, or line ")
+
+
+def test_a_method_with_the_name_of_a_quick_builtin_keeps_its_time(tmp_path):
+    texts = types.SimpleNamespace(len=TEXT.count)
+
+    def step(number):
+        letter = "a" * number
+        return texts.len(letter)
+
+    assert bottleneck_of(step, tmp_path).line == line_with("texts.len(", step)
 
 
 def test_c_code_that_calls_back_keeps_its_time(tmp_path):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import hashlib
+import importlib.machinery
 import json
 import signal
 import sys
@@ -466,3 +467,13 @@ def test_without_the_gil_a_second_loop_is_sampled_like_the_first(tmp_path, monke
         with mon.timer("second"):
             asyncio.run(work(1.5))
     assert seconds_in(run(), "compute", "running", timer="second") > 1.2
+
+
+@on_linux
+def test_work_in_importlib_is_no_import_unless_it_imports(tmp_path):
+    loader = importlib.machinery.SourceFileLoader("module", "module.py")
+    with sampled(tmp_path) as run:
+        end = time.thread_time() + 0.4
+        while time.thread_time() < end:
+            loader.source_to_code("a = b + c\n" * 1000, "module.py")
+    assert run().hotspots()[0].callee == "SourceLoader.source_to_code"

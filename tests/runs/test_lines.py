@@ -100,6 +100,10 @@ def test_a_task_that_awaits_a_subprocess_leads_to_that(tmp_path):
     child = start(pid=7, parent=100, only_stacks=True)
     write(tmp_path / "slot.jsonl", [child, *steadily(running(1, own("encode", 12))), end(4)])
     assert runs.load(tmp_path).bottleneck.function == "encode"
+    assert "for another" not in runs.load(tmp_path).bottleneck.message
+    several = window("process/children", [2], kind="gauge")
+    (tmp_path / "main.jsonl").unlink()
+    assert "for another" in load(tmp_path, *steadily(IDLE_LOOP, main), several).bottleneck.message
 
 
 def test_memory_that_grows_with_the_tasks_is_put_down_to_them(tmp_path):

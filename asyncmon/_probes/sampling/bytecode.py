@@ -1,6 +1,7 @@
 """Single instructions of a code object, by their offsets. `dis` is too slow for a large one."""
 
 import dis
+import sys
 from types import CodeType
 
 _OPERATORS = ("BINARY_", "COMPARE_OP", "CONTAINS_OP", "STORE_SUBSCR", "STORE_SLICE", "UNARY_")
@@ -31,6 +32,11 @@ def argument_at(code: CodeType, offset: int) -> int:
     is_extended = offset > 0 and code.co_code[offset - 2] == dis.EXTENDED_ARG
     high = argument_at(code, offset - 2) if is_extended else 0
     return high << 8 | code.co_code[offset + 1]
+
+
+def attribute_at(code: CodeType, offset: int) -> str:
+    """The name that a LOAD_ATTR loads."""
+    return code.co_names[argument_at(code, offset) >> (sys.version_info >= (3, 12))]
 
 
 def offsets_between(code: CodeType, start: int, end: int) -> list[int]:

@@ -1,6 +1,6 @@
 """A stack as it is sampled, quickly, and as it is logged: with the frames that matter."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -9,7 +9,7 @@ import msgspec
 
 from asyncmon._probes import stacks
 from asyncmon._probes.sampling import bytecode, operators, source
-from asyncmon._probes.sampling.operators import Place
+from asyncmon._probes.sampling.stretches import Path, Place
 from asyncmon._probes.sampling.window import End, Source, State
 from asyncmon._runtime.frames import is_our_module, module_of
 
@@ -22,6 +22,7 @@ _OUTERMOST_KEPT = 12
 _MOST_DESCRIBED = 10_000  # generated code has no end
 _LONGEST_NAME = 200
 _IMPORTING = ("importlib._bootstrap", "_frozen_importlib", "_asyncmon_hook")
+_IMPORTS = ("_find_and_load", "_gcd_import", "_handle_fromlist", "exec_module")
 _COMPILING = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
 _STARTERS = ("runpy", "threading")  # all programs, or all threads, begin with their frames
 _POOLS = {
@@ -173,26 +174,37 @@ def _computing_at(place: Place, entered: str | None) -> Shape:
 
 
 def _find_computing(place: Place, entered: str | None) -> Shape:
-    was_seen_at_work = bytecode.is_operator(place.instruction)
+    was_seen_at_work = bytecode.is_operator(place.instruction) and entered is None
     suspects = [] if was_seen_at_work else operators.suspects_before(place)
-    suspects = [suspect for suspect in suspects if _facts_of(suspect[-1]).has_source]
-    chosen: operators.Suspect = (place,)
+    suspects = [suspect for suspect in suspects if all(map(_has_source, suspect))]
+    chosen: Path = (place,)
     end: End = ""
-    if suspects and operators.is_instant(place, entered):
-        chosen = suspects[0]
-        end = _end_at(chosen[-1].instruction)
+    if operators.is_instant(place, entered):
+        chosen = next(iter(suspects), chosen)
+        end = _end_at(chosen) if suspects else ""
+        if not suspects and entered is None and place.call:
+            end = "earlier"
     *callers, innermost = (_facts_of(one).described(is_users=True) for one in chosen)
     assert innermost.source is not None
-    ends = [suspect[-1] for suspect in suspects]
-    rivals = {one.line for one in ends if one.code.co_filename == innermost.file} - {innermost.line}
+    rivals = _lines_in(innermost.file, filter(operators.is_operator, suspects)) - {innermost.line}
     noted = msgspec.structs.replace(innermost.source, rivals=tuple(sorted(rivals)))
     return Shape((*callers, innermost._replace(source=noted)), end)
 
 
-def _end_at(instruction: str) -> End:
-    if bytecode.is_call(instruction):
+def _has_source(place: Place) -> bool:
+    return _facts_of(place).has_source
+
+
+def _end_at(suspect: Path) -> End:
+    if not operators.is_operator(suspect):
         return ""
-    return "in" if instruction == "CONTAINS_OP" else "operator"
+    return "in" if suspect[-1].instruction == "CONTAINS_OP" else "operator"
+
+
+def _lines_in(file: str, paths: Iterable[Path]) -> set[int]:
+    """Of each, the innermost that lies in that file."""
+    inside = ([one.line for one in path if one.code.co_filename == file] for path in paths)
+    return {lines[-1] for lines in inside if lines}
 
 
 def _since_fork(facts: list[_Facts]) -> list[_Facts]:
@@ -215,9 +227,15 @@ def _without_tools(facts: list[_Facts]) -> tuple[list[_Facts], End]:
             return facts[:index], "compile"
         if fact.line.module == "site" and index == 0:  # Python is starting up
             return [], "import"
-        if index > last_of_user and fact.line.module.startswith(_IMPORTING):
+        if index > last_of_user and _is_import(fact.line):
             return facts[:index], "import"
     return facts, ""
+
+
+def _is_import(line: stacks.Line) -> bool:
+    """`compileall` uses other parts of importlib for its work."""
+    is_hook = line.module.startswith("_asyncmon_hook")
+    return is_hook or (line.module.startswith(_IMPORTING) and line.function in _IMPORTS)
 
 
 def _without_scaffolding(facts: list[_Facts]) -> list[_Facts]:

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 
-from asyncmon._text.values import counted, listed
+from asyncmon._text.values import counted
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.finding import Finding, at
 from asyncmon.runs._lines.causes import Culprit, blame_across_ranks, main_culprit
 from asyncmon.runs._lines.following import Blame, Cause
-from asyncmon.runs._lines.places import site_of
+from asyncmon.runs._lines.places import rivals_of, site_of
 from asyncmon.runs._lines.profile import Profile, waits_for_ranks
 from asyncmon.runs._lines.stages import rival_of
 from asyncmon.runs._lines.waits import For, wait_of
+from asyncmon.runs._read.groups import local_first
 from asyncmon.runs._read.stacks import Seconds, Stack, added, seconds_in, times_in
 
 SHORTEST = 0.2
@@ -51,7 +52,8 @@ def bottleneck_of(run: RunFacts) -> Finding | None:
         sentences = _queueing(cause, share, profile)
     else:
         sentences = [*_waiting(cause, share, profile), _unseen_threads(profile)]
-    sentences[1:1] = _way_there(cause, rank), _other_stage(cause, profile)
+    doubts = _other_stage(cause, profile), _other_child(run, cause, profile)
+    sentences[1:1] = _way_there(cause, rank), *doubts
     message = " ".join(filter(None, sentences))
     return Finding(code, message, cause.stack.timer, rank, **at(cause.place))
 
@@ -87,7 +89,7 @@ def _waiting(cause: Cause, share: str, profile: Profile) -> list[str]:
     if stack.is_on_loop and stack.end != "loop":
         sentence += ", and blocks the event loop meanwhile"
     if wait_of(stack).what in (For.LOADER, For.CHILD, For.POOL):
-        return [f"{sentence}.", "What the workers or children did meanwhile was not seen."]
+        return [f"{sentence}.", "What the workers or children did in that time was not seen."]
     if stack.state == "awaiting":
         crowd = _crowd(stack, profile)
         return [f"{sentence}, in {crowd} at a time.", _idle_loop(profile)]
@@ -175,20 +177,27 @@ def _other_stage(cause: Cause, profile: Profile) -> str:
     return f"The queue may also wait for {site_of(rival).place}, whose stage is as busy."
 
 
+def _other_child(run: RunFacts, cause: Cause, profile: Profile) -> str:
+    """The samples do not say which child a wait is for, and not all children are sampled."""
+    if not cause.via or wait_of(cause.via[-1]).what is not For.CHILD:
+        return ""
+    own = [series for series in local_first(run.stats) if series.process is profile.process]
+    counts = [series.summary.max for series in own if series.name == "process/children"]
+    is_subprocess = not any("multiprocessing" in line.module for line in cause.via[-1].lines)
+    if not is_subprocess or max(counts, default=0) < 2:
+        return ""
+    return "The job had several children at once, so that wait may be for another."
+
+
 def _caveats(cause: Cause, profile: Profile) -> Iterator[str]:
     """What else there is to know of a line that computes."""
-    guessed = profile.total("approximate")
     running = sum(seconds for stack, seconds in profile.own.items() if stack.state == "running")
-    if guessed > _APPROXIMATE * running:
+    if profile.total("approximate") > _APPROXIMATE * running:
         yield "That line is approximate, as its thread could not be interrupted."
-    if profile.total("ready") > _ROUGH * profile.total("cpu"):
+    elif profile.total("ready") > _ROUGH * profile.total("cpu"):
         yield "The shares are rough, as the job often had to wait for a core."
-    site = site_of(cause.stack)
-    source = site.line and site.line.source
-    if source and source.rivals:
-        lines = "line" if len(source.rivals) == 1 else "lines"
-        numbers = listed(source.rivals)
-        yield f"Operators cannot be interrupted, so some of that may belong to {lines} {numbers}."
+    if rivals := rivals_of(site_of(cause.stack)):
+        yield f"Python cannot be interrupted in an operator, so that time may belong to {rivals}."
     waiting = sum(seconds for stack, seconds in profile.own.items() if stack.end == "gil")
     if count := round(waiting / profile.seconds):
         yield f"The GIL keeps {counted(count, 'more thread')} waiting, on average."

@@ -4,6 +4,7 @@ import weakref
 from pathlib import PurePath
 from typing import NamedTuple
 
+from asyncmon._text.values import listed
 from asyncmon.runs._read.stacks import CodeLine, Stack
 
 _ENDS = {
@@ -11,10 +12,9 @@ _ENDS = {
     "compile": "torch.compile",
     "earlier": "code just before this line",
     "gil": "waiting for the GIL",
-    "in": "a test with `in`",
-    "operator": "an operator",
     "turn": "waiting for the loop",
 }
+_OPERATORS = {"in": "a test with `in`", "operator": "an operator"}
 _TELLING = ("__aexit__", "__exit__", "__next__")
 
 
@@ -71,12 +71,24 @@ def name_of(line: CodeLine) -> str:
     return f"{line.module.partition('.')[0]}.{name}"
 
 
+def rivals_of(site: Site) -> str:
+    """The other lines that may have taken its time, such as "lines 4 and 7"."""
+    source = site.line and site.line.source
+    if not (source and source.rivals):
+        return ""
+    return f"{'line' if len(source.rivals) == 1 else 'lines'} {listed(source.rivals)}"
+
+
 def _find_site(stack: Stack) -> Site:
     lines = stack.lines
     users = [index for index, line in enumerate(lines) if line.source is not None]
     if not users:
         return Site(lines[-1] if lines else None, False, lines, _ENDS.get(stack.end))
     site = Site(lines[users[-1]], True, lines[users[-1] + 1 :], None)
+    if stack.end in _OPERATORS:
+        rivals = rivals_of(site)
+        callee = _OPERATORS[stack.end]
+        return site._replace(callee=f"{callee}, or {rivals}" if rivals else callee)
     callee = _ENDS.get(stack.end) or _callee_among(site.below) or site.call
     if not callee and site.below:
         callee = name_of(site.below[0])

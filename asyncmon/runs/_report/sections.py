@@ -83,7 +83,11 @@ def _bottleneck(report: Plain) -> list[Sentence]:
         return [Sentence(report["bottleneck"]["message"], "bottleneck", "Bottleneck")]
     if report["findings"] or not _could_have_findings(report):
         return []
-    reason = "it was too short" if report["sampled"] else "it was too short, or was not sampled"
+    reason = (
+        "it was too short, imports aside"
+        if report["sampled"]
+        else "it was too short, or was not sampled"
+    )
     return [Sentence(f"No line can be named as its bottleneck: {reason}.", tone="faint")]
 
 
