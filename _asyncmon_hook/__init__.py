@@ -1,8 +1,8 @@
 """What each Python process of `asyncmon run` does as it starts.
 
 It lies outside the package, which is slow to import. A process is tracked at once if no other is
-above it. A child sleeps until it imports asyncmon or torch, fails, or its stacks are wanted: at
-once in a worker of `multiprocessing`, and after a second in any other.
+above it. A child sleeps until it imports asyncmon or torch, fails, turns out to be a worker of
+`multiprocessing`, or ends with stacks that are worth logging.
 
 PYTEST_DONT_REWRITE, or pytest would warn that it has been imported already.
 """
@@ -17,7 +17,7 @@ TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
     from typing import Any
 
-    from _asyncmon_hook.alarm import Alarm
+    from _asyncmon_hook.tally import Tally
 
 COMMAND = "ASYNCMON_COMMAND"
 """The variable that describes the job."""
@@ -30,8 +30,9 @@ UNSAMPLED = "ASYNCMON_UNSAMPLED"
 
 is_starting = False
 """Whether this hook is the one that imports asyncmon, and not the program."""
+tally: "Tally | None" = None
+"""Where a child has computed while it slept."""
 _has_begun = False
-_alarm: "Alarm | None" = None
 _imported: "set[str]" = set()  # by us, ahead of a worker's script
 
 
@@ -63,7 +64,7 @@ def hand_down(ticket: str) -> None:
 
 
 def _arrange_for_stacks() -> None:
-    global _alarm
+    global tally
     if _was_started_with("from multiprocessing."):
         imports.after_import("multiprocessing.spawn", _wake_in_workers)
         if _was_started_with("from multiprocessing.forkserver"):
@@ -71,11 +72,11 @@ def _arrange_for_stacks() -> None:
     elif sys.platform == "linux" and not _needs_torch_to_start():
         before = set(sys.modules)
         try:
-            from _asyncmon_hook.alarm import Alarm
+            from _asyncmon_hook.tally import Tally
         except ImportError:  # this Python has no ctypes
             return
         imports.unshadow(sys.modules.keys() - before, imports.scripts_folder())
-        _alarm = Alarm(_wake_beside)
+        tally = Tally()
 
 
 def _host() -> str:
@@ -152,8 +153,8 @@ def _wake(imported: object) -> None:
     if _has_begun:
         return
     _has_begun = True
-    if _alarm is not None:
-        _alarm.cancel()
+    if tally is not None:
+        tally.stop()
     is_starting = imported is None
     try:
         from asyncmon.integrations import _auto
@@ -173,6 +174,10 @@ def _wake(imported: object) -> None:
 def _at_exit() -> None:
     if isinstance(getattr(sys, "last_value", None), Exception):
         _wake(None)
+    if tally is not None and not _has_begun:
+        tally.stop()
+        if tally.is_worth_logging() and tally.can_import():
+            _wake_beside()
     auto = sys.modules.get("asyncmon.integrations._auto")
     if auto is not None:
         auto.finish()

@@ -58,3 +58,11 @@ class CpuTimer:
 def clock_of(thread: int) -> int:
     """As the kernel numbers it. `pthread_getcpuclockid` may crash for a thread that has ended."""
     return ~thread << 3 | 6
+
+
+def is_monitored() -> bool:
+    """Whether a debugger or a profiler would see a handler, though it has set no trace function."""
+    if sys.version_info < (3, 12):
+        return False
+    tools = sys.monitoring.DEBUGGER_ID, sys.monitoring.PROFILER_ID
+    return any(map(sys.monitoring.get_tool, tools))

@@ -261,13 +261,16 @@ def _find_author(frame: FrameType) -> Author:
 
 def drives_loop(frame: FrameType) -> bool:
     """Whether this is one of the functions in which an event loop goes round."""
-    return frame.f_globals.get("__name__") in _DRIVERS.get(frame.f_code.co_name, ())
+    return names_driver(frame.f_code.co_name, frame.f_globals.get("__name__"))
+
+
+def names_driver(function: str, module: str | None) -> bool:
+    return module in _DRIVERS.get(function, ())
 
 
 def is_idle_loop(innermost: Line) -> bool:
     """Whether a loop's thread is in the loop itself. uvloop's own code has no frames."""
-    is_driver = innermost.module in _DRIVERS.get(innermost.function, ())
-    return is_driver or innermost.is_poller
+    return names_driver(innermost.function, innermost.module) or innermost.is_poller
 
 
 def inside_runner(stack: Stack) -> Stack:

@@ -28,17 +28,15 @@ def read(values: Iterable[T]) -> list[T]:
     """Exhaust an iterator that is lazy and all in C. Empty if that cannot be done safely."""
     if has_gil():
         return list(values)
-    if not hasattr(ctypes.pythonapi, "_PyEval_StopTheWorld") or _has_audit_hook():
+    if _STOP is None or _GO_ON is None or _has_audit_hook():
         return []
-    stop = _for_interpreter("_PyEval_StopTheWorld")
-    go_on = _for_interpreter("_PyEval_StartTheWorld")
-    steps: Any = stop, functools.partial(list, values), go_on
+    steps: Any = _STOP, functools.partial(list, values), _GO_ON
     results: list[Any] = []
     try:
         results.extend(map(operator.call, steps))
     finally:
         if len(results) == 1:  # the reading has raised
-            go_on()
+            _GO_ON()
     return list(results[1])
 
 
@@ -82,16 +80,24 @@ def callers_from(frame: FrameType | None) -> Iterable[Any]:
 
 def _has_audit_hook() -> bool:
     """Reading a frame would call that. Python checks an event's format only if there is one."""
-    audit = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)
     try:
-        audit(("PySys_Audit", ctypes.pythonapi))(b"asyncmon", b"?")
+        _audit(b"asyncmon", b"?")
     except SystemError:
         return True
     return False
 
 
-@functools.cache
-def _for_interpreter(name: str) -> Callable[[], object]:
+def _for_interpreter(name: str) -> Callable[[], object] | None:
+    if has_gil() or not hasattr(ctypes.pythonapi, name):
+        return None
     current = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyInterpreterState_Get", ctypes.pythonapi))
     function = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)((name, ctypes.pythonapi))
     return functools.partial(function, current())
+
+
+# They are looked up at once, as that too is told to audit hooks.
+_STOP = _for_interpreter("_PyEval_StopTheWorld")
+_GO_ON = _for_interpreter("_PyEval_StartTheWorld")
+_audit = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)(
+    ("PySys_Audit", ctypes.pythonapi)
+)

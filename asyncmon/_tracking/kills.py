@@ -3,8 +3,10 @@
 It could catch SIGTERM instead, but in a long C call it would then not die of that.
 """
 
+import functools
 import os
 import signal
+from collections.abc import Callable
 from typing import Any
 
 from asyncmon._runtime import patching
@@ -12,8 +14,12 @@ from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.threads import is_ours
 from asyncmon.remote._workers import followers
 
-_PATIENCE = 0.2  # seconds by which a kill is put off at most
+_PATIENCE = 0.2  # seconds by which a burst of kills is put off at most, as a pool's of its workers
+_BURST = 0.05  # seconds between two kills of one burst
 _DEADLY = (signal.SIGTERM, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+_burst = Deadline(0)
+_patience = Deadline(0)
 
 
 def watch_kills() -> list[patching.Undo]:
@@ -21,8 +27,26 @@ def watch_kills() -> list[patching.Undo]:
 
 
 def _kill(original: patching.Function, *args: Any, **options: Any) -> object:
-    """A group goes by its leader's pid."""
     is_deadly = len(args) == 2 and args[1] in _DEADLY and type(args[0]) is int
     if is_deadly and not is_ours():
-        followers.tell_of_kill(abs(args[0]), Deadline(_PATIENCE))
+        target = -args[0] if original.__name__ == "killpg" else args[0]
+        _wait_for_stacks(functools.partial(_is_hit, target))
     return original(*args, **options)
+
+
+def _wait_for_stacks(is_hit: Callable[[int], bool]) -> None:
+    global _burst, _patience
+    if not _burst.left:
+        _patience = Deadline(_PATIENCE)
+    followers.tell_of_kill(is_hit, _patience)
+    _burst = Deadline(_BURST)
+
+
+def _is_hit(target: int, pid: int) -> bool:
+    """As for `os.kill`, a negative target is a process group, and 0 our own."""
+    if target > 0:
+        return pid == target
+    try:
+        return os.getpgid(pid) == (-target or os.getpgid(0))
+    except OSError:  # it has ended
+        return False

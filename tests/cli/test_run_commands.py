@@ -386,47 +386,46 @@ def seconds_in_score(folder):
     return sum(spot.seconds for spot in load(folder).hotspots() if spot.function == "score")
 
 
-@pytest.mark.parametrize("prelude", ["", "import os; os.fork() and sys.exit(os.wait()[1])"])
-def test_the_line_in_a_subprocess_that_lasts_is_named(start, tmp_path, prelude):
-    source = f"""
-        import sys
-        from worker import score
-        {prelude}
-        while "asyncmon._bus" not in sys.modules:
-            score(0.01)
-        score(0.7)
-        import queue
-        print(queue.OWN)
-    """
-    files = {"work/main.py": source, "work/worker.py": WORKER, "work/queue.py": "OWN = 3"}
-    files["job.py"] = "import subprocess; subprocess.run(['python', 'work/main.py'])"
-    done = start("job.py", files=files)
-    assert (done.out, seconds_in_score(tmp_path / "run") > 0.5) == ("3\n", True)
+SUBPROCESS = "import subprocess; subprocess.run(['python', 'work/main.py'], check=True)"
 
 
-LEFT_ASLEEP = {
+@pytest.mark.parametrize("ending", ["", "import asyncmon", "os.fork() and os.wait()"])
+def test_the_line_in_a_subprocess_is_named(start, tmp_path, ending):
+    source = f"import os\nfrom worker import score\nscore(1.5)\n{ending}"
+    files = {"job.py": SUBPROCESS, "work/main.py": source, "work/worker.py": WORKER}
+    if "import" not in ending:
+        files["work/queue.py"] = "raise SystemExit(3)"
+    assert start("job.py", files=files).returncode == 0
+    assert seconds_in_score(tmp_path / "run") == pytest.approx(1.5, rel=0.25)
+
+
+PRELUDES = {
+    "nothing": "",
     "a sandbox": "import resource; resource.setrlimit(resource.RLIMIT_AS, (2**27, 2**27))",
+    "mocks": "time.monotonic = time.thread_time_ns = sys.gettrace = None",
     "its own module of a standard name": "import queue",
     "its own handler": "assert signal.signal(signal.SIGURG, print) == signal.SIG_DFL",
     "a mask": "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())",
     "a wake-up descriptor": "signal.set_wakeup_fd(writing)",
+    "an audit hook": "sys.addaudithook(lambda name, args: 'getattr' in name and print(name))",
 }
 
 
-@pytest.mark.parametrize("case", LEFT_ASLEEP)
-def test_a_subprocess_that_could_notice_is_left_asleep(start, case):
+@pytest.mark.parametrize("case", PRELUDES)
+def test_a_subprocess_notices_nothing_of_its_samples(start, case):
     source = f"""
-        import os, select, signal, sys
+        import os, select, signal, sys, time
         from worker import score
+        sys.stderr = sys.stdout
         reading, writing = os.pipe2(os.O_NONBLOCK)
-        {LEFT_ASLEEP[case]}
-        score(1.3)
+        {PRELUDES[case]}
+        score(1.2)
         has_come = bool(signal.sigpending() or select.select([reading], [], [], 0)[0])
         print("asyncmon._bus" in sys.modules, has_come, len(os.listdir("/proc/self/task")))
     """
-    files = {"work/main.py": source, "work/worker.py": WORKER, "work/queue.py": ""}
-    files["job.py"] = "import subprocess; subprocess.run(['python', 'work/main.py'])"
-    assert start("job.py", files=files).out == "False False 1\n"
+    files = {"job.py": SUBPROCESS, "work/main.py": source, "work/worker.py": WORKER}
+    done = start("job.py", files=files | {"work/queue.py": ""})
+    assert (done.returncode, done.out) == (0, "False False 1\n")
 
 
 def test_a_subprocess_in_a_folder_that_is_gone_prints_nothing_of_ours(start):

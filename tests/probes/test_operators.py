@@ -35,6 +35,9 @@ class Batch:
     def has(self, item):
         return item in self.items  # slow
 
+    def append(self, item):
+        return item in self.items  # slow
+
     @property
     def every_third(self):
         return TEXT[::3]  # slow
@@ -145,7 +148,7 @@ def line_with(text, function):
 def test_the_operator_is_named_and_not_the_call_after_it(tmp_path, step, slow):
     bottleneck = bottleneck_of(step, tmp_path)
     assert (bottleneck.function, bottleneck.line) == (slow.__name__, line_with("# slow", slow))
-    assert "may belong" not in bottleneck.message
+    assert "cannot be interrupted" not in bottleneck.message
 
 
 def test_a_call_into_c_keeps_its_time_and_the_operator_before_it_is_mentioned(tmp_path):
@@ -166,8 +169,9 @@ def test_of_two_operators_in_a_row_the_other_is_mentioned(tmp_path):
 
     bottleneck = bottleneck_of(step, tmp_path)
     assert bottleneck.line == line_with("square =", step)
-    assert f"may belong to line {line_with('big =', step)}." in bottleneck.message
-    assert runs.load(tmp_path).hotspots()[0].callee.startswith("an operator, or line ")
+    callee = f"an operator, or line {line_with('big =', step)}"
+    assert runs.load(tmp_path).hotspots()[0].callee == callee
+    assert "may be any of them" in bottleneck.message
 
 
 def test_a_method_with_the_name_of_a_quick_builtin_keeps_its_time(tmp_path):
@@ -178,6 +182,17 @@ def test_a_method_with_the_name_of_a_quick_builtin_keeps_its_time(tmp_path):
         return texts.len(letter)
 
     assert bottleneck_of(step, tmp_path).line == line_with("texts.len(", step)
+
+
+def test_a_method_that_a_list_has_too_is_named_along_with_its_call(tmp_path):
+    def step(number):
+        batch = Batch(MANY)
+        batch.append(-number)
+        note(number)
+
+    bottleneck = bottleneck_of(step, tmp_path)
+    assert bottleneck.function == "append"
+    assert f"or line {line_with('batch.append', step)}" in bottleneck.message
 
 
 def test_c_code_that_calls_back_keeps_its_time(tmp_path):

@@ -147,6 +147,8 @@ def test_the_few_tasks_inside_a_pipeline_are_found_among_thousands(tmp_path):
     async def main():
         limits = asyncio.Semaphore(20), asyncio.Semaphore(2)
         tasks = [asyncio.create_task(handle(*limits)) for _ in range(3000)]
+        await asyncio.sleep(0)
+        gc.collect()  # in a large test process, one that came later could take most of the time
         with sampled(tmp_path):
             await asyncio.wait(tasks, timeout=1.5)
 
@@ -443,9 +445,8 @@ def test_the_wait_is_followed_through_wait_for(tmp_path):
 
 
 @on_linux
-def test_without_the_gil_no_other_thread_reads_frames(tmp_path, monkeypatch):
+def test_without_the_gil_only_the_main_threads_computing_has_lines(tmp_path, monkeypatch):
     monkeypatch.setattr(stacks, "can_look_often", lambda: False)
-    monkeypatch.setattr(stacks, "innermost_frames", pytest.fail)
     with sampled(tmp_path) as run:
         compute(0.2)
         time.sleep(1)

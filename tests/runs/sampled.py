@@ -19,6 +19,8 @@ LIBRARY = {
     "httpx pool": ("httpcore._async.connection_pool", "AsyncPoolRequest.wait_for_connection"),
     "httpx2 pool": ("httpcore2._async.connection_pool", "AsyncPoolRequest.wait_for_connection"),
     "httpx lock": ("httpcore._synchronization", "AsyncLock.__aenter__"),
+    "http2": ("httpcore._async.http2", "AsyncHTTP2Connection._receive_events"),
+    "flag": ("asyncio.locks", "Event.wait"),
     "lock": ("anyio._backends._asyncio", "Lock.acquire"),
     "recv": ("websockets.client", "Connection.recv"),
 }

@@ -48,6 +48,11 @@ ON_A_LOOP = {
         ("waiting", 10),
         awaiting(3, own("stream", 10), "recv", "get"),
     ),
+    "a slow HTTP/2 server is no full pool": (
+        ("waiting", 10),
+        awaiting(17, own("call", 10), "http2", "httpx lock", "lock"),
+    ),
+    "nor is a slow query": (("waiting", 10), awaiting(17, own("call", 10), "greenlet", "flag")),
     "a task without the user's code goes by the line that awaits it": (
         ("waiting", 90),
         awaiting(30, "recv", "read"),

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
+from _asyncmon_hook.cpu_timer import is_monitored
 from asyncmon._probes import stacks
 from asyncmon._probes.running_loops import own_loop
 from asyncmon._probes.sampling import bytecode, kernel
@@ -141,7 +142,7 @@ class MainThread:
         self._set_timer(max(self._schedule.due_ns, cpu_ns + _SOONEST_NS))
 
     def _set_timer(self, due_ns: int) -> None:
-        is_traced = clock.real_ns() < self._traced_until_ns or _is_monitored()
+        is_traced = clock.real_ns() < self._traced_until_ns or is_monitored()
         interrupts.set(0 if is_traced else due_ns)
 
     def _look_for_tracer(self) -> None:
@@ -153,10 +154,3 @@ class MainThread:
         trace = self._traces.of(stacks.frames_up_from(frame, DEEPEST))
         is_after_operator = late_ns > _LONGEST_TICK_NS and not bytecode.is_call(trace.instruction)
         return Spot(trace, self._timer_here(), "earlier" if is_after_operator else "")
-
-
-def _is_monitored() -> bool:
-    if sys.version_info < (3, 12):
-        return False
-    tools = sys.monitoring.DEBUGGER_ID, sys.monitoring.PROFILER_ID
-    return any(map(sys.monitoring.get_tool, tools))

@@ -66,7 +66,7 @@ def is_operator(suspect: Path) -> bool:
 def _odds_of(place: Place) -> _Odds:
     name = place.instruction
     if bytecode.is_call(name):
-        return _Odds.NONE if place.call in _INSTANT else _Odds.CALL
+        return _Odds.NONE if is_instant(place, None) else _Odds.CALL
     if name == "FOR_ITER" and _iterable_of(place).call == "range":
         return _Odds.NONE
     operand = place.previous()

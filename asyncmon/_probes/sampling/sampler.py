@@ -70,6 +70,12 @@ def log_window() -> None:
         _log_window(in_background=True)
 
 
+def log_earlier(window: StackWindow, ago_ns: int) -> None:
+    """Log one that was filled before the subscriptions began."""
+    with _in_turn():
+        _publish(window, (clock.real_ns() + _WALL_OFFSET_NS - ago_ns, None), in_background=True)
+
+
 def _follow_subscriptions() -> None:
     global _recording
     subscriptions = list(_subscriptions.values())
@@ -95,8 +101,12 @@ def _log_window(in_background: bool = False) -> None:
     except Exception as error:
         warn_of(error)
         return
-    if window is None:
-        return
+    if window is not None:
+        _publish(window, ending, in_background)
+
+
+def _publish(window: StackWindow, ending: tuple[int, int | None], in_background: bool) -> None:
+    """`ending` has its time and its step."""
     for core in {one.core for one in list(_subscriptions.values()) if one.wants(window)}:
         data: dict[str, Any] = json.loads(as_json(window))
         event = core.own_event(STACKS_EVENT, data, Context())

@@ -47,6 +47,11 @@ class Place(NamedTuple):
         call = self.call
         return call in _UNCHECKED or call.endswith(".append")
 
+    @property
+    def may_be_builtin_method(self) -> bool:
+        owner, _, name = self.call.rpartition(".")
+        return bool(owner) and any(name in vars(kind) for kind in (dict, list, set, str))
+
     def at(self, offset: int) -> "Place":
         return Place(self.code, offset, self.module)
 
@@ -79,11 +84,12 @@ def _stretch_before(place: Place) -> Iterator[Place]:
         if not falls and (reach is None or following + reach not in leading_there):
             continue
         makes_coroutine = place.at(following).instruction == "GET_AWAITABLE"
-        if makes_coroutine or earlier.instruction == "PRECALL" or earlier.is_unchecked_call:
+        if makes_coroutine or earlier.instruction == "PRECALL":
             leading_there.add(offset)
             continue
         yield earlier
-        if not (bytecode.is_call(earlier.instruction) or bytecode.is_check(earlier.instruction)):
+        looks = bytecode.is_call(earlier.instruction) or bytecode.is_check(earlier.instruction)
+        if not looks or earlier.is_unchecked_call:
             leading_there.add(offset)
 
 
@@ -112,7 +118,9 @@ def _named(dotted: str, module: object) -> object:
         owner = _attributes(owner).get(part)
     if _attributes(owner):
         return _attributes(owner).get(name)
-    # On an instance, it is taken to be of the one class in this module that has such a name.
+    if owner is not None:  # a global's value
+        return _attributes(type(owner)).get(name)
+    # On any other instance, it is taken to be of the one class in this module with such a name.
     classes = filter(_is_class, _attributes(module).values())
     found = [vars(one)[name] for one in classes if name in vars(one)]
     return found[0] if len(found) == 1 else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from types import CodeType, FrameType
+from types import FrameType
 from typing import NamedTuple
 
 import msgspec
@@ -52,15 +52,11 @@ class Shape(NamedTuple):
 class Trace:
     """A stack, outermost first. It holds no frame, and so none of the program's objects."""
 
-    def __init__(
-        self, frames: Sequence[FrameType], codes: list[CodeType], offsets: tuple[int, ...]
-    ) -> None:
-        self.codes = codes
-        self._offsets = offsets
-        self._modules = list(map(module_of, frames))
-        self.has_driver = any(map(stacks.drives_loop, frames))
+    def __init__(self, places: list[Place]) -> None:
+        self._places = places
+        self.has_driver = any(stacks.names_driver(one.code.co_name, one.module) for one in places)
         """Whether an event loop goes round in it."""
-        self.instruction = bytecode.instruction_at(codes[-1], offsets[-1]) if codes else ""
+        self.instruction = places[-1].instruction if places else ""
         """The name of the innermost."""
         self._shapes: dict[State, Shape] = {}
 
@@ -73,8 +69,7 @@ class Trace:
 
     @property
     def is_pools(self) -> bool:
-        outermost = zip(self._modules[:5], self.codes, strict=False)
-        return any(_POOLS.get(module) == code.co_qualname for module, code in outermost)
+        return any(_POOLS.get(one.module) == one.code.co_qualname for one in self._places[:5])
 
     def shape(self, state: State) -> Shape:
         """It may read source files."""
@@ -83,7 +78,7 @@ class Trace:
         return self._shapes[state]
 
     def _find_shape(self, state: State) -> Shape:
-        places = list(map(Place, self.codes, self._offsets, self._modules))
+        places = self._places.copy()
         entered = None
         # Python looks for signals as it enters a function, which has not yet run.
         if state != "awaiting" and self.instruction == "RESUME" and len(places) > 1:
@@ -103,8 +98,8 @@ class Trace:
         return Shape(_shortened(frames), end)
 
     def _innermost(self) -> stacks.Line:
-        code = self.codes[-1]
-        return stacks.Line(code.co_filename, 0, code.co_name, self._modules[-1])
+        code, _, module = self._places[-1]
+        return stacks.Line(code.co_filename, 0, code.co_name, module)
 
 
 class Traces:
@@ -119,7 +114,7 @@ class Traces:
         key = (*map(id, codes), *offsets)  # hashing a code object goes through all its contents
         trace = self._known.get(key)
         if trace is None:
-            trace = Trace(frames, codes, offsets)
+            trace = Trace(list(map(Place, codes, offsets, map(module_of, frames))))
             self._known[key] = trace
         return trace
 
@@ -186,7 +181,9 @@ def _find_computing(place: Place, entered: str | None) -> Shape:
             end = "earlier"
     *callers, innermost = (_facts_of(one).described(is_users=True) for one in chosen)
     assert innermost.source is not None
-    rivals = _lines_in(innermost.file, filter(operators.is_operator, suspects)) - {innermost.line}
+    doubts = list(filter(operators.is_operator, suspects))
+    doubts += [(call,) for call in chosen[:-1] if call.may_be_builtin_method]
+    rivals = _lines_in(innermost.file, doubts) - {innermost.line}
     noted = msgspec.structs.replace(innermost.source, rivals=tuple(sorted(rivals)))
     return Shape((*callers, innermost._replace(source=noted)), end)
 

@@ -87,16 +87,20 @@ def announce(state: Callable[[], Word], deadline: Deadline) -> None:
         told = list(_followers)
         for follower in told:
             follower.tell(msgspec.structs.replace(state(), wants_answer=True))
+    _wait_for(told, deadline)
+
+
+def tell_of_kill(is_hit: Callable[[int], bool], deadline: Deadline) -> None:
+    """Wait until the children with such pids have logged their stacks, unless they are stuck."""
+    with _lock:
+        told = [one for one in list(_followers) if is_hit(one.pid) and one.has_answered()]
+        for follower in told:
+            follower.tell(Word("killing", wants_answer=True))
+    _wait_for(told, deadline)
+
+
+def _wait_for(told: list[Follower], deadline: Deadline) -> None:
     _answers.wait(lambda: all(follower.has_answered() for follower in told), deadline.left)
-
-
-def tell_of_kill(pid: int, deadline: Deadline) -> None:
-    """If that is a child, wait until it has logged its stacks. One that is stuck is left alone."""
-    for follower in list(_followers):
-        if follower.pid == pid and follower.has_answered():
-            with _lock:
-                follower.tell(Word("killing", wants_answer=True))
-            _answers.wait(follower.has_answered, deadline.left)
 
 
 def tell_step(step: int) -> None:

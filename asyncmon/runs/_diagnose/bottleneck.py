@@ -7,7 +7,7 @@ from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.finding import Finding, at
 from asyncmon.runs._lines.causes import Culprit, blame_across_ranks, main_culprit
 from asyncmon.runs._lines.following import Blame, Cause
-from asyncmon.runs._lines.places import rivals_of, site_of
+from asyncmon.runs._lines.places import OPERATORS, rivals_of, site_of
 from asyncmon.runs._lines.profile import Profile, waits_for_ranks
 from asyncmon.runs._lines.stages import rival_of
 from asyncmon.runs._lines.waits import For, wait_of
@@ -196,7 +196,10 @@ def _caveats(cause: Cause, profile: Profile) -> Iterator[str]:
         yield "That line is approximate, as its thread could not be interrupted."
     elif profile.total("ready") > _ROUGH * profile.total("cpu"):
         yield "The shares are rough, as the job often had to wait for a core."
-    if rivals := rivals_of(site_of(cause.stack)):
+    rivals = rivals_of(site_of(cause.stack))
+    if rivals and cause.stack.end in OPERATORS:  # its callee lists them
+        yield "Python cannot be interrupted between those lines, so it may be any of them."
+    elif rivals:
         yield f"Python cannot be interrupted in an operator, so that time may belong to {rivals}."
     waiting = sum(seconds for stack, seconds in profile.own.items() if stack.end == "gil")
     if count := round(waiting / profile.seconds):

@@ -14,7 +14,7 @@ _ENDS = {
     "gil": "waiting for the GIL",
     "turn": "waiting for the loop",
 }
-_OPERATORS = {"in": "a test with `in`", "operator": "an operator"}
+OPERATORS = {"in": "a test with `in`", "operator": "an operator"}
 _TELLING = ("__aexit__", "__exit__", "__next__")
 
 
@@ -85,9 +85,9 @@ def _find_site(stack: Stack) -> Site:
     if not users:
         return Site(lines[-1] if lines else None, False, lines, _ENDS.get(stack.end))
     site = Site(lines[users[-1]], True, lines[users[-1] + 1 :], None)
-    if stack.end in _OPERATORS:
+    if stack.end in OPERATORS:
         rivals = rivals_of(site)
-        callee = _OPERATORS[stack.end]
+        callee = OPERATORS[stack.end]
         return site._replace(callee=f"{callee}, or {rivals}" if rivals else callee)
     callee = _ENDS.get(stack.end) or _callee_among(site.below) or site.call
     if not callee and site.below:

@@ -51,6 +51,7 @@ _ANYWHERE = {
     "httpcore AsyncPoolRequest.wait_for_connection": _HTTPX,
     "httpcore PoolRequest.wait_for_connection": _HTTPX,
     "httpcore AsyncLock.__aenter__": _HTTPX,  # for a connection that it has given to several
+    "httpcore AsyncHTTP2Connection._receive_events": Wait(For.OUTSIDE),  # one reads for all
     "urllib3 HTTPConnectionPool._get_conn": _URLLIB3,
     "sqlalchemy Queue.get": _DATABASE,
     "asyncio Semaphore.acquire": _SEMAPHORE,
@@ -115,6 +116,12 @@ _DIRECTLY = {
     "Barrier.wait": For.OTHERS,
     "sleep_forever": For.SIGNAL,
     "Server.serve_forever": For.SIGNAL,
+}
+# By the function of asyncio's in which they wait. SQLAlchemy's own frames are in a greenlet.
+_DATABASE_POOLS = {
+    "Queue.get": ("asyncpg.pool", "sqlalchemy"),
+    "Condition.wait": ("aiomysql.pool", "psycopg_pool"),
+    "Event.wait": ("psycopg_pool",),
 }
 _PRIMITIVES = {"anyio", "asyncio", "queue", "threading", "trio"}
 _WORKERS_LOOPS = {"_worker_loop", "_process_worker", "worker"}
@@ -195,9 +202,8 @@ def _is_collective(line: CodeLine) -> bool:
 
 
 def _is_database_pool(below: tuple[CodeLine, ...]) -> bool:
-    pools = ("asyncpg.pool", "aiomysql.pool", "psycopg_pool", "sqlalchemy")
-    is_waiting = below[-1].qualified_name in ("Queue.get", "Condition.wait", "Event.wait")
-    return is_waiting and any(line.module.startswith(pools) for line in below)
+    pools = _DATABASE_POOLS.get(below[-1].qualified_name, ())
+    return any(line.module.startswith(pools) for line in below)
 
 
 def _package(line: CodeLine) -> str:
