@@ -1,8 +1,8 @@
 """What each Python process of `asyncmon run` does as it starts.
 
 It lies outside the package, which is slow to import. A process is tracked at once if no other is
-above it. A child sleeps until it imports asyncmon or torch, fails, turns out to be a worker of
-`multiprocessing`, or ends with stacks that are worth logging.
+above it. A child sleeps until it imports asyncmon or torch, fails, or turns out to be a worker of
+`multiprocessing`. Until then it only keeps a tally of its stacks.
 
 PYTEST_DONT_REWRITE, or pytest would warn that it has been imported already.
 """
@@ -17,12 +17,14 @@ TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
     from typing import Any
 
-    from _asyncmon_hook.tally import Tally
+    from _asyncmon_hook.ticker import Ticker
 
 COMMAND = "ASYNCMON_COMMAND"
 """The variable that describes the job."""
 PARENT = "ASYNCMON_PARENT"
 """The variable that holds the host and the pid of the nearest tracked process, and its ticket."""
+MAILBOX = "ASYNCMON_MAILBOX"
+"""The variable that says how to send that process a tally."""
 STARTUP = "ASYNCMON_STARTUP"
 """The variable that names the folder of our `sitecustomize`, for the `.pth` file."""
 UNSAMPLED = "ASYNCMON_UNSAMPLED"
@@ -30,9 +32,8 @@ UNSAMPLED = "ASYNCMON_UNSAMPLED"
 
 is_starting = False
 """Whether this hook is the one that imports asyncmon, and not the program."""
-tally: "Tally | None" = None
-"""Where a child has computed while it slept."""
 _has_begun = False
+_ticker: "Ticker | None" = None
 _imported: "set[str]" = set()  # by us, ahead of a worker's script
 
 
@@ -64,19 +65,20 @@ def hand_down(ticket: str) -> None:
 
 
 def _arrange_for_stacks() -> None:
-    global tally
+    global _ticker
     if _was_started_with("from multiprocessing."):
         imports.after_import("multiprocessing.spawn", _wake_in_workers)
         if _was_started_with("from multiprocessing.forkserver"):
             imports.after_import("multiprocessing.forkserver", _wake_in_server)
-    elif sys.platform == "linux" and not _needs_torch_to_start():
+    elif MAILBOX in os.environ and not _needs_torch_to_start():
         before = set(sys.modules)
         try:
             from _asyncmon_hook.tally import Tally
+            from _asyncmon_hook.ticker import Ticker
         except ImportError:  # this Python has no ctypes
             return
         imports.unshadow(sys.modules.keys() - before, imports.scripts_folder())
-        tally = Tally()
+        _ticker = Ticker(Tally(os.environ[MAILBOX]))
 
 
 def _host() -> str:
@@ -153,8 +155,8 @@ def _wake(imported: object) -> None:
     if _has_begun:
         return
     _has_begun = True
-    if tally is not None:
-        tally.stop()
+    if _ticker is not None:
+        _ticker.stop()
     is_starting = imported is None
     try:
         from asyncmon.integrations import _auto
@@ -174,10 +176,11 @@ def _wake(imported: object) -> None:
 def _at_exit() -> None:
     if isinstance(getattr(sys, "last_value", None), Exception):
         _wake(None)
-    if tally is not None and not _has_begun:
-        tally.stop()
-        if tally.is_worth_logging() and tally.can_import():
-            _wake_beside()
+    if _ticker is not None:
+        try:  # noqa: SIM105 (`contextlib` is slow to import)
+            _ticker.stop()
+        except KeyboardInterrupt:  # `atexit` would print our traceback
+            pass
     auto = sys.modules.get("asyncmon.integrations._auto")
     if auto is not None:
         auto.finish()

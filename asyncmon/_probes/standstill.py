@@ -82,7 +82,7 @@ def _has_audit_hook() -> bool:
     """Reading a frame would call that. Python checks an event's format only if there is one."""
     try:
         _audit(b"asyncmon", b"?")
-    except SystemError:
+    except Exception:  # or the hook has refused this very call
         return True
     return False
 

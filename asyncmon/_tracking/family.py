@@ -8,6 +8,7 @@ a child asks its parent for the present one before it uses it.
 
 import contextlib
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -25,6 +26,7 @@ from asyncmon._tracking import command
 from asyncmon._tracking.as_text import from_text, to_text
 from asyncmon._tracking.kills import watch_kills
 from asyncmon._tracking.options import Options
+from asyncmon._tracking.tallies import Tallies, mailbox_at
 from asyncmon.remote._workers import followers, parent, protocol
 from asyncmon.remote._workers.followers import Word
 
@@ -85,6 +87,7 @@ class Family:
         self._token = os.urandom(16)
         self._is_open = False
         self._patches: list[patching.Undo] = []
+        self._tallies: Tallies | None = None
         self._earlier: weakref.WeakSet[Any] = weakref.WeakSet()  # the children from before
         self._strangers: set[int] = set()  # the pids of those that never got a ticket
         self._told_step: int | None = None
@@ -109,6 +112,8 @@ class Family:
             _asyncmon_hook.hand_down(to_text(ticket()))
         if options.sample_interval is not None:
             self._patches += watch_kills()
+            if command.current() is not None and address is not None and sys.platform == "linux":
+                self._take_tallies(address, folder, name, who)
         followers.announce(
             lambda: Word("run", _with_secrets(ticket())), Deadline(protocol.PATIENCE)
         )
@@ -119,6 +124,8 @@ class Family:
         if self._is_open:
             self._steps.stop()
             self.stop_watching()
+            if self._tallies is not None:
+                self._tallies.close()
             _with_ticket.update(set(identity.workers()) - set(self._earlier))
             word = Word("exiting" if children_go_on else "left")
             deadline = Deadline(patience)
@@ -133,6 +140,18 @@ class Family:
     def count_strangers(self) -> int:
         """How many `multiprocessing` children it has that can give the run nothing."""
         return len(self._strangers.difference(parent.senders))
+
+    def _take_tallies(
+        self,
+        address: protocol.ParentAddress,
+        folder: Callable[[], Path],
+        name: str,
+        who: dict[str, Any],
+    ) -> None:
+        self._tallies = Tallies(folder, name, who)
+        parent.tally_takers.append(self._tallies.take_in)
+        self._patches.append(parent.tally_takers.clear)
+        os.environ[_asyncmon_hook.MAILBOX] = mailbox_at(address)
 
     def _tell_step(self) -> None:
         step = _core.steps.latest

@@ -14,7 +14,8 @@ from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.threads import is_ours
 from asyncmon.remote._workers import followers
 
-_PATIENCE = 0.2  # seconds by which a burst of kills is put off at most, as a pool's of its workers
+_PATIENCE = 0.2  # seconds by which a burst of kills is put off, as a pool's of its workers
+_LEAST_PATIENCE = 0.02  # seconds, for each kill once stuck children have used that up
 _BURST = 0.05  # seconds between two kills of one burst
 _DEADLY = (signal.SIGTERM, getattr(signal, "SIGKILL", signal.SIGTERM))
 
@@ -23,14 +24,14 @@ _patience = Deadline(0)
 
 
 def watch_kills() -> list[patching.Undo]:
-    return [patching.wrap(os, name, _kill) for name in ("kill", "killpg") if hasattr(os, name)]
+    signs = {"kill": 1, "killpg": -1} if hasattr(os, "killpg") else {"kill": 1}
+    return [patching.wrap(os, name, functools.partial(_kill, sign)) for name, sign in signs.items()]
 
 
-def _kill(original: patching.Function, *args: Any, **options: Any) -> object:
+def _kill(sign: int, original: patching.Function, *args: Any, **options: Any) -> object:
     is_deadly = len(args) == 2 and args[1] in _DEADLY and type(args[0]) is int
     if is_deadly and not is_ours():
-        target = -args[0] if original.__name__ == "killpg" else args[0]
-        _wait_for_stacks(functools.partial(_is_hit, target))
+        _wait_for_stacks(functools.partial(_is_hit, sign * args[0]))
     return original(*args, **options)
 
 
@@ -38,7 +39,7 @@ def _wait_for_stacks(is_hit: Callable[[int], bool]) -> None:
     global _burst, _patience
     if not _burst.left:
         _patience = Deadline(_PATIENCE)
-    followers.tell_of_kill(is_hit, _patience)
+    followers.tell_of_kill(is_hit, Deadline(max(_patience.left or 0, _LEAST_PATIENCE)))
     _burst = Deadline(_BURST)
 
 

@@ -11,7 +11,6 @@ import _asyncmon_hook
 from asyncmon._bus import core_of
 from asyncmon._core import Core
 from asyncmon._events.secrets import mask_command
-from asyncmon._probes.sampling import sampler, tallied
 from asyncmon._runtime import endings, identity, patching
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.lifecycle import Phase, ahead_of_exit_hooks, at_exit
@@ -38,9 +37,6 @@ def start() -> None:
         _track_for_command()
     elif session.current() is None:
         children.adopt(from_text(ticket, Ticket))
-        tally = _asyncmon_hook.tally
-        if tally is not None and tally.is_worth_logging():
-            sampler.log_earlier(*tallied.window_from(tally))
     ahead_of_exit_hooks(_leave)  # of those that the session has added too
     exit_code.watch()
     watch_process_groups()

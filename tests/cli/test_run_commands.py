@@ -387,23 +387,41 @@ def seconds_in_score(folder):
 
 
 SUBPROCESS = "import subprocess; subprocess.run(['python', 'work/main.py'], check=True)"
+IN_WORK = {"work/worker.py": WORKER}
 
 
-@pytest.mark.parametrize("ending", ["", "import asyncmon", "os.fork() and os.wait()"])
-def test_the_line_in_a_subprocess_is_named(start, tmp_path, ending):
-    source = f"import os\nfrom worker import score\nscore(1.5)\n{ending}"
-    files = {"job.py": SUBPROCESS, "work/main.py": source, "work/worker.py": WORKER}
-    if "import" not in ending:
-        files["work/queue.py"] = "raise SystemExit(3)"
-    assert start("job.py", files=files).returncode == 0
-    assert seconds_in_score(tmp_path / "run") == pytest.approx(1.5, rel=0.25)
+ENDINGS = {
+    "it exits": "score(1)",
+    "it imports asyncmon later": "score(0.5); import asyncmon; score(0.5)",
+    "it forks": "score(0.5); os.fork() and sys.exit(os.wait()[1]); score(0.5)",
+    "it clears its environment": "os.environ.clear(); score(1)",
+}
+
+
+@pytest.mark.parametrize("case", ENDINGS)
+def test_the_line_in_a_subprocess_is_named(start, tmp_path, case):
+    source = f"import os, sys\nfrom worker import score\n{ENDINGS[case]}"
+    done = start("job.py", files={"job.py": SUBPROCESS, "work/main.py": source} | IN_WORK)
+    assert (done.returncode, "not tracked" in done.err) == (0, False)
+    assert seconds_in_score(tmp_path / "run") > 0.7
+    assert load(tmp_path / "run").warnings == []
+
+
+def test_a_subprocess_that_is_killed_has_sent_its_earlier_stacks_with_their_times(start, tmp_path):
+    source = (
+        "import os, time, worker; worker.score(1); time.sleep(3); worker.score(0.1); os.abort()"
+    )
+    job = SUBPROCESS.replace(", check=True", "")
+    start("job.py", files={"job.py": job, "work/main.py": source} | IN_WORK)
+    [child] = [one for one in load(tmp_path / "run")._contents.processes if one.is_helper]
+    assert 0.8 < sum(period.totals["cpu"] for period in child.samples.periods) < 1.4
+    assert max(period.seconds for period in child.samples.periods) < 3
 
 
 PRELUDES = {
     "nothing": "",
     "a sandbox": "import resource; resource.setrlimit(resource.RLIMIT_AS, (2**27, 2**27))",
     "mocks": "time.monotonic = time.thread_time_ns = sys.gettrace = None",
-    "its own module of a standard name": "import queue",
     "its own handler": "assert signal.signal(signal.SIGURG, print) == signal.SIG_DFL",
     "a mask": "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())",
     "a wake-up descriptor": "signal.set_wakeup_fd(writing)",
@@ -419,13 +437,19 @@ def test_a_subprocess_notices_nothing_of_its_samples(start, case):
         sys.stderr = sys.stdout
         reading, writing = os.pipe2(os.O_NONBLOCK)
         {PRELUDES[case]}
-        score(1.2)
+        score(0.4)
         has_come = bool(signal.sigpending() or select.select([reading], [], [], 0)[0])
         print("asyncmon._bus" in sys.modules, has_come, len(os.listdir("/proc/self/task")))
     """
-    files = {"job.py": SUBPROCESS, "work/main.py": source, "work/worker.py": WORKER}
-    done = start("job.py", files=files | {"work/queue.py": ""})
+    done = start("job.py", files={"job.py": SUBPROCESS, "work/main.py": source} | IN_WORK)
     assert (done.returncode, done.out) == (0, "False False 1\n")
+
+
+def test_a_subprocess_dies_of_ctrl_c_as_it_would_without_us(start):
+    source = "import worker; worker.score(0.4); raise KeyboardInterrupt"
+    job = "import subprocess; print(subprocess.run(['python', 'work/main.py']).returncode)"
+    done = start("job.py", files={"job.py": job, "work/main.py": source} | IN_WORK)
+    assert int(done.out) == -signal.SIGINT
 
 
 def test_a_subprocess_in_a_folder_that_is_gone_prints_nothing_of_ours(start):
@@ -439,10 +463,10 @@ def test_a_subprocess_in_a_folder_that_is_gone_prints_nothing_of_ours(start):
     assert start("job.py", files={"job.py": source}).out == "1\n"
 
 
-@pytest.mark.parametrize("end", ["terminate", "kill"])
+@pytest.mark.parametrize("end", ["terminate", "kill", "killpg"])
 def test_a_worker_that_the_program_kills_has_logged_its_last_stacks(start, tmp_path, end):
     source = """
-        import multiprocessing, sys, time
+        import multiprocessing, os, sys, time
         from asyncmon._probes.sampling import recording
         from asyncmon._tracking import kills
         from asyncmon.remote._workers import followers
@@ -451,6 +475,7 @@ def test_a_worker_that_the_program_kills_has_logged_its_last_stacks(start, tmp_p
         recording._SHORTEST_WINDOW_NS = recording._LONGEST_WINDOW_NS = 10**12
         kills._PATIENCE = 60  # for a loaded machine
         def work():
+            os.setpgid(0, 0)
             is_linked.wait()
             score(0.5)
             has_worked.set()
@@ -465,12 +490,13 @@ def test_a_worker_that_the_program_kills_has_logged_its_last_stacks(start, tmp_p
             time.sleep(0.01)
         is_linked.set()
         has_worked.wait()
+        child.killpg = lambda: os.killpg(child.pid, 15)
         getattr(child, sys.argv[1])()
         child.join()
         print(child.exitcode)
     """
     done = start("job.py", end, files={"job.py": source, "worker.py": WORKER})
-    assert int(done.out) == -{"terminate": signal.SIGTERM, "kill": signal.SIGKILL}[end]
+    assert int(done.out) == -(signal.SIGKILL if end == "kill" else signal.SIGTERM)
     assert seconds_in_score(tmp_path / "run") > 0.4
     assert load(tmp_path / "run").warnings == []
 

@@ -15,7 +15,7 @@ from asyncmon._probes.sampling.host_signals import SIGNAL
 from asyncmon._probes.sampling.interrupts import interrupts
 from asyncmon._probes.sampling.pace import Pace, Ration, Schedule
 from asyncmon._probes.sampling.sightings import Look
-from asyncmon._probes.sampling.tables import window_of
+from asyncmon._probes.sampling.tables import times_of, window_of
 from asyncmon._probes.sampling.threads import Threads
 from asyncmon._probes.sampling.timers import Timers
 from asyncmon._probes.sampling.traces import Traces
@@ -114,7 +114,7 @@ class Recording:
         for own, guessed in self._threads.settle(ready_ns):
             spent += own
             guessed_ns += guessed
-        window = window_of(spent, (now - self._opened_ns) / 1e9)
+        window = window_of(times_of(spent), (now - self._opened_ns) / 1e9)
         window.step_before = self._step_before
         window.approximate = round(guessed_ns / 1e9, 3)
         window.tasks = self._tasks.count()
@@ -134,8 +134,7 @@ class Recording:
         self._backlog_ns = 0
         self._traces.forget()
         growth = _WORKERS_GROWTH if identity.is_worker() else _WINDOW_GROWTH
-        length = int((now - self._began_ns) * growth)
-        length = min(max(length, _SHORTEST_WINDOW_NS), _LONGEST_WINDOW_NS)
+        length = window_length_ns(now - self._began_ns, growth)
         self._paid_until_ns += bytes_written * _SECOND // _BYTES_A_SECOND
         self._closes_ns = max(now + length, self._paid_until_ns)
 
@@ -206,6 +205,10 @@ class Recording:
         has_begun_steps = self._step_before is None and self._timers.step() is not None
         may_write = self._looked_ns >= self._paid_until_ns
         return self._looked_ns >= self._closes_ns or (has_begun_steps and may_write)
+
+
+def window_length_ns(age_ns: int, growth: float = _WINDOW_GROWTH) -> int:
+    return min(max(int(age_ns * growth), _SHORTEST_WINDOW_NS), _LONGEST_WINDOW_NS)
 
 
 def _wait(seconds: float) -> bool:

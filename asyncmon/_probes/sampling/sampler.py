@@ -11,9 +11,10 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from contextvars import Context
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from asyncmon._core import Core
+from asyncmon._events.event import Event
 from asyncmon._events.names import STACKS_EVENT
 from asyncmon._probes.sampling.recording import Recording, as_json, warn_of
 from asyncmon._probes.sampling.timers import Timers
@@ -70,10 +71,13 @@ def log_window() -> None:
         _log_window(in_background=True)
 
 
-def log_earlier(window: StackWindow, ago_ns: int) -> None:
-    """Log one that was filled before the subscriptions began."""
-    with _in_turn():
-        _publish(window, (clock.real_ns() + _WALL_OFFSET_NS - ago_ns, None), in_background=True)
+def event_of(window: StackWindow, core: Core) -> Event:
+    return core.own_event(STACKS_EVENT, json.loads(as_json(window)), Context())
+
+
+def wall_ns() -> int:
+    """The time by which windows are matched."""
+    return clock.real_ns() + _WALL_OFFSET_NS
 
 
 def _follow_subscriptions() -> None:
@@ -95,21 +99,16 @@ def _follow_subscriptions() -> None:
 
 def _log_window(in_background: bool = False) -> None:
     # Closing it may take long, as this thread waits for the GIL after each file that it reads.
-    ending = clock.real_ns() + _WALL_OFFSET_NS, _timers.step()
+    ending = wall_ns(), _timers.step()
     try:
         window = None if _recording is None else _recording.close_window()
     except Exception as error:
         warn_of(error)
         return
-    if window is not None:
-        _publish(window, ending, in_background)
-
-
-def _publish(window: StackWindow, ending: tuple[int, int | None], in_background: bool) -> None:
-    """`ending` has its time and its step."""
+    if window is None:
+        return
     for core in {one.core for one in list(_subscriptions.values()) if one.wants(window)}:
-        data: dict[str, Any] = json.loads(as_json(window))
-        event = core.own_event(STACKS_EVENT, data, Context())
+        event = event_of(window, core)
         event.time_ns, event.step = ending
         if in_background:
             core.publish_later([event])

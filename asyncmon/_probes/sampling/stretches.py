@@ -98,7 +98,7 @@ def _endings_of(place: Place) -> Iterator[Place]:
     name = place.call
     if place.instruction == "LOAD_ATTR":
         name = f"?.{bytecode.attribute_at(place.code, place.offset)}"
-    found = _named(name, sys.modules.get(place.module)) if name else None
+    found = _named(name, _module_of(place)) if name else None
     if place.instruction == "LOAD_ATTR":
         found = found.fget if type(found) is property else None
     if type(found) is not FunctionType:
@@ -108,6 +108,13 @@ def _endings_of(place: Place) -> Iterator[Place]:
     for offset in bytecode.offsets_between(code, size - _NEAR, size):
         if bytecode.instruction_at(code, offset) in ("RETURN_CONST", "RETURN_VALUE"):
             yield Place(code, offset, str(found.__module__))
+
+
+def _module_of(place: Place) -> object:
+    """None if this process has another of that name, as the code may be a subprocess's."""
+    module = sys.modules.get(place.module)
+    file = place.code.co_filename
+    return module if _attributes(module).get("__file__", file) == file else None
 
 
 def _named(dotted: str, module: object) -> object:

@@ -18,7 +18,7 @@ MOST_DIFFERENT_FRAMES = 600
 _SHORTEST_NS = 100_000
 
 
-class _Kind(NamedTuple):
+class Kind(NamedTuple):
     """All of a sample but its time."""
 
     state: State
@@ -29,13 +29,17 @@ class _Kind(NamedTuple):
     timer: str | None
 
 
-def window_of(spent: Iterable[Spent], seconds: float) -> StackWindow:
-    times: Counter[_Kind] = Counter()
+def times_of(spent: Iterable[Spent]) -> Counter[Kind]:
+    """In nanoseconds. They hold no code."""
+    times: Counter[Kind] = Counter()
     for state, actor, (trace, timer, end), nanoseconds in spent:
         shape = trace.shape(state)
-        kind = _Kind(state, actor, shape.frames, shape.end or end, trace.has_driver, timer)
+        kind = Kind(state, actor, shape.frames, shape.end or end, trace.has_driver, timer)
         times[kind] += round(nanoseconds)
+    return times
 
+
+def window_of(times: Counter[Kind], seconds: float) -> StackWindow:
     files: dict[tuple[str, str], int] = {}
     indexes: dict[Described, int] = {}
     samples = []
@@ -54,9 +58,9 @@ def window_of(spent: Iterable[Spent], seconds: float) -> StackWindow:
     return StackWindow(round(seconds, 4), list(files), frames, samples)
 
 
-def _capped(times: Counter[_Kind]) -> Counter[_Kind]:
-    kept: Counter[_Kind] = Counter()
-    short: Counter[_Kind] = Counter()
+def _capped(times: Counter[Kind]) -> Counter[Kind]:
+    kept: Counter[Kind] = Counter()
+    short: Counter[Kind] = Counter()
     frames: set[Described] = set()
     for kind, nanoseconds in times.most_common():
         if len(kept) < MOST_WHOLE and len(frames) < MOST_DIFFERENT_FRAMES:

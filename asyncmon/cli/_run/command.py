@@ -133,6 +133,7 @@ def _environment(command: Command) -> dict[str, str]:
     if locale := psutil.Process().environ().get("LC_CTYPE"):
         environment["LC_CTYPE"] = locale
     environment.pop(_asyncmon_hook.PARENT, None)  # of a job that this command was typed in
+    environment.pop(_asyncmon_hook.MAILBOX, None)
     environment[_asyncmon_hook.COMMAND] = to_text(command)
     environment.pop(_asyncmon_hook.UNSAMPLED, None)
     if command.sample_interval is None:

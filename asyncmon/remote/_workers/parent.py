@@ -13,6 +13,7 @@ import os
 import selectors
 import signal
 from collections import deque
+from collections.abc import Callable
 
 import msgspec
 
@@ -41,6 +42,7 @@ _CROWDED = (
 _servers: list["_Server"] = []  # the last takes new workers; there are more only after an error
 _workers: set["_Worker"] = set()
 senders: deque[int] = deque(maxlen=4096)  # the pids of the latest workers
+tally_takers: list[Callable[[bytes], None]] = []
 _requests = itertools.count(1)
 _answers = Wakeup()
 
@@ -114,7 +116,7 @@ class _Worker:
 
 
 class _WorkerConnection:
-    """Its greeting makes it a worker's, that worker's SIGTERM alarm, or a child's in a run."""
+    """Its greeting makes it a worker's, its SIGTERM alarm, a child's in a run, or a tally's."""
 
     def __init__(self, connection: protocol.Socket, secret: bytes, is_crowded: bool) -> None:
         self.socket = connection
@@ -124,6 +126,7 @@ class _WorkerConnection:
         self._reader = MessageReader()
         self._pid: int | None = None  # once it has greeted
         self._worker: _Worker | None = None
+        self._has_tally = False
         self.kill_by: Deadline | None = None  # once it has told of a SIGTERM
 
     def read(self) -> bool:
@@ -138,9 +141,13 @@ class _WorkerConnection:
                 self._note_sigterm()
             return True
         messages = self._reader.feed(data)
-        if messages:
-            return self._greet(messages[0])
-        return self._reader.held < _MAX_GREETING
+        if messages and not self._has_tally and not self._greet(messages.pop(0)):
+            return False
+        if self._has_tally and messages:
+            for take_in in tally_takers.copy():
+                take_in(bytes(messages[0]))
+            return False
+        return self._has_tally or self._pid is not None or self._reader.held < _MAX_GREETING
 
     def kill_if_stuck(self) -> None:
         """Kill a worker whose time is up. Catching SIGTERM must keep none alive."""
@@ -163,6 +170,9 @@ class _WorkerConnection:
             return False
         if greeting.bus_token is not None and core is None:  # the bus has been dropped
             return False
+        if greeting.has_tally:
+            self._has_tally = True
+            return True
         self._pid = greeting.pid
         if greeting.follows:
             self._follower = Follower(self.socket, greeting.pid)

@@ -80,7 +80,8 @@ class Greeting(msgspec.Struct):
     secret: bytes
     pid: int
     bus_token: bytes | None  # of a worker that sends frames
-    follows: bool = False  # it is a child in a run; with neither, it only tells of a SIGTERM
+    follows: bool = False  # it is a child in a run
+    has_tally: bool = False  # which is its one message; with none of these, it tells of a SIGTERM
 
 
 def listen() -> tuple[Socket, ParentAddress]:
