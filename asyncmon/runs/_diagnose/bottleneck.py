@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 
+from asyncmon._sites.places import OPERATORS, rivals_of, site_of
+from asyncmon._sites.stack import Seconds, Stack
+from asyncmon._sites.waits import For, wait_of
 from asyncmon._text.values import counted
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.finding import Finding, at
 from asyncmon.runs._lines.causes import Culprit, blame_across_ranks, main_culprit
 from asyncmon.runs._lines.following import Blame, Cause
-from asyncmon.runs._lines.places import OPERATORS, rivals_of, site_of
 from asyncmon.runs._lines.profile import Profile, waits_for_ranks
 from asyncmon.runs._lines.stages import rival_of
-from asyncmon.runs._lines.waits import For, wait_of
 from asyncmon.runs._read.groups import local_first
-from asyncmon.runs._read.stacks import Seconds, Stack, added, seconds_in, times_in
+from asyncmon.runs._read.stacks import added, seconds_in, times_in
 
 SHORTEST = 0.2
 """Seconds after its imports that a run needs for a bottleneck."""

@@ -4,17 +4,18 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from asyncmon._sites.places import Place, site_of
+from asyncmon._sites.stack import Seconds
+from asyncmon._sites.waits import For, wait_of
 from asyncmon._text.values import counted, duration
 from asyncmon.runs._diagnose.bottleneck import described
 from asyncmon.runs._diagnose.facts import Rule, RunFacts
 from asyncmon.runs._diagnose.finding import Finding, at
 from asyncmon.runs._lines.following import Cause
 from asyncmon.runs._lines.hotspots import hotspots_of
-from asyncmon.runs._lines.places import Place, site_of
-from asyncmon.runs._lines.waits import For, wait_of
 from asyncmon.runs._read.groups import local_first, size_of
 from asyncmon.runs._read.series import Process
-from asyncmon.runs._read.stacks import Period, Seconds, seconds_in, times_in
+from asyncmon.runs._read.stacks import Period, seconds_in, times_in
 
 _NEARLY_ALWAYS = 0.85
 _SHORTEST = 1.0  # seconds

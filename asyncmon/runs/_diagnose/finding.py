@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from asyncmon._sites.places import Place
 from asyncmon._text.values import format_value
-from asyncmon.runs._lines.places import Place
 
 
 @dataclass(frozen=True)

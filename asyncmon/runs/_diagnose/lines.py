@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from asyncmon._sites.waits import is_in_loader
 from asyncmon._text.values import duration
 from asyncmon.runs._diagnose.bottleneck import described, doing
 from asyncmon.runs._diagnose.facts import RunFacts
@@ -9,7 +10,6 @@ from asyncmon.runs._diagnose.finding import Finding, at
 from asyncmon.runs._lines.causes import blame_of, excess_of, growth, main_culprit
 from asyncmon.runs._lines.following import Cause
 from asyncmon.runs._lines.profile import Scene
-from asyncmon.runs._lines.waits import is_in_loader
 
 _FEWEST_SECONDS = 0.1  # of samples at a line
 _LEAST_EXCESS = 0.05  # of a rank's time

@@ -4,15 +4,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from asyncmon._sites.places import Place
+from asyncmon._sites.stack import Stack
 from asyncmon._text.values import counted, duration, format_value
 from asyncmon.runs._diagnose.facts import Rule, RunFacts
 from asyncmon.runs._diagnose.finding import Finding, at
 from asyncmon.runs._lines.causes import blame_of, by_line
 from asyncmon.runs._lines.hotspots import hotspots_of
-from asyncmon.runs._lines.places import Place
 from asyncmon.runs._lines.profile import Job, during
 from asyncmon.runs._read.groups import local_first
-from asyncmon.runs._read.stacks import Period, Stack, seconds_in, times_in
+from asyncmon.runs._read.stacks import Period, seconds_in, times_in
 
 _GC_TIME = "process/gc_time"
 _MUCH = 0.25  # of the time

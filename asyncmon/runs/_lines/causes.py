@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from asyncmon._sites.places import Place
+from asyncmon._sites.stack import Stack
 from asyncmon.runs._lines.following import Blame, Cause, Code, blame_in, total
-from asyncmon.runs._lines.places import Place
 from asyncmon.runs._lines.profile import Job, Profile, Scene, waits_for_ranks
-from asyncmon.runs._read.stacks import Stack
 
 _LATE = 0.1  # of the time, by which a rank waits less than the others if it holds them up
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from pathlib import PurePath
 
+from asyncmon._sites.places import Site
+from asyncmon._sites.stack import CodeLine
 from asyncmon.runs._lines.causes import blame_across_ranks
-from asyncmon.runs._lines.places import Site
 from asyncmon.runs._lines.profile import Job
-from asyncmon.runs._read.stacks import CodeLine
 
 _SMALLEST = 0.01  # of the longer run's time
 _MOST = 20

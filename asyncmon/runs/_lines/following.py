@@ -8,9 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
-from asyncmon.runs._lines.places import Place, Site, site_of
-from asyncmon.runs._lines.profile import Scene
-from asyncmon.runs._lines.roles import (
+from asyncmon._sites.places import Place, Site, site_of
+from asyncmon._sites.roles import (
     holds,
     is_idle,
     is_past,
@@ -18,9 +17,10 @@ from asyncmon.runs._lines.roles import (
     role_of,
     tickers_among,
 )
+from asyncmon._sites.stack import Seconds, Stack
+from asyncmon._sites.waits import QUEUES, For, Wait, is_in_loader, wait_of
+from asyncmon.runs._lines.profile import Scene
 from asyncmon.runs._lines.stages import stages_behind
-from asyncmon.runs._lines.waits import QUEUES, For, Wait, is_in_loader, wait_of
-from asyncmon.runs._read.stacks import Seconds, Stack
 
 Code = Literal["computing", "waiting", "queueing"]
 

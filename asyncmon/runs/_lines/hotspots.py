@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from asyncmon._probes.sampling.window import State
-from asyncmon.runs._lines.places import site_of
-from asyncmon.runs._lines.roles import is_idle
-from asyncmon.runs._lines.waits import For, wait_of
+from asyncmon._sites.places import site_of
+from asyncmon._sites.roles import is_idle
+from asyncmon._sites.stack import Stack
+from asyncmon._sites.waits import For, wait_of
 from asyncmon.runs._read.series import Process
-from asyncmon.runs._read.stacks import Stack, times_in
+from asyncmon.runs._read.stacks import times_in
 
 
 @dataclass(frozen=True)

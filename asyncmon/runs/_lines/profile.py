@@ -5,11 +5,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from asyncmon.runs._lines.places import site_of
-from asyncmon.runs._lines.waits import For, wait_of
+from asyncmon._sites.places import site_of
+from asyncmon._sites.stack import Seconds, Stack
+from asyncmon._sites.waits import For, wait_of
 from asyncmon.runs._read.groups import grouped
 from asyncmon.runs._read.series import Process
-from asyncmon.runs._read.stacks import Period, Seconds, Stack, added, seconds_in, times_in
+from asyncmon.runs._read.stacks import Period, added, seconds_in, times_in
 
 _WARM_UP_SHARE = 0.1
 _SHORTEST_STEADY = 0.2  # seconds

@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from asyncmon.runs._lines.places import site_of
-from asyncmon.runs._lines.roles import is_idle, role_of, serves
-from asyncmon.runs._lines.waits import QUEUES, For, wait_of
-from asyncmon.runs._read.stacks import Seconds, Stack
+from asyncmon._sites.places import site_of
+from asyncmon._sites.roles import is_idle, role_of, serves
+from asyncmon._sites.stack import Seconds, Stack
+from asyncmon._sites.waits import QUEUES, For, wait_of
 
 _AS_BUSY = 0.85
 

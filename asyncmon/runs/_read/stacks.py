@@ -5,11 +5,12 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
-from asyncmon._probes.sampling.window import Actor, End, Maker, Source, StackWindow, State
+from asyncmon._probes.sampling.window import Actor, Maker, StackWindow, State
+from asyncmon._sites.stack import CodeLine, Seconds, Stack
 
 MOST_PERIODS = 32
 """Of one process. More windows than that are joined."""
@@ -19,38 +20,6 @@ MOST_STACKS = 50_000
 _MOST_PERIODS_IN_RUN = 2048
 _FEWEST_PERIODS = 3
 _LONGEST = 1e12  # seconds; more is damage
-
-
-class CodeLine(NamedTuple):
-    """A frame."""
-
-    file: str
-    module: str
-    number: int
-    qualified_name: str
-    source: Source | None  # None unless it is the user's
-
-    @property
-    def function(self) -> str:
-        """A comprehension goes by the function that it is in."""
-        names = self.qualified_name.split(".")
-        plain = [name for name in names if name == "<lambda>" or not name.startswith("<")]
-        return plain[-1] if plain else "<module>"
-
-
-@dataclass(frozen=True, eq=False)
-class Stack:
-    """Where time was spent, and how. A run has one object for all that are equal."""
-
-    state: State
-    actor: Actor
-    lines: tuple[CodeLine, ...]  # outermost first
-    end: End
-    is_on_loop: bool
-    timer: str | None
-
-
-Seconds = dict[Stack, float]
 
 
 @dataclass(eq=False)

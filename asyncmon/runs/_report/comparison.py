@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from asyncmon._sites.places import Place
 from asyncmon._text.sections import Paragraph, Section, Sentence, TextTable, as_warnings
 from asyncmon._text.values import duration, format_value, signed_duration
-from asyncmon.runs._lines.places import Place
 from asyncmon.runs._report.config import config_text
 from asyncmon.runs._report.rows import Plain
 

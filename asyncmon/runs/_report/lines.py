@@ -4,14 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
+from asyncmon._sites.places import Place, site_of
+from asyncmon._sites.stack import CodeLine, Stack
 from asyncmon._text.sections import TextTable
 from asyncmon._text.values import NOTHING, duration, printable
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._lines.hotspots import has_no_work, hotspots_of, times_of
-from asyncmon.runs._lines.places import Place, site_of
 from asyncmon.runs._lines.profile import process_key
 from asyncmon.runs._read.series import Process
-from asyncmon.runs._read.stacks import CodeLine, Stack, seconds_in
+from asyncmon.runs._read.stacks import seconds_in
 from asyncmon.runs._report.rows import Plain
 
 _MOST_HOTSPOTS = 100

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
-from asyncmon.runs._lines.places import site_of
-from asyncmon.runs._lines.waits import For, wait_of
-from asyncmon.runs._read.stacks import CodeLine, Seconds, Stack
+from asyncmon._sites.places import site_of
+from asyncmon._sites.stack import CodeLine, Seconds, Stack
+from asyncmon._sites.waits import For, wait_of
 
 _MOSTLY = 0.9
 

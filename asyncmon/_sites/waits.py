@@ -4,8 +4,8 @@ import enum
 import weakref
 from typing import NamedTuple
 
-from asyncmon.runs._lines.places import Site, site_of
-from asyncmon.runs._read.stacks import CodeLine, Stack
+from asyncmon._sites.places import Site, site_of
+from asyncmon._sites.stack import CodeLine, Stack
 
 
 class For(enum.Enum):

@@ -4,8 +4,8 @@ import weakref
 from pathlib import PurePath
 from typing import NamedTuple
 
+from asyncmon._sites.stack import CodeLine, Stack
 from asyncmon._text.values import listed
-from asyncmon.runs._read.stacks import CodeLine, Stack
 
 _ENDS = {
     "import": "import",
