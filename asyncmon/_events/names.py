@@ -18,6 +18,8 @@ RUN_END = "asyncmon.run.end"
 RUN_RECORDING = "asyncmon.run.recording"
 MISSING_RANKS = "asyncmon.ranks.missing"
 TRAINING_END = "asyncmon.training.end"
+TASK_FAILED = "asyncmon.task.failed"
+CHILD_CRASHED = "asyncmon.child.crashed"
 
 STALL_EVENT: Final = "asyncmon.stall"
 BLOCKED_EVENT: Final = "asyncmon.loop.blocked"
@@ -58,6 +60,8 @@ REPORTS = frozenset(
         RUN_RECORDING,
         MISSING_RANKS,
         TRAINING_END,
+        TASK_FAILED,
+        CHILD_CRASHED,
         *LOSS_EVENTS,
         *WATCHDOG_EVENTS,
         *_BENCH_REPORTS,

@@ -13,6 +13,11 @@ class StepCounter:
         """Whether the program has taken the numbering over, so that nobody else may end a step."""
         self._is_offered = False
 
+    @property
+    def is_guessed(self) -> bool:
+        """Whether timers that the program did not ask for may be running."""
+        return self._is_offered
+
     def move_to(self, step: int | None) -> None:
         """Set the step, and close no window. None is before the first step."""
         self.latest = step

@@ -16,6 +16,8 @@ _BATCH_BYTES = 2**16
 _GZIP = b"\x1f\x8b"
 _LOG_SUFFIXES = (".jsonl", ".jsonl.gz")
 # The zero keeps out a user's own copies with a date, which `backups` must not delete.
+DEFAULT_RUNS = Path("runs")
+"""Where the command line puts runs, and looks for them."""
 ROTATED_SUFFIX = re.compile(r"\.(?P<number>0\d{5,})(?P<gzipped>\.gz)?$")
 
 FileAndLine = tuple[str, int]  # a file's name, and a line's number in it

@@ -17,6 +17,8 @@ from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.lock import DeferringLock
 
 lock = DeferringLock()
+on_report: list[Callable[[str, dict[str, Any]], object]] = []
+"""Called with the name and the fields of each report, which they must not wait with."""
 
 _ONLY_AT_BEGINNING = ("age", "stack")  # the fields that the event of an end does not repeat
 
@@ -56,6 +58,8 @@ class Alert:
 
         def fields() -> dict[str, Any]:
             self._fields |= describe() | self._process
+            for listener in on_report.copy():
+                listener(self._name, self._fields)
             return self._fields
 
         self._log(self._name, fields)
@@ -93,6 +97,7 @@ def _start_afresh() -> None:
     global _ids
     _ids = itertools.count(int.from_bytes(os.urandom(6)))
     _open.clear()
+    on_report.clear()
 
 
 _start_afresh()

@@ -103,6 +103,12 @@ class Line(NamedTuple):
         return self.module.startswith(_POLLERS)
 
 
+def library_folders() -> tuple[str, ...]:
+    """Those that `Line` knows only in this process, or only by their modules' names."""
+    package = PurePath(__file__).parents[1]
+    return *_STANDARD, f"{package}{os.sep}", f"{package.with_name('_asyncmon_hook')}{os.sep}"
+
+
 def _is_command(file: str) -> bool:
     return file.startswith(_SCRIPTS) and not file.endswith(".py")
 
@@ -141,6 +147,14 @@ def innermost_frames() -> dict[int, FrameType]:
     frames: dict[int, FrameType] = _current_frames()
     del frames[get_ident()]
     return frames
+
+
+def frames_of_other_threads(most: int) -> dict[int, list[FrameType]]:
+    """The innermost of each, outermost first, by its id. It works without the GIL too."""
+    if can_look_often():
+        return {thread: frames_up_from(frame, most) for thread, frame in innermost_frames().items()}
+    others = _current_frames().keys() - {get_ident()}
+    return {thread: thread_frames(thread)[-most:] for thread in others}
 
 
 def _current_frames() -> Any:

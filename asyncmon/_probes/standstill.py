@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_fields_of = operator.attrgetter("f_code", "f_globals", "f_lineno")
+_fields_of = operator.attrgetter("f_code", "f_globals", "f_lineno", "f_lasti")
 
 
 def has_gil() -> bool:
@@ -40,16 +40,27 @@ def read(values: Iterable[T]) -> list[T]:
     return list(results[1])
 
 
+def reader() -> Callable[[Iterable[Any]], list[Any]]:
+    """`read`, or something quicker that does the same."""
+    return list if has_gil() else read
+
+
 class FrameCopy:
     """Where a frame was. It can be read at leisure, and is equal to that frame."""
 
     def __init__(
-        self, frame: FrameType, code: CodeType, variables: dict[str, Any], line: int | None
+        self,
+        frame: FrameType,
+        code: CodeType,
+        variables: dict[str, Any],
+        line: int | None,
+        offset: int,
     ) -> None:
         self._frame = frame
         self.f_code = code
         self.f_globals = variables
         self.f_lineno = line
+        self.f_lasti = offset
 
     @property
     def f_locals(self) -> dict[str, Any]:

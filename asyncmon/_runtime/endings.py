@@ -39,6 +39,8 @@ def outcome_of(error: BaseException | None) -> Outcome:
         return Outcome("terminated", signal="SIGTERM")
     if isinstance(error, SystemExit) and error.code in (None, 0):
         return OK
+    if isinstance(error, SystemExit) and _answers_ctrl_c(error):
+        return CANCELLED
     trios_cancelled = getattr(sys.modules.get("trio"), "Cancelled", ())
     if isinstance(error, (KeyboardInterrupt, asyncio.CancelledError, trios_cancelled)):
         return CANCELLED
@@ -72,6 +74,13 @@ def of_process() -> Outcome:
     if _of_process:
         return _of_process[0]
     return outcome_of(getattr(sys, "last_value", None))
+
+
+def _answers_ctrl_c(exit: SystemExit) -> bool:
+    """Lightning exits 1 on Ctrl-C, and click does so by way of its `Abort`."""
+    handled = exit.__context__
+    cause = None if handled is None else handled.__cause__
+    return isinstance(handled, KeyboardInterrupt) or isinstance(cause, KeyboardInterrupt)
 
 
 def _of_group(group: BaseExceptionGroup[BaseException]) -> Outcome:

@@ -7,12 +7,13 @@ import os
 import socket
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 TICKET = "asyncmon"
 
+_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _CLOCK_SLACK = 2.0  # seconds; the system knows only roughly when a process was created
 
 # As torchrun and its like, srun and mpirun set them. Outside srun, SLURM_NTASKS is set too.
@@ -88,6 +89,39 @@ def workers() -> list[Any]:
     """This process's `multiprocessing` children. Unlike `active_children`, it reaps none."""
     children = list(vars(multiprocessing.process)["_children"])
     return [child for child in children if child.pid and LocalProcess(child.pid).is_alive()]
+
+
+def has_subprocess() -> bool:
+    """Whether one that `subprocess` or `os.system` has started is at work. It reaps none."""
+    import psutil
+
+    pids = {child.pid for child in vars(multiprocessing.process)["_children"].copy()}
+    for child in children_of(psutil.Process()):
+        is_multiprocessings = "from multiprocessing." in " ".join(command_line_of(child.pid))
+        if child.pid not in pids and not is_multiprocessings and LocalProcess(child.pid).is_alive():
+            return True
+    return False
+
+
+def children_of(parent: Any) -> Iterator[Any]:
+    """Of a `psutil.Process`. From Linux's own lists if it has them, as psutil reads all /proc."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error, OSError):  # it has ended, or a sandbox hides it
+        if not _LISTS_CHILDREN:
+            yield from parent.children()
+            return
+        folder = f"/proc/{parent.pid}/task"
+        for thread in os.listdir(folder):
+            for pid in _listed_in(Path(folder, thread, "children")):
+                with contextlib.suppress(psutil.Error):
+                    yield psutil.Process(pid)
+
+
+def _listed_in(file: Path) -> list[int]:
+    with contextlib.suppress(OSError):  # the thread has ended
+        return [int(pid) for pid in file.read_bytes().split()]
+    return []
 
 
 def worker_settings() -> dict[str, Any]:
@@ -225,6 +259,16 @@ class LocalProcess:
             return False
         try:
             return self._process.is_running() and self._process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+    def is_suspended(self) -> bool:
+        """Whether a signal or a debugger has stopped it."""
+        import psutil
+
+        stopped = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        try:
+            return self._process is not None and self._process.status() in stopped
         except psutil.Error:
             return False
 

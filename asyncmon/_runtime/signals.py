@@ -18,6 +18,7 @@ import multiprocessing.util
 import os
 import signal
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable
 from types import FrameType
@@ -293,6 +294,11 @@ def is_main_thread() -> bool:
     except ValueError:
         pass
     return False
+
+
+def main_thread_id() -> int:
+    """Under gevent, only that thread itself can tell."""
+    return native.get_ident() if is_main_thread() else threading.main_thread().ident or 0
 
 
 def _release_all() -> None:

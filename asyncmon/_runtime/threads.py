@@ -93,6 +93,12 @@ def thread_name(thread_id: int | None) -> str | None:
     return names.get(thread_id)
 
 
+def native_id_of(thread_id: int) -> int | None:
+    """The kernel's id of one of the host's threads, if `threading` knows of it."""
+    active = vars(threading)["_active"]  # `enumerate` would take a lock
+    return getattr(active.get(thread_id), "native_id", None)
+
+
 def is_ours(thread_id: int | None = None) -> bool:
     """Whether that thread, or else the calling one, is one of ours."""
     return (thread_id or native.get_ident()) in _running

@@ -56,6 +56,7 @@ class ChildSession(Session):
         self.ticket = ticket
         self._was_forked_in_run = forked_from is not None
         self._is_childs_fork = isinstance(forked_from, ChildSession)
+        self._who = ticket.parent  # until it has a log
         self._is_waiting = True
         self._has_tried = False  # to open its log
         self._is_watching = False
@@ -75,6 +76,8 @@ class ChildSession(Session):
         family.hand_down(lambda: self.ticket)
         watch_process_groups()
         if not identity.only_starts_others():
+            crashes = self.ticket.crashes
+            self._witness.start_as_child(self._folder / crashes if crashes else None)
             # Just after a fork, a program may count on having one thread, as for `unshare`.
             self._start_sampling(is_lazy=self._was_forked_in_run)
 
@@ -131,8 +134,7 @@ class ChildSession(Session):
         """Write an end event, so that no report waits for more. A later one replaces it."""
         sampler.log_window()
         if self._log is not None and self.has_begun():
-            self._publish_end(self._log.end_event(OK, self._thread_id), in_background=True)
-            default_bus.flush()
+            self._log_interim_end(OK)
             self._log.has_ended = False
 
     def prepare_for_kill(self) -> None:
@@ -239,6 +241,7 @@ class ChildSession(Session):
         if self._is_waiting:
             who["only_stacks"] = True
         self._open(who, shares_file=rank is None)
+        self._witness.start()
 
     def _catch_signals(self) -> None:
         def catch() -> None:
@@ -252,10 +255,16 @@ class ChildSession(Session):
 
     def _note_end(self) -> None:
         self._stop_sampling()  # which may make it begin
+        self._log_deaths()  # and so may that
         if self._beginning.acquire(timeout=_WAIT_FOR_BEGINNING):
             self._beginning.release()
         self._stop_waiting()
         super()._note_end()
+
+    def _log_deaths(self) -> None:
+        if events := self._witness.last_events():
+            self.begin()
+            _core.publish_later(events)
 
     def _publish_end(self, end: Event, in_background: bool) -> None:
         """Only to its log. Other handlers may be copies of the parent's, which has not ended."""

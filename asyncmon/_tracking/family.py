@@ -22,6 +22,7 @@ from asyncmon._events.secrets import known
 from asyncmon._runtime import identity, patching
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.periodic import Periodic
+from asyncmon._state.format import crashes_path
 from asyncmon._tracking import command
 from asyncmon._tracking.as_text import from_text, to_text
 from asyncmon._tracking.kills import watch_kills
@@ -51,6 +52,7 @@ class Ticket(msgspec.Struct):
     step: int | None  # the last that the parent has ended
     redacted: list[str] = []  # the parent's globs of keys to mask
     secrets: list[str] = []
+    crashes: str | None = None  # the name of the file that takes the children's
 
 
 class _AsText:
@@ -94,15 +96,22 @@ class Family:
         self._steps = Periodic(self._tell_step, lambda: _STEP_EVERY if self._is_open else None)
 
     def start(
-        self, folder: Callable[[], Path], name: str, who: dict[str, Any], options: Options
+        self, log: Callable[[], Path], name: str, who: dict[str, Any], options: Options
     ) -> None:
         address = None
         with contextlib.suppress(OSError, RuntimeError):  # out of descriptors, or of threads
             address = parent.listening_address()
 
+        def folder() -> Path:
+            return log().parent
+
         def ticket() -> Ticket:
             step = _core.steps.latest
-            return Ticket(str(folder()), name, who, options, address, self._token, step)
+            return Ticket(
+                str(folder()), name, who, options, address, self._token, step, crashes=crashes
+            )
+
+        crashes = crashes_path(log()).name
 
         self._earlier.update(identity.workers())
         self._strangers = {child.pid for child in self._earlier if child not in _with_ticket}

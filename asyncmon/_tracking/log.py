@@ -1,6 +1,5 @@
 """One process's log in a run's folder. It opens with the start event, and closes with the end."""
 
-import traceback
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -18,12 +17,11 @@ from asyncmon._events.secrets import mask
 from asyncmon._log.writer import JsonlSink
 from asyncmon._probes import stacks
 from asyncmon._runtime import clock
-from asyncmon._runtime.endings import Outcome, first_failure
+from asyncmon._runtime.endings import Outcome
 from asyncmon._runtime.warn import warn
-from asyncmon._tracking import exit_code
+from asyncmon._tracking import failure
 
 _IDS = {"run_id", "job", "experiment", "launch"}
-_LONGEST_TEXT = 20_000  # characters of an error or a traceback
 
 
 def log_name(who: dict[str, Any], slot: int | None) -> str:
@@ -141,7 +139,7 @@ class ProcessLog(JsonlSink):
         fields["duration"] = (clock.now_ns() - self._began) / 1e9
         fields["status"] = outcome.status
         if outcome.error is not None:
-            fields |= _failure(outcome.error)
+            fields |= failure.fields_of(outcome.error)
         elif outcome.status == "terminated":
             fields |= _termination(outcome, thread_id)
         return self._event(RUN_END, fields)
@@ -185,29 +183,9 @@ def _size_of(file: Path) -> int:
         return 0
 
 
-def _failure(raised: BaseException) -> dict[str, Any]:
-    """The end event's fields. Texts are masked first: a cut might part a secret from its name."""
-    error = first_failure(raised)
-    text = "".join(traceback.format_exception(raised))
-    fields: dict[str, Any] = {
-        "traceback": mask(text)[-_LONGEST_TEXT:],
-        "error": f"{type(error).__qualname__}: {_message(error)}".removesuffix(": "),
-    }
-    if line := stacks.line_to_blame(exit_code.stack_of(error)):
-        fields["file"] = line.file
-        fields["line"] = line.number
-    return fields
-
-
 def _termination(outcome: Outcome, thread_id: int) -> dict[str, Any]:
     stack = stacks.snapshot(stacks.thread_frames(thread_id))
     cause = {"signal": outcome.signal} if outcome.signal else {"program": outcome.program}
     text = stacks.describe(stack)["stack"]
-    return cause | {"traceback": mask(text)[-_LONGEST_TEXT:]}
-
-
-def _message(error: BaseException) -> str:
-    try:
-        return mask(str(error))[:_LONGEST_TEXT]
-    except Exception:
-        return ""
+    place = failure.place_of(stacks.users_line(stack))
+    return cause | place | {"traceback": mask(text)[-failure.LONGEST_TEXT :]}

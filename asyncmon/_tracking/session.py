@@ -35,6 +35,7 @@ from asyncmon._tracking.merging import Merging
 from asyncmon._tracking.options import Options
 from asyncmon._tracking.slots import Slot, take_slot
 from asyncmon._tracking.versions import versions
+from asyncmon._tracking.witness import Witness
 from asyncmon.remote._workers.protocol import PATIENCE
 
 _TRIES = 3  # for each step of leaving
@@ -71,6 +72,7 @@ class Session:
         self._probes = options.probes(self._is_child)
         self._merging = None if options.rank_timeout is None else Merging(options.rank_timeout)
         self._family = Family()
+        self._witness = Witness(lambda: self.folder, lambda: self._who, options.stall_after)
         self._exits = SuddenExits(self._as_if_ended)
         self._thread_id = 0  # of the block
         self._rank_before: int | None = None  # the bus's, to be put back
@@ -145,6 +147,7 @@ class Session:
     def start(self) -> None:
         """Watch for sudden ends, and start the accessories. Call it on the block's own thread."""
         self._start_settings()
+        self._witness.start()
         self._start_probes()
         self._start_sampling()
         self._start_family()
@@ -200,6 +203,9 @@ class Session:
             self._log.finish(AFTER_CTRL_C if self._is_stuck else self._patience())
             wait_for_warnings()
 
+    def tidy_up(self) -> None:
+        self._witness.stop(keeps_state=self.has_begun() and not self._is_withdrawing)
+
     def note_process_end(self) -> None:
         """Note how the run ended, as the process ends inside the block."""
         outcome = endings.of_process()
@@ -220,6 +226,7 @@ class Session:
         _inherited.append(self)
         self._family.stop_watching()
         self._exits.stop()
+        self._witness.leave_to_parent()
         if self._log is not None:
             self._log.leave_to_parent()
 
@@ -244,6 +251,7 @@ class Session:
         if not self._is_child:
             details |= {"config": self._config, "versions": versions()}
             details["inline"] = identity.is_inline()
+        self._witness.open(lambda: self.folder / name)
         return self._log.begin(self._folder / name, who, details)
 
     def _take_rank(self, job: Membership) -> None:
@@ -275,7 +283,7 @@ class Session:
         sampler.unsubscribe(self, in_background=True)
 
     def _start_family(self) -> None:
-        self._family.start(lambda: self.folder, self.name, self._who, self._options)
+        self._family.start(self._witness.log_path, self.name, self._who, self._options)
 
     def _catch_signals(self) -> None:
         signals.catch(self)
@@ -294,6 +302,7 @@ class Session:
             steps.append(functools.partial(accessory.__exit__, None, None, None))
         steps.append(self._log_end)
         steps.append(self.stop_logging)
+        steps.append(self.tidy_up)
         return steps
 
     def _work_off(self, steps: deque[Callable[[], object]]) -> None:
@@ -323,6 +332,7 @@ class Session:
         """Make the end event at once, as the first rank to fail is the likely cause."""
         outcome = self._outcomes[0]
         self._stop_sampling()
+        self._log_deaths()
         for listener in before_leaving:
             listener(not outcome.is_ok)
         if self._log is not None and self.has_begun():
@@ -330,6 +340,10 @@ class Session:
             if strangers := self._family.count_strangers():
                 end.data["earlier_children"] = strangers
             self._ends.append(end)
+            self._witness.write_last_words(self._ends[0].data)
+
+    def _log_deaths(self) -> None:
+        _core.publish_later(self._witness.last_events())
 
     def _finish_merging(self) -> None:
         if self._merging is not None:
@@ -370,6 +384,14 @@ class Session:
             for listener in after_leaving:
                 listener(self)
 
+    def _log_interim_end(self, outcome: Outcome) -> None:
+        assert self._log is not None
+        end = self._log.end_event(outcome, self._thread_id)
+        _core.publish_later(self._witness.events())
+        self._publish_end(end, in_background=True)
+        default_bus.flush()
+        self._witness.pause(end.data)
+
     @contextlib.contextmanager
     def _as_if_ended(self, outcome: Outcome) -> Iterator[None]:
         """Complete the log, and go on with it if the process does."""
@@ -378,8 +400,7 @@ class Session:
             for listener in before_leaving:
                 listener(True)
             sampler.log_window()
-            self._publish_end(self._log.end_event(outcome, self._thread_id), in_background=True)
-            default_bus.flush()
+            self._log_interim_end(outcome)
             yield
         finally:
             self._log.has_ended = False
@@ -414,6 +435,11 @@ def _log_process_end(deadline: Deadline) -> None:
         _current.log_process_end()
 
 
+def _tidy_up(deadline: Deadline) -> None:
+    if _current is not None:
+        _current.tidy_up()
+
+
 def _reset_in_child() -> None:
     global _current, _switching
     _switching = native.RLock()
@@ -425,4 +451,5 @@ def _reset_in_child() -> None:
 at_exit(Phase.BLOCKS, _note_process_end)
 at_exit(Phase.WORKERS, _dismiss_children)
 at_exit(Phase.RUNS, _log_process_end)
+at_exit(Phase.WARNINGS, _tidy_up)
 after_fork(Layer.FEATURES, _reset_in_child)

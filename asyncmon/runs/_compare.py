@@ -11,8 +11,8 @@ from asyncmon._log.format import typed
 from asyncmon._text.html import for_a_notebook
 from asyncmon._text.plain import as_text
 from asyncmon._text.values import counted
-from asyncmon.runs._diagnose.endings import last_time_ns, status_of
 from asyncmon.runs._diagnose.facts import RunFacts
+from asyncmon.runs._diagnose.fates import last_time_ns, status_of
 from asyncmon.runs._diagnose.steps import STANDARD_ERRORS, WORK_COUNTERS, StepBins, latest_steps
 from asyncmon.runs._lines.changes import LineChange, line_changes
 from asyncmon.runs._reader import Paths, load

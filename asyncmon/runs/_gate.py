@@ -5,7 +5,8 @@ from asyncmon.runs._compare import Comparison, training_status
 _BEYOND_NOISE = 0.1  # by which an uncertain slowdown may exceed the limit, and still pass
 _CUT_SHORT = {
     "failed": "failed",
-    "unfinished": "was killed or is still running",
+    "unfinished": "was killed",
+    "running": "is still running",
     "terminated": "was terminated",
     "cancelled": "was cancelled",
 }

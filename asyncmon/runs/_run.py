@@ -16,11 +16,11 @@ from asyncmon._summary.summary import Summary
 from asyncmon._text.html import for_a_notebook
 from asyncmon._text.plain import as_text
 from asyncmon._text.values import counted, listed
-from asyncmon.runs._diagnose import endings
 from asyncmon.runs._diagnose.bottleneck import bottleneck_of
 from asyncmon.runs._diagnose.breakdown import Timing, breakdown
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.finding import Finding
+from asyncmon.runs._diagnose.headline import headline
 from asyncmon.runs._diagnose.rules import diagnose
 from asyncmon.runs._lines.hotspots import Hotspot, hotspots_of, times_of
 from asyncmon.runs._read.contents import Contents
@@ -28,7 +28,7 @@ from asyncmon.runs._read.groups import once_each
 from asyncmon.runs._read.reading import Reading
 from asyncmon.runs._read.series import PASS, LoggedSeries
 from asyncmon.runs._read.trail import MOST_PASSES
-from asyncmon.runs._report import document, lines, notes, views
+from asyncmon.runs._report import document, lines, notes, now, views
 from asyncmon.runs._report.frame import frame_of, require_pandas
 from asyncmon.runs._report.rows import summary_of
 
@@ -52,8 +52,9 @@ class Run:
     attempts: int
     """How many times it was started; 0 without run events."""
     status: str
-    """The worst over the last attempt's processes: "failed", "unfinished" (one has no end event),
-    "terminated", "cancelled" or "ok". It is "unknown" without run events."""
+    """It is "running" while a process of the last attempt is. Then the worst over them: "failed",
+    "unfinished" (one is gone without a word), "terminated", "cancelled" or "ok". It is "unknown"
+    without run events."""
     logs: list[str]
     """The files that it was read from."""
     warnings: list[str]
@@ -71,7 +72,7 @@ class Run:
         self.name = typed(start, "name", str) or _name_from(self.logs)
         self.config = typed(start, "config", dict) or {}
         self.attempts = max(contents.attempts, default=0)
-        self.status = endings.status_of(self._facts.last_attempt)
+        self.status = self._facts.status
         self.warnings = notes.warnings_of(contents)
 
     def summary(
@@ -123,7 +124,7 @@ class Run:
     def breakdown(self) -> list[Timing]:
         """The timers as a tree: parents first, and among siblings the largest first."""
         with np.errstate(all="ignore"):
-            return breakdown(self._contents.stats())
+            return breakdown(self._contents.stats(), not self._contents.selection.is_narrow)
 
     @functools.cached_property
     def findings(self) -> list[Finding]:
@@ -145,7 +146,7 @@ class Run:
         `timer` keeps the time whose innermost timer that is, and `rank` that of one rank and its
         children. A loop or a worker that has no work is left out.
         """
-        ranks = lines.ranks_of(self._contents.processes)
+        ranks = self._facts.ranks
         chosen = [process for process, own in ranks.items() if rank in (None, own)]
         return hotspots_of(item for item in times_of(chosen) if timer in (None, item[0].timer))
 
@@ -174,6 +175,7 @@ class Run:
                 "id": self.id,
                 "status": self.status,
                 "ending": self._ending(),
+                "now": now.document(self._facts),
                 "attempts": self.attempts,
                 "abandoned": self._contents.abandoned(),
                 "config": self.config,
@@ -213,12 +215,12 @@ class Run:
 
     def _ending(self) -> str:
         facts = self._facts
-        ending = endings.ending(facts.last_attempt)
+        ending = headline(facts.last_attempt, facts.hang is not None)
         shown = self._contents.selection.attempt
         if shown is not None:
             return f"{ending}, in attempt {shown:,} of {self.attempts:,}"
         if facts.last_training != facts.last_attempt and self.status == "ok":
-            ending = f"{endings.ending(facts.last_training)}, then evaluated"
+            ending = f"{headline(facts.last_training)}, then evaluated"
         if self.attempts > 1:
             ending += f", after {self.attempts:,} attempts"
         return ending

@@ -14,6 +14,7 @@ import pytest
 
 from asyncmon import watch_resources
 from asyncmon._probes.resources import process, sampler
+from asyncmon._runtime import identity
 from asyncmon._runtime.collector import GcTime
 
 MIB = 2**20
@@ -34,7 +35,7 @@ def tree(request, monkeypatch):
     """A `ProcessTree` that reads everything each time."""
     monkeypatch.setattr(process._Budget, "run", lambda self, job: job())
     if request.param == "psutil's search":
-        monkeypatch.setattr(process, "_LISTS_CHILDREN", False)
+        monkeypatch.setattr(identity, "_LISTS_CHILDREN", False)
     return process.ProcessTree()
 
 

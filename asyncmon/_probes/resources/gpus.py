@@ -8,29 +8,44 @@ import contextlib
 import functools
 import importlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 _BACKENDS = ("cuda", "xpu")  # ROCm is "cuda" too
 
 
 def read_gpus() -> dict[str, dict[str, float]]:
-    """The gauges' values, by device and name, for the devices on which torch has held memory."""
+    """The gauges' values, by device and name."""
+    return {name: _gauges_of(stats, properties) for name, stats, properties in _used_devices()}
+
+
+def read_allocators() -> dict[str, dict[str, int]]:
+    """By device, the bytes that explain an out-of-memory error."""
     found = {}
+    with contextlib.suppress(Exception):  # the device may be in any state by now
+        for name, stats, properties in _used_devices():
+            found[name] = {
+                "allocated": stats["allocated_bytes"]["all"]["current"],
+                "peak": stats["allocated_bytes"]["all"]["peak"],
+                "reserved": stats["reserved_bytes"]["all"]["current"],
+                "total": properties.total_memory,
+            }
+    return found
+
+
+def _used_devices() -> Iterator[tuple[str, Any, Any]]:
+    """Those on which torch has held memory, each with its allocator's stats and its properties."""
     for backend in _BACKENDS:
         module: Any = sys.modules.get(f"torch.{backend}")  # another thread may be importing it
         if not hasattr(module, "memory_stats_as_nested_dict") or not module.is_initialized():
             continue
         for index in range(module.device_count()):
-            if values := _read_device(module, index):
-                found[f"{backend}:{index}"] = values
-    return found
+            stats = module.memory_stats_as_nested_dict(index)
+            if stats and stats["reserved_bytes"]["all"]["peak"]:
+                yield f"{backend}:{index}", stats, module.get_device_properties(index)
 
 
-def _read_device(module: Any, index: int) -> dict[str, float]:
-    stats = module.memory_stats_as_nested_dict(index)
-    if not stats or not stats["reserved_bytes"]["all"]["peak"]:
-        return {}
-    properties = module.get_device_properties(index)
+def _gauges_of(stats: Any, properties: Any) -> dict[str, float]:
     values = {
         "gpu/memory": stats["allocated_bytes"]["all"]["current"],
         "gpu/memory_reserved": stats["reserved_bytes"]["all"]["current"],

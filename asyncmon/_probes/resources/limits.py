@@ -27,6 +27,17 @@ def memory_limit(proc: Path = Path("/proc/self")) -> int:
     return min(limits)
 
 
+def oom_cgroup(proc: Path = Path("/proc/self")) -> Path | None:
+    """The innermost that counts its processes' deaths by the kernel's OOM killer."""
+    return next((one for one in _cgroups(proc, "memory") if oom_kills(one) is not None), None)
+
+
+def oom_kills(cgroup: Path) -> int | None:
+    counts = _read(cgroup / "memory.events") or _read(cgroup / "memory.oom_control")
+    found = re.search(r"^oom_kill (\d+)", counts, re.MULTILINE)
+    return int(found[1]) if found else None
+
+
 def throttled_seconds(folders: list[Path]) -> float:
     """How long a quota has kept these cgroups from running, at most."""
     seconds = [0.0]

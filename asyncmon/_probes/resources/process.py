@@ -14,12 +14,12 @@ from typing import NamedTuple
 import psutil
 
 from asyncmon._probes.resources import limits
+from asyncmon._runtime import identity
 
 _SHORTEST_SPAN = 0.05  # seconds; the system counts other processes' CPU time in ticks of 10 ms
 _ROUNDING = 0.025  # seconds by which a total can fall when the same ticks are added up anew
 _MOST_SAVED = 0.01  # seconds of CPU time
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
-_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
 
 class _ProcessUsage(NamedTuple):
@@ -155,24 +155,9 @@ def _seconds_of_ended_children() -> float:
 
 
 def _descendants(parent: psutil.Process) -> Iterator[psutil.Process]:
-    """From Linux's own lists where they exist, as psutil looks at every process of the host."""
-    with contextlib.suppress(psutil.Error, OSError):  # it has ended, or a sandbox hides it
-        if not _LISTS_CHILDREN:
-            yield from parent.children(recursive=True)
-            return
-        folder = f"/proc/{parent.pid}/task"
-        for thread in os.listdir(folder):
-            for pid in _listed_in(Path(folder, thread, "children")):
-                with contextlib.suppress(psutil.Error):
-                    child = psutil.Process(pid)
-                    yield child
-                    yield from _descendants(child)
-
-
-def _listed_in(file: Path) -> list[int]:
-    with contextlib.suppress(OSError):  # the thread has ended
-        return [int(pid) for pid in file.read_bytes().split()]
-    return []
+    for child in identity.children_of(parent):
+        yield child
+        yield from _descendants(child)
 
 
 def _guess_shared(child: psutil.Process) -> float:

@@ -18,9 +18,9 @@ from asyncmon._probes.sampling.sightings import BUSY, Look, sighting_of
 from asyncmon._probes.sampling.timers import Timers
 from asyncmon._probes.sampling.traces import DEEPEST, Trace, Traces
 from asyncmon._probes.tasks import context_of
-from asyncmon._runtime import native, signals
+from asyncmon._runtime import signals
 from asyncmon._runtime.loops import Loop, task_is_done
-from asyncmon._runtime.threads import is_ours, others_cpu_ns
+from asyncmon._runtime.threads import is_ours, native_id_of, others_cpu_ns
 
 _CONTENDED = 0.3  # of a core, which other threads use
 _NEARLY_ALWAYS = 0.9
@@ -44,11 +44,8 @@ class Threads:
         self._movers: list[Account] = []  # among those without a clock
         self._ended: list[Account] = []
         self._others_cpu_ns = others_cpu_ns()
-        self._main_id = threading.main_thread().ident or 0
-        native_id = os.getpid()
-        if signals.is_main_thread():  # gevent changes what `threading` says
-            self._main_id = native.get_ident()
-            native_id = threading.get_native_id()
+        self._main_id = signals.main_thread_id()
+        native_id = threading.get_native_id() if signals.is_main_thread() else os.getpid()
         for thread_id, thread in _active.copy().items():
             cpu_ns = kernel.cpu_ns_of(thread.native_id) or 0
             self._accounts[thread_id] = Account(thread.native_id, cpu_ns, is_main=False)
@@ -128,7 +125,7 @@ class Threads:
         account = self._accounts.get(thread_id)
         if account is not None and account.is_main:
             return account
-        native_id = getattr(_active.get(thread_id), "native_id", None)
+        native_id = native_id_of(thread_id)
         if account is None or account.native_id != native_id:  # ids are used again
             self._retire(thread_id)
             account = Account(native_id, 0, is_main=False)

@@ -20,6 +20,7 @@ MOST_FRAMES = 64
 
 _OUTERMOST_KEPT = 12
 _MOST_DESCRIBED = 10_000  # generated code has no end
+_MOST_KNOWN = 500
 _LONGEST_NAME = 200
 _IMPORTING = ("importlib._bootstrap", "_frozen_importlib", "_asyncmon_hook")
 _IMPORTS = ("_find_and_load", "_gcd_import", "_handle_fromlist", "exec_module")
@@ -120,6 +121,10 @@ class Traces:
 
     def forget(self) -> None:
         self._known = {}
+
+    def forget_if_many(self) -> None:
+        if len(self._known) > _MOST_KNOWN:
+            self.forget()
 
 
 class _Facts:

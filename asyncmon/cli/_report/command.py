@@ -1,5 +1,6 @@
 """The options of `asyncmon report`."""
 
+import contextlib
 import enum
 import json
 import math
@@ -9,6 +10,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from asyncmon._log.lines import DEFAULT_RUNS, logs_in
 from asyncmon.cli import _values
 from asyncmon.cli._errors import CommandError, check_writable
 from asyncmon.cli._render.bench_page import check_page
@@ -30,9 +32,12 @@ class By(enum.StrEnum):
 
 def report(
     logs: Annotated[
-        list[Path],
-        Argument(metavar="RUN", help="A run's folder, a log, or a benchmark's saved result."),
-    ],
+        list[Path] | None,
+        Argument(
+            metavar="[RUN]...",
+            help="A run's folder, a log, or a benchmark's result. By default, the newest in runs/.",
+        ),
+    ] = None,
     match: Annotated[
         list[str] | None,
         Option("--match", "-m", metavar="GLOB", help="Only these names, such as 'train/*'."),
@@ -59,11 +64,10 @@ def report(
     stacks: Annotated[
         Path | None, Option(metavar="FILE", help="Also write the stacks, collapsed for speedscope.")
     ] = None,
-    live: Annotated[
-        bool, Option("--follow", "-f", help="Keep the tables live, until Ctrl-C.")
-    ] = False,
+    live: Annotated[bool, Option("--follow", "-f", help="Keep it live, until Ctrl-C.")] = False,
 ) -> None:
-    """Tell how a run ended, what is wrong with it, and where its time goes."""
+    """Tell where a run is or how it ended, what is wrong with it, and where its time goes."""
+    logs = logs or [_newest_run()]
     check_page(html)
     check_writable(stacks, "--stacks")
     if saved := [path for path in logs if is_saved_result(path)]:
@@ -114,6 +118,18 @@ def report(
         console.print(plain("No event passes the filters."))
     for written in filter(None, (html, stacks)):
         console.print(plain(f"Wrote {written}", "dim"))
+
+
+def _newest_run() -> Path:
+    """The one that was written to last."""
+    written = {}
+    for folder in (DEFAULT_RUNS, *DEFAULT_RUNS.glob("*/")):
+        for log in logs_in(folder):
+            with contextlib.suppress(OSError):
+                written[log.stat().st_mtime] = folder
+    if not written:
+        raise CommandError(f"there is no run in {DEFAULT_RUNS}/; name a run's folder or a log")
+    return written[max(written)]
 
 
 def _write_stacks(runs: list[Run], file: Path) -> None:

@@ -1,4 +1,4 @@
-"""Keeping the table live while logs grow."""
+"""Keeping the report live while logs grow."""
 
 import bisect
 import signal
@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from rich.console import Console, Group
 from rich.live import Live
 
+from asyncmon._state.format import BEAT
 from asyncmon._text.sections import Section
 from asyncmon.cli._render.terminal import draw, plain
 from asyncmon.runs import RunReader
@@ -43,18 +44,23 @@ class _Screen:
         self._heading = heading
         self._live = live
         self._shown_at: object = None  # the terminal's size, if what it shows is up to date
+        self._is_running = False
+        self._drawn_at = 0.0
         self._not_before = 0.0  # the time of the next drawing
 
     def draw(self, has_news: bool) -> None:
         console = self._live.console
         began = time.monotonic()
-        if has_news:
+        if has_news or (self._is_running and began > self._drawn_at + BEAT):  # states are no lines
             self._shown_at = None
         if not console.is_terminal or console.size == self._shown_at or began < self._not_before:
             return
         heading = plain(self._heading, "dim")
         heading.truncate(console.width)
-        tables = _fitted(views.whole(self._reports()), console, console.height - 1)
+        reports = self._reports()
+        self._is_running = any(report["status"] == "running" for report in reports)
+        self._drawn_at = began
+        tables = _fitted(views.whole(reports), console, console.height - 1)
         self._live.update(Group(heading, tables), refresh=True)
         self._shown_at = console.size
         self._not_before = began + max(_POLL, (time.monotonic() - began) / _DRAWING_SHARE)

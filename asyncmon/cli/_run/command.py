@@ -16,6 +16,7 @@ import psutil
 
 import _asyncmon_hook
 from asyncmon._events.secrets import mask, mask_command
+from asyncmon._log.lines import DEFAULT_RUNS
 from asyncmon._probes.sampling.pace import USUAL_INTERVAL_NS
 from asyncmon._runtime import identity
 from asyncmon._runtime.checks import check_name
@@ -58,7 +59,7 @@ def _describe(options: argparse.Namespace, words: list[str]) -> Command:
         folder = Path(os.path.abspath(os.path.expanduser(options.dir)))
         name = folder.name
     else:
-        folder = new_folder(Path("runs"), name).absolute()
+        folder = new_folder(DEFAULT_RUNS, name).absolute()
     _check_folder(folder)
     try:
         name = check_name(options.name or name)

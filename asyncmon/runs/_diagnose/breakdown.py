@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from asyncmon._metrics.series.samples import Path, PathTotals
+from asyncmon._metrics.series.stat_names import is_training_step
 from asyncmon.runs._diagnose.steps import by_writer
-from asyncmon.runs._read.groups import local_first, seconds_spanned
+from asyncmon.runs._read.groups import first_start_ns, local_first, seconds_spanned
 from asyncmon.runs._read.series import LoggedSeries
 
 _ROUNDING = 1e-9
@@ -29,12 +30,13 @@ class Timing:
     """How many of its blocks ran at once on average, at the least, within one parent block."""
 
 
-def breakdown(stats: Sequence[LoggedSeries]) -> list[Timing]:
+def breakdown(stats: Sequence[LoggedSeries], is_whole: bool) -> list[Timing]:
+    """`is_whole` is false if only some of the run's steps or time were read."""
     timers = [series for series in local_first(stats) if series.kind == "timer"]
     totals = _totals_by_path(timers)
     # Helpers work beside their parent, so they add to the shares and not to the wall time.
     main = [series for series in timers if not series.process.is_helper]
-    wall = sum(map(seconds_spanned, by_writer(main))) if main else seconds_spanned(timers)
+    wall = sum(_wall_time(own, is_whole) for own in by_writer(main)) or seconds_spanned(timers)
 
     def timing(path: Path) -> Timing:
         own = totals[path]
@@ -50,6 +52,18 @@ def breakdown(stats: Sequence[LoggedSeries]) -> list[Timing]:
         return [(-totals[path[: depth + 1]].total, name) for depth, name in enumerate(path)]
 
     return [timing(path) for path in sorted(totals, key=largest_first)]
+
+
+def _wall_time(timers: Sequence[LoggedSeries], is_whole: bool) -> float:
+    """That of their process, untimed stretches too. A training's begins with its first timer."""
+    process = timers[0].process
+    spanned = seconds_spanned(timers)
+    if process.lifetime is None or process.cut is not None or not is_whole:
+        return spanned
+    start_up = 0.0
+    if any(is_training_step(series.name) for series in timers):
+        start_up = max(first_start_ns(timers) - process.start_ns, 0) / 1e9
+    return max(spanned, process.lifetime - start_up)
 
 
 def _totals_by_path(timers: Sequence[LoggedSeries]) -> dict[Path, PathTotals]:

@@ -2,17 +2,23 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from asyncmon._sites.stack import CodeLine
+from asyncmon._state.hangs import Hang, find_hang
+from asyncmon.runs._diagnose import fates
 from asyncmon.runs._diagnose.finding import Finding
 from asyncmon.runs._diagnose.steps import StepBins, steady_steps
-from asyncmon.runs._lines.profile import Job
+from asyncmon.runs._lines.profile import Job, process_key
 from asyncmon.runs._read.contents import Contents
+from asyncmon.runs._read.deaths import Died
 from asyncmon.runs._read.series import LoggedSeries, Process
 from asyncmon.runs._read.training import training
 
 _OVER_A_CHILD = re.compile(r"CalledProcessError|Process(Raised|Exited)Exception|SystemExit: \d+$")
+_OF_TORCH = ("train/backward", "gpu/memory")
+_TORCHS_FOLDER = re.compile(r"\btorch[./\\]")
 _SOON_NS = 10 * 10**9
 
 
@@ -26,6 +32,55 @@ class RunFacts:
         """Its processes, by rank. Empty without run events."""
         self.last_training = last_attempt_of(training(contents.processes))
         """The same, but passing over attempts that only evaluated."""
+
+        self.status = fates.status_of(self.last_attempt)
+
+    @functools.cached_property
+    def ranks(self) -> dict[Process, int | None]:
+        """Of all processes. A rank's children count as that rank."""
+        return ranks_of(self.contents.processes)
+
+    @functools.cached_property
+    def helpers(self) -> list[Process]:
+        """Those of the last attempt."""
+        attempts = {process.attempt for process in self.last_attempt}
+        everyone = self.contents.processes
+        return [
+            process for process in everyone if process.is_helper and process.attempt in attempts
+        ]
+
+    @functools.cached_property
+    def deaths(self) -> list[Died]:
+        """Of tasks, threads and children, in the last attempt."""
+        attempts = {process.attempt for process in self.last_attempt}
+        ranks = {one: rank for one, rank in self.ranks.items() if one.attempt in attempts}
+        return self.contents.deaths.of(ranks)
+
+    @functools.cached_property
+    def hang(self) -> Hang | None:
+        """Now, or when the job was stopped. A job that has failed by itself was not stopped."""
+        processes = self.last_attempt
+        failed = [process for alike in fates.own_failures(processes) for process in alike]
+        if self.status != "running" and not all(map(_was_aborted_in_collective, failed)):
+            return None
+        if self.status == "ok" or any(map(fates.program_of, processes)):
+            return None
+        everyone = dict.fromkeys([*processes, *self.helpers])
+        presences = [process.presence for process in everyone if process.presence]
+        return find_hang(presences, any(map(fates.has_timed_out, processes)))
+
+    @functools.cached_property
+    def uses_torch(self) -> bool:
+        """Whether it was seen to."""
+        if any(series.name.startswith(_OF_TORCH) for series in self.stats):
+            return True
+        ends = (process.end or {} for process in self.last_attempt)
+        if any(_TORCHS_FOLDER.search(str(end.get("traceback"))) for end in ends):
+            return True
+        return any(map(_is_torchs, self.contents.stacks.lines))
+
+    def rank_of(self, process: Process) -> int | None:
+        return self.ranks.get(process)
 
     @functools.cached_property
     def stats(self) -> list[LoggedSeries]:
@@ -47,6 +102,26 @@ class RunFacts:
 
 
 Rule = Callable[[RunFacts], Iterable[Finding]]
+
+
+def ranks_of(processes: Sequence[Process]) -> dict[Process, int | None]:
+    """A rank's children count as that rank."""
+    by_name = {process_key(process, "pid"): process.rank for process in processes}
+    return {
+        process: by_name.get(process_key(process, "parent")) if process.is_child else process.rank
+        for process in processes
+    }
+
+
+def _was_aborted_in_collective(process: Process) -> bool:
+    """As NCCL's watchdog does at its time-out."""
+    is_waiting = process.presence is not None and process.presence.state.collective is not None
+    return is_waiting and fates.signal_of(process) == "SIGABRT"
+
+
+def _is_torchs(line: CodeLine) -> bool:
+    name = line.source.call if line.source else line.module
+    return name.partition(".")[0] == "torch"
 
 
 def last_attempt_of(processes: list[Process]) -> list[Process]:
@@ -71,7 +146,7 @@ def _was_passed_over(process: Process, everyone: list[Process]) -> bool:
     """Whether the job went on from its end: by `os.exec`, or after a shell's probe or first try."""
     start = _start(process)
     has_exec = "program" in (process.end or {})
-    is_cut_short = process.has_failed or process.end is None
+    is_cut_short = process.has_failed or (process.end is None and not process.is_running)
     if not (has_exec or (start.get("launch") and is_cut_short)):
         return False
     since = process.end_ns or process.start_ns

@@ -33,6 +33,7 @@ def lost_children(run: RunFacts) -> Iterator[Finding]:
     for process in run.contents.processes:
         lost += process.cut_off
         is_lost = process.is_helper and process.end is None and not process.only_stacks
+        is_lost &= not process.is_running
         if is_lost and process.attempt not in unended:
             lost += 1
     if lost:

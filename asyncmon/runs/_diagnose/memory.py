@@ -31,7 +31,9 @@ class _Rise(NamedTuple):
 
 def memory_growth(run: RunFacts) -> Iterator[Finding]:
     """For each kind of memory, the series that rose most."""
-    advice = "Look for what each step keeps, such as a list of tensors that still hold their graph."
+    advice = "Look for a list, a dict or a cache that only grows."
+    if run.uses_torch:
+        advice = "Look for what each step keeps, such as tensors that still hold their graph."
     if any(tasks_growing(run)):
         advice = "So do the tasks, each of which holds memory."
     for name in _GAUGES:

@@ -7,6 +7,7 @@ from typing import Any
 from asyncmon._events.event import Event
 from asyncmon._events.names import (
     BENCH_EVENTS,
+    CHILD_CRASHED,
     LOSS_EVENTS,
     MISSING_RANKS,
     OWN_PREFIX,
@@ -15,6 +16,7 @@ from asyncmon._events.names import (
     RUN_START,
     STACKS_EVENT,
     STAT_EVENT,
+    TASK_FAILED,
     TRAINING_END,
     WATCHDOG_EVENTS,
 )
@@ -23,6 +25,7 @@ from asyncmon._log.lines import FileAndLine
 from asyncmon._log.windows import WindowLine, kind_of
 from asyncmon._metrics.series.stat_names import is_evaluation
 from asyncmon.runs._read.attempts import Cut, cuts_of
+from asyncmon.runs._read.deaths import Deaths
 from asyncmon.runs._read.incidents import MOST, Incidents, has_room
 from asyncmon.runs._read.selection import Selection
 from asyncmon.runs._read.series import RESOURCES, LoggedField, LoggedSeries, Moment, Process
@@ -65,6 +68,7 @@ class Contents:
         """How many things of each kind found no room."""
         self.incidents = Incidents(self.left_out)
         self.stacks = Stacks()
+        self.deaths = Deaths(self.left_out)
         self.missing_ranks: set[int] = set()
         self.events: dict[str, int] = {}
         """How many there are of each name."""
@@ -151,6 +155,8 @@ class Contents:
             elif name == STACKS_EVENT and process.only_stacks:
                 if time_ns - process.end_ns > _LINGERING_NS:  # it has outlived a kill
                     process.end = None
+            elif name in (TASK_FAILED, CHILD_CRASHED):
+                self.deaths.add(event, process)
             elif name == TRAINING_END:
                 process.unseen = typed(data, "unseen", str)
             if not is_own:

@@ -14,17 +14,21 @@ def seconds_spanned(group: Sequence[LoggedSeries]) -> float:
     """From the start of their first window to the end of their last, in each attempt."""
     total = 0.0
     for of_attempt in grouped(group, lambda series: series.process.attempt).values():
-        starts = []
-        ends = []
-        for series in of_attempt:
-            for along_axis in series.curves.values():
-                table = along_axis.table
-                starts.append(least(table[curve.START]))
-                ends.append(greatest(table[curve.END]))
-                if series.kind == "timer":  # a long block began before the window that it ended in
-                    starts.append(least(table[curve.END] - table[curve.MAX] * 1e9))
-        total += max(greatest(ends) - least(starts), 0)
+        tables = [one.table for series in of_attempt for one in series.curves.values()]
+        end = greatest([greatest(table[curve.END]) for table in tables])
+        total += max(end - first_start_ns(of_attempt), 0)
     return total / 1e9
+
+
+def first_start_ns(group: Sequence[LoggedSeries]) -> float:
+    starts = []
+    for series in group:
+        for along_axis in series.curves.values():
+            table = along_axis.table
+            starts.append(least(table[curve.START]))
+            if series.kind == "timer":  # a long block began before the window that it ended in
+                starts.append(least(table[curve.END] - table[curve.MAX] * 1e9))
+    return least(starts)
 
 
 def grouped(items: Sequence[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:

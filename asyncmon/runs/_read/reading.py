@@ -18,6 +18,7 @@ from asyncmon.runs._read.contents import Contents
 from asyncmon.runs._read.logs import Log, Source, logs_of
 from asyncmon.runs._read.selection import Selection
 from asyncmon.runs._read.series import Process
+from asyncmon.runs._read.states import States
 from asyncmon.runs._read.timeline import Timeline
 
 _PATIENCE = 1000  # bad lines before the first good one
@@ -65,10 +66,13 @@ class Reading:
         self._tracked: set[Source] = set()  # those with a start event
         self._notes: list[str] = []
         self._unselected: set[str] = set()  # logs with other attempts than the one asked for
+        self._states = States()
         self._has_read = False
 
     def again(self, selection: Selection | None = None) -> "Reading":
-        return Reading(self.sources, selection or self.selection, self._true_cuts())
+        other = Reading(self.sources, selection or self.selection, self._true_cuts())
+        other._states = self._states  # which need not be watched a second time
+        return other
 
     def is_stale(self) -> bool:
         return any(run.is_stale() for run in self._runs.values())
@@ -87,6 +91,7 @@ class Reading:
                     if not source.is_folder:  # a folder's files may go at any time
                         raise
         logs = [log for log in self.logs.values() if not log.is_foreign]
+        self._states.look(self.logs)
         if self._cuts is None:
             self._cuts = self._guess_cuts(logs)
         size = sum(log.lines.size for log in logs) or 1
@@ -102,6 +107,9 @@ class Reading:
         with np.errstate(all="ignore"):
             for writer in self._writers.values():
                 writer.settle()
+        for path, log in self.logs.items():
+            if latest := self._writers.get(log):
+                self._states.tell(latest.process, path, latest.run)
         order = {log.name: index for index, log in enumerate(self.logs.values())}
         runs = [run for run in self._runs.values() if self._holds_own_lines(run)]
         runs.sort(key=lambda run: min(order[name] for name in _log_names(run)))
@@ -115,9 +123,9 @@ class Reading:
                 own |= homeless
             run.logs = [name for name in order if name in own]
             run.notes = []
-            for log in self.logs.values():
+            for path, log in self.logs.items():
                 if log.name in own:
-                    run.notes += log.notes()
+                    run.notes += log.notes() + self._states.notes_on(path)
         runs[0].notes += self._notes + self._notes_on_strays(runs)
         return runs
 

@@ -10,12 +10,15 @@ import numpy as np
 from msgspec import UNSET
 
 from asyncmon._events.names import LOGGER_LABEL, LOGGERS
+from asyncmon._log.format import typed
 from asyncmon._log.lines import FileAndLine
 from asyncmon._log.windows import WindowLine, kind_of
 from asyncmon._metrics.series.labels import LabelKey
 from asyncmon._metrics.series.samples import PathTotals
 from asyncmon._metrics.series.stat_names import is_training_step
 from asyncmon._numpy import Floats
+from asyncmon._state.format import Death
+from asyncmon._state.presence import Presence
 from asyncmon._summary.numbers import pack
 from asyncmon._summary.summary import EMPTY, Summary, merge, of_arrays
 from asyncmon._text.values import SECONDS
@@ -32,6 +35,7 @@ Moment = tuple[float, int, int]
 
 PASS = "pass"
 """What counts as a label of series whose steps start over."""
+_LONGEST_LIFE = 1e12  # seconds; more is damage
 RESOURCES = ("process/", "gpu/")
 """How the names of the resources' series begin."""
 
@@ -81,6 +85,25 @@ class Process:
     """Likewise, of those that had only stacks."""
     unseen: str | None = None
     """Which steps of its torch loop were not seen: "all", or those of a "graph" or "threads"."""
+    presence: Presence | None = None
+    """Its state, and whether it is still there."""
+    has_lock: bool = False
+    """Whether something holds the lock of its state's file, readable or not."""
+    crash: Death | None = None
+
+    @property
+    def is_running(self) -> bool:
+        if self.presence is None or self.presence.sign == "ended":  # it may be leaving
+            return self.end is None and self.has_lock
+        return self.end is None and self.presence.is_alive
+
+    @property
+    def lifetime(self) -> float | None:
+        """In seconds, up to its end or its state, by a clock that nobody sets."""
+        if self.end is not None:
+            seconds = typed(self.end, "duration", float)
+            return seconds if seconds is not None and 0 <= seconds < _LONGEST_LIFE else None
+        return None if self.presence is None else self.presence.state.seconds
 
     @property
     def has_failed(self) -> bool:

@@ -95,6 +95,10 @@ class Stacks:
         self._lines: dict[CodeLine, CodeLine] = {}
         self._processes = 0
 
+    @property
+    def lines(self) -> Iterable[CodeLine]:
+        return self._lines
+
     def add(self, samples: Samples, data: dict[str, Any], time_ns: int, step: int | None) -> None:
         try:
             window = msgspec.convert(data, StackWindow)

@@ -1,7 +1,7 @@
 """A run's samples of stacks in its report: the hot lines, and the stacks of a flame graph."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import PurePath
 
 from asyncmon._sites.places import Place, site_of
@@ -10,8 +10,6 @@ from asyncmon._text.sections import TextTable
 from asyncmon._text.values import NOTHING, duration, printable
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._lines.hotspots import has_no_work, hotspots_of, times_of
-from asyncmon.runs._lines.profile import process_key
-from asyncmon.runs._read.series import Process
 from asyncmon.runs._read.stacks import seconds_in
 from asyncmon.runs._report.rows import Plain
 
@@ -19,15 +17,6 @@ _MOST_HOTSPOTS = 100
 _MOST_DRAWN = 5000  # stacks
 _SMALLEST = 0.02  # of the run's time, for a row of the table
 _MOST_ROWS = 10  # of threads, and as many of tasks
-
-
-def ranks_of(processes: Sequence[Process]) -> dict[Process, int | None]:
-    """A rank's children count as that rank."""
-    by_name = {process_key(process, "pid"): process.rank for process in processes}
-    return {
-        process: by_name.get(process_key(process, "parent")) if process.is_child else process.rank
-        for process in processes
-    }
 
 
 def document(run: RunFacts, charts: bool) -> Plain:
@@ -38,12 +27,12 @@ def document(run: RunFacts, charts: bool) -> Plain:
     sampled = 0.0 if lead is None else seconds_in(lead.process.samples.periods)
     plain: Plain = {"sampled": sampled, "hotspots": list(map(vars, hotspots[:_MOST_HOTSPOTS]))}
     if charts:
-        plain["stacks"] = _drawn(list(_stack_rows(processes)))
+        plain["stacks"] = _drawn(list(_stack_rows(run)))
     return plain
 
 
-def _stack_rows(processes: Sequence[Process]) -> Iterator[Plain]:
-    for process, rank in ranks_of(processes).items():
+def _stack_rows(run: RunFacts) -> Iterator[Plain]:
+    for process, rank in run.ranks.items():
         pid = (process.start or {}).get("pid")
         name = "main" if pid is None else f"pid {pid}"
         if process.is_helper:  # short-lived ones share a log, so its pid is just the last one's
@@ -57,7 +46,7 @@ def _stack_rows(processes: Sequence[Process]) -> Iterator[Plain]:
 def collapsed(run: RunFacts, run_name: str | None = None) -> Iterator[str]:
     """Lines as flamegraph.pl and speedscope read them, with milliseconds for counts."""
     totals: dict[str, float] = defaultdict(float)
-    for row in _stack_rows(run.contents.processes):
+    for row in _stack_rows(run):
         rank = None if row["rank"] is None else f"rank {row['rank']}"
         roots = filter(None, [row["state"], run_name, rank, row["timer"]])
         names = [printable(name).replace(";", ",") for name in (*roots, *row["frames"])]

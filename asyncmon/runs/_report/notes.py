@@ -65,7 +65,8 @@ def _cut_stacks(contents: Contents) -> Iterator[str]:
     count = 0
     for process in processes:
         count += process.cut_stacks
-        count += process.only_stacks and process.end is None and process.attempt not in unended
+        is_cut = process.only_stacks and process.end is None and not process.is_running
+        count += is_cut and process.attempt not in unended
     if count:
         yield (
             f"{counted(count, 'child process')} left no end event, so the last seconds there "

@@ -9,9 +9,11 @@ from pathlib import PurePath
 
 from asyncmon._events.names import (
     BENCH_EVENTS,
+    CHILD_CRASHED,
     LOSS_EVENTS,
     RUN_END,
     RUN_START,
+    TASK_FAILED,
     TRAINING_END,
     WATCHDOG_EVENTS,
 )
@@ -23,11 +25,12 @@ from asyncmon._text.sections import (
     Sentence,
     TableCell,
     TextTable,
+    Tone,
     as_warnings,
 )
 from asyncmon._text.values import NOTHING, counted, duration, format_value, local_time, setting
 from asyncmon.runs._read.series import RESOURCES
-from asyncmon.runs._report import lines
+from asyncmon.runs._report import lines, now
 from asyncmon.runs._report.rows import Plain
 from asyncmon.runs._report.series_table import alarm, series_table
 from asyncmon.runs._report.several import event_counts, gathered
@@ -36,16 +39,20 @@ Reports = Sequence[Plain]
 Builder = Callable[[Reports], Iterable[Section]]
 
 _TOLD_ELSEWHERE = {*BENCH_EVENTS, *WATCHDOG_EVENTS, *LOSS_EVENTS, RUN_START, RUN_END, TRAINING_END}
+_TOLD_ELSEWHERE |= {TASK_FAILED, CHILD_CRASHED}
+_DEADLY = ("crashed", "failed", "hang", "unfinished")  # these matter more than the bottleneck
 _MOST_EVENTS = 10
 _OVERLAP = 1.5
 
 
-def opening(reports: Reports) -> Iterator[Paragraph]:
-    """For each run: how it ended, what limits it, its findings, and what its figures lack."""
+def opening(reports: Reports) -> Iterator[Section]:
+    """For each run: how it ended or where it is, what limits it, its findings, and its gaps."""
     for report in reports:
         yield Paragraph(_ending(report))
-        yield Paragraph(_bottleneck(report))
-        yield Paragraph(_findings(report))
+        yield now.table(report, "Now")
+        parts = [Paragraph(_bottleneck(report)), Paragraph(_findings(report))]
+        has_died = any(finding["code"] in _DEADLY for finding in report["findings"])
+        yield from reversed(parts) if has_died else parts
         yield Paragraph(as_warnings(report["warnings"]))
 
 
@@ -56,9 +63,15 @@ def _ending(report: Plain) -> list[Sentence]:
         report["ending"],
         "heading",
         lead=report["name"],
-        tone="good" if report["status"] == "ok" else "bad",
+        tone=_tone_of(report),
     )
     return [heading, Sentence(_extent(report))]
+
+
+def _tone_of(report: Plain) -> Tone | None:
+    if report["status"] == "running":
+        return "bad" if any(one["code"] in _DEADLY for one in report["findings"]) else None
+    return "good" if report["status"] == "ok" else "bad"
 
 
 def _extent(report: Plain) -> str:
@@ -88,6 +101,8 @@ def _bottleneck(report: Plain) -> list[Sentence]:
         if report["sampled"]
         else "it was too short, or was not sampled"
     )
+    if report["status"] == "running":
+        reason = reason.replace("was", "is")
     return [Sentence(f"No line can be named as its bottleneck: {reason}.", tone="faint")]
 
 

@@ -35,8 +35,11 @@ def on_a_terminal(parts: Iterable[Section], most: int | None = None) -> list[Sec
 def summary(report: Plain) -> list[Section]:
     """For the end of `asyncmon run`."""
     shown: list[Section] = []
-    for paragraph in sections.opening([report]):
-        shown.append(_with_fewer_findings(paragraph, _MOST_PRINTED_FINDINGS))
+    for part in sections.opening([report]):
+        if isinstance(part, TextTable):
+            shown.append(part.shortened())
+        else:
+            shown.append(_with_fewer_findings(part, _MOST_PRINTED_FINDINGS))
     shown.append(lines.table(report, "Lines", _MOST_PRINTED_LINES))
     for table in sections.timers([report]):
         shown.append(table.shortened(_MOST_PRINTED_ROWS))

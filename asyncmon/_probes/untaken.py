@@ -1,0 +1,154 @@
+"""Errors of tasks and threads that nobody takes. The program's own handling of them goes on.
+
+asyncio tells of such an error only when the task is freed. One that the program still holds has to
+be looked for. trio hands each to its nursery, where it waits until the other tasks there end.
+"""
+
+import asyncio
+import contextlib
+import functools
+import gc
+import itertools
+import operator
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, Literal
+
+from _asyncmon_hook.imports import after_import
+from asyncmon._probes.sampling import task_view
+from asyncmon._runtime import clock, patching
+from asyncmon._runtime.endings import outcome_of
+from asyncmon._runtime.lifecycle import Layer, after_fork
+from asyncmon._runtime.loops import Loop, Task
+
+Listener = Callable[[Literal["task", "thread"], BaseException], object]
+
+_COMPLAINTS = (
+    "_GatheringFuture exception was never retrieved",
+    "Unhandled exception in client_connected_cb",
+)
+_TASKS_A_SECOND = 3000
+_SEARCH_EVERY_NS = 60 * 10**9
+
+_is_untaken = operator.attrgetter("_log_traceback")  # reading `exception()` would take it
+
+_listener: Listener | None = None
+_patches: list[patching.Undo] = []
+_earlier: weakref.WeakSet[Task] = weakref.WeakSet()  # those that died before, as in a parent
+_found: list[weakref.ref[Task]] = []  # by the latest search of the heap
+_next_search_ns = 0
+_is_fork = False
+
+
+def watch(listener: Listener) -> None:
+    """Have it called, on any thread, once nobody can take an error any more."""
+    global _listener
+    _earlier.update(filter(_is_untaken, task_view.registered_tasks()))
+    _listener = listener
+    if _patches:
+        return
+    _patches.append(patching.wrap(asyncio.BaseEventLoop, "call_exception_handler", _on_complaint))
+    _patches.append(patching.wrap(threading, "_make_invoke_excepthook", _make_hook))
+    for thread in list(vars(threading)["_active"].values()):
+        if hook := vars(thread).get("_invoke_excepthook"):
+            vars(thread)["_invoke_excepthook"] = _noting(hook)
+    if "uvloop" in sys.modules:
+        _patch_uvloop(sys.modules["uvloop"])
+    else:
+        _await_uvloop()
+
+
+def unwatch() -> None:
+    global _listener
+    _listener = None
+    while _patches:
+        _patches.pop()()
+
+
+def held(loops: Sequence[Loop]) -> Iterator[BaseException]:
+    """The errors that nobody has taken so far."""
+    known = task_view.registered_tasks() + list(filter(None, map(operator.call, _found)))
+    for task in set(filter(_is_untaken, known)):
+        error = _error_of(task)
+        if task not in _earlier and _is_failure(error):
+            yield error
+    nurseries = (task.child_nurseries for task in task_view.trio_tasks(loops))
+    for nursery in itertools.chain.from_iterable(nurseries):
+        yield from filter(_is_failure, list(getattr(nursery, "_pending_excs", ())))
+
+
+def seconds_between_looks() -> float:
+    """For `held`, whose cost grows with the number of tasks."""
+    return len(task_view.task_registry()) / _TASKS_A_SECOND
+
+
+def search_heap(is_last: bool = False) -> None:
+    """From Python 3.14 on, `held` needs this. It is slow, so it is done at most once a minute."""
+    global _next_search_ns
+    has_loops = vars(asyncio.events).get("_event_loop_policy") or "uvloop" in sys.modules
+    if sys.version_info < (3, 14) or _is_fork or not has_loops:
+        return
+    if is_last or clock.real_ns() >= _next_search_ns:
+        _next_search_ns = clock.real_ns() + _SEARCH_EVERY_NS
+        tasks = [one for one in gc.get_referrers(asyncio.Task) if type(one) is asyncio.Task]
+        _found[:] = map(weakref.ref, filter(_is_untaken, tasks))
+
+
+def _error_of(task: Any) -> Any:
+    return task._exception  # noqa: SLF001 (`exception()` would take it)
+
+
+def _is_failure(error: object) -> bool:
+    return isinstance(error, Exception) and outcome_of(error).status == "failed"
+
+
+def _tell(kind: Literal["task", "thread"], error: Any) -> None:
+    listener = _listener
+    if listener is not None and _is_failure(error):
+        with contextlib.suppress(Exception):  # the program's own handler is still to come
+            listener(kind, error)
+
+
+def _on_complaint(original: patching.Function, loop: object, context: Any) -> object:
+    if isinstance(context, dict):
+        task = context.get("future")
+        is_tasks = isinstance(task, asyncio.Task) and task not in _earlier
+        if is_tasks or context.get("message") in _COMPLAINTS:
+            _tell("task", context.get("exception"))
+    return original(loop, context)
+
+
+def _make_hook(original: patching.Function) -> object:
+    """Each thread gets one. Unlike `threading.excepthook`, no program sets or inspects it."""
+    return _noting(original())
+
+
+def _noting(hook: patching.Function) -> patching.Function:
+    def note_and_call(thread: threading.Thread) -> None:
+        _tell("thread", sys.exception())
+        hook(thread)
+
+    return hook if getattr(hook, "__code__", None) is note_and_call.__code__ else note_and_call
+
+
+@functools.cache
+def _await_uvloop() -> None:
+    after_import("uvloop", _patch_uvloop)
+
+
+def _patch_uvloop(uvloop: ModuleType) -> None:
+    if _patches and hasattr(uvloop, "Loop"):
+        _patches.append(patching.wrap(uvloop.Loop, "call_exception_handler", _on_complaint))
+
+
+def _reset_in_child() -> None:
+    global _listener, _is_fork
+    _listener = None
+    _is_fork = True
+    _found.clear()
+
+
+after_fork(Layer.FEATURES, _reset_in_child)

@@ -1,0 +1,238 @@
+"""Whether one process is stuck, and on what. Who only waits for another is no cause."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from asyncmon._sites.places import Place
+from asyncmon._sites.roles import serves
+from asyncmon._sites.waits import QUEUES, For, is_in_loader
+from asyncmon._state import locks, words
+from asyncmon._state.format import BEAT, Death, ProcessState
+from asyncmon._state.presence import Presence
+from asyncmon._state.waiters import Waiter, last_place_in, main_among, waiters_in
+
+_FOR_CHILDREN = (For.LOADER, For.POOL, For.CHILD)
+_FOR_OTHERS = (For.OTHERS, For.TURN, *_FOR_CHILDREN)  # some of these poll, and so seem to move
+_INSIDE = (For.LIMIT, For.SIGNAL, *QUEUES)
+_SERVING = {"accept", "input", "serve_forever", "serve_listeners", "wait_for_termination"}
+_SAME_MOMENT = 3 * BEAT  # seconds
+
+
+class Cause(NamedTuple):
+    sentence: str
+    """Without a capital, as it may follow "on rank 2,"."""
+    place: Place | None
+    seconds: float = math.inf
+    """For how long nothing has moved."""
+
+
+def cause_in(state: ProcessState, helpers: Sequence[Presence], limit: float) -> Cause | None:
+    """None if it has moved within `limit` seconds, if it is only idle, or if that is not known."""
+    standstill = _Standstill(state, helpers, limit)
+    if standstill.seconds < limit:
+        return None
+    cause = standstill.cause()
+    return cause and cause._replace(seconds=min(cause.seconds, standstill.seconds))
+
+
+def absence_of(presence: Presence, subject: str) -> Cause:
+    """For one that writes no state."""
+    crash = presence.crash
+    sentence = f"{subject} {words.of_absence(presence)}"
+    if crash is not None and crash.line is not None:
+        place = Place(crash.line.file, crash.line.number, crash.line.function)
+        return Cause(f"{sentence}, at {place}.", place)
+    last = last_place_in(presence.state)
+    if last is not None:
+        sentence += f". It was last seen at {last}"
+    return Cause(f"{sentence}.", last, presence.silence if presence.is_alive else math.inf)
+
+
+class _Standstill:
+    def __init__(self, state: ProcessState, helpers: Sequence[Presence], limit: float) -> None:
+        self._state = state
+        self._helpers = helpers
+        self._limit = limit
+        everyone = waiters_in(state)
+        if any(waiter.stack.is_on_loop for waiter in everyone):  # its tasks cannot run
+            everyone = [waiter for waiter in everyone if not waiter.is_task]
+        self._everyone = everyone
+        self._main = main_among(everyone)
+        self._tickers = [waiter for waiter in everyone if waiter.is_ticker]
+        others = [waiter for waiter in everyone if not waiter.is_ticker]
+        self._waiters = [waiter for waiter in others if waiter.what not in _FOR_OTHERS]
+        self.seconds = min([state.quiet, *(waiter.still for waiter in self._waiters)])
+
+    def cause(self) -> Cause | None:
+        if cycle := locks.cycle_among(self._everyone):
+            return _deadlock(cycle)
+        if self._is_idle():
+            return None
+        on_children = [waiter for waiter in self._everyone if waiter.what in _FOR_CHILDREN]
+        on_threads = any(waiter.stack.actor == "worker" for waiter in self._waiters)
+        if on_children and not on_threads:
+            return self._among_children(on_children[0])
+        return self._dead_task() or self._outside() or self._nobody()
+
+    def _is_idle(self) -> bool:
+        """A server waits for requests, and a poller for its turn. A training does neither."""
+        if self._main is not None and self._main in self._tickers:
+            return True
+        is_serving = any(map(_is_serving, filter(None, [self._main])))
+        is_serving |= self._main is None or self._state.ties.listens
+        is_training = self._state.step is not None or self._state.rank is not None
+        return is_serving and not is_training
+
+    def _dead_task(self) -> Cause | None:
+        deaths = [death for death in self._state.deaths if death.kind in ("task", "thread")]
+        victims = [waiter for waiter in self._waiters if waiter.what in _INSIDE]
+        if not deaths or not victims or any(map(self._is_served, victims)):
+            return None
+        victim = self._main if self._main in victims else victims[0]
+        if victim is None or (self._tickers and victim.what is For.SIGNAL):
+            return None
+        return _after(deaths[-1], victim)
+
+    def _is_served(self, victim: Waiter) -> bool:
+        return bool(self._servers_of(victim, self._outsiders() + self._tickers))
+
+    def _servers_of(self, victim: Waiter, among: list[Waiter]) -> list[Waiter]:
+        """Those that hold its lock, or seem to fill or drain its queue."""
+        if victim.what in QUEUES:
+            return [one for one in among if serves({one.stack: 1}, victim.what is For.ITEM)]
+        return locks.holders_for(victim, among)
+
+    def _outsiders(self) -> list[Waiter]:
+        return [waiter for waiter in self._waiters if waiter.what in (For.OUTSIDE, For.RANKS)]
+
+    def _outside(self) -> Cause | None:
+        outsiders = self._outsiders()
+        if not outsiders or any(map(self._may_be_served, outsiders)):
+            return None
+        for victim in self._waiters:
+            if servers := self._servers_of(victim, outsiders):
+                return _stuck_outside(servers[0], victim)
+        if self._main in outsiders:
+            outsiders = [self._main]
+        elif self._tickers or self._is_main_stuck_inside():
+            return None
+        stuck = min(outsiders, key=lambda waiter: (not waiter.site.is_users, waiter.still))
+        if self._tickers and stuck.site.verb == "sleep":  # it may give those their time
+            return None
+        return _stuck_outside(stuck, None)
+
+    def _is_main_stuck_inside(self) -> bool:
+        return self._main is not None and self._main.what in (For.LIMIT, *QUEUES)
+
+    def _may_be_served(self, waiter: Waiter) -> bool:
+        """By what wakes no thread and no task: a subprocess, a protocol, or a thread in C."""
+        if waiter.site.verb == "sleep" or self._state.rank is not None:
+            return False
+        ties = self._state.ties
+        return ties.may_receive or ties.has_subprocess
+
+    def _nobody(self) -> Cause | None:
+        victims = [waiter for waiter in self._waiters if waiter.what in _INSIDE]
+        if self._tickers or self._outsiders():
+            victims = [one for one in victims if one is self._main and one.what is not For.SIGNAL]
+        if not victims or any(map(self._is_served, victims)):
+            return None
+        order = (For.LIMIT, For.ROOM, For.ITEM, For.SIGNAL)
+        holders = [holder for one in victims for holder in locks.holders_for(one, victims)]
+        victim = min(holders or victims, key=lambda one: (order.index(one.what), -one.number))
+        if victim.what is For.SIGNAL and self._may_be_served(victim):
+            return None
+        return Cause(f"{_waits_in_vain(victim)}.", victim.site.place)
+
+    def _among_children(self, victim: Waiter) -> Cause | None:
+        present = [helper for helper in self._helpers if not self._is_history(helper)]
+        causes = []
+        for helper in present:
+            waiters = waiters_in(helper.state)
+            is_loaders = any(is_in_loader(waiter.stack) for waiter in waiters)
+            child = "a loader's worker" if is_loaders else "a child process"
+            if helper.sign in ("silent", "suspended"):
+                causes.append(absence_of(helper, child))
+            elif cause := cause_in(helper.state, (), self._limit):
+                causes.append(cause._replace(sentence=f"in {child}, {cause.sentence}"))
+            elif waiters:
+                return None  # it is at work
+        waits = f"{words.capitalized(victim.does('wait'))} for that at {victim.site.place}."
+        if causes:
+            cause = min(causes, key=lambda cause: cause.seconds)
+            is_long = cause.seconds >= self._limit
+            return cause._replace(sentence=f"{cause.sentence} {waits}") if is_long else None
+        if self._state.ties.has_subprocess and victim.what is For.CHILD:
+            return None
+        return self._lost_child(victim)
+
+    def _is_history(self, helper: Presence) -> bool:
+        """Whether it ended before this process's state. Both are by one host's clock."""
+        is_earlier = helper.state.time_ns < self._state.time_ns - _SAME_MOMENT * 1e9
+        return not helper.is_alive and (is_earlier or helper.state.status == "failed")
+
+    def _lost_child(self, victim: Waiter) -> Cause | None:
+        """A child with no state may be at work, so only a death or an empty house is a cause."""
+        past = [helper for helper in self._helpers if self._is_history(helper)]
+        deaths = [death for death in self._state.deaths if death.kind == "child"]
+        deaths += [death for helper in past for death in helper.state.deaths]
+        if deaths:
+            return _after(deaths[-1], victim)
+        if gone := [helper for helper in past if helper.sign == "gone"]:
+            cause = absence_of(gone[-1], "a child process")
+            return cause._replace(sentence=f"{cause.sentence} {_since_then(victim)}")
+        if self._state.ties.has_workers or victim.what is not For.CHILD:
+            return None
+        sentence = f"{victim.does('wait')} at {words.of_site(victim.stack)}, and has no child left."
+        return Cause(sentence, victim.site.place)
+
+
+def _is_serving(waiter: Waiter) -> bool:
+    functions = {waiter.site.verb, *(line.function for line in waiter.site.below)}
+    is_prompt = not waiter.stack.lines
+    return is_prompt or not _SERVING.isdisjoint(functions)
+
+
+def _deadlock(cycle: list[Waiter]) -> Cause:
+    parts = []
+    for waiter in cycle:
+        held = locks.held_by(waiter)[0]
+        wanted = locks.wanted_by(waiter)
+        holds = waiter.does("hold") if waiter.number == 1 else f"{waiter.crowd} each hold"
+        waits = "waits" if waiter.number == 1 else "wait"
+        parts.append(f"{holds} {held} and {waits} for {wanted}, at {waiter.site.place}")
+    advice = "Take them in one order everywhere."
+    if len(cycle) == 1 and locks.wanted_by(cycle[0]) in locks.held_by(cycle[0]):
+        advice = "Do not take it again while it is held."
+    return Cause(f"it is a deadlock: {'; '.join(parts[:4])}. {advice}", cycle[0].site.place)
+
+
+def _after(death: Death, victim: Waiter) -> Cause:
+    return Cause(f"{words.of_death(death)} {_since_then(victim)}", words.place_of(death))
+
+
+def _since_then(victim: Waiter) -> str:
+    return f"{words.capitalized(victim.does('wait'))} at {words.of_site(victim.stack)}."
+
+
+def _stuck_outside(stuck: Waiter, victim: Waiter | None) -> Cause:
+    sentences = [f"{stuck.does('wait')} at {words.of_site(stuck.stack)}."]
+    if victim is not None:
+        thing = locks.wanted_by(victim) or "its queue"
+        waits = words.capitalized(victim.does("wait"))
+        sentences.append(f"{waits} behind it for {thing}, at {victim.site.place}.")
+    if stuck.site.verb != "sleep":
+        sentences.append("Give that call a time-out.")
+    return Cause(" ".join(sentences), stuck.site.place)
+
+
+def _waits_in_vain(victim: Waiter) -> str:
+    lock = locks.wanted_by(victim) or locks.kind_of(victim)
+    things = {
+        For.LIMIT: f"{lock}, which nobody is about to release",
+        For.ITEM: "a queue that nobody fills",
+        For.ROOM: "a queue that nobody drains",
+        For.SIGNAL: "an event or a future that nobody sets",
+    }
+    return f"{victim.does('wait')} at {words.of_site(victim.stack)} for {things[victim.what]}"

@@ -1,0 +1,116 @@
+"""What a state tells besides stacks: memory, ties to the outside, and the collective under way."""
+
+import ctypes
+import os
+import socket
+import struct
+from collections import deque
+
+from _asyncmon_hook.cpu_timer import libc
+from asyncmon._probes.resources import limits
+from asyncmon._runtime import identity
+from asyncmon._state.format import BEAT, Collective, Memory, Ties
+from asyncmon._torch import distributed
+
+_REMEMBERED = 10  # readings of the memory
+_LIMIT_EVERY = 60.0  # seconds
+_FILES_A_SECOND = 200
+_TIES_EVERY = 2.0  # seconds, at most
+_OF_LATE = 30.0  # seconds, at most
+_RECORDER_EVERY = 60.0  # seconds; reading all its entries takes up to 0.1 s
+_TCP_INFO = struct.Struct("B51xI")  # Linux's: the state, and milliseconds since data last came
+_ESTABLISHED = 1
+_LISTENING = 10
+
+
+class MemoryWatch:
+    def __init__(self) -> None:
+        import psutil  # which a brief child can do without
+
+        self._process = psutil.Process()
+        self._readings: deque[tuple[float, int]] = deque(maxlen=_REMEMBERED)
+        self._cgroup = limits.oom_cgroup()
+        self._limit = 0
+        self._limit_due = 0.0
+
+    def read(self, now: float) -> Memory:
+        if now >= self._limit_due:
+            self._limit = limits.memory_limit()
+            self._limit_due = now + _LIMIT_EVERY
+        used = self._process.memory_info().rss
+        self._readings.append((now, used))
+        then, earlier = self._readings[0]
+        cgroup = None if self._cgroup is None else str(self._cgroup)
+        kills = limits.oom_kills(self._cgroup) if self._cgroup else None
+        return Memory(used, self._limit, earlier, round(now - then, 2), cgroup, kills or 0)
+
+
+class TiesWatch:
+    def __init__(self) -> None:
+        self._ties = Ties()
+        self._due = 0.0
+
+    def read(self, now: float, quiet: float) -> Ties:
+        """They matter only to a hang, so a busy process does not look for them."""
+        if not quiet:
+            self._ties = Ties()
+        elif now >= self._due:
+            files = _open_files()
+            self._ties = _find_ties(files, within=min(quiet, _OF_LATE))
+            self._due = now + max(len(files) / _FILES_A_SECOND, min(quiet / 4, _TIES_EVERY))
+        return self._ties
+
+
+def _find_ties(files: list[int], within: float) -> Ties:
+    sockets = list(filter(None, map(_tcp_state_of, files)))
+    has_received = any(state == _ESTABLISHED and idle < within * 1000 for state, idle in sockets)
+    return Ties(
+        listens=any(state == _LISTENING for state, _ in sockets),
+        may_receive=has_received or libc is None,
+        has_workers=bool(identity.workers()),
+        has_subprocess=identity.has_subprocess(),
+    )
+
+
+def _open_files() -> list[int]:
+    return [] if libc is None else list(map(int, os.listdir("/proc/self/fd")))
+
+
+def _tcp_state_of(descriptor: int) -> tuple[int, int] | None:
+    """Through libc, as a Python socket around the program's descriptor might change its mode."""
+    answer = ctypes.create_string_buffer(_TCP_INFO.size)
+    size = ctypes.c_uint(_TCP_INFO.size)
+    if libc.getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, answer, ctypes.byref(size)):
+        return None
+    return _TCP_INFO.unpack(answer.raw)
+
+
+class CollectiveWatch:
+    """The collective that a rank waits for, by torch's flight recorder."""
+
+    def __init__(self) -> None:
+        self._unfinished: tuple[int, bool] | None = None
+        self._since = 0.0
+        self._name: str | None = None  # None until the recorder's entries have confirmed it
+        self._is_checked = False
+        self._check_due = 0.0
+
+    def read(self, now: float, has_moved: bool) -> Collective | None:
+        is_in_question = not has_moved and identity.process_group() is not None
+        unfinished = distributed.unfinished_collective() if is_in_question else None
+        if unfinished is None or unfinished != self._unfinished:
+            self._unfinished = unfinished
+            self._since = now
+            self._name = None
+            self._is_checked = False
+            return None
+        number, is_on_gpu = unfinished
+        if is_on_gpu:  # to list its entries, the recorder would call the driver from our thread
+            self._name = ""
+        elif not self._is_checked and now >= self._check_due:
+            self._name = distributed.name_of_unfinished()
+            self._is_checked = True
+            self._check_due = now + _RECORDER_EVERY
+        if self._name is None:
+            return None
+        return Collective(self._name, number, round(now - self._since + BEAT, 2))

@@ -1,0 +1,87 @@
+"""A state's threads and tasks, with what each waits for."""
+
+import functools
+from typing import NamedTuple
+
+from asyncmon._sites.places import Place, Site, site_of
+from asyncmon._sites.roles import is_idle, only_sleeps
+from asyncmon._sites.stack import Stack
+from asyncmon._sites.waits import For, wait_of
+from asyncmon._state import words
+from asyncmon._state.format import Position, ProcessState
+
+_stack_with = functools.lru_cache(maxsize=4096)(Stack)  # most ranks have the same stacks
+
+
+class Waiter(NamedTuple):
+    """Threads or tasks at one place. Those that run wait for `For.NOTHING`."""
+
+    stack: Stack
+    number: int
+    still: float
+
+    @property
+    def what(self) -> For:
+        return wait_of(self.stack).what
+
+    @property
+    def site(self) -> Site:
+        return site_of(self.stack)
+
+    @property
+    def is_task(self) -> bool:
+        return self.stack.state == "awaiting"
+
+    @property
+    def is_ticker(self) -> bool:
+        """Whether it sleeps in a loop, as a heartbeat or a poller does."""
+        line = self.site.line
+        if not self.site.is_users:
+            return line is not None and line.function == "sleep"
+        is_in_while = line and line.source and "while" in line.source.within
+        return bool(is_in_while) and only_sleeps(self.stack)
+
+    @property
+    def crowd(self) -> str:
+        return words.of_crowd(self.stack.actor, self.number)
+
+    def does(self, verb: str) -> str:
+        """Such as "3 tasks wait"."""
+        return f"{self.crowd} {verb}{'s' if self.number == 1 else ''}"
+
+
+def waiters_in(state: ProcessState) -> list[Waiter]:
+    """Without a loop or a worker that has no work, and without libraries' own idle threads."""
+    waiters = map(_waiter_at, state.positions)
+    return [one for one in waiters if not is_idle(one.stack) and not _is_loop(one)]
+
+
+def main_among(waiters: list[Waiter]) -> Waiter | None:
+    """The main thread or, while that only runs a loop, the main task."""
+    mains = [waiter for waiter in waiters if waiter.stack.actor.startswith("main")]
+    return min(mains, key=lambda waiter: waiter.is_task, default=None)
+
+
+def foremost_in(state: ProcessState) -> Waiter | None:
+    """The one that best says where the process is."""
+    waiters = waiters_in(state)
+    main = main_among(waiters)
+    others = [waiter for waiter in waiters if waiter.site.is_users and waiter is not main]
+    is_elsewhere = main is None or main.what in (For.OTHERS, For.TURN) or not main.site.is_users
+    if is_elsewhere and others:
+        return max(others, key=lambda waiter: (waiter.what is For.NOTHING, waiter.number))
+    return main or next(map(_waiter_at, state.positions), None)
+
+
+def last_place_in(state: ProcessState) -> Place | None:
+    foremost = foremost_in(state)
+    return None if foremost is None else foremost.site.place
+
+
+def _waiter_at(position: Position) -> Waiter:
+    parts = position.state, position.actor, position.lines, position.end, position.is_on_loop
+    return Waiter(_stack_with(*parts, None), position.count, position.still)
+
+
+def _is_loop(waiter: Waiter) -> bool:
+    return waiter.stack.end == "loop" or waiter.what is For.TASKS

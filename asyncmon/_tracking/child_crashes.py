@@ -1,0 +1,47 @@
+"""One file that takes the crashes of all of a process's children.
+
+A child may crash in its first moment, long before it has a log. A file for each would cost every
+fork a creation, and leave one behind for each child that is killed.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from asyncmon._probes import crashes, stacks
+from asyncmon._runtime import native
+from asyncmon._runtime.descriptors import Descriptor
+from asyncmon._state.dumps import Crash, crashes_in
+
+_WRITING = 0.02  # seconds in which faulthandler completes what it has begun
+_MOST_AT_ONCE = 2**22  # bytes
+
+_parents: Descriptor | None = None  # the file, in a child
+
+
+class ChildCrashes:
+    """The parent's end. Making one raises `OSError` if the file cannot be written."""
+
+    def __init__(self, path: Path) -> None:
+        self.descriptor = Descriptor(os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666))
+        self._taken = 0  # bytes
+
+    def take(self) -> Iterator[Crash]:
+        """Those since the last call."""
+        status = os.fstat(self.descriptor.number)
+        if status.st_size <= self._taken or not os.path.samestat(status, self.descriptor.status):
+            return
+        native.sleep(_WRITING)
+        written = os.pread(self.descriptor.number, _MOST_AT_ONCE, self._taken)
+        self._taken += len(written)
+        yield from crashes_in(written, stacks.library_folders())
+
+
+def report_to(path: Path) -> None:
+    """In a child: have its crash go to that file, if the parent still keeps it."""
+    global _parents
+    with contextlib.suppress(OSError):
+        opened = Descriptor(os.open(path, os.O_WRONLY | os.O_APPEND))
+        crashes.catch(opened.number)
+        _parents = opened

@@ -1,0 +1,86 @@
+"""The tasks, threads and children that have died in a run, alike ones together."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from asyncmon._events.event import Event
+from asyncmon._state.format import Death
+from asyncmon.runs._read.incidents import has_room
+from asyncmon.runs._read.series import Process
+
+_SAME_MOMENT_NS = 5 * 10**9
+
+
+@dataclass(eq=False)
+class Died:
+    death: Death
+    """The first, with the count of all."""
+    process: Process
+    time_ns: int
+    """These two are of the latest."""
+    ranks: list[int] = field(default_factory=list)
+
+
+class Deaths:
+    """What finds no room is counted in `left_out`."""
+
+    def __init__(self, left_out: Counter[str]) -> None:
+        self._left_out = left_out
+        self._logged: dict[Hashable, Died] = {}
+
+    def add(self, event: Event, process: Process) -> None:
+        try:
+            death = msgspec.convert(event.data, Death)
+        except (msgspec.ValidationError, ValueError):  # a program may log anything under this name
+            return
+        key = process, _kind_of(death)
+        if known := self._logged.get(key):
+            known.death = _with_more(known.death, death)
+            known.time_ns = event.time_ns
+        elif has_room(self._logged, key, "kinds of deaths", self._left_out):
+            self._logged[key] = Died(death, process, event.time_ns)
+
+    def of(self, ranks: dict[Process, int | None]) -> list[Died]:
+        """Those in these processes, with the tasks that running ones still hold."""
+        alike: dict[Hashable, Died] = {}
+        for died in (*self._logged.values(), *_held_by(ranks)):
+            if died.process not in ranks:
+                continue
+            joined = Died(died.death, died.process, died.time_ns)
+            if known := alike.get(_kind_of(died.death)):
+                joined.death = _with_more(known.death, died.death)
+                joined.ranks = known.ranks
+            if (rank := ranks[died.process]) is not None:
+                joined.ranks.append(rank)
+            alike[_kind_of(died.death)] = joined
+        return list(alike.values())
+
+    def crash_of(self, child: Process) -> Death | None:
+        """A child's crash names no process. It is taken for that of one that went just then."""
+        if child.presence is None or child.presence.sign != "gone":
+            return None
+        for died in self._logged.values():
+            is_parents = (died.process.start or {}).get("pid") == child.presence.state.parent
+            is_then = abs(died.time_ns - child.presence.state.time_ns) < _SAME_MOMENT_NS
+            if died.death.kind == "child" and is_parents and is_then:
+                return died.death
+        return None
+
+
+def _held_by(processes: Iterable[Process]) -> Iterable[Died]:
+    """One that ends with a word logs them."""
+    for process in processes:
+        if process.end is None and process.presence is not None:
+            state = process.presence.state
+            yield from (Died(one, process, state.time_ns) for one in state.deaths if one.is_held)
+
+
+def _kind_of(death: Death) -> Hashable:
+    return death.kind, death.error.partition(":")[0], death.file, death.line, death.is_held
+
+
+def _with_more(first: Death, later: Death) -> Death:
+    return msgspec.structs.replace(first, count=first.count + later.count)
