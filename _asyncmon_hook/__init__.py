@@ -7,6 +7,7 @@ above it. A child sleeps until it imports asyncmon or torch, fails, or turns out
 PYTEST_DONT_REWRITE, or pytest would warn that it has been imported already.
 """
 
+import _thread
 import atexit
 import os
 import sys
@@ -174,7 +175,8 @@ def _wake(imported: object) -> None:
 
 
 def _at_exit() -> None:
-    if isinstance(getattr(sys, "last_value", None), Exception):
+    # Beside a busy thread, the import would wait for the GIL at each file, for many seconds.
+    if isinstance(getattr(sys, "last_value", None), Exception) and not _thread._count():
         _wake(None)
     if _ticker is not None:
         try:  # noqa: SIM105 (`contextlib` is slow to import)

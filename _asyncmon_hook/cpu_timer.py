@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 
 _SIGEV_THREAD_ID = 4
 _TIMER_ABSTIME = 1
-_REPEAT_AFTER = 10  # seconds; only if nobody sets the timer again, as when Ctrl-C ends a handler
 
 libc: "Any" = ctypes.PyDLL(None) if sys.platform == "linux" else None
 
@@ -30,12 +29,15 @@ class _SignalEvent(ctypes.Structure):
 class CpuTimer:
     """Sends a signal to one thread when the CPU clock of one thread reaches a moment.
 
-    Raises `OSError` where there is no such timer. It ends at a fork and at an exec.
+    If nobody sets it again, as when Ctrl-C ends a handler, it repeats after `repeat_ns`. It ends at
+    a fork and at an exec. Raises `OSError` where there is no such timer.
     """
 
-    def __init__(self, clock_thread: int, signal: int, to_thread: int) -> None:
+    def __init__(
+        self, clock_thread: int, signal: int, to_thread: int, repeat_ns: int = 10**10
+    ) -> None:
         self._id = ctypes.c_void_p()
-        self._times = (ctypes.c_long * 4)(_REPEAT_AFTER, 0, 0, 0)
+        self._times = (ctypes.c_long * 4)(*divmod(repeat_ns, 10**9), 0, 0)
         event = _SignalEvent(None, signal, _SIGEV_THREAD_ID, to_thread)
         create = getattr(libc, "timer_create", None)
         clock = clock_of(clock_thread)

@@ -11,6 +11,7 @@ from marshal import dumps, loads
 
 TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
+    from collections.abc import Iterable
     from types import CodeType, FrameType
 
     Stack = list[tuple[CodeType, int, str]]  # innermost first, each with its offset and module
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 if sys.platform != "win32":
     from time import CLOCK_MONOTONIC, clock_gettime_ns  # out of the reach of mocks
 
-_DEEPEST = 100
+_DEEPEST = 400
 _WORTH_SENDING_NS = 100_000_000  # of CPU time
 _SHORTEST_NS = 250_000_000  # between two messages; later it is a quarter of the process's age
 _LONGEST_NS = 10**10
@@ -54,7 +55,7 @@ class Tally:
     def add(self, frame: "FrameType | None", nanoseconds: int) -> None:
         now = clock_gettime_ns(CLOCK_MONOTONIC)
         length_ns = min(max((now - self._began_ns) // 4, _SHORTEST_NS), _LONGEST_NS)
-        if now - self._first_ns >= length_ns:
+        if now - nanoseconds - self._first_ns >= length_ns:  # it may have slept for long
             self.send()
         stack: Stack = []
         key: list[int] = []
@@ -68,12 +69,14 @@ class Tally:
         self._stacks[tuple(key)] = stack, before_ns + nanoseconds
         self._last_ns = now
         self._total_ns += nanoseconds
+        if now - self._first_ns >= length_ns:  # after a long call, there may be no next sample
+            self.send()
 
     def send(self, is_last: bool = False) -> None:
         """The last waits for the parent, whose run may end as soon as this process has."""
         if not self._stacks or self._total_ns < _WORTH_SENDING_NS:
             return
-        stacks = list(self._stacks.values())
+        stacks = _without_constants(self._stacks.values())
         self._stacks = {}
         connection = None
         try:
@@ -87,7 +90,7 @@ class Tally:
             connection.sendall(self._greeting + length + message, _socket.MSG_NOSIGNAL)
             if is_last:
                 connection.recv(1)
-        except (OSError, ValueError) as error:  # the parent is gone, or the code has odd constants
+        except OSError as error:  # the parent is gone
             if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
                 raise  # it comes from one of the program's signal handlers
         finally:
@@ -95,7 +98,25 @@ class Tally:
                 connection.close()
 
 
+def _without_constants(stacks: "Iterable[tuple[Stack, int]]") -> "list[tuple[Stack, int]]":
+    """Only their types matter. A module's hold all its functions, and a text may be a secret."""
+    bare: dict[int, CodeType] = {}
+    stripped = []
+    for stack, nanoseconds in stacks:
+        for code, _, _ in stack:
+            if id(code) not in bare:
+                bare[id(code)] = code.replace(co_consts=tuple(map(_blank, code.co_consts)))
+        stripped.append(([(bare[id(code)], *rest) for code, *rest in stack], nanoseconds))
+    return stripped  # type: ignore[return-value]
+
+
+def _blank(constant: object) -> object:
+    if type(constant) is slice:
+        return slice(None)
+    return type(constant)() if type(constant) in (int, float) else None
+
+
 def _user_at(connection: socket) -> int:
-    """Anybody can take the address of a parent that is gone, and code may hold secrets."""
+    """Anybody can take the address of a parent that is gone."""
     credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
     return int.from_bytes(credentials[4:8], sys.byteorder)

@@ -75,7 +75,7 @@ class Ticker:
         self._thread_id = get_native_id()
         self._due_ns = thread_time_ns() + _GAP_NS // 2
         try:
-            self._timer = CpuTimer(self._thread_id, _signal.SIGURG, self._thread_id)
+            self._timer = CpuTimer(self._thread_id, _signal.SIGURG, self._thread_id, 2 * _GAP_NS)
         except OSError:
             self._step_aside()
         else:
@@ -96,6 +96,12 @@ class Ticker:
                 timer.set(self._due_ns)
         except (MemoryError, RecursionError):  # the timer repeats by itself
             return
+        except BaseException as error:  # of one of the program's handlers, which ran inside ours
+            traceback = error.__traceback__
+            while traceback and traceback.tb_frame.f_globals.get("__package__") == __package__:
+                traceback = traceback.tb_next
+            error.__traceback__ = traceback
+            raise
 
     def _pass_moments(self) -> int:
         """Return the time that they stand for. A long call holds up many."""

@@ -17,6 +17,8 @@ from asyncmon._runtime.frames import module_of
 from asyncmon._runtime.native import get_ident
 
 MAX_FRAMES = 100
+TYPED_ELSEWHERE = "<command-line>"
+"""The file of another process's `-c` program. It is among the prompts."""
 
 _MACHINERY = {"_asyncmon_hook", "anyio", "asyncio", "asyncmon", "trio", "uvloop"}
 _COMMON_NAMES = {"outcome", "selectors"}  # machinery too, but a user's file may be called so

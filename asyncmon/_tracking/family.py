@@ -142,6 +142,10 @@ class Family:
             parent.fetch(_core, deadline)  # from those that have a `worker_initializer`
             self._is_open = False
 
+    def flush(self) -> None:
+        if self._tallies is not None:
+            self._tallies.flush()
+
     def stop_watching(self) -> None:
         while self._patches:
             self._patches.pop()()

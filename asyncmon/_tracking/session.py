@@ -400,6 +400,7 @@ class Session:
             for listener in before_leaving:
                 listener(True)
             sampler.log_window()
+            self._family.flush()
             self._log_interim_end(outcome)
             yield
         finally:

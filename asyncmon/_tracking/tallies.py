@@ -1,6 +1,7 @@
 """The log of all the subprocesses that never import asyncmon, and only send where they compute."""
 
 import contextlib
+import functools
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import msgspec
 
 from _asyncmon_hook import tally
 from asyncmon._bus import core_of
+from asyncmon._probes import stacks
 from asyncmon._probes.sampling import sampler, tables
 from asyncmon._probes.sampling.accounts import Spent, Spot
 from asyncmon._probes.sampling.recording import window_length_ns
@@ -18,6 +20,8 @@ from asyncmon._probes.sampling.stretches import Place
 from asyncmon._probes.sampling.traces import Trace
 from asyncmon._runtime import native
 from asyncmon._runtime.endings import OK
+from asyncmon._runtime.jobs import JobQueue
+from asyncmon._runtime.periodic import Periodic
 from asyncmon._tracking.log import ProcessLog, log_name
 from asyncmon.remote._messages import with_length
 from asyncmon.remote._workers.protocol import Greeting, ParentAddress
@@ -40,10 +44,13 @@ class Tallies:
         self._times: Counter[tables.Kind] = Counter()  # of the open window
         self._first_ns = 0
         self._last_ns = 0
+        self._flushes = Periodic(
+            functools.partial(JobQueue().post, self.flush), self._next_flush_in
+        )
 
     def take_in(self, message: bytes) -> None:
-        first_ns, last_ns, stacks = tally.unpack(message)
-        times = tables.times_of(_spent(*stack) for stack in stacks)
+        first_ns, last_ns, sent = tally.unpack(message)
+        times = tables.times_of(_spent(*stack) for stack in sent)
         if all(kind.end == "import" for kind in times):
             return
         with self._lock, contextlib.suppress(OSError):  # the run's own log tells of a full disk
@@ -53,6 +60,15 @@ class Tallies:
             self._first_ns = min(first_ns, self._first_ns) if self._times else first_ns
             self._last_ns = max(last_ns, self._last_ns) if self._times else last_ns
             self._times.update(times)
+            self._flushes.start()
+
+    def flush(self) -> None:
+        if self._lock.acquire(timeout=_PATIENCE):
+            try:
+                with contextlib.suppress(OSError):
+                    self._log_window()
+            finally:
+                self._lock.release()
 
     def close(self) -> None:
         if not self._lock.acquire(timeout=_PATIENCE):
@@ -66,6 +82,10 @@ class Tallies:
         finally:
             self._is_closed = True
             self._lock.release()
+
+    def _next_flush_in(self) -> float | None:
+        """No later message may come, and this process may be killed."""
+        return window_length_ns(_now_ns() - self._began_ns) / 1e9 if self._times else None
 
     def _log_window(self) -> None:
         times = self._times
@@ -90,8 +110,18 @@ def mailbox_at(address: ParentAddress) -> str:
 
 
 def _spent(stack: list[Any], nanoseconds: int) -> Spent:
-    trace = Trace([Place(*place) for place in reversed(stack)])
+    places = [Place(*place) for place in reversed(stack)]
+    if places and places[0].code.co_filename == "<string>":  # it was started with `-c`
+        places = list(map(_as_typed, places))
+    trace = Trace(places)
     return Spent("running", "main thread", Spot(trace, None), nanoseconds)
+
+
+def _as_typed(place: Place) -> Place:
+    """Here, code of that name would count as generated."""
+    if (place.code.co_filename, place.module) != ("<string>", "__main__"):
+        return place
+    return place._replace(code=place.code.replace(co_filename=stacks.TYPED_ELSEWHERE))
 
 
 def _now_ns() -> int:

@@ -395,6 +395,8 @@ ENDINGS = {
     "it imports asyncmon later": "score(0.5); import asyncmon; score(0.5)",
     "it forks": "score(0.5); os.fork() and sys.exit(os.wait()[1]); score(0.5)",
     "it clears its environment": "os.environ.clear(); score(1)",
+    "its module is huge": "".join(f"def f{n}(): return {'x' * 999!r}, {n}\n" for n in range(3000))
+    + "score(1)",
 }
 
 
@@ -416,6 +418,65 @@ def test_a_subprocess_that_is_killed_has_sent_its_earlier_stacks_with_their_time
     [child] = [one for one in load(tmp_path / "run")._contents.processes if one.is_helper]
     assert 0.8 < sum(period.totals["cpu"] for period in child.samples.periods) < 1.4
     assert max(period.seconds for period in child.samples.periods) < 3
+
+
+def test_a_subprocess_that_was_typed_has_lines_of_its_own(start, tmp_path):
+    job = "import subprocess; subprocess.run(['python', '-c', '\\nsum(range(10**8))'])"
+    start("job.py", files={"job.py": job})
+    found = load(tmp_path / "run").bottleneck
+    assert (found.file, found.line) == ("<command-line>", 2)
+
+
+def test_a_subprocess_sends_one_long_call_and_a_killed_parent_has_logged_it(start, tmp_path):
+    source = "import os\ndef score(): sum(range(10**8))\nscore(); os._exit(0)"
+    job = f"{SUBPROCESS}; import os, time; time.sleep(3); os.kill(os.getpid(), 9)"
+    start("job.py", files={"job.py": job, "work/main.py": source})
+    assert seconds_in_score(tmp_path / "run") > 0.3
+
+
+def test_a_subprocess_whose_handlers_raise_is_still_sampled_and_sees_none_of_ours(start, tmp_path):
+    source = """
+        import signal, time, traceback
+        from worker import score
+        def give_up(*args):
+            raise TimeoutError
+        signal.signal(signal.SIGALRM, give_up)
+        for _ in range(2000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.0005)
+                while True:
+                    pass
+            except TimeoutError:
+                assert "tally" not in traceback.format_exc()
+        score(1)
+    """
+    done = start("job.py", files={"job.py": SUBPROCESS, "work/main.py": source} | IN_WORK)
+    assert done.returncode == 0
+    assert 0.7 < seconds_in_score(tmp_path / "run") < 1.4
+
+
+def test_a_subprocess_that_fails_beside_a_thread_imports_nothing_as_it_exits(start):
+    source = """
+        import sys, threading
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        class Finder:
+            def find_spec(self, name, *args):
+                print(name)
+        sys.meta_path.insert(0, Finder())
+        raise ValueError
+    """
+    done = start("job.py", files={"job.py": SUBPROCESS, "work/main.py": source})
+    assert (done.returncode, "asyncmon" in done.out) == (1, False)
+
+
+def test_a_subprocess_sends_nothing_to_another_user(start, tmp_path):
+    source = """
+        import _asyncmon_hook, worker
+        _asyncmon_hook._ticker._tally._user += 1
+        worker.score(1)
+    """
+    done = start("job.py", files={"job.py": SUBPROCESS, "work/main.py": source} | IN_WORK)
+    assert (done.returncode, seconds_in_score(tmp_path / "run")) == (0, 0)
 
 
 PRELUDES = {

@@ -160,8 +160,10 @@ def who(alike: Sequence[Process]) -> str:
 
 
 def at_step(alike: Sequence[Process]) -> str:
+    """One that has gone without a word may have taken more steps after its last state."""
     step = last_step(alike[0])
-    return "" if step is None else f" at step {step:,}"
+    word = "after" if alike[0].end is None else "at"
+    return "" if step is None else f" {word} step {step:,}"
 
 
 def _likeliest_cause_first(process: Process) -> tuple[bool, float]:

@@ -107,9 +107,10 @@ def unfinished(subject: str, alike: Group, run: RunFacts) -> str:
     seen = "It" if len(alike) == 1 else words.capitalized(fates.who(alike[:1]))
     place = fates.place_of(process)
     where = f", at {place}" if place else ""
+    when = fates.at_step(alike) and f",{fates.at_step(alike)}"
     sentences = [
         f"{subject} {verb} gone without a word, as after SIGKILL.",
-        f" {seen} was last seen{fates.at_step(alike)} after {ran}{where}.",
+        f" {seen} was last seen {ran} into the run{when}{where}.",
         _on_memory(process, presence.state.memory, presence.oom_kills),
         "" if run.hang else open_blocks(alike),
     ]
