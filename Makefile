@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.7.0
-BENCHMARKS ?= core step run sampling lines footprint resources sinks report training services guards engine
+BENCHMARKS ?= core step run sampling lines endings footprint resources sinks report training services guards engine
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 

@@ -10,15 +10,25 @@ in one of four gloo ranks. What is still there after 8 s gets SIGTERM.
 
 import argparse
 import contextlib
+import json
+import multiprocessing
 import os
+import random
 import re
+import resource
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from multiprocessing.synchronize import Event
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
 from asyncmon import runs
+from tests.endings.ranks import IN_ALL_REDUCE, IN_READ, Ranks
 
 PROGRAM = Path(__file__).with_name("programs") / "endings.py"
 TORCHRUN = Path(__file__).parents[1] / "tests" / "tracking" / "loopback_torchrun.py"
@@ -98,6 +108,101 @@ def try_ways(ways: list[str], has_ranks: bool, is_verbose: bool) -> bool:
     return all(results)
 
 
+KEEPING = """
+import asyncio, sys, time
+import asyncmon
+from asyncmon._tracking import keeper
+
+async def work(seconds):
+    while True:
+        await asyncio.sleep(seconds)
+
+async def serve(tasks, seconds):
+    held = [asyncio.create_task(work(seconds)) for _ in range(tasks)]
+    await asyncio.sleep(40)
+
+def train():
+    import torch
+    model = torch.nn.TransformerEncoderLayer(64, 4, 128)
+    ends = time.monotonic() + 40
+    while time.monotonic() < ends:
+        model(torch.ones(32, 8, 64)).sum().backward()
+
+def timed(self, beat=keeper.Keeper._beat):
+    beat(self)
+    marks.append((time.monotonic(), time.thread_time()))
+
+marks = []
+keeper.Keeper._beat = timed
+with asyncmon.track(sys.argv[1], resource_interval=None, sample_interval=None):
+    eval(sys.argv[2])
+(began, before), *_, (ended, after) = marks[8:]
+print((after - before) / (ended - began))
+"""
+LOADS = {
+    "a sleep": "time.sleep(40)",
+    "10 busy tasks": "asyncio.run(serve(10, 0.01))",
+    "500 busy tasks": "asyncio.run(serve(500, 0.5))",
+    "10,000 tasks": "asyncio.run(serve(10_000, 3600))",
+    "training a small transformer": "train()",
+}
+
+
+def measure_cost() -> bool:
+    """All the CPU time of the thread that keeps the state, from its ninth beat on."""
+    shares = []
+    for name, load in LOADS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            words = [sys.executable, "-c", KEEPING, folder, load]
+            shares.append(float(subprocess.check_output(words)))
+        print(f"{name}: {shares[-1]:.2%} of a core {'ok' if shares[-1] < 0.002 else 'MISSED'}")
+    return max(shares) < 0.002
+
+
+def keep_states(folder: Path, skew: int, is_ready: Event) -> None:
+    """It stands for all the ranks, so their writing takes a core that a reader would have."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
+    ranks = Ranks(folder, [IN_READ if rank == 5 else IN_ALL_REDUCE for rank in range(1024)], skew)
+    ranks.lock(ranks.states)
+    is_ready.set()
+    while True:
+        began = time.monotonic()
+        for rank in ranks.states:
+            ranks.write(rank)
+        time.sleep(max(began + 1 - time.monotonic(), 0))
+
+
+def measure_reading() -> bool:
+    are_met = []
+    for skew in (0, 3600):
+        with tempfile.TemporaryDirectory() as folder:
+            is_ready = multiprocessing.Event()
+            job = multiprocessing.Process(target=keep_states, args=(Path(folder), skew, is_ready))
+            job.start()
+            is_ready.wait()
+            times = []
+            for _ in range(5):
+                time.sleep(random.random())
+                began = time.perf_counter()
+                report = runs.load(folder).to_dict()
+                times.append(time.perf_counter() - began)
+            began = time.perf_counter()
+            for file in Path(folder).glob(".*.state"):
+                with contextlib.suppress(ValueError):
+                    json.loads(file.read_bytes())
+            bare = time.perf_counter() - began
+            job.kill()
+            job.join()
+        is_named = [(one["code"], one["rank"]) for one in report["findings"]] == [("hang", 5)]
+        are_met.append(max(times) < 2 and is_named)
+        print(
+            f"1,024 ranks, clocks {skew} s apart: {statistics.median(times):.2f} s, at most "
+            f"{max(times):.2f} s, {statistics.median(times) / bare:.0f}x json.loads of the states, "
+            f"{len(report['now'])} rows {'ok' if are_met[-1] else 'MISSED'}"
+        )
+    return all(are_met)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("parts", nargs="*")
@@ -107,6 +212,8 @@ def main() -> None:
     parts = {
         "alone": lambda: try_ways(options.only, False, options.verbose),
         "ranks": lambda: try_ways(options.only, True, options.verbose),
+        "cost": measure_cost,
+        "reading": measure_reading,
     }
     are_met = [parts[name]() for name in options.parts or parts]
     sys.exit(not all(are_met))

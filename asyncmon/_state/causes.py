@@ -69,11 +69,16 @@ class _Standstill:
             return _deadlock(cycle)
         if self._is_idle():
             return None
-        on_children = [waiter for waiter in self._everyone if waiter.what in _FOR_CHILDREN]
-        on_threads = any(waiter.stack.actor == "worker" for waiter in self._waiters)
-        if on_children and not on_threads:
+        on_children = list(filter(self._waits_for_children, self._everyone))
+        if on_children:
             return self._among_children(on_children[0])
         return self._dead_task() or self._outside() or self._nobody()
+
+    def _waits_for_children(self, waiter: Waiter) -> bool:
+        if waiter.what is not For.POOL:
+            return waiter.what in _FOR_CHILDREN
+        has_threads_at_work = any(other.stack.actor == "worker" for other in self._waiters)
+        return self._state.ties.has_workers and not has_threads_at_work
 
     def _is_idle(self) -> bool:
         """A server waits for requests, and a poller for its turn. A training does neither."""
@@ -87,6 +92,8 @@ class _Standstill:
     def _dead_task(self) -> Cause | None:
         deaths = [death for death in self._state.deaths if death.kind in ("task", "thread")]
         victims = [waiter for waiter in self._waiters if waiter.what in _INSIDE]
+        if not self._waiters:  # a worker with none of the user's code looks idle
+            victims = [waiter for waiter in self._everyone if waiter.what is For.POOL]
         if not deaths or not victims or any(map(self._is_served, victims)):
             return None
         victim = self._main if self._main in victims else victims[0]

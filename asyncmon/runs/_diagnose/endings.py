@@ -90,6 +90,7 @@ def _of_group(alike: fates.Group, run: RunFacts, first: fates.Group, has_crash: 
         message = obituaries.failed(subject, alike, run, cause, has_crash)
     else:
         message = obituaries.terminated(subject, alike, run, cause)
+        process = fates.by_place(alike)[0][0]
     finding = Finding(fate, message, None, run.rank_of(process), **at(fates.place_of(process)))
     return replace(finding, function=finding.function or None)
 

@@ -10,6 +10,7 @@ from asyncmon._sites.places import Place
 from asyncmon._state import words
 from asyncmon._state.waiters import last_place_in
 from asyncmon._text.values import counted
+from asyncmon.runs._read.groups import grouped
 from asyncmon.runs._read.series import LoggedField, Process
 
 _WORST_FIRST = ("running", "failed", "unfinished", "terminated", "cancelled", "ok")
@@ -121,6 +122,11 @@ def groups_of(processes: Sequence[Process], fate: str) -> list[Group]:
         key = kind, place, signal_of(process), program_of(process), is_oom
         groups.setdefault(key, []).append(process)
     return list(groups.values())
+
+
+def by_place(alike: Group) -> list[Group]:
+    """The odd ones first."""
+    return sorted(grouped(alike, place_of).values(), key=len)
 
 
 def own_failures(processes: Sequence[Process]) -> list[Group]:

@@ -20,6 +20,7 @@ _GROWN = 1.2  # times what it was
 _LEAST_GROWTH = 32 * 2**20  # bytes
 _SCATTERED = 0.2  # of a device, which its allocator holds and cannot use
 _MOST_TIMERS = 3
+_MOST_PLACES = 3
 _ON_SIGNALS = {
     "SIGABRT": "Native code gave up, and has most likely said why on the job's stderr.",
     "SIGBUS": "That comes of a mapped file that shrank or is out of reach, or a full /dev/shm.",
@@ -77,8 +78,7 @@ def terminated(subject: str, alike: Group, run: RunFacts, cause: Group | None) -
     sentence = f"{subject} {verb} stopped by {signal}{when}"
     if run.hang:
         return f"{sentence}."
-    places = set(map(fates.place_of, alike))
-    sentence += f", at {places.pop()}." if len(places) == 1 and None not in places else "."
+    sentence += _where_stopped(alike)
     advice = ""
     if signal == "SIGHUP":
         advice = (
@@ -90,6 +90,18 @@ def terminated(subject: str, alike: Group, run: RunFacts, cause: Group | None) -
     elif job := typed(process.start or {}, "allocation", str):
         advice = f" If Slurm sent that, sacct -j {job} says why."
     return f"{sentence}{advice}{'' if cause else open_blocks(alike)}"
+
+
+def _where_stopped(alike: Group) -> str:
+    """The end of a sentence. A rank that is busy elsewhere may be what the others waited for."""
+    groups = fates.by_place(alike)
+    if len(groups) == 1:
+        place = fates.place_of(alike[0])
+        return f", at {place}." if place else "."
+    if len(groups) > _MOST_PLACES:
+        return "."
+    parts = [f"{fates.who(group)} at {fates.place_of(group[0]) or 'no line'}" for group in groups]
+    return f": {'; '.join(parts)}."
 
 
 def unfinished(subject: str, alike: Group, run: RunFacts) -> str:

@@ -1,0 +1,216 @@
+"""A real process's state: while it runs, stands still, is frozen, and is gone."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from asyncmon import runs, timer, track
+from asyncmon._probes import stacks
+from asyncmon._probes.resources import limits
+from asyncmon._state.presence import write_down_oom_kills
+from tests.runs.real import codes
+
+STEPS = """
+    with mon.track("run"):
+        for step in range(10**6):
+            time.sleep(0.01)  # here
+            mon.step(step)
+"""
+needs_gil = pytest.mark.skipif(not stacks.can_look_often(), reason="busy threads go unseen")
+
+
+def now(run):
+    return run.to_dict()["now"]
+
+
+def is_at_a_line(run):
+    return any(row["line"] for row in now(run))
+
+
+def test_a_run_is_running_from_its_first_moment_and_leaves_only_its_log(tmp_path):
+    with track(tmp_path):
+        inside = runs.load(tmp_path)
+    assert (inside.status, inside.findings, inside.warnings) == ("running", [], [])
+    assert [file.suffix for file in tmp_path.iterdir() if "claim" not in file.name] == [".jsonl"]
+
+
+@needs_gil
+def test_a_running_job_says_where_it_is_and_a_killed_one_where_it_was(start):
+    job = start(STEPS)
+    run = job.until(lambda run: [row["line"] for row in now(run)] == [job.marked])
+    assert (run.status, codes(run)) == ("running", [])
+    assert str(run).startswith("run: running at step")
+    assert str(run).index("Now") < str(run).index("No findings")
+    run = job.ended(signal.SIGKILL)
+    first = run.findings[0]
+    assert (run.status, first.code, now(run)) == ("unfinished", "unfinished", [])
+    assert (first.file, "after step" in first.message) == (
+        str(job.folder.with_name("job.py")),
+        True,
+    )
+    assert "OOM" not in first.message
+
+
+def test_the_last_step_is_within_two_seconds_of_a_kill(start):
+    job = start("""
+        with mon.track("run"):
+            for step in range(50):
+                time.sleep(0.1)
+                mon.step(step)
+            os.kill(os.getpid(), signal.SIGKILL)
+    """)
+    ending = job.ended().to_dict()["ending"]
+    assert ending.startswith("unfinished after step ")
+    assert int(ending.split()[-1]) >= 49 - 20
+
+
+def test_a_process_that_is_suspended_is_not_gone(start):
+    job = start(STEPS.replace('"run"', '"run", stall_after=2'))
+    job.until(lambda run: now(run))
+    job.process.send_signal(signal.SIGSTOP)
+    run = job.until(lambda run: "hang" in codes(run))
+    assert (run.status, now(run)[0]["state"]) == ("running", "suspended")
+    job.process.send_signal(signal.SIGCONT)
+    job.until(lambda run: "hang" not in codes(run) and now(run)[0]["state"] != "suspended")
+
+
+@needs_gil
+def test_a_process_that_holds_the_gil_is_not_gone(start):
+    job = start("""
+        with mon.track("run"):
+            ctypes.PyDLL(None).sleep(100)
+    """)
+    run = job.until(lambda run: "GIL" in now(run)[0]["state"])
+    assert (run.status, codes(run)) == ("running", [])
+
+
+@needs_gil
+def test_a_saturated_loop_does_not_starve_its_state(start):
+    job = start("""
+        async def spin():
+            while True:
+                sum(range(20_000))
+                await asyncio.sleep(0)
+        async def main():
+            await asyncio.gather(*(spin() for _ in range(10)))
+        with mon.track("run"):
+            asyncio.run(main())
+    """)
+    job.until(is_at_a_line)
+    [file] = job.folder.glob(".*.state")
+    seen = set()
+    for _ in range(60):
+        seen.add(os.stat(file).st_mtime_ns)
+        time.sleep(0.1)
+    assert len(seen) >= 3
+
+
+def test_a_hang_is_told_once_while_it_lasts_and_is_no_finding_once_it_is_over(start):
+    job = start("""
+        with mon.track("run", stall_after=2):
+            signal.signal(signal.SIGUSR1, lambda *_: done.set())
+            done = threading.Event()
+            done.wait()  # here
+    """)
+    run = job.until(lambda run: job.told and codes(run) == ["hang"])
+    assert (run.status, run.findings[0].line) == ("running", job.marked)
+    assert run.to_dict()["ending"] == "hangs"
+    time.sleep(2.5)
+    run = job.ended(signal.SIGUSR1)
+    [told] = job.told
+    assert f"job.py:{job.marked}" in told
+    assert (run.status, codes(run)) == ("ok", [])
+
+
+def test_a_stall_is_told_once(start):
+    job = start("""
+        with mon.track("run", stall_after=0.2):
+            for _ in range(2):
+                with mon.timer("load"):
+                    time.sleep(0.7)  # here
+    """)
+    job.ended()
+    [told] = [line for line in job.told if "hangs" not in line]
+    assert told.startswith("asyncmon: load has run for")
+    assert told.endswith(f"job.py:{job.marked}.")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_a_hung_job_that_is_stopped_names_its_cause_first_and_its_open_blocks(start, stop):
+    job = start("""
+        async def wait(lock):
+            with mon.timer("lock_wait"):
+                await lock.acquire()  # here
+        async def main():
+            async with mon.track("run"):
+                lock = asyncio.Lock()
+                await asyncio.gather(*(wait(lock) for _ in range(21)))
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        asyncio.run(main())
+    """)
+    job.until(lambda run: any(row["seconds"] > 5 for row in now(run)))
+    first = job.ended(stop).findings[0]
+    assert (first.code, first.line) == ("hang", job.marked)
+    assert "20 tasks wait" in first.message
+    assert "Still open: 20 blocks of lock_wait" in first.message
+
+
+def test_a_state_comes_back_after_the_program_has_cleared_its_folder_or_closed_all(start):
+    job = start("""
+        with mon.track("run"):
+            for name in os.listdir("run"):
+                os.remove(f"run/{name}")
+            time.sleep(2.5)
+            os.closerange(3, 2**16)
+            mon.emit("again")
+            time.sleep(2.5)
+            os.abort()  # here
+    """)
+    first = job.ended().findings[0]
+    assert (first.code, first.line) == ("crashed", job.marked)
+
+
+def test_no_secret_and_no_variable_is_in_a_state(start):
+    job = start("""
+        async def call():
+            raise ValueError("postgres://bob:hunter2hunter2@db/x")
+        async def main():
+            task = asyncio.create_task(call())
+            await asyncio.sleep(100)
+        with mon.track("run"):
+            asyncio.run(main())
+    """)
+    job.until(lambda run: "task_failed" in codes(run))
+    job.ended(signal.SIGTERM)
+    [file] = job.folder.glob(".*.state")
+    assert json.loads(file.read_text())["deaths"]
+    assert not any("hunter2" in file.read_text() for file in job.folder.iterdir())
+    assert "hunter2" not in "".join(job.told)
+
+
+def test_untimed_time_counts_in_a_timers_share(tmp_path):
+    with track(tmp_path, window_size=0.1):
+        with timer("work"):
+            time.sleep(0.2)
+        time.sleep(1.4)
+    [timing] = runs.load(tmp_path).breakdown()
+    assert timing.share == pytest.approx(1 / 8, abs=0.07)
+
+
+def test_an_oom_kill_that_was_seen_beside_the_job_is_kept_for_later_readers(start, monkeypatch):
+    job = start(STEPS)
+    job.until(lambda run: now(run)[0]["memory"])
+    job.ended(signal.SIGKILL)
+    [file] = job.folder.glob(".*.state")
+    memory = json.loads(file.read_text())["memory"]
+    if memory["cgroup"] is None:
+        pytest.skip("no cgroup counts kills here")
+    with monkeypatch.context() as patch:
+        patch.setattr(limits, "oom_kills", lambda cgroup: memory["oom_kills"] + 1)
+        patch.setattr(limits, "oom_cgroup", lambda: Path(memory["cgroup"]))
+        write_down_oom_kills([file])
+    assert "counted 1 kill by the OOM killer" in runs.load(job.folder).findings[0].message

@@ -1,0 +1,44 @@
+"""Unchanged programs that die or hang. benchmarks/endings.py runs all of them as ranks too."""
+
+import importlib.util
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+pytest.importorskip("fcntl")
+
+from benchmarks import endings
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs signals and /proc")
+needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="it needs torch")
+
+WAYS = [*endings.marks(), *endings.HEALTHY]
+
+
+def wrongly_named(ways, folder, has_ranks=False):
+    """They mostly wait, so all run at once."""
+    with ThreadPoolExecutor(len(ways)) as pool:
+        runs = pool.map(lambda way: endings.run_way(way, folder / way, has_ranks), ways)
+    named = zip(ways, runs, strict=True)
+    return {way: str(run) for way, run in named if not endings.is_right(way, run, has_ranks)}
+
+
+@pytest.mark.parametrize("part", [0, 1])
+def test_the_first_finding_names_the_line_and_what_only_seems_stuck_is_no_hang(tmp_path, part):
+    ways = [way for way in WAYS if "loader" not in way]
+    assert wrongly_named(ways[part::2], tmp_path) == {}
+
+
+@needs_torch
+def test_the_line_in_a_loaders_worker_is_named(tmp_path):
+    assert wrongly_named([way for way in WAYS if "loader" in way], tmp_path) == {}
+
+
+@needs_torch
+def test_the_odd_rank_is_named_with_the_collective_that_the_others_wait_in(tmp_path):
+    run = endings.run_way("stuck_read", tmp_path, has_ranks=True)
+    assert endings.is_right("stuck_read", run, has_ranks=True), run
+    assert "Ranks 0, 1 and 3 have waited" in run.findings[0].message
+    assert "in all_reduce (number" in run.findings[0].message
+    assert run.to_dict()["ending"] == "hung at step 19, stopped by SIGTERM"
