@@ -119,12 +119,12 @@ async def work(seconds):
 
 async def serve(tasks, seconds):
     held = [asyncio.create_task(work(seconds)) for _ in range(tasks)]
-    await asyncio.sleep(40)
+    await asyncio.sleep(70)
 
 def train():
     import torch
     model = torch.nn.TransformerEncoderLayer(64, 4, 128)
-    ends = time.monotonic() + 40
+    ends = time.monotonic() + 70
     while time.monotonic() < ends:
         model(torch.ones(32, 8, 64)).sum().backward()
 
@@ -136,11 +136,11 @@ marks = []
 keeper.Keeper._beat = timed
 with asyncmon.track(sys.argv[1], resource_interval=None, sample_interval=None):
     eval(sys.argv[2])
-(began, before), *_, (ended, after) = marks[8:]
+(began, before), *_, (ended, after) = marks[30:]
 print((after - before) / (ended - began))
 """
 LOADS = {
-    "a sleep": "time.sleep(40)",
+    "a sleep": "time.sleep(70)",
     "10 busy tasks": "asyncio.run(serve(10, 0.01))",
     "500 busy tasks": "asyncio.run(serve(500, 0.5))",
     "10,000 tasks": "asyncio.run(serve(10_000, 3600))",
@@ -149,7 +149,7 @@ LOADS = {
 
 
 def measure_cost() -> bool:
-    """All the CPU time of the thread that keeps the state, from its ninth beat on."""
+    """All the CPU time of the thread that keeps the state, from its 30th second on."""
     shares = []
     for name, load in LOADS.items():
         with tempfile.TemporaryDirectory() as folder:

@@ -16,9 +16,13 @@ _BATCH_BYTES = 2**16
 _GZIP = b"\x1f\x8b"
 _LOG_SUFFIXES = (".jsonl", ".jsonl.gz")
 # The zero keeps out a user's own copies with a date, which `backups` must not delete.
+ROTATED_SUFFIX = re.compile(r"\.(?P<number>0\d{5,})(?P<gzipped>\.gz)?$")
+
+# `track` rotates none. Looking for each one's parts would list a folder of many ranks as often.
+_TRACKED = re.compile(r"attempt\d+-(pid|rank|slot)\d+-\w{6}\.jsonl")
+
 DEFAULT_RUNS = Path("runs")
 """Where the command line puts runs, and looks for them."""
-ROTATED_SUFFIX = re.compile(r"\.(?P<number>0\d{5,})(?P<gzipped>\.gz)?$")
 
 FileAndLine = tuple[str, int]  # a file's name, and a line's number in it
 
@@ -75,7 +79,7 @@ class LogLines:
         self._path = path
         if path.is_symlink() and path.is_file():
             self._path = path.resolve()  # rotated files lie beside a link's target
-        self._with_rotated = rotated
+        self._with_rotated = rotated and not _TRACKED.fullmatch(self._path.name)
         files = list(self._rotated().values())
         if not files or path.exists():  # between a rotation and the next write there is none
             files.append(path)

@@ -8,7 +8,7 @@ from typing import Any
 
 from asyncmon._probes import stacks
 from asyncmon._runtime.lifecycle import Layer, after_fork
-from asyncmon._runtime.loops import Loop, Task, current_loop
+from asyncmon._runtime.loops import Loop, Task, current_loop, task_is_done
 from asyncmon._runtime.native import get_ident
 
 # A child that was forked inside a loop has that loop on its stack, where it never runs again.
@@ -43,6 +43,15 @@ def loop_in(frames: Iterable[FrameType], thread_id: int) -> Loop | None:
             task = variables.get("task")  # of `asyncio.run`
             return Loop(native, native.call_soon_threadsafe, thread_id, find_main_task=_weak(task))
     return None
+
+
+def is_over(loop: Loop) -> bool:
+    """Also if it runs again, with another main task."""
+    task = loop.find_main_task()
+    if task is None:
+        is_asyncios = isinstance(loop.native, asyncio.AbstractEventLoop)
+        return loop.is_paused() or not is_asyncios or isinstance(loop.find_main_task, weakref.ref)
+    return loop.is_paused() or task_is_done(task)
 
 
 def running_task(loop: Loop, driver: FrameType | None) -> Task | None:

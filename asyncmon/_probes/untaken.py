@@ -30,7 +30,7 @@ _COMPLAINTS = (
     "_GatheringFuture exception was never retrieved",
     "Unhandled exception in client_connected_cb",
 )
-_TASKS_A_SECOND = 3000
+_TASKS_A_SECOND = 1000
 _SEARCH_EVERY_NS = 60 * 10**9
 
 _is_untaken = operator.attrgetter("_log_traceback")  # reading `exception()` would take it

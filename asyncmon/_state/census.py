@@ -4,6 +4,8 @@ A thread has woken up if its CPU clock has moved, and a task if it awaits anothe
 download that trickles is not still, though it is always seen at the same line.
 """
 
+import itertools
+import operator
 import os
 import random
 import weakref
@@ -14,25 +16,27 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from asyncmon._probes import stacks
-from asyncmon._probes.running_loops import loop_in
+from asyncmon._probes.running_loops import is_over, loop_in
 from asyncmon._probes.sampling import kernel, task_view
 from asyncmon._probes.sampling.interrupts import interrupts
 from asyncmon._probes.sampling.traces import DEEPEST, Described, Trace, Traces
 from asyncmon._probes.sampling.window import Actor, End, State
 from asyncmon._runtime import signals, threads
-from asyncmon._runtime.loops import Loop, Task, task_is_done
+from asyncmon._runtime.loops import Loop, Task
 from asyncmon._sites.stack import CodeLine
 from asyncmon._state.format import Position
 
 MOST_POSITIONS = 40
-TASKS_A_SECOND = 700
+TASKS_A_SECOND = 400
 """With more tasks than that, they are looked at less often than at each beat."""
 
-_DRAWN = 32  # tasks whose stacks are taken at one look, while many move
-_MOST_DRAWN = 20_000  # once hardly any does
+_DRAWN = 6  # tasks whose stacks are taken at one look, of those that have moved and of the others
+_MOST_DRAWN = 20_000  # of the others, once no more than those few have moved
+_LISTED_FOR_ONE = 10  # finished tasks, which cost less
 _OUTERMOST = 4  # frames, which tell a pool's worker
 _CALLED = 8  # frames at each end of what the user's line has called
 _BUSY = 0.5  # of the time since the last look
+_OTHER_MOVERS = Position("awaiting", "task", 0, 0, ())  # any of which may be making progress
 
 
 class _Whereabouts(NamedTuple):
@@ -42,9 +46,9 @@ class _Whereabouts(NamedTuple):
     end: End = ""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Stay:
-    """Of one thread or task, for as long as its mark is the same."""
+    """Of one thread or of alike tasks, for as long as its mark is the same."""
 
     mark: object
     since: float
@@ -65,7 +69,7 @@ class Census:
         self._traces = Traces()
         self._sample = random.Random().sample
         self._threads: dict[int, _Stay] = {}
-        self._tasks: dict[int, _Stay] = {}
+        self._tasks: dict[object, _Stay] = {}
         self._looked = 0.0
 
     def look_at_threads(self, now: float) -> list[Position]:
@@ -83,28 +87,28 @@ class Census:
         return _positions(((stay, 1.0) for stay in stays.values()), now)
 
     def look_at_tasks(self, now: float) -> list[Position]:
+        """With no loop in Python, as there may be many thousands. Alike tasks share a stay."""
         loops = list(self.loops.values())
-        stays = {}
-        moved = []
-        unseen = []
-        tasks = task_view.tasks_of(loops)
-        self.known_tasks = len(tasks)
-        for task in tasks:
-            if task_is_done(task):
-                continue
-            mark = _mark_of(task)
-            stay = self._tasks.get(id(task))
-            if stay is None or mark is None or stay.mark != mark:
-                stay = _Stay(mark, now)
-                moved.append((task, stay))
-            elif not stay.is_drawn:
-                unseen.append((task, stay))
-            stays[id(task)] = stay
-        self._tasks = stays
-        weighed = [(stay, 1.0) for stay in stays.values() if stay.is_drawn]
-        weighed += self._draw(moved, _DRAWN, loops)
-        weighed += self._draw(unseen, _DRAWN if len(moved) > _DRAWN else _MOST_DRAWN, loops)
-        return _positions(weighed, now)
+        tasks, marks = _marked(loops)
+        moved = _Stay(None, now)
+        stays = list(map(self._tasks.get, marks, itertools.repeat(moved)))
+        self._tasks = dict(zip(marks, stays, strict=True))
+        self.known_tasks = len(tasks) + len(task_view.task_registry()) // _LISTED_FOR_ONE
+        counts = Counter(stays)
+        weighed = [(stay, float(count)) for stay, count in counts.items() if stay.is_drawn]
+        have_moved = list(map(operator.is_, stays, itertools.repeat(moved)))
+        are_known = map(operator.or_, have_moved, map(operator.attrgetter("is_drawn"), stays))
+        movers = list(itertools.compress(range(len(tasks)), have_moved))
+        unseen = list(itertools.compress(range(len(tasks)), map(operator.not_, are_known)))
+        most_unseen = _MOST_DRAWN if len(movers) <= _DRAWN else _DRAWN
+        for group, most in ((movers, _DRAWN), (unseen, most_unseen)):
+            drawn = group if len(group) <= most else self._sample(group, most)
+            seen = self._draw([(tasks[index], stays[index].since) for index in drawn], loops)
+            for index, stay in zip(drawn, seen, strict=True):
+                self._tasks[marks[index]] = stay
+                weighed.append((stay, len(group) / len(drawn)))
+        positions = _positions(weighed, now)
+        return positions if len(movers) <= _DRAWN else [*positions, _OTHER_MOVERS]
 
     def _stay_of_thread(self, thread_id: int, frames: list[FrameType], now: float) -> _Stay:
         native_id = os.getpid() if thread_id == self._main_id else threads.native_id_of(thread_id)
@@ -128,6 +132,8 @@ class Census:
         return _Stay(trace if cpu_ns is None else cpu_ns, now, where)
 
     def _follow_loop(self, thread_id: int, trace: Trace, frames: list[FrameType]) -> None:
+        if thread_id in self.loops and not is_over(self.loops[thread_id]):
+            return
         loop = loop_in(frames, thread_id) if trace.has_driver else None
         if loop is None and thread_id == self._main_id:
             loop = interrupts.uvloop()
@@ -136,36 +142,47 @@ class Census:
         else:
             self.loops[thread_id] = loop
 
-    def _draw(
-        self, group: list[tuple[Task, _Stay]], most: int, loops: list[Loop]
-    ) -> Iterator[tuple[_Stay, float]]:
-        """Take the stacks of some, and give each with the number of tasks that it stands for."""
-        drawn = group if len(group) <= most else self._sample(group, most)
+    def _draw(self, drawn: list[tuple[Task, float]], loops: list[Loop]) -> Iterator[_Stay]:
+        """Take the stacks of these tasks, each of which has stood still since that time."""
         mains = task_view.main_tasks(loops)
-        for task, stay in drawn:
-            stay.is_drawn = True
-            if view := task_view.view_of(task, is_main=task in mains):
+        natives = task_view.asyncio_loops(loops)
+        alike: dict[object, _Stay] = {}
+        for task, since in drawn:
+            is_abandoned = hasattr(task, "get_loop") and task.get_loop() not in natives
+            where = None
+            if not is_abandoned and (view := task_view.view_of(task, is_main=task in mains)):
                 trace = self._traces.of(view.frames[-DEEPEST:])
-                stay.where = _Whereabouts("awaiting", view.actor, trace, view.end)
-            yield stay, len(group) / len(drawn)
+                where = _Whereabouts("awaiting", view.actor, trace, view.end)
+            yield alike.setdefault((where, since), _Stay(None, since, where, is_drawn=True))
 
 
 def most_telling(positions: list[Position]) -> tuple[Position, ...]:
     """Those in the user's code come first, and among them the main ones and those that move."""
 
     def rank(position: Position) -> tuple[bool, bool, float, int]:
-        is_users = any(line.source is not None for line in position.lines)
+        is_users = any(line.source is not None for line in position.lines) or not position.count
         return not position.actor.startswith("main"), not is_users, position.still, -position.count
 
     return tuple(sorted(positions, key=rank)[:MOST_POSITIONS])
 
 
-def _mark_of(task: Any) -> object:
-    """What changes whenever it wakes up. None if it is awake. An id could be used again."""
-    if not hasattr(task, "get_loop"):
-        return weakref.ref(task), task_view.turns_of(task)
-    future = task_view.future_of(task)
-    return None if future is None else weakref.ref(future)
+def _marked(loops: list[Loop]) -> tuple[list[Task], list[object]]:
+    """The unfinished tasks, each with a mark that changes whenever it wakes up.
+
+    A mark holds a weak reference, as an id alone could be used again.
+    """
+    known = task_view.asyncio_tasks(task_view.asyncio_loops(loops))
+    futures = list(map(task_view.future_of, known))
+    is_suspended = list(map(operator.is_not, futures, itertools.repeat(None)))
+    tasks = list(itertools.compress(known, is_suspended))
+    awaited = map(weakref.ref, itertools.compress(futures, is_suspended))
+    marks: list[object] = list(zip(map(id, tasks), awaited, strict=True))
+    others = itertools.compress(known, map(operator.not_, is_suspended))
+    awake = list(itertools.filterfalse(operator.methodcaller("done"), others))
+    marks += [object() for _ in awake]
+    trios = task_view.trio_tasks(loops)
+    marks += zip(map(weakref.ref, trios), map(task_view.turns_of, trios), strict=True)
+    return tasks + awake + trios, marks
 
 
 def _lines_of(stay: _Stay | None) -> object:

@@ -88,9 +88,9 @@ class Observer:
             **fields,
         )
 
-    def memory(self) -> Memory:
+    def memory(self, is_last: bool = False) -> Memory:
         self._memory = self._memory or MemoryWatch()
-        return self._memory.read(self._now())
+        return self._memory.read(self._now(), is_last)
 
     def open_blocks(self) -> tuple[OpenBlocks, ...]:
         flights = self._core.in_flight()

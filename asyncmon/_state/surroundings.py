@@ -14,8 +14,9 @@ from asyncmon._torch import distributed
 
 _REMEMBERED = 10  # readings of the memory
 _LIMIT_EVERY = 60.0  # seconds
+_KILLS_EVERY = 5.0
 _FILES_A_SECOND = 200
-_TIES_EVERY = 2.0  # seconds, at most
+_TIES_EVERY = 15.0  # seconds, at most
 _OF_LATE = 30.0  # seconds, at most
 _RECORDER_EVERY = 60.0  # seconds; reading all its entries takes up to 0.1 s
 _TCP_INFO = struct.Struct("B51xI")  # Linux's: the state, and milliseconds since data last came
@@ -32,8 +33,13 @@ class MemoryWatch:
         self._cgroup = limits.oom_cgroup()
         self._limit = 0
         self._limit_due = 0.0
+        self._kills = 0
+        self._kills_due = 0.0
 
-    def read(self, now: float) -> Memory:
+    def read(self, now: float, is_last: bool) -> Memory:
+        if self._cgroup is not None and (is_last or now >= self._kills_due):
+            self._kills = limits.oom_kills(self._cgroup) or 0
+            self._kills_due = now + _KILLS_EVERY
         if now >= self._limit_due:
             self._limit = limits.memory_limit()
             self._limit_due = now + _LIMIT_EVERY
@@ -41,8 +47,7 @@ class MemoryWatch:
         self._readings.append((now, used))
         then, earlier = self._readings[0]
         cgroup = None if self._cgroup is None else str(self._cgroup)
-        kills = limits.oom_kills(self._cgroup) if self._cgroup else None
-        return Memory(used, self._limit, earlier, round(now - then, 2), cgroup, kills or 0)
+        return Memory(used, self._limit, earlier, round(now - then, 2), cgroup, self._kills)
 
 
 class TiesWatch:

@@ -180,7 +180,7 @@ class Keeper:
 
     def _write_last(self, state: ProcessState) -> None:
         """With the count of OOM kills, one of which may be why it ends."""
-        self._write(msgspec.structs.replace(state, memory=self._observer.memory()))
+        self._write(msgspec.structs.replace(state, memory=self._observer.memory(is_last=True)))
 
     def _write(self, state: ProcessState) -> None:
         if self._file is None or not self._file.is_in_place():

@@ -56,13 +56,6 @@ def trio_tasks(loops: Sequence[Loop]) -> list[Task]:
     return [task for runner in runners for task in runner.tasks.copy()]
 
 
-def tasks_of(loops: Sequence[Loop]) -> list[Task]:
-    """Some may have finished."""
-    natives = asyncio_loops(loops)
-    own = [task for task in asyncio_tasks(natives) if task.get_loop() in natives]
-    return own + trio_tasks(loops)
-
-
 def view_of(task: Task, is_main: bool) -> View | None:
     """None if it is running, done, or the library's own. `is_main` matters only on trio."""
     frames = _frames_of(task)

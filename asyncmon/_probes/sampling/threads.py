@@ -1,14 +1,12 @@
 """A look at all the program's threads, from one of ours."""
 
-import asyncio
 import os
 import threading
-import weakref
 from collections.abc import Iterator
 from types import FrameType
 
 from asyncmon._probes import stacks
-from asyncmon._probes.running_loops import innermost_driver, loop_in, running_task
+from asyncmon._probes.running_loops import innermost_driver, is_over, loop_in, running_task
 from asyncmon._probes.sampling import kernel
 from asyncmon._probes.sampling.accounts import Account, Spent, Spot
 from asyncmon._probes.sampling.interrupts import interrupts
@@ -19,7 +17,7 @@ from asyncmon._probes.sampling.timers import Timers
 from asyncmon._probes.sampling.traces import DEEPEST, Trace, Traces
 from asyncmon._probes.tasks import context_of
 from asyncmon._runtime import signals
-from asyncmon._runtime.loops import Loop, task_is_done
+from asyncmon._runtime.loops import Loop
 from asyncmon._runtime.threads import is_ours, native_id_of, others_cpu_ns
 
 _CONTENDED = 0.3  # of a core, which other threads use
@@ -149,7 +147,7 @@ class Threads:
 
     def _follow_loop(self, thread_id: int, trace: Trace, frames: list[FrameType]) -> Loop | None:
         loop = self.loops.get(thread_id)
-        if loop is not None and _is_over(loop):
+        if loop is not None and is_over(loop):
             loop = None
         if loop is None and trace.has_driver:
             loop = loop_in(frames, thread_id)
@@ -189,12 +187,3 @@ class Threads:
         for account, spot in seen:
             own = ran // len(movers) if account in movers else 0
             self._note(account, spot, account.cpu_ns + own, look)
-
-
-def _is_over(loop: Loop) -> bool:
-    """Also if it runs again, with another main task."""
-    task = loop.find_main_task()
-    if task is None:
-        is_asyncios = isinstance(loop.native, asyncio.AbstractEventLoop)
-        return loop.is_paused() or not is_asyncios or isinstance(loop.find_main_task, weakref.ref)
-    return loop.is_paused() or task_is_done(task)
