@@ -36,7 +36,7 @@ class _File:
 _descriptor: int | None = None  # where crashes are to go
 _file: Callable[[], _File | None] = lambda: None  # noqa: E731
 _c_handler = 0  # faulthandler's
-_patches: list[patching.Undo] = []
+_patches = patching.Patches()
 
 
 def catch(descriptor: int) -> None:
@@ -44,9 +44,9 @@ def catch(descriptor: int) -> None:
     global _descriptor
     _descriptor = descriptor
     if _FATAL and not _patches:
-        _patches.append(patching.wrap(faulthandler, "enable", _stepping_aside))
-        _patches.append(patching.wrap(faulthandler, "disable", _stepping_aside))
-        _patches.append(patching.wrap(faulthandler, "is_enabled", _hiding))
+        _patches.wrap(faulthandler, "enable", _stepping_aside)
+        _patches.wrap(faulthandler, "disable", _stepping_aside)
+        _patches.wrap(faulthandler, "is_enabled", _hiding)
         _watch_loaders()
     _arm()
 
@@ -55,8 +55,7 @@ def release() -> None:
     global _descriptor
     _descriptor = None
     _disarm()
-    while _patches:
-        _patches.pop()()
+    _patches.undo()
 
 
 def is_catching() -> bool:

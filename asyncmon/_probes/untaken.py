@@ -36,7 +36,7 @@ _SEARCH_EVERY_NS = 60 * 10**9
 _is_untaken = operator.attrgetter("_log_traceback")  # reading `exception()` would take it
 
 _listener: Listener | None = None
-_patches: list[patching.Undo] = []
+_patches = patching.Patches()
 _earlier: weakref.WeakSet[Task] = weakref.WeakSet()  # those that died before, as in a parent
 _found: list[weakref.ref[Task]] = []  # by the latest search of the heap
 _next_search_ns = 0
@@ -50,8 +50,8 @@ def watch(listener: Listener) -> None:
     _listener = listener
     if _patches:
         return
-    _patches.append(patching.wrap(asyncio.BaseEventLoop, "call_exception_handler", _on_complaint))
-    _patches.append(patching.wrap(threading, "_make_invoke_excepthook", _make_hook))
+    _patches.wrap(asyncio.BaseEventLoop, "call_exception_handler", _on_complaint)
+    _patches.wrap(threading, "_make_invoke_excepthook", _make_hook)
     for thread in list(vars(threading)["_active"].values()):
         if hook := vars(thread).get("_invoke_excepthook"):
             vars(thread)["_invoke_excepthook"] = _noting(hook)
@@ -64,8 +64,7 @@ def watch(listener: Listener) -> None:
 def unwatch() -> None:
     global _listener
     _listener = None
-    while _patches:
-        _patches.pop()()
+    _patches.undo()
 
 
 def held(loops: Sequence[Loop]) -> Iterator[BaseException]:
@@ -141,7 +140,7 @@ def _await_uvloop() -> None:
 
 def _patch_uvloop(uvloop: ModuleType) -> None:
     if _patches and hasattr(uvloop, "Loop"):
-        _patches.append(patching.wrap(uvloop.Loop, "call_exception_handler", _on_complaint))
+        _patches.wrap(uvloop.Loop, "call_exception_handler", _on_complaint)
 
 
 def _reset_in_child() -> None:

@@ -13,10 +13,37 @@ Undo = Callable[[], None]
 _INHERITED = object()
 
 
-def replace(owner: Any, name: str, make_wrapper: Callable[[Function], Function]) -> Undo:
+class Patches:
+    """Those that are undone together. Each is noted before it is made, so Ctrl-C leaves none."""
+
+    def __init__(self) -> None:
+        self._undos: list[Undo] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._undos)
+
+    def wrap(self, owner: Any, name: str, around: Function) -> None:
+        replace(owner, name, _wrapping(around), self._undos.append)
+
+    def on_undo(self, undo: Undo) -> None:
+        self._undos.append(undo)
+
+    def undo(self) -> None:
+        while undos := self._undos[-1:]:
+            undos[0]()
+            del self._undos[-1:]
+
+
+def replace(
+    owner: Any,
+    name: str,
+    make_wrapper: Callable[[Function], Function],
+    before: Callable[[Undo], object] = id,
+) -> Undo:
     """Put `make_wrapper(function)` in the place of a module's or a class's function.
 
     A wrapper that other code has since wrapped stays in place, so it must go on working.
+    `before` gets the undo ahead of the change.
     """
     function = getattr(owner, name)
     replaced = vars(owner).get(name, _INHERITED)
@@ -37,13 +64,17 @@ def replace(owner: Any, name: str, make_wrapper: Callable[[Function], Function])
         else:
             setattr(owner, name, replaced)
 
+    before(undo)
     setattr(owner, name, wrapper)
     return undo
 
 
 def wrap(owner: Any, name: str, around: Function) -> Undo:
     """Have `around(original, *args, **kwargs)` take each call. No traceback shows its frames."""
+    return replace(owner, name, _wrapping(around))
 
+
+def _wrapping(around: Function) -> Callable[[Function], Function]:
     def make_wrapper(original: Function) -> Function:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             try:
@@ -54,4 +85,4 @@ def wrap(owner: Any, name: str, around: Function) -> Undo:
 
         return wrapper
 
-    return replace(owner, name, make_wrapper)
+    return make_wrapper

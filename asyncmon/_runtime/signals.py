@@ -58,7 +58,7 @@ _add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, _PendingCall, ctypes.c_void_
 _for_main_thread: deque[Callable[[], object]] = deque()
 _owners: dict[object, float | None] = {}  # with the time that each wants for the shutdown
 _catches: dict[int, "_Catch"] = {}  # by the signal's number
-_patches: list[patching.Undo] = []
+_patches = patching.Patches()
 _masks_before_fork: dict[int, set[int]] = {}  # by the thread that forks
 _dying = native.Lock()  # whoever begins the shutdown takes it, for good
 
@@ -88,12 +88,12 @@ def catch(owner: object, timeout: float | None = None) -> None:
         return
     _owners[owner] = timeout
     if not _patches:
-        _patches.append(hide_handler(_on_signal))
-        _patches.append(patching.wrap(_builtin, "signal", _stepping_aside))
-        _patches.append(patching.wrap(_thread, "interrupt_main", _sparing_ours))
-        _patches.append(patching.wrap(faulthandler, "register", _stepping_aside))
-        _patches.append(patching.wrap(faulthandler, "unregister", _stepping_aside))
-        _patches.append(patching.wrap(multiprocessing.util, "spawnv_passfds", _unless_signalled))
+        hide_handler(_on_signal, _patches)
+        _patches.wrap(_builtin, "signal", _stepping_aside)
+        _patches.wrap(_thread, "interrupt_main", _sparing_ours)
+        _patches.wrap(faulthandler, "register", _stepping_aside)
+        _patches.wrap(faulthandler, "unregister", _stepping_aside)
+        _patches.wrap(multiprocessing.util, "spawnv_passfds", _unless_signalled)
     for number in _ENDING:
         _catches.setdefault(number, _Catch(number)).arm()
 
@@ -250,14 +250,14 @@ def _wait_for_death_when_done() -> None:
         _wait_for_death()
 
 
-def hide_handler(ours: object) -> patching.Undo:
+def hide_handler(ours: object, patches: patching.Patches) -> None:
     """Have `signal.getsignal` give the default in its place."""
 
     def hiding(getsignal: patching.Function, number: int) -> object:
         handler = getsignal(number)
         return _builtin.SIG_DFL if handler is ours else handler
 
-    return patching.wrap(_builtin, "getsignal", hiding)
+    patches.wrap(_builtin, "getsignal", hiding)
 
 
 def _sparing_ours(interrupt_main: patching.Function, number: int = signal.SIGINT) -> None:
@@ -307,9 +307,7 @@ def _release_all() -> None:
         del _catches[number]
     if any(get_handler(number) is _on_signal for number in _ENDING):
         return  # it cannot be taken from under the host's handler in C, so it stays hidden
-    while _patches:
-        _patches[-1]()
-        _patches.pop()
+    _patches.undo()
 
 
 def _shut_down_and(die: Callable[[], NoReturn]) -> None:

@@ -20,21 +20,20 @@ class SuddenExits:
     def __init__(self, as_if_ended: Callable[[Outcome], AbstractContextManager[None]]) -> None:
         self._as_if_ended = as_if_ended
         self._pid: int | None = None  # of the process that it watches
-        self._patches: list[patching.Undo] = []
+        self._patches = patching.Patches()
 
     def start(self) -> None:
         self._pid = os.getpid()
-        self._patches.append(patching.wrap(os, "_exit", self._exit))
+        self._patches.wrap(os, "_exit", self._exit)
         for name in ("execv", "execve"):  # the others call these
-            self._patches.append(patching.wrap(os, name, self._exec))
+            self._patches.wrap(os, name, self._exec)
         if vars(os.execve)["__wrapped__"] in os.supports_fd:
             os.supports_fd.add(os.execve)
-            self._patches.append(functools.partial(os.supports_fd.discard, os.execve))
+            self._patches.on_undo(functools.partial(os.supports_fd.discard, os.execve))
 
     def stop(self) -> None:
         self._pid = None
-        for undo in self._patches:
-            undo()
+        self._patches.undo()
 
     def _exit(self, original: patching.Function, status: int) -> None:
         if self._pid == os.getpid() and isinstance(status, int):

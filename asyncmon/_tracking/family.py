@@ -88,7 +88,7 @@ class Family:
     def __init__(self) -> None:
         self._token = os.urandom(16)
         self._is_open = False
-        self._patches: list[patching.Undo] = []
+        self._patches = patching.Patches()
         self._tallies: Tallies | None = None
         self._earlier: weakref.WeakSet[Any] = weakref.WeakSet()  # the children from before
         self._strangers: set[int] = set()  # the pids of those that never got a ticket
@@ -120,7 +120,7 @@ class Family:
         if command.current() is not None:
             _asyncmon_hook.hand_down(to_text(ticket()))
         if options.sample_interval is not None:
-            self._patches += watch_kills()
+            watch_kills(self._patches)
             if command.current() is not None and address is not None and sys.platform == "linux":
                 self._take_tallies(address, folder, name, who)
         followers.announce(
@@ -147,8 +147,7 @@ class Family:
             self._tallies.flush()
 
     def stop_watching(self) -> None:
-        while self._patches:
-            self._patches.pop()()
+        self._patches.undo()
 
     def count_strangers(self) -> int:
         """How many `multiprocessing` children it has that can give the run nothing."""
@@ -163,7 +162,7 @@ class Family:
     ) -> None:
         self._tallies = Tallies(folder, name, who)
         parent.tally_takers.append(self._tallies.take_in)
-        self._patches.append(parent.tally_takers.clear)
+        self._patches.on_undo(parent.tally_takers.clear)
         os.environ[_asyncmon_hook.MAILBOX] = mailbox_at(address)
 
     def _tell_step(self) -> None:

@@ -99,10 +99,10 @@ class Keeper:
 
     def write_last_words(self, end: dict[str, Any]) -> None:
         """Where it was before it was stopped. `end` has its end event's fields."""
-        state = self._recent[-1]
-        if not endings.is_sudden():  # its stacks may have unwound since it was stopped
-            alike = [earlier for earlier in self._recent.copy() if earlier.step == state.step]
-            state = max(reversed(alike), key=_stillness)
+        # The stop may have woken its threads, or unwound their stacks, before the latest look.
+        recent = self._recent.copy()
+        alike = [earlier for earlier in reversed(recent) if earlier.step == recent[-1].step]
+        state = max(alike, key=_stillness)
         state = aged(state, round(min((clock.real_ns() - state.monotonic_ns) / 1e9, BEAT), 2))
         deaths = self._deaths.so_far()
         if end["status"] == "failed":
@@ -151,7 +151,7 @@ class Keeper:
         self._take_childrens_crashes()
         deaths = self._deaths.so_far() + self._find_held(state)
         state = msgspec.structs.replace(state, deaths=deaths, catches_crashes=crashes.is_catching())
-        if self._next_beat_in is None:  # the end came meanwhile
+        if self._next_beat_in is None or endings.is_sudden():  # the end came meanwhile
             return
         self._recent.append(state)
         self._write(state)

@@ -23,9 +23,10 @@ _burst = Deadline(0)
 _patience = Deadline(0)
 
 
-def watch_kills() -> list[patching.Undo]:
+def watch_kills(patches: patching.Patches) -> None:
     signs = {"kill": 1, "killpg": -1} if hasattr(os, "killpg") else {"kill": 1}
-    return [patching.wrap(os, name, functools.partial(_kill, sign)) for name, sign in signs.items()]
+    for name, sign in signs.items():
+        patches.wrap(os, name, functools.partial(_kill, sign))
 
 
 def _kill(sign: int, original: patching.Function, *args: Any, **options: Any) -> object:

@@ -70,7 +70,7 @@ class Teller:
         with contextlib.suppress(OSError):
             everyone = presence.of_attempt(self._folder(), own.run_id, own.attempt)
             if hang := hangs.find_hang(everyone):
-                self._tell(("hang", hang.place), f"the job hangs. {hang.message}")
+                self._tell(("hang", hang.place), f"the job seems to hang. {hang.message}")
 
     def _tell(self, topic: object, message: str) -> None:
         if topic not in self._told and len(self._told) < _MOST_TOLD:

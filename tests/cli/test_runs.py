@@ -21,7 +21,7 @@ def job(name, extra=0.0, **options):
 def test_a_report_opens_with_the_ending_then_findings_the_tree_and_the_stats(cli):
     job("a", 0.1, ranks=2, ending=lambda rank: None if rank else {})
     text = cli("report", "a").out
-    assert text.startswith("a: unfinished at step 59 on rank 1\n")
+    assert text.startswith("a: unfinished after step 59 on rank 1\n")
     order = [
         "^unfinished: Rank 1 left no end event",
         "^input_bound: train/data takes 5",

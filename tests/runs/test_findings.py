@@ -199,8 +199,8 @@ def test_a_planted_trouble_is_the_one_finding(trouble, tmp_path):
         ("steps that jump", "train/forward grew by 4"),
         ("a leak", "would reach the limit of 16.0 GiB in 3."),
         ("an exception", "Rank 1 failed at step 39: MemoryError: 2 GiB, b.py:8. Try a smaller"),
-        ("SIGKILL", "Rank 2 left no end event: killed, crashed or still running. The log stops at"),
-        ("SIGTERM", "Rank 0 died of SIGTERM at step 39."),
+        ("SIGKILL", "Rank 2 left no end event and no state: killed, crashed or still running."),
+        ("SIGTERM", "Rank 0 was stopped by SIGTERM at step 39."),
         ("a stall", "for over 31.0 s, at loader.py:40 on rank 1, after step 20. It never ended."),
         ("errors", "db raised in 1 of 1 block (100.0%) on rank 1: 1 OSError."),
         ("NaN", "first at step 33 on rank 1"),
@@ -242,7 +242,7 @@ def test_a_preempted_rank_is_named_before_those_that_lost_it(tmp_path):
     run = runs.load(Job(10, 3, ending=ends.__getitem__).run(tmp_path))
     found = [(each.code, each.rank) for each in run.findings]
     assert found == [("terminated", 1), ("failed", 0), ("terminated", 2)]
-    assert "preemption" in run.findings[0].message
+    assert run.findings[0].message == "Rank 1 was stopped by SIGTERM at step 9."
     assert "losing rank 1" in run.findings[1].message
     assert "see rank 1" in run.findings[2].message
     assert str(run).startswith("r: failed at step 9 on rank 0, having lost rank 1 to SIGTERM\n")
@@ -444,7 +444,7 @@ def test_an_actors_timer_is_told_by_whole_words(tmp_path, name, is_blamed):
 @pytest.mark.parametrize(
     ("cause", "headline", "words"),
     [
-        ({"signal": "SIGHUP"}, "(SIGHUP)", "died of SIGHUP at step 7. That usually comes when"),
+        ({"signal": "SIGHUP"}, "(SIGHUP)", "by SIGHUP at step 7. That usually comes when"),
         ({"program": "/bin/sh"}, "(os.exec of sh)", "with the program /bin/sh at step 7"),
     ],
 )

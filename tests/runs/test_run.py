@@ -444,7 +444,7 @@ def test_a_real_job_that_is_killed_and_resumed(run_python, tmp_path):
     run_python(source, "0", "20", "100", check=False)
     killed = runs.load(tmp_path / "run")
     assert [each.code for each in killed.findings] == ["unfinished", "input_bound"]
-    assert "at step 19" in killed.findings[0].message
+    assert "after step 19" in killed.findings[0].message
     assert "75% of each step" in killed.findings[1].message
     run_python(source, "10", "30", "1")
     run = runs.load(tmp_path / "run")

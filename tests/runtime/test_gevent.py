@@ -124,7 +124,8 @@ def test_the_log_goes_on_while_a_greenlet_blocks_the_others(run_python):
             while "asyncmon.stall" not in log.read_text():
                 sleep(0.01)
     """)
-    assert done.stderr == ""
+    [told] = done.stderr.splitlines()
+    assert told.startswith("asyncmon: stuck has run for")
 
 
 def test_a_call_that_sigterm_cuts_short_holds_up_no_later_event(run_python):

@@ -1,7 +1,9 @@
 """A run is whole, whatever its process goes through."""
 
+import faulthandler
 import itertools
 import json
+import os
 import signal
 import sys
 
@@ -34,6 +36,7 @@ def test_after_ctrl_c_at_any_point_the_log_has_an_end_and_the_next_track_works(t
         return interrupt_at(point, run)
 
     assert not is_interrupted(10**9, tmp_path / "warm")
+    originals = [signal.pthread_sigmask, os.kill, os.execv, faulthandler.enable]
     statuses = set()
     whole_runs = 0
     for point in itertools.count(step=17):
@@ -49,6 +52,7 @@ def test_after_ctrl_c_at_any_point_the_log_has_an_end_and_the_next_track_works(t
             assert len(ends) == 1, point
             statuses.add(ends[0].data["status"])
     assert point > 100
+    assert [signal.pthread_sigmask, os.kill, os.execv, faulthandler.enable] == originals
     assert statuses == {"cancelled", "ok"}
 
 

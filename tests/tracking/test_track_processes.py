@@ -32,7 +32,7 @@ def test_sigterm_loses_nothing_and_still_kills(run_job, moment):
     """)
     assert (done.returncode, done.stdout, done.stderr) == (-signal.SIGTERM, "", "")
     assert (run.status, run.summary("loss").count) == ("terminated", 6)
-    assert "died of SIGTERM at step 4" in run.findings[0].message
+    assert "stopped by SIGTERM at step 4" in run.findings[0].message
 
 
 def test_sigterm_ends_an_event_loop_too(run_job):
@@ -76,7 +76,7 @@ def test_a_killed_process_is_unfinished_and_the_next_start_resumes(run_job):
             os.kill(os.getpid(), signal.SIGKILL)
     """)
     assert run.status == "unfinished"
-    assert "at step 4" in run.findings[0].message
+    assert "after step 4" in run.findings[0].message
     _, run = run_job("mon.track('run').__enter__(); train(); 1 / 0")
     assert (run.status, run.attempts) == ("failed", 2)  # though nothing left the block
 

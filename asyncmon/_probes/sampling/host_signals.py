@@ -47,7 +47,7 @@ class HostSignals:
         is_hosts = self.has_descriptor and self._descriptor == self._hosts_descriptor
         return self._is_masked or is_hosts
 
-    def watch(self) -> list[patching.Undo]:
+    def watch(self, patches: patching.Patches) -> None:
         """On the main thread."""
         self._thread_id = native.get_ident()
         self._is_masked = SIGNAL in masks.current()
@@ -56,12 +56,10 @@ class HostSignals:
             with contextlib.suppress(OSError, ValueError):  # the host has closed it
                 signal.set_wakeup_fd(self._descriptor, warn_on_full_buffer=False)
         self._hosts_descriptor = _NONE if _has_own_descriptor(current_loop()) else self._descriptor
-        return [
-            patching.wrap(signal, "pthread_sigmask", self._set_mask),
-            patching.wrap(signal, "set_wakeup_fd", self._set_wakeup_fd),
-            patching.wrap(faulthandler, "register", self._set_handler),
-            patching.wrap(sys.modules["_signal"], "signal", self._set_handler),
-        ]
+        patches.wrap(signal, "pthread_sigmask", self._set_mask)
+        patches.wrap(signal, "set_wakeup_fd", self._set_wakeup_fd)
+        patches.wrap(faulthandler, "register", self._set_handler)
+        patches.wrap(sys.modules["_signal"], "signal", self._set_handler)
 
     def _set_handler(self, original: patching.Function, *args: Any, **options: Any) -> object:
         if args[:1] != (SIGNAL,) or native.get_ident() != self._thread_id:

@@ -45,7 +45,7 @@ class Interrupts:
         self._native_id = 0
         self._timer: CpuTimer | None = None
         self._echo: CpuTimer | None = None
-        self._patches: list[patching.Undo] = []
+        self._patches = patching.Patches()
         self._c_handler = 0  # the address of Python's
         self._host = HostSignals(self._stop_for_host, self._stepping_aside)
         self._is_pinged = False
@@ -127,8 +127,7 @@ class Interrupts:
         """On the main thread."""
         if self.on_interrupt is None:
             self._step_aside()
-            while self._patches:
-                self._patches.pop()()
+            self._patches.undo()
             return
         if not self._patches:
             self._watch_host()
@@ -136,8 +135,8 @@ class Interrupts:
 
     def _watch_host(self) -> None:
         self._native_id = threading.get_native_id()
-        self._patches += self._host.watch()
-        self._patches.append(signals.hide_handler(_on_signal))
+        self._host.watch(self._patches)
+        signals.hide_handler(_on_signal, self._patches)
         if not self._is_compiler_told:
             self._is_compiler_told = True
             after_import("torch._dynamo", _keep_from_compiler)

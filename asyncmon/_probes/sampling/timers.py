@@ -30,7 +30,7 @@ class Timers:
     def __init__(self) -> None:
         self.cores: tuple[Core, ...] = ()
         self._timed_out: Counter[_Place] = Counter()
-        self._patches: list[patching.Undo] = []
+        self._patches = patching.Patches()
 
     def watch(self, cores: tuple[Core, ...]) -> None:
         """These, and no others."""
@@ -42,11 +42,11 @@ class Timers:
             core.on_block_error(self._on_error)
         self.cores = cores
         if cores and not self._patches:
-            self._patches.append(patching.wrap(asyncio.Timeout, "_on_timeout", _on_timeout))
+            self._patches.wrap(asyncio.Timeout, "_on_timeout", _on_timeout)
             if sys.version_info < (3, 12):
-                self._patches.append(patching.wrap(asyncio.tasks, "_cancel_and_wait", _on_wait_for))
-        while self._patches and not cores:
-            self._patches.pop()()
+                self._patches.wrap(asyncio.tasks, "_cancel_and_wait", _on_wait_for)
+        if not cores:
+            self._patches.undo()
 
     def step(self) -> int | None:
         """The last to end, on the first bus."""
