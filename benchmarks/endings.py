@@ -29,6 +29,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from asyncmon import runs
 from tests.endings.ranks import IN_ALL_REDUCE, IN_READ, Ranks
+from tests.runs.real import codes
 
 PROGRAM = Path(__file__).with_name("programs") / "endings.py"
 TORCHRUN = Path(__file__).parents[1] / "tests" / "tracking" / "loopback_torchrun.py"
@@ -87,7 +88,7 @@ def run_way(way: str, folder: Path, has_ranks: bool) -> runs.Run:
 
 def is_right(way: str, run: runs.Run, has_ranks: bool) -> bool:
     if way in HEALTHY:
-        return [finding.code for finding in run.findings] == ["terminated"]
+        return codes(run) == ["terminated"]
     first = run.findings[0] if run.findings else None
     rank = ODD_RANK if has_ranks else None
     expected = (*marks()[way], str(PROGRAM), rank)

@@ -99,6 +99,11 @@ def native_id_of(thread_id: int) -> int | None:
     return getattr(active.get(thread_id), "native_id", None)
 
 
+def is_host_single() -> bool:
+    """Whether `threading` knows of only one thread."""
+    return len(vars(threading)["_active"]) == 1
+
+
 def is_ours(thread_id: int | None = None) -> bool:
     """Whether that thread, or else the calling one, is one of ours."""
     return (thread_id or native.get_ident()) in _running

@@ -14,9 +14,10 @@ _SIGNALS = {
     "Illegal instruction": "SIGILL",
     "Segmentation fault": "SIGSEGV",
 }
+_MOST_THREADS = 100  # that faulthandler lists
 _FATAL = re.compile(f"Fatal Python error: ({'|'.join(_SIGNALS)})")
-_THREAD = re.compile(r"^(Current thread|Thread|Stack) .*most recent call first\):$", re.MULTILINE)
-_FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}) in (.*)$', re.MULTILINE)
+_THREAD = re.compile(r"^(Current thread|Thread|Stack) .*most recent call first\):", re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}) in (.*\S)', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")
 
 
@@ -41,6 +42,8 @@ def _crash(signal: str, dump: str, library_folders: tuple[str, ...]) -> Crash:
     threads = list(zip(parts[::2], parts[1::2], strict=True))
     current = [frames for title, frames in threads if title != "Thread"]
     mains = [frames for _, frames in threads[-1:]]  # the oldest thread comes last
+    if not current and len(threads) >= _MOST_THREADS:  # neither may be among them
+        return Crash(signal, None, True, "")
     frames = _FRAME.findall(next(iter(current + mains), ""))[::-1]
     stack = [
         stacks.Line(_unescaped(file), int(number), _unescaped(function), module="")

@@ -9,7 +9,7 @@ import msgspec
 from asyncmon._core import Core
 from asyncmon._probes import stacks
 from asyncmon._probes.sampling import sampler
-from asyncmon._runtime import clock, identity
+from asyncmon._runtime import clock, identity, threads
 from asyncmon._runtime.loops import Loop
 from asyncmon._state.census import TASKS_A_SECOND, Census, most_telling
 from asyncmon._state.format import Memory, OpenBlocks, Position, ProcessState
@@ -60,8 +60,8 @@ class Observer:
         quiet = self._quiet_for(now, has_stepped)
         self._step = step
         positions = []
-        # Without the GIL, a look stops all threads. That is harmless only if they stand still.
-        if quiet or stacks.can_look_often():
+        # Without the GIL, a look stops all threads. That must hold up none behind another.
+        if quiet or stacks.can_look_often() or threads.is_host_single():
             positions = self._census.look_at_threads(now)
             if now >= self._tasks_due or not self._census.loops:
                 self._look_at_tasks(now)

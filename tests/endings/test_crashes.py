@@ -72,6 +72,7 @@ def test_a_forks_crash_is_not_its_parents(start):
     assert finding.message.startswith("3 child processes crashed with SIGABRT")
 
 
+@pytest.mark.skipif(not stacks.can_look_often(), reason="faulthandler then lists no other thread")
 def test_a_crash_in_a_thread_of_native_code_gives_the_main_threads_line(start):
     job = start("""
         libc = ctypes.CDLL(None)
@@ -80,7 +81,20 @@ def test_a_crash_in_a_thread_of_native_code_gives_the_main_threads_line(start):
     """)  # noqa: E501
     first = job.ended().findings[0]
     assert (first.code, "runs no Python" in first.message) == ("crashed", True)
-    assert first.line == job.marked or not stacks.can_look_often()  # it then lists no thread
+    assert first.line == job.marked
+
+
+def test_among_too_many_threads_a_crash_is_put_down_to_no_other_line(start):
+    job = start("""
+        def idle():
+            time.sleep(100)
+        with mon.track("run"):
+            for _ in range(120):
+                threading.Thread(target=idle).start()
+            os.abort()
+    """)
+    first = job.ended().findings[0]
+    assert (first.code, first.function == "idle") == ("crashed", False)
 
 
 def test_a_files_name_comes_back_from_faulthandlers_escapes(tmp_path):

@@ -20,7 +20,7 @@ STEPS = """
             time.sleep(0.01)  # here
             mon.step(step)
 """
-needs_gil = pytest.mark.skipif(not stacks.can_look_often(), reason="busy threads go unseen")
+needs_gil = pytest.mark.skipif(not stacks.can_look_often(), reason="it has none")
 
 
 def now(run):
@@ -38,7 +38,6 @@ def test_a_run_is_running_from_its_first_moment_and_leaves_only_its_log(tmp_path
     assert [file.suffix for file in tmp_path.iterdir() if "claim" not in file.name] == [".jsonl"]
 
 
-@needs_gil
 def test_a_running_job_says_where_it_is_and_a_killed_one_where_it_was(start):
     job = start(STEPS)
     run = job.until(lambda run: [row["line"] for row in now(run)] == [job.marked])
@@ -88,7 +87,6 @@ def test_a_process_that_holds_the_gil_is_not_gone(start):
     assert (run.status, codes(run)) == ("running", [])
 
 
-@needs_gil
 def test_a_saturated_loop_does_not_starve_its_state(start):
     job = start("""
         async def spin():

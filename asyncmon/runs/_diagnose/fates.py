@@ -8,7 +8,7 @@ from typing import Any
 from asyncmon._log.format import typed
 from asyncmon._sites.places import Place
 from asyncmon._state import words
-from asyncmon._state.waiters import last_place_in
+from asyncmon._state.waiters import foremost_in, last_place_in
 from asyncmon._text.values import counted
 from asyncmon.runs._read.groups import grouped
 from asyncmon.runs._read.series import LoggedField, Process
@@ -69,6 +69,9 @@ def last_time_ns(process: Process) -> float:
 def place_of(process: Process) -> Place | None:
     """Where it failed, crashed or was stopped, or else was last seen."""
     end = process.end or {}
+    foremost = None if process.presence is None else foremost_in(process.presence.state)
+    if fate_of(process) == "terminated" and foremost and foremost.is_task:
+        return foremost.site.place  # its end event has only the line that runs the loop
     if file := typed(end, "file", str):
         return Place(file, typed(end, "line", int) or 0, typed(end, "function", str) or "")
     if process.crash and (place := words.place_of(process.crash)):

@@ -40,9 +40,10 @@ def crashed(subject: str, alike: Group) -> str:
     place = fates.place_of(process)
     crash = process.presence and process.presence.crash
     where = f", at {place}" if place else ""
-    if crash and not (crash.is_in_python_thread and crash.line):
-        where = ", in a thread that runs no Python"
-        where += f". The main thread was at {place}" if place else ""
+    if crash and crash.line is None:
+        where = f". Its line is not known, but it was last seen at {place}" if place else ""
+    elif crash and not crash.is_in_python_thread:
+        where = f", in a thread that runs no Python. The main thread was at {place}"
     opening = f"{subject} crashed with {signal}{fates.at_step(alike)}"
     return f"{opening}{where}. {advice_on_signal(signal)}"
 
