@@ -62,6 +62,11 @@ def is_catching() -> bool:
     return _file() is not None
 
 
+def catches_all() -> bool:
+    """The program may have set a handler in the place of one of ours."""
+    return is_catching() and all(signals.get_c_handler(number) == _c_handler for number in _FATAL)
+
+
 def _arm(over_others: bool = False) -> None:
     """A handler that is there already may recover, as a JVM's does. Ours would kill the process."""
     global _file, _c_handler

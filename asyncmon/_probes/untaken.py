@@ -15,7 +15,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from _asyncmon_hook.imports import after_import
 from asyncmon._probes.sampling import task_view
@@ -37,16 +37,23 @@ _is_untaken = operator.attrgetter("_log_traceback")  # reading `exception()` wou
 
 _listener: Listener | None = None
 _patches = patching.Patches()
-_earlier: weakref.WeakSet[Task] = weakref.WeakSet()  # those that died before, as in a parent
+_told: set[tuple[int, str]] = set()  # of tasks that have died before, as in a parent
 _found: list[weakref.ref[Task]] = []  # by the latest search of the heap
 _next_search_ns = 0
 _is_fork = False
 
 
+class Held(NamedTuple):
+    error: BaseException
+    is_gathered: bool
+
+
 def watch(listener: Listener) -> None:
     """Have it called, on any thread, once nobody can take an error any more."""
     global _listener
-    _earlier.update(filter(_is_untaken, task_view.registered_tasks()))
+    if sys.version_info < (3, 14):
+        _told.clear()
+    _told.update(map(_key_of, filter(_is_untaken, task_view.registered_tasks())))
     _listener = listener
     if _patches:
         return
@@ -67,16 +74,21 @@ def unwatch() -> None:
     _patches.undo()
 
 
-def held(loops: Sequence[Loop]) -> Iterator[BaseException]:
-    """The errors that nobody has taken so far."""
+def held(loops: Sequence[Loop], is_last: bool = False) -> Iterator[Held]:
+    """The errors that nobody has taken so far. With `is_last`, none of them is told of again."""
     known = task_view.registered_tasks() + list(filter(None, map(operator.call, _found)))
-    for task in set(filter(_is_untaken, known)):
-        error = _error_of(task)
-        if task not in _earlier and _is_failure(error):
-            yield error
+    failed = [task for task in set(filter(_is_untaken, known)) if _key_of(task) not in _told]
+    gathered = _gathered(loops) if failed else set()
+    for task in failed:
+        error = task._exception  # noqa: SLF001 (`exception()` would take it)
+        if _is_failure(error):
+            yield Held(error, task in gathered)
+        if is_last:
+            _told.add(_key_of(task))
     nurseries = (task.child_nurseries for task in task_view.trio_tasks(loops))
     for nursery in itertools.chain.from_iterable(nurseries):
-        yield from filter(_is_failure, list(getattr(nursery, "_pending_excs", ())))
+        for error in filter(_is_failure, list(getattr(nursery, "_pending_excs", ()))):
+            yield Held(error, is_gathered=False)
 
 
 def seconds_between_looks() -> float:
@@ -96,8 +108,16 @@ def search_heap(is_last: bool = False) -> None:
         _found[:] = map(weakref.ref, filter(_is_untaken, tasks))
 
 
-def _error_of(task: Any) -> Any:
-    return task._exception  # noqa: SLF001 (`exception()` would take it)
+def _key_of(task: Task) -> tuple[int, str]:
+    """No weak reference, which the collector would clear before the task complains."""
+    return id(task), task.get_name()
+
+
+def _gathered(loops: Sequence[Loop]) -> set[Task]:
+    """With `return_exceptions`, `gather` takes the errors only once all its tasks have ended."""
+    waiting = task_view.asyncio_tasks(task_view.asyncio_loops(loops))
+    futures = map(task_view.future_of, waiting)
+    return {child for future in futures for child in getattr(future, "_children", ())}
 
 
 def _is_failure(error: object) -> bool:
@@ -114,7 +134,7 @@ def _tell(kind: Literal["task", "thread"], error: Any) -> None:
 def _on_complaint(original: patching.Function, loop: object, context: Any) -> object:
     if isinstance(context, dict):
         task = context.get("future")
-        is_tasks = isinstance(task, asyncio.Task) and task not in _earlier
+        is_tasks = isinstance(task, asyncio.Task) and _key_of(task) not in _told
         if is_tasks or context.get("message") in _COMPLAINTS:
             _tell("task", context.get("exception"))
     return original(loop, context)

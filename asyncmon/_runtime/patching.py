@@ -38,7 +38,7 @@ def replace(
     owner: Any,
     name: str,
     make_wrapper: Callable[[Function], Function],
-    before: Callable[[Undo], object] = id,
+    before: Callable[[Undo], object] = lambda undo: None,
 ) -> Undo:
     """Put `make_wrapper(function)` in the place of a module's or a class's function.
 

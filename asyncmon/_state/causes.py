@@ -8,15 +8,15 @@ from asyncmon._sites.places import Place
 from asyncmon._sites.roles import serves
 from asyncmon._sites.waits import QUEUES, For, is_in_loader
 from asyncmon._state import locks, words
-from asyncmon._state.format import BEAT, Death, ProcessState
+from asyncmon._state.format import SAME_MOMENT, Death, ProcessState
 from asyncmon._state.presence import Presence
 from asyncmon._state.waiters import Waiter, last_place_in, main_among, waiters_in
 
 _FOR_CHILDREN = (For.LOADER, For.POOL, For.CHILD)
 _FOR_OTHERS = (For.OTHERS, For.TURN, *_FOR_CHILDREN)  # some of these poll, and so seem to move
 _INSIDE = (For.LIMIT, For.SIGNAL, *QUEUES)
+_OWN_DEATHS = ("task", "thread", "main thread")
 _SERVING = {"accept", "input", "serve_forever", "serve_listeners", "wait_for_termination"}
-_SAME_MOMENT = 3 * BEAT  # seconds
 
 
 class Cause(NamedTuple):
@@ -84,13 +84,12 @@ class _Standstill:
         """A server waits for requests, and a poller for its turn. A training does neither."""
         if self._main is not None and self._main in self._tickers:
             return True
-        is_serving = any(map(_is_serving, filter(None, [self._main])))
-        is_serving |= self._main is None or self._state.ties.listens
+        is_serving = self._main is None or _is_serving(self._main) or self._state.ties.listens
         is_training = self._state.step is not None or self._state.rank is not None
         return is_serving and not is_training
 
     def _dead_task(self) -> Cause | None:
-        deaths = [death for death in self._state.deaths if death.kind in ("task", "thread")]
+        deaths = [death for death in self._state.deaths if death.kind in _OWN_DEATHS]
         victims = [waiter for waiter in self._waiters if waiter.what in _INSIDE]
         if not self._waiters:  # a worker with none of the user's code looks idle
             victims = [waiter for waiter in self._everyone if waiter.what is For.POOL]
@@ -176,20 +175,24 @@ class _Standstill:
 
     def _is_history(self, helper: Presence) -> bool:
         """Whether it ended before this process's state. Both are by one host's clock."""
-        is_earlier = helper.state.time_ns < self._state.time_ns - _SAME_MOMENT * 1e9
+        is_earlier = helper.state.time_ns < self._state.time_ns - SAME_MOMENT * 1e9
         return not helper.is_alive and (is_earlier or helper.state.status == "failed")
 
     def _lost_child(self, victim: Waiter) -> Cause | None:
-        """A child with no state may be at work, so only a death or an empty house is a cause."""
+        """A child with no state may be at work. But a pool never redoes a dead worker's task."""
+        if victim.what is For.CHILD and self._state.ties.has_workers:
+            return None
+        began_ns = self._state.time_ns - (victim.still + SAME_MOMENT) * 1e9
         past = [helper for helper in self._helpers if self._is_history(helper)]
         deaths = [death for death in self._state.deaths if death.kind == "child"]
         deaths += [death for helper in past for death in helper.state.deaths]
-        if deaths:
+        if deaths := [death for death in deaths if death.time_ns > began_ns]:
             return _after(deaths[-1], victim)
-        if gone := [helper for helper in past if helper.sign == "gone"]:
-            cause = absence_of(gone[-1], "a child process")
-            return cause._replace(sentence=f"{cause.sentence} {_since_then(victim)}")
-        if self._state.ties.has_workers or victim.what is not For.CHILD:
+        for helper in past:
+            if helper.sign == "gone" and helper.state.time_ns > began_ns:
+                cause = absence_of(helper, "a child process")
+                return cause._replace(sentence=f"{cause.sentence} {_since_then(victim)}")
+        if victim.what is not For.CHILD:
             return None
         sentence = f"{victim.does('wait')} at {words.of_site(victim.stack)}, and has no child left."
         return Cause(sentence, victim.site.place)

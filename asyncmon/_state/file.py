@@ -1,7 +1,7 @@
 """The file in which a process keeps its state.
 
-It is rewritten in place. So no file comes and goes while the program copies or clears its folder,
-and a shared file system's metadata server has nothing to do. Its lock tells a reader on another
+It is rewritten in place. So a beat makes no file while the program copies or clears its folder,
+and gives a shared file system's metadata server nothing to do. Its lock tells a reader on another
 host that the process is alive, also when it cannot write.
 """
 
@@ -9,6 +9,8 @@ import contextlib
 import os
 import sys
 from pathlib import Path
+
+import msgspec
 
 from asyncmon._runtime.descriptors import Descriptor
 from asyncmon._state.format import ProcessState, encode
@@ -35,7 +37,7 @@ class StateFile:
         """It leaves the descriptor at the file's end, where a crash is to go."""
         number = self.descriptor.number
         self._is_locked = self._is_locked or _try_to_lock(number, is_shared=False) is True
-        line = encode(state).ljust(self._length)
+        line = encode(msgspec.structs.replace(state, is_locked=self._is_locked)).ljust(self._length)
         self._length = len(line)
         os.lseek(number, 0, os.SEEK_SET)
         os.write(number, line + b"\n")

@@ -15,6 +15,8 @@ from asyncmon._sites.stack import CodeLine
 
 BEAT = 1.0
 """Seconds between two states."""
+SAME_MOMENT = 3 * BEAT
+"""Seconds within which two states, or a state and a death, cannot be put in order."""
 STOPPED_AFTER = 5.0 - BEAT
 """Seconds of stillness that make a stopped job a hung one. The first beat of them goes unseen."""
 
@@ -51,13 +53,20 @@ class Collective(msgspec.Struct, frozen=True):
 class Death(msgspec.Struct, frozen=True):
     """Of a task, a thread, a child that has crashed, or the process itself."""
 
-    kind: Literal["task", "thread", "child", "process"]
+    kind: Literal["task", "thread", "main thread", "child", "process"]
     error: str  # or a signal's name
     file: str | None = None
     line: int | None = None
     function: str | None = None
     count: Count = 1
     is_held: bool = False  # the program has the task, and may yet take its error
+    is_gathered: bool = False  # it is held by a `gather`, which will take it
+    time_ns: Count = 0  # of the latest
+
+    @property
+    def cause(self) -> tuple[object, ...]:
+        """Equal for those that have died alike."""
+        return self.kind, self.error.partition(":")[0], self.file, self.line
 
 
 class Memory(msgspec.Struct, frozen=True):
@@ -98,7 +107,7 @@ class ProcessState(msgspec.Struct, frozen=True, kw_only=True):
     monotonic_ns: Count
     seconds: Seconds = 0.0  # since it began to keep a state
     status: Status | None = None  # once it is ending
-    step: int | None = None
+    step: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     quiet: Seconds = 0.0  # since it ended a step, or computed
     positions: tuple[Position, ...] = ()
     open_blocks: tuple[OpenBlocks, ...] = ()
@@ -106,6 +115,7 @@ class ProcessState(msgspec.Struct, frozen=True, kw_only=True):
     deaths: tuple[Death, ...] = ()
     memory: Memory | None = None
     ties: Ties = Ties()
+    is_locked: bool = False
     catches_crashes: bool = False
     later_oom_kills: Count = 0  # `asyncmon run` adds these once the process is gone
 
@@ -116,6 +126,11 @@ class ProcessState(msgspec.Struct, frozen=True, kw_only=True):
 
 def state_path(log: Path) -> Path:
     return _beside(log, "state")
+
+
+def lost_path(log: Path) -> Path:
+    """Of the state that the last child to die in that slot has left."""
+    return _beside(log, "lost.state")
 
 
 def crashes_path(log: Path) -> Path:

@@ -172,6 +172,8 @@ def _sign_here(sighting: _Sighting, silence: float) -> Sign:
     process = identity.LocalProcess(state.pid, state.time_ns / 1e9)
     if not process.is_alive():
         return "gone"
+    if state.is_locked and not sighting.is_locked:  # this is a copy, which it does not write to
+        return "running"
     if process.is_suspended():
         return "suspended"
     return "running" if silence < _LATE else "silent"

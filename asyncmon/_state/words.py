@@ -9,7 +9,7 @@ from asyncmon._state.format import Death
 from asyncmon._state.presence import Presence
 from asyncmon._text.values import counted, cut_to, duration, listed
 
-_LONGEST_ERROR = 200
+LONGEST_ERROR = 200
 
 
 def capitalized(text: str) -> str:
@@ -52,7 +52,7 @@ def place_of(death: Death) -> Place | None:
     return Place(death.file, death.line, death.function or "?")
 
 
-def short_error(error: str, longest: int = _LONGEST_ERROR) -> str:
+def short_error(error: str, longest: int = LONGEST_ERROR) -> str:
     first_line = error.strip().partition("\n")[0]
     return cut_to(first_line.rstrip("."), longest)
 
@@ -61,6 +61,8 @@ def of_death(death: Death, ranks: Sequence[int] = ()) -> str:
     """A sentence, such as "3 tasks died of KeyError: 'a', at job.py:5 in produce."."""
     noun = {"child": "child process", "process": "child process"}.get(death.kind, death.kind)
     subject = f"a {noun}" if death.count == 1 else counted(death.count, noun)
+    if death.kind == "main thread":
+        subject = "the main thread"
     if ranks:
         subject += f" of {of_ranks(ranks)}"
     verb = "crashed with" if death.kind == "child" else "died of"

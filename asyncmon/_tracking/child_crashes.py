@@ -17,7 +17,7 @@ from asyncmon._state.dumps import Crash, crashes_in
 _WRITING = 0.02  # seconds in which faulthandler completes what it has begun
 _MOST_AT_ONCE = 2**22  # bytes
 
-_parents: Descriptor | None = None  # the file, in a child
+_parents: Descriptor | None = None  # in a child, this keeps the file open for faulthandler
 
 
 class ChildCrashes:
@@ -29,8 +29,7 @@ class ChildCrashes:
 
     def take(self) -> Iterator[Crash]:
         """Those since the last call."""
-        status = os.fstat(self.descriptor.number)
-        if status.st_size <= self._taken or not os.path.samestat(status, self.descriptor.status):
+        if not self.descriptor.is_open() or os.fstat(self.descriptor.number).st_size <= self._taken:
             return
         native.sleep(_WRITING)
         written = os.pread(self.descriptor.number, _MOST_AT_ONCE, self._taken)

@@ -76,8 +76,7 @@ class ChildSession(Session):
         family.hand_down(lambda: self.ticket)
         watch_process_groups()
         if not identity.only_starts_others():
-            crashes = self.ticket.crashes
-            self._witness.start_as_child(self._folder / crashes if crashes else None)
+            self._start_witness()
             # Just after a fork, a program may count on having one thread, as for `unshare`.
             self._start_sampling(is_lazy=self._was_forked_in_run)
 
@@ -158,6 +157,10 @@ class ChildSession(Session):
                         pass
         return self.has_begun()
 
+    def _start_witness(self) -> None:
+        crashes = self.ticket.crashes
+        self._witness.start_as_child(self._folder / crashes if crashes else None)
+
     def _try_to_join(self) -> Exception | None:
         self._has_tried = True
         try:
@@ -224,6 +227,7 @@ class ChildSession(Session):
                 self.ticket = present
                 self.name = present.name
                 self._folder = Path(present.folder)
+                self._start_witness()
             return True
         if not self.is_inside_parents_block():
             _ticket = None

@@ -1,9 +1,11 @@
 """The tasks, threads and children that have died in a run, by their error's type and line."""
 
 import contextlib
-from collections import deque
+import sys
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextvars import Context
+from traceback import walk_tb
 from typing import Any, Literal
 
 import msgspec
@@ -12,7 +14,8 @@ from asyncmon._bus import core_of
 from asyncmon._events.event import Event
 from asyncmon._events.names import CHILD_CRASHED, TASK_FAILED
 from asyncmon._probes import untaken
-from asyncmon._runtime import native, scheduler
+from asyncmon._probes.sampling.sampler import wall_ns
+from asyncmon._runtime import endings, native, scheduler, threads
 from asyncmon._runtime.endings import first_failure
 from asyncmon._runtime.loops import Loop
 from asyncmon._state.dumps import Crash
@@ -24,12 +27,11 @@ MOST_KINDS = 100
 """Those that come later are counted together."""
 
 _MOST_IN_STATE = 10
-_MOST_HELD = 1000  # that one state counts
 _LONGEST_ERROR = 300
 _GATHERING = 0.5  # seconds for which alike deaths wait to share an event
 _OTHERS = "other errors"
 
-_Kind = Literal["task", "thread", "child"]
+_Kind = Literal["task", "thread", "main thread", "child"]
 
 _core = core_of(None)
 
@@ -42,6 +44,7 @@ class Deaths:
         self._fields: dict[object, dict[str, Any]] = {}  # of the first, by key
         self._unlogged: deque[object] = deque()  # a key for each death
         self._logged: dict[object, Death] = {}
+        self._held: dict[object, Death] = {}  # so that an error is turned into text once
         self._logging = native.RLock()
         self._alarm: scheduler.Alarm | None = None
 
@@ -49,11 +52,17 @@ class Deaths:
         untaken.watch(self._note_error)
 
     def stop(self, loops: Sequence[Loop]) -> None:
-        """What nobody has taken by now counts too."""
         untaken.unwatch()
+        self.count_held(loops)
+
+    def count_held(self, loops: Sequence[Loop]) -> None:
+        """At the end, what nobody has taken by now counts too."""
         untaken.search_heap(is_last=True)
-        for error in untaken.held(loops):
-            self._note_error("task", error)
+        for error, is_gathered in untaken.held(loops, is_last=True):
+            if not is_gathered:
+                self._note_error("task", error)
+        if endings.is_sudden() and (fatal := _main_threads_error()):  # no end event tells of it
+            self._note_error("main thread", fatal)
 
     def note_crash(self, crash: Crash) -> None:
         fields = {"error": crash.signal, "traceback": crash.stack, **failure.place_of(crash.line)}
@@ -64,17 +73,21 @@ class Deaths:
         return tuple(self._logged.copy().values())[-_MOST_IN_STATE:]
 
     def held(self, loops: Sequence[Loop]) -> tuple[Death, ...]:
-        """The tasks whose errors the program may yet take."""
-        alike: dict[object, list[BaseException]] = {}
-        for raised, _ in zip(untaken.held(loops), range(_MOST_HELD), strict=False):
-            error = first_failure(raised)
-            alike.setdefault((type(error), failure.line_of(error)), []).append(error)
-        deaths = []
-        for first, *others in list(alike.values())[:_MOST_IN_STATE]:
-            text = cut_to(failure.text_of(first), _LONGEST_ERROR)
-            place = failure.place_of(failure.line_of(first))
-            deaths.append(Death("task", text, **place, count=1 + len(others), is_held=True))
-        return tuple(deaths)
+        """Those that are not logged so far. The program may yet take a task's error."""
+        counts: Counter[object] = Counter()
+        described: dict[object, Death] = {}
+        errors = [("task", *one) for one in untaken.held(loops)]
+        if main_error := _main_threads_error():
+            errors.append(("main thread", main_error, False))
+        for kind, error, is_gathered in errors:
+            path = tuple((frame.f_code, line) for frame, line in walk_tb(error.__traceback__))
+            key = type(error), path, is_gathered
+            counts[key] += 1
+            if key not in described and len(described) < _MOST_IN_STATE:
+                described[key] = self._held.get(key) or _held_death(kind, error, is_gathered)
+        self._held = described
+        replace = msgspec.structs.replace
+        return tuple(replace(death, count=counts[key]) for key, death in described.items())
 
     def take_events(self) -> list[Event]:
         """For those that have died since the last call."""
@@ -116,7 +129,8 @@ class Deaths:
         before = self._logged.get(key)
         if before is not None:
             fields.pop("traceback", None)
-            self._logged[key] = msgspec.structs.replace(before, count=before.count + count)
+            later = {"count": before.count + count, "time_ns": wall_ns()}
+            self._logged[key] = msgspec.structs.replace(before, **later)
             return _core.own_event(name, fields, Context())
         event = _core.own_event(name, fields, Context())
         self._logged[key] = death_of(fields["kind"], event.data, count)
@@ -124,7 +138,21 @@ class Deaths:
         return event
 
 
+def _main_threads_error() -> BaseException | None:
+    """If that has ended it, while Python waits for other threads."""
+    error = getattr(sys, "last_value", None) if threads.is_exiting() else None
+    return error if isinstance(error, Exception) and not threads.is_host_single() else None
+
+
+def _held_death(kind: str, raised: BaseException, is_gathered: bool) -> Death:
+    error = first_failure(raised)
+    fields = {"error": failure.text_of(error), **failure.place_of(failure.line_of(error))}
+    death = death_of(kind, _core.own_event(TASK_FAILED, fields, Context()).data)
+    return msgspec.structs.replace(death, is_held=True, is_gathered=is_gathered)
+
+
 def death_of(kind: Any, fields: dict[str, Any], count: int = 1) -> Death:
     """From an event's fields."""
     error = cut_to(str(fields.get("error")), _LONGEST_ERROR)
-    return Death(kind, error, fields.get("file"), fields.get("line"), fields.get("function"), count)
+    place: dict[str, Any] = {name: fields.get(name) for name in ("file", "line", "function")}
+    return Death(kind, error, **place, count=count, time_ns=wall_ns())

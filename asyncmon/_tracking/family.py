@@ -102,6 +102,8 @@ class Family:
         with contextlib.suppress(OSError, RuntimeError):  # out of descriptors, or of threads
             address = parent.listening_address()
 
+        crashes = crashes_path(log()).name
+
         def folder() -> Path:
             return log().parent
 
@@ -110,8 +112,6 @@ class Family:
             return Ticket(
                 str(folder()), name, who, options, address, self._token, step, crashes=crashes
             )
-
-        crashes = crashes_path(log()).name
 
         self._earlier.update(identity.workers())
         self._strangers = {child.pid for child in self._earlier if child not in _with_ticket}

@@ -30,6 +30,8 @@ from asyncmon._state.format import (
     Death,
     ProcessState,
     crashes_path,
+    decode,
+    lost_path,
     state_path,
 )
 from asyncmon._state.observer import Observer, aged
@@ -39,6 +41,7 @@ from asyncmon._tracking.telling import Teller
 
 _FIRST_BEAT = 0.3  # seconds
 _RECENT = 2  # states
+_HEARING = 0.3  # seconds from a signal until we know of it, on a busy machine
 _PATIENCE = 1.0  # seconds, at the end
 
 _core = core_of(None)
@@ -63,13 +66,14 @@ class Keeper:
         self._recent = deque([self._observer.first], maxlen=_RECENT)
         self._held: tuple[Death, ...] = ()
         self._held_due = 0.0
-        self._held_since: dict[object, float] = {}
         self._last_words: ProcessState | None = None
         self._queue = JobQueue()
         self._file: StateFile | None = None
-        self._childrens: ChildCrashes | None = None
-        self._next_beat_in: float | None = _FIRST_BEAT
-        self._beats = Periodic(self._post_beat, lambda: self._next_beat_in)
+        # If the program clears the folder, its earlier children still write to an earlier one.
+        self._childrens: deque[ChildCrashes] = deque(maxlen=2)
+        self._has_stopped = False
+        self._next_beat_in = _FIRST_BEAT
+        self._beats = Periodic(self._post_beat, self._seconds_to_beat)
 
     def open(self) -> None:
         """A helper waits for its first beat, which a brief one never has."""
@@ -77,43 +81,37 @@ class Keeper:
             with contextlib.suppress(OSError):  # the log tells of a folder that cannot be written
                 self._write(self._observer.first)
 
-    def start(self) -> None:
-        if self._file is not None and not self._is_helper:
-            crashes.catch(self._file.descriptor.number)
-        if self._next_beat_in is not None:
-            self._beats.start()
-            self._next_beat_in = BEAT
-
     @property
     def loops(self) -> list[Loop]:
         return self._observer.loops
 
+    def start(self) -> None:
+        if self._file is not None and not self._is_helper:
+            crashes.catch(self._file.descriptor.number)
+        self._beats.start()
+        self._next_beat_in = BEAT
+
     def stop_looking(self) -> None:
-        if self._next_beat_in is None:
-            return
-        self._next_beat_in = None
+        self._has_stopped = True
         self._beats.stop()
-        if self._childrens is not None:
+        if self._childrens:
             self._post(self._take_childrens_crashes)
             self._queue.wait(_PATIENCE)
 
     def write_last_words(self, end: dict[str, Any]) -> None:
         """Where it was before it was stopped. `end` has its end event's fields."""
-        # The stop may have woken its threads, or unwound their stacks, before the latest look.
-        recent = self._recent.copy()
-        alike = [earlier for earlier in reversed(recent) if earlier.step == recent[-1].step]
-        state = max(alike, key=_stillness)
-        state = aged(state, round(min((clock.real_ns() - state.monotonic_ns) / 1e9, BEAT), 2))
-        deaths = self._deaths.so_far()
+        state = self._state_before_stop()
+        state = aged(state, round(min(_age_of(state), BEAT), 2))
+        deaths = self._deaths.so_far() + tuple(one for one in self._held if one.is_gathered)
         if end["status"] == "failed":
             deaths += (death_of("process", end),)
         blocks = self._observer.open_blocks() if endings.is_sudden() else state.open_blocks
-        state = self._observer.stamped(
-            state, status=end["status"], deaths=deaths, open_blocks=blocks
-        )
-        self._last_words = state
+        fields = {"status": end["status"], "deaths": deaths, "open_blocks": blocks}
+        self._last_words = self._observer.stamped(state, **fields)
         if self._is_worth_keeping():
-            self._post(self._write_last, state)
+            self._post(self._write_last, self._last_words)
+        elif not self._is_helper:  # it may wait long for other ranks, and is not frozen meanwhile
+            self._post(self._write, self._last_words)
 
     def tidy_up(self, keeps_state: bool) -> None:
         """Once the log has its end. A beat that comes after this opens the file again."""
@@ -125,8 +123,19 @@ class Keeper:
         """Also in a fork, whose copy of the descriptor would keep the lock."""
         if self._file is not None:
             self._file.descriptor.close()
-        if self._childrens is not None:
-            self._childrens.descriptor.close()
+        while self._childrens:
+            self._childrens.pop().descriptor.close()
+
+    def _state_before_stop(self) -> ProcessState:
+        """The stop may have woken its threads, or unwound their stacks, before the latest look."""
+        *earlier, latest = self._recent.copy()
+        is_too_old = endings.is_sudden() and _age_of(latest) > _HEARING
+        if is_too_old or not latest.quiet:
+            return latest
+        return max([latest, *earlier], key=_stillness)
+
+    def _seconds_to_beat(self) -> float | None:
+        return None if self._has_stopped else self._next_beat_in
 
     def _is_worth_keeping(self) -> bool:
         """A helper ends well whatever it was stuck in, as its parent dismisses it."""
@@ -145,21 +154,22 @@ class Keeper:
             self._post(self._beat)
 
     def _beat(self) -> None:
-        if self._next_beat_in is None:
+        if self._has_stopped:
             return
         state = self._observer.look()
         self._take_childrens_crashes()
         deaths = self._deaths.so_far() + self._find_held(state)
-        state = msgspec.structs.replace(state, deaths=deaths, catches_crashes=crashes.is_catching())
-        if self._next_beat_in is None or endings.is_sudden():  # the end came meanwhile
+        state = msgspec.structs.replace(state, deaths=deaths, catches_crashes=crashes.catches_all())
+        if self._has_stopped or endings.is_sudden():  # the end came meanwhile
             return
         self._recent.append(state)
         self._write(state)
         self._teller.look_for_hang(state)
 
     def _take_childrens_crashes(self) -> None:
-        for crash in self._childrens.take() if self._childrens else ():
-            self._deaths.note_crash(crash)
+        for file in list(self._childrens):
+            for crash in file.take():
+                self._deaths.note_crash(crash)
 
     def _find_held(self, state: ProcessState) -> tuple[Death, ...]:
         """The program may take them later. So they are told of only once that is overdue."""
@@ -169,13 +179,10 @@ class Keeper:
             untaken.search_heap()
         self._held = self._deaths.held(self._observer.loops)
         self._held_due = state.seconds + untaken.seconds_between_looks()
-        since: dict[object, float] = {}
         for death in self._held:
-            place = death.file, death.line
-            since[place] = self._held_since.get(place, state.seconds)
-            if state.stall_after and state.seconds - since[place] >= state.stall_after:
+            age = (state.time_ns - death.time_ns) / 1e9
+            if state.stall_after and age >= state.stall_after and not death.is_gathered:
                 self._teller.of_death(death)
-        self._held_since = since
         return self._held
 
     def _write_last(self, state: ProcessState) -> None:
@@ -190,21 +197,49 @@ class Keeper:
 
     def _open_files(self) -> None:
         is_first = self._file is None
-        self.close_files()
-        self._file = StateFile(state_path(self._log()))
+        log = self._log()
+        if self._file is not None:
+            self._file.descriptor.close()
+        elif self._is_helper:
+            _keep_lost_state(log)
+        self._file = StateFile(state_path(log))
         if not self._is_helper:
-            self._childrens = ChildCrashes(crashes_path(self._log()))
+            self._childrens.append(ChildCrashes(crashes_path(log)))
             if not is_first:
                 crashes.catch(self._file.descriptor.number)
 
     def _close(self, keeps_state: bool) -> None:
+        log = self._log()
         if self._file is not None and not keeps_state:
-            state_path(self._log()).unlink(missing_ok=True)
-        if self._next_beat_in is not None:
+            state_path(log).unlink(missing_ok=True)
+        if not self._has_stopped:
             return
-        if self._childrens is not None:
-            crashes_path(self._log()).unlink(missing_ok=True)
+        if self._childrens:
+            crashes_path(log).unlink(missing_ok=True)
         self.close_files()
+        if not (keeps_state or self._is_helper):
+            _remove_states_of_helpers(log.parent, self._observer.first)
+
+
+def _keep_lost_state(log: Path) -> None:
+    """A pool's next worker takes the slot of one that was killed, which may be why it hangs."""
+    with contextlib.suppress(OSError, ValueError):
+        if decode(state_path(log).read_bytes()).status in (None, "failed"):
+            state_path(log).replace(lost_path(log))
+
+
+def _remove_states_of_helpers(folder: Path, parent: ProcessState) -> None:
+    """Those that were quiet as they were dismissed have kept theirs, in case it had hung."""
+    for path in folder.glob(f".attempt{parent.attempt}-slot*.state"):
+        with contextlib.suppress(OSError, ValueError):
+            state = decode(path.read_bytes())
+            is_own = (state.pid_space, state.parent) == (parent.pid_space, parent.pid)
+            if is_own and state.status in ("ok", "terminated"):
+                path.unlink()
+
+
+def _age_of(state: ProcessState) -> float:
+    return (clock.real_ns() - state.monotonic_ns) / 1e9
 
 
 def _stillness(state: ProcessState) -> float:

@@ -80,6 +80,7 @@ class Session:
         self._who: dict[str, Any] = {}  # the fields that name this process
         self._slot: Slot | None = None  # if others use its log before and after it
         self._log: ProcessLog | None = None
+        self._log_name = ""
         self._outcomes: list[Outcome] = []  # the first counts
         self._ends: list[Event] = []  # the first counts
         self._is_withdrawing = False
@@ -251,8 +252,12 @@ class Session:
         if not self._is_child:
             details |= {"config": self._config, "versions": versions()}
             details["inline"] = identity.is_inline()
-        self._witness.open(lambda: self.folder / name)
+        self._log_name = name
+        self._witness.open(self._log_path)
         return self._log.begin(self._folder / name, who, details)
+
+    def _log_path(self) -> Path:
+        return self.folder / self._log_name
 
     def _take_rank(self, job: Membership) -> None:
         self.rank = job.rank
@@ -283,7 +288,7 @@ class Session:
         sampler.unsubscribe(self, in_background=True)
 
     def _start_family(self) -> None:
-        self._family.start(self._witness.log_path, self.name, self._who, self._options)
+        self._family.start(self._log_path, self.name, self._who, self._options)
 
     def _catch_signals(self) -> None:
         signals.catch(self)
@@ -401,6 +406,7 @@ class Session:
                 listener(True)
             sampler.log_window()
             self._family.flush()
+            _core.publish_later(self._witness.events_before_exec())
             self._log_interim_end(outcome)
             yield
         finally:

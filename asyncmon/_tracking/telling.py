@@ -34,9 +34,8 @@ class Teller:
     def of_death(self, death: Death) -> None:
         from asyncmon._state import words  # which a healthy job never needs
 
-        topic = death.kind, death.error.partition(":")[0], death.file, death.line
         rank = self._who().get("rank")
-        self._tell(topic, words.of_death(death, [] if rank is None else [rank]))
+        self._tell(death.cause, words.of_death(death, [] if rank is None else [rank]))
 
     def of_stall(self, fields: dict[str, Any]) -> None:
         timer = fields["timer"]

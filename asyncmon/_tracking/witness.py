@@ -7,6 +7,7 @@ from typing import Any
 from asyncmon._events.event import Event
 from asyncmon._events.names import STALL_EVENT
 from asyncmon._probes import alerts, crashes
+from asyncmon._runtime.loops import Loop
 from asyncmon._tracking import child_crashes
 from asyncmon._tracking.deaths import Deaths
 from asyncmon._tracking.keeper import Keeper
@@ -31,11 +32,9 @@ class Witness:
         self._deaths = Deaths(self._teller.of_death)
         self._keeper: Keeper | None = None
         self._is_watching = False
-        self.log_path: Callable[[], Path] = folder
 
     def open(self, log_path: Callable[[], Path]) -> None:
         """Just before the log begins."""
-        self.log_path = log_path
         who = self._who()
         self._keeper = Keeper(log_path, who, self._stall_after_ns, self._deaths, self._teller)
         self._keeper.open()
@@ -54,13 +53,17 @@ class Witness:
         """Of the deaths that are not yet logged."""
         return self._deaths.take_events()
 
+    def events_before_exec(self) -> list[Event]:
+        self._deaths.count_held(self._loops())
+        return self.events()
+
     def last_events(self) -> list[Event]:
         """The same, with the tasks whose errors nobody has taken by now."""
         if self._keeper is not None:
             self._keeper.stop_looking()
         if self._is_watching:
+            self._deaths.stop(self._loops())
             self._is_watching = False
-            self._deaths.stop(self._keeper.loops if self._keeper else [])
         return self.events()
 
     def write_last_words(self, end: dict[str, Any]) -> None:
@@ -87,6 +90,9 @@ class Witness:
         crashes.release()
         if self._keeper is not None:
             self._keeper.close_files()
+
+    def _loops(self) -> list[Loop]:
+        return [] if self._keeper is None else self._keeper.loops
 
     def _watch(self) -> None:
         if not self._is_watching:

@@ -161,3 +161,18 @@ def test_an_exit_stands_for_what_it_answers(start, raised):
     run = job.ended()
     errors = [finding.message.partition(": ")[2].partition(",")[0] for finding in run.findings]
     assert (run.status, errors) == ANSWERS[raised]
+
+
+def test_a_pools_worker_from_an_earlier_run_crashes_into_the_present_one(start):
+    job = start("""
+        import concurrent.futures, multiprocessing
+        def crash():
+            os.abort()  # here
+        pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        with mon.track("earlier"):
+            pool.submit(int).result()
+        with mon.track("run"):
+            time.sleep(1.5)
+            pool.submit(crash).exception()
+    """)
+    assert [(one.code, one.line) for one in job.ended().findings][:1] == [("crashed", job.marked)]

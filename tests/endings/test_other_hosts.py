@@ -151,7 +151,7 @@ def test_no_damage_to_a_state_fails_a_report(job, tmp_path):
     path = job([IN_READ, IN_ALL_REDUCE], DAYS_AGO, locked=[]).path(1)
     whole = path.read_text()
     chance = random.Random(0)
-    junk = ["null", "-1", "1e999", "NaN", "9" * 30, '""', "[]", '"\\ud800"', "0"]
+    junk = ["null", "-1", "1e999", "NaN", "9" * 400, '""', "[]", '"\\ud800"', "0"]
     values = list(re.finditer(r'(?<=[:,\[])("[^"]*"|[\d.]+)(?=[,\]}])', whole))
     for value in values:
         path.write_text(whole[: value.start()] + chance.choice(junk) + whole[value.end() :])

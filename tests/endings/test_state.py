@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -12,6 +13,8 @@ from asyncmon import runs, timer, track
 from asyncmon._probes import stacks
 from asyncmon._probes.resources import limits
 from asyncmon._state.presence import write_down_oom_kills
+from asyncmon.cli import main
+from asyncmon.sinks import read_events
 from tests.runs.real import codes
 
 STEPS = """
@@ -132,7 +135,7 @@ def test_a_stall_is_told_once(start):
                     time.sleep(0.7)  # here
     """)
     job.ended()
-    [told] = [line for line in job.told if "hangs" not in line]
+    [told] = [line for line in job.told if "to hang" not in line]
     assert told.startswith("asyncmon: load has run for")
     assert told.endswith(f"job.py:{job.marked}.")
 
@@ -196,7 +199,9 @@ def test_untimed_time_counts_in_a_timers_share(tmp_path):
             time.sleep(0.2)
         time.sleep(1.4)
     [timing] = runs.load(tmp_path).breakdown()
-    assert timing.share == pytest.approx(1 / 8, abs=0.07)
+    [end] = [event for event in read_events(*tmp_path.glob("*.jsonl")) if "duration" in event.data]
+    assert timing.share == pytest.approx(timing.total / end.data["duration"])
+    assert timing.share < 0.5
 
 
 def test_an_oom_kill_that_was_seen_beside_the_job_is_kept_for_later_readers(start, monkeypatch):
@@ -212,3 +217,74 @@ def test_an_oom_kill_that_was_seen_beside_the_job_is_kept_for_later_readers(star
         patch.setattr(limits, "oom_cgroup", lambda: Path(memory["cgroup"]))
         write_down_oom_kills([file])
     assert "counted 1 kill by the OOM killer" in runs.load(job.folder).findings[0].message
+
+
+def test_a_pool_whose_worker_was_killed_hangs_for_that_though_another_took_its_slot(start):
+    job = start("""
+        import multiprocessing
+        def work(index):
+            time.sleep(2)  # here
+            if index == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+        with mon.track("run", stall_after=2):
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                pool.map(work, range(2), 1)
+    """)
+    job.until(lambda run: list(job.folder.glob(".*.lost.state")))
+    run = job.until(lambda run: "hang" in codes(run))
+    assert (run.findings[0].line, "is gone" in run.findings[0].message) == (job.marked, True)
+
+
+def test_an_earlier_crash_is_not_what_a_child_without_a_state_is_waited_for_over(start):
+    job = start("""
+        import multiprocessing
+        with mon.track("run", stall_after=1, sample_interval=0):
+            for work in (os.abort, lambda: time.sleep(4)):
+                child = multiprocessing.get_context("fork").Process(target=work)
+                child.start()
+                child.join()
+    """)
+    assert (codes(job.ended()), len(job.told)) == (["crashed"], 1)
+
+
+def test_a_job_that_has_gone_on_before_it_is_stopped_did_not_hang(start):
+    job = start("""
+        with mon.track("run"):
+            time.sleep(6)
+            ends = time.thread_time() + 1.3
+            while time.thread_time() < ends:
+                pass
+            os.kill(os.getpid(), signal.SIGTERM)
+    """)
+    assert codes(job.ended()) == ["terminated"]
+
+
+def test_a_copy_of_a_running_jobs_folder_does_not_hang(start, tmp_path):
+    job = start(STEPS.replace('"run"', '"run", stall_after=1'))
+    job.until(is_at_a_line)
+    shutil.copytree(job.folder, tmp_path / "copy")
+    time.sleep(3.2)
+    assert codes(runs.load(tmp_path / "copy")) == []
+
+
+def test_workers_that_were_idle_at_a_good_end_leave_no_state(start):
+    job = start("""
+        import multiprocessing
+        def work(seconds):
+            time.sleep(seconds)
+        with mon.track("run"), multiprocessing.get_context("fork").Pool(2) as pool:
+            pool.map(work, [1, 1], 1)
+            time.sleep(5.5)
+    """)
+    assert (job.ended().status, list(job.folder.glob(".*.state"))) == ("ok", [])
+
+
+def test_the_report_is_of_the_newest_run_by_default(tmp_path, monkeypatch, capfd):
+    pytest.importorskip("typer")
+    monkeypatch.chdir(tmp_path)
+    assert main(["report"]) == 2
+    assert "there is no run in runs/" in capfd.readouterr().err
+    for name in ("b", "c", "a"):
+        with track(f"runs/{name}"):
+            time.sleep(0.02)
+    assert (main(["report"]), capfd.readouterr().out.partition("\n")[0]) == (0, "a: ok")

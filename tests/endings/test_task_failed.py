@@ -150,3 +150,96 @@ def test_a_flood_is_counted_exactly_in_a_few_lines(start):
     run = job.ended()
     assert sum(died.death.count for died in run._facts.deaths) == 3000
     assert (codes(run).count("task_failed"), len(job.told)) == (101, 10)
+
+
+def test_one_in_a_cycle_counts_in_no_fork_and_no_later_run(start):
+    job = start("""
+        import gc
+        class Worker:
+            def __init__(self):
+                self.task = asyncio.create_task(self.run())
+            async def run(self):
+                raise KeyError(1)
+        async def main():
+            workers.append(Worker())
+            await asyncio.sleep(0)
+        workers = []
+        with mon.track("earlier"):
+            asyncio.run(main())
+        with mon.track("run"):
+            workers.clear()
+            gc.collect()
+    """)
+    assert (codes(job.ended()), len(job.told)) == ([], 1)
+
+
+def test_many_that_are_held_are_counted_redacted_and_turned_into_text_once(start):
+    job = start("""
+        class Private(Exception):
+            def __str__(self):
+                os.write(2, b"read\\n")
+                return "Jane Doe"
+        async def work():
+            raise Private
+        async def main():
+            tasks = [asyncio.create_task(work()) for _ in range(1500)]
+            await asyncio.sleep(100)
+        mon.configure(redact=["error"])
+        with mon.track("run", stall_after=2):
+            asyncio.run(main())
+    """)
+    run = job.until(lambda run: any("tasks died" in line for line in job.told))
+    assert "1,500 tasks died of [redacted]" in str(run)
+    assert ("Jane" in job.stderr, job.stderr.count("read\n")) == (False, 1)
+
+
+GATHER = """
+    async def fail():
+        raise KeyError(1)  # here
+    async def work():
+        for _ in range(70):
+            await asyncio.sleep(0.05)
+    async def consume():
+        await asyncio.Queue().get()
+    async def main():
+        await asyncio.gather(fail(), {other}, return_exceptions=True)
+    with mon.track("run", stall_after=1):
+        asyncio.run(main())
+"""
+
+
+def test_an_error_that_gather_will_take_is_no_failure_but_can_be_the_cause_of_a_hang(start):
+    healthy = start(GATHER.format(other="work()"))
+    stuck = start(GATHER.format(other="consume()"))
+    assert (codes(healthy.ended()), healthy.stderr) == ([], "")
+    run = stuck.until(lambda run: "KeyError" in str(run.findings))
+    assert (codes(run), run.findings[0].line) == (["hang"], stuck.marked)
+
+
+def test_a_task_of_another_library_is_left_alone(start):
+    job = start("""
+        class Foreign:
+            def get_loop(self):
+                return None
+            def done(self):
+                return True
+        task = Foreign()
+        asyncio._register_task(task)
+        with mon.track("run"):
+            asyncio.run(asyncio.sleep(0))
+    """)
+    assert (job.ended().status, job.stderr) == ("ok", "")
+
+
+def test_the_main_threads_error_is_named_though_another_thread_keeps_the_process(start):
+    job = start("""
+        import queue
+        def work():
+            queue.Queue().get()
+        mon.track("run", stall_after=2).__enter__()
+        threading.Thread(target=work).start()
+        raise ValueError("bad")  # here
+    """)
+    run = job.until(lambda run: codes(run)[:2] == ["hang", "task_failed"])
+    assert run.findings[0].line == job.marked
+    assert "The main thread died of ValueError: bad" in str(job.ended(signal.SIGTERM))

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import operator
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from asyncmon._probes.sampling.window import Actor, End
 from asyncmon._probes.tasks import awaits, coroutine_of
 from asyncmon._runtime.frames import is_our_frame, module_of
 from asyncmon._runtime.loops import Loop, Task
+
+_TASKS = asyncio.Task, vars(asyncio.tasks)["_PyTask"]
 
 future_of = operator.attrgetter("_fut_waiter")
 """What one of asyncio's tasks waits for."""
@@ -43,7 +46,9 @@ def asyncio_tasks(natives: list[Any]) -> list[Task]:
 
 
 def registered_tasks() -> list[Task]:
-    return list(filter(None, map(operator.call, list(task_registry().data))))
+    """Less those of other libraries, which have none of the fields that we read."""
+    known = list(map(operator.call, list(task_registry().data)))
+    return list(itertools.compress(known, map(isinstance, known, itertools.repeat(_TASKS))))
 
 
 def task_registry() -> Any:

@@ -5,12 +5,11 @@ from dataclasses import replace
 
 from asyncmon._state import words
 from asyncmon.runs._diagnose import fates, obituaries
-from asyncmon.runs._diagnose.facts import Rule, RunFacts
+from asyncmon.runs._diagnose.facts import SOON_NS, Rule, RunFacts
 from asyncmon.runs._diagnose.finding import Finding, at
 from asyncmon.runs._read.deaths import Died
 from asyncmon.runs._read.series import Process
 
-_SOON_NS = 10 * 10**9
 _OVERDUE = "Nobody has taken that error so far."
 
 
@@ -36,7 +35,9 @@ def failed_tasks(run: RunFacts) -> Iterator[Finding]:
     everyone = [died for died in run.deaths if died.death.kind != "child"]
     for died in sorted(everyone, key=lambda died: -died.death.count):
         advice = "Its traceback is in the log's asyncmon.task.failed event."
-        if died.death.is_held:
+        if died.death.kind == "main thread":
+            advice = "Python then waits for the threads that are no daemons."
+        elif died.death.is_held:
             advice = _OVERDUE
         elif died.death.kind == "task":
             advice = f"Nobody took that error: await the task, or use a task group. {advice}"
@@ -56,7 +57,7 @@ def _child_crashes(run: RunFacts) -> list[Died]:
 def _was_fatal(died: Died) -> bool:
     """Whether its parent then failed."""
     parent = died.process
-    return parent.has_failed and parent.end_ns - died.time_ns < _SOON_NS
+    return parent.has_failed and parent.end_ns - died.time_ns < SOON_NS
 
 
 def _of_child_crash(died: Died) -> Finding:

@@ -19,7 +19,8 @@ from asyncmon.runs._read.training import training
 _OVER_A_CHILD = re.compile(r"CalledProcessError|Process(Raised|Exited)Exception|SystemExit: \d+$")
 _OF_TORCH = ("train/backward", "gpu/memory")
 _TORCHS_FOLDER = re.compile(r"\btorch[./\\]")
-_SOON_NS = 10 * 10**9
+SOON_NS = 10 * 10**9
+"""Within which a parent fails over its child."""
 
 
 class RunFacts:
@@ -67,6 +68,7 @@ class RunFacts:
             return None
         everyone = dict.fromkeys([*processes, *self.helpers])
         presences = [process.presence for process in everyone if process.presence]
+        presences += [process.lost for process in everyone if process.lost]
         return find_hang(presences, any(map(fates.has_timed_out, processes)))
 
     @functools.cached_property
@@ -177,5 +179,5 @@ def _failed_their_parents(processes: list[Process]) -> list[Process]:
 
 def _is_failed_helper_of(parent: Process, process: Process) -> bool:
     is_its_child = _start(process).get("parent") == _start(parent).get("pid")
-    is_recent = parent.end_ns - process.end_ns < _SOON_NS
+    is_recent = parent.end_ns - process.end_ns < SOON_NS
     return process.has_failed and is_its_child and is_recent and process.is_helper

@@ -14,7 +14,6 @@ from asyncmon.runs._diagnose.fates import Group
 from asyncmon.runs._diagnose.headline import cause_of
 from asyncmon.runs._read.series import Process
 
-_LONGEST_ERROR = 200
 _NEARLY_FULL = 0.9
 _GROWN = 1.2  # times what it was
 _LEAST_GROWTH = 32 * 2**20  # bytes
@@ -50,7 +49,7 @@ def crashed(subject: str, alike: Group) -> str:
 
 def failed(subject: str, alike: Group, run: RunFacts, cause: Group | None, has_crash: bool) -> str:
     process = alike[0]
-    error = cause_of(process, _LONGEST_ERROR)
+    error = cause_of(process, words.LONGEST_ERROR)
     advice = "Its traceback is in the log's asyncmon.run.end event."
     devices = typed(process.end or {}, "gpu_memory", dict)
     if has_crash and fates.follows_from_another(process):

@@ -7,11 +7,9 @@ from dataclasses import dataclass, field
 import msgspec
 
 from asyncmon._events.event import Event
-from asyncmon._state.format import Death
+from asyncmon._state.format import BEAT, SAME_MOMENT, Death
 from asyncmon.runs._read.incidents import has_room
 from asyncmon.runs._read.series import Process
-
-_SAME_MOMENT_NS = 5 * 10**9
 
 
 @dataclass(eq=False)
@@ -64,7 +62,7 @@ class Deaths:
             return None
         for died in self._logged.values():
             is_parents = (died.process.start or {}).get("pid") == child.presence.state.parent
-            is_then = abs(died.time_ns - child.presence.state.time_ns) < _SAME_MOMENT_NS
+            is_then = abs(died.time_ns - child.presence.state.time_ns) < (SAME_MOMENT + BEAT) * 1e9
             if died.death.kind == "child" and is_parents and is_then:
                 return died.death
         return None
@@ -75,11 +73,12 @@ def _held_by(processes: Iterable[Process]) -> Iterable[Died]:
     for process in processes:
         if process.end is None and process.presence is not None:
             state = process.presence.state
-            yield from (Died(one, process, state.time_ns) for one in state.deaths if one.is_held)
+            held = [death for death in state.deaths if death.is_held and not death.is_gathered]
+            yield from (Died(death, process, state.time_ns) for death in held)
 
 
 def _kind_of(death: Death) -> Hashable:
-    return death.kind, death.error.partition(":")[0], death.file, death.line, death.is_held
+    return death.cause, death.is_held
 
 
 def _with_more(first: Death, later: Death) -> Death:

@@ -87,6 +87,8 @@ class Process:
     """Which steps of its torch loop were not seen: "all", or those of a "graph" or "threads"."""
     presence: Presence | None = None
     """Its state, and whether it is still there."""
+    lost: Presence | None = None
+    """If it stands for many children in turn: the state of an earlier one that has died."""
     has_lock: bool = False
     """Whether something holds the lock of its state's file, readable or not."""
     crash: Death | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from asyncmon._state.format import Death, state_path
+from asyncmon._state.format import Death, lost_path, state_path
 from asyncmon._state.presence import Presence, Presences
 from asyncmon.runs._read.contents import Contents
 from asyncmon.runs._read.series import Process
@@ -17,7 +17,8 @@ class States:
         self._found: dict[Path, Presence] = {}
 
     def look(self, logs: Iterable[Path]) -> None:
-        self._found = self._presences.look(map(state_path, logs))
+        paths = [path_of(log) for log in logs for path_of in (state_path, lost_path)]
+        self._found = self._presences.look(paths)
 
     def tell(self, process: Process, log: Path, run: Contents) -> None:
         """Give a log's latest process its state."""
@@ -26,6 +27,7 @@ class States:
         if presence is not None and not _is_of(presence, process):
             presence = None
         process.presence = presence
+        process.lost = self._found.get(lost_path(log))
         process.has_lock = path in self._presences.locked
         process.crash = _own_crash(presence)
         if process.crash is None and process.is_child:

@@ -75,7 +75,9 @@ def _whereabouts(presence: Presence) -> Iterator[tuple[_Where, int, float]]:
     if state.is_helper:
         foremost = foremost_in(state)
         owner = "loader" if foremost and is_in_loader(foremost.stack) else "child"
-    if presence.sign != "running":
+    if state.status == "ok":
+        yield _Where(owner, "", "done", None, None), 1, 0
+    elif presence.sign != "running":
         where = _Where(owner, "", _TROUBLES[presence.sign], last_place_in(state), None)
         yield where, 1, presence.silence if presence.is_alive else 0
     elif not waiters:
