@@ -42,6 +42,7 @@ LINE_IN = {
     "crash_in_pool": "convert",
 }
 HEALTHY = ("long_evaluation", "slow_download", "idle_server", "idle_threaded_server")
+HEALTHY += ("idle_poller", "idle_consumer_of_a_slow_producer", "idle_udp_server")
 
 
 def marks() -> dict[str, tuple[str, int]]:

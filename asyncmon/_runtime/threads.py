@@ -34,6 +34,7 @@ _running: dict[int, "Thread"] = {}
 _forking: set[int] = set()  # threads that are about to fork
 _calls: dict[int, object] = {}  # for each thread that is in the host's code, a token of its call
 _stuck: set[object] = set()  # calls that one fork has waited for in vain
+_ended_cpu_ns = [0]  # of our threads
 _next_way_ns = 0
 
 
@@ -43,6 +44,7 @@ class Thread:
     def __init__(self, name: str, target: Callable[[], object]) -> None:
         self.name = name
         self.is_alive = True
+        self.cpu_clock: int | None = None
         self._until_ended = native.Lock()
         self._until_ended.acquire()
         _hide_from_threading()
@@ -60,10 +62,13 @@ class Thread:
         return _StandIn(self)
 
     def _run(self, target: Callable[[], object]) -> None:
+        if hasattr(time, "pthread_getcpuclockid"):
+            self.cpu_clock = time.pthread_getcpuclockid(native.get_ident())
         _running[native.get_ident()] = self
         try:
             target()
         finally:
+            _ended_cpu_ns[0] += time.thread_time_ns()
             _running.pop(native.get_ident(), None)
             self.is_alive = False
             self._until_ended.release()
@@ -167,6 +172,16 @@ def make_way() -> None:
 def others_cpu_ns() -> int:
     """Of all the process's threads but the calling one."""
     return time.process_time_ns() - time.thread_time_ns()
+
+
+def hosts_cpu_ns() -> int:
+    """Of all the process's threads but ours, where the system tells those apart."""
+    ours = _ended_cpu_ns[0]
+    for thread in list(_running.values()):
+        if thread.cpu_clock is not None:
+            with contextlib.suppress(OSError):  # it has just ended
+                ours += time.clock_gettime_ns(thread.cpu_clock)
+    return time.process_time_ns() - ours
 
 
 class _StandIn(threading.Thread):

@@ -16,7 +16,8 @@ _FOR_CHILDREN = (For.LOADER, For.POOL, For.CHILD)
 _FOR_OTHERS = (For.OTHERS, For.TURN, *_FOR_CHILDREN)  # some of these poll, and so seem to move
 _INSIDE = (For.LIMIT, For.SIGNAL, *QUEUES)
 _OWN_DEATHS = ("task", "thread", "main thread")
-_SERVING = {"accept", "input", "serve_forever", "serve_listeners", "wait_for_termination"}
+_NEARLY = 0.5  # of the limit, as the sockets are not looked at with each beat
+_SERVING = {"accept", "input", "pause", "serve_forever", "serve_listeners", "wait_for_termination"}
 
 
 class Cause(NamedTuple):
@@ -59,12 +60,27 @@ class _Standstill:
             everyone = [waiter for waiter in everyone if not waiter.is_task]
         self._everyone = everyone
         self._main = main_among(everyone)
-        self._tickers = [waiter for waiter in everyone if waiter.is_ticker]
-        others = [waiter for waiter in everyone if not waiter.is_ticker]
+        self._tickers = list(filter(self._is_ticking, everyone))
+        others = [waiter for waiter in everyone if waiter not in self._tickers]
         self._waiters = [waiter for waiter in others if waiter.what not in _FOR_OTHERS]
         self.seconds = min([state.quiet, *(waiter.still for waiter in self._waiters)])
 
     def cause(self) -> Cause | None:
+        cause = self._find_cause()
+        is_exiting = self._main and any(
+            one.function == "_shutdown" for one in self._main.stack.lines
+        )
+        if cause is None or not is_exiting:
+            return cause
+        remark = "Python cannot exit until its threads that are no daemons have ended."
+        return cause._replace(sentence=f"{cause.sentence} {remark}")
+
+    def _is_ticking(self, waiter: Waiter) -> bool:
+        """One long sleep of a rank's holds up all the others."""
+        is_overdue = self._state.rank is not None and waiter is self._main
+        return waiter.is_ticker and not (is_overdue and waiter.still >= self._limit)
+
+    def _find_cause(self) -> Cause | None:
         if cycle := locks.cycle_among(self._everyone):
             return _deadlock(cycle)
         if self._is_idle():
@@ -72,7 +88,7 @@ class _Standstill:
         on_children = list(filter(self._waits_for_children, self._everyone))
         if on_children:
             return self._among_children(on_children[0])
-        return self._dead_task() or self._outside() or self._nobody()
+        return self._dead_task() or self._outside() or self._nobody() or self._full_pool()
 
     def _waits_for_children(self, waiter: Waiter) -> bool:
         if waiter.what is not For.POOL:
@@ -136,7 +152,7 @@ class _Standstill:
         if waiter.site.verb == "sleep" or self._state.rank is not None:
             return False
         ties = self._state.ties
-        return ties.may_receive or ties.has_subprocess
+        return ties.silence < _NEARLY * self._limit or ties.has_subprocess
 
     def _nobody(self) -> Cause | None:
         victims = [waiter for waiter in self._waiters if waiter.what in _INSIDE]
@@ -150,6 +166,17 @@ class _Standstill:
         if victim.what is For.SIGNAL and self._may_be_served(victim):
             return None
         return Cause(f"{_waits_in_vain(victim)}.", victim.site.place)
+
+    def _full_pool(self) -> Cause | None:
+        on_futures = [waiter for waiter in self._everyone if waiter.what is For.POOL]
+        workers = [waiter for waiter in on_futures if waiter.stack.actor == "worker"]
+        if not workers or self._waiters or self._tickers or self._may_be_served(workers[0]):
+            return None
+        sentence = (
+            f"in a pool, {workers[0].does('wait')} at {words.of_site(workers[0].stack)} for work "
+            "that no thread is doing. A pool's work must not wait for the same pool."
+        )
+        return Cause(sentence, workers[0].site.place, min(worker.still for worker in workers))
 
     def _among_children(self, victim: Waiter) -> Cause | None:
         present = [helper for helper in self._helpers if not self._is_history(helper)]
@@ -186,12 +213,15 @@ class _Standstill:
         past = [helper for helper in self._helpers if self._is_history(helper)]
         deaths = [death for death in self._state.deaths if death.kind == "child"]
         deaths += [death for helper in past for death in helper.state.deaths]
-        if deaths := [death for death in deaths if death.time_ns > began_ns]:
-            return _after(deaths[-1], victim)
+        deaths = [death for death in deaths if death.time_ns > began_ns]
+        if placed := [death for death in deaths if death.file]:
+            return _after(placed[-1], victim)
         for helper in past:
             if helper.sign == "gone" and helper.state.time_ns > began_ns:
                 cause = absence_of(helper, "a child process")
                 return cause._replace(sentence=f"{cause.sentence} {_since_then(victim)}")
+        if deaths:
+            return _after(deaths[-1], victim)
         if victim.what is not For.CHILD:
             return None
         sentence = f"{victim.does('wait')} at {words.of_site(victim.stack)}, and has no child left."
@@ -201,7 +231,7 @@ class _Standstill:
 def _is_serving(waiter: Waiter) -> bool:
     functions = {waiter.site.verb, *(line.function for line in waiter.site.below)}
     is_prompt = not waiter.stack.lines
-    return is_prompt or not _SERVING.isdisjoint(functions)
+    return is_prompt or "stdin" in waiter.site.call or not _SERVING.isdisjoint(functions)
 
 
 def _deadlock(cycle: list[Waiter]) -> Cause:
@@ -219,7 +249,8 @@ def _deadlock(cycle: list[Waiter]) -> Cause:
 
 
 def _after(death: Death, victim: Waiter) -> Cause:
-    return Cause(f"{words.of_death(death)} {_since_then(victim)}", words.place_of(death))
+    place = words.place_of(death) or victim.site.place
+    return Cause(f"{words.of_death(death)} {_since_then(victim)}", place)
 
 
 def _since_then(victim: Waiter) -> str:
@@ -227,22 +258,23 @@ def _since_then(victim: Waiter) -> str:
 
 
 def _stuck_outside(stuck: Waiter, victim: Waiter | None) -> Cause:
-    sentences = [f"{stuck.does('wait')} at {words.of_site(stuck.stack)}."]
+    is_asleep = stuck.site.verb == "sleep"
+    sentences = [f"{stuck.does('sleep' if is_asleep else 'wait')} at {words.of_site(stuck.stack)}."]
     if victim is not None:
         thing = locks.wanted_by(victim) or "its queue"
         waits = words.capitalized(victim.does("wait"))
         sentences.append(f"{waits} behind it for {thing}, at {victim.site.place}.")
-    if stuck.site.verb != "sleep":
-        sentences.append("Give that call a time-out.")
+    if not is_asleep:
+        sentences.append("If that call has no time-out, give it one.")
     return Cause(" ".join(sentences), stuck.site.place)
 
 
 def _waits_in_vain(victim: Waiter) -> str:
     lock = locks.wanted_by(victim) or locks.kind_of(victim)
     things = {
-        For.LIMIT: f"{lock}, which nobody is about to release",
+        For.LIMIT: f"{lock}, which nothing is seen to release",
         For.ITEM: "a queue that nobody fills",
         For.ROOM: "a queue that nobody drains",
-        For.SIGNAL: "an event or a future that nobody sets",
+        For.SIGNAL: "an event or a future",
     }
     return f"{victim.does('wait')} at {words.of_site(victim.stack)} for {things[victim.what]}"

@@ -84,7 +84,7 @@ class Ties(msgspec.Struct, frozen=True):
     """What a quiet process may be waiting for, outside itself."""
 
     listens: bool = False  # on a port
-    may_receive: bool = True  # data has come over the network of late, or the system does not tell
+    silence: Seconds = 0.0  # since data last came over TCP; 0 if that is not known
     has_workers: bool = True  # of `multiprocessing`
     has_subprocess: bool = True
 

@@ -1,6 +1,5 @@
 """Taking down this process's state."""
 
-import time
 from collections import Counter
 from typing import Any
 
@@ -15,7 +14,7 @@ from asyncmon._state.census import TASKS_A_SECOND, Census, most_telling
 from asyncmon._state.format import Memory, OpenBlocks, Position, ProcessState
 from asyncmon._state.surroundings import CollectiveWatch, MemoryWatch, TiesWatch
 
-_COMPUTING = 0.1  # of a core. Our own threads use a few hundredths at most.
+_COMPUTING = 0.1  # of a core
 _MOST_TIMERS = 10
 
 
@@ -42,7 +41,7 @@ class Observer:
         self._ties = TiesWatch()
         self._collective = CollectiveWatch()
         self._looked = 0.0  # like all times here, in seconds since it began
-        self._cpu = time.process_time()
+        self._cpu = threads.hosts_cpu_ns() / 1e9
         self._step: int | None = None
         self._quiet_since = 0.0
         self._tasks_due = 0.0
@@ -106,7 +105,7 @@ class Observer:
         return (clock.real_ns() - self._began_ns) / 1e9
 
     def _quiet_for(self, now: float, has_stepped: bool) -> float:
-        cpu = time.process_time()
+        cpu = threads.hosts_cpu_ns() / 1e9
         if has_stepped or cpu - self._cpu > _COMPUTING * (now - self._looked):
             self._quiet_since = now
         self._cpu = cpu

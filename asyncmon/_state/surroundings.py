@@ -17,9 +17,9 @@ _LIMIT_EVERY = 60.0  # seconds
 _KILLS_EVERY = 5.0
 _FILES_A_SECOND = 200
 _TIES_EVERY = 15.0  # seconds, at most
-_OF_LATE = 30.0  # seconds, at most
 _RECORDER_EVERY = 60.0  # seconds; reading all its entries takes up to 0.1 s
 _TCP_INFO = struct.Struct("B51xI")  # Linux's: the state, and milliseconds since data last came
+_INT = struct.Struct("i")
 _ESTABLISHED = 1
 _LISTENING = 10
 
@@ -61,17 +61,18 @@ class TiesWatch:
             self._ties = Ties()
         elif now >= self._due:
             files = _open_files()
-            self._ties = _find_ties(files, within=min(quiet, _OF_LATE))
+            self._ties = _find_ties(files, quiet)
             self._due = now + max(len(files) / _FILES_A_SECOND, min(quiet / 4, _TIES_EVERY))
         return self._ties
 
 
-def _find_ties(files: list[int], within: float) -> Ties:
+def _find_ties(files: list[int], quiet: float) -> Ties:
     sockets = list(filter(None, map(_tcp_state_of, files)))
-    has_received = any(state == _ESTABLISHED and idle < within * 1000 for state, idle in sockets)
+    silences = [idle / 1000 for state, idle in sockets if state == _ESTABLISHED]
+    listens = any(state == _LISTENING for state, _ in sockets)
     return Ties(
-        listens=any(state == _LISTENING for state, _ in sockets),
-        may_receive=has_received or libc is None,
+        listens=listens or any(map(_is_udp, files)),
+        silence=0 if libc is None else round(min([quiet, *silences]), 2),
         has_workers=bool(identity.workers()),
         has_subprocess=identity.has_subprocess(),
     )
@@ -81,13 +82,24 @@ def _open_files() -> list[int]:
     return [] if libc is None else list(map(int, os.listdir("/proc/self/fd")))
 
 
-def _tcp_state_of(descriptor: int) -> tuple[int, int] | None:
+def _tcp_state_of(descriptor: int) -> tuple[int, ...] | None:
+    return _option_of(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO)
+
+
+def _is_udp(descriptor: int) -> bool:
+    protocol = _option_of(descriptor, socket.SOL_SOCKET, socket.SO_PROTOCOL, _INT)
+    return protocol == (socket.IPPROTO_UDP,)
+
+
+def _option_of(
+    descriptor: int, level: int, name: int, layout: struct.Struct
+) -> tuple[int, ...] | None:
     """Through libc, as a Python socket around the program's descriptor might change its mode."""
-    answer = ctypes.create_string_buffer(_TCP_INFO.size)
-    size = ctypes.c_uint(_TCP_INFO.size)
-    if libc.getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, answer, ctypes.byref(size)):
+    answer = ctypes.create_string_buffer(layout.size)
+    size = ctypes.c_uint(layout.size)
+    if libc.getsockopt(descriptor, level, name, answer, ctypes.byref(size)):
         return None
-    return _TCP_INFO.unpack(answer.raw)
+    return layout.unpack(answer.raw)
 
 
 class CollectiveWatch:

@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from asyncmon._sites.places import Place, Site, site_of
-from asyncmon._sites.roles import is_idle, only_sleeps
+from asyncmon._sites.roles import is_idle
 from asyncmon._sites.stack import Stack
 from asyncmon._sites.waits import For, wait_of
 from asyncmon._state import words
@@ -38,8 +38,10 @@ class Waiter(NamedTuple):
         line = self.site.line
         if not self.site.is_users:
             return line is not None and line.function == "sleep"
-        is_in_while = line and line.source and "while" in line.source.within
-        return bool(is_in_while) and only_sleeps(self.stack)
+        sources = [frame.source for frame in self.stack.lines if frame.source is not None]
+        is_pause = self.site.verb == "sleep" or (self.what is For.SIGNAL and sources[-1].is_timed)
+        is_in_while = any("while" in source.within for source in sources)
+        return is_pause and is_in_while and self.stack.state != "running"
 
     @property
     def crowd(self) -> str:
@@ -70,7 +72,10 @@ def foremost_in(state: ProcessState) -> Waiter | None:
     is_elsewhere = main is None or main.what in (For.OTHERS, For.TURN) or not main.site.is_users
     if is_elsewhere and others:
         return max(others, key=lambda waiter: (waiter.what is For.NOTHING, waiter.number))
-    return main or next(map(_waiter_at, state.positions), None)
+    if main is not None and (main.site.is_users or not main.is_task):
+        return main
+    threads = [position for position in state.positions if position.actor == "main thread"]
+    return next(map(_waiter_at, threads), None)
 
 
 def last_place_in(state: ProcessState) -> Place | None:

@@ -65,7 +65,7 @@ def of_death(death: Death, ranks: Sequence[int] = ()) -> str:
         subject = "the main thread"
     if ranks:
         subject += f" of {of_ranks(ranks)}"
-    verb = "crashed with" if death.kind == "child" else "died of"
+    verb = "crashed with" if death.kind == "child" and death.error != "SIGKILL" else "died of"
     place = place_of(death)
     return f"{subject} {verb} {short_error(death.error)}{f', at {place}' if place else ''}."
 

@@ -5,17 +5,26 @@ fork a creation, and leave one behind for each child that is killed.
 """
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+import signal
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
+from _asyncmon_hook.imports import after_import
 from asyncmon._probes import crashes, stacks
-from asyncmon._runtime import native
+from asyncmon._runtime import native, patching
 from asyncmon._runtime.descriptors import Descriptor
 from asyncmon._state.dumps import Crash, crashes_in
 
 _WRITING = 0.02  # seconds in which faulthandler completes what it has begun
 _MOST_AT_ONCE = 2**22  # bytes
+
+on_kill: Callable[[], object] | None = None
+"""Called for each worker of a pool that has died of SIGKILL."""
 
 _parents: Descriptor | None = None  # in a child, this keeps the file open for faulthandler
 
@@ -35,6 +44,25 @@ class ChildCrashes:
         written = os.pread(self.descriptor.number, _MOST_AT_ONCE, self._taken)
         self._taken += len(written)
         yield from crashes_in(written, stacks.library_folders())
+
+
+@functools.cache
+def watch_pools() -> None:
+    """A `Pool` replaces a worker that is killed, and waits for its task for ever."""
+
+    def join_exited(original: patching.Function, workers: list[Any]) -> object:
+        before = list(workers)
+        has_joined = original(workers)
+        for worker in before:
+            if worker not in workers and worker.exitcode == -signal.SIGKILL and on_kill:
+                on_kill()
+        return has_joined
+
+    def watch(module: ModuleType) -> None:
+        patching.wrap(module.Pool, "_join_exited_workers", join_exited)
+
+    if sys.platform != "win32":
+        after_import("multiprocessing.pool", watch)
 
 
 def report_to(path: Path) -> None:

@@ -1,6 +1,7 @@
 """The tasks, threads and children that have died in a run, by their error's type and line."""
 
 import contextlib
+import functools
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
@@ -21,7 +22,7 @@ from asyncmon._runtime.loops import Loop
 from asyncmon._state.dumps import Crash
 from asyncmon._state.format import Death
 from asyncmon._text.values import cut_to
-from asyncmon._tracking import failure
+from asyncmon._tracking import child_crashes, failure
 
 MOST_KINDS = 100
 """Those that come later are counted together."""
@@ -50,9 +51,12 @@ class Deaths:
 
     def start(self) -> None:
         untaken.watch(self._note_error)
+        child_crashes.on_kill = functools.partial(self.note_crash, Crash("SIGKILL", None, True, ""))
+        child_crashes.watch_pools()
 
     def stop(self, loops: Sequence[Loop]) -> None:
         untaken.unwatch()
+        child_crashes.on_kill = None
         self.count_held(loops)
 
     def count_held(self, loops: Sequence[Loop]) -> None:
@@ -66,7 +70,6 @@ class Deaths:
 
     def note_crash(self, crash: Crash) -> None:
         fields = {"error": crash.signal, "traceback": crash.stack, **failure.place_of(crash.line)}
-        fields["in_python"] = crash.is_in_python_thread
         self._note("child", (crash.signal, crash.line), lambda: fields)
 
     def so_far(self) -> tuple[Death, ...]:

@@ -10,6 +10,7 @@ from typing import Any
 from asyncmon._bus import core_of
 from asyncmon._runtime.jobs import JobQueue
 from asyncmon._runtime.warn import warn_on_stderr
+from asyncmon._state import hangs, presence, words
 from asyncmon._state.format import Death, ProcessState
 from asyncmon._text.values import duration, printable
 
@@ -32,8 +33,6 @@ class Teller:
         self._next_look = 0.0
 
     def of_death(self, death: Death) -> None:
-        from asyncmon._state import words  # which a healthy job never needs
-
         rank = self._who().get("rank")
         self._tell(death.cause, words.of_death(death, [] if rank is None else [rank]))
 
@@ -64,8 +63,6 @@ class Teller:
         self._queue.wait(_PATIENCE)
 
     def _judge(self, own: ProcessState) -> None:
-        from asyncmon._state import hangs, presence
-
         with contextlib.suppress(OSError):
             everyone = presence.of_attempt(self._folder(), own.run_id, own.attempt)
             if hang := hangs.find_hang(everyone):

@@ -7,6 +7,7 @@ trouble, the line to name is marked with the code of its finding.
 """
 
 import asyncio
+import concurrent.futures
 import ctypes
 import http.server
 import mmap
@@ -210,7 +211,50 @@ def crash_in_pool():
         pool.map(convert, range(8))
 
 
+def pool_in_pool():
+    def outer(pool):
+        return pool.submit(int).result()  # hang
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(outer, pool).result()
+
+
+def killed_in_pool():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.apply(signal.raise_signal, [signal.SIGKILL])  # hang
+
+
 # No trouble
+
+
+def idle_poller():
+    stop = threading.Event()
+    while not stop.wait(FOR_EVER):
+        pass
+
+
+def idle_consumer_of_a_slow_producer():
+    async def pause():
+        await asyncio.sleep(FOR_EVER)
+
+    async def produce(jobs):
+        while True:
+            await pause()
+            await jobs.put(1)
+
+    async def main():
+        jobs = asyncio.Queue()
+        producer = asyncio.create_task(produce(jobs))
+        await jobs.get()
+        producer.cancel()
+
+    asyncio.run(main())
+
+
+def idle_udp_server():
+    with socket.socket(type=socket.SOCK_DGRAM) as server:
+        server.bind(("127.0.0.1", 0))
+        server.recv(1)
 
 
 def long_evaluation():

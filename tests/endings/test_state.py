@@ -288,3 +288,16 @@ def test_the_report_is_of_the_newest_run_by_default(tmp_path, monkeypatch, capfd
         with track(f"runs/{name}"):
             time.sleep(0.02)
     assert (main(["report"]), capfd.readouterr().out.partition("\n")[0]) == (0, "a: ok")
+
+
+def test_our_own_threads_work_is_no_movement(start):
+    job = start("""
+        def compute(event):
+            while True:
+                sum(range(10**5))
+        mon.register_event_handler(compute, threaded=True, match="go")
+        with mon.track("run", stall_after=2):
+            mon.emit("go")
+            threading.Event().wait()
+    """)
+    assert job.until(lambda run: "hang" in codes(run)).status == "running"

@@ -235,6 +235,12 @@ def test_the_first_failure_comes_first_and_its_error_is_told_once(tmp_path):
     assert str(run).startswith("r: failed at step 39 on rank 3 (MemoryError: 2 GiB, b.py:8)\n")
 
 
+def test_a_rank_that_had_ended_is_named_to_those_that_lost_it(tmp_path):
+    lost = {"status": "failed", "error": "RuntimeError: Connection reset by peer", "later": 1}
+    run = runs.load(Job(10, 2, ending=[{"status": "ok"}, lost].__getitem__).run(tmp_path))
+    assert "Rank 0 had already ended at step 9" in run.findings[0].message
+
+
 def test_a_preempted_rank_is_named_before_those_that_lost_it(tmp_path):
     lost = {"status": "failed", "error": "RuntimeError: Connection closed by peer", "later": 1}
     signalled = {"status": "terminated", "signal": "SIGTERM"}

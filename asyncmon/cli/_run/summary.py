@@ -8,6 +8,7 @@ from typing import Any
 from asyncmon._runtime import native
 from asyncmon._runtime.clock import Deadline
 from asyncmon._state.format import state_path
+from asyncmon._state.presence import write_down_oom_kills
 from asyncmon._text.plain import as_text
 from asyncmon._text.sections import Paragraph, Section, Sentence
 from asyncmon._text.values import printable
@@ -55,7 +56,6 @@ def tell(command: Command, told: Path | None, has_failed: bool | None = None) ->
 
 def _report(command: Command, folder: Path) -> dict[str, Any] | None:
     """Of this job's run alone, as others may share its folder. None if it is too large."""
-    from asyncmon._state.presence import write_down_oom_kills
     from asyncmon.runs import load  # only now, as the job is better off without its start-up
 
     deadline = Deadline(_PATIENCE)

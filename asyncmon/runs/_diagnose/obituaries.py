@@ -25,6 +25,7 @@ _ON_SIGNALS = {
     "SIGBUS": "That comes of a mapped file that shrank or is out of reach, or a full /dev/shm.",
     "SIGFPE": "Native code divided an integer by zero.",
     "SIGILL": "Native code used an instruction that this CPU lacks.",
+    "SIGKILL": "It was a worker of a pool, which will never finish its task.",
     "SIGSEGV": "Native code touched memory that is not its own.",
 }
 
@@ -58,6 +59,11 @@ def failed(subject: str, alike: Group, run: RunFacts, cause: Group | None, has_c
         advice = "That follows from the hang."
     elif cause and fates.follows_from_another(process):
         advice = f"That follows from losing {fates.who(cause)}, so look there first."
+    elif fates.lost_a_peer(process) and (early := _ended_well_before(process, run)):
+        advice = (
+            f"{words.capitalized(fates.who(early))} had already ended{fates.at_step(early)}. All "
+            "ranks must call as many collectives, so check that they have as many batches."
+        )
     elif devices:
         advice = _on_devices(devices) or advice
     elif _is_out_of_memory(process) and run.uses_torch:
@@ -147,6 +153,11 @@ def open_blocks(processes: Sequence[Process]) -> str:
         if oldest[timer] >= 1
     ]
     return f" Still open: {listed(parts)}." if parts else ""
+
+
+def _ended_well_before(process: Process, run: RunFacts) -> Group:
+    ended = [other for other in run.last_attempt if fates.fate_of(other) == "ok"]
+    return [other for other in ended if other.rank is not None and other.end_ns <= process.end_ns]
 
 
 def _is_out_of_memory(process: Process) -> bool:

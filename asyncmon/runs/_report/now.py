@@ -70,7 +70,7 @@ def table(report: Plain, title: str) -> TextTable:
 
 def _whereabouts(presence: Presence) -> Iterator[tuple[_Where, int, float]]:
     state = presence.state
-    waiters = waiters_in(state)
+    waiters = [one for one in waiters_in(state) if one.site.is_users or not one.is_ticker]
     owner = "process" if state.rank is None else "rank"
     if state.is_helper:
         foremost = foremost_in(state)
@@ -82,7 +82,8 @@ def _whereabouts(presence: Presence) -> Iterator[tuple[_Where, int, float]]:
         yield where, 1, presence.silence if presence.is_alive else 0
     elif not waiters:
         is_seen = bool(state.positions)
-        yield _Where(owner, "", "idle" if is_seen else "running", last_place_in(state), None), 1, 0
+        is_idle = is_seen and state.quiet > 0
+        yield _Where(owner, "", "idle" if is_idle else "running", last_place_in(state), None), 1, 0
     else:
         for waiter in _worth_showing(waiters):
             yield _of_waiter(owner, waiter, presence)
@@ -98,7 +99,7 @@ def _of_waiter(owner: str, waiter: Waiter, presence: Presence) -> tuple[_Where, 
     if stack.actor == "main thread":
         actor = ""
     callee = waiter.site.callee if waiter.site.is_users else None
-    seconds = waiter.still
+    seconds = 0 if waiter.what is For.LOADER else waiter.still  # that wait polls
     collective = presence.state.collective
     if collective and (waiter.what is For.RANKS or not actor):
         callee = f"{collective.name or callee or 'a collective'}, number {collective.number:,}"
