@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import functools
 import gc
+import inspect
 import itertools
 import operator
 import sys
@@ -116,8 +117,12 @@ def _key_of(task: Task) -> tuple[int, str]:
 def _gathered(loops: Sequence[Loop]) -> set[Task]:
     """With `return_exceptions`, `gather` takes the errors only once all its tasks have ended."""
     waiting = task_view.asyncio_tasks(task_view.asyncio_loops(loops))
-    futures = map(task_view.future_of, waiting)
-    return {child for future in futures for child in getattr(future, "_children", ())}
+    callbacks = {id(one): one for task in waiting for one in task_view.callbacks_of(task)}
+    gathered: set[Task] = set()
+    for callback in callbacks.values():
+        if getattr(callback, "__qualname__", "") == "gather.<locals>._done_callback":
+            gathered.update(inspect.getclosurevars(callback).nonlocals.get("children") or ())
+    return gathered
 
 
 def _is_failure(error: object) -> bool:
@@ -134,8 +139,9 @@ def _tell(kind: Literal["task", "thread"], error: Any) -> None:
 def _on_complaint(original: patching.Function, loop: object, context: Any) -> object:
     if isinstance(context, dict):
         task = context.get("future")
-        is_tasks = isinstance(task, asyncio.Task) and _key_of(task) not in _told
-        if is_tasks or context.get("message") in _COMPLAINTS:
+        if isinstance(task, asyncio.Task) and _key_of(task) in _told:
+            _told.discard(_key_of(task))  # it is being freed, and another may get its id
+        elif isinstance(task, asyncio.Task) or context.get("message") in _COMPLAINTS:
             _tell("task", context.get("exception"))
     return original(loop, context)
 

@@ -56,8 +56,10 @@ def replace(
         wrapper.__module__ = owner.__module__
         wrapper.__qualname__ = f"{owner.__qualname__}.{name}"
 
+    installed = staticmethod(wrapper) if isinstance(replaced, staticmethod) else wrapper
+
     def undo() -> None:
-        if vars(owner).get(name) is not wrapper:
+        if vars(owner).get(name) is not installed:
             return
         if replaced is _INHERITED:
             delattr(owner, name)
@@ -65,7 +67,7 @@ def replace(
             setattr(owner, name, replaced)
 
     before(undo)
-    setattr(owner, name, wrapper)
+    setattr(owner, name, installed)
     return undo
 
 

@@ -20,6 +20,8 @@ _TIES_EVERY = 15.0  # seconds, at most
 _RECORDER_EVERY = 60.0  # seconds; reading all its entries takes up to 0.1 s
 _TCP_INFO = struct.Struct("B51xI")  # Linux's: the state, and milliseconds since data last came
 _INT = struct.Struct("i")
+_IPV6_NAME = struct.Struct("!2xH24s")  # a port and an address; an IPv4 name begins alike
+_FIRST_PASSING_PORT = 32768
 _ESTABLISHED = 1
 _LISTENING = 10
 
@@ -71,7 +73,7 @@ def _find_ties(files: list[int], quiet: float) -> Ties:
     silences = [idle / 1000 for state, idle in sockets if state == _ESTABLISHED]
     listens = any(state == _LISTENING for state, _ in sockets)
     return Ties(
-        listens=listens or any(map(_is_udp, files)),
+        listens=listens or any(map(_is_udp_server, files)),
         silence=0 if libc is None else round(min([quiet, *silences]), 2),
         has_workers=bool(identity.workers()),
         has_subprocess=identity.has_subprocess(),
@@ -86,9 +88,18 @@ def _tcp_state_of(descriptor: int) -> tuple[int, ...] | None:
     return _option_of(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO)
 
 
-def _is_udp(descriptor: int) -> bool:
+def _is_udp_server(descriptor: int) -> bool:
+    """A client has a peer or, once it has sent something, any address and a high port."""
     protocol = _option_of(descriptor, socket.SOL_SOCKET, socket.SO_PROTOCOL, _INT)
-    return protocol == (socket.IPPROTO_UDP,)
+    if protocol != (socket.IPPROTO_UDP,):
+        return False
+    name = ctypes.create_string_buffer(_IPV6_NAME.size)
+    size = ctypes.c_uint(_IPV6_NAME.size)
+    if not libc.getpeername(descriptor, name, ctypes.byref(size)):
+        return False
+    libc.getsockname(descriptor, name, ctypes.byref(size))
+    port, address = _IPV6_NAME.unpack(name.raw)
+    return bool(any(address) or 0 < port < _FIRST_PASSING_PORT)
 
 
 def _option_of(

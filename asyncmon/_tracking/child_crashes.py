@@ -19,6 +19,7 @@ from asyncmon._probes import crashes, stacks
 from asyncmon._runtime import native, patching
 from asyncmon._runtime.descriptors import Descriptor
 from asyncmon._state.dumps import Crash, crashes_in
+from asyncmon._tracking import kills
 
 _WRITING = 0.02  # seconds in which faulthandler completes what it has begun
 _MOST_AT_ONCE = 2**22  # bytes
@@ -54,7 +55,8 @@ def watch_pools() -> None:
         before = list(workers)
         has_joined = original(workers)
         for worker in before:
-            if worker not in workers and worker.exitcode == -signal.SIGKILL and on_kill:
+            was_killed = worker not in workers and worker.exitcode == -signal.SIGKILL
+            if was_killed and worker.pid not in kills.killed and on_kill:
                 on_kill()
         return has_joined
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextvars import Context
@@ -22,7 +21,7 @@ from asyncmon._runtime.loops import Loop
 from asyncmon._state.dumps import Crash
 from asyncmon._state.format import Death
 from asyncmon._text.values import cut_to
-from asyncmon._tracking import child_crashes, failure
+from asyncmon._tracking import child_crashes, exit_code, failure
 
 MOST_KINDS = 100
 """Those that come later are counted together."""
@@ -79,12 +78,15 @@ class Deaths:
         """Those that are not logged so far. The program may yet take a task's error."""
         counts: Counter[object] = Counter()
         described: dict[object, Death] = {}
+        lines: dict[object, object] = {}
         errors = [("task", *one) for one in untaken.held(loops)]
         if main_error := _main_threads_error():
             errors.append(("main thread", main_error, False))
         for kind, error, is_gathered in errors:
             path = tuple((frame.f_code, line) for frame, line in walk_tb(error.__traceback__))
-            key = type(error), path, is_gathered
+            if path not in lines:  # which is slow to work out
+                lines[path] = failure.line_of(error)
+            key = type(error), lines[path], is_gathered
             counts[key] += 1
             if key not in described and len(described) < _MOST_IN_STATE:
                 described[key] = self._held.get(key) or _held_death(kind, error, is_gathered)
@@ -143,7 +145,7 @@ class Deaths:
 
 def _main_threads_error() -> BaseException | None:
     """If that has ended it, while Python waits for other threads."""
-    error = getattr(sys, "last_value", None) if threads.is_exiting() else None
+    error = exit_code.uncaught_error() if threads.is_exiting() else None
     return error if isinstance(error, Exception) and not threads.is_host_single() else None
 
 

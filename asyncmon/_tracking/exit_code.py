@@ -52,14 +52,20 @@ def outcome() -> Outcome:
     """At exit: how the program ended."""
     if _final:
         return _final[0]
-    if hasattr(sys, "ps1") and (
-        sys.flags.interactive or not sys.argv[0]
-    ):  # an error at the prompt ends nothing
-        return endings.OK
+    return endings.OK if _has_outlived_its_error() else endings.of_process()
+
+
+def uncaught_error() -> BaseException | None:
+    """The one that has ended the main thread, if that has ended."""
+    return None if _has_outlived_its_error() else getattr(sys, "last_value", None)
+
+
+def _has_outlived_its_error() -> bool:
+    """One at the prompt ends nothing. pytest leaves one that it has caught for a debugger."""
+    if hasattr(sys, "ps1") and (sys.flags.interactive or not sys.argv[0]):
+        return True
     traceback = getattr(sys, "last_traceback", None)
-    if traceback is not None and traceback.tb_frame.f_back is not None:
-        return endings.OK  # it was caught, and left there for a debugger, as pytest does
-    return endings.of_process()
+    return traceback is not None and traceback.tb_frame.f_back is not None
 
 
 def stack_of(error: BaseException) -> stacks.Stack:

@@ -6,6 +6,7 @@ It could catch SIGTERM instead, but in a long C call it would then not die of th
 import functools
 import os
 import signal
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,9 @@ _PATIENCE = 0.2  # seconds by which a burst of kills is put off, as a pool's of 
 _LEAST_PATIENCE = 0.02  # seconds, for each kill once stuck children have used that up
 _BURST = 0.05  # seconds between two kills of one burst
 _DEADLY = (signal.SIGTERM, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+killed: deque[int] = deque(maxlen=1000)
+"""The pids that the program has killed of late."""
 
 _burst = Deadline(0)
 _patience = Deadline(0)
@@ -32,6 +36,7 @@ def watch_kills(patches: patching.Patches) -> None:
 def _kill(sign: int, original: patching.Function, *args: Any, **options: Any) -> object:
     is_deadly = len(args) == 2 and args[1] in _DEADLY and type(args[0]) is int
     if is_deadly and not is_ours():
+        killed.append(args[0])
         _wait_for_stacks(functools.partial(_is_hit, sign * args[0]))
     return original(*args, **options)
 

@@ -301,3 +301,30 @@ def test_our_own_threads_work_is_no_movement(start):
             threading.Event().wait()
     """)
     assert job.until(lambda run: "hang" in codes(run)).status == "running"
+
+
+def test_a_pool_is_as_it_was_and_a_worker_that_the_program_kills_is_no_finding(start):
+    job = start("""
+        import multiprocessing
+        with mon.track("run"), multiprocessing.get_context("fork").Pool(1) as pool:
+            pool._join_exited_workers([])
+            pool.apply_async(time.sleep, [100])
+            time.sleep(1)
+            multiprocessing.active_children()[0].kill()
+            pool.apply(int)
+    """)
+    run = job.ended()
+    assert (run.status, codes(run), job.stderr) == ("ok", [], "")
+
+
+def test_neither_a_udp_client_nor_a_time_out_of_none_hides_a_hang(start):
+    job = start("""
+        import socket
+        client = socket.socket(type=socket.SOCK_DGRAM)
+        def take(event, timeout=None):
+            event.wait(timeout)  # here
+        with mon.track("run", stall_after=1):
+            while True:
+                take(threading.Event())
+    """)
+    assert job.until(lambda run: "hang" in codes(run)).findings[0].line == job.marked

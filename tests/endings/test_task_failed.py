@@ -179,10 +179,12 @@ def test_many_that_are_held_are_counted_redacted_and_turned_into_text_once(start
             def __str__(self):
                 os.write(2, b"read\\n")
                 return "Jane Doe"
-        async def work():
+        async def work(depth):
+            if depth:
+                await work(depth - 1)
             raise Private
         async def main():
-            tasks = [asyncio.create_task(work()) for _ in range(1500)]
+            tasks = [asyncio.create_task(work(number % 20)) for number in range(1500)]
             await asyncio.sleep(100)
         mon.configure(redact=["error"])
         with mon.track("run", stall_after=2):
@@ -202,7 +204,7 @@ GATHER = """
     async def consume():
         await asyncio.Queue().get()
     async def main():
-        await asyncio.gather(fail(), {other}, return_exceptions=True)
+        await asyncio.wait_for(asyncio.gather(fail(), {other}, return_exceptions=True), 99)
     with mon.track("run", stall_after=1):
         asyncio.run(main())
 """

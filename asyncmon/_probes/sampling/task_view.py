@@ -104,9 +104,12 @@ def _awaited_by(task: Task, frames: list[FrameType]) -> Any:
     return next((one for one in gc.get_referents(link) if type(one) is asyncio.Task), future)
 
 
+def callbacks_of(future: Any) -> list[Any]:
+    return [callback for callback, _ in getattr(future, "_callbacks", None) or ()]
+
+
 def _callback_names(future: Any) -> list[str]:
-    callbacks = getattr(future, "_callbacks", None) or ()
-    return [getattr(callback, "__qualname__", "") for callback, _ in callbacks]
+    return [getattr(callback, "__qualname__", "") for callback in callbacks_of(future)]
 
 
 def _asyncio_actor(task: Task) -> Actor:

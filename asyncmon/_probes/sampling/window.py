@@ -31,7 +31,7 @@ class Source(msgspec.Struct, frozen=True, omit_defaults=True):
     within: tuple[str, ...] = ()  # the blocks around it: "while", and such as "with lock"
     fills: bool = False  # its function seems to put something into a queue
     drains: bool = False
-    is_timed: bool = False  # it is a `wait` with an argument, and so with a time-out
+    is_timed: bool = False  # it is a `wait` with a time-out
     rivals: tuple[int, ...] = ()  # other lines, whose operators may have taken this time
 
 
