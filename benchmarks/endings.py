@@ -111,7 +111,7 @@ def try_ways(ways: list[str], has_ranks: bool, is_verbose: bool) -> bool:
 
 
 KEEPING = """
-import asyncio, sys, time
+import _thread, asyncio, itertools, sys, time
 import asyncmon
 from asyncmon._tracking import keeper
 
@@ -132,14 +132,15 @@ def train():
 
 def timed(self, beat=keeper.Keeper._beat):
     beat(self)
-    marks.append((time.monotonic(), time.thread_time()))
+    marks.append((_thread.get_ident(), time.monotonic(), time.thread_time()))
 
 marks = []
 keeper.Keeper._beat = timed
-with asyncmon.track(sys.argv[1], resource_interval=None, sample_interval=None):
+with asyncmon.track(sys.argv[1], stall_after=600, resource_interval=None, sample_interval=None):
     eval(sys.argv[2])
-(began, before), *_, (ended, after) = marks[30:]
-print((after - before) / (ended - began))
+pairs = [(one, later) for one, later in itertools.pairwise(marks[30:]) if one[0] == later[0]]
+seconds, cpu = (sum(later[index] - one[index] for one, later in pairs) for index in (1, 2))
+print(cpu / seconds)
 """
 LOADS = {
     "a sleep": "time.sleep(70)",

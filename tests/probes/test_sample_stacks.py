@@ -471,6 +471,27 @@ def test_without_the_gil_a_second_loop_is_sampled_like_the_first(tmp_path, monke
 
 
 @on_linux
+@pytest.mark.parametrize("library", ["asyncio", "trio"])
+def test_no_signal_of_ours_meets_the_descriptor_that_a_loop_has_just_closed(run_python, library):
+    done = run_python(f"""
+        import asyncio, signal, socket, time, asyncmon
+        def close(self, close=socket.socket.close):
+            close(self)
+            ends = time.thread_time() + 0.1
+            while time.thread_time() < ends:
+                pass
+        async def main():
+            if {library == "asyncio"}:
+                asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, print)
+            socket.socket.close = close
+        with asyncmon.sample_stacks():
+            import {library}
+            {"asyncio.run(main())" if library == "asyncio" else "trio.run(main)"}
+    """)
+    assert done.stderr == ""
+
+
+@on_linux
 def test_work_in_importlib_is_no_import_unless_it_imports(tmp_path):
     loader = importlib.machinery.SourceFileLoader("module", "module.py")
     with sampled(tmp_path) as run:

@@ -1,5 +1,6 @@
 """What the host does with signals on its main thread, which the CPU timer's must not disturb."""
 
+import asyncio
 import contextlib
 import faulthandler
 import signal
@@ -34,6 +35,9 @@ class HostSignals:
         self._stepping_aside = stepping_aside
         self._thread_id = 0
         self._is_masked = False
+        self._is_closing = False  # a loop closes its descriptor before it gives that up
+        self._patches = patching.Patches()
+        self._closers: set[type] = set()  # the classes whose `close` is watched
         self._descriptor = _NONE  # for wake-ups
         self._hosts_descriptor = _NONE  # the latest that was no event loop's
 
@@ -45,7 +49,7 @@ class HostSignals:
     def would_notice(self) -> bool:
         """A signal that is blocked stays pending, and each writes to the wake-up descriptor."""
         is_hosts = self.has_descriptor and self._descriptor == self._hosts_descriptor
-        return self._is_masked or is_hosts
+        return self._is_masked or self._is_closing or is_hosts
 
     def watch(self, patches: patching.Patches) -> None:
         """On the main thread."""
@@ -56,10 +60,30 @@ class HostSignals:
             with contextlib.suppress(OSError, ValueError):  # the host has closed it
                 signal.set_wakeup_fd(self._descriptor, warn_on_full_buffer=False)
         self._hosts_descriptor = _NONE if _has_own_descriptor(current_loop()) else self._descriptor
+        self._patches = patches
+        self._closers = set()
+        self._watch_closing()
         patches.wrap(signal, "pthread_sigmask", self._set_mask)
         patches.wrap(signal, "set_wakeup_fd", self._set_wakeup_fd)
         patches.wrap(faulthandler, "register", self._set_handler)
         patches.wrap(sys.modules["_signal"], "signal", self._set_handler)
+
+    def _watch_closing(self) -> None:
+        trios = sys.modules.get("trio._core._wakeup_socketpair")
+        for closer in (asyncio.SelectorEventLoop, getattr(trios, "WakeupSocketpair", None)):
+            if closer is not None and closer not in self._closers:
+                self._closers.add(closer)
+                self._patches.wrap(closer, "close", self._close)
+
+    def _close(self, original: patching.Function, closer: object) -> object:
+        if native.get_ident() != self._thread_id or not self.has_descriptor:
+            return original(closer)
+        try:
+            self._is_closing = True
+            self._stop_timer()
+            return original(closer)
+        finally:
+            self._is_closing = False
 
     def _set_handler(self, original: patching.Function, *args: Any, **options: Any) -> object:
         if args[:1] != (SIGNAL,) or native.get_ident() != self._thread_id:
@@ -83,6 +107,8 @@ class HostSignals:
         is_loops = caller is not None and _starts_loop(caller)
         if not is_loops:
             self._stop_timer()
+        elif self._patches:
+            self._watch_closing()  # trio may have been imported since
         replaced = original(*args, **options)
         self._descriptor = args[0]
         if not is_loops:
