@@ -24,6 +24,7 @@ from asyncmon._runtime import clock, patching
 from asyncmon._runtime.endings import outcome_of
 from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.loops import Loop, Task
+from asyncmon._runtime.threads import hosts_threads
 
 Listener = Callable[[Literal["task", "thread"], BaseException], object]
 
@@ -60,7 +61,7 @@ def watch(listener: Listener) -> None:
         return
     _patches.wrap(asyncio.BaseEventLoop, "call_exception_handler", _on_complaint)
     _patches.wrap(threading, "_make_invoke_excepthook", _make_hook)
-    for thread in list(vars(threading)["_active"].values()):
+    for thread in hosts_threads().copy().values():
         if hook := vars(thread).get("_invoke_excepthook"):
             vars(thread)["_invoke_excepthook"] = _noting(hook)
     if "uvloop" in sys.modules:

@@ -103,19 +103,22 @@ def has_subprocess() -> bool:
     return False
 
 
-def children_of(parent: Any) -> Iterator[Any]:
+def children_of(parent: Any, *, recursive: bool = False) -> Iterator[Any]:
     """Of a `psutil.Process`. From Linux's own lists if it has them, as psutil reads all /proc."""
     import psutil
 
     with contextlib.suppress(psutil.Error, OSError):  # it has ended, or a sandbox hides it
         if not _LISTS_CHILDREN:
-            yield from parent.children()
+            yield from parent.children(recursive=recursive)
             return
         folder = f"/proc/{parent.pid}/task"
         for thread in os.listdir(folder):
             for pid in _listed_in(Path(folder, thread, "children")):
                 with contextlib.suppress(psutil.Error):
-                    yield psutil.Process(pid)
+                    child = psutil.Process(pid)
+                    yield child
+                    if recursive:
+                        yield from children_of(child, recursive=True)
 
 
 def _listed_in(file: Path) -> list[int]:

@@ -98,15 +98,20 @@ def thread_name(thread_id: int | None) -> str | None:
     return names.get(thread_id)
 
 
+def hosts_threads() -> dict[int, threading.Thread]:
+    """`threading`'s own table, by id. Copy it to go through it; `enumerate` would take a lock."""
+    active: dict[int, threading.Thread] = vars(threading)["_active"]
+    return active
+
+
 def native_id_of(thread_id: int) -> int | None:
     """The kernel's id of one of the host's threads, if `threading` knows of it."""
-    active = vars(threading)["_active"]  # `enumerate` would take a lock
-    return getattr(active.get(thread_id), "native_id", None)
+    return getattr(hosts_threads().get(thread_id), "native_id", None)
 
 
 def is_host_single() -> bool:
     """Whether `threading` knows of only one thread."""
-    return len(vars(threading)["_active"]) == 1
+    return len(hosts_threads()) == 1
 
 
 def is_ours(thread_id: int | None = None) -> bool:

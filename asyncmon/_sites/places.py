@@ -1,11 +1,10 @@
 """The line that a stack is put down to, and what that line was in."""
 
 import weakref
-from pathlib import PurePath
 from typing import NamedTuple
 
 from asyncmon._sites.stack import CodeLine, Stack
-from asyncmon._text.values import listed
+from asyncmon._text.values import file_and_line, listed
 
 _ENDS = {
     "import": "import",
@@ -24,7 +23,7 @@ class Place(NamedTuple):
     function: str
 
     def __str__(self) -> str:
-        return f"{PurePath(self.file).name}:{self.line} in {self.function}"
+        return f"{file_and_line(self.file, self.line)} in {self.function}"
 
 
 class Site(NamedTuple):

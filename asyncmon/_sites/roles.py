@@ -65,11 +65,16 @@ def serves(stage: Seconds, wants_item: bool) -> bool:
     return For.ITEM in waits or any(source.drains for source in sources)
 
 
+def entered_in(stack: Stack) -> list[str]:
+    """What the `with` statements around its lines have entered, the innermost first."""
+    sources = [line.source for line in reversed(stack.lines) if line.source]
+    blocks = [block for source in sources for block in source.within]
+    return [block.removeprefix("with ") for block in blocks if block != "while"]
+
+
 def holds(stack: Stack, name: str) -> bool:
     """Whether it is inside a `with` of something that has this last name."""
-    blocks = [block for line in stack.lines if line.source for block in line.source.within]
-    entered = [block.removeprefix("with ") for block in blocks if block != "while"]
-    return any(expression.rpartition(".")[2] == name for expression in entered)
+    return any(expression.rpartition(".")[2] == name for expression in entered_in(stack))
 
 
 def is_past(stack: Stack, gate: CodeLine) -> bool:

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from asyncmon._sites.places import Place
-from asyncmon._sites.roles import serves
+from asyncmon._sites.roles import entered_in, serves
 from asyncmon._sites.waits import QUEUES, For, is_in_loader
 from asyncmon._state import locks, words
 from asyncmon._state.format import SAME_MOMENT, Death, ProcessState
 from asyncmon._state.presence import Presence
 from asyncmon._state.waiters import Waiter, last_place_in, main_among, waiters_in
+from asyncmon._text.values import capitalized
 
 _FOR_CHILDREN = (For.LOADER, For.POOL, For.CHILD)
 _FOR_OTHERS = (For.OTHERS, For.TURN, *_FOR_CHILDREN)  # some of these poll, and so seem to move
@@ -191,7 +192,7 @@ class _Standstill:
                 causes.append(cause._replace(sentence=f"in {child}, {cause.sentence}"))
             elif waiters:
                 return None  # it is at work
-        waits = f"{words.capitalized(victim.does('wait'))} for that at {victim.site.place}."
+        waits = f"{capitalized(victim.does('wait'))} for that at {victim.site.place}."
         if causes:
             cause = min(causes, key=lambda cause: cause.seconds)
             is_long = cause.seconds >= self._limit
@@ -237,13 +238,13 @@ def _is_serving(waiter: Waiter) -> bool:
 def _deadlock(cycle: list[Waiter]) -> Cause:
     parts = []
     for waiter in cycle:
-        held = locks.held_by(waiter)[0]
+        held = entered_in(waiter.stack)[0]
         wanted = locks.wanted_by(waiter)
         holds = waiter.does("hold") if waiter.number == 1 else f"{waiter.crowd} each hold"
         waits = "waits" if waiter.number == 1 else "wait"
         parts.append(f"{holds} {held} and {waits} for {wanted}, at {waiter.site.place}")
     advice = "Take them in one order everywhere."
-    if len(cycle) == 1 and locks.wanted_by(cycle[0]) in locks.held_by(cycle[0]):
+    if len(cycle) == 1 and locks.wanted_by(cycle[0]) in entered_in(cycle[0].stack):
         advice = "Do not take it again while it is held."
     return Cause(f"it is a deadlock: {'; '.join(parts[:4])}. {advice}", cycle[0].site.place)
 
@@ -254,7 +255,7 @@ def _after(death: Death, victim: Waiter) -> Cause:
 
 
 def _since_then(victim: Waiter) -> str:
-    return f"{words.capitalized(victim.does('wait'))} at {words.of_site(victim.stack)}."
+    return f"{capitalized(victim.does('wait'))} at {words.of_site(victim.stack)}."
 
 
 def _stuck_outside(stuck: Waiter, victim: Waiter | None) -> Cause:
@@ -262,7 +263,7 @@ def _stuck_outside(stuck: Waiter, victim: Waiter | None) -> Cause:
     sentences = [f"{stuck.does('sleep' if is_asleep else 'wait')} at {words.of_site(stuck.stack)}."]
     if victim is not None:
         thing = locks.wanted_by(victim) or "its queue"
-        waits = words.capitalized(victim.does("wait"))
+        waits = capitalized(victim.does("wait"))
         sentences.append(f"{waits} behind it for {thing}, at {victim.site.place}.")
     if not is_asleep:
         sentences.append("If that call has no time-out, give it one.")

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from asyncmon._probes.sampling.window import Actor, End, State
+from asyncmon._probes.sampling.window import Actor, End, State, as_json
 from asyncmon._runtime.endings import Status
 from asyncmon._sites.stack import CodeLine
 
@@ -145,8 +145,7 @@ def _beside(log: Path, suffix: str) -> Path:
 
 
 def encode(state: ProcessState) -> bytes:
-    """Not by msgspec, which refuses a file's name that is no UTF-8."""
-    return json.dumps(msgspec.to_builtins(state), separators=(",", ":")).encode()
+    return as_json(state).encode()
 
 
 def decode(line: bytes) -> ProcessState:

@@ -10,7 +10,7 @@ from asyncmon._state.causes import Cause, absence_of, cause_in
 from asyncmon._state.format import STOPPED_AFTER
 from asyncmon._state.presence import Presence
 from asyncmon._state.waiters import foremost_in, waiters_in
-from asyncmon._text.values import counted, duration
+from asyncmon._text.values import capitalized, counted, duration
 
 _MOST_GROUPS = 3
 
@@ -124,7 +124,7 @@ def _among_ranks(
     (usual, majority), *unusual = sorted(groups.items(), key=lambda group: -len(group[1]))
     seconds = min(seconds for _, seconds in waiting.values())
     verb = "have" if len(majority) > 1 else "has"
-    subject = words.capitalized(words.of_ranks(majority))
+    subject = capitalized(words.of_ranks(majority))
     sentences = [f"{subject} {verb} waited {duration(seconds)} in {usual}."]
     odd = []
     for index, presence in enumerate(job.mains):
@@ -135,12 +135,12 @@ def _among_ranks(
             odd.append((presence, cause))
     if odd:
         ranks, cause = _alike(odd)[0]
-        subject = words.capitalized(words.of_ranks(ranks))
+        subject = capitalized(words.of_ranks(ranks))
         sentences.append(f"{subject} never entered it: {cause.sentence}")
         return Hang(" ".join([*sentences, *_the_rest(odd, ranks)]), cause.place, ranks[0])
     if unusual:
         for collective, ranks in unusual[::-1][:_MOST_GROUPS]:
-            subject = words.capitalized(words.of_ranks(ranks))
+            subject = capitalized(words.of_ranks(ranks))
             sentences.append(f"{subject} {'are' if len(ranks) > 1 else 'is'} in {collective}.")
         sentences.append("All ranks must call the same collectives, in the same order.")
         collective, ranks = unusual[-1]
@@ -183,6 +183,6 @@ def _standstill(causes: list[tuple[Presence, Cause]]) -> Hang:
     opening = f"Nothing has moved for {duration(seconds)}."
     ranks, cause = _alike(causes)[0]
     if causes[0][0].state.rank is None:
-        return Hang(f"{opening} {words.capitalized(cause.sentence)}", cause.place, None)
+        return Hang(f"{opening} {capitalized(cause.sentence)}", cause.place, None)
     sentences = [opening, f"On {words.of_ranks(ranks)}, {cause.sentence}"]
     return Hang(" ".join(sentences + _the_rest(causes, ranks)), cause.place, ranks[0])

@@ -3,7 +3,7 @@
 No variable is read, so a lock goes by its name in the `with` statements around each line.
 """
 
-from asyncmon._sites.places import site_of
+from asyncmon._sites.roles import entered_in, holds
 from asyncmon._sites.waits import For, wait_of
 from asyncmon._state.waiters import Waiter
 
@@ -21,26 +21,20 @@ def wanted_by(waiter: Waiter) -> str | None:
     return owner if verb in _ENTERING and owner else None
 
 
-def held_by(waiter: Waiter) -> list[str]:
-    """The innermost first."""
-    sources = [line.source for line in reversed(waiter.stack.lines) if line.source]
-    blocks = [block for source in sources for block in source.within]
-    return [block.removeprefix("with ") for block in blocks if block != "while"]
-
-
 def holders_for(waiter: Waiter, everyone: list[Waiter]) -> list[Waiter]:
     """By the whole name, or else by its last part, as one's `self.lock` is another's `job.lock`."""
     wanted = wanted_by(waiter)
     if wanted is None:
         return []
     alike = [one for one in everyone if one.is_task == waiter.is_task or not waiter.is_task]
-    exact = [one for one in alike if wanted in held_by(one)]
-    return exact or [one for one in alike if _last(wanted) in map(_last, held_by(one))]
+    exact = [one for one in alike if wanted in entered_in(one.stack)]
+    last_part = wanted.rpartition(".")[2]
+    return exact or [one for one in alike if holds(one.stack, last_part)]
 
 
 def cycle_among(everyone: list[Waiter]) -> list[Waiter]:
     """Those that each hold what the next waits for. Empty if there are none."""
-    queued = [waiter for waiter in everyone if wanted_by(waiter) and held_by(waiter)]
+    queued = [waiter for waiter in everyone if wanted_by(waiter) and entered_in(waiter.stack)]
     for first in queued:
         path = [first]
         while True:
@@ -62,9 +56,5 @@ def kind_of(waiter: Waiter) -> str:
 def _cycle_of_arguments(queued: list[Waiter], everyone: list[Waiter]) -> list[Waiter]:
     """One function takes `first` and then `second`, and is called with them in both orders."""
     unexplained = [waiter for waiter in queued if not holders_for(waiter, everyone)]
-    is_function = all(site_of(waiter.stack).call.startswith("with ") for waiter in unexplained)
+    is_function = all(waiter.site.call.startswith("with ") for waiter in unexplained)
     return unexplained if is_function and sum(one.number for one in unexplained) > 1 else []
-
-
-def _last(name: str) -> str:
-    return name.rpartition(".")[2]

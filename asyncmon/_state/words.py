@@ -1,7 +1,6 @@
 """Processes, places and deaths, in words."""
 
 from collections.abc import Sequence
-from pathlib import PurePath
 
 from asyncmon._sites.places import Place, site_of
 from asyncmon._sites.stack import Stack
@@ -10,10 +9,6 @@ from asyncmon._state.presence import Presence
 from asyncmon._text.values import counted, cut_to, duration, listed
 
 LONGEST_ERROR = 200
-
-
-def capitalized(text: str) -> str:
-    return text[:1].upper() + text[1:]
 
 
 def of_ranks(ranks: Sequence[int]) -> str:
@@ -84,7 +79,3 @@ def of_absence(presence: Presence) -> str:
     if not presence.is_here:
         length += ", by its host's clock"
     return f"is alive, but has run no Python for {length}: it is frozen, or a call keeps the GIL"
-
-
-def file_and_line(file: str, line: int | None) -> str:
-    return f"{PurePath(file).name}:{line}"

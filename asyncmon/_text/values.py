@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from pathlib import PurePath
 
 NOTHING = "-"  # in the place of a figure that does not exist
 SECONDS = ("s", "seconds")  # the ways to spell that unit
@@ -117,6 +118,15 @@ def listed(items: Iterable[object]) -> str:
         words[kept:] = [f"{len(words) - kept:,} more"]
     all_but_last = ", ".join(words[:-1])
     return " and ".join(filter(None, [all_but_last, *words[-1:]]))
+
+
+def capitalized(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def file_and_line(file: str, line: int | None) -> str:
+    """Such as "train.py:31"."""
+    return f"{PurePath(file).name}:{line}"
 
 
 def cut_to(text: str, longest: int) -> str:

@@ -99,10 +99,7 @@ class Deaths:
         if not self._logging.acquire(timeout=_GATHERING):  # a signal may have stopped its holder
             return []
         try:
-            counts: dict[object, int] = {}
-            for _ in range(len(self._unlogged)):
-                key = self._unlogged.popleft()
-                counts[key] = counts.get(key, 0) + 1
+            counts = Counter(self._unlogged.popleft() for _ in range(len(self._unlogged)))
             return [self._event_for(key, count) for key, count in counts.items()]
         finally:
             self._logging.release()

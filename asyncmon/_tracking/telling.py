@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Callable
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 from asyncmon._bus import core_of
@@ -12,7 +12,7 @@ from asyncmon._runtime.jobs import JobQueue
 from asyncmon._runtime.warn import warn_on_stderr
 from asyncmon._state import hangs, presence, words
 from asyncmon._state.format import Death, ProcessState
-from asyncmon._text.values import duration, printable
+from asyncmon._text.values import duration, file_and_line, printable
 
 _MOST_TOLD = 10
 _PATIENCE = 1.0  # seconds, at the end
@@ -45,7 +45,7 @@ class Teller:
         if fields["rank"] is not None:
             message += f" on rank {fields['rank']}"
         if fields["file"]:
-            message += f", and is at {PurePath(fields['file']).name}:{fields['line']}"
+            message += f", and is at {file_and_line(fields['file'], fields['line'])}"
         self._tell((timer, fields["file"], fields["line"]), f"{message}.")
 
     def look_for_hang(self, own: ProcessState) -> None:

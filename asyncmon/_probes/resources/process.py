@@ -7,7 +7,7 @@ takes longer the more there is. So each is done only as often as its budget of C
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -121,7 +121,7 @@ class ProcessTree:
         # An ended child's time moves to its parent, so the sum over all goes on rising.
         ended = _seconds_of_ended_children()
         seconds = ended
-        for child in _descendants(self._root):
+        for child in identity.children_of(self._root, recursive=True):
             with contextlib.suppress(psutil.Error), child.oneshot():  # it may have ended
                 times = child.cpu_times()
                 seconds += times.user + times.system + times.children_user + times.children_system
@@ -152,12 +152,6 @@ class ProcessTree:
 def _seconds_of_ended_children() -> float:
     times = os.times()
     return times.children_user + times.children_system
-
-
-def _descendants(parent: psutil.Process) -> Iterator[psutil.Process]:
-    for child in identity.children_of(parent):
-        yield child
-        yield from _descendants(child)
 
 
 def _guess_shared(child: psutil.Process) -> float:

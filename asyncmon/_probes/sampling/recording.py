@@ -1,13 +1,10 @@
 """The sampler's thread, and the windows that it fills."""
 
-import json
 import signal
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FrameType
-
-import msgspec
 
 from asyncmon._probes.sampling import source, surroundings
 from asyncmon._probes.sampling.awaiting import Tasks
@@ -19,7 +16,7 @@ from asyncmon._probes.sampling.tables import times_of, window_of
 from asyncmon._probes.sampling.threads import Threads
 from asyncmon._probes.sampling.timers import Timers
 from asyncmon._probes.sampling.traces import Traces
-from asyncmon._probes.sampling.window import Maker, StackWindow
+from asyncmon._probes.sampling.window import Maker, StackWindow, as_json
 from asyncmon._runtime import clock, identity, native
 from asyncmon._runtime.threads import call_between_forks, start_thread
 from asyncmon._runtime.warn import warn_once
@@ -217,11 +214,6 @@ def _wait(seconds: float) -> bool:
         return signal.sigtimedwait([SIGNAL], seconds) is not None
     native.sleep(seconds)
     return False
-
-
-def as_json(window: StackWindow) -> str:
-    """Not by msgspec, which refuses a file's name that is no UTF-8."""
-    return json.dumps(msgspec.to_builtins(window), separators=(",", ":"))
 
 
 def warn_of(error: Exception) -> None:

@@ -16,9 +16,9 @@ from typing import NamedTuple
 from asyncmon._core import Core
 from asyncmon._events.event import Event
 from asyncmon._events.names import STACKS_EVENT
-from asyncmon._probes.sampling.recording import Recording, as_json, warn_of
+from asyncmon._probes.sampling.recording import Recording, warn_of
 from asyncmon._probes.sampling.timers import Timers
-from asyncmon._probes.sampling.window import StackWindow
+from asyncmon._probes.sampling.window import StackWindow, as_json
 from asyncmon._runtime import clock, endings, native
 from asyncmon._runtime.lifecycle import Layer, after_fork
 

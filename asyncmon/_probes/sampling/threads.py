@@ -18,12 +18,10 @@ from asyncmon._probes.sampling.traces import DEEPEST, Trace, Traces
 from asyncmon._probes.tasks import context_of
 from asyncmon._runtime import signals
 from asyncmon._runtime.loops import Loop
-from asyncmon._runtime.threads import is_ours, native_id_of, others_cpu_ns
+from asyncmon._runtime.threads import hosts_threads, is_ours, native_id_of, others_cpu_ns
 
 _CONTENDED = 0.3  # of a core, which other threads use
 _NEARLY_ALWAYS = 0.9
-
-_active: dict[int, threading.Thread] = vars(threading)["_active"]  # `enumerate` would take a lock
 
 
 class Threads:
@@ -44,7 +42,7 @@ class Threads:
         self._others_cpu_ns = others_cpu_ns()
         self._main_id = signals.main_thread_id()
         native_id = threading.get_native_id() if signals.is_main_thread() else os.getpid()
-        for thread_id, thread in _active.copy().items():
+        for thread_id, thread in hosts_threads().copy().items():
             cpu_ns = kernel.cpu_ns_of(thread.native_id) or 0
             self._accounts[thread_id] = Account(thread.native_id, cpu_ns, is_main=False)
         main = Account(native_id, kernel.cpu_ns_of(native_id) or 0, is_main=True)

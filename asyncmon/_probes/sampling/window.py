@@ -1,5 +1,6 @@
 """The fields of an `asyncmon.stacks` event. docs/log-format.md gives them in words."""
 
+import json
 from typing import Literal
 
 import msgspec
@@ -92,3 +93,8 @@ class StackWindow(msgspec.Struct, omit_defaults=True):
     backlog: float = 0.0  # summed over the calls that queued for a pool of threads or processes
     timed_out: list[TimedOut] = []
     compilations: int = 0  # so far, of the function that torch has compiled most often
+
+
+def as_json(record: msgspec.Struct) -> str:
+    """Not by msgspec, which refuses a file's name that is no UTF-8."""
+    return json.dumps(msgspec.to_builtins(record), separators=(",", ":"))

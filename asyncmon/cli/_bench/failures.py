@@ -10,7 +10,7 @@ from asyncmon._events.secrets import mask
 from asyncmon._probes import stacks
 from asyncmon._runtime.endings import first_failure, outcome_of
 from asyncmon._runtime.frames import is_our_module
-from asyncmon._text.values import cut_to
+from asyncmon._text.values import cut_to, file_and_line
 from asyncmon.cli._errors import CommandError, reason
 
 _LONGEST = 400  # characters of an error's text
@@ -52,7 +52,7 @@ def _describe(error: BaseException) -> str:
     if not text.startswith(name):
         text = f"{name}: {text}".removesuffix(": ")
     if line := stacks.users_line(stack):
-        text += f" ({Path(line.file).name}:{line.number})"
+        text += f" ({file_and_line(line.file, line.number)})"
     return text
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from asyncmon._state import words
+from asyncmon._text.values import capitalized
 from asyncmon.runs._diagnose import fates, obituaries
 from asyncmon.runs._diagnose.facts import SOON_NS, Rule, RunFacts
 from asyncmon.runs._diagnose.finding import Finding, at
@@ -15,7 +16,8 @@ _OVERDUE = "Nobody has taken that error so far."
 
 def bad_endings(run: RunFacts) -> Iterator[Finding]:
     """One for each way of ending. The likely cause comes before what followed from it."""
-    fatal = [died for died in _child_crashes(run) if _was_fatal(died)]
+    crashes = _child_crashes(run)
+    fatal = [died for died in crashes if _was_fatal(died)]
     yield from map(_of_child_crash, fatal)
     processes = run.last_attempt
     groups = fates.causes_first(processes)
@@ -27,7 +29,7 @@ def bad_endings(run: RunFacts) -> Iterator[Finding]:
         first = len(fates.own_failures(processes)) if run.status == "running" else 0
         findings.insert(first, Finding("hang", message, None, hang.rank, **at(hang.place)))
     yield from findings
-    yield from (_of_child_crash(died) for died in _child_crashes(run) if died not in fatal)
+    yield from (_of_child_crash(died) for died in crashes if died not in fatal)
 
 
 def failed_tasks(run: RunFacts) -> Iterator[Finding]:
@@ -65,7 +67,7 @@ def _of_child_crash(died: Died) -> Finding:
 
 
 def _of_death(code: str, died: Died, advice: str) -> Finding:
-    sentence = words.capitalized(words.of_death(died.death, died.ranks))
+    sentence = capitalized(words.of_death(died.death, died.ranks))
     place = at(words.place_of(died.death))
     return Finding(code, f"{sentence} {advice}", None, min(died.ranks, default=None), **place)
 
@@ -102,4 +104,4 @@ def _subject(alike: list[Process], run: RunFacts) -> str:
         return "A child process" if rank is None else f"A child process of rank {rank}"
     if len(run.last_attempt) == 1 and alike[0].rank is None:
         return "The process"
-    return words.capitalized(fates.who(alike))
+    return capitalized(fates.who(alike))

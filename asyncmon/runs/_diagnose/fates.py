@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 from asyncmon._log.format import typed
 from asyncmon._sites.places import Place
@@ -69,9 +68,10 @@ def last_time_ns(process: Process) -> float:
 def place_of(process: Process) -> Place | None:
     """Where it failed, crashed or was stopped, or else was last seen."""
     end = process.end or {}
-    foremost = None if process.presence is None else foremost_in(process.presence.state)
-    if fate_of(process) == "terminated" and foremost and foremost.is_task:
-        return foremost.site.place  # its end event has only the line that runs the loop
+    if fate_of(process) == "terminated" and process.presence is not None:
+        foremost = foremost_in(process.presence.state)
+        if foremost and foremost.is_task:
+            return foremost.site.place  # its end event has only the line that runs the loop
     if file := typed(end, "file", str):
         return Place(file, typed(end, "line", int) or 0, typed(end, "function", str) or "")
     if process.crash and (place := words.place_of(process.crash)):
@@ -116,15 +116,9 @@ def follows_from_another(process: Process) -> bool:
 
 def groups_of(processes: Sequence[Process], fate: str) -> list[Group]:
     """Those with this fate, by the type and line of their error."""
-    groups: dict[Any, Group] = {}
     chosen = [process for process in processes if fate_of(process) == fate]
-    for process in sorted(chosen, key=_likeliest_cause_first):
-        kind = error_of(process).partition(":")[0]
-        place = place_of(process) if fate in ("failed", "crashed") else None
-        is_oom = bool(process.presence and process.presence.oom_kills)
-        key = kind, place, signal_of(process), program_of(process), is_oom
-        groups.setdefault(key, []).append(process)
-    return list(groups.values())
+    chosen.sort(key=_likeliest_cause_first)
+    return list(grouped(chosen, _way_of_ending).values())
 
 
 def by_place(alike: Group) -> list[Group]:
@@ -173,6 +167,13 @@ def at_step(alike: Sequence[Process]) -> str:
     step = last_step(alike[0])
     word = "after" if alike[0].end is None else "at"
     return "" if step is None else f" {word} step {step:,}"
+
+
+def _way_of_ending(process: Process) -> Hashable:
+    kind = error_of(process).partition(":")[0]
+    place = place_of(process) if fate_of(process) in ("failed", "crashed") else None
+    is_oom = bool(process.presence and process.presence.oom_kills)
+    return kind, place, signal_of(process), program_of(process), is_oom
 
 
 def _likeliest_cause_first(process: Process) -> tuple[bool, float]:

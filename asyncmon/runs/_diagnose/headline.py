@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from asyncmon._state import words
+from asyncmon._text.values import file_and_line
 from asyncmon.runs._diagnose import fates
 from asyncmon.runs._read.series import Process
 
@@ -45,7 +46,7 @@ def cause_of(process: Process, longest: int) -> str:
     parts = [
         words.short_error(fates.error_of(process), longest),
         fates.signal_of(process),
-        place and words.file_and_line(place.file, place.line),
+        place and file_and_line(place.file, place.line),
         program and f"os.exec of {PurePath(program).name}",
     ]
     return ", ".join(filter(None, parts))

@@ -7,7 +7,7 @@ from typing import Any
 from asyncmon._log.format import typed
 from asyncmon._state import words
 from asyncmon._state.format import Memory
-from asyncmon._text.values import counted, duration, format_value, listed
+from asyncmon._text.values import capitalized, counted, duration, format_value, listed
 from asyncmon.runs._diagnose import fates
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.fates import Group
@@ -20,6 +20,7 @@ _LEAST_GROWTH = 32 * 2**20  # bytes
 _SCATTERED = 0.2  # of a device, which its allocator holds and cannot use
 _MOST_TIMERS = 3
 _MOST_PLACES = 3
+_USE_LESS_MEMORY = "Try a smaller batch, or activation checkpointing."
 _ON_SIGNALS = {
     "SIGABRT": "Native code gave up, and has most likely said why on the job's stderr.",
     "SIGBUS": "That comes of a mapped file that shrank or is out of reach, or a full /dev/shm.",
@@ -61,13 +62,13 @@ def failed(subject: str, alike: Group, run: RunFacts, cause: Group | None, has_c
         advice = f"That follows from losing {fates.who(cause)}, so look there first."
     elif fates.lost_a_peer(process) and (early := _ended_well_before(process, run)):
         advice = (
-            f"{words.capitalized(fates.who(early))} had already ended{fates.at_step(early)}. All "
+            f"{capitalized(fates.who(early))} had already ended{fates.at_step(early)}. All "
             "ranks must call as many collectives, so check that they have as many batches."
         )
     elif devices:
         advice = _on_devices(devices) or advice
     elif _is_out_of_memory(process) and run.uses_torch:
-        advice = "Try a smaller batch, or activation checkpointing."
+        advice = _USE_LESS_MEMORY
     return f"{subject} failed{fates.at_step(alike)}: {error}. {advice}"
 
 
@@ -122,7 +123,7 @@ def unfinished(subject: str, alike: Group, run: RunFacts) -> str:
             f"The log stops {stops}.{_on_memory(process, None)}"
         )
     verb = "is" if len(alike) == 1 else "are"
-    seen = "It" if len(alike) == 1 else words.capitalized(fates.who(alike[:1]))
+    seen = "It" if len(alike) == 1 else capitalized(fates.who(alike[:1]))
     place = fates.place_of(process)
     where = f", at {place}" if place else ""
     when = fates.at_step(alike) and f",{fates.at_step(alike)}"
@@ -199,7 +200,7 @@ def _on_devices(devices: dict[str, Any]) -> str:
         return ""
     device = max(figures, key=lambda device: figures[device][2])
     allocated, peak, reserved, total = figures[device]
-    advice = "Try a smaller batch, or activation checkpointing."
+    advice = _USE_LESS_MEMORY
     if reserved - peak > _SCATTERED * total:
         advice = "Much of that was never in use at once: try torch's expandable_segments."
     return (

@@ -1,8 +1,6 @@
 """A stall or a blocked loop, in words."""
 
-from pathlib import PurePath
-
-from asyncmon._text.values import counted, duration
+from asyncmon._text.values import counted, duration, file_and_line
 from asyncmon.runs._diagnose.finding import Finding
 from asyncmon.runs._read.incidents import Stall
 
@@ -38,7 +36,7 @@ def _place(stall: Stall) -> str:
     step = stall.latest["step"]
     place = ""
     if stall.file:
-        place += f" at {PurePath(stall.file).name}:{stall.line}"
+        place += f" at {file_and_line(stall.file, stall.line)}"
     if rank is not None:
         place += f" on rank {rank}"
     if step is not None:

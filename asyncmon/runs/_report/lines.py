@@ -2,12 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import PurePath
 
 from asyncmon._sites.places import Place, site_of
 from asyncmon._sites.stack import CodeLine, Stack
 from asyncmon._text.sections import TextTable
-from asyncmon._text.values import NOTHING, duration, printable
+from asyncmon._text.values import NOTHING, duration, file_and_line, printable
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._lines.hotspots import has_no_work, hotspots_of, times_of
 from asyncmon.runs._read.stacks import seconds_in
@@ -101,4 +100,4 @@ def _frame_names(stack: Stack) -> list[str]:
 
 
 def _frame_name(line: CodeLine) -> str:
-    return f"{line.qualified_name} ({PurePath(line.file).name}:{line.number})"
+    return f"{line.qualified_name} ({file_and_line(line.file, line.number)})"

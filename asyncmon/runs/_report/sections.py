@@ -5,7 +5,6 @@ in `SECTIONS`, at the end of this file. There is a report for each run, as `Run.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import PurePath
 
 from asyncmon._events.names import (
     BENCH_EVENTS,
@@ -28,7 +27,15 @@ from asyncmon._text.sections import (
     Tone,
     as_warnings,
 )
-from asyncmon._text.values import NOTHING, counted, duration, format_value, local_time, setting
+from asyncmon._text.values import (
+    NOTHING,
+    counted,
+    duration,
+    file_and_line,
+    format_value,
+    local_time,
+    setting,
+)
 from asyncmon.runs._read.series import RESOURCES
 from asyncmon.runs._report import lines, now
 from asyncmon.runs._report.rows import Plain
@@ -252,7 +259,7 @@ def _stall_row(stall: Plain) -> list[TableCell]:
         longest = f"over {longest}"
     place = NOTHING
     if stall["file"]:
-        place = f"{PurePath(stall['file']).name}:{stall['line']}"
+        place = file_and_line(stall["file"], stall["line"])
     return [stall_title(stall), f"{stall['count']:,}", alarm(stall["unended"]), longest, place]
 
 
