@@ -122,6 +122,20 @@ def test_memory_that_grows_with_the_tasks_is_put_down_to_them(tmp_path):
     assert ("So do the tasks" in message, "tensors" in message) == (True, False)
 
 
+@pytest.mark.parametrize(
+    ("timer", "advice"), [("fetch", "a list, a dict or a cache"), ("train/backward", "tensors")]
+)
+def test_advice_on_growing_memory_names_tensors_only_with_torch(tmp_path, timer, advice):
+    gauge = {"kind": "gauge", "unit": "By"}
+    lines = [
+        window("process/memory", [2**30 * (1 + at / 10)], span=(at, at + 1), **gauge)
+        for at in range(60)
+    ]
+    run = load(tmp_path, *lines, window(timer, [0.1]), seconds=60)
+    [message] = [finding.message for finding in run.findings if finding.code == "memory_growth"]
+    assert advice in message
+
+
 def test_a_long_phase_of_few_tasks_outweighs_a_short_one_of_many(tmp_path):
     burst = stacks(1, IDLE_LOOP, GATHERING, awaiting(1000, own("fetch", 10), "read"))
     rest = steadily(IDLE_LOOP, GATHERING, awaiting(2, own("upload", 20), "read"))[1:]
