@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import signal
 import subprocess
@@ -18,6 +19,11 @@ from asyncmon.testing import capture, manual_clock
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 LOOPS = {"asyncio": "asyncio", "uvloop": ("asyncio", {"use_uvloop": True}), "trio": "trio"}
+
+
+def pytest_collection_finish():
+    """With torch's objects, a full collection takes half a second, which blocks a test's loop."""
+    gc.freeze()
 
 
 @pytest.fixture(params=LOOPS)

@@ -77,7 +77,7 @@ class Job:
     def __init__(self, window_size):
         self.bus = bus = Bus()
         bus.configure(window_size=window_size)
-        core_of(bus).watch_blocks(self, "place", "nesting")
+        core_of(bus).watch_blocks("the job", "place", "nesting")
         self.seen = [[], [], []]
         self.handles = [  # the first gets batches, and the last each event after the inline one
             bus.register_event_handler(seen.append, threaded=threaded)
