@@ -18,6 +18,7 @@ RUN_END = "asyncmon.run.end"
 RUN_RECORDING = "asyncmon.run.recording"
 MISSING_RANKS = "asyncmon.ranks.missing"
 TRAINING_END = "asyncmon.training.end"
+TRAINING_STALLED = "asyncmon.training.stalled"
 TASK_FAILED = "asyncmon.task.failed"
 CHILD_CRASHED = "asyncmon.child.crashed"
 
@@ -60,6 +61,7 @@ REPORTS = frozenset(
         RUN_RECORDING,
         MISSING_RANKS,
         TRAINING_END,
+        TRAINING_STALLED,
         TASK_FAILED,
         CHILD_CRASHED,
         *LOSS_EVENTS,

@@ -4,19 +4,16 @@
 class StepCounter:
     """A program numbers its steps with `step()`. So may a trainer's callback, or the plain loop."""
 
-    __slots__ = ("_is_offered", "is_programs", "latest")
+    __slots__ = ("_is_offered", "is_programs", "latest", "open_ended")
 
     def __init__(self) -> None:
         self.latest: int | None = None
         """The last step to end. Events are logged with it."""
         self.is_programs = False
         """Whether the program has taken the numbering over, so that nobody else may end a step."""
+        self.open_ended: object = None
+        """The plain loop's timer between two calls. Only an update shows that it was in a step."""
         self._is_offered = False
-
-    @property
-    def is_guessed(self) -> bool:
-        """Whether timers that the program did not ask for may be running."""
-        return self._is_offered
 
     def move_to(self, step: int | None) -> None:
         """Set the step, and close no window. None is before the first step."""

@@ -1,5 +1,8 @@
 """Noticing timed blocks that run too long."""
 
+import functools
+from typing import Any
+
 from asyncmon._core import Core
 from asyncmon._events.matching import Patterns
 from asyncmon._events.names import STALL_EVENT
@@ -53,7 +56,8 @@ class StallWatch:
             if flight.is_running():  # else the stack is of whatever came after the block
                 alert = Alert(self._core, STALL_EVENT, flight.timer, snapshot.context)
                 self._stalled[flight] = alert
-                alert.begin(snapshot.fields)
+                is_tentative = flight.timer is self._core.steps.open_ended
+                alert.begin(functools.partial(_fields_of, snapshot, is_tentative))
 
     def _report_ends(self) -> None:
         for flight, alert in list(self._stalled.items()):
@@ -61,3 +65,10 @@ class StallWatch:
                 del self._stalled[flight]
                 alert.end(max(flight.seconds(), self._limit / 1e9))
                 self._next_scan = None  # its timer may be in use again
+
+
+def _fields_of(snapshot: Snapshot, is_tentative: bool) -> dict[str, Any]:
+    fields = snapshot.fields()
+    if is_tentative:
+        fields["is_tentative"] = True
+    return fields

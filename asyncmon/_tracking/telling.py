@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from asyncmon._bus import core_of
 from asyncmon._runtime.jobs import JobQueue
 from asyncmon._runtime.warn import warn_on_stderr
 from asyncmon._state import hangs, presence, words
@@ -18,8 +17,6 @@ _MOST_TOLD = 10
 _PATIENCE = 1.0  # seconds, at the end
 _LOOKING_SHARE = 0.2  # of the time that it has stood still, between two looks at the job
 _JUDGES = (None, 0, 1)  # ranks; the second is for when the first cannot run
-
-_core = core_of(None)
 
 
 class Teller:
@@ -37,10 +34,9 @@ class Teller:
         self._tell(death.cause, words.of_death(death, [] if rank is None else [rank]))
 
     def of_stall(self, fields: dict[str, Any]) -> None:
+        if fields.get("is_tentative"):
+            return
         timer = fields["timer"]
-        may_be_over = timer == "train/step" or _core.steps.latest is None
-        if _core.steps.is_guessed and timer.startswith("train/") and may_be_over:
-            return  # a plain loop may have ended, or not yet begun
         message = f"{timer} has run for {duration(fields['age'])}"
         if fields["rank"] is not None:
             message += f" on rank {fields['rank']}"

@@ -356,6 +356,11 @@ def work_afterwards(model, optimizer):
     stall()
 
 
+def stopped_afterwards(model, optimizer):
+    work_afterwards(model, optimizer)
+    raise MemoryError
+
+
 def stalling(model, optimizer):
     for step in range(5):
         learn(model, optimizer, torch.randn(4, 4))
@@ -417,7 +422,7 @@ def main(names):
         gc.collect()  # the optimizers of the loop before
         loop = globals()[name]
         folder = name.removesuffix("_again")
-        stall_after = 1 if name in ("work_afterwards", "stalling") else None
+        stall_after = 1 if name in ("work_afterwards", "stopped_afterwards", "stalling") else None
         seconds = None
         with (
             contextlib.suppress(MemoryError),

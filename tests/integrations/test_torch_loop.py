@@ -45,7 +45,7 @@ STEPS_OF = {
     "stalling": 5,
 }
 LOOPS = [*STEPS_OF, "accumulating", "slow", "without_loader", "two_optimizers", "own_timers"]
-LOOPS += ["failing", "diverging", "only_running", "captured", "with_timers"]
+LOOPS += ["failing", "diverging", "only_running", "captured", "with_timers", "stopped_afterwards"]
 
 pytestmark = [
     pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="it needs torch"),
@@ -195,6 +195,7 @@ def test_a_long_wait_is_a_stall_between_two_steps_and_none_after_the_last(loops)
 
     assert timers_that_stalled(loops.stalling) == [STEP]
     assert timers_that_stalled(loops.work_afterwards) == []
+    assert timers_that_stalled(loops.stopped_afterwards) == []
 
 
 def test_a_step_that_fails_is_recorded_with_its_parts(loops):

@@ -113,25 +113,24 @@ class TorchHooks:
         """End with the run. The script may begin another, with the same optimizer."""
         was_observing = self._loop is not None
         thread = self._thread
-        self._tell_of_end(self._close_loop(is_cut_short))
+        self._close_loop(is_cut_short)
+        self._tell_of_unseen()
         self._forget()
         if was_observing:
             self._loop = PlainLoop()
             self._thread = thread
 
-    def _close_loop(self, is_cut_short: bool) -> list[int]:
-        """Return the ids of the stalls that were none, as they lie outside the steps."""
+    def _close_loop(self, is_cut_short: bool) -> None:
         loop = self._loop
         if loop is None:
-            return []
+            return
         self._catch_up(loop)
         self._loop = None
         loop.close(is_cut_short)
         if loop.turns.has_begun:
             self._checkpoints.resuming.note_end(loop.turns.count)
-        return loop.set_up_stalls + ([] if is_cut_short else loop.stopwatch.stalls)
 
-    def _tell_of_end(self, idle_stalls: list[int]) -> None:
+    def _tell_of_unseen(self) -> None:
         present = session.current()
         has_no_steps = self._has_seen_work and _core.steps.latest is None
         unseen = "all" if has_no_steps else None
@@ -139,9 +138,8 @@ class TorchHooks:
             unseen = "threads"
         if self._awaits_replay:
             unseen = "graph"
-        if present is not None and present.has_begun() and (unseen or idle_stalls):
-            fields = {"unseen": unseen, "idle_stalls": idle_stalls}
-            present.add_to_log(_core.own_event(TRAINING_END, fields))
+        if present is not None and present.has_begun() and unseen:
+            present.add_to_log(_core.own_event(TRAINING_END, {"unseen": unseen}))
 
     @harmless
     def _hide_from_compiler(self, module: object) -> None:

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from asyncmon._bus import default_bus
+from asyncmon._bus import core_of, default_bus
+from asyncmon._events.names import TRAINING_STALLED
 from asyncmon._metrics.series.samples import MAX_LOOSE, OnDevice, Part, Path, TimedBlock, fold
 from asyncmon._metrics.series.unread import Readout, Unread
 from asyncmon._metrics.timers.timer import Timer
@@ -20,12 +21,15 @@ from asyncmon._probes.alerts import Alert
 from asyncmon._runtime import clock
 from asyncmon._torch.samples import HeldInterval, HeldSum, Intervals
 from asyncmon._torch.streams import Mark, is_timeable, try_mark
+from asyncmon._tracking import session
 from asyncmon.integrations._step_log import FORWARD, STEP, StepLog
 from asyncmon.integrations._torch_loop.nesting import Nesting
 
 _BRIEF = 0.001  # seconds; after so short a call of a module, the next gets no timer
 _RENEW_AFTER_NS = 10**9  # the timer around such calls, or it would be taken for a stall
 _MOST_ON_DEVICE = 2000  # laps between two updates; each holds an event, so more are the host's
+
+_core = core_of(None)
 
 
 @dataclass(slots=True)
@@ -152,8 +156,14 @@ class Stopwatch:
 
     def note_update(self) -> None:
         self._on_device = 0
-        self.stalls.clear()
+        self.confirm_stalls()
         self.nesting.note_update()
+
+    def confirm_stalls(self) -> None:
+        """Those laps have turned out to lie in a step, and not before the loop or after it."""
+        if self.stalls and (present := session.current()) is not None:
+            present.add_to_log(_core.own_event(TRAINING_STALLED, {"ids": self.stalls}))
+        self.stalls = []
 
     def age(self) -> float:
         """The running lap's seconds so far, on the host."""
@@ -178,6 +188,8 @@ class Stopwatch:
         timer = default_bus.timer(name)
         self._timer = timer
         self._nests = nests
+        if name == STEP:
+            _core.steps.open_ended = timer
         self._timer_ends_ns = clock.now_ns() + _RENEW_AFTER_NS
         if nests:
             timer.__enter__()

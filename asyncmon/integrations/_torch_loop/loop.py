@@ -55,8 +55,6 @@ class PlainLoop:
         """The phases of the calls that have begun, the innermost last."""
         self.has_gradients = False
         """Whether there has been a backward pass since the last update."""
-        self.set_up_stalls: list[int] = []
-        """The ids of those that came before the first step."""
         self._calls = 0
         self._batches = Batches()
         self._training = Stretch()  # since the last update
@@ -203,6 +201,7 @@ class PlainLoop:
             self._unsorted.add(last, self.running[-1] if self.running else None)
             self._sort_as_training()
             self.turns.add_unfinished(self._training)
+            self.stopwatch.confirm_stalls()
 
     def _scripts_time_since_update(self, last: Lap) -> float:
         times = last.time, self._training.between_calls, self._unsorted.between_calls
@@ -231,7 +230,7 @@ class PlainLoop:
     def _start_over(self) -> None:
         """Drop all that was timed so far, as the first step is yet to begin."""
         self.stopwatch.stop()
-        self.set_up_stalls += self.stopwatch.stalls
+        self.stopwatch.stalls.clear()
         self._log.begin()
         self._training = Stretch()
         self._unsorted = Stretch()

@@ -18,6 +18,7 @@ from asyncmon._events.names import (
     STAT_EVENT,
     TASK_FAILED,
     TRAINING_END,
+    TRAINING_STALLED,
     WATCHDOG_EVENTS,
 )
 from asyncmon._log.format import typed
@@ -45,7 +46,7 @@ _NOT_MEASURES = frozenset(
 _NONFINITE = frozenset({"NaN", "Infinity", "-Infinity"})  # as `StructlogSink` spells them
 _MAX_DEPTH = 4
 _NOT_THE_PROGRAMS = (*RESOURCES, OWN_PREFIX)  # every attempt has these
-_OF_NO_STEP = frozenset({RUN_START, RUN_END, TRAINING_END, *LOSS_EVENTS})
+_OF_NO_STEP = frozenset({RUN_START, RUN_END, TRAINING_END, TRAINING_STALLED, *LOSS_EVENTS})
 
 
 class Contents:

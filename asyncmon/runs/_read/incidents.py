@@ -16,7 +16,7 @@ from asyncmon._events.names import (
     BLOCKED_EVENT,
     LOSS_EVENTS,
     OWN_PREFIX,
-    TRAINING_END,
+    TRAINING_STALLED,
     WATCHDOG_EVENTS,
 )
 from asyncmon._log.format import typed
@@ -92,8 +92,8 @@ class Stall:
     """The time, step, rank, task, thread, labels, context and stack of the latest one."""
     moments: list[tuple[int, int | None]] = field(default_factory=list)
     """The times and steps at which the first few were reported."""
-    ids: set[int | None] = field(default_factory=set)
-    """Of those."""
+    tentative: set[int | None] = field(default_factory=set)
+    """The ids of those among them that may lie outside a plain loop's steps."""
 
     @staticmethod
     def key(event: Event) -> tuple[str | None, str | None, int | None]:
@@ -123,7 +123,8 @@ class Stall:
             is_latest = not self.latest or event.time_ns >= self.latest["time_ns"]
             if len(self.moments) < _MOST_MARKS:
                 self.moments.append((event.time_ns, event.step))
-                self.ids.add(typed(event.data, "id", int))
+                if event.data.get("is_tentative"):
+                    self.tentative.add(typed(event.data, "id", int))
         self.longest = max(self.longest, seconds or 0)
         if is_latest:
             self.latest = _details_of(event, rank)
@@ -152,7 +153,7 @@ class Incidents:
         self._left_out = left_out
         self._benchmarks: dict[str, BenchmarkRun] = {}
         self._stalls: dict[Hashable, Stall] = {}
-        self._idle: set[int] = set()  # the ids of stalls that came after a plain loop's last step
+        self._confirmed: set[int] = set()  # the ids of tentative stalls that did lie in a step
         self.losses: dict[str, Counter[str]] = {}
         """By handler, how many events were "dropped" and how many "failed"."""
 
@@ -161,7 +162,7 @@ class Incidents:
 
     def stalls(self) -> list[Stall]:
         """Those that never ended come first, and then the longest."""
-        real = [stall for stall in self._stalls.values() if not self._was_idle(stall)]
+        real = filter(self._is_real, self._stalls.values())
         return sorted(real, key=lambda stall: (not stall.unended, -stall.longest))
 
     def awaits(self, end: Event) -> bool:
@@ -176,12 +177,13 @@ class Incidents:
             self._add_stall(event, rank)
         elif event.name in LOSS_EVENTS:
             self._add_loss(event)
-        elif event.name == TRAINING_END:
-            ids = typed(event.data, "idle_stalls", list) or []
-            self._idle.update(number for number in ids[:MOST] if type(number) is int)
+        elif event.name == TRAINING_STALLED:
+            ids = typed(event.data, "ids", list) or []
+            self._confirmed.update(number for number in ids[:MOST] if type(number) is int)
 
-    def _was_idle(self, stall: Stall) -> bool:
-        return len(stall.ids) == stall.count and stall.ids <= self._idle
+    def _is_real(self, stall: Stall) -> bool:
+        is_certain = len(stall.tentative) < stall.count
+        return is_certain or not self._confirmed.isdisjoint(stall.tentative)
 
     def _add_benchmark(self, event: Event) -> None:
         run_id = typed(event.data, "run_id", str)

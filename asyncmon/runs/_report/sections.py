@@ -14,6 +14,7 @@ from asyncmon._events.names import (
     RUN_START,
     TASK_FAILED,
     TRAINING_END,
+    TRAINING_STALLED,
     WATCHDOG_EVENTS,
 )
 from asyncmon._summary.summary import QUANTILES
@@ -45,7 +46,8 @@ from asyncmon.runs._report.several import event_counts, gathered
 Reports = Sequence[Plain]
 Builder = Callable[[Reports], Iterable[Section]]
 
-_TOLD_ELSEWHERE = {*BENCH_EVENTS, *WATCHDOG_EVENTS, *LOSS_EVENTS, RUN_START, RUN_END, TRAINING_END}
+_TOLD_ELSEWHERE = {*BENCH_EVENTS, *WATCHDOG_EVENTS, *LOSS_EVENTS, RUN_START, RUN_END}
+_TOLD_ELSEWHERE |= {TRAINING_END, TRAINING_STALLED}
 _TOLD_ELSEWHERE |= {TASK_FAILED, CHILD_CRASHED}
 _DEADLY = ("crashed", "failed", "hang", "unfinished")  # these matter more than the bottleneck
 _MOST_EVENTS = 10
