@@ -246,6 +246,7 @@ class ChildSession(Session):
             who["only_stacks"] = True
         self._open(who, shares_file=rank is None)
         self._witness.start()
+        self._exits.start()  # a plain fork ends with `os._exit`
 
     def _catch_signals(self) -> None:
         def catch() -> None:

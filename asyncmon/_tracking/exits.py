@@ -23,6 +23,8 @@ class SuddenExits:
         self._patches = patching.Patches()
 
     def start(self) -> None:
+        if self._pid is not None:
+            return
         self._pid = os.getpid()
         self._patches.wrap(os, "_exit", self._exit)
         for name in ("execv", "execve"):  # the others call these
