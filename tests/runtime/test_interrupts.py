@@ -17,6 +17,14 @@ from asyncmon._metrics.series.samples import MAX_LOOSE
 LIBRARY = str(Path(asyncmon.__file__).parent)
 
 
+@pytest.fixture(autouse=True)
+def _free_buses():
+    """A test makes hundreds, and a manual clock goes through all that are not yet collected."""
+    yield
+    gc.collect()
+    gc.collect()  # the first has only run their finalizers
+
+
 def interrupt_at(number, work):
     """Raise at that entry of a library function, or return from a built-in, as a signal can."""
     points = itertools.count()
