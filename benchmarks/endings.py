@@ -43,6 +43,7 @@ LINE_IN = {
 }
 HEALTHY = ("long_evaluation", "slow_download", "idle_server", "idle_threaded_server")
 HEALTHY += ("idle_poller", "idle_consumer_of_a_slow_producer", "idle_udp_server")
+HEALTHY += ("slow_subprocess", "idle_server_in_a_subprocess", "idle_udp_server_beside_a_port")
 
 
 def marks() -> dict[str, tuple[str, int]]:
@@ -71,14 +72,14 @@ def start(way: str, folder: Path, has_ranks: bool) -> subprocess.Popen[str]:
     )
 
 
-def run_way(way: str, folder: Path, has_ranks: bool) -> runs.Run:
+def run_way(way: str, folder: Path, has_ranks: bool, patience: float = PATIENCE) -> runs.Run:
     with start(way, folder, has_ranks) as job:
         try:
             assert job.stdout is not None
             job.stdout.readline()
             imports_torch = "loader" in way and not has_ranks
             with contextlib.suppress(subprocess.TimeoutExpired):
-                job.wait(PATIENCE * (2 if imports_torch else 1))
+                job.wait(patience * (2 if imports_torch else 1))
             job.terminate()
             job.wait(60)
             return runs.load(folder)

@@ -91,16 +91,28 @@ def workers() -> list[Any]:
     return [child for child in children if child.pid and LocalProcess(child.pid).is_alive()]
 
 
-def has_subprocess() -> bool:
-    """Whether one that `subprocess` or `os.system` has started is at work. It reaps none."""
+def subprocesses() -> list[int]:
+    """The pids of its living children that are not `multiprocessing`'s. It reaps none."""
     import psutil
 
-    pids = {child.pid for child in vars(multiprocessing.process)["_children"].copy()}
+    known = {child.pid for child in vars(multiprocessing.process)["_children"].copy()}
+    pids = []
     for child in children_of(psutil.Process()):
-        is_multiprocessings = "from multiprocessing." in " ".join(command_line_of(child.pid))
-        if child.pid not in pids and not is_multiprocessings and LocalProcess(child.pid).is_alive():
-            return True
-    return False
+        if child.pid in known or "from multiprocessing." in " ".join(command_line_of(child.pid)):
+            continue
+        if LocalProcess(child.pid).is_alive():
+            pids.append(child.pid)
+    return pids
+
+
+def with_descendants(pids: list[int]) -> list[int]:
+    import psutil
+
+    found = pids.copy()
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):  # it has ended
+            found += [child.pid for child in children_of(psutil.Process(pid), recursive=True)]
+    return found
 
 
 def children_of(parent: Any, *, recursive: bool = False) -> Iterator[Any]:

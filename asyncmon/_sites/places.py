@@ -3,7 +3,8 @@
 import weakref
 from typing import NamedTuple
 
-from asyncmon._sites.stack import CodeLine, Stack
+from asyncmon._probes.sampling.window import CodeLine
+from asyncmon._sites.stack import Stack
 from asyncmon._text.values import file_and_line, listed
 
 _ENDS = {

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 
+from asyncmon._probes.sampling.window import CodeLine
 from asyncmon._sites.places import site_of
-from asyncmon._sites.stack import CodeLine, Seconds, Stack
+from asyncmon._sites.stack import Seconds, Stack
 from asyncmon._sites.waits import For, wait_of
 
 _MOSTLY = 0.9

@@ -4,8 +4,9 @@ import enum
 import weakref
 from typing import NamedTuple
 
+from asyncmon._probes.sampling.window import CodeLine
 from asyncmon._sites.places import Site, site_of
-from asyncmon._sites.stack import CodeLine, Stack
+from asyncmon._sites.stack import Stack
 
 
 class For(enum.Enum):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from asyncmon._sites.places import Place
 from asyncmon._sites.roles import entered_in, serves
 from asyncmon._sites.waits import QUEUES, For, is_in_loader
-from asyncmon._state import locks, words
-from asyncmon._state.format import SAME_MOMENT, Death, ProcessState
+from asyncmon._state import locks, serving, words
+from asyncmon._state.format import SAME_MOMENT, Children, Death, ProcessState
 from asyncmon._state.presence import Presence
 from asyncmon._state.waiters import Waiter, last_place_in, main_among, waiters_in
 from asyncmon._text.values import capitalized
@@ -18,7 +18,8 @@ _FOR_OTHERS = (For.OTHERS, For.TURN, *_FOR_CHILDREN)  # some of these poll, and 
 _INSIDE = (For.LIMIT, For.SIGNAL, *QUEUES)
 _OWN_DEATHS = ("task", "thread", "main thread")
 _NEARLY = 0.5  # of the limit, as the sockets are not looked at with each beat
-_SERVING = {"accept", "input", "pause", "serve_forever", "serve_listeners", "wait_for_termination"}
+_ON_SLEEP = "It will go on when that sleep is over, however long that is."
+_ON_ANSWER = "An answer may yet come. If that call has no time-out, give it one."
 
 
 class Cause(NamedTuple):
@@ -95,18 +96,37 @@ class _Standstill:
         if waiter.what is not For.POOL:
             return waiter.what in _FOR_CHILDREN
         has_threads_at_work = any(other.stack.actor == "worker" for other in self._waiters)
-        return self._state.ties.has_workers and not has_threads_at_work
+        return self._state.ties.workers is not None and not has_threads_at_work
 
     def _is_idle(self) -> bool:
         """A server waits for requests, and a poller for its turn. A training does neither."""
-        if self._main is not None and self._main in self._tickers:
+        main = self._main
+        if main is not None and main in self._tickers:
             return True
-        is_serving = self._main is None or _is_serving(self._main) or self._state.ties.listens
-        is_training = self._state.step is not None or self._state.rank is not None
-        return is_serving and not is_training
+        if self._state.step is not None or self._state.rank is not None:
+            return False
+        if main is None or serving.waits_for_work(main):
+            return True
+        if self._state.ties.ports:
+            return not self._has_work_besides_ports(main)
+        outsiders = self._outsiders()
+        return bool(outsiders) and all(map(serving.waits_for_work, outsiders))
+
+    def _has_work_besides_ports(self, main: Waiter) -> bool:
+        """Whether the main one is held up by something that no request would end."""
+        awaited = [waiter for waiter in self._waiters if waiter.stack.actor != "loose task"]
+        is_parked = main.what is For.SIGNAL or main.is_asleep
+        if is_parked or any(map(serving.waits_for_work, awaited)):
+            return False
+        if self._waits_for_children(main) or (main.what in QUEUES and self._own_deaths()):
+            return True
+        return any(serving.waits_for_answer(waiter, self._state) for waiter in awaited)
+
+    def _own_deaths(self) -> list[Death]:
+        return [death for death in self._state.deaths if death.kind in _OWN_DEATHS]
 
     def _dead_task(self) -> Cause | None:
-        deaths = [death for death in self._state.deaths if death.kind in _OWN_DEATHS]
+        deaths = self._own_deaths()
         victims = [waiter for waiter in self._waiters if waiter.what in _INSIDE]
         if not self._waiters:  # a worker with none of the user's code looks idle
             victims = [waiter for waiter in self._everyone if waiter.what is For.POOL]
@@ -141,7 +161,7 @@ class _Standstill:
         elif self._tickers or self._is_main_stuck_inside():
             return None
         stuck = min(outsiders, key=lambda waiter: (not waiter.site.is_users, waiter.still))
-        if self._tickers and stuck.site.verb == "sleep":  # it may give those their time
+        if self._tickers and stuck.is_asleep:  # it may give those their time
             return None
         return _stuck_outside(stuck, None)
 
@@ -150,10 +170,16 @@ class _Standstill:
 
     def _may_be_served(self, waiter: Waiter) -> bool:
         """By what wakes no thread and no task: a subprocess, a protocol, or a thread in C."""
-        if waiter.site.verb == "sleep" or self._state.rank is not None:
+        if waiter.is_asleep or self._state.rank is not None:
             return False
         ties = self._state.ties
-        return ties.silence < _NEARLY * self._limit or ties.has_subprocess
+        if ties.silence < _NEARLY * self._limit:
+            return True
+        if ties.subprocesses is None:
+            return False
+        if serving.is_on_network(waiter):  # a local server computes, and a mere helper does not
+            return ties.subprocesses.quiet < self._limit
+        return ties.subprocesses.still < self._limit
 
     def _nobody(self) -> Cause | None:
         victims = [waiter for waiter in self._waiters if waiter.what in _INSIDE]
@@ -197,9 +223,22 @@ class _Standstill:
             cause = min(causes, key=lambda cause: cause.seconds)
             is_long = cause.seconds >= self._limit
             return cause._replace(sentence=f"{cause.sentence} {waits}") if is_long else None
-        if self._state.ties.has_subprocess and victim.what is For.CHILD:
-            return None
+        ties = self._state.ties
+        awaited = ties.workers if _is_in_multiprocessing(victim) else ties.subprocesses
+        if victim.what is For.CHILD and awaited is not None:
+            return self._still_children(victim, awaited)
         return self._lost_child(victim)
+
+    def _still_children(self, victim: Waiter, children: Children) -> Cause | None:
+        """For those that keep no state, of which only the clocks tell."""
+        if children.still < self._limit or children.listen:
+            return None
+        waits = f"{victim.does('wait')} at {words.of_site(victim.stack)}"
+        remark = "What that waits for cannot be seen."
+        if _is_in_multiprocessing(victim) and victim.site.verb == "join":
+            remark = "If it has put much into a queue, it cannot exit until that is read."
+        sentence = f"{waits} for a child process that has not moved either. {remark}"
+        return Cause(sentence, victim.site.place, children.still)
 
     def _is_history(self, helper: Presence) -> bool:
         """Whether it ended before this process's state. Both are by one host's clock."""
@@ -208,8 +247,6 @@ class _Standstill:
 
     def _lost_child(self, victim: Waiter) -> Cause | None:
         """A child with no state may be at work. But a pool never redoes a dead worker's task."""
-        if victim.what is For.CHILD and self._state.ties.has_workers:
-            return None
         began_ns = self._state.time_ns - (victim.still + SAME_MOMENT) * 1e9
         past = [helper for helper in self._helpers if self._is_history(helper)]
         deaths = [death for death in self._state.deaths if death.kind == "child"]
@@ -223,16 +260,15 @@ class _Standstill:
                 return cause._replace(sentence=f"{cause.sentence} {_since_then(victim)}")
         if deaths:
             return _after(deaths[-1], victim)
-        if victim.what is not For.CHILD:
+        ties = self._state.ties
+        if victim.what is not For.CHILD or ties.workers or ties.subprocesses:
             return None
         sentence = f"{victim.does('wait')} at {words.of_site(victim.stack)}, and has no child left."
         return Cause(sentence, victim.site.place)
 
 
-def _is_serving(waiter: Waiter) -> bool:
-    functions = {waiter.site.verb, *(line.function for line in waiter.site.below)}
-    is_prompt = not waiter.stack.lines
-    return is_prompt or "stdin" in waiter.site.call or not _SERVING.isdisjoint(functions)
+def _is_in_multiprocessing(waiter: Waiter) -> bool:
+    return any("multiprocessing" in line.module for line in waiter.site.below)
 
 
 def _deadlock(cycle: list[Waiter]) -> Cause:
@@ -259,14 +295,13 @@ def _since_then(victim: Waiter) -> str:
 
 
 def _stuck_outside(stuck: Waiter, victim: Waiter | None) -> Cause:
-    is_asleep = stuck.site.verb == "sleep"
-    sentences = [f"{stuck.does('sleep' if is_asleep else 'wait')} at {words.of_site(stuck.stack)}."]
+    verb = "sleep" if stuck.is_asleep else "wait"
+    sentences = [f"{stuck.does(verb)} at {words.of_site(stuck.stack)}."]
     if victim is not None:
         thing = locks.wanted_by(victim) or "its queue"
         waits = capitalized(victim.does("wait"))
         sentences.append(f"{waits} behind it for {thing}, at {victim.site.place}.")
-    if not is_asleep:
-        sentences.append("If that call has no time-out, give it one.")
+    sentences.append(_ON_SLEEP if stuck.is_asleep else _ON_ANSWER)
     return Cause(" ".join(sentences), stuck.site.place)
 
 

@@ -16,14 +16,12 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from asyncmon._probes import stacks
-from asyncmon._probes.running_loops import is_over, loop_in
 from asyncmon._probes.sampling import kernel, task_view
-from asyncmon._probes.sampling.interrupts import interrupts
-from asyncmon._probes.sampling.traces import DEEPEST, Described, Trace, Traces
-from asyncmon._probes.sampling.window import Actor, End, State
+from asyncmon._probes.sampling.loops import follow_loop
+from asyncmon._probes.sampling.traces import DEEPEST, Trace, Traces
+from asyncmon._probes.sampling.window import Actor, CodeLine, End, State
 from asyncmon._runtime import signals, threads
 from asyncmon._runtime.loops import Loop, Task
-from asyncmon._sites.stack import CodeLine
 from asyncmon._state.format import Position
 
 MOST_POSITIONS = 40
@@ -121,7 +119,7 @@ class Census:
         trace = self._traces.of(frames)
         if cpu_ns is None and before is not None and before.mark is trace:
             return before
-        self._follow_loop(thread_id, trace, frames)
+        follow_loop(self.loops, thread_id, trace, frames)
         is_running = kernel.is_blocked(native_id) is False
         if before is not None and type(before.mark) is int and cpu_ns is not None:
             is_running |= cpu_ns - before.mark > _BUSY * (now - self._looked) * 1e9
@@ -130,17 +128,6 @@ class Census:
             actor = "main thread"
         where = _Whereabouts("running" if is_running else "waiting", actor, trace)
         return _Stay(trace if cpu_ns is None else cpu_ns, now, where)
-
-    def _follow_loop(self, thread_id: int, trace: Trace, frames: list[FrameType]) -> None:
-        if thread_id in self.loops and not is_over(self.loops[thread_id]):
-            return
-        loop = loop_in(frames, thread_id) if trace.has_driver else None
-        if loop is None and thread_id == self._main_id:
-            loop = interrupts.uvloop()
-        if loop is None:
-            self.loops.pop(thread_id, None)
-        else:
-            self.loops[thread_id] = loop
 
     def _draw(self, drawn: list[tuple[Task, float]], loops: list[Loop]) -> Iterator[_Stay]:
         """Take the stacks of these tasks, each of which has stood still since that time."""
@@ -202,11 +189,11 @@ def _positions(weighed: Iterable[tuple[_Stay, float]], now: float) -> list[Posit
 def _position(where: _Whereabouts, count: int, still: float) -> Position:
     state, actor, trace, end = where
     shape = trace.shape("awaiting" if state == "awaiting" else "waiting")
-    lines = tuple(CodeLine(*frame) for frame in _telling_frames(shape.frames))
+    lines = tuple(_telling_frames(shape.frames))
     return Position(state, actor, count, round(still, 2), lines, shape.end or end, trace.has_driver)
 
 
-def _telling_frames(frames: tuple[Described, ...]) -> list[Described]:
+def _telling_frames(frames: tuple[CodeLine, ...]) -> list[CodeLine]:
     users = [index for index, frame in enumerate(frames) if frame.source is not None]
     called = range(users[-1] + 1 if users else 0, len(frames))
     kept = {*range(_OUTERMOST), *users, *called[:_CALLED], *called[-_CALLED:]}

@@ -27,11 +27,7 @@ class StateFile:
 
     def is_in_place(self) -> bool:
         """False if the program has closed it, or cleared the folder."""
-        try:
-            status = os.fstat(self.descriptor.number)
-        except OSError:
-            return False
-        return os.path.samestat(status, self.descriptor.status) and status.st_nlink > 0
+        return self.descriptor.is_open() and os.fstat(self.descriptor.number).st_nlink > 0
 
     def write(self, state: ProcessState) -> None:
         """It leaves the descriptor at the file's end, where a crash is to go."""

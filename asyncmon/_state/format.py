@@ -9,14 +9,15 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from asyncmon._probes.sampling.window import Actor, End, State, as_json
+from asyncmon._probes.sampling.window import Actor, CodeLine, End, State, as_json
 from asyncmon._runtime.endings import Status
-from asyncmon._sites.stack import CodeLine
 
 BEAT = 1.0
 """Seconds between two states."""
 SAME_MOMENT = 3 * BEAT
 """Seconds within which two states, or a state and a death, cannot be put in order."""
+COMPUTING = 0.1
+"""Of a core. A process that uses less is quiet."""
 STOPPED_AFTER = 5.0 - BEAT
 """Seconds of stillness that make a stopped job a hung one. The first beat of them goes unseen."""
 
@@ -80,13 +81,21 @@ class Memory(msgspec.Struct, frozen=True):
     oom_kills: Count = 0
 
 
+class Children(msgspec.Struct, frozen=True):
+    """A process's living children of one kind, with their own. 0 also stands for not known."""
+
+    still: Seconds = 0.0  # since any of them woke up
+    quiet: Seconds = 0.0  # since they computed
+    listen: bool = False  # on a port; it is looked for once they are still
+
+
 class Ties(msgspec.Struct, frozen=True):
     """What a quiet process may be waiting for, outside itself."""
 
-    listens: bool = False  # on a port
+    ports: Count = 0  # that it listens on
     silence: Seconds = 0.0  # since data last came over TCP; 0 if that is not known
-    has_workers: bool = True  # of `multiprocessing`
-    has_subprocess: bool = True
+    workers: Children | None = Children()  # of `multiprocessing`
+    subprocesses: Children | None = Children()
 
 
 class ProcessState(msgspec.Struct, frozen=True, kw_only=True):

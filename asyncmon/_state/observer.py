@@ -11,10 +11,10 @@ from asyncmon._probes.sampling import sampler
 from asyncmon._runtime import clock, identity, threads
 from asyncmon._runtime.loops import Loop
 from asyncmon._state.census import TASKS_A_SECOND, Census, most_telling
-from asyncmon._state.format import Memory, OpenBlocks, Position, ProcessState
-from asyncmon._state.surroundings import CollectiveWatch, MemoryWatch, TiesWatch
+from asyncmon._state.format import COMPUTING, Memory, OpenBlocks, Position, ProcessState
+from asyncmon._state.surroundings import CollectiveWatch, MemoryWatch
+from asyncmon._state.ties import TiesWatch
 
-_COMPUTING = 0.1  # of a core
 _MOST_TIMERS = 10
 
 
@@ -106,7 +106,7 @@ class Observer:
 
     def _quiet_for(self, now: float, has_stepped: bool) -> float:
         cpu = threads.hosts_cpu_ns() / 1e9
-        if has_stepped or cpu - self._cpu > _COMPUTING * (now - self._looked):
+        if has_stepped or cpu - self._cpu > COMPUTING * (now - self._looked):
             self._quiet_since = now
         self._cpu = cpu
         self._looked = now

@@ -33,13 +33,17 @@ class Waiter(NamedTuple):
         return self.stack.state == "awaiting"
 
     @property
+    def is_asleep(self) -> bool:
+        return self.site.verb == "sleep"
+
+    @property
     def is_ticker(self) -> bool:
         """Whether it sleeps in a loop, as a heartbeat or a poller does."""
         line = self.site.line
         if not self.site.is_users:
             return line is not None and line.function == "sleep"
         sources = [frame.source for frame in self.stack.lines if frame.source is not None]
-        is_pause = self.site.verb == "sleep" or (self.what is For.SIGNAL and sources[-1].is_timed)
+        is_pause = self.is_asleep or (self.what is For.SIGNAL and sources[-1].is_timed)
         is_in_while = any("while" in source.within for source in sources)
         return is_pause and is_in_while and self.stack.state != "running"
 

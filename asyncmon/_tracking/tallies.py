@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import linecache
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -50,6 +51,9 @@ class Tallies:
 
     def take_in(self, message: bytes) -> None:
         first_ns, last_ns, sent = tally.unpack(message)
+        # The parent may have rewritten a script since its last child ran that.
+        for file in {code.co_filename for stack, _ in sent for code, _, _ in stack}:
+            linecache.checkcache(file)
         times = tables.times_of(_spent(*stack) for stack in sent)
         if all(kind.end == "import" for kind in times):
             return

@@ -9,6 +9,7 @@ trouble, the line to name is marked with the code of its finding.
 import asyncio
 import concurrent.futures
 import ctypes
+import datetime
 import http.server
 import mmap
 import multiprocessing
@@ -16,18 +17,30 @@ import os
 import queue
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
 import time
+import urllib.request
 
 ODD_RANK = 2
 FOR_EVER = 3600
+POLL = "import time\nwhile True: time.sleep(0.3)"
 
 
 def silent_server():
     """A connection on which nothing comes."""
     return socket.socketpair()
+
+
+def serve_metrics():
+    server = http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+
+
+def python(code):
+    return [sys.executable, "-I", "-S", "-c", code]
 
 
 # Deaths
@@ -224,7 +237,41 @@ def killed_in_pool():
         pool.apply(signal.raise_signal, [signal.SIGKILL])  # hang
 
 
+def stuck_read_beside_a_port_and_a_helper():
+    serve_metrics()
+    subprocess.Popen(python(POLL))
+    ours, theirs = silent_server()
+    with ours, theirs:
+        ours.recv(1)  # hang
+
+
+def stuck_request_beside_a_port():
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        opener.open(f"http://127.0.0.1:{deaf.getsockname()[1]}")  # hang
+
+
+def stuck_subprocess():
+    subprocess.run(python("import os; os.read(os.pipe()[0], 1)"))  # hang
+
+
+def unread_queue():
+    context = multiprocessing.get_context("fork")
+    results = context.Queue()
+    child = context.Process(target=results.put, args=(bytes(2**20),))
+    child.start()
+    child.join()  # hang
+
+
 # No trouble
+
+
+def slow_subprocess():
+    subprocess.run(python(POLL))
+
+
+def idle_server_in_a_subprocess():
+    subprocess.run(python("import socket; socket.create_server(('127.0.0.1', 0)).accept()"))
 
 
 def idle_poller():
@@ -257,6 +304,11 @@ def idle_udp_server():
         server.recv(1)
 
 
+def idle_udp_server_beside_a_port():
+    serve_metrics()
+    idle_udp_server()
+
+
 def long_evaluation():
     ends = time.monotonic() + FOR_EVER
     while time.monotonic() < ends:
@@ -266,7 +318,7 @@ def long_evaluation():
 def slow_download():
     ours, theirs = silent_server()
     drip = "import os, time\nwhile True: time.sleep(0.7); os.write(1, b'x')"
-    sender = [sys.executable, "-I", "-S", "-c", drip]
+    sender = python(drip)
     os.posix_spawn(sender[0], sender, {}, file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 1)])
     while ours.recv(2**16):
         pass
@@ -300,6 +352,8 @@ def main(way):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     for step in range(40):
+        if step == 10 and (seconds := os.environ.get("COLLECTIVES_TIME_OUT")):  # once all run
+            dist.group.WORLD.set_timeout(datetime.timedelta(seconds=int(seconds)))
         if step == 20 and rank == ODD_RANK:
             print("ready", flush=True)
             way()

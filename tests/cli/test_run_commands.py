@@ -420,6 +420,29 @@ def test_a_subprocess_that_is_killed_has_sent_its_earlier_stacks_with_their_time
     assert max(period.seconds for period in child.samples.periods) < 3
 
 
+def test_a_script_that_is_rewritten_between_two_children_shows_each_ones_call(start, tmp_path):
+    job = """
+        import pathlib, subprocess
+        for call in ("sum", "max"):
+            pathlib.Path("part.py").write_text(f"{call}(range(2 * 10**7))")
+            subprocess.run(["python", "part.py"])
+    """
+    start("job.py", files={"job.py": job})
+    assert {"sum", "max"} <= {hotspot.callee for hotspot in load(tmp_path / "run").hotspots()}
+
+
+def test_a_long_call_that_ctrl_c_ends_keeps_its_time(start, tmp_path):
+    job = """\
+        import signal
+        signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
+        sum(range(6 * 10**7))
+    """
+    start("job.py", files={"job.py": job})
+    run = load(tmp_path / "run")
+    assert (run.status, run.hotspots()[0].line) == ("cancelled", 4)
+
+
 def test_a_subprocess_that_was_typed_has_lines_of_its_own(start, tmp_path):
     job = "import subprocess; subprocess.run(['python', '-c', '\\nsum(range(10**8))'])"
     start("job.py", files={"job.py": job})

@@ -4,8 +4,7 @@ import fcntl
 import json
 import time
 
-from asyncmon._probes.sampling.window import Source
-from asyncmon._sites.stack import CodeLine
+from asyncmon._probes.sampling.window import CodeLine, Source
 from asyncmon._state.format import (
     Collective,
     Memory,

@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -239,7 +242,7 @@ def test_an_earlier_crash_is_not_what_a_child_without_a_state_is_waited_for_over
     job = start("""
         import multiprocessing
         with mon.track("run", stall_after=1, sample_interval=0):
-            for work in (os.abort, lambda: time.sleep(4)):
+            for work in (os.abort, lambda: [time.sleep(0.2) for _ in range(20)]):
                 child = multiprocessing.get_context("fork").Process(target=work)
                 child.start()
                 child.join()
@@ -277,6 +280,41 @@ def test_workers_that_were_idle_at_a_good_end_leave_no_state(start):
             time.sleep(5.5)
     """)
     assert (job.ended().status, list(job.folder.glob(".*.state"))) == ("ok", [])
+
+
+def test_a_plain_fork_that_only_computes_ends_its_log_and_leaves_no_state(start):
+    job = start("""
+        from pathlib import Path
+        with mon.track("run"):
+            if not os.fork():
+                while not list(Path("run").glob(".*slot*.state")):
+                    sum(range(10**5))
+                os._exit(0)
+            os.wait()
+    """)
+    run = job.ended()
+    assert (run.status, run.warnings, list(job.folder.glob(".*.state"))) == ("ok", [], [])
+
+
+def test_following_a_job_shows_where_it_is_now(start):
+    pty = pytest.importorskip("pty")
+    pytest.importorskip("typer")
+    job = start(STEPS)
+    job.until(is_at_a_line)
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "asyncmon", "report", "--follow", job.folder]
+    env = os.environ | {"TERM": "xterm", "COLUMNS": "120", "LINES": "40"}
+    row = rf"process {job.process.pid}\b.*job\.py:{job.marked} ".encode()
+    screen = b""
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=env) as follower:
+        os.close(theirs)
+        try:
+            while not re.search(row, screen):
+                screen += os.read(ours, 2**16)
+        finally:
+            follower.kill()
+            os.close(ours)
+    assert b"running at step" in screen
 
 
 def test_the_report_is_of_the_newest_run_by_default(tmp_path, monkeypatch, capfd):

@@ -42,3 +42,12 @@ def test_the_odd_rank_is_named_with_the_collective_that_the_others_wait_in(tmp_p
     assert "Ranks 0, 1 and 3 have waited" in run.findings[0].message
     assert "in all_reduce (number" in run.findings[0].message
     assert run.to_dict()["ending"] == "hung at step 19, stopped by SIGTERM"
+
+
+@needs_torch
+def test_a_rank_that_was_busy_until_a_collective_timed_out_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLLECTIVES_TIME_OUT", "7")
+    run = endings.run_way("long_evaluation", tmp_path, has_ranks=True, patience=60)
+    hang = run.findings[0]
+    assert (hang.code, hang.rank, hang.function) == ("hang", endings.ODD_RANK, "long_evaluation")
+    assert run.to_dict()["ending"] == "hung at step 19, until a collective timed out"

@@ -116,6 +116,19 @@ def in_a_coroutine(number):
         before_an_await(number).send(None)
 
 
+def raising(number):
+    try:
+        MANY.remove(-number)  # slow
+    except ValueError:
+        number += 1
+    note(number)
+
+
+def raising_in_a_with(number):
+    with contextlib.suppress(ValueError):
+        MANY.remove(-number)  # slow
+
+
 def bottleneck_of(step, folder):
     with mon.track(folder, sample_interval=0.002, resource_interval=None):
         end = time.thread_time() + 0.4
@@ -137,6 +150,8 @@ def line_with(text, function):
         (joining, joining),
         (slicing, slicing),
         (iterator, iterator),
+        (raising, raising),
+        (raising_in_a_with, raising_in_a_with),
         (end_of_a_function, thinned),
         (end_of_a_method, Batch.has),
         (two_returns, Batch.has),
@@ -159,6 +174,17 @@ def test_a_call_into_c_keeps_its_time_and_the_operator_before_it_is_mentioned(tm
     bottleneck = bottleneck_of(step, tmp_path)
     assert bottleneck.line == line_with("sum(", step)
     assert f"may belong to line {line_with('size =', step)}." in bottleneck.message
+
+
+def test_a_call_that_raises_is_mentioned_with_the_call_that_its_handler_makes(tmp_path):
+    def step(number):
+        try:
+            MANY.remove(-number)
+        except ValueError:
+            abs(number)
+
+    bottleneck = bottleneck_of(step, tmp_path)
+    assert f"may belong to line {line_with('MANY.remove', step)}." in bottleneck.message
 
 
 def test_of_two_operators_in_a_row_the_other_is_mentioned(tmp_path):

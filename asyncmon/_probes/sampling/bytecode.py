@@ -6,6 +6,8 @@ from types import CodeType
 
 _OPERATORS = ("BINARY_", "COMPARE_OP", "CONTAINS_OP", "STORE_SUBSCR", "STORE_SLICE", "UNARY_")
 _ENDS = ("JUMP_BACKWARD", "JUMP_FORWARD", "RAISE_VARARGS", "RERAISE", "RETURN_")
+_UNCHECKED_JUMP = "JUMP_BACKWARD_NO_INTERRUPT"
+_parse_exception_table = vars(dis)["_parse_exception_table"]  # `Bytecode` would read all lines too
 _CACHE = dis.opmap["CACHE"]
 _FORWARD_JUMPS = {number for number in dis.hasjrel if "BACKWARD" not in dis.opname[number]}
 
@@ -55,6 +57,25 @@ def reach_of(code: CodeType, offset: int) -> int | None:
     return 2 * argument_at(code, offset) if code.co_code[offset] in _FORWARD_JUMPS else None
 
 
+def successors_of(code: CodeType, offset: int) -> list[int]:
+    """The instructions that may run next, unless it raises."""
+    following = offset + 2
+    while following < len(code.co_code) and code.co_code[following] == _CACHE:
+        following += 2
+    instruction = instruction_at(code, offset)
+    successors = [following] if goes_on(instruction) else []
+    if (reach := reach_of(code, offset)) is not None:
+        successors.append(following + reach)
+    if instruction == _UNCHECKED_JUMP:
+        successors.append(following - 2 * argument_at(code, offset))
+    return successors
+
+
+def guarded_ranges(code: CodeType) -> list[tuple[int, int, int]]:
+    """The start and the end of each range whose exceptions are handled, and its handler's start."""
+    return [entry[:3] for entry in _parse_exception_table(code)]
+
+
 def is_call(instruction: str) -> bool:
     return "CALL" in instruction and "INTRINSIC" not in instruction
 
@@ -65,4 +86,4 @@ def is_operator(instruction: str) -> bool:
 
 def is_check(instruction: str) -> bool:
     """Whether Python looks for signals there, and hands over the GIL, with no call to wait for."""
-    return instruction == "RESUME" or "BACKWARD" in instruction
+    return instruction == "RESUME" or ("BACKWARD" in instruction and instruction != _UNCHECKED_JUMP)

@@ -12,7 +12,7 @@ spots of its own, which the looks cover:
 import sys
 import time
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, TracebackType
 
 from _asyncmon_hook.cpu_timer import is_monitored
 from asyncmon._probes import stacks
@@ -151,6 +151,16 @@ class MainThread:
             self._traced_until_ns = clock.real_ns() + _TRACED_FOR_NS
 
     def _spot_at(self, frame: FrameType | None, late_ns: int) -> Spot:
-        trace = self._traces.of(stacks.frames_up_from(frame, DEEPEST))
+        frames = stacks.frames_up_from(frame, DEEPEST)
+        if late_ns > _LONGEST_TICK_NS and (traceback := _ctrl_c_at_exit(frames)):
+            return Spot(self._traces.of_traceback(traceback), None)
+        trace = self._traces.of(frames)
         is_after_operator = late_ns > _LONGEST_TICK_NS and not bytecode.is_call(trace.instruction)
         return Spot(trace, self._timer_here(), "earlier" if is_after_operator else "")
+
+
+def _ctrl_c_at_exit(frames: list[FrameType]) -> TracebackType | None:
+    """After a long call, Ctrl-C's turn comes before ours. If nobody catches it, ours is at exit."""
+    error = getattr(sys, "last_value", None)
+    is_exiting = len(frames) <= 1  # at most the hook that prints the error has begun
+    return error.__traceback__ if is_exiting and type(error) is KeyboardInterrupt else None

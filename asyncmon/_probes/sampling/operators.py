@@ -8,7 +8,7 @@ import enum
 import itertools
 
 from asyncmon._probes.sampling import bytecode
-from asyncmon._probes.sampling.stretches import Path, Place, paths_before
+from asyncmon._probes.sampling.stretches import Path, Place, paths_before, raising_before
 
 
 class _Odds(enum.IntEnum):
@@ -55,7 +55,13 @@ def suspects_before(place: Place) -> list[Path]:
     """The likeliest first, and of equals the nearest."""
     paths = itertools.islice(paths_before(place), _MOST_PATHS)
     odds = {path: _odds_of(path[-1]) for path in paths}
+    odds |= dict.fromkeys(failed_calls_before(place), _Odds.FAIR)
     return sorted(filter(odds.__getitem__, odds), key=odds.__getitem__, reverse=True)
+
+
+def failed_calls_before(place: Place) -> list[Path]:
+    """Those that may have taken the time and then raised, as `list.remove` does."""
+    return [(call,) for call in raising_before(place) if not is_instant(call, None)]
 
 
 def is_operator(suspect: Path) -> bool:

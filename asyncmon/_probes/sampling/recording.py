@@ -140,7 +140,7 @@ class Recording:
         frames = () if spot is None else spot.trace.shape("awaiting").frames
         if not frames or frames[0].source is None:
             return None
-        return source.maker_of(frames[0].file, frames[0].function.rpartition(".")[2])
+        return source.maker_of(frames[0].file, frames[0].function)
 
     def _serve(self) -> None:
         while not self._is_stopped:

@@ -2,6 +2,7 @@
 
 It looks only after a call into C, as it enters a function, and where a loop goes round. It does not
 as it returns, so such a stretch may begin at the end of a function that is no longer on the stack.
+Nor does it after a call that raises, so one may also begin in the body of a `try` or a `with`.
 """
 
 import abc
@@ -48,6 +49,14 @@ class Place(NamedTuple):
         return call in _UNCHECKED or call.endswith(".append")
 
     @property
+    def looks(self) -> bool:
+        """Whether Python looks for signals once it has run."""
+        instruction = self.instruction
+        if bytecode.is_call(instruction):
+            return instruction != "PRECALL" and not self.is_unchecked_call
+        return bytecode.is_check(instruction)
+
+    @property
     def may_be_builtin_method(self) -> bool:
         owner, _, name = self.call.rpartition(".")
         return bool(owner) and any(name in vars(kind) for kind in (dict, list, set, str))
@@ -72,6 +81,34 @@ def paths_before(place: Place, depth: int = _DEEPEST) -> Iterator[Path]:
         yield (earlier,)
 
 
+def raising_before(place: Place) -> list[Place]:
+    """The calls whose exception would lead there with no look for signals, the last first."""
+    code = place.code
+    end = bytecode.start_of(code, place.offset)
+    calls = []
+    for first, last, handler in bytecode.guarded_ranges(code):
+        is_near = first - _NEAR < end < last + _NEAR or abs(end - handler) < _NEAR
+        if is_near and _leads_to(place.at(handler), end):
+            body = map(place.at, bytecode.offsets_between(code, max(first, last - _NEAR), last))
+            calls += [one for one in body if one.instruction != "PRECALL" and one.call]
+    return calls[::-1]
+
+
+def _leads_to(start: Place, end: int) -> bool:
+    """With no look for signals on the way."""
+    seen: set[int] = set()
+    ahead = [start.offset]
+    while ahead and len(seen) < _NEAR:
+        place = start.at(ahead.pop())
+        if place.offset == end:
+            return True
+        is_exit = place.instruction == "WITH_EXCEPT_START"  # which calls `__exit__`
+        if place.offset not in seen and place.instruction and not (is_exit or place.looks):
+            seen.add(place.offset)
+            ahead += bytecode.successors_of(place.code, place.offset)
+    return False
+
+
 def _stretch_before(place: Place) -> Iterator[Place]:
     code = place.code
     end = bytecode.start_of(code, place.offset)
@@ -88,8 +125,7 @@ def _stretch_before(place: Place) -> Iterator[Place]:
             leading_there.add(offset)
             continue
         yield earlier
-        looks = bytecode.is_call(earlier.instruction) or bytecode.is_check(earlier.instruction)
-        if not looks or earlier.is_unchecked_call:
+        if not earlier.looks:
             leading_there.add(offset)
 
 

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from asyncmon._probes.sampling.accounts import Spent
-from asyncmon._probes.sampling.traces import Described
-from asyncmon._probes.sampling.window import Actor, End, Frame, Sample, StackWindow, State
+from asyncmon._probes.sampling.window import Actor, CodeLine, End, Frame, Sample, StackWindow, State
 
 MOST_WHOLE = 200
 """Stacks of a window that are logged whole. The next keep only the user's line and its callee."""
@@ -23,7 +22,7 @@ class Kind(NamedTuple):
 
     state: State
     actor: Actor
-    frames: tuple[Described, ...]
+    frames: tuple[CodeLine, ...]
     end: End
     is_on_loop: bool
     timer: str | None
@@ -41,7 +40,7 @@ def times_of(spent: Iterable[Spent]) -> Counter[Kind]:
 
 def window_of(times: Counter[Kind], seconds: float) -> StackWindow:
     files: dict[tuple[str, str], int] = {}
-    indexes: dict[Described, int] = {}
+    indexes: dict[CodeLine, int] = {}
     samples = []
     for kind, nanoseconds in _capped(times).items():
         if nanoseconds < _SHORTEST_NS:
@@ -54,14 +53,14 @@ def window_of(times: Counter[Kind], seconds: float) -> StackWindow:
     frames = []
     for frame in indexes:
         file = files.setdefault((frame.file, frame.module), len(files))
-        frames.append(Frame(file, frame.line, frame.function, frame.source))
+        frames.append(Frame(file, frame.number, frame.qualified_name, frame.source))
     return StackWindow(round(seconds, 4), list(files), frames, samples)
 
 
 def _capped(times: Counter[Kind]) -> Counter[Kind]:
     kept: Counter[Kind] = Counter()
     short: Counter[Kind] = Counter()
-    frames: set[Described] = set()
+    frames: set[CodeLine] = set()
     for kind, nanoseconds in times.most_common():
         if len(kept) < MOST_WHOLE and len(frames) < MOST_DIFFERENT_FRAMES:
             frames.update(kind.frames)
@@ -75,7 +74,7 @@ def _capped(times: Counter[Kind]) -> Counter[Kind]:
     return kept
 
 
-def _users_line_and_callee(frames: tuple[Described, ...]) -> tuple[Described, ...]:
+def _users_line_and_callee(frames: tuple[CodeLine, ...]) -> tuple[CodeLine, ...]:
     for index in reversed(range(len(frames))):
         if frames[index].source is not None:
             return frames[index : index + 2]

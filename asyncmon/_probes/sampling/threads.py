@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from types import FrameType
 
 from asyncmon._probes import stacks
-from asyncmon._probes.running_loops import innermost_driver, is_over, loop_in, running_task
+from asyncmon._probes.running_loops import innermost_driver, running_task
 from asyncmon._probes.sampling import kernel
 from asyncmon._probes.sampling.accounts import Account, Spent, Spot
 from asyncmon._probes.sampling.interrupts import interrupts
+from asyncmon._probes.sampling.loops import follow_loop
 from asyncmon._probes.sampling.main_thread import MainThread
 from asyncmon._probes.sampling.pace import Pace
 from asyncmon._probes.sampling.sightings import BUSY, Look, sighting_of
 from asyncmon._probes.sampling.timers import Timers
-from asyncmon._probes.sampling.traces import DEEPEST, Trace, Traces
+from asyncmon._probes.sampling.traces import DEEPEST, Traces
 from asyncmon._probes.tasks import context_of
 from asyncmon._runtime import signals
 from asyncmon._runtime.loops import Loop
@@ -136,27 +137,14 @@ class Threads:
     def _spot_of(self, thread_id: int, innermost: FrameType) -> Spot:
         frames = stacks.frames_up_from(innermost, DEEPEST)
         trace = self._traces.of(frames)
-        loop = self._follow_loop(thread_id, trace, frames)
+        loop = follow_loop(self.loops, thread_id, trace, frames)
+        if thread_id == self._main_id:
+            interrupts.note_loop(loop)
         context = None
         if loop is not None and self._timers.are_used():
             task = running_task(loop, innermost_driver(frames))
             context = None if task is None else context_of(task)
         return Spot(trace, self._timers.innermost(context, thread_id))
-
-    def _follow_loop(self, thread_id: int, trace: Trace, frames: list[FrameType]) -> Loop | None:
-        loop = self.loops.get(thread_id)
-        if loop is not None and is_over(loop):
-            loop = None
-        if loop is None and trace.has_driver:
-            loop = loop_in(frames, thread_id)
-        if thread_id == self._main_id:
-            loop = loop or interrupts.uvloop()
-            interrupts.note_loop(loop)
-        if loop is None:
-            self.loops.pop(thread_id, None)
-        else:
-            self.loops[thread_id] = loop
-        return loop
 
     def _note(self, account: Account, spot: Spot, cpu_ns: int, look: Look) -> None:
         ran = min(cpu_ns - account.cpu_ns, look.passed)

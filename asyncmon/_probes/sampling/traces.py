@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import NamedTuple
 
 import msgspec
@@ -10,7 +10,7 @@ import msgspec
 from asyncmon._probes import stacks
 from asyncmon._probes.sampling import bytecode, operators, source
 from asyncmon._probes.sampling.stretches import Path, Place
-from asyncmon._probes.sampling.window import End, Source, State
+from asyncmon._probes.sampling.window import CodeLine, End, State
 from asyncmon._runtime.frames import is_our_module, module_of
 
 DEEPEST = 400
@@ -37,16 +37,8 @@ _code_of = attrgetter("f_code")
 _offset_of = attrgetter("f_lasti")
 
 
-class Described(NamedTuple):
-    file: str
-    module: str
-    line: int
-    function: str
-    source: Source | None  # None unless it is the user's
-
-
 class Shape(NamedTuple):
-    frames: tuple[Described, ...]
+    frames: tuple[CodeLine, ...]
     end: End
 
 
@@ -119,6 +111,16 @@ class Traces:
             self._known[key] = trace
         return trace
 
+    def of_traceback(self, traceback: TracebackType) -> Trace:
+        """As the stack was when that was raised."""
+        callers = stacks.frames_up_from(traceback.tb_frame.f_back, DEEPEST)
+        places = [Place(frame.f_code, frame.f_lasti, module_of(frame)) for frame in callers]
+        link: TracebackType | None = traceback
+        while link is not None:
+            places.append(Place(link.tb_frame.f_code, link.tb_lasti, module_of(link.tb_frame)))
+            link = link.tb_next
+        return Trace(places[-DEEPEST:])
+
     def forget(self) -> None:
         self._known = {}
 
@@ -144,10 +146,10 @@ class _Facts:
         if self.has_source:
             self._source = source.source_at(code, offset, number)
 
-    def described(self, is_users: bool) -> Described:
+    def described(self, is_users: bool) -> CodeLine:
         line = self.line
         noted = self._source if is_users else None
-        return Described(line.file, line.module, line.number, self.function, noted)
+        return CodeLine(line.file, line.module, line.number, self.function, noted)
 
 
 _facts: dict[tuple[str, str, int, int, int], _Facts] = {}
@@ -155,7 +157,8 @@ _facts: dict[tuple[str, str, int, int, int], _Facts] = {}
 
 def _facts_of(place: Place) -> _Facts:
     code, offset, _ = place
-    key = code.co_filename, code.co_qualname, code.co_firstlineno, hash(code.co_linetable), offset
+    contents = hash((code.co_linetable, code.co_names))  # a file may have been rewritten
+    key = code.co_filename, code.co_qualname, code.co_firstlineno, contents, offset
     facts = _facts.get(key)
     if facts is None:
         if len(_facts) >= _MOST_DESCRIBED:
@@ -187,8 +190,9 @@ def _find_computing(place: Place, entered: str | None) -> Shape:
     *callers, innermost = (_facts_of(one).described(is_users=True) for one in chosen)
     assert innermost.source is not None
     doubts = list(filter(operators.is_operator, suspects))
+    doubts += operators.failed_calls_before(place) if suspects else []
     doubts += [(call,) for call in chosen[:-1] if call.may_be_builtin_method]
-    rivals = _lines_in(innermost.file, doubts) - {innermost.line}
+    rivals = _lines_in(innermost.file, doubts) - {innermost.number}
     noted = msgspec.structs.replace(innermost.source, rivals=tuple(sorted(rivals)))
     return Shape((*callers, innermost._replace(source=noted)), end)
 
@@ -253,7 +257,7 @@ def _is_scaffolding(fact: _Facts) -> bool:
     return fact.is_machinery or module in _STARTERS or module.startswith(_IMPORTING)
 
 
-def _shortened(frames: list[Described]) -> tuple[Described, ...]:
+def _shortened(frames: list[CodeLine]) -> tuple[CodeLine, ...]:
     """Leave out the middle of a deep stack, but never the user's innermost line."""
     if len(frames) <= MOST_FRAMES:
         return tuple(frames)

@@ -1,7 +1,7 @@
 """The fields of an `asyncmon.stacks` event. docs/log-format.md gives them in words."""
 
 import json
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -34,6 +34,23 @@ class Source(msgspec.Struct, frozen=True, omit_defaults=True):
     drains: bool = False
     is_timed: bool = False  # it is a `wait` with a time-out
     rivals: tuple[int, ...] = ()  # other lines, whose operators may have taken this time
+
+
+class CodeLine(NamedTuple):
+    """A frame."""
+
+    file: str
+    module: str
+    number: int
+    qualified_name: str
+    source: Source | None  # None unless it is the user's
+
+    @property
+    def function(self) -> str:
+        """A comprehension goes by the function that it is in."""
+        names = self.qualified_name.split(".")
+        plain = [name for name in names if name == "<lambda>" or not name.startswith("<")]
+        return plain[-1] if plain else "<module>"
 
 
 class Frame(msgspec.Struct, frozen=True, array_like=True):

@@ -201,7 +201,7 @@ def _caveats(cause: Cause, profile: Profile) -> Iterator[str]:
     if rivals and cause.stack.end in OPERATORS:  # its callee lists them
         yield "Python cannot be interrupted between those lines, so it may be any of them."
     elif rivals:
-        yield f"Python cannot be interrupted in an operator, so that time may belong to {rivals}."
+        yield f"Python cannot be interrupted before it, so that time may belong to {rivals}."
     waiting = sum(seconds for stack, seconds in profile.own.items() if stack.end == "gil")
     if count := round(waiting / profile.seconds):
         yield f"The GIL keeps {counted(count, 'more thread')} waiting, on average."

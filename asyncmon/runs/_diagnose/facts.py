@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from asyncmon._sites.stack import CodeLine
+from asyncmon._probes.sampling.window import CodeLine
 from asyncmon._state.hangs import Hang, find_hang
 from asyncmon.runs._diagnose import fates
 from asyncmon.runs._diagnose.finding import Finding

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from pathlib import PurePath
 
+from asyncmon._probes.sampling.window import CodeLine
 from asyncmon._sites.places import Site
-from asyncmon._sites.stack import CodeLine
 from asyncmon.runs._lines.causes import blame_across_ranks
 from asyncmon.runs._lines.profile import Job
 

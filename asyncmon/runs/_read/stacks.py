@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from asyncmon._probes.sampling.window import Actor, Maker, StackWindow, State
-from asyncmon._sites.stack import CodeLine, Seconds, Stack
+from asyncmon._probes.sampling.window import Actor, CodeLine, Maker, StackWindow, State
+from asyncmon._sites.stack import Seconds, Stack
 
 MOST_PERIODS = 32
 """Of one process. More windows than that are joined."""

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from asyncmon._probes.sampling.window import CodeLine
 from asyncmon._sites.places import Place, site_of
-from asyncmon._sites.stack import CodeLine, Stack
+from asyncmon._sites.stack import Stack
 from asyncmon._text.sections import TextTable
 from asyncmon._text.values import NOTHING, duration, file_and_line, printable
 from asyncmon.runs._diagnose.facts import RunFacts
