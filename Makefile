@@ -15,7 +15,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/train_async.py
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal -q -rs
+	$(BIN)/pytest -n 3 --dist worksteal -q -rs
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -4,11 +4,11 @@ import random
 
 USUAL_INTERVAL_NS = 20_000_000
 
-_SHARE = 0.003  # of a core, at the usual interval. Tasks and the windows' ends come on top.
+_SHARE = 0.0025  # of a core, at the usual interval. Tasks and the windows' ends come on top.
 _RATION = 0.001
 _FIRST_RATION = 0.04  # so that a short run has enough looks
 _HALVED_BY_NS = 10_000_000  # of CPU time
-_ENOUGH = 350  # gaps in the age. Samples that are thinned out so are as good as 700 even ones.
+_ENOUGH = 300  # gaps in the age. Samples that are thinned out so are as good as 600 even ones.
 _SHARE_FOR_ENOUGH = 0.02
 _REVIEW_NS = 250_000_000
 _LONGEST_STRETCH = 250
