@@ -311,9 +311,9 @@ def gaps_with(cost_ns, seconds):
 
 
 def test_a_young_recording_keeps_its_gaps_short_unless_samples_are_very_costly():
-    assert gaps_with(cost_ns=300_000, seconds=7) == 20_000_000
-    assert gaps_with(cost_ns=300_000, seconds=14) == 40_000_000
-    assert 300_000 / gaps_with(cost_ns=300_000, seconds=60) == pytest.approx(0.003, rel=0.01)
+    assert gaps_with(cost_ns=300_000, seconds=6) == 20_000_000
+    assert gaps_with(cost_ns=300_000, seconds=12) == 40_000_000
+    assert 300_000 / gaps_with(cost_ns=300_000, seconds=60) == pytest.approx(0.0025, rel=0.01)
     assert 10**7 / gaps_with(cost_ns=10**7, seconds=14) == pytest.approx(0.02, rel=0.01)
 
 
