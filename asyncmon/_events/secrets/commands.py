@@ -10,7 +10,7 @@ _OPTION = r"(?s) --[A-Za-z].* | -[A-Za-z] | --"
 _SINGLE_DASH_OPTION = r"-[A-Za-z][\w.-]*"  # or the value of an option with two dashes
 _NAME = r"(?P<name> [-+~\w.]++ ) ="
 # One of `a=b,c=d`.
-_SETTING = rf"(?s) (?<![^=,&;]) {_NAME} (?P<value> (?> (?: (?![,&;][\w.-]++=) . )* ) )"
+_SETTING = rf"(?s) (?<![^=,&;]) {_NAME} (?P<value> (?> (?![,&;][\w.-]++=) . )*+ )"
 
 
 def is_option(word: str) -> bool:

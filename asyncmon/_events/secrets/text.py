@@ -8,10 +8,11 @@ from asyncmon._events.secrets.names import KeyTest, Suspicion, suspicion_of
 from asyncmon._events.secrets.spans import Span, compiled
 from asyncmon._events.secrets.values import GLANCE, confirms
 
-# Before Python 3.11.5, `(...)*+` matches wrongly, which would leak. So groups use `(?>(...)*)`.
+# Repeat a group as `(?>...)*+`. Before Python 3.11.5, `(?:...)*+` ends in the wrong place, which
+# would leak. And without the `+`, each turn takes about 100 bytes.
 
 # A name, and all that lies between it and its value.
-_NAMED = r"""(?<![\w.-]) (?P<name> (?>(?P<dash>-)?) [\w.-]++ ) (?:
+_NAMED = r"""(?<![\w.-]) (?P<name> (?P<dash>-)?+ [\w.-]++ ) (?:
     (?: \\*+["'] \]? )?                     # the end of a quoted key
     (?: :\ \w++ (?=\ =) )?                  # an annotation
     \ *+ (?P<sign> ==? | :(?![:/]) ) (?: \s*+(?=["']) | [\ \t]*+ )
@@ -30,24 +31,24 @@ _SIGNS_A_URL = r"(?i) (?:^|[-_]) (?:key|sig|signature|hmac|sas|code) $"
 # A quote may be escaped, as in JSON that a repr shows, and may never end, as in a text that is cut.
 _QUOTED = r"""[bfru]{0,2}
     (?P<quote> \\{0,4}+ (?:\"\"\"|'''|["']) )
-    (?P<value> (?> (?: (?!(?P=quote)) (?:\\++.|.) )* ) )
+    (?P<value> (?> (?!(?P=quote)) (?:\\++.|.) )*+ )
 """
 _BRACKET = r"""(?P<opens>[(\[{]) | (?P<closes>[)\]}]) | "[^"\n]*+" | '[^'\n]*+' """
 _END_OF_VALUE = r"""[\s,;)\]}>'"\\] | $"""
 _PARAMETER_VALUE = r"""[^\s'"&\#<>]*+"""
 _OPTION_VALUE = r"""[^\s'"]*+"""
-_HEADER_VALUE = r"""(?> (?: [^\n\r'"\\=] | ="[^"\s]*+" | = )* )"""
-_FIELD_VALUE = r"""(?:Bearer\ |Basic\ )? (?> (?:
+_HEADER_VALUE = r"""(?> [^\n\r'"\\=] | ="[^"\s]*+" | = )*+"""
+_FIELD_VALUE = r"""(?:Bearer\ |Basic\ )? (?>
     \( '[^'\n]*+' \)                        # as in SecretStr('...')
   | [^\s'",;&]
   | [,;&] (?! [\w.-]*+[=:] | [\s'"] | $ )   # unless the next field follows
-)* )"""
+)*+"""
 
-_COMMAND = r"""[(\[] '[^'\n]*+' (?>(?:,\ '[^'\n]*+')*)"""  # as `subprocess` quotes one
+_COMMAND = r"""[(\[] '[^'\n]*+' (?>,\ '[^'\n]*+')*+"""  # as `subprocess` quotes one
 _QUOTED_WORD = r"'([^']*+)'"
 
 _SOURCE_LINES = r"""(?m) ^(?P<margin>[\ |]*+) File\ "[^\n]*+
-    (?P<source> (?> (?: \n (?P=margin) \ \  [^\n]*+ )* ) )
+    (?P<source> (?> \n (?P=margin) \ \  [^\n]*+ )*+ )
 """
 _CODE_OR_STRING = r"""(?P<code>[^'"\#]++) | "[^"]*+"? | '[^']*+'? | \#.*+"""
 _LITERAL = r"""[(\[{]? [bfru]{0,2} ["'] | \d"""
