@@ -21,6 +21,9 @@ class SuddenExits:
         self._as_if_ended = as_if_ended
         self._pid: int | None = None  # of the process that it watches
         self._patches = patching.Patches()
+        self._statuses: list[int] = []  # the first counts, as it would have ended the process
+        self.may_delay: Callable[[], bool] = lambda: True
+        """Whether the log is worth it that other threads run on for a moment."""
 
     def start(self) -> None:
         if self._pid is not None:
@@ -38,7 +41,9 @@ class SuddenExits:
         self._patches.undo()
 
     def _exit(self, original: patching.Function, status: int) -> None:
-        if self._pid == os.getpid() and isinstance(status, int):
+        if self._pid == os.getpid() and isinstance(status, int) and self.may_delay():
+            self._statuses.append(status)
+            status = self._statuses[0]
             with contextlib.suppress(BaseException):  # nothing may keep it from exiting
                 signals.shut_down_aside(endings.outcome_of(SystemExit(status)))
         original(status)
@@ -46,7 +51,8 @@ class SuddenExits:
     def _exec(self, original: patching.Function, path: Any, *args: Any, **options: Any) -> None:
         is_descriptor = isinstance(path, int)
         # `execvp` tries each folder of the PATH, so most calls cannot succeed.
-        if self._pid != os.getpid() or not (is_descriptor or os.access(path, os.X_OK)):
+        is_watched = self._pid == os.getpid() and self.may_delay()
+        if not (is_watched and (is_descriptor or os.access(path, os.X_OK))):
             original(path, *args, **options)
             return
         program = str(path) if is_descriptor else os.path.basename(os.fsdecode(path))
