@@ -2,8 +2,10 @@
 
 import gc
 import itertools
+import linecache
 import operator
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -26,6 +28,7 @@ _COMMON_NAMES = {"outcome", "selectors"}  # machinery too, but a user's file may
 _PROMPTS = ("<stdin", "<console>", "<python-input-", "<ipython-input-", "<command-", "<doctest ")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep, "<frozen "
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep  # where pip puts a package's commands
+_IMPORT = re.compile(r"from (?P<package>\w+)")
 _POLLERS = ("selectors", "asyncio.windows_events", "trio._core._io_")  # where idle loops wait
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}  # a process may use several of them
 
@@ -90,7 +93,11 @@ class Line(NamedTuple):
         """Whether it is the standard library's or an installed package's."""
         if self.file.startswith(_STANDARD) or _is_command(self.file):
             return True
-        return not _PACKAGE_FOLDERS.isdisjoint(PurePath(self.file).parts)
+        parts = PurePath(self.file).parts
+        # Cython's frames name no module, and their paths begin at the package.
+        if self.module == "None" and len(parts) > 1 and parts[0] in sys.modules:
+            parts = PurePath(str(getattr(sys.modules[parts[0]], "__file__", ""))).parts
+        return not _PACKAGE_FOLDERS.isdisjoint(parts)
 
     @property
     def is_started(self) -> bool:
@@ -116,16 +123,17 @@ def _is_command(file: str) -> bool:
 
 
 def _started_packages() -> set[str]:
-    """The one after `-m`, or those whose functions a command has imported."""
+    """The one after `-m`, or those that a command imports from."""
     main = sys.modules.get("__main__")
     spec = getattr(main, "__spec__", None)
     if spec is not None:
         return {spec.name.partition(".")[0].lstrip("_")}
-    if not _is_command(getattr(main, "__file__", None) or ""):
+    file = getattr(main, "__file__", None) or ""
+    if not _is_command(file):
         return set()
-    imported = filter(callable, list(vars(main).values()))
-    modules = [str(getattr(entry, "__module__", "")) for entry in imported]
-    return {module.partition(".")[0].lstrip("_") for module in modules}
+    # By its text, as what it imports may be an object of another package's, such as click's.
+    imports = filter(None, map(_IMPORT.match, linecache.getlines(file)))
+    return {found["package"].lstrip("_") for found in imports}
 
 
 Stack = list[Line]  # outermost first

@@ -443,6 +443,17 @@ def test_a_long_call_that_ctrl_c_ends_keeps_its_time(start, tmp_path):
     assert (run.status, run.hotspots()[0].line) == ("cancelled", 4)
 
 
+def test_a_long_call_that_sigterm_waits_for_keeps_its_time(start, tmp_path):
+    job = """\
+        import os, subprocess
+        subprocess.Popen(f"sleep 0.2; kill {os.getpid()}", shell=True)
+        while True: sum(range(10**8))
+    """
+    start("job.py", files={"job.py": job})
+    run = load(tmp_path / "run")
+    assert (run.status, run.bottleneck.code, run.bottleneck.line) == ("terminated", "computing", 3)
+
+
 def test_a_subprocess_that_was_typed_has_lines_of_its_own(start, tmp_path):
     job = "import subprocess; subprocess.run(['python', '-c', '\\nsum(range(10**8))'])"
     start("job.py", files={"job.py": job})

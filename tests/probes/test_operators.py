@@ -129,6 +129,15 @@ def raising_in_a_with(number):
         MANY.remove(-number)  # slow
 
 
+def after_a_try(number, same=MANY.copy()):  # noqa: B008
+    try:
+        number = int(number)
+    except ValueError:
+        number = 0
+    is_equal = same == MANY  # slow
+    note(is_equal)
+
+
 def bottleneck_of(step, folder):
     with mon.track(folder, sample_interval=0.002, resource_interval=None):
         end = time.thread_time() + 0.4
@@ -185,6 +194,10 @@ def test_a_call_that_raises_is_mentioned_with_the_call_that_its_handler_makes(tm
 
     bottleneck = bottleneck_of(step, tmp_path)
     assert f"may belong to line {line_with('MANY.remove', step)}." in bottleneck.message
+
+
+def test_an_operator_is_likelier_than_a_call_that_may_have_raised(tmp_path):
+    assert bottleneck_of(after_a_try, tmp_path).line == line_with("# slow", after_a_try)
 
 
 def test_of_two_operators_in_a_row_the_other_is_mentioned(tmp_path):

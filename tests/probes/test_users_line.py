@@ -68,3 +68,20 @@ def test_a_main_module_whose_file_is_none_counts_as_typed(monkeypatch):
 @pytest.mark.parametrize("file", ["<template>", "<lambdifygenerated-1>", "<eval_with_key>.0"])
 def test_code_that_a_library_generates_is_not_the_users(file):
     assert not stacks.Line(file, 1, "work", "None").is_users
+
+
+def test_a_frame_of_cython_is_the_users_only_if_its_package_is(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mine", types.SimpleNamespace(__file__="/src/mine/a.py"))
+    assert stacks.Line("mine/reader.pyx", 1, "read", "None").is_users
+    assert not stacks.Line("numpy/reader.pyx", 1, "read", "None").is_users
+
+
+def test_a_command_starts_the_package_that_it_imports_from_and_not_click(tmp_path, monkeypatch):
+    (tmp_path / "tool").write_text("import sys\nfrom tool.cli import main\nsys.exit(main())")
+    main = types.ModuleType("__main__")
+    main.__file__ = str(tmp_path / "tool")
+    main.main = type("Group", (), {"__module__": "click.core", "__call__": print})()
+    monkeypatch.setattr(stacks, "_SCRIPTS", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "__main__", main)
+    assert stacks.Line("/site-packages/tool/work.py", 1, "work", "tool.work").is_started
+    assert not stacks.Line("/site-packages/click/core.py", 1, "invoke", "click.core").is_started

@@ -26,7 +26,7 @@ from asyncmon._probes.sampling.traces import DEEPEST, Traces
 from asyncmon._probes.sampling.way import Way
 from asyncmon._runtime import clock, signals
 
-_LONGEST_TICK_NS = 10_000_000
+LONGEST_TICK_NS = 10_000_000
 _SOONEST_NS = 2_000_000  # a moment that has passed when the timer is set would cut a wait
 _SOONEST_HERE_NS = 200_000  # on the main thread, whose clock is not read from afar
 _DELIVERY_NS = 15_000  # what a signal costs outside its handler
@@ -78,7 +78,7 @@ class MainThread:
         inside = self._inside
         self._inside = None
         if weight:
-            self.account.exact[inside or self._spot_at(frame, late_ns)] += weight
+            self._count(inside or self._spot_at(frame, late_ns), weight)
         self._look_for_tracer()
         self._find_loop()
         interrupts.note_signal()
@@ -93,7 +93,7 @@ class MainThread:
     def take_for_handler(self, spot: Spot, cpu_ns: int) -> None:
         self._inside = spot
         if weight := self._schedule.take(cpu_ns):
-            self.account.exact[spot] += weight
+            self._count(spot, weight)
 
     def note_sighting(self, spot: Spot, seen: Sighting, look: Look) -> bool:
         """Return whether its running is covered, so that the look has nothing to add."""
@@ -119,11 +119,15 @@ class MainThread:
             self._inside = None
             self._set_timer_for_after(self.account.cpu_ns)
 
+    def _count(self, spot: Spot, weight: int) -> None:
+        self.account.exact[spot] += weight
+        self.account.spot = self.account.spot or spot  # a long call may have let no look in
+
     def _note_native_code(self, spot: Spot, cpu_ns: int) -> None:
         """A look has found it computing without the GIL."""
         if bytecode.is_operator(spot.trace.instruction):
             interrupts.start_echo()
-        if self.is_held_up(cpu_ns - _LONGEST_TICK_NS):
+        if self.is_held_up(cpu_ns - LONGEST_TICK_NS):
             self.take_for_handler(spot, cpu_ns)
 
     def _find_loop(self) -> None:
@@ -152,10 +156,10 @@ class MainThread:
 
     def _spot_at(self, frame: FrameType | None, late_ns: int) -> Spot:
         frames = stacks.frames_up_from(frame, DEEPEST)
-        if late_ns > _LONGEST_TICK_NS and (traceback := _ctrl_c_at_exit(frames)):
+        if late_ns > LONGEST_TICK_NS and (traceback := _ctrl_c_at_exit(frames)):
             return Spot(self._traces.of_traceback(traceback), None)
         trace = self._traces.of(frames)
-        is_after_operator = late_ns > _LONGEST_TICK_NS and not bytecode.is_call(trace.instruction)
+        is_after_operator = late_ns > LONGEST_TICK_NS and not bytecode.is_call(trace.instruction)
         return Spot(trace, self._timer_here(), "earlier" if is_after_operator else "")
 
 

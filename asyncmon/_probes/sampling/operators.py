@@ -16,7 +16,7 @@ class _Odds(enum.IntEnum):
 
     NONE = 0
     CALL = 1  # it may end in anything, and frees its variables
-    LOOP = 2  # over an iterator in C
+    LOOP = 2  # over an iterator in C, or a call that may have raised
     LOW = 3
     FAIR = 4
     HIGH = 5  # it goes through a whole collection
@@ -55,7 +55,7 @@ def suspects_before(place: Place) -> list[Path]:
     """The likeliest first, and of equals the nearest."""
     paths = itertools.islice(paths_before(place), _MOST_PATHS)
     odds = {path: _odds_of(path[-1]) for path in paths}
-    odds |= dict.fromkeys(failed_calls_before(place), _Odds.FAIR)
+    odds |= dict.fromkeys(failed_calls_before(place), _Odds.LOOP)
     return sorted(filter(odds.__getitem__, odds), key=odds.__getitem__, reverse=True)
 
 

@@ -98,9 +98,10 @@ class Recording:
         self.start_looking()
 
     def close_window(self) -> StackWindow | None:
-        """None if there has been no look yet, or hardly any time since the last window."""
+        """None if there has been no sample yet, or hardly any time since the last window."""
         now = clock.real_ns()
-        if not self._has_looked or now - self._opened_ns < self.interval_ns / 4:
+        has_samples = self._has_looked or now - self._opened_ns > _FIRST_WINDOW_NS
+        if not has_samples or now - self._opened_ns < self.interval_ns / 4:
             return None
         self._closes_ns = now + _LONGEST_WINDOW_NS  # should this fail
         step = self._timers.step()
@@ -151,7 +152,7 @@ class Recording:
                     if self._is_stopped:
                         return
                     if is_echo:
-                        self._threads.hear_echo()
+                        self._threads.sample_if_held_up()
                     else:
                         self._take_turn()
                 except Exception as error:

@@ -15,7 +15,8 @@ from asyncmon._probes.sampling.window import Maker, Source
 
 _WITH = re.compile(r"\s*(?:async\s+)?with\s+([\w.]+)\s*(?:[:,]|as\b)")
 _WHILE = re.compile(r"\s*while\b")
-_TIMED_WAIT = re.compile(r"\.wait\((timeout=)?\d|^\s*while\b.*\.wait\([^)]")  # a name may be None
+# Outside the head of a `while`, a bare `timeout` is taken for a parameter that is None.
+_TIMED_WAIT = re.compile(r"\.wait\((?>timeout=)?+(?!None|timeout\))[^)]|^\s*while\b.*\.wait\([^)]")
 _READS_INPUT = re.compile(r"\s*for\s.+\sin\s+sys\.stdin\b")
 _HEADER = re.compile(r"\s*(async|def|class|if|elif|else|for|while|with|try|except|finally|case)\b")
 _DEF = re.compile(r"\s*(?:async\s+)?def\s+(\w+)")

@@ -11,7 +11,7 @@ from asyncmon._probes.sampling import kernel
 from asyncmon._probes.sampling.accounts import Account, Spent, Spot
 from asyncmon._probes.sampling.interrupts import interrupts
 from asyncmon._probes.sampling.loops import follow_loop
-from asyncmon._probes.sampling.main_thread import MainThread
+from asyncmon._probes.sampling.main_thread import LONGEST_TICK_NS, MainThread
 from asyncmon._probes.sampling.pace import Pace
 from asyncmon._probes.sampling.sightings import BUSY, Look, sighting_of
 from asyncmon._probes.sampling.timers import Timers
@@ -83,6 +83,7 @@ class Threads:
 
     def catch_up(self, passed: int) -> None:
         """Count the time since the last look, with no new look at the stacks."""
+        self.sample_if_held_up(LONGEST_TICK_NS)  # the handler of a fatal signal comes before ours
         for account in self._accounts.values():
             cpu_ns = kernel.cpu_ns_of(account.native_id)
             if account.spot is None or cpu_ns is None:
@@ -94,9 +95,10 @@ class Threads:
                 account.cpu_ns = cpu_ns
                 account.has_moved_unseen = True
 
-    def hear_echo(self) -> None:
+    def sample_if_held_up(self, for_ns: int = 0) -> None:
+        """Take the main thread's sample, if the handler is so long overdue."""
         cpu_ns = kernel.cpu_ns_of(self.main.account.native_id) or 0
-        if not self.main.is_held_up(cpu_ns):
+        if not self.main.is_held_up(cpu_ns - for_ns):
             return
         if (frame := stacks.innermost_frames().get(self._main_id)) is not None:
             self.main.take_for_handler(self._spot_of(self._main_id, frame), cpu_ns)
