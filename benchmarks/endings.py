@@ -3,7 +3,8 @@
     python benchmarks/endings.py [alone] [ranks] [cost] [reading] [--only WAY...] [--verbose]
 
 `alone` and `ranks` run each way of `programs/endings.py` under `asyncmon run`: in one process, and
-in one of four gloo ranks. What is still there after 8 s gets SIGTERM.
+in one of four gloo ranks. What is still there gets SIGTERM: a trouble once it has been quiet for
+8 s, and any other after 8 s.
 `cost`: the CPU time that keeping a state adds to a process.
 `reading`: the states of 1,024 simulated ranks on other hosts, one of which is stuck.
 """
@@ -41,9 +42,8 @@ LINE_IN = {
     "stuck_loader": "fetch_sample",
     "crash_in_pool": "convert",
 }
-HEALTHY = ("long_evaluation", "slow_download", "idle_server", "idle_threaded_server")
-HEALTHY += ("idle_poller", "idle_consumer_of_a_slow_producer", "idle_udp_server")
-HEALTHY += ("slow_subprocess", "idle_server_in_a_subprocess", "idle_udp_server_beside_a_port")
+HEALTHY = re.findall(r"^def (\w+)", PROGRAM.read_text().partition("# No trouble")[2], re.MULTILINE)
+HEALTHY.remove("main")
 
 
 def marks() -> dict[str, tuple[str, int]]:
@@ -72,14 +72,28 @@ def start(way: str, folder: Path, has_ranks: bool) -> subprocess.Popen[str]:
     )
 
 
+def quiet_in(folder: Path) -> float:
+    """For how long all its processes have been. On a busy machine, that may begin late."""
+    try:
+        states = [json.loads(path.read_bytes()) for path in folder.glob(".*.state")]
+    except (OSError, ValueError):  # one is being written, or has a crash
+        return 0
+    mains = [state for state in states if state["parent"] is None or state["rank"] is not None]
+    return min((state["quiet"] for state in mains), default=0)
+
+
 def run_way(way: str, folder: Path, has_ranks: bool, patience: float = PATIENCE) -> runs.Run:
     with start(way, folder, has_ranks) as job:
         try:
             assert job.stdout is not None
             job.stdout.readline()
-            imports_torch = "loader" in way and not has_ranks
             with contextlib.suppress(subprocess.TimeoutExpired):
-                job.wait(patience * (2 if imports_torch else 1))
+                job.wait(patience if way in HEALTHY else 1)
+            deadline = time.monotonic() + 60
+            while way not in HEALTHY and job.poll() is None and time.monotonic() < deadline:
+                if quiet_in(folder) >= PATIENCE:
+                    break
+                time.sleep(0.3)
             job.terminate()
             job.wait(60)
             return runs.load(folder)

@@ -107,20 +107,22 @@ class _Standstill:
             return False
         if main is None or serving.waits_for_work(main):
             return True
-        if self._state.ties.ports:
-            return not self._has_work_besides_ports(main)
+        if main.what in QUEUES and self._own_deaths():
+            return False
+        if serving.listens(self._state):
+            return not self._has_own_work(main)
         outsiders = self._outsiders()
         return bool(outsiders) and all(map(serving.waits_for_work, outsiders))
 
-    def _has_work_besides_ports(self, main: Waiter) -> bool:
+    def _has_own_work(self, main: Waiter) -> bool:
         """Whether the main one is held up by something that no request would end."""
         awaited = [waiter for waiter in self._waiters if waiter.stack.actor != "loose task"]
-        is_parked = main.what is For.SIGNAL or main.is_asleep
+        is_parked = main.what in (For.SIGNAL, For.CHILD) or main.is_asleep
         if is_parked or any(map(serving.waits_for_work, awaited)):
             return False
-        if self._waits_for_children(main) or (main.what in QUEUES and self._own_deaths()):
+        if self._waits_for_children(main) or any(map(serving.is_in_client, awaited)):
             return True
-        return any(serving.waits_for_answer(waiter, self._state) for waiter in awaited)
+        return main.what is For.OUTSIDE and serving.are_ports_served_aside(self._state)
 
     def _own_deaths(self) -> list[Death]:
         return [death for death in self._state.deaths if death.kind in _OWN_DEATHS]
@@ -160,7 +162,7 @@ class _Standstill:
             outsiders = [self._main]
         elif self._tickers or self._is_main_stuck_inside():
             return None
-        stuck = min(outsiders, key=lambda waiter: (not waiter.site.is_users, waiter.still))
+        stuck = min(outsiders, key=_likeliest_stuck)
         if self._tickers and stuck.is_asleep:  # it may give those their time
             return None
         return _stuck_outside(stuck, None)
@@ -179,7 +181,7 @@ class _Standstill:
             return False
         if serving.is_on_network(waiter):  # a local server computes, and a mere helper does not
             return ties.subprocesses.quiet < self._limit
-        return ties.subprocesses.still < self._limit
+        return ties.subprocesses.still < self._limit or ties.subprocesses.listen
 
     def _nobody(self) -> Cause | None:
         victims = [waiter for waiter in self._waiters if waiter.what in _INSIDE]
@@ -234,7 +236,7 @@ class _Standstill:
         if children.still < self._limit or children.listen:
             return None
         waits = f"{victim.does('wait')} at {words.of_site(victim.stack)}"
-        remark = "What that waits for cannot be seen."
+        remark = "What that waits for cannot be seen, and it may yet go on."
         if _is_in_multiprocessing(victim) and victim.site.verb == "join":
             remark = "If it has put much into a queue, it cannot exit until that is read."
         sentence = f"{waits} for a child process that has not moved either. {remark}"
@@ -265,6 +267,10 @@ class _Standstill:
             return None
         sentence = f"{victim.does('wait')} at {words.of_site(victim.stack)}, and has no child left."
         return Cause(sentence, victim.site.place)
+
+
+def _likeliest_stuck(waiter: Waiter) -> tuple[bool, bool, float]:
+    return serving.waits_for_work(waiter), not waiter.site.is_users, waiter.still
 
 
 def _is_in_multiprocessing(waiter: Waiter) -> bool:

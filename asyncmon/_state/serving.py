@@ -1,23 +1,25 @@
 """Telling a process that waits for work from one that waits for an answer."""
 
 from asyncmon._probes.sampling.window import CodeLine
-from asyncmon._sites.waits import For
 from asyncmon._state.format import Position, ProcessState
 from asyncmon._state.waiters import Waiter
 
 _SERVERS = {"accept", "serve_forever", "serve_listeners", "wait_for_termination"}
 _FOR_A_PERSON = {"input", "pause"}
-# By package, the calls in which a broker's client waits for its next message.
+# By the start of a module's name, the calls in which a broker's client waits for its next message.
 _CONSUMERS = {
-    "aio_pika": {"__anext__"},
-    "aiokafka": {"__anext__", "getone"},
-    "aiomqtt": {"__anext__"},
-    "kombu": {"drain_events"},
-    "nats": {"__anext__", "next_msg"},
-    "pika": {"consume", "start_consuming"},
-    "psycopg": {"notifies"},
-    "redis": {"listen"},
-    "websockets": {"__aiter__", "__iter__"},
+    "aio_pika.": {"__anext__"},
+    "aiohttp.client_ws": {"receive"},
+    "aiokafka.": {"__anext__", "getone"},
+    "aiomqtt.": {"__anext__"},
+    "kombu.": {"drain_events"},
+    "nats.": {"__anext__", "next_msg"},
+    "paho.": {"loop_forever"},
+    "pika.": {"consume", "start_consuming"},
+    "psycopg.": {"notifies"},
+    "redis.": {"get_message", "listen"},
+    "websocket.": {"recv", "run_forever"},
+    "websockets.": {"recv"},
 }
 # An asynchronous client has no frame of these, so they go by the user's line.
 _REDIS_POPS = {"blmove", "blmpop", "blpop", "brpop", "brpoplpush", "bzpopmax", "bzpopmin"}
@@ -35,26 +37,30 @@ def waits_for_work(waiter: Waiter) -> bool:
     return is_prompt or is_named or any(map(_is_consumers, site.below))
 
 
-def waits_for_answer(waiter: Waiter, state: ProcessState) -> bool:
-    """Whether it waits for the outside, and for no request on one of the process's ports."""
-    if waiter.what is not For.OUTSIDE or waiter.is_asleep or waits_for_work(waiter):
-        return False
-    served_aside = sum(one.count for one in state.positions if _is_librarys_server(one))
-    return _is_in_client(waiter) or state.ties.ports <= served_aside
+def listens(state: ProcessState) -> bool:
+    """On a port, or to a broker through some thread, which may be a library's own."""
+    lines = (line for position in state.positions for line in position.lines)
+    return bool(state.ties.ports) or any(map(_is_consumers, lines))
+
+
+def are_ports_served_aside(state: ProcessState) -> bool:
+    """Whether each has a library's thread, so that no request comes to the main one."""
+    return state.ties.ports <= sum(one.count for one in state.positions if _is_librarys_server(one))
+
+
+def is_in_client(waiter: Waiter) -> bool:
+    return any(line.module.startswith(_CLIENTS) for line in waiter.site.below)
 
 
 def is_on_network(waiter: Waiter) -> bool:
     """So that it is not reading a subprocess's pipe."""
     is_in_socket = any(line.module in ("socket", "ssl") for line in waiter.site.below)
-    return is_in_socket or waiter.site.verb in _SOCKET_CALLS or _is_in_client(waiter)
+    return is_in_socket or waiter.site.verb in _SOCKET_CALLS or is_in_client(waiter)
 
 
 def _is_consumers(line: CodeLine) -> bool:
-    return line.function in _CONSUMERS.get(line.module.partition(".")[0], ())
-
-
-def _is_in_client(waiter: Waiter) -> bool:
-    return any(line.module.startswith(_CLIENTS) for line in waiter.site.below)
+    consumers = _CONSUMERS.items()
+    return any(line.function in names and line.module.startswith(one) for one, names in consumers)
 
 
 def _is_librarys_server(position: Position) -> bool:

@@ -17,6 +17,7 @@ _EVERY = 15.0  # seconds, at most
 _TCP_INFO = struct.Struct("B51xI")  # Linux's: the state, and milliseconds since data last came
 _INT = struct.Struct("i")
 _IPV6_NAME = struct.Struct("!2xH24s")  # a port and an address; an IPv4 name begins alike
+_UNIX_NAME = struct.Struct("2x108s")
 _FIRST_PASSING_PORT = 32768
 _ESTABLISHED = 1
 _LISTENING = 10
@@ -48,7 +49,7 @@ class TiesWatch:
         silences = [idle / 1000 for state, idle in sockets if state == _ESTABLISHED]
         tcp_ports = sum(state == _LISTENING for state, _ in sockets)
         return Ties(
-            ports=tcp_ports + sum(map(_is_udp_server, files)),
+            ports=tcp_ports + sum(map(_is_udp_server, files)) + sum(map(_is_unix_server, files)),
             silence=0 if libc is None else round(min([quiet, *silences]), 2),
             workers=self._workers.read([worker.pid for worker in identity.workers()], now),
             subprocesses=self._subprocesses.read(identity.subprocesses(), now),
@@ -59,6 +60,7 @@ class _ChildrenWatch:
     def __init__(self) -> None:
         self.clocks: dict[int, int | None] = {}
         """Each process's CPU time at the last look, by pid."""
+        self._spent = 0.0  # CPU time, with that of their children that have ended
         self._looked = 0.0
         self._still_since = 0.0
         self._quiet_since = 0.0
@@ -66,16 +68,17 @@ class _ChildrenWatch:
 
     def read(self, pids: list[int], now: float) -> Children | None:
         before = self.clocks
-        self.clocks = {pid: _cpu_ns_of(pid) for pid in identity.with_descendants(pids)}
+        spent_before = self._spent
         passed = now - self._looked
+        self.clocks = {pid: _cpu_ns_of(pid) for pid in identity.with_descendants(pids)}
+        self._spent = _total(self.clocks) / 1e9 + sum(map(_reaped_seconds_of, self.clocks))
         self._looked = now
         if not pids:
             return None
-        is_known = self.clocks.keys() == before.keys() and None not in self.clocks.values()
-        ran = (_total(self.clocks) - _total(before)) / 1e9
-        if not is_known or ran > COMPUTING * passed:
+        is_known = bool(before) and libc is not None
+        if not is_known or self._spent - spent_before > COMPUTING * passed:
             self._quiet_since = now
-        if not is_known or ran:
+        if not is_known or self.clocks != before:
             self._still_since = now
             self._listen = None
         elif self._listen is None:
@@ -96,14 +99,32 @@ def _cpu_ns_of(pid: int) -> int | None:
     return None
 
 
+def _reaped_seconds_of(pid: int) -> float:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        times = psutil.Process(pid).cpu_times()
+        return times.children_user + times.children_system
+    return 0.0
+
+
 def _listens(pid: int) -> bool:
     """Also if we may not know."""
     import psutil
 
     try:
-        return any(not connection.raddr for connection in psutil.Process(pid).net_connections())
+        connections = psutil.Process(pid).net_connections("all")
     except (psutil.Error, OSError):
         return True
+    addresses: list[object] = [
+        connection.laddr for connection in connections if not connection.raddr
+    ]
+    return any(type(address) is not str or _is_programs_path(address) for address in addresses)
+
+
+def _is_programs_path(path: str) -> bool:
+    """Of a Unix socket. Ours are no files, and `multiprocessing` has its own folder for them."""
+    return path[:1] not in ("", "@") and "/pymp-" not in path
 
 
 def _open_files() -> list[int]:
@@ -126,6 +147,16 @@ def _is_udp_server(descriptor: int) -> bool:
     libc.getsockname(descriptor, name, ctypes.byref(size))
     port, address = _IPV6_NAME.unpack(name.raw)
     return bool(any(address) or 0 < port < _FIRST_PASSING_PORT)
+
+
+def _is_unix_server(descriptor: int) -> bool:
+    for option, wanted in ((socket.SO_ACCEPTCONN, 1), (socket.SO_DOMAIN, socket.AF_UNIX)):
+        if _option_of(descriptor, socket.SOL_SOCKET, option, _INT) != (wanted,):
+            return False
+    name = ctypes.create_string_buffer(_UNIX_NAME.size)
+    libc.getsockname(descriptor, name, ctypes.byref(ctypes.c_uint(_UNIX_NAME.size)))
+    [path] = _UNIX_NAME.unpack(name.raw)
+    return _is_programs_path(os.fsdecode(path.partition(b"\0")[0]))
 
 
 def _option_of(

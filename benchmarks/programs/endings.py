@@ -22,6 +22,7 @@ import sys
 import tempfile
 import threading
 import time
+import types
 import urllib.request
 
 ODD_RANK = 2
@@ -239,7 +240,7 @@ def killed_in_pool():
 
 def stuck_read_beside_a_port_and_a_helper():
     serve_metrics()
-    subprocess.Popen(python(POLL))
+    subprocess.Popen("while true; do sleep 1; done", shell=True)
     ours, theirs = silent_server()
     with ours, theirs:
         ours.recv(1)  # hang
@@ -253,6 +254,20 @@ def stuck_request_beside_a_port():
 
 def stuck_subprocess():
     subprocess.run(python("import os; os.read(os.pipe()[0], 1)"))  # hang
+
+
+def dead_thread_beside_a_server():
+    def prefetch(batches):
+        batches.put(1 / 0)  # hang
+
+    def serve(listener):
+        listener.accept()
+
+    batches = queue.Queue()
+    listener = socket.create_server(("127.0.0.1", 0))
+    threading.Thread(target=serve, args=(listener,), daemon=True).start()
+    threading.Thread(target=prefetch, args=(batches,)).start()
+    batches.get()
 
 
 def unread_queue():
@@ -272,6 +287,41 @@ def slow_subprocess():
 
 def idle_server_in_a_subprocess():
     subprocess.run(python("import socket; socket.create_server(('127.0.0.1', 0)).accept()"))
+
+
+def idle_launcher_that_reads_output():
+    code = "import socket; socket.create_server(('127.0.0.1', 0)).accept()"
+    subprocess.Popen(python(code), stdout=subprocess.PIPE).stdout.readline()
+
+
+def idle_server_with_a_worker():
+    serve_metrics()
+    context = multiprocessing.get_context("fork")
+    jobs = context.Queue()
+    context.Process(target=jobs.get, daemon=True).start()
+    context.Queue().get()
+
+
+def idle_unix_server():
+    async def main(folder):
+        await asyncio.start_unix_server(print, f"{folder}/socket")
+        await asyncio.Event().wait()
+
+    with tempfile.TemporaryDirectory() as folder:
+        asyncio.run(main(folder))
+
+
+def idle_brokers_client():
+    ours, theirs = silent_server()
+    redis = types.SimpleNamespace(blpop=ours.recv)
+    with theirs:
+        redis.blpop(1)
+
+
+def idle_poller_with_a_named_pause():
+    stop = threading.Event()
+    while not stop.is_set():
+        stop.wait(FOR_EVER)
 
 
 def idle_poller():

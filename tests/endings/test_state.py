@@ -296,6 +296,31 @@ def test_a_plain_fork_that_only_computes_ends_its_log_and_leaves_no_state(start)
     assert (run.status, run.warnings, list(job.folder.glob(".*.state"))) == ("ok", [], [])
 
 
+@needs_gil
+@pytest.mark.parametrize("work", ["pass", "mon.emit('begun')"])
+def test_the_first_thread_to_call_os_exit_gives_a_forks_status(start, work):
+    job = start(f"""
+        from pathlib import Path
+        def exit_later(go):
+            go.wait()
+            time.sleep(0.001)
+            os._exit(9)
+        with mon.track("run"):
+            if not os.fork():
+                {work}
+                while not list(Path("run").glob("*slot*.jsonl")):
+                    sum(range(10**5))
+                sys.setswitchinterval(100)
+                go = threading.Event()
+                threading.Thread(target=exit_later, args=[go]).start()
+                go.set()
+                os._exit(3)
+            print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """)
+    job.ended()
+    assert job.stdout == "3\n"
+
+
 def test_following_a_job_shows_where_it_is_now(start):
     pty = pytest.importorskip("pty")
     pytest.importorskip("typer")

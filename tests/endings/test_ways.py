@@ -24,10 +24,10 @@ def wrongly_named(ways, folder, has_ranks=False):
     return {way: str(run) for way, run in named if not endings.is_right(way, run, has_ranks)}
 
 
-@pytest.mark.parametrize("part", [0, 1])
+@pytest.mark.parametrize("part", [0, 1, 2])
 def test_the_first_finding_names_the_line_and_what_only_seems_stuck_is_no_hang(tmp_path, part):
     ways = [way for way in WAYS if "loader" not in way]
-    assert wrongly_named(ways[part::2], tmp_path) == {}
+    assert wrongly_named(ways[part::3], tmp_path) == {}
 
 
 @needs_torch

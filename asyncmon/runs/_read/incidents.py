@@ -165,6 +165,10 @@ class Incidents:
         real = filter(self._is_real, self._stalls.values())
         return sorted(real, key=lambda stall: (not stall.unended, -stall.longest))
 
+    def doubtful_stalls(self) -> list[Stall]:
+        """Those of a plain loop that have not ended, and may lie outside its steps."""
+        return [one for one in self._stalls.values() if one.unended and not self._is_real(one)]
+
     def awaits(self, end: Event) -> bool:
         """Whether a stall has begun that this event would end."""
         stall = self._stalls.get(Stall.key(end))

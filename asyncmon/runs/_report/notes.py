@@ -5,8 +5,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from asyncmon._log.format import typed
-from asyncmon._text.values import counted, listed
+from asyncmon._text.values import counted, duration, file_and_line, listed
 from asyncmon.runs._diagnose.facts import last_attempt_of, repeats
+from asyncmon.runs._diagnose.fates import status_of
 from asyncmon.runs._read.attempts import Trails, leaders_of
 from asyncmon.runs._read.contents import MOST_SERIES, Contents
 from asyncmon.runs._read.groups import grouped, local_first
@@ -30,6 +31,7 @@ def warnings_of(contents: Contents) -> list[str]:
         *_missing_ranks(contents),
         *_children(contents),
         *_unseen_steps(contents),
+        *_loop_in_doubt(contents),
         *_several_trainings(stats),
         *_started_over(stats),
         *blended[:1],
@@ -200,6 +202,17 @@ def _unseen_steps(contents: Contents) -> Iterator[str]:
         yield (
             "torch was at work, but no steps were seen, so its time is in no row. If this job "
             "trains, time its loop with asyncmon.timer('train/step')."
+        )
+
+
+def _loop_in_doubt(contents: Contents) -> Iterator[str]:
+    if status_of(last_attempt_of(contents.processes)) not in ("running", "unfinished"):
+        return
+    for stall in contents.incidents.doubtful_stalls()[-1:]:
+        place = f", at {file_and_line(stall.file, stall.line)}" if stall.file else ""
+        yield (
+            f"The training loop made no call for over {duration(stall.longest)}{place}. "
+            "It may be over, or stuck there."
         )
 
 

@@ -1,0 +1,88 @@
+"""Standstills that differ only in what is waited for, from states that are written by hand."""
+
+import pytest
+
+pytest.importorskip("fcntl")
+
+from asyncmon import runs
+from asyncmon._probes.sampling.window import CodeLine
+from asyncmon._state.causes import cause_in
+from asyncmon._state.format import Children, Position, ProcessState, Ties
+from tests.endings.ranks import own
+from tests.runs import planted
+
+ALONE = {"silence": 600, "workers": None, "subprocesses": None}
+
+
+def library(module, function):
+    return CodeLine(f"/site-packages/{module}.py", module, 1, function, None)
+
+
+def at(actor, *lines, end=""):
+    return Position("awaiting" if "task" in actor else "waiting", actor, 1, 600, lines, end)
+
+
+def stuck_line(*positions, **ties):
+    state = ProcessState(
+        format="asyncmon.state",
+        version=1,
+        run_id="a",
+        attempt=1,
+        host="node",
+        pid=1,
+        pid_space="node",
+        time_ns=1,
+        monotonic_ns=1,
+        quiet=600,
+        positions=positions,
+        ties=Ties(**ALONE | ties),
+    )
+    cause = cause_in(state, (), 60)
+    return cause and cause.place.line
+
+
+IN_REQUEST = at("main thread", own("main", 7, "requests.get"), library("http.client", "begin"))
+AT_EVENT = at("main thread", own("main", 7, "done.wait"), library("threading", "Event.wait"))
+MQTT_THREAD = at("thread", library("paho.mqtt.client", "Client.loop_forever"))
+
+
+@pytest.mark.parametrize(
+    ("module", "function", "line"),
+    [
+        ("pika.adapters.blocking_connection", "BlockingChannel.start_consuming", None),
+        ("pika.adapters.blocking_connection", "BlockingChannel.basic_publish", 7),
+        ("websockets.sync.connection", "Connection.recv", None),
+        ("multiplexer", "Connection.recv", 7),
+    ],
+)
+def test_a_brokers_client_is_idle_only_while_it_waits_for_a_message(module, function, line):
+    assert stuck_line(at("main thread", own("main", 7), library(module, function))) == line
+
+
+def test_a_librarys_thread_that_consumes_excuses_an_event_and_no_request():
+    assert (stuck_line(AT_EVENT), stuck_line(AT_EVENT, MQTT_THREAD)) == (7, None)
+    assert stuck_line(IN_REQUEST, MQTT_THREAD) == 7
+
+
+def test_the_stuck_consumer_is_named_and_not_the_idle_ones():
+    main = at("main task", own("main", 9, "asyncio.gather"), end="tasks")
+    idle = at("task", own("consume", 4, "redis.brpop"), library("redis.client", "execute_command"))
+    stuck = at("task", own("consume", 5, "session.get"), library("aiohttp.client", "_request"))
+    assert (stuck_line(main, idle), stuck_line(main, idle, stuck)) == (None, 5)
+
+
+def test_only_a_subprocess_that_computes_may_be_what_a_request_waits_for():
+    assert stuck_line(IN_REQUEST, subprocesses=Children(still=0, quiet=600)) == 7
+    assert stuck_line(IN_REQUEST, subprocesses=Children(still=0, quiet=0)) is None
+
+
+def test_a_killed_plain_loop_that_made_no_call_may_have_been_over_or_stuck(tmp_path):
+    fields = {"id": 1, "timer": "train/step", "age": 60.0, "file": "train.py", "line": 9}
+    stall = planted.event("asyncmon.stall", 70, 4, **fields, is_tentative=True)
+    planted.write(tmp_path / "a.jsonl", [planted.start(), stall])
+    run = runs.load(tmp_path)
+    assert [finding.code for finding in run.findings] == ["unfinished"]
+    assert run.warnings == [
+        "The training loop made no call for over 1.00 min, at train.py:9. "
+        "It may be over, or stuck there."
+    ]
