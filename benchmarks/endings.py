@@ -73,13 +73,15 @@ def start(way: str, folder: Path, has_ranks: bool) -> subprocess.Popen[str]:
 
 
 def quiet_in(folder: Path) -> float:
-    """For how long all its processes have been. On a busy machine, that may begin late."""
+    """For how long all have been, with some line still. On a busy machine, that may begin late."""
     try:
         states = [json.loads(path.read_bytes()) for path in folder.glob(".*.state")]
     except (OSError, ValueError):  # one is being written, or has a crash
         return 0
     mains = [state for state in states if state["parent"] is None or state["rank"] is not None]
-    return min((state["quiet"] for state in mains), default=0)
+    positions = [position for state in states for position in state["positions"]]
+    stills = [still for _, _, _, still, lines, *_ in positions if any(line[4] for line in lines)]
+    return min([max(stills, default=0), *(state["quiet"] for state in mains)])
 
 
 def run_way(way: str, folder: Path, has_ranks: bool, patience: float = PATIENCE) -> runs.Run:

@@ -162,7 +162,8 @@ def _marked(loops: list[Loop]) -> tuple[list[Task], list[object]]:
     futures = list(map(task_view.future_of, known))
     is_suspended = list(map(operator.is_not, futures, itertools.repeat(None)))
     tasks = list(itertools.compress(known, is_suspended))
-    awaited = map(weakref.ref, itertools.compress(futures, is_suspended))
+    awaited = list(map(weakref.ref, itertools.compress(futures, is_suspended)))
+    list(map(hash, awaited))  # which they keep, and could not work out once a future is freed
     marks: list[object] = list(zip(map(id, tasks), awaited, strict=True))
     others = itertools.compress(known, map(operator.not_, is_suspended))
     awake = list(itertools.filterfalse(operator.methodcaller("done"), others))

@@ -1,5 +1,6 @@
 """A real process's state: while it runs, stands still, is frozen, and is gone."""
 
+import asyncio
 import json
 import os
 import re
@@ -15,6 +16,8 @@ import pytest
 from asyncmon import runs, timer, track
 from asyncmon._probes import stacks
 from asyncmon._probes.resources import limits
+from asyncmon._runtime.loops import current_loop
+from asyncmon._state import census
 from asyncmon._state.presence import write_down_oom_kills
 from asyncmon.cli import main
 from asyncmon.sinks import read_events
@@ -391,3 +394,16 @@ def test_neither_a_udp_client_nor_a_time_out_of_none_hides_a_hang(start):
                 take(threading.Event())
     """)
     assert job.until(lambda run: "hang" in codes(run)).findings[0].line == job.marked
+
+
+def test_a_task_may_go_on_and_free_its_future_in_the_middle_of_a_look():
+    async def main():
+        gate = asyncio.Event()
+        waiter = asyncio.create_task(gate.wait())
+        await asyncio.sleep(0)
+        _, marks = census._marked([current_loop()])
+        gate.set()
+        await waiter
+        return len(set(marks))
+
+    assert asyncio.run(main()) == 2

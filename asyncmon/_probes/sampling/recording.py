@@ -30,6 +30,7 @@ _WORKERS_GROWTH = 0.05  # a signal to the whole job takes their open windows
 _BYTES_A_SECOND = 1200
 _BYTES_AHEAD = 100_000
 _THINNING = 4
+_THINNING_OF_PAUSES = 16  # each shifts work that goes by the clock, and so where later samples land
 _MANY_TASKS = 50
 
 
@@ -176,7 +177,8 @@ class Recording:
             self._has_moved = True
             self._tasks.look_at_mains(list(self._threads.loops.values()))
         if not self._threads.want_looks:
-            self._schedule.thin_out(_THINNING)
+            is_pausing = self._threads.main.way.is_needed
+            self._schedule.thin_out(_THINNING_OF_PAUSES if is_pausing else _THINNING)
 
     def _pass_time(self, now: int) -> int:
         passed = max(now - self._looked_ns, 1)

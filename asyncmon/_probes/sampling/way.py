@@ -19,6 +19,10 @@ class Way:
         self.is_being_made = False
         self._to_help = 0
 
+    @property
+    def is_needed(self) -> bool:
+        return bool(self._to_help)
+
     def wanted_in_ns(self) -> int | None:
         """How soon the handler should be called for this, if at all."""
         if not self._to_help or self.look_due_ns is None:
