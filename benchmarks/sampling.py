@@ -48,6 +48,16 @@ def spin(seconds: float) -> Callable[[], object]:
     return work
 
 
+def count(seconds: float) -> Callable[[], object]:
+    """A fixed amount of work, of roughly that length. Unlike `spin`, no wait for a core ends it."""
+
+    def work() -> None:
+        for _ in range(int(seconds * 3e7)):
+            pass
+
+    return work
+
+
 def sleep(seconds: float) -> Callable[[], object]:
     return lambda: time.sleep(seconds)
 
@@ -73,12 +83,14 @@ def in_turn(one: Callable[[], object], other: Callable[[], object]) -> Callable[
     return program
 
 
-def on_a_loop(burst: float) -> Callable[[], None]:
+def on_a_loop(
+    burst: float, work: Callable[[float], Callable[[], object]] = spin
+) -> Callable[[], None]:
     async def main() -> None:
         while truth.total() < SECONDS:
-            first(spin(0.7 * burst))
+            first(work(0.7 * burst))
             await asyncio.sleep(0)
-            second(spin(0.3 * burst))
+            second(work(0.3 * burst))
             await asyncio.sleep(0)
 
     return lambda: asyncio.run(main())
@@ -94,6 +106,10 @@ PROGRAMS = {
     "a call of a few ticks": in_turn(lambda: sum(range(350_000)), spin(0.005)),
     "an operator that lets go of it": in_turn(lambda: matrix @ matrix, spin(0.003)),
     "a period of 20 ms": in_turn(spin(0.014), spin(0.006)),
+    "fixed work of 0.4 ms on a loop": on_a_loop(0.0004, count),
+    "fixed work of 2 ms on a loop": on_a_loop(0.002, count),
+    "a call of a few ticks, and fixed work": in_turn(lambda: sum(range(350_000)), count(0.005)),
+    "an operator, and fixed work": in_turn(lambda: matrix @ matrix, count(0.003)),
 }
 
 
@@ -136,7 +152,7 @@ def shares() -> bool:
     return max(errors) <= MOST_ERROR
 
 
-async def with_tasks(count: int, seconds: float) -> None:
+async def with_tasks(number: int, seconds: float) -> None:
     """Ten of them work, and the others wait for their turn."""
     slots = asyncio.Semaphore(10)
 
@@ -145,7 +161,7 @@ async def with_tasks(count: int, seconds: float) -> None:
             async with slots:
                 await asyncio.sleep(0.05)
 
-    tasks = [asyncio.create_task(work()) for _ in range(count)]
+    tasks = [asyncio.create_task(work()) for _ in range(number)]
     await asyncio.wait(tasks, timeout=seconds)
 
 
