@@ -160,6 +160,10 @@ def test_no_damage_to_a_state_fails_a_report(job, tmp_path):
 
 def test_a_state_that_a_release_has_stored_still_names_its_line():
     samples = Path(__file__).parents[1] / "samples"
-    for name, code, line in (("run-v1-hung", "hang", 5), ("run-v1-crashed", "crashed", 5)):
-        first = runs.load(samples / name).findings[0]
+    for name, code, line in (
+        ("hung", "hang", 5),
+        ("hung-child", "hang", 3),
+        ("crashed", "crashed", 5),
+    ):
+        first = runs.load(samples / f"run-v1-{name}").findings[0]
         assert (first.code, first.line) == (code, line)
