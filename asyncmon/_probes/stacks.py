@@ -28,7 +28,8 @@ _COMMON_NAMES = {"outcome", "selectors"}  # machinery too, but a user's file may
 _PROMPTS = ("<stdin", "<console>", "<python-input-", "<ipython-input-", "<command-", "<doctest ")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep, "<frozen "
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep  # where pip puts a package's commands
-_IMPORT = re.compile(r"from (?P<package>\w+)")
+_IMPORT = re.compile(r"\s*from (?P<package>\w+)")
+_CYTHON = (".pxd", ".pxi", ".pyx")
 _POLLERS = ("selectors", "asyncio.windows_events", "trio._core._io_")  # where idle loops wait
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}  # a process may use several of them
 
@@ -93,11 +94,16 @@ class Line(NamedTuple):
         """Whether it is the standard library's or an installed package's."""
         if self.file.startswith(_STANDARD) or _is_command(self.file):
             return True
-        parts = PurePath(self.file).parts
-        # Cython's frames name no module, and their paths begin at the package.
-        if self.module == "None" and len(parts) > 1 and parts[0] in sys.modules:
-            parts = PurePath(str(getattr(sys.modules[parts[0]], "__file__", ""))).parts
-        return not _PACKAGE_FOLDERS.isdisjoint(parts)
+        return not _PACKAGE_FOLDERS.isdisjoint(PurePath(self._whole_path).parts)
+
+    @property
+    def _whole_path(self) -> str:
+        """For Cython's code, that of its package. Its coroutines do not even name their module."""
+        is_nameless = self.module == "None"
+        if os.path.isabs(self.file) or not (is_nameless or self.file.endswith(_CYTHON)):
+            return self.file
+        package = self.file.partition("/")[0] if is_nameless else self.module.partition(".")[0]
+        return getattr(sys.modules.get(package), "__file__", None) or self.file
 
     @property
     def is_started(self) -> bool:

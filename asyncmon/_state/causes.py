@@ -57,6 +57,7 @@ class _Standstill:
         self._state = state
         self._helpers = helpers
         self._limit = limit
+        self._is_training = state.step is not None or state.rank is not None
         everyone = waiters_in(state)
         if any(waiter.stack.is_on_loop for waiter in everyone):  # its tasks cannot run
             everyone = [waiter for waiter in everyone if not waiter.is_task]
@@ -103,11 +104,11 @@ class _Standstill:
         main = self._main
         if main is not None and main in self._tickers:
             return True
-        if self._state.step is not None or self._state.rank is not None:
+        if self._is_training:
             return False
         if main is None or serving.waits_for_work(main):
             return True
-        if main.what in QUEUES and self._own_deaths():
+        if main.what in QUEUES and self._own_deaths() and not self._is_served(main):
             return False
         if serving.listens(self._state):
             return not self._has_own_work(main)
@@ -122,7 +123,8 @@ class _Standstill:
             return False
         if self._waits_for_children(main) or any(map(serving.is_in_client, awaited)):
             return True
-        return main.what is For.OUTSIDE and serving.are_ports_served_aside(self._state)
+        is_reading = any(map(serving.may_await_answer, awaited))
+        return is_reading and serving.are_ports_served_aside(self._state)
 
     def _own_deaths(self) -> list[Death]:
         return [death for death in self._state.deaths if death.kind in _OWN_DEATHS]
@@ -233,7 +235,8 @@ class _Standstill:
 
     def _still_children(self, victim: Waiter, children: Children) -> Cause | None:
         """For those that keep no state, of which only the clocks tell."""
-        if children.still < self._limit or children.listen:
+        may_serve = children.listen and not self._is_training  # a fork has a rank's ports too
+        if children.still < self._limit or may_serve:
             return None
         waits = f"{victim.does('wait')} at {words.of_site(victim.stack)}"
         remark = "What that waits for cannot be seen, and it may yet go on."

@@ -78,7 +78,7 @@ class _ChildrenWatch:
         is_known = bool(before) and libc is not None
         if not is_known or self._spent - spent_before > COMPUTING * passed:
             self._quiet_since = now
-        if not is_known or self.clocks != before:
+        if not is_known or self.clocks != before or None in before.values():
             self._still_since = now
             self._listen = None
         elif self._listen is None:

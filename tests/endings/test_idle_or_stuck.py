@@ -5,9 +5,9 @@ import pytest
 pytest.importorskip("fcntl")
 
 from asyncmon import runs
-from asyncmon._probes.sampling.window import CodeLine
+from asyncmon._probes.sampling.window import CodeLine, Source
 from asyncmon._state.causes import cause_in
-from asyncmon._state.format import Children, Position, ProcessState, Ties
+from asyncmon._state.format import Children, Death, Position, ProcessState, Ties
 from tests.endings.ranks import own
 from tests.runs import planted
 
@@ -22,7 +22,7 @@ def at(actor, *lines, end=""):
     return Position("awaiting" if "task" in actor else "waiting", actor, 1, 600, lines, end)
 
 
-def stuck_line(*positions, **ties):
+def stuck_line(*positions, deaths=(), rank=None, **ties):
     state = ProcessState(
         format="asyncmon.state",
         version=1,
@@ -34,6 +34,8 @@ def stuck_line(*positions, **ties):
         time_ns=1,
         monotonic_ns=1,
         quiet=600,
+        deaths=deaths,
+        rank=rank,
         positions=positions,
         ties=Ties(**ALONE | ties),
     )
@@ -74,6 +76,33 @@ def test_the_stuck_consumer_is_named_and_not_the_idle_ones():
 def test_only_a_subprocess_that_computes_may_be_what_a_request_waits_for():
     assert stuck_line(IN_REQUEST, subprocesses=Children(still=0, quiet=600)) == 7
     assert stuck_line(IN_REQUEST, subprocesses=Children(still=0, quiet=0)) is None
+
+
+def test_a_death_ends_the_idleness_only_of_a_queue_that_nobody_is_left_to_fill():
+    def reader(fills):
+        line = CodeLine("/job/train.py", "__main__", 4, "read", Source(call="input", fills=fills))
+        return at("thread", line)
+
+    main = at("main thread", own("main", 7, "jobs.get"), library("queue", "Queue.get"))
+    deaths = (Death("thread", "KeyError", "/job/train.py", 2),)
+    assert stuck_line(main, reader(fills=True), deaths=deaths) is None
+    assert stuck_line(main, reader(fills=False), deaths=deaths) == 2
+
+
+def test_a_port_of_a_librarys_hides_no_stuck_thread_and_its_own_handler_is_none():
+    main = at("main thread", own("main", 9, "thread.join"), library("threading", "Thread.join"))
+    server = at("thread", library("socketserver", "BaseServer.serve_forever"))
+    read = own("fetch", 4, "connection.recv")
+    handler = at("thread", library("socketserver", "ThreadingMixIn.process_request_thread"), read)
+    assert stuck_line(main, server, at("thread", read), ports=1) == 4
+    assert stuck_line(main, server, handler, ports=1) is None
+
+
+def test_a_child_that_listens_is_a_server_unless_it_is_a_ranks():
+    main = at("main thread", own("main", 7, "run"), library("subprocess", "Popen.wait"))
+    child = Children(still=600, quiet=600, listen=True)
+    assert stuck_line(main, subprocesses=child) is None
+    assert stuck_line(main, subprocesses=child, rank=0) == 7
 
 
 def test_a_killed_plain_loop_that_made_no_call_may_have_been_over_or_stuck(tmp_path):

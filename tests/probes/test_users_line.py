@@ -4,6 +4,7 @@ import subprocess
 import sys
 import types
 
+import numpy as np
 import pytest
 
 import asyncmon
@@ -20,9 +21,10 @@ class Frozen:
     [
         lambda: json.loads("{"),
         lambda: asyncmon.Summary.of("text"),
+        lambda: np.random.choice(-1),
         lambda: Frozen().__delattr__("value"),
     ],
-    ids=["in the standard library", "in asyncmon", "in generated code"],
+    ids=["in the standard library", "in asyncmon", "in Cython", "in generated code"],
 )
 def test_an_error_in_other_code_is_put_at_the_users_line(fail):
     with pytest.raises((AttributeError, TypeError, ValueError)) as caught:
