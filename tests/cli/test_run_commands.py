@@ -16,6 +16,7 @@ from asyncmon.runs import load
 from tests.runs.real import codes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs exec, a shell and /proc")
+needs_gil = pytest.mark.skipif(not stacks.can_look_often(), reason="it reads other threads' frames")
 
 RUN = [sys.executable, "-m", "asyncmon", "run"]
 COUNT = "import asyncmon; asyncmon.counter('items').inc()"
@@ -443,6 +444,7 @@ def test_a_long_call_that_ctrl_c_ends_keeps_its_time(start, tmp_path):
     assert (run.status, run.hotspots()[0].line) == ("cancelled", 4)
 
 
+@needs_gil
 def test_a_long_call_that_sigterm_waits_for_keeps_its_time(start, tmp_path):
     job = """\
         import os, subprocess
@@ -454,6 +456,7 @@ def test_a_long_call_that_sigterm_waits_for_keeps_its_time(start, tmp_path):
     assert (run.status, run.bottleneck.code, run.bottleneck.line) == ("terminated", "computing", 3)
 
 
+@needs_gil
 def test_a_subprocess_that_was_typed_has_lines_of_its_own(start, tmp_path):
     job = "import subprocess; subprocess.run(['python', '-c', '\\nsum(range(10**8))'])"
     start("job.py", files={"job.py": job})
@@ -621,7 +624,7 @@ def test_a_child_that_another_kills_is_said_to_lack_its_last_stacks(start, tmp_p
     assert warning.startswith("1 child process left no end event")
 
 
-@pytest.mark.skipif(not stacks.can_look_often(), reason="it reads other threads' frames")
+@needs_gil
 def test_a_child_that_only_has_stacks_loses_nothing_when_killed_but_one_that_records_does(
     start, tmp_path
 ):
@@ -651,7 +654,7 @@ def test_a_child_that_only_has_stacks_loses_nothing_when_killed_but_one_that_rec
         assert codes.count("dropped") == lost
 
 
-@pytest.mark.skipif(not stacks.can_look_often(), reason="it reads other threads' frames")
+@needs_gil
 def test_an_installed_package_that_was_started_counts_as_the_users(start, tmp_path):
     (tmp_path / "site-packages").mkdir()
     files = {

@@ -225,6 +225,7 @@ def test_an_oom_kill_that_was_seen_beside_the_job_is_kept_for_later_readers(star
     assert "counted 1 kill by the OOM killer" in runs.load(job.folder).findings[0].message
 
 
+@needs_gil
 def test_a_pool_whose_worker_was_killed_hangs_for_that_though_another_took_its_slot(start):
     job = start("""
         import multiprocessing

@@ -8,12 +8,15 @@ import pytest
 
 pytest.importorskip("fcntl")
 
+from asyncmon._probes import stacks
 from benchmarks import endings
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs signals and /proc")
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="it needs torch")
 
 WAYS = [*endings.marks(), *endings.HEALTHY]
+if not stacks.can_look_often():  # a busy process with threads then has no stacks in its state
+    WAYS.remove("killed")
 
 
 def wrongly_named(ways, folder, has_ranks=False):
