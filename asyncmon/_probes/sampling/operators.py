@@ -51,11 +51,11 @@ def is_instant(place: Place, entered: str | None) -> bool:
     return place.instruction != "FOR_ITER"
 
 
-def suspects_before(place: Place) -> list[Path]:
+def suspects_before(place: Place, failed_calls: list[Path]) -> list[Path]:
     """The likeliest first, and of equals the nearest."""
     paths = itertools.islice(paths_before(place), _MOST_PATHS)
     odds = {path: _odds_of(path[-1]) for path in paths}
-    odds |= dict.fromkeys(failed_calls_before(place), _Odds.LOOP)
+    odds |= dict.fromkeys(failed_calls, _Odds.LOOP)
     return sorted(filter(odds.__getitem__, odds), key=odds.__getitem__, reverse=True)
 
 

@@ -112,9 +112,8 @@ class Traces:
         return trace
 
     def of_traceback(self, traceback: TracebackType) -> Trace:
-        """As the stack was when that was raised."""
-        callers = stacks.frames_up_from(traceback.tb_frame.f_back, DEEPEST)
-        places = [Place(frame.f_code, frame.f_lasti, module_of(frame)) for frame in callers]
+        """As the stack was when an error was raised that nobody caught."""
+        places = []
         link: TracebackType | None = traceback
         while link is not None:
             places.append(Place(link.tb_frame.f_code, link.tb_lasti, module_of(link.tb_frame)))
@@ -178,7 +177,8 @@ def _computing_at(place: Place, entered: str | None) -> Shape:
 
 def _find_computing(place: Place, entered: str | None) -> Shape:
     was_seen_at_work = bytecode.is_operator(place.instruction) and entered is None
-    suspects = [] if was_seen_at_work else operators.suspects_before(place)
+    failed_calls = [] if was_seen_at_work else operators.failed_calls_before(place)
+    suspects = [] if was_seen_at_work else operators.suspects_before(place, failed_calls)
     suspects = [suspect for suspect in suspects if all(map(_has_source, suspect))]
     chosen: Path = (place,)
     end: End = ""
@@ -190,7 +190,7 @@ def _find_computing(place: Place, entered: str | None) -> Shape:
     *callers, innermost = (_facts_of(one).described(is_users=True) for one in chosen)
     assert innermost.source is not None
     doubts = list(filter(operators.is_operator, suspects))
-    doubts += operators.failed_calls_before(place) if suspects else []
+    doubts += failed_calls
     doubts += [(call,) for call in chosen[:-1] if call.may_be_builtin_method]
     rivals = _lines_in(innermost.file, doubts) - {innermost.number}
     noted = msgspec.structs.replace(innermost.source, rivals=tuple(sorted(rivals)))

@@ -47,8 +47,7 @@ Reports = Sequence[Plain]
 Builder = Callable[[Reports], Iterable[Section]]
 
 _TOLD_ELSEWHERE = {*BENCH_EVENTS, *WATCHDOG_EVENTS, *LOSS_EVENTS, RUN_START, RUN_END}
-_TOLD_ELSEWHERE |= {TRAINING_END, TRAINING_STALLED}
-_TOLD_ELSEWHERE |= {TASK_FAILED, CHILD_CRASHED}
+_TOLD_ELSEWHERE |= {TRAINING_END, TRAINING_STALLED, TASK_FAILED, CHILD_CRASHED}
 _DEADLY = ("crashed", "failed", "hang", "unfinished")  # these matter more than the bottleneck
 _MOST_EVENTS = 10
 _OVERLAP = 1.5
