@@ -37,7 +37,6 @@ def test_once_the_program_has_turned_it_off_again_a_crash_is_ours_and_prints_not
         with mon.track("run"):
             faulthandler.enable()
             print(faulthandler.disable(), faulthandler.disable(), flush=True)
-            time.sleep(0.1)  # on 3.13 it may list no stack while one of our threads starts
             ctypes.string_at(0)  # here
     """)
     run = job.ended()
