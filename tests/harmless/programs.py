@@ -506,13 +506,16 @@ PROGRAMS = {
         """,
         prints="0.13436424411240122",
     ),
-    "computes just below the recursion limit": Program(
+    "computes and collects just below the recursion limit": Program(
         f"""
+        import gc
         def descend(depth):
             if depth:
                 return descend(depth - 1)
             {COMPUTE}
+        gc.set_threshold(1)
         descend(sys.getrecursionlimit() - 8)
+        gc.set_threshold(700)
         print("deep")
         """,
         prints="deep",

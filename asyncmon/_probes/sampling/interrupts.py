@@ -9,6 +9,7 @@ Invariants:
 """
 
 import contextlib
+import functools
 import signal
 import sys
 import threading
@@ -27,6 +28,8 @@ from asyncmon._runtime.loops import Loop
 
 _PING_AFTER = 24  # signals; a loop's socket is full after about 280
 _GIVE_UP_AFTER = 96
+_HEADROOM = 40  # calls below the recursion limit, which a sample may need
+_NESTED: Any = functools.reduce(lambda inner, _: (inner,), range(_HEADROOM), ())
 
 _builtin: Any = sys.modules["_signal"]
 
@@ -185,6 +188,9 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
     if on_interrupt is None:
         return
     try:
+        # On 3.11, a collection that begins right at the limit cannot call our callbacks, and prints
+        # that. This raises `RecursionError` if the limit is near, and makes no object on its way.
+        isinstance(None, _NESTED)
         on_interrupt(frame)
     except BaseException as error:
         is_ours = isinstance(error, RecursionError)  # where no further call may be possible
