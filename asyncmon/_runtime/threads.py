@@ -24,6 +24,10 @@ _FORK_PATIENCE = 0.5  # seconds that a fork waits for our threads to leave the h
 _FORK_POLL = 0.001  # seconds
 _FORK_WARNING = r"This process .* is multi-threaded, use of fork"
 
+# After a crash, faulthandler gives up at a thread that has been started and has not yet begun.
+_MUST_SEE_BEGINNING = sys.version_info >= (3, 13)
+_BEGINNING_PATIENCE = 0.1  # seconds
+
 _PAUSE = 1e-4  # seconds; long enough for a thread to wake up and take the GIL
 _FEWEST_PAUSES = 2  # the scheduler's turn, and that of a thread which it wakes
 _LONGEST_WAY = 0.005  # seconds that `make_way` takes at most
@@ -47,10 +51,14 @@ class Thread:
         self.cpu_clock: int | None = None
         self._until_ended = native.Lock()
         self._until_ended.acquire()
+        self._until_begun = native.Lock()
+        self._until_begun.acquire()
         _hide_from_threading()
         masks.spare_subprocesses()
         # A thread inherits its mask, so it has no moment without one.
         masks.call_deaf(lambda: native.start_new_thread(self._run, (target,)))
+        if _MUST_SEE_BEGINNING and not is_ours():
+            self._until_begun.acquire(True, _BEGINNING_PATIENCE)
 
     def join(self, timeout: float | None = None) -> None:
         limit = -1 if timeout is None else timeout
@@ -65,6 +73,7 @@ class Thread:
         if hasattr(time, "pthread_getcpuclockid"):
             self.cpu_clock = time.pthread_getcpuclockid(native.get_ident())
         _running[native.get_ident()] = self
+        self._until_begun.release()
         try:
             target()
         finally:

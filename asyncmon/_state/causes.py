@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from asyncmon._sites.places import Place
-from asyncmon._sites.roles import entered_in, serves
+from asyncmon._sites.roles import entered_in
 from asyncmon._sites.waits import QUEUES, For, is_in_loader
 from asyncmon._state import locks, serving, words
+from asyncmon._state.awaited import awaited_by, servers_of
 from asyncmon._state.format import SAME_MOMENT, Children, Death, ProcessState
 from asyncmon._state.presence import Presence
-from asyncmon._state.waiters import Waiter, last_place_in, main_among, waiters_in
+from asyncmon._state.waiters import Waiter, everyone_in, last_place_in, main_among, waiters_in
 from asyncmon._text.values import capitalized
 
 _FOR_CHILDREN = (For.LOADER, For.POOL, For.CHILD)
@@ -63,6 +64,7 @@ class _Standstill:
             everyone = [waiter for waiter in everyone if not waiter.is_task]
         self._everyone = everyone
         self._main = main_among(everyone)
+        self._awaited = awaited_by(self._main, everyone_in(state)) if self._main else []
         self._tickers = list(filter(self._is_ticking, everyone))
         others = [waiter for waiter in everyone if waiter not in self._tickers]
         self._waiters = [waiter for waiter in others if waiter.what not in _FOR_OTHERS]
@@ -111,20 +113,18 @@ class _Standstill:
         if main.what in QUEUES and self._own_deaths() and not self._is_served(main):
             return False
         if serving.listens(self._state):
-            return not self._has_own_work(main)
-        outsiders = self._outsiders()
+            is_serving = any(map(serving.waits_for_work, self._awaited))
+            return is_serving or not any(map(self._is_own_work, self._awaited))
+        outsiders = self._awaited_outsiders() or self._outsiders()
         return bool(outsiders) and all(map(serving.waits_for_work, outsiders))
 
-    def _has_own_work(self, main: Waiter) -> bool:
-        """Whether the main one is held up by something that no request would end."""
-        awaited = [waiter for waiter in self._waiters if waiter.stack.actor != "loose task"]
-        is_parked = main.what in (For.SIGNAL, For.CHILD) or main.is_asleep
-        if is_parked or any(map(serving.waits_for_work, awaited)):
+    def _is_own_work(self, waiter: Waiter) -> bool:
+        """Whether it waits for something that no request would bring."""
+        if waiter.what in (For.SIGNAL, For.CHILD) or waiter.is_asleep:
             return False
-        if self._waits_for_children(main) or any(map(serving.is_in_client, awaited)):
+        if self._waits_for_children(waiter) or serving.is_in_client(waiter):
             return True
-        is_reading = any(map(serving.may_await_answer, awaited))
-        return is_reading and serving.are_ports_served_aside(self._state)
+        return waiter.what is For.OUTSIDE and serving.are_ports_served_aside(self._state)
 
     def _own_deaths(self) -> list[Death]:
         return [death for death in self._state.deaths if death.kind in _OWN_DEATHS]
@@ -142,29 +142,25 @@ class _Standstill:
         return _after(deaths[-1], victim)
 
     def _is_served(self, victim: Waiter) -> bool:
-        return bool(self._servers_of(victim, self._outsiders() + self._tickers))
-
-    def _servers_of(self, victim: Waiter, among: list[Waiter]) -> list[Waiter]:
-        """Those that hold its lock, or seem to fill or drain its queue."""
-        if victim.what in QUEUES:
-            return [one for one in among if serves({one.stack: 1}, victim.what is For.ITEM)]
-        return locks.holders_for(victim, among)
+        return bool(servers_of(victim, self._outsiders() + self._tickers))
 
     def _outsiders(self) -> list[Waiter]:
         return [waiter for waiter in self._waiters if waiter.what in (For.OUTSIDE, For.RANKS)]
+
+    def _awaited_outsiders(self) -> list[Waiter]:
+        return [waiter for waiter in self._outsiders() if waiter in self._awaited]
 
     def _outside(self) -> Cause | None:
         outsiders = self._outsiders()
         if not outsiders or any(map(self._may_be_served, outsiders)):
             return None
+        outsiders = sorted(self._awaited_outsiders() or outsiders, key=_likeliest_stuck)
         for victim in self._waiters:
-            if servers := self._servers_of(victim, outsiders):
+            if servers := servers_of(victim, outsiders):
                 return _stuck_outside(servers[0], victim)
-        if self._main in outsiders:
-            outsiders = [self._main]
-        elif self._tickers or self._is_main_stuck_inside():
+        stuck = outsiders[0]
+        if stuck != self._main and (self._tickers or self._is_main_stuck_inside()):
             return None
-        stuck = min(outsiders, key=_likeliest_stuck)
         if self._tickers and stuck.is_asleep:  # it may give those their time
             return None
         return _stuck_outside(stuck, None)

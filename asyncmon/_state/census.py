@@ -10,7 +10,7 @@ import os
 import random
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from asyncmon._probes.sampling.window import Actor, CodeLine, End, State
 from asyncmon._runtime import signals, threads
 from asyncmon._runtime.loops import Loop, Task
 from asyncmon._state.format import Position
+from asyncmon._state.thread_waits import may_time_out_in, threads_joined_in
 
 MOST_POSITIONS = 40
 TASKS_A_SECOND = 400
@@ -42,6 +43,8 @@ class _Whereabouts(NamedTuple):
     actor: Actor
     trace: Trace
     end: End = ""
+    is_joined: bool = False
+    is_timed: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -52,6 +55,7 @@ class _Stay:
     since: float
     where: _Whereabouts | None = None
     is_drawn: bool = False
+    joins: Collection[int] = ()  # the threads that it waits for
 
 
 class Census:
@@ -77,6 +81,7 @@ class Census:
         for thread_id, frames in stacks.frames_of_other_threads(DEEPEST).items():
             if not threads.is_ours(thread_id):
                 stays[thread_id] = self._stay_of_thread(thread_id, frames, now)
+        _mark_joined(stays)
         self.loops = {thread: loop for thread, loop in self.loops.items() if thread in stays}
         self.has_main_thread_moved = _lines_of(main_before) != _lines_of(stays.get(main_id))
         self._threads = stays
@@ -126,8 +131,10 @@ class Census:
         actor: Actor = "worker" if trace.is_pools else "thread"
         if thread_id == self._main_id:
             actor = "main thread"
-        where = _Whereabouts("running" if is_running else "waiting", actor, trace)
-        return _Stay(trace if cpu_ns is None else cpu_ns, now, where)
+        state: State = "running" if is_running else "waiting"
+        where = _Whereabouts(state, actor, trace, is_timed=may_time_out_in(frames))
+        mark = trace if cpu_ns is None else cpu_ns
+        return _Stay(mark, now, where, joins=threads_joined_in(frames))
 
     def _draw(self, drawn: list[tuple[Task, float]], loops: list[Loop]) -> Iterator[_Stay]:
         """Take the stacks of these tasks, each of which has stood still since that time."""
@@ -173,6 +180,13 @@ def _marked(loops: list[Loop]) -> tuple[list[Task], list[object]]:
     return tasks + awake + trios, marks
 
 
+def _mark_joined(stays: dict[int, _Stay]) -> None:
+    joined = {thread_id for stay in stays.values() for thread_id in stay.joins}
+    for thread_id, stay in stays.items():
+        if stay.where is not None and stay.where.is_joined != (thread_id in joined):
+            stay.where = stay.where._replace(is_joined=thread_id in joined)
+
+
 def _lines_of(stay: _Stay | None) -> object:
     return stay and stay.where and stay.where.trace.shape("waiting").frames
 
@@ -188,10 +202,18 @@ def _positions(weighed: Iterable[tuple[_Stay, float]], now: float) -> list[Posit
 
 
 def _position(where: _Whereabouts, count: int, still: float) -> Position:
-    state, actor, trace, end = where
-    shape = trace.shape("awaiting" if state == "awaiting" else "waiting")
-    lines = tuple(_telling_frames(shape.frames))
-    return Position(state, actor, count, round(still, 2), lines, shape.end or end, trace.has_driver)
+    shape = where.trace.shape("awaiting" if where.state == "awaiting" else "waiting")
+    return Position(
+        where.state,
+        where.actor,
+        count,
+        round(still, 2),
+        tuple(_telling_frames(shape.frames)),
+        shape.end or where.end,
+        where.trace.has_driver,
+        where.is_joined,
+        where.is_timed,
+    )
 
 
 def _telling_frames(frames: tuple[CodeLine, ...]) -> list[CodeLine]:

@@ -42,7 +42,8 @@ def _crash(signal: str, dump: str, library_folders: tuple[str, ...]) -> Crash:
     threads = list(zip(parts[::2], parts[1::2], strict=True))
     current = [frames for title, frames in threads if title != "Thread"]
     mains = [frames for _, frames in threads[-1:]]  # the oldest thread comes last
-    if not current and len(threads) >= _MOST_THREADS:  # neither may be among them
+    is_cut_short = len(threads) >= _MOST_THREADS or "<freed thread state>" in dump
+    if is_cut_short and not current:
         return Crash(signal, None, True, "")
     frames = _FRAME.findall(next(iter(current + mains), ""))[::-1]
     stack = [

@@ -1,7 +1,6 @@
 """Telling a process that waits for work from one that waits for an answer."""
 
 from asyncmon._probes.sampling.window import CodeLine
-from asyncmon._sites.waits import For
 from asyncmon._state.format import Position, ProcessState
 from asyncmon._state.waiters import Waiter
 
@@ -47,12 +46,6 @@ def listens(state: ProcessState) -> bool:
 def are_ports_served_aside(state: ProcessState) -> bool:
     """Whether each has a library's thread, so that no request comes to the main one."""
     return state.ties.ports <= sum(one.count for one in state.positions if _is_librarys_server(one))
-
-
-def may_await_answer(waiter: Waiter) -> bool:
-    """A server's handler that reads waits for its client's next request."""
-    is_handler = any(line.module == "socketserver" for line in waiter.stack.lines)
-    return waiter.what is For.OUTSIDE and not (waiter.is_asleep or is_handler)
 
 
 def is_in_client(waiter: Waiter) -> bool:

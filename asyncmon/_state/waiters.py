@@ -19,6 +19,8 @@ class Waiter(NamedTuple):
     stack: Stack
     number: int
     still: float
+    is_joined: bool
+    is_timed: bool
 
     @property
     def what(self) -> For:
@@ -43,7 +45,7 @@ class Waiter(NamedTuple):
         if not self.site.is_users:
             return line is not None and line.function == "sleep"
         sources = [frame.source for frame in self.stack.lines if frame.source is not None]
-        is_pause = self.is_asleep or (self.what is For.SIGNAL and sources[-1].is_timed)
+        is_pause = self.is_asleep or (self.what is For.SIGNAL and self.is_timed)
         is_in_while = any("while" in source.within for source in sources)
         return is_pause and is_in_while and self.stack.state != "running"
 
@@ -56,10 +58,13 @@ class Waiter(NamedTuple):
         return f"{self.crowd} {verb}{'s' if self.number == 1 else ''}"
 
 
+def everyone_in(state: ProcessState) -> list[Waiter]:
+    return list(map(_waiter_at, state.positions))
+
+
 def waiters_in(state: ProcessState) -> list[Waiter]:
     """Without a loop or a worker that has no work, and without libraries' own idle threads."""
-    waiters = map(_waiter_at, state.positions)
-    return [one for one in waiters if not is_idle(one.stack) and not _is_loop(one)]
+    return [one for one in everyone_in(state) if not is_idle(one.stack) and not _is_loop(one)]
 
 
 def main_among(waiters: list[Waiter]) -> Waiter | None:
@@ -78,8 +83,7 @@ def foremost_in(state: ProcessState) -> Waiter | None:
         return max(others, key=lambda waiter: (waiter.what is For.NOTHING, waiter.number))
     if main is not None and (main.site.is_users or not main.is_task):
         return main
-    threads = [position for position in state.positions if position.actor == "main thread"]
-    return next(map(_waiter_at, threads), None)
+    return next((one for one in everyone_in(state) if one.stack.actor == "main thread"), None)
 
 
 def last_place_in(state: ProcessState) -> Place | None:
@@ -89,7 +93,8 @@ def last_place_in(state: ProcessState) -> Place | None:
 
 def _waiter_at(position: Position) -> Waiter:
     parts = position.state, position.actor, position.lines, position.end, position.is_on_loop
-    return Waiter(_stack_with(*parts, None), position.count, position.still)
+    stack = _stack_with(*parts, None)
+    return Waiter(stack, position.count, position.still, position.is_joined, position.is_timed)
 
 
 def _is_loop(waiter: Waiter) -> bool:

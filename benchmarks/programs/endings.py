@@ -37,7 +37,9 @@ def silent_server():
 
 def serve_metrics():
     server = http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    thread = threading.Thread(target=server.serve_forever, daemon=True)
+    thread.start()
+    return thread
 
 
 def python(code):
@@ -246,6 +248,25 @@ def stuck_read_beside_a_port_and_a_helper():
         ours.recv(1)  # hang
 
 
+def stuck_thread_beside_a_port():
+    def fetch(connection):
+        connection.recv(1)  # hang
+
+    serve_metrics()
+    ours, theirs = silent_server()
+    thread = threading.Thread(target=fetch, args=(ours,), daemon=True)
+    thread.start()
+    with theirs:
+        thread.join()
+
+
+def unnotified_condition(timeout=None):
+    ready = threading.Condition()
+    with ready:
+        while not ready.wait(timeout):  # hang
+            pass
+
+
 def stuck_request_beside_a_port():
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -302,6 +323,16 @@ def idle_server_with_a_worker():
     context.Queue().get()
 
 
+def idle_server_beside_a_reader():
+    def tail(connection):
+        connection.recv(1)
+
+    ours, theirs = silent_server()
+    threading.Thread(target=tail, args=(ours,), daemon=True).start()
+    with theirs:
+        serve_metrics().join()
+
+
 def idle_unix_server():
     async def main(folder):
         await asyncio.start_unix_server(print, f"{folder}/socket")
@@ -318,10 +349,10 @@ def idle_brokers_client():
         redis.blpop(1)
 
 
-def idle_poller_with_a_named_pause():
+def idle_poller_with_a_named_pause(timeout=FOR_EVER):
     stop = threading.Event()
     while not stop.is_set():
-        stop.wait(FOR_EVER)
+        stop.wait(timeout)
 
 
 def idle_poller():

@@ -107,6 +107,15 @@ def test_a_files_name_comes_back_from_faulthandlers_escapes(tmp_path):
     assert (crash.signal, crash.line[:3]) == ("SIGABRT", (str(script), 2, "größe"))
 
 
+def test_a_dump_that_gives_up_at_a_starting_thread_names_no_other_threads_line():
+    dump = (
+        b"Fatal Python error: Aborted\n\nThread 0x1 (most recent call first):\n"
+        b'  File "job.py", line 3 in idle\n\n<freed thread state>\n'
+    )
+    [crash] = crashes_in(dump, ())
+    assert (crash.signal, crash.line) == ("SIGABRT", None)
+
+
 def test_a_gpus_figures_come_with_its_out_of_memory_error(start):
     job = start("""
         import types

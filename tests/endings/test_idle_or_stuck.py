@@ -1,5 +1,6 @@
 """Standstills that differ only in what is waited for, from states that are written by hand."""
 
+import msgspec
 import pytest
 
 pytest.importorskip("fcntl")
@@ -89,13 +90,42 @@ def test_a_death_ends_the_idleness_only_of_a_queue_that_nobody_is_left_to_fill()
     assert stuck_line(main, reader(fills=False), deaths=deaths) == 2
 
 
-def test_a_port_of_a_librarys_hides_no_stuck_thread_and_its_own_handler_is_none():
-    main = at("main thread", own("main", 9, "thread.join"), library("threading", "Thread.join"))
-    server = at("thread", library("socketserver", "BaseServer.serve_forever"))
-    read = own("fetch", 4, "connection.recv")
-    handler = at("thread", library("socketserver", "ThreadingMixIn.process_request_thread"), read)
-    assert stuck_line(main, server, at("thread", read), ports=1) == 4
-    assert stuck_line(main, server, handler, ports=1) is None
+SERVER = at("thread", library("socketserver", "BaseServer.serve_forever"))
+READER = at("thread", own("fetch", 4, "connection.recv"))
+FILL = CodeLine("/job/train.py", "__main__", 5, "fill", Source(call="connection.recv", fills=True))
+AT_JOIN = at("main thread", own("main", 9, "thread.join"), library("threading", "Thread.join"))
+AT_QUEUE = at("main thread", own("main", 9, "jobs.get"), library("queue", "Queue.get"))
+
+
+def joined(thread):
+    return msgspec.structs.replace(thread, is_joined=True)
+
+
+def test_beside_a_port_only_the_thread_that_is_joined_counts():
+    assert stuck_line(AT_JOIN, SERVER, joined(READER), ports=1) == 4
+    assert stuck_line(AT_JOIN, joined(SERVER), READER, ports=1) is None
+    assert stuck_line(AT_JOIN, SERVER, READER, ports=1) is None  # it is not known which
+
+
+@pytest.mark.parametrize("deaths", [(), (Death("thread", "KeyError", "/job/train.py", 2),)])
+def test_beside_a_port_a_stuck_filler_of_the_queue_is_named(deaths):
+    assert stuck_line(AT_QUEUE, SERVER, READER, at("thread", FILL), ports=1, deaths=deaths) == 5
+
+
+def test_beside_a_port_a_queue_may_be_for_requests_whoever_else_reads():
+    handler = at("thread", library("socketserver", "ThreadingMixIn.process_request_thread"), FILL)
+    assert stuck_line(AT_QUEUE, SERVER, READER, handler, ports=1) is None
+
+
+def test_a_servers_only_thread_is_stuck_in_a_request_of_its_own():
+    handle = library("socketserver", "BaseServer.serve_forever"), *IN_REQUEST.lines
+    assert stuck_line(at("main thread", own("main", 2), *handle), ports=1) == 7
+
+
+def test_a_prompt_in_another_thread_excuses_no_stuck_one_that_is_joined():
+    prompt = at("thread", own("keys", 2, "input"))
+    assert stuck_line(AT_JOIN, prompt, joined(READER)) == 4
+    assert stuck_line(AT_JOIN, joined(prompt), READER) is None
 
 
 def test_a_child_that_listens_is_a_server_unless_it_is_a_ranks():

@@ -9,7 +9,6 @@ Invariants:
 """
 
 import contextlib
-import functools
 import signal
 import sys
 import threading
@@ -29,7 +28,9 @@ from asyncmon._runtime.loops import Loop
 _PING_AFTER = 24  # signals; a loop's socket is full after about 280
 _GIVE_UP_AFTER = 96
 _HEADROOM = 40  # calls below the recursion limit, which a sample may need
-_NESTED: Any = functools.reduce(lambda inner, _: (inner,), range(_HEADROOM), ())
+_NESTED: Any = ()
+for _ in range(_HEADROOM):
+    _NESTED = (_NESTED,)
 
 _builtin: Any = sys.modules["_signal"]
 

@@ -15,8 +15,6 @@ from asyncmon._probes.sampling.window import Maker, Source
 
 _WITH = re.compile(r"\s*(?:async\s+)?with\s+([\w.]+)\s*(?:[:,]|as\b)")
 _WHILE = re.compile(r"\s*while\b")
-# Outside the head of a `while`, a bare `timeout` is taken for a parameter that is None.
-_TIMED_WAIT = re.compile(r"\.wait\((?>timeout=)?+(?!None|timeout\))[^)]|^\s*while\b.*\.wait\([^)]")
 _READS_INPUT = re.compile(r"\s*for\s.+\sin\s+sys\.stdin\b")
 _HEADER = re.compile(r"\s*(async|def|class|if|elif|else|for|while|with|try|except|finally|case)\b")
 _DEF = re.compile(r"\s*(?:async\s+)?def\s+(\w+)")
@@ -37,8 +35,7 @@ def source_at(code: CodeType, offset: int, number: int) -> Source:
     if not 0 < number <= len(lines):
         return Source(fills=fills, drains=drains)
     text = lines[number - 1]
-    is_timed = bool(_TIMED_WAIT.search(text))
-    within = ["while"] if is_timed and _WHILE.match(text) else []
+    within = ["while"] if _WHILE.match(text) else []
     for header in _headers(lines, number, code.co_firstlineno, _margin_of(code, lines)):
         if name := _block_name(header, code):
             within.append(name)
@@ -48,7 +45,7 @@ def source_at(code: CodeType, offset: int, number: int) -> Source:
     if not call and _READS_INPUT.match(text):
         call = "sys.stdin"
     digest = zlib.crc32(text.strip().encode(errors="replace")) % 2**16
-    return Source(digest, call, tuple(within), fills, drains, is_timed)
+    return Source(digest, call, tuple(within), fills, drains)
 
 
 def maker_of(file: str, coroutine: str) -> Maker | None:

@@ -32,7 +32,6 @@ class Source(msgspec.Struct, frozen=True, omit_defaults=True):
     within: tuple[str, ...] = ()  # the blocks around it: "while", and such as "with lock"
     fills: bool = False  # its function seems to put something into a queue
     drains: bool = False
-    is_timed: bool = False  # it is a `wait` with a time-out
     rivals: tuple[int, ...] = ()  # other lines, whose operators may have taken this time
 
 

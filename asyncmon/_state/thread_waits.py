@@ -1,0 +1,35 @@
+"""What a thread has asked `threading` to wait for.
+
+It reads that module's variables, and none of the program's. A `FrameCopy` has none.
+"""
+
+import threading
+from types import FrameType
+from typing import Any
+
+from asyncmon._runtime import threads
+
+_DEPTH = 2  # frames; before Python 3.13, `join` waits in a helper
+
+
+def threads_joined_in(frames: list[FrameType]) -> list[int]:
+    """Their ids. As Python exits, it joins all that are no daemons."""
+    if (variables := _variables_of("Thread.join", frames)) is not None:
+        return [getattr(variables.get("self"), "_ident", 0)]
+    if _variables_of("_shutdown", frames) is not None:
+        hosts = threads.hosts_threads().copy()
+        return [thread_id for thread_id, thread in hosts.items() if not thread.daemon]
+    return []
+
+
+def may_time_out_in(frames: list[FrameType]) -> bool:
+    variables = _variables_of("Condition.wait", frames)
+    return variables is not None and variables.get("timeout", "not known") is not None
+
+
+def _variables_of(function: str, frames: list[FrameType]) -> Any:
+    """None unless the thread is in that function."""
+    for frame in frames[-_DEPTH:]:
+        if frame.f_globals is vars(threading) and frame.f_code.co_qualname == function:
+            return getattr(frame, "f_locals", {})
+    return None
