@@ -1,5 +1,6 @@
 """Where a thread is, seen from any thread, and which line of a stack is the user's."""
 
+import functools
 import gc
 import itertools
 import linecache
@@ -9,7 +10,7 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePath
 from types import FrameType
 from typing import Any, Literal, NamedTuple
@@ -173,24 +174,39 @@ def frames_of_other_threads(most: int) -> dict[int, list[FrameType]]:
     return {thread: thread_frames(thread)[-most:] for thread in others}
 
 
+def variables_of(frame: FrameType) -> Mapping[str, Any]:
+    """Of a library's frame on any thread. Python may keep them until that call returns."""
+    variables: Mapping[str, Any] = _uncollected(functools.partial(getattr, frame, "f_locals"))
+    return variables
+
+
 def _current_frames() -> Any:
+    return _uncollected(sys._current_frames)
+
+
+def _uncollected(read: Callable[[], Any]) -> Any:
+    """Call a C function that reads other threads' frames.
+
+    In Python 3.11, a collection that starts inside it can deadlock or crash the process.
+    """
     if sys.version_info >= (3, 12):
-        return sys._current_frames()
-    # In Python 3.11, a collection that starts inside `_current_frames` can deadlock the process.
+        return read()
     # No Python code runs between these calls, so no other thread sees the collector paused.
-    plans: Any = (tuple, sys._current_frames), (gc.disable, sys._current_frames, gc.enable)
+    plans: Any = (tuple, read), (gc.disable, read, gc.enable)
     plan = map(plans.__getitem__, map(operator.call, [gc.isenabled]))
-    return list(map(operator.call, itertools.chain.from_iterable(plan)))[1]
+    results: list[Any] = []
+    try:
+        results.extend(map(operator.call, itertools.chain.from_iterable(plan)))
+    finally:
+        if len(results) == 1 and results[0] is None:  # it is paused, and the reading has raised
+            gc.enable()
+    return results[1]
 
 
 def frames_up_from(frame: FrameType | None, most: int = sys.maxsize) -> list[FrameType]:
     """A frame and its callers, outermost first. `most` counts from the innermost."""
-    frames = []
-    for _ in range(most):
-        if frame is None:
-            break
-        frames.append(frame)
-        frame = frame.f_back
+    callers = itertools.islice(standstill.callers_from(frame), most)
+    frames: list[FrameType] = _uncollected(functools.partial(list, callers))
     return frames[::-1]
 
 
@@ -199,10 +215,10 @@ def thread_frames(thread_id: int) -> list[FrameType]:
 
     Without the GIL, those of another thread have only what `standstill.FrameCopy` has.
     """
-    frames = standstill.callers_from(_current_frames().get(thread_id))
-    if thread_id != get_ident():
-        frames = standstill.copies_of(frames)
-    return list(frames)[::-1]
+    innermost = _current_frames().get(thread_id)
+    if thread_id == get_ident() or standstill.has_gil():
+        return frames_up_from(innermost)
+    return standstill.copies_of(standstill.callers_from(innermost))[::-1]
 
 
 def snapshot(frames: Iterable[FrameType]) -> Stack:

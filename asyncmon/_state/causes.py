@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from asyncmon._sites.places import Place
 from asyncmon._sites.roles import entered_in
 from asyncmon._sites.waits import QUEUES, For, is_in_loader
@@ -159,14 +161,14 @@ class _Standstill:
             if servers := servers_of(victim, outsiders):
                 return _stuck_outside(servers[0], victim)
         stuck = outsiders[0]
-        if stuck != self._main and (self._tickers or self._is_main_stuck_inside()):
+        is_stuck_inside = any(waiter.what in (For.LIMIT, *QUEUES) for waiter in self._awaited)
+        if stuck not in self._awaited and is_stuck_inside:
+            return None
+        if stuck != self._main and self._tickers:
             return None
         if self._tickers and stuck.is_asleep:  # it may give those their time
             return None
         return _stuck_outside(stuck, None)
-
-    def _is_main_stuck_inside(self) -> bool:
-        return self._main is not None and self._main.what in (For.LIMIT, *QUEUES)
 
     def _may_be_served(self, waiter: Waiter) -> bool:
         """By what wakes no thread and no task: a subprocess, a protocol, or a thread in C."""
@@ -182,9 +184,13 @@ class _Standstill:
         return ties.subprocesses.still < self._limit or ties.subprocesses.listen
 
     def _nobody(self) -> Cause | None:
-        victims = [waiter for waiter in self._waiters if waiter.what in _INSIDE]
+        victims = [one for one in self._waiters if one.what in _INSIDE and not one.polls]
+        if self._tickers:
+            victims = [one for one in victims if one is self._main]
         if self._tickers or self._outsiders():
-            victims = [one for one in victims if one is self._main and one.what is not For.SIGNAL]
+            victims = [
+                one for one in victims if one in self._awaited and one.what is not For.SIGNAL
+            ]
         if not victims or any(map(self._is_served, victims)):
             return None
         order = (For.LIMIT, For.ROOM, For.ITEM, For.SIGNAL)
@@ -214,7 +220,7 @@ class _Standstill:
             child = "a loader's worker" if is_loaders else "a child process"
             if helper.sign in ("silent", "suspended"):
                 causes.append(absence_of(helper, child))
-            elif cause := cause_in(helper.state, (), self._limit):
+            elif cause := cause_in(self._as_seen_by(victim, helper.state), (), self._limit):
                 causes.append(cause._replace(sentence=f"in {child}, {cause.sentence}"))
             elif waiters:
                 return None  # it is at work
@@ -228,6 +234,13 @@ class _Standstill:
         if victim.what is For.CHILD and awaited is not None:
             return self._still_children(victim, awaited)
         return self._lost_child(victim)
+
+    def _as_seen_by(self, victim: Waiter, child: ProcessState) -> ProcessState:
+        """A pool's worker does not serve the ports that a fork has given it."""
+        if victim.what is For.CHILD:
+            return child
+        ports = max(child.ties.ports - self._state.ties.ports, 0)
+        return replace(child, ties=replace(child.ties, ports=ports))
 
     def _still_children(self, victim: Waiter, children: Children) -> Cause | None:
         """For those that keep no state, of which only the clocks tell."""

@@ -81,7 +81,7 @@ class Census:
         for thread_id, frames in stacks.frames_of_other_threads(DEEPEST).items():
             if not threads.is_ours(thread_id):
                 stays[thread_id] = self._stay_of_thread(thread_id, frames, now)
-        _mark_joined(stays)
+        _mark_joined(stays, main_id)
         self.loops = {thread: loop for thread, loop in self.loops.items() if thread in stays}
         self.has_main_thread_moved = _lines_of(main_before) != _lines_of(stays.get(main_id))
         self._threads = stays
@@ -180,8 +180,12 @@ def _marked(loops: list[Loop]) -> tuple[list[Task], list[object]]:
     return tasks + awake + trios, marks
 
 
-def _mark_joined(stays: dict[int, _Stay]) -> None:
-    joined = {thread_id for stay in stays.values() for thread_id in stay.joins}
+def _mark_joined(stays: dict[int, _Stay], main_id: int) -> None:
+    joined: set[int] = set()
+    joining = {main_id} & stays.keys()
+    while joining:
+        joining = stays.keys() & {one for thread in joining for one in stays[thread].joins} - joined
+        joined |= joining
     for thread_id, stay in stays.items():
         if stay.where is not None and stay.where.is_joined != (thread_id in joined):
             stay.where = stay.where._replace(is_joined=thread_id in joined)

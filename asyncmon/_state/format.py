@@ -35,8 +35,8 @@ class Position(msgspec.Struct, frozen=True, array_like=True):
     lines: tuple[CodeLine, ...]  # outermost first
     end: End = ""
     is_on_loop: bool = False
-    is_joined: bool = False  # another thread waits for it to end
-    is_timed: bool = False  # its wait in `threading` has a time-out
+    is_joined: bool = False  # the main thread waits for it to end, maybe through others
+    is_timed: bool = False  # its wait at a condition has a time-out
 
 
 class OpenBlocks(msgspec.Struct, frozen=True, array_like=True):

@@ -1,6 +1,7 @@
 """Who holds the locks that others wait for.
 
-No variable is read, so a lock goes by its name in the `with` statements around each line.
+None of the program's variables is read, so a lock goes by its name in the `with` statements around
+each line.
 """
 
 from asyncmon._sites.roles import entered_in, holds

@@ -25,6 +25,7 @@ _CONSUMERS = {
 _REDIS_POPS = {"blmove", "blmpop", "blpop", "brpop", "brpoplpush", "bzpopmax", "bzpopmin"}
 _REDIS_READS = {"xread", "xreadgroup"}
 _CLIENTS = ("aiohttp.client", "grpc._channel", "http.client", "httpcore", "httpx", "urllib")
+_HANDLING = ("aiohttp.web_protocol", "hypercorn.asyncio.task_group", "uvicorn.protocols")
 _SOCKET_CALLS = {"connect", "recv", "recv_into", "sendall", "sock_recv"}
 
 
@@ -46,6 +47,13 @@ def listens(state: ProcessState) -> bool:
 def are_ports_served_aside(state: ProcessState) -> bool:
     """Whether each has a library's thread, so that no request comes to the main one."""
     return state.ties.ports <= sum(one.count for one in state.positions if _is_librarys_server(one))
+
+
+def is_handler(waiter: Waiter) -> bool:
+    """Whether it is one of many that serve a request each."""
+    lines = waiter.stack.lines
+    is_in_server = any(line.module.startswith(_HANDLING) for line in lines)
+    return is_in_server or any(line.function == "process_request_thread" for line in lines)
 
 
 def is_in_client(waiter: Waiter) -> bool:

@@ -1,14 +1,14 @@
-"""What a thread has asked `threading` to wait for.
+"""What a thread waits for, by the standard library's variables. It reads none of the program's."""
 
-It reads that module's variables, and none of the program's. A `FrameCopy` has none.
-"""
-
-import threading
+from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
+from asyncmon._probes import stacks
 from asyncmon._runtime import threads
+from asyncmon._runtime.frames import module_of
 
+_MODULES = ("multiprocessing.synchronize", "threading")
 _DEPTH = 2  # frames; before Python 3.13, `join` waits in a helper
 
 
@@ -24,12 +24,12 @@ def threads_joined_in(frames: list[FrameType]) -> list[int]:
 
 def may_time_out_in(frames: list[FrameType]) -> bool:
     variables = _variables_of("Condition.wait", frames)
-    return variables is not None and variables.get("timeout", "not known") is not None
+    return variables is not None and variables.get("timeout") is not None
 
 
-def _variables_of(function: str, frames: list[FrameType]) -> Any:
+def _variables_of(function: str, frames: list[FrameType]) -> Mapping[str, Any] | None:
     """None unless the thread is in that function."""
     for frame in frames[-_DEPTH:]:
-        if frame.f_globals is vars(threading) and frame.f_code.co_qualname == function:
-            return getattr(frame, "f_locals", {})
+        if frame.f_code.co_qualname == function and module_of(frame) in _MODULES:
+            return stacks.variables_of(frame)
     return None

@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+from asyncmon._probes.stacks import names_driver
 from asyncmon._sites.places import Place, Site, site_of
 from asyncmon._sites.roles import is_idle
 from asyncmon._sites.stack import Stack
@@ -10,6 +11,7 @@ from asyncmon._sites.waits import For, wait_of
 from asyncmon._state import words
 from asyncmon._state.format import Position, ProcessState
 
+_AT_OTHERS_EVENT = For.OUTSIDE, "wait"  # as at one of `multiprocessing`
 _stack_with = functools.lru_cache(maxsize=4096)(Stack)  # most ranks have the same stacks
 
 
@@ -39,15 +41,32 @@ class Waiter(NamedTuple):
         return self.site.verb == "sleep"
 
     @property
+    def is_loop(self) -> bool:
+        """Whether it is an event loop that runs no task, though it may be awake for a moment."""
+        below = self.site.below
+        is_driven = any(names_driver(line.function, line.module) for line in below)
+        is_only_asyncio = is_driven and all(line.module.startswith("asyncio.") for line in below)
+        return self.what is For.TASKS or self.stack.end == "loop" or is_only_asyncio
+
+    @property
     def is_ticker(self) -> bool:
         """Whether it sleeps in a loop, as a heartbeat or a poller does."""
         line = self.site.line
         if not self.site.is_users:
             return line is not None and line.function == "sleep"
-        sources = [frame.source for frame in self.stack.lines if frame.source is not None]
-        is_pause = self.is_asleep or (self.what is For.SIGNAL and self.is_timed)
-        is_in_while = any("while" in source.within for source in sources)
-        return is_pause and is_in_while and self.stack.state != "running"
+        is_at_event = self.what is For.SIGNAL or (self.what, self.site.verb) == _AT_OTHERS_EVENT
+        return (self.is_asleep and self._is_in_while) or (is_at_event and self.polls)
+
+    @property
+    def polls(self) -> bool:
+        """Whether it waits with a time-out, in a loop."""
+        calls = {(line.module, line.function) for line in self.site.below}
+        return self._is_in_while and (self.is_timed or ("asyncio.tasks", "wait_for") in calls)
+
+    @property
+    def _is_in_while(self) -> bool:
+        sources = [line.source for line in self.stack.lines if line.source is not None]
+        return self.stack.state != "running" and any("while" in one.within for one in sources)
 
     @property
     def crowd(self) -> str:
@@ -64,7 +83,7 @@ def everyone_in(state: ProcessState) -> list[Waiter]:
 
 def waiters_in(state: ProcessState) -> list[Waiter]:
     """Without a loop or a worker that has no work, and without libraries' own idle threads."""
-    return [one for one in everyone_in(state) if not is_idle(one.stack) and not _is_loop(one)]
+    return [one for one in everyone_in(state) if not is_idle(one.stack) and not one.is_loop]
 
 
 def main_among(waiters: list[Waiter]) -> Waiter | None:
@@ -95,7 +114,3 @@ def _waiter_at(position: Position) -> Waiter:
     parts = position.state, position.actor, position.lines, position.end, position.is_on_loop
     stack = _stack_with(*parts, None)
     return Waiter(stack, position.count, position.still, position.is_joined, position.is_timed)
-
-
-def _is_loop(waiter: Waiter) -> bool:
-    return waiter.stack.end == "loop" or waiter.what is For.TASKS

@@ -22,6 +22,7 @@ from asyncmon._probes.sampling.window import StackWindow
 from asyncmon._runtime import endings, identity, lifecycle, native, patching, signals
 from asyncmon._runtime.endings import OK, Outcome
 from asyncmon._runtime.lifecycle import Layer, after_fork, when_worker_starts
+from asyncmon._runtime.threads import is_host_single
 from asyncmon._runtime.warn import warn
 from asyncmon._tracking import family, session
 from asyncmon._tracking.as_text import from_text
@@ -63,6 +64,7 @@ class ChildSession(Session):
         self._beginning = native.RLock()
         self._first_event: EventHandlerHandle | None = None
         self._parents_step = _core.steps.latest  # the last that it was told of
+        self._exits.may_delay = lambda: not self._is_waiting or is_host_single()
 
     def wait(self) -> None:
         self.claim()

@@ -22,6 +22,8 @@ class SuddenExits:
         self._pid: int | None = None  # of the process that it watches
         self._patches = patching.Patches()
         self._statuses: list[int] = []  # the first counts, as it would have ended the process
+        self.may_delay: Callable[[], bool] = lambda: True
+        """Whether the log is worth it that other threads run on for a moment."""
 
     def start(self) -> None:
         if self._pid is not None:
@@ -39,7 +41,7 @@ class SuddenExits:
         self._patches.undo()
 
     def _exit(self, original: patching.Function, status: int) -> None:
-        if self._pid == os.getpid() and isinstance(status, int):
+        if self._pid == os.getpid() and isinstance(status, int) and self.may_delay():
             self._statuses.append(status)
             status = self._statuses[0]
             with contextlib.suppress(BaseException):  # nothing may keep it from exiting
@@ -49,7 +51,8 @@ class SuddenExits:
     def _exec(self, original: patching.Function, path: Any, *args: Any, **options: Any) -> None:
         is_descriptor = isinstance(path, int)
         # `execvp` tries each folder of the PATH, so most calls cannot succeed.
-        if self._pid != os.getpid() or not (is_descriptor or os.access(path, os.X_OK)):
+        is_watched = self._pid == os.getpid() and self.may_delay()
+        if not (is_watched and (is_descriptor or os.access(path, os.X_OK))):
             original(path, *args, **options)
             return
         program = str(path) if is_descriptor else os.path.basename(os.fsdecode(path))

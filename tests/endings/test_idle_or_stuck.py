@@ -122,6 +122,67 @@ def test_a_servers_only_thread_is_stuck_in_a_request_of_its_own():
     assert stuck_line(at("main thread", own("main", 2), *handle), ports=1) == 7
 
 
+REQUEST = own("fetch", 3, "requests.get"), library("http.client", "begin")
+AT_RESULT = at("main thread", own("main", 9, "result"), library("concurrent", "Future.result"))
+AT_LOCK = at("main thread", own("main", 9, "slots.acquire"))
+AT_GATHER = at("main task", own("main", 9, "asyncio.gather"), end="tasks")
+
+
+@pytest.mark.parametrize("main", [AT_QUEUE, AT_RESULT, AT_LOCK])
+def test_a_stuck_request_is_named_where_whom_it_waits_for_is_not_seen(main):
+    assert stuck_line(main, SERVER, READER, at("thread", *REQUEST), ports=1) == 3
+    assert stuck_line(main, SERVER, READER, ports=1) is None
+
+
+@pytest.mark.parametrize(("main", "actor"), [(AT_RESULT, "worker"), (AT_GATHER, "task")])
+def test_beside_a_port_the_read_of_a_worker_or_a_gathered_task_is_named(main, actor):
+    read = at(actor, own("fetch", 6, "loop.sock_recv"))
+    assert stuck_line(main, SERVER, READER, read, ports=1) == 6
+
+
+def test_a_server_on_a_joined_thread_is_idle_though_one_request_is_stuck():
+    loop = joined(at("thread", own("serve", 2, "asyncio.run"), end="loop"))
+    handler = at("task", library("aiohttp.web_protocol", "_handle_request"), *REQUEST)
+    assert stuck_line(AT_JOIN, loop, AT_GATHER, handler, ports=1) is None
+    assert stuck_line(AT_JOIN, loop, AT_GATHER, at("task", *REQUEST), ports=1) == 3
+
+
+def test_a_joined_consumer_is_named_and_not_a_reader_beside_it():
+    consumer = at("thread", own("consume", 2, "jobs.get"), library("queue", "Queue.get"))
+    assert stuck_line(AT_JOIN, joined(consumer), READER) == 2
+
+
+def test_a_loop_that_is_caught_as_it_wakes_up_hides_no_stuck_task():
+    calls = library("asyncio.base_events", "_run_once"), library("asyncio.events", "Handle._run")
+    loop = Position("running", "main thread", 1, 0, (own("main", 1), *calls), is_on_loop=True)
+    assert stuck_line(loop, AT_GATHER, at("task", *REQUEST)) == 3
+
+
+def in_while(call):
+    return CodeLine("/job/train.py", "__main__", 8, "poll", Source(call=call, within=("while",)))
+
+
+@pytest.mark.parametrize(
+    ("call", "module", "function"),
+    [
+        ("stop.wait", "threading", "Event.wait"),
+        ("stop.wait", "multiprocessing.synchronize", "Event.wait"),
+        ("jobs.get", "queue", "Queue.get"),
+    ],
+)
+def test_a_wait_in_a_loop_polls_only_if_it_has_a_time_out(call, module, function):
+    main = at("main thread", in_while(call), library(module, function))
+    assert stuck_line(main) == 8
+    assert stuck_line(msgspec.structs.replace(main, is_timed=True)) is None
+
+
+def test_a_task_polls_with_wait_for():
+    event = library("asyncio.locks", "Event.wait")
+    limit = library("asyncio.tasks", "wait_for")
+    assert stuck_line(at("main task", in_while("stop.wait"), event)) == 8
+    assert stuck_line(at("main task", in_while("asyncio.wait_for"), limit, event)) is None
+
+
 def test_a_prompt_in_another_thread_excuses_no_stuck_one_that_is_joined():
     prompt = at("thread", own("keys", 2, "input"))
     assert stuck_line(AT_JOIN, prompt, joined(READER)) == 4

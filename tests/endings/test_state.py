@@ -286,13 +286,11 @@ def test_workers_that_were_idle_at_a_good_end_leave_no_state(start):
     assert (job.ended().status, list(job.folder.glob(".*.state"))) == ("ok", [])
 
 
-@pytest.mark.parametrize("first", ["pass", "threading.Timer(600, int).start()"])
-def test_a_plain_fork_that_only_computes_ends_its_log_and_leaves_no_state(start, first):
-    job = start(f"""
+def test_a_plain_fork_that_only_computes_ends_its_log_and_leaves_no_state(start):
+    job = start("""
         from pathlib import Path
         with mon.track("run"):
             if not os.fork():
-                {first}
                 while not list(Path("run").glob(".*slot*.state")):
                     sum(range(10**5))
                 os._exit(0)

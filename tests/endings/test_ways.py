@@ -15,10 +15,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs signal
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="it needs torch")
 
 WAYS = [*endings.marks(), *endings.HEALTHY]
-if not stacks.can_look_often():
-    WAYS.remove("killed")  # a busy process with threads then has no stacks in its state
-    WAYS.remove("stuck_thread_beside_a_port")  # nor are `threading`'s variables read
-    WAYS.remove("unnotified_condition")
+if not stacks.can_look_often():  # a busy process with threads then has no stacks in its state
+    WAYS.remove("killed")
 
 
 def wrongly_named(ways, folder, has_ranks=False):
