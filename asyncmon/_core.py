@@ -30,7 +30,7 @@ from asyncmon._metrics.series.family import Family
 from asyncmon._metrics.series.info import Key, Length, SeriesInfo
 from asyncmon._metrics.series.labels import LabelKey, Labels
 from asyncmon._metrics.series.totals import Series
-from asyncmon._metrics.timers.blocks import Detail
+from asyncmon._metrics.timers.blocks import Detail, Owner
 from asyncmon._metrics.timers.flights import Flight
 from asyncmon._metrics.timers.timed_series import TimedSeries
 from asyncmon._runtime import scheduler
@@ -41,7 +41,7 @@ from asyncmon._runtime.clock import Deadline
 class Core:
     """A view of one bus, equal to every other view of it. Each method is safe on any thread."""
 
-    __slots__ = ("_registry", "_router", "_windows", "born_ns", "steps", "token")
+    __slots__ = ("_registry", "_router", "_windows", "born_ns", "number", "steps", "token")
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
@@ -51,6 +51,8 @@ class Core:
         self.token = registry.token
         """It names the bus, also in a forked child."""
         self.born_ns = registry.born_ns
+        self.number = registry.number
+        """Of the buses that this process has made, from 0."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Core) and other._registry is self._registry
@@ -92,7 +94,7 @@ class Core:
     def publish_later(self, events: list[Event]) -> None:
         """`publish` on a background thread, for a caller that must not wait for handlers."""
         if events:
-            job = functools.partial(self._publish_all, events)
+            job = functools.partial(self.publish_all, events)
             self._router.post(self._router.dispatcher, job, len(events))
 
     def publish_in_turn(self, make_event: Callable[[], Event]) -> None:
@@ -204,6 +206,13 @@ class Core:
     def unwatch_blocks(self, watcher: object) -> None:
         self._registry.blocks.unwatch(watcher)
 
+    def nests_timers(self) -> bool:
+        return self._registry.blocks.are_nested()
+
+    def owner_of_blocks(self, context: Context) -> Owner | None:
+        """Of the block that a task's context is in."""
+        return self._registry.blocks.owner_in(context)
+
     def has_timers(self) -> bool:
         """Whether any has begun while the detail "innermost" was watched."""
         return self._registry.blocks.has_linked
@@ -308,7 +317,19 @@ class Core:
 
         self._router.on_end.append(tell)
 
-    def _publish_all(self, events: list[Event]) -> None:
+    def log_with_last_windows(self, take: Callable[[], list[Event]]) -> None:
+        """Whenever the open windows are closed, log the events that `take` has held back."""
+        find_core = self.weak_ref()
+
+        def log(in_background: bool, heard_by: Target | None) -> int:
+            events = take()
+            if (core := find_core()) is not None:
+                (core.publish_later if in_background else core.publish_all)(events)
+            return len(events)
+
+        self._router.on_end.append(log)
+
+    def publish_all(self, events: list[Event]) -> None:
         for event in events:
             self._router.publish(event)
 

@@ -21,6 +21,7 @@ TRAINING_END = "asyncmon.training.end"
 TRAINING_STALLED = "asyncmon.training.stalled"
 TASK_FAILED = "asyncmon.task.failed"
 CHILD_CRASHED = "asyncmon.child.crashed"
+SLOW_REQUEST = "asyncmon.request.slow"
 
 STALL_EVENT: Final = "asyncmon.stall"
 BLOCKED_EVENT: Final = "asyncmon.loop.blocked"
@@ -40,6 +41,7 @@ _BENCH_REPORTS = (BENCH_START, BENCH_FINISH, BENCH_LATENCY, BENCH_CALLER_START, 
 # Any other `bench.*` is the user's.
 BENCH_EVENTS = frozenset({*_BENCH_REPORTS, BENCH_CALL, BENCH_ITERATION})
 
+REQUEST_TIMER = "http/request"
 LAG_STAT = "asyncmon.loop.lag"
 CPU_WAIT_STAT = "asyncmon.cpu_wait"
 OVERFLOW_STAT = "asyncmon.overflow"
@@ -64,6 +66,7 @@ REPORTS = frozenset(
         TRAINING_STALLED,
         TASK_FAILED,
         CHILD_CRASHED,
+        SLOW_REQUEST,
         *LOSS_EVENTS,
         *WATCHDOG_EVENTS,
         *_BENCH_REPORTS,

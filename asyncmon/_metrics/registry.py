@@ -1,6 +1,7 @@
 """One bus's series, found by name."""
 
 import contextlib
+import itertools
 import os
 import weakref
 from collections import Counter
@@ -38,6 +39,7 @@ BAD_KEY = (AttributeError, TypeError)  # from arguments that need checking or co
 _STABLE_TYPES = frozenset({str, int, bool})  # equal values of one of these have equal text
 
 registries: OrderedWeakSet["Registry"] = OrderedWeakSet()
+_numbers = itertools.count()
 
 
 class Registry:
@@ -53,6 +55,7 @@ class Registry:
         self.windows = Windows(router)
         self.blocks = blocks
         self.token = os.urandom(16)  # names the bus in pickles and in other processes
+        self.number = next(_numbers)
         self.born_ns = clock.wall_ns()
         self.families: dict[str, Family] = {}
         self.kinds: dict[str, Kind] = {}  # also of `Stat` objects, whose totals outlive them

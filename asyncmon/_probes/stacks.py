@@ -30,6 +30,8 @@ _PROMPTS = ("<stdin", "<console>", "<python-input-", "<ipython-input-", "<comman
 _STANDARD = sysconfig.get_path("stdlib") + os.sep, "<frozen "
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep  # where pip puts a package's commands
 _IMPORT = re.compile(r"\s*from (?P<package>\w+)")
+SERVERS = ("daphne", "granian", "gunicorn", "hypercorn", "uvicorn")
+_APP = re.compile(r"(?P<package>\w+)[\w.]*:[^\W\d]")
 _CYTHON = (".pxd", ".pxi", ".pyx")
 _POLLERS = ("selectors", "asyncio.windows_events", "trio._core._io_")  # where idle loops wait
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}  # a process may use several of them
@@ -130,6 +132,14 @@ def _is_command(file: str) -> bool:
 
 
 def _started_packages() -> set[str]:
+    """For a server, that of the app that it was given, as in `uvicorn shop.main:app`."""
+    packages = _launched_packages()
+    if packages.isdisjoint(SERVERS):
+        return packages
+    return {found["package"] for found in filter(None, map(_APP.match, sys.argv[1:]))}
+
+
+def _launched_packages() -> set[str]:
     """The one after `-m`, or those that a command imports from."""
     main = sys.modules.get("__main__")
     spec = getattr(main, "__spec__", None)

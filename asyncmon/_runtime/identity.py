@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 TICKET = "asyncmon"
 
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+_START_TIME = 19  # among the fields of /proc/PID/stat that follow the name
 _CLOCK_SLACK = 2.0  # seconds; the system knows only roughly when a process was created
 
 # As torchrun and its like, srun and mpirun set them. Outside srun, SLURM_NTASKS is set too.
@@ -218,6 +219,22 @@ def created() -> float:
     import psutil
 
     return psutil.Process().create_time() - _CLOCK_SLACK
+
+
+def birth_of(pid: int) -> str:
+    """It tells a process from others that have had its pid. Setting the clock does not move it.
+
+    Raises `OSError` if there is none.
+    """
+    if sys.platform != "linux":
+        import psutil
+
+        try:
+            return str(psutil.Process(pid).create_time())
+        except psutil.Error:
+            raise ProcessLookupError(pid) from None
+    after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2]
+    return after_name.split()[_START_TIME].decode()
 
 
 def command_line_of(pid: int) -> list[str]:

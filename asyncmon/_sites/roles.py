@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from asyncmon._probes.sampling.window import CodeLine
+from asyncmon._probes.stacks import SERVERS
 from asyncmon._sites.places import site_of
 from asyncmon._sites.stack import Seconds, Stack
 from asyncmon._sites.waits import For, wait_of
@@ -15,6 +16,13 @@ def is_idle(stack: Stack) -> bool:
     is_librarys = stack.actor in ("thread", "idle") and not site_of(stack).is_users
     is_waiting = stack.state == "waiting" and not stack.is_on_loop
     return wait_of(stack).what is For.WORK or (is_librarys and is_waiting)
+
+
+def is_idle_server(stack: Stack) -> bool:
+    """Whether it is a server's own wait: for requests, for a signal or for its workers."""
+    site = site_of(stack)
+    is_servers = any(line.module.partition(".")[0] in SERVERS for line in site.below)
+    return is_servers and stack.state != "running" and stack.timer is None
 
 
 def only_sleeps(stack: Stack) -> bool:

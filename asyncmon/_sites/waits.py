@@ -138,6 +138,10 @@ def wait_of(stack: Stack) -> Wait:
     return _waits[stack]
 
 
+def waits_for_free_thread(stack: Stack) -> bool:
+    return _is_offloading(site_of(stack)) and wait_of(stack).what is For.LIMIT
+
+
 def is_in_loader(stack: Stack) -> bool:
     return any(line.module == "torch.utils.data._utils.worker" for line in stack.lines[:4])
 
@@ -157,10 +161,11 @@ def _find_wait(stack: Stack, site: Site) -> Wait:
         return Wait(For.RANKS)
     for line in site.below:
         if known := _ANYWHERE.get(f"{_package(line)} {line.qualified_name}"):
-            return known
-    if stack.end == "executor" or any(line.qualified_name in _THREAD_CALLS for line in site.below):
+            is_for_thread = known.what is For.OTHERS and _is_offloading(site)
+            return Wait(For.POOL) if is_for_thread else known
+    if stack.end == "executor" or _is_offloading(site):
         return Wait(For.POOL)
-    if stack.end == "tasks":
+    if stack.end == "tasks" or _is_calling_next(site):
         return Wait(For.OTHERS)
     if site.below and _package(site.below[-1]) == "asyncio" and _is_database_pool(site.below):
         return _DATABASE
@@ -195,6 +200,15 @@ def _has_no_work(stack: Stack) -> bool:
         caller.qualified_name in _WORKERS_LOOPS and called.module in _FETCHING_WORK
         for caller, called in calls
     )
+
+
+def _is_offloading(site: Site) -> bool:
+    return any(line.qualified_name in _THREAD_CALLS for line in site.below)
+
+
+def _is_calling_next(site: Site) -> bool:
+    """Whether a middleware waits for the rest of the app, which Starlette runs in another task."""
+    return any(line.module == "starlette.middleware.base" for line in site.below[:1])
 
 
 def _is_collective(line: CodeLine) -> bool:

@@ -37,6 +37,7 @@ class Command(msgspec.Struct):
     host: str
     pid: int
     sample_interval: int | None  # in nanoseconds
+    slow_after: int | None  # likewise
     reporter: protocol.ParentAddress | None = None
 
     def has_this_process(self) -> bool:

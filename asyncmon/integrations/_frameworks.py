@@ -10,6 +10,7 @@ from typing import Any
 from _asyncmon_hook.imports import after_import
 from asyncmon._runtime import patching
 from asyncmon._runtime.warn import warn
+from asyncmon._tracking import command
 
 OLDEST = {"torch": "2.7", "transformers": "4.45", "lightning": "2.5", "pytorch_lightning": "2.5"}
 
@@ -24,6 +25,7 @@ def install() -> None:
     for writers in ("torch.utils.tensorboard.writer", "tensorboardX.writer"):
         hook(writers, lambda module: _scalars().hook_tensorboard(module))
     hook("wandb.sdk.wandb_run", lambda module: _scalars().hook_wandb(module))
+    hook("uvicorn.config", _hook_uvicorn)
 
 
 def hook(name: str, action: Callable[[ModuleType], None]) -> None:
@@ -66,6 +68,23 @@ def _hook_torch(torch: ModuleType) -> None:
 
         _torch_hooks = TorchHooks()
         before_trainers_step.append(_leave_to_trainer)  # a spawned rank never calls `fit`
+
+
+def _hook_uvicorn(module: ModuleType) -> None:
+    """gunicorn's workers for ASGI load their app through it too."""
+
+    def load(original: patching.Function, config: Any) -> None:
+        original(config)
+        job = command.current()
+        assert job is not None
+        try:
+            from asyncmon.integrations.asgi._timing import timed_for_command
+
+            config.loaded_app = timed_for_command(config.loaded_app, job.slow_after)
+        except Exception as error:
+            warn(f"asyncmon run cannot time this server's requests: {error!r}")
+
+    patching.wrap(module.Config, "load", load)
 
 
 def _hook_transformers(module: ModuleType) -> None:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from contextvars import Context, ContextVar, copy_context
 from types import FrameType
-from typing import Literal
+from typing import Literal, Protocol
 
 import msgspec
 
@@ -39,6 +39,13 @@ class _HoldingGenerator(msgspec.Struct):
     runner: object  # the task or thread that ran it when the block began
 
 
+class Owner(Protocol):
+    """Of a block and all that run inside it, as a request is."""
+
+    def place(self, path: Path, seconds: float, self_time: float) -> Path:
+        """One of them has ended. Return the path to record it with."""
+
+
 class Block(msgspec.Struct, eq=False, gc=False):  # `end` breaks the cycles that it is in
     """One use of a timer. Times are readings of `clock.now_ns`."""
 
@@ -59,6 +66,7 @@ class Block(msgspec.Struct, eq=False, gc=False):  # `end` breaks the cycles that
     location: str | None = None
     timer: object = None  # kept with a location, so that a block which is left behind still shows
     span_id: int | None = None
+    owner: Owner | None = None
 
 
 class Blocks:
@@ -142,15 +150,22 @@ class Blocks:
             above = above[:-1]
         block.path = above + (name,)  # noqa: RUF005 (quicker than unpacking)
         block.parent = parent
+        block.owner = parent.owner
         _begin_child(parent, start)
         return block
 
     def innermost(self, context: Context | None, thread_id: int = 0) -> str | None:
         """The name of the block that a task's context is in or, with None, a thread."""
         block = self._latest.get(thread_id) if context is None else context.get(self._current)
-        while block is not None and block.has_ended:
-            block = block.previous
+        block = _running_from(block)
         return None if block is None else block.name
+
+    def owner_in(self, context: Context) -> Owner | None:
+        block = _running_from(context.get(self._current))
+        return None if block is None else block.owner
+
+    def are_nested(self) -> bool:
+        return self._nesting
 
     def _update(self) -> None:
         details: set[Detail] = set()
@@ -186,7 +201,11 @@ def end(block: Block, now: int) -> float:
     block.timer = None
     alone_until = block.children_since if block.children else now
     alone = alone_until - block.start - block.children_ns
-    return alone / 1_000_000_000 if alone > 0 else 0.0
+    self_time = alone / 1_000_000_000 if alone > 0 else 0.0
+    if (owner := block.owner) is not None and block.path is not None:
+        block.owner = None
+        block.path = owner.place(block.path, max(now - block.start, 0) / 1_000_000_000, self_time)
+    return self_time
 
 
 def take_time_of(block: Block, others: list[Block]) -> None:
@@ -197,6 +216,12 @@ def take_time_of(block: Block, others: list[Block]) -> None:
             _begin_child(other, block.start)
             taken.append(other)
     block.paused = taken
+
+
+def _running_from(block: Block | None) -> Block | None:
+    while block is not None and block.has_ended:
+        block = block.previous
+    return block
 
 
 def _begin_child(parent: Block, now: int) -> None:

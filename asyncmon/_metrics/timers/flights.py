@@ -6,7 +6,7 @@ import traceback
 from typing import NamedTuple
 
 from asyncmon._metrics.series.labels import LabelKey
-from asyncmon._metrics.timers.blocks import Block
+from asyncmon._metrics.timers.blocks import Block, Owner
 from asyncmon._metrics.timers.timed_series import TimedSeries
 from asyncmon._metrics.timers.timer import Timer
 
@@ -43,6 +43,15 @@ def flights_of(series: TimedSeries) -> list[Flight]:
     _forget_abandoned(series)
     flights = [Flight(series.name, timer, start) for timer, start in list(series.running.items())]
     return [flight for flight in flights if flight.is_running()]
+
+
+def give_owner(timer: Timer, owner: Owner) -> int:
+    """To a block that has just begun, while timers nest. Return its depth, from 1."""
+    block = timer._block
+    if block is None or block.path is None:
+        return 1
+    block.owner = owner
+    return len(block.path)
 
 
 def follow_clock(series: TimedSeries, jump: int) -> None:

@@ -233,11 +233,13 @@ class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed
         block = self._block
         self._block = None
         if block is not None:
+            block.owner = None
             blocks.end(block, clock.now_ns())
 
     def _discard(self) -> None:
         self._end_block()
         if (extras := self._extras) is not None:
+            self._series.has_moved |= extras.labels is not None
             extras.labels = None
             extras.is_cancelled = False
         self._series.running.pop(self, None)

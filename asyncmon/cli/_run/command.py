@@ -19,7 +19,7 @@ from asyncmon._events.secrets import mask, mask_command
 from asyncmon._log.lines import DEFAULT_RUNS
 from asyncmon._probes.sampling.pace import USUAL_INTERVAL_NS
 from asyncmon._runtime import identity
-from asyncmon._runtime.checks import check_name
+from asyncmon._runtime.checks import check_duration, check_name
 from asyncmon._text.values import counted, printable
 from asyncmon._tracking.as_text import to_text
 from asyncmon._tracking.command import Command
@@ -30,7 +30,7 @@ from asyncmon.cli._run.program import Refusal
 
 _LONGEST_STEM = 100
 _LONGEST_COMMAND = 8000  # characters, of which JSON can make 12 bytes each
-_OPTIONS_WITH_VALUE = ("--dir", "--name", "--sample-interval")
+_OPTIONS_WITH_VALUE = ("--dir", "--name", "--sample-interval", "--slow-after")
 
 
 def run_command(args: Sequence[str]) -> int:
@@ -64,6 +64,9 @@ def _describe(options: argparse.Namespace, words: list[str]) -> Command:
     try:
         name = check_name(options.name or name)
         sample_interval = check_sample_interval(options.sample_interval, "--sample-interval")
+        slow_after = None
+        if options.slow_after:
+            slow_after = check_duration(options.slow_after, "--slow-after", ", or 0 for none")
     except ValueError as error:
         raise Refusal(str(error)) from None
     return Command(
@@ -76,6 +79,7 @@ def _describe(options: argparse.Namespace, words: list[str]) -> Command:
         host=identity.host(),
         pid=os.getpid(),
         sample_interval=sample_interval,
+        slow_after=slow_after,
     )
 
 
@@ -193,6 +197,13 @@ def _parser() -> argparse.ArgumentParser:
         type=float,
         default=USUAL_INTERVAL_NS / 1e9,
         help="between samples of the stacks, or 0 for none (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--slow-after",
+        metavar="SECONDS",
+        type=float,
+        default=1.0,
+        help="explain a server's requests that take longer, or 0 for none (default: %(default)s)",
     )
     parser.add_argument("--quiet", action="store_true", help="print nothing at the end")
     return parser

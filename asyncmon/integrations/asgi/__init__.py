@@ -2,29 +2,25 @@
 
 import contextlib
 import os
-import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from datetime import timedelta
 from functools import partial
 
 import anyio
 
 import asyncmon
-from asyncmon import Bus, Timer
+from asyncmon import Bus
 from asyncmon._bus import core_of, resolve_bus
+from asyncmon._runtime.checks import check_duration
+from asyncmon.integrations.asgi._labels import UsersLabels
 from asyncmon.integrations.asgi._lifespan import ENDS, STARTED, STOPPING, Lifespan
-from asyncmon.integrations.asgi._routes import Templates
+from asyncmon.integrations.asgi._routes import Routes
 from asyncmon.integrations.asgi._scrape import ScrapeEndpoint
-from asyncmon.integrations.asgi._types import App, Message, Receive, Scope, Send, path_below
-from asyncmon.sinks import PrometheusCollector
+from asyncmon.integrations.asgi._timing import Timing, replace_commands
+from asyncmon.integrations.asgi._types import App, Receive, Scope, Send, path_below
 
 __all__ = ["AsyncmonMiddleware"]
 
-_METHODS = frozenset(
-    {"CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "QUERY", "TRACE"}
-)
-_BODY = frozenset({"http.response.body", "http.response.pathsend", "http.response.zerocopysend"})
-_CLIENT_LEFT = 499  # nginx's status for a request that was given up before it had an answer
 _UNWIND_TIMEOUT = 1.0  # seconds, for the requests that the server cancels as it stops
 
 
@@ -35,10 +31,14 @@ class AsyncmonMiddleware:
     lifespan it hosts async handlers and runs the watchdog, and at shutdown it writes the last
     windows. Websockets pass through.
 
-    `metrics_path`, such as "/metrics", is where it answers Prometheus. With `shared_dir`, a folder
-    for this service alone, that answer covers all the workers. Both need the `prometheus` extra.
-    `stall_after` and `blocked_after` are the watchdog's limits; None turns that report off.
-    A bad argument raises `TypeError` or `ValueError`.
+    Of the requests that take over `slow_after`, the slowest of each route are logged as
+    `asyncmon.request.slow`, with their timers and the lines where they waited. `exclude` is globs
+    of routes not to time. `labels(scope)` gives further labels, as a request ends.
+
+    `metrics_path`, such as "/metrics", is where it answers Prometheus, for all the workers of a
+    uvicorn, gunicorn, Hypercorn or Granian server. Other processes can share a `shared_dir`. Both
+    need the `prometheus` extra. `stall_after` and `blocked_after` are the watchdog's limits. None
+    turns a report off. A bad argument raises `TypeError` or `ValueError`.
     """
 
     def __init__(
@@ -47,6 +47,9 @@ class AsyncmonMiddleware:
         *,
         metrics_path: str | None = None,
         shared_dir: str | os.PathLike[str] | None = None,
+        slow_after: timedelta | float | None = 1.0,
+        exclude: str | Iterable[str] = (),
+        labels: Callable[[Scope], Mapping[str, object] | None] | None = None,
         stall_after: timedelta | float | None = 60.0,
         blocked_after: timedelta | float | None = 0.5,
         bus: Bus | None = None,
@@ -62,42 +65,26 @@ class AsyncmonMiddleware:
         self._new_watchdog = partial(asyncmon.watchdog, stall_after, blocked_after, bus=bus)
         self._new_watchdog()  # which checks those three arguments now
         self._bus = resolve_bus(bus)
-        # In the scope, so that a mounted app's own middleware does not count the request again.
-        self._mark = f"asyncmon.timed.{id(self._bus)}"
-        self._templates = Templates()
-        self._active = 0  # requests that the app has not returned from
+        slow_ns = None if slow_after is None else check_duration(slow_after, "slow_after")
+        users_labels = None if labels is None else UsersLabels(labels)
+        self._timing = Timing(self._bus, slow_ns, Routes(exclude), users_labels)
         self._metrics_path = metrics_path
-        self._collector: PrometheusCollector | None = None
+        self._scrapes: ScrapeEndpoint | None = None
         if metrics_path is not None or shared_dir is not None:
-            self._collector = PrometheusCollector(bus=bus, shared_dir=shared_dir)
-            self._scrapes = ScrapeEndpoint(self._collector)
+            self._scrapes = ScrapeEndpoint(self._bus, shared_dir)
+        replace_commands(self._bus)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._scrapes is not None:
+            self._scrapes.join_workers()
         if scope["type"] == "lifespan":
-            return await self._serve_lifespan(scope, receive, send)
-        if scope["type"] != "http":
-            return await self.app(scope, receive, send)
-        if self._metrics_path and self._is_scrape(scope):
-            return await self._scrapes.answer(scope, send)
-        if self._mark in scope:
-            return await self.app(scope, receive, send)
-
-        method = scope["method"] if scope["method"] in _METHODS else "other"
-        timer = self._bus.timer("http/request", labels={"method": method}).start()
-        request = _Request(scope, receive, send, timer, self._templates)
-        scope[self._mark] = True
-        self._active += 1
-        try:
-            await self.app(scope, request.receive, request.send)
-        except BaseException as error:
-            request.cut_short(error)
-            raise
+            await self._serve_lifespan(scope, receive, send)
+        elif scope["type"] != "http":
+            await self.app(scope, receive, send)
+        elif self._scrapes is not None and self._is_scrape(scope):
+            await self._scrapes.answer(scope, send)
         else:
-            request.cut_short(None)
-        finally:
-            self._active -= 1
-            scope.pop(self._mark, None)
-        return None
+            await self._timing.serve(self.app, scope, receive, send)
 
     def _is_scrape(self, scope: Scope) -> bool:
         path = path_below(scope.get("root_path"), scope)
@@ -138,73 +125,10 @@ class AsyncmonMiddleware:
         with anyio.CancelScope(shield=True):
             async with self._running():
                 pass
-            if self._collector is not None:
-                limiter = anyio.CapacityLimiter(1)  # stuck routes may hold every shared token
-                await anyio.to_thread.run_sync(self._collector.flush, limiter=limiter)
+            if self._scrapes is not None:
+                await self._scrapes.flush()
 
     async def _let_requests_unwind(self) -> None:
         with anyio.move_on_after(_UNWIND_TIMEOUT):
-            while self._active:
+            while self._timing.active:
                 await anyio.sleep(0.01)
-
-
-class _Request:
-    """Follows one request's messages, and stops its timer once: at the last byte, or at its end."""
-
-    __slots__ = ("_has_left", "_receive", "_scope", "_send", "_status", "_templates", "_timer")
-
-    def __init__(
-        self, scope: Scope, receive: Receive, send: Send, timer: Timer, templates: Templates
-    ) -> None:
-        self._scope = scope
-        self._receive = receive
-        self._send = send
-        self._templates = templates
-        self._timer: Timer | None = timer  # until it is stopped
-        self._status: int | None = None  # as the client got it
-        self._has_left = False  # whether the client has
-        # A label becomes text when it is read. So a stall report and `in_flight` name the route,
-        # which the app finds only after this.
-        timer.labels["route"] = self
-
-    def __str__(self) -> str:
-        return self._templates.of(self._scope)
-
-    async def receive(self) -> Message:
-        message = await self._receive()
-        if message["type"] == "http.disconnect":
-            self._has_left = True
-        return message
-
-    async def send(self, message: Message) -> None:
-        kind = message["type"]
-        try:
-            await self._send(message)
-        except OSError:  # how a server tells of a closed connection, from ASGI 2.4 on
-            self._has_left = True
-            raise
-        if kind == "http.response.start" and not self._has_left:
-            self._status = message["status"]
-        elif kind in _BODY and not message.get("more_body"):
-            # Starlette sends its error page from an `except` block, and raises only afterwards.
-            error = sys.exception() if self._status == 500 else None
-            self._stop(self._status, error)
-
-    def cut_short(self, error: BaseException | None) -> None:
-        """The app is done. If it has sent no last byte, the client left or the app failed."""
-        if self._has_left:
-            self._stop(self._status, None)
-        elif error is None or isinstance(error, Exception):
-            self._stop(500, error)
-        else:
-            self._stop(self._status, error)  # cancelled, as some servers do when the client leaves
-
-    def _stop(self, status: int | None, error: BaseException | None) -> None:
-        timer = self._timer
-        if timer is None:
-            return
-        self._timer = None
-        try:
-            timer.labels.update(route=str(self), status=status or _CLIENT_LEFT)
-        finally:
-            timer.__exit__(None if error is None else type(error), error)

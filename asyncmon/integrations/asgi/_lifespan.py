@@ -1,10 +1,11 @@
 """ASGI's lifespan protocol, with work of our own between the server's messages and the app's."""
 
-import logging
 from collections.abc import Awaitable, Callable
 
+from asyncmon._runtime.warn import warn
 from asyncmon.integrations.asgi._types import App, Message, Receive, Scope, Send
 
+STARTING = "lifespan.startup"
 STARTED = "lifespan.startup.complete"
 STOPPING = "lifespan.shutdown"
 ENDS = ("lifespan.startup.failed", "lifespan.shutdown.complete", "lifespan.shutdown.failed")
@@ -29,10 +30,11 @@ class Lifespan:
         try:
             await app(scope, self._receive, self._send)
         except Exception as error:
+            if self._last not in ("", STARTING):
+                raise  # it has said that its start-up failed, or its shutdown has
+            # By the spec, this is how an app, such as Django's, says that it has no lifespan.
             if self._last and not self._took_it_for_http:
-                raise  # its own start-up or shutdown failed
-            # Raising is how an app, such as Django's, says that it has no lifespan.
-            logging.getLogger("asyncmon").debug("the app has no lifespan: %r", error)
+                warn("the app raised at lifespan.startup, and so is served with no lifespan", error)
         while self._last not in ENDS:
             if self._last in ("", STARTED):
                 await self._receive()

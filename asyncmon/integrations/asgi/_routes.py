@@ -9,6 +9,7 @@ import sys
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from asyncmon._events.matching import Match, check_globs, compile_globs
 from asyncmon.integrations.asgi._types import Scope, path_below
 
 UNMATCHED = "unmatched"
@@ -33,13 +34,25 @@ class _Way(NamedTuple):
         return not self.patterns or self.patterns[-1].match(path) is not None
 
 
-class Templates:
+class Routes:
     """Reads what a framework has left in the scope, once it has routed the request."""
 
-    def __init__(self) -> None:
+    def __init__(self, exclude: Match = ()) -> None:
+        globs = check_globs(exclude, "exclude")
+        self.has_exclusions = bool(globs)
+        self._excluded = compile_globs(globs)
         self._known: dict[int, list[_Way]] = {}  # by the id of the endpoint, which they hold
 
-    def of(self, scope: Scope) -> str:
+    def excludes(self, template: str, scope: Scope) -> bool:
+        """A request with no route goes by its path too."""
+        if not self.has_exclusions:
+            return False
+        names = [template]
+        if template == UNMATCHED:
+            names.append(path_below(scope.get("root_path"), scope))
+        return any(map(self._excluded.match, names))
+
+    def template_of(self, scope: Scope) -> str:
         template = scope.get("path_template")  # Litestar's key, which any app may set
         if template is None and "endpoint" in scope:
             template = self._of_starlette(scope)

@@ -11,8 +11,10 @@ Invariants:
 """
 
 import contextlib
+import errno
 import os
 import re
+import stat
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -28,7 +30,7 @@ from asyncmon.remote._table import Table, merge, to_table
 T = TypeVar("T")
 
 _TOTALS = "asyncmon.totals"
-_NAME = re.compile(r"asyncmon\.[0-9a-f]{16}\.(?P<kind>samples|levels|partial)")
+_NAME = re.compile(r"asyncmon\.[0-9a-f]{16}\.(?P<kind>samples|levels|bell|partial)")
 _ABANDONED_AFTER = 10  # seconds, for a file whose writer was killed before the rename
 _LOCK_POLL = 0.002
 
@@ -85,6 +87,31 @@ class SharedDir:
             self._delete(partial)
             raise
         return fd
+
+    def put_pipe(self, name: str) -> int:
+        """Make a named pipe, which has a reader by the time that it has its name."""
+        partial = new_name("partial")
+        os.mkfifo(partial, 0o600, dir_fd=self._fd)
+        try:
+            fd = self._open(partial, os.O_RDWR | os.O_NONBLOCK)
+            os.replace(partial, name, src_dir_fd=self._fd, dst_dir_fd=self._fd)
+        finally:
+            self._delete(partial)
+        return fd
+
+    @contextlib.contextmanager
+    def open_pipes(self, but: str | None = None) -> Iterator[list[int]]:
+        """Those of the live processes, for writing. It deletes those of the dead."""
+        with contextlib.ExitStack() as opened:
+            pipes = []
+            for name in {file.name for file in self._files("bell")} - {but or ""}:
+                try:
+                    pipes.append(self._open(name, os.O_WRONLY | os.O_NONBLOCK))
+                    opened.callback(os.close, pipes[-1])
+                except OSError as error:
+                    if error.errno == errno.ENXIO:  # it has no reader
+                        self._delete(name)
+            yield pipes
 
     def count_waiting(self) -> int:
         """How many frames have not been added to the totals."""
@@ -155,13 +182,16 @@ class SharedDir:
 
     def _files(self, kind: str) -> list[_Listed]:
         """Our files of this kind, oldest first. Other programs' files are left alone."""
+        is_of_kind = stat.S_ISFIFO if kind == "bell" else stat.S_ISREG
         found = []
         with os.scandir(self._fd) as entries:
             for entry in entries:
                 match = _NAME.fullmatch(entry.name)
-                if match and match["kind"] == kind and entry.is_file():
+                if match and match["kind"] == kind:
                     with contextlib.suppress(FileNotFoundError):
-                        found.append(_Listed(entry.name, entry.stat().st_mtime))
+                        status = entry.stat()
+                        if is_of_kind(status.st_mode):
+                            found.append(_Listed(entry.name, status.st_mtime))
         return sorted(found, key=lambda file: file.written)
 
     @contextlib.contextmanager

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from asyncmon._sites.places import OPERATORS, rivals_of, site_of
+from asyncmon._sites.roles import is_idle_server
 from asyncmon._sites.stack import Seconds, Stack
 from asyncmon._sites.waits import For, wait_of
 from asyncmon._text.values import counted
+from asyncmon.runs._diagnose import requests
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.finding import Finding, at
 from asyncmon.runs._lines.causes import Culprit, blame_across_ranks, main_culprit
@@ -39,6 +41,8 @@ def bottleneck_of(run: RunFacts) -> Finding | None:
     if culprit is None:
         return None
     cause = culprit.cause
+    if is_idle_server(cause.stack) and (of_requests := requests.bottleneck_of(run)):
+        return of_requests
     is_late_ranks = late is not None and bool(cause.via) and waits_for_ranks(cause.via[0])
     profile = late if late is not None and is_late_ranks else lead
     rank = profile.process.rank if is_late_ranks else None

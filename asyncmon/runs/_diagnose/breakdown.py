@@ -74,11 +74,16 @@ def _totals_by_path(timers: Sequence[LoggedSeries]) -> dict[Path, PathTotals]:
             for depth in range(1, len(blocks.path) + 1):
                 above = blocks.path[:depth]
                 totals.setdefault(above, PathTotals(above, 0, 0, 0))
-            total = totals[blocks.path]
-            total.count += blocks.count
-            total.total += blocks.total
-            total.self_time += blocks.self_time
+            _add(totals[blocks.path], blocks, blocks.self_time)
+            if blocks.path[-2:-1] == (series.name,) != blocks.path[-1:]:  # it ends in a route
+                _add(totals[blocks.path[:-1]], blocks, 0.0)
     return totals
+
+
+def _add(total: PathTotals, blocks: PathTotals, self_time: float) -> None:
+    total.count += blocks.count
+    total.total += blocks.total
+    total.self_time += self_time
 
 
 def _paths(series: LoggedSeries) -> Iterator[PathTotals]:

@@ -9,6 +9,7 @@ from asyncmon.runs._diagnose import (
     hiccups,
     memory,
     overheads,
+    requests,
     slowness,
     stragglers,
 )
@@ -21,6 +22,7 @@ RULES: list[Rule] = [
     *stragglers.RULES,
     *slowness.RULES,
     *event_loop.RULES,
+    *requests.RULES,
     *overheads.RULES,
     *memory.RULES,
     *hiccups.RULES,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from asyncmon._probes.sampling.window import State
 from asyncmon._sites.places import site_of
-from asyncmon._sites.roles import is_idle
+from asyncmon._sites.roles import is_idle, is_idle_server
 from asyncmon._sites.stack import Stack
 from asyncmon._sites.waits import For, wait_of
 from asyncmon.runs._read.series import Process
@@ -50,4 +50,4 @@ def times_of(processes: Iterable[Process]) -> Iterator[tuple[Stack, float]]:
 
 
 def has_no_work(stack: Stack) -> bool:
-    return is_idle(stack) or wait_of(stack).what is For.TASKS
+    return is_idle(stack) or is_idle_server(stack) or wait_of(stack).what is For.TASKS

@@ -1,4 +1,4 @@
-"""Benchmarks, stalls and losses, from the events that asyncmon logs about them.
+"""Benchmarks, stalls, slow requests and losses, from the events that asyncmon logs about them.
 
 A program may log anything under these names, so no field is taken to have its usual type.
 """
@@ -16,11 +16,13 @@ from asyncmon._events.names import (
     BLOCKED_EVENT,
     LOSS_EVENTS,
     OWN_PREFIX,
+    SLOW_REQUEST,
     TRAINING_STALLED,
     WATCHDOG_EVENTS,
 )
 from asyncmon._log.format import typed
 from asyncmon._summary.summary import Summary
+from asyncmon.runs._read.slow_requests import SlowRoute
 
 MOST = 2000
 """Of each kind of thing with a name. What comes after that is only counted."""
@@ -153,6 +155,7 @@ class Incidents:
         self._left_out = left_out
         self._benchmarks: dict[str, BenchmarkRun] = {}
         self._stalls: dict[Hashable, Stall] = {}
+        self._slow_routes: dict[Hashable, SlowRoute] = {}
         self._confirmed: set[int] = set()  # the ids of tentative stalls that did lie in a step
         self.losses: dict[str, Counter[str]] = {}
         """By handler, how many events were "dropped" and how many "failed"."""
@@ -169,6 +172,10 @@ class Incidents:
         """Those of a plain loop that have not ended, and may lie outside its steps."""
         return [one for one in self._stalls.values() if one.unended and not self._is_real(one)]
 
+    def slow_routes(self) -> list[SlowRoute]:
+        """That whose slow requests took longest in all comes first."""
+        return sorted(self._slow_routes.values(), key=lambda route: -route.seconds)
+
     def awaits(self, end: Event) -> bool:
         """Whether a stall has begun that this event would end."""
         stall = self._stalls.get(Stall.key(end))
@@ -179,6 +186,8 @@ class Incidents:
             self._add_benchmark(event)
         elif event.name in WATCHDOG_EVENTS:
             self._add_stall(event, rank)
+        elif event.name == SLOW_REQUEST:
+            self._add_slow_request(event)
         elif event.name in LOSS_EVENTS:
             self._add_loss(event)
         elif event.name == TRAINING_STALLED:
@@ -202,6 +211,11 @@ class Incidents:
         if has_room(self._stalls, key, "places of stalls", self._left_out):
             stall = self._stalls.setdefault(key, Stall(*key))
             stall.add(event, rank)
+
+    def _add_slow_request(self, event: Event) -> None:
+        key = SlowRoute.key(event)
+        if has_room(self._slow_routes, key, "routes with slow requests", self._left_out):
+            self._slow_routes.setdefault(key, SlowRoute(*key)).add(event)
 
     def _add_loss(self, event: Event) -> None:
         handler = str(event.data.get("handler"))

@@ -10,6 +10,7 @@ from asyncmon.runs._read.contents import Contents
 from asyncmon.runs._read.groups import grouped
 from asyncmon.runs._read.incidents import BenchmarkRun, Stall
 from asyncmon.runs._read.stacks import seconds_in
+from asyncmon.runs._report import requests
 from asyncmon.runs._report.config import config_text, flattened
 from asyncmon.runs._report.notes import standing
 from asyncmon.runs._report.rows import Plain, measures, series_rows
@@ -36,6 +37,7 @@ def document(contents: Contents, group_by: Sequence[str] | None, charts: bool) -
         "events": contents.events,
         "benchmarks": [_benchmark(run, charts) for run in incidents.benchmarks()],
         "stalls": [_stall(stall) for stall in incidents.stalls()],
+        "slow_requests": list(map(requests.document, incidents.slow_routes())),
         "drops": [
             {"handler": handler, "dropped": counts["dropped"], "failed": counts["failed"]}
             for handler, counts in sorted(incidents.losses.items())

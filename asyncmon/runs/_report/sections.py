@@ -12,6 +12,7 @@ from asyncmon._events.names import (
     LOSS_EVENTS,
     RUN_END,
     RUN_START,
+    SLOW_REQUEST,
     TASK_FAILED,
     TRAINING_END,
     TRAINING_STALLED,
@@ -38,7 +39,7 @@ from asyncmon._text.values import (
     setting,
 )
 from asyncmon.runs._read.series import RESOURCES
-from asyncmon.runs._report import lines, now
+from asyncmon.runs._report import lines, now, requests
 from asyncmon.runs._report.rows import Plain
 from asyncmon.runs._report.series_table import alarm, series_table
 from asyncmon.runs._report.several import event_counts, gathered
@@ -47,7 +48,7 @@ Reports = Sequence[Plain]
 Builder = Callable[[Reports], Iterable[Section]]
 
 _TOLD_ELSEWHERE = {*BENCH_EVENTS, *WATCHDOG_EVENTS, *LOSS_EVENTS, RUN_START, RUN_END}
-_TOLD_ELSEWHERE |= {TRAINING_END, TRAINING_STALLED, TASK_FAILED, CHILD_CRASHED}
+_TOLD_ELSEWHERE |= {TRAINING_END, TRAINING_STALLED, TASK_FAILED, CHILD_CRASHED, SLOW_REQUEST}
 _DEADLY = ("crashed", "failed", "hang", "unfinished")  # these matter more than the bottleneck
 _MOST_EVENTS = 10
 _OVERLAP = 1.5
@@ -123,6 +124,12 @@ def _findings(report: Plain) -> list[Sentence]:
     if _could_have_findings(report) and not findings:
         return [Sentence("No findings.", tone="good")]
     return [Sentence(finding["message"], "finding", finding["code"]) for finding in findings]
+
+
+def slow_requests(reports: Reports) -> Iterator[TextTable]:
+    for report in reports:
+        title = f"Slow routes of {report['name']}" if len(reports) > 1 else "Slow routes"
+        yield requests.table(report, title)
 
 
 def hot_lines(reports: Reports) -> Iterator[TextTable]:
@@ -283,6 +290,7 @@ def _with_run(title: str, row: Plain) -> str:
 
 SECTIONS: list[Builder] = [
     opening,
+    slow_requests,
     hot_lines,
     timers,
     stats,

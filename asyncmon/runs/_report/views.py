@@ -40,6 +40,8 @@ def summary(report: Plain) -> list[Section]:
             shown.append(part.shortened())
         else:
             shown.append(_with_fewer_findings(part, _MOST_PRINTED_FINDINGS))
+    for table in sections.slow_requests([report]):
+        shown.append(table.shortened(_MOST_PRINTED_ROWS))
     shown.append(lines.table(report, "Lines", _MOST_PRINTED_LINES))
     for table in sections.timers([report]):
         shown.append(table.shortened(_MOST_PRINTED_ROWS))

@@ -79,6 +79,7 @@ class PrometheusCollector:
         self._names = Namespace("Prometheus", reserved)
         self._label_names: dict[str, Namespace] = {}  # by stat
         self._sums = RisingSums()
+        self._shown_empty: set[object] = set()  # timers, before their first block
         self._sharing = None if shared_dir is None else share(core_of(self._bus), shared_dir)
 
     def describe(self) -> list["Metric"]:
@@ -143,7 +144,8 @@ class PrometheusCollector:
 
     def _timer(self, name: str, members: list[Series]) -> Iterator[MetricFamily]:
         stem = self._names.claim(name, self._valid(name).removesuffix("_seconds"), _OF_TIMERS)
-        yield self._distribution(f"{stem}_seconds", f"Seconds spent in {name}.", members)
+        if settled := list(filter(self._has_histogram, members)):
+            yield self._distribution(f"{stem}_seconds", f"Seconds spent in {name}.", settled)
         about = f"Blocks of {name} that are running."
         yield _family(f"{stem}_in_flight", "gauge", about, members, "in_flight")
         # It is claimed before the first error, so that all workers claim in one order.
@@ -152,6 +154,15 @@ class PrometheusCollector:
             yield _error_family(errors, members)
         if any(series.summary.nonfinite for series in members):
             yield _nonfinite_family(stem, members)
+
+    def _has_histogram(self, series: Series) -> bool:
+        """Blocks in flight may lack some labels, as a request lacks its status."""
+        if series.summary.count:
+            return True
+        key = series.name, *series.labels.items()
+        if not series.in_flight:
+            self._shown_empty.add(key)
+        return key in self._shown_empty
 
     def _stat(self, name: str, members: list[Series]) -> Iterator[MetricFamily]:
         # Only a counter may end with "_total", and only a histogram's series with "_bucket".

@@ -17,6 +17,7 @@ from asyncmon._events.names import (
     BENCH_EVENTS,
     BLOCKED_EVENT,
     LOSS_EVENTS,
+    SLOW_REQUEST,
     SPAN_EVENT,
     STALL_EVENT,
     STEP_EVENT,
@@ -25,6 +26,7 @@ from asyncmon._log.text import encodable, simplify
 from asyncmon._metrics.series.stat_event import StatEvent
 from asyncmon._runtime.checks import brief
 from asyncmon._text.values import printable
+from asyncmon.sinks._structlog import slow_request
 from asyncmon.sinks._structlog.chain import Chain
 from asyncmon.sinks._structlog.context import changed, differences
 from asyncmon.sinks._structlog.processor import LogEvent, bridge
@@ -33,7 +35,7 @@ _WITH_STACK = (STALL_EVENT, BLOCKED_EVENT)
 _LEVELS = ("debug", "info", "warning", "error", "critical")
 _LEVEL_BY_STATUS = {"failed": "error", "cancelled": "warning"}
 _LEVEL_BY_NAME = {
-    **dict.fromkeys((*_WITH_STACK, *LOSS_EVENTS), "warning"),
+    **dict.fromkeys((*_WITH_STACK, *LOSS_EVENTS, SLOW_REQUEST), "warning"),
     SPAN_EVENT: "debug",
     STEP_EVENT: "debug",
     BENCH_CALL: "debug",
@@ -120,6 +122,7 @@ def _entry(event: Event, level: str, chain: Chain) -> _LogEntry:
     title = event.name
     data = event.data
     attributes = _attributes(event)
+    blocks = _blocks_of_text(event)
     if chain.renders_only(ConsoleRenderer):  # people read it, so it gets a short form
         if isinstance(event, StatEvent):
             title = attributes.pop("stat")
@@ -129,6 +132,9 @@ def _entry(event: Event, level: str, chain: Chain) -> _LogEntry:
             data = {
                 key: _rounded(value) for key, value in data.items() if _is_worth_reading(key, value)
             }
+        elif title == SLOW_REQUEST and (explanation := slow_request.explained(data)):
+            blocks["stack"] = explanation
+            data = {key: _rounded(data[key]) for key in slow_request.headings_of(data)}
 
     text = encodable if chain.renders_only(JSONRenderer) else printable
     space = "_" if chain.has(LogfmtRenderer) else " "  # it refuses a key that has one
@@ -136,7 +142,6 @@ def _entry(event: Event, level: str, chain: Chain) -> _LogEntry:
     if data.get("level") == level:
         taken.remove("level")
 
-    blocks = _blocks_of_text(event)
     left_out = set(blocks)
     if "exception" in blocks:
         left_out.add("exc_info")

@@ -1,0 +1,111 @@
+"""The thread that looks at the requests that take a while. It lasts for as long as there are any.
+
+It needs no signal, and a request that ends within a gap is never looked at.
+"""
+
+import heapq
+import time
+
+from asyncmon._probes import stacks
+from asyncmon._probes.sampling.traces import Traces
+from asyncmon._runtime import clock, native
+from asyncmon._runtime.lifecycle import Layer, after_fork
+from asyncmon._runtime.loops import Loop
+from asyncmon._runtime.threads import start_thread
+from asyncmon._runtime.warn import warn_once
+from asyncmon.integrations.asgi._request import Request
+from asyncmon.integrations.asgi._trail import Trail
+from asyncmon.integrations.asgi._whereabouts import Look
+
+_MOST_AT_ONCE = 64  # requests; those that have been due for longest
+_REST = 100  # times as long as a look has taken
+_LINGER_NS = 2 * 10**9
+_LATE_NS = 50_000_000  # the GIL was kept from us, so the loop may have been held unnoticed
+
+
+class _Looks:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._starts: dict[Request, int] = {}
+        self._has_thread = native.Lock()
+        self._gap_ns = 0  # the shortest that a request wants
+        self._added_ns = 0
+        self._last_cost_ns = 0
+        self._pinged: set[Loop] = set()  # those that have not turned since
+        self._traces = Traces()
+
+    def add(self, request: Request, gap_ns: int) -> None:
+        self._added_ns = clock.now_ns()
+        self._starts[request] = self._added_ns
+        self._gap_ns = min(self._gap_ns or gap_ns, gap_ns)
+        if not self._has_thread.locked():
+            self._start()
+
+    def remove(self, request: Request) -> None:
+        self._starts.pop(request, None)
+
+    def _start(self) -> None:
+        can_start = stacks.can_look_often() and self._has_thread.acquire(blocking=False)
+        if can_start and start_thread("asyncmon-requests", self._serve) is not None:
+            self._has_thread.release()
+
+    def _serve(self) -> None:
+        rest_ns = 0
+        idle_ns = 0
+        while idle_ns < _LINGER_NS:
+            added_ns = self._added_ns
+            pause_ns = max(self._gap_ns, rest_ns)
+            due_ns = clock.real_ns() + pause_ns
+            native.sleep(pause_ns / 1e9)
+            began_ns = time.thread_time_ns()
+            try:
+                self._look(is_late=clock.real_ns() - due_ns > _LATE_NS)
+            except Exception as error:  # it reads other threads' state while they change it
+                warn_once(_Looks, f"a look at slow requests was missed: {error!r}")
+            rest_ns = self._rest_after(time.thread_time_ns() - began_ns)
+            is_idle = not self._starts and self._added_ns == added_ns
+            idle_ns = idle_ns + pause_ns if is_idle else 0
+        self._pinged.clear()
+        self._has_thread.release()
+        if self._starts:  # one has come just now, and has found the lock taken
+            self._start()
+
+    def _rest_after(self, cost_ns: int) -> int:
+        """A single costly look, as one that reads source files, does not put off the next."""
+        usual_ns = min(cost_ns, self._last_cost_ns)
+        self._last_cost_ns = cost_ns
+        return _REST * usual_ns
+
+    def _look(self, is_late: bool) -> None:
+        now = clock.now_ns()
+        starts = self._starts.copy()
+        young_ns = self._gap_ns // 2
+        dues = {
+            request: request.trail.due_ns if request.trail else start + young_ns
+            for request, start in starts.items()
+        }
+        loops = {request.loop for request in starts if request.loop}
+        look = Look(self._traces, held=loops if is_late else self._pinged & loops)
+        for request in heapq.nsmallest(_MOST_AT_ONCE, dues, key=dues.__getitem__):
+            if dues[request] > now or request.loop is None or request.task is None:
+                continue
+            if request.is_excluded():  # it would be in flight, and then a stall
+                request.loop.call_soon(request.drop_if_excluded)
+            elif sighting := look.at(request, request.loop):
+                request.trail = request.trail or Trail(starts[request], self._gap_ns)
+                request.trail.add(sighting, now)
+        self._pinged &= loops
+        for loop in loops - self._pinged:
+            self._ping(loop)
+        self._traces.forget_if_many()
+
+    def _ping(self, loop: Loop) -> None:
+        """It takes two turns, so that all that was waiting for the first has been woken."""
+        self._pinged.add(loop)
+        loop.call_soon(lambda: loop.call_soon(lambda: self._pinged.discard(loop)))
+
+
+looks = _Looks()
+after_fork(Layer.FEATURES, looks.reset)

@@ -1,0 +1,98 @@
+"""Timing the HTTP requests of an ASGI app, and explaining the slow ones."""
+
+from collections.abc import Awaitable
+
+from asyncmon._bus import Bus, core_of, default_bus
+from asyncmon._events.names import REQUEST_TIMER
+from asyncmon._runtime.frames import without_our_frames
+from asyncmon.integrations.asgi import _starlette
+from asyncmon.integrations.asgi._labels import UsersLabels
+from asyncmon.integrations.asgi._looks import looks
+from asyncmon.integrations.asgi._request import REQUESTS, Request, method_of
+from asyncmon.integrations.asgi._routes import Routes
+from asyncmon.integrations.asgi._slowest import slowest_of
+from asyncmon.integrations.asgi._trail import gap_for
+from asyncmon.integrations.asgi._types import App, Receive, Scope, Send
+
+_has_middleware = False  # whether the program has one of its own on the default bus
+
+
+class Timing:
+    """`slow_ns` is None for no reports of slow requests."""
+
+    def __init__(
+        self, bus: Bus, slow_ns: int | None, routes: Routes, labels: UsersLabels | None
+    ) -> None:
+        self._bus = bus
+        self._core = core_of(bus)
+        self._slow_ns = slow_ns
+        needs_looks = slow_ns is not None or routes.has_exclusions
+        self._gap_ns = gap_for(slow_ns) if needs_looks else None
+        self._routes = routes
+        self._labels = labels
+        self.active = 0
+        """Requests that the app has not returned from."""
+        _starlette.tap()
+
+    async def serve(self, app: App, scope: Scope, receive: Receive, send: Send) -> None:
+        """For a scope of the type "http"."""
+        core = self._core
+        around: list[Request] = scope.get(REQUESTS, [])
+        if around and any(request.core == core for request in around):  # as in a mounted app
+            return await app(scope, receive, send)
+        if not core.nests_timers():
+            core.watch_blocks(Timing, "nesting")  # for good, as there may be no lifespan
+        timer = self._bus.timer(REQUEST_TIMER, labels={"method": method_of(scope)})
+        request = Request(scope, receive, send, core, timer, self._routes, self._finish)
+        if self._gap_ns is not None:
+            looks.add(request, self._gap_ns)
+        scope[REQUESTS] = [*around, request]
+        self.active += 1
+        try:
+            await app(scope, request.receive, request.send)
+        except BaseException as error:
+            request.note_return(error)
+            error.__traceback__ = without_our_frames(error.__traceback__)
+            raise
+        else:
+            request.note_return(None)
+        finally:
+            self.active -= 1
+            if around:
+                scope[REQUESTS] = around
+            else:
+                scope.pop(REQUESTS, None)
+        return None
+
+    def _finish(self, request: Request, status: int, error: BaseException | None) -> None:
+        looks.remove(request)
+        timer = request.timer
+        if request.is_excluded():
+            timer.cancel()
+            return
+        labels = timer.labels
+        labels["route"] = str(request)
+        labels["status"] = status
+        if self._labels is not None:
+            labels |= self._labels.of(request.scope, labels)
+        timer.__exit__(None if error is None else type(error), error)
+        if self._slow_ns is not None and timer.elapsed * 1e9 > self._slow_ns:
+            slowest_of(self._core).add(request, self._slow_ns)
+
+
+def replace_commands(bus: Bus) -> None:
+    """The program times this bus's requests itself, with its own options."""
+    global _has_middleware
+    _has_middleware |= bus is default_bus
+
+
+def timed_for_command(app: App, slow_ns: int | None) -> App:
+    """For `asyncmon run`. It leaves the lifespan alone, as the run has its own watchdog and end."""
+    timing = Timing(default_bus, slow_ns, Routes(), None)
+
+    def timed(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if scope["type"] != "http" or _has_middleware:
+            return app(scope, receive, send)
+        return timing.serve(app, scope, receive, send)
+
+    return timed

@@ -1,0 +1,168 @@
+"""Where a request is right now: in its own task, in those that it has started, or on a thread."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from types import FrameType
+from typing import NamedTuple
+
+from asyncmon._core import Core
+from asyncmon._probes import offloading, stacks
+from asyncmon._probes.sampling import task_view, window
+from asyncmon._probes.sampling.traces import DEEPEST, Trace, Traces
+from asyncmon._probes.sampling.window import End
+from asyncmon._probes.tasks import context_of, coroutine_of
+from asyncmon._runtime.frames import module_of
+from asyncmon._runtime.loops import Loop, Task
+from asyncmon._sites.places import site_of
+from asyncmon._sites.stack import Stack
+from asyncmon._sites.waits import For, wait_of, waits_for_free_thread
+from asyncmon.integrations.asgi._request import Request
+from asyncmon.integrations.asgi._trail import Line, Sighting, State
+
+_MOST_TASKS = 16  # of one request
+_TIMING = "asyncmon.integrations.asgi._timing"
+
+# How well a task's line says what the request is doing, the best first.
+_AT_USERS_LINE, _BUSY_IN_LIBRARY, _WAITING_FOR_TASKS, _IDLE_IN_LIBRARY = range(4)
+
+
+class _Spot(NamedTuple):
+    rank: int
+    line: Line
+    task: Task
+
+
+class Look:
+    """Of one moment. `held` has the loops that may not have turned since the last."""
+
+    def __init__(self, traces: Traces, held: set[Loop]) -> None:
+        self._traces = traces
+        self._held = held
+        self._tasks: dict[tuple[Loop, Core], dict[object, list[Task]]] = {}
+
+    def at(self, request: Request, loop: Loop) -> Sighting | None:
+        own = self._spot_of(request.task, request, loop)
+        if own is None:
+            return None
+        spots = [own]
+        if own.rank > _BUSY_IN_LIBRARY:
+            others = (self._spot_of(task, request, loop) for task in self._tasks_of(request, loop))
+            spots += filter(None, others)
+        best = min(spot.rank for spot in spots)
+        spots = [spot for spot in spots if spot.rank == best] if best < _IDLE_IN_LIBRARY else [own]
+        lines = [spot.line for spot in spots]
+        needs_loop = all(line.state in ("awaiting", "queueing") for line in lines)
+        is_held_up = needs_loop and loop in self._held
+        holder = self._holder_of(loop, request) if is_held_up else None
+        marks = [_mark_of(spot.task) for spot in spots]
+        return Sighting(lines, spots[0].task, marks, is_held_up, holder)
+
+    @functools.cached_property
+    def _threads(self) -> dict[int, list[FrameType]]:
+        return stacks.frames_of_other_threads(DEEPEST)
+
+    @functools.cached_property
+    def _jobs(self) -> dict[object, int]:
+        return offloading.jobs_of(self._threads)
+
+    def _spot_of(self, task: Task, request: Request, loop: Loop) -> _Spot | None:
+        state: State = "awaiting"
+        end: End = ""
+        if getattr(coroutine_of(task), "cr_running", False):
+            state = "on loop"
+            frames = self._frames_on(loop, request)
+            if getattr(coroutine_of(task), "cr_frame", None) not in frames:  # it has just begun
+                return None
+        elif (view := task_view.view_of(task, is_main=False)) is None or (
+            view.actor == "loose task" and task is not request.task
+        ):
+            return None
+        elif view.end == "turn":
+            state = "queueing"
+            frames = view.frames
+            end = view.end
+        elif thread_id := offloading.thread_working_for(task, lambda: self._jobs):
+            state = "in thread"
+            frames = view.frames + self._threads.get(thread_id, [])
+        else:
+            frames = view.frames
+            end = view.end
+        return _spot_at(self._traces.of(_below_middleware(frames)), state, end, task)
+
+    def _frames_on(self, loop: Loop, request: Request) -> list[FrameType]:
+        """While another greenlet runs, as one of SQLAlchemy's, the loop's own is suspended."""
+        suspended = stacks.frames_up_from(getattr(request.greenlet, "gr_frame", None), DEEPEST)
+        frames = suspended + self._threads.get(loop.thread_id, [])
+        inside = stacks.inside_runner(stacks.snapshot(frames))
+        return frames[len(frames) - len(inside) :]
+
+    def _holder_of(self, loop: Loop, request: Request) -> Line | None:
+        frames = _below_middleware(self._frames_on(loop, request))
+        if all(line.is_machinery for line in stacks.snapshot(frames)):
+            return None
+        stack = _stack_of(self._traces.of(frames), "on loop", "")
+        return _line_of(stack, "held up") if stack.lines else None
+
+    def _tasks_of(self, request: Request, loop: Loop) -> list[Task]:
+        """The others that run in its context."""
+        if not hasattr(request.task, "get_loop"):
+            return list(_trio_tasks_below(request.task))[:_MOST_TASKS]
+        core = request.core
+        if (loop, core) not in self._tasks:
+            by_owner: dict[object, list[Task]] = defaultdict(list)
+            for task in task_view.asyncio_tasks([loop.native]):
+                if task.get_loop() is loop.native and not task.done():
+                    by_owner[core.owner_of_blocks(context_of(task))].append(task)
+            self._tasks[loop, core] = by_owner
+        tasks = self._tasks[loop, core][request]
+        return [task for task in tasks if task is not request.task][:_MOST_TASKS]
+
+
+def _trio_tasks_below(task: Task) -> Iterator[Task]:
+    for nursery in task.child_nurseries:
+        for child in nursery.child_tasks:
+            yield child
+            yield from _trio_tasks_below(child)
+
+
+def _mark_of(task: Task) -> object:
+    if not hasattr(task, "get_loop"):
+        return task_view.turns_of(task)
+    future = task_view.future_of(task)
+    return object() if future is None else (future, future.done())
+
+
+def _below_middleware(frames: list[FrameType]) -> list[FrameType]:
+    """The server's own frames say nothing of a request."""
+    modules = list(map(module_of, frames))
+    return frames[modules.index(_TIMING) + 1 :] if _TIMING in modules else frames
+
+
+@functools.lru_cache(maxsize=1024)
+def _stack_of(trace: Trace, state: State, end: End) -> Stack:
+    how: window.State = "waiting" if state in ("on loop", "in thread") else "awaiting"
+    shape = trace.shape(how)
+    return Stack(how, "task", shape.frames, shape.end or end, False, None)
+
+
+def _spot_at(trace: Trace, state: State, end: End, task: Task) -> _Spot | None:
+    stack = _stack_of(trace, state, end)
+    site = site_of(stack)
+    what = wait_of(stack).what
+    if state == "awaiting" and what is For.LIMIT:
+        state = "queueing"
+    if not site.is_users:
+        rank = _IDLE_IN_LIBRARY if state == "awaiting" else _BUSY_IN_LIBRARY
+    elif state == "awaiting" and what is For.OTHERS:
+        rank = _WAITING_FOR_TASKS
+    else:
+        rank = _AT_USERS_LINE
+    return _Spot(rank, _line_of(stack, state), task) if stack.lines else None
+
+
+def _line_of(stack: Stack, state: State) -> Line:
+    site = site_of(stack)
+    assert site.place is not None
+    callee = "waiting for a free thread" if waits_for_free_thread(stack) else site.callee
+    return Line(*site.place, callee, state)
