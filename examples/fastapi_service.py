@@ -1,18 +1,21 @@
-"""A FastAPI service that suggests standard modules for a misspelt name, with metrics and logs.
+"""A FastAPI service with metrics and logs, and a query that is slow for one customer in fifty.
 
     cd examples
-    METRICS_DIR=$(mktemp -d) uvicorn fastapi_service:app --workers 3
+    uvicorn fastapi_service:app --workers 3
     curl localhost:8000/suggest/asinkio
+    curl 'localhost:8000/balance/[1-50]'
     curl localhost:8000/metrics
 
-Any worker's /metrics shows all three. Each worker logs its windows and stalls as JSON lines.
+Any worker's /metrics shows all three. Each worker logs its windows, stalls and slow requests as
+JSON lines.
 """
 
 import contextlib
 import difflib
 import functools
-import os
+import sqlite3
 import sys
+import tempfile
 import uuid
 from collections.abc import AsyncIterator
 from typing import Annotated
@@ -26,6 +29,12 @@ from asyncmon.integrations.asgi import AsyncmonMiddleware
 from asyncmon.sinks import EventProcessor, StructlogSink
 
 MODULES = sorted(name for name in sys.stdlib_module_names if not name.startswith("_"))
+BIG_CUSTOMER = 7
+# It adds up all earlier orders anew for each order.
+HIGHEST_BALANCE = """
+    SELECT max((SELECT sum(amount) FROM orders WHERE customer = this.customer AND id <= this.id))
+    FROM orders AS this WHERE customer = ?
+"""
 
 mon.configure(redact=["authorization", "cookie", "*token"])
 structlog.configure(
@@ -47,12 +56,23 @@ def closest(name: str) -> list[str]:
         return difflib.get_close_matches(name, MODULES)
 
 
+def fill(database: str) -> None:
+    customers = [*range(1, 51)] * 10 + [BIG_CUSTOMER] * 4000
+    with contextlib.closing(sqlite3.connect(database)) as connection, connection:
+        connection.execute("CREATE TABLE orders (id INTEGER PRIMARY KEY, customer, amount)")
+        connection.execute("CREATE INDEX by_customer ON orders (customer)")
+        connection.executemany("INSERT INTO orders VALUES (NULL, ?, 5)", zip(customers))
+
+
 @contextlib.asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
     """It runs in each worker, also under gunicorn's --preload."""
     cached = mon.gauge("cached_names", lambda: closest.cache_info().currsize)
-    async with mon.register_event_handler(StructlogSink(), exclude="asyncmon.loop.lag"):
-        yield
+    with tempfile.TemporaryDirectory() as folder:
+        app.state.database = f"{folder}/orders.db"
+        fill(app.state.database)
+        async with mon.register_event_handler(StructlogSink(), exclude="asyncmon.loop.lag"):
+            yield
     cached.close()
 
 
@@ -61,9 +81,13 @@ async def bind_request_id() -> None:
 
 
 app = FastAPI(lifespan=lifespan, dependencies=[Depends(bind_request_id)])
-app.add_middleware(
-    AsyncmonMiddleware, metrics_path="/metrics", shared_dir=os.environ.get("METRICS_DIR")
-)
+app.add_middleware(AsyncmonMiddleware, metrics_path="/metrics", slow_after=0.1)
+
+
+@app.get("/balance/{customer}")
+def highest_balance(customer: int) -> int | None:
+    with contextlib.closing(sqlite3.connect(app.state.database)) as connection:
+        return connection.execute(HIGHEST_BALANCE, [customer]).fetchone()[0]
 
 
 @app.get("/suggest/{name}")

@@ -14,7 +14,7 @@ from asyncmon._probes.tasks import awaits, coroutine_of
 from asyncmon._runtime.frames import module_of
 from asyncmon._runtime.loops import Task
 
-_OUTERMOST = 6  # frames, among which a worker's job begins
+_OUTERMOST = 10  # frames, among which a worker's job begins
 _DEPTH = 2  # futures; `asyncio.shield` puts a second in front
 # By the module and the function that run a job, how its variables give what stands for that job.
 _JOBS: dict[tuple[str, str], Callable[[Any], object]] = {

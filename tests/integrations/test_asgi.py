@@ -8,6 +8,7 @@ import anyio
 import pytest
 
 import asyncmon as mon
+from asyncmon._runtime.warn import forget_topics
 from asyncmon.integrations.asgi import AsyncmonMiddleware
 
 pytestmark = pytest.mark.anyio
@@ -71,6 +72,85 @@ async def test_a_stream_is_timed_to_its_last_byte_and_background_work_is_not(bus
     assert series.labels == {"method": "GET", "route": "/stream", "status": "201"}
     assert (series.kind, series.summary.count, series.summary.sum) == ("timer", 1, 3)
     assert sent[1:] == [CHUNK, last]
+
+
+async def test_a_response_with_trailers_is_timed_to_the_last_of_them(bus, clock):
+    async def app(scope, receive, send):
+        trailers = {"type": "http.response.trailers"}
+        for message in (START | {"trailers": True}, LAST, trailers | {"more_trailers": True}):
+            await send(message)
+            clock.advance(1)
+        await send(trailers)
+        clock.advance(100)
+
+    await request(AsyncmonMiddleware(app, bus=bus))
+    assert (outcome(bus), requests(bus)[0].summary.sum) == (("200", {}), 3)
+
+
+async def routed(scope, receive, send):
+    if scope["path"] != "/raw":
+        scope["path_template"] = scope["path"].replace("healthy", "{name}")
+    await ok(scope, receive, send)
+
+
+async def test_excluded_routes_leave_no_series_and_a_path_excludes_no_other_route(bus):
+    app = AsyncmonMiddleware(routed, exclude=["/health*", "/raw"], bus=bus)
+    for path in ("/health", "/healthz", "/raw"):
+        assert len(await request(app, path=path)) == 2
+    assert bus.collect() == []
+    await request(app, path="/healthy")
+    assert [series.labels["route"] for series in bus.collect()] == ["/{name}"]
+
+
+async def test_the_users_labels_are_read_as_the_request_ends(bus):
+    async def app(scope, receive, send):
+        scope["user"] = "ann"
+        await ok(scope, receive, send)
+
+    await request(AsyncmonMiddleware(app, labels=lambda scope: {"user": scope["user"]}, bus=bus))
+    [series] = bus.collect()
+    assert series.labels == {"method": "GET", "route": "unmatched", "status": "200", "user": "ann"}
+
+
+@pytest.mark.parametrize(
+    ("labels", "told"),
+    [
+        (lambda scope: scope["tenant"], "KeyError('tenant')"),
+        (lambda scope: "acme", "labels must be a mapping"),
+        (lambda scope: {1: 2}, "a label's name"),
+        (lambda scope: {"status": "fine"}, "'status' is the middleware's"),
+    ],
+)
+async def test_labels_that_are_wrong_fail_no_request(bus, caplog, labels, told):
+    forget_topics()
+    assert len(await request(AsyncmonMiddleware(ok, labels=labels, bus=bus))) == 2
+    [series] = bus.collect()
+    assert series.labels == {"method": "GET", "route": "unmatched", "status": "200"}
+    bus.flush()
+    assert told in caplog.text
+
+
+async def test_a_label_that_never_stops_growing_takes_no_routes_room(bus):
+    app = AsyncmonMiddleware(routed, labels=lambda scope: {"id": scope["id"]}, bus=bus)
+    for number in range(2100):
+        await request(app, id=number)
+    await request(app, id=0, path="/new")
+    counts = {tuple(each.labels.values()): each.summary.count for each in requests(bus)}
+    assert (len(counts), sum(counts.values())) == (1002, 2101)
+    assert (counts["GET", "true", "/", "200"], counts["GET", "true", "/new", "200"]) == (1100, 1)
+
+
+async def test_a_request_in_flight_is_scraped_with_no_histogram(bus):
+    pytest.importorskip("prometheus_client")
+
+    async def app(scope, receive, send):
+        pages.append((await request(wrapped, path="/metrics"))[1]["body"].decode())
+        await ok(scope, receive, send)
+
+    wrapped, pages = AsyncmonMiddleware(app, metrics_path="/metrics", bus=bus), []
+    await request(wrapped)
+    samples = [line for line in pages[0].splitlines() if line.startswith("asyncmon_http")]
+    assert samples == ['asyncmon_http_request_in_flight{method="GET",route="unmatched"} 1.0']
 
 
 async def test_a_client_cannot_make_series(bus):
@@ -174,6 +254,13 @@ def test_bad_arguments_fail_at_the_call():
         AsyncmonMiddleware(ok, stall_after=-1)
     with pytest.raises(TypeError, match="bus must be"):
         AsyncmonMiddleware(ok, bus="main")
+    with pytest.raises(ValueError, match="slow_after=0 is out of range"):
+        AsyncmonMiddleware(ok, slow_after=0)
+    with pytest.raises(TypeError, match="exclude must be a glob"):
+        AsyncmonMiddleware(ok, exclude=None)
+    for labels in ({"app": "shop"}, ok):
+        with pytest.raises(TypeError, match="labels must be a plain function"):
+            AsyncmonMiddleware(ok, labels=labels)
     with pytest.raises(TypeError, match="ASGI app"):
         AsyncmonMiddleware("app:app")
 
@@ -275,19 +362,28 @@ async def test_a_running_around_the_server_or_the_apps_sink_holds_back_no_window
     assert (len(windows), answers[-1]) == (1, ("shutdown.complete", 2))
 
 
-@pytest.mark.parametrize("says_so", [False, True])
-async def test_a_failed_start_is_not_hidden(bus, says_so):
+async def test_a_failed_start_is_not_hidden(bus):
     async def app(scope, receive, send):
         await receive()
         bus.record("http/request", 1)
-        if says_so:
-            await send({"type": "lifespan.startup.failed"})
+        await send({"type": "lifespan.startup.failed"})
         raise OSError("no database")
 
     server = Server(bus)
     with pytest.raises(OSError, match="no database"):
         await server.run(AsyncmonMiddleware(app, bus=bus))
-    assert (server.answers, server.samples) == ([("startup.failed", 1)] * says_so, 1)
+    assert (server.answers, server.samples) == ([("startup.failed", 1)], 1)
+
+
+async def test_an_app_that_raises_at_the_start_up_message_has_no_lifespan(bus, caplog):
+    async def app(scope, receive, send):
+        await receive()
+        raise OSError("no database")
+
+    answers = await Server(bus).run(AsyncmonMiddleware(app, bus=bus))
+    assert answers == [("startup.complete", 0), ("shutdown.complete", 0)]
+    bus.flush()
+    assert "OSError: no database" in caplog.text
 
 
 async def test_the_watchdog_reports_a_stalled_request_during_the_lifespan(bus):

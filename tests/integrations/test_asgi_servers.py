@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from asyncmon.runs import load
+
 pytest.importorskip("fastapi")
 pytest.importorskip("uvicorn")
 parser = pytest.importorskip("prometheus_client.parser")
@@ -57,17 +59,18 @@ class Service:
 
 
 @contextlib.contextmanager
-def serving(server, workers, folder):
+def serving(server, workers, folder, app="fastapi_service:app", launcher=()):
+    folder.mkdir(exist_ok=True)
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
         open(folder / "out", "a") as out,
         open(folder / "err", "a") as err,
     ):
         command = SERVERS[server].format(fd=listener.fileno(), workers=workers).split()
-        paths = os.pathsep.join([str(ROOT), str(ROOT / "examples")])
-        variables = {"METRICS_DIR": str(folder / "metrics"), "XDG_RUNTIME_DIR": str(folder)}
+        paths = os.pathsep.join([str(ROOT), str(ROOT / "examples"), str(folder)])
+        variables = {"TMPDIR": str(folder.parent), "XDG_RUNTIME_DIR": str(folder)}
         process = subprocess.Popen(
-            [sys.executable, "-m", *command, "fastapi_service:app"],
+            [sys.executable, *launcher, "-m", *command, app],
             env=os.environ | variables | {"PYTHONPATH": paths},
             pass_fds=[listener.fileno()],
             stdout=out,
@@ -95,7 +98,7 @@ def logged_requests(entries):
 
 
 def test_uvicorn_dies_of_sigterm_with_every_request_and_no_secret_in_the_log(tmp_path):
-    with serving("uvicorn", 1, tmp_path) as service:
+    with serving("uvicorn", 1, tmp_path / "a") as service:
         for _ in range(18):
             assert service.get("/suggest/asinkio") == (200, '["asyncio"]')
         assert "asyncio" in service.get("/modules")[1].split()
@@ -112,7 +115,7 @@ def test_uvicorn_dies_of_sigterm_with_every_request_and_no_secret_in_the_log(tmp
 def test_any_worker_shows_all_requests_after_a_restart_and_a_kill(tmp_path, server):
     if server == "gunicorn":
         pytest.importorskip("uvicorn_worker")
-    with serving(server, 2, tmp_path) as service:
+    with serving(server, 2, tmp_path / "a") as service:
         until(lambda: len(service.workers()) == 2)
         service.get("/suggest/asinkio")
         until(lambda: service.total("asyncmon_cached_names") == 1)
@@ -127,3 +130,63 @@ def test_any_worker_shows_all_requests_after_a_restart_and_a_kill(tmp_path, serv
         assert [service.served() for _ in range(10)] == [40] * 10
         until(lambda: service.total("asyncmon_cached_names") == 0)
         service.stop()
+
+
+def test_two_servers_never_mix_and_the_next_removes_what_they_leave(tmp_path):
+    with serving("uvicorn", 2, tmp_path / "a") as one, serving("uvicorn", 2, tmp_path / "b") as two:
+        for service, count in ((one, 7), (two, 5)):
+            for _ in range(count):
+                service.get("/suggest/asinkio")
+        until(lambda: (one.served(), two.served()) == (7, 5))
+        one.stop()
+        two.stop()
+    left = set(tmp_path.glob("asyncmon-server-*"))
+    with serving("uvicorn", 2, tmp_path / "c") as later:
+        assert later.served() == 0
+    assert (len(left), left & set(tmp_path.glob("asyncmon-server-*"))) == (2, set())
+
+
+def test_the_examples_slow_query_is_logged_with_its_line_and_its_requests_id(tmp_path):
+    with serving("uvicorn", 1, tmp_path / "a") as service:
+        assert service.get("/balance/7") == (200, "20050")
+        [slow] = [entry for entry in service.stop() if entry["event"] == "asyncmon.request.slow"]
+    line = slow["lines"][0]
+    source = Path(line["file"]).read_text().splitlines()[line["line"] - 1]
+    assert ("HIGHEST_BALANCE" in source, line["state"]) == (True, "in thread")
+    assert (slow["route"], slow["level"], len(slow["request_id"])) == (
+        "/balance/{customer}",
+        "warning",
+        32,
+    )
+
+
+UNCHANGED = """
+import asyncio, fastapi
+app = fastapi.FastAPI()
+@app.get("/slow/{n}")
+async def slow(n: int):
+    await asyncio.sleep(n)
+@app.get("/fail")
+async def fail(request: fastapi.Request):
+    raise KeyError("on purpose")
+"""
+
+
+@pytest.mark.parametrize(("server", "workers"), [("uvicorn", 1), ("gunicorn", 2)])
+def test_the_command_explains_an_unchanged_servers_requests(tmp_path, server, workers):
+    if server == "gunicorn":
+        pytest.importorskip("uvicorn_worker")
+    (tmp_path / "shop.py").write_text(UNCHANGED)
+    launcher = ["-m", "asyncmon", "run", "--quiet", "--dir", str(tmp_path / "run")]
+    with serving(server, workers, tmp_path, "shop:app", launcher) as service:
+        assert [service.get(path)[0] for path in ("/slow/0", "/slow/2", "/fail")] == [200, 200, 500]
+        service.process.terminate()
+        service.process.wait(60)
+    run = load(tmp_path / "run")
+    [slow] = [one for one in run.findings if one.message.startswith("GET /slow/{n}: ")]
+    assert (slow.code, slow.function, slow.line) == ("slow_requests", "slow", 6)
+    counts = {timing.path[-1]: timing.count for timing in run.breakdown()}
+    assert counts == {"http/request": 3, "GET /slow/{n}": 2, "GET /fail": 1}
+    assert (run.bottleneck.function, run.bottleneck.line) == ("slow", 6)
+    errors = (tmp_path / "err").read_text()
+    assert ("on purpose" in errors, "integrations/asgi" in errors) == (True, False)

@@ -87,3 +87,13 @@ def test_a_command_starts_the_package_that_it_imports_from_and_not_click(tmp_pat
     monkeypatch.setitem(sys.modules, "__main__", main)
     assert stacks.Line("/site-packages/tool/work.py", 1, "work", "tool.work").is_started
     assert not stacks.Line("/site-packages/click/core.py", 1, "invoke", "click.core").is_started
+
+
+def test_an_installed_app_that_a_server_was_given_stands_for_the_users_code(monkeypatch):
+    monkeypatch.setattr(stacks, "_launched_packages", lambda: {"uvicorn"})
+    monkeypatch.setattr(sys, "argv", ["uvicorn", "--uds", "unix:/run/a", "shop.main:app"])
+    stack = [
+        stacks.Line(f"/site-packages/{module}.py", 1, "call", module)
+        for module in ("uvicorn.protocols", "shop.orders", "starlette.requests", "uvicorn.flow")
+    ]
+    assert stacks.users_line(stack).module == "shop.orders"

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import random
+import signal
 import stat
 import threading
 import time
@@ -11,7 +12,7 @@ import time
 import pytest
 
 import asyncmon as mon
-from asyncmon.remote._shared_dir import sharing
+from asyncmon.remote._shared_dir import doorbell, sharing
 from asyncmon.remote._shared_dir.folder import SharedDir
 from asyncmon.sinks import PrometheusCollector
 
@@ -28,7 +29,9 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sharing, "_sharings", {})
     monkeypatch.setattr(sharing, "INTERVAL", 1000)  # a test says when to write
     monkeypatch.setattr(sharing, "_PATIENCE", 100)
-    return tmp_path / "metrics"
+    yield tmp_path / "metrics"
+    for shared in sharing._sharings.values():
+        shared._hold_doorbell(None)
 
 
 @pytest.fixture
@@ -152,9 +155,30 @@ def test_the_folder_does_not_grow_with_the_workers_that_have_lived(bus, collecto
     for _ in range(20):  # and nobody scrapes
         fork(work).kill()
         sizes.append(sum(file.stat().st_size for file in folder.iterdir()))
-    assert len(os.listdir(folder)) == 2
+    assert len(os.listdir(folder)) == 3  # the totals, the last levels, and our own pipe
     assert max(sizes) < 1.2 * sizes[1]
     assert scrape(collector) == {"requests_total": 20}
+
+
+def test_a_scrape_has_the_other_workers_write_first(bus, collector, fork, folder, monkeypatch):
+    def work():
+        PrometheusCollector(shared_dir=folder, bus=bus)
+        bus.counter("requests").inc()
+
+    monkeypatch.setattr(doorbell, "_PATIENCE", 100)
+    workers = [fork(work) for _ in range(3)]
+    assert scrape(collector) == {"requests_total": 3}
+    for worker in workers:
+        worker.kill()
+    assert scrape(collector) == {"requests_total": 3}
+    assert len(list(folder.glob("*.bell"))) == 1
+
+
+def test_a_stopped_worker_holds_a_scrape_up_only_for_a_while(bus, collector, fork, folder):
+    worker = fork(lambda: PrometheusCollector(shared_dir=folder, bus=bus))
+    os.kill(worker.process.pid, signal.SIGSTOP)
+    bus.counter("requests").inc()
+    assert scrape(collector) == {"requests_total": 1}
 
 
 def test_no_total_falls_while_workers_are_killed_at_any_moment(bus, collector, fork):
@@ -223,6 +247,7 @@ def test_a_damaged_file_fails_no_scrape_and_is_reported(
     for amount in (1, 2):
         other.counter("requests").inc(amount)
         writer.flush()
+    writer._sharing._hold_doorbell(None)  # or it would write its levels anew
     [file] = folder.glob(f"*.{kind}")
     file.write_bytes(damage(file.read_bytes()))
     (folder / "notes.samples").write_text("not ours")

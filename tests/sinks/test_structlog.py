@@ -322,3 +322,22 @@ def test_bad_arguments_fail_at_the_call():
         EventProcessor(count=True)
     with pytest.raises(ValueError, match="'ms' is in two"):
         EventProcessor(stats=["ms"], durations=["ms"])
+
+
+def test_a_console_shows_a_slow_requests_lines_and_timers_as_text(bus, configure, out):
+    configure(add_log_level, structlog.dev.ConsoleRenderer(colors=False))
+    line = {"file": "/app/shop.py", "line": 4, "function": "order", "callee": "db.get\x1b[2J"}
+    timers = [
+        {"path": ["http/request"], "count": 1, "total": 1.5},
+        {"path": ["http/request", "db", "query"], "count": 3, "total": 1.25},
+    ]
+    with bus.register_event_handler(StructlogSink()):
+        lines = [line | {"state": "awaiting", "seconds": 1.4}]
+        bus.emit("asyncmon.request.slow", duration=1.5, others=0, lines=lines, timers=timers)
+        bus.emit("asyncmon.request.slow", lines="mine")
+    assert [" ".join(text.split("Z ")[-1].split()) for text in out.getvalue().splitlines()] == [
+        "[warning ] asyncmon.request.slow duration=1.5",
+        "1.40 s awaiting at shop.py:4 in order (db.get\\x1b[2J)",
+        "1.25 s timer db > query, 3 times",
+        "[warning ] asyncmon.request.slow lines=mine",
+    ]

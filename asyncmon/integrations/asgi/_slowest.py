@@ -10,7 +10,6 @@ from asyncmon._core import Core
 from asyncmon._events.event import Event
 from asyncmon._events.names import SLOW_REQUEST
 from asyncmon._probes.tasks import context_of
-from asyncmon._runtime import clock
 from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.lock import DeferringLock
 from asyncmon._runtime.periodic import Periodic
@@ -102,7 +101,7 @@ def _event_of(request: Request, slow_ns: int) -> Event:
     timers = sorted(request.timers.copy().values(), key=lambda totals: totals.path)
     data: dict[str, Any] = {name: labels.pop(name) for name in ("method", "route", "status")}
     data["duration"] = request.timer.elapsed
-    data["lines"] = trail.lines(clock.now_ns())
+    data["lines"] = trail.lines(request.timer.elapsed)
     data["timers"] = [msgspec.structs.asdict(one) | {"path": list(one.path)} for one in timers]
     data |= {"looks": trail.looks, "slow_after": slow_ns / 1e9, "others": 0}
     if labels:

@@ -78,13 +78,13 @@ class Trail:
         self.looks += 1
         self._looked_ns = now
 
-    def lines(self, now: int) -> list[dict[str, Any]]:
-        """The largest first, as an event has them."""
+    def lines(self, seconds: float) -> list[dict[str, Any]]:
+        """Of a request that has taken so long. The largest first, as an event has them."""
         if self._last is None:
             return []
         times = self._seen.copy() + self._doubtful.copy()
-        tail = now - self._looked_ns
-        if tail <= _TAIL * max(self._gap_ns, self._passed_ns):
+        tail = round(seconds * 1e9) - (self._looked_ns - self._start_ns)
+        if 0 < tail <= _TAIL * max(self._gap_ns, self._passed_ns):
             _credit(times, self._last, tail)
         largest = times.most_common(_MOST_LINES)
         return [line._asdict() | {"seconds": round(time / 1e9, 6)} for line, time in largest]

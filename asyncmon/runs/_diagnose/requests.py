@@ -91,7 +91,7 @@ def _how_many(route: SlowRoute, run: RunFacts) -> str:
     if total >= route.count:
         requests = f"{route.count:,} of {counted(total, 'request')}"
     longest = duration(route.slowest["duration"])
-    length = longest if route.count == 1 else f"from {duration(route.slow_after)} to {longest}"
+    length = longest if route.count == 1 else f"over {duration(route.slow_after)}, up to {longest}"
     return f"{route.method} {route.route}: {requests} took {length}."
 
 

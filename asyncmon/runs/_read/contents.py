@@ -21,6 +21,7 @@ from asyncmon._events.names import (
     TRAINING_STALLED,
     WATCHDOG_EVENTS,
 )
+from asyncmon._log.foreign import NAMELESS, number_in
 from asyncmon._log.format import typed
 from asyncmon._log.lines import FileAndLine
 from asyncmon._log.windows import WindowLine, kind_of
@@ -164,6 +165,12 @@ class Contents:
                 trail = process.trails.get(name) or self._new_trail(process, name, name, "event")
                 if step is not None:
                     trail.follow_event(step)
+        elif not (is_own or name == STAT_EVENT) and (
+            step is not None or name == NAMELESS
+        ):  # a trainer's row
+            data = _unquoted(data)
+            if step is not None and name == NAMELESS:
+                process.step_counts.add(step, data)
 
         if process.cut is not None:
             if self._replaces_event(process.cut, event, step, process.restarts):
@@ -346,6 +353,13 @@ def _follow(process: Process, trail: Trail, window: WindowLine, step: int) -> in
     if trail.points > densest.points and not is_evaluation(trail.name):
         process.densest = trail
     return step
+
+
+def _unquoted(data: dict[str, Any]) -> dict[str, Any]:
+    if str not in map(type, data.values()):
+        return data
+    texts = {key: number_in(value) for key, value in data.items() if type(value) is str}
+    return data | {key: number for key, number in texts.items() if number is not None}
 
 
 def _number(value: Any) -> float | None:

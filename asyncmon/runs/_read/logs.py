@@ -9,6 +9,7 @@ from pathlib import Path
 
 from asyncmon._events.event import Event
 from asyncmon._events.names import RUN_START
+from asyncmon._log import other_formats
 from asyncmon._log.decoder import NewerFormatError
 from asyncmon._log.format import typed
 from asyncmon._log.lines import ROTATED_SUFFIX, FileAndLine, LogLines, logs_in
@@ -39,6 +40,14 @@ class Source:
             for inner in sorted(self._path.glob("*/")):
                 found += logs_in(inner)
         return {log: self.given / log.relative_to(self._path) for log in found}
+
+    def other_format(self) -> str | None:
+        """For a folder with no log: a file of metrics that is there, and what it is."""
+        globs = (f"{depth}{name}" for depth in ("", "*/") for name in other_formats.GLOBS)
+        for file in (file for glob in globs for file in sorted(self._path.glob(glob))):
+            if known := other_formats.format_of(file):
+                return f"{file.relative_to(self._path)} is none, as {known}"
+        return None
 
     def _copy(self) -> None:
         descriptor, name = tempfile.mkstemp(prefix="asyncmon-")
@@ -137,13 +146,17 @@ class Log:
         self.skip(place, b"", ValueError(f"it is a damaged window: {error}"))
 
     @property
+    def why_no_log(self) -> str:
+        return other_formats.format_of(self._path) or self.first_bad
+
+    @property
     def cut(self) -> list[str]:
         """A sentence on each of its files that ends too soon."""
         return [*self.lines.cut, *self._torn]
 
     def notes(self) -> list[str]:
         if self.is_foreign:
-            return [f"Left out {self.name}, which is no log ({self.first_bad})."]
+            return [f"Left out {self.name}, which is no log ({self.why_no_log})."]
         notes = []
         if not self.good:
             notes.append(f"{self.name} has no events.")

@@ -133,11 +133,13 @@ class Reading:
         """Raise `ValueError` if no log has an event. Among others, an empty one is only a note."""
         logs = list(self.logs.values())
         if not logs:
-            raise ValueError(f"{self.sources[0].given} is a folder with no *.jsonl log in it")
+            source = self.sources[0]
+            message = f"{source.given} is a folder with no *.jsonl log in it"
+            raise ValueError(". ".join(filter(None, [message, source.other_format()])))
         if any(log.good for log in logs):
             return
         for log in logs:
-            if log.is_foreign:
+            if log.is_foreign or log.why_no_log:
                 raise _foreign(log)
         names = ", ".join(log.name for log in logs)
         verb = "is" if len(logs) == 1 else "are"
@@ -317,4 +319,4 @@ def _unread_run() -> Contents:
 
 
 def _foreign(log: Log) -> ValueError:
-    return ValueError(f"{log.name} is no JSON log from asyncmon or structlog ({log.first_bad})")
+    return ValueError(f"{log.name} is no JSON log from asyncmon or structlog ({log.why_no_log})")

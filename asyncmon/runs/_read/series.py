@@ -27,6 +27,7 @@ from asyncmon.runs._read.attempts import Cut
 from asyncmon.runs._read.curve import MOST_BINS, Axis, Curve, greatest, least
 from asyncmon.runs._read.pile import Columns, Pile
 from asyncmon.runs._read.stacks import Samples
+from asyncmon.runs._read.step_counts import StepCounts
 from asyncmon.runs._read.timeline import Timeline
 from asyncmon.runs._read.trail import Trail
 
@@ -92,6 +93,8 @@ class Process:
     has_lock: bool = False
     """Whether something holds the lock of its state's file, readable or not."""
     crash: Death | None = None
+    step_counts: StepCounts = field(default_factory=StepCounts)
+    """Of a log without run events."""
 
     @property
     def is_running(self) -> bool:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+from asyncmon._log.foreign import NAMELESS
 from asyncmon._log.format import typed
 from asyncmon._text.values import counted, duration, file_and_line, listed
 from asyncmon.runs._diagnose.facts import last_attempt_of, repeats
@@ -28,6 +29,7 @@ def warnings_of(contents: Contents) -> list[str]:
         *_tried_again(contents),
         *_missing_steps(contents),
         *_without_steps(contents),
+        *_steps_of_rows(contents),
         *_missing_ranks(contents),
         *_children(contents),
         *_unseen_steps(contents),
@@ -138,6 +140,22 @@ def _passed_over(contents: Contents, trails: dict[int, Trails], name: str) -> fl
         if series.name == name and series.summary.count:  # a window of time hides the stride
             strides.append((series.steps[1] - series.trail.first + 1) / series.summary.count)
     return max([1, *strides]) - 1
+
+
+def _steps_of_rows(contents: Contents) -> Iterator[str]:
+    """For a trainer's own log."""
+    for process in contents.processes:
+        counts = process.step_counts
+        if counts.are_mixed and (fall := counts.last_fall):
+            yield (
+                f"The steps of {process.log} fall {counted(counts.falls, 'time')} between rows "
+                f"with {fall.field!r} and rows without, as from {fall.before:,} to {fall.after:,}. "
+                "So they count different things, such as epochs or batches, and the trends mix "
+                "those. Give all rows the training's step, under 'step'."
+            )
+    is_training = any(series.name == f"{NAMELESS}.loss" for series in contents.fields())
+    if is_training and not math.isfinite(contents.steps[0]):
+        yield "No row has a step, so the trends go by time or by line. Give the rows a 'step'."
 
 
 def _without_steps(contents: Contents) -> Iterator[str]:
