@@ -2,36 +2,23 @@
 
 import json
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from asyncmon.bench._servers.prompt_entries import EXAMPLE, are_messages, request_of
+from asyncmon.bench._servers.prompt_tables import is_table, table_entries
+
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TEXT_KEYS = ("prompt", "text", "question", "instruction", "input")
-# A data set's other columns, such as an id or the answer, are not for the server.
-_REQUEST_KEYS = (
-    "max_tokens",
-    "max_completion_tokens",
-    "min_tokens",
-    "ignore_eos",
-    "temperature",
-    "top_p",
-    "seed",
-    "stop",
-    "tools",
-    "tool_choice",
-    "response_format",
-)
-_EXAMPLE = 'write {"prompt": "..."} or {"messages": [{"role": "user", "content": "..."}]}'
 
 
 def read_prompts(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The prompts in a UTF-8 file, each as an input for `OpenAITarget`.
 
-    The file is plain text with a prompt on each line, JSON Lines, or one JSON array. A JSON
-    prompt is a string, a list of messages, or an object with "messages", "prompt" or "text", and
-    maybe fields of its request such as "max_tokens". Raises `ValueError`, naming any bad line.
+    The file is plain text with a prompt on each line, CSV with a "prompt" column, JSON Lines, or
+    one JSON array. A JSON prompt is a string, a list of messages, a ShareGPT conversation, or an
+    object with "messages", "prompt" or "text". An object or a row may have fields of its request,
+    such as "max_tokens". Raises `ValueError`, naming any bad line.
     """
     where = os.fspath(path)
     try:
@@ -44,14 +31,23 @@ def read_prompts(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     if text.startswith("version https://git-lfs."):
         raise ValueError(f"{where} is a Git LFS pointer, not the prompts; run `git lfs pull`")
     prompts = []
-    for place, entry in _entries(text, where):
+    for place, entry in _entries(_unfenced(text), where):
         try:
-            prompts.append(_request(entry))
+            request = request_of(entry)
         except ValueError as error:
             raise ValueError(f"{where}, {place}: {error}") from None
+        if request:
+            prompts.append(request)
     if not prompts:
         raise ValueError(f"{where} holds no prompts; put one on each line")
     return prompts
+
+
+def _unfenced(text: str) -> str:
+    """Without a Markdown fence around it all, as when prompts are copied from a chat."""
+    if not (text.startswith("```") and text.rstrip().endswith("\n```")):
+        return text
+    return text[text.index("\n") : text.rindex("```")]  # Each line keeps its number.
 
 
 def _entries(text: str, where: str) -> list[tuple[str, Any]]:
@@ -59,11 +55,13 @@ def _entries(text: str, where: str) -> list[tuple[str, Any]]:
     lines = _filled_lines(text)
     start = "".join(text[:200].split())
     is_json = where.lower().endswith(_JSON_SUFFIXES) or start.startswith(('{"', '[{"'))
+    if not is_json and is_table(text, where):
+        return table_entries(text, where)
     if not is_json:
         return [(f"line {number}", line) for number, line in lines.items()]
     with suppress(ValueError, RecursionError):
         whole = json.loads(text)
-        if isinstance(whole, list) and not _are_messages(whole):
+        if isinstance(whole, list) and not are_messages(whole):
             return [(f"entry {number}", entry) for number, entry in enumerate(whole, 1)]
         if len(lines) > 1:
             return [("entry 1", whole)]
@@ -87,47 +85,4 @@ def _parsed(piece: str, line: int, where: str) -> Any:
     except (ValueError, RecursionError) as error:
         line += getattr(error, "lineno", 1) - 1
         problem = getattr(error, "msg", error)
-        raise ValueError(f"{where}, line {line}: it is not JSON ({problem}); {_EXAMPLE}") from None
-
-
-def _request(entry: Any) -> dict[str, Any]:
-    if isinstance(entry, str | list):
-        entry = {"prompt": entry}
-    if not isinstance(entry, dict):
-        raise ValueError(f"{json.dumps(entry):.40} is no prompt; {_EXAMPLE}")
-    if isinstance(entry.get("body"), dict):  # A line of a file for OpenAI's batch API.
-        entry = entry["body"]
-    keys = [key for key in ("messages", *_TEXT_KEYS) if entry.get(key) is not None]
-    if not keys:
-        raise ValueError(f"it has no prompt: {json.dumps(entry):.100}; {_EXAMPLE}")
-    key = keys[0]
-    prompt = entry[key]
-    if key == "instruction" and isinstance(prompt, str) and entry.get("input"):  # Alpaca's form.
-        prompt = f"{prompt}\n\n{entry['input']}"
-    fields = _request_fields(entry)
-    if _are_messages(prompt):
-        return {"messages": prompt, **fields}
-    if key == "messages" or not (isinstance(prompt, str) and prompt.strip()):
-        raise ValueError(f"its {key} is {json.dumps(prompt):.40}; {_EXAMPLE}")
-    return {"prompt": prompt, **fields}
-
-
-def _request_fields(entry: dict[str, Any]) -> dict[str, Any]:
-    fields = {}
-    for name in _REQUEST_KEYS:
-        value = entry.get(name)
-        if value is None:
-            continue
-        if name.endswith("_tokens"):
-            count = re.fullmatch(r"(\d+)(\.0)?", str(value).strip())
-            if not count:
-                raise ValueError(f"its {name} is {json.dumps(value):.40}, not a whole number")
-            value = int(count[1])
-        fields[name] = value
-    return fields
-
-
-def _are_messages(value: object) -> bool:
-    if not (isinstance(value, list) and value):
-        return False
-    return all(isinstance(message, dict) and "role" in message for message in value)
+        raise ValueError(f"{where}, line {line}: it is not JSON ({problem}); {EXAMPLE}") from None
