@@ -13,10 +13,7 @@ import os
 import bench_llm_server
 
 import asyncmon as mon
-from asyncmon.bench import OpenAITarget, ThroughputBenchmark, find_capacity, read_prompts
-
-TOPICS = ["tides", "sourdough", "compound interest", "vaccines", "chess openings", "volcanoes"]
-PROMPTS = [f"Explain {topic} to a child of {age}." for age in range(5, 15) for topic in TOPICS]
+from asyncmon.bench import OpenAITarget, RandomPrompt, ThroughputBenchmark, find_capacity
 
 
 def show_progress(event: mon.Event) -> None:
@@ -27,10 +24,8 @@ def show_progress(event: mon.Event) -> None:
 
 
 def main(given: argparse.Namespace, url: str, key: str | None = None) -> None:
-    body = {"max_tokens": given.max_tokens}
-    bench = ThroughputBenchmark(OpenAITarget(url, given.model, api_key=key, body=body))
-    for prompt in read_prompts(given.prompts) if given.prompts else PROMPTS:
-        bench.add_input(prompt)
+    bench = ThroughputBenchmark(OpenAITarget(url, given.model, api_key=key))
+    bench.add_input(RandomPrompt(given.input_len, given.output_len))
     with mon.register_event_handler(show_progress, match="bench.finish"):
         capacity = find_capacity(
             bench,
@@ -52,8 +47,8 @@ if __name__ == "__main__":
     parser.add_argument("url", nargs="?")
     parser.add_argument("--model", default="stand-in")
     parser.add_argument("--send-key", action="store_true", help="send $OPENAI_API_KEY to the URL")
-    parser.add_argument("--prompts", help="a file: JSON Lines, or a prompt on each line")
-    parser.add_argument("--max-tokens", type=int, default=20)
+    parser.add_argument("--input-len", type=int, default=256, help="tokens in each prompt")
+    parser.add_argument("--output-len", type=int, default=20, help="tokens in each answer")
     parser.add_argument("--ttft", type=float, default=0.2, help="the objective, in seconds")
     parser.add_argument("--tpot", type=float, default=0.02, help="the objective, in seconds")
     parser.add_argument("--quantile", type=float, default=0.9, help="the share that must meet both")

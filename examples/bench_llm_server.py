@@ -40,7 +40,12 @@ class Server:
         due = loop.time() + self.ttft
         body = await request.json()
         tokens = body.get("max_tokens") or body.get("max_completion_tokens") or 20
-        usage = {"prompt_tokens": 1, "completion_tokens": tokens, "total_tokens": tokens + 1}
+        words = sum(len(str(message["content"]).split()) for message in body["messages"])
+        usage = {
+            "prompt_tokens": words,
+            "completion_tokens": tokens,
+            "total_tokens": words + tokens,
+        }
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         self.streams += 1
         try:

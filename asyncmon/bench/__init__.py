@@ -10,6 +10,7 @@ from asyncmon.bench._results import Capacity, Comparison, Repeats, Sweep, load
 from asyncmon.bench._servers.http import HttpTarget
 from asyncmon.bench._servers.openai import OpenAITarget
 from asyncmon.bench._servers.prompts import read_prompts
+from asyncmon.bench._servers.synthetic import RandomPrompt
 from asyncmon.bench._shapes import bursts, ramp
 from asyncmon.bench._stats import ExecutionStats
 
@@ -24,6 +25,7 @@ __all__ = [
     "HttpTarget",
     "OpenAITarget",
     "ProfilerEventHandler",
+    "RandomPrompt",
     "Repeats",
     "Sweep",
     "ThroughputBenchmark",

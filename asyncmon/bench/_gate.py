@@ -10,6 +10,8 @@ def reason_to_fail(comparison: Comparison, limit: float) -> str | None:
     """
     if "more_errors" in comparison.warnings:
         return "NEW fails more of its calls than OLD"
-    if comparison.verdict == "slower" and comparison.ratio > 1 + limit:
+    # If a side was short of cores, the ratio is partly the machine's. The interval allows for that.
+    ratio = comparison.low if "cpu_starved" in comparison.warnings else comparison.ratio
+    if comparison.verdict == "slower" and ratio > 1 + limit:
         return f"NEW is over {limit * 100:g}% slower than OLD"
     return None

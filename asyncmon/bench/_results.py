@@ -19,6 +19,7 @@ from asyncmon.bench._saving import FORMAT, VERSION, Saveable
 from asyncmon.bench._stats import (
     ExecutionStats,
     callers_text,
+    lengths_facts,
     objectives_text,
     opening,
     run_sections,
@@ -27,7 +28,10 @@ from asyncmon.bench._stats import (
 Runs = tuple[ExecutionStats, ...]
 
 # A run that has one of these may have failed through no fault of the model's speed.
-_OTHER_LIMITS = ("errors", "busy_client", "few_callers", "late_generator", "no_tokens")
+_OTHER_LIMITS = (
+    *("errors", "cpu_starved", "busy_client", "few_callers", "late_generator"),
+    *("no_tokens", "unknown_tpot"),
+)
 _TOLERABLE_ERRORS = 0.01
 _TONES: dict[str, Tone] = {"slower": "bad", "faster": "good"}
 
@@ -173,7 +177,7 @@ def _sweep_sections(sweep: Sweep) -> list[Section]:
     verdict = f"{best.name}: best with {setting_of(best, sweep.parameter)}, {speed}"
     marks = [_mark(run, is_best=run is best) for run in sweep.runs]
     return [
-        opening(verdict, [], best),
+        opening(verdict, lengths_facts(sweep.runs), best),
         table_by(sweep.parameter, sweep.runs, marks),
         Paragraph(as_warnings(_first_warnings(sweep.runs, sweep.parameter).values())),
     ]
@@ -184,7 +188,7 @@ def _repeats_sections(repeats: Repeats) -> list[Section]:
     rates = [run.iters_per_second for run in runs]
     speed = f"{format_value(min(rates))} to {format_value(max(rates))} calls a second"
     return [
-        opening(f"{runs[0].name}: {speed} in {len(runs)} runs", [], runs[0]),
+        opening(f"{runs[0].name}: {speed} in {len(runs)} runs", lengths_facts(runs), runs[0]),
         table_by("seed", runs, [_mark(run) for run in runs]),
         Paragraph(as_warnings(_first_warnings(runs).values())),
     ]
@@ -212,7 +216,7 @@ def _capacity_sections(capacity: Capacity) -> list[Section]:
         if code != "few_samples":
             warnings.setdefault(code, text)
     return [
-        opening(verdict, [f"With {callers_text(first)}"], first),
+        opening(verdict, [f"With {callers_text(first)}", *lengths_facts(capacity.runs)], first),
         table_by("rate", shown, marks),
         Paragraph(as_warnings(warnings.values())),
     ]

@@ -11,12 +11,12 @@ from asyncmon.bench._stats import TIMES, ExecutionStats, time_cells
 _STREAM_TIMES = ("ttft p50", "ttft p99", "tpot p50", "tpot p99")
 _MARK = ""  # the heading of the last column
 _COLUMNS = (
-    *("runs", "calls/s", "goodput", "items/s", "tokens/s", "errors"),
+    *("runs", "calls/s", "goodput", "items/s", "tokens/s", "input/s", "errors"),
     *TIMES,
     *_STREAM_TIMES,
     *("memory", _MARK),
 )
-_SPARE = ("min", "p90", "max", "memory", "runs", "mean", "tpot p50", "ttft p50", "p50")
+_SPARE = ("min", "p90", "max", "memory", "runs", "mean", "input/s", "tpot p50", "ttft p50", "p50")
 
 
 class RunsRow(NamedTuple):
@@ -66,6 +66,8 @@ def _cells(row: RunsRow) -> dict[str, TableCell]:
         cells["items/s"] = format_value(items)
     if tokens := _mean_rate(runs, "tokens_per_second"):
         cells["tokens/s"] = format_value(tokens)
+    if inputs := _mean_rate(runs, "input_tokens_per_second"):
+        cells["input/s"] = format_value(inputs)
     if errors := sum(run.num_errors for run in runs):
         cells["errors"] = f"{errors:,}"
     for column in _STREAM_TIMES:

@@ -10,7 +10,7 @@ from asyncmon._summary.summary import Summary
 from asyncmon.bench._config import BenchmarkConfig, as_data
 
 FORMAT = "asyncmon.bench"
-VERSION = 2
+VERSION = 3
 
 
 class Saveable:

@@ -1,6 +1,7 @@
 """The result of one run, and the sections of its report."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +20,10 @@ class ExecutionStats(Saveable):
     """What a run measured. Summaries are in seconds, and hold the calls that succeeded."""
 
     kind = "run"
-    _derived = ("num_iters", "iters_per_second", "goodput", "tokens_per_second", "items_per_second")
+    _derived = (
+        *("num_iters", "iters_per_second", "goodput", "items_per_second"),
+        *("tokens_per_second", "input_tokens_per_second"),
+    )
 
     name: str
     run_id: str
@@ -43,7 +47,7 @@ class ExecutionStats(Saveable):
     itl: Summary = field(default_factory=Summary)
     """The gaps between a stream's chunks, leaving out those without a token."""
     tpot: Summary = field(default_factory=Summary)
-    """For each stream of two or more tokens, (latency − ttft) ÷ (tokens − 1)."""
+    """For each stream of two or more tokens, (latency − ttft) ÷ (streamed tokens − 1)."""
     num_tokens: int = 0
     errors_by_kind: dict[str, int] = field(default_factory=dict)
     """How many calls failed, by the name of the exception's type, commonest first."""
@@ -53,6 +57,12 @@ class ExecutionStats(Saveable):
     """Resident bytes of the processes that made the calls. None in a result of format 1."""
     cpu_time: float | None = None
     """Their CPU seconds in the measured phase. None in a result of format 1."""
+    core_wait: float = 0.0
+    """The seconds for which their threads were ready and got no core. Only Linux tells."""
+    num_input_tokens: int = 0
+    """In the prompts, by an LLM server's own count."""
+    num_cached_tokens: int | None = None
+    """Those of them that came from its prefix cache. None if it does not tell."""
 
     @property
     def num_iters(self) -> int:
@@ -98,6 +108,10 @@ class ExecutionStats(Saveable):
     @property
     def tokens_per_second(self) -> float:
         return self._per_second(self.num_tokens)
+
+    @property
+    def input_tokens_per_second(self) -> float:
+        return self._per_second(self.num_input_tokens)
 
     @property
     def items_per_second(self) -> float | None:
@@ -206,17 +220,36 @@ def _speed(run: ExecutionStats) -> str:
         speed += f", {format_value(run.items_per_second)} items a second"
     if run.num_tokens:
         speed += f", {format_value(run.tokens_per_second)} tokens a second"
+    if run.num_input_tokens:
+        speed += f" out, {format_value(run.input_tokens_per_second)} in"
     return speed
 
 
 def _facts(run: ExecutionStats) -> list[str]:
     length = f"{counted(run.num_iters, 'call')} in {duration(run.total_time_seconds)}"
+    if run.num_errors:
+        length += f" and {run.num_errors:,} that failed"
     facts = [f"{length}, {callers_text(run)}, {_arrivals_text(run)}"]
+    facts += lengths_facts([run])
     if run.objectives:
         facts.append(f"Goodput: {format_value(run.goodput)} calls a second {objectives_text(run)}")
     if run.peak_memory:
         facts.append(f"Peak memory {memory(run.peak_memory)}, CPU {run.cpu_use or 0:.0%} of a core")
     return facts
+
+
+def lengths_facts(runs: Sequence[ExecutionStats]) -> list[str]:
+    """A line on the tokens of a mean call, if an LLM server counted them."""
+    calls = sum(run.num_iters for run in runs)
+    inputs = sum(run.num_input_tokens for run in runs)
+    if not inputs:
+        return []
+    outputs = sum(run.num_tokens for run in runs)
+    text = f"Tokens a call: {format_value(inputs / calls)} in"
+    cached = [run.num_cached_tokens for run in runs if run.num_cached_tokens is not None]
+    if cached:
+        text += f" ({format_value(sum(cached) / calls)} from the server's cache)"
+    return [f"{text}, {format_value(outputs / calls)} out"]
 
 
 def _arrivals_text(run: ExecutionStats) -> str:

@@ -161,9 +161,7 @@ def test_a_late_generator_is_told_apart_from_a_queue(serving, virtual_time):
 def test_a_late_loop_delays_a_servers_first_token_more_than_once(serving, server):
     times = Summary.of([0.106])
     stats = replace(serving(0.1, rate=1), latency=times, ttft=times)
-    evidence = Evidence(
-        CallTotals(latency_if_on_time=Summary.of([0.1])), 1, (), 0, False, server, server
-    )
+    evidence = Evidence(CallTotals(latency_if_on_time=Summary.of([0.1])), 1, (), 0, False, server)
     assert ("late_generator" in warnings_for(stats, evidence)) == server
 
 
@@ -185,9 +183,7 @@ def test_a_rate_at_which_a_server_refuses_calls_is_not_the_best(bench_of, virtua
     ("rates", "warns"), [([100, 105, 109], False), ([100, 105, 111], True), ([100, 200], False)]
 )
 def test_throughput_is_unsettled_if_three_intervals_differ_by_a_tenth(serving, rates, warns):
-    evidence = Evidence(
-        CallTotals(), 1, rates, 0.0, uses_torch=False, calls_a_server=False, calls_an_llm=False
-    )
+    evidence = Evidence(CallTotals(), 1, rates, 0.0, uses_torch=False, calls_a_server=False)
     assert ("unsettled" in warnings_for(serving(0.001), evidence)) == warns
 
 

@@ -60,7 +60,7 @@ def test_a_process_that_gives_up_ends_the_run_for_all(bench_of, monkeypatch):
     def first_gives_up(caller):
         if caller._grace and threading.current_thread().name == "asyncmon caller 0":
             caller._send(None)
-            return Done(gave_up=True, usage=Footprint(0, 0.0), trace=None)
+            return Done(gave_up=True, usage=Footprint(0, 0.0, 0.0), trace=None)
         return receive(caller)
 
     monkeypatch.setattr(ProcessCaller, "_receive", first_gives_up)

@@ -15,7 +15,7 @@ def sample(kind, version=1):
     return SAMPLES / f"bench-v{version}-{kind}.json"
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_version_opens_and_survives_another_save(kind, version, tmp_path):
     result = load(sample(kind, version))
@@ -39,6 +39,13 @@ def test_version_2_keeps_its_meaning():
     assert (config.arrivals, config.order) == ((0, 1, 2.5, 4), "sequential")
     assert load(sample("sweep", 2)).values == (1, 8)
     assert load(sample("capacity", 2)).latency_limit is None
+    assert (run.num_input_tokens, run.num_cached_tokens, run.core_wait) == (0, None, 0)
+
+
+def test_version_3_keeps_its_meaning():
+    run = load(sample("run", 3))
+    assert (run.num_input_tokens, run.num_cached_tokens, run.core_wait) == (256, 96, 0.25)
+    assert "Tokens a call: 64 in (24 from the server's cache), 8 out" in str(run)
 
 
 @pytest.mark.parametrize("options", [{}, {"rate": 1e-9, "duration": 0.01, "latency_limit": 1}])
@@ -53,7 +60,7 @@ def test_a_run_comes_back_equal_from_strict_json(bench_of, tmp_path, options):
     ("kind", "change", "words"),
     [
         ("run", {"format": "other"}, "not a saved benchmark result"),
-        ("run", {"version": 3}, "upgrade asyncmon"),
+        ("run", {"version": 4}, "upgrade asyncmon"),
         ("run", {"version": "1"}, "the str '1'"),
         ("run", {"kind": "poem"}, "damaged"),
         ("run", {"latency": {}}, "damaged"),
@@ -81,7 +88,7 @@ def test_the_public_names_are_these():
     assert set(package.__all__) == {
         *("ThroughputBenchmark", "BenchmarkConfig", "BenchmarkExecutionStats"),
         *("ProfilerEventHandler", "profile", "load"),
-        *("HttpTarget", "OpenAITarget", "read_prompts", "ramp", "bursts"),
+        *("HttpTarget", "OpenAITarget", "RandomPrompt", "read_prompts", "ramp", "bursts"),
         *(kind.__name__ for kind in KINDS.values()),
         *questions,
         *(f"a{name}" for name in questions),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from asyncmon import Summary
 from asyncmon.bench import Repeats, load, ramp
 
 HOPELESS_SEARCH = "--capacity --latency-limit 0.001us --quantile 0.5 --start-rate 5000"
@@ -35,6 +36,12 @@ MODELS = """
     class Model:
         def __call__(self): pass
 """
+
+
+@pytest.fixture(autouse=True)
+def never_starved(monkeypatch):
+    """Whatever else the machine is doing must not change a verdict."""
+    monkeypatch.setattr("asyncmon.bench._starvation._SHORTEST", float("inf"))
 
 
 @pytest.fixture(autouse=True)
@@ -345,7 +352,7 @@ def test_report_shows_saved_results_of_every_kind_and_version_together(cli):
     assert len(cli("report", *SAVED, "--json").json["results"]) == len(SAVED)
     assert cli("report", *SAVED, "--html", "all.html").code == 0
     figures = figures_in("all.html")
-    assert len(figures["Latency"]) == len(SAVED) + 2  # A comparison has two sides.
+    assert len(figures["Latency"]) == len(SAVED) + 3  # A comparison has two sides.
     assert {"TTFT", "TPOT, p99", "Goodput", "Items a second"} <= set(figures)
 
 
@@ -361,3 +368,19 @@ def test_sweeps_are_overlaid_and_names_stay_text(cli):
         rates = [run.iters_per_second for run in load(f"{name}.json").runs]
         assert (curve["x"], curve["y"]) == ([1, 2], rates[::-1])
     assert "<img src=x>" not in Path("both.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("requirement", "code"),
+    [("p99<2s", 2), ("throughput>0.9", 2), ("p99<500ms", 1), ("throughput>5", 1), ("p99<4s", 0)],
+)
+def test_a_requirement_does_not_blame_the_model_for_a_lack_of_cores(
+    cli, saved, monkeypatch, requirement, code
+):
+    times = Summary.of([3.0] * 10)
+    run = replace(load("run.json"), latency=times, service_time=times, total_time_seconds=30.0)
+    starved = replace(run, cpu_time=10.0, core_wait=20.0)
+    monkeypatch.setattr("asyncmon.bench._starvation._SHORTEST", 0)
+    monkeypatch.setattr("asyncmon.bench.ThroughputBenchmark.benchmark", lambda *_, **__: starved)
+    done = cli("bench", "toys:noop", "--require", requirement)
+    assert (done.code, "no core for 67%" in done.err) == (code, code == 2)

@@ -22,6 +22,12 @@ STREAM = "".join(f"data: {data}\n\n" for data in (*map(json.dumps, CHUNKS), "[DO
 QUICK = "-n", 4, "--warmup", 0
 
 
+@pytest.fixture(autouse=True)
+def never_starved(monkeypatch):
+    """Whatever else the machine is doing must not change a verdict."""
+    monkeypatch.setattr("asyncmon.bench._starvation._SHORTEST", float("inf"))
+
+
 @pytest.fixture
 def server(monkeypatch):
     class Handler(BaseHTTPRequestHandler):
@@ -74,6 +80,7 @@ def test_an_llm_gets_each_prompt_in_turn_and_its_figures_are_shown(cli, server, 
     monkeypatch.setenv("COLUMNS", "160")
     Path("prompts.txt").write_text("one\ntwo\nthree\n")
     flags = "--openai --model m --prompts prompts.txt --max-tokens 5 --objective ttft=1m,tpot=1m"
+    flags += " --prefix-cache"
     done = cli("bench", server.url, *QUICK, *flags.split(), "--body", '{"seed": 1}')
     assert re.search(r"tokens a second.*Goodput.*within ttft.*ttft.*tpot.*itl", done.out, re.S)
     assert re.search(r"ttft .*tpot .*tokens/s", done.err)
@@ -83,9 +90,37 @@ def test_an_llm_gets_each_prompt_in_turn_and_its_figures_are_shown(cli, server, 
     assert server.seen[0][1]["Authorization"] == f"Bearer {KEY}"
 
 
+@pytest.mark.parametrize(
+    ("flags", "words", "fields"),
+    [
+        ("", 1024, {"max_tokens": 128, "ignore_eos": True}),
+        (
+            "--input-len 50 --output-len 7 --prefix-len 30",
+            80,
+            {"max_tokens": 7, "ignore_eos": True},
+        ),
+        ("--input-len 50 --max-tokens 7", 50, {"max_tokens": 7}),
+        ("--prompts p.csv --output-len 7", 2, {"max_tokens": 7, "ignore_eos": True}),
+    ],
+)
+def test_an_llm_gets_new_prompts_of_the_lengths_asked_for(cli, server, flags, words, fields):
+    Path("p.csv").write_text("prompt,max_tokens\nHi,99\n")
+    for _ in range(2):
+        assert (
+            cli("bench", server.url, *QUICK, "--openai", "--model", "m", *flags.split()).code == 0
+        )
+    bodies = [json.loads(body) for _, _, body in server.seen]
+    texts = [body["messages"][0]["content"] for body in bodies]
+    assert len(set(texts)) == len(texts)
+    assert len(texts[-1].split()) == pytest.approx(words, abs=2)
+    assert {
+        name: bodies[-1][name] for name in bodies[-1].keys() & {"max_tokens", "ignore_eos"}
+    } == fields
+
+
 def test_short_repeats_do_not_all_measure_the_first_prompt(cli, server):
     Path("prompts.txt").write_text("".join(f"{n}\n" for n in range(100)))
-    flags = "--openai --model m --prompts prompts.txt -n 1 --warmup 0 --repeats 3"
+    flags = "--openai --model m --prompts prompts.txt -n 1 --warmup 0 --repeats 3 --prefix-cache"
     for command in (["bench", server.url], ["compare", server.url, server.url]):
         server.seen.clear()
         assert cli(*command, *flags.split()).code == 0
@@ -145,6 +180,10 @@ def test_the_openai_key_goes_to_another_server_only_when_asked(cli, server, monk
     [
         ("URL --openai", "needs --model"),
         ("URL --model m", "add --openai"),
+        ("URL --input-len 8", "add --openai"),
+        ("URL --openai --model m --prompts bad.jsonl --input-len 8", "not for your own"),
+        ("URL --openai --model m --output-len 8 --max-tokens 8", "give one"),
+        ("URL --openai --model m --input-len 99999999999", "too long"),
         ("URL --openai --model m --prompts bad.jsonl", "bad.jsonl, line 2"),
         ("URL --openai --model m --prompts absent", "absent: No such file"),
         ("URL --openai --model m --prompts bad.jsonl --body [1]", "JSON object"),

@@ -46,7 +46,8 @@ class ProcessPool:
         """Summed over the processes that ran to the end."""
         peak_memory = sum(done.usage.peak_memory for done in self._outcomes)
         cpu_time = sum((done.usage.cpu_time for done in self._outcomes), 0.0)
-        return Footprint(peak_memory, cpu_time)
+        core_wait = sum((done.usage.core_wait for done in self._outcomes), 0.0)
+        return Footprint(peak_memory, cpu_time, core_wait)
 
     @contextmanager
     def caller(self, index: int, stop: threading.Event) -> Iterator["ProcessCaller"]:

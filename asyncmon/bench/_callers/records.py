@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from asyncmon.bench._callers.replies import Reply, describe
+from asyncmon.bench._callers.replies import Reply, TokenCounts, describe
 
 FLUSH_SIZE = 4096
 """A caller flushes its recorder when `spans` holds this many numbers."""
@@ -30,6 +30,9 @@ class CallRecord(NamedTuple):
     tokens: Any = 0
     tokens_are_guessed: Any = 0
     check_ns: Any = 0
+    paced_ns: Any = 0
+    paced_tokens: Any = 0
+    """The two parts of a `Pace`."""
 
 
 _WIDTH = len(CallRecord._fields)
@@ -46,10 +49,12 @@ class RecordedCalls(NamedTuple):
     """The times between the tokens of streams."""
     errors: list[tuple[str, str]]
     """The kind of each error, and for the first of a kind its text."""
+    counts: list[TokenCounts]
+    """For each call to an LLM server that succeeded."""
 
     @classmethod
     def empty(cls) -> Self:
-        return cls([], [], [], [])
+        return cls([], [], [], [], [])
 
     @property
     def calls(self) -> int:
@@ -105,6 +110,8 @@ class Recorder:
         held = self._held
         if reply.error is None:
             held.gaps.extend(reply.gaps)
+            if reply.counts:
+                held.counts.append(reply.counts)
         else:
             kind = type(reply.error).__name__
             text = "" if kind in self._error_kinds else describe(reply.error)
@@ -121,6 +128,7 @@ class Recorder:
             reply.tokens,
             reply.tokens_are_guessed,
             reply.check_ns,
+            *reply.pace,
         )
         held.rows.extend(row)
         self.free_ns = reply.end_ns + reply.check_ns

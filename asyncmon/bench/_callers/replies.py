@@ -4,7 +4,7 @@ import inspect
 import operator
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 from anyio.lowlevel import checkpoint
@@ -35,13 +35,37 @@ class StreamDropped(Exception):
     """The run no longer wants the rest of a stream."""
 
 
-class CountedStream:
-    """A stream that learns from its server how many tokens it had, and when it was complete."""
+class Pace(NamedTuple):
+    """TPOT is one over the other."""
 
-    tokens: int | None = None
-    end_ns = 0
+    time_ns: int
+    """From an answer's first token to its end, summed over the answers of one call."""
+    tokens: int
+    """Those that came in that time. Below 0 if that cannot be known."""
+
+
+UNKNOWN_PACE = Pace(0, -1)
+
+
+class TokenCounts(NamedTuple):
+    """The lengths that a call asked for, or 0, and those that its server told of, or None."""
+
+    asked_input: int = 0
+    asked_output: int = 0
+    may_be_cached: bool = False
+    input: int | None = None
+    output: int | None = None
+    cached: int | None = None
+
+
+class CountedStream:
+    """A stream that learns more from its server than its chunks show."""
 
     def __aiter__(self) -> AsyncIterator[Any]:
+        raise NotImplementedError
+
+    def correct(self, reply: "Reply", *, has_own_count: bool) -> None:
+        """Put that into the reply. With `has_own_count`, the user has counted its tokens."""
         raise NotImplementedError
 
 
@@ -53,6 +77,8 @@ class Reply:
     tokens = 0
     tokens_are_guessed = False
     """The server gave no count, so each chunk was taken for one token."""
+    pace = Pace(0, 0)
+    counts: TokenCounts | None = None
     check_ns = 0
 
     def __init__(self, result: Any, end_ns: int) -> None:
@@ -168,7 +194,7 @@ class ReplyReader:
             with suppress(Exception):
                 stream.close()  # type: ignore[attr-defined]
             raise
-        reply.end_ns = clock.real_ns()
+        _end_stream(reply)
         return reply
 
     async def _read_async_stream(self, stream: Any, unwanted: Callable[[], bool]) -> Reply:
@@ -186,14 +212,9 @@ class ReplyReader:
         except BaseException:
             await _close(iterator, stream)
             raise
-        reply.end_ns = clock.real_ns()
+        _end_stream(reply)
         if isinstance(stream, CountedStream):
-            reply.end_ns = stream.end_ns
-            if not self._count:
-                if stream.tokens is None:
-                    reply.tokens_are_guessed = reply.tokens > 0
-                else:
-                    reply.tokens = stream.tokens
+            stream.correct(reply, has_own_count=self._count is not None)
         return reply
 
     def _add_chunk(self, reply: Reply, chunk: object) -> None:
@@ -218,6 +239,12 @@ class ReplyReader:
             if 0 <= whole < 2**32:
                 return whole
         raise UsageError(f"tokens() must return a whole number from 0 up, not {brief(count)}")
+
+
+def _end_stream(reply: Reply) -> None:
+    reply.end_ns = clock.real_ns()
+    if reply.tokens:
+        reply.pace = Pace(reply.end_ns - reply.first_token_ns, reply.tokens - 1)
 
 
 def _heed(verdict: object) -> None:

@@ -26,7 +26,7 @@ def warm_up_calls(
 ) -> Iterator[PlannedCall]:
     """Take the inputs in turn, so that as many of their shapes as possible are warm.
 
-    Ahead of a sequential run they come from the end, so that its first are in no server's cache.
+    Ahead of a sequential run they come from the end, so that its first are in no cache.
     """
     count = config.num_warmup_iters
     for index in range(caller * count, (caller + 1) * count):

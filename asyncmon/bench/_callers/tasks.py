@@ -1,7 +1,7 @@
 """Callers that are tasks: a fixed number, or as many as the arrivals need."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -37,7 +37,7 @@ class TaskCallers:
         config: BenchmarkConfig,
         calls: Iterable[PlannedCall],
         recording: Callable[[int], AbstractContextManager[Recorder]],
-        start: Callable[[], int],
+        start: Callable[[], Awaitable[int]],
     ) -> None:
         self._config = config
         self._calls = calls
@@ -65,7 +65,7 @@ class TaskCallers:
             await caller.warm_up()
             self._cold -= 1
             if not self._cold:
-                self._start_ns = self._start()
+                self._start_ns = await self._start()
                 self._started.set()
             await self._started.wait()
             await caller.measure(self._calls, self._start_ns, recorder)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from asyncmon._summary.summary import Summary
+from asyncmon.bench._callers.lengths import LengthTotals
 from asyncmon.bench._callers.records import CallRecord, RecordedCalls, Recorder
 from asyncmon.bench._callers.unfinished import UnfinishedCalls
 from asyncmon.bench._config import BenchmarkConfig, has_arrivals, limits
@@ -31,6 +32,9 @@ class CallTotals:
     tokens: int = 0
     guessed_streams: int = 0
     """Those for which each chunk was taken for one token."""
+    unpaced_streams: int = 0
+    """Those whose TPOT cannot be known."""
+    lengths: LengthTotals = field(default_factory=LengthTotals)
     errors: int = 0
     errors_by_kind: Counter[str] = field(default_factory=Counter)
     error_texts: dict[str, str] = field(default_factory=dict)
@@ -70,13 +74,15 @@ class CallTotals:
             parts |= {
                 "ttft": Summary.of((ok.first_token - ok.due)[streamed] / 1e9),
                 "itl": Summary.of(np.array(batch.gaps, np.int64) / 1e9),
-                "tpot": Summary.of(tpot_of(ok)[streamed & (ok.tokens > 1)]),
+                "tpot": Summary.of(tpot_of(ok)[ok.paced_tokens > 0]),
             }
         return cls(
             latency=Summary.of(latency),
             **parts,
             tokens=int(ok.tokens.sum()),
             guessed_streams=int(ok.tokens_are_guessed.sum()),
+            unpaced_streams=int((ok.paced_tokens < 0).sum()),
+            lengths=LengthTotals.of(batch.counts),
             errors=len(succeeded) - len(latency),
             errors_by_kind=Counter(kind for kind, _ in batch.errors),
             error_texts={kind: text for kind, text in batch.errors if text},
@@ -100,13 +106,14 @@ class CallTotals:
 
 def tpot_of(calls: CallRecord) -> Any:
     """Seconds for each token after the first."""
-    return (calls.end - calls.first_token) / np.maximum(calls.tokens - 1, 1) / 1e9
+    return calls.paced_ns / np.maximum(calls.paced_tokens, 1) / 1e9
 
 
 def _count_misses(calls: CallRecord, arrival: np.ndarray, config: BenchmarkConfig) -> int:
     """How many calls missed an objective, had they arrived at these times.
 
-    A call without a token misses an objective on tokens. One with a single token meets TPOT.
+    A call without a token misses an objective on tokens. One with a single token meets TPOT,
+    and one whose TPOT is unknown does not.
     """
     missed = np.zeros(len(arrival), bool)
     silent = calls.first_token == 0
@@ -116,7 +123,8 @@ def _count_misses(calls: CallRecord, arrival: np.ndarray, config: BenchmarkConfi
         elif name == "ttft":
             missed |= silent | ((calls.first_token - arrival) / 1e9 > limit)
         else:
-            missed |= silent | ((calls.tokens > 1) & (tpot_of(calls) > limit))
+            too_slow = (calls.paced_tokens > 0) & (tpot_of(calls) > limit)
+            missed |= silent | too_slow | (calls.paced_tokens < 0)
     return int(missed.sum())
 
 

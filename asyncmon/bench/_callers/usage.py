@@ -1,6 +1,7 @@
-"""The memory and the CPU time that a run takes."""
+"""The memory and the CPU time that a run takes, and the CPU time that it is denied."""
 
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,9 @@ from typing import NamedTuple, Self
 
 import psutil
 
+from asyncmon._probes.resources import limits
+from asyncmon._probes.sampling.kernel import ready_ns_of
+from asyncmon._probes.sampling.surroundings import Cores
 from asyncmon._runtime.threads import Thread
 from asyncmon._runtime.wakeup import Flag
 
@@ -22,6 +26,8 @@ class Footprint(NamedTuple):
     """In bytes."""
     cpu_time: float
     """In seconds."""
+    core_wait: float
+    """The seconds for which threads were ready and got no core, summed over them."""
 
 
 class FootprintMeter:
@@ -32,6 +38,9 @@ class FootprintMeter:
         self._earlier_peak = self._lifetime_peak()
         self._sampled_peak = self._resident()
         self._cpu_start: float | None = None
+        self._cores = Cores()
+        self._cgroups = limits.cpu_cgroups()
+        self._throttled_before = 0.0
         self._closed = Flag()
 
     def __enter__(self) -> Self:
@@ -43,16 +52,22 @@ class FootprintMeter:
         self._thread.join()
 
     def start(self) -> None:
+        self._cores.take_ready_ns()
+        self._throttled_before = limits.throttled_seconds(self._cgroups)
         self._cpu_start = time.process_time()
 
     def read(self) -> Footprint:
         cpu_time = 0.0
+        core_wait = 0.0
         if self._cpu_start is not None:
             cpu_time = time.process_time() - self._cpu_start
+            ready = sum(self._cores.take_ready_ns().values()) / 1e9
+            throttled = limits.throttled_seconds(self._cgroups) - self._throttled_before
+            core_wait = max(ready, throttled)
         # The system's own figure misses no brief peak, but it is the run's only if it rose.
         lifetime = self._lifetime_peak()
         exact = lifetime if lifetime > self._earlier_peak else 0
-        return Footprint(max(exact, self._sampled_peak, self._resident()), cpu_time)
+        return Footprint(max(exact, self._sampled_peak, self._resident()), cpu_time, core_wait)
 
     def _sample(self) -> None:
         while not self._closed.wait(_SAMPLE_SECONDS):
@@ -103,8 +118,4 @@ class LoopMeter:
 
 def _thread_busy_seconds() -> float:
     """How long this thread has run and, on Linux, has been waiting for a core to run on."""
-    waited = 0.0
-    with suppress(OSError):
-        figures = Path("/proc/thread-self/schedstat").read_text().split()
-        waited = int(figures[1]) / 1e9
-    return time.thread_time() + waited
+    return time.thread_time() + ready_ns_of(threading.get_native_id()) / 1e9

@@ -62,9 +62,13 @@ def latency_fields(latency: Summary) -> dict[str, float | None]:
 
 
 def token_fields(totals: CallTotals, seconds: float) -> dict[str, float | None]:
-    fields: dict[str, float | None] = {"tokens_per_second": None}
+    fields: dict[str, float | None] = dict.fromkeys(
+        ("tokens_per_second", "input_tokens_per_second")
+    )
     if totals.tokens and seconds:
         fields["tokens_per_second"] = totals.tokens / seconds
+    if totals.lengths.input.tokens and seconds:
+        fields["input_tokens_per_second"] = totals.lengths.input.tokens / seconds
     for part in ("ttft", "itl", "tpot"):
         figures = latency_fields(getattr(totals, part))
         for name in ("mean", "p50", "p99"):
@@ -77,7 +81,7 @@ def call_fields(call: CallRecord) -> dict[str, Any]:
     tpot = None
     if call.first_token:
         ttft = (call.first_token - call.due) / 1e9
-        if call.tokens > 1:
+        if call.paced_tokens > 0:
             tpot = float(tpot_of(call))
     return {
         "latency": (call.end - call.due) / 1e9,

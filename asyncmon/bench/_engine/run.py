@@ -38,8 +38,7 @@ from asyncmon.bench._engine.events import (
     token_fields,
 )
 from asyncmon.bench._engine.warnings import Evidence, is_overloaded, warnings_for
-from asyncmon.bench._servers.http import HttpTarget
-from asyncmon.bench._servers.openai import OpenAITarget
+from asyncmon.bench._servers.http import HttpTarget, prepare, settle
 from asyncmon.bench._stats import ExecutionStats
 
 
@@ -69,6 +68,8 @@ async def run_benchmark(
             settings["arrivals"] = "replay"  # The list can be too long for an event.
         new_measurement = partial(_Measurement, workload, events, facts, restore)
         with events.reporting(**settings):
+            if isinstance(workload.model, HttpTarget):
+                await prepare(workload.model, workload.inputs, config.timeout)
             try:
                 return await new_measurement(config).run()
             except NeedsTasks:  # Only a call can show that a plain function returns an awaitable.
@@ -179,7 +180,9 @@ class _Measurement:
         await group.run(work, last=self._stop_trace)
 
     async def _call_from_tasks(self) -> None:
-        def start() -> int:
+        async def start() -> int:
+            if isinstance(self._workload.model, HttpTarget):
+                await settle(self._workload.model)
             self._start()
             self._loop_meter = LoopMeter()
             return self._records.start_ns
@@ -309,6 +312,9 @@ class _Measurement:
             drain_seconds=max(seconds - arriving_seconds, 0.0),
             peak_memory=usage.peak_memory,
             cpu_time=usage.cpu_time,
+            core_wait=usage.core_wait,
+            num_input_tokens=total.lengths.input.tokens,
+            num_cached_tokens=total.lengths.cached.tokens if total.lengths.cached.calls else None,
         )
         stats.warnings.update(warnings_for(stats, self._evidence()))
         return stats
@@ -321,7 +327,6 @@ class _Measurement:
             saturated_seconds=self._loop_meter.saturated_seconds if self._loop_meter else 0.0,
             uses_torch=self._workload.uses_torch,
             calls_a_server=isinstance(self._workload.model, HttpTarget),
-            calls_an_llm=isinstance(self._workload.model, OpenAITarget),
         )
 
     def _total_seconds(self, gave_up: bool) -> float:

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from asyncmon._summary.inference import samples_needed
 from asyncmon._summary.summary import QUANTILES, Summary
-from asyncmon._text.values import duration
+from asyncmon._text.values import counted, duration, format_value
+from asyncmon.bench._callers.lengths import Misfits
 from asyncmon.bench._callers.totals import CallTotals, RunRecords
 from asyncmon.bench._callers.usage import BUSY
 from asyncmon.bench._config import MOST_CALLERS, BenchmarkConfig, has_arrivals
+from asyncmon.bench._starvation import is_starved, lost_share
 from asyncmon.bench._stats import ExecutionStats, is_mostly_drain
 
 _TOLERANCE = 0.1  # A figure may be off by this share without a warning.
@@ -17,6 +19,7 @@ _HARMLESS_WAIT = 0.001  # seconds
 _CHANCE_QUEUE = 5  # A short run can end with this many calls waiting by bad luck alone.
 _BRIEF_RUN = 0.1  # Any shorter, and starting the callers is what keeps the loop busy.
 _MOST_KINDS = 5  # of errors that are quoted
+_LONGEST_TEMPLATE = 100  # tokens that a server puts ahead of any prompt, and may well cache
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,6 @@ class Evidence:
     """For how long the loop of the task callers was fully busy."""
     uses_torch: bool
     calls_a_server: bool
-    calls_an_llm: bool
 
 
 def is_overloaded(config: BenchmarkConfig, records: RunRecords) -> bool:
@@ -109,6 +111,8 @@ def _unsettled(stats: ExecutionStats, evidence: Evidence) -> str | None:
     # With arrivals, throughput follows them and says nothing about the model.
     if has_arrivals(stats.benchmark_config) or len(evidence.last_rates) < 3:
         return None
+    if is_starved([stats]):  # That has a warning of its own, which names the cause.
+        return None
     spread = max(evidence.last_rates) / min(evidence.last_rates) - 1
     if spread <= _TOLERANCE:
         return None
@@ -159,6 +163,8 @@ def _busy_client(stats: ExecutionStats, evidence: Evidence) -> str | None:
     calls_compete = has_arrivals(config) or evidence.callers > 1 or evidence.calls_a_server
     if stats.total_time_seconds < _BRIEF_RUN or not calls_compete:
         return None
+    if stats.errors_by_kind.get("ClientConnectorError", 0) > stats.num_iters:
+        return None  # Calls to a server that is gone fail at once, and that keeps any loop busy.
     share = evidence.saturated_seconds / stats.total_time_seconds
     if share <= _TOLERANCE:
         return None
@@ -210,7 +216,7 @@ def _no_tokens(stats: ExecutionStats, evidence: Evidence) -> str | None:
     silent = stats.num_iters - stats.ttft.count
     if silent and stats.objectives.keys() - {"latency"}:
         return f"{silent} calls streamed no token, so they miss the objectives on TTFT and TPOT."
-    if silent and (stats.ttft.count or evidence.calls_an_llm):
+    if silent and stats.ttft.count:
         return (
             f"{silent} calls streamed no token. They count in the latency and the throughput, "
             "but not in TTFT or TPOT."
@@ -224,6 +230,70 @@ def _guessed_tokens(_: ExecutionStats, evidence: Evidence) -> str | None:
     return (
         f"The server gave no usage for {evidence.total.guessed_streams} calls, so each chunk was "
         "counted as one token. If chunks hold several, TPOT is too high."
+    )
+
+
+def _unknown_tpot(stats: ExecutionStats, evidence: Evidence) -> str | None:
+    if not evidence.total.unpaced_streams:
+        return None
+    text = (
+        f"TPOT is unknown for {counted(evidence.total.unpaced_streams, 'call')}: the answer came "
+        "in one piece, or the server counted far more tokens than it streamed, as with hidden "
+        "reasoning."
+    )
+    if "tpot" in stats.objectives:
+        text += " Such a call misses the objective on TPOT."
+    return text
+
+
+def _input_len(_: ExecutionStats, evidence: Evidence) -> str | None:
+    misfits = evidence.total.lengths.input_misfits
+    if misfits.got > misfits.asked:
+        return _misfit_text(misfits, "prompt", "Its chat template may leave no room for fewer.")
+    return _misfit_text(misfits, "prompt", "It may cut a prompt down to its context size.")
+
+
+def _output_len(_: ExecutionStats, evidence: Evidence) -> str | None:
+    misfits = evidence.total.lengths.output_misfits
+    if misfits.got > misfits.asked:
+        return _misfit_text(misfits, "answer", "It may leave reasoning out of max_tokens.")
+    return _misfit_text(misfits, "answer", "It may not take ignore_eos, or its context is full.")
+
+
+def _misfit_text(misfits: Misfits, noun: str, cause: str) -> str | None:
+    if misfits.calls:
+        got = format_value(misfits.got / misfits.calls)
+        asked = format_value(misfits.asked / misfits.calls)
+        return (
+            f"By the server's count, {counted(misfits.calls, noun)} had a mean of {got} tokens, "
+            f"not the {asked} that were asked for. {cause}"
+        )
+    if misfits.unchecked:
+        return (
+            f"The server gave no count of tokens for {counted(misfits.unchecked, noun)}, so the "
+            "length may not be the one that was asked for."
+        )
+    return None
+
+
+def _prefix_cache(_: ExecutionStats, evidence: Evidence) -> str | None:
+    cached = evidence.total.lengths.cached_unasked.mean
+    if cached <= _LONGEST_TEMPLATE:
+        return None
+    return (
+        f"The server took a mean of {format_value(cached)} tokens of each prompt from its cache, "
+        "which shortens TTFT. It may put a long text of its own ahead of the prompts. To measure "
+        "without that help, turn its prefix cache off."
+    )
+
+
+def _cpu_starved(stats: ExecutionStats, _: Evidence) -> str | None:
+    if not is_starved([stats]):
+        return None
+    return (
+        f"The benchmark was ready to run and got no core for {lost_share([stats]):.0%} of its "
+        "time, so the figures are not the model's alone. Other programs share the machine, or a "
+        "container's CPU quota holds it back."
     )
 
 
@@ -253,6 +323,7 @@ def _profiled(stats: ExecutionStats, _: Evidence) -> str | None:
 _RULES: dict[str, Callable[[ExecutionStats, Evidence], str | None]] = {
     "overload": _overload,
     "errors": _errors,
+    "cpu_starved": _cpu_starved,
     "busy_client": _busy_client,
     "few_callers": _few_callers,
     "late_generator": _late_generator,
@@ -260,6 +331,10 @@ _RULES: dict[str, Callable[[ExecutionStats, Evidence], str | None]] = {
     "drain": _drain,
     "no_tokens": _no_tokens,
     "guessed_tokens": _guessed_tokens,
+    "unknown_tpot": _unknown_tpot,
+    "input_len": _input_len,
+    "output_len": _output_len,
+    "prefix_cache": _prefix_cache,
     "slow_check": _slow_check,
     "few_samples": _few_samples,
     "unsettled": _unsettled,

@@ -147,7 +147,10 @@ class _Search:
         callers = run.benchmark_config.num_calling_threads
         crowded = callers is None or (run.overloaded and callers > 1)  # Then all calls are slow.
         never_streamed = "no_tokens" in run.warnings and not run.ttft.count
-        return (too_slow and not crowded) or never_streamed
+        never_paced = (
+            "tpot" in self.limits and "unknown_tpot" in run.warnings and not run.tpot.count
+        )
+        return (too_slow and not crowded) or never_streamed or never_paced
 
     async def passes(self, rate: float) -> bool:
         for _ in range(_REPEATS):

@@ -13,12 +13,14 @@ from asyncmon.bench._config import as_data, has_arrivals
 from asyncmon.bench._engine.environment import MACHINE
 from asyncmon.bench._results import Comparison, Repeats
 from asyncmon.bench._runs_table import pooled
-from asyncmon.bench._stats import ExecutionStats
+from asyncmon.bench._starvation import is_starved, lost_share
+from asyncmon.bench._stats import ExecutionStats, lengths_facts
 
 _STREAM_TIMES = ("ttft", "tpot", "itl")
 _QUANTILE_ERROR = 1.011  # Each side's quantiles are within 0.55%.
 _STALL_IN_MEDIANS = 10  # A stall takes this many times as long as the median,
 _STALL_SHARE = 0.01  # and this share of a side's whole time.
+_UNEQUAL = 1.1  # Sides differ if one has this many times the other's tokens, or loss of time.
 # Taking turns and the interval answer the other warnings of single runs.
 _CARRIED_WARNINGS = (
     "overload",
@@ -28,6 +30,10 @@ _CARRIED_WARNINGS = (
     "too_short",
     "no_tokens",
     "guessed_tokens",
+    "unknown_tpot",
+    "input_len",
+    "output_len",
+    "prefix_cache",
 )
 _SOFTWARE = ("python", "gil", "torch", "numpy", "intra_op_threads", "grad_enabled")
 _LOAD = ("callers", "num_calling_threads", "rate", "arrivals", "batch_size", "profiler_output_path")
@@ -69,6 +75,7 @@ def judge(old: Repeats, new: Repeats, metric: str | None, *, paired: bool) -> Co
     sides = {"old": old, "new": new}
     warnings = dict(_failures(old, new))
     warnings.update(_differences(old.runs[0], new.runs[0]))
+    warnings.update(_unequal_lengths(old, new))
     warnings.update(_carried(sides))
     if metric.startswith("time_per") and has_arrivals(old.runs[0].benchmark_config):
         warnings["metric"] = (
@@ -89,7 +96,32 @@ def judge(old: Repeats, new: Repeats, metric: str | None, *, paired: bool) -> Co
             f"The speed drifted by {drift - 1:.1%} from repeat to repeat, and may have done so "
             "between the two sets, so the interval is wider by as much. Run the models in turns."
         )
-    return Comparison(metric, ratio, low / slack, high * slack, warnings, old, new)
+    low /= slack
+    high *= slack
+    if is_starved(old.runs) or is_starved(new.runs):
+        low, high = _without_starvation(low, high, old, new, metric)
+        warnings["cpu_starved"] = (
+            f"Old got no core for {lost_share(old.runs):.0%} of its time, and new for "
+            f"{lost_share(new.runs):.0%}, so the interval is wider by what that may explain. "
+            "Other programs share the machine, or a container's CPU quota holds it back."
+        )
+    return Comparison(metric, ratio, low, high, warnings, old, new)
+
+
+def _without_starvation(
+    low: float, high: float, old: Repeats, new: Repeats, metric: str
+) -> tuple[float, float]:
+    """The interval, widened to hold the ratio that the sides would have with equal cores."""
+    handicap = (1 - lost_share(old.runs)) / (1 - lost_share(new.runs))
+    low = min(low, low / handicap)
+    high = max(high, high / handicap)
+    # A mean grows with the time that is lost. A tail or a queue can grow by any factor.
+    if METRICS[metric].quantile or has_arrivals(new.runs[0].benchmark_config):
+        if handicap > _UNEQUAL:
+            low = min(low, 1.0)
+        if handicap < 1 / _UNEQUAL:
+            high = max(high, 1.0)
+    return low, high
 
 
 def _table(side: Repeats, metric: str) -> np.ndarray:
@@ -150,6 +182,26 @@ def _differences(old: ExecutionStats, new: ExecutionStats) -> _Doubts:
         yield "software", f"The software differs: {changes}."
     if changes := _changes(_LOAD, as_data(old.benchmark_config), as_data(new.benchmark_config)):
         yield "load", f"The load differs: {changes}."
+
+
+def _unequal_lengths(old: Repeats, new: Repeats) -> _Doubts:
+    before = _mean_lengths(old)
+    after = _mean_lengths(new)
+    if not (before.all() and after.all()):
+        return
+    if max(*(before / after), *(after / before)) > _UNEQUAL:
+        [old_text] = lengths_facts(old.runs)
+        [new_text] = lengths_facts(new.runs)
+        yield "lengths", f"The work differs. In old: {old_text}. In new: {new_text}."
+
+
+def _mean_lengths(side: Repeats) -> np.ndarray:
+    """The tokens of a call: those in its prompt, those that no cache served, and its answer's."""
+    inputs = sum(run.num_input_tokens for run in side.runs)
+    cached = sum(run.num_cached_tokens or 0 for run in side.runs)
+    outputs = sum(run.num_tokens for run in side.runs)
+    calls = sum(run.num_iters for run in side.runs)
+    return np.array([inputs / calls, max(inputs - cached, 1) / calls, outputs / calls])
 
 
 def _changes(keys: Sequence[str], old: Mapping[str, Any], new: Mapping[str, Any]) -> str:

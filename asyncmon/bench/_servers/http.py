@@ -8,7 +8,7 @@ import asyncio
 import errno
 import re
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, Self
@@ -18,13 +18,16 @@ import anyio
 import msgspec
 
 from asyncmon.bench._callers.replies import UsageError
+from asyncmon.bench._callers.workload import Input
 from asyncmon.bench._servers.credentials import HIDDEN, public_url, secrets_in
 
 if TYPE_CHECKING:
     import aiohttp
 
+    from asyncmon.bench._servers.connections import Client, Trials
+
 _HTTP_WORD = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # a method, or a header's name
-_READ_BYTES = 16_384  # of an error's response
+READ_BYTES = 16_384  # of an error's response
 _QUOTED_CHARACTERS = 300
 _JSON = {"Content-Type": "application/json"}
 
@@ -34,7 +37,8 @@ class HttpTarget:
 
     A call takes the request's body, if any: bytes or text as they are, anything else as JSON.
     `method` is by default POST with a body, and GET without. A status from 400 up, or a redirect,
-    raises an `OSError` whose type is named after it, such as `HTTP503Error`.
+    raises an `OSError` whose type is named after it, such as `HTTP503Error`. No request is
+    sent twice.
 
     A benchmark keeps the connections open for its run. For calls of your own, `async with` does
     that. It needs asyncio, and asyncmon's 'http' extra.
@@ -46,7 +50,7 @@ class HttpTarget:
         self, url: str, *, method: str | None = None, headers: Mapping[str, str] | None = None
     ) -> None:
         try:
-            import aiohttp
+            import aiohttp  # noqa: F401
         except ImportError as error:
             raise ImportError("a URL needs aiohttp: install asyncmon's 'http' extra") from error
         if method is not None and not _HTTP_WORD.fullmatch(method):
@@ -59,8 +63,9 @@ class HttpTarget:
         has_type = "content-type" in map(str.lower, self._headers)
         self._json_headers = self._headers if has_type else self._headers | _JSON
         self._secrets = secrets_in(url, self._headers)
-        # Each loop has one session, for as long as it has users.
-        self._sessions: dict[asyncio.AbstractEventLoop, aiohttp.ClientSession] = {}
+        self._trials: Trials = Counter()
+        # Each loop has one client, for as long as it has users.
+        self._clients: dict[asyncio.AbstractEventLoop, Client] = {}
         self._users: Counter[asyncio.AbstractEventLoop] = Counter()
 
     def __repr__(self) -> str:
@@ -71,17 +76,14 @@ class HttpTarget:
             return await response.read()
 
     async def __aenter__(self) -> Self:
-        import aiohttp
+        from asyncmon.bench._servers.connections import Client
 
         if anyio.get_cancelled_exc_class() is not asyncio.CancelledError:
             raise UsageError("a URL target needs asyncio: under trio, call benchmark() instead")
         loop = asyncio.get_running_loop()
         if not self._users[loop]:
-            self._sessions[loop] = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0),  # A queue here would count as latency.
-                timeout=aiohttp.ClientTimeout(),
-                cookie_jar=aiohttp.DummyCookieJar(),
-            )
+            has_tls = urlsplit(self._url).scheme == "https"
+            self._clients[loop] = Client(self._trials, has_tls=has_tls)
         self._users[loop] += 1
         return self
 
@@ -91,12 +93,17 @@ class HttpTarget:
         if not self._users[loop]:
             del self._users[loop]
             with anyio.CancelScope(shield=True):
-                await self._sessions.pop(loop).close()
+                await self._clients.pop(loop).close()
+
+    async def _prepare(self, inputs: Sequence[Input]) -> None:
+        """Learn what calls with these inputs need to know of the server."""
 
     @asynccontextmanager
     async def _request(self, body: Any) -> AsyncIterator["aiohttp.ClientResponse"]:
         """A response whose status is a success."""
         import aiohttp
+
+        from asyncmon.bench._servers.connections import Unanswered
 
         method = self._method
         if method is None:
@@ -107,14 +114,18 @@ class HttpTarget:
             headers = self._json_headers
         try:
             async with self:
-                session = self._sessions[asyncio.get_running_loop()]
-                async with session.request(
+                client = self._clients[asyncio.get_running_loop()]
+                async with client.session.request(
                     method, self._url, data=body, headers=headers, allow_redirects=False
                 ) as response:
                     if response.status >= 300 and response.status != 304:
                         raise await self._refusal(response)
                     yield response
-        except aiohttp.ClientError as error:  # Some hold the request's headers and whole URL.
+        except aiohttp.ClientError as caught:  # Some hold the request's headers and whole URL.
+            error: BaseException = caught
+            if isinstance(caught, Unanswered):
+                client.note_unanswered()
+                error = caught.__cause__ or caught
             if getattr(error, "errno", None) == errno.EMFILE:
                 advice = "the client is the limit: raise `ulimit -n`"
                 raise self._error("TooManyOpenFiles", advice) from None
@@ -122,7 +133,7 @@ class HttpTarget:
 
     async def _refusal(self, response: "aiohttp.ClientResponse") -> OSError:
         try:  # Not just the first packet, which could end inside a secret.
-            start = await response.content.readexactly(_READ_BYTES)
+            start = await response.content.readexactly(READ_BYTES)
         except asyncio.IncompleteReadError as shorter:
             start = shorter.partial
         said = start.decode(errors="replace")
@@ -139,6 +150,17 @@ class HttpTarget:
             text = text.replace(secret, HIDDEN)
         line = " ".join(text.split())
         return _error_type(kind)(line[:_QUOTED_CHARACTERS].removesuffix(":"))
+
+
+async def prepare(target: HttpTarget, inputs: Sequence[Input], timeout: float | None) -> None:
+    """Get a target that has been entered ready for a run's warm-up."""
+    with anyio.move_on_after(timeout):
+        await target._prepare(inputs)  # noqa: SLF001
+
+
+async def settle(target: HttpTarget) -> None:
+    """After a warm-up, wait until it is known whether its connections can be used again."""
+    await target._clients[asyncio.get_running_loop()].await_first_trial()  # noqa: SLF001
 
 
 @cache

@@ -1,65 +1,37 @@
 """A server that speaks OpenAI's API, such as vLLM, SGLang or llama.cpp, as a streaming model."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-import msgspec
+from asyncmon.bench._callers.replies import CountedStream, Reply, TokenCounts, UsageError
+from asyncmon.bench._callers.workload import Input
+from asyncmon.bench._servers.answers import Answer, BadAnswer
+from asyncmon.bench._servers.http import READ_BYTES, HttpTarget
+from asyncmon.bench._servers.sse import EventParser
+from asyncmon.bench._servers.synthetic import RandomPrompt, WordCost, marked, probe_text, text_of
 
-from asyncmon._runtime import clock
-from asyncmon.bench._callers.replies import CountedStream, UsageError
-from asyncmon.bench._servers.http import HttpTarget
+if TYPE_CHECKING:
+    import aiohttp
 
 _LONGEST_EVENT = 16 * 2**20  # bytes
 _LINGER_SECONDS = 0.1  # how long to wait for the response's end, once the answer is done
-
-
-class _Delta(msgspec.Struct):
-    content: Any = None
-    reasoning_content: Any = None
-    reasoning: Any = None
-    refusal: Any = None
-    tool_calls: Any = None
-
-
-class _Choice(msgspec.Struct):
-    delta: _Delta | None = None
-    text: str | None = None
-    finish_reason: Any = None
-
-    def output(self) -> str | None:
-        """The answer's text; "" for other tokens, such as reasoning; None if there is no token."""
-        delta = self.delta
-        if delta is None:
-            return self.text or None
-        if delta.content:
-            return str(delta.content)
-        others = delta.reasoning_content or delta.reasoning or delta.refusal or delta.tool_calls
-        return "" if others else None
-
-
-class _TokenUsage(msgspec.Struct):
-    completion_tokens: int | None = None
-
-
-class _Chunk(msgspec.Struct):
-    choices: list[_Choice] | None = None
-    usage: _TokenUsage | None = None
-    error: Any = None
-
-
-_decode = msgspec.json.Decoder(_Chunk).decode
+# The fields that ask for an answer's length, best first. Some servers refuse one they don't know.
+_LENGTH_FIELDS = (("max_tokens", "ignore_eos"), ("max_tokens",), ("max_completion_tokens",))
+_REFUSALS = ("HTTP400Error", "HTTP422Error")
+_PROBE_WORDS = (8, 72)
+_PROBE_OUTPUT = 4  # tokens
 
 
 class OpenAITarget(HttpTarget):
     """A model that streams a completion from an OpenAI-compatible server.
 
-    A call takes a prompt's text, a list of messages, or a dict of the request's fields, and
-    streams the pieces of the answer's text. Chunks without output, such as one with only the
-    role, are skipped. The number of tokens is the one in the server's usage.
+    A call takes a `RandomPrompt`, a prompt's text, a list of messages, or a dict of the request's
+    fields, and streams the pieces of the answer's text. Chunks without output, such as one with
+    only the role, are skipped. The numbers of tokens are those in the server's usage.
 
     Args:
         url: The server's base, with or without `/v1`, for chat completions. Or an endpoint, which
@@ -67,6 +39,8 @@ class OpenAITarget(HttpTarget):
         model: The name that the server knows the model by.
         api_key: Sent as a bearer token. Like `headers`, it is never saved or logged.
         body: Further fields of each request, such as `max_tokens` or `temperature`.
+        prefix_cache: Send prompts as they are, so that the server's cache can serve one that
+            repeats. By default each begins with a new number, such as "[48213907] ".
     """
 
     _without_login = " (no Authorization was sent; OPENAI_API_KEY goes only to OPENAI_BASE_URL)"
@@ -79,6 +53,7 @@ class OpenAITarget(HttpTarget):
         api_key: str | None = None,
         headers: Mapping[str, str] | None = None,
         body: Mapping[str, Any] | None = None,
+        prefix_cache: bool = False,
     ) -> None:
         headers = dict(headers or {})
         if api_key and "authorization" not in map(str.lower, headers):
@@ -91,9 +66,35 @@ class OpenAITarget(HttpTarget):
         self._url = parts._replace(path=path).geturl()
         self._is_chat = path.endswith("/chat/completions")
         self._fields = {"model": model, "stream_options": {"include_usage": True}, **(body or {})}
+        self._prefix_cache = prefix_cache
+        # What `_prepare` learns of the server.
+        self._word_cost: WordCost | None = None
+        self._length_fields: Sequence[str] = _LENGTH_FIELDS[0]
 
     async def __call__(self, prompt: Any) -> "_Completion":  # type: ignore[override]
-        return _Completion(partial(self._stream, self._body(prompt)))
+        if isinstance(prompt, RandomPrompt):
+            cost = self._word_cost or WordCost()
+            text = text_of(prompt, cost, is_new=not self._prefix_cache)
+            body = self._body(self._of_length(text, prompt.output_len))
+            asked = TokenCounts(
+                asked_input=prompt.input_len + prompt.prefix_len,
+                asked_output=prompt.output_len or _fixed_length(body),
+                may_be_cached=self._prefix_cache or prompt.prefix_len > 0,
+            )
+        else:
+            body = self._body(prompt)
+            if not self._prefix_cache:
+                body = marked(body)
+            asked = TokenCounts(asked_output=_fixed_length(body), may_be_cached=self._prefix_cache)
+        return _Completion(partial(self._stream, body), asked)
+
+    def _of_length(self, text: str, output_len: int | None) -> dict[str, Any]:
+        """A prompt with the fields that ask for so many tokens."""
+        if output_len is None:
+            return {"prompt": text}
+        values = {"ignore_eos": self._fields.get("ignore_eos", True)}
+        fields = {name: values.get(name, output_len) for name in self._length_fields}
+        return {"prompt": text, **fields}
 
     def _body(self, prompt: Any) -> dict[str, Any]:
         if isinstance(prompt, str):
@@ -104,7 +105,8 @@ class OpenAITarget(HttpTarget):
             body = self._fields | dict(prompt)
         else:
             raise UsageError(
-                f"a prompt is text, a list of messages or a dict, not {type(prompt).__name__}"
+                "a prompt is a RandomPrompt, text, a list of messages or a dict, "
+                f"not {type(prompt).__name__}"
             )
         if self._is_chat and "prompt" in body:
             body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
@@ -112,85 +114,113 @@ class OpenAITarget(HttpTarget):
             raise UsageError("messages need the chat endpoint: give the server's base as the URL")
         return body | {"stream": True}
 
-    async def _stream(self, body: dict[str, Any], whole: "_Completion") -> AsyncIterator[str]:
-        """Yield the pieces of the answer, and tell `whole` its tokens and its end."""
-        async with self._request(body) as response:
-            events = _EventParser()
-            chunks = 0
-            finished = False  # A choice has given its finish_reason.
-            while not whole.end_ns:
-                received = await response.content.readany()
-                for data in events.feed(received or b"\n\n"):  # The response's end ends an event.
-                    if data == b"[DONE]":
-                        whole.end_ns = clock.real_ns()
-                        break
-                    chunk = self._parsed(data)
-                    chunks += 1
-                    if chunk.usage and chunk.usage.completion_tokens:
-                        whole.tokens = chunk.usage.completion_tokens
-                    for choice in chunk.choices or ():
-                        if choice.finish_reason:
-                            finished = True
-                        text = choice.output()
-                        if text is not None:
-                            yield text
-                if not received:
+    async def _prepare(self, inputs: Sequence[Input]) -> None:
+        """Learn from two short requests how the server counts a random prompt's tokens."""
+        prompts = (prompt for args, kwargs in inputs for prompt in (*args, *kwargs.values()))
+        if self._word_cost or not any(isinstance(prompt, RandomPrompt) for prompt in prompts):
+            return
+        for fields in _LENGTH_FIELDS:
+            self._length_fields = fields
+            try:
+                self._word_cost = await self._measure_word_cost()
+                return
+            except OSError as error:  # The run's own calls will meet it too, and report it.
+                if type(error).__name__ not in _REFUSALS:
                     break
-                if events.held > _LONGEST_EVENT:
-                    raise self._error("StreamError", "an event of the stream is over 16 MiB")
-            if not chunks:
-                kind = response.content_type
-                raise self._error("StreamError", f"the server sent {kind}, with no stream in it")
-            if not (finished or whole.end_ns):
-                raise self._error("StreamError", "the stream broke off before the answer was done")
-            if not whole.end_ns:
-                whole.end_ns = clock.real_ns()
-            if not response.content.at_eof():  # Only a response that was read frees its connection.
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_LINGER_SECONDS):
-                        await response.content.read()
+        self._length_fields = _LENGTH_FIELDS[0]
 
-    def _parsed(self, data: bytes) -> _Chunk:
+    async def _measure_word_cost(self) -> WordCost:
+        few, many = _PROBE_WORDS
+        least = await self._count_tokens(few)
+        most = await self._count_tokens(many)
+        if not 0 < least < most:
+            return WordCost()
+        each = (most - least) / (many - few)
+        return WordCost(each, fixed=least - few * each)
+
+    async def _count_tokens(self, words: int) -> int:
+        """In a prompt of so many random words. 0 if the server does not tell."""
+        body = self._body(self._of_length(probe_text(words), _PROBE_OUTPUT))
+        answer = Answer()
         try:
-            chunk = _decode(data)
-        except ValueError as error:
-            raise self._error("StreamError", f"a chunk is not in OpenAI's form: {error}") from None
-        if chunk.error:
-            raise self._error("StreamError", f"the server reported an error: {chunk.error}")
-        for choice in chunk.choices or ():
-            if choice.finish_reason in ("error", "abort"):
-                reason = f"its finish_reason is {choice.finish_reason!r}"
-                raise self._error("StreamError", f"the server cut the answer short: {reason}")
-        return chunk
+            async for _ in self._stream(body, answer):
+                pass
+        except OSError:
+            if not answer.input_tokens:  # So short an answer may well be empty.
+                raise
+        return answer.input_tokens or 0
+
+    async def _stream(self, body: dict[str, Any], answer: Answer) -> AsyncIterator[str]:
+        """Yield the pieces of the answer."""
+        async with self._request(body) as response:
+            events = EventParser()
+            start = b""  # of a response that has had no event yet
+            try:
+                while not answer.end_ns:
+                    received = await response.content.readany()
+                    # The response's end ends an event.
+                    for event in events.feed(received or b"\r\r"):
+                        for piece in answer.add(event):
+                            yield piece
+                        if answer.end_ns:
+                            break
+                    if not received:
+                        break
+                    if not answer.has_begun and len(start) < READ_BYTES:
+                        start += received
+                    if events.held > _LONGEST_EVENT:
+                        raise BadAnswer("an event of the stream is over 16 MiB")
+                if not answer.has_begun:
+                    said = start.decode(errors="replace")
+                    kind = response.content_type
+                    raise BadAnswer(f"the server sent {kind}, with no stream in it: {said}")
+                answer.finish()
+            except BadAnswer as problem:
+                raise self._error("StreamError", str(problem)) from None
+            await _read_rest(response)
+
+
+async def _read_rest(response: "aiohttp.ClientResponse") -> None:
+    """Only a response that was read frees its connection. The answer is whole, come what may."""
+    import aiohttp
+
+    if not response.content.at_eof():
+        with suppress(TimeoutError, aiohttp.ClientError):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                await response.content.read()
+
+
+def _fixed_length(body: dict[str, Any]) -> int:
+    """The tokens that a request wants in each choice, or 0 if it lets the model end it."""
+    length = body.get("max_completion_tokens") or body.get("max_tokens")
+    return length if body.get("ignore_eos") and isinstance(length, int) else 0
 
 
 class _Completion(CountedStream):
-    def __init__(self, stream: Callable[["_Completion"], AsyncIterator[str]]) -> None:
+    def __init__(self, stream: Callable[[Answer], AsyncIterator[str]], asked: TokenCounts) -> None:
         self._stream = stream
+        self._asked = asked
+        self._answer = Answer()
 
     def __aiter__(self) -> AsyncIterator[str]:
-        return self._stream(self)
+        self._answer = Answer()
+        return self._stream(self._answer)
 
-
-class _EventParser:
-    """The data of server-sent events, from bytes that may be cut anywhere."""
-
-    def __init__(self) -> None:
-        self._line = b""  # the start of one whose end has not come
-        self._data = b""  # of the event so far
-
-    @property
-    def held(self) -> int:
-        return len(self._line) + len(self._data)
-
-    def feed(self, received: bytes) -> list[bytes]:
-        *lines, self._line = (self._line + received).split(b"\n")
-        events = []
-        for line in lines:
-            if line.startswith(b"data:"):
-                self._data += line[5:]  # after "data:"
-            elif line in (b"", b"\r"):
-                if data := self._data.strip():
-                    events.append(data)
-                self._data = b""
-        return events
+    def correct(self, reply: Reply, *, has_own_count: bool) -> None:
+        answer = self._answer
+        reply.end_ns = answer.end_ns
+        reply.counts = self._asked._replace(
+            asked_output=self._asked.asked_output * answer.choices,
+            input=answer.input_tokens,
+            output=answer.tokens,
+            cached=answer.cached_tokens,
+        )
+        if not has_own_count:
+            reply.tokens = answer.tokens or reply.tokens
+            reply.tokens_are_guessed = answer.tokens is None
+            reply.pace = answer.pace()
+        if answer.choices > 1:
+            reply.gaps = answer.gaps
+            reply.pace = answer.pace()
+        else:  # So that it is what follows from the call's latency and TTFT.
+            reply.pace = reply.pace._replace(time_ns=reply.end_ns - reply.first_token_ns)

@@ -85,11 +85,11 @@ def _check_one_question(run: RunOptions, flags: dict[str, object]) -> None:
 
 
 def _exit_if_unmet(requirements: list[Requirement], result: BenchResult) -> None:
-    reasons = dict.fromkeys(unmet(requirements, result))  # Several runs may give the same one.
-    for reason in reasons:
-        print(f"asyncmon: {reason}", file=sys.stderr)
-    if reasons:
-        raise Exit(1)
+    failures = dict.fromkeys(unmet(requirements, result))  # Several runs may give the same one.
+    for failure in failures:
+        print(f"asyncmon: {failure.reason}", file=sys.stderr)
+    if failures:
+        raise Exit(1 if any(failure.is_certain for failure in failures) else 2)
 
 
 def _check_some_succeeded(result: BenchResult) -> None:

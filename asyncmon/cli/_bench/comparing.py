@@ -35,7 +35,10 @@ def compare_benchmarks(
         comparison = _of_targets(old, new, run, metric, repeats)
     deliver(comparison, run)
     if limit is not None:
-        enforce(reason_to_fail(comparison, limit), comparison.high, limit, "use more repeats")
+        advice = "use more repeats"
+        if "cpu_starved" in comparison.warnings:
+            advice = "the benchmark was short of cores, so measure again on a quieter machine"
+        enforce(reason_to_fail(comparison, limit), comparison.high, limit, advice)
 
 
 def enforce(reason: str | None, high: float, limit: float, advice: str) -> None:

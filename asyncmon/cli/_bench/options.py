@@ -85,8 +85,18 @@ class RunOptions:
         bool, server("Stream from an OpenAI-compatible server.", None, "--openai")
     ] = False
     model: Annotated[str | None, server("The LLM's name on that server.", "NAME")] = None
-    prompts: Annotated[Path | None, server("JSON Lines, or a prompt a line.", "FILE")] = None
+    input_len: Annotated[int | None, server("Tokens in each random prompt (1024).", "N", min=1)] = (
+        None
+    )
+    output_len: Annotated[int | None, server("Tokens in each answer (128).", "N", min=1)] = None
+    prefix_len: Annotated[
+        int | None, server("More tokens, which all prompts share.", "N", min=0)
+    ] = None
+    prompts: Annotated[Path | None, server("Your own: text, CSV, JSON or ShareGPT.", "FILE")] = None
     max_tokens: Annotated[int | None, server("The longest answer.", "N", min=1)] = None
+    prefix_cache: Annotated[
+        bool, server("Let the server's cache serve a repeated prompt.", None, "--prefix-cache")
+    ] = False
     header: Annotated[
         list[str] | None, server("Such as 'X-Api-Key: abc'.", "TEXT", "--header", "-H")
     ] = None
@@ -150,7 +160,7 @@ class RunOptions:
         if not (self.iters or searching):
             options.setdefault("duration", usual_seconds)
         if self.openai:
-            # An LLM's calls take seconds, and a repeated prompt would come from its cache.
+            # An LLM's calls take seconds.
             options.setdefault("num_warmup_iters", 1)
         if self.prompts and not repeated:
             # In order, short repeats would all measure just the first few prompts.

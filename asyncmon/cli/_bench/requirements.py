@@ -11,6 +11,7 @@ from asyncmon import Summary
 from asyncmon._text.values import duration, format_value, memory, setting
 from asyncmon.bench import Capacity, ExecutionStats, Repeats, Sweep
 from asyncmon.bench._results import runs_that_passed
+from asyncmon.bench._starvation import is_starved, lost_share
 from asyncmon.cli import _values
 from asyncmon.cli._bench.loads import time_with_unit
 from asyncmon.cli._errors import CommandError
@@ -23,6 +24,7 @@ _TIME = re.compile(
 )
 _BYTES = {"kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _PER_SECOND = {"": 1.0, "/s": 1.0}
+_COLD_CACHES = 1.5  # Code that shares a core is also slower while it has it.
 
 BenchResult = ExecutionStats | Sweep | Repeats | Capacity
 FigureReader = Callable[[ExecutionStats], float | None]
@@ -39,6 +41,7 @@ _RATES: dict[str, FigureReader] = {
     "throughput": lambda run: run.steady_rate,
     "goodput": lambda run: run.steady_goodput,
     "tokens_per_second": lambda run: _steady(run.tokens_per_second, run),
+    "input_tokens_per_second": lambda run: _steady(run.input_tokens_per_second or None, run),
     "items_per_second": lambda run: _steady(run.items_per_second, run),
 }
 
@@ -52,6 +55,12 @@ class Requirement(NamedTuple):
     compare: Callable[[float, float], bool]
     limit: float
     show: Callable[[float], str]
+
+
+class Failure(NamedTuple):
+    reason: str
+    is_certain: bool = True
+    """False if the run was so short of cores that it may pass with more."""
 
 
 def parse_requirement(text: str) -> Requirement:
@@ -114,33 +123,63 @@ def _error_share(run: ExecutionStats) -> float | None:
     return run.num_errors / calls if calls else None
 
 
-def unmet(requirements: Sequence[Requirement], result: BenchResult) -> Iterator[str]:
+def unmet(requirements: Sequence[Requirement], result: BenchResult) -> Iterator[Failure]:
     """Why the result fails. Every run must pass, or of a search those at the rate that it found."""
     if isinstance(result, ExecutionStats):
         yield from _unmet_by(requirements, result)
     elif isinstance(result, Capacity):
         runs = runs_that_passed(result)
         if not runs:
-            yield "no rate passed, so no requirement is met"
+            yield _doubted("no rate passed, so no requirement is met", result.runs[-1])
         for run in runs:
             yield from _unmet_by(requirements, run)
     else:
         parameter = result.parameter if isinstance(result, Sweep) else "seed"
         for run in result.runs:
             which = setting(parameter, getattr(run.benchmark_config, parameter))
-            for reason in _unmet_by(requirements, run):
-                yield f"with {which}, {reason}"
+            for reason, is_certain in _unmet_by(requirements, run):
+                yield Failure(f"with {which}, {reason}", is_certain)
 
 
-def _unmet_by(requirements: Sequence[Requirement], run: ExecutionStats) -> Iterator[str]:
+def _unmet_by(requirements: Sequence[Requirement], run: ExecutionStats) -> Iterator[Failure]:
     if run.overloaded:
-        yield "the run was overloaded, so a longer one would not keep its figures"
+        yield _doubted("the run was overloaded, so a longer one would not keep its figures", run)
     allows_errors = any(requirement.name == "errors" for requirement in requirements)
     if run.num_errors and not allows_errors:
-        yield f"{run.num_errors} of the calls failed; allow some with --require 'errors<1%'"
+        yield Failure(
+            f"{run.num_errors} of the calls failed; allow some with --require 'errors<1%'"
+        )
     for requirement in requirements:
         value = requirement.read(run)
         if value is None or math.isnan(value):
-            yield f"{requirement.text} is not met: the run has no {requirement.name}"
+            yield Failure(f"{requirement.text} is not met: the run has no {requirement.name}")
         elif not requirement.compare(value, requirement.limit):
-            yield f"{requirement.text} is not met: it is {requirement.show(value)}"
+            reason = f"{requirement.text} is not met: it is {requirement.show(value)}"
+            if requirement.compare(_at_best(requirement, value, run), requirement.limit):
+                yield _doubted(reason, run)
+            else:
+                yield Failure(reason)
+
+
+def _at_best(requirement: Requirement, value: float, run: ExecutionStats) -> float:
+    """The best that the figure could have been, had the run never waited for a core."""
+    kept = 1 - lost_share([run])
+    if time := _TIME.fullmatch(requirement.name):
+        times: Summary = getattr(run, time["part"] or "latency")
+        return times.min * kept
+    if requirement.name in ("goodput", "capacity"):
+        return math.inf
+    if requirement.name in _RATES:
+        return value / kept * _COLD_CACHES
+    return value
+
+
+def _doubted(reason: str, run: ExecutionStats) -> Failure:
+    """A failure that a lack of cores would explain, if the run had one."""
+    if not is_starved([run]):
+        return Failure(reason)
+    return Failure(
+        f"{reason}. But the benchmark got no core for {lost_share([run]):.0%} of its time, so "
+        "that may not be the model's doing; measure again on a quieter machine",
+        is_certain=False,
+    )

@@ -8,12 +8,18 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from asyncmon.bench import HttpTarget, OpenAITarget, read_prompts
+from asyncmon.bench import HttpTarget, OpenAITarget, RandomPrompt, read_prompts
 from asyncmon.bench._callers.workload import Input
 from asyncmon.cli._bench.options import RunOptions
 from asyncmon.cli._errors import CommandError
 
+LLM_OPTIONS = (
+    *("model", "input_len", "output_len", "prefix_len"),
+    *("prompts", "max_tokens", "prefix_cache"),
+)
 _MOST_OPEN_FILES = 10_240  # macOS refuses more, and a run has at most 10,000 calls in flight.
+_LIMIT_FIELDS = {"max_tokens", "max_completion_tokens"}
+_LENGTH_FIELDS = {*_LIMIT_FIELDS, "min_tokens", "ignore_eos"}
 _OPENAI = "https://api.openai.com"
 _USUAL_PORTS = {"http": 80, "https": 443}
 
@@ -23,7 +29,7 @@ def is_url(target: str) -> bool:
 
 
 def load_target(url: str, run: RunOptions) -> tuple[HttpTarget, list[Input]]:
-    """The target, and the calls that --prompts or --body stand for."""
+    """The target, and the calls that the options stand for."""
     _allow_many_connections()
     try:
         if run.openai:
@@ -34,7 +40,7 @@ def load_target(url: str, run: RunOptions) -> tuple[HttpTarget, list[Input]]:
 
 
 def _plain(url: str, run: RunOptions) -> tuple[HttpTarget, list[Input]]:
-    run.refuse(("model", "prompts", "max_tokens"), "is for an LLM server; add --openai")
+    run.refuse(LLM_OPTIONS, "is for an LLM server; add --openai")
     headers = _headers(run)
     body = _body(run)
     if body is not None and "content-type" not in map(str.lower, headers):
@@ -46,8 +52,12 @@ def _plain(url: str, run: RunOptions) -> tuple[HttpTarget, list[Input]]:
 
 def _openai(url: str, run: RunOptions) -> tuple[HttpTarget, list[Input]]:
     run.refuse(("method",), "has no effect with --openai; drop it")
-    if not run.model or bool(run.prompts) == bool(run.input_factory):
-        raise CommandError("--openai needs --model NAME, and --prompts FILE or --input-factory")
+    if not run.model:
+        raise CommandError("--openai needs --model NAME, as the server lists it at /v1/models")
+    if run.prompts and run.input_factory:
+        raise CommandError("--prompts and --input-factory both give the prompts; give only one")
+    if run.output_len:
+        run.refuse(("max_tokens",), "and --output-len both say how long answers are; give one")
     fields: Any = None
     with suppress(ValueError, RecursionError):
         fields = json.loads(_body(run) or "{}")
@@ -58,9 +68,36 @@ def _openai(url: str, run: RunOptions) -> tuple[HttpTarget, list[Input]]:
     key = None
     if is_home_of_key(url, os.environ.get("OPENAI_BASE_URL")):
         key = os.environ.get("OPENAI_API_KEY")
-    target = OpenAITarget(url, run.model, api_key=key, headers=_headers(run), body=fields)
-    prompts = read_prompts(run.prompts) if run.prompts else []
+    prompts: list[Any]
+    if run.prompts or run.input_factory:
+        run.refuse(("input_len", "prefix_len"), "is for random prompts, and not for your own")
+        prompts = read_prompts(run.prompts) if run.prompts else []
+        if run.output_len:
+            fields = {"ignore_eos": True} | fields | {"max_tokens": run.output_len}
+            prompts = [_without_length(prompt) for prompt in prompts]
+    else:
+        prompts = [_random_prompt(run, fields)]
+    target = OpenAITarget(
+        url,
+        run.model,
+        api_key=key,
+        headers=_headers(run),
+        body=fields,
+        prefix_cache=run.prefix_cache,
+    )
     return target, [((prompt,), {}) for prompt in prompts]
+
+
+def _without_length(prompt: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in prompt.items() if name not in _LENGTH_FIELDS}
+
+
+def _random_prompt(run: RunOptions, fields: dict[str, Any]) -> RandomPrompt:
+    usual = RandomPrompt()
+    output_len = run.output_len
+    if output_len is None and not fields.keys() & _LIMIT_FIELDS:
+        output_len = usual.output_len
+    return RandomPrompt(run.input_len or usual.input_len, output_len, run.prefix_len or 0)
 
 
 def is_home_of_key(url: str, base_url: str | None) -> bool:

@@ -18,14 +18,14 @@ from asyncmon.cli._bench.importing import find
 from asyncmon.cli._bench.models import load_model
 from asyncmon.cli._bench.options import RunOptions
 from asyncmon.cli._bench.progress import showing_progress
-from asyncmon.cli._bench.servers import is_url, load_target
+from asyncmon.cli._bench.servers import LLM_OPTIONS, is_url, load_target
 from asyncmon.cli._errors import CommandError, check_writable
 from asyncmon.cli._render.bench_page import check_page, write_page
 from asyncmon.cli._render.bench_terminal import as_text
 from asyncmon.cli._render.terminal import new_console
 from asyncmon.sinks import JsonlSink
 
-_SERVER_OPTIONS = ("openai", "model", "prompts", "max_tokens", "header", "method", "body")
+_SERVER_OPTIONS = ("openai", *LLM_OPTIONS, "header", "method", "body")
 
 
 def check_outputs(run: RunOptions) -> None:

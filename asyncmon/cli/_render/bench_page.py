@@ -113,6 +113,7 @@ def _measures(runs: Runs) -> Iterator[tuple[str, Measure, plots.Figure]]:
         "Goodput": lambda run: run.goodput,
         "Items a second": lambda run: run.items_per_second,
         "Tokens a second": lambda run: run.tokens_per_second,
+        "Input tokens a second": lambda run: run.input_tokens_per_second,
     }
     for title, measure in rates.items():
         if any(map(measure, runs)):
