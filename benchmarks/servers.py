@@ -43,7 +43,8 @@ class Figures(NamedTuple):
 
 
 def ours(url: str, tokens: int, count: int, callers: int | None, rate: float | None) -> Figures:
-    bench = ThroughputBenchmark(OpenAITarget(url, MODEL, body={"max_tokens": tokens}))
+    target = OpenAITarget(url, MODEL, body={"max_tokens": tokens}, prefix_cache=True)  # as aiperf
+    bench = ThroughputBenchmark(target)
     for prompt in PROMPTS:
         bench.add_input(prompt)
     load = {"rate": rate, "arrivals": "constant", "order": "sequential", "on_error": "count"}

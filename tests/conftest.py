@@ -96,6 +96,12 @@ def _own_signal_mask():
     assert masks.current() == before
 
 
+@pytest.fixture(autouse=True)
+def _never_starved(monkeypatch):
+    """Whatever else the machine is doing must not change a benchmark's verdict."""
+    monkeypatch.setattr("asyncmon.bench._starvation._SHORTEST", float("inf"))
+
+
 @pytest.fixture
 def clock():
     with manual_clock() as manual:

@@ -3,12 +3,6 @@ import pytest
 from asyncmon.bench import ThroughputBenchmark
 
 
-@pytest.fixture(autouse=True)
-def never_starved(monkeypatch):
-    """Whatever else the machine is doing must not change a verdict."""
-    monkeypatch.setattr("asyncmon.bench._starvation._SHORTEST", float("inf"))
-
-
 @pytest.fixture
 def bench_of(bus):
     """A benchmark on the private bus, with one input for each value, or one empty input."""

@@ -39,12 +39,6 @@ MODELS = """
 
 
 @pytest.fixture(autouse=True)
-def never_starved(monkeypatch):
-    """Whatever else the machine is doing must not change a verdict."""
-    monkeypatch.setattr("asyncmon.bench._starvation._SHORTEST", float("inf"))
-
-
-@pytest.fixture(autouse=True)
 def models(tmp_path):
     (tmp_path / "toys.py").write_text(textwrap.dedent(MODELS))
 

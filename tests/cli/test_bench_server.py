@@ -22,12 +22,6 @@ STREAM = "".join(f"data: {data}\n\n" for data in (*map(json.dumps, CHUNKS), "[DO
 QUICK = "-n", 4, "--warmup", 0
 
 
-@pytest.fixture(autouse=True)
-def never_starved(monkeypatch):
-    """Whatever else the machine is doing must not change a verdict."""
-    monkeypatch.setattr("asyncmon.bench._starvation._SHORTEST", float("inf"))
-
-
 @pytest.fixture
 def server(monkeypatch):
     class Handler(BaseHTTPRequestHandler):
