@@ -101,6 +101,12 @@ def current_loop() -> Loop | None:
     return Loop(native, native.call_soon_threadsafe)
 
 
+def loop_of(task: Task, thread_id: int) -> Loop:
+    """For one of asyncio's, from any thread."""
+    native = task.get_loop()
+    return Loop(native, native.call_soon_threadsafe, thread_id)
+
+
 def require_loop() -> Loop:
     loop = current_loop()
     if loop is None:

@@ -85,6 +85,7 @@ def shop(bus, clock, monkeypatch):
     while looks._has_thread.locked():  # an earlier test's thread would look too
         monkeypatch.setattr("asyncmon.integrations.asgi._looks._LINGER_NS", 0)
         threading.Event().wait(0.01)
+    looks.reset()
     yield Shop(bus, clock)
     looks.reset()
 
@@ -316,6 +317,50 @@ async def test_an_overloaded_route_logs_its_three_slowest_and_counts_the_rest(sh
     logged = [(event.data["duration"], event.data["others"]) for event in captured]
     assert logged == [(0.5, 50), (0.4, 0), (0.3, 0)]
     assert [event.data["lines"] for event in captured] == [[]] * 3  # nothing has looked
+
+
+async def test_in_a_crowd_some_are_followed_all_along_and_no_other_gets_a_guess(shop):
+    first, second = anyio.Event(), anyio.Event()
+
+    @shop.app.get("/")
+    async def route():
+        await first.wait()  # queue
+        await second.wait()  # query
+
+    shop.wrap()
+    async with anyio.create_task_group() as group:
+        for count in range(1, 101):
+            group.start_soon(shop.get, "/")
+            while first.statistics().tasks_waiting < count:
+                await anyio.sleep(0)
+            shop.clock.advance(0.001)
+        await shop.look(0.1)
+        await shop.look(3)
+        first.set()
+        await shop.look(0.5, once=lambda: second.statistics().tasks_waiting == 100)
+        second.set()
+    events = shop.slow()
+    assert sorted((*seen(event)[0][:2], event.data["others"]) for event in events) == [
+        ("queue", "awaiting", others) for others in (0, 0, 97)
+    ]
+
+
+async def test_one_that_was_passed_over_has_only_the_time_since_the_last_look(shop, monkeypatch):
+    done = anyio.Event()
+
+    @shop.app.get("/")
+    async def route():
+        await done.wait()  # here
+
+    shop.wrap()
+    async with shop.getting("/"):
+        with monkeypatch.context() as crowded:
+            crowded.setattr("asyncmon.integrations.asgi._looks._MOST_AT_ONCE", 0)
+            await shop.look(3, once=lambda: done.statistics().tasks_waiting)
+        await shop.look(1)
+        done.set()
+    [event] = shop.slow()
+    assert (event.data["duration"], seen(event)) == (4, [("here", "awaiting", 1.025)])
 
 
 async def test_a_log_gets_them_as_it_ends_and_its_report_goes_by_route(shop, tmp_path):

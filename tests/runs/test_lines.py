@@ -339,3 +339,21 @@ def test_a_slow_stage_gets_the_time_of_the_stages_that_wait_for_it(tmp_path):
     _, *samples = ON_A_LOOP["the slow stage, not the many that wait for it"]
     run = load(tmp_path, *steadily(IDLE_LOOP, GATHERING, *samples))
     assert "waits 100% of the time at job.py:21" in run.bottleneck.message
+
+
+def test_a_stored_servers_run_has_its_slow_route():
+    run = runs.load(Path(__file__).parents[1] / "samples" / "run-v1-server")
+    [slow] = [finding for finding in run.findings if finding.code == "slow_requests"]
+    assert slow.message == (
+        "GET /orders/{id}: 1 of 10 requests took 1.20 s. It spent 100% of that waiting at "
+        "shop.py:13 in order (asyncio.sleep). The timer db has 100% of it."
+    )
+    assert (run.bottleneck.code, run.bottleneck.line) == ("waiting", 13)
+    assert [hotspot.file for hotspot in run.hotspots() if hotspot.state == "awaiting"] == [
+        slow.file
+    ]
+    assert [timing.path[-1] for timing in run.breakdown()] == [
+        "http/request",
+        "GET /orders/{id}",
+        "db",
+    ]

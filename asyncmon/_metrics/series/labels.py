@@ -1,6 +1,7 @@
 """Labels, in a form that is the same for the same series."""
 
 import enum
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,8 +25,19 @@ def label_key(labels: Labels | None) -> LabelKey:
         )
     if len(labels) > MAX_LABELS:
         raise ValueError(f"{len(labels)} labels are too many; use {MAX_LABELS} or fewer")
-    pairs = [(check_name(key, "a label's name"), _text(labels[key])) for key in labels]
-    return tuple(sorted(pairs))
+    pairs = tuple(labels.items())
+    if set(map(type, labels.values())) == {str}:
+        return _key_of_texts(pairs)
+    return _key_of(pairs)
+
+
+def _key_of(pairs: tuple[tuple[str, object], ...]) -> LabelKey:
+    checked = [(check_name(name, "a label's name"), _text(value)) for name, value in pairs]
+    return tuple(sorted(checked))
+
+
+# Other values may change, or be equal and read otherwise, as 1 and 1.0 do.
+_key_of_texts = functools.lru_cache(maxsize=1024)(_key_of)
 
 
 def _text(value: Any) -> str:

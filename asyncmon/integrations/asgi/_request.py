@@ -1,5 +1,6 @@
 """One HTTP request, from its arrival to its last byte."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,8 @@ from asyncmon._core import Core
 from asyncmon._metrics.series.samples import Path, PathTotals
 from asyncmon._metrics.timers.flights import give_owner
 from asyncmon._metrics.timers.timer import Timer
-from asyncmon._runtime.loops import current_loop, current_task
+from asyncmon._runtime.loops import Loop, current_loop, current_task, loop_of
+from asyncmon._runtime.native import get_ident
 from asyncmon.integrations.asgi._routes import UNMATCHED, Routes
 from asyncmon.integrations.asgi._trail import Trail
 from asyncmon.integrations.asgi._types import Message, Receive, Scope, Send
@@ -18,20 +20,12 @@ REQUESTS = "asyncmon.requests"
 UNANSWERED = "asyncmon.unanswered"
 """The scope's key for those that have raised, while something further out may answer for them."""
 
-_METHODS = frozenset(
-    {"CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "QUERY", "TRACE"}
-)
 _BODY = frozenset({"http.response.body", "http.response.pathsend", "http.response.zerocopysend"})
 _CLIENT_LEFT = 499  # nginx's status for a request that was given up before it had an answer
 _BEFORE_ROUTING = "(before routing)"
 _MOST_PATHS = 100
 
 OnEnd = Callable[["Request", int, BaseException | None], None]
-
-
-def method_of(scope: Scope) -> str:
-    method: str = scope["method"]
-    return method if method in _METHODS else "other"
 
 
 class Request:
@@ -62,19 +56,29 @@ class Request:
         self._is_cut_off = False  # its stream has failed, though a last byte may follow
         self.has_ended = False
         self.timers: dict[Path, PathTotals] = {}
-        """Its own tree, with its own timer as the root."""
+        """Those inside it, by their paths from there."""
+        self.self_time = 0.0
         self.trail: Trail | None = None
         self.task = current_task()
-        self.loop = current_loop()
+        self._trios_loop = None if hasattr(self.task, "get_loop") else current_loop()
+        self._thread_id = get_ident()
         greenlet = sys.modules.get("greenlet")
         self.greenlet: Any = greenlet and greenlet.getcurrent()
-        self.timer = timer.start()
-        timer.labels["route"] = self
+        self.timer = timer.__enter__()
+        self.labels = timer.labels
+        self.labels["route"] = self
+        self.method: str = self.labels["method"]
         self._depth = give_owner(timer, self)
 
     def __str__(self) -> str:
         """Its route. A label becomes text when it is read, so a stall's report has that too."""
         return self._route or self._routes.template_of(self.scope)
+
+    @functools.cached_property
+    def loop(self) -> Loop | None:
+        """Few requests need it, and asyncio's can be found later."""
+        is_asyncios = hasattr(self.task, "get_loop")
+        return loop_of(self.task, self._thread_id) if is_asyncios else self._trios_loop
 
     def is_excluded(self) -> bool:
         return self._routes.excludes(str(self), self.scope)
@@ -85,22 +89,24 @@ class Request:
 
     def place(self, path: Path, seconds: float, self_time: float) -> Path:
         """Note a block that has ended inside it, and return its path with the route in that."""
+        if len(path) <= self._depth and self.has_ended:  # its own
+            self.self_time = self_time
+            return (*path, f"{self.method} {self._route}")
         around = path[: self._depth]
         inside = path[self._depth :]
-        own = (*around[-1:], *inside)
-        if (totals := self.timers.get(own)) is not None:
+        if (totals := self.timers.get(inside)) is not None:
             totals.count += 1
             totals.total += seconds
             totals.self_time += self_time
-        elif len(self.timers) < _MOST_PATHS or not inside:
-            self.timers[own] = PathTotals(own, 1, seconds, self_time)
+        elif len(self.timers) < _MOST_PATHS:
+            self.timers[inside] = PathTotals(inside, 1, seconds, self_time)
         route = str(self)
         if self._routes.excludes(route, self.scope):
             return around[:-1] + inside
         if route == UNMATCHED and not self.has_ended:
             return (*around, _BEFORE_ROUTING, *inside)
         self._route = route
-        return (*around, f"{method_of(self.scope)} {route}", *inside)
+        return (*around, f"{self.method} {route}", *inside)
 
     async def receive(self) -> Message:
         message = await self._receive()

@@ -1,12 +1,12 @@
 """The endpoint that Prometheus scrapes."""
 
 import gzip
-import os
 from pathlib import Path
 
 import anyio
 
 from asyncmon._bus import Bus, core_of
+from asyncmon._runtime import identity
 from asyncmon._runtime.checks import StrPath, check_path
 from asyncmon._runtime.warn import warn
 from asyncmon.integrations.asgi._types import Scope, Send
@@ -21,15 +21,15 @@ class ScrapeEndpoint:
         self._bus = bus
         self._shared_dir = None if shared_dir is None else check_path(shared_dir).resolve()
         self._collect_with(self._shared_dir)
-        self._pid: int | None = None  # of the process that has joined
+        self._joined_by: str | None = None  # the token of that process
         # Not the shared limiter: a scrape must not queue behind an overloaded app's sync routes.
         self._limiter = anyio.CapacityLimiter(1)
 
     def join_workers(self) -> None:
         """Call it as the app is called. With `--preload`, it was made in the server's master."""
-        if self._pid == os.getpid():
+        if self._joined_by == identity.token():
             return
-        self._pid = os.getpid()
+        self._joined_by = identity.token()
         try:
             self._collect_with(self._shared_dir or servers_folder(core_of(self._bus)))
         except (OSError, NotImplementedError) as error:

@@ -2,13 +2,14 @@
 
 import weakref
 from contextvars import copy_context
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from asyncmon._core import Core
 from asyncmon._events.event import Event
-from asyncmon._events.names import SLOW_REQUEST
+from asyncmon._events.names import REQUEST_TIMER, SLOW_REQUEST
+from asyncmon._metrics.series.samples import PathTotals
 from asyncmon._probes.tasks import context_of
 from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.lock import DeferringLock
@@ -24,9 +25,24 @@ _lock = DeferringLock()
 _by_bus: weakref.WeakKeyDictionary[object, "Slowest"] = weakref.WeakKeyDictionary()
 
 
+class _Merit(NamedTuple):
+    """In a crowd, not all requests are followed. The report of one that was says more."""
+
+    is_explained: bool
+    seconds: float
+
+
 class _OfRoute(msgspec.Struct):
-    events: list[Event] = []  # the slowest first
+    kept: list[tuple[_Merit, Event]] = []  # the slowest first, and then by their merit
     count: int = 0
+
+    def wants(self, merit: _Merit) -> bool:
+        kept = self.kept
+        return len(kept) < _FEW or merit > kept[-1][0] or merit.seconds > kept[0][0].seconds
+
+    def keep(self, merit: _Merit, event: Event) -> None:
+        slowest, *others = sorted([*self.kept, (merit, event)], key=lambda one: -one[0].seconds)
+        self.kept = [slowest, *sorted(others, key=lambda one: one[0], reverse=True)][:_FEW]
 
 
 class Slowest:
@@ -38,15 +54,16 @@ class Slowest:
         self._closing = Periodic(self._close, self._window, follows_clock=True)
 
     def add(self, request: Request, slow_ns: int) -> None:
-        labels = request.timer.labels
+        labels = request.labels
         route: object = labels["method"], labels["route"]
         if route not in self._routes and len(self._routes) >= _MOST_ROUTES:
             route = None
-        events = self._routes.get(route, _OfRoute()).events.copy()
+        seconds = request.timer.elapsed
+        merit = _Merit(request.trail is not None and request.trail.explains(seconds), seconds)
         event = None
-        if len(events) < _FEW or request.timer.elapsed > _duration_of(events[-1]):
+        if self._routes.get(route, _OfRoute()).wants(merit):
             event = _event_of(request, slow_ns)
-        _lock.run(self._add, route, event)
+        _lock.run(self._add, route, merit, event)
         self._closing.start()
 
     def take(self) -> list[Event]:
@@ -54,16 +71,16 @@ class Slowest:
         _lock.read(lambda: taken.extend(self._take()))
         events = []
         for route in taken:
-            for event in route.events[:1]:
-                event.data["others"] = route.count - len(route.events)
-            events += route.events
+            for _, event in route.kept[:1]:
+                event.data["others"] = route.count - len(route.kept)
+            events += [event for _, event in route.kept]
         return sorted(events, key=lambda event: event.time_ns)
 
-    def _add(self, route: object, event: Event | None) -> None:
+    def _add(self, route: object, merit: _Merit, event: Event | None) -> None:
         of_route = self._routes.setdefault(route, _OfRoute())
         of_route.count += 1
         if event is not None:
-            of_route.events = sorted([*of_route.events, event], key=_duration_of)[::-1][:_FEW]
+            of_route.keep(merit, event)
 
     def _take(self) -> list[_OfRoute]:
         routes = self._routes
@@ -90,19 +107,19 @@ def slowest_of(core: Core) -> Slowest:
     return known
 
 
-def _duration_of(event: Event) -> float:
-    seconds: float = event.data["duration"]
-    return seconds
-
-
 def _event_of(request: Request, slow_ns: int) -> Event:
-    trail = request.trail or Trail(0, 0)
-    labels = dict(request.timer.labels)
-    timers = sorted(request.timers.copy().values(), key=lambda totals: totals.path)
-    data: dict[str, Any] = {name: labels.pop(name) for name in ("method", "route", "status")}
+    trail = request.trail or Trail(0, 0, 0)
+    labels = dict(request.labels)
+    timers = [PathTotals((), 1, request.timer.elapsed, request.self_time)]
+    timers += sorted(request.timers.copy().values(), key=lambda totals: totals.path)
+    data: dict[str, Any] = {name: labels.pop(name) for name in ("method", "route")}
+    data["status"] = int(labels.pop("status"))
     data["duration"] = request.timer.elapsed
     data["lines"] = trail.lines(request.timer.elapsed)
-    data["timers"] = [msgspec.structs.asdict(one) | {"path": list(one.path)} for one in timers]
+    data["timers"] = [
+        msgspec.structs.asdict(totals) | {"path": [REQUEST_TIMER, *totals.path]}
+        for totals in timers
+    ]
     data |= {"looks": trail.looks, "slow_after": slow_ns / 1e9, "others": 0}
     if labels:
         data["labels"] = labels

@@ -8,11 +8,15 @@ from asyncmon._runtime.frames import without_our_frames
 from asyncmon.integrations.asgi import _starlette
 from asyncmon.integrations.asgi._labels import UsersLabels
 from asyncmon.integrations.asgi._looks import looks
-from asyncmon.integrations.asgi._request import REQUESTS, Request, method_of
+from asyncmon.integrations.asgi._request import REQUESTS, Request
 from asyncmon.integrations.asgi._routes import Routes
 from asyncmon.integrations.asgi._slowest import slowest_of
 from asyncmon.integrations.asgi._trail import gap_for
 from asyncmon.integrations.asgi._types import App, Receive, Scope, Send
+
+_METHODS = frozenset(
+    {"CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "QUERY", "TRACE"}
+)
 
 _has_middleware = False  # whether the program has one of its own on the default bus
 
@@ -42,7 +46,8 @@ class Timing:
             return await app(scope, receive, send)
         if not core.nests_timers():
             core.watch_blocks(Timing, "nesting")  # for good, as there may be no lifespan
-        timer = self._bus.timer(REQUEST_TIMER, labels={"method": method_of(scope)})
+        method = scope["method"] if scope["method"] in _METHODS else "other"
+        timer = self._bus.timer(REQUEST_TIMER, labels={"method": method})
         request = Request(scope, receive, send, core, timer, self._routes, self._finish)
         if self._gap_ns is not None:
             looks.add(request, self._gap_ns)
@@ -67,12 +72,13 @@ class Timing:
     def _finish(self, request: Request, status: int, error: BaseException | None) -> None:
         looks.remove(request)
         timer = request.timer
-        if request.is_excluded():
+        if self._routes.has_exclusions and request.is_excluded():
             timer.cancel()
+            timer.__exit__()
             return
-        labels = timer.labels
+        labels = request.labels
         labels["route"] = str(request)
-        labels["status"] = status
+        labels["status"] = str(status)
         if self._labels is not None:
             labels |= self._labels.of(request.scope, labels)
         timer.__exit__(None if error is None else type(error), error)

@@ -49,20 +49,18 @@ def gap_for(slow_ns: int | None) -> int:
 class Trail:
     """Times are the library's, in nanoseconds."""
 
-    def __init__(self, start_ns: int, gap_ns: int) -> None:
+    def __init__(self, start_ns: int, since_ns: int, gap_ns: int) -> None:
+        """Its first look will stand for the time from `since_ns` on."""
         self.looks = 0
+        self.due_ns = since_ns
+        self._unseen_ns = since_ns - start_ns
         self._start_ns = start_ns
         self._gap_ns = gap_ns
-        self._looked_ns = start_ns
+        self._looked_ns = since_ns
         self._passed_ns = 0  # between the last two looks
         self._last: Sighting | None = None
         self._seen: Counter[Line] = Counter()
         self._doubtful: Counter[Line] = Counter()  # the loop was held, maybe to no effect
-
-    @property
-    def due_ns(self) -> int:
-        """An old request, such as a stream, is looked at ever less often."""
-        return self._looked_ns + (self._looked_ns - self._start_ns) // _LOOKS
 
     @property
     def task(self) -> Task | None:
@@ -77,6 +75,11 @@ class Trail:
         self._last = sighting
         self.looks += 1
         self._looked_ns = now
+        self.due_ns = now + (now - self._start_ns) // _LOOKS  # so a long stream costs little
+
+    def explains(self, seconds: float) -> bool:
+        """Whether it has most of a request that has taken so long."""
+        return self._last is not None and self._unseen_ns < seconds * 1e9 / 2
 
     def lines(self, seconds: float) -> list[dict[str, Any]]:
         """Of a request that has taken so long. The largest first, as an event has them."""
