@@ -47,6 +47,8 @@ def replace(
     """
     function = getattr(owner, name)
     replaced = vars(owner).get(name, _INHERITED)
+    if isinstance(replaced, classmethod):
+        function = replaced.__func__  # unbound, so that a subclass's call keeps its class
     wrapper = functools.wraps(function, updated=())(make_wrapper(function))
     # pickle finds a function by these two, and `os._exit` calls itself `posix._exit`.
     if isinstance(owner, ModuleType):
@@ -56,7 +58,9 @@ def replace(
         wrapper.__module__ = owner.__module__
         wrapper.__qualname__ = f"{owner.__qualname__}.{name}"
 
-    installed = staticmethod(wrapper) if isinstance(replaced, staticmethod) else wrapper
+    installed: object = wrapper
+    if isinstance(replaced, staticmethod | classmethod):
+        installed = type(replaced)(wrapper)
 
     def undo() -> None:
         if vars(owner).get(name) is not installed:
