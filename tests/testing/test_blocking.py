@@ -4,6 +4,7 @@ import _thread
 import asyncio
 import contextlib
 import gc
+import importlib
 import io
 import pdb
 import signal
@@ -11,13 +12,19 @@ import socket
 import sys
 import threading
 import time
+import traceback
+from collections import Counter
 from datetime import timedelta
 
 import anyio
 import pytest
+from anyio.from_thread import start_blocking_portal
 
+from asyncmon._probes.stacks import Line
 from asyncmon.testing import allow_blocking, guard
-from asyncmon.testing._guards import blocking, turns
+from asyncmon.testing._guards import blocking, timing, turns
+from asyncmon.testing._guards.allow_list import AllowList
+from asyncmon.testing._guards.samples import Sample, typical
 from asyncmon.testing._guards.usage import ThreadUsage, own_time, usage_at_end
 
 pytestmark = pytest.mark.anyio
@@ -42,10 +49,10 @@ def read_socket(seconds):
 
 def sleep_until_sampled():
     """Long enough for a stack, however busy the machine."""
-    (watch,) = turns.listeners[threading.get_ident()]
+    (timer,) = turns.listeners_here()
     while True:
         time.sleep(LONG)
-        if watch._samples and watch._samples.began == watch._began:
+        if timer._seen():
             return
 
 
@@ -103,7 +110,7 @@ async def test_a_block_that_the_sampler_misses_is_still_reported(monkeypatch):
     def slow():
         time.sleep(LONG)
 
-    monkeypatch.setattr(blocking.BlockWatch, "sample", lambda self: 1.0)
+    monkeypatch.setattr(timing.TurnTimer, "sample", lambda self: 1.0)
     place = f"near .*test_blocking.py:{slow.__code__.co_firstlineno}, by callback .*slow"
     with blocked(place), guard(max_blocking=LIMIT):
         call_soon(slow)
@@ -117,10 +124,10 @@ async def test_every_turn_is_measured_so_100_of_100_are_caught(monkeypatch):
     def usage(*since):
         return ThreadUsage(now, now, 0, 0, 0, 0)
 
-    monkeypatch.setattr(blocking, "real_ns", lambda: now)
-    monkeypatch.setattr(blocking, "usage_at_start", usage)
-    monkeypatch.setattr(blocking, "usage_at_end", usage)
-    monkeypatch.setattr(blocking.BlockWatch, "sample", lambda self: 1.0)
+    monkeypatch.setattr(timing, "real_ns", lambda: now)
+    monkeypatch.setattr(timing, "usage_at_start", usage)
+    monkeypatch.setattr(timing, "usage_at_end", usage)
+    monkeypatch.setattr(timing.TurnTimer, "sample", lambda self: 1.0)
     with blocked(r"for 51\.0 ms.* longest of 100 blocks"), guard(max_blocking=0.05):
         for milliseconds in [51, 49] * 100:
             now += milliseconds * MS
@@ -138,13 +145,9 @@ async def test_many_short_turns_and_waiting_are_no_block():
         await anyio.sleep(LONG)
 
 
-async def test_work_on_another_thread_is_no_block_even_in_a_loop_there():
-    async def block():
-        compute(LONG)
-
-    await anyio.to_thread.run_sync(int)  # its imports would count
+async def test_work_on_another_thread_is_no_block():
     async with guard(max_blocking=0.05):
-        await anyio.to_thread.run_sync(asyncio.run, block())
+        await anyio.to_thread.run_sync(compute, LONG)
 
 
 @pytest.mark.parametrize(
@@ -177,7 +180,7 @@ class TestPauses:
             collect()
             return usage_at_end()
 
-        monkeypatch.setattr(blocking, "usage_at_end", collect_and_read)
+        monkeypatch.setattr(timing, "usage_at_end", collect_and_read)
         with guard(max_blocking=0.05):
             collect()
 
@@ -287,6 +290,195 @@ async def test_each_of_two_guards_has_its_own_limit_and_they_may_end_in_any_orde
     time.sleep(LONG)
     with blocked():
         strict.__exit__(None, None, None)
+
+
+class TestOtherThreads:
+    @pytest.fixture
+    def start_portal(self, anyio_backend_name, anyio_backend_options):
+        return lambda: start_blocking_portal(anyio_backend_name, anyio_backend_options)
+
+    @pytest.fixture
+    def portal(self, start_portal):
+        """A loop that runs before any guard begins."""
+        with start_portal() as portal:
+            yield portal
+
+    def test_a_loop_that_starts_inside_the_guard_is_timed(self, start_portal):
+        where = r"at .*test_blocking.py:\d+, by task .* on thread '"
+        with blocked(where), guard(max_blocking=LIMIT), start_portal() as portal:
+            portal.call(sleep_until_sampled)
+
+    def test_so_is_one_that_ran_already_and_its_waiting_caller_is_no_block(self, portal):
+        with guard(max_blocking=0.05):
+            portal.call(anyio.sleep, LONG)
+        with blocked(), guard(max_blocking=LIMIT):
+            portal.call(compute, LONG)
+
+    def test_a_block_after_the_answer_is_caught(self, portal):
+        answered = threading.Event()
+
+        def answer_and_block():
+            answered.set()
+            compute(LONG)
+
+        with blocked(), guard(max_blocking=LIMIT):
+            portal.start_task_soon(answer_and_block)
+            answered.wait()
+
+    def test_a_loop_that_stays_blocked_is_reported_once(self, portal, monkeypatch):
+        stuck = threading.Event()
+        release = threading.Event()
+
+        def block():
+            stuck.set()
+            release.wait()
+
+        monkeypatch.setattr(blocking, "_PATIENCE", LONG)
+        try:
+            with blocked("It is still blocked"), guard(max_blocking=LIMIT):
+                portal.start_task_soon(block)
+                stuck.wait()
+            with guard(max_blocking=LIMIT):
+                pass
+        finally:
+            release.set()
+
+    def test_an_allowance_outside_any_loop_covers_a_server_until_it_ends(self, portal):
+        asked = threading.Semaphore(0)
+        answered = threading.Semaphore(0)
+
+        async def serve():
+            for _ in range(2):
+                await anyio.to_thread.run_sync(asked.acquire)
+                time.sleep(LONG)
+                answered.release()
+
+        def request():
+            asked.release()
+            answered.acquire()
+
+        portal.start_task_soon(serve)
+        with blocked() as failure, guard(max_blocking=0.05):
+            with allow_blocking():
+                request()
+            time.sleep(0.001)
+            portal.call(anyio.lowlevel.checkpoint)
+            request()
+        assert str(failure.value).count("The loop was blocked") == 1
+        assert "longest of" not in str(failure.value)
+
+
+class TestImports:
+    @pytest.fixture
+    def write_module(self, tmp_path, monkeypatch):
+        def write(name, source):
+            (tmp_path / f"{name}.py").write_text(source)
+            importlib.invalidate_caches()
+            monkeypatch.setitem(sys.modules, name, None)  # so that it is removed afterwards
+            del sys.modules[name]
+
+        monkeypatch.syspath_prepend(tmp_path)
+        return write
+
+    async def test_a_first_import_is_no_block_even_if_it_fails_and_hides_none(self, write_module):
+        write_module("slow_inner", f"import time; time.sleep({LONG})")
+        write_module("slow_outer", f"import slow_inner, time; time.sleep({LONG})")
+        write_module("slow_broken", f"import time; time.sleep({LONG}); raise ImportError")
+        async with guard(max_blocking=0.05):
+            import slow_outer  # noqa: F401
+        with blocked(), guard(max_blocking=0.05):
+            compute(0.03)
+            with pytest.raises(ImportError):
+                importlib.import_module("slow_broken")
+            compute(0.03)
+
+    def test_a_modules_warning_still_names_its_importer(self, write_module):
+        write_module("dated", "import warnings; warnings.warn('old', stacklevel=2)")
+        with guard(max_blocking=60), pytest.warns(UserWarning, match="old") as caught:
+            import dated  # noqa: F401
+        assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("library", ["asyncio", "uvloop"])
+def test_the_stacks_that_debug_mode_takes_are_no_block_and_hide_none(library, monkeypatch):
+    async def main(seconds):
+        with monkeypatch.context() as patch:  # as if each stack were deep
+            patch.setattr("linecache.checkcache", lambda file: compute(0.005))
+            compute(seconds)
+            for _ in range(4):
+                asyncio.get_running_loop().call_soon(int)
+                asyncio.Future()
+            compute(seconds)
+
+    run = pytest.importorskip(library).run
+    with guard(max_blocking=0.05):
+        run(main(0), debug=True)
+    with blocked(), guard(max_blocking=0.05):
+        run(main(0.03), debug=True)
+
+
+def test_a_program_sees_its_own_stack_as_without_a_guard():
+    class Summary(traceback.StackSummary):
+        pass
+
+    def look():
+        stack = Summary.extract(traceback.walk_stack(None), limit=1)
+        return type(stack), stack[0].name
+
+    bare = look()
+    with guard(max_blocking=60):
+        assert look() == bare
+
+
+def sample_of(*numbers):
+    lines = tuple(Line("app.py", number, "f", "app") for number in numbers)
+    return Sample(lines, ("f",) * len(lines))
+
+
+@pytest.mark.parametrize(
+    ("seen", "blamed"),
+    [
+        pytest.param({(1, 2, 3): 40, (1, 4): 10}, (1, 2, 3), id="one call"),
+        pytest.param({(1, 2, 3): 70, (1, 4, 5): 60}, (1, 2, 3), id="two blocks"),
+        pytest.param({(1, 2, 3): 20, (1, 4, 5): 15, (1, 6): 15}, (1, 2), id="spread out"),
+        pytest.param({(1,): 40, (1, 2): 10}, (1,), id="in the caller itself"),
+    ],
+)
+def test_the_blame_goes_as_deep_as_most_of_the_time(seen, blamed):
+    samples = Counter({sample_of(*numbers): time for numbers, time in seen.items()})
+    assert typical(samples, 50) == sample_of(*blamed)
+
+
+def test_a_function_that_has_only_just_begun_is_not_blamed():
+    def innocent():
+        pass
+
+    def stop_at_entry(frame, event, argument):
+        if frame.f_code is innocent.__code__ and event == "call":
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr("asyncmon._probes.stacks.thread_frames", lambda _: [caller, frame])
+                names.extend(Sample.of_thread(0).names)
+
+    names = []
+    caller = sys._getframe()
+    sys.setprofile(stop_at_entry)
+    try:
+        innocent()
+    finally:
+        sys.setprofile(None)
+    assert names == [caller.f_code.co_qualname]
+
+
+@pytest.mark.parametrize(
+    ("glob", "is_allowed"),
+    [
+        *[(glob, True) for glob in ("shop", "shop.cache", "shop.*", "shop.cache.Cache", "*.load")],
+        *[(glob, True) for glob in ("shop.cache:Cache.load", "Cache.load", "load", "lo*")],
+        *[(glob, False) for glob in ("sho", "cache", "shop.cache.load", "shop.db.*", "Load")],
+    ],
+)
+def test_a_glob_names_a_package_a_module_a_class_or_a_function(glob, is_allowed):
+    assert AllowList([glob]).allows("shop.cache", "Cache.load") == is_allowed
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """The marker and the ini options, in pytest runs of their own."""
 
-import xml.etree.ElementTree as ElementTree
-
 import pytest
 
 # A test's name says how it must end. The fields suit the plugin that runs it.
@@ -105,23 +103,6 @@ async def test_passes_after_that(server):
 GUARDS = ["-o", "asyncmon_max_blocking=0.3", "-o", "asyncmon_no_leaks=true"]
 
 
-@pytest.fixture
-def run(pytester):
-    """Run source. Returns the result and, by test, the kind and text of any failure."""
-
-    def run(source, *args):
-        pytester.makepyfile(test_it=source)
-        quick = ["-p", "no:hypothesispytest", "-p", "no:cacheprovider", "--junitxml=out.xml"]
-        result = pytester.runpytest_subprocess(*quick, *args, timeout=100)
-        outcomes = {}
-        if (pytester.path / "out.xml").exists():
-            for case in ElementTree.parse("out.xml").iter("testcase"):
-                outcomes[case.get("name")] = "".join(f"{child.tag}: {child.text}" for child in case)
-        return result, outcomes
-
-    return run
-
-
 def assert_as_named(outcomes, count):
     assert len(outcomes) == count
     for name, outcome in outcomes.items():
@@ -138,7 +119,7 @@ def assert_as_named(outcomes, count):
             assert "is still running. It began at test_it.py:" in outcome
 
 
-def test_under_pytest_asyncio_in_strict_mode_and_xdist(run):
+def test_under_pytest_asyncio_in_strict_mode_and_xdist(run_suite):
     source = "import pytest_asyncio" + SUITE.format(
         backend="",
         fixture="@pytest_asyncio.fixture",
@@ -146,12 +127,12 @@ def test_under_pytest_asyncio_in_strict_mode_and_xdist(run):
         mark="@pytest.mark.asyncio",
         wide_mark="@pytest.mark.asyncio(loop_scope='module')",
     )
-    result, outcomes = run(source, *GUARDS, "--asyncio-mode=strict", "-n1")
+    result, outcomes = run_suite(source, *GUARDS, "--asyncio-mode=strict", "-n1")
     assert_as_named(outcomes, 9)
     result.assert_outcomes(passed=4, failed=5)
 
 
-def test_under_pytest_asyncio_in_auto_mode_with_the_marker(run):
+def test_under_pytest_asyncio_in_auto_mode_with_the_marker(run_suite):
     source = SUITE.format(
         backend="",
         fixture="@pytest.fixture",
@@ -160,10 +141,10 @@ def test_under_pytest_asyncio_in_auto_mode_with_the_marker(run):
         wide_mark="@pytest.mark.asyncio(loop_scope='module')",
     )
     source += "pytestmark = pytest.mark.asyncmon(max_blocking=0.3, no_leaks=True)"
-    assert_as_named(run(source, "--asyncio-mode=auto", "--strict-markers")[1], 9)
+    assert_as_named(run_suite(source, "--asyncio-mode=auto", "--strict-markers")[1], 9)
 
 
-def test_under_anyio_on_asyncio_uvloop_and_trio(run):
+def test_under_anyio_on_asyncio_uvloop_and_trio(run_suite):
     pytest.importorskip("uvloop")
     mark = "@pytest.mark.anyio"
     source = SUITE.format(
@@ -178,11 +159,11 @@ def test_under_anyio_on_asyncio_uvloop_and_trio(run):
 def anyio_backend(request):
     return request.param
 """
-    assert_as_named(run(source, *GUARDS)[1], 27)
+    assert_as_named(run_suite(source, *GUARDS)[1], 27)
 
 
-def test_the_nearest_marker_decides_and_a_guards_failure_is_like_any_other(run):
-    result, outcomes = run(
+def test_the_nearest_marker_decides_and_a_guards_failure_is_like_any_other(run_suite):
+    result, outcomes = run_suite(
         """
         import asyncio, time, unittest, pytest
         pytestmark = [pytest.mark.asyncmon(max_blocking=0.01)]
@@ -237,7 +218,9 @@ def test_the_nearest_marker_decides_and_a_guards_failure_is_like_any_other(run):
     )
 
 
-def test_a_fixture_that_the_test_asks_for_is_no_block_and_a_broken_uvloop_is_ignored(run, pytester):
+def test_a_fixture_that_the_test_asks_for_is_no_block_and_a_broken_uvloop_is_ignored(
+    run_suite, pytester
+):
     pytester.makepyfile(uvloop="raise ImportError('built for another Python')")
     source = """
         import time, pytest
@@ -254,10 +237,10 @@ def test_a_fixture_that_the_test_asks_for_is_no_block_and_a_broken_uvloop_is_ign
             request.getfixturevalue("slow")
             request.getfixturevalue("wide")
     """
-    run(source, *GUARDS, "--asyncio-mode=auto")[0].assert_outcomes(passed=1)
+    run_suite(source, *GUARDS, "--asyncio-mode=auto")[0].assert_outcomes(passed=1)
 
 
-def test_a_leak_is_not_lost_under_a_plugin_that_runs_the_phases_itself(run, pytester):
+def test_a_leak_is_not_lost_under_a_plugin_that_runs_the_phases_itself(run_suite, pytester):
     pytester.makeconftest(
         """
         from _pytest.runner import call_and_report
@@ -275,7 +258,7 @@ def test_a_leak_is_not_lost_under_a_plugin_that_runs_the_phases_itself(run, pyte
         async def test_it():
             asyncio.create_task(asyncio.sleep(99))
     """
-    result, outcomes = run(source, *GUARDS, "--asyncio-mode=auto")
+    result, outcomes = run_suite(source, *GUARDS, "--asyncio-mode=auto")
     assert result.ret == 1
     assert "is still running" in outcomes["test_it"]
 
@@ -307,7 +290,7 @@ SHOWN = [
 ]
 
 
-def test_a_test_that_fails_or_times_out_shows_its_blocks_in_flight_and_its_tasks(run):
+def test_a_test_that_fails_or_times_out_shows_its_blocks_in_flight_and_its_tasks(run_suite):
     source = """
 @pytest.mark.asyncio
 async def test_with_a_fixture(asyncmon_events):
@@ -325,7 +308,7 @@ async def test_whose_loop_has_closed(anyio_backend):
     await started.wait()
     assert False
 """
-    result, outcomes = run(HANGS + source, "--timeout=90")
+    result, outcomes = run_suite(HANGS + source, "--timeout=90")
     result.assert_outcomes(failed=3)
     for name in outcomes:
         first = SHOWN[0] if "nothing" not in name else "In flight: 'db.query' for *"
@@ -334,7 +317,7 @@ async def test_whose_loop_has_closed(anyio_backend):
         pytest.LineMatcher(section[:end]).fnmatch_lines(["*asyncmon waits*", first, *SHOWN[1:]])
 
 
-def test_a_time_out_that_ends_the_process_shows_them_too_also_on_trio(run):
+def test_a_time_out_that_ends_the_process_shows_them_too_also_on_trio(run_suite):
     source = """
 import threading
 
@@ -347,7 +330,7 @@ async def test_it(anyio_backend, asyncmon_events):
         (timer,) = [one for one in threading.enumerate() if isinstance(one, threading.Timer)]
         await anyio.to_thread.run_sync(lambda: timer.function(*timer.args))
 """
-    result, _ = run(HANGS + source, "--timeout=90", "--timeout-method=thread")
+    result, _ = run_suite(HANGS + source, "--timeout=90", "--timeout-method=thread")
     result.stderr.fnmatch_lines(["*test_it* timed out.", *SHOWN])
     assert result.ret == 1
 
@@ -377,7 +360,7 @@ def test_unittest_alone_reports_a_guards_failure_as_the_tests_own(run_python):
     assert done.stderr.endswith("FAILED (failures=2)\n")
 
 
-def test_the_plugin_stays_out_of_an_old_pytests_way(run, pytester):
+def test_the_plugin_stays_out_of_an_old_pytests_way(run_suite, pytester):
     """pytest 6 has no stash, which this stands in for."""
     pytester.makepyfile(old="import pytest\ndel pytest.StashKey")
     source = """
@@ -386,4 +369,4 @@ def test_the_plugin_stays_out_of_an_old_pytests_way(run, pytester):
     """
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-        run(source, "-p", "old", "-p", "asyncmon")[0].assert_outcomes(passed=1)
+        run_suite(source, "-p", "old", "-p", "asyncmon")[0].assert_outcomes(passed=1)

@@ -3,16 +3,22 @@
 import asyncio
 import contextlib
 import gc
+import importlib
 import inspect
+import math
+import sys
 import threading
+import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
+from anyio.from_thread import start_blocking_portal
 
 from asyncmon import in_flight
 from asyncmon.testing import guard
+from asyncmon.testing._guards import leaks
 
 pytestmark = pytest.mark.anyio
 
@@ -152,7 +158,49 @@ class TestOnAsyncio:
             gc.collect(1)
         assert f"raised KeyError, which nobody retrieved. It {line}" in text[0]
         assert text[0].endswith("KeyError: 'lost'")
-        assert not caplog.records
+        del _
+        gc.collect()
+        assert caplog.text.count("Task exception was never retrieved") == 1
+
+    @pytest.mark.parametrize("is_kept", [False, True])
+    @pytest.mark.parametrize("maker", ["run_in_executor", "wrap_future", "shield", "create_future"])
+    def test_so_is_a_plain_futures_and_the_loops_handler_hears_of_it(self, run, maker, is_kept):
+        async def main():
+            loop = asyncio.get_running_loop()
+            loop.set_exception_handler(lambda _, context: heard.append(context["message"]))
+            if maker == "run_in_executor":
+                future, line = loop.run_in_executor(None, {}.pop, "lost"), began_here()
+            elif maker == "wrap_future":
+                future, line = asyncio.wrap_future(pool.submit({}.pop, "lost")), began_here()
+            elif maker == "shield":
+                future, line = asyncio.shield(fail()), began_here()
+            else:
+                future, line = loop.create_future(), began_here()
+                future.set_exception(KeyError("lost"))
+            await asyncio.wait([future])
+            kept.extend([future] * is_kept)
+            return line
+
+        heard = []
+        kept = []
+        with ThreadPoolExecutor() as pool, leak_report() as text, guard(no_leaks=True):
+            line = run(main())
+            gc.collect(1)
+        assert text[0].startswith(f"A future raised KeyError, which nobody retrieved. It {line}")
+        kept.clear()
+        gc.collect()
+        assert heard == ["Future exception was never retrieved"]
+
+    def test_debug_mode_still_tells_where_a_task_was_made(self, library):
+        async def main():
+            task = asyncio.get_running_loop().create_task(asyncio.sleep(0))
+            await task
+            return repr(task).rpartition("created at ")[2]
+
+        run = pytest.importorskip(library).run
+        bare = run(main(), debug=True)
+        with guard(no_leaks=True):
+            assert run(main(), debug=True) == bare
 
     def test_an_exception_in_a_gather_that_nobody_awaits_is_a_leak(self, run):
         async def main():
@@ -186,6 +234,31 @@ class TestOnAsyncio:
 
         with guard(no_leaks=True):
             assert run(main())() is None
+
+
+def test_a_task_on_another_threads_loop_gets_a_moment_to_end(
+    anyio_backend_name, anyio_backend_options, monkeypatch
+):
+    async def sleep(seconds):
+        with scope:
+            await anyio.sleep(seconds)
+
+    def start(seconds):
+        nonlocal scope
+        scope = anyio.CancelScope()
+        if anyio_backend_name == "trio":
+            return sys.modules["trio"].lowlevel.spawn_system_task(sleep, seconds)
+        return asyncio.create_task(sleep(seconds))
+
+    scope = None
+    with start_blocking_portal(anyio_backend_name, anyio_backend_options) as portal:
+        with leak_report() as text, guard(no_leaks=True):
+            portal.call(lambda: [start(math.inf)])
+        portal.call(scope.cancel)
+        monkeypatch.setattr(leaks, "_THREAD_GRACE", 60)
+        with guard(no_leaks=True):
+            portal.call(lambda: [start(0.02)])
+    assert "is still running" in text[0]
 
 
 def test_a_trio_system_task_is_seen_before_the_run_cancels_it():
@@ -270,7 +343,10 @@ async def test_a_failure_keeps_its_exception_and_gains_what_was_waiting(bus):
 def test_nothing_stays_patched_after_a_guard():
     def functions():
         loop = asyncio.BaseEventLoop
-        return asyncio.Handle._run, loop.create_task, threading.Thread.start, [*gc.callbacks]
+        return [
+            *(asyncio.Handle._run, loop.create_task, threading.Thread.start, [*gc.callbacks]),
+            *(traceback.StackSummary.extract, importlib._bootstrap._ModuleLockManager.__enter__),
+        ]
 
     before = functions()
     with guard(max_blocking=60, no_leaks=True):

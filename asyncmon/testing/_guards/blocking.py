@@ -1,199 +1,148 @@
-"""Finding the turns of a loop that run too long.
+"""Finding the turns that hold a loop too long, on any thread, and the line to blame for each."""
 
-Only the watched thread measures and judges. The sampler's thread writes `_samples` alone, and marks
-them with the start of their turn, so a late sample is never taken for the next turn's.
-"""
-
-import inspect
 import sys
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import attrgetter
 from threading import get_ident
 from typing import Any
 
 from asyncmon._probes import stacks
-from asyncmon._probes.tasks import awaits, coroutine_of
+from asyncmon._runtime import native
 from asyncmon._runtime.callables import name_of
-from asyncmon._runtime.clock import real_ns
+from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.loops import task_name
+from asyncmon._runtime.threads import thread_name
 from asyncmon._text.values import duration
-from asyncmon.testing._guards.allowance import is_allowed
-from asyncmon.testing._guards.pauses import Pauses
+from asyncmon.testing._guards.allow_list import AllowList
+from asyncmon.testing._guards.excuses import excuses, paused
+from asyncmon.testing._guards.faults import BLOCK, Fault
+from asyncmon.testing._guards.pauses import Collections
 from asyncmon.testing._guards.places import short_place
 from asyncmon.testing._guards.sampler import sampler
-from asyncmon.testing._guards.turns import (
-    Turn,
-    add_listener,
-    context_in,
-    remove_listener,
-    runner_of,
-)
-from asyncmon.testing._guards.usage import own_time, usage_at_end, usage_at_start
+from asyncmon.testing._guards.samples import Sample, stand_in, turns_own, typical
+from asyncmon.testing._guards.timing import LongTurn, TurnTimer
+from asyncmon.testing._guards.turns import add_watch, remove_watch, runner_of
 
-_SHOWN = 5  # places
 _DEBUGGERS = {"bdb", "pdb", "ipdb", "pudb"}
+_PATIENCE = 1.0  # seconds, for the turns that run on other threads when the watch stops
 
 
 @dataclass
-class _Sightings:
-    """For how many nanoseconds one turn was seen in each stack."""
-
-    began: int  # the turn's start
-    last: int  # when it was last seen
-    seen: Counter[tuple[stacks.Line, ...]] = field(default_factory=Counter)
-
-
-@dataclass
-class _LongTurn:
-    """The longest of `count` turns that were too long at one place."""
+class _Block:
+    """The longest of `count` turns that were too long at one line."""
 
     held: int  # nanoseconds
-    runner: str  # the task or the callback, in words
-    stack: stacks.Stack
+    runner: str  # the task or the callback, and perhaps its thread, in words
+    sample: Sample
     is_sampled: bool  # or else the stack is only near the place
+    has_ended: bool
     count: int = 1
 
 
 class BlockWatch:
-    """Measures each turn of the loops that run on the calling thread, until `stop`."""
+    """Times each turn of every loop, until `stop`."""
 
-    def __init__(self, limit_ns: int) -> None:
+    def __init__(self, limit_ns: int, allow_list: AllowList | None = None) -> None:
+        self.was_excused = False  # whether the allow list let a long turn pass
         self._thread_id = get_ident()
         self._limit = limit_ns
-        self._long_turns: dict[tuple[str | None, int | None], _LongTurn] = {}  # by file and line
-        self._turn: Turn | None = None  # the one that is running
-        self._began = 0  # when the latest turn did
-        self._samples: _Sightings | None = None
-        # Reading the usage costs several turns' worth, so short turns share one reading.
-        self._usage_expires = 0
-        self._pauses = Pauses()
+        self._allow_list = allow_list
+        self._timers: dict[int, TurnTimer] = {}  # by thread
+        self._ended_thread_was_timed = False
+        self._blocks: dict[tuple[str | None, int | None], _Block] = {}  # by file and line
+        self._blocks_lock = native.RLock()
+        self._collections = Collections()
         sampler.add(self.sample, limit_ns / 2e9)
-        add_listener(self)
+        excuses.acquire()
+        add_watch(self)
 
-    def stop(self) -> list[str]:
-        """Stop watching, and describe what held the loop, the worst first."""
-        self.end_turn()
-        remove_listener(self, self._thread_id)
-        sampler.remove(self.sample)
-        self._pauses.stop()
-        if not self._long_turns:
-            return []
-        worst_first = sorted(self._long_turns.values(), key=attrgetter("held"), reverse=True)
-        faults = [self._describe(long_turn) for long_turn in worst_first[:_SHOWN]]
-        if len(worst_first) > _SHOWN:
-            faults.append(f"It was also blocked at {len(worst_first) - _SHOWN} more places.")
-        return faults
+    @property
+    def has_timed(self) -> bool:
+        """Whether any loop has turned."""
+        timers = list(self._timers.values())
+        return self._ended_thread_was_timed or any(timer.has_timed for timer in timers)
 
-    def begin_turn(self, turn: Turn) -> None:
-        if self._turn is not None:
-            self.end_turn()
-        now = real_ns()
-        if now >= self._usage_expires:
-            self._read_usage(now - self._limit // 10)
-            now = real_ns()
-        self._began = now
-        self._turn = turn
+    def new_listener(self) -> TurnTimer:
+        earlier = self._timers.get(get_ident())  # of a thread that has ended, and had this id
+        if earlier is not None and earlier.has_timed:
+            self._ended_thread_was_timed = True
+        timer = TurnTimer(self._limit, self._thread_id, self._collections, self._note)
+        self._timers[get_ident()] = timer
+        return timer
 
-    def end_turn(self) -> None:
-        turn = self._turn
-        self._turn = None
-        if turn is None:
-            return
-        if self._pauses.open_since is not None:  # by an allowance that awaits
-            self._pauses.close()
-            self._judge(turn)
-        elif real_ns() - self._began > self._limit and not is_allowed(context_in(turn)):
-            self._judge(turn)
-
-    def pause(self) -> None:
-        if self._turn is not None:
-            self._pauses.open()
-
-    def resume(self) -> None:
-        if self._pauses.open_since is not None:
-            self._pauses.close()
-        elif self._turn is not None:  # the pause began in an earlier turn, so start this one anew
-            turn = self._turn
-            self._turn = None
-            self._read_usage(real_ns())
-            self.begin_turn(turn)
+    def stop(self) -> list[Fault]:
+        """Stop watching, and tell what held a loop, the worst first."""
+        try:
+            self._finish_turns()
+        finally:
+            remove_watch(self)
+            excuses.release()
+            sampler.remove(self.sample)
+            self._collections.stop()
+        blocks = list(self._blocks.values())
+        blocks.sort(key=attrgetter("held"), reverse=True)
+        return [self._as_fault(block) for block in blocks]
 
     def sample(self) -> float:
-        """Note where a long turn is, and return the seconds until the next look.
+        waits = [timer.sample() for timer in list(self._timers.values())]
+        return min(waits, default=self._limit / 2e9)
 
-        It runs on the sampler's thread, and disturbs no turn that is shorter than half the limit.
-        """
-        began = self._began
-        now = real_ns()
-        if self._turn is None:
-            return self._limit / 2e9
-        due = began + self._limit // 2
-        if now < due:
-            return (due - now) / 1e9
-        stack = tuple(stacks.snapshot(stacks.thread_frames(self._thread_id)))
-        is_same_turn = self._began == began
-        if is_same_turn and self._pauses.open_since is None:
-            samples = self._samples
-            if samples is None or samples.began != began:
-                samples = _Sightings(began, now - self._limit // 4)
-                self._samples = samples
-            samples.seen[stack] += now - samples.last
-            samples.last = now
-        return self._limit / 4e9
+    def _finish_turns(self) -> None:
+        deadline = Deadline(_PATIENCE)
+        with paused():  # an outer guard may be timing this turn
+            for timer in list(self._timers.values()):
+                timer.finish(deadline)
 
-    def _read_usage(self, since: int) -> None:
-        self._pauses.forget()
-        self._usage = usage_at_start(since)
-        self._usage_expires = self._usage.wall + self._limit // 10
-
-    def _judge(self, turn: Turn) -> None:
-        """Note a turn that was long by the clock, if its own code is to blame for that."""
-        held = self._time_held()
+    def _note(self, long_turn: LongTurn) -> None:
+        if _is_debugging(list(long_turn.seen)):
+            return
+        runner = runner_of(long_turn.turn)
+        sampled = turns_own(long_turn.seen)
+        seen = sampled or Counter([stand_in(runner)])
+        blamed = Counter({one: time for one, time in seen.items() if not self._is_listed(one)})
+        held = long_turn.held * blamed.total() // seen.total()
         if held <= self._limit:
+            self.was_excused = True
             return
-        seen = self._stacks_seen()
-        if _is_debugging(seen):
-            return
-        runner = runner_of(turn)
-        sampled = _first_with_code(seen)
-        stack = sampled or _stack_without_sample(runner)
-        self._keep(_LongTurn(held, _name_runner(runner), stack, is_sampled=sampled is not None))
+        name = _name_runner(runner)
+        if long_turn.thread_id != self._thread_id:
+            name += f" on thread {thread_name(long_turn.thread_id) or long_turn.thread_id!r}"
+        sample = typical(blamed, self._limit)
+        self._keep(_Block(held, name, sample, bool(sampled), long_turn.has_ended))
 
-    def _time_held(self) -> int:
-        usage = usage_at_end()
-        paused_wall, paused_cpu = self._pauses.total(self._usage.wall, usage.wall)
-        held = own_time(self._usage, usage, paused_wall, paused_cpu)
-        return min(held, usage.wall - self._began)  # the first reading may be older than the turn
+    def _is_listed(self, sample: Sample) -> bool:
+        if self._allow_list is None:
+            return False
+        modules = [line.module for line in sample.lines]
+        return any(map(self._allow_list.allows, modules, sample.names))
 
-    def _stacks_seen(self) -> list[stacks.Stack]:
-        """Those in which the sampler saw this turn, the one with the most time first."""
-        samples = self._samples
-        if samples is None or samples.began != self._began:
-            return []
-        seen = dict(samples.seen)  # a copy, as a late sample may still come
-        return [list(stack) for stack in sorted(seen, key=seen.__getitem__, reverse=True)]
+    def _keep(self, block: _Block) -> None:
+        """Count it at its line, where only the longest is kept."""
+        line = stacks.line_to_blame(list(block.sample.lines))
+        place = (line.file, line.number) if line else (None, None)
+        with self._blocks_lock:
+            earlier = self._blocks.get(place)
+            if earlier is not None:
+                block = max(earlier, block, key=attrgetter("held"))
+                block.count = earlier.count + 1
+            self._blocks[place] = block
 
-    def _keep(self, long_turn: _LongTurn) -> None:
-        """Count it at its place, where only the longest is kept."""
-        found = stacks.describe(long_turn.stack)
-        place = found["file"], found["line"]
-        earlier = self._long_turns.get(place)
-        if earlier is not None:
-            long_turn = max(earlier, long_turn, key=attrgetter("held"))
-            long_turn.count = earlier.count + 1
-        self._long_turns[place] = long_turn
-
-    def _describe(self, long_turn: _LongTurn) -> str:
-        found = stacks.describe(long_turn.stack)
-        text = f"The loop was blocked for {duration(long_turn.held / 1e9)}"
+    def _as_fault(self, block: _Block) -> Fault:
+        found = stacks.describe(list(block.sample.lines))
+        seconds = block.held / 1e9
+        text = f"The loop was blocked for {duration(seconds)}"
         if found["file"] is not None:
             place = short_place(found["file"], found["line"])
-            text += f" at {place}" if long_turn.is_sampled else f" near {place}"
-        text += f", by {long_turn.runner} (max_blocking is {self._limit / 1e6:g} ms)."
-        if long_turn.count > 1:
-            text += f" It was the longest of {long_turn.count} blocks there."
-        return f"{text}\n{found['stack']}".rstrip()
+            text += f" at {place}" if block.is_sampled else f" near {place}"
+        text += f", by {block.runner} (max_blocking is {self._limit / 1e6:g} ms)."
+        if not block.has_ended:
+            text += " It is still blocked."
+        if block.count > 1:
+            text += f" It was the longest of {block.count} blocks there."
+        text = f"{text}\n{found['stack']}".rstrip()
+        function, callee = block.sample.functions() if block.is_sampled else ("", "")
+        return Fault(BLOCK, found["file"], found["line"], text, seconds, function, callee)
 
 
 def _name_runner(runner: Any) -> str:
@@ -202,34 +151,11 @@ def _name_runner(runner: Any) -> str:
     return f"task {task_name(runner)!r}"
 
 
-def _first_with_code(seen: list[stacks.Stack]) -> stacks.Stack | None:
-    """The turn's own part of the first stack in which that is not all machinery."""
-    for stack in map(stacks.inside_runner, seen):
-        if not all(line.is_machinery for line in stack):
-            return stack
-    return None
-
-
-def _stack_without_sample(runner: Any) -> stacks.Stack:
-    """Where the task waits now or, failing that, where its function or the callback begins."""
-    if callable(runner):
-        function = inspect.unwrap(getattr(runner, "func", runner))  # it may be a `partial`
-        code = getattr(function, "__code__", None)
-    else:
-        coroutine = coroutine_of(runner)
-        if stack := stacks.snapshot(frame for _, frame in awaits(coroutine)):
-            return stack
-        code = getattr(coroutine, "cr_code", None)
-    if not code:
-        return []
-    return [stacks.Line(code.co_filename, code.co_firstlineno, code.co_name, "")]
-
-
-def _is_debugging(seen: list[stacks.Stack]) -> bool:
+def _is_debugging(seen: list[Sample]) -> bool:
     """Whether a debugger is attached, or was seen in the turn: `continue` detaches pdb."""
     modules = {getattr(sys.gettrace(), "__module__", "")}
-    for stack in seen:
-        modules.update(line.module for line in stack)
+    for sample in seen:
+        modules.update(line.module for line in sample.lines)
     monitoring = getattr(sys, "monitoring", None)
     return (
         not _DEBUGGERS.isdisjoint(modules)

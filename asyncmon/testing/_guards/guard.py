@@ -5,6 +5,7 @@ import anyio.lowlevel
 from asyncmon._bus import Bus, resolve_bus
 from asyncmon._runtime.checks import Duration, brief, check_duration
 from asyncmon.testing._guards.blocking import BlockWatch
+from asyncmon.testing._guards.faults import describe_faults
 from asyncmon.testing._guards.leaks import LAST_TURNS, LeakWatch
 from asyncmon.testing._guards.turns import join_turn
 from asyncmon.testing._guards.waiting import WaitWatch
@@ -13,11 +14,11 @@ from asyncmon.testing._guards.waiting import WaitWatch
 def guard(
     *, max_blocking: Duration | None = None, no_leaks: bool = False, bus: Bus | None = None
 ) -> "Guard":
-    """Fail if the code in a `with` or `async with` block holds its event loop, or leaks.
+    """Fail if the code in a `with` or `async with` block holds an event loop, or leaks.
 
-    `max_blocking` is the longest that one callback or one step of a task may take on this thread,
+    `max_blocking` is the longest that one callback or one step of a task may take, on any thread,
     in seconds or as a timedelta. `no_leaks` forbids leaving behind a task, a non-daemon thread, a
-    timed block of `bus`, or a task's exception that nobody retrieved.
+    timed block of `bus`, or an exception that nobody retrieved.
 
     Leaving the block raises `AssertionError` for either. If the block raises, its own exception
     goes on, with a note of what was found, the timed blocks in flight and where each task waits.
@@ -71,10 +72,10 @@ class Guard:
                 faults += self._leaks.stop()
             self._waits.stop()
         if error is not None:
-            for note in filter(None, [*faults, waiting]):
+            for note in filter(None, [describe_faults(faults), waiting]):
                 error.add_note(note)
         elif faults:
-            raise AssertionError("\n\n".join(faults))
+            raise AssertionError(describe_faults(faults))
 
     async def __aenter__(self) -> None:
         await anyio.lowlevel.cancel_shielded_checkpoint()  # anyio imports its backend here

@@ -13,36 +13,50 @@ from asyncmon._metrics.timers.blocks import Block
 from asyncmon._probes import stacks
 from asyncmon._probes.stacks import Origin
 from asyncmon._probes.tasks import stack_of
+from asyncmon._runtime import native
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.loops import Task, current_loop, current_task, task_is_done, task_name
 from asyncmon._runtime.patching import Function, Undo, replace
 from asyncmon.testing._guards.closing import add_close_callback, loop_of, remove_close_callback
-from asyncmon.testing._guards.owners import Owner, loop_classes
+from asyncmon.testing._guards.faults import Fault
+from asyncmon.testing._guards.owners import Owner, WeakBag, loop_classes
 from asyncmon.testing._guards.patches import Patches
 from asyncmon.testing._guards.places import describe_origin
 
 LAST_TURNS = 20  # that a loop gets, for tasks that are about to end
-_THREAD_GRACE = 0.1  # seconds, for threads that are about to end
-_SHOWN = 10  # places
+_THREAD_GRACE = 0.1  # seconds, for threads and their loops' tasks that are about to end
+_POLL = 0.001  # seconds
+_SUBJECTS = {
+    "future": "A future",
+    "task": "Task {!r}",
+    "thread": "Thread {!r}",
+    "timed block": "The timed block {!r}",
+}
 
 
 class _Leak(NamedTuple):
-    subject: str  # such as "Task 'poller'"
+    what: str  # such as "task"
+    name: str | None
     fault: str  # such as "is still running"
     origin: Origin | None
     # Not text yet: a finalizer may note a leak, and formatting there can break Python's parser.
-    detail: stacks.Stack | BaseException | None
+    # Nor an exception, which would keep its frames' variables alive.
+    detail: stacks.Stack | traceback.TracebackException | None
 
 
 _watches: list["LeakWatch"] = []
 
 
 class LeakWatch:
-    """Follows what the calling code starts, until `stop`. It needs a `WaitWatch` on `bus`."""
+    """Follows what the calling code starts, until `stop`. It needs a `WaitWatch` on `bus`.
 
-    def __init__(self, bus: Bus) -> None:
+    If it `only_looks`, it gives no loop any last turns, and ends no timed block.
+    """
+
+    def __init__(self, bus: Bus, only_looks: bool = False) -> None:
+        self._only_looks = only_looks
         self._leaks: list[_Leak] = []
-        self._reported: set[Task] = set()  # the tasks among the leaks
+        self._reported: WeakBag[Task] = WeakBag()  # the tasks among the leaks
         self._core = core_of(bus)
         self._others_blocks = self._running_blocks()  # which are not the test's
         self._owner = Owner()
@@ -60,16 +74,18 @@ class LeakWatch:
 
     def has_running_tasks(self) -> bool:
         owner = self._owner
-        return bool(owner.trio_tasks) or any(map(owner.running_tasks, list(owner.loops)))
+        return bool(owner.trio_tasks) or any(map(owner.running_tasks, owner.loops))
 
-    def stop(self) -> list[str]:
-        """Stop following, and describe what is left."""
+    def stop(self) -> list[Fault]:
+        """Stop following, and tell what is left."""
         owner = self._owner
         try:
-            if owner.threads:
-                self._note_threads()
-            for loop in list(owner.loops):
-                if owner.asyncio_tasks or not loop.is_closed():
+            deadline = Deadline(_THREAD_GRACE)
+            self._note_threads(deadline)
+            while self._has_tasks_on_other_threads() and deadline.left:
+                native.sleep(_POLL)
+            for loop in owner.loops:
+                if any(owner.futures) or not loop.is_closed():
                     self._note_asyncio_tasks(loop)
             for task in list(owner.trio_tasks):
                 self._note_trio_task(task)
@@ -80,20 +96,28 @@ class LeakWatch:
             _patches.release()
             _watches.remove(self)
             owner.stop()
-        return _describe(self._leaks) if self._leaks else []
+        return _as_faults(self._leaks)
 
-    def takes_complaint(self, task: asyncio.Task[Any], message: object) -> bool:
-        """Note a task of the test's that asyncio frees unfinished, or with its error unseen."""
-        origin = self._owner.origin(task)
+    def notes_complaint(self, future: asyncio.Future[Any], message: object) -> bool:
+        """Note a future of the test's that asyncio frees unfinished, or with its error unseen."""
+        origin = self._owner.origin(future)
         if origin is None:
             return False
         if str(message).endswith(" exception was never retrieved"):
-            self._note_exception(task, origin)
+            self._note_exception(future, origin)
         elif message == "Task was destroyed but it is pending!":
-            self._note_task(task, origin, "was garbage-collected before it ended")
-        else:
-            return False
+            self._note_task(future, origin, "was garbage-collected before it ended")
         return True
+
+    def _has_tasks_on_other_threads(self) -> bool:
+        """One that has just handed the test its result may need a moment to end."""
+        owner = self._owner
+        own = current_loop()
+        for loop in owner.loops:
+            is_elsewhere = loop.is_running() and (own is None or loop is not own.native)
+            if is_elsewhere and owner.running_tasks(loop):
+                return True
+        return own is None and any(map(_is_uncancelled, list(owner.trio_tasks)))
 
     def _note_closing(self, loop: Any) -> None:
         """Note what is left on a loop, before that cancels it."""
@@ -102,15 +126,12 @@ class LeakWatch:
         for task in list(self._owner.trio_tasks):
             if loop_of(task) is loop:
                 self._note_trio_task(task)
-        if self._reported:
+        if self._leaks:
             self._note_blocks(of_leaked_tasks=True)
 
     def _note_trio_task(self, task: Task) -> None:
-        status = task._cancel_status  # noqa: SLF001 (trio tells only the task itself)
-        if not status or status.effectively_cancelled:
-            return
         origin = self._owner.origin(task)
-        if origin is not None:
+        if origin is not None and _is_uncancelled(task):
             self._note_task(task, origin, "is still running")
 
     def _note_asyncio_tasks(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -121,7 +142,7 @@ class LeakWatch:
         tasks = owner.running_tasks(loop)
         if not tasks:
             return
-        can_run = not (loop.is_running() or loop.is_closed() or current_loop())
+        can_run = not (self._only_looks or loop.is_running() or loop.is_closed() or current_loop())
         if can_run:
             for _ in range(LAST_TURNS):
                 loop.call_soon(loop.stop)
@@ -140,22 +161,26 @@ class LeakWatch:
     def _note_task(self, task: Task, origin: Origin, fault: str) -> None:
         if task not in self._reported and task is not current_task():
             self._reported.add(task)
-            self._leaks.append(_Leak(f"Task {task_name(task)!r}", fault, origin, stack_of(task)))
+            self._leaks.append(_Leak("task", task_name(task), fault, origin, stack_of(task)))
 
     def _note_unseen_exceptions(self) -> None:
-        tasks = [reference() for reference in list(self._owner.asyncio_tasks)]
-        for task in tasks:
+        for future in self._owner.futures:
             # Nothing public tells whether an exception was retrieved, without retrieving it.
-            if task is None or not task._log_traceback:  # noqa: SLF001
+            if not future._log_traceback:  # noqa: SLF001
                 continue
-            origin = self._owner.origin(task)
+            origin = self._owner.origin(future)
             if origin is not None:
-                self._note_exception(task, origin)
+                self._note_exception(future, origin)
 
-    def _note_exception(self, task: asyncio.Task[Any], origin: Origin) -> None:
-        error = task.exception()
+    def _note_exception(self, future: asyncio.Future[Any], origin: Origin) -> None:
+        error = future._exception  # noqa: SLF001 (after `exception()`, asyncio would not report it)
+        assert error is not None
         fault = f"raised {type(error).__name__}, which nobody retrieved"
-        self._leaks.append(_Leak(f"Task {task_name(task)!r}", fault, origin, error))
+        detail = traceback.TracebackException.from_exception(error, lookup_lines=False)
+        if isinstance(future, asyncio.Task):
+            self._leaks.append(_Leak("task", task_name(future), fault, origin, detail))
+        else:
+            self._leaks.append(_Leak("future", None, fault, origin, detail))
 
     def _running_blocks(self) -> set[Block | None]:
         return {flight.block for flight in self._core.in_flight()}
@@ -168,13 +193,16 @@ class LeakWatch:
                 continue
             task = block.task
             context = block.context
-            if task not in self._reported and (of_leaked_tasks or self._is_ending(task)):
+            is_reported = task is not None and task in self._reported
+            if not is_reported and (of_leaked_tasks or self._is_ending(task)):
                 continue
             if context is not None and self._owner.owns(context, task, block.thread_id or 0):
                 file, _, line = block.location.rpartition(":")
-                subject = f"The timed block {flight.name!r}"
-                self._leaks.append(_Leak(subject, "has not ended", (file, int(line)), None))
-                flight.timer.cancel()  # or it would be in flight in all later tests
+                origin = file, int(line)
+                self._leaks.append(_Leak("timed block", flight.name, "has not ended", origin, None))
+                self._others_blocks.add(block)  # so that it is noted once
+                if not self._only_looks:
+                    flight.timer.cancel()  # or it would be in flight in all later tests
 
     def _is_ending(self, task: Task | None) -> bool:
         """Whether it is a task of the test's that still runs. If no leak, it was cancelled."""
@@ -185,8 +213,7 @@ class LeakWatch:
             and not task_is_done(task)
         )
 
-    def _note_threads(self) -> None:
-        deadline = Deadline(_THREAD_GRACE)
+    def _note_threads(self, deadline: Deadline) -> None:
         for thread, origin in list(self._owner.threads.items()):
             if thread.daemon or not thread.is_alive() or thread is threading.current_thread():
                 continue
@@ -194,8 +221,12 @@ class LeakWatch:
             if thread.is_alive() and thread.ident is not None:
                 whole = stacks.snapshot(stacks.thread_frames(thread.ident))
                 stack = stacks.inside_runner(whole)
-                subject = f"Thread {thread.name!r}"
-                self._leaks.append(_Leak(subject, "is still running", origin, stack))
+                self._leaks.append(_Leak("thread", thread.name, "is still running", origin, stack))
+
+
+def _is_uncancelled(trio_task: Task) -> bool:
+    status = trio_task._cancel_status  # noqa: SLF001 (trio tells only the task itself)
+    return bool(status) and not status.effectively_cancelled
 
 
 def _install() -> Iterator[Undo]:
@@ -205,17 +236,17 @@ def _install() -> Iterator[Undo]:
 
 def _around_complaint(call_exception_handler: Function) -> Function:
     def warn(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        task = _task_in(context)
-        if isinstance(task, asyncio.Task):
+        future = _future_in(context)
+        if isinstance(future, asyncio.Future):
             for watch in _watches[::-1]:  # the innermost first
-                if watch.takes_complaint(task, context.get("message")):
-                    return
+                if watch.notes_complaint(future, context.get("message")):
+                    break
         call_exception_handler(loop, context)
 
     return warn
 
 
-def _task_in(complaint: dict[str, Any]) -> object:
+def _future_in(complaint: dict[str, Any]) -> object:
     """What asyncio complains of. `gather` takes over the exception of a task that it holds."""
     future = complaint.get("future", complaint.get("task"))
     for task in getattr(future, "_children", ()):
@@ -227,28 +258,28 @@ def _task_in(complaint: dict[str, Any]) -> object:
 _patches = Patches(_install)
 
 
-def _describe(leaks: list[_Leak]) -> list[str]:
-    """One paragraph for all that went the same way from the same line."""
+def _as_faults(leaks: list[_Leak]) -> list[Fault]:
+    """One for all that went the same way from the same line."""
     groups = defaultdict(list)
     for leak in leaks:
-        groups[leak.fault, leak.origin].append(leak)
-    shown = list(groups.values())[:_SHOWN]
-    paragraphs = [_describe_group(group) for group in shown]
-    if len(groups) > _SHOWN:
-        paragraphs.append(f"There are leaks from {len(groups) - _SHOWN} more places.")
-    return paragraphs
+        groups[leak.what, leak.fault, leak.origin].append(leak)
+    faults = []
+    for (what, fault, origin), group in groups.items():
+        file, line = origin or (None, None)
+        faults.append(Fault(f"a {what} {fault}", file, line, _describe(group)))
+    return faults
 
 
-def _describe_group(group: list[_Leak]) -> str:
+def _describe(group: list[_Leak]) -> str:
     first, *others = group
-    text = first.subject
+    text = _SUBJECTS[first.what].format(first.name)
     if others:
         text += f" (and {len(others)} more like it)"
     text += f" {first.fault}."
     if first.origin:
         text += f" It began at {describe_origin(first.origin)}"
-    if isinstance(first.detail, BaseException):
-        text += "\n" + "".join(traceback.format_exception(first.detail)).rstrip()
+    if isinstance(first.detail, traceback.TracebackException):
+        text += "\n" + "".join(first.detail.format()).rstrip()
     elif first.detail:
         text += "\nIt waits at:\n" + stacks.describe(first.detail)["stack"]
     return text

@@ -1,8 +1,8 @@
-"""Which tasks and threads a test started, as opposed to its wider fixtures, and at which line.
+"""Which tasks, futures and threads a test started, and not its wider fixtures, and at which line.
 
 A test's code runs in a context that names its `Owner`. Tasks and callbacks inherit that, so what a
-wider fixture's server starts during the test is not the test's. Tasks are held weakly, so that the
-guard keeps nothing alive.
+wider fixture's server starts during the test is not the test's. Tasks, futures and loops are held
+weakly, so that the guard keeps nothing alive.
 """
 
 import asyncio
@@ -13,25 +13,46 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from sys import _getframe
 from types import CoroutineType, FrameType
-from typing import Any
+from typing import Any, Generic, TypeVar
 from weakref import ref
 
-from asyncmon._probes.stacks import Origin, origin_of
+from asyncmon._probes.stacks import Origin, is_users_frame, origin_of
 from asyncmon._probes.tasks import context_of, coroutine_of
 from asyncmon._runtime.frames import is_our_frame
 from asyncmon._runtime.loops import Task, current_task
 from asyncmon._runtime.patching import Function, Undo, replace
 from asyncmon.testing._guards.patches import Patches, installed
 
+_Item = TypeVar("_Item")
+
 _RUNNER_GLOBALS = vars(asyncio.runners)
+# The futures that these make go to their callers. `run_in_executor` calls the first.
+_FUTURE_MAKERS = {asyncio.wrap_future.__code__, asyncio.shield.__code__}
 _POOL_MODULES = {"concurrent.futures.thread", "concurrent.futures.process"}
-# Pools and asyncio's tasks carry their owners and origin: weak references die before they do.
+# Pools and asyncio's futures carry their owners and origin: weak references die before they do.
 _MARK = "_asyncmon_origin"
 _UNMARKED: tuple[tuple[object, ...], None] = (), None
 
 _active: list["Owner"] = []
 _tokens: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("owners", default=())
 _is_loops_pool = contextvars.ContextVar("is_loops_pool", default=False)
+
+
+class WeakBag(Generic[_Item]):
+    """Unlike a `WeakSet`, it can be read while another thread adds to it."""
+
+    def __init__(self) -> None:
+        self._references: set[ref[_Item]] = set()
+
+    def add(self, item: _Item) -> None:
+        self._references.add(ref(item, self._references.discard))
+
+    def __contains__(self, item: _Item) -> bool:
+        return ref(item) in self._references
+
+    def __iter__(self) -> Iterator[_Item]:
+        items = [reference() for reference in list(self._references)]
+        return (item for item in items if item is not None)
 
 
 class Owner:
@@ -41,8 +62,8 @@ class Owner:
         self.token = object()  # which contexts and tasks hold, as they may outlive the test
         self.threads: dict[threading.Thread, Origin | None] = {}
         self.trio_tasks: dict[Task, Origin] = {}  # that have not ended
-        self.asyncio_tasks: set[ref[asyncio.Task[Any]]] = set()
-        self.loops: set[asyncio.AbstractEventLoop] = set()  # on which it has made a task
+        self.futures: WeakBag[asyncio.Future[Any]] = WeakBag()  # asyncio's tasks among them
+        self.loops: WeakBag[asyncio.AbstractEventLoop] = WeakBag()  # on which it has made a task
         _patches.acquire()
         self._activate()
 
@@ -70,7 +91,7 @@ class Owner:
         return any(thread.ident == thread_id and thread.is_alive() for thread in list(self.threads))
 
     def origin(self, task: Task) -> Origin | None:
-        """Where the test started this task. None if it did not."""
+        """Where the test made this task or future. None if it did not."""
         tokens, origin = getattr(task, _MARK, _UNMARKED)
         return origin if self.token in tokens else self.trio_tasks.get(task)
 
@@ -124,6 +145,7 @@ def _calling_owners() -> list[Owner]:
 def _install() -> Iterator[Undo]:
     for loop_class in loop_classes():
         yield replace(loop_class, "create_task", _around_create_task)
+        yield replace(loop_class, "create_future", _around_create_future)
         yield replace(loop_class, "run_in_executor", _around_run_in_executor)
     for pool_class in (ThreadPoolExecutor, ProcessPoolExecutor):
         yield replace(pool_class, "__init__", _around_new_pool)
@@ -134,7 +156,7 @@ def _around_create_task(create_task: Function) -> Function:
     def create(loop: asyncio.AbstractEventLoop, *args: Any, **options: Any) -> Any:
         __tracebackhide__ = True
         owners = _calling_owners()
-        task = create_task(loop, *args, **options)
+        task = _without_our_frame(create_task(loop, *args, **options))
         if not owners:
             return task
         creator = _getframe(1)
@@ -149,10 +171,32 @@ def _around_create_task(create_task: Function) -> Function:
         for owner in owners:
             owner.loops.add(loop)
             if origin is not None:
-                owner.asyncio_tasks.add(ref(task, owner.asyncio_tasks.discard))
+                owner.futures.add(task)
         return task
 
     return create
+
+
+def _around_create_future(create_future: Function) -> Function:
+    def create(loop: asyncio.AbstractEventLoop) -> Any:
+        future = _without_our_frame(create_future(loop))
+        creator = _getframe(1)
+        # A library may keep an exception in a future of its own, for a caller who never comes.
+        is_for_user = creator.f_code in _FUTURE_MAKERS or is_users_frame(creator)
+        if is_for_user and (owners := _calling_owners()):
+            setattr(future, _MARK, (_tokens.get(), origin_of(creator)))
+            for owner in owners:
+                owner.futures.add(future)
+        return future
+
+    return create
+
+
+def _without_our_frame(future: Any) -> Any:
+    """In debug mode it keeps the stack that made it, and asyncio's messages show that."""
+    if made_at := getattr(future, "_source_traceback", None):
+        made_at[:] = [entry for entry in made_at if entry.filename != __file__]
+    return future
 
 
 def _around_run_in_executor(run_in_executor: Function) -> Function:

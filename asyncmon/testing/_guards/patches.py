@@ -2,11 +2,14 @@
 
 import functools
 import importlib
+import sys
 import threading
-import weakref
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
+from asyncmon._probes import stacks
+from asyncmon._probes.running_loops import loop_in
 from asyncmon._runtime.patching import Function, Undo, replace
 
 
@@ -26,8 +29,6 @@ class Patches:
         self._instrument = instrument
         self._users = 0
         self._undos: list[Undo] = []  # empty unless the patches are in place
-        # The instruments of each trio run that has ours, by their id, as they are unhashable.
-        self._trio_runs: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._all.append(self)
 
     @classmethod
@@ -44,10 +45,9 @@ class Patches:
         """Have the patches in place until `release`."""
         with self._lock:
             self._users += 1
-            if not self._undos:
-                self._undos.extend(self._install())
-            elif self._users == 1:
-                return  # they were kept, so every trio run since has the instrument
+            if self._undos:
+                return
+            self._undos.extend(self._install())
             if self._instrument is not None:
                 self._instrument_trio()
 
@@ -58,44 +58,54 @@ class Patches:
                 self._undo_if_unused()
 
     def _instrument_trio(self) -> None:
-        """Give the instrument to the calling thread's run, and to those that start later."""
+        """Give the instrument to the runs of all threads, and to those that start later."""
         trio = installed("trio._core._run")
         if trio is None:
             return
-        if self._users == 1:
-            self._undos.append(replace(trio, "setup_runner", self._around_trio_start))
-        if runner := getattr(trio.GLOBAL_RUN_CONTEXT, "runner", None):
-            self._add_instrument(runner.instruments)
+        self._undos.append(replace(trio, "setup_runner", self._around_trio_start))
+        self._undos.append(self._remove_instrument)
+        for runner in filter(None, [_own_trio_run(), *_other_trio_runs()]):
+            runner.instruments.add_instrument(self._instrument)
 
     def _around_trio_start(self, setup_runner: Function) -> Function:
         def set_up(*args: Any, **options: Any) -> Any:
             runner = setup_runner(*args, **options)
             if self._undos:
-                self._add_instrument(runner.instruments)
+                runner.instruments.add_instrument(self._instrument)
             return runner
 
         return set_up
 
-    def _add_instrument(self, instruments: Any) -> None:
-        instruments.add_instrument(self._instrument)
-        self._trio_runs[id(instruments)] = instruments
+    def _remove_instrument(self) -> None:
+        """Other threads' runs keep it, as one would crash if it went in the middle of a step."""
+        runner = _own_trio_run()
+        # trio drops one that was interrupted.
+        if runner is not None and self._instrument in runner.instruments["_all"]:
+            runner.instruments.remove_instrument(self._instrument)
 
     def _undo_if_unused(self) -> None:
-        if self._users or self._are_kept or not self._undos:
+        if self._users or self._are_kept:
             return
-        for instruments in list(self._trio_runs.values()):
-            if self._instrument in instruments["_all"]:  # trio drops one that was interrupted
-                instruments.remove_instrument(self._instrument)
-        self._trio_runs.clear()
         while self._undos:
             undo = self._undos.pop()
             undo()
+
+
+def _own_trio_run() -> Any:
+    return getattr(installed("trio._core._run").GLOBAL_RUN_CONTEXT, "runner", None)
+
+
+def _other_trio_runs() -> Iterator[Any]:
+    for thread_id, frames in stacks.frames_of_other_threads(sys.maxsize).items():
+        if loop := loop_in(frames, thread_id):
+            yield loop.find_runner()
 
 
 @functools.cache
 def installed(module: str) -> Any:
     """The module, or None. It is imported now, as a test may be the first to use it."""
     try:
-        return importlib.import_module(module)
+        with warnings.catch_warnings(action="ignore"):  # a suite may turn them into errors
+            return importlib.import_module(module)
     except ImportError:  # missing or broken, so no test can be running on it
         return None

@@ -1,18 +1,20 @@
 """Telling a listener when each turn of an asyncio, uvloop or trio loop begins and ends.
 
-A turn is one callback, or one step of a task from one suspension to the next. A thread's listeners
-are changed and called only on that thread.
+A turn is one callback, or one step of a task from one suspension to the next. Each watch has a
+listener for each thread, which is made and called only on that thread.
 """
 
 import asyncio
 import contextvars
+import threading
 from collections.abc import Iterator
-from threading import get_ident
 from typing import Any, Protocol
 
 from asyncmon._probes.tasks import context_of
+from asyncmon._runtime import native
 from asyncmon._runtime.loops import Task, current_loop, current_task
 from asyncmon._runtime.patching import Function, Undo, replace
+from asyncmon._runtime.threads import is_ours
 from asyncmon.testing._guards.patches import Patches, installed
 
 Turn = Any  # an asyncio handle, a callback on uvloop, or a task
@@ -26,36 +28,63 @@ class Listener(Protocol):
         """It may be called when no turn is open."""
 
     def pause(self) -> None:
-        """Leave out the time from now until `resume`, or until this turn ends."""
+        """Leave out the time from now until `resume`, or until this turn ends. Pauses may nest."""
 
     def resume(self) -> None:
         """It may be called in a later turn than `pause`."""
 
 
-listeners: dict[int, tuple[Listener, ...]] = {}  # by thread
+class Watch(Protocol):
+    def new_listener(self) -> Listener:
+        """One for the calling thread."""
 
 
-def add_listener(listener: Listener) -> None:
-    """Call it around each turn on this thread from now on."""
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.watches: tuple[Watch, ...] = ()
+        self.listeners: tuple[Listener, ...] = ()  # one for each of those
+
+
+_watches: tuple[Watch, ...] = ()
+_watches_lock = native.RLock()  # for those who replace them
+_this_thread = _ThisThread()
+
+
+def add_watch(watch: Watch) -> None:
+    """Have its listeners called around each turn of every thread from now on."""
+    global _watches
     _patches.acquire()
-    thread_id = get_ident()
-    listeners[thread_id] = (*listeners.get(thread_id, ()), listener)
+    with _watches_lock:
+        _watches = (*_watches, watch)
 
 
-def join_turn(listener: Listener) -> None:
-    """Tell a new listener of the rest of the calling turn, if this is one."""
+def remove_watch(watch: Watch) -> None:
+    global _watches
+    with _watches_lock:
+        _watches = tuple(other for other in _watches if other is not watch)
+    _patches.release()
+
+
+def listeners_here() -> tuple[Listener, ...]:
+    """The calling thread's. A loop on one of asyncmon's own threads holds up nobody."""
+    here = _this_thread
+    watches = _watches
+    if here.watches is not watches and not is_ours():
+        known = dict(zip(here.watches, here.listeners, strict=True))
+        listeners = tuple(known.get(watch) or watch.new_listener() for watch in watches)
+        vars(here).update(watches=watches, listeners=listeners)  # so that Ctrl-C cannot part them
+    return here.listeners
+
+
+def join_turn(watch: Watch) -> None:
+    """Tell a new watch of the rest of the calling turn, if this is one."""
     loop = current_loop()
     task = current_task()
-    if loop is not None and task is not None:
-        loop.call_soon(lambda: None)  # no hook ends this turn, so start another soon
-        listener.begin_turn(task)
-
-
-def remove_listener(listener: Listener, thread_id: int) -> None:
-    others = tuple(other for other in listeners.pop(thread_id) if other is not listener)
-    if others:
-        listeners[thread_id] = others
-    _patches.release()
+    if loop is None or task is None or not listeners_here():
+        return
+    loop.call_soon(lambda: None)  # no hook ends this turn, so start another soon
+    here = _this_thread
+    here.listeners[here.watches.index(watch)].begin_turn(task)
 
 
 def _install() -> Iterator[Undo]:
@@ -70,7 +99,7 @@ def _install() -> Iterator[Undo]:
 
 def _around_handle(run: Function) -> Function:
     def run_handle(handle: asyncio.Handle) -> None:
-        listening = listeners.get(get_ident(), ())
+        listening = listeners_here()
         for listener in listening:
             listener.begin_turn(handle)
         try:
@@ -101,7 +130,7 @@ def _around_scheduling_with_condition(schedule: Function) -> Function:
 def run_callback(callback: Function, *args: Any) -> None:
     """Run one turn on uvloop. `_probes/stacks.py` knows this function by its name."""
     __tracebackhide__ = True
-    listening = listeners.get(get_ident(), ())
+    listening = listeners_here()
     for listener in listening:
         listener.begin_turn(callback)
     try:
@@ -115,11 +144,11 @@ class _TrioTurns:
     """A trio instrument that tells the listeners of each step."""
 
     def before_task_step(self, task: Task) -> None:
-        for listener in listeners.get(get_ident(), ()):
+        for listener in listeners_here():
             listener.begin_turn(task)
 
     def after_task_step(self, task: Task) -> None:
-        for listener in listeners.get(get_ident(), ()):
+        for listener in listeners_here():
             listener.end_turn()
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from asyncmon.testing._capture import Capture
 from asyncmon.testing._guards.waiting import describe_waiting
-from asyncmon.testing._pytest.guards import GuardHooks, Hook, WatchedTest
+from asyncmon.testing._pytest.guards import GuardHooks, Hook, Settings, WatchedTest
 from asyncmon.testing._pytest.isolation import Isolation
 
 ISOLATION: pytest.StashKey[Isolation] = pytest.StashKey()
@@ -25,10 +25,10 @@ _FIXTURES = ("_asyncmon_isolation", "asyncmon_clock", "asyncmon_events")
 
 
 def add_guards(
-    config: pytest.Config, defaults: dict[str, Any], wants: Callable[[pytest.Item], bool]
+    config: pytest.Config, wants: Callable[[pytest.Item], bool], **settings: Any
 ) -> None:
     if _GUARDS not in config.stash:
-        config.stash[_GUARDS] = GuardHooks(defaults, wants)
+        config.stash[_GUARDS] = GuardHooks(Settings(**settings), wants)
         config.pluginmanager.register(config.stash[_GUARDS], "asyncmon-guards")
 
 
@@ -64,6 +64,7 @@ def pytest_fixture_setup(
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Hook:
     """Fail a test in which a handler raised or the loop was blocked, and explain any failure."""
     __tracebackhide__ = True
+    test = _watched_test(item.config)
     if call.when == "call":
         if ISOLATION in item.stash:
             try:
@@ -71,11 +72,12 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
             except AssertionError:
                 if call.excinfo is None:
                     call.excinfo = pytest.ExceptionInfo.from_current()
-        test = _watched_test(item.config)
         if test is not None:
             test.fail_if_blocked(call)
     outcome = yield
     report = outcome.get_result()
+    if test is not None:
+        test.annotate(report)
     if not report.failed:
         return
     if EVENTS in item.stash:
