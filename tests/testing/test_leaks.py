@@ -261,6 +261,18 @@ def test_a_task_on_another_threads_loop_gets_a_moment_to_end(
     assert "is still running" in text[0]
 
 
+def test_a_task_factorys_own_kind_of_task_is_left_alone():
+    async def main():
+        loop = asyncio.get_running_loop()
+        loop.set_task_factory(lambda loop, coro, **options: asyncio.tasks._PyTask(coro, loop=loop))
+        task = asyncio.create_task(wait_for_ever())
+        await asyncio.sleep(0)
+        return task
+
+    with guard(no_leaks=True):
+        assert asyncio.run(main()).cancelled()
+
+
 def test_a_trio_system_task_is_seen_before_the_run_cancels_it():
     trio = pytest.importorskip("trio")
 

@@ -98,7 +98,7 @@ class Owner:
     def running_tasks(self, loop: asyncio.AbstractEventLoop) -> dict[asyncio.Task[Any], Origin]:
         """The test's tasks on this loop that have not ended, each with its origin."""
         found = {}
-        for task in asyncio.all_tasks(loop):
+        for task in readable_tasks(loop):
             origin = self.origin(task)
             if not hasattr(task, _MARK) and self.token in context_of(task).get(_tokens, ()):
                 origin = _task_origin(task, None)  # it was made with `asyncio.Task(...)`
@@ -115,6 +115,11 @@ class Owner:
             _active.remove(self)
         tokens = _tokens.get()
         _tokens.set(tuple(owner.token for owner in _active if owner.token in tokens))
+
+
+def readable_tasks(loop: asyncio.AbstractEventLoop) -> list[asyncio.Task[Any]]:
+    """Its tasks that have not ended, without those of a class that only imitates asyncio's."""
+    return [task for task in asyncio.all_tasks(loop) if isinstance(task, asyncio.Task)]
 
 
 def loop_classes() -> list[type]:
@@ -157,7 +162,7 @@ def _around_create_task(create_task: Function) -> Function:
         __tracebackhide__ = True
         owners = _calling_owners()
         task = _without_our_frame(create_task(loop, *args, **options))
-        if not owners:
+        if not owners or not isinstance(task, asyncio.Task):  # a task factory may return anything
             return task
         creator = _getframe(1)
         if creator.f_globals is _RUNNER_GLOBALS:  # a runner's main task, which is no leak

@@ -9,6 +9,7 @@ from asyncmon._probes.in_flight import InFlight, in_flight
 from asyncmon._probes.tasks import stack_of, tasks_of_all_loops
 from asyncmon._runtime.loops import Task, task_name
 from asyncmon.testing._guards.closing import add_close_callback, remove_close_callback
+from asyncmon.testing._guards.owners import readable_tasks
 
 _SHOWN = 20  # blocks, and different stacks of tasks
 _OWN_TASKS = ("anyio.", "asyncmon.", "trio.")
@@ -36,7 +37,7 @@ class WaitWatch:
     def _remember(self, loop: object) -> None:
         if not isinstance(loop, asyncio.AbstractEventLoop):
             return  # a trio run's tasks have ended before it
-        if tasks := _by_stack(list(asyncio.all_tasks(loop))):
+        if tasks := _by_stack(readable_tasks(loop)):
             self._at_close = f"When the loop closed:\n{_describe(self._bus, tasks)}"
 
 
