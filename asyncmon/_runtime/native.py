@@ -4,7 +4,7 @@ gevent and eventlet swap these for cooperative ones, before we are imported or w
 run. A mix of the two kinds loses wake-ups, so all that our threads share is of this kind.
 """
 
-import _queue
+import contextlib
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
@@ -28,11 +28,30 @@ else:
     select = _unpatched("select")
     time = _unpatched("time")
 
-__all__ = ["Lock", "RLock", "SimpleQueue", "get_ident", "select", "sleep", "start_new_thread"]
+__all__ = ["Doorbell", "Lock", "RLock", "get_ident", "select", "sleep", "start_new_thread"]
 
 Lock = _thread.allocate_lock
 RLock = _thread.RLock
-SimpleQueue = _queue.SimpleQueue
 get_ident = _thread.get_ident
 sleep = time.sleep
 start_new_thread = _thread.start_new_thread
+
+
+class Doorbell:
+    """One thread waits, and any other, or a signal handler, rings.
+
+    Not a `SimpleQueue`: on Python 3.11, its `get` waits for ever if the time-out passes just as the
+    wait begins.
+    """
+
+    def __init__(self) -> None:
+        self._silence = Lock()
+        self._silence.acquire()
+
+    def ring(self) -> None:
+        with contextlib.suppress(RuntimeError):  # it has rung already
+            self._silence.release()
+
+    def wait(self, timeout: float | None) -> bool:
+        """Whether it has rung since the last wait, or does within so many seconds."""
+        return self._silence.acquire(True, -1 if timeout is None else timeout)

@@ -4,8 +4,6 @@ Invariant: an alarm is called by whoever removes it from `_alarms`, so at most o
 must be quick, and leaves the host's code to a `JobQueue`.
 """
 
-import contextlib
-import queue
 import sys
 from collections.abc import Callable
 
@@ -39,7 +37,7 @@ class _Timekeeper:
 
     def __init__(self) -> None:
         self._serving = native.Lock()
-        self._inbox: native.SimpleQueue[None] = native.SimpleQueue()
+        self._doorbell = native.Doorbell()
         self._sleeps_until = _NEVER  # while it is awake too, as it may have looked already
         self.id: int | None = None
 
@@ -47,7 +45,7 @@ class _Timekeeper:
         if not self._serving.locked():
             start_thread("asyncmon-scheduler", self._serve)  # if it fails, the next alarm tries
         elif moment < self._sleeps_until:
-            self._inbox.put(None)
+            self._doorbell.ring()
 
     def _serve(self) -> None:
         if not self._serving.acquire(blocking=False):
@@ -65,8 +63,7 @@ class _Timekeeper:
         moment = min([alarm.moment for alarm in _on_real_time()], default=_NEVER)
         self._sleeps_until = moment
         seconds = max((moment - clock.real_ns()) / 1e9, 0)
-        with contextlib.suppress(queue.Empty):
-            self._inbox.get(timeout=min(seconds, clock.LONGEST_WAIT))
+        self._doorbell.wait(min(seconds, clock.LONGEST_WAIT))
         self._sleeps_until = _NEVER
 
 

@@ -6,7 +6,6 @@ notifier changes the state before it looks for waiters.
 
 import asyncio
 import functools
-import queue
 from collections.abc import Callable
 from contextvars import copy_context
 
@@ -39,14 +38,12 @@ class Wakeup:
             if deadline.left != 0 and greenlets.can_yield():
                 greenlets.yield_for(_GREENLET_POLL)
                 continue
-            inbox: native.SimpleQueue[None] = native.SimpleQueue()
-            wake = functools.partial(inbox.put, None)
+            doorbell = native.Doorbell()
+            wake = doorbell.ring
             self.waiters[wake] = None
             try:
-                if not ready():
-                    inbox.get(timeout=deadline.left)
-            except queue.Empty:
-                return bool(ready())
+                if not ready() and not doorbell.wait(deadline.left):
+                    return bool(ready())
             finally:
                 self.waiters.pop(wake, None)
         return True
