@@ -56,10 +56,10 @@ def sleep_until_sampled():
             return
 
 
-def collect():
+def collect(seconds=LONG):
     class Slow:
         def __del__(self):
-            compute(LONG)
+            compute(seconds)
 
     garbage = Slow()
     garbage.cycle = garbage
@@ -191,6 +191,12 @@ class TestPauses:
             compute(0.03)
             collect()
             compute(0.03)
+
+    async def test_a_collection_gets_no_blame_for_a_block_beside_it(self):
+        with blocked("in sleep_until_sampled") as failure, guard(max_blocking=LIMIT):
+            sleep_until_sampled()
+            collect(4 * LONG)
+        assert "in collect" not in str(failure.value)
 
     async def test_a_collection_in_allowed_code_is_left_out_once(self):
         with blocked(), guard(max_blocking=0.05):

@@ -130,8 +130,9 @@ class TurnTimer:
             if sightings is None or sightings.began != began:
                 sightings = _Sightings(began, due - self._limit // 4)
                 self._sightings = sightings
-            if not self._pauses.is_open:
-                sightings.seen[sample] += max(now - max(sightings.last, self._pauses.last_end), 1)
+            time = self._pauses.unpaused(sightings.last, now)
+            if time > 0:
+                sightings.seen[sample] += time
             sightings.last = now
         return self._limit / 4e9
 
