@@ -25,7 +25,7 @@ from asyncmon.testing import allow_blocking, guard
 from asyncmon.testing._guards import blocking, timing, turns
 from asyncmon.testing._guards.allow_list import AllowList
 from asyncmon.testing._guards.samples import Sample, typical
-from asyncmon.testing._guards.usage import ThreadUsage, own_time, usage_at_end
+from asyncmon.testing._guards.usage import Spent, ThreadUsage, own_time, usage_at_end
 
 pytestmark = pytest.mark.anyio
 
@@ -47,11 +47,11 @@ def read_socket(seconds):
         near.recv(1)
 
 
-def sleep_until_sampled():
+def sleep_until_sampled(sleep=time.sleep):
     """Long enough for a stack, however busy the machine."""
     (timer,) = turns.listeners_here()
     while True:
-        time.sleep(LONG)
+        sleep(LONG)
         if timer._seen():
             return
 
@@ -170,7 +170,14 @@ def test_a_thread_is_blamed_only_for_its_own_time(after, own):
     in_ns = after._replace(
         **{key: (getattr(after, key) or 0) * MS for key in ("wall", "cpu", "others_cpu", "queued")}
     )
-    assert own_time(ThreadUsage(0, 0, 0, 0, 0, 0), in_ns, 0, 0) == own * MS
+    assert own_time(ThreadUsage(0, 0, 0, 0, 0, 0), in_ns, Spent()) == own * MS
+
+
+def test_the_wait_for_a_core_during_a_pause_hides_no_sleep():
+    """An import that ran for 100 ms and queued for 200, and then a sleep of 65."""
+    after = ThreadUsage(365 * MS, 100 * MS, 0, 1, 200 * MS, 20)
+    paused = Spent(wall=300 * MS, cpu=100 * MS, queued=200 * MS)
+    assert own_time(ThreadUsage(0, 0, 0, 0, 0, 0), after, paused) == 65 * MS
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -194,7 +201,7 @@ class TestPauses:
 
     async def test_a_collection_gets_no_blame_for_a_block_beside_it(self):
         with blocked("in sleep_until_sampled") as failure, guard(max_blocking=LIMIT):
-            sleep_until_sampled()
+            sleep_until_sampled(compute)
             collect(4 * LONG)
         assert "in collect" not in str(failure.value)
 

@@ -265,7 +265,7 @@ def test_a_task_factorys_own_kind_of_task_is_left_alone():
     async def main():
         loop = asyncio.get_running_loop()
         loop.set_task_factory(lambda loop, coro, **options: asyncio.tasks._PyTask(coro, loop=loop))
-        task = asyncio.create_task(wait_for_ever())
+        task = asyncio.create_task(asyncio.Event().wait())
         await asyncio.sleep(0)
         return task
 

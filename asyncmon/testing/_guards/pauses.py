@@ -8,9 +8,10 @@ from time import thread_time_ns
 
 from asyncmon._runtime.clock import real_ns
 from asyncmon._runtime.collector import CollectorHook
+from asyncmon.testing._guards.usage import Spent, spent_so_far
 
 WallAndCpu = tuple[int, int]  # the wall clock and the thread's CPU time, in nanoseconds
-Stretch = tuple[WallAndCpu, WallAndCpu]  # a start and an end
+Stretch = tuple[Spent, Spent]  # at its start and at its end
 _Run = tuple[int, WallAndCpu, WallAndCpu]  # a thread, a start and an end
 
 _COLLECTIONS_KEPT = 10_000  # a turn that causes more has made millions of objects
@@ -37,7 +38,11 @@ class Collections:
 
     def of_this_thread(self, since: int) -> list[Stretch]:
         thread_id = get_ident()
-        return [(run[1], run[2]) for run in self._ended_after(since) if run[0] == thread_id]
+        return [
+            (_as_spent(*start), _as_spent(*end))
+            for thread, start, end in self._ended_after(since)
+            if thread == thread_id
+        ]
 
     def time_between(self, first: int, last: int) -> int:
         """By the wall clock, on any thread, and with one that is still running."""
@@ -52,6 +57,11 @@ class Collections:
         return itertools.takewhile(lambda run: run[2][0] > moment, reversed(self._runs.copy()))
 
 
+def _as_spent(wall: int, cpu: int) -> Spent:
+    """A collection does not sleep, so it waits for a core whenever it does not run."""
+    return Spent(wall, cpu, queued=wall - cpu)
+
+
 class Pauses:
     """The pauses of one thread. Others may only use `is_open`, `last_end` and `unpaused`."""
 
@@ -59,7 +69,7 @@ class Pauses:
         self._collections = collections
         self._closed: list[Stretch] = []
         self._depth = 0  # how many are open, one inside the other
-        self._open_since = 0, 0
+        self._open_since = Spent()
         self.last_end = 0  # by the wall clock
 
     @property
@@ -68,13 +78,14 @@ class Pauses:
 
     def open(self) -> None:
         if not self._depth:
-            self._open_since = real_ns(), thread_time_ns()
+            self._open_since = spent_so_far()
         self._depth += 1
 
     def close(self) -> None:
         if self._depth == 1:
-            self.last_end = real_ns()
-            self._closed.append((self._open_since, (self.last_end, thread_time_ns())))
+            end = spent_so_far()
+            self.last_end = end.wall
+            self._closed.append((self._open_since, end))
         self._depth -= 1
 
     def close_all(self) -> None:
@@ -91,15 +102,16 @@ class Pauses:
         first = max(first, self.last_end)
         return last - first - self._collections.time_between(first, last)
 
-    def total(self, first: int, last: int) -> WallAndCpu:
+    def total(self, first: int, last: int) -> Spent:
         """The length of the pauses between two times. One inside another counts once."""
         wall = 0
         cpu = 0
+        queued = 0
         counted_until = first
-        pauses = self._closed + self._collections.of_this_thread(first)
-        for (start, start_cpu), (end, end_cpu) in sorted(pauses):
-            if counted_until <= start and end <= last:
-                wall += end - start
-                cpu += end_cpu - start_cpu
-                counted_until = end
-        return wall, cpu
+        for start, end in sorted(self._closed + self._collections.of_this_thread(first)):
+            if counted_until <= start.wall and end.wall <= last:
+                wall += end.wall - start.wall
+                cpu += end.cpu - start.cpu
+                queued += end.queued - start.queued
+                counted_until = end.wall
+        return Spent(wall, cpu, queued)

@@ -149,8 +149,8 @@ class TurnTimer:
         """Pass on a turn that was long by the clock, if its own code is to blame for that."""
         seen = self._seen()
         usage = usage_at_end()
-        paused_wall, paused_cpu = self._pauses.total(self._usage.wall, usage.wall)
-        held = own_time(self._usage, usage, paused_wall, paused_cpu)
+        paused = self._pauses.total(self._usage.wall, usage.wall)
+        held = own_time(self._usage, usage, paused)
         held = min(held, usage.wall - self._began)  # the first reading may be older than the turn
         if held > self._limit:
             self._on_long_turn(LongTurn(turn, self._thread_id, held, seen, has_ended=True))

@@ -33,6 +33,14 @@ class ThreadUsage(NamedTuple):
     slices: int | None  # how often it got a core
 
 
+class Spent(NamedTuple):
+    """A part of a thread's time, in nanoseconds."""
+
+    wall: int = 0
+    cpu: int = 0
+    queued: int = 0
+
+
 class _ThisThread(threading.local):
     usage: ThreadUsage | None = None  # the last from `usage_at_start`
     scheduler_file: "_SchedulerFile | None" = None
@@ -59,11 +67,16 @@ def usage_at_end() -> ThreadUsage:
     return ThreadUsage(*_read_clocks(), *_read_scheduler())
 
 
-def own_time(before: ThreadUsage, after: ThreadUsage, paused_wall: int, paused_cpu: int) -> int:
+def spent_so_far() -> Spent:
+    queued, _ = _read_scheduler()
+    return Spent(real_ns(), thread_time_ns(), queued or 0)
+
+
+def own_time(before: ThreadUsage, after: ThreadUsage, paused: Spent) -> int:
     """The nanoseconds between two readings that are the thread's own, less a paused part."""
-    cpu = after.cpu - before.cpu - paused_cpu
-    queued = _change(before.queued, after.queued) or 0
-    asleep = after.wall - before.wall - paused_wall - cpu - queued
+    cpu = after.cpu - before.cpu - paused.cpu
+    queued = max((_change(before.queued, after.queued) or 0) - paused.queued, 0)
+    asleep = after.wall - before.wall - paused.wall - cpu - queued
     others_cpu = max(after.others_cpu - before.others_cpu, 0)
     sleeps = _change(before.sleeps, after.sleeps)
     if sleeps == 0:  # so any time that is missing was taken by a hypervisor
