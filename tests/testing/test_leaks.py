@@ -261,6 +261,7 @@ def test_a_task_on_another_threads_loop_gets_a_moment_to_end(
     assert "is still running" in text[0]
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="asyncio.run does not see such a task")
 def test_a_task_factorys_own_kind_of_task_is_left_alone():
     async def main():
         loop = asyncio.get_running_loop()
