@@ -12,7 +12,7 @@ import time
 import pytest
 
 import asyncmon as mon
-from asyncmon.remote._shared_dir import doorbell, sharing
+from asyncmon.remote._shared_dir import scrape_pipe, sharing
 from asyncmon.remote._shared_dir.folder import SharedDir
 from asyncmon.sinks import PrometheusCollector
 
@@ -31,7 +31,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sharing, "_PATIENCE", 100)
     yield tmp_path / "metrics"
     for shared in sharing._sharings.values():
-        shared._hold_doorbell(None)
+        shared._hold_pipe(None)
 
 
 @pytest.fixture
@@ -165,13 +165,13 @@ def test_a_scrape_has_the_other_workers_write_first(bus, collector, fork, folder
         PrometheusCollector(shared_dir=folder, bus=bus)
         bus.counter("requests").inc()
 
-    monkeypatch.setattr(doorbell, "_PATIENCE", 100)
+    monkeypatch.setattr(scrape_pipe, "_PATIENCE", 100)
     workers = [fork(work) for _ in range(3)]
     assert scrape(collector) == {"requests_total": 3}
     for worker in workers:
         worker.kill()
     assert scrape(collector) == {"requests_total": 3}
-    assert len(list(folder.glob("*.bell"))) == 1
+    assert len(list(folder.glob("*.pipe"))) == 1
 
 
 def test_a_stopped_worker_holds_a_scrape_up_only_for_a_while(bus, collector, fork, folder):
@@ -247,7 +247,7 @@ def test_a_damaged_file_fails_no_scrape_and_is_reported(
     for amount in (1, 2):
         other.counter("requests").inc(amount)
         writer.flush()
-    writer._sharing._hold_doorbell(None)  # or it would write its levels anew
+    writer._sharing._hold_pipe(None)  # or it would write its levels anew
     [file] = folder.glob(f"*.{kind}")
     file.write_bytes(damage(file.read_bytes()))
     (folder / "notes.samples").write_text("not ours")

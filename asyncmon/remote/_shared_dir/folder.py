@@ -30,7 +30,7 @@ from asyncmon.remote._table import Table, merge, to_table
 T = TypeVar("T")
 
 _TOTALS = "asyncmon.totals"
-_NAME = re.compile(r"asyncmon\.[0-9a-f]{16}\.(?P<kind>samples|levels|bell|partial)")
+_NAME = re.compile(r"asyncmon\.[0-9a-f]{16}\.(?P<kind>samples|levels|pipe|partial)")
 _ABANDONED_AFTER = 10  # seconds, for a file whose writer was killed before the rename
 _LOCK_POLL = 0.002
 
@@ -104,7 +104,7 @@ class SharedDir:
         """Those of the live processes, for writing. It deletes those of the dead."""
         with contextlib.ExitStack() as opened:
             pipes = []
-            for name in {file.name for file in self._files("bell")} - {but or ""}:
+            for name in {file.name for file in self._files("pipe")} - {but or ""}:
                 try:
                     pipes.append(self._open(name, os.O_WRONLY | os.O_NONBLOCK))
                     opened.callback(os.close, pipes[-1])
@@ -182,7 +182,7 @@ class SharedDir:
 
     def _files(self, kind: str) -> list[_Listed]:
         """Our files of this kind, oldest first. Other programs' files are left alone."""
-        is_of_kind = stat.S_ISFIFO if kind == "bell" else stat.S_ISREG
+        is_of_kind = stat.S_ISFIFO if kind == "pipe" else stat.S_ISREG
         found = []
         with os.scandir(self._fd) as entries:
             for entry in entries:

@@ -26,8 +26,8 @@ from asyncmon._runtime.warn import warn_once
 from asyncmon._summary.summary import EMPTY
 from asyncmon.remote._frame import Frame, Header, encode
 from asyncmon.remote._outbox import before_sending_changes, blocks_in_flight, is_sent
-from asyncmon.remote._shared_dir.doorbell import Doorbell, ring_all
 from asyncmon.remote._shared_dir.folder import SharedDir, new_name
+from asyncmon.remote._shared_dir.scrape_pipe import ScrapePipe, ring_all
 from asyncmon.remote._shared_dir.totals import merge_totals
 from asyncmon.remote._table import Table, merge, to_table
 
@@ -51,13 +51,13 @@ class Sharing:
         self._writing = Periodic(self._request_write, lambda: INTERVAL)
         self._announced: set[SeriesInfo] = set()  # the series that need no empty row any more
         self._levels_file: Descriptor | None = None  # its lock shows that this process lives
-        self._doorbell: Doorbell | None = None
+        self._pipe: ScrapePipe | None = None
         self.is_inherited = False  # it came with a fork, and this process has not asked for it
 
     def start(self) -> None:
         """Begin to write, as a process that has written nothing. A forked child does so too."""
         self._hold_levels(None)  # or the parent would seem to live as long as this child
-        self._hold_doorbell(None)
+        self._hold_pipe(None)
         self._levels_name = new_name("levels")
         self._had_levels = False  # if so, their going must be written too
         self._unwritten: Table | None = None
@@ -70,7 +70,7 @@ class Sharing:
 
     def listen(self) -> None:
         """From now on, write whenever another process is scraped."""
-        self._jobs.post(self._hang_doorbell)
+        self._jobs.post(self._open_pipe)
         self._jobs.wait(_PATIENCE)
 
     def set_aside(self) -> None:
@@ -87,7 +87,7 @@ class Sharing:
         self.write()
         with SharedDir(self._path) as folder:
             try:
-                ring_all(folder, but=self._doorbell)
+                ring_all(folder, but=self._pipe)
                 totals = folder.add_up(_PATIENCE)
             except OSError as error:
                 self._report(error)
@@ -136,17 +136,17 @@ class Sharing:
         in_flight = self._unsent(blocks_in_flight(self._core))
         return Header(gauges=gauges, in_flight=in_flight)
 
-    def _hang_doorbell(self) -> None:
-        if self._doorbell is not None and self._doorbell.is_in_place():
+    def _open_pipe(self) -> None:
+        if self._pipe is not None and self._pipe.is_in_place():
             return
         # Without one, as where there are no named pipes, its samples are only a little late.
         with contextlib.suppress(OSError), SharedDir(self._path) as folder, folder.open_pipes():
-            self._hold_doorbell(Doorbell(folder, self.write))
+            self._hold_pipe(ScrapePipe(folder, self.write))
 
-    def _hold_doorbell(self, doorbell: Doorbell | None) -> None:
-        if self._doorbell is not None:
-            self._doorbell.close()
-        self._doorbell = doorbell
+    def _hold_pipe(self, pipe: ScrapePipe | None) -> None:
+        if self._pipe is not None:
+            self._pipe.close()
+        self._pipe = pipe
 
     def _write(self) -> None:
         self._gather()
@@ -168,8 +168,8 @@ class Sharing:
                         folder.add_up(patience=0)
         except OSError as error:
             self._report(error)
-        if self._doorbell is not None:
-            self._hang_doorbell()
+        if self._pipe is not None:
+            self._open_pipe()
 
     def _put_levels(self, folder: SharedDir, levels: Header) -> None:
         rows = [(info, Aggregate(EMPTY)) for info, _ in [*levels.gauges, *levels.in_flight]]

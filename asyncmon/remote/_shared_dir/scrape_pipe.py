@@ -20,11 +20,11 @@ _CHECK_MS = 5000  # closing a descriptor does not wake the thread that waits on 
 _INT = struct.Struct("i")
 
 
-class Doorbell:
+class ScrapePipe:
     """Calls `answer` on a thread of its own. Making one raises `OSError` if the folder fails."""
 
     def __init__(self, folder: SharedDir, answer: Callable[[], object]) -> None:
-        self.name = new_name("bell")
+        self.name = new_name("pipe")
         self._answer = answer
         self._pipe = Descriptor(folder.put_pipe(self.name))
         if start_thread("asyncmon-scrapes", self._listen) is not None:
@@ -50,7 +50,7 @@ class Doorbell:
                         os.read(pipe.number, rings)
 
 
-def ring_all(folder: SharedDir, but: Doorbell | None) -> None:
+def ring_all(folder: SharedDir, but: ScrapePipe | None) -> None:
     """And wait for their answers."""
     with folder.open_pipes(None if but is None else but.name) as pipes:
         for pipe in pipes:
