@@ -25,7 +25,7 @@ STEP_KEYS = (
 _NAME_KEYS = ("event", "message", "msg")
 _TIME_KEYS = ("timestamp", "@timestamp", "time", "ts", "_timestamp")
 _STEP_KEY_SET = frozenset(STEP_KEYS)
-_NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|-?inf", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[-+]?\d\d?)?|nan|-?inf", re.IGNORECASE)
 # As seconds, milliseconds, microseconds or nanoseconds, a number is a date from 1973 to 5138.
 _EARLIEST = 10**8
 _LATEST = 10**11

@@ -30,9 +30,10 @@ def thread_working_for(task: Task, threads_by_job: Callable[[], dict[object, int
     if "to_thread_run_sync" in links:
         return threads_by_job().get(task)
     if link := links.get("run_sync_in_worker_thread"):
-        variables = gc.get_referents(link)
+        variables: list[Any] = gc.get_referents(link)
         for worker in (one for one in variables if issubclass(type(one), threading.Thread)):
-            return int(worker.ident or 0)  # anyio has it at hand up to 4.16
+            # anyio has it at hand up to 4.16, also once the job is done.
+            return worker.ident if worker.queue.unfinished_tasks else None
         futures: Iterable[object] = (one for one in variables if type(one) is asyncio.Future)
     else:
         futures = _futures_behind(getattr(task, "_fut_waiter", None), _DEPTH)

@@ -146,7 +146,8 @@ class Census:
             where = None
             if not is_abandoned and (view := task_view.view_of(task, is_main=task in mains)):
                 trace = self._traces.of(view.frames[-DEEPEST:])
-                where = _Whereabouts("awaiting", view.actor, trace, view.end)
+                is_timed = may_time_out_in(view.frames)
+                where = _Whereabouts("awaiting", view.actor, trace, view.end, is_timed=is_timed)
             yield alike.setdefault((where, since), _Stay(None, since, where, is_drawn=True))
 
 

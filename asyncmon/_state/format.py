@@ -36,7 +36,7 @@ class Position(msgspec.Struct, frozen=True, array_like=True):
     end: End = ""
     is_on_loop: bool = False
     is_joined: bool = False  # the main thread waits for it to end, maybe through others
-    is_timed: bool = False  # its wait at a condition has a time-out
+    is_timed: bool = False  # its wait has a time-out
 
 
 class OpenBlocks(msgspec.Struct, frozen=True, array_like=True):

@@ -1,4 +1,4 @@
-"""What a thread waits for, by the standard library's variables. It reads none of the program's."""
+"""What a thread or a task waits for, by the standard library's variables and none of the user's."""
 
 from collections.abc import Mapping
 from types import FrameType
@@ -8,7 +8,7 @@ from asyncmon._probes import stacks
 from asyncmon._runtime import threads
 from asyncmon._runtime.frames import module_of
 
-_MODULES = ("multiprocessing.synchronize", "threading")
+_MODULES = ("asyncio.tasks", "multiprocessing.synchronize", "threading")
 _DEPTH = 2  # frames; before Python 3.13, `join` waits in a helper
 
 
@@ -23,7 +23,7 @@ def threads_joined_in(frames: list[FrameType]) -> list[int]:
 
 
 def may_time_out_in(frames: list[FrameType]) -> bool:
-    variables = _variables_of("Condition.wait", frames)
+    variables = _variables_of("Condition.wait", frames) or _variables_of("wait_for", frames)
     return variables is not None and variables.get("timeout") is not None
 
 

@@ -60,8 +60,7 @@ class Waiter(NamedTuple):
     @property
     def polls(self) -> bool:
         """Whether it waits with a time-out, in a loop."""
-        calls = {(line.module, line.function) for line in self.site.below}
-        return self._is_in_while and (self.is_timed or ("asyncio.tasks", "wait_for") in calls)
+        return self.is_timed and self._is_in_while
 
     @property
     def _is_in_while(self) -> bool:

@@ -242,7 +242,7 @@ def lengths_facts(runs: Sequence[ExecutionStats]) -> list[str]:
     """A line on the tokens of a mean call, if an LLM server counted them."""
     calls = sum(run.num_iters for run in runs)
     inputs = sum(run.num_input_tokens for run in runs)
-    if not inputs:
+    if not inputs or any("guessed_tokens" in run.warnings for run in runs):  # not of all calls
         return []
     outputs = sum(run.num_tokens for run in runs)
     text = f"Tokens a call: {format_value(inputs / calls)} in"

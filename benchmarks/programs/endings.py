@@ -267,6 +267,15 @@ def unnotified_condition(timeout=None):
             pass
 
 
+def unset_event(timeout=None):
+    async def main():
+        stop = asyncio.Event()
+        while not stop.is_set():
+            await asyncio.wait_for(stop.wait(), timeout)  # hang
+
+    asyncio.run(main())
+
+
 def stuck_request_beside_a_port():
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -353,6 +362,10 @@ def idle_poller_with_a_named_pause(timeout=FOR_EVER):
     stop = threading.Event()
     while not stop.is_set():
         stop.wait(timeout)
+
+
+def idle_polling_task():
+    unset_event(FOR_EVER)
 
 
 def idle_poller():

@@ -174,7 +174,9 @@ async def test_a_comparison_tells_of_unequal_work(llm):
     cold = llm.bench(OWN)
     assert "lengths" not in (await acompare(cold, cold, **load)).warnings
     warm = llm.bench(OWN, prefix_cache=True)
-    assert "170 from the server's cache" in (await acompare(cold, warm, **load)).warnings["lengths"]
+    assert (
+        "no cache served in old, and 0" in (await acompare(cold, warm, **load)).warnings["lengths"]
+    )
 
 
 @pytest.mark.parametrize("lengths", [(0, 1), (1, 0), (1, 1, -1), ("8", 1), (10**9, 1)])

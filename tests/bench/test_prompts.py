@@ -125,6 +125,7 @@ def test_a_cell_may_be_long_or_hold_json(read):
     ("text", "words"),
     [
         ("topic,ask\nrivers,Name one", "no column is named.*'topic,ask'"),
+        ("query,kind\nWhat is x,text\nWhat is y,math", "no column is named.*'query,kind'"),
         ("id,prompt\n1,a\n2,b, c", "line 3: it has more cells than the header"),
         ('id,prompt\n1,"a\nb"\n2,"c\n3,d', "line 4: its quotes"),
         ("id,prompt\n1,", "line 2: it has no prompt"),
@@ -168,6 +169,12 @@ def test_a_conversation_gives_the_users_first_turn(read):
     )
     messages = [{"role": "system", "content": "f"}, {"role": "user", "content": "g"}]
     assert read("p.json", text) == [{"prompt": "a"}, {"prompt": "e"}, {"messages": messages}]
+
+
+def test_a_prompt_wins_over_a_conversation_and_text_stays_text(read):
+    entry = {"prompt": "a", "conversation": [], "stop": '["'}
+    assert read("p.jsonl", json.dumps(entry)) == [{"prompt": "a", "stop": '["'}]
+    assert len(read("p.txt", "```a\nb\n```\n```c\nd\n```")) == 6
 
 
 def test_an_unknown_speaker_is_named(read):

@@ -187,6 +187,22 @@ async def test_a_server_that_passed_a_trial_by_luck_gets_another(
     assert (await bench_of(target).abenchmark(1, 0, 30, on_error="count")).num_errors == 1
 
 
+async def test_one_dropped_request_does_not_empty_the_pool(bench_of):
+    transports = []
+
+    async def drop_the_tenth(request):
+        transports.append(request.transport)
+        if len(transports) == 10:
+            request.transport.abort()
+        return web.Response(text="ok")
+
+    async with RawTestServer(drop_the_tenth) as server:
+        target = HttpTarget(str(server.make_url("/")))
+        target._trials["kept"] = 1
+        stats = await bench_of(target).abenchmark(1, 0, 30, on_error="count")
+    assert (stats.num_errors, len(set(transports))) == (1, 2)
+
+
 async def test_a_server_that_closes_an_idle_connection_fails_its_trial(server):
     async with HttpTarget(server.url) as target:
         await target()
@@ -393,6 +409,7 @@ async def test_a_call_is_over_at_done_though_the_server_keeps_the_response_open(
         ([delta(content="a"), chunk(error={"message": "out of memory"}), DONE], "out of memory"),
         ([delta(content="a"), chunk(choices=[{"finish_reason": "abort"}]), DONE], "'abort'"),
         ([delta(content="a"), chunk(choices=[{"finish_reason": "error"}]), DONE], "'error'"),
+        ([delta(content="a"), chunk(detail="no memory"), DONE], "no memory"),
         ([b'{"choices": []}'], "no stream in it"),
         ([b"data: <html>\n\n"], "not in OpenAI's form"),
         ([delta(content="a"), b'data: {"choices": 1}\n\n', DONE], "not in OpenAI's form"),

@@ -6,12 +6,12 @@ import pytest
 
 from asyncmon._summary.summary import Summary
 from asyncmon.bench import Repeats, compare
-from asyncmon.bench._gate import reason_to_fail
+from asyncmon.bench._gate import reason_not_to_judge, reason_to_fail
 from asyncmon.bench._starvation import is_starved, lost_share
 
 
 @pytest.fixture(autouse=True)
-def never_starved():
+def _never_starved():
     """These tests give each run its wait."""
 
 
@@ -73,7 +73,8 @@ def test_a_run_says_that_it_got_no_core(bench_of, as_model, virtual_time, monkey
         ((1, 0), (1, 2), None, False),
         ((1, 0), (1.03, 2.06), None, False),
         ((1, 0), (2, 4), None, True),
-        ((1, 0), (2, 4), "p99", False),
+        ((1, 0), (1.03, 2.06), "p99", False),
+        ((1, 0), (2, 4), "p99", True),
         ((1, 2), (2, 4), None, True),
         ((1, 2), (2, 4), "p99", True),
     ],
@@ -82,6 +83,7 @@ def test_a_gate_fails_only_for_what_the_wait_does_not_explain(run_of, old, new, 
     sides = [Repeats((run_of(*side),) * 5) for side in (old, new)]
     comparison = compare(*sides, metric=metric)
     assert bool(reason_to_fail(comparison, 0.05)) == fails
+    assert "short of cores" in reason_not_to_judge(comparison, 0.05)  # so it does not pass
     assert "new for 67%" in comparison.warnings["cpu_starved"]
 
 
@@ -89,3 +91,10 @@ def test_a_starved_old_side_does_not_make_the_new_one_faster(run_of):
     assert (
         compare(Repeats((run_of(1, 2),) * 5), Repeats((run_of(1),) * 5)).verdict == "inconclusive"
     )
+
+
+def test_a_tail_that_the_wait_may_explain_is_not_the_models(run_of):
+    tail = Summary.of([0.001] * 900 + [0.05] * 100)
+    old = Repeats((run_of(1),) * 5)
+    new = Repeats((replace(run_of(2, 4), latency=tail),) * 5)
+    assert compare(old, new, metric="p99").verdict == "inconclusive"

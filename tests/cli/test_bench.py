@@ -378,3 +378,33 @@ def test_a_requirement_does_not_blame_the_model_for_a_lack_of_cores(
     monkeypatch.setattr("asyncmon.bench.ThroughputBenchmark.benchmark", lambda *_, **__: starved)
     done = cli("bench", "toys:noop", "--require", requirement)
     assert (done.code, "no core for 67%" in done.err) == (code, code == 2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "metric", "told"),
+    [
+        ({"cpu_time": 10.0, "core_wait": 20.0}, "mean", "short of cores"),
+        ({"warnings": {"unknown_tpot": "Some."}}, "tpot", "no TPOT"),
+    ],
+)
+def test_a_comparison_that_cannot_be_judged_does_not_pass(
+    cli, saved, monkeypatch, changes, metric, told
+):
+    def side(name, seconds, **changes):
+        times = Summary.of([seconds] * 10)
+        fields = dict.fromkeys(("latency", "service_time", "tpot"), times)
+        run = replace(load("run.json"), total_time_seconds=10 * seconds, **fields, **changes)
+        Repeats((run,) * 5).save(name)
+
+    monkeypatch.setattr("asyncmon.bench._starvation._SHORTEST", 0.1)
+    side("old.json", 1.0)
+    side("new.json", 3.0 if "core_wait" in changes else 1.0, **changes)
+    done = cli("compare", "old.json", "new.json", "--metric", metric, "--fail-over", "5%")
+    assert (done.code, told in done.err) == (2, True)
+
+
+def test_a_limit_on_tpot_is_not_met_while_some_calls_have_none(cli, saved, monkeypatch):
+    run = replace(load("run.json"), tpot=Summary.of([0.001]), warnings={"unknown_tpot": "Some."})
+    monkeypatch.setattr("asyncmon.bench.ThroughputBenchmark.benchmark", lambda *_, **__: run)
+    done = cli("bench", "toys:noop", "--require", "tpot_p99<1s")
+    assert (done.code, "some calls have no TPOT" in done.err) == (1, True)

@@ -177,6 +177,7 @@ def test_the_openai_key_goes_to_another_server_only_when_asked(cli, server, monk
         ("URL --input-len 8", "add --openai"),
         ("URL --openai --model m --prompts bad.jsonl --input-len 8", "not for your own"),
         ("URL --openai --model m --output-len 8 --max-tokens 8", "give one"),
+        ('URL --openai --model m --output-len 8 --body {"max_tokens":9}', "give one"),
         ("URL --openai --model m --input-len 99999999999", "too long"),
         ("URL --openai --model m --prompts bad.jsonl", "bad.jsonl, line 2"),
         ("URL --openai --model m --prompts absent", "absent: No such file"),

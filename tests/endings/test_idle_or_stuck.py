@@ -176,13 +176,6 @@ def test_a_wait_in_a_loop_polls_only_if_it_has_a_time_out(call, module, function
     assert stuck_line(msgspec.structs.replace(main, is_timed=True)) is None
 
 
-def test_a_task_polls_with_wait_for():
-    event = library("asyncio.locks", "Event.wait")
-    limit = library("asyncio.tasks", "wait_for")
-    assert stuck_line(at("main task", in_while("stop.wait"), event)) == 8
-    assert stuck_line(at("main task", in_while("asyncio.wait_for"), limit, event)) is None
-
-
 def test_a_prompt_in_another_thread_excuses_no_stuck_one_that_is_joined():
     prompt = at("thread", own("keys", 2, "input"))
     assert stuck_line(AT_JOIN, prompt, joined(READER)) == 4

@@ -131,7 +131,7 @@ async def test_labels_that_are_wrong_fail_no_request(bus, caplog, labels, told):
 
 
 async def test_a_label_that_never_stops_growing_takes_no_routes_room(bus):
-    app = AsyncmonMiddleware(routed, labels=lambda scope: {"id": scope["id"]}, bus=bus)
+    app = AsyncmonMiddleware(routed, labels=lambda scope: {"id": scope["id"], "route": 1}, bus=bus)
     for number in range(2100):
         await request(app, id=number)
     await request(app, id=0, path="/new")

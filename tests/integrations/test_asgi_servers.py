@@ -168,7 +168,12 @@ async def slow(n: int):
     await asyncio.sleep(n)
 @app.get("/fail")
 async def fail(request: fastapi.Request):
-    raise KeyError("on purpose")
+    raise KeyError("on purpose", [key for key in request.scope if "asyncmon" in key])
+from asyncmon.integrations.asgi import AsyncmonMiddleware
+admin = fastapi.FastAPI()
+admin.get("/own")(lambda: None)
+admin.get("/health")(lambda: None)
+app.mount("/admin", AsyncmonMiddleware(admin, exclude="*/health"))
 """
 
 
@@ -179,14 +184,15 @@ def test_the_command_explains_an_unchanged_servers_requests(tmp_path, server, wo
     (tmp_path / "shop.py").write_text(UNCHANGED)
     launcher = ["-m", "asyncmon", "run", "--quiet", "--dir", str(tmp_path / "run")]
     with serving(server, workers, tmp_path, "shop:app", launcher) as service:
-        assert [service.get(path)[0] for path in ("/slow/0", "/slow/2", "/fail")] == [200, 200, 500]
+        paths = "/admin/own", "/admin/health", "/slow/0", "/slow/2", "/fail"
+        assert [service.get(path)[0] for path in paths] == [200, 200, 200, 200, 500]
         service.process.terminate()
         service.process.wait(60)
     run = load(tmp_path / "run")
     [slow] = [one for one in run.findings if one.message.startswith("GET /slow/{n}: ")]
     assert (slow.code, slow.function, slow.line) == ("slow_requests", "slow", 6)
     counts = {timing.path[-1]: timing.count for timing in run.breakdown()}
-    assert counts == {"http/request": 3, "GET /slow/{n}": 2, "GET /fail": 1}
+    assert counts == {"http/request": 4, "GET /slow/{n}": 2, "GET /fail": 1, "GET /admin/own": 1}
     assert (run.bottleneck.function, run.bottleneck.line) == ("slow", 6)
     errors = (tmp_path / "err").read_text()
-    assert ("on purpose" in errors, "integrations/asgi" in errors) == (True, False)
+    assert ("'on purpose', []" in errors, "integrations/asgi" in errors) == (True, False)

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import copy
 import gc
 import linecache
 import threading
+import time
 import weakref
 from collections import Counter
 
@@ -14,6 +16,7 @@ import structlog
 
 import asyncmon as mon
 from asyncmon._probes import stacks
+from asyncmon._runtime.loops import current_loop
 from asyncmon.integrations.asgi import AsyncmonMiddleware
 from asyncmon.integrations.asgi._looks import looks
 from asyncmon.runs import load
@@ -88,6 +91,11 @@ def shop(bus, clock, monkeypatch):
     looks.reset()
     yield Shop(bus, clock)
     looks.reset()
+
+
+def is_at_a_job(frames):
+    names = [frame.f_code.co_qualname for frame in frames]
+    return "WorkerThread.run" in names and "Queue.get" not in names
 
 
 def seen(event):
@@ -355,7 +363,7 @@ async def test_one_that_was_passed_over_has_only_the_time_since_the_last_look(sh
     shop.wrap()
     async with shop.getting("/"):
         with monkeypatch.context() as crowded:
-            crowded.setattr("asyncmon.integrations.asgi._looks._MOST_AT_ONCE", 0)
+            crowded.setattr("asyncmon.integrations.asgi._followed._MOST_OF_A_ROUTE", 0)
             await shop.look(3, once=lambda: done.statistics().tasks_waiting)
         await shop.look(1)
         done.set()
@@ -383,7 +391,6 @@ async def test_a_log_gets_them_as_it_ends_and_its_report_goes_by_route(shop, tmp
             await shop.get(path)
     run = load(tmp_path)
     tree = {one.path: (one.count, one.total, one.self_time) for one in run.breakdown()}
-    assert tree.pop(("auth",)) == (1, 0, 0)  # of the request that is left out
     assert {path[1:]: figures for path, figures in tree.items()} == {
         (): (3, 2.75, 0),
         ("GET /a/{seconds}",): (2, 2.5, 0),
@@ -391,7 +398,7 @@ async def test_a_log_gets_them_as_it_ends_and_its_report_goes_by_route(shop, tmp
         ("GET /b/{seconds}",): (1, 0.25, 0),
         ("GET /b/{seconds}", "db"): (1, 0.25, 0.25),
         ("(before routing)",): (0, 0, 0),
-        ("(before routing)", "auth"): (3, 0, 0),
+        ("(before routing)", "auth"): (4, 0, 0),
     }
     assert [str(finding) for finding in run.findings] == [
         "slow_requests: GET /a/{seconds}: 1 of 2 requests took 2.00 s. Where was not seen. "
@@ -411,15 +418,106 @@ async def test_an_excluded_route_that_lasts_is_not_in_flight(shop):
     assert shop.bus.collect() == []
 
 
+async def test_a_request_is_not_excluded_before_its_route_is_known(shop):
+    known = anyio.Event()
+
+    async def authenticate(request, call_next):
+        await known.wait()
+        return await call_next(request)
+
+    shop.app.middleware("http")(authenticate)
+    shop.app.get("/{name}")(lambda name: None)
+    shop.wrap(exclude=["unmatched", "/health*"])
+    async with shop.getting("/healthy"):
+        await shop.look(2, once=lambda: known.statistics().tasks_waiting)
+        await shop.look(0)
+        known.set()
+    assert [event.data["route"] for event in shop.slow()] == ["/{name}"]
+
+
+async def test_open_streams_leave_room_for_a_new_request(shop):
+    streams, query = anyio.Event(), anyio.Event()
+    shop.app.get("/stream")(streams.wait)
+
+    @shop.app.get("/")
+    async def route():
+        await query.wait()  # query
+
+    shop.wrap()
+    async with shop.getting(*["/stream"] * 40):
+        await shop.look(1, once=lambda: streams.statistics().tasks_waiting == 40)
+        await shop.look(1)
+        async with shop.getting("/"):
+            await shop.look(2, once=lambda: query.statistics().tasks_waiting)
+            query.set()
+        streams.set()
+    found = {event.data["route"]: seen(event) for event in shop.slow()}
+    assert found["/"] == [("query", "awaiting", 2)]
+
+
+@only_asyncio
+async def test_a_def_route_whose_thread_is_done_is_held_up_by_the_loop(shop):
+    entered = threading.Event()
+    shop.app.get("/")(lambda: (entered.set(), shop.release.wait())[1])
+    shop.wrap()
+    async with shop.getting("/"):
+        await shop.look(0.5, once=entered.is_set)
+        shop.release.set()
+        while any(map(is_at_a_job, stacks.frames_of_other_threads(50).values())):
+            time.sleep(0.001)
+        looks._pinged.add(current_loop())
+        shop.look_now(3)
+    assert shop.slow()[0].data["lines"][0]["state"] == "held up"
+
+
+async def test_the_app_may_copy_its_scope_and_call_itself(shop, tmp_path):
+    @shop.app.get("/inner")
+    async def inner():
+        with shop.bus.timer("db"):
+            shop.clock.advance(2)
+
+    @shop.app.get("/outer")
+    async def outer(request: fastapi.Request):
+        ours = {key: value for key, value in request.scope.items() if "asyncmon" in key}
+        assert list(copy.deepcopy(ours).values()) == [True]
+        await shop.get("/inner")
+
+    shop.wrap()
+    with shop.bus.register_event_handler(JsonlSink(tmp_path / "log.jsonl")):
+        assert (await shop.get("/outer")).status_code == 200
+    *_, deepest = breakdown = load(tmp_path).breakdown()
+    assert deepest.path == ("http/request", "GET /outer", "http/request", "GET /inner", "db")
+    assert [timing.total for timing in breakdown] == [2] * 5
+
+
+async def test_a_try_that_a_middleware_further_out_repeats_is_an_error(shop):
+    def retrying(app):
+        async def call(*arguments):
+            with contextlib.suppress(IndexError):
+                return await app(*arguments)
+            return await app(*arguments)
+
+        return call
+
+    answers = [[], [None]]
+    shop.app.get("/")(lambda: answers.pop(0)[0])
+    shop.wrap()
+    shop.app.add_middleware(retrying)
+    await shop.get("/")
+    found = {series.labels["status"]: series.errors for series in shop.bus.collect()}
+    assert found == {"500": {"IndexError": 1}, "200": {}}
+
+
 async def test_nothing_keeps_a_slow_requests_objects(shop):
     class Body:
         pass
 
-    done, bodies = anyio.Event(), []
+    done, bodies, lasting = anyio.Event(), [], shop.bus.timer("outlives it")
 
     @shop.app.get("/")
     async def route(request: fastapi.Request):
         request.scope["body"] = body = Body()
+        lasting.start()
         bodies.append(weakref.ref(body))
         await done.wait()
 

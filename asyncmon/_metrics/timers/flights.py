@@ -45,13 +45,14 @@ def flights_of(series: TimedSeries) -> list[Flight]:
     return [flight for flight in flights if flight.is_running()]
 
 
-def give_owner(timer: Timer, owner: Owner) -> int:
-    """To a block that has just begun, while timers nest. Return its depth, from 1."""
+def give_owner(timer: Timer, owner: Owner) -> tuple[int, Owner | None]:
+    """To a block that has just begun, while timers nest. Return its depth, and the owner it had."""
     block = timer._block
     if block is None or block.path is None:
-        return 1
+        return 1, None
+    outer = block.owner
     block.owner = owner
-    return len(block.path)
+    return len(block.path), outer
 
 
 def follow_clock(series: TimedSeries, jump: int) -> None:

@@ -14,7 +14,7 @@ from asyncmon.bench._engine.environment import MACHINE
 from asyncmon.bench._results import Comparison, Repeats
 from asyncmon.bench._runs_table import pooled
 from asyncmon.bench._starvation import is_starved, lost_share
-from asyncmon.bench._stats import ExecutionStats, lengths_facts
+from asyncmon.bench._stats import ExecutionStats
 
 _STREAM_TIMES = ("ttft", "tpot", "itl")
 _QUANTILE_ERROR = 1.011  # Each side's quantiles are within 0.55%.
@@ -118,10 +118,20 @@ def _without_starvation(
     # A mean grows with the time that is lost. A tail or a queue can grow by any factor.
     if METRICS[metric].quantile or has_arrivals(new.runs[0].benchmark_config):
         if handicap > _UNEQUAL:
-            low = min(low, 1.0)
+            low = min(low, max(_ratio_at_best(old, new, metric), 1.0))
         if handicap < 1 / _UNEQUAL:
             high = max(high, 1.0)
     return low, high
+
+
+def _ratio_at_best(old: Repeats, new: Repeats, metric: str) -> float:
+    """If all of the new calls were as quick as the quickest, and that had never waited."""
+    if metric.startswith("time_per"):
+        return 0.0
+    part = METRICS[metric].part
+    quickest: float = min(getattr(run, part).min for run in new.runs)
+    slowest: float = max(getattr(run, part).max for run in old.runs)
+    return quickest * (1 - lost_share(new.runs)) / slowest if slowest > 0 else 0.0
 
 
 def _table(side: Repeats, metric: str) -> np.ndarray:
@@ -187,21 +197,24 @@ def _differences(old: ExecutionStats, new: ExecutionStats) -> _Doubts:
 def _unequal_lengths(old: Repeats, new: Repeats) -> _Doubts:
     before = _mean_lengths(old)
     after = _mean_lengths(new)
-    if not (before.all() and after.all()):
-        return
-    if max(*(before / after), *(after / before)) > _UNEQUAL:
-        [old_text] = lengths_facts(old.runs)
-        [new_text] = lengths_facts(new.runs)
-        yield "lengths", f"The work differs. In old: {old_text}. In new: {new_text}."
+    for kind in [kind for kind in before if before[kind] and after[kind]]:
+        if max(before[kind] / after[kind], after[kind] / before[kind]) > _UNEQUAL:
+            counts = f"{before[kind]:,.0f} {kind} in old, and {after[kind]:,.0f} in new"
+            yield "lengths", f"The work differs: a call has {counts}."
+            return
 
 
-def _mean_lengths(side: Repeats) -> np.ndarray:
-    """The tokens of a call: those in its prompt, those that no cache served, and its answer's."""
+def _mean_lengths(side: Repeats) -> dict[str, float]:
+    """Of a call. 0 is not known."""
     inputs = sum(run.num_input_tokens for run in side.runs)
     cached = sum(run.num_cached_tokens or 0 for run in side.runs)
     outputs = sum(run.num_tokens for run in side.runs)
     calls = sum(run.num_iters for run in side.runs)
-    return np.array([inputs / calls, max(inputs - cached, 1) / calls, outputs / calls])
+    return {
+        "input tokens": inputs / calls,
+        "input tokens that no cache served": inputs and max(inputs - cached, 1) / calls,
+        "output tokens": outputs / calls,
+    }
 
 
 def _changes(keys: Sequence[str], old: Mapping[str, Any], new: Mapping[str, Any]) -> str:

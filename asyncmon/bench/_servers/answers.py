@@ -95,7 +95,8 @@ class Answer:
             return []
         if chunk.error or chunk.object == "error":
             raise BadAnswer(f"the server reported an error: {chunk.error or _text_of(event.data)}")
-        self._stray = b""
+        is_other = chunk.choices is None and chunk.usage is None  # such as {"detail": "..."}
+        self._stray = event.data if is_other else b""
         pieces = []
         for choice in chunk.choices or ():
             piece = self._add_choice(choice)

@@ -16,12 +16,10 @@ import aiohttp
 from aiohttp.connector import Connection
 
 _TRIAL_SECONDS = 0.1
-# Servers close an idle connection after 2 s (gunicorn), 5 s (uvicorn, llama.cpp) or more.
-_LONGEST_IDLE = 1.5
-_LONGEST_IDLE_WITH_TLS = 4.0  # Handshakes are slow, and gunicorn mostly leaves them to a proxy.
+_LONGEST_IDLE = 4.0  # seconds; uvicorn and llama.cpp close an idle connection after 5
 
 Trials = Counter[Literal["kept", "closed"]]
-"""What a server did with the connections that were left idle."""
+"""What a server did with the connections that were left idle, or used again."""
 
 
 class Unanswered(aiohttp.ClientError):
@@ -31,9 +29,9 @@ class Unanswered(aiohttp.ClientError):
 class Client:
     """A session with one server. It adds to `trials`, which outlast it."""
 
-    def __init__(self, trials: Trials, *, has_tls: bool) -> None:
+    def __init__(self, trials: Trials) -> None:
         self._trials = trials
-        self._connector = _Connector(trials, _LONGEST_IDLE_WITH_TLS if has_tls else _LONGEST_IDLE)
+        self._connector = _Connector(trials)
         self.session = aiohttp.ClientSession(
             connector=self._connector,
             response_class=_Response,
@@ -67,8 +65,8 @@ class _Response(aiohttp.ClientResponse):
 class _Connector(aiohttp.TCPConnector):
     """One connection at a time is on trial, as an idle one may take up a server's thread."""
 
-    def __init__(self, trials: Trials, longest_idle: float) -> None:
-        super().__init__(limit=0, keepalive_timeout=longest_idle)  # A queue would count as latency.
+    def __init__(self, trials: Trials) -> None:
+        super().__init__(limit=0, keepalive_timeout=_LONGEST_IDLE)  # A queue would be latency.
         self._trials = trials
         # A `Connection` stands for one use. Its protocol lasts as long as the socket.
         self._used: WeakSet[object] = WeakSet()
@@ -90,6 +88,9 @@ class _Connector(aiohttp.TCPConnector):
             if connection.protocol is self._on_trial:
                 self._set_aside = connection
             elif self._may_reuse:
+                if connection.protocol in self._used:
+                    connection.add_callback(partial(self._note_reuse, connection))
+                self._used.add(connection.protocol)
                 return connection
             elif connection.protocol in self._used:
                 connection.close()
@@ -97,6 +98,10 @@ class _Connector(aiohttp.TCPConnector):
                 self._used.add(connection.protocol)
                 connection.add_callback(partial(self._begin_trial, connection))
                 return connection
+
+    def _note_reuse(self, released: Connection) -> None:
+        if released.protocol is not None and not released.protocol.should_close:
+            self._trials["kept"] += 1
 
     def _begin_trial(self, released: Connection) -> None:
         protocol = released.protocol

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 TEXT_KEYS = ("prompt", "text", "question", "instruction", "input")
-PROMPT_KEYS = ("messages", "conversations", "conversation", *TEXT_KEYS)
+PROMPT_KEYS = ("messages", *TEXT_KEYS, "conversations", "conversation")
 EXAMPLE = 'write {"prompt": "..."} or {"messages": [{"role": "user", "content": "..."}]}'
 _ROLES = {
     "system": "system",
@@ -134,7 +134,8 @@ def _truth(value: object) -> bool:
 def _text_or_json(value: object) -> object:
     """A list or an object, also if a table's cell has it as text. Any other text stays."""
     if isinstance(value, str) and re.match(r'\s*(\[\s*["{\]]|\{\s*")', value):
-        return json.loads(value)
+        with suppress(ValueError):
+            return json.loads(value)
     return value
 
 

@@ -60,15 +60,18 @@ def table_entries(text: str, where: str) -> list[tuple[str, Any]]:
 
 
 def _header_in(lines: list[str]) -> _Header | None:
-    """The first line that names a column of prompts. Any above it are a title."""
+    """The first line that names a column of prompts. Only a title may be above it."""
+    separators = [_NO_SEPARATOR, *_SEPARATORS]
     for number, line in enumerate(lines, 1):
-        for separator in (_NO_SEPARATOR, *_SEPARATORS):
+        for separator in separators.copy():
             reader = csv.reader(
                 [line[:_LONGEST_HEADER]], delimiter=separator, skipinitialspace=True
             )
             names = list(map(plain_name, next(reader)))
             if any(name in PROMPT_KEYS for name in names):
                 return _Header(number, separator, names)
+            if sum(map(bool, names)) > 1:  # That is a header too, and those below are its rows.
+                separators.remove(separator)
     return None
 
 

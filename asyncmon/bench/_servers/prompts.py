@@ -45,7 +45,8 @@ def read_prompts(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
 
 def _unfenced(text: str) -> str:
     """Without a Markdown fence around it all, as when prompts are copied from a chat."""
-    if not (text.startswith("```") and text.rstrip().endswith("\n```")):
+    is_fenced = text.startswith("```") and text.rstrip().endswith("\n```")
+    if not is_fenced or text.count("\n```") > 1:
         return text
     return text[text.index("\n") : text.rindex("```")]  # Each line keeps its number.
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typer import Exit
 
 from asyncmon import bench
-from asyncmon.bench._gate import reason_to_fail
+from asyncmon.bench._gate import reason_not_to_judge, reason_to_fail
 from asyncmon.cli import _values
 from asyncmon.cli._bench.options import RunOptions
 from asyncmon.cli._bench.servers import is_url
@@ -35,10 +35,10 @@ def compare_benchmarks(
         comparison = _of_targets(old, new, run, metric, repeats)
     deliver(comparison, run)
     if limit is not None:
-        advice = "use more repeats"
-        if "cpu_starved" in comparison.warnings:
-            advice = "the benchmark was short of cores, so measure again on a quieter machine"
-        enforce(reason_to_fail(comparison, limit), comparison.high, limit, advice)
+        reason = reason_to_fail(comparison, limit)
+        if reason is None and (doubt := reason_not_to_judge(comparison, limit)):
+            raise CommandError(doubt)
+        enforce(reason, comparison.high, limit, "use more repeats")
 
 
 def enforce(reason: str | None, high: float, limit: float, advice: str) -> None:

@@ -153,6 +153,8 @@ def _unmet_by(requirements: Sequence[Requirement], run: ExecutionStats) -> Itera
         value = requirement.read(run)
         if value is None or math.isnan(value):
             yield Failure(f"{requirement.text} is not met: the run has no {requirement.name}")
+        elif requirement.name.startswith("tpot") and "unknown_tpot" in run.warnings:
+            yield Failure(f"{requirement.text} is not met: some calls have no TPOT")
         elif not requirement.compare(value, requirement.limit):
             reason = f"{requirement.text} is not met: it is {requirement.show(value)}"
             if requirement.compare(_at_best(requirement, value, run), requirement.limit):

@@ -63,6 +63,8 @@ def _openai(url: str, run: RunOptions) -> tuple[HttpTarget, list[Input]]:
         fields = json.loads(_body(run) or "{}")
     if not isinstance(fields, dict):
         raise CommandError('with --openai, --body is a JSON object, such as {"temperature": 0}')
+    if run.output_len and (limits := sorted(fields.keys() & _LIMIT_FIELDS)):
+        raise CommandError(f"--output-len and --body's {limits[0]} are both a length; give one")
     if run.max_tokens:
         fields["max_tokens"] = run.max_tokens
     key = None

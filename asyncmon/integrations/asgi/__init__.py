@@ -10,13 +10,13 @@ import anyio
 
 import asyncmon
 from asyncmon import Bus
-from asyncmon._bus import core_of, resolve_bus
+from asyncmon._bus import core_of, default_bus, resolve_bus
 from asyncmon._runtime.checks import check_duration
 from asyncmon.integrations.asgi._labels import UsersLabels
 from asyncmon.integrations.asgi._lifespan import ENDS, STARTED, STOPPING, Lifespan
 from asyncmon.integrations.asgi._routes import Routes
 from asyncmon.integrations.asgi._scrape import ScrapeEndpoint
-from asyncmon.integrations.asgi._timing import Timing, replace_commands
+from asyncmon.integrations.asgi._timing import Timing, take_over_from_command
 from asyncmon.integrations.asgi._types import App, Receive, Scope, Send, path_below
 
 __all__ = ["AsyncmonMiddleware"]
@@ -72,19 +72,27 @@ class AsyncmonMiddleware:
         self._scrapes: ScrapeEndpoint | None = None
         if metrics_path is not None or shared_dir is not None:
             self._scrapes = ScrapeEndpoint(self._bus, shared_dir)
-        replace_commands(self._bus)
+        # In the scope, so that a mounted app's own middleware does not count the request again.
+        self._mark = f"asyncmon.timed.{id(self._bus)}"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._scrapes is not None:
             self._scrapes.join_workers()
         if scope["type"] == "lifespan":
-            await self._serve_lifespan(scope, receive, send)
-        elif scope["type"] != "http":
-            await self.app(scope, receive, send)
-        elif self._scrapes is not None and self._is_scrape(scope):
-            await self._scrapes.answer(scope, send)
-        else:
-            await self._timing.serve(self.app, scope, receive, send)
+            return await self._serve_lifespan(scope, receive, send)
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        if self._bus is default_bus:
+            take_over_from_command(scope)
+        if self._scrapes is not None and self._is_scrape(scope):
+            return await self._scrapes.answer(scope, send)
+        if self._mark in scope:
+            return await self.app(scope, receive, send)
+        scope[self._mark] = True
+        try:
+            return await self._timing.serve(self.app, scope, receive, send)
+        finally:
+            scope.pop(self._mark, None)
 
     def _is_scrape(self, scope: Scope) -> bool:
         path = path_below(scope.get("root_path"), scope)

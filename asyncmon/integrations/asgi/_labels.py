@@ -28,14 +28,15 @@ class UsersLabels:
         """Those to add to ours."""
         try:
             theirs = dict(label_key(self._function(scope)))
-            series = label_key(ours | theirs)
+            label_key(ours | theirs)  # which checks their number
         except Exception as error:
             message = f"requests go without your labels where that function fails: {error!r}"
             warn_once((UsersLabels, type(error).__name__), message)
             return {}
         if taken := sorted(theirs.keys() & ours.keys()):
             warn_once(UsersLabels, f"the label {taken[0]!r} is the middleware's; use another name")
-            return {name: value for name, value in theirs.items() if name not in taken}
+            theirs = {name: value for name, value in theirs.items() if name not in taken}
+        series = frozenset((ours | theirs).items())
         return theirs if not theirs or self._has_room_for(series) else dict(OVERFLOW_LABELS)
 
     def _has_room_for(self, series: object) -> bool:

@@ -1,11 +1,8 @@
 """The thread that looks at the requests that take a while. It lasts for as long as there are any.
 
-It needs no signal, and a request that ends within half a gap is never looked at. One that it has
-begun to follow, it follows to its end.
+It needs no signal, and a request that ends within half a gap is never looked at.
 """
 
-import heapq
-import itertools
 import time
 from collections import deque
 
@@ -16,11 +13,10 @@ from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.loops import Loop
 from asyncmon._runtime.threads import start_thread
 from asyncmon._runtime.warn import warn_once
+from asyncmon.integrations.asgi._followed import Followed
 from asyncmon.integrations.asgi._request import Request
-from asyncmon.integrations.asgi._trail import Trail
 from asyncmon.integrations.asgi._whereabouts import Look
 
-_MOST_AT_ONCE = 32  # requests
 _REST = 150  # times as long as a look takes
 _LINGER_NS = 2 * 10**9
 _LATE_NS = 50_000_000  # the GIL was kept from us, so the loop may have been held unnoticed
@@ -31,26 +27,23 @@ class _Looks:
         self.reset()
 
     def reset(self) -> None:
-        self._unseen: dict[Request, int] = {}  # with their starts, the oldest first
-        self._followed: dict[Request, Trail] = {}
+        self._requests = Followed()
         self._has_thread = native.Lock()
         self._gap_ns = 0  # the shortest that a request wants
         self._added_ns = 0
-        self._looked_ns = 0
         self._pinged: set[Loop] = set()  # those that have not turned since
         self._traces = Traces()
 
     def add(self, request: Request, gap_ns: int) -> None:
         self._added_ns = clock.now_ns()
-        self._unseen[request] = self._added_ns
+        self._requests.add(request, self._added_ns)
         if not 0 < self._gap_ns <= gap_ns:
             self._gap_ns = gap_ns
         if not self._has_thread.locked():
             self._start()
 
     def remove(self, request: Request) -> None:
-        if self._unseen.pop(request, None) is None:
-            self._followed.pop(request, None)
+        self._requests.remove(request)
 
     def _start(self) -> None:
         can_start = stacks.can_look_often() and self._has_thread.acquire(blocking=False)
@@ -67,11 +60,11 @@ class _Looks:
             began_ns = time.thread_time_ns()
             self._look_after(pause_ns)
             costs_ns.append(time.thread_time_ns() - began_ns)
-            is_idle = not (self._unseen or self._followed) and self._added_ns == added_ns
+            is_idle = not self._requests and self._added_ns == added_ns
             idle_ns = idle_ns + pause_ns if is_idle else 0
         self._pinged.clear()
         self._has_thread.release()
-        if self._unseen:  # one has come just now, and has found the lock taken
+        if self._requests:  # one has come just now, and has found the lock taken
             self._start()
 
     def _look_after(self, pause_ns: int) -> None:
@@ -84,44 +77,21 @@ class _Looks:
 
     def _look(self, is_late: bool) -> None:
         now = clock.now_ns()
-        due = self._due(now)
-        due += self._take_up(_MOST_AT_ONCE - len(due), now)
-        self._looked_ns = now
+        due = self._requests.due(now, self._gap_ns)
         loops = {request.loop for request, _ in due if request.loop is not None}
         look = Look(self._traces, held=loops if is_late else self._pinged.copy())
         for request, trail in due:
             if request.has_ended or request.loop is None or request.task is None:
-                self._followed.pop(request, None)
+                self._requests.remove(request)
             elif request.is_excluded():  # it would be in flight, and then a stall
-                request.loop.call_soon(request.drop_if_excluded)
+                request.loop.call_soon(request.drop)
             elif sighting := look.at(request, request.loop):
                 trail.add(sighting, now)
-        if not self._followed:
+        if not self._requests:
             self._pinged.clear()
         for loop in loops - self._pinged:
             self._ping(loop)
         self._traces.forget_if_many()
-
-    def _due(self, now: int) -> list[tuple[Request, Trail]]:
-        due = [pair for pair in self._followed.copy().items() if pair[1].due_ns <= now]
-        return heapq.nsmallest(_MOST_AT_ONCE, due, key=lambda pair: pair[1].due_ns)
-
-    def _take_up(self, room: int, now: int) -> list[tuple[Request, Trail]]:
-        """The oldest, which may be outliers. In a crowd, also some that can be seen all along."""
-        young_ns = self._gap_ns // 2
-        looked_ns = min(self._looked_ns, now)  # a test may have put another clock in
-        unseen = self._unseen.copy().items()
-        chosen = [pair for pair in itertools.islice(unseen, room) if now - pair[1] >= young_ns]
-        if len(chosen) == room < len(unseen):
-            chosen[room // 2 :] = itertools.islice(reversed(unseen), room - room // 2)
-        taken = []
-        for request, start_ns in chosen:
-            if self._unseen.pop(request, None) is not None:
-                since_ns = max(start_ns, looked_ns - young_ns)  # it may have been passed over
-                request.trail = Trail(start_ns, since_ns, self._gap_ns)
-                self._followed[request] = request.trail
-                taken.append((request, request.trail))
-        return taken
 
     def _ping(self, loop: Loop) -> None:
         """It takes two turns, so that all that was waiting for the first has been woken."""

@@ -6,30 +6,32 @@ from collections.abc import Callable
 from typing import Any
 
 from asyncmon._core import Core
-from asyncmon._metrics.series.samples import Path, PathTotals
-from asyncmon._metrics.timers.flights import give_owner
 from asyncmon._metrics.timers.timer import Timer
 from asyncmon._runtime.loops import Loop, current_loop, current_task, loop_of
 from asyncmon._runtime.native import get_ident
 from asyncmon.integrations.asgi._routes import UNMATCHED, Routes
 from asyncmon.integrations.asgi._trail import Trail
+from asyncmon.integrations.asgi._tree import Tree
 from asyncmon.integrations.asgi._types import Message, Receive, Scope, Send
 
-REQUESTS = "asyncmon.requests"
-"""The scope's key for its `Request` objects, one for each bus."""
-UNANSWERED = "asyncmon.unanswered"
-"""The scope's key for those that have raised, while something further out may answer for them."""
+# These two go by the id of a scope. In the scope itself, the app would see and copy them.
+being_served: dict[int, tuple["Request", ...]] = {}
+"""The outermost first."""
+unanswered: dict[int, list["Request"]] = {}
+"""Those that have raised. It has the scopes for which something further out may yet answer."""
 
 _BODY = frozenset({"http.response.body", "http.response.pathsend", "http.response.zerocopysend"})
 _CLIENT_LEFT = 499  # nginx's status for a request that was given up before it had an answer
 _BEFORE_ROUTING = "(before routing)"
-_MOST_PATHS = 100
 
-OnEnd = Callable[["Request", int, BaseException | None], None]
+OnEnd = Callable[["Request", int | None, BaseException | None], None]
 
 
 class Request:
-    """Follows its messages, and calls `on_end` once, with its status and its error."""
+    """Follows its messages, and calls `on_end` once, with its status and its error.
+
+    The status is None if it is not to be recorded.
+    """
 
     def __init__(
         self,
@@ -48,16 +50,12 @@ class Request:
         self._send = send
         self._routes = routes
         self._on_end = on_end
-        self._route: str | None = None  # once it is final
         self._status: int | None = None  # as the client got it
         self._error: BaseException | None = None  # that the app has raised, before the last byte
         self._has_left = False  # whether the client has
         self._has_trailers = False
         self._is_cut_off = False  # its stream has failed, though a last byte may follow
         self.has_ended = False
-        self.timers: dict[Path, PathTotals] = {}
-        """Those inside it, by their paths from there."""
-        self.self_time = 0.0
         self.trail: Trail | None = None
         self.task = current_task()
         self._trios_loop = None if hasattr(self.task, "get_loop") else current_loop()
@@ -67,12 +65,11 @@ class Request:
         self.timer = timer.__enter__()
         self.labels = timer.labels
         self.labels["route"] = self
-        self.method: str = self.labels["method"]
-        self._depth = give_owner(timer, self)
+        self.tree = Tree(timer, self._title)
 
     def __str__(self) -> str:
         """Its route. A label becomes text when it is read, so a stall's report has that too."""
-        return self._route or self._routes.template_of(self.scope)
+        return self._routes.template_of(self.scope)
 
     @functools.cached_property
     def loop(self) -> Loop | None:
@@ -81,32 +78,19 @@ class Request:
         return loop_of(self.task, self._thread_id) if is_asyncios else self._trios_loop
 
     def is_excluded(self) -> bool:
-        return self._routes.excludes(str(self), self.scope)
-
-    def drop_if_excluded(self) -> None:
-        if self.is_excluded():
-            self.give_up()
-
-    def place(self, path: Path, seconds: float, self_time: float) -> Path:
-        """Note a block that has ended inside it, and return its path with the route in that."""
-        if len(path) <= self._depth and self.has_ended:  # its own
-            self.self_time = self_time
-            return (*path, f"{self.method} {self._route}")
-        around = path[: self._depth]
-        inside = path[self._depth :]
-        if (totals := self.timers.get(inside)) is not None:
-            totals.count += 1
-            totals.total += seconds
-            totals.self_time += self_time
-        elif len(self.timers) < _MOST_PATHS:
-            self.timers[inside] = PathTotals(inside, 1, seconds, self_time)
+        """False for as long as a route may yet be found."""
+        if not self._routes.has_exclusions:
+            return False
         route = str(self)
-        if self._routes.excludes(route, self.scope):
-            return around[:-1] + inside
-        if route == UNMATCHED and not self.has_ended:
-            return (*around, _BEFORE_ROUTING, *inside)
-        self._route = route
-        return (*around, f"{self.method} {route}", *inside)
+        is_known = route != UNMATCHED or self._status is not None
+        return is_known and self._routes.excludes(route, self.scope)
+
+    def drop(self) -> None:
+        """Record nothing of it."""
+        if not self.has_ended:
+            self.has_ended = True
+            self.tree.settle(None)
+            self._on_end(self, None, None)
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -150,9 +134,9 @@ class Request:
             self.give_up()
         elif not isinstance(error, Exception):
             self._end(self._status, error)  # cancelled, as some servers do when the client leaves
-        elif self._status is None and UNANSWERED in self.scope:
+        elif self._status is None and id(self.scope) in unanswered:
             self._error = error
-            self.scope[UNANSWERED].append(self)
+            unanswered[id(self.scope)].append(self)
         else:
             self._end(500, error)
 
@@ -162,16 +146,29 @@ class Request:
     def _note_last_byte(self) -> None:
         if self._is_cut_off and not self._has_left:
             self.give_up()
-        elif (self._status or 0) >= 500:
+        elif self._status == 500:
             # An error page is sent from an `except` block, which raises only afterwards.
-            self._end(self._status, self._error or sys.exception())
+            self._end(500, self._error or sys.exception())
+        elif (self._status or 0) > 500:
+            self._end(self._status, self._error)
         else:
             self._end(self._status, None)
+
+    def _title(self) -> str | None:
+        route = str(self)
+        if route == UNMATCHED:
+            return _BEFORE_ROUTING
+        return None if self.is_excluded() else f"{self.labels['method']} {route}"
 
     def _end(self, status: int | None, error: BaseException | None) -> None:
         if self.has_ended:
             return
-        self.has_ended = True
         self._error = None
-        self._route = str(self)
+        route = str(self)
+        if self._routes.excludes(route, self.scope):
+            self.drop()
+            return
+        self.has_ended = True
+        self.labels["route"] = route
+        self.tree.settle(f"{self.labels['method']} {route}")
         self._on_end(self, int(status or _CLIENT_LEFT), error)

@@ -110,8 +110,8 @@ def slowest_of(core: Core) -> Slowest:
 def _event_of(request: Request, slow_ns: int) -> Event:
     trail = request.trail or Trail(0, 0, 0)
     labels = dict(request.labels)
-    timers = [PathTotals((), 1, request.timer.elapsed, request.self_time)]
-    timers += sorted(request.timers.copy().values(), key=lambda totals: totals.path)
+    timers = [PathTotals((), 1, request.timer.elapsed, request.tree.self_time)]
+    timers += sorted(request.tree.inside.copy().values(), key=lambda totals: totals.path)
     data: dict[str, Any] = {name: labels.pop(name) for name in ("method", "route")}
     data["status"] = int(labels.pop("status"))
     data["duration"] = request.timer.elapsed

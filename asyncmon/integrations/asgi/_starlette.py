@@ -12,7 +12,7 @@ from typing import Any
 
 from asyncmon._runtime import patching
 from asyncmon._runtime.frames import without_our_frames
-from asyncmon.integrations.asgi._request import REQUESTS, UNANSWERED, Request
+from asyncmon.integrations.asgi._request import Request, being_served, unanswered
 from asyncmon.integrations.asgi._types import Message, Receive, Scope, Send
 
 _Call = Callable[[Any, Scope, Receive, Send], Awaitable[None]]
@@ -38,13 +38,12 @@ def _noting_answers(original: _Call) -> _Call:
     async def call(self: Any, scope: Scope, receive: Receive, send: Send) -> None:
         async def noting(message: Message) -> None:
             await send(message)
-            for request in unanswered:
+            for request in failed:
                 request.note_sent(message)
 
-        unanswered: list[Request] = []
-        is_outermost = scope["type"] == "http" and UNANSWERED not in scope
-        if is_outermost:
-            scope[UNANSWERED] = unanswered
+        key = id(scope)
+        failed: list[Request] = []
+        is_outermost = scope["type"] == "http" and unanswered.setdefault(key, failed) is failed
         try:
             await original(self, scope, receive, noting if is_outermost else send)
         except BaseException as error:
@@ -52,9 +51,9 @@ def _noting_answers(original: _Call) -> _Call:
             raise
         finally:
             if is_outermost:
-                scope.pop(UNANSWERED, None)
-            while unanswered:
-                unanswered.pop().give_up()
+                del unanswered[key]
+            while failed:
+                failed.pop().give_up()
 
     return call
 
@@ -68,7 +67,7 @@ def _noting_errors(original: _Call) -> _Call:
             is_midway = message["type"] == "http.response.start" or bool(message.get("more_body"))
             return send(message)
 
-        requests: list[Request] = scope.get(REQUESTS, [])
+        requests = being_served.get(id(scope), ())
         try:
             await original(self, scope, receive, noting if requests else send)
         except BaseException as error:

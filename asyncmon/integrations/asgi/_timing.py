@@ -1,6 +1,7 @@
 """Timing the HTTP requests of an ASGI app, and explaining the slow ones."""
 
 from collections.abc import Awaitable
+from contextvars import ContextVar
 
 from asyncmon._bus import Bus, core_of, default_bus
 from asyncmon._events.names import REQUEST_TIMER
@@ -8,7 +9,7 @@ from asyncmon._runtime.frames import without_our_frames
 from asyncmon.integrations.asgi import _starlette
 from asyncmon.integrations.asgi._labels import UsersLabels
 from asyncmon.integrations.asgi._looks import looks
-from asyncmon.integrations.asgi._request import REQUESTS, Request
+from asyncmon.integrations.asgi._request import Request, being_served, unanswered
 from asyncmon.integrations.asgi._routes import Routes
 from asyncmon.integrations.asgi._slowest import slowest_of
 from asyncmon.integrations.asgi._trail import gap_for
@@ -18,7 +19,8 @@ _METHODS = frozenset(
     {"CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "QUERY", "TRACE"}
 )
 
-_has_middleware = False  # whether the program has one of its own on the default bus
+# The id of the scope that `asyncmon run` times. A middleware may pass on a copy of that scope.
+_commands_scope: ContextVar[int] = ContextVar("asyncmon_scope", default=0)
 
 
 class Timing:
@@ -40,18 +42,10 @@ class Timing:
 
     async def serve(self, app: App, scope: Scope, receive: Receive, send: Send) -> None:
         """For a scope of the type "http"."""
-        core = self._core
-        around: list[Request] = scope.get(REQUESTS, [])
-        if around and any(request.core == core for request in around):  # as in a mounted app
-            return await app(scope, receive, send)
-        if not core.nests_timers():
-            core.watch_blocks(Timing, "nesting")  # for good, as there may be no lifespan
-        method = scope["method"] if scope["method"] in _METHODS else "other"
-        timer = self._bus.timer(REQUEST_TIMER, labels={"method": method})
-        request = Request(scope, receive, send, core, timer, self._routes, self._finish)
-        if self._gap_ns is not None:
-            looks.add(request, self._gap_ns)
-        scope[REQUESTS] = [*around, request]
+        key = id(scope)
+        request = self._begin(scope, receive, send)
+        around = being_served.get(key, ())
+        being_served[key] = (*around, request)
         self.active += 1
         try:
             await app(scope, request.receive, request.send)
@@ -64,20 +58,31 @@ class Timing:
         finally:
             self.active -= 1
             if around:
-                scope[REQUESTS] = around
+                being_served[key] = around
             else:
-                scope.pop(REQUESTS, None)
-        return None
+                being_served.pop(key, None)
 
-    def _finish(self, request: Request, status: int, error: BaseException | None) -> None:
+    def _begin(self, scope: Scope, receive: Receive, send: Send) -> Request:
+        core = self._core
+        for failed in unanswered.get(id(scope), ()):  # a middleware further out tries again
+            failed.give_up()
+        if not core.nests_timers():
+            core.watch_blocks(Timing, "nesting")  # for good, as there may be no lifespan
+        method = scope["method"] if scope["method"] in _METHODS else "other"
+        timer = self._bus.timer(REQUEST_TIMER, labels={"method": method})
+        request = Request(scope, receive, send, core, timer, self._routes, self._finish)
+        if self._gap_ns is not None:
+            looks.add(request, self._gap_ns)
+        return request
+
+    def _finish(self, request: Request, status: int | None, error: BaseException | None) -> None:
         looks.remove(request)
         timer = request.timer
-        if self._routes.has_exclusions and request.is_excluded():
+        if status is None:
             timer.cancel()
             timer.__exit__()
             return
         labels = request.labels
-        labels["route"] = str(request)
         labels["status"] = str(status)
         if self._labels is not None:
             labels |= self._labels.of(request.scope, labels)
@@ -86,19 +91,21 @@ class Timing:
             slowest_of(self._core).add(request, self._slow_ns)
 
 
-def replace_commands(bus: Bus) -> None:
-    """The program times this bus's requests itself, with its own options."""
-    global _has_middleware
-    _has_middleware |= bus is default_bus
-
-
 def timed_for_command(app: App, slow_ns: int | None) -> App:
     """For `asyncmon run`. It leaves the lifespan alone, as the run has its own watchdog and end."""
     timing = Timing(default_bus, slow_ns, Routes(), None)
 
     def timed(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        if scope["type"] != "http" or _has_middleware:
+        if scope["type"] != "http":
             return app(scope, receive, send)
+        _commands_scope.set(id(scope))
         return timing.serve(app, scope, receive, send)
 
     return timed
+
+
+def take_over_from_command(scope: Scope) -> None:
+    """The program's own middleware has this request, and times it with its own options."""
+    for request in being_served.get(_commands_scope.get(), ())[:1]:
+        if request.scope["path"] == scope["path"]:  # or the app has made a request of its own
+            request.drop()

@@ -115,7 +115,7 @@ class Look:
                 if task.get_loop() is loop.native and not task.done():
                     by_owner[core.owner_of_blocks(context_of(task))].append(task)
             self._tasks[loop, core] = by_owner
-        tasks = self._tasks[loop, core][request]
+        tasks = self._tasks[loop, core][request.tree]
         return [task for task in tasks if task is not request.task][:_MOST_TASKS]
 
 

@@ -3,7 +3,6 @@
 It is named for their master process. So two servers never share one, whoever has started them.
 """
 
-import contextlib
 import itertools
 import multiprocessing
 import os
@@ -11,6 +10,7 @@ import re
 import shutil
 import sys
 import tempfile
+import time
 import zlib
 from pathlib import Path
 
@@ -26,6 +26,8 @@ _WORKERS = (
     "hypercorn.trio.run",
     "uvicorn._subprocess",
 )
+_PREFIX = "asyncmon-server-"
+_FORGOTTEN_AFTER = 7 * 86_400  # seconds with no sample and no worker's start
 _MASTER = re.compile(r"(?P<pid>\d+)-(?P<birth>[\d.]+)-\d+")
 
 
@@ -38,9 +40,9 @@ def servers_folder(core: Core) -> Path | None:
     if master is None:
         return None
     place = Path(tempfile.gettempdir())
-    prefix = f"asyncmon-server-{zlib.crc32(identity.pid_space().encode()):08x}-"
-    for folder in place.glob(f"{prefix}*"):
-        if _is_left_over(folder.name.removeprefix(prefix)):
+    prefix = f"{_PREFIX}{zlib.crc32(identity.pid_space().encode()):08x}-"
+    for folder in place.glob(f"{_PREFIX}*"):
+        if _is_left_over(folder, prefix):
             shutil.rmtree(folder, ignore_errors=True)
     folder = place / f"{prefix}{master}-{identity.birth_of(master)}-{core.number}"
     if folder.is_symlink():  # anyone can work its name out
@@ -60,10 +62,12 @@ def _master_pid() -> int | None:
     return None
 
 
-def _is_left_over(name: str) -> bool:
-    master = _MASTER.fullmatch(name)
-    if master is None:
-        return False
-    with contextlib.suppress(OSError):
+def _is_left_over(folder: Path, own_prefix: str) -> bool:
+    """Of a server in another container, or before a reboot, only its age can tell."""
+    master = _MASTER.fullmatch(folder.name.removeprefix(own_prefix))
+    try:
+        if master is None:
+            return time.time() - folder.stat().st_mtime > _FORGOTTEN_AFTER
         return identity.birth_of(int(master["pid"])) != master["birth"]
-    return True
+    except OSError:
+        return True

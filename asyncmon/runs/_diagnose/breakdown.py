@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from asyncmon._events.names import REQUEST_TIMER
 from asyncmon._metrics.series.samples import Path, PathTotals
 from asyncmon._metrics.series.stat_names import is_training_step
 from asyncmon.runs._diagnose.steps import by_writer
@@ -75,7 +76,8 @@ def _totals_by_path(timers: Sequence[LoggedSeries]) -> dict[Path, PathTotals]:
                 above = blocks.path[:depth]
                 totals.setdefault(above, PathTotals(above, 0, 0, 0))
             _add(totals[blocks.path], blocks, blocks.self_time)
-            if blocks.path[-2:-1] == (series.name,) != blocks.path[-1:]:  # it ends in a route
+            ends_in_route = series.name == REQUEST_TIMER and blocks.path[-1] != REQUEST_TIMER
+            if ends_in_route and blocks.path[:-1] in totals:
                 _add(totals[blocks.path[:-1]], blocks, 0.0)
     return totals
 
