@@ -4,8 +4,10 @@ gevent and eventlet swap these for cooperative ones, before we are imported or w
 run. A mix of the two kinds loses wake-ups, so all that our threads share is of this kind.
 """
 
+import _queue
 import contextlib
 import importlib.util
+import sys
 from typing import TYPE_CHECKING, Any
 
 
@@ -37,13 +39,7 @@ sleep = time.sleep
 start_new_thread = _thread.start_new_thread
 
 
-class Doorbell:
-    """One thread waits, and any other, or a signal handler, rings.
-
-    Not a `SimpleQueue`: on Python 3.11, its `get` waits for ever if the time-out passes just as the
-    wait begins.
-    """
-
+class _LockDoorbell:
     def __init__(self) -> None:
         self._silence = Lock()
         self._silence.acquire()
@@ -53,5 +49,31 @@ class Doorbell:
             self._silence.release()
 
     def wait(self, timeout: float | None) -> bool:
-        """Whether it has rung since the last wait, or does within so many seconds."""
         return self._silence.acquire(True, -1 if timeout is None else timeout)
+
+
+class _QueueDoorbell:
+    def __init__(self) -> None:
+        self._rings: _queue.SimpleQueue[bool] = _queue.SimpleQueue()
+
+    def ring(self) -> None:
+        if self._rings.empty():
+            self._rings.put(True)
+
+    def wait(self, timeout: float | None) -> bool:
+        try:
+            return self._rings.get(True, timeout)
+        except _queue.Empty:
+            return False
+
+
+# One thread waits, and any other, or a signal handler, rings. `wait` tells whether it has rung
+# since the last wait, or does within so many seconds.
+#
+# Before Python 3.13, `SimpleQueue.get` waits for ever if its time-out passes just as it begins.
+# From 3.13, a lock without the GIL gives up its core 40 times before it sleeps, and a signal that
+# comes meanwhile is not handled until the wait ends.
+if sys.version_info >= (3, 13):
+    Doorbell = _QueueDoorbell
+else:
+    Doorbell = _LockDoorbell
