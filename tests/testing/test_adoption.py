@@ -166,6 +166,30 @@ def test_a_listed_function_may_block_but_the_rest_of_its_turn_may_not(run_suite,
     result.stdout.fnmatch_lines(["asyncmon_allow_blocking excused a block in 1 test."])
 
 
+def test_a_block_that_may_have_been_allowed_fails_nothing_and_blames_no_line(run_suite):
+    source = """
+        import asyncio, shop
+        from asyncmon.testing._guards.timing import TurnTimer
+
+        TurnTimer.sample = lambda self: 1.0  # as if the call held the GIL
+
+        async def test_unseen():
+            shop.load_config()
+            await asyncio.sleep(0)
+    """
+    allow = "-o", "asyncmon_allow_blocking=load_config"
+    result, _ = run_suite(source, *LIMIT, *allow, "--asyncio-mode=auto")
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(
+        [
+            "1 guarded test: 1 could not be judged.",
+            "The guard cannot know where these blocked*",
+            "  test_it.py::test_unseen: up to *s",
+        ]
+    )
+    result.stdout.no_fnmatch_line("*.py:[0-9]*")
+
+
 def test_ctrl_c_leaves_the_summary_of_the_tests_so_far(run_suite):
     source = """
         import asyncio, shop

@@ -6,6 +6,7 @@ import contextlib
 import gc
 import importlib
 import io
+import os
 import pdb
 import signal
 import socket
@@ -24,6 +25,7 @@ from asyncmon._probes.stacks import Line
 from asyncmon.testing import allow_blocking, guard
 from asyncmon.testing._guards import blocking, timing, turns
 from asyncmon.testing._guards.allow_list import AllowList
+from asyncmon.testing._guards.pauses import Collections
 from asyncmon.testing._guards.samples import Sample, typical
 from asyncmon.testing._guards.usage import Spent, ThreadUsage, own_time, usage_at_end
 
@@ -52,7 +54,7 @@ def sleep_until_sampled(sleep=time.sleep):
     (timer,) = turns.listeners_here()
     while True:
         sleep(LONG)
-        if timer._seen():
+        if any(timer._seen()):
             return
 
 
@@ -115,6 +117,126 @@ async def test_a_block_that_the_sampler_misses_is_still_reported(monkeypatch):
     with blocked(place), guard(max_blocking=LIMIT):
         call_soon(slow)
         await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("is_sampled", [True, False])
+class TestOddCallbacks:
+    @pytest.fixture(autouse=True)
+    def sampler(self, is_sampled, monkeypatch):
+        if not is_sampled:
+            monkeypatch.setattr(timing.TurnTimer, "sample", lambda self: 1.0)
+
+    async def test_one_that_cancels_its_own_handle_is_named(self):
+        def tick():
+            handle.cancel()
+            time.sleep(LONG)
+
+        with blocked("by callback .*tick"), guard(max_blocking=LIMIT):
+            handle = asyncio.get_running_loop().call_soon(tick)
+            await asyncio.sleep(0)
+
+    async def test_one_that_cannot_be_looked_at_is_reported_and_the_loop_goes_on(self):
+        class Proxy:
+            def __call__(self):
+                self.is_spent = True
+                time.sleep(LONG)
+
+            def __getattr__(self, name):
+                raise (LookupError if vars(self) else AttributeError)(name)
+
+        with blocked("by unknown code"), guard(max_blocking=LIMIT):
+            call_soon(Proxy())
+            await asyncio.sleep(0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does the guard read a file")
+class TestTheGuardsOwnReadings:
+    def test_they_leave_no_descriptor_open(self):
+        async def count():
+            return len(os.listdir("/proc/self/fd"))
+
+        def count_on_a_new_thread():
+            with start_blocking_portal() as portal:
+                return portal.call(count)
+
+        gc.collect()
+        bare = count_on_a_new_thread()
+        with guard(max_blocking=60):
+            assert count_on_a_new_thread() <= bare
+
+    def test_they_call_none_of_a_tests_mocks(self):
+        calls = []
+
+        async def main():
+            with pytest.MonkeyPatch.context() as patch:
+                for name in ("os.open", "os.read", "os.pread", "os.close", "resource.getrusage"):
+                    patch.setattr(name, lambda *args: calls.append(args))
+                time.sleep(LONG)
+                await asyncio.sleep(0)
+
+        with blocked(), guard(max_blocking=LIMIT):
+            asyncio.run(main())
+        assert calls == []
+
+
+def test_uvloop_names_a_callback_as_without_a_guard():
+    def fail():
+        raise KeyError
+
+    async def main():
+        loop = asyncio.get_running_loop()
+        texts = []
+        loop.set_exception_handler(lambda _, context: texts.append(context["message"]))
+        texts += [repr(loop.call_soon(fail)), repr(loop.call_later(99, fail))]
+        await asyncio.sleep(0)
+        return texts
+
+    run = pytest.importorskip("uvloop").run
+    bare = run(main(), debug=False)
+    with guard(max_blocking=60):
+        assert run(main(), debug=False) == bare
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize(
+    ("steps", "verdict"),
+    [
+        pytest.param(["listed 200"], "unplaced", id="never seen"),
+        pytest.param(["listed 200", "other 1 look"], "unplaced", id="seen once it has returned"),
+        pytest.param(["listed 90", "other 1 look"] * 5, "unplaced", id="that, again and again"),
+        pytest.param(["other 30 look", "listed 200"], "unplaced", id="seen only before it"),
+        pytest.param(["listed 200 look", "other 13 look"], "excused", id="seen as it ends"),
+        pytest.param(["other 13 look"] * 5, "blocked", id="other code"),
+        pytest.param(["listed 200", *["other 13 look"] * 7], "blocked", id="and then other code"),
+    ],
+)
+async def test_with_an_allow_list_only_looks_on_time_can_fail_a_test(steps, verdict, monkeypatch):
+    """On a clock that only the steps move. A call that holds the GIL keeps the looks away."""
+    now = 1
+    look = timing.TurnTimer.sample
+
+    def usage(*since):
+        return ThreadUsage(now, now, 0, 0, 0, 0)
+
+    monkeypatch.setattr(timing, "real_ns", lambda: now)
+    monkeypatch.setattr(timing, "usage_at_start", usage)
+    monkeypatch.setattr(timing, "usage_at_end", usage)
+    monkeypatch.setattr(timing.TurnTimer, "sample", lambda self: 1.0)
+    monkeypatch.setattr(Collections, "time_between", lambda *args: 0)
+    watch = blocking.BlockWatch(50 * MS, AllowList(["listed"]))
+    await asyncio.sleep(0)
+    for step in steps:
+        name, milliseconds, *is_seen = step.split()
+        now += int(milliseconds) * MS
+        if is_seen:
+            sample = Sample((Line("app.py", 1, name, "app"),), (name,))
+            monkeypatch.setattr(Sample, "of_thread", lambda _, sample=sample: sample)
+            look(*turns.listeners_here())
+    faults = watch.stop()
+    assert bool(faults) == (verdict == "blocked")
+    assert watch.was_excused == (verdict == "excused")
+    assert bool(watch.longest_unplaced) == (verdict == "unplaced")
 
 
 async def test_every_turn_is_measured_so_100_of_100_are_caught(monkeypatch):

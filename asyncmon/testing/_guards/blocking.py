@@ -20,7 +20,7 @@ from asyncmon.testing._guards.faults import BLOCK, Fault
 from asyncmon.testing._guards.pauses import Collections
 from asyncmon.testing._guards.places import short_place
 from asyncmon.testing._guards.sampler import sampler
-from asyncmon.testing._guards.samples import Sample, stand_in, turns_own, typical
+from asyncmon.testing._guards.samples import Sample, Seen, stand_in, turns_own, typical
 from asyncmon.testing._guards.timing import LongTurn, TurnTimer
 from asyncmon.testing._guards.turns import add_watch, remove_watch, runner_of
 
@@ -45,6 +45,7 @@ class BlockWatch:
 
     def __init__(self, limit_ns: int, allow_list: AllowList | None = None) -> None:
         self.was_excused = False  # whether the allow list let a long turn pass
+        self.longest_unplaced = 0  # nanoseconds, of a turn that may have been in listed code
         self._thread_id = get_ident()
         self._limit = limit_ns
         self._allow_list = allow_list
@@ -95,21 +96,47 @@ class BlockWatch:
                 timer.finish(deadline)
 
     def _note(self, long_turn: LongTurn) -> None:
+        """It runs inside the user's loop, so it must not raise."""
+        try:
+            self._place(long_turn)
+        except Exception:  # the callback may be any object, and the test may have mocked anything
+            if self._allow_list is not None:
+                self._note_unplaced(long_turn)
+                return
+            nowhere = Sample((), ())
+            self._keep(_Block(long_turn.held, "unknown code", nowhere, False, long_turn.has_ended))
+
+    def _place(self, long_turn: LongTurn) -> None:
         if _is_debugging(list(long_turn.seen)):
             return
-        runner = runner_of(long_turn.turn)
-        sampled = turns_own(long_turn.seen)
-        seen = sampled or Counter([stand_in(runner)])
-        blamed = Counter({one: time for one, time in seen.items() if not self._is_listed(one)})
-        held = long_turn.held * blamed.total() // seen.total()
-        if held <= self._limit:
-            self.was_excused = True
-            return
+        held = long_turn.held
+        blamed = turns_own(long_turn.seen)
+        if self._allow_list is not None:
+            listed = Counter({one: time for one, time in blamed.items() if self._is_listed(one)})
+            if held - self._share(listed, long_turn) <= self._limit:
+                self.was_excused = True
+                return
+            blamed = turns_own(long_turn.seen_on_time) - listed
+            held = self._share(blamed, long_turn)
+            if held <= self._limit:
+                self._note_unplaced(long_turn)
+                return
+        runner = runner_of(long_turn.work)
         name = _name_runner(runner)
         if long_turn.thread_id != self._thread_id:
             name += f" on thread {thread_name(long_turn.thread_id) or long_turn.thread_id!r}"
-        sample = typical(blamed, self._limit)
-        self._keep(_Block(held, name, sample, bool(sampled), long_turn.has_ended))
+        sample = typical(blamed, self._limit) if blamed else stand_in(runner)
+        self._keep(_Block(held, name, sample, bool(blamed), long_turn.has_ended))
+
+    def _share(self, part: Seen, long_turn: LongTurn) -> int:
+        """How many of a turn's nanoseconds these stacks stand for."""
+        # Looks that all come on time still miss up to a quarter of the limit at each end.
+        whole = max(long_turn.seen.total(), long_turn.length - self._limit // 2)
+        return long_turn.held * part.total() // whole
+
+    def _note_unplaced(self, long_turn: LongTurn) -> None:
+        with self._blocks_lock:
+            self.longest_unplaced = max(self.longest_unplaced, long_turn.held)
 
     def _is_listed(self, sample: Sample) -> bool:
         if self._allow_list is None:

@@ -126,7 +126,7 @@ class LeakWatch:
         for task in list(self._owner.trio_tasks):
             if loop_of(task) is loop:
                 self._note_trio_task(task)
-        if self._leaks:
+        if any(self._reported):
             self._note_blocks(of_leaked_tasks=True)
 
     def _note_trio_task(self, task: Task) -> None:

@@ -113,7 +113,7 @@ def _around_handle(run: Function) -> Function:
 
 def _around_scheduling(schedule: Function) -> Function:
     def schedule_turn(loop: Any, callback: Function, *args: Any, **options: Any) -> Any:
-        return schedule(loop, run_callback, callback, *args, **options)
+        return schedule(loop, _UvloopTurn(callback), *args, **options)
 
     return schedule_turn
 
@@ -122,22 +122,41 @@ def _around_scheduling_with_condition(schedule: Function) -> Function:
     """For the methods that take a delay, or a file in its place, before the callback."""
 
     def schedule_turn(loop: Any, delay: Any, callback: Function, *args: Any, **options: Any) -> Any:
-        return schedule(loop, delay, run_callback, callback, *args, **options)
+        return schedule(loop, delay, _UvloopTurn(callback), *args, **options)
 
     return schedule_turn
 
 
-def run_callback(callback: Function, *args: Any) -> None:
-    """Run one turn on uvloop. `_probes/stacks.py` knows this function by its name."""
-    __tracebackhide__ = True
-    listening = listeners_here()
-    for listener in listening:
-        listener.begin_turn(callback)
-    try:
-        callback(*args)
-    finally:
+class _UvloopTurn:
+    """Stands in for a callback, also in uvloop's messages and in the repr of its handle."""
+
+    __slots__ = ("_callback",)
+
+    def __init__(self, callback: Function) -> None:
+        self._callback = callback
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._callback, name)
+
+    def __repr__(self) -> str:
+        return repr(self._callback)
+
+    def __str__(self) -> str:
+        return str(self._callback)
+
+    def run_callback(self, *args: Any) -> None:
+        """`_probes/stacks.py` knows this function by its name."""
+        __tracebackhide__ = True
+        listening = listeners_here()
         for listener in listening:
-            listener.end_turn()
+            listener.begin_turn(self._callback)
+        try:
+            self._callback(*args)
+        finally:
+            for listener in listening:
+                listener.end_turn()
+
+    __call__ = run_callback
 
 
 class _TrioTurns:
@@ -155,12 +174,17 @@ class _TrioTurns:
 _patches = Patches(_install, _TrioTurns())
 
 
-def runner_of(turn: Turn) -> Task | Function:
-    """The task that a turn advances, or else its callback."""
+def work_of(turn: Turn) -> Task | Function:
+    """Its callback or its task. Ask as the turn begins, since a cancelled handle forgets it."""
     if isinstance(turn, asyncio.Handle):
-        turn = turn._callback  # type: ignore[attr-defined]  # noqa: SLF001 (it has no getter)
-    owner = getattr(turn, "__self__", None)
-    return owner if isinstance(owner, asyncio.Task) else turn
+        return turn._callback  # type: ignore[attr-defined]  # noqa: SLF001 (it has no getter)
+    return turn
+
+
+def runner_of(work: Task | Function) -> Task | Function:
+    """The task that a turn's work advances, or else its callback."""
+    owner = getattr(work, "__self__", None)
+    return owner if isinstance(owner, asyncio.Task) else work
 
 
 def context_in(turn: Turn) -> contextvars.Context:

@@ -4,11 +4,9 @@ That is its CPU time, and its sleeps and waits for I/O or locks. It is not the t
 thread could have run, had it had a core or the GIL.
 """
 
-import os
 import sys
 import threading
-import weakref
-from os import close, open
+from os import O_RDONLY, close, open, read  # bound now, like the clocks, as tests mock them
 from time import process_time_ns, thread_time_ns
 from typing import NamedTuple
 
@@ -17,7 +15,7 @@ from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon.testing._guards.sampler import sampler
 
 if sys.platform == "linux":
-    import resource
+    from resource import RUSAGE_THREAD, getrusage
 
 _SMALLEST_SHARE = 8  # the GIL's holder is taken to get at least an eighth of a core
 
@@ -43,7 +41,6 @@ class Spent(NamedTuple):
 
 class _ThisThread(threading.local):
     usage: ThreadUsage | None = None  # the last from `usage_at_start`
-    scheduler_file: "_SchedulerFile | None" = None
 
 
 _this_thread = _ThisThread()
@@ -103,27 +100,20 @@ def _read_clocks() -> tuple[int, int, int, int | None]:
     """The first four fields of a `ThreadUsage`."""
     sleeps = None
     if sys.platform == "linux":
-        sleeps = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        sleeps = getrusage(RUSAGE_THREAD).ru_nvcsw
     cpu = thread_time_ns()
     return real_ns(), cpu, process_time_ns() - cpu - sampler.cpu_ns, sleeps
-
-
-class _SchedulerFile:
-    """Linux's file on one thread. It stays open, as opening it costs ten times a read."""
-
-    def __init__(self) -> None:
-        self.descriptor = open("/proc/thread-self/schedstat", os.O_RDONLY)
-        weakref.finalize(self, close, self.descriptor).atexit = False
 
 
 def _read_scheduler() -> tuple[int, int] | tuple[None, None]:
     """The last two fields of a `ThreadUsage`."""
     try:
-        file = _this_thread.scheduler_file
-        if file is None:
-            file = _SchedulerFile()
-            _this_thread.scheduler_file = file
-        _, queued, slices = os.pread(file.descriptor, 100, 0).split()
+        # It is not kept open, as a test may count its descriptors, or close them all.
+        descriptor = open("/proc/thread-self/schedstat", O_RDONLY)
+        try:
+            _, queued, slices = read(descriptor, 100).split()
+        finally:
+            close(descriptor)
     except (OSError, ValueError):  # not Linux, or a sandbox without it
         return None, None
     return int(queued), int(slices)

@@ -125,6 +125,7 @@ class WatchedTest:
         self._leaked: list[Fault] = []  # what `_leaks` found
         self._was_timed = False  # whether any loop turned
         self._was_excused = False  # whether the allow list let a block pass
+        self._unplaced = 0.0  # seconds, of the longest block that may have been in listed code
         self._call: pytest.CallInfo[None] | None = None
         self._block_failure: pytest.ExceptionInfo[BaseException] | None = None
         self._held: pytest.TestReport | None = None  # the call's, until the teardown is over
@@ -151,6 +152,7 @@ class WatchedTest:
             self._blocked = turns.stop()
             self._was_timed = turns.has_timed
             self._was_excused = turns.was_excused
+            self._unplaced = turns.longest_unplaced / 1e9
 
     def follow_leaks(self) -> None:
         """Begin to follow what the test starts, unless that has begun."""
@@ -190,6 +192,7 @@ class WatchedTest:
                 faults=self._blocked + self._leaked,
                 saw_no_loop=self._limit_ns is not None and not self._was_timed,
                 was_excused=self._was_excused,
+                unplaced=self._unplaced,
             )
             verdict.attach_to(report)
 

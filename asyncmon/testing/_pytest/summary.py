@@ -20,6 +20,7 @@ class Verdict(NamedTuple):
     faults: list[Fault]
     saw_no_loop: bool  # though it had a limit
     was_excused: bool  # by `asyncmon_allow_blocking`
+    unplaced: float = 0.0  # seconds, of the longest block of which we cannot know if it was allowed
 
     def attach_to(self, report: Any) -> None:
         """As ASCII text, since pytest-xdist sends only plain values, and no lone surrogate."""
@@ -28,8 +29,8 @@ class Verdict(NamedTuple):
 
     @classmethod
     def of(cls, report: Any) -> "Verdict":
-        faults, saw_no_loop, was_excused = json.loads(report.asyncmon_verdict)
-        return cls([Fault(*fields) for fields in faults], saw_no_loop, was_excused)
+        faults, *others = json.loads(report.asyncmon_verdict)
+        return cls([Fault(*fields) for fields in faults], *others)
 
 
 _ByTest = dict[str, Fault]  # those of one kind at one line
@@ -46,6 +47,7 @@ def summarize(reports: list[Any], only_warns: bool, is_whole: bool) -> list[str]
     shown = None if is_whole else _SHOWN
     lines = [_describe_totals(verdicts, blocks, leaks)]
     lines += _describe_unseen(verdicts, is_whole)
+    lines += _list_unplaced(verdicts, shown)
     lines += _list_lines("Blocks", blocks, shown)
     lines += _list_lines("Leaks", leaks, shown)
     kinds = {fault.kind for verdict in verdicts.values() for fault in verdict.faults}
@@ -79,6 +81,9 @@ def _describe_totals(
         if groups:
             tests = set().union(*groups)
             found.append(f"{len(tests):,} {verb}")
+    unplaced = sum(verdict.unplaced > 0 for verdict in verdicts.values())
+    if unplaced:
+        found.append(f"{unplaced:,} could not be judged")
     return f"{text}: {', '.join(found) or 'nothing was found'}."
 
 
@@ -94,6 +99,19 @@ def _describe_unseen(verdicts: dict[str, Verdict], is_whole: bool) -> Iterator[s
     excused = sum(verdict.was_excused for verdict in verdicts.values())
     if excused:
         yield f"asyncmon_allow_blocking excused a block in {counted(excused, 'test')}."
+
+
+def _list_unplaced(verdicts: dict[str, Verdict], shown: int | None) -> Iterator[str]:
+    seconds = {test: verdict.unplaced for test, verdict in verdicts.items() if verdict.unplaced}
+    if not seconds:
+        return
+    yield ""
+    yield "The guard cannot know where these blocked, so it may have been in allowed code:"
+    for test in sorted(seconds, key=lambda test: (-seconds[test], test))[:shown]:
+        yield f"  {_shorten(test)}: up to {duration(seconds[test])}"
+    if shown is not None and len(seconds) > shown:
+        yield f"  And {len(seconds) - shown:,} more, which -vv lists."
+    yield "No test failed for these. For a likely line, run one with -o asyncmon_allow_blocking=''."
 
 
 def _list_lines(title: str, groups: list[_ByTest], shown: int | None) -> Iterator[str]:
