@@ -415,6 +415,18 @@ def test_a_loop_that_starts_inside_the_guard_is_watched_and_other_code_is_not(li
         module.run(main if library == "trio" else main())
 
 
+@pytest.mark.parametrize("library", ["asyncio", "uvloop"])
+@pytest.mark.filterwarnings("ignore:It looks like Trio")  # both want the signals' wake-up
+def test_a_run_of_trio_inside_a_coroutine_blocks_that_loop(library):
+    trio = pytest.importorskip("trio")
+
+    async def main():
+        trio.run(trio.sleep, 4 * LONG)
+
+    with blocked(), guard(max_blocking=0.05):
+        pytest.importorskip(library).run(main())
+
+
 async def test_each_of_two_guards_has_its_own_limit_and_they_may_end_in_any_order():
     loose = guard(max_blocking=60)
     strict = guard(max_blocking=LIMIT)

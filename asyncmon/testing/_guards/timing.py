@@ -69,6 +69,10 @@ class TurnTimer:
     def has_timed(self) -> bool:
         return self._began > 0
 
+    @property
+    def turn(self) -> Turn | None:
+        return self._turn
+
     def begin_turn(self, turn: Turn) -> None:
         if self._turn is not None:
             self.end_turn()

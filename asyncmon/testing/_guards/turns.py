@@ -21,6 +21,10 @@ Turn = Any  # an asyncio handle, a callback on uvloop, or a task
 
 
 class Listener(Protocol):
+    @property
+    def turn(self) -> Turn | None:
+        """The one that is open."""
+
     def begin_turn(self, turn: Turn) -> None:
         """It must end a turn that is still open."""
 
@@ -164,11 +168,18 @@ class _TrioTurns:
 
     def before_task_step(self, task: Task) -> None:
         for listener in listeners_here():
-            listener.begin_turn(task)
+            if not _is_in_callback(listener):
+                listener.begin_turn(task)
 
     def after_task_step(self, task: Task) -> None:
         for listener in listeners_here():
-            listener.end_turn()
+            if not _is_in_callback(listener):
+                listener.end_turn()
+
+
+def _is_in_callback(listener: Listener) -> bool:
+    """A run of trio inside an asyncio turn holds that loop all along, even while it waits."""
+    return isinstance(listener.turn, asyncio.Handle) or callable(listener.turn)
 
 
 _patches = Patches(_install, _TrioTurns())
