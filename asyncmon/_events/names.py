@@ -42,6 +42,7 @@ _BENCH_REPORTS = (BENCH_START, BENCH_FINISH, BENCH_LATENCY, BENCH_CALLER_START, 
 BENCH_EVENTS = frozenset({*_BENCH_REPORTS, BENCH_CALL, BENCH_ITERATION})
 
 REQUEST_TIMER = "http/request"
+UNMATCHED_ROUTE = "unmatched"
 LAG_STAT = "asyncmon.loop.lag"
 CPU_WAIT_STAT = "asyncmon.cpu_wait"
 OVERFLOW_STAT = "asyncmon.overflow"

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncmon._events.names import REQUEST_TIMER
 from asyncmon._log.format import typed
 from asyncmon._text.html import for_a_notebook
 from asyncmon._text.plain import as_text
 from asyncmon._text.values import counted
+from asyncmon.runs import _request_mix as request_mix
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.fates import last_time_ns, status_of
 from asyncmon.runs._diagnose.steps import STANDARD_ERRORS, WORK_COUNTERS, StepBins, latest_steps
-from asyncmon.runs._lines.changes import LineChange, line_changes
+from asyncmon.runs._lines.changes import LineChange, line_changes, request_line_changes
 from asyncmon.runs._reader import Paths, load
 from asyncmon.runs._report.comparison import comparison_sections
 from asyncmon.runs._report.config import flattened
@@ -38,7 +40,8 @@ _STUDENT_99 = {2: 9.925, 3: 5.841, 4: 4.604, 5: 4.032, 6: 3.707, 7: 3.499}  # by
 class Comparison:
     """Two runs side by side. Times are seconds a step, after the warm-up.
 
-    If neither has steps, each whole run counts as one step, and there is no interval.
+    If neither has steps, a server's average request, or else the whole run, counts as one step, and
+    there is no interval.
     """
 
     __module__ = "asyncmon.runs"
@@ -46,7 +49,7 @@ class Comparison:
     old: Run
     new: Run
     stat: str | None
-    """The step's timer, or None if steps are timed by the clock."""
+    """The timer of a step or a request, or None if steps are timed by the clock."""
     step_time: tuple[float, float]
     """The old and the new."""
     ratio: float
@@ -57,7 +60,7 @@ class Comparison:
     verdict: str
     """It is "slower" or "faster" if the interval leaves out 1, and else "inconclusive"."""
     timers: dict[str, tuple[float, float]]
-    """Each timer's old and new self time. The greatest change comes first."""
+    """Each timer's old and new self time, or each route's part. The greatest change comes first."""
     cause: str | None
     """The timer that accounts for most of the change, if one does."""
     config: dict[str, tuple[Any, Any]]
@@ -127,14 +130,14 @@ def compare(old: Run | Paths, new: Run | Paths) -> Comparison:
 
     The interval covers the noise within each run, also where neighbouring steps are alike. It
     cannot cover a difference between machines. Raises `ValueError` if a run has too few steps.
-    Two runs without any are compared by their whole time.
+    Two runs without any are compared by their requests, if both have some, or by their whole time.
     """
     runs = [run if isinstance(run, Run) else load(run) for run in (old, new)]
     with np.errstate(all="ignore"):
         timed = [_ComparedRun(run, latest_steps(run._facts.stats)) for run in runs]
         clocked = [_ComparedRun(run, latest_steps(run._facts.stats, by_clock=True)) for run in runs]
         if not any(side.steps.counts.any() for side in timed + clocked):
-            return _of_whole_runs(*timed)
+            return _of_requests(*timed) or _of_whole_runs(*timed)
         work_by_timer = _other_work(*timed)
         work_by_clock = _other_work(*clocked)
         for side in timed + clocked:
@@ -156,30 +159,73 @@ def training_status(facts: RunFacts) -> str:
     return status_of(facts.last_training + facts.last_attempt)
 
 
+def _of_requests(old: _ComparedRun, new: _ComparedRun) -> Comparison | None:
+    """A server's whole time says only for how long it was left up."""
+    earlier = request_mix.requests_of(old.run._facts)
+    later = request_mix.requests_of(new.run._facts)
+    if not (earlier or later):
+        return None
+    before = request_mix.average_of(earlier, later)
+    after = request_mix.average_of(later, earlier)
+    if not (before.seconds > 0 and after.seconds > 0):
+        raise ValueError(
+            f"{old.run.name} and {new.run.name} have no requests of the same route and status to "
+            "compare: send both servers the same requests"
+        )
+    change = after.seconds - before.seconds
+    noise = STANDARD_ERRORS * math.hypot(before.error, after.error)
+    is_clear = abs(change) > max(_ONE_RUNS_NOISE * min(before.seconds, after.seconds), noise)
+    routes = _paired(before.by_route, after.by_route)
+    lines = []
+    if request_mix.is_like_the_mix(earlier, before) and request_mix.is_like_the_mix(later, after):
+        counts = request_mix.count_of(earlier), request_mix.count_of(later)
+        lines = request_line_changes(old.run._facts.job, new.run._facts.job, counts)
+    return replace(
+        _without_interval(old, new, (before.seconds, after.seconds), is_clear),
+        stat=REQUEST_TIMER,
+        timers=routes,
+        cause=_cause(routes, change) if is_clear else None,
+        warnings=[
+            *_warnings(old, new, usual=("terminated",)),
+            *request_mix.left_out(old.run.name, earlier, later),
+            *request_mix.left_out(new.run.name, later, earlier),
+        ],
+        lines=lines,
+    )
+
+
 def _of_whole_runs(old: _ComparedRun, new: _ComparedRun) -> Comparison:
     before = _duration_of(old.run)
     after = _duration_of(new.run)
     is_clear = abs(after - before) > max(_ONE_RUNS_NOISE * min(before, after), _START_UPS_NOISE)
-    verdict = "inconclusive"
-    if is_clear:
-        verdict = "slower" if after > before else "faster"
     timers = _paired(_total_self_times(old.run), _total_self_times(new.run))
     # Then their seconds are not the run's.
     overlap = any(was > before or now > after for was, now in timers.values())
+    return replace(
+        _without_interval(old, new, (before, after), is_clear),
+        timers=timers,
+        cause=_cause(timers, after - before) if is_clear and not overlap else None,
+        lines=line_changes(old.run._facts.job, new.run._facts.job, (before, after), False),
+    )
+
+
+def _without_interval(
+    old: _ComparedRun, new: _ComparedRun, times: tuple[float, float], is_clear: bool
+) -> Comparison:
+    ratio = times[1] / times[0]
     return Comparison(
         old=old.run,
         new=new.run,
         stat=None,
-        step_time=(before, after),
-        ratio=after / before,
+        step_time=times,
+        ratio=ratio,
         low=math.nan,
         high=math.nan,
-        verdict=verdict,
-        timers=timers,
-        cause=_cause(timers, after - before) if is_clear and not overlap else None,
+        verdict=_verdict(ratio, ratio) if is_clear else "inconclusive",
+        timers={},
+        cause=None,
         config=_differences(old.run.config, new.run.config),
         warnings=_warnings(old, new),
-        lines=line_changes(old.run._facts.job, new.run._facts.job, (before, after), False),
         has_steps=False,
     )
 
@@ -378,13 +424,13 @@ def _self_times(steps: StepBins) -> dict[str, float]:
     return {name: steps.pace(slice(None), seconds) for name, seconds in steps.parts().items()}
 
 
-def _warnings(old: _ComparedRun, new: _ComparedRun) -> list[str]:
+def _warnings(old: _ComparedRun, new: _ComparedRun, usual: tuple[str, ...] = ()) -> list[str]:
     notes = []
     for run, _ in (old, new):
         notes += [f"{run.name}: {note}" for note in run.warnings]
     for run, _ in (old, new):
         status = training_status(run._facts)
-        if status not in ("ok", "unknown"):
+        if status not in ("ok", "unknown", *usual):
             notes.append(f"The status of {run.name} is {status}.")
     for run, steps in (old, new):
         last = max((series.process.attempt for series in run._facts.stats), default=0)

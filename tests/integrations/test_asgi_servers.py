@@ -194,5 +194,8 @@ def test_the_command_explains_an_unchanged_servers_requests(tmp_path, server, wo
     counts = {timing.path[-1]: timing.count for timing in run.breakdown()}
     assert counts == {"http/request": 4, "GET /slow/{n}": 2, "GET /fail": 1, "GET /admin/own": 1}
     assert (run.bottleneck.function, run.bottleneck.line) == ("slow", 6)
+    stops = [(one.message, one.line) for one in run.findings if one.code == "terminated"]
+    stop = "The process was stopped by SIGTERM, after the server had shut down.", None
+    assert workers > 1 or stops == [stop]
     errors = (tmp_path / "err").read_text()
     assert ("'on purpose', []" in errors, "integrations/asgi" in errors) == (True, False)

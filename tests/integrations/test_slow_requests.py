@@ -64,7 +64,7 @@ class Shop:
 
     def look_now(self, seconds):
         self.clock.advance(seconds)
-        thread = threading.Thread(target=looks._look, args=[False])
+        thread = threading.Thread(target=looks._look, args=[0])
         thread.start()
         thread.join()
 
@@ -126,7 +126,10 @@ async def test_a_slow_request_has_its_lines_its_timers_and_its_context(shop, has
         await shop.look(1)
         second.set()
     [event] = shop.slow()
-    assert seen(event) == [("query", "awaiting", 2), ("auth", "awaiting", 0.5)]
+    assert seen(event) == [
+        ("query", "awaiting", 1.5),
+        ("auth", "awaiting", 1),
+    ]  # half of a gap each
     assert [event.data["lines"][0][key] for key in ("function", "callee")] == [
         "order",
         "Event.wait",
@@ -216,7 +219,7 @@ async def test_tasks_that_it_waits_for_share_the_time(shop):
         stock.set()
         await shop.look(2)
         prices.set()
-    assert seen(shop.slow()[0]) == [("prices", "awaiting", 2.5), ("stock", "awaiting", 0.5)]
+    assert seen(shop.slow()[0]) == [("prices", "awaiting", 2), ("stock", "awaiting", 1)]
 
 
 async def test_a_blocked_loop_is_blamed_only_for_those_whom_it_has_held_up(shop):
@@ -238,7 +241,7 @@ async def test_a_blocked_loop_is_blamed_only_for_those_whom_it_has_held_up(shop)
 
     def block_for(seconds):
         shop.clock.advance(seconds)
-        thread = threading.Thread(target=looks._look, args=[False])
+        thread = threading.Thread(target=looks._look, args=[0])
         thread.start(), thread.join()  # block
 
     shop.wrap()
@@ -401,7 +404,7 @@ async def test_a_log_gets_them_as_it_ends_and_its_report_goes_by_route(shop, tmp
         ("(before routing)", "auth"): (4, 0, 0),
     }
     assert [str(finding) for finding in run.findings] == [
-        "slow_requests: GET /a/{seconds}: 1 of 2 requests took 2.00 s. Where was not seen. "
+        "slow_requests: GET /a/{seconds}: 1 of 2 requests took 2.00 s. No line was seen. "
         "The timer db has 100% of it."
     ]
 
@@ -575,3 +578,101 @@ async def test_an_error_has_the_status_that_is_answered_further_out(shop, by, st
     assert (await shop.get("/")).status_code == status
     [series] = shop.bus.collect()
     assert (series.labels["status"], series.errors, series.in_flight) == (str(status), errors, 0)
+
+
+async def test_a_route_that_blocks_behind_an_http_middleware_is_no_victim(shop):
+    @shop.app.get("/")
+    async def route():
+        for seconds in (0.5, 2):
+            shop.clock.advance(seconds)
+            thread = threading.Thread(target=looks._look, args=[0])
+            thread.start(), thread.join()  # block
+
+    shop.wrap(has_http_middleware=True)
+    await shop.get("/")
+    assert seen(shop.slow()[0]) == [("block", "on loop", 2.5)]
+
+
+async def test_a_look_that_had_to_wait_for_the_gil_stands_for_all_of_that_time(shop):
+    go = anyio.Event()
+
+    @shop.app.get("/")
+    async def route():
+        await go.wait()  # wait
+        shop.clock.advance(3)
+        thread = threading.Thread(target=looks._look, args=[2 * 10**9])
+        thread.start(), thread.join()  # hold
+
+    shop.wrap()
+    async with shop.getting("/"):
+        await shop.look(1, once=lambda: go.statistics().tasks_waiting)
+        go.set()
+    assert seen(shop.slow()[0]) == [("hold", "on loop", 2.5), ("wait", "awaiting", 1.5)]
+
+
+async def test_a_def_route_that_waits_for_a_semaphore_is_queueing(shop):
+    pool = threading.Semaphore(0)
+
+    @shop.app.get("/")
+    def route():
+        pool.acquire()  # pool
+
+    shop.wrap()
+    async with shop.getting("/"):
+        await shop.look(2, once=lambda: pool._cond._waiters)
+        pool.release()
+    assert seen(shop.slow()[0]) == [("pool", "queueing", 2)]
+
+
+@pytest.mark.parametrize("has_http_middleware", [False, True])
+@pytest.mark.parametrize("slow", ["upload", "download", "neither"])
+async def test_a_slow_client_is_named_and_one_that_only_stays_is_not(
+    shop, has_http_middleware, slow
+):
+    go = anyio.Event()
+    client, server = anyio.create_memory_object_stream(1)
+
+    async def wait_if(case):
+        if slow == case:
+            await go.wait()
+
+    async def upload():
+        await wait_if("upload")
+        await client.send({"type": "http.request", "body": b"{}"})
+
+    async def send(message):
+        await wait_if("download")
+
+    async def chunks():
+        await wait_if("neither")
+        yield b"x"
+
+    @shop.app.post("/")
+    async def route(body: dict):
+        return fastapi.responses.StreamingResponse(chunks())
+
+    shop.wrap(has_http_middleware)
+    headers = [(b"content-type", b"application/json")]
+    scope = {"type": "http", "method": "POST", "path": "/", "query_string": b"", "headers": headers}
+    async with client, server, anyio.create_task_group() as group:
+        group.start_soon(upload)
+        group.start_soon(shop.app, scope, server.receive, send)
+        await shop.look(2, once=lambda: go.statistics().tasks_waiting)
+        go.set()
+    callees = {line["callee"] for line in shop.slow()[0].data["lines"]}
+    assert callees == {"Event.wait" if slow == "neither" else "waiting for the client"}
+
+
+def test_looks_come_closely_while_they_are_rare_and_cost_little_while_they_are_not(monkeypatch):
+    now = 0
+    monkeypatch.setattr("asyncmon._runtime.clock.real_ns", lambda: now)
+    pacing = type(looks)()
+    pacing._gap_ns = 5_000_000
+    monkeypatch.setattr(pacing._requests, "follows_any", lambda: True)
+    cost = 500_000
+    pauses = []
+    for _ in range(2000):
+        pauses.append(pacing._pause_after(cost))
+        now += pauses[-1]
+    assert set(pauses[:20]) == {5_000_000}
+    assert 0.005 < 2000 * cost / now < 0.01

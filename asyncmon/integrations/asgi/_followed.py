@@ -29,6 +29,9 @@ class Followed:
     def __bool__(self) -> bool:
         return bool(self._unseen or self._trails)
 
+    def follows_any(self) -> bool:
+        return bool(self._trails)
+
     def add(self, request: Request, start_ns: int) -> None:
         self._unseen[request] = start_ns
 

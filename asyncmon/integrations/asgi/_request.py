@@ -3,13 +3,15 @@
 import functools
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from asyncmon._core import Core
+from asyncmon._events.names import UNMATCHED_ROUTE
 from asyncmon._metrics.timers.timer import Timer
 from asyncmon._runtime.loops import Loop, current_loop, current_task, loop_of
 from asyncmon._runtime.native import get_ident
-from asyncmon.integrations.asgi._routes import UNMATCHED, Routes
+from asyncmon.integrations.asgi._routes import Routes
 from asyncmon.integrations.asgi._trail import Trail
 from asyncmon.integrations.asgi._tree import Tree
 from asyncmon.integrations.asgi._types import Message, Receive, Scope, Send
@@ -54,6 +56,7 @@ class Request:
         self._error: BaseException | None = None  # that the app has raised, before the last byte
         self._has_left = False  # whether the client has
         self._has_trailers = False
+        self._is_uploading = True
         self._is_cut_off = False  # its stream has failed, though a last byte may follow
         self.has_ended = False
         self.trail: Trail | None = None
@@ -82,7 +85,7 @@ class Request:
         if not self._routes.has_exclusions:
             return False
         route = str(self)
-        is_known = route != UNMATCHED or self._status is not None
+        is_known = route != UNMATCHED_ROUTE or self._status is not None
         return is_known and self._routes.excludes(route, self.scope)
 
     def drop(self) -> None:
@@ -94,6 +97,7 @@ class Request:
 
     async def receive(self) -> Message:
         message = await self._receive()
+        self._is_uploading = message.get("more_body", False)
         if message["type"] == "http.disconnect":
             self._has_left = True
         return message
@@ -105,6 +109,12 @@ class Request:
             self._has_left = True
             raise
         self.note_sent(message)
+
+    def callers_of_client(self, frames: list[FrameType]) -> list[FrameType] | None:
+        """A task's frames, if it waits for the client. After the body, a read only listens."""
+        calls = (self.send, self.receive) if self._is_uploading else (self.send,)
+        codes = [call.__code__ for call in calls]
+        return next((frames[:i] for i, frame in enumerate(frames) if frame.f_code in codes), None)
 
     def note_sent(self, message: Message) -> None:
         kind = message["type"]
@@ -156,7 +166,7 @@ class Request:
 
     def _title(self) -> str | None:
         route = str(self)
-        if route == UNMATCHED:
+        if route == UNMATCHED_ROUTE:
             return _BEFORE_ROUTING
         return None if self.is_excluded() else f"{self.labels['method']} {route}"
 

@@ -10,9 +10,8 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from asyncmon._events.matching import Match, check_globs, compile_globs
+from asyncmon._events.names import UNMATCHED_ROUTE
 from asyncmon.integrations.asgi._types import Scope, path_below
-
-UNMATCHED = "unmatched"
 
 _MAX_DEPTH = 16  # of mounts, and of middleware around a mounted app
 
@@ -48,7 +47,7 @@ class Routes:
         if not self.has_exclusions:
             return False
         names = [template]
-        if template == UNMATCHED:
+        if template == UNMATCHED_ROUTE:
             names.append(path_below(scope.get("root_path"), scope))
         return any(map(self._excluded.match, names))
 
@@ -61,7 +60,7 @@ class Routes:
             template = getattr(route, "path_format", None) or getattr(route, "path", None)
         if template and isinstance(template, str):
             return template
-        return UNMATCHED
+        return UNMATCHED_ROUTE
 
     def _of_starlette(self, scope: Scope) -> str | None:
         """Search the app's routes, as `scope["route"]` lacks the prefixes of mounts and routers."""
@@ -114,7 +113,7 @@ def _walk(routes: list[Any], prefix: str, mounts: tuple[re.Pattern[str], ...]) -
                 patterns = mounts
             inside = _routes_of(app)
             # It stays the endpoint if it serves any path, as for files, or if no route matches.
-            yield _Way(app, UNMATCHED if inside else template, patterns)
+            yield _Way(app, UNMATCHED_ROUTE if inside else template, patterns)
             yield from _walk(inside, template.removesuffix("/{path}"), patterns)
 
 

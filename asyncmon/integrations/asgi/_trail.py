@@ -1,7 +1,7 @@
 """Where one request has been seen, and for how long each sighting stands.
 
-A look stands for the time since the one before. Invariant: only the thread of the looks changes a
-trail, and the request's own thread reads it once, at the end.
+Two looks share the time between them. Invariant: only the thread of the looks changes a trail, and
+the request's own thread reads it once, at the end.
 """
 
 from collections import Counter
@@ -67,11 +67,16 @@ class Trail:
         """The one that was last seen to do its work."""
         return self._last and self._last.task
 
-    def add(self, sighting: Sighting, now: int) -> None:
+    def add(self, sighting: Sighting, now: int, late_ns: int) -> None:
+        """A look that is late had to wait for the GIL, and so for what it has seen."""
+        self._passed_ns = now - self._looked_ns
+        earlier_ns = 0
+        if self._last is not None and not sighting.is_held_up:
+            earlier_ns = max(self._passed_ns - late_ns, 0) // 2
+            self._count(self._last, earlier_ns)
         if self._last is not None and self._doubtful:
             self._settle(self._last, sighting)
-        self._passed_ns = now - self._looked_ns
-        _credit(self._doubtful if sighting.is_held_up else self._seen, sighting, self._passed_ns)
+        self._count(sighting, self._passed_ns - earlier_ns)
         self._last = sighting
         self.looks += 1
         self._looked_ns = now
@@ -91,6 +96,9 @@ class Trail:
             _credit(times, self._last, tail)
         largest = times.most_common(_MOST_LINES)
         return [line._asdict() | {"seconds": round(time / 1e9, 6)} for line, time in largest]
+
+    def _count(self, sighting: Sighting, nanoseconds: int) -> None:
+        _credit(self._doubtful if sighting.is_held_up else self._seen, sighting, nanoseconds)
 
     def _settle(self, before: Sighting, sighting: Sighting) -> None:
         """If it still awaits the same though the loop has turned, it would have waited anyway."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from asyncmon._core import Core
 from asyncmon._probes import offloading, stacks
+from asyncmon._probes.running_loops import running_task
 from asyncmon._probes.sampling import task_view, window
 from asyncmon._probes.sampling.traces import DEEPEST, Trace, Traces
 from asyncmon._probes.sampling.window import End
@@ -31,6 +32,7 @@ class _Spot(NamedTuple):
     rank: int
     line: Line
     task: Task
+    needs_loop: bool
 
 
 class Look:
@@ -42,7 +44,7 @@ class Look:
         self._tasks: dict[tuple[Loop, Core], dict[object, list[Task]]] = {}
 
     def at(self, request: Request, loop: Loop) -> Sighting | None:
-        own = self._spot_of(request.task, request, loop)
+        own = self._spot_of(_running_task_of(request, loop) or request.task, request, loop)
         if own is None:
             return None
         spots = [own]
@@ -52,8 +54,7 @@ class Look:
         best = min(spot.rank for spot in spots)
         spots = [spot for spot in spots if spot.rank == best] if best < _IDLE_IN_LIBRARY else [own]
         lines = [spot.line for spot in spots]
-        needs_loop = all(line.state in ("awaiting", "queueing") for line in lines)
-        is_held_up = needs_loop and loop in self._held
+        is_held_up = loop in self._held and all(spot.needs_loop for spot in spots)
         holder = self._holder_of(loop, request) if is_held_up else None
         marks = [_mark_of(spot.task) for spot in spots]
         return Sighting(lines, spots[0].task, marks, is_held_up, holder)
@@ -69,7 +70,7 @@ class Look:
     def _spot_of(self, task: Task, request: Request, loop: Loop) -> _Spot | None:
         state: State = "awaiting"
         end: End = ""
-        if getattr(coroutine_of(task), "cr_running", False):
+        if _is_running(task):
             state = "on loop"
             frames = self._frames_on(loop, request)
             if getattr(coroutine_of(task), "cr_frame", None) not in frames:  # it has just begun
@@ -88,7 +89,10 @@ class Look:
         else:
             frames = view.frames
             end = view.end
-        return _spot_at(self._traces.of(_below_middleware(frames)), state, end, task)
+        frames = _below_middleware(frames)
+        if state == "awaiting" and (callers := request.callers_of_client(frames)) is not None:
+            return _spot_at_client(self._traces.of(callers), task)
+        return _spot_at(self._traces.of(frames), state, end, task)
 
     def _frames_on(self, loop: Loop, request: Request) -> list[FrameType]:
         """While another greenlet runs, as one of SQLAlchemy's, the loop's own is suspended."""
@@ -117,6 +121,19 @@ class Look:
             self._tasks[loop, core] = by_owner
         tasks = self._tasks[loop, core][request.tree]
         return [task for task in tasks if task is not request.task][:_MOST_TASKS]
+
+
+def _running_task_of(request: Request, loop: Loop) -> Task | None:
+    """One that it has started, if that is on the loop right now."""
+    if not hasattr(request.task, "get_loop"):
+        return next(filter(_is_running, _trio_tasks_below(request.task)), None)
+    task = running_task(loop, None)
+    is_its = task is not None and request.core.owner_of_blocks(context_of(task)) is request.tree
+    return task if is_its else None
+
+
+def _is_running(task: Task) -> bool:
+    return bool(getattr(coroutine_of(task), "cr_running", False))
 
 
 def _trio_tasks_below(task: Task) -> Iterator[Task]:
@@ -150,7 +167,8 @@ def _spot_at(trace: Trace, state: State, end: End, task: Task) -> _Spot | None:
     stack = _stack_of(trace, state, end)
     site = site_of(stack)
     what = wait_of(stack).what
-    if state == "awaiting" and what is For.LIMIT:
+    needs_loop = state in ("awaiting", "queueing")
+    if state in ("awaiting", "in thread") and what is For.LIMIT:
         state = "queueing"
     if not site.is_users:
         rank = _IDLE_IN_LIBRARY if state == "awaiting" else _BUSY_IN_LIBRARY
@@ -158,7 +176,15 @@ def _spot_at(trace: Trace, state: State, end: End, task: Task) -> _Spot | None:
         rank = _WAITING_FOR_TASKS
     else:
         rank = _AT_USERS_LINE
-    return _Spot(rank, _line_of(stack, state), task) if stack.lines else None
+    return _Spot(rank, _line_of(stack, state), task, needs_loop) if stack.lines else None
+
+
+def _spot_at_client(trace: Trace, task: Task) -> _Spot | None:
+    spot = _spot_at(trace, "awaiting", "", task)
+    if spot is None:
+        return None
+    line = spot.line._replace(callee="waiting for the client")
+    return spot._replace(rank=min(spot.rank, _BUSY_IN_LIBRARY), line=line)
 
 
 def _line_of(stack: Stack, state: State) -> Line:

@@ -68,6 +68,8 @@ def last_time_ns(process: Process) -> float:
 def place_of(process: Process) -> Place | None:
     """Where it failed, crashed or was stopped, or else was last seen."""
     end = process.end or {}
+    if has_shut_down(process):
+        return None
     if fate_of(process) == "terminated" and process.presence is not None:
         foremost = foremost_in(process.presence.state)
         if foremost and foremost.is_task:
@@ -79,6 +81,12 @@ def place_of(process: Process) -> Place | None:
     if process.presence is None or fate_of(process) == "failed":
         return None
     return last_place_in(process.presence.state)
+
+
+def has_shut_down(process: Process) -> bool:
+    """Whether it is uvicorn, which takes a signal, finishes its work, and only then dies of it."""
+    last_frame = (typed(process.end or {}, "traceback", str) or "").rpartition('  File "')[2]
+    return fate_of(process) == "terminated" and ", in capture_signals" in last_frame
 
 
 def error_of(process: Process) -> str:

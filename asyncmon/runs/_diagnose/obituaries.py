@@ -83,6 +83,8 @@ def terminated(subject: str, alike: Group, run: RunFacts, cause: Group | None) -
     signal = fates.signal_of(process) or "a signal"
     verb = "was" if len(alike) == 1 else "were"
     sentence = f"{subject} {verb} stopped by {signal}{when}"
+    if all(map(fates.has_shut_down, alike)):
+        return f"{sentence}, after the server had shut down."
     if run.hang:
         return f"{sentence}."
     sentence += _where_stopped(alike)

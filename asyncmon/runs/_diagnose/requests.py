@@ -3,14 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from asyncmon._events.names import REQUEST_TIMER
-from asyncmon._sites.places import Place, site_of
-from asyncmon._sites.stack import Stack
-from asyncmon._sites.waits import For, wait_of
+from asyncmon._events.names import REQUEST_TIMER, UNMATCHED_ROUTE
+from asyncmon._sites.places import Place
 from asyncmon._text.values import counted, duration
 from asyncmon.runs._diagnose.facts import Rule, RunFacts
 from asyncmon.runs._diagnose.finding import Finding, at
-from asyncmon.runs._lines.hotspots import hotspots_of, times_of
+from asyncmon.runs._lines.hotspots import hotspots_of, is_in_request, times_of
 from asyncmon.runs._read.groups import local_first, size_of
 from asyncmon.runs._read.series import LoggedSeries
 from asyncmon.runs._read.slow_requests import SlowRoute
@@ -18,6 +16,7 @@ from asyncmon.runs._read.slow_requests import SlowRoute
 _SURE = 0.2  # seconds at a line, which are about ten samples
 _NOTABLE = 0.1  # of all requests' time
 _MOSTLY = 0.5  # of their time, for a timer to be named
+_ENOUGH_LOOKS = 10
 _BY_STATE = {
     "awaiting": "waiting at {}.",
     "in thread": "on a thread, at {}.",
@@ -31,7 +30,7 @@ def slow_requests(run: RunFacts) -> Iterator[Finding]:
     """The routes that only suffer from others come last."""
     routes = run.contents.incidents.slow_routes()
     for route in sorted(routes, key=_is_victim):
-        sentences = [_how_many(route, run), *_where(route), *_timer(route)]
+        sentences = [_how_many(route, run), *_where(route), *_timer(route), *_unnamed(route)]
         place = next((Place(*line[:3]) for line, _ in route.largest_lines()), None)
         yield Finding("slow_requests", " ".join(sentences), REQUEST_TIMER, **at(place))
 
@@ -41,13 +40,13 @@ RULES: list[Rule] = [slow_requests]
 
 def bottleneck_of(run: RunFacts) -> Finding | None:
     """For a server that is idle most of the time. None if its requests were not timed."""
-    timers = _request_timers(run)
+    timers = sampled_requests(run)
     seconds = sum(series.summary.sum for series in timers)
     if not seconds:
         return None
     opening = f"The server mostly waits for requests. {_all_requests(timers, seconds)}"
     lines: dict[tuple[Place, str | None, bool], float] = defaultdict(float)
-    for one in hotspots_of(pair for pair in times_of(run.job.processes) if _is_requests(pair[0])):
+    for one in hotspots_of(pair for pair in times_of(run.job.processes) if is_in_request(pair[0])):
         place = Place(one.file, one.line, one.function)
         lines[place, one.callee, one.state == "running"] += one.seconds
     largest = max(lines, key=lines.__getitem__, default=None)
@@ -60,15 +59,16 @@ def bottleneck_of(run: RunFacts) -> Finding | None:
     return Finding(code, message, REQUEST_TIMER, **at(place))
 
 
+def sampled_requests(run: RunFacts) -> list[LoggedSeries]:
+    """The timers of the attempt that the lines are of, or else of the latest."""
+    timers = _request_timers(run)
+    attempts = [process.attempt for process in run.job.processes]
+    latest = max(attempts or [series.process.attempt for series in timers], default=0)
+    return [series for series in timers if series.process.attempt == latest]
+
+
 def _all_requests(timers: list[LoggedSeries], seconds: float) -> str:
     return f"Its {counted(size_of(timers), 'request')} took {duration(seconds)} in all"
-
-
-def _is_requests(stack: Stack) -> bool:
-    """A `def` route runs on a pool's thread, whose samples have no timer."""
-    is_in_request = stack.timer is not None or stack.actor == "worker"
-    is_passed_on = wait_of(stack).what in (For.OTHERS, For.POOL)
-    return is_in_request and site_of(stack).is_users and not is_passed_on
 
 
 def _request_timers(run: RunFacts) -> list[LoggedSeries]:
@@ -88,7 +88,7 @@ def _how_many(route: SlowRoute, run: RunFacts) -> str:
     timers = _request_timers(run)
     total = size_of([one for one in timers if labels.items() <= dict(one.labels).items()])
     requests = counted(route.count, "request")
-    if total >= route.count:
+    if total >= max(route.count, 2):
         requests = f"{route.count:,} of {counted(total, 'request')}"
     longest = duration(route.slowest["duration"])
     length = longest if route.count == 1 else f"over {duration(route.slow_after)}, up to {longest}"
@@ -100,10 +100,17 @@ def _where(route: SlowRoute) -> Iterator[str]:
     if route.logged < route.count:
         subject = f"The slowest {route.logged:,}"
     if not route.lines:
-        yield "Where was not seen."
+        yield "No line was seen."
     for line, seconds in route.largest_lines()[:1]:
         how = _BY_STATE.get(line.state, "at {}.").format(_described(Place(*line[:3]), line.callee))
         yield f"{subject} spent {route.share_of(seconds):.0%} of that {how}"
+        if route.looks < _ENOUGH_LOOKS:
+            yield f"That share is rough, from {counted(route.looks, 'look')}."
+
+
+def _unnamed(route: SlowRoute) -> Iterator[str]:
+    if route.route == UNMATCHED_ROUTE and route.slowest.get("status") != 404:
+        yield 'To tell such requests apart, have the app set scope["path_template"].'
 
 
 def _timer(route: SlowRoute) -> Iterator[str]:

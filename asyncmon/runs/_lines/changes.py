@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from asyncmon._probes.sampling.window import CodeLine
-from asyncmon._sites.places import Site
+from asyncmon._sites.places import Site, site_of
 from asyncmon.runs._lines.causes import blame_across_ranks
+from asyncmon.runs._lines.hotspots import is_in_request, times_of
 from asyncmon.runs._lines.profile import Job
 
 _SMALLEST = 0.01  # of the longer run's time
@@ -26,7 +27,7 @@ class LineChange:
     """None if no time was seen at it in the old run."""
     old: float
     new: float
-    """The seconds that it accounts for: of a step or, without steps, of the run."""
+    """The seconds that it accounts for: of a step, of a request, or else of the run."""
 
 
 @dataclass
@@ -50,6 +51,17 @@ def line_changes(
     # A run that is over at once has no samples, and truly no time at any line.
     if not ((before or old_is_brief) and (after or new_is_brief) and (before or after)):
         return []
+    return _changes(before, after)
+
+
+def request_line_changes(old: Job, new: Job, counts: tuple[int, int]) -> list[LineChange]:
+    """The same for two servers, in seconds a request. `counts` is how many each has served."""
+    before = _lines_of_request(old, counts[0])
+    after = _lines_of_request(new, counts[1])
+    return _changes(before, after) if before or after else []
+
+
+def _changes(before: list[_Timed], after: list[_Timed]) -> list[LineChange]:
     whole = max(sum(timed.seconds for timed in side) for side in (before, after))
     changes = []
     for key in _ALIKE:
@@ -86,6 +98,15 @@ def _lines_of(job: Job, step_time: float | None) -> list[_Timed]:
     for cause in sorted(blame, key=blame.__getitem__, reverse=True):
         if cause.place is not None:
             lines.setdefault(cause.place, _Timed(cause.site, 0.0)).seconds += blame[cause] * scale
+    return sorted(lines.values(), key=lambda timed: timed.line.number)
+
+
+def _lines_of_request(job: Job, count: int) -> list[_Timed]:
+    lines: dict[object, _Timed] = {}
+    for stack, seconds in times_of(job.processes):
+        if is_in_request(stack):
+            site = site_of(stack)
+            lines.setdefault(site.place, _Timed(site, 0.0)).seconds += seconds / count
     return sorted(lines.values(), key=lambda timed: timed.line.number)
 
 

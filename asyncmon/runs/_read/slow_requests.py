@@ -28,6 +28,7 @@ class SlowRoute:
     count: int = 0
     """With those that were only counted."""
     logged: int = 0
+    looks: int = 0
     seconds: float = 0.0
     slow_after: float = math.inf
     lines: dict[SlowLine, float] = field(default_factory=lambda: defaultdict(float))
@@ -45,6 +46,7 @@ class SlowRoute:
         duration = _seconds(data, "duration")
         self.count += 1 + max(typed(data, "others", int) or 0, 0)
         self.logged += 1
+        self.looks += max(typed(data, "looks", int) or 0, 0)
         self.seconds += duration
         self.slow_after = min(self.slow_after, _seconds(data, "slow_after") or duration)
         if duration >= self.slowest["duration"]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from asyncmon._events.names import REQUEST_TIMER
 from asyncmon._sites.places import Place
 from asyncmon._text.sections import Paragraph, Section, Sentence, TextTable, as_warnings
 from asyncmon._text.values import duration, format_value, signed_duration
@@ -42,6 +43,10 @@ def _names(comparison: Plain) -> tuple[str, str]:
     return ("OLD", "NEW") if old == new else (old, new)
 
 
+def _is_of_requests(comparison: Plain) -> bool:
+    return bool(comparison["stat"] == REQUEST_TIMER)
+
+
 def _verdict(comparison: Plain) -> Iterator[Sentence]:
     old, new = _names(comparison)
     verdict = f"{new} is {_RELATIONS[comparison['verdict']]} {old}"
@@ -50,8 +55,9 @@ def _verdict(comparison: Plain) -> Iterator[Sentence]:
     before, after = comparison["step_time"]
     step = f"step takes {duration(after)} against {duration(before)}"
     if not comparison["has_steps"]:
+        what = "a request takes" if _is_of_requests(comparison) else "it took"
         yield Sentence(
-            f"{verdict}: it took {duration(after)} against {duration(before)}, {ratio}", "heading"
+            f"{verdict}: {what} {duration(after)} against {duration(before)}, {ratio}", "heading"
         )
         yield Sentence("Without steps there is no interval: this is one run of each.", tone="faint")
         return
@@ -107,6 +113,8 @@ def _place(line: Plain) -> str:
 def _lines(comparison: Plain) -> TextTable:
     rows = [_row(_place(line), line["old"], line["new"]) for line in comparison["lines"]]
     title = "Lines, a step" if comparison["has_steps"] else "Lines"
+    if _is_of_requests(comparison):
+        title = "Lines, a request"
     return TextTable(title, [*_names(comparison), "change"], rows)
 
 
@@ -128,6 +136,8 @@ def _new_findings(comparison: Plain) -> list[Sentence]:
 def _timers(comparison: Plain) -> TextTable:
     rows = [_row(name, was, now) for name, (was, now) in comparison["timers"].items()]
     title = "Self time a step" if comparison["has_steps"] else "Self time"
+    if _is_of_requests(comparison):
+        title = "Routes, in the average request"
     return TextTable(title, [*_names(comparison), "change"], rows)
 
 

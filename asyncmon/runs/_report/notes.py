@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+from asyncmon._events.names import REQUEST_TIMER
 from asyncmon._log.foreign import NAMELESS
 from asyncmon._log.format import typed
 from asyncmon._text.values import counted, duration, file_and_line, listed
@@ -17,6 +18,7 @@ from asyncmon.runs._read.series import PASS, LoggedSeries, Process
 from asyncmon.runs._read.trail import MOST_PASSES
 from asyncmon.runs._read.training import trails_of
 
+_OTHER_SERVERS = ("daphne", "granian", "hypercorn")
 _UNEVEN = 3  # times the usual distance between logged steps, which is no gap yet
 
 
@@ -33,6 +35,8 @@ def warnings_of(contents: Contents) -> list[str]:
         *_missing_ranks(contents),
         *_children(contents),
         *_unseen_steps(contents),
+        *_unseen_requests(contents),
+        *_last_requests(contents),
         *_loop_in_doubt(contents),
         *_several_trainings(stats),
         *_started_over(stats),
@@ -221,6 +225,23 @@ def _unseen_steps(contents: Contents) -> Iterator[str]:
             "torch was at work, but no steps were seen, so its time is in no row. If this job "
             "trains, time its loop with asyncmon.timer('train/step')."
         )
+
+
+def _has_requests(contents: Contents) -> bool:
+    return any(series.name == REQUEST_TIMER for series in contents.stats())
+
+
+def _unseen_requests(contents: Contents) -> Iterator[str]:
+    starts = [process.start or {} for process in last_attempt_of(contents.processes)]
+    server = next((one["script"] for one in starts if one.get("script") in _OTHER_SERVERS), None)
+    if server and not _has_requests(contents):
+        yield f"No request was timed. Under {server}, that takes AsyncmonMiddleware in the app."
+
+
+def _last_requests(contents: Contents) -> Iterator[str]:
+    is_killed = status_of(last_attempt_of(contents.processes)) in ("unfinished", "crashed")
+    if is_killed and _has_requests(contents):
+        yield "The requests of the last window before the death are missing from the counts."
 
 
 def _loop_in_doubt(contents: Contents) -> Iterator[str]:

@@ -1,0 +1,71 @@
+"""The runs of servers: how two compare, and what a report cannot know."""
+
+import pytest
+
+from asyncmon import runs
+from asyncmon.runs._gate import reason_to_fail
+from tests.runs.planted import end, event, start, timer, write
+from tests.runs.sampled import awaiting, own, stacks
+
+
+def requests(route, seconds, status="200"):
+    labels = {"method": "GET", "route": route, "status": status}
+    return timer("http/request", seconds, labels=labels)
+
+
+def server(folder, *lines, uptime=10, status="terminated"):
+    write(folder / "log.jsonl", [start(), *lines, end(uptime, status=status)])
+    return runs.load(folder)
+
+
+def test_servers_are_compared_by_their_requests_and_not_by_their_uptime(tmp_path):
+    def version(name, each, uptime):
+        query = awaiting(100 * each / 4, own("query", 35), "read", timer="http/request")
+        lines = requests("/db", [each] * 100), stacks(4, query, seconds=4)
+        return server(tmp_path / name, *lines, uptime=uptime)
+
+    old, new = version("old", 0.01, uptime=60), version("new", 0.03, uptime=5)
+    found = runs.compare(old, new)
+    assert (found.verdict, found.cause, found.warnings) == ("slower", "GET /db", [])
+    assert found.step_time == pytest.approx((0.01, 0.03))
+    [line] = found.lines
+    assert (line.line, line.old, line.new) == pytest.approx((35, 0.01, 0.03))
+    assert "a request takes 30.0 ms against 10.0 ms, +200.0%" in str(found)
+    assert reason_to_fail(found, 0.05) == "NEW's requests take over 5% longer than OLD's"
+    assert reason_to_fail(runs.compare(old, old), 0.05) is None
+
+
+def test_another_mix_of_requests_and_quick_errors_change_nothing(tmp_path):
+    old = server(tmp_path / "old", requests("/a", [0.01] * 90), requests("/b", [1] * 10))
+    mix = requests("/a", [0.01] * 10), requests("/b", [1] * 90), requests("/b", [0.001] * 5, "500")
+    found = runs.compare(old, server(tmp_path / "new", *mix))
+    assert (found.verdict, found.ratio) == ("inconclusive", pytest.approx(1))
+    assert found.warnings == ["Left out, as only r has such: 5 requests of GET /b (500)."]
+
+
+def test_one_outlier_is_no_verdict(tmp_path):
+    old = server(tmp_path / "old", requests("/a", [0.01] * 50))
+    new = server(tmp_path / "new", requests("/a", [0.01] * 49 + [1]))
+    assert runs.compare(old, new).verdict == "inconclusive"
+
+
+def test_servers_with_no_request_in_common_are_refused(tmp_path):
+    old = server(tmp_path / "old", requests("/a", [0.01]))
+    with pytest.raises(ValueError, match="send both servers the same requests"):
+        runs.compare(old, server(tmp_path / "new"))
+
+
+def test_a_report_says_which_requests_it_lacks(tmp_path):
+    write(tmp_path / "killed/log.jsonl", [start(), requests("/a", [0.01])])
+    [note] = runs.load(tmp_path / "killed").warnings
+    assert note.startswith("The requests of the last window before the death are missing")
+    write(tmp_path / "other/log.jsonl", [start(script="granian"), end(5)])
+    [note] = runs.load(tmp_path / "other").warnings
+    assert note.startswith("No request was timed. Under granian")
+
+
+@pytest.mark.parametrize(("status", "has_advice"), [(200, True), (404, False)])
+def test_an_app_that_names_no_routes_is_told_how(tmp_path, status, has_advice):
+    slow = event("asyncmon.request.slow", 1, method="GET", route="unmatched", status=status)
+    [finding] = server(tmp_path, slow | {"duration": 2.0}, status="ok").findings
+    assert ("path_template" in finding.message) == has_advice
