@@ -23,13 +23,17 @@ def threads_joined_in(frames: list[FrameType]) -> list[int]:
 
 
 def may_time_out_in(frames: list[FrameType]) -> bool:
-    variables = _variables_of("Condition.wait", frames) or _variables_of("wait_for", frames)
+    variables = _variables_of("Condition.wait", frames)
+    if variables is None:  # from Python 3.12, what `wait_for` awaits is below it
+        variables = _variables_of("wait_for", frames, depth=len(frames))
     return variables is not None and variables.get("timeout") is not None
 
 
-def _variables_of(function: str, frames: list[FrameType]) -> Mapping[str, Any] | None:
+def _variables_of(
+    function: str, frames: list[FrameType], depth: int = _DEPTH
+) -> Mapping[str, Any] | None:
     """None unless the thread is in that function."""
-    for frame in frames[-_DEPTH:]:
+    for frame in reversed(frames[-depth:]):
         if frame.f_code.co_qualname == function and module_of(frame) in _MODULES:
             return stacks.variables_of(frame)
     return None

@@ -60,7 +60,10 @@ class Waiter(NamedTuple):
     @property
     def polls(self) -> bool:
         """Whether it waits with a time-out, in a loop."""
-        return self.is_timed and self._is_in_while
+        is_this_wait = not self.is_task or any(
+            one.function == "wait_for" for one in self.site.below
+        )
+        return self.is_timed and is_this_wait and self._is_in_while
 
     @property
     def _is_in_while(self) -> bool:

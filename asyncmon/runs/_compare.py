@@ -17,6 +17,7 @@ from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.fates import last_time_ns, status_of
 from asyncmon.runs._diagnose.steps import STANDARD_ERRORS, WORK_COUNTERS, StepBins, latest_steps
 from asyncmon.runs._lines.changes import LineChange, line_changes, request_line_changes
+from asyncmon.runs._lines.in_requests import times_in_requests
 from asyncmon.runs._reader import Paths, load
 from asyncmon.runs._report.comparison import comparison_sections
 from asyncmon.runs._report.config import flattened
@@ -130,7 +131,7 @@ def compare(old: Run | Paths, new: Run | Paths) -> Comparison:
 
     The interval covers the noise within each run, also where neighbouring steps are alike. It
     cannot cover a difference between machines. Raises `ValueError` if a run has too few steps.
-    Two runs without any are compared by their requests, if both have some, or by their whole time.
+    Two runs without any are compared by their requests or, if neither has any, by their whole time.
     """
     runs = [run if isinstance(run, Run) else load(run) for run in (old, new)]
     with np.errstate(all="ignore"):
@@ -179,7 +180,8 @@ def _of_requests(old: _ComparedRun, new: _ComparedRun) -> Comparison | None:
     lines = []
     if request_mix.is_like_the_mix(earlier, before) and request_mix.is_like_the_mix(later, after):
         counts = request_mix.count_of(earlier), request_mix.count_of(later)
-        lines = request_line_changes(old.run._facts.job, new.run._facts.job, counts)
+        was, now = (times_in_requests(side.run._facts.stats) for side in (old, new))
+        lines = request_line_changes(was, now, counts)
     return replace(
         _without_interval(old, new, (before.seconds, after.seconds), is_clear),
         stat=REQUEST_TIMER,

@@ -2,6 +2,7 @@
 
 from asyncmon._events.names import REQUEST_TIMER
 from asyncmon.runs._compare import Comparison, training_status
+from asyncmon.runs._request_mix import requests_of, route_that_fails_more
 
 _BEYOND_NOISE = 0.1  # by which an uncertain slowdown may exceed the limit, and still pass
 _CUT_SHORT = {
@@ -22,6 +23,10 @@ def reason_to_fail(comparison: Comparison, limit: float) -> str | None:
     is_server = comparison.stat == REQUEST_TIMER  # which a signal is the way to stop
     if (ending := _CUT_SHORT.get(status)) and not (is_server and status == "terminated"):
         return f"NEW {ending}, so its speed proves nothing"
+    if is_server:
+        requests = (requests_of(run._facts) for run in (comparison.old, comparison.new))
+        if route := route_that_fails_more(*requests):
+            return f"NEW answers more of {route} with an error, so its speed proves nothing"
     allowed = f"{limit * 100:g}%"
     slowdown = comparison.ratio - 1
     if comparison.verdict == "slower" and slowdown > limit:

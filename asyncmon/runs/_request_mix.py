@@ -7,12 +7,13 @@ from typing import NamedTuple
 from asyncmon._summary.summary import Summary
 from asyncmon._text.values import counted, listed
 from asyncmon.runs._diagnose.facts import RunFacts
-from asyncmon.runs._diagnose.requests import sampled_requests
+from asyncmon.runs._lines.in_requests import latest_request_timers
 from asyncmon.runs._read.groups import grouped
 from asyncmon.runs._read.series import LoggedSeries
 from asyncmon.runs._report.rows import summary_of
 
 _SAME_MIX = 0.1  # by which a run's own mean may differ from that of the mix
+_MORE_ERRORS = 0.05  # of a route's requests
 
 
 class Kind(NamedTuple):
@@ -21,6 +22,10 @@ class Kind(NamedTuple):
     method: str
     route: str
     status: str
+
+    @property
+    def title(self) -> str:
+        return f"{self.method} {self.route}"
 
 
 Requests = dict[Kind, Summary]
@@ -40,7 +45,7 @@ class Average(NamedTuple):
 
 
 def requests_of(run: RunFacts) -> Requests:
-    timers = [series for series in sampled_requests(run) if series.summary.count]
+    timers = [series for series in latest_request_timers(run.stats) if series.summary.count]
     return {kind: summary_of(alike) for kind, alike in grouped(timers, _kind_of).items()}
 
 
@@ -54,7 +59,7 @@ def average_of(requests: Requests, other: Requests) -> Average:
     errors = []
     for kind, count in counts.items():
         summary = requests[kind]
-        by_route[f"{kind.method} {kind.route}"] += summary.mean * count / whole
+        by_route[kind.title] += summary.mean * count / whole
         spread = summary.stddev if summary.count > 1 else summary.mean
         errors.append(spread / math.sqrt(summary.count) * count / whole)
     return Average(dict(by_route), math.hypot(*errors))
@@ -69,12 +74,26 @@ def is_like_the_mix(requests: Requests, average: Average) -> bool:
     return math.isclose(mean, average.seconds, rel_tol=_SAME_MIX)
 
 
+def route_that_fails_more(old: Requests, new: Requests) -> str | None:
+    before = _failing_shares(old)
+    after = _failing_shares(new)
+    return next((one for one in before if after.get(one, 0) > before[one] + _MORE_ERRORS), None)
+
+
+def _failing_shares(requests: Requests) -> dict[str, float]:
+    shares = {}
+    for route, kinds in grouped(list(requests), lambda kind: kind.title).items():
+        failed = sum(requests[kind].count for kind in kinds if kind.status.startswith(("4", "5")))
+        shares[route] = failed / sum(requests[kind].count for kind in kinds)
+    return shares
+
+
 def left_out(name: str, requests: Requests, other: Requests) -> list[str]:
     """A warning of the kinds that the other run lacks, if there are any."""
     alone = {kind: summary for kind, summary in requests.items() if kind not in other}
     if not alone:
         return []
-    kinds = listed([f"{kind.method} {kind.route} ({kind.status})" for kind in alone])
+    kinds = listed([f"{kind.title} ({kind.status})" for kind in alone])
     return [f"Left out, as only {name} has such: {counted(count_of(alone), 'request')} of {kinds}."]
 
 

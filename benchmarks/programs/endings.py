@@ -368,6 +368,15 @@ def idle_polling_task():
     unset_event(FOR_EVER)
 
 
+def idle_task_that_polls_a_condition():
+    async def main():
+        async with (condition := asyncio.Condition()):
+            while True:
+                await asyncio.wait_for(condition.wait_for(lambda: False), FOR_EVER)
+
+    asyncio.run(main())
+
+
 def idle_poller():
     stop = threading.Event()
     while not stop.wait(FOR_EVER):

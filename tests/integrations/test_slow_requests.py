@@ -16,9 +16,12 @@ import structlog
 
 import asyncmon as mon
 from asyncmon._probes import stacks
+from asyncmon._probes.sampling.window import CodeLine
 from asyncmon._runtime.loops import current_loop
+from asyncmon._sites.stack import Stack
 from asyncmon.integrations.asgi import AsyncmonMiddleware
 from asyncmon.integrations.asgi._looks import looks
+from asyncmon.integrations.asgi._whereabouts import _line_of
 from asyncmon.runs import load
 from asyncmon.sinks import JsonlSink
 
@@ -631,6 +634,7 @@ async def test_a_slow_client_is_named_and_one_that_only_stays_is_not(
 ):
     go = anyio.Event()
     client, server = anyio.create_memory_object_stream(1)
+    answers, inbox = anyio.create_memory_object_stream()
 
     async def wait_if(case):
         if slow == case:
@@ -640,8 +644,14 @@ async def test_a_slow_client_is_named_and_one_that_only_stays_is_not(
         await wait_if("upload")
         await client.send({"type": "http.request", "body": b"{}"})
 
-    async def send(message):
+    async def download():
         await wait_if("download")
+        async for _ in inbox:
+            pass
+
+    async def serve():
+        with answers:
+            await shop.app(scope, server.receive, answers.send)
 
     async def chunks():
         await wait_if("neither")
@@ -654,13 +664,57 @@ async def test_a_slow_client_is_named_and_one_that_only_stays_is_not(
     shop.wrap(has_http_middleware)
     headers = [(b"content-type", b"application/json")]
     scope = {"type": "http", "method": "POST", "path": "/", "query_string": b"", "headers": headers}
-    async with client, server, anyio.create_task_group() as group:
-        group.start_soon(upload)
-        group.start_soon(shop.app, scope, server.receive, send)
+    async with client, server, inbox, anyio.create_task_group() as group:
+        for part in (upload, download, serve):
+            group.start_soon(part)
         await shop.look(2, once=lambda: go.statistics().tasks_waiting)
         go.set()
     callees = {line["callee"] for line in shop.slow()[0].data["lines"]}
     assert callees == {"Event.wait" if slow == "neither" else "waiting for the client"}
+
+
+async def test_a_middleware_further_out_that_takes_its_time_is_not_the_client(shop):
+    go = anyio.Event()
+    shop.app.get("/")(lambda: 1)
+    shop.wrap()
+
+    @shop.app.middleware("http")
+    async def audit(request, call_next):
+        response = await call_next(request)
+        await go.wait()
+        return response
+
+    async with shop.getting("/"):
+        await shop.look(2, once=lambda: go.statistics().tasks_waiting)
+        go.set()
+    [line] = shop.slow()[0].data["lines"]
+    assert line["callee"] != "waiting for the client"
+
+
+@only_asyncio
+async def test_a_task_that_it_has_left_to_itself_is_not_its_line(shop):
+    done = asyncio.Event()
+    tasks = []
+
+    async def warm_up():
+        shop.look_now(2)
+        done.set()
+
+    @shop.app.get("/")
+    async def route():
+        tasks.append(asyncio.create_task(warm_up()))
+        await done.wait()  # own
+
+    shop.wrap()
+    await shop.get("/")
+    assert seen(shop.slow()[0]) == [("own", "awaiting", 2)]
+
+
+def test_the_encoding_of_an_answer_is_one_line():
+    route = CodeLine("/lib/fastapi/routing.py", "fastapi.routing", 401, "serialize_response", None)
+    inner = CodeLine("/lib/dataclasses.py", "dataclasses", 1256, "is_dataclass", None)
+    line = _line_of(Stack("waiting", "task", (route, inner), "", False, None), "on loop")
+    assert (line.line, line.callee) == (401, "encoding the answer")
 
 
 def test_looks_come_closely_while_they_are_rare_and_cost_little_while_they_are_not(monkeypatch):

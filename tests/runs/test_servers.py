@@ -5,7 +5,7 @@ import pytest
 from asyncmon import runs
 from asyncmon.runs._gate import reason_to_fail
 from tests.runs.planted import end, event, start, timer, write
-from tests.runs.sampled import awaiting, own, stacks
+from tests.runs.sampled import awaiting, own, stacks, waiting
 
 
 def requests(route, seconds, status="200"):
@@ -41,6 +41,32 @@ def test_another_mix_of_requests_and_quick_errors_change_nothing(tmp_path):
     found = runs.compare(old, server(tmp_path / "new", *mix))
     assert (found.verdict, found.ratio) == ("inconclusive", pytest.approx(1))
     assert found.warnings == ["Left out, as only r has such: 5 requests of GET /b (500)."]
+
+
+def test_a_route_that_has_begun_to_fail_does_not_pass(tmp_path):
+    health = requests("/health", [0.001] * 50)
+    old = server(tmp_path / "old", health, requests("/order", [0.1] * 50))
+    new = server(tmp_path / "new", health, requests("/order", [0.001] * 50, "500"))
+    assert "more of GET /order with an error" in reason_to_fail(runs.compare(old, new), 0.05)
+    assert reason_to_fail(runs.compare(new, old), 0.05) is None
+
+
+@pytest.mark.parametrize("how", [{"actor": "worker"}, {"timer": "refresh"}])
+def test_work_in_the_background_is_no_part_of_a_request(tmp_path, how):
+    def version(name, at_once):
+        refresh = waiting(at_once, own("refresh", 9), **how)
+        return server(tmp_path / name, requests("/a", [0.01] * 50), stacks(4, refresh, seconds=4))
+
+    assert runs.compare(version("old", 0.1), version("new", 1)).lines == []
+
+
+def test_the_latest_attempt_counts_though_only_an_earlier_one_has_samples(tmp_path):
+    query = awaiting(0.25, own("query", 35), "read", timer="http/request")
+    first = requests("/db", [0.01] * 100), stacks(4, query, seconds=4)
+    old = server(tmp_path / "old", *first)
+    write(tmp_path / "new/2.jsonl", [start(20, attempt=2), requests("/db", [0.02] * 100), end(30)])
+    found = runs.compare(old, server(tmp_path / "new", *first))
+    assert (found.ratio, found.lines) == (pytest.approx(2), [])
 
 
 def test_one_outlier_is_no_verdict(tmp_path):

@@ -112,6 +112,11 @@ def _callback_names(future: Any) -> list[str]:
     return [getattr(callback, "__qualname__", "") for callback in callbacks_of(future)]
 
 
+def is_loose(task: Task) -> bool:
+    """Whether nobody waits for this task of asyncio's."""
+    return _asyncio_actor(task) == "loose task"
+
+
 def _asyncio_actor(task: Task) -> Actor:
     names = _callback_names(task)
     if any("run_until_complete" in name for name in names):

@@ -16,7 +16,9 @@ import aiohttp
 from aiohttp.connector import Connection
 
 _TRIAL_SECONDS = 0.1
-_LONGEST_IDLE = 4.0  # seconds; uvicorn and llama.cpp close an idle connection after 5
+# Servers close an idle connection after 2 s (gunicorn), 5 s (uvicorn, llama.cpp) or more.
+_LONGEST_IDLE = 1.5
+_LONGEST_IDLE_WITH_TLS = 4.0  # Handshakes are slow, and gunicorn mostly leaves them to a proxy.
 
 Trials = Counter[Literal["kept", "closed"]]
 """What a server did with the connections that were left idle, or used again."""
@@ -29,9 +31,9 @@ class Unanswered(aiohttp.ClientError):
 class Client:
     """A session with one server. It adds to `trials`, which outlast it."""
 
-    def __init__(self, trials: Trials) -> None:
+    def __init__(self, trials: Trials, *, has_tls: bool) -> None:
         self._trials = trials
-        self._connector = _Connector(trials)
+        self._connector = _Connector(trials, _LONGEST_IDLE_WITH_TLS if has_tls else _LONGEST_IDLE)
         self.session = aiohttp.ClientSession(
             connector=self._connector,
             response_class=_Response,
@@ -65,8 +67,8 @@ class _Response(aiohttp.ClientResponse):
 class _Connector(aiohttp.TCPConnector):
     """One connection at a time is on trial, as an idle one may take up a server's thread."""
 
-    def __init__(self, trials: Trials) -> None:
-        super().__init__(limit=0, keepalive_timeout=_LONGEST_IDLE)  # A queue would be latency.
+    def __init__(self, trials: Trials, longest_idle: float) -> None:
+        super().__init__(limit=0, keepalive_timeout=longest_idle)  # A queue would be latency.
         self._trials = trials
         # A `Connection` stands for one use. Its protocol lasts as long as the socket.
         self._used: WeakSet[object] = WeakSet()

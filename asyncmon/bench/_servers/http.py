@@ -82,7 +82,8 @@ class HttpTarget:
             raise UsageError("a URL target needs asyncio: under trio, call benchmark() instead")
         loop = asyncio.get_running_loop()
         if not self._users[loop]:
-            self._clients[loop] = Client(self._trials)
+            has_tls = urlsplit(self._url).scheme == "https"
+            self._clients[loop] = Client(self._trials, has_tls=has_tls)
         self._users[loop] += 1
         return self
 

@@ -134,8 +134,14 @@ def _truth(value: object) -> bool:
 def _text_or_json(value: object) -> object:
     """A list or an object, also if a table's cell has it as text. Any other text stays."""
     if isinstance(value, str) and re.match(r'\s*(\[\s*["{\]]|\{\s*")', value):
-        with suppress(ValueError):
-            return json.loads(value)
+        return json.loads(value)
+    return value
+
+
+def _stop(value: object) -> object:
+    """It may well be the beginning of JSON, such as `["`."""
+    with suppress(ValueError):
+        return _text_or_json(value)
     return value
 
 
@@ -151,7 +157,7 @@ _FIELDS: dict[str, tuple[Callable[[object], object], str]] = {
     "temperature": _NUMBER,
     "top_p": _NUMBER,
     "seed": (_whole, "a whole number"),
-    "stop": _JSON,
+    "stop": (_stop, "text or a list"),
     "tools": _JSON,
     "tool_choice": _JSON,
     "response_format": _JSON,

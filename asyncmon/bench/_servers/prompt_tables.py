@@ -70,7 +70,8 @@ def _header_in(lines: list[str]) -> _Header | None:
             names = list(map(plain_name, next(reader)))
             if any(name in PROMPT_KEYS for name in names):
                 return _Header(number, separator, names)
-            if sum(map(bool, names)) > 1:  # That is a header too, and those below are its rows.
+            # That is a header too, and those below are its rows.
+            if len(names) > 1 and _BARE_NAMES.fullmatch(line[:_LONGEST_HEADER].strip()):
                 separators.remove(separator)
     return None
 

@@ -110,11 +110,11 @@ class Request:
             raise
         self.note_sent(message)
 
-    def callers_of_client(self, frames: list[FrameType]) -> list[FrameType] | None:
-        """A task's frames, if it waits for the client. After the body, a read only listens."""
+    def call_to_server_in(self, frames: list[FrameType]) -> int | None:
+        """The index of the frame that sends or reads. After the body, a read only listens."""
         calls = (self.send, self.receive) if self._is_uploading else (self.send,)
         codes = [call.__code__ for call in calls]
-        return next((frames[:i] for i, frame in enumerate(frames) if frame.f_code in codes), None)
+        return next((index for index, frame in enumerate(frames) if frame.f_code in codes), None)
 
     def note_sent(self, message: Message) -> None:
         kind = message["type"]

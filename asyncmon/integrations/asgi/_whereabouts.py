@@ -23,6 +23,8 @@ from asyncmon.integrations.asgi._trail import Line, Sighting, State
 
 _MOST_TASKS = 16  # of one request
 _TIMING = "asyncmon.integrations.asgi._timing"
+_HTTP_MIDDLEWARE = "starlette.middleware.base"
+_SERIALIZING = "fastapi.routing", "serialize_response"
 
 # How well a task's line says what the request is doing, the best first.
 _AT_USERS_LINE, _BUSY_IN_LIBRARY, _WAITING_FOR_TASKS, _IDLE_IN_LIBRARY = range(4)
@@ -90,9 +92,15 @@ class Look:
             frames = view.frames
             end = view.end
         frames = _below_middleware(frames)
-        if state == "awaiting" and (callers := request.callers_of_client(frames)) is not None:
-            return _spot_at_client(self._traces.of(callers), task)
+        index = request.call_to_server_in(frames) if state == "awaiting" else None
+        if index is not None and self._is_servers(frames[index:]):
+            return _spot_at_client(self._traces.of(frames[:index]), task)
         return _spot_at(self._traces.of(frames), state, end, task)
+
+    def _is_servers(self, frames: list[FrameType]) -> bool:
+        """Whether no middleware further out is what keeps this call waiting."""
+        site = site_of(_stack_of(self._traces.of(frames), "awaiting", ""))
+        return not site.is_users and _HTTP_MIDDLEWARE not in map(module_of, frames)
 
     def _frames_on(self, loop: Loop, request: Request) -> list[FrameType]:
         """While another greenlet runs, as one of SQLAlchemy's, the loop's own is suspended."""
@@ -124,12 +132,13 @@ class Look:
 
 
 def _running_task_of(request: Request, loop: Loop) -> Task | None:
-    """One that it has started, if that is on the loop right now."""
+    """One that it waits for, if that is on the loop right now."""
     if not hasattr(request.task, "get_loop"):
         return next(filter(_is_running, _trio_tasks_below(request.task)), None)
     task = running_task(loop, None)
-    is_its = task is not None and request.core.owner_of_blocks(context_of(task)) is request.tree
-    return task if is_its else None
+    if task is None or task_view.is_loose(task):
+        return None
+    return task if request.core.owner_of_blocks(context_of(task)) is request.tree else None
 
 
 def _is_running(task: Task) -> bool:
@@ -190,5 +199,8 @@ def _spot_at_client(trace: Trace, task: Task) -> _Spot | None:
 def _line_of(stack: Stack, state: State) -> Line:
     site = site_of(stack)
     assert site.place is not None
+    for line in () if site.is_users else stack.lines:
+        if (line.module, line.function) == _SERIALIZING:  # its time is spread over many lines
+            return Line(line.file, line.number, line.function, "encoding the answer", state)
     callee = "waiting for a free thread" if waits_for_free_thread(stack) else site.callee
     return Line(*site.place, callee, state)

@@ -8,8 +8,13 @@ from asyncmon._sites.places import Place
 from asyncmon._text.values import counted, duration
 from asyncmon.runs._diagnose.facts import Rule, RunFacts
 from asyncmon.runs._diagnose.finding import Finding, at
-from asyncmon.runs._lines.hotspots import hotspots_of, is_in_request, times_of
-from asyncmon.runs._read.groups import local_first, size_of
+from asyncmon.runs._lines.hotspots import hotspots_of
+from asyncmon.runs._lines.in_requests import (
+    latest_request_timers,
+    request_timers,
+    times_in_requests,
+)
+from asyncmon.runs._read.groups import size_of
 from asyncmon.runs._read.series import LoggedSeries
 from asyncmon.runs._read.slow_requests import SlowRoute
 
@@ -40,13 +45,13 @@ RULES: list[Rule] = [slow_requests]
 
 def bottleneck_of(run: RunFacts) -> Finding | None:
     """For a server that is idle most of the time. None if its requests were not timed."""
-    timers = sampled_requests(run)
+    timers = latest_request_timers(run.stats)
     seconds = sum(series.summary.sum for series in timers)
     if not seconds:
         return None
     opening = f"The server mostly waits for requests. {_all_requests(timers, seconds)}"
     lines: dict[tuple[Place, str | None, bool], float] = defaultdict(float)
-    for one in hotspots_of(pair for pair in times_of(run.job.processes) if is_in_request(pair[0])):
+    for one in hotspots_of(times_in_requests(run.stats) or ()):
         place = Place(one.file, one.line, one.function)
         lines[place, one.callee, one.state == "running"] += one.seconds
     largest = max(lines, key=lines.__getitem__, default=None)
@@ -59,20 +64,8 @@ def bottleneck_of(run: RunFacts) -> Finding | None:
     return Finding(code, message, REQUEST_TIMER, **at(place))
 
 
-def sampled_requests(run: RunFacts) -> list[LoggedSeries]:
-    """The timers of the attempt that the lines are of, or else of the latest."""
-    timers = _request_timers(run)
-    attempts = [process.attempt for process in run.job.processes]
-    latest = max(attempts or [series.process.attempt for series in timers], default=0)
-    return [series for series in timers if series.process.attempt == latest]
-
-
 def _all_requests(timers: list[LoggedSeries], seconds: float) -> str:
     return f"Its {counted(size_of(timers), 'request')} took {duration(seconds)} in all"
-
-
-def _request_timers(run: RunFacts) -> list[LoggedSeries]:
-    return [series for series in local_first(run.stats) if series.name == REQUEST_TIMER]
 
 
 def _described(place: Place, callee: str | None) -> str:
@@ -85,7 +78,7 @@ def _is_victim(route: SlowRoute) -> bool:
 
 def _how_many(route: SlowRoute, run: RunFacts) -> str:
     labels = {"method": route.method, "route": route.route}
-    timers = _request_timers(run)
+    timers = request_timers(run.stats)
     total = size_of([one for one in timers if labels.items() <= dict(one.labels).items()])
     requests = counted(route.count, "request")
     if total >= max(route.count, 2):

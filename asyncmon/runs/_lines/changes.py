@@ -8,7 +8,7 @@ from pathlib import PurePath
 from asyncmon._probes.sampling.window import CodeLine
 from asyncmon._sites.places import Site, site_of
 from asyncmon.runs._lines.causes import blame_across_ranks
-from asyncmon.runs._lines.hotspots import is_in_request, times_of
+from asyncmon.runs._lines.in_requests import Times
 from asyncmon.runs._lines.profile import Job
 
 _SMALLEST = 0.01  # of the longer run's time
@@ -54,11 +54,13 @@ def line_changes(
     return _changes(before, after)
 
 
-def request_line_changes(old: Job, new: Job, counts: tuple[int, int]) -> list[LineChange]:
+def request_line_changes(
+    old: Times | None, new: Times | None, counts: tuple[int, int]
+) -> list[LineChange]:
     """The same for two servers, in seconds a request. `counts` is how many each has served."""
-    before = _lines_of_request(old, counts[0])
-    after = _lines_of_request(new, counts[1])
-    return _changes(before, after) if before or after else []
+    if old is None or new is None:
+        return []
+    return _changes(_lines_of_request(old, counts[0]), _lines_of_request(new, counts[1]))
 
 
 def _changes(before: list[_Timed], after: list[_Timed]) -> list[LineChange]:
@@ -101,12 +103,11 @@ def _lines_of(job: Job, step_time: float | None) -> list[_Timed]:
     return sorted(lines.values(), key=lambda timed: timed.line.number)
 
 
-def _lines_of_request(job: Job, count: int) -> list[_Timed]:
+def _lines_of_request(times: Times, count: int) -> list[_Timed]:
     lines: dict[object, _Timed] = {}
-    for stack, seconds in times_of(job.processes):
-        if is_in_request(stack):
-            site = site_of(stack)
-            lines.setdefault(site.place, _Timed(site, 0.0)).seconds += seconds / count
+    for stack, seconds in times:
+        site = site_of(stack)
+        lines.setdefault(site.place, _Timed(site, 0.0)).seconds += seconds / count
     return sorted(lines.values(), key=lambda timed: timed.line.number)
 
 

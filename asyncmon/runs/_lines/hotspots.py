@@ -49,12 +49,5 @@ def times_of(processes: Iterable[Process]) -> Iterator[tuple[Stack, float]]:
         yield from times_in(process.samples.periods).items()
 
 
-def is_in_request(stack: Stack) -> bool:
-    """A `def` route runs on a pool's thread, whose samples have no timer."""
-    is_timed = stack.timer is not None or stack.actor == "worker"
-    is_passed_on = wait_of(stack).what in (For.OTHERS, For.POOL)
-    return is_timed and site_of(stack).is_users and not is_passed_on
-
-
 def has_no_work(stack: Stack) -> bool:
     return is_idle(stack) or is_idle_server(stack) or wait_of(stack).what is For.TASKS
