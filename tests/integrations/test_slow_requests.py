@@ -722,7 +722,7 @@ def test_looks_come_closely_while_they_are_rare_and_cost_little_while_they_are_n
     monkeypatch.setattr("asyncmon._runtime.clock.real_ns", lambda: now)
     pacing = type(looks)()
     pacing._gap_ns = 5_000_000
-    monkeypatch.setattr(pacing._requests, "follows_any", lambda: True)
+    monkeypatch.setattr(pacing.requests, "follows_any", lambda: True)
     cost = 500_000
     pauses = []
     for _ in range(2000):

@@ -26,9 +26,10 @@ def label_key(labels: Labels | None) -> LabelKey:
     if len(labels) > MAX_LABELS:
         raise ValueError(f"{len(labels)} labels are too many; use {MAX_LABELS} or fewer")
     pairs = tuple(labels.items())
-    if set(map(type, labels.values())) == {str}:
-        return _key_of_texts(pairs)
-    return _key_of(pairs)
+    for _, value in pairs:
+        if type(value) is not str:
+            return _key_of(pairs)
+    return _key_of_texts(pairs)
 
 
 def _key_of(pairs: tuple[tuple[str, object], ...]) -> LabelKey:

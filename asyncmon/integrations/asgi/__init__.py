@@ -84,7 +84,8 @@ class AsyncmonMiddleware:
             return await self.app(scope, receive, send)
         if self._bus is default_bus:
             take_over_from_command(scope)
-        if self._scrapes is not None and self._is_scrape(scope):
+        may_be_scrape = self._metrics_path and scope.get("path", "").endswith(self._metrics_path)
+        if may_be_scrape and self._scrapes is not None and self._is_scrape(scope):
             return await self._scrapes.answer(scope, send)
         if self._mark in scope:
             return await self.app(scope, receive, send)

@@ -27,7 +27,7 @@ class _Looks:
         self.reset()
 
     def reset(self) -> None:
-        self._requests = Followed()
+        self.requests = Followed()
         self._has_thread = native.Lock()
         self._gap_ns = 0  # the shortest that a request wants
         self._added_ns = 0
@@ -38,14 +38,11 @@ class _Looks:
 
     def add(self, request: Request, gap_ns: int) -> None:
         self._added_ns = clock.now_ns()
-        self._requests.add(request, self._added_ns)
+        self.requests.add(request, self._added_ns)
         if not 0 < self._gap_ns <= gap_ns:
             self._gap_ns = gap_ns
         if not self._has_thread.locked():
             self._start()
-
-    def remove(self, request: Request) -> None:
-        self._requests.remove(request)
 
     def _start(self) -> None:
         can_start = stacks.can_look_often() and self._has_thread.acquire(blocking=False)
@@ -60,11 +57,11 @@ class _Looks:
             began_ns = time.thread_time_ns()
             self._look_after(pause_ns)
             pause_ns = self._pause_after(time.thread_time_ns() - began_ns)
-            is_idle = not self._requests and self._added_ns == added_ns
+            is_idle = not self.requests and self._added_ns == added_ns
             idle_ns = idle_ns + pause_ns if is_idle else 0
         self._pinged.clear()
         self._has_thread.release()
-        if self._requests:  # one has come just now, and has found the lock taken
+        if self.requests:  # one has come just now, and has found the lock taken
             self._start()
 
     def _pause_after(self, cost_ns: int) -> int:
@@ -75,7 +72,7 @@ class _Looks:
         now = clock.real_ns()
         self._rested_ns = max(self._rested_ns, now - _MOST_SAVED_NS) + rest_ns
         spent = 1 + (self._rested_ns - now) / _MOST_SAVED_NS  # so it slows down by degrees
-        share = spent**2 if self._requests.follows_any() else 2
+        share = spent**2 if self.requests.follows_any() else 2
         return max(self._gap_ns, round(rest_ns * share))
 
     def _look_after(self, pause_ns: int) -> None:
@@ -88,17 +85,17 @@ class _Looks:
 
     def _look(self, late_ns: int) -> None:
         now = clock.now_ns()
-        due = self._requests.due(now, self._gap_ns)
+        due = self.requests.due(now, self._gap_ns)
         loops = {request.loop for request, _ in due if request.loop is not None}
         look = Look(self._traces, held=loops if late_ns > _LATE_NS else self._pinged.copy())
         for request, trail in due:
             if request.has_ended or request.loop is None or request.task is None:
-                self._requests.remove(request)
+                self.requests.remove(request)
             elif request.is_excluded():  # it would be in flight, and then a stall
                 request.loop.call_soon(request.drop)
             elif sighting := look.at(request, request.loop):
                 trail.add(sighting, now, late_ns)
-        if not self._requests:
+        if not self.requests:
             self._pinged.clear()
         for loop in loops - self._pinged:
             self._ping(loop)

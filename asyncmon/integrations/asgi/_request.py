@@ -174,8 +174,8 @@ class Request:
         if self.has_ended:
             return
         self._error = None
-        route = str(self)
-        if self._routes.excludes(route, self.scope):
+        route = self._routes.template_of(self.scope)
+        if self._routes.has_exclusions and self._routes.excludes(route, self.scope):
             self.drop()
             return
         self.has_ended = True

@@ -25,6 +25,8 @@ class _Way(NamedTuple):
     methods: Collection[str] | None = None
 
     def matches(self, path: str) -> bool:
+        if len(self.patterns) == 1:
+            return self.patterns[0].match(path) is not None
         for mount in self.patterns[:-1]:
             found = mount.match(path)
             if found is None:
@@ -44,8 +46,6 @@ class Routes:
 
     def excludes(self, template: str, scope: Scope) -> bool:
         """A request with no route goes by its path too."""
-        if not self.has_exclusions:
-            return False
         names = [template]
         if template == UNMATCHED_ROUTE:
             names.append(path_below(scope.get("root_path"), scope))
@@ -54,7 +54,8 @@ class Routes:
     def template_of(self, scope: Scope) -> str:
         template = scope.get("path_template")  # Litestar's key, which any app may set
         if template is None and "endpoint" in scope:
-            template = self._of_starlette(scope)
+            known = self._known.get(id(scope["endpoint"]), ())
+            template = _choose(known, scope) or self._of_starlette(scope)
         if template is None:
             route = scope.get("route")
             template = getattr(route, "path_format", None) or getattr(route, "path", None)
@@ -65,9 +66,6 @@ class Routes:
     def _of_starlette(self, scope: Scope) -> str | None:
         """Search the app's routes, as `scope["route"]` lacks the prefixes of mounts and routers."""
         endpoint = scope["endpoint"]
-        known = self._known.get(id(endpoint), ())
-        if template := _choose(known, scope):
-            return template
         routes = _routes_of(scope.get("router"))
         ways = [way for way in _walk(routes, prefix="", mounts=()) if way.endpoint is endpoint]
         if ways:

@@ -36,7 +36,10 @@ def _tap(outermost: type, innermost: type) -> None:
 
 def _noting_answers(original: _Call) -> _Call:
     async def call(self: Any, scope: Scope, receive: Receive, send: Send) -> None:
-        async def noting(message: Message) -> None:
+        def noting(message: Message) -> Awaitable[None]:
+            return answer(message) if failed else send(message)
+
+        async def answer(message: Message) -> None:
             await send(message)
             for request in failed:
                 request.note_sent(message)

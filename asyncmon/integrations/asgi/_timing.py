@@ -54,7 +54,8 @@ class Timing:
             error.__traceback__ = without_our_frames(error.__traceback__)
             raise
         else:
-            request.note_return(None)
+            if not request.has_ended:
+                request.note_return(None)
         finally:
             self.active -= 1
             if around:
@@ -76,7 +77,7 @@ class Timing:
         return request
 
     def _finish(self, request: Request, status: int | None, error: BaseException | None) -> None:
-        looks.remove(request)
+        looks.requests.remove(request)
         timer = request.timer
         if status is None:
             timer.cancel()
@@ -106,6 +107,6 @@ def timed_for_command(app: App, slow_ns: int | None) -> App:
 
 def take_over_from_command(scope: Scope) -> None:
     """The program's own middleware has this request, and times it with its own options."""
-    for request in being_served.get(_commands_scope.get(), ())[:1]:
-        if request.scope["path"] == scope["path"]:  # or the app has made a request of its own
-            request.drop()
+    requests = being_served.get(_commands_scope.get())
+    if requests and requests[0].scope["path"] == scope["path"]:  # or the app has made its own
+        requests[0].drop()
