@@ -16,8 +16,7 @@ from asyncmon.runs import _request_mix as request_mix
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.fates import last_time_ns, status_of
 from asyncmon.runs._diagnose.steps import STANDARD_ERRORS, WORK_COUNTERS, StepBins, latest_steps
-from asyncmon.runs._lines.changes import LineChange, line_changes, request_line_changes
-from asyncmon.runs._lines.in_requests import times_in_requests
+from asyncmon.runs._lines.changes import LineChange, line_changes
 from asyncmon.runs._reader import Paths, load
 from asyncmon.runs._report.comparison import comparison_sections
 from asyncmon.runs._report.config import flattened
@@ -177,11 +176,11 @@ def _of_requests(old: _ComparedRun, new: _ComparedRun) -> Comparison | None:
     noise = STANDARD_ERRORS * math.hypot(before.error, after.error)
     is_clear = abs(change) > max(_ONE_RUNS_NOISE * min(before.seconds, after.seconds), noise)
     routes = _paired(before.by_route, after.by_route)
-    lines = []
+    lines: list[LineChange] = []
+    notes: list[str] = []
     if request_mix.is_like_the_mix(earlier, before) and request_mix.is_like_the_mix(later, after):
         counts = request_mix.count_of(earlier), request_mix.count_of(later)
-        was, now = (times_in_requests(side.run._facts.stats) for side in (old, new))
-        lines = request_line_changes(was, now, counts)
+        lines, notes = request_mix.lines_of(old.run._facts, new.run._facts, counts)
     return replace(
         _without_interval(old, new, (before.seconds, after.seconds), is_clear),
         stat=REQUEST_TIMER,
@@ -191,6 +190,7 @@ def _of_requests(old: _ComparedRun, new: _ComparedRun) -> Comparison | None:
             *_warnings(old, new, usual=("terminated",)),
             *request_mix.left_out(old.run.name, earlier, later),
             *request_mix.left_out(new.run.name, later, earlier),
+            *notes,
         ],
         lines=lines,
     )

@@ -7,13 +7,15 @@ from typing import NamedTuple
 from asyncmon._summary.summary import Summary
 from asyncmon._text.values import counted, listed
 from asyncmon.runs._diagnose.facts import RunFacts
-from asyncmon.runs._lines.in_requests import latest_request_timers
+from asyncmon.runs._lines.changes import LineChange, request_line_changes
+from asyncmon.runs._lines.in_requests import latest_request_timers, times_in_requests
 from asyncmon.runs._read.groups import grouped
 from asyncmon.runs._read.series import LoggedSeries
 from asyncmon.runs._report.rows import summary_of
 
 _SAME_MIX = 0.1  # by which a run's own mean may differ from that of the mix
 _MORE_ERRORS = 0.05  # of a route's requests
+_CHANCE = 3  # standard errors
 
 
 class Kind(NamedTuple):
@@ -74,18 +76,41 @@ def is_like_the_mix(requests: Requests, average: Average) -> bool:
     return math.isclose(mean, average.seconds, rel_tol=_SAME_MIX)
 
 
+def lines_of(
+    old: RunFacts, new: RunFacts, counts: tuple[int, int]
+) -> tuple[list[LineChange], list[str]]:
+    """Those that differ, and a warning if some are left out. `counts` are their requests."""
+    before = times_in_requests(old.stats)
+    after = times_in_requests(new.stats)
+    if before is None or after is None:
+        return [], []
+    if before.on_threads is None or after.on_threads is None:
+        note = "Lines on a pool's threads are left out, as those also worked in the background."
+        return request_line_changes(before.timed, after.timed, counts), [note]
+    sides = before.timed + before.on_threads, after.timed + after.on_threads
+    return request_line_changes(*sides, counts), []
+
+
 def route_that_fails_more(old: Requests, new: Requests) -> str | None:
-    before = _failing_shares(old)
-    after = _failing_shares(new)
-    return next((one for one in before if after.get(one, 0) > before[one] + _MORE_ERRORS), None)
+    """By more than chance."""
+    later = _failures(new)
+    for route, (failed, count) in _failures(old).items():
+        if route in later:
+            now_failed, now_count = later[route]
+            share = (failed + now_failed) / (count + now_count)
+            error = math.sqrt(share * (1 - share) * (1 / count + 1 / now_count))
+            if now_failed / now_count - failed / count > max(_MORE_ERRORS, _CHANCE * error):
+                return route
+    return None
 
 
-def _failing_shares(requests: Requests) -> dict[str, float]:
-    shares = {}
+def _failures(requests: Requests) -> dict[str, tuple[int, int]]:
+    """For each route, how many have failed of how many."""
+    failures = {}
     for route, kinds in grouped(list(requests), lambda kind: kind.title).items():
         failed = sum(requests[kind].count for kind in kinds if kind.status.startswith(("4", "5")))
-        shares[route] = failed / sum(requests[kind].count for kind in kinds)
-    return shares
+        failures[route] = failed, sum(requests[kind].count for kind in kinds)
+    return failures
 
 
 def left_out(name: str, requests: Requests, other: Requests) -> list[str]:

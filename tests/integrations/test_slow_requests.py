@@ -673,7 +673,7 @@ async def test_a_slow_client_is_named_and_one_that_only_stays_is_not(
     assert callees == {"Event.wait" if slow == "neither" else "waiting for the client"}
 
 
-async def test_a_middleware_further_out_that_takes_its_time_is_not_the_client(shop):
+async def test_a_middleware_further_out_that_takes_its_time_is_named_beside_the_client(shop):
     go = anyio.Event()
     shop.app.get("/")(lambda: 1)
     shop.wrap()
@@ -688,7 +688,7 @@ async def test_a_middleware_further_out_that_takes_its_time_is_not_the_client(sh
         await shop.look(2, once=lambda: go.statistics().tasks_waiting)
         go.set()
     [line] = shop.slow()[0].data["lines"]
-    assert line["callee"] != "waiting for the client"
+    assert line["callee"] == "waiting for the client or an outer middleware"
 
 
 @only_asyncio

@@ -69,6 +69,28 @@ def test_the_latest_attempt_counts_though_only_an_earlier_one_has_samples(tmp_pa
     assert (found.ratio, found.lines) == (pytest.approx(2), [])
 
 
+def test_errors_that_differ_by_chance_pass(tmp_path):
+    def version(name, failed):
+        answers = requests("/a", [0.01] * (100 - failed)), requests("/a", [0.01] * failed, "404")
+        return server(tmp_path / name, *answers)
+
+    assert reason_to_fail(runs.compare(version("old", 16), version("new", 24)), 0.05) is None
+
+
+def test_a_threads_line_is_left_out_of_both_runs_if_one_cannot_tell(tmp_path):
+    def version(name, *background):
+        waits = awaiting(0.25, own("route", 5), end="executor", timer="http/request")
+        works = waiting(0.25, own("query", 11), actor="worker")
+        sampled = stacks(4, waits, works, *background, seconds=4)
+        return server(tmp_path / name, requests("/a", [0.01] * 100), sampled)
+
+    old = version("old")
+    longer = version("longer", waiting(0.1, own("query", 11), actor="worker"))
+    assert [line.line for line in runs.compare(old, longer).lines] == [11]
+    found = runs.compare(old, version("new", waiting(1, own("mail", 20), actor="worker")))
+    assert (found.lines, "worked in the background" in found.warnings[0]) == ([], True)
+
+
 def test_one_outlier_is_no_verdict(tmp_path):
     old = server(tmp_path / "old", requests("/a", [0.01] * 50))
     new = server(tmp_path / "new", requests("/a", [0.01] * 49 + [1]))

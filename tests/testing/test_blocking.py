@@ -427,6 +427,41 @@ def test_a_run_of_trio_inside_a_coroutine_blocks_that_loop(library):
         pytest.importorskip(library).run(main())
 
 
+@pytest.mark.filterwarnings("ignore:It looks like Trio")
+def test_a_run_of_trio_blocks_in_the_guards_first_turn_too():
+    trio = pytest.importorskip("trio")
+
+    async def main():
+        with blocked(), guard(max_blocking=0.05):
+            trio.run(trio.sleep, 4 * LONG)
+
+    asyncio.run(main())
+
+
+def test_trio_as_a_guest_has_its_own_turns():
+    trio = pytest.importorskip("trio")
+
+    async def allowed():
+        with allow_blocking():
+            await trio.sleep(0)
+            time.sleep(4 * LONG)
+        return "done"
+
+    async def host():
+        loop = asyncio.get_running_loop()
+        outcome = loop.create_future()
+        trio.lowlevel.start_guest_run(
+            allowed,
+            run_sync_soon_threadsafe=loop.call_soon_threadsafe,
+            done_callback=outcome.set_result,
+            host_uses_signal_set_wakeup_fd=True,
+        )
+        return (await outcome).unwrap()
+
+    with guard(max_blocking=2 * LONG):
+        assert asyncio.run(host()) == "done"
+
+
 async def test_each_of_two_guards_has_its_own_limit_and_they_may_end_in_any_order():
     loose = guard(max_blocking=60)
     strict = guard(max_blocking=LIMIT)

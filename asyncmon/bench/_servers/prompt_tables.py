@@ -61,18 +61,18 @@ def table_entries(text: str, where: str) -> list[tuple[str, Any]]:
 
 def _header_in(lines: list[str]) -> _Header | None:
     """The first line that names a column of prompts. Only a title may be above it."""
-    separators = [_NO_SEPARATOR, *_SEPARATORS]
+    widths: set[tuple[str, int]] = set()  # of the lines so far, by separator
     for number, line in enumerate(lines, 1):
-        for separator in separators.copy():
+        for separator in (_NO_SEPARATOR, *_SEPARATORS):
             reader = csv.reader(
                 [line[:_LONGEST_HEADER]], delimiter=separator, skipinitialspace=True
             )
             names = list(map(plain_name, next(reader)))
-            if any(name in PROMPT_KEYS for name in names):
+            is_row = (separator, len(names)) in widths  # below another header
+            if any(name in PROMPT_KEYS for name in names) and not is_row:
                 return _Header(number, separator, names)
-            # That is a header too, and those below are its rows.
-            if len(names) > 1 and _BARE_NAMES.fullmatch(line[:_LONGEST_HEADER].strip()):
-                separators.remove(separator)
+            if sum(map(bool, names)) > 1:
+                widths.add((separator, len(names)))
     return None
 
 

@@ -93,14 +93,17 @@ class Look:
             end = view.end
         frames = _below_middleware(frames)
         index = request.call_to_server_in(frames) if state == "awaiting" else None
-        if index is not None and self._is_servers(frames[index:]):
-            return _spot_at_client(self._traces.of(frames[:index]), task)
+        if index is not None and (callee := self._awaited_outside(frames[index:])):
+            return _spot_at_client(self._traces.of(frames[:index]), callee, task)
         return _spot_at(self._traces.of(frames), state, end, task)
 
-    def _is_servers(self, frames: list[FrameType]) -> bool:
-        """Whether no middleware further out is what keeps this call waiting."""
-        site = site_of(_stack_of(self._traces.of(frames), "awaiting", ""))
-        return not site.is_users and _HTTP_MIDDLEWARE not in map(module_of, frames)
+    def _awaited_outside(self, frames: list[FrameType]) -> str | None:
+        """What keeps a call to the server waiting. None for a line of the user's further out."""
+        if site_of(_stack_of(self._traces.of(frames), "awaiting", "")).is_users:
+            return None
+        if _HTTP_MIDDLEWARE in map(module_of, frames):
+            return "waiting for the client or an outer middleware"
+        return "waiting for the client"
 
     def _frames_on(self, loop: Loop, request: Request) -> list[FrameType]:
         """While another greenlet runs, as one of SQLAlchemy's, the loop's own is suspended."""
@@ -188,11 +191,11 @@ def _spot_at(trace: Trace, state: State, end: End, task: Task) -> _Spot | None:
     return _Spot(rank, _line_of(stack, state), task, needs_loop) if stack.lines else None
 
 
-def _spot_at_client(trace: Trace, task: Task) -> _Spot | None:
+def _spot_at_client(trace: Trace, callee: str, task: Task) -> _Spot | None:
     spot = _spot_at(trace, "awaiting", "", task)
     if spot is None:
         return None
-    line = spot.line._replace(callee="waiting for the client")
+    line = spot.line._replace(callee=callee)
     return spot._replace(rank=min(spot.rank, _BUSY_IN_LIBRARY), line=line)
 
 

@@ -51,7 +51,8 @@ def bottleneck_of(run: RunFacts) -> Finding | None:
         return None
     opening = f"The server mostly waits for requests. {_all_requests(timers, seconds)}"
     lines: dict[tuple[Place, str | None, bool], float] = defaultdict(float)
-    for one in hotspots_of(times_in_requests(run.stats) or ()):
+    timed, on_threads = times_in_requests(run.stats) or ([], None)
+    for one in hotspots_of(timed + (on_threads or [])):
         place = Place(one.file, one.line, one.function)
         lines[place, one.callee, one.state == "running"] += one.seconds
     largest = max(lines, key=lines.__getitem__, default=None)

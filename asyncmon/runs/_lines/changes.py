@@ -54,12 +54,8 @@ def line_changes(
     return _changes(before, after)
 
 
-def request_line_changes(
-    old: Times | None, new: Times | None, counts: tuple[int, int]
-) -> list[LineChange]:
+def request_line_changes(old: Times, new: Times, counts: tuple[int, int]) -> list[LineChange]:
     """The same for two servers, in seconds a request. `counts` is how many each has served."""
-    if old is None or new is None:
-        return []
     return _changes(_lines_of_request(old, counts[0]), _lines_of_request(new, counts[1]))
 
 

@@ -1,6 +1,7 @@
 """The samples that are of a server's requests, and not of its work in the background."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from asyncmon._events.names import REQUEST_TIMER
 from asyncmon._sites.places import site_of
@@ -15,6 +16,12 @@ _SLACK = 1.5  # for the noise of samples
 Times = list[tuple[Stack, float]]
 
 
+class InRequests(NamedTuple):
+    timed: Times
+    on_threads: Times | None
+    """None if the pools did other work too, which cannot be told from that of requests."""
+
+
 def request_timers(stats: Sequence[LoggedSeries]) -> list[LoggedSeries]:
     return [series for series in local_first(stats) if series.name == REQUEST_TIMER]
 
@@ -26,7 +33,7 @@ def latest_request_timers(stats: Sequence[LoggedSeries]) -> list[LoggedSeries]:
     return [series for series in timers if series.process.attempt == latest]
 
 
-def times_in_requests(stats: Sequence[LoggedSeries]) -> Times | None:
+def times_in_requests(stats: Sequence[LoggedSeries]) -> InRequests | None:
     """At the user's lines, in that attempt. None if it has no samples."""
     processes = dict.fromkeys(series.process for series in latest_request_timers(stats))
     times = list(times_of(processes))
@@ -39,7 +46,7 @@ def times_in_requests(stats: Sequence[LoggedSeries]) -> Times | None:
     workers = _at_work([pair for pair in times if pair[0].actor == "worker" and not pair[0].timer])
     waited = sum(seconds for stack, seconds in timed if wait_of(stack).what is For.POOL)
     are_requests = sum(seconds for _, seconds in workers) <= _SLACK * waited
-    return _at_work(timed) + (workers if are_requests else [])
+    return InRequests(_at_work(timed), workers if are_requests else None)
 
 
 def _at_work(times: Times) -> Times:

@@ -168,18 +168,20 @@ class _TrioTurns:
 
     def before_task_step(self, task: Task) -> None:
         for listener in listeners_here():
-            if not _is_in_callback(listener):
+            if not _holds_asyncio(task, listener):
                 listener.begin_turn(task)
 
     def after_task_step(self, task: Task) -> None:
         for listener in listeners_here():
-            if not _is_in_callback(listener):
+            if not _holds_asyncio(task, listener):
                 listener.end_turn()
 
 
-def _is_in_callback(listener: Listener) -> bool:
-    """A run of trio inside an asyncio turn holds that loop all along, even while it waits."""
-    return isinstance(listener.turn, asyncio.Handle) or callable(listener.turn)
+def _holds_asyncio(task: Task, listener: Listener) -> bool:
+    """A run of trio inside an asyncio turn holds that loop all along, unless it is a guest."""
+    turn = listener.turn
+    is_asyncios = isinstance(turn, asyncio.Handle | asyncio.Task) or callable(turn)
+    return is_asyncios and not task._runner.is_guest  # noqa: SLF001 (it has no getter)
 
 
 _patches = Patches(_install, _TrioTurns())
