@@ -210,7 +210,7 @@ def _uncollected(read: Callable[[], Any]) -> Any:
     finally:
         if len(results) == 1 and results[0] is None:  # it is paused, and the reading has raised
             gc.enable()
-    return results[1]
+    return results.pop(1)  # it may have this very frame, and a cycle would keep the program's alive
 
 
 def frames_up_from(frame: FrameType | None, most: int = sys.maxsize) -> list[FrameType]:
@@ -225,10 +225,10 @@ def thread_frames(thread_id: int) -> list[FrameType]:
 
     Without the GIL, those of another thread have only what `standstill.FrameCopy` has.
     """
-    innermost = _current_frames().get(thread_id)
+    # No variable may hold a frame: this one can be among its callers, which would make a cycle.
     if thread_id == get_ident() or standstill.has_gil():
-        return frames_up_from(innermost)
-    return standstill.copies_of(standstill.callers_from(innermost))[::-1]
+        return frames_up_from(_current_frames().get(thread_id))
+    return standstill.copies_of(standstill.callers_from(_current_frames().get(thread_id)))[::-1]
 
 
 def snapshot(frames: Iterable[FrameType]) -> Stack:

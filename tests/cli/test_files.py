@@ -52,7 +52,8 @@ def test_empty_labels_are_the_same_as_none(cli, text):
     [
         (b"", "log is empty"),
         (b"\n \n", "log is empty"),
-        (b"step,loss\n1,0.5\n", "is no JSON log from asyncmon or structlog (log:1: "),
+        (b"step,loss\n1,0.5\n", "is no JSON log from asyncmon or structlog (it is CSV"),
+        (b"some words\n", "is no JSON log from asyncmon or structlog (log:1: "),
         (b'{"a": 1}\n', "no 'event' key"),
         (b'{\n  "event": "pretty"\n}\n', "not one JSON object"),
         (b'{"event": "a"}\r{"event": "b"}\r', "the lines end in CR alone"),

@@ -24,6 +24,7 @@ from asyncmon._probes import stacks
 from asyncmon._probes.sampling import sampler, tables, traces, way
 from asyncmon._probes.sampling.pace import Pace, Ration, Schedule
 from asyncmon._probes.sampling.source import source_at
+from asyncmon._probes.stacks import thread_frames
 from asyncmon.testing import capture
 
 STACKS = "asyncmon.stacks"
@@ -241,6 +242,28 @@ def test_no_object_of_the_programs_waits_for_the_collector_because_of_a_look(bus
         assert [reference() for reference in references] == [None] * 20
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("is_own", [True, False])
+def test_reading_a_threads_frames_keeps_none_alive(is_own):
+    class Tensor:
+        pass
+
+    def read(tensor):
+        thread = threading.current_thread() if is_own else other
+        assert thread_frames(thread.ident)
+        return weakref.ref(tensor)
+
+    done = threading.Event()
+    other = threading.Thread(target=done.wait)
+    other.start()
+    gc.disable()
+    try:
+        assert read(Tensor())() is None
+    finally:
+        gc.enable()
+        done.set()
+        other.join()
 
 
 @needs_gil
