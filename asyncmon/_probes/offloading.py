@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import gc
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
@@ -22,6 +23,8 @@ _JOBS: dict[tuple[str, str], Callable[[Any], object]] = {
     ("concurrent.futures.thread", "run"): lambda found: getattr(found.get("self"), "future", None),
     ("trio._threads", "worker_fn"): lambda found: found.get("task_register", [None])[0],
 }
+
+_read: weakref.WeakSet[object] = weakref.WeakSet()  # futures
 
 
 def thread_working_for(task: Task, threads_by_job: Callable[[], dict[object, int]]) -> int | None:
@@ -46,8 +49,19 @@ def jobs_of(threads: dict[int, list[FrameType]]) -> dict[object, int]:
     for thread_id, frames in threads.items():
         for frame in frames[:_OUTERMOST]:
             if find := _JOBS.get((module_of(frame), frame.f_code.co_name)):
-                jobs[find(stacks.variables_of(frame))] = thread_id
+                variables = stacks.variables_of(frame)
+                job = find(variables)
+                jobs[job] = thread_id
+                if type(job) is concurrent.futures.Future and type(variables) is dict:
+                    _let_go_when_done(job, variables)
     return jobs
+
+
+def _let_go_when_done(future: concurrent.futures.Future[Any], variables: dict[str, Any]) -> None:
+    """Before Python 3.13 a frame keeps a copy of them, which makes a cycle with the job's error."""
+    if future.done() or future not in _read:
+        _read.add(future)
+        future.add_done_callback(lambda _: variables.pop("self", None))
 
 
 def _futures_behind(future: object, depth: int) -> Iterator[object]:

@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 from asyncmon._probes import standstill
-from asyncmon._runtime.frames import module_of
+from asyncmon._runtime.frames import is_our_frame, module_of
 from asyncmon._runtime.native import get_ident
 
 MAX_FRAMES = 100
@@ -225,8 +225,13 @@ def thread_frames(thread_id: int) -> list[FrameType]:
 
     Without the GIL, those of another thread have only what `standstill.FrameCopy` has.
     """
-    # No variable may hold a frame: this one can be among its callers, which would make a cycle.
-    if thread_id == get_ident() or standstill.has_gil():
+    if thread_id == get_ident():
+        # Without those of ours that ask: each would make a cycle as it stores the result.
+        frames = frames_up_from(sys._getframe(1))
+        while frames and is_our_frame(frames[-1]):
+            frames.pop()
+        return frames
+    if standstill.has_gil():
         return frames_up_from(_current_frames().get(thread_id))
     return standstill.copies_of(standstill.callers_from(_current_frames().get(thread_id)))[::-1]
 

@@ -15,7 +15,7 @@ from asyncmon.runs._report.rows import summary_of
 
 _SAME_MIX = 0.1  # by which a run's own mean may differ from that of the mix
 _MORE_ERRORS = 0.05  # of a route's requests
-_CHANCE = 3  # standard errors
+_CHANCE = 2.5  # standard errors
 
 
 class Kind(NamedTuple):

@@ -1,6 +1,7 @@
 """Slow requests with the real FastAPI. The tests move the clock, and take each look."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import copy
 import gc
@@ -708,6 +709,34 @@ async def test_a_task_that_it_has_left_to_itself_is_not_its_line(shop):
     shop.wrap()
     await shop.get("/")
     assert seen(shop.slow()[0]) == [("own", "awaiting", 2)]
+
+
+@only_asyncio
+async def test_a_look_keeps_nothing_of_a_job_that_fails(shop):
+    entered = threading.Event()
+    references = []
+
+    def job():
+        upload = Counter()
+        references.append(weakref.ref(upload))
+        entered.set(), shop.release.wait()
+        raise ValueError
+
+    @shop.app.get("/")
+    async def route():
+        with contextlib.suppress(ValueError):
+            await asyncio.get_running_loop().run_in_executor(pool, job)
+
+    shop.wrap()
+    gc.disable()
+    try:
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            async with shop.getting("/"):
+                await shop.look(2, once=entered.is_set)
+        await anyio.wait_all_tasks_blocked()
+        assert references[0]() is None
+    finally:
+        gc.enable()
 
 
 def test_the_encoding_of_an_answer_is_one_line():

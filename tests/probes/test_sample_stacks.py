@@ -24,7 +24,6 @@ from asyncmon._probes import stacks
 from asyncmon._probes.sampling import sampler, tables, traces, way
 from asyncmon._probes.sampling.pace import Pace, Ration, Schedule
 from asyncmon._probes.sampling.source import source_at
-from asyncmon._probes.stacks import thread_frames
 from asyncmon.testing import capture
 
 STACKS = "asyncmon.stacks"
@@ -251,7 +250,7 @@ def test_reading_a_threads_frames_keeps_none_alive(is_own):
 
     def read(tensor):
         thread = threading.current_thread() if is_own else other
-        assert thread_frames(thread.ident)
+        assert stacks.thread_frames(thread.ident)
         return weakref.ref(tensor)
 
     done = threading.Event()
@@ -259,7 +258,8 @@ def test_reading_a_threads_frames_keeps_none_alive(is_own):
     other.start()
     gc.disable()
     try:
-        assert read(Tensor())() is None
+        reference = read(Tensor())
+        assert reference() is None
     finally:
         gc.enable()
         done.set()

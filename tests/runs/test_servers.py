@@ -43,10 +43,11 @@ def test_another_mix_of_requests_and_quick_errors_change_nothing(tmp_path):
     assert found.warnings == ["Left out, as only r has such: 5 requests of GET /b (500)."]
 
 
-def test_a_route_that_has_begun_to_fail_does_not_pass(tmp_path):
+@pytest.mark.parametrize("count", [4, 50])
+def test_a_route_that_has_begun_to_fail_does_not_pass(tmp_path, count):
     health = requests("/health", [0.001] * 50)
-    old = server(tmp_path / "old", health, requests("/order", [0.1] * 50))
-    new = server(tmp_path / "new", health, requests("/order", [0.001] * 50, "500"))
+    old = server(tmp_path / "old", health, requests("/order", [0.1] * count))
+    new = server(tmp_path / "new", health, requests("/order", [0.001] * count, "500"))
     assert "more of GET /order with an error" in reason_to_fail(runs.compare(old, new), 0.05)
     assert reason_to_fail(runs.compare(new, old), 0.05) is None
 

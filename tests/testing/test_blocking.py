@@ -445,6 +445,7 @@ def test_trio_as_a_guest_has_its_own_turns():
         with allow_blocking():
             await trio.sleep(0)
             time.sleep(4 * LONG)
+            await trio.sleep(0)
         return "done"
 
     async def host():

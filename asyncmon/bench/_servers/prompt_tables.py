@@ -43,7 +43,7 @@ def table_entries(text: str, where: str) -> list[tuple[str, Any]]:
     if header is None:
         raise ValueError(
             f"{where} is read as CSV, and no column is named one of {listed(TEXT_KEYS)}: it "
-            f"begins with {lines[0]!r:.60}; put such a header on top, or name the file .txt if "
+            f"begins with {lines[0]!r:.60}; put such a header first, or name the file .txt if "
             "each line is a prompt"
         )
     entries = []
@@ -61,18 +61,19 @@ def table_entries(text: str, where: str) -> list[tuple[str, Any]]:
 
 def _header_in(lines: list[str]) -> _Header | None:
     """The first line that names a column of prompts. Only a title may be above it."""
-    widths: set[tuple[str, int]] = set()  # of the lines so far, by separator
+    styles: set[tuple[str, bool]] = set()  # of the lines so far that have several cells
     for number, line in enumerate(lines, 1):
         for separator in (_NO_SEPARATOR, *_SEPARATORS):
             reader = csv.reader(
                 [line[:_LONGEST_HEADER]], delimiter=separator, skipinitialspace=True
             )
             names = list(map(plain_name, next(reader)))
-            is_row = (separator, len(names)) in widths  # below another header
+            style = separator, f"{separator} " in line  # a title has spaces after its commas
+            is_row = style in styles or (separator, False) in styles  # below another header
             if any(name in PROMPT_KEYS for name in names) and not is_row:
                 return _Header(number, separator, names)
             if sum(map(bool, names)) > 1:
-                widths.add((separator, len(names)))
+                styles.add(style)
     return None
 
 

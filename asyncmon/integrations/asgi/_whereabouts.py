@@ -1,6 +1,7 @@
 """Where a request is right now: in its own task, in those that it has started, or on a thread."""
 
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from types import FrameType
@@ -159,7 +160,7 @@ def _mark_of(task: Task) -> object:
     if not hasattr(task, "get_loop"):
         return task_view.turns_of(task)
     future = task_view.future_of(task)
-    return object() if future is None else (future, future.done())
+    return object() if future is None else (weakref.ref(future), future.done())
 
 
 def _below_middleware(frames: list[FrameType]) -> list[FrameType]:

@@ -51,7 +51,7 @@ def servers_folder(core: Core) -> Path | None:
 
 
 def _master_pid() -> int | None:
-    frames = stacks.frames_up_from(sys._getframe())
+    frames = stacks.frames_up_from(sys._getframe(1))
     for caller, called in reversed(list(itertools.pairwise(frames))):
         function = module_of(caller), caller.f_code.co_name
         if function == ("gunicorn.arbiter", "spawn_worker"):
