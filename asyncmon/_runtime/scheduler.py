@@ -12,6 +12,7 @@ from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.threads import start_thread
 
 _NEVER = 2**100
+_LONGEST_CALLS = 0.5  # seconds
 
 
 class Alarm:
@@ -37,6 +38,7 @@ class _Timekeeper:
 
     def __init__(self) -> None:
         self._serving = native.Lock()
+        self._calling = native.Lock()
         self._doorbell = native.Doorbell()
         self._sleeps_until = _NEVER  # while it is awake too, as it may have looked already
         self.id: int | None = None
@@ -47,17 +49,25 @@ class _Timekeeper:
         elif moment < self._sleeps_until:
             self._doorbell.ring()
 
+    def await_calls_under_way(self) -> None:
+        if not is_current_thread() and self._calling.acquire(timeout=_LONGEST_CALLS):
+            self._calling.release()
+
     def _serve(self) -> None:
         if not self._serving.acquire(blocking=False):
             return
         self.id = native.get_ident()
         while True:
-            for alarm in _due(clock.real_ns(), _on_real_time()):
-                try:
-                    _call(alarm)
-                except Exception:
-                    sys.excepthook(*sys.exc_info())  # a fault of ours must not stop all windows
+            with self._calling:
+                self._make_due_calls()
             self._sleep_until_next_alarm()
+
+    def _make_due_calls(self) -> None:
+        for alarm in _due(clock.real_ns(), _on_real_time()):
+            try:
+                _call(alarm)
+            except Exception:
+                sys.excepthook(*sys.exc_info())  # a fault of ours must not stop all windows
 
     def _sleep_until_next_alarm(self) -> None:
         moment = min([alarm.moment for alarm in _on_real_time()], default=_NEVER)
@@ -95,6 +105,7 @@ def stop_keeping_time() -> None:
     """Make no more calls for `call_at`, so that no gauge's window closes behind the last flush."""
     global _is_stopped
     _is_stopped = True
+    _timekeeper.await_calls_under_way()
 
 
 def run_due() -> None:

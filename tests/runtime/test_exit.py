@@ -151,6 +151,25 @@ def test_a_pool_worker_holds_no_event_back(run_python):
     assert done.stdout == "a b c\n"
 
 
+def test_the_last_flush_waits_for_a_window_that_is_just_closing(run_python):
+    done = run_python("""
+        import atexit, threading, time
+        atexit.register(time.sleep, 0.3)
+        import asyncmon
+        from asyncmon._runtime import scheduler
+        scheduler._LONGEST_CALLS = 30
+        asyncmon.register_event_handler(lambda event: print(event.name))
+        began = threading.Event()
+        def close_slowly():
+            began.set()
+            time.sleep(0.2)
+            asyncmon.emit("window")
+        scheduler.call_at(0, close_slowly)
+        began.wait()
+    """)
+    assert (done.stdout, done.stderr) == ("window\n", "")
+
+
 def test_a_gauge_closes_no_window_behind_the_last_flush(run_python):
     done = run_python("""
         import atexit, time
