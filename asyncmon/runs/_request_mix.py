@@ -99,7 +99,8 @@ def route_that_fails_more(old: Requests, new: Requests) -> str | None:
             now_failed, now_count = later[route]
             share = (failed + now_failed) / (count + now_count)
             error = math.sqrt(share * (1 - share) * (1 / count + 1 / now_count))
-            if now_failed / now_count - failed / count > max(_MORE_ERRORS, _CHANCE * error):
+            rise = now_failed / now_count - failed / count
+            if now_failed > 1 and rise > max(_MORE_ERRORS, _CHANCE * error):
                 return route
     return None
 

@@ -132,6 +132,7 @@ def test_a_cell_may_be_long_or_hold_json(read):
         ("user query,kind\nhello,text\nWhat is y,math", "no column is named"),
         ("query,kind,note\nhello,text\nWhat is y,math", "no column is named"),
         ("query, kind\nhello, text\nWhat is y, math", "no column is named"),
+        ("query, kind\nhello,text\nWhat is y,math", "no column is named"),
         ("id,prompt\n1,", "line 2: it has no prompt"),
         ("prompt,max_tokens\na,1.000", 'line 2: its max_tokens is "1.000"'),
         ("prompt,max_tokens\na,1.5", 'line 2: its max_tokens is "1.5"'),
@@ -183,6 +184,7 @@ def test_a_prompt_wins_over_a_conversation_and_text_stays_text(read):
 
 def test_a_title_may_have_a_comma(read):
     assert read("p.csv", "Support prompts, March\nid,prompt\n1,Hello") == [{"prompt": "Hello"}]
+    assert read("p.csv", "Top 1,000 prompts\nid,text,note\n1,Hello,x") == [{"prompt": "Hello"}]
 
 
 def test_an_unknown_speaker_is_named(read):

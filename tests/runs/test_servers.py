@@ -76,6 +76,9 @@ def test_errors_that_differ_by_chance_pass(tmp_path):
         return server(tmp_path / name, *answers)
 
     assert reason_to_fail(runs.compare(version("old", 16), version("new", 24)), 0.05) is None
+    old = server(tmp_path / "many", requests("/a", [0.01] * 100))
+    new = server(tmp_path / "few", requests("/a", [0.01] * 14), requests("/a", [0.01], "499"))
+    assert reason_to_fail(runs.compare(old, new), 0.05) is None
 
 
 def test_a_threads_line_is_left_out_of_both_runs_if_one_cannot_tell(tmp_path):

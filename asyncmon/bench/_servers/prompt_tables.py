@@ -61,19 +61,21 @@ def table_entries(text: str, where: str) -> list[tuple[str, Any]]:
 
 def _header_in(lines: list[str]) -> _Header | None:
     """The first line that names a column of prompts. Only a title may be above it."""
-    styles: set[tuple[str, bool]] = set()  # of the lines so far that have several cells
+    above: dict[str, tuple[str, int]] = {}  # by separator, the first line of cells and how many
     for number, line in enumerate(lines, 1):
         for separator in (_NO_SEPARATOR, *_SEPARATORS):
             reader = csv.reader(
                 [line[:_LONGEST_HEADER]], delimiter=separator, skipinitialspace=True
             )
             names = list(map(plain_name, next(reader)))
-            style = separator, f"{separator} " in line  # a title has spaces after its commas
-            is_row = style in styles or (separator, False) in styles  # below another header
-            if any(name in PROMPT_KEYS for name in names) and not is_row:
+            first, width = above.get(separator, ("", 0))
+            # If that is no title, it is another header, and this is one of its rows.
+            is_prose = f"{separator} " in first and f"{separator} " not in line
+            is_title = len(names) > width or (is_prose and "prompt" in names)
+            if is_title and any(name in PROMPT_KEYS for name in names):
                 return _Header(number, separator, names)
             if sum(map(bool, names)) > 1:
-                styles.add(style)
+                above.setdefault(separator, (line, len(names)))
     return None
 
 
