@@ -101,6 +101,11 @@ def _frame_and_awaited(link: object, read: _Read) -> list[Any]:
     return [None, None]
 
 
+def is_running(task: Task) -> bool:
+    """Whether it is in the middle of a step, on any thread."""
+    return bool(getattr(coroutine_of(task), "cr_running", False))
+
+
 def task_frames(task: Task, thread_id: int) -> list[FrameType]:
     """Where a task waits or, if it is running on that thread, where it is. Outermost first."""
     coroutine = coroutine_of(task)
@@ -117,8 +122,7 @@ def task_frames(task: Task, thread_id: int) -> list[FrameType]:
 
 def stack_of(task: Task) -> stacks.Stack:
     """Where a task waits or, if it is running on any thread, where it is."""
-    is_running = getattr(coroutine_of(task), "cr_running", False)
-    threads = threading.enumerate() if is_running else [threading.current_thread()]
+    threads = threading.enumerate() if is_running(task) else [threading.current_thread()]
     candidates = (task_frames(task, thread.ident or 0) for thread in threads)
     frames = max(candidates, key=len)  # only its own thread shows what it has called
     return stacks.snapshot(frames)

@@ -1,7 +1,8 @@
 """When a comparison of two runs fails a build, for `asyncmon compare --fail-over`."""
 
 from asyncmon._events.names import REQUEST_TIMER
-from asyncmon.runs._compare import Comparison, training_status
+from asyncmon.runs._compare import training_status
+from asyncmon.runs._comparison import Comparison
 from asyncmon.runs._request_mix import requests_of, route_that_fails_more
 
 _BEYOND_NOISE = 0.1  # by which an uncertain slowdown may exceed the limit, and still pass

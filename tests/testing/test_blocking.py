@@ -69,6 +69,18 @@ def collect(seconds=LONG):
     gc.collect(1)
 
 
+def time_turns_by(clock, monkeypatch):
+    """All of that clock's time is the turn's own, and the sampler takes no look."""
+
+    def usage(*since):
+        return ThreadUsage(clock(), clock(), 0, 0, 0, 0)
+
+    monkeypatch.setattr(timing, "real_ns", clock)
+    monkeypatch.setattr(timing, "usage_at_start", usage)
+    monkeypatch.setattr(timing, "usage_at_end", usage)
+    monkeypatch.setattr(timing.TurnTimer, "sample", lambda self: 1.0)
+
+
 def call_soon(callback):
     try:
         asyncio.get_running_loop().call_soon(callback)
@@ -215,14 +227,7 @@ async def test_with_an_allow_list_only_looks_on_time_can_fail_a_test(steps, verd
     """On a clock that only the steps move. A call that holds the GIL keeps the looks away."""
     now = 1
     look = timing.TurnTimer.sample
-
-    def usage(*since):
-        return ThreadUsage(now, now, 0, 0, 0, 0)
-
-    monkeypatch.setattr(timing, "real_ns", lambda: now)
-    monkeypatch.setattr(timing, "usage_at_start", usage)
-    monkeypatch.setattr(timing, "usage_at_end", usage)
-    monkeypatch.setattr(timing.TurnTimer, "sample", lambda self: 1.0)
+    time_turns_by(lambda: now, monkeypatch)
     monkeypatch.setattr(Collections, "time_between", lambda *args: 0)
     watch = blocking.BlockWatch(50 * MS, AllowList(["listed"]))
     await asyncio.sleep(0)
@@ -242,14 +247,7 @@ async def test_with_an_allow_list_only_looks_on_time_can_fail_a_test(steps, verd
 async def test_every_turn_is_measured_so_100_of_100_are_caught(monkeypatch):
     """On a clock that only the turns move, just over the limit and just under it."""
     now = 0
-
-    def usage(*since):
-        return ThreadUsage(now, now, 0, 0, 0, 0)
-
-    monkeypatch.setattr(timing, "real_ns", lambda: now)
-    monkeypatch.setattr(timing, "usage_at_start", usage)
-    monkeypatch.setattr(timing, "usage_at_end", usage)
-    monkeypatch.setattr(timing.TurnTimer, "sample", lambda self: 1.0)
+    time_turns_by(lambda: now, monkeypatch)
     with blocked(r"for 51\.0 ms.* longest of 100 blocks"), guard(max_blocking=0.05):
         for milliseconds in [51, 49] * 100:
             now += milliseconds * MS

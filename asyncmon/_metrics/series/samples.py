@@ -33,6 +33,11 @@ class PathTotals(msgspec.Struct, gc=False):
     total: float
     self_time: float
 
+    def add(self, count: int, total: float, self_time: float) -> None:
+        self.count += count
+        self.total += total
+        self.self_time += self_time
+
 
 class Aggregate(msgspec.Struct, omit_defaults=True, gc=False):
     """Any number of samples, summarised. It never changes."""
@@ -220,6 +225,4 @@ class _TimerTally:
         if (totals := self.paths.get(path)) is None:
             self.paths[path] = PathTotals(path, count, total, self_time)
         else:
-            totals.count += count
-            totals.total += total
-            totals.self_time += self_time
+            totals.add(count, total, self_time)

@@ -44,8 +44,6 @@ class Tree:
 
     def _add(self, path: Path, seconds: float, self_time: float) -> None:
         if (totals := self.inside.get(path)) is not None:
-            totals.count += 1
-            totals.total += seconds
-            totals.self_time += self_time
+            totals.add(1, seconds, self_time)
         elif len(self.inside) < _MOST_PATHS:
             self.inside[path] = PathTotals(path, 1, seconds, self_time)

@@ -13,7 +13,7 @@ from asyncmon._probes.running_loops import running_task
 from asyncmon._probes.sampling import task_view, window
 from asyncmon._probes.sampling.traces import DEEPEST, Trace, Traces
 from asyncmon._probes.sampling.window import End
-from asyncmon._probes.tasks import context_of, coroutine_of
+from asyncmon._probes.tasks import context_of, coroutine_of, is_running
 from asyncmon._runtime.frames import module_of
 from asyncmon._runtime.loops import Loop, Task
 from asyncmon._sites.places import site_of
@@ -73,7 +73,7 @@ class Look:
     def _spot_of(self, task: Task, request: Request, loop: Loop) -> _Spot | None:
         state: State = "awaiting"
         end: End = ""
-        if _is_running(task):
+        if is_running(task):
             state = "on loop"
             frames = self._frames_on(loop, request)
             if getattr(coroutine_of(task), "cr_frame", None) not in frames:  # it has just begun
@@ -138,15 +138,11 @@ class Look:
 def _running_task_of(request: Request, loop: Loop) -> Task | None:
     """One that it waits for, if that is on the loop right now."""
     if not hasattr(request.task, "get_loop"):
-        return next(filter(_is_running, _trio_tasks_below(request.task)), None)
+        return next(filter(is_running, _trio_tasks_below(request.task)), None)
     task = running_task(loop, None)
     if task is None or task_view.is_loose(task):
         return None
     return task if request.core.owner_of_blocks(context_of(task)) is request.tree else None
-
-
-def _is_running(task: Task) -> bool:
-    return bool(getattr(coroutine_of(task), "cr_running", False))
 
 
 def _trio_tasks_below(task: Task) -> Iterator[Task]:

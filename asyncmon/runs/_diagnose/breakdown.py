@@ -75,17 +75,11 @@ def _totals_by_path(timers: Sequence[LoggedSeries]) -> dict[Path, PathTotals]:
             for depth in range(1, len(blocks.path) + 1):
                 above = blocks.path[:depth]
                 totals.setdefault(above, PathTotals(above, 0, 0, 0))
-            _add(totals[blocks.path], blocks, blocks.self_time)
+            totals[blocks.path].add(blocks.count, blocks.total, blocks.self_time)
             ends_in_route = series.name == REQUEST_TIMER and blocks.path[-1] != REQUEST_TIMER
             if ends_in_route and blocks.path[:-1] in totals:
-                _add(totals[blocks.path[:-1]], blocks, 0.0)
+                totals[blocks.path[:-1]].add(blocks.count, blocks.total, 0.0)
     return totals
-
-
-def _add(total: PathTotals, blocks: PathTotals, self_time: float) -> None:
-    total.count += blocks.count
-    total.total += blocks.total
-    total.self_time += self_time
 
 
 def _paths(series: LoggedSeries) -> Iterator[PathTotals]:

@@ -271,9 +271,7 @@ class LoggedSeries:
                     continue  # it then counts as a timer inside none
                 known = PathTotals(logged.path, 0, 0.0, 0.0)
                 self.paths[logged.path] = known
-            known.count += logged.count
-            known.total += logged.total
-            known.self_time += logged.self_time
+            known.add(logged.count, logged.total, logged.self_time)
         return nested
 
     def _add(

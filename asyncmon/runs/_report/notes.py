@@ -4,12 +4,12 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from asyncmon._events.names import REQUEST_TIMER
 from asyncmon._log.foreign import NAMELESS
 from asyncmon._log.format import typed
 from asyncmon._text.values import counted, duration, file_and_line, listed
 from asyncmon.runs._diagnose.facts import last_attempt_of, repeats
 from asyncmon.runs._diagnose.fates import status_of
+from asyncmon.runs._lines.in_requests import request_timers
 from asyncmon.runs._read.attempts import Trails, leaders_of
 from asyncmon.runs._read.contents import MOST_SERIES, Contents
 from asyncmon.runs._read.groups import grouped, local_first
@@ -35,8 +35,8 @@ def warnings_of(contents: Contents) -> list[str]:
         *_missing_ranks(contents),
         *_children(contents),
         *_unseen_steps(contents),
-        *_unseen_requests(contents),
-        *_last_requests(contents),
+        *_unseen_requests(contents, stats),
+        *_last_requests(contents, stats),
         *_loop_in_doubt(contents),
         *_several_trainings(stats),
         *_started_over(stats),
@@ -227,20 +227,16 @@ def _unseen_steps(contents: Contents) -> Iterator[str]:
         )
 
 
-def _has_requests(contents: Contents) -> bool:
-    return any(series.name == REQUEST_TIMER for series in contents.stats())
-
-
-def _unseen_requests(contents: Contents) -> Iterator[str]:
+def _unseen_requests(contents: Contents, stats: Sequence[LoggedSeries]) -> Iterator[str]:
     starts = [process.start or {} for process in last_attempt_of(contents.processes)]
     server = next((one["script"] for one in starts if one.get("script") in _OTHER_SERVERS), None)
-    if server and not _has_requests(contents):
+    if server and not request_timers(stats):
         yield f"No request was timed. Under {server}, that takes AsyncmonMiddleware in the app."
 
 
-def _last_requests(contents: Contents) -> Iterator[str]:
+def _last_requests(contents: Contents, stats: Sequence[LoggedSeries]) -> Iterator[str]:
     is_killed = status_of(last_attempt_of(contents.processes)) in ("unfinished", "crashed")
-    if is_killed and _has_requests(contents):
+    if is_killed and request_timers(stats):
         yield "The requests of the last window before the death are missing from the counts."
 
 
