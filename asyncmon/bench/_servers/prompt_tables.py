@@ -43,8 +43,8 @@ def table_entries(text: str, where: str) -> list[tuple[str, Any]]:
     if header is None:
         raise ValueError(
             f"{where} is read as CSV, and no column is named one of {listed(TEXT_KEYS)}: it "
-            f"begins with {lines[0]!r:.60}; put such a header first, or name the file .txt if "
-            "each line is a prompt"
+            f"begins with {lines[0]!r:.60}; put such a header first, as a title with a comma "
+            "may be taken for it, or name the file .txt if each line is a prompt"
         )
     entries = []
     with _long_cells():
@@ -67,16 +67,22 @@ def _header_in(lines: list[str]) -> _Header | None:
             reader = csv.reader(
                 [line[:_LONGEST_HEADER]], delimiter=separator, skipinitialspace=True
             )
-            names = list(map(plain_name, next(reader)))
-            first, width = above.get(separator, ("", 0))
-            # If that is no title, it is another header, and this is one of its rows.
-            is_prose = f"{separator} " in first and f"{separator} " not in line
-            is_title = len(names) > width or (is_prose and "prompt" in names)
-            if is_title and any(name in PROMPT_KEYS for name in names):
-                return _Header(number, separator, names)
-            if sum(map(bool, names)) > 1:
-                above.setdefault(separator, (line, len(names)))
+            header = _Header(number, separator, list(map(plain_name, next(reader))))
+            may_be_header = separator not in above or _is_title(*above[separator], line, header)
+            if may_be_header and any(name in PROMPT_KEYS for name in header.names):
+                return header
+            if sum(map(bool, header.names)) > 1:
+                above.setdefault(separator, (line, len(header.names)))
     return None
+
+
+def _is_title(first: str, width: int, line: str, header: _Header) -> bool:
+    """Whether `first` is surely no other header, of which `line` would be a row."""
+    is_wider = len(header.names) > width
+    if "prompt" in header.names:
+        spaced = f"{header.separator} "
+        return is_wider or (spaced in first and spaced not in line)
+    return is_wider and bool(_BARE_NAMES.fullmatch(line)) and not _BARE_NAMES.fullmatch(first)
 
 
 def _rows(text: str, header: _Header, where: str) -> Iterator[tuple[int, list[str]]]:
