@@ -43,7 +43,7 @@ def table_entries(text: str, where: str) -> list[tuple[str, Any]]:
     if header is None:
         raise ValueError(
             f"{where} is read as CSV, and no column is named one of {listed(TEXT_KEYS)}: it "
-            f"begins with {lines[0]!r:.60}; put such a header first, as a title with a comma "
+            f"begins with {lines[0]!r:.60}; put such a header first, as a title with a separator "
             "may be taken for it, or name the file .txt if each line is a prompt"
         )
     entries = []
@@ -68,9 +68,9 @@ def _header_in(lines: list[str]) -> _Header | None:
                 [line[:_LONGEST_HEADER]], delimiter=separator, skipinitialspace=True
             )
             header = _Header(number, separator, list(map(plain_name, next(reader))))
-            may_be_header = separator not in above or _is_title(*above[separator], line, header)
-            if may_be_header and any(name in PROMPT_KEYS for name in header.names):
-                return header
+            if any(name in PROMPT_KEYS for name in header.names):
+                is_sure = separator not in above or _is_title(*above[separator], line, header)
+                return header if is_sure else None
             if sum(map(bool, header.names)) > 1:
                 above.setdefault(separator, (line, len(header.names)))
     return None
