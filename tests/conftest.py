@@ -5,12 +5,14 @@ import subprocess
 import sys
 import textwrap
 import threading
+import types
 
 import pytest
 
 import asyncmon
 from asyncmon._events.handle import unregister
 from asyncmon._events.secrets.known import forget_secrets
+from asyncmon._runtime import clock as library_clock
 from asyncmon._runtime import masks
 from asyncmon._runtime.warn import wait_for_warnings
 from asyncmon.testing import capture, manual_clock
@@ -24,6 +26,30 @@ LOOPS = {"asyncio": "asyncio", "uvloop": ("asyncio", {"use_uvloop": True}), "tri
 def pytest_collection_finish():
     """With torch's objects, a full collection takes half a second, which blocks a test's loop."""
     gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """The scheduler would sleep by a made-up time, through the alarms of all later tests."""
+    result = yield
+    assert library_clock.real_ns is library_clock._real, "use the fixture `fake_real_time`"
+    return result
+
+
+@pytest.fixture
+def fake_real_time(monkeypatch):
+    """Call it to give the loaded modules of one package another `clock.real_ns`."""
+
+    def fake(package, real_ns):
+        class Clock(types.SimpleNamespace):
+            def __getattr__(self, name):
+                return getattr(library_clock, name)
+
+        for name, module in list(sys.modules.items()):
+            if name.startswith(package) and vars(module).get("clock") is library_clock:
+                monkeypatch.setattr(module, "clock", Clock(real_ns=real_ns))
+
+    return fake
 
 
 @pytest.fixture(params=LOOPS)

@@ -36,9 +36,8 @@ def as_model(request):
 
 
 @pytest.fixture
-def virtual_time(monkeypatch):
+def virtual_time(monkeypatch, fake_real_time):
     """Time that passes only when a model spends it or a caller waits. For one thread caller."""
-    from asyncmon._runtime import clock
     from asyncmon.bench._callers.caller import SyncCaller
 
     class Time:
@@ -54,6 +53,6 @@ def virtual_time(monkeypatch):
             time.spend(time.oversleep)
 
     time = Time()
-    monkeypatch.setattr(clock, "real_ns", lambda: time.ns)
+    fake_real_time("asyncmon.bench", lambda: time.ns)
     monkeypatch.setattr(SyncCaller, "_sleep_until", sleep_until)
     return time

@@ -42,10 +42,10 @@ def test_the_first_hook_is_optional(bus):
     assert calls == [0, 0, 1, 1]
 
 
-def test_each_iteration_reports_its_slowest_thread_and_the_wait(bus, logged, monkeypatch):
+def test_each_iteration_reports_its_slowest_thread_and_the_wait(bus, logged, fake_real_time):
     # Each thread has a clock of its own, which its work moves on.
     local = threading.local()
-    monkeypatch.setattr("asyncmon._runtime.clock.real_ns", lambda: getattr(local, "ns", 10**9))
+    fake_real_time("asyncmon.bench", lambda: getattr(local, "ns", 10**9))
 
     def act(iteration, thread_id):
         local.ns = 10**9 * (1 + {"hook": 0, 0: 1, 1: 5, 2: 2}[thread_id])

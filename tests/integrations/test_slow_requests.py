@@ -746,9 +746,11 @@ def test_the_encoding_of_an_answer_is_one_line():
     assert (line.line, line.callee) == (401, "encoding the answer")
 
 
-def test_looks_come_closely_while_they_are_rare_and_cost_little_while_they_are_not(monkeypatch):
+def test_looks_come_closely_while_they_are_rare_and_cost_little_while_they_are_not(
+    monkeypatch, fake_real_time
+):
     now = 0
-    monkeypatch.setattr("asyncmon._runtime.clock.real_ns", lambda: now)
+    fake_real_time("asyncmon.integrations.asgi._looks", lambda: now)
     pacing = type(looks)()
     pacing._gap_ns = 5_000_000
     monkeypatch.setattr(pacing.requests, "follows_any", lambda: True)

@@ -10,7 +10,6 @@ import signal
 import sys
 import threading
 import time
-import types
 import weakref
 
 import anyio
@@ -340,10 +339,12 @@ def test_a_young_recording_keeps_its_gaps_short_unless_samples_are_very_costly()
     assert 10**7 / gaps_with(cost_ns=10**7, seconds=14) == pytest.approx(0.02, rel=0.01)
 
 
-def test_once_a_look_is_starved_the_main_thread_makes_way_for_the_next_ones(monkeypatch):
+def test_once_a_look_is_starved_the_main_thread_makes_way_for_the_next_ones(
+    monkeypatch, fake_real_time
+):
     made = []
     monkeypatch.setattr(way, "make_way", lambda: made.append(main.is_being_made))
-    monkeypatch.setattr(way, "clock", types.SimpleNamespace(real_ns=lambda: 10**9))
+    fake_real_time(way.__name__, lambda: 10**9)
     main = way.Way()
 
     def signal_comes(late_ms):
