@@ -1,7 +1,8 @@
 """Actors and a learner on one event loop, with two planted faults for the watchdog to name.
 
 Run it with `python examples/actor_learner.py [FOLDER]`. It ends by printing the run, with the
-queue's depth, tokens a second and memory. For actors in other processes, see docs/processes.md.
+queue's depth, tokens a second and memory. For actors in other processes, see
+docs/reference/processes.md.
 """
 
 import random

@@ -9,14 +9,18 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
-@pytest.mark.parametrize("page", [each for each in PAGES if code_of(each)], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [each for each in PAGES if code_of(each)], ids=name_of)
 def test_a_pages_python_blocks_run_in_order(page, run_python, tmp_path):
     pytest.importorskip("torch")  # and with it the other extras, which the pages use freely
     code = code_of(page)
@@ -26,7 +30,7 @@ def test_a_pages_python_blocks_run_in_order(page, run_python, tmp_path):
         subprocess.run(command, cwd=tmp_path, check=True, timeout=90)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_to_files_and_headings(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

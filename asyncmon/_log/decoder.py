@@ -1,4 +1,4 @@
-"""The records of docs/log-format.md, back to events."""
+"""The records of docs/reference/log-format.md, back to events."""
 
 import functools
 import json

@@ -1,4 +1,4 @@
-"""Events and batches of windows, as the lines of docs/log-format.md."""
+"""Events and batches of windows, as the lines of docs/reference/log-format.md."""
 
 import functools
 import json

@@ -1,4 +1,4 @@
-"""What the writer and the reader of docs/log-format.md agree on."""
+"""What the writer and the reader of docs/reference/log-format.md agree on."""
 
 from typing import Any, TypeVar
 

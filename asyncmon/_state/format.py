@@ -1,4 +1,4 @@
-"""A process's state, as the file beside its log holds it. docs/log-format.md gives it in words.
+"""A process's state, as the file beside its log holds it. See docs/reference/log-format.md.
 
 The file's first line is the state, as JSON. If the process crashes, faulthandler adds the rest.
 """

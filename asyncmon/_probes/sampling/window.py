@@ -1,4 +1,4 @@
-"""The fields of an `asyncmon.stacks` event. docs/log-format.md gives them in words."""
+"""The fields of an `asyncmon.stacks` event. docs/reference/log-format.md gives them in words."""
 
 import json
 from typing import Literal, NamedTuple

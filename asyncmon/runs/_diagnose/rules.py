@@ -1,4 +1,4 @@
-"""Every rule, worst first. docs/slow-runs.md gives each in words: change both together."""
+"""Every rule, worst first. docs/reference/findings.md gives each in words: change both together."""
 
 import numpy as np
 

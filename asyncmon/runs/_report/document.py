@@ -1,4 +1,4 @@
-"""A run as the JSON that docs/command-line.md describes."""
+"""A run as the JSON that docs/reference/command-line.md describes."""
 
 import math
 import re
