@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator
 from io import FileIO
 from pathlib import Path
 
+from asyncmon._log import parts
 from asyncmon._log.format import LINE_START
-from asyncmon._log.lines import rotated_files
 from asyncmon._runtime import native
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.clock import Deadline
@@ -51,6 +51,7 @@ class LogFile:
         self._moves_with_folder = moves_with_folder and os.open in os.supports_dir_fd
         self._folder: Descriptor | None = None
         self._next_rotation = Deadline(0)  # after one has failed, the file grows until then
+        self._last_part = 0  # the number of the latest that it has made
         self._open()  # now, so that a bad path fails where it was given
         self.reopen()
         _files.add(self)
@@ -75,17 +76,48 @@ class LogFile:
                     if lines:
                         self._rotate()
 
+    def size(self) -> int:
+        """Of the file, after the latest write."""
+        return self._clean_size
+
+    def has_parts(self) -> bool:
+        """Whether the latest part that it has made is still there."""
+        return parts.find_part(self._path_now(), self._last_part) is not None
+
+    def begin_part(self) -> None:
+        """Rotate it now. If that fails, it warns and goes on with the same file."""
+        with self._threads:
+            if self._next_rotation.left:
+                return
+            with self._locked():
+                self._rotate()
+            with self._locked():  # so that others find a file there, and this process at work on it
+                pass
+
+    def compress_parts(self) -> None:
+        """Gzip the newest, and those before it that a kill or an error has left plain."""
+        path = self._path_now()
+        try:
+            for number in range(self._last_part, 0, -1):
+                if not parts.compress(path, number):
+                    break
+        except OSError as error:
+            warn_once((parts, self._path), f"a part of {path} stays uncompressed: {error}")
+
     def close(self) -> None:
         with self._threads:
             self._close()
             if self._folder is not None:
-                self._path = self.folder_now() / self._path.name
+                self._path = self._path_now()
                 self._folder.close()
 
     def reopen(self) -> None:
         """Open it anew at the next write. `flock` cannot part those who share an open file."""
         self._threads = native.Lock()
         self._close()
+
+    def _path_now(self) -> Path:
+        return self.folder_now() / self._path.name
 
     def _open(self) -> Descriptor:
         _, folder = self._place()
@@ -185,16 +217,31 @@ class LogFile:
     def _rotate(self) -> None:
         if sys.platform == "win32":  # it renames no open file
             self._close()
+        path = self._path_now()
         try:
-            earlier = rotated_files(self._path)
-            number = max(earlier, default=0) + 1
-            os.rename(self._path, f"{self._path}.0{number:05d}")
-            for old, path in earlier.items():
-                if self._backups is not None and old <= number - self._backups:
-                    path.unlink(missing_ok=True)
+            number = self._next_part(path)
+            plain, _ = parts.forms_of(path, number)
+            os.rename(path, plain)
+            self._last_part = number
+            if self._backups is not None:
+                _delete_parts(path, up_to=number - self._backups)
         except OSError as error:  # as on Windows, while a reader has the file open
             self._next_rotation = Deadline(_ROTATION_RETRY)
             warn_once((LogFile, self._path), f"{self._path} grows until it can be rotated: {error}")
+
+    def _next_part(self, path: Path) -> int:
+        """A long run's folder is large, so it is listed only if another writer may have rotated."""
+        following = self._last_part + 1
+        if self.has_parts() and parts.find_part(path, following) is None and parts.is_tracked(path):
+            return following
+        return max(parts.parts_of(path), default=0) + 1
+
+
+def _delete_parts(log: Path, up_to: int) -> None:
+    for number in parts.parts_of(log):
+        if number <= up_to:
+            for path in parts.forms_of(log, number):
+                path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

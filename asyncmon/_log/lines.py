@@ -1,56 +1,25 @@
 """The lines of a log and of its rotated files, also while it grows."""
 
 import contextlib
+import errno
+import functools
 import gzip
 import io
 import json
 import os
-import re
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
+from asyncmon._log import parts
+from asyncmon._runtime.descriptors import has_room_beyond
+
 _BATCH_BYTES = 2**16
 _GZIP = b"\x1f\x8b"
-_LOG_SUFFIXES = (".jsonl", ".jsonl.gz")
-# The zero keeps out a user's own copies with a date, which `backups` must not delete.
-ROTATED_SUFFIX = re.compile(r"\.(?P<number>0\d{5,})(?P<gzipped>\.gz)?$")
-
-# `track` rotates none. Looking for each one's parts would list a folder of many ranks as often.
-_TRACKED = re.compile(r"attempt\d+-(pid|rank|slot)\d+-\w{6}\.jsonl")
-
-DEFAULT_RUNS = Path("runs")
-"""Where the command line puts runs, and looks for them."""
 
 FileAndLine = tuple[str, int]  # a file's name, and a line's number in it
-
-
-def logs_in(folder: Path) -> list[Path]:
-    """The logs in a folder, each once, also one of which only rotated files are there."""
-    names = set()
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # it went while followed
-        names = {ROTATED_SUFFIX.sub("", name) for name in os.listdir(folder)}
-    names -= {f"{name}.gz" for name in names}  # while gzip is at work there are both
-    visible = [name for name in names if not name.startswith(".")]
-    return [folder / name for name in sorted(visible) if name.endswith(_LOG_SUFFIXES)]
-
-
-def rotated_files(path: Path) -> dict[int, Path]:
-    """The earlier parts of the log at `path`, by number, oldest first. They may be gzipped."""
-    found = {}
-    for name in os.listdir(path.parent):
-        if not name.startswith(path.name):
-            continue
-        suffix = ROTATED_SUFFIX.fullmatch(name, len(path.name))
-        if suffix is None:
-            continue
-        number = int(suffix["number"])
-        # While gzip is at work there are two of a number, and the plain one is whole.
-        if number not in found or not suffix["gzipped"]:
-            found[number] = path.with_name(name)
-    return dict(sorted(found.items()))
 
 
 @dataclass
@@ -71,32 +40,55 @@ LineBatch = tuple[FileProgress, list[bytes]]
 class LogLines:
     """Gives each line once, as UTF-8, however the writer rotates the log meanwhile.
 
-    `name` is what messages call the log. Raises `OSError` if there is no such log.
+    `name` is what messages call the log, and `listing` is a recent one of its folder. The parts of
+    a tracked log count even without `rotated`, as nobody asked for those. Raises `OSError` if there
+    is no such log.
     """
 
-    def __init__(self, path: Path, *, rotated: bool = True, name: str | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        *,
+        rotated: bool = True,
+        name: str | None = None,
+        listing: parts.Listing | None = None,
+    ) -> None:
         self.name = name or str(path)
         self._path = path
         if path.is_symlink() and path.is_file():
             self._path = path.resolve()  # rotated files lie beside a link's target
-        self._with_rotated = rotated and not _TRACKED.fullmatch(self._path.name)
-        files = list(self._rotated().values())
-        if not files or path.exists():  # between a rotation and the next write there is none
-            files.append(path)
-        self.size = sum(file.stat().st_size for file in files)
+            listing = None
+        self._with_parts = rotated or parts.is_tracked(self._path)
+        self._numbers = self._list() if listing is None else listing.parts_of(path)
+        self._status: os.stat_result | None = None  # of the file that comes after those parts
+        try:
+            self._status = path.stat()
+        except FileNotFoundError:
+            self._numbers = self._list()
+            if not self._numbers:  # between a rotation and the next write there are only parts
+                raise
         self.missed = 0
         """How many rotated files were deleted before they could be read."""
         self.first_missed = ""
         self.cut: list[str] = []
         """A sentence on each gzipped file that ends too soon."""
         self._file = FileProgress(self.name)
-        self._newest: int | None = None  # the number of the last rotated file that has been read
+        self._is_in_last_file = False  # whether `_file` is of the one with `_status`
+        self._newest = 0  # the number of the last part that has been read
         self._stream: io.BufferedReader | None = None
         self._read_before = 0  # the bytes of the files before the current one
 
+    @functools.cached_property
+    def size(self) -> int:
+        """About how many bytes of text it has."""
+        files = [parts.find_part(self._path, number) for number in self._numbers]
+        if self._status is not None:
+            files.append((self._path, self._status))
+        return sum(parts.text_bytes(*file) for file in files if file)
+
     @property
     def position(self) -> int:
-        """How many bytes of `size` have been read."""
+        """How many bytes of text have been read."""
         return self._read_before + self._file.bytes
 
     def read(self, *, growing: bool = False) -> Iterator[LineBatch]:
@@ -105,16 +97,20 @@ class LogLines:
             if self._stream is None:
                 yield from self._open(growing)
             stream = self._stream
-            if stream is None or stream.closed:  # reading UTF-16 closes it
+            if stream is None:
                 return
             # Asked before reading, since nothing more can come once it has moved.
-            has_moved = growing and self._has_moved(stream)
+            has_moved = growing and not self._is_last_file(_status_of(self._path))
             yield from self._read(stream, whole_lines=growing and not has_moved)
             if not has_moved:
+                # While it is open, its last lines can be read wherever it is moved to.
+                if stream.closed or not has_room_beyond(stream.fileno()):  # UTF-16 closes it
+                    self.close()
                 return
             self.close()
-            next_number = (self._newest or 0) + 1
-            was_rotated = next_number <= max(self._rotated(), default=0)
+            self._is_in_last_file = False
+            next_number = self._newest + 1
+            was_rotated = next_number <= max(self._list(), default=0)
             if was_rotated:
                 self._newest = next_number
 
@@ -123,54 +119,85 @@ class LogLines:
             self._stream.close()
             self._stream = None
 
-    def _rotated(self) -> dict[int, Path]:
-        if not self._with_rotated:
-            return {}
-        try:
-            return rotated_files(self._path)
-        except OSError:  # its folder is missing or cannot be listed
-            return {}
+    def _list(self) -> list[int]:
+        return parts.parts_of(self._path) if self._with_parts else []
 
-    def _has_moved(self, stream: io.BufferedReader) -> bool:
-        try:
-            return not os.path.samestat(self._path.stat(), os.fstat(stream.fileno()))
-        except FileNotFoundError:
-            return True
+    def _is_last_file(self, status: os.stat_result | None) -> bool:
+        if status is None or self._status is None:
+            return status is self._status
+        return os.path.samestat(status, self._status)
+
+    def _has_part_after(self, numbers: list[int]) -> bool:
+        following = max(numbers, default=0) + 1
+        return self._with_parts and parts.find_part(self._path, following) is not None
 
     def _open(self, growing: bool) -> Iterator[LineBatch]:
-        """Open the newest file, and read the rotated files that come before it."""
-        while True:
-            earlier = self._rotated()
-            try:
-                self._stream = _open_binary(self._path)
-            except FileNotFoundError:
-                if not (growing or earlier):
-                    raise
-            if self._rotated().keys() <= earlier.keys():
-                break
-            self.close()  # it was rotated meanwhile, so a file may lie between the two
-        for number, path in earlier.items():
-            if self._newest is not None and number <= self._newest:
-                continue
-            if self._newest:
-                self._miss(range(self._newest + 1, number))
-            self._newest = number
-            yield from self._read_rotated(number, path)
-        if self._stream is not None:
-            self._newest = max(earlier, default=0)
+        """Open the last file, and read the parts that come before it."""
+        status = self._open_last_file()
+        # The system may give a new file the number of one that was compressed, so both are asked.
+        if self._is_last_file(status) and not self._has_part_after(self._numbers):
+            if self._is_in_last_file:
+                return
+        else:
+            self._catch_up()
+        if self._stream is None and not (growing or self._numbers):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self._path))
+        yield from self._read_parts()
+        self._is_in_last_file = self._stream is not None
+        if self._is_in_last_file:
+            self._newest = max(self._numbers, default=0)
             self._begin(self.name)
 
-    def _read_rotated(self, number: int, path: Path) -> Iterator[LineBatch]:
-        self._begin(str(Path(self.name).with_name(path.name)))
+    def _open_last_file(self) -> os.stat_result | None:
+        self.close()
         try:
-            with _open_binary(path) as stream:
-                yield from self._read(stream, whole_lines=False)
+            self._stream = _open_binary(self._path)
         except FileNotFoundError:
-            self._miss(range(number, number + 1))
+            return None
+        return os.fstat(self._stream.fileno())
+
+    def _catch_up(self) -> None:
+        """List the parts and open the file after them, with no rotation in between."""
+        numbers = self._list()
+        while True:
+            self._numbers = numbers
+            self._status = self._open_last_file()
+            numbers = self._list()
+            is_newer = max(numbers, default=0) > max(self._numbers, default=0)
+            if not (is_newer or self._has_part_after(numbers)):
+                return
+            if not is_newer:  # a listing can miss a file that is renamed meanwhile
+                numbers = [*numbers, max(numbers, default=0) + 1]
+
+    def _read_parts(self) -> Iterator[LineBatch]:
+        has_begun = self._newest or self._is_in_last_file
+        if self._numbers and not has_begun and not parts.is_tracked(self._path):
+            self._newest = self._numbers[0] - 1  # `backups` may have deleted the earlier ones
+        for listed in self._numbers:
+            while self._newest < listed:
+                self._newest += 1
+                is_found = yield from self._read_part(self._newest)
+                if not is_found:
+                    gone = range(self._newest, max(listed, self._newest + 1))
+                    self._miss(gone)
+                    self._newest = gone[-1]
+
+    def _read_part(self, number: int) -> Generator[LineBatch, None, bool]:
+        """It returns whether that part is there."""
+        # If it was the last file when that was closed, some of its lines have been given.
+        given = self._file.lines if self._is_in_last_file else 0
+        self._is_in_last_file = False
+        for path in parts.forms_of(self._path, number):
+            with contextlib.suppress(FileNotFoundError), _open_binary(path) as stream:
+                self._begin(str(Path(self.name).with_name(path.name)))
+                yield from _after(given, self._read(stream, whole_lines=False))
+                return True
+        return False
 
     def _miss(self, numbers: range) -> None:
-        if numbers and not self.missed:
-            self.first_missed = f"{self.name}.0{numbers[0]:05d}"
+        if not self.missed:
+            plain, _ = parts.forms_of(Path(self.name), numbers[0])
+            self.first_missed = str(plain)
         self.missed += len(numbers)
 
     def _begin(self, name: str) -> None:
@@ -178,7 +205,7 @@ class LogLines:
         self._file = FileProgress(name)
 
     def _read(self, stream: io.BufferedReader, whole_lines: bool) -> Iterator[LineBatch]:
-        if stream.seekable():
+        if stream.seekable() and self._file.is_resumable:
             # Seeking within the buffer would keep a torn tail that the writer has since removed.
             size = stream.seek(0, os.SEEK_END)
             if size < self._file.bytes:  # emptied in place
@@ -194,13 +221,27 @@ class LogLines:
                 return
             for chunk in converted:
                 file.is_resumable = False
-                if stream.seekable():
-                    file.bytes = stream.tell()
+                file.bytes += len(chunk)
                 yield from _batch(file, chunk)
         except EOFError:
             self.cut.append(f"{file.name}: the gzip data is cut short.")
         except (gzip.BadGzipFile, zlib.error, UnicodeError) as error:
             raise ValueError(f"{file.name} is damaged at line {file.lines + 1}: {error}") from None
+
+
+def _status_of(path: Path) -> os.stat_result | None:
+    try:
+        return path.stat()
+    except FileNotFoundError:
+        return None
+
+
+def _after(count: int, batches: Iterator[LineBatch]) -> Iterator[LineBatch]:
+    """Without the first lines of their file."""
+    for file, lines in batches:
+        skipped = max(count - file.lines, 0)
+        if skipped < len(lines):
+            yield replace(file, lines=file.lines + skipped), lines[skipped:]
 
 
 def _open_binary(path: Path) -> io.BufferedReader:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncmon._events.secrets import mask_command
+from asyncmon._log.parts import Listing
 from asyncmon._runtime import identity, native
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.warn import warn
@@ -74,7 +75,7 @@ class Applicant:
 
     def _agree_through(self, store: Store) -> Attempt:
         """The first rank to get here decides. If it takes too long, another does."""
-        if identity.has_other_hosts() and not any(self._folder.glob("*.jsonl")):
+        if identity.has_other_hosts() and not Listing(self._folder).logs():
             self._let_others_go_first(store)
         is_first = store.add("deciding", 1) == 1
         deadline = Deadline(0 if is_first else _PATIENCE)

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 from asyncmon._events.event import Event
 from asyncmon._events.names import RUN_END, RUN_START
 from asyncmon._log.format import typed
-from asyncmon._log.lines import LogLines, logs_in
+from asyncmon._log.lines import LogLines
+from asyncmon._log.parts import Listing, written_at
 from asyncmon._log.reader import parse_event, parse_lines
 from asyncmon._log.windows import WindowLine
 from asyncmon._runtime import identity, native
@@ -74,10 +75,7 @@ class Peer:
         return not self.is_here() and is_recent and not self.has_ended()
 
     def has_written_since(self, moment: float) -> bool:
-        try:
-            return self.file.stat().st_mtime > moment
-        except OSError:
-            return False
+        return (written_at(self.file) or 0) > moment
 
     def steppers_since(self, moment: float) -> list["Peer"]:
         """The processes that have logged a step in its file since then, which some use in turn."""
@@ -98,6 +96,8 @@ class Peer:
                 size = file.seek(0, os.SEEK_END)
                 file.seek(max(size - _TAIL, 0))
                 lines = file.read().splitlines()
+        except FileNotFoundError:  # it is gone, or is just being rotated
+            return written_at(self.file) is None
         except OSError:
             return True
         for line in reversed(lines):
@@ -141,8 +141,9 @@ class Visit:
 
 def peers_in(folder: Path) -> Iterator[Peer]:
     """The processes that have a log in it."""
-    for log in logs_in(folder):
-        event = _first_event(log)
+    listing = Listing(folder)
+    for log in listing.logs():
+        event = _first_event(log, listing)
         if event and event.name == RUN_START and typed(event.data, "run_id", str):
             yield Peer(log, event.data, event.time_ns / 1e9)
 
@@ -160,8 +161,11 @@ def _last_attempt(run: list[Peer]) -> list[Peer]:
     return [peer for peer in run if peer.attempt == last]
 
 
-def _first_event(log: Path) -> Event | None:
-    with contextlib.suppress(OSError, ValueError), contextlib.closing(LogLines(log)) as lines:
+def _first_event(log: Path, listing: Listing) -> Event | None:
+    with (
+        contextlib.suppress(OSError, ValueError),
+        contextlib.closing(LogLines(log, listing=listing)) as lines,
+    ):
         _, batch = next(lines.read(), (None, []))
         if batch:
             return parse_event(batch[0])

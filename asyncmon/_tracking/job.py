@@ -97,7 +97,7 @@ def _launch_label() -> str:
 
 
 def _logs_of_rank(rank: int | None) -> str:
-    return f"attempt*-rank{rank}-*.jsonl"
+    return f"attempt*-rank{rank}-*.jsonl*"
 
 
 def _is_subprocess_of(rank: int) -> bool:

@@ -21,6 +21,9 @@ from asyncmon._runtime.endings import Outcome
 from asyncmon._runtime.warn import warn
 from asyncmon._tracking import failure
 
+PART_BYTES = 16 * 2**20
+"""A log of this size is finished as a part, and compressed."""
+
 _IDS = {"run_id", "job", "experiment", "launch"}
 
 
@@ -67,7 +70,7 @@ class ProcessLog(JsonlSink):
     def has_begun(self) -> bool:
         """Whether it has its start event. Ctrl-C or a full disk may have cut `begin` short."""
         if not self._has_start and (path := self.path()) is not None:
-            self._has_start = _size_of(path) > self._size_before
+            self._has_start = _size_of(path) not in (0, self._size_before)
         return self._has_start
 
     def path(self) -> Path | None:
@@ -157,14 +160,19 @@ class ProcessLog(JsonlSink):
                 break
         if self._start is not None and self._is_gone():
             events = [self._start, *events]  # the program has cleared the folder
+        is_full = self._file.size() >= PART_BYTES
+        if is_full:  # before the batch, so that the end event is always in the last file
+            self._file.begin_part()
         super().handle_batch(events)
+        if is_full:
+            self._file.compress_parts()
 
     def _is_gone(self) -> bool:
         """Where it has moved to takes longer to find, so that is asked second."""
         if self._path is None or self._path.exists():
             return False
         path = self.path()
-        return path is not None and not path.exists()
+        return path is not None and not path.exists() and not self._file.has_parts()
 
     def _name(self) -> str:
         return "the log" if self._path is None else self._path.name

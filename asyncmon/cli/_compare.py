@@ -13,6 +13,7 @@ from asyncmon.cli._bench.options import RunOptions, question, with_run_options
 from asyncmon.cli._errors import CommandError
 from asyncmon.cli._report.saved import is_saved_result
 from asyncmon.runs._gate import reason_to_fail
+from asyncmon.runs._reader import CommandsReader, only_run
 
 _LOG_SUFFIXES = {".jsonl", ".ndjson", ".log"}
 
@@ -45,7 +46,7 @@ def compare(
         raise CommandError(f"for a page of two runs, use: asyncmon report {old} {new} --html FILE")
     limit = None if fail_over is None else _values.percentage("--fail-over", fail_over)
     try:
-        comparison = runs.compare(old, new)
+        comparison = runs.compare(_load(old), _load(new))
     except ValueError as error:
         raise CommandError(str(error)) from None
     if run.json:
@@ -54,6 +55,11 @@ def compare(
         print(comparison)
     if limit is not None:
         enforce(reason_to_fail(comparison, limit), comparison.high, limit, "run more steps")
+
+
+def _load(path: str) -> runs.Run:
+    with CommandsReader(path) as reader:
+        return only_run(reader)
 
 
 def _is_run(side: str) -> bool:

@@ -28,9 +28,14 @@ def load(path: Paths, *, attempt: int | None = None) -> Run:
     `ValueError` if it holds no log, several runs, or no such attempt.
     """
     with RunReader(path, attempt=attempt) as reader:
-        for _ in reader.read():
-            pass
-        runs = reader.runs()
+        return only_run(reader)
+
+
+def only_run(reader: "RunReader") -> Run:
+    """Read all, as `load` does."""
+    for _ in reader.read():
+        pass
+    runs = reader.runs()
     if len(runs) > 1:
         found = "; ".join(f"{run.name!r} in {listed(run.logs)}" for run in runs[:_MOST_NAMED])
         if len(runs) > _MOST_NAMED:
@@ -53,6 +58,7 @@ class RunReader:
     """
 
     __module__ = "asyncmon.runs"
+    _on_all_cores = False
 
     def __init__(
         self,
@@ -92,7 +98,7 @@ class RunReader:
                 raise ValueError(
                     f"only a file can be followed, and {source.given} is none; save it to one"
                 )
-        yield from self._reading.read(growing)
+        yield from self._reading.read(growing, self._on_all_cores)
         if not growing:
             self._reading.check_not_empty()
             self._reading.check_attempt()
@@ -107,7 +113,7 @@ class RunReader:
         began = time.monotonic()
         other = self._reading.again()
         try:
-            yield from other.read(growing)
+            yield from other.read(growing, self._on_all_cores)
             # A swap, so that whichever is not in use gets closed.
             other, self._reading = self._reading, other
         finally:
@@ -118,6 +124,12 @@ class RunReader:
     def runs(self) -> list[Run]:
         """One for each run id, and one for all logs without run events. Good until more is read."""
         return [Run(contents, self._reading) for contents in self._reading.runs()]
+
+
+class CommandsReader(RunReader):
+    """It starts processes to read a large run, which a user's program would not expect."""
+
+    _on_all_cores = True
 
 
 def _checked(paths: Paths) -> list[Path]:

@@ -1,6 +1,5 @@
 """The options of `asyncmon report`."""
 
-import contextlib
 import enum
 import json
 import math
@@ -10,7 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from asyncmon._log.lines import DEFAULT_RUNS, logs_in
+from asyncmon._log.parts import DEFAULT_RUNS, Listing, written_at
 from asyncmon.cli import _values
 from asyncmon.cli._errors import CommandError, check_writable
 from asyncmon.cli._render.bench_page import check_page
@@ -19,6 +18,7 @@ from asyncmon.cli._render.terminal import draw, new_console, plain, progress_bar
 from asyncmon.cli._report.follow import follow
 from asyncmon.cli._report.saved import is_saved_result, report_results
 from asyncmon.runs import Run, RunReader
+from asyncmon.runs._reader import CommandsReader
 from asyncmon.runs._report import lines, several, views
 from asyncmon.runs._report.rows import Plain
 
@@ -82,7 +82,7 @@ def report(
     if since_ns > until_ns:
         raise CommandError(f"--since {since} is later than --until {until}; swap them")
     keys = [key.strip() for option in group_by or () for key in option.split(",")]
-    with RunReader(
+    with CommandsReader(
         logs,
         match=match or (),
         since_ns=since_ns,
@@ -124,9 +124,8 @@ def _newest_run() -> Path:
     """The one that was written to last."""
     written = {}
     for folder in (DEFAULT_RUNS, *DEFAULT_RUNS.glob("*/")):
-        for log in logs_in(folder):
-            with contextlib.suppress(OSError):
-                written[log.stat().st_mtime] = folder
+        for log in Listing(folder).logs():
+            written[written_at(log) or 0] = folder
     if not written:
         raise CommandError(f"there is no run in {DEFAULT_RUNS}/; name a run's folder or a log")
     return written[max(written)]

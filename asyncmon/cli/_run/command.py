@@ -16,7 +16,7 @@ import psutil
 
 import _asyncmon_hook
 from asyncmon._events.secrets import mask, mask_command
-from asyncmon._log.lines import DEFAULT_RUNS
+from asyncmon._log.parts import DEFAULT_RUNS
 from asyncmon._probes.sampling.pace import USUAL_INTERVAL_NS
 from asyncmon._runtime import identity
 from asyncmon._runtime.checks import check_duration, check_name

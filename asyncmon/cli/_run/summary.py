@@ -5,6 +5,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from asyncmon._log.lines import LogLines
+from asyncmon._log.parts import Listing
 from asyncmon._runtime import native
 from asyncmon._runtime.clock import Deadline
 from asyncmon._state.format import state_path
@@ -16,7 +18,7 @@ from asyncmon._tracking.command import Command
 from asyncmon._tracking.folder import Peer, peers_in
 
 _PATIENCE = 3.0  # seconds for the job's other processes to log their ends
-_LARGEST = 100 * 2**20  # bytes of logs; reading more would hold up the exit
+_LARGEST = 100 * 2**20  # bytes of text; reading more would hold up the exit
 
 
 def tell(command: Command, told: Path | None, has_failed: bool | None = None) -> None:
@@ -64,7 +66,8 @@ def _report(command: Command, folder: Path) -> dict[str, Any] | None:
     logs = [peer.file for peer in _peers(command, folder)]
     with contextlib.suppress(OSError):
         write_down_oom_kills(map(state_path, logs))
-    if sum(log.stat().st_size for log in logs) > _LARGEST:
+    listing = Listing(folder)
+    if sum(LogLines(log, listing=listing).size for log in logs) > _LARGEST:
         return None
     return load(logs).to_dict(group_by=())
 

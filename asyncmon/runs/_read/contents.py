@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from typing import Any
+from typing import Any, Self
 
 from asyncmon._events.event import Event
 from asyncmon._events.names import (
@@ -28,7 +28,7 @@ from asyncmon._log.windows import WindowLine, kind_of
 from asyncmon._metrics.series.stat_names import is_evaluation
 from asyncmon.runs._read.attempts import Cut, cuts_of
 from asyncmon.runs._read.deaths import Deaths
-from asyncmon.runs._read.incidents import MOST, Incidents, has_room
+from asyncmon.runs._read.incidents import MOST, Incidents, fit_together, has_room
 from asyncmon.runs._read.selection import Selection
 from asyncmon.runs._read.series import RESOURCES, LoggedField, LoggedSeries, Moment, Process
 from asyncmon.runs._read.stacks import Stacks
@@ -210,6 +210,49 @@ class Contents:
         """Add the process's windows that are still pending."""
         for series in process.series.values():
             series.settle()
+
+    def can_take_in(self, later: Self) -> bool:
+        """Whether a log that was read by itself would have come out the same here.
+
+        It would not where a cap is reached, or where events are placed by how many came before.
+        """
+        if later.left_out or any("line" in series.curves for series in later._series["fields"]):
+            return False
+        for kind, known in self._series.items():
+            has_room_for_series = len(known) + len(later._series[kind]) <= MOST_SERIES
+            if not (has_room_for_series and fit_together(self._names[kind], later._names[kind])):
+                return False
+        return (
+            self._trail_count + later._trail_count < _MOST_TRAILS
+            and fit_together(self._trail_names, later._trail_names, _MOST_NAMES - 1)
+            and fit_together(self.events, later.events)
+            and self.incidents.can_take_in(later.incidents)
+            and self.stacks.can_take_in(later.stacks)
+            and self.deaths.can_take_in(later.deaths)
+        )
+
+    def take_in(self, later: Self) -> None:
+        """Add the contents of the next log, which are used up. Ask `can_take_in` first."""
+        self.attempts |= later.attempts
+        self.processes += later.processes
+        self.incidents.take_in(later.incidents)
+        self.stacks.take_in(later.stacks, [process.samples for process in later.processes])
+        self.deaths.take_in(later.deaths)
+        self.missing_ranks |= later.missing_ranks
+        for name, count in later.events.items():
+            self.events[name] = self.events.get(name, 0) + count
+        self.event_count += later.event_count
+        for own, theirs in ((self.times, later.times), (self.steps, later.steps)):
+            own[0] = min(own[0], theirs[0])
+            own[1] = max(own[1], theirs[1])
+        for kind, names in self._names.items():
+            for series in later._series[kind]:
+                if series.name in names:  # only the first of a name has them
+                    series.bins = None
+            self._series[kind] += later._series[kind]
+            names |= later._names[kind]
+        self._trail_names |= later._trail_names
+        self._trail_count += later._trail_count
 
     def true_cuts(self) -> dict[int, Cut]:
         """The attempts' cuts, by all that has been read."""

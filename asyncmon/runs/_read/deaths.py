@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import Self
 
 import msgspec
 
 from asyncmon._events.event import Event
 from asyncmon._state.format import BEAT, SAME_MOMENT, Death
-from asyncmon.runs._read.incidents import has_room
+from asyncmon.runs._read.incidents import MOST, has_room
 from asyncmon.runs._read.series import Process
 
 
@@ -40,6 +41,13 @@ class Deaths:
             known.time_ns = event.time_ns
         elif has_room(self._logged, key, "kinds of deaths", self._left_out):
             self._logged[key] = Died(death, process, event.time_ns)
+
+    def can_take_in(self, later: Self) -> bool:
+        return len(self._logged) + len(later._logged) <= MOST
+
+    def take_in(self, later: Self) -> None:
+        """Add those of other processes."""
+        self._logged |= later._logged
 
     def of(self, ranks: dict[Process, int | None]) -> list[Died]:
         """Those in these processes, with the tasks that running ones still hold."""

@@ -7,7 +7,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from asyncmon._events.event import Event
 from asyncmon._events.names import (
@@ -131,6 +131,15 @@ class Stall:
         if is_latest:
             self.latest = _details_of(event, rank)
 
+    def take_in(self, later: Self) -> None:
+        if later.began and later.latest["time_ns"] >= self.latest["time_ns"]:
+            self.latest = later.latest
+        self.began += later.began
+        self.ended += later.ended
+        self.longest = max(self.longest, later.longest)
+        self.moments = (self.moments + later.moments)[:_MOST_MARKS]
+        self.tentative |= later.tentative
+
 
 def _details_of(stall: Event, rank: int | None) -> dict[str, Any]:
     data = stall.data
@@ -194,6 +203,29 @@ class Incidents:
             ids = typed(event.data, "ids", list) or []
             self._confirmed.update(number for number in ids[:MOST] if type(number) is int)
 
+    def can_take_in(self, later: Self) -> bool:
+        """Whether no cap is reached, and no benchmark has events in both."""
+        return (
+            self._benchmarks.keys().isdisjoint(later._benchmarks)
+            and fit_together(self._benchmarks, later._benchmarks)
+            and fit_together(self._stalls, later._stalls)
+            and fit_together(self._slow_routes, later._slow_routes)
+            and fit_together(self.losses, later.losses)
+        )
+
+    def take_in(self, later: Self) -> None:
+        """Add those of the next log, which are used up."""
+        self._benchmarks |= later._benchmarks
+        for key, stall in later._stalls.items():
+            if self._stalls.setdefault(key, stall) is not stall:
+                self._stalls[key].take_in(stall)
+        for key, route in later._slow_routes.items():
+            if self._slow_routes.setdefault(key, route) is not route:
+                self._slow_routes[key].take_in(route)
+        for handler, counts in later.losses.items():
+            self.losses.setdefault(handler, Counter()).update(counts)
+        self._confirmed |= later._confirmed
+
     def _is_real(self, stall: Stall) -> bool:
         is_certain = len(stall.tentative) < stall.count
         return is_certain or not self._confirmed.isdisjoint(stall.tentative)
@@ -223,6 +255,10 @@ class Incidents:
             counts = self.losses.setdefault(handler, Counter())
             kind = event.name.removeprefix(OWN_PREFIX)
             counts[kind] += typed(event.data, "count", int) or 0
+
+
+def fit_together(held: Collection[Hashable], more: Collection[Hashable], most: int = MOST) -> bool:
+    return len(held) + sum(key not in held for key in more) <= most
 
 
 def has_room(held: Collection[Hashable], key: Hashable, kind: str, left_out: Counter[str]) -> bool:

@@ -1,18 +1,22 @@
 """The logs that some paths stand for, and what is wrong with each."""
 
 import contextlib
+import copy
+import functools
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from asyncmon._events.event import Event
 from asyncmon._events.names import RUN_START
 from asyncmon._log import other_formats
 from asyncmon._log.decoder import NewerFormatError
 from asyncmon._log.format import typed
-from asyncmon._log.lines import ROTATED_SUFFIX, FileAndLine, LogLines, logs_in
+from asyncmon._log.lines import FileAndLine, LogLines
+from asyncmon._log.parts import Listing, logs_with
 from asyncmon._log.reader import ParsedLine, is_torn, parse_lines
 from asyncmon._text.values import counted, cut_to
 
@@ -29,16 +33,16 @@ class Source:
         self._path = path.absolute()
         self._is_copied = False
 
-    def logs(self) -> dict[Path, Path]:
+    def logs(self, listing_of: Callable[[Path], Listing]) -> dict[Path, Path]:
         """Where each of its logs is, and what to call it. A folder may hold folders of runs."""
         if self.is_pipe and not self._is_copied:
             self._copy()
         if not self.is_folder:
             return {self._path: self.given}
-        found = logs_in(self._path)
+        found = listing_of(self._path).logs()
         if not found:
             for inner in sorted(self._path.glob("*/")):
-                found += logs_in(inner)
+                found += listing_of(inner).logs()
         return {log: self.given / log.relative_to(self._path) for log in found}
 
     def other_format(self) -> str | None:
@@ -58,18 +62,23 @@ class Source:
         self._is_copied = True
 
 
-def logs_of(sources: Sequence[Source]) -> Iterator[tuple[Path, Path, Source]]:
-    """Each log's path, name and source.
+class FoundLog(NamedTuple):
+    path: Path
+    name: Path
+    source: Source
+    listing: Listing
+    """Of its folder."""
 
-    A log comes once, however often it and its rotated files are named, as by `run.jsonl*`.
-    """
-    found: dict[Path, tuple[Path, Path, Source]] = {}
+
+def logs_of(sources: Sequence[Source]) -> Iterator[FoundLog]:
+    """A log comes once, however often it and its parts are named, as by `run.jsonl*`."""
+    listing_of = functools.cache(Listing)
+    found: dict[Path, FoundLog] = {}
     for source in sources:
-        for path, name in source.logs().items():
-            found.setdefault(path.resolve(), (path, name, source))
+        for path, name in source.logs(listing_of).items():
+            found.setdefault(path.resolve(), FoundLog(path, name, source, listing_of(path.parent)))
     for real, log in found.items():
-        whole = Path(ROTATED_SUFFIX.sub("", str(real)))
-        is_part_of_another = whole != real and whole in found
+        is_part_of_another = any(whole in found for whole in logs_with(real))
         if not is_part_of_another:
             yield log
 
@@ -77,12 +86,12 @@ def logs_of(sources: Sequence[Source]) -> Iterator[tuple[Path, Path, Source]]:
 class Log:
     """A log that is being read. Raises `OSError` if there is none."""
 
-    def __init__(self, path: Path, name: Path, source: Source) -> None:
-        self.name = str(name)
-        self.source = source
-        self._path = path
+    def __init__(self, found: FoundLog) -> None:
+        self.name = str(found.name)
+        self.source = found.source
+        self._path = found.path
         try:
-            self.lines = LogLines(path, name=self.name)
+            self.lines = LogLines(found.path, name=self.name, listing=found.listing)
         except OSError as error:
             raise type(error)(error.errno, error.strerror, self.name) from None
         self.good = 0
@@ -106,11 +115,11 @@ class Log:
         return run_id, typed(first.data, "attempt", int) or 1
 
     def opening(self, count: int) -> list[ParsedLine]:
-        """Its first lines. `lines` stays where it is."""
+        """Its first lines. Call it before `lines` is read, which stays where it is."""
         found: list[bytes] = []
         with (
             contextlib.suppress(OSError, ValueError),
-            contextlib.closing(LogLines(self._path)) as lines,
+            contextlib.closing(copy.deepcopy(self.lines)) as lines,
         ):
             for _, batch in lines.read():
                 found += batch
@@ -148,6 +157,11 @@ class Log:
     @property
     def why_no_log(self) -> str:
         return other_formats.format_of(self._path) or self.first_bad
+
+    def foreign_error(self) -> ValueError:
+        return ValueError(
+            f"{self.name} is no JSON log from asyncmon or structlog ({self.why_no_log})"
+        )
 
     @property
     def cut(self) -> list[str]:

@@ -3,7 +3,8 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
+from typing import Any
 
 from asyncmon._events.matching import Patterns
 
@@ -29,6 +30,9 @@ class Selection:
         matches = Patterns(self.globs).matches if self.globs else lambda name: True
         self.names: Callable[[str], bool] = functools.lru_cache(2**14)(matches)
         """Whether a name is selected."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Selection, astuple(self)
 
     def covers(self, time_ns: int, step: int | None) -> bool:
         """Whether it lies in the ranges. Without a time or a step, it lies in no range of them."""

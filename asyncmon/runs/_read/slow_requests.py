@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from asyncmon._events.event import Event
 from asyncmon._log.format import typed
@@ -57,6 +57,19 @@ class SlowRoute:
         for entry in _entries(data, "timers"):
             for name in (typed(entry, "path", list) or [])[1:][-1:]:
                 _add(self.timers, str(name), _seconds(entry, "self_time"))
+
+    def take_in(self, later: Self) -> None:
+        self.count += later.count
+        self.logged += later.logged
+        self.looks += later.looks
+        self.seconds += later.seconds
+        self.slow_after = min(self.slow_after, later.slow_after)
+        if later.slowest["duration"] >= self.slowest["duration"]:
+            self.slowest = later.slowest
+        for line, seconds in later.lines.items():
+            _add(self.lines, line, seconds)
+        for timer, seconds in later.timers.items():
+            _add(self.timers, timer, seconds)
 
     def largest_lines(self) -> list[tuple[SlowLine, float]]:
         return sorted(self.lines.items(), key=lambda pair: -pair[1])

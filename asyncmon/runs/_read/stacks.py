@@ -5,12 +5,13 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
 from asyncmon._probes.sampling.window import Actor, CodeLine, Maker, StackWindow, State
 from asyncmon._sites.stack import Seconds, Stack
+from asyncmon.runs._read.incidents import fit_together
 
 MOST_PERIODS = 32
 """Of one process. More windows than that are joined."""
@@ -116,6 +117,23 @@ class Stacks:
         for timed_out in window.timed_out:
             timer, count, *place = msgspec.structs.astuple(timed_out)
             samples.timed_out[timer, *place] += count
+        self._shorten(samples)
+
+    def can_take_in(self, later: Self) -> bool:
+        return fit_together(self._known, later._known, MOST_STACKS - 1)
+
+    def take_in(self, later: Self, of_processes: Iterable[Samples]) -> None:
+        """Add those of other processes, whose samples then have this run's `Stack` objects."""
+        self.damaged += later.damaged
+        own = {stack: self._stack_of(*key) for key, stack in later._known.items()}
+        for samples in of_processes:
+            for period in samples.periods:
+                period.times = {own[stack]: seconds for stack, seconds in period.times.items()}
+            if samples.periods:
+                self._processes += 1
+                self._shorten(samples)
+
+    def _shorten(self, samples: Samples) -> None:
         room = max(_MOST_PERIODS_IN_RUN // self._processes, _FEWEST_PERIODS)
         samples.shorten_to(min(room, MOST_PERIODS))
 
