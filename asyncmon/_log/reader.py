@@ -90,7 +90,7 @@ def parse_lines(lines: list[bytes]) -> list[ParsedLine]:
     parsed: list[ParsedLine] = []
     remaining = iter(lines)
     for line in remaining:
-        if b'"stat":' in line:
+        if line.find(b'"stat":') >= 0:  # `in` is slower on bytes
             try:
                 # Windows come in long rows. `extend` keeps those before a line that is none.
                 parsed.append(decode_window(line))

@@ -10,7 +10,7 @@ import asyncmon as mon
 from asyncmon import runs
 from asyncmon._log.reader import parse_lines
 from asyncmon._log.windows import WindowLine
-from asyncmon.runs._read import reading
+from asyncmon.runs._read import router
 from asyncmon.runs._read.trail import Trail
 from asyncmon.sinks import JsonlSink, read_events
 from asyncmon.testing import manual_clock
@@ -359,7 +359,7 @@ def test_a_resumed_run_is_read_once(tmp_path, monkeypatch):
         return parse_lines(lines)
 
     parsed = []
-    monkeypatch.setattr(reading, "parse_lines", parse)
+    monkeypatch.setattr(router, "parse_lines", parse)
     Job(steps=400).run(tmp_path)
     Job(steps=400, first_step=300, began=100.0, identity={"attempt": 2}).run(tmp_path)
     assert runs.load(tmp_path).summary("loss").count == 700

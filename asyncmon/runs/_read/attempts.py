@@ -1,6 +1,6 @@
 """What later attempts replace of earlier ones.
 
-docs/reference/findings.md gives the rule in words. Change both together.
+docs/reference/runs.md gives the rule in words. Change both together.
 """
 
 import math

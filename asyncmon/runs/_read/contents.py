@@ -1,7 +1,8 @@
 """All that is known of one run, gathered a line at a time in bounded memory."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from asyncmon._events.event import Event
@@ -21,16 +22,19 @@ from asyncmon._events.names import (
     TRAINING_STALLED,
     WATCHDOG_EVENTS,
 )
-from asyncmon._log.foreign import NAMELESS, number_in
+from asyncmon._log.foreign import NAMELESS
 from asyncmon._log.format import typed
 from asyncmon._log.lines import FileAndLine
+from asyncmon._log.plain_events import PlainEvent
 from asyncmon._log.windows import WindowLine, kind_of
 from asyncmon._metrics.series.stat_names import is_evaluation
+from asyncmon._summary.numbers import pack
 from asyncmon.runs._read.attempts import Cut, cuts_of
 from asyncmon.runs._read.deaths import Deaths
+from asyncmon.runs._read.fields import Column, Moments, Rows, columns_of, moments_in, number_of
 from asyncmon.runs._read.incidents import MOST, Incidents, fit_together, has_room
 from asyncmon.runs._read.selection import Selection
-from asyncmon.runs._read.series import RESOURCES, LoggedField, LoggedSeries, Moment, Process
+from asyncmon.runs._read.series import RESOURCES, LoggedField, LoggedSeries, Process
 from asyncmon.runs._read.stacks import Stacks
 from asyncmon.runs._read.trail import Trail
 from asyncmon.runs._read.training import trails_of
@@ -44,8 +48,6 @@ _MOST_NAMES = 4 * MOST
 _NOT_MEASURES = frozenset(
     {"step", "global_step", "_step", "id", "pid", "process", "thread", "lineno", "level_number"}
 )
-_NONFINITE = frozenset({"NaN", "Infinity", "-Infinity"})  # as `StructlogSink` spells them
-_MAX_DEPTH = 4
 _NOT_THE_PROGRAMS = (*RESOURCES, OWN_PREFIX)  # every attempt has these
 _OF_NO_STEP = frozenset({RUN_START, RUN_END, TRAINING_END, TRAINING_STALLED, *LOSS_EVENTS})
 
@@ -75,6 +77,7 @@ class Contents:
         self.events: dict[str, int] = {}
         """How many there are of each name."""
         self.event_count = 0
+        self._places = 0  # how many events have come, wanted or not
         self.times = [math.inf, -math.inf]
         self.steps = [math.inf, -math.inf]
         """The least and the greatest among the events. Each series knows its own."""
@@ -133,78 +136,73 @@ class Contents:
         if series is not None:
             series.add(window, place)
 
-    def add_event(self, process: Process, event: Event) -> None:
+    def add_events(self, process: Process, events: Iterable[PlainEvent]) -> None:
+        """Add the program's own. Each number in them is a sample of `<name>.<field>`."""
+        alike: dict[tuple[str, bool, tuple[str, ...]], Rows] = defaultdict(Rows)
+        is_tracked = process.start is not None
+        cut = process.cut
+        selection = self.selection
+        for name, time_ns, step, data in events:
+            if time_ns.bit_length() >= 64 or (step is not None and step.bit_length() >= 64):
+                time_ns, step = _within_range(time_ns, step)
+            process.last_event = (time_ns, step)
+            if is_tracked:
+                trail = process.trails.get(name) or self._new_trail(process, name, name, "event")
+                if step is not None:
+                    trail.follow_event(step)
+            elif step is not None and name == NAMELESS:
+                process.step_counts.add(step, data)
+            if cut is not None and cut.replaces(name, step, process.restarts):
+                continue
+            if selection.is_narrow and not selection.covers(time_ns, step):
+                continue
+            is_trainers_row = not is_tracked and (step is not None or name == NAMELESS)
+            rows = alike[name, is_trainers_row, tuple(data)]
+            self._places += 1
+            rows.moments += (math.nan if step is None else step, time_ns, self._places)
+            rows.dicts.append(data)
+
+        grown: set[LoggedField] = set()
+        for (name, is_trainers_row, _), rows in alike.items():
+            grown.update(self._add_rows(process, name, rows, may_be_quoted=is_trainers_row))
+        for series in grown:  # only now, as events with other keys may lie between
+            series.settle_if_full()
+
+    def add_own_event(self, process: Process, event: Event) -> None:
+        """Add one that `is_own`."""
         name = event.name
-        data = event.data
-        time_ns = event.time_ns
-        step = event.step
-        if time_ns.bit_length() >= 64:
-            time_ns = 0
-        if step is not None and step.bit_length() >= 64:
-            step = None
-        is_own = name.startswith(OWN_PREFIX) or name in BENCH_EVENTS
+        time_ns, step = _within_range(event.time_ns, event.step)
 
         # What it says of its process counts, whatever is selected or replaced.
         process.last_event = (time_ns, step)
         if process.start is not None:
-            if name == RUN_END:
-                process.end = data
-                process.end_ns = time_ns
-                process.end_step = step
-            elif name == RUN_RECORDING:
-                process.only_stacks = False
+            self._tell_process(process, event, time_ns, step)
+            if name == RUN_RECORDING:
                 return
-            elif name == STACKS_EVENT and process.only_stacks:
-                if time_ns - process.end_ns > _LINGERING_NS:  # it has outlived a kill
-                    process.end = None
-            elif name in (TASK_FAILED, CHILD_CRASHED):
-                self.deaths.add(event, process)
-            elif name == TRAINING_END:
-                process.unseen = typed(data, "unseen", str)
-            if not is_own:
-                trail = process.trails.get(name) or self._new_trail(process, name, name, "event")
-                if step is not None:
-                    trail.follow_event(step)
-        elif not (is_own or name == STAT_EVENT) and (
-            step is not None or name == NAMELESS
-        ):  # a trainer's row
-            data = _unquoted(data)
-            if step is not None and name == NAMELESS:
-                process.step_counts.add(step, data)
 
         if process.cut is not None:
             if self._replaces_event(process.cut, event, step, process.restarts):
                 return
-            if is_own and step is not None and step >= process.cut.step:
+            if name != STAT_EVENT and step is not None and step >= process.cut.step:
                 step = None  # it stays, as an end event does, but that step is not the run's
-        selection = self.selection
-        if selection.is_narrow and not selection.covers(time_ns, step):
+        if not self.selection.covers(time_ns, step):
             return
 
         if name == STACKS_EVENT:  # it tells of the program, and is no event of its
-            self.stacks.add(process.samples, data, time_ns, step)
+            self.stacks.add(process.samples, event.data, time_ns, step)
             return
 
-        step_or_nan = math.nan if step is None else step
-        moment = (step_or_nan, time_ns, self.event_count + 1)
-        if is_own:
-            wanted = self._add_incident(process, event)
-        elif name == STAT_EVENT:
-            wanted = self._add_aggregates(process, data, moment)
-            if not wanted and selection.globs:
-                return  # or `t*` would match every window, by its event's name
+        self._places += 1
+        moment = [math.nan if step is None else step, time_ns, self._places]
+        if name == STAT_EVENT:
+            # With globs its event's name does not count, or `t*` would match every window.
+            is_wanted = (
+                self._add_aggregates(process, event.data, moment) or not self.selection.globs
+            )
         else:
-            wanted = self._add_fields(process, name, data, moment)
-        if not (wanted or selection.names(name)):
-            return
-
-        self.event_count += 1
-        if time_ns and not process.only_stacks and not self.times[0] <= time_ns <= self.times[1]:
-            _widen(self.times, time_ns)
-        if step is not None and not self.steps[0] <= step <= self.steps[1]:
-            _widen(self.steps, step)
-        if name in self.events or has_room(self.events, name, "event names", self.left_out):
-            self.events[name] = self.events.get(name, 0) + 1
+            is_wanted = self._add_incident(process, event)
+        if is_wanted:
+            self._count(process, name, moment)
 
     def settle(self, process: Process) -> None:
         """Add the process's windows that are still pending."""
@@ -242,9 +240,9 @@ class Contents:
         for name, count in later.events.items():
             self.events[name] = self.events.get(name, 0) + count
         self.event_count += later.event_count
-        for own, theirs in ((self.times, later.times), (self.steps, later.steps)):
-            own[0] = min(own[0], theirs[0])
-            own[1] = max(own[1], theirs[1])
+        self._places += later._places
+        _widen(self.times, list(filter(math.isfinite, later.times)))
+        _widen(self.steps, list(filter(math.isfinite, later.steps)))
         for kind, names in self._names.items():
             for series in later._series[kind]:
                 if series.name in names:  # only the first of a name has them
@@ -287,15 +285,21 @@ class Contents:
         return cut.replaces(event.name, step, restarts)
 
     def _new_series(
-        self, process: Process, key: Any, first: WindowLine, kind: str, trail: Trail | None = None
+        self,
+        process: Process,
+        key: Any,
+        first: WindowLine,
+        kind: str,
+        trail: Trail | None = None,
+        records: int = 1,
     ) -> LoggedSeries | None:
-        """Begin one of the "stats" or the "fields". None if there is no room for it."""
+        """Begin one of the "stats" or the "fields". None if there is no room for its `records`."""
         names = self._names[kind]
         known = self._series[kind]
         if len(known) >= MOST_SERIES:
-            self.left_out["series"] += 1
+            self.left_out["series"] += records
             return None
-        if not has_room(names, first.stat, kind, self.left_out):
+        if not has_room(names, first.stat, kind, self.left_out, records):
             return None
         make = LoggedSeries if kind == "stats" else LoggedField
         series = make(process, first, self.selection.by_step, trail or Trail(first.stat))
@@ -321,40 +325,69 @@ class Contents:
         self.incidents.add(event, process.rank)
         return True
 
-    def _add_fields(
-        self, process: Process, name: str, data: dict[str, Any], moment: Moment, depth: int = 0
-    ) -> bool:
-        """Make each number a sample of `<name>.<field>`, and return whether any is wanted."""
-        wanted = False
-        for field, value in data.items():
-            kind = type(value)
-            if kind is not float:
-                if kind is str and value not in _NONFINITE:
-                    continue
-                if kind is dict and depth < _MAX_DEPTH:
-                    wanted |= self._add_fields(process, f"{name}.{field}", value, moment, depth + 1)
-                is_small_int = kind is int and value.bit_length() < 64
-                if not is_small_int:
-                    value = _number(value)
-                    if value is None:
-                        continue
-            series = process.series.get((name, field)) or self._new_field(process, name, field)
-            if type(series) is LoggedField:
-                wanted = True
-                series.add_number(moment, value)
-        return wanted
+    def _tell_process(self, process: Process, event: Event, time_ns: int, step: int | None) -> None:
+        """Take note of one of asyncmon's own events in a tracked process."""
+        name = event.name
+        if name == RUN_END:
+            process.end = event.data
+            process.end_ns = time_ns
+            process.end_step = step
+        elif name == RUN_RECORDING:
+            process.only_stacks = False
+        elif name == STACKS_EVENT and process.only_stacks:
+            if time_ns - process.end_ns > _LINGERING_NS:  # it has outlived a kill
+                process.end = None
+        elif name in (TASK_FAILED, CHILD_CRASHED):
+            self.deaths.add(event, process)
+        elif name == TRAINING_END:
+            process.unseen = typed(event.data, "unseen", str)
+        elif name == STAT_EVENT:  # a window that went through structlog
+            trail = process.trails.get(name) or self._new_trail(process, name, name, "event")
+            if step is not None:
+                trail.follow_event(step)
 
-    def _new_field(self, process: Process, name: str, field: str) -> LoggedSeries | None:
+    def _add_rows(
+        self, process: Process, name: str, rows: Rows, may_be_quoted: bool
+    ) -> list[LoggedField]:
+        """Add events that are alike, and return the series that have grown."""
+        grown = []
+        wanted = []
+        for column in columns_of(name, rows, may_be_quoted):
+            series = process.series.get((column.owner, column.field))
+            series = series or self._new_field(process, column)
+            if type(series) is LoggedField:
+                series.add_numbers(column.moments, column.values)
+                grown.append(series)
+                wanted.append(column)
+        if self.selection.names(name):
+            self._count(process, name, rows.moments)
+        elif wanted:
+            self._count(process, name, moments_in(wanted, rows))
+        return grown
+
+    def _count(self, process: Process, name: str, moments: Moments) -> None:
+        """Count events that are wanted."""
+        steps = moments[0::3]
+        times = moments[1::3]
+        self.event_count += len(steps)
+        if not process.only_stacks:
+            _widen(self.times, list(filter(None, times)))
+        _widen(self.steps, list(filter(math.isfinite, steps)))
+        if has_room(self.events, name, "event names", self.left_out, len(steps)):
+            self.events[name] = self.events.get(name, 0) + len(steps)
+
+    def _new_field(self, process: Process, column: Column) -> LoggedSeries | None:
+        owner, field, _, values = column
         if field in _NOT_MEASURES or field.endswith("_id"):
             return None
-        whole_name = f"{name}.{field}"
+        whole_name = f"{owner}.{field}"
         is_selected = self.selection.names
-        if not (is_selected(whole_name) or is_selected(name)):
+        if not (is_selected(whole_name) or is_selected(owner)):
             return None
-        first = WindowLine(1, name, 0, whole_name, 0)
-        return self._new_series(process, (name, field), first, "fields")
+        first = WindowLine(1, owner, 0, whole_name, 0)
+        return self._new_series(process, (owner, field), first, "fields", records=len(values))
 
-    def _add_aggregates(self, process: Process, data: dict[str, Any], moment: Moment) -> bool:
+    def _add_aggregates(self, process: Process, data: dict[str, Any], moment: Moments) -> bool:
         """`_add_fields` for a window that went through structlog, which kept only its columns."""
         stat = typed(data, "stat", str) or ""
         logged_labels = typed(data, "labels", dict) or {}
@@ -366,7 +399,7 @@ class Contents:
             is_aggregate = field.startswith(stat) and "." in field
             if not is_aggregate or not (is_selected(field) or is_selected(stat)):
                 continue
-            value = _number(data[field])
+            value = number_of(data[field])
             if value is None:
                 continue
             key = (field, tuple(labels.items()), merged)
@@ -374,8 +407,23 @@ class Contents:
             series = process.series.get(key) or self._new_series(process, key, first, "fields")
             if type(series) is LoggedField:
                 wanted = True
-                series.add_number(moment, value)
+                series.add_numbers(pack(moment), pack([value]))
+                series.settle_if_full()
         return wanted
+
+
+def is_own(name: str) -> bool:
+    """Whether asyncmon logs the events of that name, and not the program."""
+    return name.startswith(OWN_PREFIX) or name in BENCH_EVENTS or name == STAT_EVENT
+
+
+def _within_range(time_ns: int, step: int | None) -> tuple[int, int | None]:
+    """A time or a step that is beyond belief counts as none."""
+    if time_ns.bit_length() >= 64:
+        time_ns = 0
+    if step is not None and step.bit_length() >= 64:
+        step = None
+    return time_ns, step
 
 
 def _replaces_window(process: Process, trail: Trail, window: WindowLine, step: int | None) -> bool:
@@ -398,26 +446,7 @@ def _follow(process: Process, trail: Trail, window: WindowLine, step: int) -> in
     return step
 
 
-def _unquoted(data: dict[str, Any]) -> dict[str, Any]:
-    if str not in map(type, data.values()):
-        return data
-    texts = {key: number_in(value) for key, value in data.items() if type(value) is str}
-    return data | {key: number for key, number in texts.items() if number is not None}
-
-
-def _number(value: Any) -> float | None:
-    if type(value) is str:
-        return float(value) if value in _NONFINITE else None
-    if type(value) not in (int, float):
-        return None
-    try:
-        return float(value)
-    except OverflowError:
-        return math.inf
-
-
-def _widen(bounds: list[float], value: int) -> None:
-    if value < bounds[0]:
-        bounds[0] = value
-    if value > bounds[1]:
-        bounds[1] = value
+def _widen(bounds: list[float], values: Sequence[float]) -> None:
+    if values:
+        bounds[0] = min(bounds[0], min(values))
+        bounds[1] = max(bounds[1], max(values))

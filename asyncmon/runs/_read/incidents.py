@@ -261,9 +261,11 @@ def fit_together(held: Collection[Hashable], more: Collection[Hashable], most: i
     return len(held) + sum(key not in held for key in more) <= most
 
 
-def has_room(held: Collection[Hashable], key: Hashable, kind: str, left_out: Counter[str]) -> bool:
-    """Whether `key` is in `held` or may be added. If not, that is counted under `kind`."""
+def has_room(
+    held: Collection[Hashable], key: Hashable, kind: str, left_out: Counter[str], records: int = 1
+) -> bool:
+    """Whether `key` is in `held` or may be added. If not, `records` are counted under `kind`."""
     if key in held or len(held) < MOST:
         return True
-    left_out[kind] += 1
+    left_out[kind] += records
     return False

@@ -127,7 +127,17 @@ class Log:
                     break
         return parse_lines(found[:count])
 
-    def skip(self, place: FileAndLine, line: bytes, error: ValueError) -> None:
+    def skip_bad(self, records: list[ParsedLine], lines: list[bytes], first: FileAndLine) -> None:
+        """Take those that are blank or bad out of lines that were counted as good."""
+        file, first_number = first
+        for index, record in enumerate(records):
+            if record is None:
+                self.good -= 1
+            elif isinstance(record, ValueError):
+                self.good -= 1
+                self._skip((file, first_number + index), lines[index], record)
+
+    def _skip(self, place: FileAndLine, line: bytes, error: ValueError) -> None:
         """Note a bad line. Raises `ValueError` if it is of a newer format."""
         file, number = place
         where = f"{file}:{number}"
@@ -150,9 +160,9 @@ class Log:
         return file == first_file and number < first_number
 
     def skip_damaged(self, place: FileAndLine, error: ValueError) -> None:
-        """`skip`, for a line that was taken for good."""
+        """Note a window whose damage has shown only as it was merged."""
         self.good -= 1
-        self.skip(place, b"", ValueError(f"it is a damaged window: {error}"))
+        self._skip(place, b"", ValueError(f"it is a damaged window: {error}"))
 
     @property
     def why_no_log(self) -> str:

@@ -7,9 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from asyncmon._events.event import Event
 from asyncmon._events.names import RUN_START
-from asyncmon._log.windows import WindowLine
 from asyncmon._text.values import listed
 from asyncmon.runs._read.contents import Contents
 from asyncmon.runs._read.logs import Log, Source, logs_of
@@ -144,9 +142,7 @@ class Reading:
             return {}
         trial = Router(NOTHING, {})
         for log in firsts.values():
-            for record in log.opening(_OPENING):
-                if isinstance(record, WindowLine | Event):
-                    trial.add_record(log, record, (log.name, 0))
+            trial.add_records(log, log.opening(_OPENING), (log.name, 1))
         return trial.true_cuts()
 
     def _holds_own_lines(self, run: Contents) -> bool:

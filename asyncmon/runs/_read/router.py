@@ -1,6 +1,6 @@
 """Handing each line of a log to the run and the process that wrote it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,10 +10,11 @@ from asyncmon._events.event import Event
 from asyncmon._events.names import RUN_START
 from asyncmon._log.format import typed
 from asyncmon._log.lines import FileAndLine, FileProgress
-from asyncmon._log.reader import parse_lines
+from asyncmon._log.plain_events import PlainEvent, plain_events
+from asyncmon._log.reader import ParsedLine, parse_lines
 from asyncmon._log.windows import WindowLine
 from asyncmon.runs._read.attempts import Cut
-from asyncmon.runs._read.contents import Contents
+from asyncmon.runs._read.contents import Contents, is_own
 from asyncmon.runs._read.logs import Log
 from asyncmon.runs._read.selection import Selection
 from asyncmon.runs._read.series import Process
@@ -34,6 +35,11 @@ class _Writer:
 
     run: Contents
     process: Process
+
+    def add_events(self, events: list[PlainEvent]) -> None:
+        """It empties the list."""
+        self.run.add_events(self.process, events)
+        events.clear()
 
     def settle(self) -> None:
         self.run.settle(self.process)
@@ -95,33 +101,44 @@ class Router:
         self.unselected |= later.unselected
         self._started |= later._started
 
-    def _add_lines(self, log: Log, file: FileProgress, lines: list[bytes]) -> None:
-        good = len(lines)
-        name = file.name
-        first_number = file.lines + 1
+    def add_records(self, log: Log, records: Sequence[ParsedLine], first: FileAndLine) -> None:
+        """Add lines of a log, from the one at `first` on. It passes over bad ones."""
+        file, first_number = first
         writer = self.writers.get(log)
-        for number, record in enumerate(parse_lines(lines), first_number):
-            place = (name, number)
-            if writer is not None and type(record) is WindowLine:  # nearly every line, so in short
-                writer.run.add_window(writer.process, record, place)
-            elif isinstance(record, (Event, WindowLine)):
-                writer = self.add_record(log, record, place)
+        events: list[PlainEvent] = []  # the program's own, which are added many at a time
+        for number, record in enumerate(records, first_number):
+            if type(record) is WindowLine:
+                writer = writer or self._begin(log, None)
+                if events and writer.process.cut is not None:  # a window may begin another pass
+                    writer.add_events(events)
+                writer.run.add_window(writer.process, record, (file, number))
+            elif not isinstance(record, Event):
+                continue
+            elif is_own(record.name):
+                if writer is not None:
+                    writer.add_events(events)
+                if record.name == RUN_START and type(record.data.get("run_id")) is str:
+                    writer = self._begin(log, record)
+                writer = writer or self._begin(log, None)
+                writer.run.add_own_event(writer.process, record)
             else:
-                good -= 1
-                if isinstance(record, ValueError):
-                    log.skip(place, lines[number - first_number], record)
-        log.good += good
+                writer = writer or self._begin(log, None)
+                events.append((record.name, record.time_ns, record.step, record.data))
+        if writer is not None:
+            writer.add_events(events)
 
-    def add_record(self, log: Log, record: Event | WindowLine, place: FileAndLine) -> _Writer:
-        if isinstance(record, WindowLine):
-            writer = self.writers.get(log) or self._begin(log, None)
-            writer.run.add_window(writer.process, record, place)
-            return writer
-        if record.name == RUN_START and type(record.data.get("run_id")) is str:
-            self._begin(log, record)
-        writer = self.writers.get(log) or self._begin(log, None)
-        writer.run.add_event(writer.process, record)
-        return writer
+    def _add_lines(self, log: Log, file: FileProgress, lines: list[bytes]) -> None:
+        log.good += len(lines)
+        writer = self.writers.get(log)
+        events = None if writer is None else plain_events(lines)
+        if writer and events and not any(map(is_own, {event[0] for event in events})):
+            writer.add_events(events)
+            return
+        records = parse_lines(lines)
+        first_number = file.lines + 1
+        if set(map(type, records)) != {WindowLine}:
+            log.skip_bad(records, lines, (file.name, first_number))
+        self.add_records(log, records, (file.name, first_number))
 
     def _begin(self, log: Log, start: Event | None) -> _Writer:
         """Begin the process that the log's next lines are of."""

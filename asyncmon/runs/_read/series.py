@@ -19,7 +19,6 @@ from asyncmon._metrics.series.stat_names import is_training_step
 from asyncmon._numpy import Floats
 from asyncmon._state.format import Death
 from asyncmon._state.presence import Presence
-from asyncmon._summary.numbers import pack
 from asyncmon._summary.summary import EMPTY, Summary, merge, of_arrays
 from asyncmon._text.values import SECONDS
 from asyncmon.runs._read import curve
@@ -30,9 +29,6 @@ from asyncmon.runs._read.stacks import Samples
 from asyncmon.runs._read.step_counts import StepCounts
 from asyncmon.runs._read.timeline import Timeline
 from asyncmon.runs._read.trail import Trail
-
-Moment = tuple[float, int, int]
-"""An event's step or NaN, its time or 0, and its place among the events."""
 
 PASS = "pass"
 """What counts as a label of series whose steps start over."""
@@ -45,6 +41,7 @@ RESOURCES = ("process/", "gpu/")
 _SMALLEST_BATCH = 320
 _LARGEST_BATCH = 2000
 _PENDING_IN_PROCESS = 25_000
+_BYTES_A_WINDOW = 256  # about, in a pile; a field may let as many bytes wait
 
 _MOST_PATHS = 1000
 _MOST_ERROR_KINDS = 1000
@@ -364,19 +361,27 @@ class LoggedField(LoggedSeries):
 
     def __init__(self, process: Process, first: WindowLine, by_step: bool, trail: Trail) -> None:
         super().__init__(process, first, by_step, trail)
-        self._numbers: list[float] = []  # four for each event: its moment, then the value
+        self._moments = bytearray()
+        self._values = bytearray()
 
-    def add_number(self, moment: Moment, value: float) -> None:
-        self._numbers += moment
-        self._numbers.append(value)
-        if len(self._numbers) >= 4 * self._batch:
+    def add_numbers(self, moments: Floats, values: Floats) -> None:
+        """In any order, up to the next settling."""
+        self._moments += moments.tobytes()
+        self._values += values.tobytes()
+
+    def settle_if_full(self) -> None:
+        if len(self._moments) + len(self._values) >= self._batch * _BYTES_A_WINDOW:
             self.settle()
 
     def settle(self) -> None:
-        if not self._numbers:
+        if not self._values:
             return
-        steps, times, places, values = pack(self._numbers).reshape(-1, 4).T
-        self._numbers = []
+        moments = np.frombuffer(self._moments).reshape(-1, 3)
+        order = moments[:, -1].argsort(kind="stable")
+        steps, times, places = moments[order].T
+        values = np.frombuffer(self._values)[order]
+        self._moments = bytearray()
+        self._values = bytearray()
         self.last_ns = max(self.last_ns, float(times.max()))
         counts = np.isfinite(values).astype(float)
         finite = np.where(counts, values, np.nan)
