@@ -13,9 +13,11 @@ import asyncmon as mon
 from asyncmon._log.lines import LogLines
 
 
-@pytest.fixture
-def poll(cli):
+@pytest.fixture(params=["kept open", "closed between looks"])
+def poll(cli, request, monkeypatch):
     """Follow `run.jsonl`: each call gives the `n` of the lines that are new."""
+    has_room = request.param == "kept open"
+    monkeypatch.setattr("asyncmon._log.lines.has_room_beyond", lambda number: has_room)
     Path("run.jsonl").touch()
     log = LogLines(Path("run.jsonl"))
 
@@ -25,6 +27,7 @@ def poll(cli):
         return list(map(int, re.findall(rb'"n":(\d+)', text)))
 
     read.log = log
+    read.is_kept_open = has_room
     yield read
     log.close()
 
@@ -57,7 +60,8 @@ def test_rotated_files_that_were_deleted_unread_are_counted(poll, write):
     write(numbered(1), max_bytes=1, backups=2)
     assert poll() == [0]
     write(numbered(1, 8), max_bytes=1, backups=2)
-    assert (poll(), poll.log.missed) == ([5, 6, 7], 4)
+    missed = 4 if poll.is_kept_open else 5  # nobody can tell that the first had no more lines
+    assert (poll(), poll.log.missed) == ([5, 6, 7], missed)
 
 
 def test_half_a_line_waits_for_its_end_or_its_removal(poll, write):
@@ -123,3 +127,22 @@ def test_the_screen_keeps_up_fits_80_columns_and_ends_with_the_report(cli, write
     final = re.sub(r"\x1b\[[\d;?]*\w", "", output.decode().rpartition("\x1b[?1049l")[2])
     assert final.lstrip().startswith("run.jsonl: 61 events")
     assert max(map(len, final.splitlines())) <= 80
+
+
+def test_more_logs_than_descriptors_can_be_followed(write, run_python):
+    pytest.importorskip("resource")
+    for rank in range(100):
+        write(numbered(2), f"run/rank{rank}.jsonl")
+    done = run_python("""
+        import pathlib, resource
+        from asyncmon.runs import RunReader
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        with RunReader("run") as reader:
+            for _ in range(2):
+                list(reader.read(growing=True))
+                print(reader.runs()[0].to_dict()["count"])
+                for log in pathlib.Path("run").iterdir():
+                    log.write_text(log.read_text() * 2)
+    """)
+    assert done.stdout.split() == ["200", "400"]

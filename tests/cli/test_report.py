@@ -299,3 +299,13 @@ def test_the_stored_samples_open_and_the_json_keeps_its_form(cli, monkeypatch):
         for key, value in old.items():
             error = 0.0055 if key in ("p50", "p90", "p99") else 1e-9  # what quantiles promise
             assert new[key] == (pytest.approx(value, error) if isinstance(value, float) else value)
+
+
+def test_a_field_keeps_its_order_among_events_with_other_keys(cli, write):
+    rows = [{"n": 1}, {"m": 0, "n": 2}, {"n": "no number"}, {"n": 10**400}, {"n": 3}]
+    events = [mon.Event("e", data=row) for row in rows]
+    for event in events:
+        event.time_ns = 10**18
+    report = cli("report", "--json", write([*events, *events[:2]]), "--match", "e.n").json
+    [field] = report["fields"]
+    assert (report["count"], field["count"], field["nonfinite"], field["last"]) == (6, 5, 1, 2)

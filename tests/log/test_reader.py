@@ -1,4 +1,5 @@
 import gzip
+import json
 import math
 from pathlib import Path
 
@@ -6,6 +7,8 @@ import pytest
 import structlog
 
 import asyncmon as mon
+from asyncmon._log.plain_events import plain_events
+from asyncmon._log.reader import parse_event
 from asyncmon.sinks import read_events
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "events-v1.jsonl"
@@ -101,3 +104,33 @@ def test_structlogs_own_json_is_read(read, fmt, utc):
     [event] = read(line.encode())
     assert (event.name, event.data, event.step) == ("hi", {"took": math.inf, "step": 2}, 2)
     assert before - 2000 <= event.time_ns <= mon.Event("now").time_ns + 2000
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"step": None},
+        {"step": 3.0},
+        {"step": "3"},
+        {"context": {"user": 1}},
+        {"context": 1},
+        {"asyncmon": 2},
+        {"asyncmon": True},
+        {"event": 1},
+        {"time_ns": 1.0},
+        {"data": {"step": 4}},
+        {"exact": {"n": "NaN"}},
+        {"utc_offset": "east"},
+    ],
+    ids=str,
+)
+def test_many_plain_events_read_at_once_are_what_each_would_be_alone(change):
+    usual = {"asyncmon": 1, "event": "e", "time_ns": 5, "step": 2, "n": 1.5, "d": {"a": [1]}}
+    lines = [json.dumps(record).encode() for record in (usual, usual | change)]
+    events = plain_events(lines)
+    is_plain = change in ({}, {"step": None}, {"context": {"user": 1}})
+    assert (events is not None) == is_plain
+    if is_plain:
+        alone = map(parse_event, lines)
+        assert events == [(one.name, one.time_ns, one.step, one.data) for one in alone]

@@ -9,7 +9,10 @@ from asyncmon._runtime.lock import DeferringLock
 
 INTERRUPTERS = {
     "signal": """
-signal.signal(signal.SIGALRM, lambda *_: (interrupt(), signal.setitimer(signal.ITIMER_REAL, 1e-4)))
+def on_alarm(*_):
+    interrupt()
+    if armed: signal.setitimer(signal.ITIMER_REAL, 1e-4)
+signal.signal(signal.SIGALRM, on_alarm)
 signal.setitimer(signal.ITIMER_REAL, 1e-4)
 """,
     "gc callback": """
@@ -63,7 +66,7 @@ while rounds < 10_000 or len(interruptions) < 500:
     work()
     mon.step(rounds)
 armed = False
-signal.signal(signal.SIGALRM, signal.SIG_IGN)
+signal.setitimer(signal.ITIMER_REAL, 0)  # Python would complain of a handler that has just gone
 gc.disable()
 while inside:  # an interruption on another thread
     pass

@@ -1,0 +1,230 @@
+"""A tracked log's finished parts are compressed, and every reader still has each line once."""
+
+import gzip
+import json
+import os
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+import asyncmon as mon
+from asyncmon._log import parts
+from asyncmon._tracking.folder import peers_in
+from asyncmon.runs import RunReader, load
+from asyncmon.sinks import read_events
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr("asyncmon._tracking.log.PART_BYTES", 3000)
+
+
+def track(folder):
+    return mon.track(folder, window_size="step", sample_interval=None, resource_interval=None)
+
+
+def train(steps):
+    for step in steps:
+        mon.record_many({"long/loss": step}, step=step)
+        assert mon.flush()
+
+
+def steps_in_files(folder):
+    """As `zcat -f folder/*` finds them."""
+    steps = []
+    for file in folder.glob("attempt*"):
+        data = file.read_bytes()
+        text = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        steps += [json.loads(line)["step"] for line in text.splitlines() if b"long/loss" in line]
+    return sorted(steps)
+
+
+def losses_in(log):
+    return [event.step for event in read_events(log) if getattr(event, "stat", "") == "long/loss"]
+
+
+@pytest.fixture
+def long_run(tmp_path, small_parts):
+    """The log of 100 steps."""
+    with track(tmp_path / "run"):
+        train(range(100))
+    [log] = (tmp_path / "run").glob("*.jsonl")
+    return log
+
+
+def test_a_short_run_is_one_plain_file(tmp_path):
+    with track(tmp_path):
+        train(range(100))
+    assert [file.suffix for file in tmp_path.glob("attempt*")] == [".jsonl"]
+
+
+def test_all_files_of_a_long_run_but_the_last_are_compressed(long_run):
+    folder = long_run.parent
+    names = sorted(file.name.removeprefix(long_run.name) for file in folder.glob("*attempt*"))
+    assert names[:4] == ["", ".000001.gz", ".000002.gz", ".000003.gz"]
+    assert all(name.endswith(".gz") for name in names[1:])
+    assert steps_in_files(folder) == losses_in(long_run) == list(range(100))
+    for paths in (folder, long_run, list(folder.glob("attempt*"))):
+        run = load(paths)
+        assert (run.status, run.summary("long/loss").count, run.warnings) == ("ok", 100, [])
+
+
+def test_a_window_of_one_sample_takes_under_60_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr("asyncmon._tracking.log.PART_BYTES", 2**18)
+    numbers = random.Random(0)
+    with track(tmp_path):
+        for step in range(40):
+            mon.record_many({f"long/m{n}": numbers.random() for n in range(50)}, step=step)
+            assert mon.flush()
+    compressed = [file.read_bytes() for file in tmp_path.glob("*.gz")]
+    windows = sum(gzip.decompress(data).count(b"long/m") for data in compressed)
+    assert sum(map(len, compressed)) / windows < 60
+
+
+def test_a_long_run_is_resumed_like_any_other(long_run):
+    with track(long_run.parent):
+        train(range(60, 120))
+    run = load(long_run.parent)
+    assert (run.attempts, run.summary("long/loss").sum) == (2, sum(range(120)))
+
+
+def test_the_user_may_compress_the_last_file_too(long_run):
+    last = long_run.with_name(f"{long_run.name}.gz")
+    last.write_bytes(gzip.compress(long_run.read_bytes()))
+    long_run.unlink()
+    for paths in (last.parent, last, list(last.parent.glob("attempt*"))):
+        run = load(paths)
+        assert (run.status, run.summary("long/loss").count) == ("ok", 100)
+
+
+@pytest.mark.parametrize("number", [1, 3])
+def test_a_part_that_was_deleted_is_told_of(long_run, number):
+    parts.forms_of(long_run, number)[1].unlink()
+    run = load(long_run.parent)
+    assert run.summary("long/loss").count == len(steps_in_files(long_run.parent)) < 100
+    assert any("1 rotated file went missing" in warning for warning in run.warnings)
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+@pytest.mark.parametrize("burst", [1, 7, 40])
+def test_a_follower_has_each_step_once(tmp_path, small_parts, monkeypatch, has_room, burst):
+    monkeypatch.setattr("asyncmon._log.lines.has_room_beyond", lambda number: has_room)
+    with track(tmp_path), RunReader(tmp_path) as reader:
+        for start in range(0, 80, burst):
+            train(range(start, start + burst))
+            list(reader.read(growing=True))
+            [run] = reader.runs()
+            assert run.summary("long/loss").count == start + burst
+            assert run.summary("long/loss").sum == sum(range(start + burst))
+
+
+def test_a_reader_finds_parts_that_are_made_and_compressed_while_it_reads(tmp_path, small_parts):
+    with track(tmp_path):
+        train(range(50))
+        [log] = tmp_path.glob("*.jsonl")
+        events = read_events(log)
+        train(range(50, 100))
+        assert [event.step for event in events][-1] == 99
+
+
+KILLED = """
+import asyncmon._tracking.log
+asyncmon._tracking.log.PART_BYTES = 3000
+calls_left = int(sys.argv[1])
+
+def dying(function):
+    def call(*args, **options):
+        global calls_left
+        result = function(*args, **options)
+        calls_left -= 1
+        if not calls_left:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+    return call
+
+with mon.track("run", window_size="step", sample_interval=None, resource_interval=None):
+    for name in ("rename", "fsync", "replace"):
+        setattr(os, name, dying(getattr(os, name)))
+    for step in range(100):
+        mon.record_many({"long/loss": step}, step=step)
+        mon.flush()
+        print(step, flush=True)
+"""
+
+
+@pytest.mark.parametrize("calls", [5, 6, 7, 8], ids=["rotated", "drafted", "replaced", "renamed"])
+def test_a_kill_at_any_point_loses_nothing_and_counts_nothing_twice(run_script, tmp_path, calls):
+    done = run_script(KILLED, str(calls))
+    assert done.returncode == -9
+    flushed = list(map(int, done.stdout.split()))
+    folder = tmp_path / "run"
+    steps = steps_in_files(folder)
+    assert steps in (flushed, [*flushed, len(flushed)])
+    run = load(folder)
+    assert (run.status, run.summary("long/loss").count) == ("unfinished", len(steps))
+    [peer] = peers_in(folder)
+    assert peer.has_written_since(peer.started - 60)
+    assert not peer.has_ended()
+
+
+def test_a_part_that_cannot_be_compressed_stays_whole_until_it_can(
+    tmp_path, small_parts, monkeypatch, caplog
+):
+    def full_disk(number):
+        raise OSError("No space left on device")
+
+    with track(tmp_path):
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", full_disk)
+            train(range(30))
+        assert not list(tmp_path.glob("*.gz")) + list(tmp_path.glob(".*.compressing"))
+        train(range(30, 60))
+    assert caplog.text.count("stays uncompressed: No space left") == 1
+    assert {file.suffix for file in tmp_path.glob("attempt*")} == {".jsonl", ".gz"}
+    assert steps_in_files(tmp_path) == list(range(60))
+
+
+def test_parts_follow_a_folder_that_is_moved_and_begin_anew_in_one_that_is_cleared(
+    tmp_path, small_parts
+):
+    with track(tmp_path / "a"):
+        train(range(30))
+        shutil.rmtree(tmp_path / "a")
+        train(range(30, 60))
+        (tmp_path / "a").rename(tmp_path / "b")
+        train(range(60, 90))
+    run = load(tmp_path / "b")
+    assert (run.status, run.summary("long/loss").sum) == ("ok", sum(range(30, 90)))
+    assert not any("missing" in warning for warning in run.warnings)
+
+
+@pytest.mark.parametrize("name", ["attempt1-rank{}-abcdef.jsonl", "rank{}.jsonl"])
+def test_a_folder_is_listed_as_often_for_many_logs_as_for_few(tmp_path, monkeypatch, name):
+    def listings(count):
+        folder = tmp_path / str(count)
+        folder.mkdir()
+        for rank in range(count):
+            start = {"asyncmon": 1, "event": "asyncmon.run.start", "time_ns": 1, "run_id": "r"}
+            text = json.dumps(start | {"rank": rank, "attempt": 1 + rank % 2}) + "\n"
+            (folder / name.format(rank)).write_text(text)
+        listed = []
+        listdir = os.listdir
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "listdir", lambda path: listed.append(path) or listdir(path))
+            load(folder)
+            load(list(folder.iterdir()))
+            with track(folder):
+                pass
+        return listed.count(folder)
+
+    assert 0 < listings(40) == listings(4)
+
+
+def test_the_sample_of_a_folder_with_parts_opens():
+    run = load(SAMPLES / "run-v2")
+    assert (run.status, run.warnings) == ("ok", [])
+    assert (run.summary("loss").count, run.summary("train/step").count) == (40, 40)
