@@ -1,10 +1,10 @@
-"""Reading logs: `read_events`, and `asyncmon report` with the memory that it takes.
+"""A run's size on disk, and reading logs: `read_events`, and `asyncmon report` with its memory.
 
-The peer is the least that any Python reader does: `json.loads` on each line. Times are CPU times.
-The report is the real command in a new process. On a smaller log its start-up would weigh too
-much, so its ratio is for a million lines: the start-up once, and the rest scaled up.
+The peer is the least that any Python reader does: `json.loads` on each line, on one core. The
+report is the real command in a new process, on a million lines. It may use all cores, so it is
+given both by the clock, which its targets are for, and as the CPU time of all its processes.
 
-Run: python benchmarks/report.py [--full] [KIND...], where --full reads the whole million.
+Run: python benchmarks/report.py [KIND...]
 """
 
 import argparse
@@ -18,17 +18,19 @@ import time
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 import asyncmon as mon
 from asyncmon.sinks import JsonlSink, read_events
 
-MILLION, USUAL_LINES, READ_LINES = 1_000_000, 102_400, 20_000
+LINES = 1_000_000
+READ_LINES = 20_000
 READ_TARGETS = {"one_sample": 1.0}
-REPORT_TARGETS = {"full_windows": 0.4, "ranks": 0.4}
+REPORT_TARGETS = {"plain": 1.5, "full_windows": 0.4, "ranks": 0.4}
+BYTES_TARGET = 60  # on disk, for a window of one sample
 GROWTH_TARGET = 1.2  # of peak memory, from half the log to all of it
-BINS = 256
 RANKS = 64
 PER_STEP = 20  # lines
 STEPS = 100  # that are really logged; the log repeats them with later steps and times
@@ -36,10 +38,11 @@ FIRST_SECOND = 1_767_225_600
 
 # A process starts with its parent's peak memory as its own, so a small one has to start it.
 LAUNCHER = """
-import resource, subprocess, sys
+import resource, subprocess, sys, time
+began = time.monotonic()
 subprocess.run(sys.argv[1:], check=True)
 used = resource.getrusage(resource.RUSAGE_CHILDREN)
-print(used.ru_utime + used.ru_stime, used.ru_maxrss, file=sys.stderr)
+print(time.monotonic() - began, used.ru_utime + used.ru_stime, used.ru_maxrss, file=sys.stderr)
 """
 
 rng = np.random.default_rng(0)
@@ -119,13 +122,19 @@ def parse_only(logs: list[Path]) -> float:
     return total
 
 
-def command(*logs: Path) -> tuple[float, float, int]:
-    """The seconds and peak megabytes of `asyncmon report`, and how many events it counted."""
+class Report(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    megabytes: float  # the peak of its largest process
+    events: int
+
+
+def command(*logs: Path) -> Report:
     arguments = [sys.executable, "-c", LAUNCHER, sys.executable, "-m", "asyncmon", "report", *logs]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
-    seconds, peak = map(float, done.stderr.split())
+    seconds, cpu, peak = map(float, done.stderr.split())
     count = done.stdout.partition(" event")[0].split()[-1].replace(",", "")
-    return seconds, peak / (1e6 if sys.platform == "darwin" else 1e3), int(count)
+    return Report(seconds, cpu, peak / (1e6 if sys.platform == "darwin" else 1e3), int(count))
 
 
 def verdict(value: float, target: float | None) -> str:
@@ -143,40 +152,57 @@ def measure_reading(kind: str, folder: Path, lines: list[str]) -> None:
     log.unlink()
 
 
-def measure_report(kind: str, folder: Path, lines: list[str], size: int) -> None:
+def measure_report(kind: str, folder: Path, lines: list[str]) -> None:
     logs = [folder / f"{rank}.jsonl" for rank in range(RANKS if kind == "ranks" else 1)]
-    # Start-up, and whatever else does not depend on the log's length.
-    least = 4 * PER_STEP * len(logs)
-    extend(logs, lines, 0, least)
-    fixed, _, few = command(*logs)
-    extend(logs, lines, least, size // 2)
-    _, half, _ = command(*logs)
-    extend(logs, lines, size // 2, size)
-    seconds, whole, count = command(*logs)
-    if count < size - PER_STEP * len(logs):
-        raise SystemExit(f"the report counted {count:,} of {size:,} events")
-    million = fixed + (seconds - fixed) * (MILLION - few) / (count - few)
-    ratio = million / (parse_only(logs) * MILLION / count)
-    # A series' curve grows until it has all its bins, which a short log does not reach.
-    growth_target = GROWTH_TARGET if size // 2 // PER_STEP // len(logs) >= BINS else None
+    extend(logs, lines, 0, LINES // 2)
+    half = command(*logs)
+    extend(logs, lines, LINES // 2, LINES)
+    rounds = [(command(*logs), parse_only(logs)) for _ in range(3)]
+    whole, peer = sorted(rounds, key=lambda both: both[0].seconds / both[1])[1]
+    if whole.events < LINES - PER_STEP * len(logs):
+        raise SystemExit(f"the report counted {whole.events:,} of {LINES:,} events")
+    ratio = whole.seconds / peer
+    growth = whole.megabytes / half.megabytes
     print(
         f"report,      {kind:13}{ratio:5.2f}x json.loads{verdict(ratio, REPORT_TARGETS.get(kind))}"
-        f", {million:.1f} s a million; {whole:.0f} MB, {whole / half:.2f}x that of half the log"
-        f"{verdict(whole / half, growth_target)}",
+        f", {whole.cpu_seconds / peer:.2f}x in CPU time, {whole.seconds:.1f} s; "
+        f"{whole.megabytes:.0f} MB, {growth:.2f}x that of half the log"
+        f"{verdict(growth, GROWTH_TARGET)}",
         flush=True,
     )
     for log in logs:
         log.unlink()
 
 
+def measure_size(folder: Path) -> None:
+    """Of a whole run's folder: five timers, five counters and forty numbers in each step."""
+    with mon.track(folder, window_size="step"):
+        for step in range(LINES // 50):
+            with mon.timer("train/step"):
+                for phase in ("data", "forward", "backward", "optimizer"):
+                    with mon.timer(f"train/{phase}"):
+                        pass
+            for index in range(5):
+                mon.counter(f"count/c{index}").inc(32)
+            mon.record_many({f"metrics/m{index}": rng.random() for index in range(40)}, step=step)
+            if step % 100 == 0:
+                mon.flush()
+    [log] = folder.glob("*.jsonl")
+    windows = sum(isinstance(event, mon.StatEvent) for event in read_events(log))
+    each = sum(file.stat().st_size for file in folder.iterdir()) / windows
+    outcome = "met" if each <= BYTES_TARGET else "MISSED"
+    print(f"on disk: {each:.0f} bytes a window, of {windows:,} (target {BYTES_TARGET}, {outcome})")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--full", action="store_true")
-    parser.add_argument("kinds", nargs="*", default=["structlog", *KINDS])
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in options.kinds:
+    parser.add_argument("kinds", nargs="*", default=["size", "structlog", *KINDS])
+    for name in parser.parse_args().kinds:
+        with tempfile.TemporaryDirectory() as scratch:
+            if name == "size":
+                measure_size(Path(scratch))
+                continue
             seeds = templates(name, Path(scratch))
             if name != "ranks":
                 measure_reading(name, Path(scratch), seeds)
-            measure_report(name, Path(scratch), seeds, MILLION if options.full else USUAL_LINES)
+            measure_report(name, Path(scratch), seeds)

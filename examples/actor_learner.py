@@ -2,7 +2,7 @@
 
 Run it with `python examples/actor_learner.py [FOLDER]`. It ends by printing the run, with the
 queue's depth, tokens a second and memory. For actors in other processes, see
-docs/reference/processes.md.
+docs/processes.md.
 """
 
 import random
