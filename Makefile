@@ -25,7 +25,7 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(PIP) -c requirements/dev.txt -r requirements/peers.txt
-	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
+	status=0; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 # The load generator against queueing theory, MLPerf LoadGen and aiperf, and the middleware under a
 # Prometheus server. aiperf and `transformers serve` each get an environment of their own.

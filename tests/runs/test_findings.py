@@ -220,6 +220,35 @@ def test_the_straggler_is_the_rank_that_cost_most_not_most_often(tmp_path):
     assert {row["name"]: row["slowest_rank"] for row in run.to_dict()["stats"]}[FORWARD] == 1
 
 
+@pytest.mark.parametrize("has_parts", [True, False])
+def test_a_stragglers_times_are_said_to_be_without_its_inner_timers(tmp_path, has_parts):
+    for rank, own in enumerate((0.01, 0.05, 0.01)):
+        inner = 0.06 - own if has_parts else 0
+        lines = [start(rank=rank, world_size=3)]
+        for step in range(40):
+            lines.append(timer(STEP, [own + inner], step, inside=[], children=inner))
+            if has_parts:
+                lines.append(timer(BACKWARD, [inner], step, inside=[STEP]))
+        write(tmp_path / f"{rank}.jsonl", [*lines, end(41, 39)])
+    [finding] = runs.load(tmp_path).findings
+    part = " outside its inner timers" if has_parts else ""
+    assert f"its train/step takes 50.0 ms{part} against 10.0 ms" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("owner", "advice"),
+    [
+        ("handler JsonlSink", "Raise its capacity"),
+        ("handler ProcessLog", "Log fewer events"),
+        ("merge_ranks", "See the job's warnings"),
+    ],
+)
+def test_only_what_has_a_capacity_is_told_to_raise_it(tmp_path, owner, advice):
+    dropped = event("asyncmon.dropped", 1, handler=owner, count=5)
+    [finding] = runs.load(write(tmp_path / "a.jsonl", [start(), dropped, end(2)])).findings
+    assert finding.message.startswith(f"There are gaps, as {owner} dropped 5 events. {advice}")
+
+
 def test_the_first_failure_comes_first_and_its_error_is_told_once(tmp_path):
     def ends(rank):
         lost = {"status": "failed", "error": "RuntimeError: connection reset", "later": 1}

@@ -9,7 +9,7 @@ from asyncmon._text.values import format_value
 
 @dataclass(frozen=True)
 class Finding:
-    """One trouble in a run. The manual's page on slow runs gives the rule for each `code`."""
+    """One trouble in a run. The manual's page on findings gives the rule for each `code`."""
 
     __module__ = "asyncmon.runs"
 

@@ -23,7 +23,7 @@ def lost_events(run: RunFacts) -> Iterator[Finding]:
         if handler == absorb:
             yield Finding("dropped", _lost_frames(counts["dropped"]))
         elif counts["dropped"] > 0 or counts["failed"] > 0:
-            yield Finding("dropped", _handlers_gaps(handler, counts))
+            yield Finding("dropped", _gaps(handler, counts))
 
 
 def lost_children(run: RunFacts) -> Iterator[Finding]:
@@ -58,12 +58,16 @@ def _lost_frames(count: int) -> str:
     )
 
 
-def _handlers_gaps(handler: str, counts: Counter[str]) -> str:
+def _gaps(owner: str, counts: Counter[str]) -> str:
+    """The owner is a handler, a subscription, or a part of asyncmon, such as `merge_ranks`."""
     lost = []
-    advice = "See its error on the asyncmon logger."
+    advice = "See the job's warnings on the asyncmon logger."
     if counts["dropped"] > 0:
         lost.append(f"dropped {counted(counts['dropped'], 'event')}")
-        advice = "Raise its capacity, or give it fewer events with match=."
+        if owner == "handler ProcessLog":
+            advice = "Log fewer events, use longer windows, or track to a faster disk."
+        elif owner.startswith(("handler ", "the subscription ")):
+            advice = "Raise its capacity, or give it fewer events with match=."
     if counts["failed"] > 0:
         lost.append(f"failed on {counted(counts['failed'], 'event')}")
-    return f"The handler {handler} {listed(lost)}, so its output has gaps. {advice}"
+    return f"There are gaps, as {owner} {listed(lost)}. {advice}"

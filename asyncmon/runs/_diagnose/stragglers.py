@@ -84,7 +84,7 @@ def slow_rank(run: RunFacts) -> Iterator[Finding]:
     worst = max(suspects, key=lambda suspect: suspect.cost)
     if len(ranks) == 2 and in_step:  # each may look slow: one in its work, and one in its wait
         worst = max(suspects, key=_strength_among_two)
-    yield with_ranks_line(_blame(worst, elapsed), run)
+    yield with_ranks_line(_blame(worst, steps), run)
 
 
 def slow_actors(run: RunFacts) -> Iterator[Finding]:
@@ -155,12 +155,14 @@ def _suspect(
     )
 
 
-def _blame(suspect: _Suspect, elapsed: float) -> Finding:
+def _blame(suspect: _Suspect, steps: StepBins) -> Finding:
     cost, rank, slow, wait = suspect
+    elapsed = steps.mean * steps.count
     evidence = []
     if slow:
+        part = " outside its inner timers" if _has_inner_timers(steps, slow.timer) else ""
         evidence.append(
-            f"its {slow.timer} takes {duration(slow.own)} against {duration(slow.usual)}"
+            f"its {slow.timer} takes {duration(slow.own)}{part} against {duration(slow.usual)}"
         )
     if wait:
         evidence.append(
@@ -177,6 +179,11 @@ def _blame(suspect: _Suspect, elapsed: float) -> Finding:
     )
     named = slow or wait
     return Finding("straggler", message, named and named.timer, rank)
+
+
+def _has_inner_timers(steps: StepBins, timer: str) -> bool:
+    paths = (path for series in steps.timers[timer] for path in series.paths.values())
+    return any(path.self_time < 0.99 * path.total for path in paths)
 
 
 def _times(steps: StepBins, by_owner: dict[Any, list[LoggedSeries]]) -> dict[Any, _TimeSpent]:
