@@ -51,7 +51,8 @@ class LogFile:
         self._moves_with_folder = moves_with_folder and os.open in os.supports_dir_fd
         self._folder: Descriptor | None = None
         self._next_rotation = Deadline(0)  # after one has failed, the file grows until then
-        self._last_part = 0  # the number of the latest that it has made
+        self.last_part = 0
+        """The number of the latest that it has made."""
         self._open()  # now, so that a bad path fails where it was given
         self.reopen()
         _files.add(self)
@@ -82,7 +83,7 @@ class LogFile:
 
     def has_parts(self) -> bool:
         """Whether the latest part that it has made is still there."""
-        return parts.find_part(self._path_now(), self._last_part) is not None
+        return parts.find_part(self._path_now(), self.last_part) is not None
 
     def begin_part(self) -> None:
         """Rotate it now. If that fails, it warns and goes on with the same file."""
@@ -98,7 +99,7 @@ class LogFile:
         """Gzip the newest, and those before it that a kill or an error has left plain."""
         path = self._path_now()
         try:
-            for number in range(self._last_part, 0, -1):
+            for number in range(self.last_part, 0, -1):
                 if not parts.compress(path, number):
                     break
         except OSError as error:
@@ -222,7 +223,7 @@ class LogFile:
             number = self._next_part(path)
             plain, _ = parts.forms_of(path, number)
             os.rename(path, plain)
-            self._last_part = number
+            self.last_part = number
             if self._backups is not None:
                 _delete_parts(path, up_to=number - self._backups)
         except OSError as error:  # as on Windows, while a reader has the file open
@@ -230,9 +231,9 @@ class LogFile:
             warn_once((LogFile, self._path), f"{self._path} grows until it can be rotated: {error}")
 
     def _next_part(self, path: Path) -> int:
-        """A long run's folder is large, so it is listed only if another writer may have rotated."""
-        following = self._last_part + 1
-        if self.has_parts() and parts.find_part(path, following) is None and parts.is_tracked(path):
+        """A long run's folder is large, and a tracked log has one writer, who lists it once."""
+        following = self.last_part + 1
+        if self.last_part and parts.is_tracked(path) and not parts.find_part(path, following):
             return following
         return max(parts.parts_of(path), default=0) + 1
 

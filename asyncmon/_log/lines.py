@@ -7,6 +7,7 @@ import gzip
 import io
 import json
 import os
+import sys
 import zlib
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
@@ -17,7 +18,6 @@ from asyncmon._log import parts
 from asyncmon._runtime.descriptors import has_room_beyond
 
 _BATCH_BYTES = 2**16
-_GZIP = b"\x1f\x8b"
 
 FileAndLine = tuple[str, int]  # a file's name, and a line's number in it
 
@@ -80,7 +80,7 @@ class LogLines:
 
     @functools.cached_property
     def size(self) -> int:
-        """About how many bytes of text it has."""
+        """How many bytes of text it has."""
         files = [parts.find_part(self._path, number) for number in self._numbers]
         if self._status is not None:
             files.append((self._path, self._status))
@@ -101,7 +101,10 @@ class LogLines:
                 return
             # Asked before reading, since nothing more can come once it has moved.
             has_moved = growing and not self._is_last_file(_status_of(self._path))
-            yield from self._read(stream, whole_lines=growing and not has_moved)
+            for file, lines in self._read(stream, whole_lines=growing and not has_moved):
+                if not file.lines and parts.is_tracked(self._path):
+                    self._expect_parts(lines[0])
+                yield file, lines
             if not has_moved:
                 # While it is open, its last lines can be read wherever it is moved to.
                 if stream.closed or not has_room_beyond(stream.fileno()):  # UTF-16 closes it
@@ -109,10 +112,9 @@ class LogLines:
                 return
             self.close()
             self._is_in_last_file = False
-            next_number = self._newest + 1
-            was_rotated = next_number <= max(self._list(), default=0)
-            if was_rotated:
-                self._newest = next_number
+            # A listing can miss a part that is renamed meanwhile, and `backups` can delete it.
+            if self._has_part_after([self._newest]) or self._newest < max(self._list(), default=0):
+                self._newest += 1
 
     def close(self) -> None:
         if self._stream is not None:
@@ -134,8 +136,9 @@ class LogLines:
     def _open(self, growing: bool) -> Iterator[LineBatch]:
         """Open the last file, and read the parts that come before it."""
         status = self._open_last_file()
+        known = [*self._numbers, self._newest]
         # The system may give a new file the number of one that was compressed, so both are asked.
-        if self._is_last_file(status) and not self._has_part_after(self._numbers):
+        if self._is_last_file(status) and not self._has_part_after(known):
             if self._is_in_last_file:
                 return
         else:
@@ -194,6 +197,14 @@ class LogLines:
                 return True
         return False
 
+    def _expect_parts(self, first_line: bytes) -> None:
+        """The last file says how many parts came before it, which no gap in their numbers does."""
+        with contextlib.suppress(ValueError, RecursionError, TypeError, LookupError):
+            count = json.loads(first_line)[parts.PARTS_BEFORE]
+            if self._newest < count < sys.maxsize:
+                self._miss(range(self._newest + 1, count + 1))
+                self._newest = count
+
     def _miss(self, numbers: range) -> None:
         if not self.missed:
             plain, _ = parts.forms_of(Path(self.name), numbers[0])
@@ -250,7 +261,7 @@ def _open_binary(path: Path) -> io.BufferedReader:
 
 def _converted(raw: io.BufferedReader) -> Iterator[bytes] | None:
     """Chunks of whole lines in UTF-8, or None if the file is that already."""
-    is_gzip = raw.peek(2).startswith(_GZIP)
+    is_gzip = raw.peek(2).startswith(parts.GZIP_START)
     stream: Any = gzip.GzipFile(fileobj=raw) if is_gzip else raw
     if json.detect_encoding(stream.peek(2)) == "utf-16":  # with a BOM, as from PowerShell's `>`
         return _recoded(stream)

@@ -8,8 +8,10 @@ import contextlib
 import gzip
 import os
 import re
+import stat
 from collections import defaultdict
 from pathlib import Path
+from typing import Literal
 
 _LOG_SUFFIXES = (".jsonl", ".jsonl.gz")
 # The zero keeps out a user's own copies with a date, which `backups` must not delete.
@@ -17,7 +19,10 @@ _PART_SUFFIX = re.compile(r"\.(?P<number>0\d{5,})(\.gz)?$")
 _TRACKED = re.compile(r"attempt\d+-(pid|rank|slot)\d+-\w{6}\.jsonl(\.gz)?")
 
 _LEVEL = 1  # the fastest; the usual one takes five times as long, to save 3%
-_USUAL_SHRINKING = 9
+
+GZIP_START = b"\x1f\x8b"
+PARTS_BEFORE = "parts_before"
+"""The key with which each later file of a tracked log repeats the start event."""
 
 DEFAULT_RUNS = Path("runs")
 """Where the command line puts runs, and looks for them."""
@@ -57,8 +62,12 @@ def parts_of(log: Path) -> list[int]:
     return Listing(log.parent).parts_of(log)
 
 
+def tracked_name(attempt: int, kind: Literal["pid", "rank", "slot"], number: int, id: str) -> str:
+    return f"attempt{attempt}-{kind}{number}-{id[:6]}.jsonl"
+
+
 def is_tracked(log: Path) -> bool:
-    """Whether `track` has named it."""
+    """Whether it has a `tracked_name`."""
     return _TRACKED.fullmatch(log.name) is not None
 
 
@@ -92,8 +101,12 @@ def written_at(log: Path) -> float | None:
 
 
 def text_bytes(file: Path, status: os.stat_result) -> int:
-    """About how much there is to read in it."""
-    return status.st_size * (_USUAL_SHRINKING if file.suffix == ".gz" else 1)
+    """How much there is to read in it. gzip ends with that, as far as four bytes hold it."""
+    if file.suffix == ".gz" and stat.S_ISREG(status.st_mode):
+        with contextlib.suppress(OSError), file.open("rb") as compressed:
+            compressed.seek(-4, os.SEEK_END)
+            return max(int.from_bytes(compressed.read(), "little"), status.st_size)
+    return status.st_size
 
 
 def compress(log: Path, number: int) -> bool:
@@ -106,8 +119,9 @@ def compress(log: Path, number: int) -> bool:
     if not plain.exists():
         return False
     text = plain.read_bytes()  # in one go, as each piece would wait for the GIL anew
-    if not text.startswith(b"\x1f\x8b"):
-        draft = log.with_name(f".{log.name}.compressing")
+    if not text.startswith(GZIP_START):
+        # Without ".jsonl", as DuckDB's globs take hidden files too.
+        draft = log.with_name(f".{log.stem}-{os.getpid()}.compressing")
         try:
             _write_durably(draft, gzip.compress(text, _LEVEL, mtime=0))
             draft.replace(plain)

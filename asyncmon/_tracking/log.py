@@ -1,5 +1,6 @@
 """One process's log in a run's folder. It opens with the start event, and closes with the end."""
 
+import copy
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -14,10 +15,12 @@ from asyncmon._events.event import Event
 from asyncmon._events.matching import Patterns
 from asyncmon._events.names import RUN_END, RUN_START, STACKS_EVENT
 from asyncmon._events.secrets import mask
+from asyncmon._log.parts import PARTS_BEFORE, tracked_name
 from asyncmon._log.writer import JsonlSink
 from asyncmon._probes import stacks
 from asyncmon._runtime import clock
 from asyncmon._runtime.endings import Outcome
+from asyncmon._runtime.jobs import JobQueue
 from asyncmon._runtime.warn import warn
 from asyncmon._tracking import failure
 
@@ -29,12 +32,10 @@ _IDS = {"run_id", "job", "experiment", "launch"}
 
 def log_name(who: dict[str, Any], slot: int | None) -> str:
     if slot is not None:
-        return f"attempt{who['attempt']}-slot{slot}-{who['run_id'][:6]}.jsonl"
-    owner = f"rank{who['rank']}"
+        return tracked_name(who["attempt"], "slot", slot, who["run_id"])
     if who["rank"] is None:
-        owner = f"pid{who['pid']}"
-    unique = uuid.uuid4().hex[:6]
-    return f"attempt{who['attempt']}-{owner}-{unique}.jsonl"
+        return tracked_name(who["attempt"], "pid", who["pid"], uuid.uuid4().hex)
+    return tracked_name(who["attempt"], "rank", who["rank"], uuid.uuid4().hex)
 
 
 class _LogTarget(ThreadTarget):
@@ -61,6 +62,7 @@ class ProcessLog(JsonlSink):
         self._is_open = False
         self._has_start = False
         self._start: Event | None = None
+        self._compressing = JobQueue()  # apart, so that no event waits for a slow `fsync`
         self.has_ended = False
         counts = self._core.new_counts("handler ProcessLog")
         patterns = Patterns(self.match)
@@ -120,6 +122,7 @@ class ProcessLog(JsonlSink):
 
     def finish(self, patience: float) -> None:
         """Take no more events. Those that a hung disk holds up are written if it returns."""
+        deadline = clock.Deadline(patience)
         target = self.target
         target.stop()
         if not stopping.wait(target.is_idle, patience):
@@ -129,6 +132,7 @@ class ProcessLog(JsonlSink):
             )
         elif not target.finished:  # in a forked child that never used it
             self._core.remove_target(target)
+        self._compressing.wait(deadline.left)  # or else that part stays plain
         target.counts.report_totals()
 
     def close(self) -> None:
@@ -160,12 +164,13 @@ class ProcessLog(JsonlSink):
                 break
         if self._start is not None and self._is_gone():
             events = [self._start, *events]  # the program has cleared the folder
-        is_full = self._file.size() >= PART_BYTES
-        if is_full:  # before the batch, so that the end event is always in the last file
-            self._file.begin_part()
+            self._file.last_part = 0
+        elif self._file.size() >= PART_BYTES:
+            self._file.begin_part()  # before the batch, so the end event is in the last file
+            self._compressing.post(self._file.compress_parts)
+        if self._start is not None and self._file.last_part and not self._file.size():
+            events = [_repeated(self._start, self._file.last_part), *events]
         super().handle_batch(events)
-        if is_full:
-            self._file.compress_parts()
 
     def _is_gone(self) -> bool:
         """Where it has moved to takes longer to find, so that is asked second."""
@@ -182,6 +187,13 @@ class ProcessLog(JsonlSink):
         for key in data.keys() & _IDS:  # redacted, all runs would be one
             event.data[key] = data[key]
         return event
+
+
+def _repeated(start: Event, parts_before: int) -> Event:
+    """So that a log whose older parts are deleted still belongs to its run, and tells of them."""
+    event = copy.copy(start)
+    event.data = start.data | {PARTS_BEFORE: parts_before}
+    return event
 
 
 def _size_of(file: Path) -> int:

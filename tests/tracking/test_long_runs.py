@@ -5,12 +5,14 @@ import json
 import os
 import random
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
 
 import asyncmon as mon
 from asyncmon._log import parts
+from asyncmon._tracking import session
 from asyncmon._tracking.folder import peers_in
 from asyncmon.runs import RunReader, load
 from asyncmon.sinks import read_events
@@ -43,8 +45,16 @@ def steps_in_files(folder):
     return sorted(steps)
 
 
+def losses_among(events):
+    return [event.step for event in events if getattr(event, "stat", "") == "long/loss"]
+
+
 def losses_in(log):
-    return [event.step for event in read_events(log) if getattr(event, "stat", "") == "long/loss"]
+    return losses_among(read_events(log))
+
+
+def wait_for_compression():
+    assert session.current()._log._compressing.wait(100)
 
 
 @pytest.fixture
@@ -101,12 +111,58 @@ def test_the_user_may_compress_the_last_file_too(long_run):
         assert (run.status, run.summary("long/loss").count) == ("ok", 100)
 
 
-@pytest.mark.parametrize("number", [1, 3])
-def test_a_part_that_was_deleted_is_told_of(long_run, number):
-    parts.forms_of(long_run, number)[1].unlink()
+@pytest.mark.parametrize(
+    "which",
+    [slice(1), slice(2, 3), slice(-1, None), slice(None)],
+    ids=["first", "third", "last", "all"],
+)
+def test_deleted_parts_are_counted_and_the_rest_is_still_the_run(long_run, which, caplog):
+    deleted = sorted(long_run.parent.glob("*.gz"))[which]
+    for part in deleted:
+        part.unlink()
     run = load(long_run.parent)
-    assert run.summary("long/loss").count == len(steps_in_files(long_run.parent)) < 100
-    assert any("1 rotated file went missing" in warning for warning in run.warnings)
+    assert run.status == "ok"
+    counts = [row["count"] for row in run.to_dict()["stats"] if row["name"] == "long/loss"]
+    assert sum(counts) == len(losses_in(long_run)) < 100
+    assert f": {len(deleted)} rotated file" in run.warnings[0]
+    assert f"{deleted[0].stem}: skipped" in caplog.text
+    with track(long_run.parent):
+        train(range(100, 110))
+    assert load(long_run.parent).attempts == 2
+
+
+def test_parts_that_are_deleted_during_the_run_are_counted(tmp_path, small_parts):
+    with track(tmp_path):
+        train(range(50))
+        wait_for_compression()
+        deleted = [part.unlink() for part in tmp_path.glob("*.gz")]
+        train(range(50, 100))
+    assert f": {len(deleted)} rotated files went missing" in load(tmp_path).warnings[0]
+
+
+def test_a_follower_is_not_misled_by_a_listing_that_misses_a_part(
+    tmp_path, small_parts, monkeypatch
+):
+    with track(tmp_path), RunReader(tmp_path) as reader:
+        list(reader.read(growing=True))
+        train(range(30))
+        listings = [[]]
+        parts_of = parts.parts_of
+        monkeypatch.setattr(
+            parts, "parts_of", lambda log: listings.pop() if listings else parts_of(log)
+        )
+        list(reader.read(growing=True))
+        assert reader.runs()[0].summary("long/loss").count == 30
+
+
+def test_no_event_waits_for_a_part_to_reach_the_disk(tmp_path, small_parts, monkeypatch):
+    synced = threading.Event()
+    monkeypatch.setattr(os, "fsync", lambda number: synced.wait(100))
+    with track(tmp_path):
+        train(range(50))
+        found = steps_in_files(tmp_path)
+        synced.set()
+    assert found == steps_in_files(tmp_path) == list(range(50))
 
 
 @pytest.mark.parametrize("has_room", [True, False])
@@ -126,9 +182,14 @@ def test_a_reader_finds_parts_that_are_made_and_compressed_while_it_reads(tmp_pa
     with track(tmp_path):
         train(range(50))
         [log] = tmp_path.glob("*.jsonl")
-        events = read_events(log)
+        unread = read_events(log)
+        begun = read_events(log)
+        next(begun)
         train(range(50, 100))
-        assert [event.step for event in events][-1] == 99
+        assert losses_among(unread) == list(range(100))
+        steps = losses_among(begun)  # as far as the file that was the last when it began
+        assert steps[:50] == list(range(50))
+        assert steps == list(range(len(steps)))
 
 
 KILLED = """
@@ -153,6 +214,7 @@ with mon.track("run", window_size="step", sample_interval=None, resource_interva
         mon.record_many({"long/loss": step}, step=step)
         mon.flush()
         print(step, flush=True)
+        asyncmon._tracking.session.current()._log._compressing.wait(100)
 """
 
 
@@ -166,6 +228,7 @@ def test_a_kill_at_any_point_loses_nothing_and_counts_nothing_twice(run_script, 
     assert steps in (flushed, [*flushed, len(flushed)])
     run = load(folder)
     assert (run.status, run.summary("long/loss").count) == ("unfinished", len(steps))
+    assert not list(folder.glob(".*.jsonl*"))
     [peer] = peers_in(folder)
     assert peer.has_written_since(peer.started - 60)
     assert not peer.has_ended()
@@ -181,6 +244,7 @@ def test_a_part_that_cannot_be_compressed_stays_whole_until_it_can(
         with monkeypatch.context() as patch:
             patch.setattr(os, "fsync", full_disk)
             train(range(30))
+            wait_for_compression()
         assert not list(tmp_path.glob("*.gz")) + list(tmp_path.glob(".*.compressing"))
         train(range(30, 60))
     assert caplog.text.count("stays uncompressed: No space left") == 1
@@ -193,8 +257,10 @@ def test_parts_follow_a_folder_that_is_moved_and_begin_anew_in_one_that_is_clear
 ):
     with track(tmp_path / "a"):
         train(range(30))
+        wait_for_compression()
         shutil.rmtree(tmp_path / "a")
         train(range(30, 60))
+        wait_for_compression()
         (tmp_path / "a").rename(tmp_path / "b")
         train(range(60, 90))
     run = load(tmp_path / "b")

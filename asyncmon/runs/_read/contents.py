@@ -388,7 +388,7 @@ class Contents:
         return self._new_series(process, (owner, field), first, "fields", records=len(values))
 
     def _add_aggregates(self, process: Process, data: dict[str, Any], moment: Moments) -> bool:
-        """`_add_fields` for a window that went through structlog, which kept only its columns."""
+        """Make fields of a window that went through structlog, which kept only its columns."""
         stat = typed(data, "stat", str) or ""
         logged_labels = typed(data, "labels", dict) or {}
         labels = {key: str(value) for key, value in logged_labels.items()}

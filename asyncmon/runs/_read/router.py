@@ -10,6 +10,7 @@ from asyncmon._events.event import Event
 from asyncmon._events.names import RUN_START
 from asyncmon._log.format import typed
 from asyncmon._log.lines import FileAndLine, FileProgress
+from asyncmon._log.parts import PARTS_BEFORE
 from asyncmon._log.plain_events import PlainEvent, plain_events
 from asyncmon._log.reader import ParsedLine, parse_lines
 from asyncmon._log.windows import WindowLine
@@ -112,7 +113,9 @@ class Router:
                 if events and writer.process.cut is not None:  # a window may begin another pass
                     writer.add_events(events)
                 writer.run.add_window(writer.process, record, (file, number))
-            elif not isinstance(record, Event):
+            elif not isinstance(record, Event) or (
+                writer is not None and _repeats_start(record, writer.process)
+            ):
                 continue
             elif is_own(record.name):
                 if writer is not None:
@@ -187,6 +190,10 @@ class Router:
             cuts = self.cuts.get(run_id, {})
             self.runs[run_id] = Contents(run_id, self.selection, cuts)
         return self.runs[run_id]
+
+
+def _repeats_start(event: Event, process: Process) -> bool:
+    return event.name == RUN_START and PARTS_BEFORE in event.data and process.start is not None
 
 
 def _goes_on_with(before: _Writer, start: Event) -> bool:
