@@ -460,7 +460,8 @@ def test_a_long_call_that_sigterm_waits_for_keeps_its_time(start, tmp_path):
 def test_a_subprocess_that_was_typed_has_lines_of_its_own(start, tmp_path):
     job = "import subprocess; subprocess.run(['python', '-c', '\\nsum(range(10**8))'])"
     start("job.py", files={"job.py": job})
-    found = load(tmp_path / "run").bottleneck
+    # Not the bottleneck: on a crowded machine, most of the parent's wait is for a core.
+    found = next(one for one in load(tmp_path / "run").hotspots() if one.state == "running")
     assert (found.file, found.line) == ("<command-line>", 2)
 
 
