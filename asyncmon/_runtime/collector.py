@@ -77,8 +77,10 @@ _last = CollectorHook(_do_nothing, _collectors.clear).callback
 def is_collecting() -> bool:
     """Whether this thread runs a collection, with its finalizers and the host's own callbacks."""
     callbacks = gc.callbacks
-    is_watched = len(callbacks) > 1 and callbacks[0] is _first and callbacks[-1] is _last
-    if not (is_watched or watch_collections() or _collectors):
+    if callbacks and callbacks[0] is _first and callbacks[-1] is _last:
+        if not _collectors:
+            return False
+    elif not (watch_collections() or _collectors):
         return True  # one runs outside our callbacks, so this thread cannot be ruled out
     return bool(_collectors) and get_native_id() in _collectors
 

@@ -19,6 +19,7 @@ from asyncmon._runtime.collector import is_collecting, watch_collections
 from asyncmon._runtime.frames import is_our_frame, module_of
 from asyncmon._runtime.loops import Task, current_task
 from asyncmon._runtime.native import get_ident
+from asyncmon._runtime.structs import with_plain_stores
 
 # "place": the thread, task and context. "location": the line. "nesting": the parent.
 # "spans": each block is logged as an event. "innermost": it can be asked for, by `innermost`.
@@ -46,6 +47,7 @@ class Owner(Protocol):
         """One of them has ended. Return the path to record it with."""
 
 
+@with_plain_stores
 class Block(msgspec.Struct, eq=False, gc=False):  # `end` breaks the cycles that it is in
     """One use of a timer. Times are readings of `clock.now_ns`."""
 
@@ -131,8 +133,8 @@ class Blocks:
         self.has_linked = True
         if _MAY_SET_IN_GC or not is_collecting():
             self._current.set(block)
-        if block.task is None:
-            self._latest[block.thread_id or 0] = block
+        if block.thread_id is not None and block.task is None:
+            self._latest[block.thread_id] = block
         if not self._nesting:
             return block
         frame = sys._getframe(2)

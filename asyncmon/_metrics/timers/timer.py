@@ -22,6 +22,7 @@ from asyncmon._metrics.timers.spans import span_event
 from asyncmon._metrics.timers.timed_series import TimedSeries
 from asyncmon._runtime import clock
 from asyncmon._runtime.clock import bare
+from asyncmon._runtime.structs import with_plain_stores
 from asyncmon._runtime.untraced import untraced
 from asyncmon._runtime.warn import warn_once
 
@@ -40,7 +41,8 @@ class _TimerExtras(msgspec.Struct):
     is_cancelled: bool = False  # its `with` block has yet to end
 
 
-class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made and changed fastest
+@with_plain_stores
+class Timer(msgspec.Struct, eq=False, gc=False):  # a Struct is made fastest
     """Records the seconds that a block takes, however it ends, and the type of what it raises.
 
     Use it with `with` or `async with`, as a decorator, or with `start()` and `stop()`. Uses of one
