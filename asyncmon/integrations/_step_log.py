@@ -65,9 +65,10 @@ class StepLog:
     def __init__(self) -> None:
         self.programs_names: set[str] = set()
         """Those that are not for us to use."""
-        self.uncounted: Counter[str] = Counter()
+        self.uncounted: dict[str, int] = {}
         """What `publish` will add to each counter."""
         self._declared: set[str] = set()
+        self._recorded: set[str] = set()
         self._expected = {name: _core.sample_count(name) for name in _NAMES}
         self._core_wait = CoreWait()
         self._published_at = time.monotonic()
@@ -108,6 +109,14 @@ class StepLog:
                 with contextlib.suppress(ValueError):  # the name is a counter's or a gauge's
                     self.declare(name)
                     default_bus.record_many({name: value})
+                    self._recorded.add(name)
+
+    def record_number(self, name: str, value: float | torch.Tensor) -> None:
+        """`record`, with less work, for what is known to be one number."""
+        if name in self._recorded:
+            default_bus.record(name, value)
+        else:
+            self.record({name: value})
 
     def publish(self, step: int) -> None:
         """Log all that was noted since the last call, under this step's number."""
@@ -143,11 +152,16 @@ def sizes_of(batch: object) -> dict[str, int]:
     first = first_tensor(batch)
     if first is not None:
         sizes[SAMPLES] = first.shape[0]
-    if isinstance(batch, Mapping):
+    if first is not batch and isinstance(batch, Mapping):
         token_ids = batch.get("input_ids")
         if isinstance(token_ids, torch.Tensor):
             sizes[TOKENS] = token_ids.numel()
     return sizes
+
+
+def add_sizes(total: dict[str, int], sizes: dict[str, int]) -> None:
+    for name, size in sizes.items():
+        total[name] = total.get(name, 0) + size
 
 
 def first_tensor(batch: object, depth: int = 0) -> torch.Tensor | None:

@@ -14,7 +14,7 @@ import torch
 
 import asyncmon as mon
 from asyncmon._torch.streams import is_timeable
-from asyncmon.integrations._step_log import STEP, StepLog, before_trainers_step, sizes_of
+from asyncmon.integrations._step_log import STEP, StepLog, add_sizes, before_trainers_step, sizes_of
 from asyncmon.training import device_timer
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -138,7 +138,7 @@ class StepTimers:
 
     def count(self, batch: object) -> None:
         """Note a training batch's samples and, if it has `input_ids`, its tokens."""
-        self._log.uncounted.update(sizes_of(batch))
+        add_sizes(self._log.uncounted, sizes_of(batch))
 
     def record(self, values: Mapping[str, object]) -> None:
         """Record the numbers among what the trainer logs."""

@@ -7,9 +7,8 @@ beside each all the same, for the watchdog to watch and for the script's own tim
 import contextvars
 import functools
 import math
-from collections import defaultdict
-from dataclasses import dataclass, field
 
+import msgspec
 import torch
 
 from asyncmon._bus import core_of, default_bus
@@ -19,10 +18,11 @@ from asyncmon._metrics.series.unread import Readout, Unread
 from asyncmon._metrics.timers.timer import Timer
 from asyncmon._probes.alerts import Alert
 from asyncmon._runtime import clock
+from asyncmon._runtime.structs import with_plain_stores
 from asyncmon._torch.samples import HeldInterval, HeldSum, Intervals
 from asyncmon._torch.streams import Mark, is_timeable, try_mark
 from asyncmon._tracking import session
-from asyncmon.integrations._step_log import FORWARD, STEP, StepLog
+from asyncmon.integrations._step_log import FORWARD, STEP, StepLog, add_sizes
 from asyncmon.integrations._torch_loop.nesting import Nesting
 
 _BRIEF = 0.001  # seconds; after so short a call of a module, the next gets no timer
@@ -32,12 +32,12 @@ _MOST_ON_DEVICE = 2000  # laps between two updates; each holds an event, so more
 _core = core_of(None)
 
 
-@dataclass(slots=True)
-class Time:
+@with_plain_stores
+class Time(msgspec.Struct, gc=False):
     """The sum of some laps."""
 
     seconds: float = 0.0  # of those that were timed on the host
-    intervals: list[HeldInterval] = field(default_factory=list)  # of the others
+    intervals: list[HeldInterval] = []  # of the others
     in_scripts_timers: float = 0.0
 
     def add(self, other: "Time") -> None:
@@ -46,12 +46,14 @@ class Time:
         self.in_scripts_timers += other.in_scripts_timers
 
 
-@dataclass(slots=True)
-class Lap:
-    time: Time
-    path: Path | None
-    error: str | None
-    around: Path | None
+@with_plain_stores
+class Lap(Time):
+    path: Path | None = None
+    error: str | None = None
+    around: Path | None = None
+
+
+NO_TIME = Time()  # never added to
 
 
 def sample_of(own: Time, parts: Time, path: Path | None, error: str | None = None) -> Part:
@@ -59,7 +61,9 @@ def sample_of(own: Time, parts: Time, path: Path | None, error: str | None = Non
     if own.intervals or parts.intervals:
         on_device = Unread(HeldSum(own.intervals + parts.intervals))
         return OnDevice(on_device, functools.partial(_once_read, own, parts, path, error))
-    self_time = max(own.seconds - own.in_scripts_timers, 0.0)
+    self_time = own.seconds
+    if own.in_scripts_timers:
+        self_time = max(self_time - own.in_scripts_timers, 0.0)
     return TimedBlock(own.seconds + parts.seconds, path, self_time, error)
 
 
@@ -71,37 +75,37 @@ def _once_read(own: Time, parts: Time, path: Path | None, error: str | None, rea
     return TimedBlock(read + own.seconds + parts.seconds, path, self_time, error)
 
 
-class Stretch:
+@with_plain_stores
+class Stretch(msgspec.Struct, eq=False, gc=False):
     """Laps that belong together, with the batches and the objectives that came in them."""
 
-    def __init__(self) -> None:
-        self.between_calls = Time()
-        self.in_calls = Time()
-        self.calls: dict[str, list[Part]] = defaultdict(list)  # a sample for each, by phase
-        self.sizes: dict[str, int] = {}  # what its batches add to each counter
-        self.objectives: list[float | torch.Tensor] = []
-        self.dataset: int | None = None  # the id of its first batch's
-        self.around: Path | None = None  # the script's timers around the step, at its latest call
-        self._fold_at = MAX_LOOSE
+    between_calls: Time = msgspec.field(default_factory=Time)
+    in_calls: Time = msgspec.field(default_factory=Time)
+    calls: dict[str, list[Part]] = {}  # a sample for each, by phase
+    sizes: dict[str, int] = {}  # what its batches add to each counter
+    objectives: list[float | torch.Tensor] = []
+    dataset: int | None = None  # the id of its first batch's
+    around: Path | None = None  # the script's timers around the step, at its latest call
+    is_empty: bool = True
+    _fold_at: int = MAX_LOOSE
 
     def add(self, lap: Lap, phase: str | None = None) -> None:
+        self.is_empty = False
         if phase is None:
-            self.between_calls.add(lap.time)
+            self.between_calls.add(lap)
             return
-        self.in_calls.add(lap.time)
+        self.in_calls.add(lap)
         self.around = lap.around
-        self._add_samples(phase, [sample_of(lap.time, Time(), lap.path, lap.error)])
-
-    def add_sizes(self, sizes: dict[str, int]) -> None:
-        for name, size in sizes.items():
-            self.sizes[name] = self.sizes.get(name, 0) + size
+        self._add_samples(phase, [sample_of(lap, NO_TIME, lap.path, lap.error)])
 
     def absorb(self, later: "Stretch") -> None:
+        """It takes over what `later` holds, so drop that."""
+        self.is_empty &= later.is_empty
         self.between_calls.add(later.between_calls)
         self.in_calls.add(later.in_calls)
         for phase, samples in later.calls.items():
             self._add_samples(phase, samples)
-        self.add_sizes(later.sizes)
+        add_sizes(self.sizes, later.sizes)
         self.objectives += later.objectives
         self.dataset = self.dataset or later.dataset
         if later.around is not None:
@@ -115,7 +119,9 @@ class Stretch:
                     sample.path = tuple(name for name in sample.path if name != STEP)
 
     def _add_samples(self, phase: str, samples: list[Part]) -> None:
-        held = self.calls[phase]
+        held = self.calls.setdefault(phase, samples)
+        if held is samples:
+            return
         held += samples
         if len(held) >= self._fold_at:
             held[:] = fold(held)
@@ -156,7 +162,8 @@ class Stopwatch:
 
     def note_update(self) -> None:
         self._on_device = 0
-        self.confirm_stalls()
+        if self.stalls:
+            self.confirm_stalls()
         self.nesting.note_update()
 
     def confirm_stalls(self) -> None:
@@ -173,11 +180,12 @@ class Stopwatch:
         """End the running lap and begin one. The script's timers lie inside it if it `nests`."""
         if name == FORWARD and self._can_do_without_timer():
             self._is_in_brief_call = True
-            return Lap(self._take_time(), None, None, self.around)
+            return self._take_lap()
         if self._is_in_brief_call and (name, nests, error) == (STEP, self._nests, None):
             self._is_in_brief_call = False
-            lap = Lap(self._take_time(), self._brief_path, None, self.around)
-            if lap.time.seconds >= _BRIEF:
+            lap = self._take_lap()
+            lap.path = self._brief_path
+            if lap.seconds >= _BRIEF:
                 self._brief_path = None
             return lap
         lap = self.stop(error)
@@ -190,7 +198,7 @@ class Stopwatch:
         self._nests = nests
         if name == STEP:
             _core.steps.open_ended = timer
-        self._timer_ends_ns = clock.now_ns() + _RENEW_AFTER_NS
+            self._timer_ends_ns = clock.now_ns() + _RENEW_AFTER_NS
         if nests:
             timer.__enter__()
         else:
@@ -205,7 +213,7 @@ class Stopwatch:
 
     def stop(self, error: BaseException | None = None) -> Lap:
         """End the running lap. The next counts from here."""
-        lap = Lap(self._take_time(), None, None, self.around)
+        lap = self._take_lap()
         timer = self._timer
         if timer is None:
             return lap
@@ -218,9 +226,9 @@ class Stopwatch:
         if timed is not None:
             lap.path = timed.path
             lap.error = timed.error
-            if timed.path is not None:
-                lap.time.in_scripts_timers = timed.seconds - timed.self_time
-                self._has_met_scripts_timer |= lap.time.in_scripts_timers > 0
+            if timed.path is not None and timed.self_time < timed.seconds:
+                lap.in_scripts_timers = timed.seconds - timed.self_time
+                self._has_met_scripts_timer = True
             if was_forward:
                 self._brief_path = timed.path if timed.seconds < _BRIEF else None
         if self._is_in_brief_call:
@@ -234,17 +242,26 @@ class Stopwatch:
         is_wanted = self._brief_path is None or self._has_met_scripts_timer
         return is_between_calls and not is_wanted and clock.now_ns() < self._timer_ends_ns
 
-    def _take_time(self) -> Time:
+    def _take_lap(self) -> Lap:
         began_ns = self._began_ns
+        now_ns = clock.now_ns()
+        self._began_ns = now_ns
+        lap = Lap()
+        lap.around = self.around
+        if began_ns is not None and now_ns > began_ns:
+            lap.seconds = (now_ns - began_ns) / 1e9
+        if self.device is not None or self._mark is not None:
+            self._time_on_device(lap)
+        if began_ns is None:
+            self._log.begin()
+        return lap
+
+    def _time_on_device(self, lap: Lap) -> None:
         start = self._mark
-        self._began_ns = clock.now_ns()
         self._mark = None
         if self.device is not None and self._on_device < _MOST_ON_DEVICE:
             self._on_device += 1
             self._mark = try_mark(self.device, timed=True)
-        if began_ns is None:
-            self._log.begin()
-            return Time()
         if start is not None and self._mark is not None and start.device == self._mark.device:
-            return Time(intervals=[HeldInterval(start, self._mark, Intervals())])
-        return Time(max(self._began_ns - began_ns, 0) / 1e9)
+            lap.seconds = 0.0
+            lap.intervals = [HeldInterval(start, self._mark, Intervals())]

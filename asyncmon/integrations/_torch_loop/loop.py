@@ -20,10 +20,12 @@ from asyncmon.integrations._step_log import (
     OPTIMIZER,
     STEP,
     StepLog,
+    add_sizes,
     sizes_of,
 )
 from asyncmon.integrations._torch_loop.batches import Batches, Use
 from asyncmon.integrations._torch_loop.laps import (
+    NO_TIME,
     Lap,
     Stopwatch,
     Stretch,
@@ -71,7 +73,7 @@ class PlainLoop:
         self.fetch_begins(dataset)
 
     def loader_has_begun(self, error: BaseException | None) -> None:
-        self._starting_loader.add(self._end_call(error).time)
+        self._starting_loader.add(self._end_call(error))
 
     def fetch_begins(self, dataset: int) -> None:
         self._drop_set_up()
@@ -89,10 +91,10 @@ class PlainLoop:
     def fetch_ends(self, iterator: object, dataset: int, batch: object) -> None:
         self._is_amid_step = self._evaluation is None
         lap = self._end_call(None)
-        lap.time.add(self._starting_loader)
+        lap.add(self._starting_loader)
         self._starting_loader = Time()
         self._unsorted.add(lap, DATA)
-        self._unsorted.add_sizes(sizes_of(batch))
+        add_sizes(self._unsorted.sizes, sizes_of(batch))
         self._unsorted.dataset = self._unsorted.dataset or dataset
         self._batches.note_batch(iterator, dataset, batch)
 
@@ -152,7 +154,7 @@ class PlainLoop:
 
     def checkpoint_ends(self, error: BaseException | None) -> None:
         lap = self._end_call(error)
-        self.turns.record_pause(CHECKPOINT, sample_of(lap.time, Time(), lap.path, lap.error))
+        self.turns.record_pause(CHECKPOINT, sample_of(lap, NO_TIME, lap.path, lap.error))
         self.stopwatch.nesting.note_pause()
         self.turns.end_window()
 
@@ -204,12 +206,13 @@ class PlainLoop:
             self.stopwatch.confirm_stalls()
 
     def _scripts_time_since_update(self, last: Lap) -> float:
-        times = last.time, self._training.between_calls, self._unsorted.between_calls
+        times = last, self._training.between_calls, self._unsorted.between_calls
         return sum(time.in_scripts_timers for time in times)
 
     def _has_worked(self) -> bool:
-        calls = [*self._training.calls, *self._unsorted.calls]
-        return self.turns.has_begun or self._evaluation is not None or bool(set(calls) - {DATA})
+        if self.turns.has_begun or self._evaluation is not None:
+            return True
+        return bool({*self._training.calls, *self._unsorted.calls} - {DATA})
 
     def _drop_set_up(self) -> None:
         """One call and then a long pause, before any training, was a check of the model or data."""
@@ -245,13 +248,15 @@ class PlainLoop:
         self._begin_call(phase, self._training, self._training)
 
     def _claim_for_training(self) -> None:
-        self._batches.note_training()
-        self._sort_as_training()
+        if self._batches.dataset is not None or not self._unsorted.is_empty:
+            self._batches.note_training()
+            self._sort_as_training()
         self._end_evaluation()
 
     def _sort_as_training(self) -> None:
-        self._training.absorb(self._unsorted)
-        self._unsorted = Stretch()
+        if not self._unsorted.is_empty:
+            self._training.absorb(self._unsorted)
+            self._unsorted = Stretch()
         self._batches.forget()
 
     def _sort_as_evaluation(self) -> Stretch:
@@ -273,7 +278,7 @@ class PlainLoop:
             whole = evaluation.between_calls
             whole.add(evaluation.in_calls)
             self.turns.record_pause(
-                EVAL, sample_of(whole, Time(), path_for(EVAL, evaluation.around))
+                EVAL, sample_of(whole, NO_TIME, path_for(EVAL, evaluation.around))
             )
 
     def _begin_call(self, phase: str, target: Stretch, before: Stretch) -> None:
@@ -292,5 +297,7 @@ class PlainLoop:
             self._target = self._training
             return self.stopwatch.switch(self.running[-1], error=error)
         # After an epoch or an evaluation, what the script times may well be no part of a step.
-        goes_on = self._evaluation is None and not self._batches.is_between_epochs()
-        return self.stopwatch.switch(STEP, self._is_amid_step or goes_on, error)
+        nests = self._is_amid_step or (
+            self._evaluation is None and not self._batches.is_between_epochs()
+        )
+        return self.stopwatch.switch(STEP, nests, error)

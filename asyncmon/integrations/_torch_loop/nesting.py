@@ -26,7 +26,7 @@ class Nesting:
     def place(self, lap: Block, name: str, is_in_context: bool) -> Path:
         """Set the path of a lap that has just begun. Return the names that lie around the step."""
         if is_in_context:
-            self._running = _running_around(lap)
+            self._running = [] if lap.previous is None else _running_around(lap)
         if not self._running:
             self._is_first = False
             lap.path = (name,) if name in (STEP, EVAL, CHECKPOINT) else (STEP, name)
@@ -50,7 +50,9 @@ class Nesting:
         self._step_began_ns = clock.now_ns()
 
     def note_next_step(self) -> None:
-        self._outlasting.update(block.name for block in self._at_update if not block.has_ended)
+        for block in self._at_update:
+            if not block.has_ended:
+                self._outlasting.add(block.name)
         self._at_update = []
 
     def note_pause(self) -> None:

@@ -12,7 +12,8 @@ import itertools
 import math
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+
+import msgspec
 
 from asyncmon._bus import core_of
 from asyncmon._metrics.series.samples import Part, TimedBlock
@@ -24,6 +25,7 @@ from asyncmon.integrations._step_log import (
     OPTIMIZER,
     STEP,
     StepLog,
+    add_sizes,
 )
 from asyncmon.integrations._torch_loop.laps import Stretch, path_for, sample_of
 
@@ -38,7 +40,7 @@ _MOST_REPEATS = 16  # of one optimizer in a turn; with more, it has a loop of it
 _core = core_of(None)
 
 
-class _Update(NamedTuple):
+class _Update(msgspec.Struct):
     by: int  # the id of the optimizer
     stretch: Stretch
 
@@ -70,7 +72,7 @@ class Turns:
 
     def add(self, stretch: Stretch, by: int) -> None:
         """An optimizer has stepped, at the end of this stretch."""
-        if self._begins_turn(by):
+        if self._open and self._begins_turn(by):
             self.end()
         if not self.has_begun:
             self.has_begun = True
@@ -81,7 +83,7 @@ class Turns:
         self._record_calls(stretch)
         self._dataset = self._dataset or stretch.dataset
         self._open.append(_Update(by, stretch))
-        if sum(update.by == by for update in self._open) > _MOST_REPEATS:
+        if len(self._open) > _MOST_REPEATS and self._repeats_of(by) > _MOST_REPEATS:
             self._split_at(by)
 
     def note_fetch(self, dataset: int) -> None:
@@ -90,6 +92,8 @@ class Turns:
 
     def note_work(self, has_one_optimizer: bool) -> None:
         """More training follows. With one optimizer, that is the next turn's."""
+        if not self._open:
+            return
         is_the_only_one = len(self._have_stepped) == 1 and BY_HAND not in self._have_stepped
         are_others_idle = is_the_only_one and self._seen > _MOST_REPEATS
         if has_one_optimizer or are_others_idle:
@@ -99,7 +103,7 @@ class Turns:
         """End the open turn, if there is one, and log it if that is due."""
         if not self._open:
             return
-        if (by := self._has_loop_of_its_own()) is not None:
+        if len(self._open) > 1 and (by := self._has_loop_of_its_own()) is not None:
             self._split_at(by)
         self._record_step(self._open)
         self._open = []
@@ -129,7 +133,7 @@ class Turns:
     def add_unfinished(self, stretch: Stretch) -> None:
         """After `close`: record a step that an error cut short. It has no number."""
         self._record_calls(stretch)
-        self._put(STEP, _step_of([stretch]))
+        self._put(STEP, _step_of(stretch))
 
     def record_pause(self, name: str, sample: Part) -> None:
         self._log.notice_recorded([name])
@@ -137,11 +141,14 @@ class Turns:
         self._put(name, sample)
 
     def _begins_turn(self, by: int) -> bool:
-        if not self._open or self._open[0].by != by:
+        if self._open[0].by != by:
             return False
         # A critic may learn several times from one batch, before the others have their turn.
         has_come_round = any(update.by != by for update in self._open)
         return has_come_round or self._dataset is None
+
+    def _repeats_of(self, by: int) -> int:
+        return sum(update.by == by for update in self._open)
 
     def _has_loop_of_its_own(self) -> int | None:
         """An optimizer whose updates in this turn were each a turn, as is seen only now."""
@@ -181,14 +188,17 @@ class Turns:
             for sample in samples:
                 self._put(phase, sample)
         stretch.calls.clear()
-        self._log.uncounted.update(stretch.sizes)
+        add_sizes(self._log.uncounted, stretch.sizes)
         if OBJECTIVE not in self._log.programs_names:
             for value in stretch.objectives:
-                self._log.record({OBJECTIVE: value})
+                self._log.record_number(OBJECTIVE, value)
         stretch.objectives.clear()
 
     def _record_step(self, updates: list[_Update]) -> None:
-        self._put(STEP, _step_of([update.stretch for update in updates]))
+        whole = updates[0].stretch
+        for update in updates[1:]:
+            whole.absorb(update.stretch)
+        self._put(STEP, _step_of(whole))
         self._ended += 1
         self._seen += 1
         self._on_next_step()
@@ -223,8 +233,5 @@ class Turns:
         self._log.publish(self._ended - 1)
 
 
-def _step_of(stretches: list[Stretch]) -> Part:
-    whole, *later = stretches
-    for stretch in later:
-        whole.absorb(stretch)
+def _step_of(whole: Stretch) -> Part:
     return sample_of(whole.between_calls, whole.in_calls, path_for(STEP, whole.around))
