@@ -40,7 +40,7 @@ class _Timekeeper:
         self._serving = native.Lock()
         self._calling = native.Lock()
         self._doorbell = native.Doorbell()
-        self._sleeps_until = _NEVER  # while it is awake too, as it may have looked already
+        self._sleeps_until = 0  # 0 while it has yet to look at the alarms, and so needs no ring
         self.id: int | None = None
 
     def wake_by(self, moment: int) -> None:
@@ -70,11 +70,12 @@ class _Timekeeper:
                 sys.excepthook(*sys.exc_info())  # a fault of ours must not stop all windows
 
     def _sleep_until_next_alarm(self) -> None:
+        self._sleeps_until = _NEVER  # before the look, which may miss an alarm that is being set
         moment = min([alarm.moment for alarm in _on_real_time()], default=_NEVER)
         self._sleeps_until = moment
         seconds = max((moment - clock.real_ns()) / 1e9, 0)
         self._doorbell.wait(min(seconds, clock.LONGEST_WAIT))
-        self._sleeps_until = _NEVER
+        self._sleeps_until = 0
 
 
 _alarms: dict[Alarm, bool] = {}
