@@ -8,6 +8,7 @@ from _asyncmon_hook.imports import after_import
 from asyncmon._runtime import patching
 from asyncmon._torch import distributed
 from asyncmon._tracking import session
+from asyncmon._tracking.merging import Merging
 
 
 @functools.cache
@@ -23,5 +24,6 @@ def watch_process_groups() -> None:
     def watch(module: ModuleType) -> None:
         with contextlib.suppress(AttributeError):  # a session also looks now and then
             patching.wrap(module, distributed.SET_GROUP, set_group)
+            Merging.is_told_of_groups = True
 
     after_import(distributed.MODULE, watch)

@@ -23,6 +23,8 @@ _LOOK_SELDOM = 1.0
 class Merging:
     """Merges the ranks' stats, from the moment that they share a store until `stop`."""
 
+    is_told_of_groups = False  # so that `look` is called at once, and polling is only a fallback
+
     def __init__(self, timeout_ns: int) -> None:
         self._timeout_ns = timeout_ns
         self._merge: MergeThread | None = None
@@ -55,7 +57,8 @@ class Merging:
     def _next_look_in(self) -> float | None:
         if not self._is_looking:
             return None
-        return _LOOK_OFTEN if "torch.distributed" in sys.modules else _LOOK_SELDOM
+        may_miss_one = "torch.distributed" in sys.modules and not self.is_told_of_groups
+        return _LOOK_OFTEN if may_miss_one else _LOOK_SELDOM
 
     def _poll(self) -> None:
         if identity.process_group() is not None and not self._looks.is_behind():
