@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -11,9 +11,9 @@ from asyncmon._events.event import Event
 from asyncmon._events.names import RUN_START, STAT_EVENT
 from asyncmon._log.format import AGGREGATIONS, OWN_KEYS, VERSION, Record
 from asyncmon._log.text import encodable, escape_controls, simplify
-from asyncmon._metrics.series.cell import StepSpan
+from asyncmon._metrics.series.cell import StepSpan, Window
 from asyncmon._metrics.series.info import SeriesInfo
-from asyncmon._metrics.series.samples import Aggregate, TimedBlock, summarise
+from asyncmon._metrics.series.samples import Aggregate, PathTotals, TimedBlock, summarise
 from asyncmon._metrics.series.stat_event import StatEvent
 from asyncmon._metrics.series.window_batch import WindowBatch
 from asyncmon._runtime import clock
@@ -31,6 +31,9 @@ PIECE_BYTES = 2**20
 _COLUMNS = frozenset({*AGGREGATIONS, "nonfinite"})
 _FOR_ONE_SAMPLE = {"count": 1.0, "stddev": 0.0}  # every other column but the rate is the sample
 
+_GAP = msgspec.Raw(b"\0")  # in the place of a value; JSON has no such byte
+
+_encode = msgspec.json.Encoder().encode
 _encode_into = msgspec.json.Encoder().encode_into
 
 
@@ -38,17 +41,20 @@ def encode(items: Iterable[Event | WindowBatch]) -> Iterator[bytes]:
     """One line for each event and window, in pieces of about `PIECE_BYTES` that end with a line."""
     piece = bytearray()
     for record in _records(items):
-        start = len(piece)
-        try:
-            _encode_into(record, piece, -1)
-            # msgspec writes NaN as null, so any null that is no None needs a closer look.
-            is_exact = piece.find(b"null", start) < 0 or _has_only_nones(record, piece[start:])
-        except (OverflowError, RecursionError, TypeError, ValueError):
-            is_exact = False
-        if not is_exact:
-            del piece[start:]
-            _encode_into(_made_strict(record), piece, -1)
-        piece += b"\n"
+        if isinstance(record, bytes):
+            piece += record
+        else:
+            start = len(piece)
+            try:
+                _encode_into(record, piece, -1)
+                # msgspec writes NaN as null, so any null that is no None needs a closer look.
+                is_exact = piece.find(b"null", start) < 0 or _has_only_nones(record, piece[start:])
+            except (OverflowError, RecursionError, TypeError, ValueError):
+                is_exact = False
+            if not is_exact:
+                del piece[start:]
+                _encode_into(_made_strict(record), piece, -1)
+            piece += b"\n"
         if len(piece) >= PIECE_BYTES:
             yield _escaped(piece)
             piece = bytearray()
@@ -56,7 +62,8 @@ def encode(items: Iterable[Event | WindowBatch]) -> Iterator[bytes]:
         yield _escaped(piece)
 
 
-def _records(items: Iterable[Event | WindowBatch]) -> Iterator[Record]:
+def _records(items: Iterable[Event | WindowBatch]) -> Iterator[Record | bytes]:
+    """Some are whole lines already."""
     contexts: dict[Hashable, dict[str, Any]] = {}
     for item in items:
         if isinstance(item, Event):
@@ -65,16 +72,20 @@ def _records(items: Iterable[Event | WindowBatch]) -> Iterator[Record]:
             yield from _batch_records(item)
 
 
-class _Layout(NamedTuple):
-    """What the lines of one series share."""
+class _Layout(msgspec.Struct, gc=False):
+    """What the lines of one series share.
+
+    Most step windows hold one finite sample, which is then nearly every column. Their line is
+    filled in from a pattern, so that the sample is printed once and the keys not at all.
+    """
 
     head: Record
     """The keys that come first. Its times and its step only hold their places."""
     columns: list[str]
-    head_of_one: Record
-    """`head` with the columns of a window of one sample."""
-    copies: list[str]
-    """The keys that then hold that sample."""
+    pattern: bytes | None
+    """Takes the end, the step with its key, the start, the columns and any further keys."""
+    around_sample: list[bytes]
+    """Joined by the sample, these are the columns."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -88,17 +99,31 @@ def _layout(info: SeriesInfo, rank: int | None) -> _Layout:
         "start_ns": 0,
     }
     head |= _series_keys(dict(info.labels), info.unit, info.kind, info.scalar, rank)
-    columns, of_one, copies = _columns(info.kind, info.declared_aggregations)
-    return _Layout(head, columns, head | of_one, copies)
+    columns, around_sample = _columns(info.kind, info.declared_aggregations)
+    pattern = None if "rate" in columns else _pattern_of(head)
+    return _Layout(head, columns, pattern, around_sample)
 
 
 @functools.lru_cache(maxsize=256)
-def _columns(kind: Kind, declared: Aggregations | None) -> tuple[list[str], Record, list[str]]:
+def _columns(kind: Kind, declared: Aggregations | None) -> tuple[list[str], list[bytes]]:
     """The part of a `_Layout` that many series share."""
     columns = column_names(DEFAULT_AGGREGATIONS[kind] if declared is None else declared)
-    of_one = {name: _FOR_ONE_SAMPLE.get(name) for name in [*columns, "sample"]}
-    copies = [name for name in of_one if name not in _FOR_ONE_SAMPLE]
-    return columns, of_one, copies
+    of_one = {name: _FOR_ONE_SAMPLE.get(name, _GAP) for name in [*columns, "sample"]}
+    return columns, _keys_of(of_one).split(bytes(_GAP))
+
+
+def _pattern_of(head: Record) -> bytes | None:
+    try:
+        text = _encode(head | {"time_ns": _GAP, "step": _GAP, "start_ns": _GAP})
+    except ValueError:  # a name has a lone surrogate
+        return None
+    before_end, _, before_start, rest = text.replace(b"%", b"%%").split(bytes(_GAP))
+    return before_end + b"%d%b" + before_start + b"%d" + rest.removesuffix(b"}") + b"%b%b}\n"
+
+
+def _keys_of(record: Record) -> bytes:
+    """As they go on a line that has begun."""
+    return b"," + _encode(record)[1:-1]
 
 
 def _series_keys(
@@ -119,54 +144,58 @@ def _series_keys(
     return keys
 
 
-def _batch_records(batch: WindowBatch) -> Iterator[Record]:
-    """The records that the batch's events would give, without making those events."""
-    offset = batch.wall_offset
-    step = batch.step
-    rank = batch.rank
-    made = batch.made
+def _batch_records(batch: WindowBatch) -> Iterator[Record | bytes]:
+    """What the batch's events would give, without making those events."""
     for index, window in enumerate(batch.windows):
-        if index in made:
-            yield _event_record(made[index], {})
+        if index in batch.made:
+            yield _event_record(batch.made[index], {})
             continue
-        info = window.info
-        parts = window.parts
-        end = window.end
-        start = window.start if window.start < end else end
-        head, columns, head_of_one, copies = _layout(info, rank)
+        layout = _layout(window.info, batch.rank)
+        yield _line_of_one(window, layout, batch) or _window_record(window, layout, batch)
 
-        # Most step windows hold one finite sample, whose columns need no arithmetic.
-        sample = None
-        if len(parts) == 1 and "rate" not in columns:
-            sample = parts[0]
-        paths = None
-        if type(sample) is TimedBlock and sample.error is None:
-            totals = {"count": 1, "total": sample.seconds, "self_time": sample.self_time}
-            if sample.path is not None:
-                paths = [{"path": sample.path, **totals}]
-            sample = sample.seconds
-        if type(sample) is float and sample - sample == 0:  # `isfinite`, without the call
-            record = head_of_one.copy()
-            for key in copies:
-                record[key] = sample
-            if paths:
-                record["paths"] = paths
-        else:
-            aggregate = summarise(parts)
-            span_ns = end - start
-            values = compute_columns(columns, aggregate.summary, span_ns, info.kind, info.unit)
-            record = head | values
-            _add_samples(record, aggregate, info.kind, span_ns)
 
-        record["time_ns"] = end + offset
-        record["start_ns"] = start + offset
-        if step is None:
-            del record["step"]
-        else:
-            record["step"] = step
-        if window.steps or batch.clock_shift_ns:
-            _add_place(record, window.steps, batch.clock_shift_ns)
-        yield record
+def _line_of_one(window: Window, layout: _Layout, batch: WindowBatch) -> bytes:
+    """Empty unless the window holds one finite sample, and strict JSON can hold the rest."""
+    if len(window.parts) != 1 or layout.pattern is None:
+        return b""
+    sample = window.parts[0]
+    further: Record = {}
+    if type(sample) is TimedBlock and sample.error is None:
+        if sample.path is not None:
+            further["paths"] = [PathTotals(sample.path, 1, sample.seconds, sample.self_time)]
+        sample = sample.seconds
+    if type(sample) is not float or sample - sample != 0:  # `isfinite`, without the call
+        return b""
+    if window.steps or batch.clock_shift_ns:
+        _add_place(further, window.steps, batch.clock_shift_ns)
+    try:
+        further_keys = _keys_of(further) if further else b""
+        step_key = b"" if batch.step is None else b',"step":%d' % batch.step
+    except ValueError:  # a path has a lone surrogate, or the step too many digits
+        return b""
+    end = window.end
+    start = window.start if window.start < end else end
+    offset = batch.wall_offset
+    columns = _encode(sample).join(layout.around_sample)
+    return layout.pattern % (end + offset, step_key, start + offset, columns, further_keys)
+
+
+def _window_record(window: Window, layout: _Layout, batch: WindowBatch) -> Record:
+    info = window.info
+    start = min(window.start, window.end)
+    span_ns = window.end - start
+    aggregate = summarise(window.parts)
+    values = compute_columns(layout.columns, aggregate.summary, span_ns, info.kind, info.unit)
+    record = layout.head | values
+    _add_samples(record, aggregate, info.kind, span_ns)
+    record["time_ns"] = window.end + batch.wall_offset
+    record["start_ns"] = start + batch.wall_offset
+    if batch.step is None:
+        del record["step"]
+    else:
+        record["step"] = batch.step
+    _add_place(record, window.steps, batch.clock_shift_ns)
+    return record
 
 
 def _add_place(record: Record, steps: StepSpan | None, clock_shift_ns: int) -> None:

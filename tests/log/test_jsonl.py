@@ -10,6 +10,7 @@ import pytest
 import structlog
 
 import asyncmon as mon
+from asyncmon._bus import core_of
 from asyncmon.sinks import JsonlSink, read_events
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork, signals or limits")
@@ -324,3 +325,25 @@ def test_a_batch_of_windows_is_written_as_their_events_would_be(bus, tmp_path, s
     assert bus.flush(60)
     assert whole.read_bytes() == one_by_one.read_bytes()
     assert [each.stat for each in read_events(whole)] == ["all", "plain"]
+
+
+@pytest.mark.parametrize("name", ["plain", "100% %d %b", "null", "\0", '"\u2028"', "\udc80"])
+@pytest.mark.parametrize("step", [None, 3, 10**5000], ids=["no step", "a step", "a huge step"])
+@pytest.mark.parametrize("window", ["step", 3600])
+def test_one_sample_is_written_as_its_event_would_be(bus, tmp_path, name, step, window):
+    whole, one_by_one = tmp_path / "whole.jsonl", tmp_path / "one-by-one.jsonl"
+    bus.configure(window_size=window)
+    core_of(bus).watch_blocks("test", "nesting")
+    bus.get_stat("other").add(1)
+    with (
+        bus.register_event_handler(JsonlSink(whole), exclude="other"),
+        bus.register_event_handler(JsonlSink(one_by_one), exclude="other", threaded=False),
+    ):
+        with bus.timer(name), bus.timer("inner"):
+            bus.record("value", 1e-7, labels={"a": name})
+            bus.get_stat("all", aggregations=set(mon.Aggregation) - {mon.Aggregation.RATE}).add(2)
+        if step is not None:
+            bus.step(step)
+        core_of(bus).close_windows()
+    assert whole.read_bytes() == one_by_one.read_bytes()
+    assert whole.read_bytes().count(b"\n") == 4
