@@ -45,7 +45,7 @@ class StepSpan(msgspec.Struct, frozen=True):
     restarts: int  # how often the steps started over after that
 
 
-class Window(msgspec.Struct):
+class Window(msgspec.Struct, gc=False):  # no sample leads back to its window
     """A closed window's samples. Its edges are readings of `clock.now_ns`."""
 
     info: SeriesInfo
