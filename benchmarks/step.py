@@ -112,7 +112,7 @@ def main() -> None:
             in_a_tight_loop("  with 4 to 6 samples a window", with_asyncmon((4, 5, 6)), peer, 0.3)
             added_to_a_real_step("Added to a real step", with_asyncmon(), peer, 0.2)
         with asyncmon.track(Path(name, "tracked"), window_size="step"):
-            added_to_a_real_step("  inside track, to a step", with_asyncmon(), peer, 0.3)
+            added_to_a_real_step("  inside track, to a step", with_asyncmon(), peer, 0.2)
 
 
 if __name__ == "__main__":
