@@ -153,7 +153,9 @@ class Blocks:
         block.path = above + (name,)  # noqa: RUF005 (quicker than unpacking)
         block.parent = parent
         block.owner = parent.owner
-        _begin_child(parent, start)
+        if not parent.children:  # `_begin_child`, without the call
+            parent.children_since = start
+        parent.children += 1
         return block
 
     def innermost(self, context: Context | None, thread_id: int = 0) -> str | None:
@@ -186,17 +188,20 @@ class Blocks:
 def end(block: Block, now: int) -> float:
     """Settle its parent's time, let go of all that it holds, and return its self time."""
     block.has_ended = True
-    if (parent := block.parent) is not None:
-        _end_child(parent, now)
-    if block.paused:
+    parent = block.parent
+    if parent is not None:
+        block.parent = None
+        parent.children -= 1  # `_end_child`, without the call
+        if not parent.children:
+            parent.children_ns += now - parent.children_since
+    if block.paused is not None:
         for paused in block.paused:
             _end_child(paused, now)
+        block.paused = None
     previous = block.previous
     while previous is not None and previous.has_ended:
         previous = previous.previous
         block.previous = previous
-    block.parent = None
-    block.paused = None
     block.generator = None
     block.task = None
     block.context = None
