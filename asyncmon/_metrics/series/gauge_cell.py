@@ -17,7 +17,7 @@ from asyncmon._metrics.series import tensors
 from asyncmon._metrics.series.cell import Cell, Window
 from asyncmon._metrics.series.samples import MAX_LOOSE, Aggregate, OnDevice, Part, joined, summarise
 from asyncmon._metrics.series.unread import Readout, Unread
-from asyncmon._numpy import np
+from asyncmon._numpy import Ints, np
 from asyncmon._runtime import clock
 from asyncmon._runtime.clock import bare
 from asyncmon._runtime.untraced import untraced
@@ -79,14 +79,13 @@ class GaugeCell(Cell):
 
     @untraced
     def inc(self, n: SupportsFloat = 1) -> None:
-        if type(n) is int and abs(n) < 1_000_000_000:  # noqa: SIM108
-            amount = n + 0.0  # quicker than `float`, and so small a number fits
-        else:
-            amount = as_float(n, "n")
+        # So small a whole number is exact as a float, which replaying makes of it.
+        if type(n) is not int or n > 1_000_000_000 or n < -1_000_000_000:
+            n = as_float(n, "n")
         if len(self._buffer) < self._room:
-            self._buffer += (-bare.now_ns(), amount)
+            self._buffer += (-bare.now_ns(), n)
         else:
-            self._change(amount, _ADD)
+            self._change(n, _ADD)
 
     def clear(self) -> None:
         """Have no value of its own, until the next change."""
@@ -220,7 +219,8 @@ class GaugeCell(Cell):
         if level.tensor or self._others:
             return None
         try:
-            times, numbers = pack(changes).reshape(-1, 2).T.copy()
+            times = _pack_times(changes[::2])
+            numbers = pack(changes[1::2]).copy()
         except struct.error:  # one of them is a tensor, or takes the value away
             return None
         first = self._replay(level, changes[:2], parts, now)
@@ -234,8 +234,9 @@ class GaugeCell(Cell):
             for index in increments.tolist():
                 values[index] += values[index - 1]
             numbers = pack(values)
-        moments = np.abs(times).clip(first.since, max(now, first.since))
-        edges = np.maximum.accumulate(moments)  # threads may append out of order
+        edges = np.maximum.accumulate(np.abs(times))  # threads may append out of order
+        latest = min(now, int(edges[-1]))
+        edges = edges.clip(first.since, max(latest, first.since))
         if parts is not None:
             seconds = np.maximum(np.diff(edges) / 1e9, INSTANT)
             parts.append(Aggregate(of_arrays(numbers[:-1], seconds)))
@@ -256,6 +257,11 @@ class GaugeCell(Cell):
         if level.tensor is None:
             return join(0.0)
         return OnDevice(level.tensor, join)
+
+
+def _pack_times(times: list[int]) -> Ints:
+    """Python packs a large integer as a `ssize_t` in half the time of any other way."""
+    return np.frombuffer(struct.Struct(f"{len(times)}n").pack(*times), np.intp)
 
 
 def _joined_sample(
