@@ -19,6 +19,7 @@ from asyncmon._runtime.collector import is_collecting, watch_collections
 from asyncmon._runtime.frames import is_our_frame, module_of
 from asyncmon._runtime.loops import Task, current_task
 from asyncmon._runtime.native import get_ident
+from asyncmon._runtime.structs import with_plain_stores
 
 # "place": the thread, task and context. "location": the line. "nesting": the parent.
 # "spans": each block is logged as an event. "innermost": it can be asked for, by `innermost`.
@@ -46,6 +47,7 @@ class Owner(Protocol):
         """One of them has ended. Return the path to record it with."""
 
 
+@with_plain_stores
 class Block(msgspec.Struct, eq=False, gc=False):  # `end` breaks the cycles that it is in
     """One use of a timer. Times are readings of `clock.now_ns`."""
 
@@ -131,8 +133,8 @@ class Blocks:
         self.has_linked = True
         if _MAY_SET_IN_GC or not is_collecting():
             self._current.set(block)
-        if block.task is None:
-            self._latest[block.thread_id or 0] = block
+        if block.thread_id is not None and block.task is None:
+            self._latest[block.thread_id] = block
         if not self._nesting:
             return block
         frame = sys._getframe(2)
@@ -151,7 +153,9 @@ class Blocks:
         block.path = above + (name,)  # noqa: RUF005 (quicker than unpacking)
         block.parent = parent
         block.owner = parent.owner
-        _begin_child(parent, start)
+        if not parent.children:  # `_begin_child`, without the call
+            parent.children_since = start
+        parent.children += 1
         return block
 
     def innermost(self, context: Context | None, thread_id: int = 0) -> str | None:
@@ -184,17 +188,20 @@ class Blocks:
 def end(block: Block, now: int) -> float:
     """Settle its parent's time, let go of all that it holds, and return its self time."""
     block.has_ended = True
-    if (parent := block.parent) is not None:
-        _end_child(parent, now)
-    if block.paused:
+    parent = block.parent
+    if parent is not None:
+        block.parent = None
+        parent.children -= 1  # `_end_child`, without the call
+        if not parent.children:
+            parent.children_ns += now - parent.children_since
+    if block.paused is not None:
         for paused in block.paused:
             _end_child(paused, now)
+        block.paused = None
     previous = block.previous
     while previous is not None and previous.has_ended:
         previous = previous.previous
         block.previous = previous
-    block.parent = None
-    block.paused = None
     block.generator = None
     block.task = None
     block.context = None
