@@ -1,34 +1,71 @@
 """What asyncmon costs its host: at import, when idle, and in memory."""
 
+import io
 import logging
 import os
 import statistics
 import subprocess
 import sys
+import tarfile
+import tempfile
 import threading
 import time
 import tracemalloc
+from pathlib import Path
 
 import asyncmon
+
+ROOT = Path(__file__).parents[1]
+FIRST_RELEASE = "fdda745"
+DEPENDENCIES = "anyio, msgspec, numpy, structlog"
+ROUNDS = 21
 
 
 def verdict(value: float, target: float) -> str:
     return f"at most {target}: {'met' if value <= target else 'MISSED'}"
 
 
-def import_ms(module: str, after: str) -> float:
-    """With cached bytecode, as an installed package has. The first run writes it."""
+def import_ms(module: str, after: str, folder: Path = ROOT) -> float:
+    """Once, from that folder. It caches the bytecode, which an installed package has too."""
     code = f"import time, {after}; t = time.perf_counter(); import {module}"
     command = [sys.executable, "-c", f"{code}; print(time.perf_counter() - t)"]
-    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
-    runs = [float(subprocess.check_output(command, env=env)) for _ in range(10)]
-    return 1000 * statistics.median(runs[1:])
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPATH": str(folder)}
+    return 1000 * float(subprocess.check_output(command, env=env, cwd=folder))
 
 
-def imports() -> None:
-    own = import_ms("asyncmon", after="anyio, msgspec, numpy, structlog")
-    print(f"import asyncmon, after its dependencies: {own:.1f} ms  {verdict(own, 30)}")
-    plugin = import_ms("_asyncmon_pytest", after="pytest")
+def unpack_first_release(folder: Path) -> bool:
+    """False if git does not have it, as in a shallow clone."""
+    command = ["git", "archive", FIRST_RELEASE, "asyncmon"]
+    try:
+        archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return False
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+    return True
+
+
+def package_import() -> None:
+    """In turns with the first release, so that noise hits both."""
+    with tempfile.TemporaryDirectory() as scratch:
+        release = Path(scratch)
+        folders = [ROOT, release] if unpack_first_release(release) else [ROOT]
+        _, *rounds = [
+            [import_ms("asyncmon", DEPENDENCIES, folder) for folder in folders]
+            for _ in range(ROUNDS + 1)
+        ]
+    own, *released = map(statistics.median, zip(*rounds, strict=True))
+    figure = f"import asyncmon, after its dependencies: {own:.1f} ms"
+    if not released:
+        print(f"{figure}, and no ratio, as git cannot give the first release ({FIRST_RELEASE})")
+        return
+    ratio = statistics.median(ours / theirs for ours, theirs in rounds)
+    print(f"{figure}, the first release {released[0]:.1f} ms, {ratio:.2f}x  {verdict(ratio, 1.0)}")
+
+
+def plugin_import() -> None:
+    _, *runs = [import_ms("_asyncmon_pytest", after="pytest") for _ in range(10)]
+    plugin = statistics.median(runs)
     print(f"loading the pytest plugin: {plugin:.1f} ms  {verdict(plugin, 50)}")
 
 
@@ -69,6 +106,7 @@ def flood() -> None:
 
 
 if __name__ == "__main__":
-    imports()
+    package_import()
+    plugin_import()
     many_stats()
     flood()
