@@ -133,7 +133,7 @@ def events() -> None:
     )
     compare("emit, one inline handler", heard, "torch log_event", torch_log, 0.25)
     torch_monitor.unregister_event_handler(handle)
-    compare("emit, one inline handler", heard, "pyee emit", pyee_emit, 0.8)
+    compare("emit, one inline handler", heard, "pyee emit", pyee_emit, 0.7)
     blinker_send = trial(f"send(None, {fields})", send=signal.send)
     compare("emit, one inline handler", heard, "blinker send", blinker_send, None)
     unheard = trial(f"emit('unheard', {fields})", emit=bus.emit)
