@@ -4,11 +4,18 @@ python benchmarks/engine.py [overhead] [growth] [mlp]
 """
 
 import argparse
+import os
 import statistics
+import time
 import tracemalloc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+# `torch.set_num_threads` does not reach the threads of torch's benchmark, whose matrix products
+# would then spin on every core. These are read when torch is imported.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["MKL_NUM_THREADS"] = "1"
 
 import torch
 
@@ -32,6 +39,13 @@ def throughput(kind: Any, model: Any, example: torch.Tensor, **options: Any) -> 
 
 ours = partial(throughput, ThroughputBenchmark)
 theirs = partial(throughput, torch.utils.ThroughputBenchmark)
+
+
+def plain_loop(model: Any, example: torch.Tensor, num_iters: int) -> float:
+    began = time.perf_counter()
+    for _ in range(num_iters):
+        model(example)
+    return num_iters / (time.perf_counter() - began)
 
 
 def in_turns(rounds: int, *runs: Callable[[], float]) -> list[float]:
@@ -69,7 +83,7 @@ def growth() -> None:
 def mlp() -> None:
     layers = torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 64)
     eager, example = torch.nn.Sequential(*layers).eval(), torch.randn(16, 64)
-    for kind, model, least in (("eager", eager, 1.5), ("scripted", torch.jit.script(eager), 0.8)):
+    for kind, model, least in (("eager", eager, 1.5), ("scripted", torch.jit.script(eager), 0.85)):
 
         def show(label: str, a: float, b: float, least: float = 0, kind: str = kind) -> None:
             report(f"MLP, {kind}, {label}", f"{a:,.0f}/s, torch {b:,.0f}/s", a / b, least=least)
@@ -77,6 +91,9 @@ def mlp() -> None:
         our_run, their_run = (partial(run, model, example) for run in (ours, theirs))
         one = {"num_iters": 5_000}
         show("1 thread", *in_turns(5, partial(our_run, **one), partial(their_run, **one)), least)
+        if kind == "scripted":  # the most that any caller in Python could reach
+            bare = partial(plain_loop, model.forward, example, **one)
+            show("a bare Python loop", *in_turns(5, bare, partial(their_run, **one)))
         two = {"num_calling_threads": 2, "num_iters": 20_000}
         processes, threads, peer = in_turns(
             3,
@@ -95,7 +112,6 @@ if __name__ == "__main__":
     names = parser.parse_args().checks or list(checks)
     if unknown := set(names) - set(checks):
         parser.error(f"unknown check {unknown.pop()!r}: choose from {', '.join(checks)}")
-    torch.set_num_threads(1)
     with torch.no_grad():
         for name in names:
             checks[name]()
