@@ -3,7 +3,12 @@
 Needs torch and transformers. The first run downloads the model (90 MB) from Hugging Face.
 """
 
+import os
 import statistics
+
+# One intra-op thread on both sides. `torch.set_num_threads` does not reach torch's own callers.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["MKL_NUM_THREADS"] = "1"
 
 import torch
 from transformers import AutoModel, AutoTokenizer
@@ -45,7 +50,6 @@ def main() -> None:
         bench.add_input(input_ids)
         peer.add_input(input_ids)
 
-    torch.set_num_threads(1)
     with torch.no_grad():
         print(bench.benchmark(num_iters=500), end="\n\n")
         # Short turns, so that a change in the machine's speed reaches both alike.

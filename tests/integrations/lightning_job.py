@@ -1,5 +1,6 @@
 """Trains a tiny model in several ways, and prints what Lightning's logger got in each."""
 
+import gc
 import json
 import os
 import sys
@@ -136,6 +137,7 @@ def in_every_way():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    gc.freeze()  # on a loaded machine, a full collection would outlast all of the slow data
     if sys.argv[1:] != ["ddp"]:
         print(json.dumps(in_every_way()))
     else:

@@ -1,5 +1,6 @@
 """Trains a tiny GPT-2 in several ways, and prints what the Trainer itself logged in each."""
 
+import gc
 import json
 import time
 
@@ -66,4 +67,5 @@ def in_every_way():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    gc.freeze()  # on a loaded machine, a full collection would outlast all of the slow data
     print(json.dumps(in_every_way()))
