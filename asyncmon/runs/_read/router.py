@@ -113,9 +113,7 @@ class Router:
                 if events and writer.process.cut is not None:  # a window may begin another pass
                     writer.add_events(events)
                 writer.run.add_window(writer.process, record, (file, number))
-            elif not isinstance(record, Event) or (
-                writer is not None and _repeats_start(record, writer.process)
-            ):
+            elif not isinstance(record, Event) or _repeats_start(record, writer):
                 continue
             elif is_own(record.name):
                 if writer is not None:
@@ -192,8 +190,11 @@ class Router:
         return self.runs[run_id]
 
 
-def _repeats_start(event: Event, process: Process) -> bool:
-    return event.name == RUN_START and PARTS_BEFORE in event.data and process.start is not None
+def _repeats_start(event: Event, writer: _Writer | None) -> bool:
+    """Whether it only opens a later part. If the earlier ones are gone, it counts as the start."""
+    if event.name != RUN_START or PARTS_BEFORE not in event.data:
+        return False
+    return writer is not None and writer.process.start is not None
 
 
 def _goes_on_with(before: _Writer, start: Event) -> bool:
