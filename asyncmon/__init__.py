@@ -20,6 +20,10 @@ from asyncmon._metrics.instruments.wait_counter import WaitCounter
 from asyncmon._metrics.series.stat_event import StatEvent
 from asyncmon._metrics.series.totals import Series
 from asyncmon._metrics.timers.timer import Timer
+from asyncmon._probes.in_flight import in_flight
+from asyncmon._probes.resources.watch import watch_resources
+from asyncmon._probes.sampling.watch import sample_stacks
+from asyncmon._probes.watchdog import watchdog
 from asyncmon._runtime import identity as _identity
 from asyncmon._runtime.lifecycle import when_worker_starts as _when_worker_starts
 from asyncmon._summary.aggregation import Aggregation
@@ -68,29 +72,20 @@ _WaitCounter = WaitCounter
 _WaitCounterTracker = Timer
 
 if _typing.TYPE_CHECKING:
-    from asyncmon._probes.in_flight import in_flight
-    from asyncmon._probes.resources.watch import watch_resources
-    from asyncmon._probes.sampling.watch import sample_stacks
-    from asyncmon._probes.watchdog import watchdog
     from asyncmon._tracking.track import track
     from asyncmon.sinks import TensorboardEventHandler
 else:
-    # A library that only records has no use for these, and they would double its import's time.
-    _ON_FIRST_USE = {
-        "TensorboardEventHandler": "asyncmon.sinks",
-        "in_flight": "asyncmon._probes.in_flight",
-        "sample_stacks": "asyncmon._probes.sampling.watch",
-        "track": "asyncmon._tracking.track",
-        "watch_resources": "asyncmon._probes.resources.watch",
-        "watchdog": "asyncmon._probes.watchdog",
-    }
-
-    def __dir__() -> list[str]:
-        return [*globals(), *_ON_FIRST_USE]
 
     def __getattr__(name: str) -> object:
-        if name in _ON_FIRST_USE:
-            return getattr(_importlib.import_module(_ON_FIRST_USE[name]), name)
+        # The sinks import structlog, which imports rich where that extra is installed.
+        if name == "track":
+            from asyncmon._tracking.track import track
+
+            return track
+        if name == "TensorboardEventHandler":
+            from asyncmon.sinks import TensorboardEventHandler
+
+            return TensorboardEventHandler
         # `asyncmon run` imports some parts before the program imports the package.
         if (part := _sys.modules.get(f"asyncmon.{name}")) is not None:
             return part
