@@ -7,7 +7,6 @@ import gzip
 import io
 import json
 import os
-import sys
 import zlib
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
@@ -199,11 +198,10 @@ class LogLines:
 
     def _expect_parts(self, first_line: bytes) -> None:
         """The last file says how many parts came before it, which no gap in their numbers does."""
-        with contextlib.suppress(ValueError, RecursionError, TypeError, LookupError):
-            count = json.loads(first_line)[parts.PARTS_BEFORE]
-            if self._newest < count < sys.maxsize:
-                self._miss(range(self._newest + 1, count + 1))
-                self._newest = count
+        count = parts.parts_before(first_line)
+        if count > self._newest:
+            self._miss(range(self._newest + 1, count + 1))
+            self._newest = count
 
     def _miss(self, numbers: range) -> None:
         if not self.missed:

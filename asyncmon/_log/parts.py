@@ -6,9 +6,11 @@ A part keeps its number and its lines for good, but may be compressed at any mom
 
 import contextlib
 import gzip
+import json
 import os
 import re
 import stat
+import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Literal
@@ -83,6 +85,15 @@ def forms_of(log: Path, number: int) -> tuple[Path, Path]:
     return log.with_name(plain), log.with_name(f"{plain}.gz")
 
 
+def parts_before(first_line: bytes) -> int:
+    """How many parts a file of a tracked log says that it follows."""
+    with contextlib.suppress(ValueError, RecursionError, TypeError, LookupError):
+        count = json.loads(first_line)[PARTS_BEFORE]
+        if type(count) is int and 0 < count < sys.maxsize:
+            return count
+    return 0
+
+
 def find_part(log: Path, number: int) -> tuple[Path, os.stat_result] | None:
     for path in forms_of(log, number):
         with contextlib.suppress(FileNotFoundError):
@@ -116,27 +127,27 @@ def compress(log: Path, number: int) -> bool:
     either. For that it is compressed under its plain name first. Readers go by the content.
     """
     plain, compressed = forms_of(log, number)
-    if not plain.exists():
-        return False
-    text = plain.read_bytes()  # in one go, as each piece would wait for the GIL anew
-    if not text.startswith(GZIP_START):
-        # Without ".jsonl", as DuckDB's globs take hidden files too.
-        draft = log.with_name(f".{log.stem}-{os.getpid()}.compressing")
-        try:
-            _write_durably(draft, gzip.compress(text, _LEVEL, mtime=0))
+    # Without ".jsonl", as DuckDB's globs take hidden files too.
+    draft = log.with_name(f".{log.stem}-{os.getpid()}.compressing")
+    try:
+        text = plain.read_bytes()  # in one go, as each piece would wait for the GIL anew
+        if not text.startswith(GZIP_START):
+            _write_compressed(draft, text)
+            plain.stat()  # or a part that has been deleted meanwhile would come back
             draft.replace(plain)
-        finally:
-            draft.unlink(missing_ok=True)
-    plain.replace(compressed)
+        plain.replace(compressed)
+    except FileNotFoundError:
+        return False
+    finally:
+        draft.unlink(missing_ok=True)
     return True
 
 
-def _write_durably(path: Path, data: bytes) -> None:
-    """Or a power cut could take old lines, whose plain form has just been replaced."""
-    with path.open("wb") as file:
-        file.write(data)
+def _write_compressed(path: Path, text: bytes) -> None:
+    with path.open("wb") as file:  # first, so that it goes with a folder that is cleared
+        file.write(gzip.compress(text, _LEVEL, mtime=0))
         file.flush()
-        os.fsync(file.fileno())
+        os.fsync(file.fileno())  # or a power cut could take lines that had long been safe
 
 
 def _stem(log: Path) -> str:

@@ -44,6 +44,10 @@ class JsonlSink:
 
     @takes_batches
     def handle_batch(self, events: list[Event]) -> None:
+        self._write(events, opening=[])
+
+    def _write(self, events: list[Event], opening: list[Event]) -> None:
+        """`opening` is what a new file must begin with."""
         pid = os.getpid()
         overdue = [
             Event(name, data={"handler": handler, "count": count})
@@ -51,7 +55,7 @@ class JsonlSink:
             if owner == pid
         ]
         try:
-            self._file.append(encode(overdue + events))
+            self._file.append(encode(opening + overdue + events))
         except OSError:
             for event in events:
                 if isinstance(event, Event) and event.name in LOSS_EVENTS:

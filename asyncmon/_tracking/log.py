@@ -15,7 +15,7 @@ from asyncmon._events.event import Event
 from asyncmon._events.matching import Patterns
 from asyncmon._events.names import RUN_END, RUN_START, STACKS_EVENT
 from asyncmon._events.secrets import mask
-from asyncmon._log.parts import PARTS_BEFORE, tracked_name
+from asyncmon._log.parts import PARTS_BEFORE, parts_before, tracked_name
 from asyncmon._log.writer import JsonlSink
 from asyncmon._probes import stacks
 from asyncmon._runtime import clock
@@ -91,6 +91,9 @@ class ProcessLog(JsonlSink):
         self._path = path
         super().__init__(path)
         self._is_open = True
+        if self._size_before:  # its earlier users' parts may have been deleted
+            with path.open("rb") as file:
+                self._file.last_part = parts_before(file.readline())
         self._began = clock.now_ns()
         start = self._event(RUN_START, {"name": None, **who, **details})
         super().handle_batch([start])
@@ -162,15 +165,21 @@ class ProcessLog(JsonlSink):
                 self.has_ended = True
                 events = events[: index + 1]
                 break
-        if self._start is not None and self._is_gone():
-            events = [self._start, *events]  # the program has cleared the folder
-            self._file.last_part = 0
-        elif self._file.size() >= PART_BYTES:
+        if self._file.size() >= PART_BYTES and not self._is_gone():
             self._file.begin_part()  # before the batch, so the end event is in the last file
             self._compressing.post(self._file.compress_parts)
-        if self._start is not None and self._file.last_part and not self._file.size():
-            events = [_repeated(self._start, self._file.last_part), *events]
-        super().handle_batch(events)
+        self._write(events, self._opening())
+
+    def _opening(self) -> list[Event]:
+        """The start event, if the next batch begins a file."""
+        if self._start is None:
+            return []
+        if self._is_gone():  # the program has cleared the folder
+            self._file.last_part = 0
+            return [self._start]
+        if self._file.size():
+            return []
+        return [_repeated(self._start, self._file.last_part)]
 
     def _is_gone(self) -> bool:
         """Where it has moved to takes longer to find, so that is asked second."""
@@ -189,10 +198,10 @@ class ProcessLog(JsonlSink):
         return event
 
 
-def _repeated(start: Event, parts_before: int) -> Event:
+def _repeated(start: Event, parts: int) -> Event:
     """So that a log whose older parts are deleted still belongs to its run, and tells of them."""
     event = copy.copy(start)
-    event.data = start.data | {PARTS_BEFORE: parts_before}
+    event.data = start.data | {PARTS_BEFORE: parts}
     return event
 
 

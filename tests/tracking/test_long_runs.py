@@ -14,6 +14,7 @@ import asyncmon as mon
 from asyncmon._log import parts
 from asyncmon._tracking import session
 from asyncmon._tracking.folder import peers_in
+from asyncmon._tracking.log import ProcessLog
 from asyncmon.runs import RunReader, load
 from asyncmon.sinks import read_events
 
@@ -138,6 +139,51 @@ def test_parts_that_are_deleted_during_the_run_are_counted(tmp_path, small_parts
         deleted = [part.unlink() for part in tmp_path.glob("*.gz")]
         train(range(50, 100))
     assert f": {len(deleted)} rotated files went missing" in load(tmp_path).warnings[0]
+
+
+def test_the_next_user_of_a_log_numbers_its_parts_on(tmp_path, small_parts):
+    path = tmp_path / "attempt1-slot1-abcdef.jsonl"
+    deleted = []
+    for pid in (1, 2):
+        deleted += [part.unlink() for part in tmp_path.glob("*.gz")]
+        log = ProcessLog()
+        log.begin(path, {"run_id": "abcdef", "attempt": 1, "pid": pid}, {})
+        for _ in range(3):
+            log.handle_batch([mon.Event("e", data={"text": "x" * 3000})])
+        assert log._compressing.wait(100)
+        log.close()
+    assert parts.parts_of(path) == [3, 4, 5]
+    assert f": {len(deleted)} rotated files went missing" in load(tmp_path).warnings[0]
+
+
+def test_a_file_begins_with_the_start_event_also_after_a_full_disk(
+    tmp_path, small_parts, monkeypatch
+):
+    def full_disk(*arguments):
+        raise OSError("No space left on device")
+
+    path = tmp_path / "attempt1-pid1-abcdef.jsonl"
+    log = ProcessLog()
+    log.begin(path, {"run_id": "r", "attempt": 1}, {})
+    log.handle_batch([mon.Event("e", data={"text": "x" * 3000})])
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):  # noqa: PT012
+        patch.setattr(log._file, "_fill", full_disk)
+        log.handle_batch([mon.Event("asyncmon.failed", data={"handler": "h", "count": 1})])
+    log.handle_batch([mon.Event("e")])
+    assert log._compressing.wait(100)
+    log.close()
+    lines = list(map(json.loads, path.read_text().splitlines()))
+    assert [line["event"] for line in lines] == ["asyncmon.run.start", "asyncmon.failed", "e"]
+    assert lines[0]["parts_before"] == 1
+
+
+def test_a_part_that_is_deleted_while_it_is_compressed_stays_deleted(tmp_path, monkeypatch):
+    log = tmp_path / "a.jsonl"
+    plain, _ = parts.forms_of(log, 1)
+    plain.write_text("{}")
+    monkeypatch.setattr(os, "fsync", lambda number: plain.unlink())
+    assert not parts.compress(log, 1)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_follower_is_not_misled_by_a_listing_that_misses_a_part(
