@@ -166,7 +166,7 @@ def measure_report(kind: str, folder: Path, lines: list[str]) -> None:
     print(
         f"report,      {kind:13}{ratio:5.2f}x json.loads{verdict(ratio, REPORT_TARGETS.get(kind))}"
         f", {whole.cpu_seconds / peer:.2f}x in CPU time, {whole.seconds:.1f} s; "
-        f"{whole.megabytes:.0f} MB, {growth:.2f}x that of half the log"
+        f"{whole.megabytes:.0f} MB in a process, {growth:.2f}x that of half the log"
         f"{verdict(growth, GROWTH_TARGET)}",
         flush=True,
     )

@@ -137,7 +137,7 @@ def time_steps() -> None:
         turns = [turn(plain, tracked) for _ in range(TURNS)]
     print(f"asyncmon run on a {STEP * 1e3:.0f} ms step, target under {TARGET:.1%} in a long run:")
     for when, chosen in (("the first 30 s", turns[WARM_UP:EARLY]), ("from then on", turns[EARLY:])):
-        own = statistics.median(ours[0] - theirs[0] for theirs, ours in chosen)
+        own = statistics.mean(ours[0] - theirs[0] for theirs, ours in chosen)
         whole = own + statistics.mean(ours[1] - theirs[1] for theirs, ours in chosen)
         print(f"  {when}: {whole * 1e6:.0f} µs, {whole / STEP:.2%}", end="")
         print(f"; on the training thread {own * 1e6:.0f} µs, {own / STEP:.2%}")

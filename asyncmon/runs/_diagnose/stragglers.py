@@ -98,7 +98,7 @@ def slow_actors(run: RunFacts) -> Iterator[Finding]:
         gap, actor, actors = slowest
         message = (
             f"{key}={actor} is the slowest of {actors:,}: its {gap.timer} takes "
-            f"{duration(gap.own)} against {duration(gap.usual)}, which lost "
+            f"{_times_of(gap, run.steps)}, which lost "
             f"{duration(gap.seconds)}. Check its host and its share of the work, or restart it."
         )
         rank = int(actor) if key == "rank" and actor.isdecimal() else None
@@ -160,10 +160,7 @@ def _blame(suspect: _Suspect, steps: StepBins) -> Finding:
     elapsed = steps.mean * steps.count
     evidence = []
     if slow:
-        part = " outside its inner timers" if _has_inner_timers(steps, slow.timer) else ""
-        evidence.append(
-            f"its {slow.timer} takes {duration(slow.own)}{part} against {duration(slow.usual)}"
-        )
+        evidence.append(f"its {slow.timer} takes {_times_of(slow, steps)}")
     if wait:
         evidence.append(
             f"it waits least in {wait.timer}, {duration(wait.own)} against {duration(wait.usual)}"
@@ -181,9 +178,12 @@ def _blame(suspect: _Suspect, steps: StepBins) -> Finding:
     return Finding("straggler", message, named and named.timer, rank)
 
 
-def _has_inner_timers(steps: StepBins, timer: str) -> bool:
-    paths = (path for series in steps.timers[timer] for path in series.paths.values())
-    return any(path.self_time < 0.99 * path.total for path in paths)
+def _times_of(gap: _Gap, steps: StepBins) -> str:
+    """They are self times, which a reader would otherwise take for the whole."""
+    paths = (path for series in steps.timers[gap.timer] for path in series.paths.values())
+    has_inner_timers = any(path.self_time < 0.99 * path.total for path in paths)
+    part = " outside its inner timers" if has_inner_timers else ""
+    return f"{duration(gap.own)}{part} against {duration(gap.usual)}"
 
 
 def _times(steps: StepBins, by_owner: dict[Any, list[LoggedSeries]]) -> dict[Any, _TimeSpent]:
