@@ -8,9 +8,13 @@ import contextlib
 import os
 import sys
 import weakref
+from collections.abc import Callable
 
 _USUAL_LIMIT = 1024  # `select` takes no higher number
 _ROOM = 64
+
+_Reference = weakref.ref["Descriptor"]
+_unclosed: dict[_Reference, tuple[int, os.stat_result]] = {}
 
 
 def moved_up(number: int) -> int:
@@ -49,18 +53,21 @@ class Descriptor:
         """As it was at first."""
         self.number = moved_up(number)
         # Not `__del__`, which would run after `close` too, and swallow a Ctrl-C that lands in it.
-        self._when_dropped = weakref.finalize(self, _close, self.number, self.status)
-        self._when_dropped.atexit = False
+        # Nor `weakref.finalize`: at exit Python goes through those, and gives up on the program's
+        # own if one of our threads adds one meanwhile.
+        self._reference: _Reference | None = weakref.ref(self, _close_dropped)
+        _unclosed[self._reference] = (self.number, self.status)
 
     def is_open(self) -> bool:
         """Whether its number still stands for its file."""
         return stands_for(self.number, self.status)
 
     def close(self) -> None:
-        number = self.number
         self.number = -1
-        if self._when_dropped.detach():
-            _close(number, self.status)
+        reference = self._reference
+        self._reference = None  # so that its callback never runs
+        if reference is not None:
+            _close(reference)
 
 
 def stands_for(number: int, status: os.stat_result) -> bool:
@@ -71,7 +78,16 @@ def stands_for(number: int, status: os.stat_result) -> bool:
         return False
 
 
-def _close(number: int, status: os.stat_result) -> None:
+def _close_dropped(reference: _Reference, is_over: Callable[[], bool] = sys.is_finalizing) -> None:
+    if not is_over():  # by then this module's names may be gone
+        _close(reference)
+
+
+def _close(reference: _Reference) -> None:
+    held = _unclosed.pop(reference, None)
+    if held is None:
+        return
+    number, status = held
     if stands_for(number, status):
         with contextlib.suppress(OSError):
             os.close(number)
