@@ -64,10 +64,9 @@ class Descriptor:
 
     def close(self) -> None:
         self.number = -1
-        reference = self._reference
-        self._reference = None  # so that its callback never runs
-        if reference is not None:
+        if (reference := self._reference) is not None:
             _close(reference)
+        self._reference = None  # so that its callback never runs
 
 
 def stands_for(number: int, status: os.stat_result) -> bool:
