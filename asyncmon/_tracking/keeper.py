@@ -72,6 +72,7 @@ class Keeper:
         # If the program clears the folder, its earlier children still write to an earlier one.
         self._childrens: deque[ChildCrashes] = deque(maxlen=2)
         self._has_stopped = False
+        self._pause = clock.Deadline(0)
         self._next_beat_in = _FIRST_BEAT
         self._beats = Periodic(self._post_beat, self._seconds_to_beat)
 
@@ -114,7 +115,8 @@ class Keeper:
             self._post(self._write, self._last_words)
 
     def tidy_up(self, keeps_state: bool) -> None:
-        """Once the log has its end. A beat that comes after this opens the file again."""
+        """Once the log has its end. If the process goes on, a later beat opens the file again."""
+        self._pause = clock.Deadline(BEAT)  # or the kill that is coming would leave a new state
         if self._file is not None or self._queue.is_behind():
             self._post(self._close, keeps_state and self._is_worth_keeping())
             self._queue.wait(_PATIENCE)
@@ -154,7 +156,7 @@ class Keeper:
             self._post(self._beat)
 
     def _beat(self) -> None:
-        if self._has_stopped:
+        if self._has_stopped or self._pause.left:
             return
         state = self._observer.look()
         self._take_childrens_crashes()

@@ -274,6 +274,22 @@ def test_a_copy_of_a_running_jobs_folder_does_not_hang(start, tmp_path):
     assert codes(runs.load(tmp_path / "copy")) == []
 
 
+def test_no_beat_brings_a_state_back_just_before_a_kill_that_was_prepared(run_python):
+    done = run_python("""
+        import glob, asyncmon as mon
+        from asyncmon._tracking import keeper, session
+
+        with mon.track("run"):
+            kept = session.current()._witness._keeper
+            keeper.BEAT = 100
+            kept.tidy_up(keeps_state=False)
+            kept._post(kept._beat)
+            assert kept._queue.wait(60)
+            print(glob.glob("run/.*.state"))
+    """)
+    assert done.stdout == "[]\n"
+
+
 def test_workers_that_were_idle_at_a_good_end_leave_no_state(start):
     job = start("""
         import multiprocessing
