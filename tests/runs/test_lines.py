@@ -293,6 +293,54 @@ def test_compare_follows_a_line_that_has_moved_also_without_steps(tmp_path):
     assert runs.compare(old, old).verdict == "inconclusive"
 
 
+def long_steps(folder, rollouts):
+    """Each step is so many windows of 10 s at one line, and then one at another."""
+    lines = []
+    now = 0
+    before = None
+    for step, windows in enumerate(rollouts):
+        span = now, now + 10 * (windows + 1)
+        for _ in range(windows):
+            now += 10
+            lines.append(
+                stacks(now, running(1, own("roll", 10)), seconds=10, steps=(before, before))
+            )
+        now += 10
+        lines.append(stacks(now, running(1, own("learn", 20)), seconds=10, steps=(before, step)))
+        lines.append(timer(STEP, [span[1] - span[0]], step, inside=[], span=span))
+        before = step
+    return load(folder, *lines, seconds=now)
+
+
+@pytest.mark.parametrize("steps", [2, 3, 11, 40])
+def test_the_bottleneck_of_long_steps_has_its_share_of_whole_steps(tmp_path, steps):
+    assert "with 75%, is job.py:10 in roll" in long_steps(tmp_path, [3] * steps).bottleneck.message
+
+
+def test_compare_finds_the_line_in_the_first_windows_of_a_long_step(tmp_path):
+    found = runs.compare(long_steps(tmp_path / "a", [3] * 10), long_steps(tmp_path / "b", [5] * 10))
+    [change] = found.lines
+    assert (change.function, change.old, change.new) == pytest.approx(("roll", 30, 50))
+
+
+def test_a_slowdown_of_long_steps_names_the_line_that_grew(tmp_path):
+    [finding] = long_steps(tmp_path, [step // 12 for step in range(30)]).findings
+    assert (finding.code, finding.function) == ("slowdown", "roll")
+
+
+def test_a_pause_between_short_steps_is_no_part_of_them_in_a_comparison(tmp_path):
+    def run(folder, pause):
+        lines = [timer(STEP, [0.1], step, inside=[]) for step in range(100)]
+        for now in range(1, 11):
+            steps = 10 * now - 10, 10 * now
+            lines.append(stacks(now, running(1, own("train", 10)), steps=steps))
+            if pause and now == 5:
+                lines.append(stacks(now, running(1, own("evaluate", 20)), steps=(50, 50)))
+        return load(folder, *lines, seconds=100)
+
+    assert not runs.compare(run(tmp_path / "a", False), run(tmp_path / "b", True)).lines
+
+
 def test_many_tasks_in_one_timer_are_given_as_a_number_and_a_time_for_each(tmp_path):
     lines = [timer(name, [1.0] * 100, inside=inside) for name, inside in (("a", []), ("b", ["a"]))]
     rows = [row.split() for row in str(load(tmp_path, *lines)).splitlines()]

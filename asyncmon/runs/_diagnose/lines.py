@@ -43,12 +43,13 @@ def with_ranks_line(finding: Finding, run: RunFacts) -> Finding:
 
 def with_grown_line(finding: Finding, run: RunFacts, seconds_a_step: float) -> Finding:
     """`seconds_a_step` is by how much the steps have grown."""
-    scenes = [scene for scene in run.job.lead.scenes if scene.period.steps] if run.job.lead else []
-    if len(scenes) < 2:
+    groups = run.job.lead.stepping if run.job.lead else []
+    if len(groups) < 2:
         return finding
-    third = max(len(scenes) // 3, 1)
-    early = scenes[:third]
-    late = scenes[-third - 1 :] if len(scenes) > 3 else scenes[-1:]
+    third = max(len(groups) // 3, 1)
+    last = third + 1 if len(groups) > 3 else 1
+    early = [scene for group in groups[:third] for scene in group]
+    late = [scene for group in groups[-last:] for scene in group]
     grown = growth(blame_of(early), _steps_in(early), blame_of(late), _steps_in(late))
     if not grown or grown[0].seconds < _LEAST_OF_GROWTH * seconds_a_step:
         return finding

@@ -26,13 +26,13 @@ def blame_of(scenes: Iterable[Scene], chosen: Callable[[Stack], bool] | None = N
 def blame_across_ranks(job: Job, steps_only: bool = False) -> tuple[Blame, Profile | None]:
     """The lead's, with its wait for a late rank put down to what that rank does more of.
 
-    It also returns that rank. `steps_only` leaves out the periods in which no step ended.
+    It also returns that rank. `steps_only` leaves out the periods that lie in no step.
     """
     lead = job.lead
     late = job.late
     if lead is None:
         return {}, None
-    stepping = [scene for scene in lead.scenes if scene.period.steps]
+    stepping = [scene for group in lead.stepping for scene in group]
     blame = blame_of((steps_only and stepping) or lead.scenes)
     if late is None:
         return blame, None
