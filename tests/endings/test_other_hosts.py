@@ -167,3 +167,9 @@ def test_a_state_that_a_release_has_stored_still_names_its_line():
     ):
         first = runs.load(samples / f"run-v1-{name}").findings[0]
         assert (first.code, first.line) == (code, line)
+
+
+def test_a_stored_loop_has_its_stall_in_a_step_and_the_hang_of_the_thread_that_it_joins():
+    run = runs.load(Path(__file__).parents[1] / "samples" / "run-v2-stalled")
+    found = [(finding.code, finding.line) for finding in run.findings]
+    assert found == [("hang", 6), ("terminated", 19), ("stall", 14)]
