@@ -43,7 +43,7 @@ class Profile:
     def stepping(self) -> list[list[Scene]]:
         """The scenes that lie in steps. Each group ends with the only one in which any ended.
 
-        A long step takes several. But a pause among shorter ones, as for an evaluation, is left out.
+        A long step takes several. A pause among shorter ones, as for an evaluation, is left out.
         """
         groups = list(_up_to_each_end_of_step(self.scenes))
         if not groups:
