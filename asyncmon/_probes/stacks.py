@@ -165,22 +165,17 @@ def can_look_often() -> bool:
 
 
 def innermost_frames() -> dict[int, FrameType]:
-    """Each other thread's, by its id. Empty unless `can_look_often`.
-
-    The caller's own would lead back to the result, and that cycle would keep all the frames alive.
-    """
+    """Each other thread's, by its id. Empty unless `can_look_often`."""
     if not can_look_often():
         return {}
-    frames: dict[int, FrameType] = _current_frames()
-    del frames[get_ident()]
-    return frames
+    return _innermost_of_others()
 
 
 def frames_of_other_threads(most: int) -> dict[int, list[FrameType]]:
     """The innermost of each, outermost first, by its id. It works without the GIL too."""
     if can_look_often():
         return {thread: frames_up_from(frame, most) for thread, frame in innermost_frames().items()}
-    others = _current_frames().keys() - {get_ident()}
+    others = list(_innermost_of_others())
     return {thread: thread_frames(thread)[-most:] for thread in others}
 
 
@@ -190,8 +185,12 @@ def variables_of(frame: FrameType) -> Mapping[str, Any]:
     return variables
 
 
-def _current_frames() -> Any:
-    return _uncollected(sys._current_frames)
+def _innermost_of_others() -> dict[int, FrameType]:
+    frames: dict[int, FrameType] = _uncollected(sys._current_frames)
+    # The caller's own would lead back to the result, and that cycle would keep them all alive.
+    del frames[get_ident()]
+    standstill.disown(frames.values())
+    return frames
 
 
 def _uncollected(read: Callable[[], Any]) -> Any:
@@ -231,9 +230,10 @@ def thread_frames(thread_id: int) -> list[FrameType]:
         while frames and is_our_frame(frames[-1]):
             frames.pop()
         return frames
+    innermost = _innermost_of_others().get(thread_id)
     if standstill.has_gil():
-        return frames_up_from(_current_frames().get(thread_id))
-    return standstill.copies_of(standstill.callers_from(_current_frames().get(thread_id)))[::-1]
+        return frames_up_from(innermost)
+    return standstill.copies_of(standstill.callers_from(innermost))[::-1]
 
 
 def snapshot(frames: Iterable[FrameType]) -> Stack:

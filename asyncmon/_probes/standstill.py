@@ -5,6 +5,7 @@ threads are stopped meanwhile, as they are for the collector. No Python code may
 on: it could start a collection, or want a lock that one of them holds.
 """
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -80,7 +81,23 @@ def copies_of(frames: Iterable[FrameType]) -> list[Any]:
         return list(frames)
     frames, again = itertools.tee(frames)
     found = read(zip(frames, map(_fields_of, again), strict=True))
+    disown(frame for frame, _ in found)
     return [FrameCopy(frame, *fields) for frame, fields in found]
+
+
+def disown(frames: Iterable[FrameType]) -> None:
+    """Let these frames, and their variables, be freed as soon as their calls return.
+
+    Python makes a frame's object when it is first asked for, and the thread that asked owns it.
+    If another thread drops the last reference, the object waits for its owner, who may sleep for
+    long. So we take a reference, and drop it as another thread would. Python answers that by
+    leaving the object without an owner.
+    """
+    if _TAKE is None or _DROP_AS_OTHER is None:
+        return
+    held = list(frames)
+    with contextlib.suppress(Exception):  # an audit hook may refuse
+        list(zip(map(_TAKE, held), map(_DROP_AS_OTHER, held), strict=True))  # in C, for Ctrl-C
 
 
 def callers_from(frame: FrameType | None) -> Iterable[Any]:
@@ -106,9 +123,17 @@ def _for_interpreter(name: str) -> Callable[[], object] | None:
     return functools.partial(function, current())
 
 
+def _for_object(name: str) -> Callable[[object], object] | None:
+    if has_gil() or not hasattr(ctypes.pythonapi, name):
+        return None
+    return ctypes.PYFUNCTYPE(None, ctypes.py_object)((name, ctypes.pythonapi))
+
+
 # They are looked up at once, as that too is told to audit hooks.
 _STOP = _for_interpreter("_PyEval_StopTheWorld")
 _GO_ON = _for_interpreter("_PyEval_StartTheWorld")
+_TAKE = _for_object("Py_IncRef")
+_DROP_AS_OTHER = _for_object("_Py_DecRefShared")
 _audit = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)(
     ("PySys_Audit", ctypes.pythonapi)
 )
