@@ -32,11 +32,46 @@ else:
 
 __all__ = ["Doorbell", "Lock", "RLock", "get_ident", "select", "sleep", "start_new_thread"]
 
-Lock = _thread.allocate_lock
-RLock = _thread.RLock
 get_ident = _thread.get_ident
 sleep = time.sleep
 start_new_thread = _thread.start_new_thread
+
+
+class _SafeToEnter:
+    """A lock that Ctrl-C cannot leave held at the start of a `with`.
+
+    Python 3.14 handles signals after an `__enter__` that is written in C, before the block is
+    protected. It handles none after one that is written in Python, nor at the step of a `for`.
+    `__exit__` stays the lock's own, since Ctrl-C could land at the entry of one in Python.
+    """
+
+    __slots__ = ("__exit__", "_lock", "acquire", "release")
+
+    def __init__(self, lock: Any) -> None:
+        self._lock = lock
+        self.acquire = lock.acquire
+        self.release = lock.release
+        self.__exit__ = lock.__exit__
+
+    def __enter__(self) -> None:
+        for _ in iter(self.acquire, False):
+            return
+
+    def locked(self) -> bool:
+        is_locked: bool = self._lock.locked()
+        return is_locked
+
+
+if TYPE_CHECKING or sys.version_info < (3, 14):
+    Lock = _thread.allocate_lock
+    RLock = _thread.RLock
+else:
+
+    def Lock() -> _SafeToEnter:
+        return _SafeToEnter(_thread.allocate_lock())
+
+    def RLock() -> _SafeToEnter:
+        return _SafeToEnter(_thread.RLock())
 
 
 class _LockDoorbell:

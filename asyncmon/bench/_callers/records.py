@@ -4,12 +4,12 @@ A caller only appends to its recorder's lists, without a lock. Whoever takes fro
 just the items that it copied, so none is lost.
 """
 
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from asyncmon._runtime import native
 from asyncmon.bench._callers.replies import Reply, TokenCounts, describe
 
 FLUSH_SIZE = 4096
@@ -94,7 +94,7 @@ class Recorder:
         self.spans = self._held.spans
         """The timed loop appends to it directly."""
         self._error_kinds: set[str] = set()  # those whose text has been kept
-        self._taking = threading.RLock()
+        self._taking = native.RLock()
         self._calls_taken = 0
         self.free_ns = 0
         """When the caller last became free."""

@@ -1,6 +1,5 @@
 """From the timestamps of each call to summaries, in constant memory."""
 
-import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
@@ -8,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from asyncmon._runtime import native
 from asyncmon._summary.summary import Summary
 from asyncmon.bench._callers.lengths import LengthTotals
 from asyncmon.bench._callers.records import CallRecord, RecordedCalls, Recorder
@@ -146,7 +146,7 @@ class RunRecords:
 
     def __init__(self, config: BenchmarkConfig) -> None:
         self._config = config
-        self._lock = threading.Lock()
+        self._lock = native.Lock()
         self._open = CallTotals()
         self.total = CallTotals()
         self.unfinished = UnfinishedCalls(config)

@@ -1,6 +1,5 @@
 """What every run does, benchmark or lockstep: check for overlap, and report on the bus."""
 
-import threading
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from typing import Any
 
 from asyncmon._bus import Bus, core_of
 from asyncmon._events.names import BENCH_FINISH, BENCH_START
+from asyncmon._runtime import native
 from asyncmon._runtime.checks import check_name
 from asyncmon._runtime.endings import outcome_of
 from asyncmon._summary.summary import QUANTILES, Summary
@@ -15,7 +15,7 @@ from asyncmon.bench._callers.records import CallRecord
 from asyncmon.bench._callers.replies import describe
 from asyncmon.bench._callers.totals import CallTotals, tpot_of
 
-_lock = threading.Lock()
+_lock = native.Lock()
 _running: dict[object, str | None] = {}  # each run's exclusive option
 
 

@@ -3,13 +3,13 @@
 import functools
 import importlib
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 from asyncmon._probes import stacks
 from asyncmon._probes.running_loops import loop_in
+from asyncmon._runtime import native
 from asyncmon._runtime.patching import Function, Undo, replace
 
 
@@ -21,7 +21,7 @@ class Patches:
     """
 
     _all: ClassVar[list["Patches"]] = []
-    _lock = threading.RLock()
+    _lock = native.RLock()
     _are_kept = False
 
     def __init__(self, install: Callable[[], Iterator[Undo]], instrument: object = None) -> None:
