@@ -1,7 +1,6 @@
 """A bus's totals as increments, for exporters that send each sample once."""
 
 import os
-import weakref
 
 from asyncmon._metrics.collecting import Tap
 from asyncmon._metrics.registry import Registry
@@ -9,6 +8,7 @@ from asyncmon._metrics.series.cell import lock
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._metrics.series.samples import Aggregate, Part, summarise
 from asyncmon._metrics.series.totals import CUMULATIVE, Total
+from asyncmon._runtime.finalizers import Finalizer
 from asyncmon._summary.summary import repeated
 
 Increment = tuple[SeriesInfo, Aggregate]
@@ -35,7 +35,7 @@ class Increments:
         self._tap = tap
         self._pid = os.getpid()
         self._lost: dict[tuple[str, str], int] = {}  # as of the last `take`
-        weakref.finalize(self, lock.run, totals.close_tap, tap).atexit = False
+        Finalizer(self, lambda: lock.run(totals.close_tap, tap))
 
         def so_far(total: Total) -> tuple[SeriesInfo, list[Part]]:
             total.take(tap)  # what it has gathered already is in the total too

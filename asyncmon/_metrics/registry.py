@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -25,6 +24,7 @@ from asyncmon._metrics.timers.timed_series import TimedSeries
 from asyncmon._runtime import clock
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.checks import brief, check_name
+from asyncmon._runtime.finalizers import Finalizer
 from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.warn import warn_once
 from asyncmon._summary.aggregation import Kind
@@ -71,7 +71,7 @@ class Registry:
         self._own_families: OrderedWeakSet[Family] = OrderedWeakSet()
         self._timed: OrderedWeakSet[TimedSeries] = OrderedWeakSet()
         router.on_change.append(lambda: _follow_span_handlers(router, blocks))
-        weakref.finalize(self, router.release_threads).atexit = False
+        Finalizer(self, router.release_threads)
         registries.add(self)
 
     def family(self, wanted: SeriesInfo) -> Family:

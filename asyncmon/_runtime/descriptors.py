@@ -5,16 +5,14 @@ do not land, and are checked before they are used or closed.
 """
 
 import contextlib
+import functools
 import os
 import sys
-import weakref
-from collections.abc import Callable
+
+from asyncmon._runtime.finalizers import Finalizer
 
 _USUAL_LIMIT = 1024  # `select` takes no higher number
 _ROOM = 64
-
-_Reference = weakref.ref["Descriptor"]
-_unclosed: dict[_Reference, tuple[int, os.stat_result]] = {}
 
 
 def moved_up(number: int) -> int:
@@ -52,11 +50,7 @@ class Descriptor:
         self.status = os.fstat(number)
         """As it was at first."""
         self.number = moved_up(number)
-        # Not `__del__`, which would run after `close` too, and swallow a Ctrl-C that lands in it.
-        # Nor `weakref.finalize`: at exit Python goes through those, and gives up on the program's
-        # own if one of our threads adds one meanwhile.
-        self._reference: _Reference | None = weakref.ref(self, _close_dropped)
-        _unclosed[self._reference] = (self.number, self.status)
+        self._closing = Finalizer(self, functools.partial(_close, self.number, self.status))
 
     def is_open(self) -> bool:
         """Whether its number still stands for its file."""
@@ -64,9 +58,7 @@ class Descriptor:
 
     def close(self) -> None:
         self.number = -1
-        if (reference := self._reference) is not None:
-            _close(reference)
-        self._reference = None  # so that its callback never runs
+        self._closing.run()
 
 
 def stands_for(number: int, status: os.stat_result) -> bool:
@@ -77,16 +69,7 @@ def stands_for(number: int, status: os.stat_result) -> bool:
         return False
 
 
-def _close_dropped(reference: _Reference, is_over: Callable[[], bool] = sys.is_finalizing) -> None:
-    if not is_over():  # by then this module's names may be gone
-        _close(reference)
-
-
-def _close(reference: _Reference) -> None:
-    held = _unclosed.pop(reference, None)
-    if held is None:
-        return
-    number, status = held
+def _close(number: int, status: os.stat_result) -> None:
     if stands_for(number, status):
         with contextlib.suppress(OSError):
             os.close(number)

@@ -16,6 +16,7 @@ from asyncmon._events.names import WATCHDOG_EVENTS, WatchdogEvent
 from asyncmon._metrics.series.info import SeriesInfo
 from asyncmon._runtime import identity
 from asyncmon._runtime.atomic import OrderedWeakSet
+from asyncmon._runtime.finalizers import Finalizer
 from asyncmon._runtime.jobs import JobQueue
 from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon.remote._copies import forked_copies, leave_to_originals, on_new_copy
@@ -49,7 +50,7 @@ class Outbox:
     def __init__(self, *, bus: Bus | None = None, match: Match = "*") -> None:
         gatherer = Gatherer(resolve_bus(bus), Patterns(match))
         self._gatherer = gatherer
-        weakref.finalize(self, _cleanup.post, gatherer.close).atexit = False
+        Finalizer(self, lambda: _cleanup.post(gatherer.close))
         gatherer.leave_to_parent()
         gatherer.set_sending(True)
 
