@@ -58,7 +58,9 @@ class LogLines:
             self._path = path.resolve()  # rotated files lie beside a link's target
             listing = None
         self._with_parts = rotated or parts.is_tracked(self._path)
-        self._numbers = self._list() if listing is None else listing.parts_of(path)
+        self.unlisted = ""
+        """A sentence, if its folder cannot be listed."""
+        self._numbers = self._list(listing)
         self._status: os.stat_result | None = None  # of the file that comes after those parts
         try:
             self._status = path.stat()
@@ -120,8 +122,17 @@ class LogLines:
             self._stream.close()
             self._stream = None
 
-    def _list(self) -> list[int]:
-        return parts.parts_of(self._path) if self._with_parts else []
+    def _list(self, listing: parts.Listing | None = None) -> list[int]:
+        if not self._with_parts:
+            return []
+        try:
+            return listing.parts_of(self._path) if listing else parts.parts_of(self._path)
+        except OSError as error:
+            self.unlisted = (
+                f"{self.name}: rotated files may be left out, as its folder cannot be listed "
+                f"({error.strerror})."
+            )
+            return parts.first_parts(self._path)
 
     def _is_last_file(self, status: os.stat_result | None) -> bool:
         if status is None or self._status is None:

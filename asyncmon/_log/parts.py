@@ -33,19 +33,21 @@ DEFAULT_RUNS = Path("runs")
 class Listing:
     """A folder's files at one moment. Many logs can share it, where each would list them all.
 
-    A folder that is gone or cannot be listed has none.
+    A folder that is gone has none. If it cannot be listed, `error` says why.
     """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._names: set[str] = set()
         self._numbers: dict[str, set[int]] = defaultdict(set)  # by `_stem`
-        with contextlib.suppress(OSError):
+        self.error: OSError | None = None
+        try:
             for name in os.listdir(folder):
-                if suffix := _PART_SUFFIX.search(name):
-                    self._numbers[name[: suffix.start()]].add(int(suffix["number"]))
-                else:
-                    self._names.add(name)
+                self._add(name)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            self.error = error
 
     def logs(self) -> list[Path]:
         """Each once, also one of which only parts are there."""
@@ -55,13 +57,29 @@ class Listing:
         return [self._folder / name for name in sorted(visible) if name.endswith(_LOG_SUFFIXES)]
 
     def parts_of(self, log: Path) -> list[int]:
-        """Their numbers, oldest first."""
+        """Their numbers, oldest first. Raises its `error`, as a guess could cost a part."""
+        if self.error is not None:
+            raise self.error
         return sorted(self._numbers.get(_stem(log), ()))
+
+    def _add(self, name: str) -> None:
+        if suffix := _PART_SUFFIX.search(name):
+            self._numbers[name[: suffix.start()]].add(int(suffix["number"]))
+        else:
+            self._names.add(name)
 
 
 def parts_of(log: Path) -> list[int]:
     """`Listing.parts_of`, for one log, as it is now."""
     return Listing(log.parent).parts_of(log)
+
+
+def first_parts(log: Path) -> list[int]:
+    """Those that can be found with no listing: from the first up to a gap."""
+    count = 0
+    while find_part(log, count + 1):
+        count += 1
+    return list(range(1, count + 1))
 
 
 def tracked_name(attempt: int, kind: Literal["pid", "rank", "slot"], number: int, id: str) -> str:

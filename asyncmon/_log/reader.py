@@ -68,6 +68,8 @@ def _events(log: LogLines, skip_bad_lines: bool) -> Iterator[Event]:
 def _warn_of_gaps(log: LogLines) -> None:
     for note in log.cut:
         warn_now(note)
+    if log.unlisted:
+        warn_now(log.unlisted)
     if log.missed:
         note = f"{log.first_missed}: skipped, as it was removed before its turn came"
         if log.missed > 1:

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from asyncmon._log.parts import DEFAULT_RUNS, Listing, written_at
 from asyncmon.cli import _values
-from asyncmon.cli._errors import CommandError, check_writable
+from asyncmon.cli._errors import CommandError, check_writable, reason
 from asyncmon.cli._render.bench_page import check_page
 from asyncmon.cli._render.run_page import as_html
 from asyncmon.cli._render.terminal import draw, new_console, plain, progress_bar
@@ -123,9 +123,17 @@ def report(
 def _newest_run() -> Path:
     """The one that was written to last."""
     written = {}
+    errors = []
     for folder in (DEFAULT_RUNS, *DEFAULT_RUNS.glob("*/")):
-        for log in Listing(folder).logs():
+        listing = Listing(folder)
+        if listing.error is not None:
+            errors.append(listing.error)
+        for log in listing.logs():
             written[written_at(log) or 0] = folder
+    if errors and not written:
+        raise errors[0]
+    for error in errors:
+        new_console(stderr=True).print(plain(f"A newer run may be in {reason(error)}"))
     if not written:
         raise CommandError(f"there is no run in {DEFAULT_RUNS}/; name a run's folder or a log")
     return written[max(written)]

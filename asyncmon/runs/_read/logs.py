@@ -32,18 +32,31 @@ class Source:
         self.is_pipe = path.exists() and not (self.is_folder or path.is_file())
         self._path = path.absolute()
         self._is_copied = False
+        self._unlisted: list[OSError] = []  # of it or of folders in it, at the latest look
 
     def logs(self, listing_of: Callable[[Path], Listing]) -> dict[Path, Path]:
-        """Where each of its logs is, and what to call it. A folder may hold folders of runs."""
+        """Where each of its logs is, and what to call it. A folder may hold folders of runs.
+
+        Raises `OSError` if it finds none, and a folder cannot be listed.
+        """
         if self.is_pipe and not self._is_copied:
             self._copy()
         if not self.is_folder:
             return {self._path: self.given}
-        found = listing_of(self._path).logs()
-        if not found:
+        self._unlisted = []
+        found = self._logs_in(self._path, listing_of)
+        if not (found or self._unlisted):
             for inner in sorted(self._path.glob("*/")):
-                found += listing_of(inner).logs()
-        return {log: self.given / log.relative_to(self._path) for log in found}
+                found += self._logs_in(inner, listing_of)
+        if self._unlisted and not found:
+            raise self._unlisted[0]
+        return {log: self._name_of(log) for log in found}
+
+    def notes(self) -> list[str]:
+        return [
+            f"Left out {error.filename}, which cannot be listed ({error.strerror})."
+            for error in self._unlisted
+        ]
 
     def other_format(self) -> str | None:
         """For a folder with no log: a file of metrics that is there, and what it is."""
@@ -52,6 +65,15 @@ class Source:
             if known := other_formats.format_of(file):
                 return f"{file.relative_to(self._path)} is none, as {known}"
         return None
+
+    def _logs_in(self, folder: Path, listing_of: Callable[[Path], Listing]) -> list[Path]:
+        listing = listing_of(folder)
+        if error := listing.error:
+            self._unlisted.append(OSError(error.errno, error.strerror, str(self._name_of(folder))))
+        return listing.logs()
+
+    def _name_of(self, path: Path) -> Path:
+        return self.given / path.relative_to(self._path)
 
     def _copy(self) -> None:
         descriptor, name = tempfile.mkstemp(prefix="asyncmon-")
@@ -188,4 +210,6 @@ class Log:
             notes.append(f"Skipped {counted(self.bad, 'bad line')}, first {self.first_bad}")
         if missed := self.lines.missed:
             notes.append(f"{self.name}: {counted(missed, 'rotated file')} went missing.")
+        if self.lines.unlisted:
+            notes.append(self.lines.unlisted)
         return notes + self.cut[:3]

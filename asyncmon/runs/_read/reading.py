@@ -99,6 +99,8 @@ class Reading:
             for path in map(paths.__getitem__, run.logs):
                 run.notes += self.logs[path].notes() + self._states.notes_on(path)
         runs[0].notes += self._router.notes + self._notes_on_strays(runs)
+        for source in self.sources:
+            runs[0].notes += source.notes()
         return runs
 
     def check_not_empty(self) -> None:
