@@ -17,6 +17,9 @@ OWN_KEYS = frozenset(
 )
 AGGREGATIONS = {member.name.lower(): member for member in Aggregation}  # by column
 
+EXEC_FAILED = "exec_failed"
+"""The key of the event that takes back the end which was logged ahead of an `os.exec`."""
+
 
 def typed(data: dict[str, Any], key: str, kind: type[T]) -> T | None:
     """The value under `key`, or None if it is of another kind. 1 and 1.0 pass for each other."""

@@ -114,9 +114,20 @@ class Keeper:
         elif not self._is_helper:  # it may wait long for other ranks, and is not frozen meanwhile
             self._post(self._write, self._last_words)
 
+    def pause(self, end: dict[str, Any]) -> None:
+        """Leave all as if the process ended now. If it goes on, so do the beats, a little later."""
+        # First, or a beat could replace the last words, or leave a new state to the coming kill.
+        self._pause = clock.Deadline(BEAT)
+        self.write_last_words(end)
+        self.tidy_up(keeps_state=True)
+
+    def resume(self) -> None:
+        """Take the last words back at once, as that end did not come."""
+        self._pause = clock.Deadline(0)
+        self._post(self._beat)
+
     def tidy_up(self, keeps_state: bool) -> None:
         """Once the log has its end. If the process goes on, a later beat opens the file again."""
-        self._pause = clock.Deadline(BEAT)  # or the kill that is coming would leave a new state
         if self._file is not None or self._queue.is_behind():
             self._post(self._close, keeps_state and self._is_worth_keeping())
             self._queue.wait(_PATIENCE)

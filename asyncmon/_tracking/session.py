@@ -17,6 +17,8 @@ from typing import Any
 from asyncmon._bus import core_of, default_bus
 from asyncmon._events.draining import DRAIN_TIMEOUT
 from asyncmon._events.event import Event
+from asyncmon._events.names import RUN_RECORDING
+from asyncmon._log.format import EXEC_FAILED
 from asyncmon._probes.sampling import sampler
 from asyncmon._probes.sampling.window import StackWindow
 from asyncmon._runtime import endings, identity, native, signals
@@ -411,6 +413,8 @@ class Session:
             yield
         finally:
             self._log.has_ended = False
+            self._log.add(_core.own_event(RUN_RECORDING, {EXEC_FAILED: True}))
+            self._witness.resume()
 
 
 def switching() -> contextlib.AbstractContextManager[object]:

@@ -74,8 +74,11 @@ class Witness:
     def pause(self, end: dict[str, Any]) -> None:
         """Leave all as if the process ended now. If it goes on, so does its state."""
         if self._keeper is not None:
-            self._keeper.write_last_words(end)
-            self._keeper.tidy_up(keeps_state=True)
+            self._keeper.pause(end)
+
+    def resume(self) -> None:
+        if self._keeper is not None:
+            self._keeper.resume()
 
     def stop(self, keeps_state: bool) -> None:
         self.last_events()

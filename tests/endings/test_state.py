@@ -282,12 +282,47 @@ def test_no_beat_brings_a_state_back_just_before_a_kill_that_was_prepared(run_py
         with mon.track("run"):
             kept = session.current()._witness._keeper
             keeper.BEAT = 100
-            kept.tidy_up(keeps_state=False)
+            kept.pause({"status": "ok"})
             kept._post(kept._beat)
             assert kept._queue.wait(60)
             print(glob.glob("run/.*.state"))
     """)
     assert done.stdout == "[]\n"
+
+
+def test_no_beat_replaces_the_last_words_before_an_exec(start):
+    job = start("""
+        from asyncmon._tracking import keeper
+
+        def beat_and_tidy_up(self, keeps_state, tidy_up=keeper.Keeper.tidy_up):
+            self._post(self._beat)
+            assert self._queue.wait(60)
+            tidy_up(self, keeps_state)
+
+        with mon.track("run"):
+            keeper.BEAT = 100
+            keeper.Keeper.tidy_up = beat_and_tidy_up
+            os.execv("/bin/true", ["true"])
+    """)
+    job.ended()
+    [state] = job.folder.glob(".*.state")
+    assert json.loads(state.read_text())["status"] == "terminated"
+
+
+def test_a_job_whose_exec_failed_is_running_and_may_still_be_killed(start):
+    job = start("""
+        from asyncmon._tracking import keeper
+
+        with mon.track("run"):
+            keeper.BEAT = 100
+            try:
+                os.execv("/bin/true", ["true", "x" * 2**20])
+            except OSError:
+                while True: time.sleep(0.01)  # here
+    """)
+    run = job.until(lambda run: [row["line"] for row in now(run)] == [job.marked])
+    assert run.status == "running"
+    assert job.ended(signal.SIGKILL).status == "unfinished"
 
 
 def test_workers_that_were_idle_at_a_good_end_leave_no_state(start):

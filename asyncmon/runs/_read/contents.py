@@ -23,7 +23,7 @@ from asyncmon._events.names import (
     WATCHDOG_EVENTS,
 )
 from asyncmon._log.foreign import NAMELESS
-from asyncmon._log.format import typed
+from asyncmon._log.format import EXEC_FAILED, typed
 from asyncmon._log.lines import FileAndLine
 from asyncmon._log.plain_events import PlainEvent
 from asyncmon._log.windows import WindowLine, kind_of
@@ -332,6 +332,10 @@ class Contents:
             process.end = event.data
             process.end_ns = time_ns
             process.end_step = step
+        elif name == RUN_RECORDING and EXEC_FAILED in event.data:
+            process.end = None
+            process.end_ns = 0
+            process.end_step = None
         elif name == RUN_RECORDING:
             process.only_stacks = False
         elif name == STACKS_EVENT and process.only_stacks:
