@@ -1,5 +1,6 @@
 """One process's log in a run's folder. It opens with the start event, and closes with the end."""
 
+import contextlib
 import copy
 import uuid
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from asyncmon._events.event import Event
 from asyncmon._events.matching import Patterns
 from asyncmon._events.names import RUN_END, RUN_START, STACKS_EVENT
 from asyncmon._events.secrets import mask
-from asyncmon._log.parts import PARTS_BEFORE, parts_before, tracked_name
+from asyncmon._log.parts import PARTS_BEFORE, parts_before, parts_of, tracked_name
 from asyncmon._log.writer import JsonlSink
 from asyncmon._probes import stacks
 from asyncmon._runtime import clock
@@ -81,7 +82,9 @@ class ProcessLog(JsonlSink):
             return self._path
         return self._file.folder_now() / self._path.name
 
-    def begin(self, path: Path, who: dict[str, Any], details: dict[str, Any]) -> Event:
+    def begin(
+        self, path: Path, who: dict[str, Any], details: dict[str, Any], is_slot: bool = False
+    ) -> Event:
         """Write the start event on this thread, and return it. Raises `OSError` if it cannot.
 
         `who` has the fields that name the process.
@@ -91,12 +94,10 @@ class ProcessLog(JsonlSink):
         self._path = path
         super().__init__(path)
         self._is_open = True
-        if self._size_before:  # its earlier users' parts may have been deleted
-            with path.open("rb") as file:
-                self._file.last_part = parts_before(file.readline())
+        parts_to_tell = self._go_on_with_parts(path) if is_slot else 0
         self._began = clock.now_ns()
         start = self._event(RUN_START, {"name": None, **who, **details})
-        super().handle_batch([start])
+        super().handle_batch([_with_parts(start, parts_to_tell) if parts_to_tell else start])
         self._has_start = True
         self._start = start
         return start
@@ -170,6 +171,17 @@ class ProcessLog(JsonlSink):
             self._compressing.post(self._file.compress_parts)
         self._write(events, self._opening())
 
+    def _go_on_with_parts(self, path: Path) -> int:
+        """Number on from its earlier users' parts. Return their count, if the file lacks that."""
+        with path.open("rb") as file:
+            first_line = file.readline()
+        if first_line.endswith(b"\n"):  # it knows of deleted parts too
+            self._file.last_part = parts_before(first_line)
+            return 0
+        with contextlib.suppress(OSError):  # the last user may have been killed as it rotated
+            self._file.last_part = max(parts_of(path), default=0)
+        return self._file.last_part
+
     def _opening(self) -> list[Event]:
         """The start event, if the next batch begins a file."""
         if self._start is None:
@@ -179,7 +191,7 @@ class ProcessLog(JsonlSink):
             return [self._start]
         if self._file.size():
             return []
-        return [_repeated(self._start, self._file.last_part)]
+        return [_with_parts(self._start, self._file.last_part)]
 
     def _is_gone(self) -> bool:
         """Where it has moved to takes longer to find, so that is asked second."""
@@ -198,7 +210,7 @@ class ProcessLog(JsonlSink):
         return event
 
 
-def _repeated(start: Event, parts: int) -> Event:
+def _with_parts(start: Event, parts: int) -> Event:
     """So that a log whose older parts are deleted still belongs to its run, and tells of them."""
     event = copy.copy(start)
     event.data = start.data | {PARTS_BEFORE: parts}

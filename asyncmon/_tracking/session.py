@@ -256,7 +256,7 @@ class Session:
             details["inline"] = identity.is_inline()
         self._log_name = name
         self._witness.open(self._log_path)
-        return self._log.begin(self._folder / name, who, details)
+        return self._log.begin(self._folder / name, who, details, is_slot=self._slot is not None)
 
     def _log_path(self) -> Path:
         return self.folder / self._log_name

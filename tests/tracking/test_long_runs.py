@@ -147,13 +147,35 @@ def test_the_next_user_of_a_log_numbers_its_parts_on(tmp_path, small_parts):
     for pid in (1, 2):
         deleted += [part.unlink() for part in tmp_path.glob("*.gz")]
         log = ProcessLog()
-        log.begin(path, {"run_id": "abcdef", "attempt": 1, "pid": pid}, {})
+        log.begin(path, {"run_id": "abcdef", "attempt": 1, "pid": pid}, {}, is_slot=True)
         for _ in range(3):
             log.handle_batch([mon.Event("e", data={"text": "x" * 3000})])
         assert log._compressing.wait(100)
         log.close()
     assert parts.parts_of(path) == [3, 4, 5]
     assert f": {len(deleted)} rotated files went missing" in load(tmp_path).warnings[0]
+
+
+@pytest.mark.parametrize("left", [None, b"", b'{"asyncmon":1,"ev'], ids=["none", "empty", "torn"])
+def test_the_next_user_of_a_log_counts_the_part_of_one_that_was_killed_as_it_rotated(
+    tmp_path, left
+):
+    path = tmp_path / "attempt1-slot1-abcdef.jsonl"
+    part, _ = parts.forms_of(path, 1)
+
+    def use(pid):
+        log = ProcessLog()
+        log.begin(path, {"run_id": "abcdef", "attempt": 1, "pid": pid}, {}, is_slot=True)
+        log.close()
+
+    use(1)
+    path.rename(part)
+    if left is not None:
+        path.write_bytes(left)
+    use(2)
+    assert load(tmp_path).to_dict()["count"] == 2
+    part.unlink()
+    assert ": 1 rotated file went missing" in load(tmp_path).warnings[0]
 
 
 def test_a_file_begins_with_the_start_event_also_after_a_full_disk(

@@ -194,7 +194,9 @@ def _repeats_start(event: Event, writer: _Writer | None) -> bool:
     """Whether it only opens a later part. If the earlier ones are gone, it counts as the start."""
     if event.name != RUN_START or PARTS_BEFORE not in event.data:
         return False
-    return writer is not None and writer.process.start is not None
+    if writer is None or writer.process.start is None:
+        return False
+    return writer.process.start.get("pid") == event.data.get("pid")  # or it is a slot's next user
 
 
 def _goes_on_with(before: _Writer, start: Event) -> bool:
