@@ -166,10 +166,12 @@ class ProcessLog(JsonlSink):
                 self.has_ended = True
                 events = events[: index + 1]
                 break
-        if self._file.size() >= PART_BYTES and not self._is_gone():
+        self._file.leave_if_deleted()
+        is_gone = self._is_gone()
+        if self._file.size() >= PART_BYTES and not is_gone:
             self._file.begin_part()  # before the batch, so the end event is in the last file
             self._compressing.post(self._file.compress_parts)
-        self._write(events, self._opening())
+        self._write(events, self._opening(is_gone))
 
     def _go_on_with_parts(self, path: Path) -> int:
         """Number on from its earlier users' parts. Return their count, if the file lacks that."""
@@ -182,11 +184,11 @@ class ProcessLog(JsonlSink):
             self._file.last_part = max(parts_of(path), default=0)
         return self._file.last_part
 
-    def _opening(self) -> list[Event]:
+    def _opening(self, is_gone: bool) -> list[Event]:
         """The start event, if the next batch begins a file."""
         if self._start is None:
             return []
-        if self._is_gone():  # the program has cleared the folder
+        if is_gone:  # the program has cleared the folder
             self._file.last_part = 0
             return [self._start]
         if self._file.size():

@@ -321,10 +321,8 @@ def test_a_part_that_cannot_be_compressed_stays_whole_until_it_can(
 
 
 def test_parts_follow_a_folder_that_is_moved_and_begin_anew_in_one_that_is_cleared(
-    tmp_path, small_parts, monkeypatch
+    tmp_path, small_parts
 ):
-    # A state that is written amid the clearing would leave the folder not empty.
-    monkeypatch.setattr("asyncmon._tracking.keeper.Keeper._post_beat", lambda self: None)
     with track(tmp_path / "a"):
         train(range(30))
         wait_for_compression()
