@@ -13,6 +13,7 @@ from io import FileIO
 from pathlib import Path
 
 from asyncmon._log import parts
+from asyncmon._log.compression import compress
 from asyncmon._log.format import LINE_START
 from asyncmon._runtime import native
 from asyncmon._runtime.atomic import OrderedWeakSet
@@ -111,10 +112,10 @@ class LogFile:
         path = self._path_now()
         try:
             for number in range(self.last_part, 0, -1):
-                if not parts.compress(path, number):
+                if not compress(path, number):
                     break
         except OSError as error:
-            warn_once((parts, self._path), f"a part of {path} stays uncompressed: {error}")
+            warn_once((compress, self._path), f"a part of {path} stays uncompressed: {error}")
 
     def close(self) -> None:
         with self._threads:

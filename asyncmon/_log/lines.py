@@ -61,13 +61,11 @@ class LogLines:
         self.unlisted = ""
         """A sentence, if its folder cannot be listed."""
         self._numbers = self._list(listing)
-        self._status: os.stat_result | None = None  # of the file that comes after those parts
-        try:
-            self._status = path.stat()
-        except FileNotFoundError:
+        self._status = _status_of(path)  # of the file that comes after those parts
+        if self._status is None:
             self._numbers = self._list()
             if not self._numbers:  # between a rotation and the next write there are only parts
-                raise
+                raise _not_found(path)
         self.missed = 0
         """How many rotated files were deleted before they could be read."""
         self.first_missed = ""
@@ -154,7 +152,7 @@ class LogLines:
         else:
             self._catch_up()
         if self._stream is None and not (growing or self._numbers):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self._path))
+            raise _not_found(self._path)
         yield from self._read_parts()
         self._is_in_last_file = self._stream is not None
         if self._is_in_last_file:
@@ -254,6 +252,10 @@ def _status_of(path: Path) -> os.stat_result | None:
         return path.stat()
     except FileNotFoundError:
         return None
+
+
+def _not_found(path: Path) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
 
 
 def _after(count: int, batches: Iterator[LineBatch]) -> Iterator[LineBatch]:

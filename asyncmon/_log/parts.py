@@ -5,7 +5,6 @@ A part keeps its number and its lines for good, but may be compressed at any mom
 """
 
 import contextlib
-import gzip
 import json
 import os
 import re
@@ -19,8 +18,6 @@ _LOG_SUFFIXES = (".jsonl", ".jsonl.gz")
 # The zero keeps out a user's own copies with a date, which `backups` must not delete.
 _PART_SUFFIX = re.compile(r"\.(?P<number>0\d{5,})(\.gz)?$")
 _TRACKED = re.compile(r"attempt\d+-(pid|rank|slot)\d+-\w{6}\.jsonl(\.gz)?")
-
-_LEVEL = 1  # the fastest; the usual one takes five times as long, to save 3%
 
 GZIP_START = b"\x1f\x8b"
 PARTS_BEFORE = "parts_before"
@@ -51,10 +48,12 @@ class Listing:
 
     def logs(self) -> list[Path]:
         """Each once, also one of which only parts are there."""
-        names = self._names - {f"{name}.gz" for name in self._names}  # while gzip is at work
-        names |= {stem for stem in self._numbers if f"{stem}.gz" not in names}
-        visible = [name for name in names if not name.startswith(".")]
-        return [self._folder / name for name in sorted(visible) if name.endswith(_LOG_SUFFIXES)]
+        unfinished = {f"{name}.gz" for name in self._names}  # while gzip is at work
+        names = self._names - unfinished
+        for stem in self._numbers:
+            if f"{stem}.gz" not in names:
+                names.add(stem)
+        return [self._folder / name for name in sorted(filter(_is_log, names))]
 
     def parts_of(self, log: Path) -> list[int]:
         """Their numbers, oldest first. Raises its `error`, as a guess could cost a part."""
@@ -138,34 +137,8 @@ def text_bytes(file: Path, status: os.stat_result) -> int:
     return status.st_size
 
 
-def compress(log: Path, number: int) -> bool:
-    """Gzip a part. False if there is no plain one. After an `OSError` it is still whole.
-
-    Wherever a kill lands, just one visible file has its lines, so `zcat -f` counts none twice
-    either. For that it is compressed under its plain name first. Readers go by the content.
-    """
-    plain, compressed = forms_of(log, number)
-    # Without ".jsonl", as DuckDB's globs take hidden files too.
-    draft = log.with_name(f".{log.stem}-{os.getpid()}.compressing")
-    try:
-        text = plain.read_bytes()  # in one go, as each piece would wait for the GIL anew
-        if not text.startswith(GZIP_START):
-            _write_compressed(draft, text)
-            plain.stat()  # or a part that has been deleted meanwhile would come back
-            draft.replace(plain)
-        plain.replace(compressed)
-    except FileNotFoundError:
-        return False
-    finally:
-        draft.unlink(missing_ok=True)
-    return True
-
-
-def _write_compressed(path: Path, text: bytes) -> None:
-    with path.open("wb") as file:  # first, so that it goes with a folder that is cleared
-        file.write(gzip.compress(text, _LEVEL, mtime=0))
-        file.flush()
-        os.fsync(file.fileno())  # or a power cut could take lines that had long been safe
+def _is_log(name: str) -> bool:
+    return name.endswith(_LOG_SUFFIXES) and not name.startswith(".")
 
 
 def _stem(log: Path) -> str:

@@ -12,6 +12,7 @@ import pytest
 
 import asyncmon as mon
 from asyncmon._log import parts
+from asyncmon._log.compression import compress
 from asyncmon._tracking import session
 from asyncmon._tracking.folder import peers_in
 from asyncmon._tracking.log import ProcessLog
@@ -204,7 +205,7 @@ def test_a_part_that_is_deleted_while_it_is_compressed_stays_deleted(tmp_path, m
     plain, _ = parts.forms_of(log, 1)
     plain.write_text("{}")
     monkeypatch.setattr(os, "fsync", lambda number: plain.unlink())
-    assert not parts.compress(log, 1)
+    assert not compress(log, 1)
     assert not list(tmp_path.iterdir())
 
 
