@@ -194,7 +194,7 @@ class LogLines:
                     self._newest = gone[-1]
 
     def _read_part(self, number: int) -> Generator[LineBatch, None, bool]:
-        """It returns whether that part is there."""
+        """It returns whether that part is there. One that was emptied counts as missed."""
         # If it was the last file when that was closed, some of its lines have been given.
         given = self._file.lines if self._is_in_last_file else 0
         self._is_in_last_file = False
@@ -202,6 +202,8 @@ class LogLines:
             with contextlib.suppress(FileNotFoundError), _open_binary(path) as stream:
                 self._begin(str(Path(self.name).with_name(path.name)))
                 yield from _after(given, self._read(stream, whole_lines=False))
+                if not self._file.lines:
+                    self._miss(range(number, number + 1))
                 return True
         return False
 

@@ -133,6 +133,14 @@ def test_deleted_parts_are_counted_and_the_rest_is_still_the_run(long_run, which
     assert load(long_run.parent).attempts == 2
 
 
+@pytest.mark.parametrize("left", [b"", gzip.compress(b"", mtime=0)], ids=["plain", "gzip"])
+def test_a_part_that_a_failed_copy_left_empty_is_counted_as_missing(long_run, left):
+    _, compressed = parts.forms_of(long_run, 2)
+    compressed.write_bytes(left)
+    [warning] = load(long_run.parent).warnings
+    assert warning.endswith(": 1 rotated file went missing.")
+
+
 def test_parts_that_are_deleted_during_the_run_are_counted(tmp_path, small_parts):
     with track(tmp_path):
         train(range(50))
