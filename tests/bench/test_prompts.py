@@ -107,6 +107,11 @@ def test_in_a_table_of_one_column_a_comma_needs_no_quotes(read):
     assert read("p.csv", 'prompt\na, b\n"c, d"\n') == [{"prompt": "a, b"}, {"prompt": "c, d"}]
 
 
+def test_total_is_a_prompt_where_it_can_be_no_row_of_totals(read):
+    assert read("p.csv", "prompt\na\nTotal")[1] == {"prompt": "Total"}
+    assert read("p.csv", "id,prompt\n1,Total\n2,a")[0] == {"prompt": "Total"}
+
+
 def test_a_line_of_text_with_a_comma_is_no_header(read):
     assert read("p.txt", "Question, why?") == [{"prompt": "Question, why?"}]
 
@@ -137,6 +142,7 @@ def test_a_cell_may_be_long_or_hold_json(read):
         ("query,kind\nhello, world,text\nWhat is y,math", "no column is named"),
         ("Support prompts, March\nid,text\n1,Hello", "a title with a separator"),
         ("Prompts, March\nid,text,Cost ($)\n1,Hello,text\n2,Bye,image", "a title with"),
+        ("prompt,max_tokens\na,16\nb,16\nTotal,32\n", "line 4: it looks like a row of totals"),
         ("id,prompt\n1,", "line 2: it has no prompt"),
         ("prompt,max_tokens\na,1.000", 'line 2: its max_tokens is "1.000"'),
         ("prompt,max_tokens\na,1.5", 'line 2: its max_tokens is "1.5"'),

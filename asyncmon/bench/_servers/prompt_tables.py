@@ -17,6 +17,7 @@ _NO_SEPARATOR = "\x1f"  # In a table of one column, a comma is part of the promp
 _MOST_TITLE_LINES = 20
 _LONGEST_HEADER = 10_000  # characters
 _LONGEST_CELL = 2**31 - 1
+_TOTAL = re.compile(r"(?:(?:grand )?totals?|sum):?", re.IGNORECASE)
 _BARE_NAMES = re.compile(r'"?\w+"?(?:[,;\t|]"?\w+"?)+')
 
 
@@ -56,7 +57,18 @@ def table_entries(text: str, where: str) -> list[tuple[str, Any]]:
                 )
             if any(cells) and list(map(plain_name, cells)) != header.names:  # as files are joined
                 entries.append((f"line {line}", _entry(header.names, cells)))
+    if len(entries) > 1 and _is_total(entries[-1][1]):
+        raise ValueError(
+            f"{where}, {entries[-1][0]}: it looks like a row of totals; delete it, or move it up "
+            "if it is a prompt"
+        )
     return entries
+
+
+def _is_total(entry: dict[str, Any]) -> bool:
+    """A spreadsheet's last row, whose sums would become the limits of a request."""
+    prompts = (entry.get(name, "") for name in TEXT_KEYS)
+    return len(entry) > 1 and any(map(_TOTAL.fullmatch, prompts))
 
 
 def _header_in(lines: list[str]) -> _Header | None:
