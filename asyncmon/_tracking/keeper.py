@@ -218,7 +218,7 @@ class Keeper:
             self._file.descriptor.close()
         elif self._is_helper:
             _keep_lost_state(log)
-        if self._folder_status is not None:
+        if self._folder_status is not None and not state_path(log).exists():
             wait_for_removal(log.parent, self._folder_status)
         self._file = StateFile(state_path(log))
         self._folder_status = log.parent.stat()
