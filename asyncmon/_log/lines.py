@@ -58,14 +58,14 @@ class LogLines:
             self._path = path.resolve()  # rotated files lie beside a link's target
             listing = None
         self._with_parts = rotated or parts.is_tracked(self._path)
-        self._numbers = self._list() if listing is None else listing.parts_of(path)
-        self._status: os.stat_result | None = None  # of the file that comes after those parts
-        try:
-            self._status = path.stat()
-        except FileNotFoundError:
+        self.unlisted = ""
+        """A sentence, if its folder cannot be listed."""
+        self._numbers = self._list(listing)
+        self._status = _status_of(path)  # of the file that comes after those parts
+        if self._status is None:
             self._numbers = self._list()
             if not self._numbers:  # between a rotation and the next write there are only parts
-                raise
+                raise _not_found(path)
         self.missed = 0
         """How many rotated files were deleted before they could be read."""
         self.first_missed = ""
@@ -120,8 +120,17 @@ class LogLines:
             self._stream.close()
             self._stream = None
 
-    def _list(self) -> list[int]:
-        return parts.parts_of(self._path) if self._with_parts else []
+    def _list(self, listing: parts.Listing | None = None) -> list[int]:
+        if not self._with_parts:
+            return []
+        try:
+            return listing.parts_of(self._path) if listing else parts.parts_of(self._path)
+        except OSError as error:
+            self.unlisted = (
+                f"{self.name}: rotated files may be left out, as its folder cannot be listed "
+                f"({error.strerror})."
+            )
+            return parts.first_parts(self._path)
 
     def _is_last_file(self, status: os.stat_result | None) -> bool:
         if status is None or self._status is None:
@@ -143,7 +152,7 @@ class LogLines:
         else:
             self._catch_up()
         if self._stream is None and not (growing or self._numbers):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self._path))
+            raise _not_found(self._path)
         yield from self._read_parts()
         self._is_in_last_file = self._stream is not None
         if self._is_in_last_file:
@@ -185,7 +194,7 @@ class LogLines:
                     self._newest = gone[-1]
 
     def _read_part(self, number: int) -> Generator[LineBatch, None, bool]:
-        """It returns whether that part is there."""
+        """It returns whether that part is there. One that was emptied counts as missed."""
         # If it was the last file when that was closed, some of its lines have been given.
         given = self._file.lines if self._is_in_last_file else 0
         self._is_in_last_file = False
@@ -193,6 +202,8 @@ class LogLines:
             with contextlib.suppress(FileNotFoundError), _open_binary(path) as stream:
                 self._begin(str(Path(self.name).with_name(path.name)))
                 yield from _after(given, self._read(stream, whole_lines=False))
+                if not self._file.lines:
+                    self._miss(range(number, number + 1))
                 return True
         return False
 
@@ -243,6 +254,10 @@ def _status_of(path: Path) -> os.stat_result | None:
         return path.stat()
     except FileNotFoundError:
         return None
+
+
+def _not_found(path: Path) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
 
 
 def _after(count: int, batches: Iterator[LineBatch]) -> Iterator[LineBatch]:

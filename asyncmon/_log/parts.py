@@ -5,7 +5,6 @@ A part keeps its number and its lines for good, but may be compressed at any mom
 """
 
 import contextlib
-import gzip
 import json
 import os
 import re
@@ -20,8 +19,6 @@ _LOG_SUFFIXES = (".jsonl", ".jsonl.gz")
 _PART_SUFFIX = re.compile(r"\.(?P<number>0\d{5,})(\.gz)?$")
 _TRACKED = re.compile(r"attempt\d+-(pid|rank|slot)\d+-\w{6}\.jsonl(\.gz)?")
 
-_LEVEL = 1  # the fastest; the usual one takes five times as long, to save 3%
-
 GZIP_START = b"\x1f\x8b"
 PARTS_BEFORE = "parts_before"
 """The key with which each later file of a tracked log repeats the start event."""
@@ -33,35 +30,55 @@ DEFAULT_RUNS = Path("runs")
 class Listing:
     """A folder's files at one moment. Many logs can share it, where each would list them all.
 
-    A folder that is gone or cannot be listed has none.
+    A folder that is gone has none. If it cannot be listed, `error` says why.
     """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._names: set[str] = set()
         self._numbers: dict[str, set[int]] = defaultdict(set)  # by `_stem`
-        with contextlib.suppress(OSError):
+        self.error: OSError | None = None
+        try:
             for name in os.listdir(folder):
-                if suffix := _PART_SUFFIX.search(name):
-                    self._numbers[name[: suffix.start()]].add(int(suffix["number"]))
-                else:
-                    self._names.add(name)
+                self._add(name)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            self.error = error
 
     def logs(self) -> list[Path]:
         """Each once, also one of which only parts are there."""
-        names = self._names - {f"{name}.gz" for name in self._names}  # while gzip is at work
-        names |= {stem for stem in self._numbers if f"{stem}.gz" not in names}
-        visible = [name for name in names if not name.startswith(".")]
-        return [self._folder / name for name in sorted(visible) if name.endswith(_LOG_SUFFIXES)]
+        unfinished = {f"{name}.gz" for name in self._names}  # while gzip is at work
+        names = self._names - unfinished
+        for stem in self._numbers:
+            if f"{stem}.gz" not in names:
+                names.add(stem)
+        return [self._folder / name for name in sorted(filter(_is_log, names))]
 
     def parts_of(self, log: Path) -> list[int]:
-        """Their numbers, oldest first."""
+        """Their numbers, oldest first. Raises its `error`, as a guess could cost a part."""
+        if self.error is not None:
+            raise self.error
         return sorted(self._numbers.get(_stem(log), ()))
+
+    def _add(self, name: str) -> None:
+        if suffix := _PART_SUFFIX.search(name):
+            self._numbers[name[: suffix.start()]].add(int(suffix["number"]))
+        else:
+            self._names.add(name)
 
 
 def parts_of(log: Path) -> list[int]:
     """`Listing.parts_of`, for one log, as it is now."""
     return Listing(log.parent).parts_of(log)
+
+
+def first_parts(log: Path) -> list[int]:
+    """Those that can be found with no listing: from the first up to a gap."""
+    count = 0
+    while find_part(log, count + 1):
+        count += 1
+    return list(range(1, count + 1))
 
 
 def tracked_name(attempt: int, kind: Literal["pid", "rank", "slot"], number: int, id: str) -> str:
@@ -120,34 +137,8 @@ def text_bytes(file: Path, status: os.stat_result) -> int:
     return status.st_size
 
 
-def compress(log: Path, number: int) -> bool:
-    """Gzip a part. False if there is no plain one. After an `OSError` it is still whole.
-
-    Wherever a kill lands, just one visible file has its lines, so `zcat -f` counts none twice
-    either. For that it is compressed under its plain name first. Readers go by the content.
-    """
-    plain, compressed = forms_of(log, number)
-    # Without ".jsonl", as DuckDB's globs take hidden files too.
-    draft = log.with_name(f".{log.stem}-{os.getpid()}.compressing")
-    try:
-        text = plain.read_bytes()  # in one go, as each piece would wait for the GIL anew
-        if not text.startswith(GZIP_START):
-            _write_compressed(draft, text)
-            plain.stat()  # or a part that has been deleted meanwhile would come back
-            draft.replace(plain)
-        plain.replace(compressed)
-    except FileNotFoundError:
-        return False
-    finally:
-        draft.unlink(missing_ok=True)
-    return True
-
-
-def _write_compressed(path: Path, text: bytes) -> None:
-    with path.open("wb") as file:  # first, so that it goes with a folder that is cleared
-        file.write(gzip.compress(text, _LEVEL, mtime=0))
-        file.flush()
-        os.fsync(file.fileno())  # or a power cut could take lines that had long been safe
+def _is_log(name: str) -> bool:
+    return name.endswith(_LOG_SUFFIXES) and not name.startswith(".")
 
 
 def _stem(log: Path) -> str:

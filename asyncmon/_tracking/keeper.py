@@ -9,6 +9,7 @@ Invariants:
 
 import contextlib
 import functools
+import os
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,7 @@ import msgspec
 from asyncmon._bus import core_of
 from asyncmon._probes import crashes, untaken
 from asyncmon._runtime import clock, endings
+from asyncmon._runtime.clearing import wait_for_removal
 from asyncmon._runtime.jobs import JobQueue
 from asyncmon._runtime.loops import Loop
 from asyncmon._runtime.periodic import Periodic
@@ -69,6 +71,7 @@ class Keeper:
         self._last_words: ProcessState | None = None
         self._queue = JobQueue()
         self._file: StateFile | None = None
+        self._folder_status: os.stat_result | None = None  # while the file should be there
         # If the program clears the folder, its earlier children still write to an earlier one.
         self._childrens: deque[ChildCrashes] = deque(maxlen=2)
         self._has_stopped = False
@@ -114,9 +117,20 @@ class Keeper:
         elif not self._is_helper:  # it may wait long for other ranks, and is not frozen meanwhile
             self._post(self._write, self._last_words)
 
+    def pause(self, end: dict[str, Any]) -> None:
+        """Leave all as if the process ended now. If it goes on, so do the beats, a little later."""
+        # First, or a beat could replace the last words, or leave a new state to the coming kill.
+        self._pause = clock.Deadline(BEAT)
+        self.write_last_words(end)
+        self.tidy_up(keeps_state=True)
+
+    def resume(self) -> None:
+        """Take the last words back at once, as that end did not come."""
+        self._pause = clock.Deadline(0)
+        self._post(self._beat)
+
     def tidy_up(self, keeps_state: bool) -> None:
         """Once the log has its end. If the process goes on, a later beat opens the file again."""
-        self._pause = clock.Deadline(BEAT)  # or the kill that is coming would leave a new state
         if self._file is not None or self._queue.is_behind():
             self._post(self._close, keeps_state and self._is_worth_keeping())
             self._queue.wait(_PATIENCE)
@@ -204,7 +218,10 @@ class Keeper:
             self._file.descriptor.close()
         elif self._is_helper:
             _keep_lost_state(log)
+        if self._folder_status is not None and not state_path(log).exists():
+            wait_for_removal(log.parent, self._folder_status)
         self._file = StateFile(state_path(log))
+        self._folder_status = log.parent.stat()
         if not self._is_helper:
             self._childrens.append(ChildCrashes(crashes_path(log)))
             if not is_first:
@@ -214,6 +231,7 @@ class Keeper:
         log = self._log()
         if self._file is not None and not keeps_state:
             state_path(log).unlink(missing_ok=True)
+            self._folder_status = None
         if not self._has_stopped:
             return
         if self._childrens:

@@ -17,6 +17,8 @@ from typing import Any
 from asyncmon._bus import core_of, default_bus
 from asyncmon._events.draining import DRAIN_TIMEOUT
 from asyncmon._events.event import Event
+from asyncmon._events.names import RUN_RECORDING
+from asyncmon._log.format import EXEC_FAILED
 from asyncmon._probes.sampling import sampler
 from asyncmon._probes.sampling.window import StackWindow
 from asyncmon._runtime import endings, identity, native, signals
@@ -254,7 +256,7 @@ class Session:
             details["inline"] = identity.is_inline()
         self._log_name = name
         self._witness.open(self._log_path)
-        return self._log.begin(self._folder / name, who, details)
+        return self._log.begin(self._folder / name, who, details, is_slot=self._slot is not None)
 
     def _log_path(self) -> Path:
         return self.folder / self._log_name
@@ -411,6 +413,8 @@ class Session:
             yield
         finally:
             self._log.has_ended = False
+            self._log.add(_core.own_event(RUN_RECORDING, {EXEC_FAILED: True}))
+            self._witness.resume()
 
 
 def switching() -> contextlib.AbstractContextManager[object]:

@@ -12,6 +12,7 @@ import pytest
 
 import asyncmon as mon
 from asyncmon._log import parts
+from asyncmon._log.compression import compress
 from asyncmon._tracking import session
 from asyncmon._tracking.folder import peers_in
 from asyncmon._tracking.log import ProcessLog
@@ -132,6 +133,14 @@ def test_deleted_parts_are_counted_and_the_rest_is_still_the_run(long_run, which
     assert load(long_run.parent).attempts == 2
 
 
+@pytest.mark.parametrize("left", [b"", gzip.compress(b"", mtime=0)], ids=["plain", "gzip"])
+def test_a_part_that_a_failed_copy_left_empty_is_counted_as_missing(long_run, left):
+    _, compressed = parts.forms_of(long_run, 2)
+    compressed.write_bytes(left)
+    [warning] = load(long_run.parent).warnings
+    assert warning.endswith(": 1 rotated file went missing.")
+
+
 def test_parts_that_are_deleted_during_the_run_are_counted(tmp_path, small_parts):
     with track(tmp_path):
         train(range(50))
@@ -147,13 +156,35 @@ def test_the_next_user_of_a_log_numbers_its_parts_on(tmp_path, small_parts):
     for pid in (1, 2):
         deleted += [part.unlink() for part in tmp_path.glob("*.gz")]
         log = ProcessLog()
-        log.begin(path, {"run_id": "abcdef", "attempt": 1, "pid": pid}, {})
+        log.begin(path, {"run_id": "abcdef", "attempt": 1, "pid": pid}, {}, is_slot=True)
         for _ in range(3):
             log.handle_batch([mon.Event("e", data={"text": "x" * 3000})])
         assert log._compressing.wait(100)
         log.close()
     assert parts.parts_of(path) == [3, 4, 5]
     assert f": {len(deleted)} rotated files went missing" in load(tmp_path).warnings[0]
+
+
+@pytest.mark.parametrize("left", [None, b"", b'{"asyncmon":1,"ev'], ids=["none", "empty", "torn"])
+def test_the_next_user_of_a_log_counts_the_part_of_one_that_was_killed_as_it_rotated(
+    tmp_path, left
+):
+    path = tmp_path / "attempt1-slot1-abcdef.jsonl"
+    part, _ = parts.forms_of(path, 1)
+
+    def use(pid):
+        log = ProcessLog()
+        log.begin(path, {"run_id": "abcdef", "attempt": 1, "pid": pid}, {}, is_slot=True)
+        log.close()
+
+    use(1)
+    path.rename(part)
+    if left is not None:
+        path.write_bytes(left)
+    use(2)
+    assert load(tmp_path).to_dict()["count"] == 2
+    part.unlink()
+    assert ": 1 rotated file went missing" in load(tmp_path).warnings[0]
 
 
 def test_a_file_begins_with_the_start_event_also_after_a_full_disk(
@@ -182,7 +213,7 @@ def test_a_part_that_is_deleted_while_it_is_compressed_stays_deleted(tmp_path, m
     plain, _ = parts.forms_of(log, 1)
     plain.write_text("{}")
     monkeypatch.setattr(os, "fsync", lambda number: plain.unlink())
-    assert not parts.compress(log, 1)
+    assert not compress(log, 1)
     assert not list(tmp_path.iterdir())
 
 
@@ -299,10 +330,8 @@ def test_a_part_that_cannot_be_compressed_stays_whole_until_it_can(
 
 
 def test_parts_follow_a_folder_that_is_moved_and_begin_anew_in_one_that_is_cleared(
-    tmp_path, small_parts, monkeypatch
+    tmp_path, small_parts
 ):
-    # A state that is written amid the clearing would leave the folder not empty.
-    monkeypatch.setattr("asyncmon._tracking.keeper.Keeper._post_beat", lambda self: None)
     with track(tmp_path / "a"):
         train(range(30))
         wait_for_compression()
