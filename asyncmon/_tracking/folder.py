@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from asyncmon._events.event import Event
 from asyncmon._events.names import RUN_END, RUN_START
-from asyncmon._log.format import typed
+from asyncmon._log.format import EXEC_FAILED, typed
 from asyncmon._log.lines import LogLines
 from asyncmon._log.parts import Listing, written_at
 from asyncmon._log.reader import parse_event, parse_lines
@@ -101,7 +101,7 @@ class Peer:
         except OSError:
             return True
         for line in reversed(lines):
-            if RUN_END.encode() not in line:
+            if RUN_END.encode() not in line and EXEC_FAILED.encode() not in line:
                 continue
             with contextlib.suppress(ValueError):
                 if event := parse_event(line):

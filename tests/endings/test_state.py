@@ -19,6 +19,7 @@ from asyncmon._probes.resources import limits
 from asyncmon._runtime.loops import current_loop
 from asyncmon._state import census
 from asyncmon._state.presence import write_down_oom_kills
+from asyncmon._tracking.folder import peers_in
 from asyncmon.cli import main
 from asyncmon.sinks import read_events
 from tests.runs.real import codes
@@ -322,6 +323,8 @@ def test_a_job_whose_exec_failed_is_running_and_may_still_be_killed(start):
     """)
     run = job.until(lambda run: [row["line"] for row in now(run)] == [job.marked])
     assert run.status == "running"
+    [peer] = peers_in(job.folder)
+    assert peer.is_running_here()  # so that no other job resumes it
     assert job.ended(signal.SIGKILL).status == "unfinished"
 
 
