@@ -158,6 +158,12 @@ def test_no_damage_to_a_state_fails_a_report(job, tmp_path):
         assert str(runs.load(tmp_path)).startswith("attempt1")
 
 
+def test_a_death_long_after_the_last_window_says_what_may_be_missing(job, tmp_path):
+    job([AT_WORK], DAYS_AGO, locked=[])
+    [warning] = runs.load(tmp_path).warnings
+    assert warning.startswith("What was recorded in the last 16.7 min before the death may be")
+
+
 def test_a_state_that_a_release_has_stored_still_names_its_line():
     samples = Path(__file__).parents[1] / "samples"
     for name, code, line in (

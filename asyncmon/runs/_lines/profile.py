@@ -1,8 +1,7 @@
 """Whose samples speak for a run, and which of them come after its start-up."""
 
 import functools
-import itertools
-import statistics
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,7 +14,6 @@ from asyncmon.runs._read.stacks import Period, added, seconds_in, times_in
 
 _WARM_UP_SHARE = 0.1
 _SHORTEST_STEADY = 0.2  # seconds
-_PAUSE = 3  # times the usual step, in which none ends
 
 
 class Scene(NamedTuple):
@@ -38,18 +36,6 @@ class Profile:
     @functools.cached_property
     def scenes(self) -> list[Scene]:
         return [self._scene_of(period) for period in self.periods]
-
-    @functools.cached_property
-    def stepping(self) -> list[list[Scene]]:
-        """The scenes that lie in steps. Each group ends with the only one in which any ended.
-
-        A long step takes several. A pause among shorter ones, as for an evaluation, is left out.
-        """
-        groups = list(_up_to_each_end_of_step(self.scenes))
-        if not groups:
-            return []
-        usual = statistics.median(_seconds_of(group) / group[-1].period.steps for group in groups)
-        return [_without_pause(group, _PAUSE * usual) for group in groups]
 
     @functools.cached_property
     def own(self) -> Seconds:
@@ -135,31 +121,14 @@ def _importance(process: Process) -> tuple[bool, float]:
 
 def _after_warm_up(periods: list[Period]) -> list[Period]:
     """Without what came before the first step, and without the first tenth of the steps."""
-    stepping = list(itertools.dropwhile(lambda period: period.step_before is None, periods))
-    steps = sum(period.steps for period in stepping)
-    if not steps or seconds_in(stepping) < _SHORTEST_STEADY:
+    first = next((index for index, period in enumerate(periods) if period.steps), math.inf)
+    stepping = [period for index, period in enumerate(periods) if index >= first]
+    if seconds_in(stepping) < _SHORTEST_STEADY:
         return periods
-    warm_up = int(_WARM_UP_SHARE * steps)
-    while len(stepping) > 2 and warm_up and stepping[0].steps <= warm_up:
+    warm_up = _WARM_UP_SHARE * sum(period.steps for period in stepping)
+    while len(stepping) > 2 and stepping[0].steps <= warm_up:
         warm_up -= stepping.pop(0).steps
     return stepping
-
-
-def _up_to_each_end_of_step(scenes: list[Scene]) -> Iterator[list[Scene]]:
-    group = []
-    for scene in scenes:
-        group.append(scene)
-        if scene.period.steps:
-            yield group
-            group = []
-
-
-def _without_pause(group: list[Scene], longest: float) -> list[Scene]:
-    return group[-1:] if _seconds_of(group[:-1]) > longest else group
-
-
-def _seconds_of(scenes: list[Scene]) -> float:
-    return sum(scene.period.seconds for scene in scenes)
 
 
 def _without_imports(times: Seconds) -> Seconds:

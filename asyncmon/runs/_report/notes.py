@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from asyncmon._log.foreign import NAMELESS
 from asyncmon._log.format import typed
+from asyncmon._state.format import SAME_MOMENT
 from asyncmon._text.values import counted, duration, file_and_line, listed
 from asyncmon.runs._diagnose.facts import last_attempt_of, repeats
 from asyncmon.runs._diagnose.fates import status_of
@@ -36,7 +37,7 @@ def warnings_of(contents: Contents) -> list[str]:
         *_children(contents),
         *_unseen_steps(contents),
         *_unseen_requests(contents, stats),
-        *_last_requests(contents, stats),
+        *_last_window(contents, stats),
         *_loop_in_doubt(contents),
         *_several_trainings(stats),
         *_started_over(stats),
@@ -234,10 +235,26 @@ def _unseen_requests(contents: Contents, stats: Sequence[LoggedSeries]) -> Itera
         yield f"No request was timed. Under {server}, that takes AsyncmonMiddleware in the app."
 
 
-def _last_requests(contents: Contents, stats: Sequence[LoggedSeries]) -> Iterator[str]:
-    is_killed = status_of(last_attempt_of(contents.processes)) in ("unfinished", "crashed")
-    if is_killed and request_timers(stats):
+def _last_window(contents: Contents, stats: Sequence[LoggedSeries]) -> Iterator[str]:
+    last = last_attempt_of(contents.processes)
+    if status_of(last) not in ("unfinished", "crashed"):
+        return
+    if request_timers(stats):
         yield "The requests of the last window before the death are missing from the counts."
+    elif (seconds := max(map(_unlogged_seconds, last), default=0)) > SAME_MOMENT:
+        yield (
+            f"What was recorded in the last {duration(seconds)} before the death may be missing, "
+            "as its window was still open."
+        )
+
+
+def _unlogged_seconds(process: Process) -> float:
+    """From the last window of a dead process that called `track`, until it was last seen."""
+    is_tracked = process.start is not None and not (process.start.get("launch") or process.is_child)
+    if not is_tracked or process.end is not None or process.presence is None:
+        return 0.0
+    windows = [series.last_ns for series in process.series.values() if not series.is_resource]
+    return (process.presence.state.time_ns - max([process.start_ns, *windows])) / 1e9
 
 
 def _loop_in_doubt(contents: Contents) -> Iterator[str]:
