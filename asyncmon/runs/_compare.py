@@ -71,9 +71,8 @@ def compare(old: Run | Paths, new: Run | Paths) -> Comparison:
             side.steps.drop_end()
         comparison = _of_step_time(timed, clocked)
     jobs = [run._facts.job for run in runs]
-    comparison = replace(
-        comparison, lines=line_changes(jobs[0], jobs[1], comparison.step_time, True)
-    )
+    lines = line_changes(jobs[0], jobs[1], comparison.step_time, True, comparison.stat)
+    comparison = replace(comparison, lines=lines)
     work = work_by_clock if comparison.stat is None else work_by_timer
     if work is None:
         return comparison

@@ -341,6 +341,44 @@ def test_a_pause_between_short_steps_is_no_part_of_them_in_a_comparison(tmp_path
     assert not runs.compare(run(tmp_path / "a", False), run(tmp_path / "b", True)).lines
 
 
+def test_a_rare_long_step_is_no_pause(tmp_path):
+    old = long_steps(tmp_path / "a", [0] * 10)
+    new = long_steps(tmp_path / "b", [0, *[0, 0, 4] * 3])
+    change = runs.compare(old, new).lines[0]
+    assert (change.function, change.old) == ("roll", 0)
+
+
+def test_what_the_main_thread_does_outside_the_steps_timer_is_no_part_of_a_step(tmp_path):
+    def run(folder, share):
+        lines = [timer(STEP, [0.1], step, inside=[], children=0.05) for step in range(100)]
+        lines += [timer(DATA, [0.05], step, inside=[STEP]) for step in range(100)]
+        samples = [running((1 - share) / 2, own(name, 10), timer=name) for name in (STEP, DATA)]
+        samples.append(running(share, own("evaluate", 20)))
+        for now in range(1, 11):
+            lines.append(stacks(now, *samples, steps=(10 * now - 10, 10 * now)))
+        return load(folder, *lines, seconds=100)
+
+    assert not runs.compare(run(tmp_path / "a", 0), run(tmp_path / "b", 0.5)).lines
+
+
+def test_a_comparison_by_the_clock_has_the_line_between_the_steps(tmp_path):
+    def run(folder, pause):
+        lines = []
+        for step in range(15):
+            began = step * (1 + pause)
+            span = began, began + 1 + pause
+            if pause:
+                saving = running(1, own("save", 20))
+                lines.append(stacks(began + pause, saving, seconds=pause, steps=(step - 1,) * 2))
+            training = running(1, own("train", 10), timer=STEP)
+            lines.append(stacks(span[1], training, steps=(step - 1, step)))
+            lines.append(timer(STEP, [1], step, inside=[], span=span))
+        return load(folder, *lines, seconds=span[1])
+
+    found = runs.compare(run(tmp_path / "a", 0), run(tmp_path / "b", 2))
+    assert (found.stat, [change.function for change in found.lines]) == (None, ["save"])
+
+
 def test_many_tasks_in_one_timer_are_given_as_a_number_and_a_time_for_each(tmp_path):
     lines = [timer(name, [1.0] * 100, inside=inside) for name, inside in (("a", []), ("b", ["a"]))]
     rows = [row.split() for row in str(load(tmp_path, *lines)).splitlines()]

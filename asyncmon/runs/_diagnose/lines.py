@@ -7,8 +7,9 @@ from asyncmon._text.values import duration
 from asyncmon.runs._diagnose.bottleneck import described, doing
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.finding import Finding, at
-from asyncmon.runs._lines.causes import blame_of, excess_of, growth, main_culprit
+from asyncmon.runs._lines.causes import blame_in_steps, blame_of, excess_of, growth, main_culprit
 from asyncmon.runs._lines.following import Cause
+from asyncmon.runs._lines.in_steps import InSteps
 from asyncmon.runs._lines.profile import Scene
 
 _FEWEST_SECONDS = 0.1  # of samples at a line
@@ -41,16 +42,22 @@ def with_ranks_line(finding: Finding, run: RunFacts) -> Finding:
     return _with(finding, cause, f"It spends {share:.0%} more of its time {doing(cause)}.")
 
 
-def with_grown_line(finding: Finding, run: RunFacts, seconds_a_step: float) -> Finding:
-    """`seconds_a_step` is by how much the steps have grown."""
-    groups = run.job.lead.stepping if run.job.lead else []
-    if len(groups) < 2:
+def with_grown_line(
+    finding: Finding, run: RunFacts, timer: str | None, seconds_a_step: float
+) -> Finding:
+    """`seconds_a_step` is by how much the steps have grown, by their `timer` or else the clock."""
+    if run.job.lead is None:
         return finding
-    third = max(len(groups) // 3, 1)
-    last = third + 1 if len(groups) > 3 else 1
-    early = [scene for group in groups[:third] for scene in group]
-    late = [scene for group in groups[-last:] for scene in group]
-    grown = growth(blame_of(early), _steps_in(early), blame_of(late), _steps_in(late))
+    steps = InSteps(run.job.lead, timer)
+    count = len(steps.groups)
+    if count < 2:
+        return finding
+    third = max(count // 3, 1)
+    early = steps.groups[:third]
+    late = steps.groups[-third - 1 :] if count > 3 else steps.groups[-1:]
+    before = blame_in_steps(steps, early)
+    after = blame_in_steps(steps, late)
+    grown = growth(before, _steps_in(early), after, _steps_in(late))
     if not grown or grown[0].seconds < _LEAST_OF_GROWTH * seconds_a_step:
         return finding
     cause, seconds = grown[0]
@@ -58,8 +65,8 @@ def with_grown_line(finding: Finding, run: RunFacts, seconds_a_step: float) -> F
     return _with(finding, cause, sentence)
 
 
-def _steps_in(scenes: list[Scene]) -> int:
-    return sum(scene.period.steps for scene in scenes)
+def _steps_in(groups: list[list[Scene]]) -> int:
+    return sum(group[-1].period.steps for group in groups)
 
 
 def _with(finding: Finding, cause: Cause, sentence: str) -> Finding:

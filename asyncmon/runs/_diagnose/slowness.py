@@ -206,7 +206,7 @@ def _slowdown_in(run: RunFacts, steps: StepBins, what_to_time: str) -> Finding |
         f"Steps got {after / before - 1:.0%} slower{_between(steps, stretches)}, from "
         f"{duration(before)} to {duration(after)}{without}. {explanation}"
     )
-    return with_grown_line(Finding("slowdown", message, name), run, after - before)
+    return with_grown_line(Finding("slowdown", message, name), run, steps.timer, after - before)
 
 
 def _between(steps: StepBins, stretches: list[slice]) -> str:

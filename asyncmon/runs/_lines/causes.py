@@ -7,6 +7,7 @@ from typing import NamedTuple
 from asyncmon._sites.places import Place
 from asyncmon._sites.stack import Stack
 from asyncmon.runs._lines.following import Blame, Cause, Code, blame_in, total
+from asyncmon.runs._lines.in_steps import InSteps
 from asyncmon.runs._lines.profile import Job, Profile, Scene, waits_for_ranks
 
 _LATE = 0.1  # of the time, by which a rank waits less than the others if it holds them up
@@ -23,17 +24,23 @@ def blame_of(scenes: Iterable[Scene], chosen: Callable[[Stack], bool] | None = N
     return total(blame_in(scene, chosen) for scene in scenes)
 
 
-def blame_across_ranks(job: Job, steps_only: bool = False) -> tuple[Blame, Profile | None]:
+def blame_in_steps(steps: InSteps, groups: list[list[Scene]]) -> Blame:
+    return blame_of((scene for group in groups for scene in group), steps.holds)
+
+
+def blame_across_ranks(job: Job, steps: InSteps | None = None) -> tuple[Blame, Profile | None]:
     """The lead's, with its wait for a late rank put down to what that rank does more of.
 
-    It also returns that rank. `steps_only` leaves out the periods that lie in no step.
+    It also returns that rank. With the lead's `steps`, it leaves out the time that lies in none.
     """
     lead = job.lead
     late = job.late
     if lead is None:
         return {}, None
-    stepping = [scene for group in lead.stepping for scene in group]
-    blame = blame_of((steps_only and stepping) or lead.scenes)
+    if steps is not None and steps.groups:
+        blame = blame_in_steps(steps, steps.groups)
+    else:
+        blame = blame_of(lead.scenes)
     if late is None:
         return blame, None
     lost = lead.share_waiting_for_ranks() - late.share_waiting_for_ranks()

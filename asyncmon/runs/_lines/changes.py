@@ -9,6 +9,7 @@ from asyncmon._probes.sampling.window import CodeLine
 from asyncmon._sites.places import Site, site_of
 from asyncmon.runs._lines.causes import blame_across_ranks
 from asyncmon.runs._lines.in_requests import Times
+from asyncmon.runs._lines.in_steps import InSteps
 from asyncmon.runs._lines.profile import Job
 
 _SMALLEST = 0.01  # of the longer run's time
@@ -42,11 +43,14 @@ class _Timed:
 
 
 def line_changes(
-    old: Job, new: Job, times: tuple[float, float], has_steps: bool
+    old: Job, new: Job, times: tuple[float, float], has_steps: bool, timer: str | None = None
 ) -> list[LineChange]:
-    """The greatest change first. `times` is each one's seconds: of a step, or else in all."""
-    before = _lines_of(old, times[0] if has_steps else None)
-    after = _lines_of(new, times[1] if has_steps else None)
+    """The greatest change first. `times` is each one's seconds: of a step, or else in all.
+
+    A step's are by its `timer`, or else by the clock.
+    """
+    before = _lines_of(old, times[0] if has_steps else None, timer)
+    after = _lines_of(new, times[1] if has_steps else None, timer)
     old_is_brief, new_is_brief = (not has_steps and seconds < _BRIEF for seconds in times)
     # A run that is over at once has no samples, and truly no time at any line.
     if not ((before or old_is_brief) and (after or new_is_brief) and (before or after)):
@@ -88,8 +92,11 @@ _ALIKE: list[Callable[[_Timed], Hashable]] = [
 ]
 
 
-def _lines_of(job: Job, step_time: float | None) -> list[_Timed]:
-    blame, _ = blame_across_ranks(job, steps_only=step_time is not None)
+def _lines_of(job: Job, step_time: float | None, timer: str | None) -> list[_Timed]:
+    steps = None
+    if step_time is not None and job.lead is not None:
+        steps = InSteps(job.lead, timer)
+    blame, _ = blame_across_ranks(job, steps)
     whole = sum(blame.values())
     scale = step_time / whole if step_time and whole else 1.0
     lines: dict[object, _Timed] = {}

@@ -1,7 +1,7 @@
 """Whose samples speak for a run, and which of them come after its start-up."""
 
 import functools
-import math
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -121,12 +121,12 @@ def _importance(process: Process) -> tuple[bool, float]:
 
 def _after_warm_up(periods: list[Period]) -> list[Period]:
     """Without what came before the first step, and without the first tenth of the steps."""
-    first = next((index for index, period in enumerate(periods) if period.steps), math.inf)
-    stepping = [period for index, period in enumerate(periods) if index >= first]
-    if seconds_in(stepping) < _SHORTEST_STEADY:
+    stepping = list(itertools.dropwhile(lambda period: period.step_before is None, periods))
+    steps = sum(period.steps for period in stepping)
+    if not steps or seconds_in(stepping) < _SHORTEST_STEADY:
         return periods
-    warm_up = _WARM_UP_SHARE * sum(period.steps for period in stepping)
-    while len(stepping) > 2 and stepping[0].steps <= warm_up:
+    warm_up = int(_WARM_UP_SHARE * steps)
+    while len(stepping) > 2 and warm_up and stepping[0].steps <= warm_up:
         warm_up -= stepping.pop(0).steps
     return stepping
 

@@ -1,0 +1,51 @@
+"""Which of a process's samples lie in its steps."""
+
+import math
+from collections.abc import Iterator
+
+from asyncmon._sites.stack import Stack
+from asyncmon.runs._lines.profile import Profile, Scene
+from asyncmon.runs._read.stacks import seconds_in
+
+
+class InSteps:
+    """Those inside the steps' `timer`. With None, all from one step's end to the next."""
+
+    def __init__(self, profile: Profile, timer: str | None) -> None:
+        own = [series for series in profile.process.series.values() if series.name == timer]
+        longest = max((one.summary.max for one in own if one.summary.count), default=math.inf)
+        groups = _up_to_each_end_of_step(profile.scenes)
+        self.groups = [_without_pause(group, longest) for group in groups]
+        """Steps ended only in the last scene of each. A long step takes several."""
+        self._outside = set() if timer is None else _timers_outside(timer, profile)
+
+    def holds(self, stack: Stack) -> bool:
+        """Whether it is the main thread's, and its timer does not show it to lie between steps."""
+        if stack.actor != "main thread":
+            return False
+        # On a loop, the step's timer is a task's, and the thread runs others or idles meanwhile.
+        return stack.is_on_loop or stack.timer not in self._outside
+
+
+def _up_to_each_end_of_step(scenes: list[Scene]) -> Iterator[list[Scene]]:
+    group = []
+    for scene in scenes:
+        group.append(scene)
+        if scene.period.steps:
+            yield group
+            group = []
+
+
+def _without_pause(group: list[Scene], longest_step: float) -> list[Scene]:
+    before = seconds_in([scene.period for scene in group[:-1]])
+    return group[-1:] if before > longest_step else group
+
+
+def _timers_outside(timer: str, profile: Profile) -> set[str | None]:
+    """With None for no timer. Empty unless the main thread itself was seen to make steps."""
+    paths = [path for series in profile.process.series.values() for path in series.paths]
+    inside = {path[-1] for path in paths if timer in path}
+    outside = {None, *(path[-1] for path in paths)} - inside - {timer}
+    main = [stack for stack in profile.own if stack.actor == "main thread"]
+    makes_steps = any(not (stack.is_on_loop or stack.timer in outside) for stack in main)
+    return outside if makes_steps else set()
