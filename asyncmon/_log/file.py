@@ -17,7 +17,6 @@ from asyncmon._log.compression import compress
 from asyncmon._log.format import LINE_START
 from asyncmon._runtime import native
 from asyncmon._runtime.atomic import OrderedWeakSet
-from asyncmon._runtime.clearing import wait_for_removal
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.descriptors import Descriptor
 from asyncmon._runtime.lifecycle import Layer, after_fork
@@ -37,7 +36,7 @@ class LogFile:
     """Appends lines with no buffer, so a kill loses none, and a fork inherits none.
 
     It stays at its path. But if it `moves_with_folder`, it stays in its folder, wherever that goes,
-    and comes back after a deletion only through `leave_if_deleted`.
+    and comes back after a deletion only through `begin_anew`.
     """
 
     def __init__(
@@ -88,11 +87,16 @@ class LogFile:
         """Whether the latest part that it has made is still there."""
         return parts.find_part(self._path_now(), self.last_part) is not None
 
-    def leave_if_deleted(self) -> None:
-        """Have the next write begin a new file, if the program has deleted this one."""
-        if self._folder is None or not self._is_deleted():
-            return
-        wait_for_removal(self.folder_now(), self._folder.status)
+    def is_deleted(self) -> bool:
+        """Whether it `moves_with_folder`, and the open file has been deleted."""
+        descriptor = self._descriptor
+        if self._folder is None or descriptor is None or not descriptor.is_open():
+            return False
+        had_links = descriptor.status.st_nlink > 0  # not every file system counts them
+        return had_links and os.fstat(descriptor.number).st_nlink == 0
+
+    def begin_anew(self) -> None:
+        """Have the next write make a new file, in place of one that `is_deleted`."""
         with self._threads:
             self._close()
             self._clean_size = 0
@@ -174,20 +178,13 @@ class LogFile:
                     return
             self._close()
 
-    def _is_deleted(self) -> bool:
-        descriptor = self._descriptor
-        if descriptor is None or not descriptor.is_open():
-            return False
-        had_links = descriptor.status.st_nlink > 0  # not every file system counts them
-        return had_links and os.fstat(descriptor.number).st_nlink == 0
-
     def _status(self, descriptor: Descriptor) -> os.stat_result | None:
         """None if the open file has been rotated or deleted, and a new one is due."""
         name, folder = self._place()
         try:
             status = os.stat(name, dir_fd=folder)
         except FileNotFoundError:
-            if self._folder is not None and self._is_deleted():  # these lines go with it
+            if self.is_deleted():  # these lines go with it
                 return os.fstat(descriptor.number)
             return None
         return status if os.path.samestat(status, descriptor.status) else None

@@ -9,7 +9,6 @@ Invariants:
 
 import contextlib
 import functools
-import os
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -20,7 +19,6 @@ import msgspec
 from asyncmon._bus import core_of
 from asyncmon._probes import crashes, untaken
 from asyncmon._runtime import clock, endings
-from asyncmon._runtime.clearing import wait_for_removal
 from asyncmon._runtime.jobs import JobQueue
 from asyncmon._runtime.loops import Loop
 from asyncmon._runtime.periodic import Periodic
@@ -38,6 +36,7 @@ from asyncmon._state.format import (
 )
 from asyncmon._state.observer import Observer, aged
 from asyncmon._tracking.child_crashes import ChildCrashes
+from asyncmon._tracking.clearing import wait_until_cleared
 from asyncmon._tracking.deaths import Deaths, death_of
 from asyncmon._tracking.telling import Teller
 
@@ -71,7 +70,7 @@ class Keeper:
         self._last_words: ProcessState | None = None
         self._queue = JobQueue()
         self._file: StateFile | None = None
-        self._folder_status: os.stat_result | None = None  # while the file should be there
+        self._expects_file = False  # to be at its path
         # If the program clears the folder, its earlier children still write to an earlier one.
         self._childrens: deque[ChildCrashes] = deque(maxlen=2)
         self._has_stopped = False
@@ -218,10 +217,10 @@ class Keeper:
             self._file.descriptor.close()
         elif self._is_helper:
             _keep_lost_state(log)
-        if self._folder_status is not None and not state_path(log).exists():
-            wait_for_removal(log.parent, self._folder_status)
+        if self._expects_file and not state_path(log).exists():
+            wait_until_cleared()
         self._file = StateFile(state_path(log))
-        self._folder_status = log.parent.stat()
+        self._expects_file = True
         if not self._is_helper:
             self._childrens.append(ChildCrashes(crashes_path(log)))
             if not is_first:
@@ -231,7 +230,7 @@ class Keeper:
         log = self._log()
         if self._file is not None and not keeps_state:
             state_path(log).unlink(missing_ok=True)
-            self._folder_status = None
+            self._expects_file = False
         if not self._has_stopped:
             return
         if self._childrens:

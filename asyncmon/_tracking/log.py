@@ -24,6 +24,7 @@ from asyncmon._runtime.endings import Outcome
 from asyncmon._runtime.jobs import JobQueue
 from asyncmon._runtime.warn import warn
 from asyncmon._tracking import failure
+from asyncmon._tracking.clearing import wait_until_cleared
 
 PART_BYTES = 16 * 2**20
 """A log of this size is finished as a part, and compressed."""
@@ -166,7 +167,9 @@ class ProcessLog(JsonlSink):
                 self.has_ended = True
                 events = events[: index + 1]
                 break
-        self._file.leave_if_deleted()
+        if self._file.is_deleted():
+            wait_until_cleared()
+            self._file.begin_anew()
         is_gone = self._is_gone()
         if self._file.size() >= PART_BYTES and not is_gone:
             self._file.begin_part()  # before the batch, so the end event is in the last file

@@ -45,11 +45,13 @@ def test_load_names_the_cause(paths):
 
 @pytest.mark.parametrize("arguments", [[], ["runs/closed"], ["runs/closed", "--follow"]])
 def test_the_command_names_the_cause(arguments, capsys):
+    pytest.importorskip("typer")
     assert main(["report", *arguments]) == 2
     assert f"asyncmon: {Path('runs/closed')}: Permission denied" in capsys.readouterr().err
 
 
 def test_a_run_beside_it_is_read_with_a_word_on_it(capsys):
+    pytest.importorskip("typer")
     shutil.copytree(SAMPLE, "runs/open")
     [warning] = load("runs").warnings
     assert warning == f"Left out {Path('runs/closed')}, which cannot be listed (Permission denied)."

@@ -1,14 +1,15 @@
 """A program may delete its own run's folder, whatever is being written just then."""
 
+import os
 import shutil
 import sys
 import threading
+import time
 
 import pytest
 
 import asyncmon as mon
-from asyncmon._runtime import clearing
-from asyncmon._tracking import session
+from asyncmon._tracking import clearing, session
 from asyncmon.runs import load
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="open files must be deletable")
@@ -19,24 +20,32 @@ def track(folder):
 
 
 @pytest.mark.parametrize("writer", ["log", "state"])
-def test_no_file_comes_back_into_a_folder_that_is_half_deleted(tmp_path, monkeypatch, writer):
-    waiting = threading.Event()
+def test_no_file_comes_back_into_a_folder_while_rmtree_is_at_work(tmp_path, monkeypatch, writer):
+    looks = threading.Semaphore(0)
+    is_in_rmtree = clearing._is_in_rmtree
+    rmdir = os.rmdir
 
-    class Endless:
-        def __init__(self, seconds):
-            waiting.set()
-            self.left = seconds
+    def look():
+        found = is_in_rmtree()
+        looks.release()
+        return found
 
-    monkeypatch.setattr(clearing, "Deadline", Endless)
+    def slow_rmdir(*args, **kwargs):
+        if writer == "log":
+            mon.emit("amid")
+        for _ in range(6):  # more than both writers take, unless they see the rmtree
+            assert looks.acquire(timeout=60)
+        rmdir(*args, **kwargs)
+
+    monkeypatch.setattr(clearing, "_is_in_rmtree", look)
     folder = tmp_path / "run"
     with track(folder):
         assert mon.flush()
-        for file in folder.iterdir():
-            file.unlink()
-        if writer == "log":
-            mon.emit("amid")
-        assert waiting.wait(60)
-        folder.rmdir()
+        while not list(folder.glob(".*.crashes")):  # the last file that it makes
+            time.sleep(0.01)
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "rmdir", slow_rmdir)
+            shutil.rmtree(folder)
         mon.emit("after")
     run = load(folder)
     assert (run.status, run.warnings) == ("ok", [])
