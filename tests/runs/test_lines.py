@@ -330,7 +330,7 @@ def test_a_slowdown_of_long_steps_names_the_line_that_grew(tmp_path):
 
 def test_a_pause_between_short_steps_is_no_part_of_them_in_a_comparison(tmp_path):
     def run(folder, pause):
-        lines = [timer(STEP, [0.1], step, inside=[]) for step in range(100)]
+        lines = [timer(STEP, [0.1 if step else 3], step, inside=[]) for step in range(100)]
         for now in range(1, 11):
             steps = 10 * now - 10, 10 * now
             lines.append(stacks(now, running(1, own("train", 10)), steps=steps))
@@ -348,12 +348,14 @@ def test_a_rare_long_step_is_no_pause(tmp_path):
     assert (change.function, change.old) == ("roll", 0)
 
 
-def test_what_the_main_thread_does_outside_the_steps_timer_is_no_part_of_a_step(tmp_path):
+@pytest.mark.parametrize("outer", [None, "never closed"])
+def test_what_the_main_thread_does_outside_the_steps_timer_is_no_part_of_a_step(tmp_path, outer):
     def run(folder, share):
-        lines = [timer(STEP, [0.1], step, inside=[], children=0.05) for step in range(100)]
-        lines += [timer(DATA, [0.05], step, inside=[STEP]) for step in range(100)]
+        around = [outer] if outer else []
+        lines = [timer(STEP, [0.1], step, inside=around, children=0.05) for step in range(100)]
+        lines += [timer(DATA, [0.05], step, inside=[*around, STEP]) for step in range(100)]
         samples = [running((1 - share) / 2, own(name, 10), timer=name) for name in (STEP, DATA)]
-        samples.append(running(share, own("evaluate", 20)))
+        samples.append(running(share, own("evaluate", 20), timer=outer))
         for now in range(1, 11):
             lines.append(stacks(now, *samples, steps=(10 * now - 10, 10 * now)))
         return load(folder, *lines, seconds=100)

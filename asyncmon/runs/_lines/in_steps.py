@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from asyncmon._sites.stack import Stack
 from asyncmon.runs._lines.profile import Profile, Scene
+from asyncmon.runs._read import curve
+from asyncmon.runs._read.curve import Curve, greatest
 from asyncmon.runs._read.stacks import seconds_in
 
 
@@ -12,8 +14,7 @@ class InSteps:
     """Those inside the steps' `timer`. With None, all from one step's end to the next."""
 
     def __init__(self, profile: Profile, timer: str | None) -> None:
-        own = [series for series in profile.process.series.values() if series.name == timer]
-        longest = max((one.summary.max for one in own if one.summary.count), default=math.inf)
+        longest = _longest_step(timer, profile)
         groups = _up_to_each_end_of_step(profile.scenes)
         self.groups = [_without_pause(group, longest) for group in groups]
         """Steps ended only in the last scene of each. A long step takes several."""
@@ -36,6 +37,15 @@ def _up_to_each_end_of_step(scenes: list[Scene]) -> Iterator[list[Scene]]:
             group = []
 
 
+def _longest_step(timer: str | None, profile: Profile) -> float:
+    """After the warm-up, as far as its windows set that apart. Infinite without a timer."""
+    own = [series for series in profile.process.series.values() if series.name == timer]
+    table = Curve.join(one for series in own for one in series.curves.values()).table
+    is_late = table[curve.END] > profile.periods[0].end_ns
+    longest = greatest(table[curve.MAX][is_late])
+    return math.inf if math.isnan(longest) else longest
+
+
 def _without_pause(group: list[Scene], longest_step: float) -> list[Scene]:
     before = seconds_in([scene.period for scene in group[:-1]])
     return group[-1:] if before > longest_step else group
@@ -44,8 +54,9 @@ def _without_pause(group: list[Scene], longest_step: float) -> list[Scene]:
 def _timers_outside(timer: str, profile: Profile) -> set[str | None]:
     """With None for no timer. Empty unless the main thread itself was seen to make steps."""
     paths = [path for series in profile.process.series.values() for path in series.paths]
-    inside = {path[-1] for path in paths if timer in path}
-    outside = {None, *(path[-1] for path in paths)} - inside - {timer}
+    inside = {name for path in paths if timer in path for name in path[path.index(timer) :]}
+    known = {name for path in paths for name in path}  # one that never closed ends no path
+    outside = {None, *known} - inside
     main = [stack for stack in profile.own if stack.actor == "main thread"]
     makes_steps = any(not (stack.is_on_loop or stack.timer in outside) for stack in main)
     return outside if makes_steps else set()
