@@ -8,7 +8,7 @@ import json
 import os
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from io import FileIO
 from pathlib import Path
 
@@ -95,8 +95,10 @@ class LogFile:
         had_links = descriptor.status.st_nlink > 0  # not every file system counts them
         return had_links and os.fstat(descriptor.number).st_nlink == 0
 
-    def begin_anew(self) -> None:
-        """Have the next write make a new file, in place of one that `is_deleted`."""
+    def begin_anew(self, wait: Callable[[Path, os.stat_result], None]) -> None:
+        """Call `wait` on its folder, and have the next write replace one that `is_deleted`."""
+        assert self._folder is not None
+        wait(self.folder_now(), self._folder.status)
         with self._threads:
             self._close()
             self._clean_size = 0

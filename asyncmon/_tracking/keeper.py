@@ -9,6 +9,7 @@ Invariants:
 
 import contextlib
 import functools
+import os
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -70,7 +71,7 @@ class Keeper:
         self._last_words: ProcessState | None = None
         self._queue = JobQueue()
         self._file: StateFile | None = None
-        self._expects_file = False  # to be at its path
+        self._folder_status: os.stat_result | None = None  # while the file should be there
         # If the program clears the folder, its earlier children still write to an earlier one.
         self._childrens: deque[ChildCrashes] = deque(maxlen=2)
         self._has_stopped = False
@@ -217,10 +218,10 @@ class Keeper:
             self._file.descriptor.close()
         elif self._is_helper:
             _keep_lost_state(log)
-        if self._expects_file and not state_path(log).exists():
-            wait_until_cleared()
+        if self._folder_status is not None and not state_path(log).exists():
+            wait_until_cleared(log.parent, self._folder_status)
         self._file = StateFile(state_path(log))
-        self._expects_file = True
+        self._folder_status = log.parent.stat()
         if not self._is_helper:
             self._childrens.append(ChildCrashes(crashes_path(log)))
             if not is_first:
@@ -230,7 +231,7 @@ class Keeper:
         log = self._log()
         if self._file is not None and not keeps_state:
             state_path(log).unlink(missing_ok=True)
-            self._expects_file = False
+            self._folder_status = None
         if not self._has_stopped:
             return
         if self._childrens:

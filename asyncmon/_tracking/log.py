@@ -168,8 +168,7 @@ class ProcessLog(JsonlSink):
                 events = events[: index + 1]
                 break
         if self._file.is_deleted():
-            wait_until_cleared()
-            self._file.begin_anew()
+            self._file.begin_anew(wait_until_cleared)
         is_gone = self._is_gone()
         if self._file.size() >= PART_BYTES and not is_gone:
             self._file.begin_part()  # before the batch, so the end event is in the last file

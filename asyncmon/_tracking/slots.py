@@ -26,6 +26,7 @@ def take_slot(folder: Path) -> Slot | None:
         return None
     import fcntl
 
+    folder.mkdir(parents=True, exist_ok=True)  # the program may have deleted it
     lock = Descriptor(os.open(folder / _LOCKS, os.O_RDWR | os.O_CREAT, 0o666))
     for number in itertools.count(1):
         try:

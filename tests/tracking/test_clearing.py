@@ -10,6 +10,7 @@ import pytest
 
 import asyncmon as mon
 from asyncmon._tracking import clearing, session
+from asyncmon._tracking.slots import take_slot
 from asyncmon.runs import load
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="open files must be deletable")
@@ -41,7 +42,9 @@ def test_no_file_comes_back_into_a_folder_while_rmtree_is_at_work(tmp_path, monk
     folder = tmp_path / "run"
     with track(folder):
         assert mon.flush()
+        deadline = time.monotonic() + 60
         while not list(folder.glob(".*.crashes")):  # the last file that it makes
+            assert time.monotonic() < deadline
             time.sleep(0.01)
         with monkeypatch.context() as patch:
             patch.setattr(os, "rmdir", slow_rmdir)
@@ -50,6 +53,21 @@ def test_no_file_comes_back_into_a_folder_while_rmtree_is_at_work(tmp_path, monk
     run = load(folder)
     assert (run.status, run.warnings) == ("ok", [])
     assert (b'"amid"' in next(folder.glob("*.jsonl")).read_bytes()) == (writer == "log")
+
+
+def test_an_rmtree_of_another_folder_does_not_hold_the_log_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(clearing, "_is_in_rmtree", lambda: True)
+    monkeypatch.setattr(clearing, "_PATIENCE", 10**6)
+    with track(tmp_path / "run"):
+        assert mon.flush()
+        shutil.rmtree(tmp_path / "run")
+    assert load(tmp_path / "run").status == "ok"
+
+
+def test_a_child_gets_a_slot_in_a_folder_that_is_gone(tmp_path):
+    slot = take_slot(tmp_path / "run")
+    slot.lock.close()
+    assert slot.number == 1
 
 
 def test_a_log_that_is_deleted_amid_a_write_comes_back_with_its_start_event(tmp_path, monkeypatch):
