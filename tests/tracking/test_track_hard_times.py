@@ -129,7 +129,8 @@ def test_a_disk_that_hangs_at_the_end_is_told_of_in_full_and_gets_all_when_it_re
         import fcntl, glob
         from asyncmon._tracking import session
         session.DRAIN_TIMEOUT = session.AFTER_CTRL_C = 0.1
-        with mon.track("run", stall_after=None, blocked_after=None, resource_interval=None):
+        no_probes = dict.fromkeys(["stall_after", "blocked_after", "resource_interval"])
+        with mon.track("run", sample_interval=None, **no_probes):  # which would add events
             assert mon.flush()
             hang = open(glob.glob("run/*.jsonl")[0])
             fcntl.flock(hang, fcntl.LOCK_EX)
