@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from asyncmon._sites.stack import Stack
 from asyncmon.runs._lines.profile import Profile, Scene
 from asyncmon.runs._read import curve
-from asyncmon.runs._read.curve import Curve, greatest
+from asyncmon.runs._read.curve import greatest
 from asyncmon.runs._read.stacks import seconds_in
 
 
@@ -40,9 +40,10 @@ def _up_to_each_end_of_step(scenes: list[Scene]) -> Iterator[list[Scene]]:
 def _longest_step(timer: str | None, profile: Profile) -> float:
     """After the warm-up, as far as its windows set that apart. Infinite without a timer."""
     own = [series for series in profile.process.series.values() if series.name == timer]
-    table = Curve.join(one for series in own for one in series.curves.values()).table
-    is_late = table[curve.END] > profile.periods[0].end_ns
-    longest = greatest(table[curve.MAX][is_late])
+    tables = [one.table for series in own for one in series.curves.values()]
+    warm_ns = profile.periods[0].end_ns
+    late = [table[curve.MAX][table[curve.END] > warm_ns] for table in tables]
+    longest = greatest([greatest(maxima) for maxima in late])
     return math.inf if math.isnan(longest) else longest
 
 
