@@ -1,7 +1,8 @@
 """Keeping out of a folder that the program is deleting. A new file would make `rmtree` fail."""
 
 import os
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePath
 
 from asyncmon._probes import stacks
 from asyncmon._runtime import native
@@ -9,17 +10,25 @@ from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.frames import module_of
 from asyncmon._runtime.threads import outside_host_code
 
-_UNSEEN = 0.5  # seconds for a deletion by another process; all pass if it deletes only files
+# In seconds
+_UNSEEN = 0.5  # for a deletion by another process; all of it passes if that deletes only files
 _PATIENCE = 60.0  # for one by this process
+_TO_MAKE_AGAIN = 0.1  # as the program's `mkdir` would fail if we were first
 _POLL = 0.02
-_DEEPEST = 50  # frames above those of `shutil`, as of an error handler
+
+_DEEPEST = 100  # frames above that of `rmtree`
 
 
 def wait_until_cleared(folder: Path, status: os.stat_result) -> None:
     """Once a file of ours is deleted: wait for the folder with that status to go too."""
-    unseen = Deadline(_UNSEEN)
-    patience = Deadline(_PATIENCE)
-    while _stands(folder, status) and (unseen.left or (patience.left and _is_in_rmtree())):
+    _wait_while(lambda: _stands(folder, status), _UNSEEN)
+    _wait_while(lambda: _is_in_rmtree(folder), _PATIENCE)
+    _wait_while(lambda: not os.path.exists(folder), _TO_MAKE_AGAIN)
+
+
+def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = Deadline(seconds)
+    while deadline.left and condition():
         with outside_host_code():
             native.sleep(_POLL)
 
@@ -31,9 +40,19 @@ def _stands(folder: Path, status: os.stat_result) -> bool:
         return False
 
 
-def _is_in_rmtree() -> bool:
+def _is_in_rmtree(folder: Path) -> bool:
+    """Whether another thread is deleting it, or a folder above it."""
+    try:
+        own = Path(os.path.realpath(folder))
+        return any(own.is_relative_to(os.path.realpath(path)) for path in _paths_of_rmtrees())
+    except FileNotFoundError:  # a relative path, and the current folder is gone
+        return False
+
+
+def _paths_of_rmtrees() -> Iterator[str]:
     for frames in stacks.frames_of_other_threads(_DEEPEST).values():
         for frame in frames:
-            if module_of(frame) == "shutil" and "rmtree" in frame.f_code.co_name:
-                return True
-    return False
+            if module_of(frame) == "shutil" and frame.f_code.co_name == "rmtree":
+                path = stacks.variables_of(frame).get("path")
+                if isinstance(path, str | bytes | PurePath):  # any other would run its code
+                    yield os.fsdecode(path)

@@ -21,13 +21,14 @@ def track(folder):
 
 
 @pytest.mark.parametrize("writer", ["log", "state"])
-def test_no_file_comes_back_into_a_folder_while_rmtree_is_at_work(tmp_path, monkeypatch, writer):
+@pytest.mark.parametrize("deleted", ["out/run", "out"])
+def test_no_file_comes_back_while_rmtree_is_at_work(tmp_path, monkeypatch, writer, deleted):
     looks = threading.Semaphore(0)
     is_in_rmtree = clearing._is_in_rmtree
     rmdir = os.rmdir
 
-    def look():
-        found = is_in_rmtree()
+    def look(folder):
+        found = is_in_rmtree(folder)
         looks.release()
         return found
 
@@ -39,7 +40,7 @@ def test_no_file_comes_back_into_a_folder_while_rmtree_is_at_work(tmp_path, monk
         rmdir(*args, **kwargs)
 
     monkeypatch.setattr(clearing, "_is_in_rmtree", look)
-    folder = tmp_path / "run"
+    folder = tmp_path / "out" / "run"
     with track(folder):
         assert mon.flush()
         deadline = time.monotonic() + 60
@@ -48,7 +49,7 @@ def test_no_file_comes_back_into_a_folder_while_rmtree_is_at_work(tmp_path, monk
             time.sleep(0.01)
         with monkeypatch.context() as patch:
             patch.setattr(os, "rmdir", slow_rmdir)
-            shutil.rmtree(folder)
+            shutil.rmtree(tmp_path / deleted)
         mon.emit("after")
     run = load(folder)
     assert (run.status, run.warnings) == ("ok", [])
@@ -56,11 +57,20 @@ def test_no_file_comes_back_into_a_folder_while_rmtree_is_at_work(tmp_path, monk
 
 
 def test_an_rmtree_of_another_folder_does_not_hold_the_log_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(clearing, "_is_in_rmtree", lambda: True)
-    monkeypatch.setattr(clearing, "_PATIENCE", 10**6)
+    rmdir = os.rmdir
+
+    def flush_amid(*args, **kwargs):
+        mon.emit("amid")
+        assert mon.flush()
+        rmdir(*args, **kwargs)
+
+    (tmp_path / "runs").mkdir()
     with track(tmp_path / "run"):
         assert mon.flush()
         shutil.rmtree(tmp_path / "run")
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "rmdir", flush_amid)
+            shutil.rmtree(tmp_path / "runs")
     assert load(tmp_path / "run").status == "ok"
 
 
