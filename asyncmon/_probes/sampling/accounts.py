@@ -74,6 +74,10 @@ class Account:
         elif seen.held_us_up:
             self._guessed[spot._replace(end="earlier")] += look.weight
 
+    def can_place(self, ran: int) -> bool:
+        """Whether it holds at least so much running time, and a sample that says where."""
+        return self._ran >= ran and bool(self.exact)
+
     def settle(self, ready: float, is_timed: bool) -> tuple[list[Spent], float]:
         """Share out its time, and begin anew. Also return how much of it rests on guesses.
 

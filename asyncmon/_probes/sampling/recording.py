@@ -102,7 +102,10 @@ class Recording:
         """None if there has been no sample yet, or hardly any time since the last window."""
         now = clock.real_ns()
         has_samples = self._has_looked or now - self._opened_ns > _FIRST_WINDOW_NS
-        if not has_samples or now - self._opened_ns < self.interval_ns / 4:
+        is_brief = now - self._opened_ns < self.interval_ns / 4
+        # The last window may have closed between a long call's end and its sample.
+        has_kept_time = self._threads.main.account.can_place(self.interval_ns)
+        if not has_samples or (is_brief and not has_kept_time):
             return None
         self._closes_ns = now + _LONGEST_WINDOW_NS  # should this fail
         step = self._timers.step()
