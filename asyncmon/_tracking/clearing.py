@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
+from types import FrameType
 
 from asyncmon._probes import stacks
 from asyncmon._runtime import native
@@ -41,18 +42,26 @@ def _stands(folder: Path, status: os.stat_result) -> bool:
 
 
 def _is_in_rmtree(folder: Path) -> bool:
-    """Whether another thread is deleting it, or a folder above it."""
-    try:
-        own = Path(os.path.realpath(folder))
-        return any(own.is_relative_to(os.path.realpath(path)) for path in _paths_of_rmtrees())
-    except FileNotFoundError:  # a relative path, and the current folder is gone
-        return False
+    """Whether another thread may be deleting it, or a folder above it."""
+    return any(_may_delete(rmtree, folder) for rmtree in _frames_of_rmtrees())
 
 
-def _paths_of_rmtrees() -> Iterator[str]:
+def _frames_of_rmtrees() -> Iterator[FrameType]:
     for frames in stacks.frames_of_other_threads(_DEEPEST).values():
         for frame in frames:
             if module_of(frame) == "shutil" and frame.f_code.co_name == "rmtree":
-                path = stacks.variables_of(frame).get("path")
-                if isinstance(path, str | bytes | PurePath):  # any other would run its code
-                    yield os.fsdecode(path)
+                yield frame
+
+
+def _may_delete(rmtree: FrameType, folder: Path) -> bool:
+    """True in doubt: a wait only delays the log."""
+    variables = stacks.variables_of(rmtree)
+    path = variables.get("path")
+    if not isinstance(path, str | bytes | PurePath):  # any other might run the program's code
+        return True
+    if variables.get("dir_fd") is not None:
+        return True
+    try:
+        return Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(os.fsdecode(path)))
+    except FileNotFoundError:  # a relative path, and the current folder is gone
+        return True

@@ -20,9 +20,30 @@ def track(folder):
     return mon.track(folder, sample_interval=None, resource_interval=None)
 
 
+def delete_it(folder):
+    shutil.rmtree(folder)
+
+
+def delete_its_parent(folder):
+    shutil.rmtree(folder.parent)
+
+
+def delete_its_entry(folder):
+    [entry] = os.scandir(folder.parent)
+    shutil.rmtree(entry)
+
+
+def delete_it_by_descriptor(folder):
+    parent = os.open(folder.parent, os.O_RDONLY)
+    shutil.rmtree(folder.name, dir_fd=parent)
+    os.close(parent)
+
+
 @pytest.mark.parametrize("writer", ["log", "state"])
-@pytest.mark.parametrize("deleted", ["out/run", "out"])
-def test_no_file_comes_back_while_rmtree_is_at_work(tmp_path, monkeypatch, writer, deleted):
+@pytest.mark.parametrize(
+    "delete", [delete_it, delete_its_parent, delete_its_entry, delete_it_by_descriptor]
+)
+def test_no_file_comes_back_while_rmtree_is_at_work(tmp_path, monkeypatch, writer, delete):
     looks = threading.Semaphore(0)
     is_in_rmtree = clearing._is_in_rmtree
     rmdir = os.rmdir
@@ -49,7 +70,7 @@ def test_no_file_comes_back_while_rmtree_is_at_work(tmp_path, monkeypatch, write
             time.sleep(0.01)
         with monkeypatch.context() as patch:
             patch.setattr(os, "rmdir", slow_rmdir)
-            shutil.rmtree(tmp_path / deleted)
+            delete(folder)
         mon.emit("after")
     run = load(folder)
     assert (run.status, run.warnings) == ("ok", [])
@@ -72,6 +93,18 @@ def test_an_rmtree_of_another_folder_does_not_hold_the_log_up(tmp_path, monkeypa
             patch.setattr(os, "rmdir", flush_amid)
             shutil.rmtree(tmp_path / "runs")
     assert load(tmp_path / "run").status == "ok"
+
+
+def test_the_program_has_time_to_make_the_folder_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(clearing, "_TO_MAKE_AGAIN", 60)
+    folder = tmp_path / "run"
+    with track(folder):
+        assert mon.flush()
+        shutil.rmtree(folder)
+        mon.emit("amid")
+        assert not mon.flush(timeout=0.3)
+        folder.mkdir()
+    assert b'"amid"' in next(folder.glob("*.jsonl")).read_bytes()
 
 
 def test_a_child_gets_a_slot_in_a_folder_that_is_gone(tmp_path):
