@@ -378,6 +378,20 @@ def test_a_block_that_is_longer_than_its_window_takes_no_more_than_all_the_time(
     assert (row.share, row.concurrency) == pytest.approx((1, 1))
 
 
+def test_long_blocks_in_turn_take_no_more_than_all_the_time(tmp_path):
+    lines = [start(), timer(STEP, [2] * 5, 4, span=(1.5, 10))]
+    run = runs.load(write(tmp_path / "log", lines))
+    [row] = run.breakdown()
+    assert (row.share, row.concurrency) == pytest.approx((1, 1))
+
+
+@pytest.mark.parametrize("blocks", [[2] * 2, [2] * 8, [0.5] * 40])
+def test_blocks_at_once_begin_no_earlier_than_they_can(tmp_path, blocks):
+    lines = [start(), timer("call", blocks, 0, span=(0, 2))]
+    [row] = runs.load(write(tmp_path / "log", lines)).breakdown()
+    assert row.concurrency == pytest.approx(sum(blocks) / 2)
+
+
 def test_a_last_window_of_no_length_is_no_spike_in_the_rate(tmp_path):
     spans = [((0, 10), 1000), ((10, 20), 1000), ((20, 20.00001), 10)]
     lines = [window("n", [n], i, span=span, kind="counter") for i, (span, n) in enumerate(spans)]
