@@ -22,7 +22,9 @@ from asyncmon import runs
 from asyncmon._probes import stacks
 from asyncmon._probes.sampling import sampler, tables, traces, way
 from asyncmon._probes.sampling.pace import Pace, Ration, Schedule
+from asyncmon._probes.sampling.recording import Recording
 from asyncmon._probes.sampling.source import source_at
+from asyncmon._probes.sampling.timers import Timers
 from asyncmon.testing import capture
 
 STACKS = "asyncmon.stacks"
@@ -365,6 +367,18 @@ def test_one_costly_sample_hardly_thins_out_the_rest():
     ration = Ration(pace, 0)
     ration.charge(10**9, 0)
     assert ration.due_ns < 10**8
+
+
+@pytest.mark.parametrize("has_sample", [False, True])
+def test_a_brief_last_window_is_logged_if_it_holds_a_long_calls_sample(has_sample):
+    hour_ns = 3600 * 10**9
+    recording = Recording(hour_ns, Timers(), threading.RLock(), lambda: None)
+    recording._has_looked = True
+    main = recording._threads.main
+    main.account.moved(ran=hour_ns, passed=hour_ns)
+    if has_sample:
+        main.account.exact[main._spot_at(sys._getframe(), 0)] = 1
+    assert (recording.close_window() is not None) == has_sample
 
 
 def test_a_line_is_known_by_its_call_and_the_blocks_around_it():
