@@ -54,11 +54,11 @@ def _frames_of_rmtrees() -> Iterator[FrameType]:
 
 
 def _may_delete(rmtree: FrameType, folder: Path) -> bool:
-    """True in doubt: a wait only delays the log."""
+    """True in doubt, as it is better to hold the log up than to make the program fail."""
     variables = stacks.variables_of(rmtree)
     path = variables.get("path")
-    if not isinstance(path, str | bytes | PurePath):  # any other might run the program's code
-        return True
+    if not isinstance(path, str | bytes | PurePath | os.DirEntry):
+        return True  # reading it would run the program's code
     if variables.get("dir_fd") is not None:
         return True
     try:

@@ -33,6 +33,14 @@ def delete_its_entry(folder):
     shutil.rmtree(entry)
 
 
+def delete_it_by_an_own_type(folder):
+    class Place:
+        def __fspath__(self):
+            return str(folder)
+
+    shutil.rmtree(Place())
+
+
 def delete_it_by_descriptor(folder):
     parent = os.open(folder.parent, os.O_RDONLY)
     shutil.rmtree(folder.name, dir_fd=parent)
@@ -41,7 +49,14 @@ def delete_it_by_descriptor(folder):
 
 @pytest.mark.parametrize("writer", ["log", "state"])
 @pytest.mark.parametrize(
-    "delete", [delete_it, delete_its_parent, delete_its_entry, delete_it_by_descriptor]
+    "delete",
+    [
+        delete_it,
+        delete_its_parent,
+        delete_its_entry,
+        delete_it_by_an_own_type,
+        delete_it_by_descriptor,
+    ],
 )
 def test_no_file_comes_back_while_rmtree_is_at_work(tmp_path, monkeypatch, writer, delete):
     looks = threading.Semaphore(0)
@@ -77,7 +92,8 @@ def test_no_file_comes_back_while_rmtree_is_at_work(tmp_path, monkeypatch, write
     assert (b'"amid"' in next(folder.glob("*.jsonl")).read_bytes()) == (writer == "log")
 
 
-def test_an_rmtree_of_another_folder_does_not_hold_the_log_up(tmp_path, monkeypatch):
+@pytest.mark.parametrize("delete", [delete_it, delete_its_entry])
+def test_an_rmtree_of_another_folder_does_not_hold_the_log_up(tmp_path, monkeypatch, delete):
     rmdir = os.rmdir
 
     def flush_amid(*args, **kwargs):
@@ -85,13 +101,14 @@ def test_an_rmtree_of_another_folder_does_not_hold_the_log_up(tmp_path, monkeypa
         assert mon.flush()
         rmdir(*args, **kwargs)
 
-    (tmp_path / "runs").mkdir()
+    other = tmp_path / "runs" / "old"
+    other.mkdir(parents=True)
     with track(tmp_path / "run"):
         assert mon.flush()
         shutil.rmtree(tmp_path / "run")
         with monkeypatch.context() as patch:
             patch.setattr(os, "rmdir", flush_amid)
-            shutil.rmtree(tmp_path / "runs")
+            delete(other)
     assert load(tmp_path / "run").status == "ok"
 
 

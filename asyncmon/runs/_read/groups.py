@@ -3,16 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
-from asyncmon._numpy import Floats
 from asyncmon.runs._read import curve
 from asyncmon.runs._read.curve import greatest, least
 from asyncmon.runs._read.series import LoggedSeries
 
 T = TypeVar("T")
-
-_CLOCKS_APART_NS = 1e6  # a block's length and a window's ends are rounded differently
 
 
 def seconds_spanned(group: Sequence[LoggedSeries]) -> float:
@@ -31,18 +26,9 @@ def first_start_ns(group: Sequence[LoggedSeries]) -> float:
         for along_axis in series.curves.values():
             table = along_axis.table
             starts.append(least(table[curve.START]))
-            if series.kind == "timer":
-                starts.append(_start_of_blocks(table, series.process.start_ns))
+            if series.kind == "timer":  # a long block began before the window that it ended in
+                starts.append(least(table[curve.END] - table[curve.MAX] * 1e9))
     return least(starts)
-
-
-def _start_of_blocks(table: Floats, began_ns: int) -> float:
-    """A long block began before the window that it ended in, by at most its own length."""
-    longest_ns = table[curve.MAX] * 1e9
-    earliest = np.fmax(table[curve.START] - longest_ns, began_ns)
-    if_in_turn = table[curve.END] - table[curve.SUM] * 1e9
-    can_be_in_turn = if_in_turn >= earliest - _CLOCKS_APART_NS
-    return least(np.where(can_be_in_turn, if_in_turn, table[curve.END] - longest_ns))
 
 
 def grouped(items: Sequence[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
