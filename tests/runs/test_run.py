@@ -378,18 +378,20 @@ def test_a_block_that_is_longer_than_its_window_takes_no_more_than_all_the_time(
     assert (row.share, row.concurrency) == pytest.approx((1, 1))
 
 
-def test_long_blocks_in_turn_take_no_more_than_all_the_time(tmp_path):
-    lines = [start(), timer(STEP, [2] * 5, 4, span=(1.5, 10))]
-    run = runs.load(write(tmp_path / "log", lines))
+@pytest.mark.parametrize("windows", [[(5, (2, 15))], [(3, (2, 12)), (2, (12, 15))]])
+def test_long_steps_take_no_more_than_all_the_time(tmp_path, windows):
+    lines = [timer(STEP, [3] * count, span=span) for count, span in windows]
+    run = runs.load(write(tmp_path / "log", [start(), *lines]))
     [row] = run.breakdown()
     assert (row.share, row.concurrency) == pytest.approx((1, 1))
+    assert by_name(run)[STEP]["rate"] == pytest.approx(1 / 3)
 
 
-@pytest.mark.parametrize("blocks", [[2] * 2, [2] * 8, [0.5] * 40])
-def test_blocks_at_once_begin_no_earlier_than_they_can(tmp_path, blocks):
-    lines = [start(), timer("call", blocks, 0, span=(0, 2))]
-    [row] = runs.load(write(tmp_path / "log", lines)).breakdown()
-    assert row.concurrency == pytest.approx(sum(blocks) / 2)
+@pytest.mark.parametrize(("name", "count"), [("call", 2), ("call", 8), (STEP, 8)])
+def test_blocks_at_once_are_not_taken_for_steps_in_turn(tmp_path, name, count):
+    lines = [start(), timer(name, [2] * count, span=(10, 12.5))]
+    run = runs.load(write(tmp_path / "log", lines))
+    assert by_name(run)[name]["rate"] == pytest.approx(count / 2.5)
 
 
 def test_a_last_window_of_no_length_is_no_spike_in_the_rate(tmp_path):

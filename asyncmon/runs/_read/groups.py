@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from asyncmon._metrics.series.stat_names import is_training_step
 from asyncmon.runs._read import curve
 from asyncmon.runs._read.curve import greatest, least
 from asyncmon.runs._read.series import LoggedSeries
@@ -16,8 +17,17 @@ def seconds_spanned(group: Sequence[LoggedSeries]) -> float:
     for of_attempt in grouped(group, lambda series: series.process.attempt).values():
         tables = [one.table for series in of_attempt for one in series.curves.values()]
         end = greatest([greatest(table[curve.END]) for table in tables])
-        total += max(end - first_start_ns(of_attempt), 0)
-    return total / 1e9
+        spanned = max(end - first_start_ns(of_attempt), 0) / 1e9
+        total += max(_at_least_its_steps(spanned, series) for series in of_attempt)
+    return total
+
+
+def _at_least_its_steps(spanned: float, series: LoggedSeries) -> float:
+    """Steps run in turn, and the first may have begun before the window that it ended in."""
+    if series.kind != "timer" or series.merged or not is_training_step(series.name):
+        return spanned
+    overhang = series.summary.sum - spanned
+    return series.summary.sum if 0 < overhang < series.summary.max else spanned
 
 
 def first_start_ns(group: Sequence[LoggedSeries]) -> float:
