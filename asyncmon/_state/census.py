@@ -148,7 +148,9 @@ class Census:
                 trace = self._traces.of(view.frames[-DEEPEST:])
                 is_timed = may_time_out_in(view.frames)
                 where = _Whereabouts("awaiting", view.actor, trace, view.end, is_timed=is_timed)
-            yield alike.setdefault((where, since), _Stay(None, since, where, is_drawn=True))
+            # The turn may be that of the task inside its `wait_for`, which wakes up without it.
+            is_lasting = where is None or where.end != "turn"
+            yield alike.setdefault((where, since), _Stay(None, since, where, is_drawn=is_lasting))
 
 
 def most_telling(positions: list[Position]) -> tuple[Position, ...]:
