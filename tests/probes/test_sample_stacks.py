@@ -509,6 +509,18 @@ def test_without_the_gil_a_second_loop_is_sampled_like_the_first(tmp_path, monke
 
 
 @on_linux
+def test_the_timer_runs_on_after_a_loop_with_no_help_from_a_look(tmp_path, monkeypatch):
+    async def main():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, print)
+
+    monkeypatch.setattr(Recording, "start_looking", lambda self: None)
+    with sampled(tmp_path) as run:
+        asyncio.run(main())
+        compute(0.5)
+    assert seconds_in(run(), "compute", "running") > 0.3
+
+
+@on_linux
 @pytest.mark.parametrize("library", ["asyncio", "trio"])
 def test_no_signal_of_ours_meets_the_descriptor_that_a_loop_has_just_closed(run_python, library):
     done = run_python(f"""

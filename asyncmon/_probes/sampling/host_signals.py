@@ -23,15 +23,18 @@ _LOOPS = ("anyio", "asyncio", "trio", "uvloop")
 class HostSignals:
     """`stop_timer` is called before the host could notice a signal.
 
-    It sets a handler of its own for `SIGNAL` inside `stepping_aside()`.
+    `restart_timer` is called once a loop has closed. The host sets a handler of its own for
+    `SIGNAL` inside `stepping_aside()`.
     """
 
     def __init__(
         self,
         stop_timer: Callable[[], None],
+        restart_timer: Callable[[], None],
         stepping_aside: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._stop_timer = stop_timer
+        self._restart_timer = restart_timer
         self._stepping_aside = stepping_aside
         self._thread_id = 0
         self._is_masked = False
@@ -81,9 +84,11 @@ class HostSignals:
         try:
             self._is_closing = True
             self._stop_timer()
-            return original(closer)
+            result = original(closer)
         finally:
             self._is_closing = False
+        self._restart_timer()  # the next loop may starve the look that would do that
+        return result
 
     def _set_handler(self, original: patching.Function, *args: Any, **options: Any) -> object:
         if args[:1] != (SIGNAL,) or native.get_ident() != self._thread_id:

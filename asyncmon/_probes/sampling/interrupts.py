@@ -42,6 +42,8 @@ class Interrupts:
         self.on_interrupt: Callable[[FrameType | None], None] | None = None
         self.on_stop: Callable[[], None] = lambda: None
         """Called when something that the host does has stopped the timer."""
+        self.on_restart: Callable[[], None] = lambda: None
+        """Called on the main thread when the timer may be set again."""
         self.due_ns = 0
         """The reading of the main thread's CPU clock for which the timer is set, or 0."""
         self.loop: Loop | None = None
@@ -51,7 +53,7 @@ class Interrupts:
         self._echo: CpuTimer | None = None
         self._patches = patching.Patches()
         self._c_handler = 0  # the address of Python's
-        self._host = HostSignals(self._stop_for_host, self._stepping_aside)
+        self._host = HostSignals(self._stop_for_host, self._restart, self._stepping_aside)
         self._is_pinged = False
         self._unread = 0  # signals since the loop was last seen to turn
         self._is_compiler_told = False
@@ -69,6 +71,7 @@ class Interrupts:
     def stop(self) -> None:
         self.on_interrupt = None
         self.on_stop = lambda: None
+        self.on_restart = lambda: None
         self.loop = None
         self._close_timers()
         if self._patches:
@@ -182,6 +185,9 @@ class Interrupts:
     def _stop_for_host(self) -> None:
         self.set(0)
         self.on_stop()
+
+    def _restart(self) -> None:
+        self.on_restart()
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:

@@ -78,7 +78,8 @@ class Recording:
 
     def start(self) -> None:
         interrupts.start(self._on_interrupt)
-        interrupts.on_stop = self.start_looking  # only a look sets the timer again
+        interrupts.on_stop = self.start_looking  # a look sets the timer again
+        interrupts.on_restart = self._threads.main.start
         self._threads.main.start()
         if not self._threads.main.is_timed:
             self.start_looking()
