@@ -98,6 +98,11 @@ class DeliveryCounts:
         pending = accepted - delivered - dropped - failed
         return HandlerStatistics(accepted, delivered, dropped, failed, pending)
 
+    def count_settled(self) -> int:
+        """Those in `accepted` that are no longer pending."""
+        tallies = self.delivered, self.dropped, self.failed, self._withdrawn
+        return sum(tally.value for tally in tallies)
+
     def drop(self, count: int, why: str | None) -> None:
         """Count dropped events. Without a `why`, the drop is expected and goes unreported."""
         self.dropped.add(count)

@@ -186,7 +186,7 @@ class Mailbox:
         """Let a trickle of events pile up for a moment, with no wake-up for each."""
         counts = self._counts
         enough = min(self._capacity // 64, _GATHER_EVENTS)
-        goal = counts.accepted.value - counts.statistics().pending + enough
+        goal = counts.count_settled() + enough
         self._wake_at = goal - 1
         self.changed.wait(lambda: counts.accepted.value >= goal or is_urgent(), _GATHER_SECONDS)
         self._wake_at = 0
