@@ -355,6 +355,7 @@ def test_memory_grows_with_the_series_and_not_with_the_log(tmp_path):
         finally:
             tracemalloc.stop()
 
+    peak(100)  # the first load fills caches
     assert peak(7500) < 1.2 * peak(2500)
 
 
