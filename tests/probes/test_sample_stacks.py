@@ -542,6 +542,36 @@ def test_no_signal_of_ours_meets_the_descriptor_that_a_loop_has_just_closed(run_
 
 
 @on_linux
+def test_a_loop_that_closes_amid_the_closing_of_another_brings_no_signal(run_python):
+    done = run_python("""
+        import asyncio, signal, time, asyncmon
+        class Client:
+            def __del__(self):
+                inner.close()
+                ends = time.thread_time() + 0.3
+                while time.thread_time() < ends:
+                    pass
+        with asyncmon.sample_stacks():
+            inner, outer = asyncio.new_event_loop(), asyncio.new_event_loop()
+            outer.add_signal_handler(signal.SIGUSR1, print)
+            outer.call_later(1000, print, Client())
+            outer.close()
+            assert inner.is_closed()
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@on_linux
+def test_a_loop_closes_under_a_mock_of_the_clock(tmp_path, monkeypatch):
+    loop = asyncio.new_event_loop()
+    with sampled(tmp_path), monkeypatch.context() as patch:
+        loop.add_signal_handler(signal.SIGUSR1, print)
+        patch.setattr(time, "thread_time_ns", object)
+        loop.close()
+    assert loop.is_closed()
+
+
+@on_linux
 def test_work_in_importlib_is_no_import_unless_it_imports(tmp_path):
     loader = importlib.machinery.SourceFileLoader("module", "module.py")
     with sampled(tmp_path) as run:

@@ -81,6 +81,8 @@ class HostSignals:
     def _close(self, original: patching.Function, closer: object) -> object:
         if native.get_ident() != self._thread_id or not self.has_descriptor:
             return original(closer)
+        if self._is_closing:  # by a finalizer, amid the closing of another
+            return original(closer)
         try:
             self._is_closing = True
             self._stop_timer()

@@ -187,7 +187,11 @@ class Interrupts:
         self.on_stop()
 
     def _restart(self) -> None:
-        self.on_restart()
+        try:
+            self.on_restart()
+        except Exception as error:  # as under a mock of the clock; then a look sets the timer
+            if _is_from_hosts_handler(error):
+                raise
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:
