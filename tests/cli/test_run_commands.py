@@ -434,14 +434,15 @@ def test_a_script_that_is_rewritten_between_two_children_shows_each_ones_call(st
 
 def test_a_long_call_that_ctrl_c_ends_keeps_its_time(start, tmp_path):
     job = """\
-        import signal
-        signal.signal(signal.SIGVTALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
+        import os, signal, time
+        from _asyncmon_hook.cpu_timer import CpuTimer
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        CpuTimer(os.getpid(), signal.SIGINT, os.getpid()).set(time.thread_time_ns() + 10**8)
         sum(range(6 * 10**7))
     """
     start("job.py", files={"job.py": job})
     run = load(tmp_path / "run")
-    assert (run.status, run.hotspots()[0].line) == ("cancelled", 4)
+    assert (run.status, run.hotspots()[0].line) == ("cancelled", 5)
 
 
 @needs_gil

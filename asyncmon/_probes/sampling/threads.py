@@ -56,6 +56,8 @@ class Threads:
             self._read_main_threads_clock(look)
             return False
         innermost = stacks.innermost_frames()
+        if self._main_id not in innermost:
+            self._keep_time_for_handler(look)
         for thread_id in self._accounts.keys() - innermost.keys():
             self._retire(thread_id)
         has_moved = False
@@ -110,6 +112,11 @@ class Threads:
         for account in accounts:
             is_timed = account.is_main and self.main.is_timed
             yield account.settle(ready_ns.get(account.native_id or 0, 0), is_timed)
+
+    def _keep_time_for_handler(self, look: Look) -> None:
+        """The main thread has no frame while Python prints the Ctrl-C that ended a long call."""
+        if self.main.is_held_up(kernel.cpu_ns_of(self.main.account.native_id) or 0):
+            self._read_main_threads_clock(look)
 
     def _read_main_threads_clock(self, look: Look) -> None:
         """Then only the CPU timer says where it is."""
