@@ -436,13 +436,14 @@ def test_a_long_call_that_ctrl_c_ends_keeps_its_time(start, tmp_path):
     job = """\
         import os, signal, time
         from _asyncmon_hook.cpu_timer import CpuTimer
+        time.sleep(0.05)  # for the sampler's first look
         signal.signal(signal.SIGINT, signal.default_int_handler)
         CpuTimer(os.getpid(), signal.SIGINT, os.getpid()).set(time.thread_time_ns() + 10**8)
         sum(range(6 * 10**7))
     """
     start("job.py", files={"job.py": job})
     run = load(tmp_path / "run")
-    assert (run.status, run.hotspots()[0].line) == ("cancelled", 5)
+    assert (run.status, run.hotspots()[0].line) == ("cancelled", 6)
 
 
 @needs_gil
