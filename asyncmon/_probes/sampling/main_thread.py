@@ -91,7 +91,8 @@ class MainThread:
         return 0 < interrupts.due_ns <= cpu_ns
 
     def take_for_handler(self, spot: Spot, cpu_ns: int) -> None:
-        has_left_program = not spot.trace.shape("running").frames
+        # Python 3.13 prints the error with frames of its own.
+        has_left_program = all(line.source is None for line in spot.trace.shape("running").frames)
         if has_left_program and (traceback := _ctrl_c_at_exit([])):
             spot = Spot(self._traces.of_traceback(traceback), None)
         self._inside = spot
