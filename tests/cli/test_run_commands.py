@@ -425,7 +425,7 @@ def test_a_script_that_is_rewritten_between_two_children_shows_each_ones_call(st
     job = """
         import pathlib, subprocess
         for call in ("sum", "max"):
-            pathlib.Path("part.py").write_text(f"{call}(range(2 * 10**7))")
+            pathlib.Path("part.py").write_text(f"{call}(range(8 * 10**7))")
             subprocess.run(["python", "part.py"])
     """
     start("job.py", files={"job.py": job})

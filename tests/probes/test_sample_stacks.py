@@ -272,7 +272,8 @@ def test_deep_recursion_and_generated_code_hit_their_caps(bus, monkeypatch):
     def descend(depth):
         return descend(depth - 1) if depth else time.sleep(0.1)
 
-    monkeypatch.setattr(tables, "MOST_WHOLE", 3)
+    whole = 2 + len(sys._current_frames())  # each idle thread of the test process takes one
+    monkeypatch.setattr(tables, "MOST_WHOLE", whole)
     monkeypatch.setattr(tables, "MOST_SHORT", 2)
     with capture(STACKS, bus=bus) as events, mon.sample_stacks(OFTEN, bus=bus):
         descend(600)
@@ -282,7 +283,7 @@ def test_deep_recursion_and_generated_code_hit_their_caps(bus, monkeypatch):
     assert max(map(len, logged)) == traces.MOST_FRAMES
     for event in events:
         samples = event.data["samples"]
-        assert sum(bool(sample[3]) for sample in samples) <= 5
+        assert sum(bool(sample[3]) for sample in samples) <= whole + 2
         own = sum(sample[2] for sample in samples if sample[1] == "main thread")
         assert own == pytest.approx(event.data["seconds"], abs=0.05)
 
