@@ -73,8 +73,8 @@ class Tally:
             self.send()
 
     def send(self, is_last: bool = False) -> None:
-        """The last waits for the parent, whose run may end as soon as this process has."""
-        if not self._stacks or self._total_ns < _WORTH_SENDING_NS:
+        """The last, even if empty, waits for the parent, whose run may end with this process."""
+        if not (self._stacks or is_last) or self._total_ns < _WORTH_SENDING_NS:
             return
         stacks = _without_constants(self._stacks.values())
         self._stacks = {}
