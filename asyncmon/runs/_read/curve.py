@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from asyncmon._numpy import Floats
+from asyncmon.runs._read.pile import Columns
 
 Axis = Literal["step", "time", "line"]
 
@@ -66,6 +67,29 @@ class Curve:
         table = self.table
         means: Floats = np.clip(table[SUM] / table[WEIGHT], table[MIN], table[MAX])
         return means
+
+
+def table_of(columns: Columns, began_ns: int) -> Floats:
+    """A curve's table with a column for each window. Its row `AT` is yet to be set."""
+    ends = columns.end_ns
+    # A first window may have opened long before its process's start event, as at the import.
+    starts = np.where(ends > began_ns, np.maximum(columns.start_ns, began_ns), columns.start_ns)
+    total = np.where(columns.samples > 0, columns.sum, 0)
+    squares = columns.m2 + total * total / columns.weight
+    table = np.zeros((ROWS, len(ends)))
+    table[COUNT] = columns.samples
+    table[NONFINITE] = columns.nonfinite
+    table[WEIGHT] = columns.weight
+    table[SUM] = total
+    table[SQUARES] = np.where(columns.weight > 0, squares, 0)
+    table[SELF_TIME] = total - columns.nested
+    table[SECONDS] = np.maximum(ends - starts, 1) / 1e9
+    table[MIN] = columns.min
+    table[START] = starts
+    table[MAX] = columns.max
+    table[END] = ends
+    table[STEP] = columns.step
+    return table
 
 
 def greatest(values: Floats | Sequence[float]) -> float:

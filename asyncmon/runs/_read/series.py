@@ -1,4 +1,4 @@
-"""What one process logged of one series, in memory that does not grow with the log."""
+"""A logged process and its series, in memory that does not grow with the log."""
 
 import math
 from collections import Counter
@@ -315,7 +315,7 @@ class LoggedSeries:
 
     def _add_along_axes(self, columns: Columns, summarise: Callable[[list[int]], Summary]) -> None:
         """Put each window at its step, or else at its time, or else at its place in the log."""
-        table = _table(columns, self.process.start_ns)
+        table = curve.table_of(columns, self.process.start_ns)
         has_step = ~np.isnan(columns.step) & self._by_step
         has_time = ~has_step & (columns.end_ns != 0)
         axes: list[tuple[Axis, Any, Floats]] = [
@@ -412,26 +412,3 @@ def _widened(ends: tuple[float, float], steps: Floats) -> tuple[float, float]:
         return ends
     first, last = ends
     return min(first, int(lowest)), max(last, int(greatest(steps)))
-
-
-def _table(columns: Columns, began_ns: int) -> Floats:
-    """A curve's table with a column for each window. Its row `AT` is yet to be set."""
-    ends = columns.end_ns
-    # A first window may have opened long before its process's start event, as at the import.
-    starts = np.where(ends > began_ns, np.maximum(columns.start_ns, began_ns), columns.start_ns)
-    total = np.where(columns.samples > 0, columns.sum, 0)
-    squares = columns.m2 + total * total / columns.weight
-    table = np.zeros((curve.ROWS, len(ends)))
-    table[curve.COUNT] = columns.samples
-    table[curve.NONFINITE] = columns.nonfinite
-    table[curve.WEIGHT] = columns.weight
-    table[curve.SUM] = total
-    table[curve.SQUARES] = np.where(columns.weight > 0, squares, 0)
-    table[curve.SELF_TIME] = total - columns.nested
-    table[curve.SECONDS] = np.maximum(ends - starts, 1) / 1e9
-    table[curve.MIN] = columns.min
-    table[curve.START] = starts
-    table[curve.MAX] = columns.max
-    table[curve.END] = ends
-    table[curve.STEP] = columns.step
-    return table
