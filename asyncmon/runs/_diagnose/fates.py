@@ -9,8 +9,9 @@ from asyncmon._sites.places import Place
 from asyncmon._state import words
 from asyncmon._state.waiters import foremost_in, last_place_in
 from asyncmon._text.values import counted
+from asyncmon.runs._read.field_series import LoggedField
 from asyncmon.runs._read.groups import grouped
-from asyncmon.runs._read.series import LoggedField, Process
+from asyncmon.runs._read.series import Process
 
 _WORST_FIRST = ("running", "failed", "unfinished", "terminated", "cancelled", "ok")
 _TIMED_OUT = re.compile(r"collective.*timeout|Timed out waiting \d+ms", re.I)

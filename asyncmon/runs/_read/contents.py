@@ -28,26 +28,22 @@ from asyncmon._log.lines import FileAndLine
 from asyncmon._log.plain_events import PlainEvent
 from asyncmon._log.windows import WindowLine, kind_of
 from asyncmon._metrics.series.stat_names import is_evaluation
-from asyncmon._summary.numbers import pack
 from asyncmon.runs._read.attempts import Cut, cuts_of
+from asyncmon.runs._read.catalog import MOST_SERIES, Catalog
 from asyncmon.runs._read.deaths import Deaths
-from asyncmon.runs._read.fields import Column, Moments, Rows, columns_of, moments_in, number_of
+from asyncmon.runs._read.field_series import FieldCatalog, LoggedField
+from asyncmon.runs._read.fields import Moments, Rows, moments_in
 from asyncmon.runs._read.incidents import MOST, Incidents, fit_together, has_room
 from asyncmon.runs._read.selection import Selection
-from asyncmon.runs._read.series import RESOURCES, LoggedField, LoggedSeries, Process
+from asyncmon.runs._read.series import RESOURCES, LoggedSeries, Process
 from asyncmon.runs._read.stacks import Stacks
 from asyncmon.runs._read.trail import Trail
 from asyncmon.runs._read.training import trails_of
 
 _LINGERING_NS = 100_000_000
-MOST_SERIES = 50_000
 # What is replaced or not selected has trails too, and so have events.
 _MOST_TRAILS = 4 * MOST_SERIES
 _MOST_NAMES = 4 * MOST
-# Numbers that name something, and measure nothing.
-_NOT_MEASURES = frozenset(
-    {"step", "global_step", "_step", "id", "pid", "process", "thread", "lineno", "level_number"}
-)
 _NOT_THE_PROGRAMS = (*RESOURCES, OWN_PREFIX)  # every attempt has these
 _OF_NO_STEP = frozenset({RUN_START, RUN_END, TRAINING_END, TRAINING_STALLED, *LOSS_EVENTS})
 
@@ -81,17 +77,17 @@ class Contents:
         self.times = [math.inf, -math.inf]
         self.steps = [math.inf, -math.inf]
         """The least and the greatest among the events. Each series knows its own."""
-        self._series: dict[str, list[LoggedSeries]] = {"stats": [], "fields": []}
-        self._names: dict[str, set[str]] = {"stats": set(), "fields": set()}
+        self._stats = Catalog("stats", LoggedSeries, selection, self.left_out)
+        self._fields = FieldCatalog(selection, self.left_out)
         self._trail_names: set[str] = set()
         self._trail_count = 0
 
     def stats(self) -> list[LoggedSeries]:
-        return [series for series in self._series["stats"] if series.windows]
+        return self._stats.with_windows()
 
     def fields(self) -> list[LoggedSeries]:
         """The numbers in ordinary events, each as a series of windows of one sample."""
-        return [series for series in self._series["fields"] if series.windows]
+        return self._fields.with_windows()
 
     def abandoned(self) -> int:
         """How many windows were left out because a later attempt ran their steps again."""
@@ -132,7 +128,7 @@ class Contents:
             return
         series = process.series.get(key)
         if series is None and selection.names(window.stat):
-            series = self._new_series(process, key, window, "stats", trail)
+            series = self._stats.new_series(process, key, window, trail)
         if series is not None:
             series.add(window, place)
 
@@ -164,7 +160,12 @@ class Contents:
 
         grown: set[LoggedField] = set()
         for (name, is_trainers_row, _), rows in alike.items():
-            grown.update(self._add_rows(process, name, rows, may_be_quoted=is_trainers_row))
+            fields, wanted = self._fields.add_rows(process, name, rows, is_trainers_row)
+            grown.update(fields)
+            if selection.names(name):
+                self._count(process, name, rows.moments)
+            elif wanted:
+                self._count(process, name, moments_in(wanted, rows))
         for series in grown:  # only now, as events with other keys may lie between
             series.settle_if_full()
 
@@ -197,7 +198,7 @@ class Contents:
         if name == STAT_EVENT:
             # With globs its event's name does not count, or `t*` would match every window.
             is_wanted = (
-                self._add_aggregates(process, event.data, moment) or not self.selection.globs
+                self._fields.add_aggregates(process, event.data, moment) or not self.selection.globs
             )
         else:
             is_wanted = self._add_incident(process, event)
@@ -214,16 +215,13 @@ class Contents:
 
         It would not where a cap is reached, or where events are placed by how many came before.
         """
-        if later.left_out or any("line" in series.curves for series in later._series["fields"]):
-            return False
-        for kind, known in self._series.items():
-            has_room_for_series = len(known) + len(later._series[kind]) <= MOST_SERIES
-            if not (has_room_for_series and fit_together(self._names[kind], later._names[kind])):
-                return False
         return (
-            self._trail_count + later._trail_count < _MOST_TRAILS
+            not later.left_out
+            and self._trail_count + later._trail_count < _MOST_TRAILS
             and fit_together(self._trail_names, later._trail_names, _MOST_NAMES - 1)
             and fit_together(self.events, later.events)
+            and self._stats.can_take_in(later._stats)
+            and self._fields.can_take_in(later._fields)
             and self.incidents.can_take_in(later.incidents)
             and self.stacks.can_take_in(later.stacks)
             and self.deaths.can_take_in(later.deaths)
@@ -243,12 +241,8 @@ class Contents:
         self._places += later._places
         _widen(self.times, list(filter(math.isfinite, later.times)))
         _widen(self.steps, list(filter(math.isfinite, later.steps)))
-        for kind, names in self._names.items():
-            for series in later._series[kind]:
-                if series.name in names:  # only the first of a name has them
-                    series.bins = None
-            self._series[kind] += later._series[kind]
-            names |= later._names[kind]
+        self._stats.take_in(later._stats)
+        self._fields.take_in(later._fields)
         self._trail_names |= later._trail_names
         self._trail_count += later._trail_count
 
@@ -283,34 +277,6 @@ class Contents:
             if step is not None:
                 step += 1  # the one that it held up
         return cut.replaces(event.name, step, restarts)
-
-    def _new_series(
-        self,
-        process: Process,
-        key: Any,
-        first: WindowLine,
-        kind: str,
-        trail: Trail | None = None,
-        records: int = 1,
-    ) -> LoggedSeries | None:
-        """Begin one of the "stats" or the "fields". None if there is no room for its `records`."""
-        names = self._names[kind]
-        known = self._series[kind]
-        if len(known) >= MOST_SERIES:
-            self.left_out["series"] += records
-            return None
-        if not has_room(names, first.stat, kind, self.left_out, records):
-            return None
-        make = LoggedSeries if kind == "stats" else LoggedField
-        series = make(process, first, self.selection.by_step, trail or Trail(first.stat))
-        if self.selection.bands and first.stat not in names:  # several series get a line each
-            series.bins = {}
-        if self.selection.keep_windows:
-            series.kept = []
-        names.add(first.stat)
-        known.append(series)
-        process.series[key] = series
-        return series
 
     def _add_incident(self, process: Process, event: Event) -> bool:
         """Add one of asyncmon's own events, and return whether it is wanted."""
@@ -350,25 +316,6 @@ class Contents:
             if step is not None:
                 trail.follow_event(step)
 
-    def _add_rows(
-        self, process: Process, name: str, rows: Rows, may_be_quoted: bool
-    ) -> list[LoggedField]:
-        """Add events that are alike, and return the series that have grown."""
-        grown = []
-        wanted = []
-        for column in columns_of(name, rows, may_be_quoted):
-            series = process.series.get((column.owner, column.field))
-            series = series or self._new_field(process, column)
-            if type(series) is LoggedField:
-                series.add_numbers(column.moments, column.values)
-                grown.append(series)
-                wanted.append(column)
-        if self.selection.names(name):
-            self._count(process, name, rows.moments)
-        elif wanted:
-            self._count(process, name, moments_in(wanted, rows))
-        return grown
-
     def _count(self, process: Process, name: str, moments: Moments) -> None:
         """Count events that are wanted."""
         steps = moments[0::3]
@@ -379,41 +326,6 @@ class Contents:
         _widen(self.steps, list(filter(math.isfinite, steps)))
         if has_room(self.events, name, "event names", self.left_out, len(steps)):
             self.events[name] = self.events.get(name, 0) + len(steps)
-
-    def _new_field(self, process: Process, column: Column) -> LoggedSeries | None:
-        owner, field, _, values = column
-        if field in _NOT_MEASURES or field.endswith("_id"):
-            return None
-        whole_name = f"{owner}.{field}"
-        is_selected = self.selection.names
-        if not (is_selected(whole_name) or is_selected(owner)):
-            return None
-        first = WindowLine(1, owner, 0, whole_name, 0)
-        return self._new_series(process, (owner, field), first, "fields", records=len(values))
-
-    def _add_aggregates(self, process: Process, data: dict[str, Any], moment: Moments) -> bool:
-        """Make fields of a window that went through structlog, which kept only its columns."""
-        stat = typed(data, "stat", str) or ""
-        logged_labels = typed(data, "labels", dict) or {}
-        labels = {key: str(value) for key, value in logged_labels.items()}
-        merged = data.get("merged") is True
-        is_selected = self.selection.names
-        wanted = False
-        for field in data:
-            is_aggregate = field.startswith(stat) and "." in field
-            if not is_aggregate or not (is_selected(field) or is_selected(stat)):
-                continue
-            value = number_of(data[field])
-            if value is None:
-                continue
-            key = (field, tuple(labels.items()), merged)
-            first = WindowLine(1, STAT_EVENT, 0, field, 0, labels=labels, merged=merged)
-            series = process.series.get(key) or self._new_series(process, key, first, "fields")
-            if type(series) is LoggedField:
-                wanted = True
-                series.add_numbers(pack(moment), pack([value]))
-                series.settle_if_full()
-        return wanted
 
 
 def is_own(name: str) -> bool:

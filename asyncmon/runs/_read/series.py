@@ -19,7 +19,7 @@ from asyncmon._metrics.series.stat_names import is_training_step
 from asyncmon._numpy import Floats
 from asyncmon._state.format import Death
 from asyncmon._state.presence import Presence
-from asyncmon._summary.summary import EMPTY, Summary, merge, of_arrays
+from asyncmon._summary.summary import EMPTY, Summary, merge
 from asyncmon._text.values import SECONDS
 from asyncmon.runs._read import curve
 from asyncmon.runs._read.attempts import Cut
@@ -41,7 +41,6 @@ RESOURCES = ("process/", "gpu/")
 _SMALLEST_BATCH = 320
 _LARGEST_BATCH = 2000
 _PENDING_IN_PROCESS = 25_000
-_BYTES_A_WINDOW = 256  # about, in a pile; a field may let as many bytes wait
 
 _MOST_PATHS = 1000
 _MOST_ERROR_KINDS = 1000
@@ -354,57 +353,6 @@ class LoggedSeries:
             parts.setdefault(edge, []).append(self.bins.pop((axis, old_edge)))
         for edge, summaries in parts.items():
             self.bins[axis, edge] = merge(summaries)
-
-
-class LoggedField(LoggedSeries):
-    """A number in ordinary events, as windows of one sample."""
-
-    def __init__(self, process: Process, first: WindowLine, by_step: bool, trail: Trail) -> None:
-        super().__init__(process, first, by_step, trail)
-        self._moments = bytearray()
-        self._values = bytearray()
-
-    def add_numbers(self, moments: Floats, values: Floats) -> None:
-        """In any order, up to the next settling."""
-        self._moments += moments.tobytes()
-        self._values += values.tobytes()
-
-    def settle_if_full(self) -> None:
-        if len(self._moments) + len(self._values) >= self._batch * _BYTES_A_WINDOW:
-            self.settle()
-
-    def settle(self) -> None:
-        if not self._values:
-            return
-        moments = np.frombuffer(self._moments).reshape(-1, 3)
-        order = moments[:, -1].argsort(kind="stable")
-        steps, times, places = moments[order].T
-        values = np.frombuffer(self._values)[order]
-        self._moments = bytearray()
-        self._values = bytearray()
-        self.last_ns = max(self.last_ns, float(times.max()))
-        counts = np.isfinite(values).astype(float)
-        finite = np.where(counts, values, np.nan)
-        zeros = np.zeros(len(values))
-        columns = Columns(
-            step=steps,
-            start_ns=np.where(times, times, places),
-            end_ns=times,
-            samples=counts,
-            nonfinite=1 - counts,
-            weight=counts,
-            sum=finite,
-            min=finite,
-            max=finite,
-            m2=zeros,
-            last=finite,
-            zero=zeros,
-            form=zeros,
-            nested=zeros,
-        )
-        self._add(columns, of_arrays(values), lambda some: of_arrays(values[some]))
-        if self.process.start is not None:  # one process's lines are in order, whatever their times
-            self.last = float(finite[-1])
 
 
 def _widened(ends: tuple[float, float], steps: Floats) -> tuple[float, float]:

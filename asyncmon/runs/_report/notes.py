@@ -12,7 +12,8 @@ from asyncmon.runs._diagnose.facts import last_attempt_of, repeats
 from asyncmon.runs._diagnose.fates import status_of
 from asyncmon.runs._lines.in_requests import request_timers
 from asyncmon.runs._read.attempts import Trails, leaders_of
-from asyncmon.runs._read.contents import MOST_SERIES, Contents
+from asyncmon.runs._read.catalog import MOST_SERIES
+from asyncmon.runs._read.contents import Contents
 from asyncmon.runs._read.groups import grouped, local_first
 from asyncmon.runs._read.incidents import MOST
 from asyncmon.runs._read.series import PASS, LoggedSeries, Process
