@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from unittest import mock
 
 import anyio
 import psutil
@@ -183,6 +184,38 @@ def test_memory_that_processes_share_counts_once(run_python):
 
 
 @on_linux
+def test_pages_copied_on_write_count_without_waiting_for_the_next_measurement(run_python):
+    done = run_python("""
+        import mmap, os, time
+        from types import SimpleNamespace
+        from asyncmon._probes.resources import process
+
+        now = 0
+        process.time = SimpleNamespace(
+            monotonic=lambda: now, thread_time=lambda: 0, process_time=time.process_time
+        )
+        data = bytearray(b"x") * 100 * 2**20
+        (may_write, write), (has_written, written) = os.pipe(), os.pipe()
+        if not os.fork():
+            os.close(write)
+            os.read(may_write, 1)
+            for place in range(0, len(data), mmap.PAGESIZE):
+                data[place] = 0
+            os.write(written, b".")
+            os.read(may_write, 1)
+            os._exit(0)
+        tree = process.ProcessTree()
+        before = tree.read()["process/memory"]
+        tree._for_sharing.run = lambda job: None  # its next turn is minutes away
+        os.write(write, b".")
+        os.read(has_written, 1)
+        now += 1
+        print((tree.read()["process/memory"] - before) / 2**20)
+    """)
+    assert 80 < float(done.stdout) < 120
+
+
+@on_linux
 def test_before_sharing_is_measured_a_new_program_counts_and_a_fork_does_not(tree, monkeypatch):
     """In a large job, the next measurement may be many minutes away."""
     monkeypatch.setattr(tree, "_measure_sharing", lambda: None)
@@ -259,6 +292,60 @@ def test_a_costly_job_keeps_to_its_budget(monkeypatch):
         budget.run(lambda: runs.append(now[0]))
     assert runs[:3] == [0, 1, 2]
     assert len(runs) == pytest.approx(110, abs=2)
+
+
+def early_measurements(monkeypatch, seconds, *, faults, changes=(), new_forks=()):
+    """The seconds at which a job with a fork of 1 GiB is measured early, for 0.1 s each time."""
+    now = [0]
+    found = []
+    clock = Clock(now)
+    clock.thread_time = lambda: 0.1 * len(found)
+    monkeypatch.setattr(process, "time", clock)
+    tree = process.ProcessTree()
+    tree._for_children.run = lambda job: job()
+    tree._for_sharing.run = lambda job: None
+
+    def forks(root, recursive):
+        fork = mock.MagicMock(pid=-1 - sum(second <= now[0] for second in new_forks))
+        fork.cpu_times.return_value = psutil.Process().cpu_times()
+        return [fork]
+
+    def measure():
+        found.append(now[0])
+        if now[0] in changes:
+            tree._shared = dict.fromkeys(tree._shared, (500 + len(found) % 2 * 200) * MIB)
+
+    def usage_of(_):
+        return process._ProcessUsage(1024 * MIB, threads=1, open_files=0, faults=faults * now[0])
+
+    monkeypatch.setattr(identity, "children_of", forks)
+    monkeypatch.setattr(process, "_guess_shared", lambda _: 1024 * MIB)
+    monkeypatch.setattr(process, "_usage_of", usage_of)
+    monkeypatch.setattr(tree, "_measure_sharing", measure)
+    for now[0] in range(seconds):
+        tree.read()
+    return found
+
+
+def test_a_few_faults_bring_no_measurement_forward(monkeypatch):
+    assert early_measurements(monkeypatch, 50, faults=1) == []
+
+
+def test_faults_that_copy_nothing_are_looked_into_ever_more_rarely(monkeypatch):
+    assert early_measurements(monkeypatch, 200, faults=10**5) == [1, 3, 11, 43, 171]
+
+
+@pytest.mark.parametrize(
+    ("news", "after"), [({"changes": [11]}, [11, 12, 14]), ({"new_forks": [15]}, [11, 15, 17])]
+)
+def test_a_change_or_a_new_fork_ends_the_backoff(monkeypatch, news, after):
+    assert early_measurements(monkeypatch, 20, faults=10**5, **news) == [1, 3, *after]
+
+
+def test_sharing_that_changes_all_the_time_is_measured_within_a_budget(monkeypatch):
+    found = early_measurements(monkeypatch, 500, faults=10**5, changes=range(500))
+    assert found[:10] == list(range(1, 11))
+    assert len(found) == 12
 
 
 @needs_fork

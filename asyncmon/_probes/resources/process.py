@@ -2,9 +2,13 @@
 
 Reading the descendants takes longer the more there are, and finding the memory that they share
 takes longer the more there is. So each is done only as often as its budget of CPU time allows.
+
+A page that is copied on write changes no process's size, and shows only as a page fault. So many
+faults bring the next measurement of the sharing forward, on a budget of its own.
 """
 
 import contextlib
+import mmap
 import os
 import time
 from collections.abc import Callable
@@ -19,21 +23,28 @@ from asyncmon._runtime import identity
 _SHORTEST_SPAN = 0.05  # seconds; the system counts other processes' CPU time in ticks of 10 ms
 _ROUNDING = 0.025  # seconds by which a total can fall when the same ticks are added up anew
 _MOST_SAVED = 0.01  # seconds of CPU time
+_NOTABLE = 0.02  # of all memory
+_SHORTEST_WAIT = 0.5  # seconds before an early measurement
+_BACKOFF = 4
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+_FLAGS = 6  # its place in /proc/PID/stat, after the name
+_MINOR_FAULTS = 7  # likewise
 
 
 class _ProcessUsage(NamedTuple):
     memory: float
     threads: int
     open_files: int
+    faults: int
 
 
 class _Budget:
     """CPU seconds for a costly job: `allowance` for each reading, and at least for each second."""
 
-    def __init__(self, allowance: float) -> None:
+    def __init__(self, allowance: float, most_saved: float = _MOST_SAVED) -> None:
         self._allowance = allowance
-        self._saved = _MOST_SAVED  # below zero, the job has yet to be paid for
+        self._most_saved = most_saved
+        self._saved = most_saved  # below zero, the job has yet to be paid for
         self._paid_at = time.monotonic()
 
     def run(self, job: Callable[[], None]) -> None:
@@ -41,7 +52,7 @@ class _Budget:
         now = time.monotonic()
         earned = self._allowance * max(now - self._paid_at, 1)
         self._paid_at = now
-        self._saved = min(self._saved + earned, _MOST_SAVED)
+        self._saved = min(self._saved + earned, self._most_saved)
         if self._saved > 0:
             began = time.thread_time()
             job()
@@ -71,6 +82,36 @@ class _Cores:
         self._last = now, seconds
 
 
+class _Staleness:
+    """Tells from page faults when the last measurement of the sharing may no longer hold.
+
+    A program that allocates and frees also faults, so each false alarm puts the next one off.
+    """
+
+    def __init__(self) -> None:
+        self._faults: dict[int, int] = {}  # by pid, at the last measurement
+        self._measured_at = time.monotonic()
+        self._wait = _SHORTEST_WAIT
+
+    def most_copied(self, usages: dict[int, _ProcessUsage]) -> int:
+        """The bytes that may have been copied since the last measurement."""
+        faults = sum(usage.faults - self._faults.get(pid, 0) for pid, usage in usages.items())
+        return faults * mmap.PAGESIZE
+
+    def has_waited(self) -> bool:
+        return time.monotonic() - self._measured_at >= self._wait
+
+    def note_measurement(self, usages: dict[int, _ProcessUsage]) -> None:
+        self._faults = {pid: usage.faults for pid, usage in usages.items()}
+        self._measured_at = time.monotonic()
+
+    def back_off(self) -> None:
+        self._wait *= _BACKOFF
+
+    def expect_change(self) -> None:
+        self._wait = _SHORTEST_WAIT
+
+
 class ProcessTree:
     """This process and its descendants, which are all called its children here."""
 
@@ -80,10 +121,12 @@ class ProcessTree:
         self._childrens_cores = _Cores()
         self._children: dict[int, _ProcessUsage] = {}  # by pid
         self._shared: dict[int, float] = {}  # a child's resident bytes that others count too
+        self._staleness = _Staleness()
         self._has_had_children = False
         self._limits: dict[str, float] = {}
         self._for_children = _Budget(6e-4)
         self._for_sharing = _Budget(3e-4)
+        self._for_early_sharing = _Budget(3e-4, most_saved=1.0)  # copying comes in bursts
         self._for_limits = _Budget(5e-5)
 
     def read(self) -> dict[str, float]:
@@ -91,14 +134,12 @@ class ProcessTree:
         self._own_cores.update(time.process_time())
         self._for_limits.run(self._read_limits)
         self._for_children.run(self._read_children)
+        by_pid = {self._root.pid: _usage_of(self._root)} | self._children
         if self._children:
-            self._for_sharing.run(self._measure_sharing)
-        usages = [_usage_of(self._root), *self._children.values()]
-        shared = 0.0
-        for pid, child in self._children.items():
-            shared += min(self._shared[pid], child.memory)
+            self._update_sharing(by_pid)
+        usages = by_pid.values()
         values = {
-            "process/memory": sum(usage.memory for usage in usages) - shared,
+            "process/memory": sum(usage.memory for usage in usages) - self._total_shared(),
             "process/threads": sum(usage.threads for usage in usages),
             "process/open_files": sum(usage.open_files for usage in usages),
         }
@@ -108,6 +149,9 @@ class ProcessTree:
         if self._own_cores.value is not None:
             values["process/cpu"] = self._own_cores.value + (self._childrens_cores.value or 0)
         return values | self._limits
+
+    def _total_shared(self) -> float:
+        return sum(min(self._shared[pid], child.memory) for pid, child in self._children.items())
 
     def _read_limits(self) -> None:
         self._limits = {
@@ -130,8 +174,31 @@ class ProcessTree:
                 children[child.pid] = _usage_of(child)
         if ended == _seconds_of_ended_children():  # or one that just ended would be in neither part
             self._childrens_cores.update(seconds)
+        if children.keys() - self._children.keys():
+            self._staleness.expect_change()
         self._children = children
         self._shared = shared
+
+    def _update_sharing(self, usages: dict[int, _ProcessUsage]) -> None:
+        """Measure it in its turn, or early if a notable part may have been copied."""
+        shared = self._total_shared()
+        memory = sum(usage.memory for usage in usages.values()) - shared
+        notable = _NOTABLE * memory
+
+        def measure() -> None:
+            self._measure_sharing()
+            self._staleness.note_measurement(usages)
+
+        def measure_early() -> None:
+            measure()
+            self._staleness.back_off()
+
+        self._for_sharing.run(measure)
+        most_copied = min(self._staleness.most_copied(usages), shared)
+        if most_copied > notable and self._staleness.has_waited():
+            self._for_early_sharing.run(measure_early)
+        if abs(self._total_shared() - shared) > notable:
+            self._staleness.expect_change()
 
     def _measure_sharing(self) -> None:
         sizes = {}
@@ -163,13 +230,16 @@ def _guess_shared(child: psutil.Process) -> float:
 
 
 def _is_fork(child: psutil.Process) -> bool:
+    return bool(_stat_field(child, _FLAGS) & _FORKED_WITHOUT_EXEC)
+
+
+def _stat_field(process: psutil.Process, place: int) -> int:
     try:
-        stat = Path(f"/proc/{child.pid}/stat").read_bytes()
+        stat = Path(f"/proc/{process.pid}/stat").read_bytes()
     except OSError:  # only Linux tells, and elsewhere forks are rare
-        return False
+        return 0
     after_name = stat.rpartition(b")")[2]
-    flags = int(after_name.split()[6])
-    return bool(flags & _FORKED_WITHOUT_EXEC)
+    return int(after_name.split()[place])
 
 
 def _usage_of(process: psutil.Process) -> _ProcessUsage:
@@ -177,4 +247,5 @@ def _usage_of(process: psutil.Process) -> _ProcessUsage:
     files = 0
     with contextlib.suppress(psutil.AccessDenied):  # it is a zombie, or another user's
         files = count_files()
-    return _ProcessUsage(process.memory_info().rss, process.num_threads(), files)
+    faults = _stat_field(process, _MINOR_FAULTS)
+    return _ProcessUsage(process.memory_info().rss, process.num_threads(), files, faults)
