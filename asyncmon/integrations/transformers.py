@@ -1,16 +1,19 @@
 """A callback for the Hugging Face `Trainer`."""
 
+import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 try:
     import torch
-    from transformers import TrainerCallback
+    from transformers import Trainer, TrainerCallback
 except ModuleNotFoundError as error:
     raise ImportError(
         f"{error.name} is missing; install asyncmon's 'transformers' extra"
     ) from error
 
+from asyncmon._runtime import patching
 from asyncmon.integrations._step_log import harmless
 from asyncmon.integrations._steps import StepTimers, uncompiled
 
@@ -34,10 +37,11 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
         self._is_in_epoch = False
         self._has_counted = False  # the samples of the current batch
         self._thread: int | None = None  # the one that trains
+        self._follow_errors()
 
     @harmless
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._abandon()  # an earlier `train` may have raised, which no callback is told of
+        self._abandon()  # a subclass's own loop may have raised unseen
         self._timers = StepTimers(args.device)
         if args.eval_on_start:
             self._timers.pause("train/eval")
@@ -164,7 +168,38 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
         while self._hooks:
             self._hooks.pop().remove()
 
+    @staticmethod
+    @functools.cache
+    @harmless
+    def _follow_errors() -> None:
+        """The Trainer tells no callback of an error, so its loops are wrapped, once for all."""
+        _on_error_in("evaluation_loop", AsyncmonCallback._on_evaluation_error)
+        # Not `train`, as `asyncmon run` makes its callback when that call has begun.
+        _on_error_in("_inner_training_loop", AsyncmonCallback._on_training_error)
+
+    @harmless
+    def _on_training_error(self) -> None:
+        self._timers.cut_short()
+        self._abandon()
+
+    @harmless
+    def _on_evaluation_error(self) -> None:
+        self._timers.drop_phase()
+
     def _abandon(self) -> None:
         self._is_in_epoch = False
         self._remove_hooks()
         self._timers.drop()
+
+
+def _on_error_in(method: str, tell: Callable[[AsyncmonCallback], None]) -> None:
+    def loop(original: patching.Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(trainer, *args, **kwargs)
+        except BaseException:
+            for callback in trainer.callback_handler.callbacks:
+                if isinstance(callback, AsyncmonCallback):
+                    tell(callback)
+            raise
+
+    patching.wrap(Trainer, method, loop)

@@ -77,6 +77,13 @@ class NoStep(TwoOptimizers):
         self.log("loss", self.layer(batch).square().mean())
 
 
+class OutOfMemory(Model):
+    def training_step(self, batch, index):
+        if index == 3:
+            raise torch.OutOfMemoryError
+        return super().training_step(batch)
+
+
 class History(Logger):
     name, version = "history", 0
 
@@ -106,6 +113,16 @@ def train(callbacks=(), model=Model, data=None, resume=None, **options):
     return history.rows
 
 
+def go_on_after_error(callbacks):
+    """Returns what is left running. The error keeps the trainer alive, as a script does."""
+    try:
+        train(callbacks, OutOfMemory)
+    except torch.OutOfMemoryError:
+        with mon.timer("later"):
+            pass
+        return [str(each) for each in mon.in_flight()]
+
+
 def in_every_way():
     from asyncmon.integrations.lightning import AsyncmonCallback  # which imports both packages
 
@@ -131,6 +148,9 @@ def in_every_way():
         for _ in range(3):
             layer(torch.ones(4)).backward()
             optimizer.step()
+    for name, callbacks in [("error", [AsyncmonCallback()]), ("automatic_error", [])]:
+        with mon.track(name):
+            results[name] = go_on_after_error(callbacks)
     results["left_running"] = [str(each) for each in mon.in_flight()]
     return results
 

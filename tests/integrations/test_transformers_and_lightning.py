@@ -122,6 +122,20 @@ def test_under_the_command_a_trainer_gets_its_callback_by_itself(job):
     assert losses(job.own["automatic"]) == losses(job.own["without"])
 
 
+@pytest.mark.parametrize("way", ["error", "automatic_error"])
+def test_an_error_ends_the_step_so_that_later_work_lies_outside_it(job, way):
+    assert job.own[way] == []
+    found = counts(job.folder / way)
+    assert (found[STEP,], found["later",]) == (2, 1)
+
+
+@pytest.mark.parametrize("job", ["transformers"], indirect=True)
+@pytest.mark.parametrize("way", ["evaluate_error", "predict_error"])
+def test_an_error_ends_an_evaluation_outside_the_training(job, way):
+    assert job.own[way] == []
+    assert counts(job.folder / way) == {("later",): 1}
+
+
 def test_the_ranks_that_lightning_starts_join_the_run(tmp_path):
     printed = run_job("lightning", tmp_path, "ddp").stderr
     run = load(tmp_path / "run")
