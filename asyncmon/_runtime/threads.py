@@ -4,10 +4,13 @@ Invariants:
 - Our threads are the system's own, `threading` does not list them, and they take no signal.
 - None of them is inside the host's code when the process forks, unless that call is stuck. So a
   child inherits no lock that a handler holds.
+- Likewise, none has a file open for a moment when the host calls `os.closerange`. The host's next
+  file would get that number, and we would close it.
 """
 
 import contextlib
 import functools
+import os
 import sys
 import threading
 import time
@@ -16,7 +19,7 @@ from collections.abc import Callable, Iterator
 from contextvars import copy_context
 from typing import Any
 
-from asyncmon._runtime import clock, masks, native
+from asyncmon._runtime import clock, masks, native, patching
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.lifecycle import Layer, after_fork, around_fork
 
@@ -35,7 +38,7 @@ _WAY_EVERY_NS = 25_000_000
 _SOME_WORK_NS = 10_000  # other threads that use less CPU time in a pause are idle
 
 _running: dict[int, "Thread"] = {}
-_forking: set[int] = set()  # threads that are about to fork
+_forking: set[int] = set()  # threads that are about to fork, or to close descriptors
 _calls: dict[int, object] = {}  # for each thread that is in the host's code, a token of its call
 _stuck: set[object] = set()  # calls that one fork has waited for in vain
 _ended_cpu_ns = [0]  # of our threads
@@ -54,6 +57,7 @@ class Thread:
         self._until_begun = native.Lock()
         self._until_begun.acquire()
         _hide_from_threading()
+        _watch_closerange()
         masks.spare_subprocesses()
         # A thread inherits its mask, so it has no moment without one.
         masks.call_deaf(lambda: native.start_new_thread(self._run, (target,)))
@@ -134,7 +138,7 @@ def is_exiting() -> bool:
 
 
 def call_between_forks(function: Callable[[], object]) -> None:
-    """From a library thread: call something that runs the host's code."""
+    """From a library thread: call something that runs the host's code, or opens files."""
     me = native.get_ident()
     token = object()
     _calls[me] = token  # noted first, so either the fork waits or this thread does
@@ -227,7 +231,27 @@ def _hide_from_threading() -> None:
             kind.__new__ = staticmethod(new)
 
 
+@functools.cache
+def _watch_closerange() -> None:
+    patching.wrap(os, "closerange", _close_range)
+
+
+def _close_range(original: patching.Function, *args: Any, **options: Any) -> object:
+    try:
+        _hold_calls()
+        return original(*args, **options)
+    finally:
+        _release_calls()
+
+
 def _before_fork() -> None:
+    _hold_calls()
+    if sys.version_info >= (3, 12):
+        _hide_fork_warning(bool(_running) and threading.active_count() == 1)
+
+
+def _hold_calls() -> None:
+    """Wait for those that are going on, and let no more begin."""
     me = native.get_ident()
     deadline = Deadline(_FORK_PATIENCE)
     _forking.add(me)
@@ -235,8 +259,10 @@ def _before_fork() -> None:
         if not deadline.left:
             _stuck.update(calls)
         native.sleep(_FORK_POLL)
-    if sys.version_info >= (3, 12):
-        _hide_fork_warning(bool(_running) and threading.active_count() == 1)
+
+
+def _release_calls() -> None:
+    _forking.discard(native.get_ident())
 
 
 def _calls_of_others(me: int) -> set[object]:
@@ -257,5 +283,5 @@ def _in_child() -> None:
     _calls.clear()
 
 
-around_fork(_before_fork, lambda: _forking.discard(native.get_ident()))
+around_fork(_before_fork, _release_calls)
 after_fork(Layer.RUNTIME, _in_child)

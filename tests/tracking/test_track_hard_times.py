@@ -144,7 +144,7 @@ def test_a_disk_that_hangs_at_the_end_is_told_of_in_full_and_gets_all_when_it_re
 
 def test_a_script_that_closes_all_descriptors_loses_nothing_and_gets_none_of_it(run_job, tmp_path):
     done, run = run_job("""
-        with mon.track("run", resource_interval=None):  # its first reading has files open just now
+        with mon.track("run"):
             mon.emit("item")
             mon.flush()
             ours = [int(name) for name in os.listdir("/proc/self/fd") if int(name) > 2]
@@ -158,6 +158,33 @@ def test_a_script_that_closes_all_descriptors_loses_nothing_and_gets_none_of_it(
     """)
     assert (done.returncode, done.stderr, (tmp_path / "mine").read_text()) == (0, "", "")
     assert (run.status, run.summary("loss").count) == ("ok", 6)
+
+
+@pytest.mark.parametrize("reader", ["resources.limits._read", "sampling.threads.Threads.look"])
+def test_closerange_waits_for_a_file_that_a_probe_has_open(run_job, reader):
+    done, _ = run_job(f"""
+        import pkgutil, threading
+        from asyncmon._runtime import threads
+        threads._FORK_PATIENCE = 60
+        path, _, name = "asyncmon._probes.{reader}".rpartition(".")
+        owner = pkgutil.resolve_name(path)
+        read = getattr(owner, name)
+        opened, closed = threading.Event(), threading.Event()
+        def read_slowly(*args):
+            if threads.is_ours() and not opened.is_set():
+                number = os.open("/proc/self/stat", os.O_RDONLY)
+                opened.set()
+                time.sleep(0.2)
+                os.close(number)
+                closed.set()
+            return read(*args)
+        setattr(owner, name, read_slowly)
+        with mon.track("run"):
+            opened.wait()
+            os.closerange(3, 1024)
+            print(closed.is_set())
+    """)
+    assert (done.stdout, done.stderr) == ("True\n", "")
 
 
 def test_a_folder_that_is_renamed_takes_its_run_along(tmp_path):
