@@ -10,21 +10,23 @@ from asyncmon._runtime import native
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.frames import module_of
 from asyncmon._runtime.threads import outside_host_code
+from asyncmon._tracking.remade import make_again
 
 # In seconds
 _UNSEEN = 0.5  # for a deletion by another process; all of it passes if that deletes only files
 _PATIENCE = 60.0  # for one by this process
-_TO_MAKE_AGAIN = 0.1  # as the program's `mkdir` would fail if we were first
+_TO_MAKE_AGAIN = 0.1  # for the program to be first, as with a `rename`
 _POLL = 0.02
 
 _DEEPEST = 100  # frames above that of `rmtree`
 
 
 def wait_until_cleared(folder: Path, status: os.stat_result) -> None:
-    """Once a file of ours is deleted: wait for the folder with that status to go too."""
+    """Once a file of ours is deleted: wait for the folder with that status to go, and come back."""
     _wait_while(lambda: _stands(folder, status), _UNSEEN)
     _wait_while(lambda: _is_in_rmtree(folder), _PATIENCE)
     _wait_while(lambda: not os.path.exists(folder), _TO_MAKE_AGAIN)
+    make_again(folder)
 
 
 def _wait_while(condition: Callable[[], bool], seconds: float) -> None:

@@ -5,6 +5,7 @@ import shutil
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
@@ -122,6 +123,24 @@ def test_the_program_has_time_to_make_the_folder_again(tmp_path, monkeypatch):
         assert not mon.flush(timeout=0.3)
         folder.mkdir()
     assert b'"amid"' in next(folder.glob("*.jsonl")).read_bytes()
+
+
+@pytest.mark.parametrize("make", [os.makedirs, Path.mkdir])
+def test_the_programs_own_late_mkdir_succeeds_once(tmp_path, make):
+    mkdir = os.mkdir
+    folder = tmp_path / "out" / "run"
+    with track(folder):
+        assert mon.flush()
+        shutil.rmtree(folder.parent)
+        mon.emit("amid")
+        assert mon.flush()
+        assert folder.exists()
+        for path in (folder.parent, folder):
+            make(path, 0o700)
+            assert path.stat().st_mode & 0o777 == 0o700
+            with pytest.raises(FileExistsError):
+                path.mkdir()
+    assert (load(folder).status, os.mkdir) == ("ok", mkdir)
 
 
 def test_a_child_gets_a_slot_in_a_folder_that_is_gone(tmp_path):
