@@ -24,6 +24,7 @@ from asyncmon._probes.tasks import context_of
 from asyncmon._runtime import clock
 from asyncmon._runtime.loops import Loop, task_name
 from asyncmon._runtime.native import get_ident
+from asyncmon._runtime.suspensions import ran_ns
 from asyncmon._runtime.threads import is_ours, thread_name
 from asyncmon._summary.aggregation import Aggregation
 
@@ -169,14 +170,14 @@ class LoopWatch:
         if holder == ping.holder:
             return
         if ping.alert is not None:
-            ping.alert.end((due - ping.held_since) / 1e9)
+            ping.alert.end(ran_ns(ping.held_since, due) / 1e9)
             ping.alert = None
         if ping.holder is not None:  # else the loop was idle, and this one began with the ping
             ping.held_since = due
         ping.holder = holder
 
     def _must_report(self, ping: _Ping, now: int) -> bool:
-        if self._limit is None or now - ping.held_since < self._limit:
+        if self._limit is None or ran_ns(ping.held_since, now) < self._limit:
             return False
         return ping.alert is None and not Alert.is_open(self._subject)
 
@@ -184,7 +185,7 @@ class LoopWatch:
         if clock.is_manual() and ping.answered.wait(_REAL_CHANCE):
             return
         ping.alert = Alert(self._core, BLOCKED_EVENT, self._subject, holder.context)
-        age = (now - ping.held_since) / 1e9
+        age = ran_ns(ping.held_since, now) / 1e9
         ping.alert.begin(lambda: {"age": age} | holder.fields())
 
     def _follow_turns(self, loop: Loop) -> None:
@@ -208,14 +209,14 @@ class LoopWatch:
 
     def _record_lag(self, ping: _Ping, now: int) -> None:
         if self._records_lag:
-            self._lag.add(max(now - ping.since, 0) / 1e9)
+            self._lag.add(max(ran_ns(ping.since, now), 0) / 1e9)
 
     def _settle(self, now: int) -> None:
         """Stop waiting for the ping, and end its alert."""
         ping = self._ping
         self._ping = None
         if ping is not None and ping.alert is not None:
-            ping.alert.end((now - ping.held_since) / 1e9)
+            ping.alert.end(ran_ns(ping.held_since, now) / 1e9)
 
 
 class _Holder:

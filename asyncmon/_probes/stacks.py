@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 
 from asyncmon._probes import standstill
 from asyncmon._runtime.frames import is_our_frame, module_of
-from asyncmon._runtime.native import get_ident
+from asyncmon._runtime.native import get_ident, has_gil
 
 MAX_FRAMES = 100
 TYPED_ELSEWHERE = "<command-line>"
@@ -161,7 +161,7 @@ Stack = list[Line]  # outermost first
 
 def can_look_often() -> bool:
     """Without the GIL each look stops all threads, for as long as one of them is in a C call."""
-    return standstill.has_gil()
+    return has_gil()
 
 
 def innermost_frames() -> dict[int, FrameType]:
@@ -231,7 +231,7 @@ def thread_frames(thread_id: int) -> list[FrameType]:
             frames.pop()
         return frames
     innermost = _innermost_of_others().get(thread_id)
-    if standstill.has_gil():
+    if has_gil():
         return frames_up_from(innermost)
     return standstill.copies_of(standstill.callers_from(innermost))[::-1]
 

@@ -9,6 +9,7 @@ from asyncmon._events.names import STALL_EVENT
 from asyncmon._metrics.timers.flights import Flight
 from asyncmon._probes.alerts import Alert
 from asyncmon._probes.in_flight import Snapshot
+from asyncmon._runtime.suspensions import ran_ns
 
 
 class StallWatch:
@@ -49,8 +50,8 @@ class StallWatch:
         for flight in self._core.in_flight():
             if Alert.is_open(flight.timer) or not self._patterns.matches(flight.name):
                 continue
-            if now - flight.start < self._limit:
-                self._next_scan = min(self._next_scan, flight.start + self._limit)
+            if (left := self._limit - ran_ns(flight.start, now)) > 0:
+                self._next_scan = min(self._next_scan, now + left)
                 return  # the others are younger still
             snapshot = Snapshot(flight, now)
             if flight.is_running():  # else the stack is of whatever came after the block

@@ -10,19 +10,15 @@ import ctypes
 import functools
 import itertools
 import operator
-import sys
 from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
+from asyncmon._runtime.native import has_gil
+
 T = TypeVar("T")
 
 _fields_of = operator.attrgetter("f_code", "f_globals", "f_lineno", "f_lasti")
-
-
-def has_gil() -> bool:
-    """Importing an extension can turn it on, and nothing turns it off."""
-    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
 
 
 def read(values: Iterable[T]) -> list[T]:

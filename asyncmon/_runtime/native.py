@@ -30,11 +30,25 @@ else:
     select = _unpatched("select")
     time = _unpatched("time")
 
-__all__ = ["Doorbell", "Lock", "RLock", "get_ident", "select", "sleep", "start_new_thread"]
+__all__ = [
+    "Doorbell",
+    "Lock",
+    "RLock",
+    "get_ident",
+    "has_gil",
+    "select",
+    "sleep",
+    "start_new_thread",
+]
 
 get_ident = _thread.get_ident
 sleep = time.sleep
 start_new_thread = _thread.start_new_thread
+
+
+def has_gil() -> bool:
+    """Importing an extension can turn it on, and nothing turns it off."""
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
 
 
 class _SafeToEnter:

@@ -7,7 +7,7 @@ must be quick, and leaves the host's code to a `JobQueue`.
 import sys
 from collections.abc import Callable
 
-from asyncmon._runtime import clock, native
+from asyncmon._runtime import clock, native, suspensions
 from asyncmon._runtime.lifecycle import Layer, after_fork
 from asyncmon._runtime.threads import start_thread
 
@@ -74,7 +74,9 @@ class _Timekeeper:
         moment = min([alarm.moment for alarm in _on_real_time()], default=_NEVER)
         self._sleeps_until = moment
         seconds = max((moment - clock.real_ns()) / 1e9, 0)
+        sleep = suspensions.Sleep(moment)
         self._doorbell.wait(min(seconds, clock.LONGEST_WAIT))
+        sleep.remember()
         self._sleeps_until = 0
 
 

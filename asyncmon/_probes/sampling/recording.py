@@ -17,7 +17,7 @@ from asyncmon._probes.sampling.threads import Threads
 from asyncmon._probes.sampling.timers import Timers
 from asyncmon._probes.sampling.traces import Traces
 from asyncmon._probes.sampling.window import Maker, StackWindow, as_json
-from asyncmon._runtime import clock, identity, native
+from asyncmon._runtime import clock, identity, native, suspensions
 from asyncmon._runtime.threads import call_between_forks, start_thread
 from asyncmon._runtime.warn import warn_once
 
@@ -151,17 +151,28 @@ class Recording:
     def _serve(self) -> None:
         while not self._is_stopped:
             self._threads.main.way.look_due_ns = self._schedule.due_ns
+            sleep = suspensions.Sleep(self._schedule.due_ns)
             is_echo = _wait(max(self._schedule.due_ns - clock.real_ns(), 0) / 1e9)
+            suspended_ns = sleep.suspended_ns()
             with self._lock:
                 try:
                     if self._is_stopped:
                         return
+                    if suspended_ns:
+                        self._leave_out(suspended_ns)
                     if is_echo:
-                        self._threads.sample_if_held_up()
+                        call_between_forks(self._threads.sample_if_held_up)
                     else:
-                        self._take_turn()
+                        call_between_forks(self._take_turn)
                 except Exception as error:
                     warn_of(error)
+
+    def _leave_out(self, suspended_ns: int) -> None:
+        """No line is to blame for that time. A window that closed since then has counted it."""
+        suspended_ns = min(suspended_ns, clock.real_ns() - self._looked_ns)
+        self._looked_ns += suspended_ns
+        self._opened_ns += suspended_ns
+        self._schedule.due_ns += suspended_ns
 
     def _take_turn(self) -> None:
         self._look()
@@ -169,7 +180,7 @@ class Recording:
         self._pace.review(self._looked_ns)
         self._look_at_tasks()
         if self._is_window_over():
-            call_between_forks(self._on_window_over)
+            self._on_window_over()
         self._cpu_ns = time.thread_time_ns()
 
     def _look(self) -> None:
