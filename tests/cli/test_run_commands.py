@@ -4,13 +4,16 @@ import importlib.util
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
+import uuid
 from pathlib import Path
 
 import pytest
 
+from _asyncmon_hook.tally import Tally, mailbox_for
 from asyncmon._probes import stacks
 from asyncmon.runs import load
 from tests.runs.real import codes
@@ -444,6 +447,34 @@ def test_a_long_call_that_ctrl_c_ends_keeps_its_time(start, tmp_path):
     start("job.py", files={"job.py": job})
     run = load(tmp_path / "run")
     assert (run.status, run.hotspots()[0].line) == ("cancelled", 6)
+
+
+def test_a_subprocess_that_has_sent_all_its_samples_still_calls_at_its_exit():
+    address = f"\0asyncmon-test-{uuid.uuid4()}"
+    with socket.socket(socket.AF_UNIX) as parent:
+        parent.bind(address)
+        parent.listen()
+        parent.setblocking(False)
+        tally = Tally(mailbox_for(address, b"hello"))
+        tally.add(sys._getframe(), 10**9)
+        tally.send()
+        parent.accept()[0].close()
+        tally.send()
+        with pytest.raises(BlockingIOError):
+            parent.accept()
+        tally.send(is_last=True)
+        parent.accept()[0].close()
+
+
+@needs_gil
+def test_a_librarys_work_at_exit_is_not_charged_to_the_line_of_ctrl_c(start, tmp_path):
+    job = """\
+        import atexit, gzip, os
+        atexit.register(gzip.compress, os.urandom(100_000) * 400)
+        raise KeyboardInterrupt
+    """
+    start("job.py", files={"job.py": job})
+    assert load(tmp_path / "run").hotspots()[0].function == "compress"
 
 
 @needs_gil

@@ -522,6 +522,18 @@ def test_the_timer_runs_on_after_a_loop_with_no_help_from_a_look(tmp_path, monke
 
 
 @on_linux
+@pytest.mark.parametrize(
+    "call", [lambda: signal.pthread_sigmask(signal.SIG_BLOCK, []), lambda: signal.set_wakeup_fd(-1)]
+)
+def test_the_timer_runs_on_after_a_call_about_signals(tmp_path, monkeypatch, call):
+    monkeypatch.setattr(Recording, "start_looking", lambda self: None)
+    with sampled(tmp_path) as run:
+        call()
+        compute(0.5)
+    assert seconds_in(run(), "compute", "running") > 0.3
+
+
+@on_linux
 @pytest.mark.parametrize("library", ["asyncio", "trio"])
 def test_no_signal_of_ours_meets_the_descriptor_that_a_loop_has_just_closed(run_python, library):
     done = run_python(f"""

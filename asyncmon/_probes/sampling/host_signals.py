@@ -23,8 +23,8 @@ _LOOPS = ("anyio", "asyncio", "trio", "uvloop")
 class HostSignals:
     """`stop_timer` is called before the host could notice a signal.
 
-    `restart_timer` is called once a loop has closed. The host sets a handler of its own for
-    `SIGNAL` inside `stepping_aside()`.
+    `restart_timer` is called after that, as a busy loop may starve the look that would do it. The
+    host sets a handler of its own for `SIGNAL` inside `stepping_aside()`.
     """
 
     def __init__(
@@ -89,7 +89,7 @@ class HostSignals:
             result = original(closer)
         finally:
             self._is_closing = False
-        self._restart_timer()  # the next loop may starve the look that would do that
+        self._restart_timer()
         return result
 
     def _set_handler(self, original: patching.Function, *args: Any, **options: Any) -> object:
@@ -105,9 +105,11 @@ class HostSignals:
         self._is_masked = True
         self._stop_timer()
         try:
-            return original(*args, **options)
+            before = original(*args, **options)
         finally:
             self._is_masked = SIGNAL in original(signal.SIG_BLOCK, ())
+        self._restart_timer()
+        return before
 
     def _set_wakeup_fd(self, original: patching.Function, *args: Any, **options: Any) -> object:
         caller = _wrappers_caller()
@@ -122,6 +124,8 @@ class HostSignals:
             self._hosts_descriptor = args[0]
         if self.would_notice:  # uvloop has put the host's back
             self._stop_timer()
+        elif not is_loops:
+            self._restart_timer()
         return replaced
 
 

@@ -12,7 +12,7 @@ spots of its own, which the looks cover:
 import sys
 import time
 from collections.abc import Callable
-from types import FrameType, TracebackType
+from types import FrameType
 
 from _asyncmon_hook.cpu_timer import is_monitored
 from asyncmon._probes import stacks
@@ -22,7 +22,7 @@ from asyncmon._probes.sampling.accounts import Account, Spot
 from asyncmon._probes.sampling.interrupts import interrupts
 from asyncmon._probes.sampling.pace import Pace, Schedule
 from asyncmon._probes.sampling.sightings import Look, Sighting
-from asyncmon._probes.sampling.traces import DEEPEST, Traces
+from asyncmon._probes.sampling.traces import DEEPEST, Trace, Traces
 from asyncmon._probes.sampling.way import Way
 from asyncmon._runtime import clock, signals
 
@@ -91,10 +91,7 @@ class MainThread:
         return 0 < interrupts.due_ns <= cpu_ns
 
     def take_for_handler(self, spot: Spot, cpu_ns: int) -> None:
-        # Python 3.13 prints the error with frames of its own.
-        has_left_program = all(line.source is None for line in spot.trace.shape("running").frames)
-        if has_left_program and (traceback := _ctrl_c_at_exit([])):
-            spot = Spot(self._traces.of_traceback(traceback), None)
+        spot = self._spot_of_ctrl_c(spot.trace) or spot
         self._inside = spot
         if weight := self._schedule.take(cpu_ns):
             self._count(spot, weight)
@@ -159,16 +156,26 @@ class MainThread:
             self._traced_until_ns = clock.real_ns() + _TRACED_FOR_NS
 
     def _spot_at(self, frame: FrameType | None, late_ns: int) -> Spot:
-        frames = stacks.frames_up_from(frame, DEEPEST)
-        if late_ns > LONGEST_TICK_NS and (traceback := _ctrl_c_at_exit(frames)):
-            return Spot(self._traces.of_traceback(traceback), None)
-        trace = self._traces.of(frames)
-        is_after_operator = late_ns > LONGEST_TICK_NS and not bytecode.is_call(trace.instruction)
+        trace = self._traces.of(stacks.frames_up_from(frame, DEEPEST))
+        is_late = late_ns > LONGEST_TICK_NS
+        if is_late and (spot := self._spot_of_ctrl_c(trace)):
+            return spot
+        is_after_operator = is_late and not bytecode.is_call(trace.instruction)
         return Spot(trace, self._timer_here(), "earlier" if is_after_operator else "")
 
+    def _spot_of_ctrl_c(self, now: Trace) -> Spot | None:
+        """Where an uncaught one was raised. After a long call, its turn comes before ours."""
+        error = getattr(sys, "last_value", None)
+        if type(error) is not KeyboardInterrupt or error.__traceback__ is None:
+            return None
+        if not _has_done_nothing_since_error(now):
+            return None
+        return Spot(self._traces.of_traceback(error.__traceback__), None)
 
-def _ctrl_c_at_exit(frames: list[FrameType]) -> TracebackType | None:
-    """After a long call, Ctrl-C's turn comes before ours. If nobody catches it, ours is at exit."""
-    error = getattr(sys, "last_value", None)
-    is_exiting = len(frames) <= 1  # at most the hook that prints the error has begun
-    return error.__traceback__ if is_exiting and type(error) is KeyboardInterrupt else None
+
+def _has_done_nothing_since_error(trace: Trace) -> bool:
+    """At most a hook is being entered, or Python 3.13 prints the error with `traceback`."""
+    frames = trace.shape("running").frames
+    if not frames or frames[0].module == "traceback":
+        return True
+    return trace.depth == 1 and trace.instruction == "RESUME"

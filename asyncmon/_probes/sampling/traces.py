@@ -61,6 +61,10 @@ class Trace:
         return (is_check or bytecode.is_call(self.instruction)) and not is_loop
 
     @property
+    def depth(self) -> int:
+        return len(self._places)
+
+    @property
     def is_pools(self) -> bool:
         return any(_POOLS.get(one.module) == one.code.co_qualname for one in self._places[:5])
 
