@@ -144,12 +144,12 @@ class Census:
         for task, since in drawn:
             is_abandoned = hasattr(task, "get_loop") and task.get_loop() not in natives
             where = None
+            is_lasting = True
             if not is_abandoned and (view := task_view.view_of(task, is_main=task in mains)):
                 trace = self._traces.of(view.frames[-DEEPEST:])
                 is_timed = may_time_out_in(view.frames)
                 where = _Whereabouts("awaiting", view.actor, trace, view.end, is_timed=is_timed)
-            # The turn may be that of the task inside its `wait_for`, which wakes up without it.
-            is_lasting = where is None or where.end != "turn"
+                is_lasting = not view.is_borrowed
             yield alike.setdefault((where, since), _Stay(None, since, where, is_drawn=is_lasting))
 
 

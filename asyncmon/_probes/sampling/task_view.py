@@ -28,6 +28,7 @@ class View(NamedTuple):
     actor: Actor
     frames: list[FrameType]
     end: End
+    is_borrowed: bool = False  # it ends in another task, which wakes up without this one
 
 
 def main_tasks(loops: Sequence[Loop]) -> list[Task]:
@@ -69,13 +70,15 @@ def view_of(task: Task, is_main: bool) -> View | None:
     if not hasattr(task, "get_loop"):
         return _of_trio(task, frames, is_main)
     awaited = _awaited_by(task, frames)
+    is_borrowed = False
     while isinstance(awaited, asyncio.Task) and len(frames) < DEEPEST:
         inner = _frames_of(awaited)
         if not inner or any(map(stacks.is_users_frame, inner)):
             break
         frames += inner  # with none of the user's code, that task cannot say where it is
+        is_borrowed = True
         awaited = _awaited_by(awaited, inner)
-    return View(_asyncio_actor(task), frames, _end_for(awaited))
+    return View(_asyncio_actor(task), frames, _end_for(awaited), is_borrowed)
 
 
 def _of_trio(task: Task, frames: list[FrameType], is_main: bool) -> View | None:
