@@ -15,7 +15,7 @@ from asyncmon.runs._comparison import Comparison
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.fates import last_time_ns, status_of
 from asyncmon.runs._diagnose.steps import STANDARD_ERRORS, WORK_COUNTERS, StepBins, latest_steps
-from asyncmon.runs._lines.changes import LineChange, line_changes
+from asyncmon.runs._lines.changes import LineChange, has_more_than_steps, line_changes
 from asyncmon.runs._reader import Paths, load
 from asyncmon.runs._report.config import flattened
 from asyncmon.runs._report.rows import summary_of
@@ -73,6 +73,7 @@ def compare(old: Run | Paths, new: Run | Paths) -> Comparison:
     jobs = [run._facts.job for run in runs]
     lines = line_changes(jobs[0], jobs[1], comparison.step_time, True, comparison.stat)
     comparison = replace(comparison, lines=lines)
+    comparison.warnings.extend(_doubts_of_lines(comparison))
     work = work_by_clock if comparison.stat is None else work_by_timer
     if work is None:
         return comparison
@@ -82,6 +83,18 @@ def compare(old: Run | Paths, new: Run | Paths) -> Comparison:
 def training_status(facts: RunFacts) -> str:
     """The run's status, except that a later evaluation does not make it good."""
     return status_of(facts.last_training + facts.last_attempt)
+
+
+def _doubts_of_lines(comparison: Comparison) -> list[str]:
+    timer = comparison.stat
+    if timer is None or not comparison.lines:
+        return []
+    return [
+        f"The lines of {run.name} also hold work that was not seen to lie inside {timer} or "
+        "outside it, so their seconds are rough."
+        for run, seconds in zip((comparison.old, comparison.new), comparison.step_time, strict=True)
+        if has_more_than_steps(run._facts.job, seconds, timer)
+    ]
 
 
 def _of_requests(old: _ComparedRun, new: _ComparedRun) -> Comparison | None:

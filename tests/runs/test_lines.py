@@ -363,6 +363,52 @@ def test_what_the_main_thread_does_outside_the_steps_timer_is_no_part_of_a_step(
     assert not runs.compare(run(tmp_path / "a", 0), run(tmp_path / "b", 0.5)).lines
 
 
+def steps_on_a_loop(folder, between=None):
+    """Steps of 0.1 s in the main task. With a sample for it, as much time lies `between` them."""
+    count = 5 if between else 10
+    share = count / 10
+    lines = [timer(STEP, [0.1], step, inside=[]) for step in range(10 * count)]
+    samples = [
+        on_loop(share / 2, own("main", 10), timer=STEP),
+        waiting(share / 2, RUNNER, "select", end="loop", on_loop=True),
+        awaiting(share / 2, own("main", 11), "read", actor="main task", timer=STEP),
+        *(between or ()),
+    ]
+    for now in range(1, 11):
+        lines.append(stacks(now, *samples, steps=(count * now - count, count * now)))
+    return load(folder, *lines, seconds=100)
+
+
+RUNNER = own("<module>", 99, call="asyncio.run")
+
+
+def on_loop(share, *frames, **more):
+    return running(share, RUNNER, *frames, on_loop=True, **more)
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        [on_loop(0.5, own("main", 20))],
+        [
+            waiting(0.5, RUNNER, "select", end="loop", on_loop=True),
+            awaiting(0.5, own("main", 20), "read", actor="main task"),
+        ],
+    ],
+)
+def test_what_the_main_task_does_outside_the_steps_timer_is_no_part_of_a_step(tmp_path, between):
+    found = runs.compare(steps_on_a_loop(tmp_path / "a"), steps_on_a_loop(tmp_path / "b", between))
+    assert (found.lines, found.warnings) == ([], [])
+
+
+def test_a_comparison_says_if_another_tasks_work_may_lie_between_the_steps(tmp_path):
+    other = [on_loop(0.5, own("upload", 30))]
+    found = runs.compare(steps_on_a_loop(tmp_path / "a"), steps_on_a_loop(tmp_path / "b", other))
+    assert found.lines[0].function == "upload"
+    [warning] = found.warnings
+    assert warning.endswith("so their seconds are rough.")
+
+
 def test_a_comparison_by_the_clock_has_the_line_between_the_steps(tmp_path):
     def run(folder, pause):
         lines = []

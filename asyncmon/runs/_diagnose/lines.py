@@ -9,8 +9,7 @@ from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.finding import Finding, at
 from asyncmon.runs._lines.causes import blame_in_steps, blame_of, excess_of, growth, main_culprit
 from asyncmon.runs._lines.following import Cause
-from asyncmon.runs._lines.in_steps import InSteps
-from asyncmon.runs._lines.profile import Scene
+from asyncmon.runs._lines.in_steps import InSteps, steps_in
 
 _FEWEST_SECONDS = 0.1  # of samples at a line
 _LEAST_EXCESS = 0.05  # of a rank's time
@@ -57,16 +56,12 @@ def with_grown_line(
     late = steps.groups[-third - 1 :] if count > 3 else steps.groups[-1:]
     before = blame_in_steps(steps, early)
     after = blame_in_steps(steps, late)
-    grown = growth(before, _steps_in(early), after, _steps_in(late))
+    grown = growth(before, steps_in(early), after, steps_in(late))
     if not grown or grown[0].seconds < _LEAST_OF_GROWTH * seconds_a_step:
         return finding
     cause, seconds = grown[0]
     sentence = f"The line that grew most is {described(cause)}, by about {duration(seconds)}."
     return _with(finding, cause, sentence)
-
-
-def _steps_in(groups: list[list[Scene]]) -> int:
-    return sum(group[-1].period.steps for group in groups)
 
 
 def _with(finding: Finding, cause: Cause, sentence: str) -> Finding:

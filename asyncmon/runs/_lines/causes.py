@@ -25,7 +25,8 @@ def blame_of(scenes: Iterable[Scene], chosen: Callable[[Stack], bool] | None = N
 
 
 def blame_in_steps(steps: InSteps, groups: list[list[Scene]]) -> Blame:
-    return blame_of((scene for group in groups for scene in group), steps.holds)
+    blame = blame_of((scene for group in groups for scene in group), steps.holds)
+    return {cause: time for cause, time in blame.items() if not steps.is_idle_between(cause)}
 
 
 def blame_across_ranks(job: Job, steps: InSteps | None = None) -> tuple[Blame, Profile | None]:

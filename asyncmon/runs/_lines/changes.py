@@ -7,14 +7,15 @@ from pathlib import PurePath
 
 from asyncmon._probes.sampling.window import CodeLine
 from asyncmon._sites.places import Site, site_of
-from asyncmon.runs._lines.causes import blame_across_ranks
+from asyncmon.runs._lines.causes import blame_across_ranks, blame_in_steps
 from asyncmon.runs._lines.in_requests import Times
-from asyncmon.runs._lines.in_steps import InSteps
+from asyncmon.runs._lines.in_steps import InSteps, steps_in
 from asyncmon.runs._lines.profile import Job
 
 _SMALLEST = 0.01  # of the longer run's time
 _MOST = 20
 _BRIEF = 0.1  # seconds
+_CLEARLY_MORE = 1.2  # samples than the steps' own time
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,15 @@ def line_changes(
     if not ((before or old_is_brief) and (after or new_is_brief) and (before or after)):
         return []
     return _changes(before, after)
+
+
+def has_more_than_steps(job: Job, step_time: float, timer: str) -> bool:
+    """Whether its lines hold work between the steps, which the samples cannot tell from theirs."""
+    if job.lead is None:
+        return False
+    steps = InSteps(job.lead, timer)
+    sampled = sum(blame_in_steps(steps, steps.groups).values())
+    return sampled > _CLEARLY_MORE * step_time * steps_in(steps.groups)
 
 
 def request_line_changes(old: Times, new: Times, counts: tuple[int, int]) -> list[LineChange]:

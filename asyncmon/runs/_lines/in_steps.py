@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterator
 
+from asyncmon._sites.roles import role_of
 from asyncmon._sites.stack import Stack
+from asyncmon.runs._lines.following import Cause
 from asyncmon.runs._lines.profile import Profile, Scene
 from asyncmon.runs._read import curve
 from asyncmon.runs._read.curve import greatest
@@ -19,13 +21,41 @@ class InSteps:
         self.groups = [_without_pause(group, longest) for group in groups]
         """Steps ended only in the last scene of each. A long step takes several."""
         self._outside = set() if timer is None else _timers_outside(timer, profile)
+        inside = [stack for stack in profile.own if stack.timer not in self._outside]
+        self._thread_makes_steps = any(map(_is_plain_main_thread, inside))
+        main_tasks = {role_of(stack) for stack in profile.own if stack.actor == "main task"}
+        # Only the main task is sure to make the steps itself. Another may have been made in one.
+        self._makers = main_tasks.intersection(map(role_of, filter(_is_tasks, inside)))
 
     def holds(self, stack: Stack) -> bool:
         """Whether it is the main thread's, and its timer does not show it to lie between steps."""
-        if stack.actor != "main thread":
+        return stack.actor == "main thread" and not self._lies_between(stack)
+
+    def is_idle_between(self, cause: Cause) -> bool:
+        """An idle loop has no timer, but the task that it waits for has."""
+        waits = *cause.via, cause.stack
+        return waits[0].end == "loop" and len(waits) > 1 and self._lies_between(waits[1])
+
+    def _lies_between(self, stack: Stack) -> bool:
+        """Whether the thread or task that makes the steps is outside them there."""
+        if stack.timer not in self._outside:
             return False
-        # On a loop, the step's timer is a task's, and the thread runs others or idles meanwhile.
-        return stack.is_on_loop or stack.timer not in self._outside
+        if _is_plain_main_thread(stack):
+            return self._thread_makes_steps or bool(self._makers)
+        # Other tasks that keep the loop busy hold a step up, though its timer is not theirs.
+        return _is_tasks(stack) and role_of(stack) in self._makers
+
+
+def steps_in(groups: list[list[Scene]]) -> int:
+    return sum(group[-1].period.steps for group in groups)
+
+
+def _is_plain_main_thread(stack: Stack) -> bool:
+    return stack.actor == "main thread" and not stack.is_on_loop
+
+
+def _is_tasks(stack: Stack) -> bool:
+    return stack.state == "awaiting" or (stack.is_on_loop and stack.end != "loop")
 
 
 def _up_to_each_end_of_step(scenes: list[Scene]) -> Iterator[list[Scene]]:
@@ -53,11 +83,8 @@ def _without_pause(group: list[Scene], longest_step: float) -> list[Scene]:
 
 
 def _timers_outside(timer: str, profile: Profile) -> set[str | None]:
-    """With None for no timer. Empty unless the main thread itself was seen to make steps."""
+    """With None for no timer."""
     paths = [path for series in profile.process.series.values() for path in series.paths]
     inside = {name for path in paths if timer in path for name in path[path.index(timer) :]}
     known = {name for path in paths for name in path}  # one that never closed ends no path
-    outside = {None, *known} - inside
-    main = [stack for stack in profile.own if stack.actor == "main thread"]
-    makes_steps = any(not (stack.is_on_loop or stack.timer in outside) for stack in main)
-    return outside if makes_steps else set()
+    return {None, *known} - inside
