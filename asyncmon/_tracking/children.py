@@ -17,12 +17,12 @@ from asyncmon._events.event import Event
 from asyncmon._events.handle import EventHandlerHandle
 from asyncmon._events.names import RUN_RECORDING
 from asyncmon._events.secrets import known, mask_command
-from asyncmon._probes.sampling import sampler
+from asyncmon._probes.sampling import kernel, sampler
 from asyncmon._probes.sampling.window import StackWindow
 from asyncmon._runtime import endings, identity, lifecycle, native, patching, signals
 from asyncmon._runtime.endings import OK, Outcome
 from asyncmon._runtime.lifecycle import Layer, after_fork, when_worker_starts
-from asyncmon._runtime.threads import is_host_single
+from asyncmon._runtime.threads import hosts_threads
 from asyncmon._runtime.warn import warn
 from asyncmon._tracking import family, session
 from asyncmon._tracking.as_text import from_text
@@ -64,7 +64,7 @@ class ChildSession(Session):
         self._beginning = native.RLock()
         self._first_event: EventHandlerHandle | None = None
         self._parents_step = _core.steps.latest  # the last that it was told of
-        self._exits.may_delay = lambda: not self._is_waiting or is_host_single()
+        self._exits.may_delay = lambda: not self._is_waiting or _are_other_threads_blocked()
 
     def wait(self) -> None:
         self.claim()
@@ -301,6 +301,13 @@ def _shows_work(window: StackWindow) -> bool:
         if sample.end != "import" and (is_users or sample.state == "running"):
             seconds += sample.seconds
     return seconds >= _WORTH_A_LOG
+
+
+def _are_other_threads_blocked() -> bool:
+    """Then a moment's delay lets none of them do work that a sudden exit would have cut short."""
+    others = hosts_threads().copy()
+    others.pop(native.get_ident(), None)
+    return all(kernel.is_blocked(thread.native_id) for thread in others.values())
 
 
 def _learn_secrets(ticket: Ticket) -> None:
