@@ -15,7 +15,7 @@ from asyncmon._log import parts
 from asyncmon._log.compression import compress
 from asyncmon._tracking import session
 from asyncmon._tracking.folder import peers_in
-from asyncmon._tracking.log import ProcessLog
+from asyncmon._tracking.log import PART_BYTES, ProcessLog
 from asyncmon.runs import RunReader, load
 from asyncmon.sinks import read_events
 
@@ -86,6 +86,7 @@ def test_all_files_of_a_long_run_but_the_last_are_compressed(long_run):
 
 
 def test_a_window_of_one_sample_takes_under_60_bytes(tmp_path, monkeypatch):
+    assert PART_BYTES == 16 * 2**20  # as the manual says; smaller parts make this test quick
     monkeypatch.setattr("asyncmon._tracking.log.PART_BYTES", 2**18)
     numbers = random.Random(0)
     with track(tmp_path):
@@ -355,14 +356,15 @@ def test_a_folder_is_listed_as_often_for_many_logs_as_for_few(tmp_path, monkeypa
             text = json.dumps(start | {"rank": rank, "attempt": 1 + rank % 2}) + "\n"
             (folder / name.format(rank)).write_text(text)
         listed = []
-        listdir = os.listdir
+        listdir, scandir = os.listdir, os.scandir
         with monkeypatch.context() as patch:
             patch.setattr(os, "listdir", lambda path: listed.append(path) or listdir(path))
+            patch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
             load(folder)
             load(list(folder.iterdir()))
             with track(folder):
                 pass
-        return listed.count(folder)
+        return list(map(str, listed)).count(str(folder))
 
     assert 0 < listings(40) == listings(4)
 
