@@ -185,6 +185,14 @@ class Core:
         """Call it once, on the thread that records, when a window next opens. None withdraws it."""
         self._windows.on_next_sample = action
 
+    def begin_start_up(self) -> None:
+        """A run begins now, so the blocks that were timed so far do not end its start-up."""
+        self._windows.begin_start_up()
+
+    def start_up_from(self, start_ns: int) -> float | None:
+        """The seconds until a training's first timed block began. None if there is no training."""
+        return self._windows.start_up.seconds_from(start_ns)
+
     def begin_steps(self) -> None:
         """The first step begins now, so that its windows and rates leave out what came before."""
         self._windows.begin_steps()

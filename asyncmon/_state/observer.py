@@ -8,7 +8,7 @@ import msgspec
 from asyncmon._core import Core
 from asyncmon._probes import stacks
 from asyncmon._probes.sampling import sampler
-from asyncmon._runtime import clock, identity, threads
+from asyncmon._runtime import clock, identity, suspensions, threads
 from asyncmon._runtime.loops import Loop
 from asyncmon._state.census import TASKS_A_SECOND, Census, most_telling
 from asyncmon._state.format import COMPUTING, Memory, OpenBlocks, Position, ProcessState
@@ -83,6 +83,7 @@ class Observer:
             time_ns=sampler.wall_ns(),
             monotonic_ns=clock.real_ns(),
             seconds=round(self._now(), 2),
+            start_up=self._core.start_up_from(self._began_ns),
             step=self._core.steps.latest,
             **fields,
         )
@@ -106,7 +107,9 @@ class Observer:
 
     def _quiet_for(self, now: float, has_stepped: bool) -> float:
         cpu = threads.hosts_cpu_ns() / 1e9
-        if has_stepped or cpu - self._cpu > COMPUTING * (now - self._looked):
+        has_computed = cpu - self._cpu > COMPUTING * (now - self._looked)
+        looked_ns = self._began_ns + round(self._looked * 1e9)
+        if has_stepped or has_computed or suspensions.has_ended_since(looked_ns):
             self._quiet_since = now
         self._cpu = cpu
         self._looked = now

@@ -149,6 +149,8 @@ class ProcessLog(JsonlSink):
         """The event that tells of this end. For a termination, it says where that thread is."""
         fields = {key: self._who[key] for key in ("run_id", "attempt", "host", "pid", "rank")}
         fields["duration"] = (clock.now_ns() - self._began) / 1e9
+        if (start_up := self._core.start_up_from(self._began)) is not None:
+            fields["start_up"] = start_up
         fields["status"] = outcome.status
         if outcome.error is not None:
             fields |= failure.fields_of(outcome.error)

@@ -128,6 +128,7 @@ class Session:
     def open_log(self) -> None:
         """Find the attempt and begin the log, on any thread. It may wait for a disk or a store."""
         _core.close_windows()  # earlier samples and steps are no part of this run
+        _core.begin_start_up()
         _core.steps.move_to(None)
         folder = self._folder
         try:

@@ -182,6 +182,33 @@ def test_a_state_comes_back_after_the_program_has_cleared_its_folder_or_closed_a
     assert (first.code, first.line) == ("crashed", job.marked)
 
 
+@pytest.mark.parametrize("window_size", ["10", "'step'"])
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_trainings_shares_and_rates_leave_out_its_start_up(start, window_size, is_killed):
+    job = start(f"""
+        with mon.track("run", window_size={window_size}):
+            time.sleep(3)
+            began = time.monotonic()
+            for step in range(100):
+                with mon.timer("train/step"):
+                    time.sleep(0.02)
+                mon.step(step)
+            if {is_killed}:
+                mon.configure(window_size=0.1)
+                time.sleep(0.3)
+                mon.flush()
+            print(time.monotonic() - began, flush=True)
+            if {is_killed}:
+                os.kill(os.getpid(), signal.SIGKILL)
+    """)
+    run = job.ended()
+    training = float(job.stdout)
+    [row] = run.breakdown()
+    [stat] = [stat for stat in run.to_dict()["stats"] if stat["name"] == "train/step"]
+    assert row.total / row.share == pytest.approx(training, abs=1.5)
+    assert row.count / stat["rate"] == pytest.approx(training, abs=1.5)
+
+
 def test_no_secret_and_no_variable_is_in_a_state(start):
     job = start("""
         async def call():
@@ -340,11 +367,13 @@ def test_workers_that_were_idle_at_a_good_end_leave_no_state(start):
     assert (job.ended().status, list(job.folder.glob(".*.state"))) == ("ok", [])
 
 
-def test_a_plain_fork_that_only_computes_ends_its_log_and_leaves_no_state(start):
-    job = start("""
+@pytest.mark.parametrize("first", ["pass", "threading.Timer(600, int).start()"])
+def test_a_plain_fork_that_only_computes_ends_its_log_and_leaves_no_state(start, first):
+    job = start(f"""
         from pathlib import Path
         with mon.track("run"):
             if not os.fork():
+                {first}
                 while not list(Path("run").glob(".*slot*.state")):
                     sum(range(10**5))
                 os._exit(0)

@@ -122,6 +122,15 @@ def test_max_samples_also_cuts_add_many(bus, events, clock):
     assert [event.data["x.sum"] for event in events] == [6, 60]
 
 
+def test_a_window_that_gets_another_length_still_spans_its_samples(bus, events, clock):
+    bus.record("x", 1.0)
+    clock.advance(5)
+    bus.configure(window_size=1)
+    clock.advance(1)
+    [event] = events
+    assert event.end_ns - event.start_ns == 6 * 10**9
+
+
 def test_an_evaluator_can_lag_behind_a_trainer(bus, events):
     bus.configure(window_size="step")
     bus.record("train/loss", 1.0)

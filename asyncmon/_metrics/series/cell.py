@@ -88,6 +88,10 @@ class Cell:
         return self._info
 
     @property
+    def start(self) -> int:
+        return self._start
+
+    @property
     def end(self) -> int:
         """When the open window ends: a reading of the clock, `AT_STEP` or `NO_WINDOW`."""
         return self._end
@@ -205,7 +209,7 @@ class Cell:
 
     def open(self, start: int, end: int, checks_clock: bool) -> None:
         """Begin a window, or go on with the open one until a new end."""
-        if not self._reaches_back(end):
+        if self.is_empty() and not self._reaches_back(end):
             self._start = max(self._start, start)
         self._end = end
         self._idle_steps = 0

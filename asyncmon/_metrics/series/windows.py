@@ -20,6 +20,7 @@ from asyncmon._metrics.series.gauge_cell import GaugeCell
 from asyncmon._metrics.series.info import Length, SeriesInfo
 from asyncmon._metrics.series.publishing import Closing, Publisher
 from asyncmon._metrics.series.samples import OnDevice
+from asyncmon._metrics.series.start_up import StartUp
 from asyncmon._metrics.series.step_marks import StepMarks
 from asyncmon._metrics.series.totals import Total, Totals
 from asyncmon._runtime import clock, scheduler
@@ -48,6 +49,7 @@ class Windows:
         self.step_marks = StepMarks()
         self.publisher = Publisher(router, self.step_marks)
         self.totals = Totals()
+        self.start_up = StartUp()
         self.cells: OrderedWeakSet[Cell] = OrderedWeakSet()
         self.default_length: Length = DEFAULT_LENGTH
         self.pid = os.getpid()
@@ -111,6 +113,11 @@ class Windows:
         lock.run_in_chunks(self._close_now, cells, Closing(in_background=in_background))
         return len(cells)
 
+    def begin_start_up(self) -> None:
+        """A timer whose window is still open would take its first block unnoticed."""
+        timers = [cell for cell in self.cells if cell.info.kind == "timer"]
+        self.start_up = StartUp(can_tell=all(cell.end == NO_WINDOW for cell in timers))
+
     def begin_steps(self) -> None:
         self._step_ended = clock.now_ns()
 
@@ -161,6 +168,7 @@ class Windows:
         now = clock.now_ns()
         self._due = {}
         self._began = now
+        self.start_up = StartUp(can_tell=False)
         if self._step_ended is not None:
             self._step_ended += jump
         self._lanes = {
@@ -198,6 +206,7 @@ class Windows:
         self._step_ended = None
         self._lanes = {}
         self._stepped = {}
+        self.start_up = StartUp()
         self.publisher.forget_samples()
         for cell in self.cells:
             cell.reset(self._began)
@@ -217,6 +226,8 @@ class Windows:
             self._roll(cell, now, self.publisher.open_batch(Closing()))
         if cell.end == NO_WINDOW:
             self._open(cell, now)
+            if cell.info.kind == "timer":
+                self.start_up.note_block(cell.info.name, part, cell.start, now)
             if (action := self.on_next_sample) is not None:
                 self.on_next_sample = None
                 lock.afterwards(action)

@@ -64,6 +64,8 @@ def _wall_time(timers: Sequence[LoggedSeries], is_whole: bool) -> float:
     start_up = 0.0
     if any(is_training_step(series.name) for series in timers):
         start_up = max(first_start_ns(timers) - process.start_ns, 0) / 1e9
+    if process.start_up is not None:  # the first block may have begun before its window
+        start_up = min(start_up, process.start_up)
     return max(spanned, process.lifetime - start_up)
 
 

@@ -1,5 +1,6 @@
 """Choosing among a run's series, and measuring several together."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -35,10 +36,18 @@ def first_start_ns(group: Sequence[LoggedSeries]) -> float:
     for series in group:
         for along_axis in series.curves.values():
             table = along_axis.table
-            starts.append(least(table[curve.START]))
+            starts.append(max(least(table[curve.START]), _earliest_ns(series)))
             if series.kind == "timer":  # a long block began before the window that it ended in
                 starts.append(least(table[curve.END] - table[curve.MAX] * 1e9))
     return least(starts)
+
+
+def _earliest_ns(series: LoggedSeries) -> float:
+    """A timer's first window may open during the start-up, but none of its blocks begins there."""
+    process = series.process
+    if series.kind != "timer" or series.merged or process.start_up is None:
+        return -math.inf
+    return process.start_ns + process.start_up * 1e9
 
 
 def grouped(items: Sequence[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:

@@ -107,6 +107,15 @@ class Process:
         return None if self.presence is None else self.presence.state.seconds
 
     @property
+    def start_up(self) -> float | None:
+        """A training's seconds before its first timed block, if its end or its state says."""
+        if self.end is not None:
+            seconds = typed(self.end, "start_up", float)
+        else:
+            seconds = None if self.presence is None else self.presence.state.start_up
+        return seconds if seconds is not None and 0 <= seconds <= (self.lifetime or 0) else None
+
+    @property
     def has_failed(self) -> bool:
         return (self.end or {}).get("status") == "failed"
 
