@@ -377,6 +377,7 @@ def test_in_a_pool_of_threads_only_the_users_initializer_runs(bus, events):
     with ThreadPool(1, worker_initializer(seen.append, bus=bus), ["argument"]) as pool:
         pool.apply(bus.record, ["value", 1])
     bus.get_stat("value").close_window()
+    assert bus.flush()  # the clock may have closed it first, in the background
     assert seen == ["argument"]
     assert sum(event.summary.count for event in events) == 1
 
