@@ -20,9 +20,8 @@ def moved_up(number: int) -> int:
     if sys.platform == "win32":
         return number
     import fcntl
-    import resource
 
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = os.sysconf("SC_OPEN_MAX")  # not by `resource`, a name that programs give their modules
     if not 0 < limit < _USUAL_LIMIT:
         limit = _USUAL_LIMIT
     try:
@@ -37,9 +36,7 @@ def has_room_beyond(lowest_free: int) -> bool:
     """Whether a quarter of the numbers that the process may use are still free."""
     if sys.platform == "win32":
         return True
-    import resource
-
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = os.sysconf("SC_OPEN_MAX")
     return limit < 0 or lowest_free < limit * 3 / 4
 
 
@@ -54,7 +51,10 @@ class Descriptor:
 
     def is_open(self) -> bool:
         """Whether its number still stands for its file."""
-        return stands_for(self.number, self.status)
+        if stands_for(self.number, self.status):
+            return True
+        self.close()  # for good, as a successor may get the same number for the same file
+        return False
 
     def close(self) -> None:
         self.number = -1

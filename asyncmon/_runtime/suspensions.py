@@ -4,15 +4,21 @@ A thread of ours then wakes up late. So it does behind a call that keeps the GIL
 wakes at each switch interval to ask for that, and Linux counts those wake-ups.
 """
 
+import ctypes
 import sys
 from collections import deque
 
+from _asyncmon_hook.cpu_timer import libc
 from asyncmon._runtime import clock
 from asyncmon._runtime.native import has_gil
 
 _SHORTEST_NS = 500_000_000  # a throttled or crowded machine delays a thread by less
 _FEWEST_ASKINGS = 40  # that a wait for the GIL would have had, to be told apart
 _MOST_KEPT = 32
+
+_RUSAGE_THREAD = 1
+_Usage = ctypes.c_long * 18  # Linux's `struct rusage`
+_VOLUNTARY_SWITCHES = 16  # its `ru_nvcsw`
 
 _recent: deque[tuple[int, int]] = deque(maxlen=_MOST_KEPT)  # each one's beginning and end
 
@@ -56,8 +62,9 @@ def has_ended_since(moment_ns: int) -> bool:
 
 
 def _wake_ups() -> int:
-    if sys.platform != "linux":
+    """Not by `resource`, a name that programs give their modules."""
+    if libc is None:
         return 0
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    usage = _Usage()
+    libc.getrusage(_RUSAGE_THREAD, usage)
+    return int(usage[_VOLUNTARY_SWITCHES])

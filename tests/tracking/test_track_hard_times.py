@@ -160,6 +160,27 @@ def test_a_script_that_closes_all_descriptors_loses_nothing_and_gets_none_of_it(
     assert (run.status, run.summary("loss").count) == ("ok", 6)
 
 
+def test_a_script_that_closes_all_descriptors_again_and_again_loses_nothing(run_job):
+    done, run = run_job("""
+        with mon.track("run"):
+            for _ in range(6):
+                mon.emit("item")
+                mon.flush()
+                os.closerange(3, 4096)
+            mon.emit("item")
+    """)
+    assert (done.stderr, run.status, run.to_dict()["events"]["item"]) == ("", "ok", 7)
+
+
+def test_a_script_may_have_a_module_called_resource(run_job, tmp_path):
+    (tmp_path / "resource.py").write_text("")
+    done, run = run_job("""
+        with mon.track("run"):
+            train()
+    """)
+    assert (done.stderr, run.status, run.summary("loss").count) == ("", "ok", 6)
+
+
 @pytest.mark.parametrize("reader", ["resources.limits._read", "sampling.threads.Threads.look"])
 def test_closerange_waits_for_a_file_that_a_probe_has_open(run_job, reader):
     done, _ = run_job(f"""
