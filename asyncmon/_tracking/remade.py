@@ -41,9 +41,10 @@ def _mkdir(original: patching.Function, path: Any, mode: int = 0o777, **options:
     try:
         original(path, mode, **options)
     except FileExistsError:
-        if not _hand_over(path):
+        found = os.lstat(path).st_mode
+        if not (stat.S_ISDIR(found) and _hand_over(path)):
             raise
-        os.chmod(path, stat.S_IMODE(os.stat(path).st_mode) & (mode | stat.S_ISGID))
+        os.chmod(path, stat.S_IMODE(found) & (mode | stat.S_ISGID))
     else:
         _hand_over(path)
 

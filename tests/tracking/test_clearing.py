@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 import asyncmon as mon
+from asyncmon._runtime.threads import Thread
 from asyncmon._tracking import clearing, session
+from asyncmon._tracking.remade import make_again
 from asyncmon._tracking.slots import take_slot
 from asyncmon.runs import load
 
@@ -141,6 +143,15 @@ def test_the_programs_own_late_mkdir_succeeds_once(tmp_path, make):
             with pytest.raises(FileExistsError):
                 path.mkdir()
     assert (load(folder).status, os.mkdir) == ("ok", mkdir)
+
+
+def test_a_link_to_a_folder_that_we_made_again_is_no_new_folder(tmp_path):
+    folder = tmp_path / "run"
+    Thread("ours", lambda: make_again(folder)).join()
+    (tmp_path / "link").symlink_to(folder)
+    with pytest.raises(FileExistsError):
+        (tmp_path / "link").mkdir()
+    folder.mkdir()
 
 
 def test_a_child_gets_a_slot_in_a_folder_that_is_gone(tmp_path):
