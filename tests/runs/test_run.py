@@ -379,6 +379,13 @@ def test_a_block_that_is_longer_than_its_window_takes_no_more_than_all_the_time(
     assert (row.share, row.concurrency) == pytest.approx((1, 1))
 
 
+def test_no_block_begins_before_the_start_up_is_over(tmp_path):
+    late = timer(STEP, [12], span=(1, 6))  # after a suspension, in a window that had ended
+    lines = [start(), late, end(13, duration=13, start_up=1)]
+    [row] = runs.load(write(tmp_path / "log", lines)).breakdown()
+    assert row.share == pytest.approx(1)
+
+
 @pytest.mark.parametrize("windows", [[(5, (2, 15))], [(3, (2, 12)), (2, (12, 15))]])
 def test_long_steps_take_no_more_than_all_the_time(tmp_path, windows):
     lines = [timer(STEP, [3] * count, span=span) for count, span in windows]

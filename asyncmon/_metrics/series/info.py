@@ -13,6 +13,7 @@ from asyncmon._text.values import SECONDS
 
 WindowSize = Duration | Literal["step"]
 Length = int | Literal["step"]  # nanoseconds
+DEFAULT_LENGTH = 10 * 10**9
 MergeRule = Literal["sum", "mean", "min", "max"]
 Key = tuple[str, LabelKey]
 

@@ -17,7 +17,7 @@ from asyncmon._events.router import Router
 from asyncmon._metrics.series.cell import AT_STEP, NO_WINDOW, Cell, Window, lock
 from asyncmon._metrics.series.counter_cell import CounterCell
 from asyncmon._metrics.series.gauge_cell import GaugeCell
-from asyncmon._metrics.series.info import Length, SeriesInfo
+from asyncmon._metrics.series.info import DEFAULT_LENGTH, Length, SeriesInfo
 from asyncmon._metrics.series.publishing import Closing, Publisher
 from asyncmon._metrics.series.samples import OnDevice
 from asyncmon._metrics.series.start_up import StartUp
@@ -30,7 +30,6 @@ from asyncmon._runtime.lifecycle import Layer, after_fork
 CellRef = weakref.ref[Cell]
 Fingerprints = dict[CellRef, object]
 
-DEFAULT_LENGTH = 10 * 10**9
 _SHORT_NS = 10**9  # in windows up to this long, every sample checks the clock
 _MARGIN_NS = 10**8  # and in longer ones, those this near the end
 _MAX_LANES = 256

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from asyncmon._events.names import REQUEST_TIMER
+from asyncmon._metrics.series.info import DEFAULT_LENGTH
 from asyncmon._metrics.series.samples import Path, PathTotals
 from asyncmon._metrics.series.stat_names import is_training_step
 from asyncmon.runs._diagnose.steps import by_writer
@@ -61,12 +62,17 @@ def _wall_time(timers: Sequence[LoggedSeries], is_whole: bool) -> float:
     spanned = seconds_spanned(timers)
     if process.lifetime is None or process.cut is not None or not is_whole:
         return spanned
+    before_windows = (first_start_ns(timers) - process.start_ns) / 1e9
     start_up = 0.0
     if any(is_training_step(series.name) for series in timers):
-        start_up = max(first_start_ns(timers) - process.start_ns, 0) / 1e9
+        start_up = max(before_windows, 0)
     if process.start_up is not None:  # the first block may have begun before its window
         start_up = min(start_up, process.start_up)
-    return max(spanned, process.lifetime - start_up)
+    until = process.lifetime
+    logged_until = before_windows + spanned
+    if process.end is None and until - logged_until <= DEFAULT_LENGTH / 1e9:
+        until = logged_until  # the blocks since then are in windows that have not closed
+    return max(spanned, until - start_up)
 
 
 def _totals_by_path(timers: Sequence[LoggedSeries]) -> dict[Path, PathTotals]:

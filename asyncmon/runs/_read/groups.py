@@ -38,7 +38,8 @@ def first_start_ns(group: Sequence[LoggedSeries]) -> float:
             table = along_axis.table
             starts.append(max(least(table[curve.START]), _earliest_ns(series)))
             if series.kind == "timer":  # a long block began before the window that it ended in
-                starts.append(least(table[curve.END] - table[curve.MAX] * 1e9))
+                began = least(table[curve.END] - table[curve.MAX] * 1e9)
+                starts.append(max(began, _earliest_ns(series)))
     return least(starts)
 
 
