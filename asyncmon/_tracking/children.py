@@ -64,7 +64,7 @@ class ChildSession(Session):
         self._beginning = native.RLock()
         self._first_event: EventHandlerHandle | None = None
         self._parents_step = _core.steps.latest  # the last that it was told of
-        self._exits.may_delay = lambda: not self._is_waiting or _are_other_threads_blocked()
+        self._exits.may_delay = lambda: not self._is_waiting or _can_no_other_thread_run()
 
     def wait(self) -> None:
         self.claim()
@@ -303,11 +303,11 @@ def _shows_work(window: StackWindow) -> bool:
     return seconds >= _WORTH_A_LOG
 
 
-def _are_other_threads_blocked() -> bool:
+def _can_no_other_thread_run() -> bool:
     """Then a moment's delay lets none of them do work that a sudden exit would have cut short."""
     others = hosts_threads().copy()
     others.pop(native.get_ident(), None)
-    return all(kernel.is_blocked(thread.native_id) for thread in others.values())
+    return all(kernel.waits_for_own_threads(thread.native_id) for thread in others.values())
 
 
 def _learn_secrets(ticket: Ticket) -> None:

@@ -252,7 +252,11 @@ def _remove_states_of_helpers(folder: Path, parent: ProcessState) -> None:
     """Those that were quiet as they were dismissed have kept theirs, in case it had hung."""
     for path in folder.glob(f".attempt{parent.attempt}-slot*.state"):
         with contextlib.suppress(OSError, ValueError):
-            state = decode(path.read_bytes())
+            text = path.read_bytes()
+            if not text:  # it was killed as it made the file; one that lives makes it again
+                path.unlink()
+                continue
+            state = decode(text)
             is_own = (state.pid_space, state.parent) == (parent.pid_space, parent.pid)
             if is_own and state.status in ("ok", "terminated"):
                 path.unlink()

@@ -182,6 +182,22 @@ def test_a_state_comes_back_after_the_program_has_cleared_its_folder_or_closed_a
     assert (first.code, first.line) == ("crashed", job.marked)
 
 
+def test_a_forks_thread_that_sleeps_does_not_run_on_after_os_exit(start):
+    job = start("""
+        from pathlib import Path
+        from asyncmon._runtime import signals
+        signals.shut_down_aside = lambda outcome: print("delayed", flush=True)
+        with mon.track("run"):
+            if not os.fork():
+                threading.Timer(600, int).start()
+                while not list(Path("run").glob(".*slot*.state")):
+                    sum(range(10**5))
+                os._exit(0)
+            os.wait()
+    """)
+    assert (job.ended().status, job.stdout) == ("ok", "")
+
+
 @pytest.mark.parametrize("window_size", ["10", "'step'"])
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_a_trainings_shares_and_rates_leave_out_its_start_up(start, window_size, is_killed):
@@ -207,6 +223,21 @@ def test_a_trainings_shares_and_rates_leave_out_its_start_up(start, window_size,
     [stat] = [stat for stat in run.to_dict()["stats"] if stat["name"] == "train/step"]
     assert row.total / row.share == pytest.approx(training, abs=1.5)
     assert row.count / stat["rate"] == pytest.approx(training, abs=1.5)
+
+
+def test_steps_whose_window_a_kill_has_taken_lower_no_share(start):
+    job = start("""
+        with mon.track("run", window_size=3600):
+            for step in range(150):
+                with mon.timer("train/step"):
+                    time.sleep(0.02)
+                if step == 30:
+                    mon.get_stat("train/step").close_window()
+            mon.flush()
+            os.kill(os.getpid(), signal.SIGKILL)
+    """)
+    [row] = job.ended().breakdown()
+    assert (row.count, row.share > 0.5) == (31, True)
 
 
 def test_no_secret_and_no_variable_is_in_a_state(start):
@@ -363,11 +394,14 @@ def test_workers_that_were_idle_at_a_good_end_leave_no_state(start):
         with mon.track("run"), multiprocessing.get_context("fork").Pool(2) as pool:
             pool.map(work, [1, 1], 1)
             time.sleep(5.5)
+            open("run/.attempt1-slot9-abcdef.state", "x").close()  # as a kill can leave it
     """)
     assert (job.ended().status, list(job.folder.glob(".*.state"))) == ("ok", [])
 
 
-@pytest.mark.parametrize("first", ["pass", "threading.Timer(600, int).start()"])
+@pytest.mark.parametrize(
+    "first", ["pass", "threading.Thread(target=threading.Event().wait).start()"]
+)
 def test_a_plain_fork_that_only_computes_ends_its_log_and_leaves_no_state(start, first):
     job = start(f"""
         from pathlib import Path

@@ -9,6 +9,8 @@ from _asyncmon_hook.cpu_timer import clock_of, libc
 
 _COARSE_CLOCK = 6  # CLOCK_MONOTONIC_COARSE
 _LONGEST_FILE = 512
+_FUTEX = {"x86_64": b"202", "aarch64": b"98"}  # the system call's number
+_FUTEX_PRIVATE = 0x80
 
 TICK_NS = round(time.clock_getres(_COARSE_CLOCK) * 1e9) if sys.platform == "linux" else 0
 """A timer on a CPU clock fires only at the kernel's ticks, which are so far apart."""
@@ -35,6 +37,15 @@ def is_blocked(thread: int | None) -> bool | None:
         return False if words else None  # it says "running"
     # A wait for the GIL is a futex call on an address within Python's own state.
     return not 0 <= int(words[1], 16) - _RUNTIME < _RUNTIME_SIZE
+
+
+def waits_for_own_threads(thread: int | None) -> bool:
+    """Whether it waits with no time-out at a lock that no other process can release."""
+    words = _read(thread, "syscall").split()
+    if len(words) < 5 or words[0] != _FUTEX.get(os.uname().machine):
+        return False
+    _, operation, _, timeout = (int(word, 16) for word in words[1:5])
+    return bool(operation & _FUTEX_PRIVATE) and not timeout
 
 
 def thread_ids() -> list[int]:
