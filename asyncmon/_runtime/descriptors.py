@@ -53,7 +53,7 @@ class Descriptor:
         """Whether its number still stands for its file."""
         if stands_for(self.number, self.status):
             return True
-        self.close()  # for good, as a successor may get the same number for the same file
+        self._closing.cancel()  # a successor may get the same number for the same file
         return False
 
     def close(self) -> None:
