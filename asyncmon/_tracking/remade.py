@@ -41,10 +41,10 @@ def _mkdir(original: patching.Function, path: Any, mode: int = 0o777, **options:
     try:
         original(path, mode, **options)
     except FileExistsError:
-        found = os.lstat(path).st_mode
-        if not (stat.S_ISDIR(found) and _hand_over(path)):
+        found = Path(os.fsdecode(path))  # with no final slash, which would follow a link
+        if found.is_symlink() or not (found.is_dir() and _hand_over(found)):
             raise
-        os.chmod(path, stat.S_IMODE(found) & (mode | stat.S_ISGID))
+        found.chmod(stat.S_IMODE(found.stat().st_mode) & (mode | stat.S_ISGID))
     else:
         _hand_over(path)
 

@@ -145,12 +145,14 @@ def test_the_programs_own_late_mkdir_succeeds_once(tmp_path, make):
     assert (load(folder).status, os.mkdir) == ("ok", mkdir)
 
 
-def test_a_link_to_a_folder_that_we_made_again_is_no_new_folder(tmp_path):
+@pytest.mark.parametrize("name", ["link", "link/", "file", "file/"])
+def test_only_the_folder_that_we_made_again_passes_for_new(tmp_path, name):
     folder = tmp_path / "run"
     Thread("ours", lambda: make_again(folder)).join()
     (tmp_path / "link").symlink_to(folder)
+    (tmp_path / "file").touch()
     with pytest.raises(FileExistsError):
-        (tmp_path / "link").mkdir()
+        os.mkdir(f"{tmp_path}/{name}")
     folder.mkdir()
 
 
