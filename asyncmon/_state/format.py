@@ -118,6 +118,7 @@ class ProcessState(msgspec.Struct, frozen=True, kw_only=True):
     monotonic_ns: Count
     seconds: Seconds = 0.0  # since it began to keep a state
     start_up: Seconds | None = None  # from then until the first timed block of a training
+    window: Annotated[float, msgspec.Meta(gt=0)] | None = None  # the default, unless it is a step
     status: Status | None = None  # once it is ending
     step: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     quiet: Seconds = 0.0  # since it ended a step, or computed

@@ -78,11 +78,13 @@ class Observer:
 
     def stamped(self, state: ProcessState, **fields: Any) -> ProcessState:
         """With the present time and step, and these fields."""
+        window_ns = self._core.window_of()
         return msgspec.structs.replace(
             state,
             time_ns=sampler.wall_ns(),
             monotonic_ns=clock.real_ns(),
             seconds=round(self._now(), 2),
+            window=None if window_ns == "step" else window_ns / 1e9,
             start_up=self._core.start_up_from(self._began_ns),
             step=self._core.steps.latest,
             **fields,

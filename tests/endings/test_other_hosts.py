@@ -179,3 +179,10 @@ def test_a_stored_loop_has_its_stall_in_a_step_and_the_hang_of_the_thread_that_i
     run = runs.load(Path(__file__).parents[1] / "samples" / "run-v2-stalled")
     found = [(finding.code, finding.line) for finding in run.findings]
     assert found == [("hang", 6), ("terminated", 19), ("stall", 14)]
+
+
+def test_a_stored_training_that_was_killed_has_its_start_up_in_no_share():
+    run = runs.load(Path(__file__).parents[1] / "samples" / "run-v2-start-up")
+    [steps] = run.breakdown()
+    assert (run.status, steps.count) == ("unfinished", 55)
+    assert steps.share == pytest.approx(1, abs=0.02)

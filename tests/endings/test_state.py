@@ -227,8 +227,8 @@ def test_a_trainings_shares_and_rates_leave_out_its_start_up(start, window_size,
 
 def test_steps_whose_window_a_kill_has_taken_lower_no_share(start):
     job = start("""
-        with mon.track("run", window_size=3600):
-            for step in range(150):
+        with mon.track("run", window_size=10**8):
+            for step in range(600):  # for longer than a default window
                 with mon.timer("train/step"):
                     time.sleep(0.02)
                 if step == 30:

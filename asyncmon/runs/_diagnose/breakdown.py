@@ -9,7 +9,7 @@ from asyncmon._metrics.series.samples import Path, PathTotals
 from asyncmon._metrics.series.stat_names import is_training_step
 from asyncmon.runs._diagnose.steps import by_writer
 from asyncmon.runs._read.groups import first_start_ns, local_first, seconds_spanned
-from asyncmon.runs._read.series import LoggedSeries
+from asyncmon.runs._read.series import LoggedSeries, Process
 
 _ROUNDING = 1e-9
 
@@ -70,9 +70,16 @@ def _wall_time(timers: Sequence[LoggedSeries], is_whole: bool) -> float:
         start_up = min(start_up, process.start_up)
     until = process.lifetime
     logged_until = before_windows + spanned
-    if process.end is None and until - logged_until <= DEFAULT_LENGTH / 1e9:
+    if until - logged_until <= _open_window_of(process):
         until = logged_until  # the blocks since then are in windows that have not closed
     return max(spanned, until - start_up)
+
+
+def _open_window_of(process: Process) -> float:
+    """For how many seconds a block of its may have waited to be logged."""
+    if process.end is not None or process.presence is None:
+        return 0.0
+    return process.presence.state.window or DEFAULT_LENGTH / 1e9
 
 
 def _totals_by_path(timers: Sequence[LoggedSeries]) -> dict[Path, PathTotals]:
