@@ -47,14 +47,15 @@ class Descriptor:
         self.status = os.fstat(number)
         """As it was at first."""
         self.number = moved_up(number)
+        self._is_lost = False
         self._closing = Finalizer(self, functools.partial(_close, self.number, self.status))
 
     def is_open(self) -> bool:
         """Whether its number still stands for its file."""
-        if stands_for(self.number, self.status):
-            return True
-        self._closing.cancel()  # a successor may get the same number for the same file
-        return False
+        if not stands_for(self.number, self.status):
+            self._is_lost = True  # for good, as a successor may get the same number and file
+            self._closing.cancel()
+        return not self._is_lost
 
     def close(self) -> None:
         self.number = -1

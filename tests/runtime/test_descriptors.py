@@ -29,3 +29,20 @@ def test_it_leaves_alone_the_finalizers_that_python_goes_through_at_exit(tmp_pat
     descriptor = opened(tmp_path / "a")
     finalized = [info.weakref() for info in weakref.finalize._registry.copy().values()]
     assert not any(one is descriptor for one in finalized)
+
+
+def test_it_stays_lost_and_leaves_a_successor_with_its_number_and_file_alone(tmp_path):
+    def opened():
+        return Descriptor(os.open(tmp_path / "file", os.O_RDWR | os.O_CREAT))
+
+    first = opened()
+    number = first.number
+    os.close(number)
+    assert not first.is_open()
+    assert first.number == number  # another thread may be about to poll it
+    successor = opened()
+    first.number = successor.number  # as it is anyway, unless another thread has been quicker
+    assert not first.is_open()
+    first.close()
+    assert successor.is_open()
+    successor.close()

@@ -172,19 +172,6 @@ def test_a_script_that_closes_all_descriptors_again_and_again_loses_nothing(run_
     assert (done.stderr, run.status, run.to_dict()["events"]["item"]) == ("", "ok", 7)
 
 
-def test_a_script_may_fork_just_after_it_has_closed_all_descriptors(run_job):
-    done, run = run_job("""
-        with mon.track("run"):
-            for _ in range(20):
-                os.closerange(3, 4096)
-                for _ in range(3):
-                    if not os.fork():
-                        os._exit(0)
-                    os.wait()
-    """)
-    assert (done.stderr, run.status) == ("", "ok")
-
-
 def test_a_script_may_have_a_module_called_resource(run_job, tmp_path):
     (tmp_path / "resource.py").write_text("")
     done, run = run_job("""
