@@ -1,9 +1,11 @@
 """Reading the states of ranks on other hosts, whose clocks differ from ours."""
 
 import contextlib
+import json
 import os
 import random
 import re
+import shutil
 import threading
 from pathlib import Path
 
@@ -179,6 +181,16 @@ def test_a_stored_loop_has_its_stall_in_a_step_and_the_hang_of_the_thread_that_i
     run = runs.load(Path(__file__).parents[1] / "samples" / "run-v2-stalled")
     found = [(finding.code, finding.line) for finding in run.findings]
     assert found == [("hang", 6), ("terminated", 19), ("stall", 14)]
+
+
+@pytest.mark.parametrize(("window", "seconds"), [(2, 9), (20, 19)])
+def test_a_block_that_may_still_wait_to_be_logged_lowers_no_share(tmp_path, window, seconds):
+    sample = Path(__file__).parents[1] / "samples" / "run-v2-start-up"
+    [state] = shutil.copytree(sample, tmp_path / "run").glob(".*.state")
+    fields = json.loads(state.read_text()) | {"window": window, "seconds": seconds}
+    state.write_text(json.dumps(fields) + "\n")
+    [steps] = runs.load(tmp_path / "run").breakdown()
+    assert steps.share == pytest.approx(1, abs=0.02)
 
 
 def test_a_stored_training_that_was_killed_has_its_start_up_in_no_share():

@@ -79,7 +79,7 @@ def _open_window_of(process: Process) -> float:
     """For how many seconds a block of its may have waited to be logged."""
     if process.end is not None or process.presence is None:
         return 0.0
-    return process.presence.state.window or DEFAULT_LENGTH / 1e9
+    return max(process.presence.state.window or 0, DEFAULT_LENGTH / 1e9)
 
 
 def _totals_by_path(timers: Sequence[LoggedSeries]) -> dict[Path, PathTotals]:
