@@ -212,6 +212,9 @@ class Keeper:
         self._file.write(state)
 
     def _open_files(self) -> None:
+        # First, as a new file may get the number of one that the program has closed.
+        for closed in [file for file in self._childrens if not file.descriptor.is_open()]:
+            self._childrens.remove(closed)
         is_first = self._file is None
         log = self._log()
         if self._file is not None:

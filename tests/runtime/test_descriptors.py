@@ -32,15 +32,12 @@ def test_it_leaves_alone_the_finalizers_that_python_goes_through_at_exit(tmp_pat
 
 
 def test_it_stays_lost_and_leaves_a_successor_with_its_number_and_file_alone(tmp_path):
-    def opened():
-        return Descriptor(os.open(tmp_path / "file", os.O_RDWR | os.O_CREAT))
-
-    first = opened()
+    first = opened(tmp_path / "a")
     number = first.number
     os.close(number)
     assert not first.is_open()
     assert first.number == number  # another thread may be about to poll it
-    successor = opened()
+    successor = opened(tmp_path / "a")
     first.number = successor.number  # as it is anyway, unless another thread has been quicker
     assert not first.is_open()
     first.close()

@@ -172,6 +172,24 @@ def test_a_script_that_closes_all_descriptors_again_and_again_loses_nothing(run_
     assert (done.stderr, run.status, run.to_dict()["events"]["item"]) == ("", "ok", 7)
 
 
+def test_a_childs_crash_counts_once_though_the_files_were_closed_amid_a_beat(run_job):
+    _, run = run_job("""
+        from asyncmon._tracking import session
+        with mon.track("run"):
+            keeper = session.current()._witness._keeper
+            def close_and_open():
+                os.close(keeper._childrens[0].descriptor.number)
+                keeper._open_files()
+            keeper._post(close_and_open)
+            keeper._queue.wait(60)
+            child = multiprocessing.get_context("fork").Process(target=os.abort)
+            child.start()
+            child.join()
+    """)
+    [finding] = run.findings
+    assert finding.message.startswith("A child process crashed")
+
+
 def test_a_script_may_have_a_module_called_resource(run_job, tmp_path):
     (tmp_path / "resource.py").write_text("")
     done, run = run_job("""
