@@ -237,7 +237,7 @@ class Keeper:
             self._folder_status = None
         if not self._has_stopped:
             return
-        if self._childrens:
+        if self._file is not None and not self._is_helper:
             crashes_path(log).unlink(missing_ok=True)
         self.close_files()
         if not (keeps_state or self._is_helper):
