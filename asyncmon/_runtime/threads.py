@@ -41,6 +41,7 @@ _running: dict[int, "Thread"] = {}
 _forking: set[int] = set()  # threads that are about to fork, or to close descriptors
 _calls: dict[int, object] = {}  # for each thread that is in the host's code, a token of its call
 _stuck: set[object] = set()  # calls that one fork has waited for in vain
+_in_passing: set[int] = set()  # threads whose call `make_way` does not wait for
 _ended_cpu_ns = [0]  # of our threads
 _next_way_ns = 0
 
@@ -154,6 +155,15 @@ def call_between_forks(function: Callable[[], object]) -> None:
         _stuck.discard(token)
 
 
+def call_in_passing(function: Callable[[], object]) -> None:
+    """Like `call_between_forks`, but `make_way` pauses no longer for it."""
+    _in_passing.add(native.get_ident())
+    try:
+        call_between_forks(function)
+    finally:
+        _in_passing.discard(native.get_ident())
+
+
 @contextlib.contextmanager
 def outside_host_code() -> Iterator[None]:
     """Within `call_between_forks`: this thread only waits, so a fork need not wait for it."""
@@ -182,7 +192,8 @@ def make_way() -> None:
         others_before = others_cpu_ns()
         native.sleep(_PAUSE)
         pauses += 1
-        is_at_work = bool(_calls) and others_cpu_ns() - others_before > _SOME_WORK_NS
+        has_calls = not _in_passing.issuperset(list(_calls))
+        is_at_work = has_calls and others_cpu_ns() - others_before > _SOME_WORK_NS
         if pauses >= _FEWEST_PAUSES and not is_at_work:
             return
 
@@ -281,6 +292,7 @@ def _in_child() -> None:
     _running.clear()
     _forking.clear()
     _calls.clear()
+    _in_passing.clear()
 
 
 around_fork(_before_fork, _release_calls)

@@ -18,7 +18,7 @@ from asyncmon._probes.sampling.timers import Timers
 from asyncmon._probes.sampling.traces import Traces
 from asyncmon._probes.sampling.window import Maker, StackWindow, as_json
 from asyncmon._runtime import clock, identity, native, suspensions
-from asyncmon._runtime.threads import call_between_forks, start_thread
+from asyncmon._runtime.threads import call_between_forks, call_in_passing, start_thread
 from asyncmon._runtime.warn import warn_once
 
 _SECOND = 10**9
@@ -161,9 +161,9 @@ class Recording:
                     if suspended_ns:
                         self._leave_out(suspended_ns)
                     if is_echo:
-                        call_between_forks(self._threads.sample_if_held_up)
+                        call_in_passing(self._threads.sample_if_held_up)
                     else:
-                        call_between_forks(self._take_turn)
+                        self._take_turn()
                 except Exception as error:
                     warn_of(error)
 
@@ -175,12 +175,13 @@ class Recording:
         self._schedule.due_ns += suspended_ns
 
     def _take_turn(self) -> None:
-        self._look()
+        # Looks open files. A longer pause for them would shift work that goes by the clock.
+        call_in_passing(self._look)
         self._pace.spent_ns += time.thread_time_ns() - self._cpu_ns
         self._pace.review(self._looked_ns)
-        self._look_at_tasks()
+        call_in_passing(self._look_at_tasks)
         if self._is_window_over():
-            self._on_window_over()
+            call_between_forks(self._on_window_over)
         self._cpu_ns = time.thread_time_ns()
 
     def _look(self) -> None:
