@@ -144,7 +144,7 @@ def test_a_disk_that_hangs_at_the_end_is_told_of_in_full_and_gets_all_when_it_re
 
 def test_a_script_that_closes_all_descriptors_loses_nothing_and_gets_none_of_it(run_job, tmp_path):
     done, run = run_job("""
-        with mon.track("run"):
+        with mon.track("run", resource_interval=None):  # `dup2` does not wait for its first reading
             mon.emit("item")
             mon.flush()
             ours = [int(name) for name in os.listdir("/proc/self/fd") if int(name) > 2]
