@@ -1,6 +1,7 @@
 """Who this process is: its host, its place in a job of ranks, and how it stands to others."""
 
 import contextlib
+import enum
 import functools
 import multiprocessing
 import os
@@ -14,7 +15,6 @@ from typing import Any, NamedTuple
 TICKET = "asyncmon"
 
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
-_START_TIME = 19  # among the fields of /proc/PID/stat that follow the name
 _CLOCK_SLACK = 2.0  # seconds; the system knows only roughly when a process was created
 
 # As torchrun and its like, srun and mpirun set them. Outside srun, SLURM_NTASKS is set too.
@@ -233,8 +233,21 @@ def birth_of(pid: int) -> str:
             return str(psutil.Process(pid).create_time())
         except psutil.Error:
             raise ProcessLookupError(pid) from None
+    return str(stat_field(pid, StatField.START_TIME))
+
+
+class StatField(enum.IntEnum):
+    """Its place among those of Linux's /proc/PID/stat that follow the name."""
+
+    FLAGS = 6
+    MINOR_FAULTS = 7
+    START_TIME = 19
+
+
+def stat_field(pid: int, field: StatField) -> int:
+    """Raises `OSError` if there is no such process, or this is not Linux."""
     after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2]
-    return after_name.split()[_START_TIME].decode()
+    return int(after_name.split()[field])
 
 
 def command_line_of(pid: int) -> list[str]:

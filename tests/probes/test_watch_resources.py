@@ -14,14 +14,15 @@ import psutil
 import pytest
 
 from asyncmon import watch_resources
-from asyncmon._probes.resources import process, sampler
+from asyncmon._probes.resources import budget, limits, process, sampler, sharing
 from asyncmon._runtime import identity
 from asyncmon._runtime.collector import GcTime
 
 MIB = 2**20
 GAUGES = {"cpu", "cpu_limit", "memory", "memory_limit", "threads", "open_files"}
 NAMES = {f"process/{name}" for name in (*GAUGES, "gc_time")}
-CHILDREN = "process/children"  # an earlier test may have left a resource tracker
+UNMEASURED = "process/memory_unmeasured"
+OF_CHILDREN = {"process/children", UNMEASURED}  # an earlier test may have left a resource tracker
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's accounts")
 
@@ -34,7 +35,7 @@ def _without_gpus(monkeypatch):
 @pytest.fixture(params=["the kernel's lists", "psutil's search"])
 def tree(request, monkeypatch):
     """A `ProcessTree` that reads everything each time."""
-    monkeypatch.setattr(process._Budget, "run", lambda self, job: job())
+    monkeypatch.setattr(budget.Budget, "run", lambda self, job: job())
     if request.param == "psutil's search":
         monkeypatch.setattr(identity, "_LISTS_CHILDREN", False)
     return process.ProcessTree()
@@ -69,7 +70,7 @@ def test_the_shortest_run_logs_one_window_of_each_and_steps_log_none(bus, events
         assert bus.flush()
         assert events == []
     assert bus.flush()
-    assert sorted(event.stat for event in events if event.stat != CHILDREN) == sorted(NAMES)
+    assert sorted(event.stat for event in events if event.stat not in OF_CHILDREN) == sorted(NAMES)
     assert {event.stat: event.unit for event in events if event.unit} == {
         "process/memory": "By",
         "process/memory_limit": "By",
@@ -94,7 +95,7 @@ async def test_a_cancelled_block_still_logs_its_last_windows(bus, events):
         async with watch_resources(bus=bus):
             scope.cancel()
             await anyio.sleep_forever()
-    assert {event.stat for event in events} - {CHILDREN} == NAMES
+    assert {event.stat for event in events} - OF_CHILDREN == NAMES
 
 
 def test_it_keeps_reading(bus):
@@ -184,16 +185,17 @@ def test_memory_that_processes_share_counts_once(run_python):
 
 
 @on_linux
-def test_pages_copied_on_write_count_without_waiting_for_the_next_measurement(run_python):
-    done = run_python("""
+@pytest.mark.parametrize(("change", "grown"), [("copy", 100), ("free", 0)])
+def test_pages_that_are_shared_no_more_count_before_their_turn(run_python, change, grown):
+    """The fork copies them, or else the parent frees them and the fork keeps them."""
+    done = run_python(f"""
         import mmap, os, time
         from types import SimpleNamespace
-        from asyncmon._probes.resources import process
+        from asyncmon._probes.resources import budget, limits, process, sharing
 
         now = 0
-        process.time = SimpleNamespace(
-            monotonic=lambda: now, thread_time=lambda: 0, process_time=time.process_time
-        )
+        limits.resident_on_machine = lambda: now * 2**30  # other tests change the real figure
+        budget.time = sharing.time = SimpleNamespace(monotonic=lambda: now, thread_time=lambda: 0)
         data = bytearray(b"x") * 100 * 2**20
         (may_write, write), (has_written, written) = os.pipe(), os.pipe()
         if not os.fork():
@@ -206,19 +208,22 @@ def test_pages_copied_on_write_count_without_waiting_for_the_next_measurement(ru
             os._exit(0)
         tree = process.ProcessTree()
         before = tree.read()["process/memory"]
-        tree._for_sharing.run = lambda job: None  # its next turn is minutes away
-        os.write(write, b".")
-        os.read(has_written, 1)
+        tree._sharing._in_turn.run = lambda job: None  # its next turn is minutes away
+        if "{change}" == "copy":
+            os.write(write, b".")
+            os.read(has_written, 1)
+        else:
+            del data
         now += 1
         print((tree.read()["process/memory"] - before) / 2**20)
     """)
-    assert 80 < float(done.stdout) < 120
+    assert float(done.stdout) == pytest.approx(grown, abs=20)
 
 
 @on_linux
 def test_before_sharing_is_measured_a_new_program_counts_and_a_fork_does_not(tree, monkeypatch):
     """In a large job, the next measurement may be many minutes away."""
-    monkeypatch.setattr(tree, "_measure_sharing", lambda: None)
+    monkeypatch.setattr(tree._sharing, "_measure", lambda: None)
 
     def of_children():
         return tree.read()["process/memory"] - psutil.Process().memory_info().rss
@@ -286,24 +291,28 @@ class Clock:
 def test_a_costly_job_keeps_to_its_budget(monkeypatch):
     now = [0.0]
     runs = []
-    monkeypatch.setattr(process, "time", Clock(now))
-    budget = process._Budget(1e-4)
+    monkeypatch.setattr(budget, "time", Clock(now))
+    allowance = budget.Budget(1e-4)
     for now[0] in range(1000):
-        budget.run(lambda: runs.append(now[0]))
+        allowance.run(lambda: runs.append(now[0]))
     assert runs[:3] == [0, 1, 2]
     assert len(runs) == pytest.approx(110, abs=2)
 
 
-def early_measurements(monkeypatch, seconds, *, faults, changes=(), new_forks=()):
-    """The seconds at which a job with a fork of 1 GiB is measured early, for 0.1 s each time."""
+def forked_job(monkeypatch, seconds, *, faults, changes=(), new_forks=(), drift=100 * MIB):
+    """A job with a fork of 1 GiB, on a machine whose memory grows by `drift` each second.
+
+    Returns the seconds at which it is measured early, for 0.1 s each time, and its readings.
+    """
     now = [0]
     found = []
     clock = Clock(now)
     clock.thread_time = lambda: 0.1 * len(found)
-    monkeypatch.setattr(process, "time", clock)
+    for module in (process, budget, sharing):
+        monkeypatch.setattr(module, "time", clock)
     tree = process.ProcessTree()
     tree._for_children.run = lambda job: job()
-    tree._for_sharing.run = lambda job: None
+    tree._sharing._in_turn.run = lambda job: now[0] or job()
 
     def forks(root, recursive):
         fork = mock.MagicMock(pid=-1 - sum(second <= now[0] for second in new_forks))
@@ -311,20 +320,42 @@ def early_measurements(monkeypatch, seconds, *, faults, changes=(), new_forks=()
         return [fork]
 
     def measure():
-        found.append(now[0])
-        if now[0] in changes:
-            tree._shared = dict.fromkeys(tree._shared, (500 + len(found) % 2 * 200) * MIB)
-
-    def usage_of(_):
-        return process._ProcessUsage(1024 * MIB, threads=1, open_files=0, faults=faults * now[0])
+        if now[0]:
+            found.append(now[0])
+        if now[0] and now[0] in changes:
+            shared = (500 + len(found) % 2 * 200) * MIB
+            tree._sharing._shared = dict.fromkeys(tree._sharing._shared, shared)
 
     monkeypatch.setattr(identity, "children_of", forks)
-    monkeypatch.setattr(process, "_guess_shared", lambda _: 1024 * MIB)
-    monkeypatch.setattr(process, "_usage_of", usage_of)
-    monkeypatch.setattr(tree, "_measure_sharing", measure)
-    for now[0] in range(seconds):
-        tree.read()
-    return found
+    monkeypatch.setattr(limits, "resident_on_machine", lambda: drift * now[0])
+    monkeypatch.setattr(sharing, "_guess_shared", lambda _: 1024 * MIB)
+    monkeypatch.setattr(process, "_usage_of", lambda _: process._ProcessUsage(1, 0))
+    monkeypatch.setattr(process, "size_of", lambda _: sharing.Size(1024 * MIB, faults * now[0]))
+    monkeypatch.setattr(tree._sharing, "_measure", measure)
+    return found, [tree.read() for now[0] in range(seconds)]
+
+
+def early_measurements(*args, **options):
+    return forked_job(*args, **options)[0]
+
+
+def test_faults_that_leave_the_machines_memory_as_it_is_raise_no_doubt(monkeypatch):
+    found, readings = forked_job(monkeypatch, 50, faults=10**5, drift=0)
+    assert (found, UNMEASURED in readings[-1]) == ([], False)
+
+
+def test_while_a_measurement_is_held_back_the_amount_in_doubt_is_told(monkeypatch):
+    found, readings = forked_job(monkeypatch, 12, faults=10**5)
+    assert (found, UNMEASURED in readings[1]) == ([1, 3, 11], False)
+    in_doubt = [reading[UNMEASURED] / MIB for reading in readings[2:]]
+    assert in_doubt == [100, 0, 100, 200, 300, 400, 500, 600, 700, 0]
+
+
+def test_the_machines_resident_memory_is_its_anonymous_and_its_mapped_pages(tmp_path):
+    sizes = {"Cached": 900, "AnonPages": 30, "Mapped": 4, "AnonHugePages": 20, "FilePmdMapped": 2}
+    meminfo = tmp_path / "meminfo"
+    meminfo.write_text("".join(f"{name}:   {size} kB\n" for name, size in sizes.items()))
+    assert limits.resident_on_machine(meminfo) == 34 * 1024
 
 
 def test_a_few_faults_bring_no_measurement_forward(monkeypatch):

@@ -397,6 +397,15 @@ def test_memory_that_rises_while_children_start_is_no_leak(tmp_path, children, c
     assert [finding.code for finding in run.findings] == codes
 
 
+@pytest.mark.parametrize(("unmeasured", "used"), [(0, "used 2"), (GIB, "used at least 2")])
+def test_a_dead_jobs_memory_is_told_with_its_doubt(tmp_path, unmeasured, used):
+    sizes = {"memory": 2 * GIB, "memory_limit": 8 * GIB, "memory_unmeasured": unmeasured}
+    gauge = {"span": (0, 1), "kind": "gauge", "unit": "By"}
+    lines = [window(f"process/{name}", [size], **gauge) for name, size in sizes.items()]
+    [finding] = runs.load(write(tmp_path / "log.jsonl", [start(), *lines])).findings
+    assert used in finding.message
+
+
 def codes_of_steps(folder, windows, waited=lambda step: 0):
     """`windows` has the seconds of the steps that each holds."""
     lines = [start()]

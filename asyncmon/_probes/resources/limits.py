@@ -1,4 +1,4 @@
-"""How much CPU and memory this process may use: the machine's, or less under a cgroup."""
+"""What the machine and its cgroups allow this process, and what they count."""
 
 import contextlib
 import os
@@ -25,6 +25,12 @@ def memory_limit(proc: Path = Path("/proc/self")) -> int:
     for folder in _cgroups(proc, "memory"):
         limits += _numbers(folder, "memory.max", "memory.limit_in_bytes")
     return min(limits)
+
+
+def resident_on_machine(meminfo: Path = Path("/proc/meminfo")) -> int:
+    """The bytes that all processes hold, each page once. 0 where the system does not tell."""
+    sizes = re.findall(r"^(?:AnonPages|Mapped): +(\d+) kB", _read(meminfo), re.MULTILINE)
+    return sum(map(int, sizes)) * 1024
 
 
 def oom_cgroup(proc: Path = Path("/proc/self")) -> Path | None:

@@ -36,6 +36,7 @@ _GAUGES = {
         ("process/cpu", None, "sum"),
         ("process/cpu_limit", None, "max"),
         ("process/memory", "By", "sum"),
+        ("process/memory_unmeasured", "By", "sum"),
         ("process/memory_limit", "By", "max"),
         ("process/threads", None, "sum"),
         ("process/open_files", None, "sum"),

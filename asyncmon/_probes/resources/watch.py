@@ -17,7 +17,8 @@ def watch_resources(interval: Duration = 1.0, *, bus: Bus | None = None) -> "Res
 
     The gauges are `process/cpu` and `process/cpu_limit` in cores, `process/memory` and
     `process/memory_limit` in bytes, `process/threads` and `process/open_files`. Child processes
-    are included, and `process/children` counts them once there has been one. The counter
+    are included, and `process/children` counts them once there has been one. If
+    `process/memory` may be too low, `process/memory_unmeasured` says by how much. The counter
     `process/gc_time` has this process's seconds of garbage collection.
     Each GPU that torch uses has `gpu/memory`, `gpu/memory_reserved`, `gpu/memory_limit` and, with
     nvidia-ml-py, `gpu/utilization` from 0 to 1. A window is five intervals long.

@@ -179,7 +179,8 @@ def _on_memory(process: Process, memory: Memory | None, oom_kills: int = 0) -> s
     used = max(memory.used if memory else 0, with_children)
     text = ""
     if used > 0 and limit:
-        text = f" It used {_size(used)} of the {_size(limit)} that it may"
+        at_least = "at least " if last.get("process/memory_unmeasured", 0) > 0 else ""
+        text = f" It used {at_least}{_size(used)} of the {_size(limit)} that it may"
         if memory and memory.used > max(_GROWN * memory.earlier, memory.earlier + _LEAST_GROWTH):
             grown = _size(memory.used - memory.earlier)
             text += f", and had grown by {grown} in its last {duration(memory.earlier_by)}"
