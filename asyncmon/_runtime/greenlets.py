@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextvars import copy_context
 from typing import Any
 
-from asyncmon._runtime import endings, native, threads
+from asyncmon._runtime import endings, gate, native, threads
 
 _LOOK_EVERY = 0.05  # seconds, at whether the host's thread has stopped for good
 _PATIENCE = 0.25  # seconds that `hand_over` waits for the hub
@@ -117,7 +117,7 @@ class _Errand:
         hub.loop.run_callback_threadsafe(sys.modules["gevent"].spawn_raw, self._run)
 
     def is_done(self, timeout: float = 0) -> bool:
-        with threads.outside_host_code():
+        with gate.outside():
             is_done = self._until_done.acquire(timeout=timeout)
         if is_done:
             self._until_done.release()

@@ -12,10 +12,10 @@ from collections import deque
 from collections.abc import Callable
 from contextvars import Context
 
-from asyncmon._runtime import clock, greenlets, native, scheduler
+from asyncmon._runtime import clock, gate, greenlets, native, scheduler
 from asyncmon._runtime.atomic import AtomicCount, OrderedWeakSet
 from asyncmon._runtime.lifecycle import Layer, after_fork
-from asyncmon._runtime.threads import call_between_forks, is_exiting, start_thread
+from asyncmon._runtime.threads import is_exiting, start_thread
 from asyncmon._runtime.wakeup import Wakeup
 
 Job = Callable[[], object]
@@ -83,7 +83,7 @@ class JobQueue:
             while jobs:
                 job, size = jobs[0]
                 try:
-                    call_between_forks(functools.partial(Context().run, job))
+                    gate.call_through(functools.partial(Context().run, job))
                 except Exception:
                     sys.excepthook(*sys.exc_info())  # a fault of ours; jobs catch the host's
                 except BaseException:  # a handler's, which has been counted as a failure

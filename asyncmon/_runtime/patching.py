@@ -1,8 +1,9 @@
 """Standing in for another library's function, and stepping down again."""
 
 import functools
+import os
 from collections.abc import Callable
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from asyncmon._runtime.frames import without_our_frames
@@ -11,6 +12,21 @@ Function = Callable[..., Any]
 Undo = Callable[[], None]
 
 _INHERITED = object()
+
+# Programs look a function of `os` up in these, to know what it can do.
+_ABILITIES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks)
+
+
+class _Builtin(staticmethod):  # type: ignore[type-arg]
+    """Like a function in C, it does not become a method where a class has it as an attribute."""
+
+    __class__ = BuiltinFunctionType  # type: ignore[assignment]  # for `inspect.isbuiltin`
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self.__func__)["__wrapped__"], name)
+
+    def __reduce__(self) -> str:
+        return self.__func__.__qualname__
 
 
 class Patches:
@@ -58,19 +74,26 @@ def replace(
         wrapper.__module__ = owner.__module__
         wrapper.__qualname__ = f"{owner.__qualname__}.{name}"
 
-    installed: object = wrapper
+    installed: Any = wrapper
     if isinstance(replaced, staticmethod | classmethod):
         installed = type(replaced)(wrapper)
+    elif isinstance(replaced, BuiltinFunctionType):
+        installed = _Builtin(wrapper)
+    abilities = [able for able in _ABILITIES if owner is os and function in able]
 
     def undo() -> None:
         if vars(owner).get(name) is not installed:
             return
+        for able in abilities:
+            able.discard(installed)
         if replaced is _INHERITED:
             delattr(owner, name)
         else:
             setattr(owner, name, replaced)
 
     before(undo)
+    for able in abilities:
+        able.add(installed)
     setattr(owner, name, installed)
     return undo
 

@@ -1,30 +1,24 @@
 """Starting the library's threads, and keeping them out of the host's way.
 
-Invariants:
-- Our threads are the system's own, `threading` does not list them, and they take no signal.
-- None of them is inside the host's code when the process forks, unless that call is stuck. So a
-  child inherits no lock that a handler holds.
-- Likewise, none has a file open for a moment when the host calls `os.closerange`. The host's next
-  file would get that number, and we would close it.
+Invariant: our threads are the system's own, `threading` does not list them, and they take no
+signal.
 """
 
 import contextlib
 import functools
-import os
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import copy_context
 from typing import Any
 
-from asyncmon._runtime import clock, masks, native, patching
+from asyncmon._runtime import clock, gate, masks, native
 from asyncmon._runtime.clock import Deadline
+from asyncmon._runtime.closing import watch_closing
 from asyncmon._runtime.lifecycle import Layer, after_fork, around_fork
 
-_FORK_PATIENCE = 0.5  # seconds that a fork waits for our threads to leave the host's code
-_FORK_POLL = 0.001  # seconds
 _FORK_WARNING = r"This process .* is multi-threaded, use of fork"
 
 # After a crash, faulthandler gives up at a thread that has been started and has not yet begun.
@@ -38,9 +32,6 @@ _WAY_EVERY_NS = 25_000_000
 _SOME_WORK_NS = 10_000  # other threads that use less CPU time in a pause are idle
 
 _running: dict[int, "Thread"] = {}
-_forking: set[int] = set()  # threads that are about to fork, or to close descriptors
-_calls: dict[int, object] = {}  # for each thread that is in the host's code, a token of its call
-_stuck: set[object] = set()  # calls that one fork has waited for in vain
 _in_passing: set[int] = set()  # threads whose call `make_way` does not wait for
 _ended_cpu_ns = [0]  # of our threads
 _next_way_ns = 0
@@ -58,7 +49,7 @@ class Thread:
         self._until_begun = native.Lock()
         self._until_begun.acquire()
         _hide_from_threading()
-        _watch_closerange()
+        watch_closing()
         masks.spare_subprocesses()
         # A thread inherits its mask, so it has no moment without one.
         masks.call_deaf(lambda: native.start_new_thread(self._run, (target,)))
@@ -138,41 +129,13 @@ def is_exiting() -> bool:
     return not threading.main_thread().is_alive()
 
 
-def call_between_forks(function: Callable[[], object]) -> None:
-    """From a library thread: call something that runs the host's code, or opens files."""
-    me = native.get_ident()
-    token = object()
-    _calls[me] = token  # noted first, so either the fork waits or this thread does
-    while _forking:
-        del _calls[me]
-        native.sleep(_FORK_POLL)
-        token = object()  # a new one, as that fork may have taken the last for stuck
-        _calls[me] = token
-    try:
-        function()
-    finally:
-        _calls.pop(me, None)
-        _stuck.discard(token)
-
-
 def call_in_passing(function: Callable[[], object]) -> None:
-    """Like `call_between_forks`, but `make_way` pauses no longer for it."""
+    """Like `gate.call_through`, but `make_way` pauses no longer for it."""
     _in_passing.add(native.get_ident())
     try:
-        call_between_forks(function)
+        gate.call_through(function)
     finally:
         _in_passing.discard(native.get_ident())
-
-
-@contextlib.contextmanager
-def outside_host_code() -> Iterator[None]:
-    """Within `call_between_forks`: this thread only waits, so a fork need not wait for it."""
-    token = _calls.pop(native.get_ident(), None)
-    try:
-        yield
-    finally:
-        if token is not None:
-            _calls[native.get_ident()] = token
 
 
 def make_way() -> None:
@@ -192,7 +155,7 @@ def make_way() -> None:
         others_before = others_cpu_ns()
         native.sleep(_PAUSE)
         pauses += 1
-        has_calls = not _in_passing.issuperset(list(_calls))
+        has_calls = not _in_passing.issuperset(gate.callers())
         is_at_work = has_calls and others_cpu_ns() - others_before > _SOME_WORK_NS
         if pauses >= _FEWEST_PAUSES and not is_at_work:
             return
@@ -242,42 +205,10 @@ def _hide_from_threading() -> None:
             kind.__new__ = staticmethod(new)
 
 
-@functools.cache
-def _watch_closerange() -> None:
-    patching.wrap(os, "closerange", _close_range)
-
-
-def _close_range(original: patching.Function, *args: Any, **options: Any) -> object:
-    try:
-        _hold_calls()
-        return original(*args, **options)
-    finally:
-        _release_calls()
-
-
 def _before_fork() -> None:
-    _hold_calls()
+    gate.shut()
     if sys.version_info >= (3, 12):
         _hide_fork_warning(bool(_running) and threading.active_count() == 1)
-
-
-def _hold_calls() -> None:
-    """Wait for those that are going on, and let no more begin."""
-    me = native.get_ident()
-    deadline = Deadline(_FORK_PATIENCE)
-    _forking.add(me)
-    while calls := _calls_of_others(me) - _stuck:
-        if not deadline.left:
-            _stuck.update(calls)
-        native.sleep(_FORK_POLL)
-
-
-def _release_calls() -> None:
-    _forking.discard(native.get_ident())
-
-
-def _calls_of_others(me: int) -> set[object]:
-    return {call for thread, call in list(_calls.items()) if thread != me}
 
 
 def _hide_fork_warning(is_hidden: bool) -> None:
@@ -290,10 +221,8 @@ def _hide_fork_warning(is_hidden: bool) -> None:
 
 def _in_child() -> None:
     _running.clear()
-    _forking.clear()
-    _calls.clear()
     _in_passing.clear()
 
 
-around_fork(_before_fork, _release_calls)
+around_fork(_before_fork, gate.reopen)
 after_fork(Layer.RUNTIME, _in_child)

@@ -1,7 +1,6 @@
 """The calls that end a process without Python's exit: `os._exit`, and the family of `os.exec`."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -32,9 +31,6 @@ class SuddenExits:
         self._patches.wrap(os, "_exit", self._exit)
         for name in ("execv", "execve"):  # the others call these
             self._patches.wrap(os, name, self._exec)
-        if vars(os.execve)["__wrapped__"] in os.supports_fd:
-            os.supports_fd.add(os.execve)
-            self._patches.on_undo(functools.partial(os.supports_fd.discard, os.execve))
 
     def stop(self) -> None:
         self._pid = None

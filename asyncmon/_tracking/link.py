@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from asyncmon._runtime import signals
-from asyncmon._runtime.threads import call_between_forks, start_thread
+from asyncmon._runtime import gate, signals
+from asyncmon._runtime.threads import start_thread
 from asyncmon.remote._workers.connection import ParentConnection
 from asyncmon.remote._workers.followers import ANSWER, Word
 from asyncmon.remote._workers.protocol import ParentAddress
@@ -60,7 +60,7 @@ class Link:
 
     def _act_on(self, word: Word) -> None:
         if word.kind == "step":  # which may call the program's handlers
-            call_between_forks(functools.partial(self._obey, word))
+            gate.call_through(functools.partial(self._obey, word))
         else:
             self._obey(word)
 

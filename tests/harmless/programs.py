@@ -347,6 +347,38 @@ PROGRAMS = {
         """,
         prints="done",
     ),
+    "closes each descriptor by itself, and opens many files": Program(
+        """
+        for number in range(3, 1024):
+            try:
+                os.close(number)
+            except OSError:
+                pass
+        files = [open(f"{number}.txt", "w") for number in range(8)]
+        time.sleep(1.5)
+        for file in files:
+            print("mine", file=file, flush=True)
+        print("done")
+        """,
+        prints="done",
+    ),
+    "takes functions in C for what they are": Program(
+        """
+        import inspect, pickle
+        class System:
+            close, mkdir, kill, exit = os.close, os.mkdir, os.kill, sys.exit
+        System().close(os.dup(1))
+        System().mkdir("made")
+        os.rmdir("made")
+        System().kill(os.getpid(), 0)
+        for function in (os.close, os.mkdir, os._exit, os.execve, sys.exit):
+            assert inspect.isbuiltin(function) and inspect.ismodule(function.__self__)
+            assert pickle.loads(pickle.dumps(function)) is function
+        print(os.mkdir in os.supports_dir_fd, inspect.signature(os.mkdir))
+        System().exit(0)
+        """,
+        prints="True (path, mode=511, *, dir_fd=None)",
+    ),
     "puts its own file at every high number": Program(
         """
         mine = os.open("mine.txt", os.O_WRONLY | os.O_CREAT)

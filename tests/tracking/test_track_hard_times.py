@@ -144,7 +144,7 @@ def test_a_disk_that_hangs_at_the_end_is_told_of_in_full_and_gets_all_when_it_re
 
 def test_a_script_that_closes_all_descriptors_loses_nothing_and_gets_none_of_it(run_job, tmp_path):
     done, run = run_job("""
-        with mon.track("run", resource_interval=None):  # `dup2` does not wait for its first reading
+        with mon.track("run"):
             mon.emit("item")
             mon.flush()
             ours = [int(name) for name in os.listdir("/proc/self/fd") if int(name) > 2]
@@ -200,11 +200,18 @@ def test_a_script_may_have_a_module_called_resource(run_job, tmp_path):
 
 
 @pytest.mark.parametrize("reader", ["resources.limits._read", "sampling.threads.Threads.look"])
-def test_closerange_waits_for_a_file_that_a_probe_has_open(run_job, reader):
+@pytest.mark.parametrize(
+    "closing", ["os.closerange(3, 1024)", "os.dup2(1, 100)", "close_each(range(100, 200))"]
+)
+def test_closing_descriptors_waits_for_a_file_that_a_probe_has_open(run_job, reader, closing):
     done, _ = run_job(f"""
-        import pkgutil, threading
-        from asyncmon._runtime import threads
-        threads._FORK_PATIENCE = 60
+        import contextlib, pkgutil, threading
+        from asyncmon._runtime import gate, threads
+        gate._PATIENCE = 60
+        def close_each(numbers):
+            for number in numbers:
+                with contextlib.suppress(OSError):
+                    os.close(number)
         path, _, name = "asyncmon._probes.{reader}".rpartition(".")
         owner = pkgutil.resolve_name(path)
         read = getattr(owner, name)
@@ -220,7 +227,7 @@ def test_closerange_waits_for_a_file_that_a_probe_has_open(run_job, reader):
         setattr(owner, name, read_slowly)
         with mon.track("run"):
             opened.wait()
-            os.closerange(3, 1024)
+            {closing}
             print(closed.is_set())
     """)
     assert (done.stdout, done.stderr) == ("True\n", "")

@@ -13,9 +13,9 @@ from asyncmon._events.delivery.queued import QueuedTarget
 from asyncmon._events.delivery.target import Call, refuse_coroutine
 from asyncmon._events.matching import Patterns
 from asyncmon._events.names import LOSS_EVENTS
-from asyncmon._runtime import greenlets, identity, native
+from asyncmon._runtime import gate, greenlets, identity, native
 from asyncmon._runtime.loops import Task
-from asyncmon._runtime.threads import call_between_forks, is_exiting, start_thread
+from asyncmon._runtime.threads import is_exiting, start_thread
 from asyncmon._runtime.warn import warn_once
 
 _FAR_BEHIND = 4096  # events
@@ -104,7 +104,7 @@ class ThreadTarget(QueuedTarget):
             mailbox.changed.wait(lambda: self._has_work() or not self._stays)
             if not (self._stays or self._has_work()):
                 return
-            call_between_forks(self._work if greenlets.hub is None else self._work_as_host)
+            gate.call_through(self._work if greenlets.hub is None else self._work_as_host)
             # Each wake-up takes the GIL from the host, and runs on cold caches. Workers hold
             # nothing back, as leaving `with Pool()` kills them.
             if self._batched and self._stays and not identity.is_worker():

@@ -17,8 +17,8 @@ from asyncmon._probes.sampling.threads import Threads
 from asyncmon._probes.sampling.timers import Timers
 from asyncmon._probes.sampling.traces import Traces
 from asyncmon._probes.sampling.window import Maker, StackWindow, as_json
-from asyncmon._runtime import clock, identity, native, suspensions
-from asyncmon._runtime.threads import call_between_forks, call_in_passing, start_thread
+from asyncmon._runtime import clock, gate, identity, native, suspensions
+from asyncmon._runtime.threads import call_in_passing, start_thread
 from asyncmon._runtime.warn import warn_once
 
 _SECOND = 10**9
@@ -181,7 +181,7 @@ class Recording:
         self._pace.review(self._looked_ns)
         call_in_passing(self._look_at_tasks)
         if self._is_window_over():
-            call_between_forks(self._on_window_over)
+            gate.call_through(self._on_window_over)
         self._cpu_ns = time.thread_time_ns()
 
     def _look(self) -> None:

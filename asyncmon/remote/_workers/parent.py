@@ -20,10 +20,10 @@ import msgspec
 from asyncmon._core import Core, core_with_token
 from asyncmon._events.names import DROPPED_EVENT
 from asyncmon._probes.watchdog import stall_limits
-from asyncmon._runtime import native
+from asyncmon._runtime import gate, native
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.lifecycle import Layer, after_fork
-from asyncmon._runtime.threads import call_between_forks, start_thread
+from asyncmon._runtime.threads import start_thread
 from asyncmon._runtime.wakeup import Wakeup
 from asyncmon._runtime.warn import warn, warn_once
 from asyncmon.remote._absorb import receive, withdraw
@@ -226,9 +226,9 @@ class _Server:
                 connection.kill_if_stuck()
             for connection in ready:
                 if connection is None:  # it is the listener
-                    call_between_forks(self._accept)
+                    gate.call_through(self._accept)
                 else:
-                    call_between_forks(functools.partial(self._read, connection))
+                    gate.call_through(functools.partial(self._read, connection))
 
     def _ending(self) -> dict[_WorkerConnection, Deadline]:
         """Those that have told of a SIGTERM, with the time by which they must have closed."""
