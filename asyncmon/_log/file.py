@@ -15,6 +15,7 @@ from pathlib import Path
 from asyncmon._log import parts
 from asyncmon._log.compression import compress
 from asyncmon._log.format import LINE_START
+from asyncmon._log.unasked import make_unasked
 from asyncmon._runtime import native
 from asyncmon._runtime.atomic import OrderedWeakSet
 from asyncmon._runtime.clock import Deadline
@@ -140,10 +141,11 @@ class LogFile:
 
     def _open(self) -> Descriptor:
         _, folder = self._place()
-        if folder is None:
+        if not self._moves_with_folder:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            if self._moves_with_folder:
-                self._folder = Descriptor(os.open(self._path.parent, os.O_RDONLY))
+        elif folder is None:
+            make_unasked(self._path.parent)
+            self._folder = Descriptor(os.open(self._path.parent, os.O_RDONLY))
         name, folder = self._place()
         self._descriptor = Descriptor(os.open(name, _APPENDING, 0o666, dir_fd=folder))
         self._clean_size = 0  # a size at which the file is known to end with a whole line

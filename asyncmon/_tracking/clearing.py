@@ -1,16 +1,16 @@
 """Keeping out of a folder that the program is deleting. A new file would make `rmtree` fail."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 from types import FrameType
 
+from asyncmon._log.unasked import make_unasked
 from asyncmon._probes import stacks
-from asyncmon._runtime import native
+from asyncmon._runtime import gate, native
 from asyncmon._runtime.clock import Deadline
 from asyncmon._runtime.frames import module_of
-from asyncmon._runtime.threads import outside_host_code
-from asyncmon._tracking.remade import make_again
 
 # In seconds
 _UNSEEN = 0.5  # for a deletion by another process; all of it passes if that deletes only files
@@ -26,13 +26,14 @@ def wait_until_cleared(folder: Path, status: os.stat_result) -> None:
     _wait_while(lambda: _stands(folder, status), _UNSEEN)
     _wait_while(lambda: _is_in_rmtree(folder), _PATIENCE)
     _wait_while(lambda: not os.path.exists(folder), _TO_MAKE_AGAIN)
-    make_again(folder)
+    with contextlib.suppress(OSError):  # the next write fails too, and tells
+        make_unasked(folder)
 
 
 def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
     deadline = Deadline(seconds)
     while deadline.left and condition():
-        with outside_host_code():
+        with gate.outside():
             native.sleep(_POLL)
 
 

@@ -1,5 +1,6 @@
 """The run in a process that `asyncmon run` has started, with no tracked one above it."""
 
+from asyncmon._log.unasked import make_unasked
 from asyncmon._runtime import identity
 from asyncmon._tracking import command
 from asyncmon._tracking.attempt import Applicant, CommandsApplicant
@@ -13,6 +14,9 @@ class CommandSession(Session):
 
     gives_way = True
     _try: Try | None = None  # if the job's shell may start this script again
+
+    def _make_folder(self) -> None:
+        make_unasked(self._folder)
 
     def _find_job(self) -> Membership:
         return find_job(self._folder, may_import_torch=False)

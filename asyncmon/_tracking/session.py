@@ -19,6 +19,7 @@ from asyncmon._events.draining import DRAIN_TIMEOUT
 from asyncmon._events.event import Event
 from asyncmon._events.names import RUN_RECORDING
 from asyncmon._log.format import EXEC_FAILED
+from asyncmon._log.unasked import remove_if_empty, watch_mkdir
 from asyncmon._probes.sampling import sampler
 from asyncmon._probes.sampling.window import StackWindow
 from asyncmon._runtime import endings, identity, native, signals
@@ -123,6 +124,7 @@ class Session:
             raise RuntimeError(f"this process tracks {_current.folder} already; leave that first")
         self._rank_before = _core.rank
         self._thread_id = native.get_ident()
+        watch_mkdir(self._folder)
         _current = self
 
     def open_log(self) -> None:
@@ -132,7 +134,7 @@ class Session:
         _core.steps.move_to(None)
         folder = self._folder
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            self._make_folder()
             job = self._find_job()
             applicant = self._apply(job)
             self._applicant = applicant
@@ -195,8 +197,7 @@ class Session:
         self.leave(endings.OK)
         if all(end.step is None for end in self._ends):
             self._remove_files()
-            with contextlib.suppress(OSError):  # it holds something else
-                self.folder.rmdir()
+            remove_if_empty(self.folder)
 
     def stop_merging(self) -> None:
         if self._merging is not None:
@@ -233,6 +234,10 @@ class Session:
         self._witness.leave_to_parent()
         if self._log is not None:
             self._log.leave_to_parent()
+
+    def _make_folder(self) -> None:
+        if not self._folder.is_dir():  # or it would count as the program's own `mkdir`
+            self._folder.mkdir(parents=True, exist_ok=True)
 
     def _find_job(self) -> Membership:
         return find_job(self._folder, may_import_torch=True)

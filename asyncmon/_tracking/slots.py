@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from asyncmon._log.unasked import make_unasked
 from asyncmon._runtime.descriptors import Descriptor
 
 _LOCKS = ".slots"
@@ -26,7 +27,7 @@ def take_slot(folder: Path) -> Slot | None:
         return None
     import fcntl
 
-    folder.mkdir(parents=True, exist_ok=True)  # the program may have deleted it
+    make_unasked(folder)  # the program may have deleted it
     lock = Descriptor(os.open(folder / _LOCKS, os.O_RDWR | os.O_CREAT, 0o666))
     for number in itertools.count(1):
         try:

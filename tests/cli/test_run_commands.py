@@ -72,6 +72,12 @@ def test_what_cannot_start_gets_one_line_and_a_shells_code(start, tmp_path, word
     assert not (tmp_path / "run").exists()
 
 
+def test_a_script_may_make_the_folders_that_the_command_has_made_for_it(tmp_path):
+    (tmp_path / "job.py").write_text("import os; os.mkdir('runs'); print('made'); os.mkdir('runs')")
+    done = subprocess.run([*RUN, "job.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.stdout, "FileExistsError" in done.stderr) == ("made\n", True)
+
+
 def test_a_shell_scripts_pythons_are_one_attempt_in_a_few_files_with_one_summary(start, tmp_path):
     done = start("bash", "job.sh", files={"job.sh": f'python -c "{COUNT}"\n' * 4 + "exit 5"})
     run = load(tmp_path / "run")

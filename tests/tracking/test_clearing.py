@@ -6,13 +6,13 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import asyncmon as mon
-from asyncmon._runtime.threads import Thread
+from asyncmon._log.unasked import make_unasked, watch_mkdir
 from asyncmon._tracking import clearing, session
-from asyncmon._tracking.remade import make_again
 from asyncmon._tracking.slots import take_slot
 from asyncmon.runs import load
 
@@ -129,7 +129,6 @@ def test_the_program_has_time_to_make_the_folder_again(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("make", [os.makedirs, Path.mkdir])
 def test_the_programs_own_late_mkdir_succeeds_once(tmp_path, make):
-    mkdir = os.mkdir
     folder = tmp_path / "out" / "run"
     with track(folder):
         assert mon.flush()
@@ -142,13 +141,14 @@ def test_the_programs_own_late_mkdir_succeeds_once(tmp_path, make):
             assert path.stat().st_mode & 0o777 == 0o700
             with pytest.raises(FileExistsError):
                 path.mkdir()
-    assert (load(folder).status, os.mkdir) == ("ok", mkdir)
+    assert load(folder).status == "ok"
 
 
 @pytest.mark.parametrize("name", ["link", "link/", "file", "file/"])
 def test_only_the_folder_that_we_made_again_passes_for_new(tmp_path, name):
     folder = tmp_path / "run"
-    Thread("ours", lambda: make_again(folder)).join()
+    make_unasked(folder)
+    watch_mkdir(folder)
     (tmp_path / "link").symlink_to(folder)
     (tmp_path / "file").touch()
     with pytest.raises(FileExistsError):
@@ -160,6 +160,43 @@ def test_a_child_gets_a_slot_in_a_folder_that_is_gone(tmp_path):
     slot = take_slot(tmp_path / "run")
     slot.lock.close()
     assert slot.number == 1
+
+
+def test_a_late_mkdir_succeeds_though_a_worker_has_made_the_folder_again(run_job):
+    done, _ = run_job("""
+        import multiprocessing, shutil
+        from asyncmon._tracking import clearing
+        clearing._TO_MAKE_AGAIN = 60  # so the parent is not the one
+        def work():
+            mon.emit("item")
+            mon.flush()
+        with mon.track("run"):
+            mon.flush()
+            shutil.rmtree("run")
+            worker = multiprocessing.get_context("fork").Process(target=work)
+            worker.start()
+            worker.join()
+            print(os.path.exists("run"))
+            os.mkdir("run")
+    """)
+    assert (done.stdout, done.stderr) == ("True\n", "")
+
+
+def test_a_folder_made_inside_one_of_ours_makes_those_above_it_the_programs(tmp_path):
+    folder = tmp_path / "out" / "run"
+    make_unasked(folder)
+    watch_mkdir(folder)
+    os.makedirs(tmp_path / "out" / "checkpoints")
+    with pytest.raises(FileExistsError):
+        os.mkdir(tmp_path / "out")
+    folder.mkdir()
+    assert ([path.name for path in tmp_path.iterdir()], os.listdir(folder)) == (["out"], [])
+
+
+def test_the_folder_is_made_also_where_none_can_be_renamed(tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "rename", mock.Mock(side_effect=OSError))
+    make_unasked(tmp_path / "out" / "run")
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["out", "run"]
 
 
 def test_a_log_that_is_deleted_amid_a_write_comes_back_with_its_start_event(tmp_path, monkeypatch):
