@@ -1,7 +1,9 @@
 """A callback for the Hugging Face `Trainer`."""
 
 import functools
+import inspect
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +22,7 @@ from asyncmon.integrations._steps import StepTimers, uncompiled
 __all__ = ["AsyncmonCallback"]
 
 _Callback: Any = TrainerCallback  # its annotations differ between versions
+_wrappers: weakref.WeakSet[patching.Function] = weakref.WeakSet()  # those of `_on_error_in`
 
 
 class AsyncmonCallback(_Callback):  # type: ignore[misc]
@@ -41,7 +44,7 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
 
     @harmless
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._abandon()  # a subclass's own loop may have raised unseen
+        self._abandon()  # a loop outside the trainer's methods may have raised unseen
         self._timers = StepTimers(args.device)
         if args.eval_on_start:
             self._timers.pause("train/eval")
@@ -172,10 +175,29 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
     @functools.cache
     @harmless
     def _follow_errors() -> None:
-        """The Trainer tells no callback of an error, so its loops are wrapped, once for all."""
-        _on_error_in("evaluation_loop", AsyncmonCallback._on_evaluation_error)
-        # Not `train`, as `asyncmon run` makes its callback when that call has begun.
-        _on_error_in("_inner_training_loop", AsyncmonCallback._on_training_error)
+        """The Trainer tells no callback of an error, so its loops are wrapped, once for all.
+
+        Nor does a callback learn its trainer's class, which may not even be defined yet.
+        """
+
+        def init(original: patching.Function, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+            AsyncmonCallback._follow_errors_of(type(trainer))
+            original(trainer, *args, **kwargs)
+
+        patching.wrap(Trainer, "__init__", init)
+        AsyncmonCallback._follow_errors_of(Trainer)
+
+    @staticmethod
+    @harmless
+    def _follow_errors_of(trainer_class: type[Any]) -> None:
+        """And of its subclasses, each of which may replace any of these methods."""
+        # `train` is not enough, as `asyncmon run` makes its callback when that call has begun.
+        for method in ("train", "_inner_training_loop"):
+            _on_error_in(trainer_class, method, AsyncmonCallback._on_training_error)
+        for method in ("evaluate", "predict", "evaluation_loop"):
+            _on_error_in(trainer_class, method, AsyncmonCallback._on_evaluation_error)
+        for subclass in trainer_class.__subclasses__():
+            AsyncmonCallback._follow_errors_of(subclass)
 
     @harmless
     def _on_training_error(self) -> None:
@@ -192,14 +214,23 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
         self._timers.drop()
 
 
-def _on_error_in(method: str, tell: Callable[[AsyncmonCallback], None]) -> None:
+def _on_error_in(
+    trainer_class: type, method: str, tell: Callable[[AsyncmonCallback], None]
+) -> None:
+    """Wrap it in the class that defines it, so that `super()` finds what it found before."""
+
     def loop(original: patching.Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return original(trainer, *args, **kwargs)
         except BaseException:
-            for callback in trainer.callback_handler.callbacks:
+            handler = getattr(trainer, "callback_handler", None)  # a mixin may serve others too
+            for callback in getattr(handler, "callbacks", ()):
                 if isinstance(callback, AsyncmonCallback):
                     tell(callback)
             raise
 
-    patching.wrap(Trainer, method, loop)
+    owner = next(base for base in trainer_class.__mro__ if method in vars(base))
+    function = vars(owner)[method]
+    if inspect.isfunction(function) and function not in _wrappers:
+        patching.wrap(owner, method, loop)
+        _wrappers.add(vars(owner)[method])

@@ -130,7 +130,17 @@ def test_an_error_ends_the_step_so_that_later_work_lies_outside_it(job, way):
 
 
 @pytest.mark.parametrize("job", ["transformers"], indirect=True)
-@pytest.mark.parametrize("way", ["evaluate_error", "predict_error"])
+@pytest.mark.parametrize("way", ["own_loop", "own_train", "mixed_in", "automatic_own_loop"])
+def test_an_error_in_a_subclasses_own_loop_ends_the_step(job, way):
+    assert job.own[way] == []
+    found = counts(job.folder / way)
+    assert (found[STEP,], found["later",]) == (2, 1)
+
+
+@pytest.mark.parametrize("job", ["transformers"], indirect=True)
+@pytest.mark.parametrize(
+    "way", ["evaluate_error", "predict_error", "own_evaluation_loop", "own_evaluate"]
+)
 def test_an_error_ends_an_evaluation_outside_the_training(job, way):
     assert job.own[way] == []
     assert counts(job.folder / way) == {("later",): 1}

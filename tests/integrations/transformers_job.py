@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import inspect
 import json
+import operator
 import time
 
 import torch
@@ -27,7 +29,7 @@ class Texts(torch.utils.data.Dataset):
         return {"input_ids": ids, "labels": ids}
 
 
-def make_trainer(callbacks=(), data=None, **options):
+def make_trainer(callbacks=(), data=None, kind=Trainer, **options):
     """22 texts make an epoch of 3 steps, the last with 6 texts in place of 8."""
     torch.manual_seed(0)
     sizes = {"vocab_size": 50, "n_positions": TOKENS, "n_embd": 8, "n_layer": 1, "n_head": 1}
@@ -35,7 +37,7 @@ def make_trainer(callbacks=(), data=None, **options):
     usual = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
     usual |= {"num_train_epochs": 2, "logging_steps": 1, "eval_strategy": "steps", "eval_steps": 2}
     usual |= {"save_steps": 4, "report_to": [], "use_cpu": True, "disable_tqdm": True}
-    return Trainer(
+    return kind(
         model,
         TrainingArguments("checkpoints", **usual | options),
         train_dataset=data or Texts(22),
@@ -70,8 +72,52 @@ def go_on_after_error(trainer, work, failing_batch):
     return [str(each) for each in mon.in_flight()]
 
 
+def training_loop(trainer, **options):
+    """A subclass's own, which calls none of `Trainer`'s."""
+    hooks = trainer.callback_handler
+    told = trainer.args, trainer.state, trainer.control
+    hooks.on_train_begin(*told)
+    hooks.on_epoch_begin(*told)
+    for batch in trainer.get_train_dataloader():
+        hooks.on_step_begin(*told)
+        trainer.model(**batch).loss.backward()
+        hooks.on_step_end(*told)
+
+
+def evaluation_loop(trainer, *args, **options):
+    for batch in trainer.get_eval_dataloader():
+        trainer.model(**batch)
+        trainer.callback_handler.on_prediction_step(trainer.args, trainer.state, trainer.control)
+
+
+def with_own(method, loop, base=Trainer):
+    return type("Own", (base,), {method: loop})
+
+
+def errors_in_subclasses():
+    """Each class is defined after its callback was made, as in a notebook."""
+    results = {}
+    mixin = with_own("_inner_training_loop", training_loop, base=object)
+    for name, define, call in [
+        ("own_loop", lambda: with_own("_inner_training_loop", training_loop), "train"),
+        ("own_train", lambda: with_own("train", training_loop), "train"),
+        ("mixed_in", lambda: type("Own", (mixin, Trainer), {}), "train"),
+        ("own_evaluation_loop", lambda: with_own("evaluation_loop", evaluation_loop), "evaluate"),
+        ("own_evaluate", lambda: with_own("evaluate", evaluation_loop), "evaluate"),
+    ]:
+        callback = AsyncmonCallback()
+        trainer = make_trainer(kind=define())
+        trainer.add_callback(callback)
+        with mon.track(name):
+            results[name] = go_on_after_error(trainer, operator.methodcaller(call), 2)
+    return results
+
+
 def in_every_way():
     results = {"without": train(None)}
+    with mon.track("automatic_own_loop"):  # it makes the process's first callback
+        trainer = make_trainer(kind=with_own("_inner_training_loop", training_loop))
+        results["automatic_own_loop"] = go_on_after_error(trainer, Trainer.train, 2)
     with mon.track("automatic"):
         results["automatic"] = train()
     by_epoch = {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_strategy": "epoch"}
@@ -85,13 +131,14 @@ def in_every_way():
         with mon.track(folder):
             results[name] = train([AsyncmonCallback()], **options)
     for name, callbacks, work, failing_batch in [
-        ("error", [AsyncmonCallback()], Trainer.train.__wrapped__, 4),
+        ("error", [AsyncmonCallback()], inspect.unwrap(Trainer.train), 4),
         ("automatic_error", [], Trainer.train, 4),
         ("evaluate_error", [AsyncmonCallback()], lambda trainer: trainer.evaluate(), 2),
         ("predict_error", [AsyncmonCallback()], lambda trainer: trainer.predict(Texts(10)), 2),
     ]:
         with mon.track(name):
             results[name] = go_on_after_error(make_trainer(callbacks), work, failing_batch)
+    results |= errors_in_subclasses()
     results["left_running"] = [str(each) for each in mon.in_flight()]
     return results
 
