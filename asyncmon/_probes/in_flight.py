@@ -59,7 +59,7 @@ class InFlight:
 class Snapshot:
     """A block as it is right now. Taking one is quick; `fields` reads source files."""
 
-    def __init__(self, flight: Flight, now: int) -> None:
+    def __init__(self, flight: Flight, age_ns: int) -> None:
         block = flight.block or Block(flight.name, 0)
         # Read once, as the block lets go of its task when it ends.
         thread_id = block.thread_id
@@ -69,7 +69,7 @@ class Snapshot:
         self._facts = {
             "timer": flight.name,
             "labels": dict(flight.labels),
-            "age": max(now - flight.start, 0) / 1e9,
+            "age": max(age_ns, 0) / 1e9,
             "thread": thread_name(thread_id),
             "task": None if task is None else task_name(task),
         }
@@ -90,7 +90,7 @@ def in_flight(*, bus: Bus | None = None) -> list[InFlight]:
     flights = core.in_flight()
     locate(flights)
     now = clock.now_ns()
-    snapshots = [Snapshot(flight, now) for flight in flights]
+    snapshots = [Snapshot(flight, now - flight.start) for flight in flights]
     return [
         InFlight(
             context=read_context(snapshot.context, core.is_secret),

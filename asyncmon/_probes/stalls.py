@@ -50,10 +50,11 @@ class StallWatch:
         for flight in self._core.in_flight():
             if Alert.is_open(flight.timer) or not self._patterns.matches(flight.name):
                 continue
-            if (left := self._limit - ran_ns(flight.start, now)) > 0:
+            age = ran_ns(flight.start, now)
+            if (left := self._limit - age) > 0:
                 self._next_scan = min(self._next_scan, now + left)
                 return  # the others are younger still
-            snapshot = Snapshot(flight, now)
+            snapshot = Snapshot(flight, age)
             if flight.is_running():  # else the stack is of whatever came after the block
                 alert = Alert(self._core, STALL_EVENT, flight.timer, snapshot.context)
                 self._stalled[flight] = alert
@@ -64,7 +65,8 @@ class StallWatch:
         for flight, alert in list(self._stalled.items()):
             if not flight.is_running():
                 del self._stalled[flight]
-                alert.end(max(flight.seconds(), self._limit / 1e9))
+                end = flight.start + round(flight.seconds() * 1e9)
+                alert.end(max(ran_ns(flight.start, end), self._limit) / 1e9)
                 self._next_scan = None  # its timer may be in use again
 
 

@@ -4,11 +4,13 @@ import socket
 import sys
 import threading
 from datetime import timedelta
+from types import SimpleNamespace
 
 import anyio
 import pytest
 from structlog.contextvars import bound_contextvars
 
+from asyncmon._runtime import suspensions
 from asyncmon.testing import capture, manual_clock
 from asyncmon.training import in_flight, watchdog
 
@@ -265,3 +267,32 @@ def test_a_stall_names_the_launchers_rank_without_a_merge(bus, events, clock, mo
     with watchdog(1, bus=bus), bus.timer("all_reduce"):
         clock.advance(2)
     assert events[0].data["rank"] == 2
+
+
+@pytest.fixture
+def suspend(clock, monkeypatch):
+    """Advances the manual clock as a suspension does the real one."""
+    monkeypatch.setattr(suspensions, "_recent", [])
+    library_clock = suspensions.clock
+    as_if_real = SimpleNamespace(is_manual=lambda: False, real_ns=library_clock.real_ns)
+    monkeypatch.setattr(suspensions, "clock", as_if_real)
+
+    def suspend(seconds):
+        start = library_clock.now_ns()
+        suspensions._recent.append((start, start + seconds * 10**9))
+        clock.advance(seconds)
+
+    return suspend
+
+
+def test_a_stalls_age_and_duration_leave_out_suspensions(bus, events, clock, suspend):
+    with watchdog(5, bus=bus):
+        with bus.timer("rollout") as timer:
+            suspend(100)
+            clock.advance(6)
+            assert in_flight(bus=bus)[0].age == 106
+            suspend(200)
+            clock.advance(1)
+        suspend(400)  # before the watchdog has seen the end
+    began, ended = events
+    assert (began.data["age"], ended.data["duration"], timer.elapsed) == (6, 7, 307)
