@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import weakref
+from types import SimpleNamespace
 
 import anyio
 import numpy as np
@@ -380,6 +381,24 @@ def test_a_brief_last_window_is_logged_if_it_holds_a_long_calls_sample(has_sampl
     if has_sample:
         main.account.exact[main._spot_at(sys._getframe(), 0)] = 1
     assert (recording.close_window() is not None) == has_sample
+
+
+@pytest.mark.parametrize("closes_first", [False, True])
+def test_a_suspension_is_left_out_only_of_the_window_that_it_lay_in(closes_first, monkeypatch):
+    second = 10**9
+    now = 0
+    clock = SimpleNamespace(real_ns=lambda: now)
+    monkeypatch.setattr("asyncmon._probes.sampling.recording.clock", clock)
+    recording = Recording(second // 100, Timers(), threading.RLock(), lambda: None)
+    recording._schedule.due_ns = 0
+    now = 60 * second
+    if closes_first:  # the program's thread does, while the sampler's waits for the lock
+        recording.close_window()
+    now += 2 * second
+    recording._leave_out(60 * second)
+    now += second
+    assert recording.close_window().seconds == 3
+    assert recording._schedule.take(now) == pytest.approx(3 * second, rel=0.05)
 
 
 def test_a_line_is_known_by_its_call_and_the_blocks_around_it():

@@ -169,10 +169,12 @@ class Recording:
 
     def _leave_out(self, suspended_ns: int) -> None:
         """No line is to blame for that time. A window that closed since then has counted it."""
-        suspended_ns = min(suspended_ns, clock.real_ns() - self._looked_ns)
-        self._looked_ns += suspended_ns
-        self._opened_ns += suspended_ns
-        self._schedule.due_ns += suspended_ns
+        resumed_ns = self._schedule.due_ns + suspended_ns
+        self._schedule.due_ns = resumed_ns  # or the next look would stand for all of it
+        uncounted_ns = min(suspended_ns, resumed_ns - self._looked_ns)
+        if uncounted_ns > 0:
+            self._looked_ns += uncounted_ns
+            self._opened_ns += uncounted_ns
 
     def _take_turn(self) -> None:
         # Looks open files. A longer pause for them would shift work that goes by the clock.
