@@ -15,7 +15,7 @@ from asyncmon.runs._comparison import Comparison
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._diagnose.fates import last_time_ns, status_of
 from asyncmon.runs._diagnose.steps import STANDARD_ERRORS, WORK_COUNTERS, StepBins, latest_steps
-from asyncmon.runs._lines.changes import LineChange, has_more_than_steps, line_changes
+from asyncmon.runs._lines.changes import LineChange, line_changes, lines_of_run, lines_of_step
 from asyncmon.runs._reader import Paths, load
 from asyncmon.runs._report.config import flattened
 from asyncmon.runs._report.rows import summary_of
@@ -70,10 +70,7 @@ def compare(old: Run | Paths, new: Run | Paths) -> Comparison:
             side.steps.drop_warm_up()
             side.steps.drop_end()
         comparison = _of_step_time(timed, clocked)
-    jobs = [run._facts.job for run in runs]
-    lines = line_changes(jobs[0], jobs[1], comparison.step_time, True, comparison.stat)
-    comparison = replace(comparison, lines=lines)
-    comparison.warnings.extend(_doubts_of_lines(comparison))
+    comparison = _with_lines(comparison)
     work = work_by_clock if comparison.stat is None else work_by_timer
     if work is None:
         return comparison
@@ -85,16 +82,21 @@ def training_status(facts: RunFacts) -> str:
     return status_of(facts.last_training + facts.last_attempt)
 
 
-def _doubts_of_lines(comparison: Comparison) -> list[str]:
+def _with_lines(comparison: Comparison) -> Comparison:
     timer = comparison.stat
-    if timer is None or not comparison.lines:
-        return []
-    return [
+    runs = comparison.old, comparison.new
+    sides = [
+        lines_of_step(run._facts.job, seconds, timer)
+        for run, seconds in zip(runs, comparison.step_time, strict=True)
+    ]
+    lines = line_changes(*sides)
+    doubts = [
         f"The lines of {run.name} also hold work that was not seen to lie inside {timer} or "
         "outside it, so their seconds are rough."
-        for run, seconds in zip((comparison.old, comparison.new), comparison.step_time, strict=True)
-        if has_more_than_steps(run._facts.job, seconds, timer)
+        for run, side in zip(runs, sides, strict=True)
+        if lines and side.has_more_than_steps
     ]
+    return replace(comparison, lines=lines, warnings=comparison.warnings + doubts)
 
 
 def _of_requests(old: _ComparedRun, new: _ComparedRun) -> Comparison | None:
@@ -141,11 +143,13 @@ def _of_whole_runs(old: _ComparedRun, new: _ComparedRun) -> Comparison:
     timers = _paired(_total_self_times(old.run), _total_self_times(new.run))
     # Then their seconds are not the run's.
     overlap = any(was > before or now > after for was, now in timers.values())
+    old_lines = lines_of_run(old.run._facts.job, before)
+    new_lines = lines_of_run(new.run._facts.job, after)
     return replace(
         _without_interval(old, new, (before, after), is_clear),
         timers=timers,
         cause=_cause(timers, after - before) if is_clear and not overlap else None,
-        lines=line_changes(old.run._facts.job, new.run._facts.job, (before, after), False),
+        lines=line_changes(old_lines, new_lines),
     )
 
 

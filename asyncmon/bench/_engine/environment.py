@@ -2,7 +2,6 @@
 
 import math
 import platform
-import sys
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from asyncmon._probes.resources.limits import cpu_limit
+from asyncmon._runtime.native import has_gil
 from asyncmon.bench._callers.workload import torch_loaded
 
 MACHINE = ("cpu", "cores", "accelerator")
@@ -25,7 +25,7 @@ def environment() -> dict[str, Any]:
         "accelerator": None,
         "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
         "python": platform.python_version(),
-        "gil": _has_gil(),
+        "gil": has_gil(),
         "asyncmon": _own_version(),
         "numpy": np.__version__,
         "torch": None,
@@ -46,11 +46,6 @@ def environment() -> dict[str, Any]:
             "grad_enabled": torch.is_grad_enabled() and not torch.is_inference_mode_enabled(),
         }
     return facts
-
-
-def _has_gil() -> bool:
-    is_enabled = getattr(sys, "_is_gil_enabled", None)  # since Python 3.13
-    return is_enabled is None or bool(is_enabled())
 
 
 @cache

@@ -7,7 +7,8 @@ from pathlib import PurePath
 
 from asyncmon._probes.sampling.window import CodeLine
 from asyncmon._sites.places import Site, site_of
-from asyncmon.runs._lines.causes import blame_across_ranks, blame_in_steps
+from asyncmon.runs._lines.causes import blame_across_ranks
+from asyncmon.runs._lines.following import Blame
 from asyncmon.runs._lines.in_requests import Times
 from asyncmon.runs._lines.in_steps import InSteps, steps_in
 from asyncmon.runs._lines.profile import Job
@@ -43,29 +44,41 @@ class _Timed:
         return self.site.line
 
 
-def line_changes(
-    old: Job, new: Job, times: tuple[float, float], has_steps: bool, timer: str | None = None
-) -> list[LineChange]:
-    """The greatest change first. `times` is each one's seconds: of a step, or else in all.
+@dataclass
+class RunLines:
+    """One run's side of a comparison."""
 
-    A step's are by its `timer`, or else by the clock.
-    """
-    before = _lines_of(old, times[0] if has_steps else None, timer)
-    after = _lines_of(new, times[1] if has_steps else None, timer)
-    old_is_brief, new_is_brief = (not has_steps and seconds < _BRIEF for seconds in times)
-    # A run that is over at once has no samples, and truly no time at any line.
-    if not ((before or old_is_brief) and (after or new_is_brief) and (before or after)):
-        return []
-    return _changes(before, after)
+    timed: list[_Timed]
+    is_brief: bool = False
+    """A run that is over at once has no samples, and truly no time at any line."""
+    has_more_than_steps: bool = False
+    """Whether they hold work between the steps, which the samples cannot tell from theirs."""
 
 
-def has_more_than_steps(job: Job, step_time: float, timer: str) -> bool:
-    """Whether its lines hold work between the steps, which the samples cannot tell from theirs."""
+def lines_of_run(job: Job, seconds: float) -> RunLines:
+    blame, _ = blame_across_ranks(job)
+    return RunLines(_lines_of(blame, 1.0), is_brief=seconds < _BRIEF)
+
+
+def lines_of_step(job: Job, step_time: float, timer: str | None) -> RunLines:
+    """`step_time` is by the steps' `timer`, or else by the clock."""
     if job.lead is None:
-        return False
+        return RunLines([])
     steps = InSteps(job.lead, timer)
-    sampled = sum(blame_in_steps(steps, steps.groups).values())
-    return sampled > _CLEARLY_MORE * step_time * steps_in(steps.groups)
+    blame, _ = blame_across_ranks(job, steps)
+    sampled = sum(blame.values())
+    scale = step_time / sampled if step_time and sampled else 1.0
+    lines = RunLines(_lines_of(blame, scale))
+    if timer is not None and steps.groups:
+        lines.has_more_than_steps = sampled > _CLEARLY_MORE * step_time * steps_in(steps.groups)
+    return lines
+
+
+def line_changes(old: RunLines, new: RunLines) -> list[LineChange]:
+    """The greatest change first."""
+    if not all(side.timed or side.is_brief for side in (old, new)):
+        return []
+    return _changes(list(old.timed), list(new.timed))
 
 
 def request_line_changes(old: Times, new: Times, counts: tuple[int, int]) -> list[LineChange]:
@@ -102,13 +115,7 @@ _ALIKE: list[Callable[[_Timed], Hashable]] = [
 ]
 
 
-def _lines_of(job: Job, step_time: float | None, timer: str | None) -> list[_Timed]:
-    steps = None
-    if step_time is not None and job.lead is not None:
-        steps = InSteps(job.lead, timer)
-    blame, _ = blame_across_ranks(job, steps)
-    whole = sum(blame.values())
-    scale = step_time / whole if step_time and whole else 1.0
+def _lines_of(blame: Blame, scale: float) -> list[_Timed]:
     lines: dict[object, _Timed] = {}
     for cause in sorted(blame, key=blame.__getitem__, reverse=True):
         if cause.place is not None:

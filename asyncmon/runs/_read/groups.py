@@ -34,12 +34,13 @@ def _at_least_its_steps(spanned: float, series: LoggedSeries) -> float:
 def first_start_ns(group: Sequence[LoggedSeries]) -> float:
     starts = []
     for series in group:
+        earliest = _earliest_ns(series)
         for along_axis in series.curves.values():
             table = along_axis.table
-            starts.append(max(least(table[curve.START]), _earliest_ns(series)))
+            starts.append(max(least(table[curve.START]), earliest))
             if series.kind == "timer":  # a long block began before the window that it ended in
                 began = least(table[curve.END] - table[curve.MAX] * 1e9)
-                starts.append(max(began, _earliest_ns(series)))
+                starts.append(max(began, earliest))
     return least(starts)
 
 
