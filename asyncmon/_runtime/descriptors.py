@@ -14,6 +14,10 @@ from asyncmon._runtime.finalizers import Finalizer
 _USUAL_LIMIT = 1024  # `select` takes no higher number
 _ROOM = 64
 
+# For each number, the status of the `Descriptor` that took it last. Once the host has closed one,
+# its successor may well get the same number for the same file.
+_holders: dict[int, os.stat_result] = {}
+
 
 def moved_up(number: int) -> int:
     """The same open file under a high number, or as it was if none is free."""
@@ -47,15 +51,16 @@ class Descriptor:
         self.status = os.fstat(number)
         """As it was at first."""
         self.number = moved_up(number)
-        self._is_lost = False
+        _holders[self.number] = self.status
         self._closing = Finalizer(self, functools.partial(_close, self.number, self.status))
 
     def is_open(self) -> bool:
         """Whether its number still stands for its file."""
-        if not stands_for(self.number, self.status):
-            self._is_lost = True  # for good, as a successor may get the same number and file
-            self._closing.cancel()
-        return not self._is_lost
+        return _is_held(self.number, self.status)
+
+    def is_in_place(self) -> bool:
+        """False if the program has closed it, or deleted its file."""
+        return self.is_open() and os.fstat(self.number).st_nlink > 0
 
     def close(self) -> None:
         self.number = -1
@@ -70,7 +75,11 @@ def stands_for(number: int, status: os.stat_result) -> bool:
         return False
 
 
+def _is_held(number: int, status: os.stat_result) -> bool:
+    return _holders.get(number) is status and stands_for(number, status)
+
+
 def _close(number: int, status: os.stat_result) -> None:
-    if stands_for(number, status):
+    if _is_held(number, status):
         with contextlib.suppress(OSError):
             os.close(number)

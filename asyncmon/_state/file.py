@@ -25,10 +25,6 @@ class StateFile:
         self._length = 0
         self._is_locked = False
 
-    def is_in_place(self) -> bool:
-        """False if the program has closed it, or cleared the folder."""
-        return self.descriptor.is_open() and os.fstat(self.descriptor.number).st_nlink > 0
-
     def write(self, state: ProcessState) -> None:
         """It leaves the descriptor at the file's end, where a crash is to go."""
         number = self.descriptor.number

@@ -206,15 +206,12 @@ class Keeper:
         self._write(msgspec.structs.replace(state, memory=self._observer.memory(is_last=True)))
 
     def _write(self, state: ProcessState) -> None:
-        if self._file is None or not self._file.is_in_place():
+        if self._file is None or not self._file.descriptor.is_in_place():
             self._open_files()
         assert self._file is not None
         self._file.write(state)
 
     def _open_files(self) -> None:
-        # First, as a new file may get the number of one that the program has closed.
-        for closed in [file for file in self._childrens if not file.descriptor.is_open()]:
-            self._childrens.remove(closed)
         is_first = self._file is None
         log = self._log()
         if self._file is not None:
@@ -225,10 +222,12 @@ class Keeper:
             wait_until_cleared(log.parent, self._folder_status)
         self._file = StateFile(state_path(log))
         self._folder_status = log.parent.stat()
-        if not self._is_helper:
+        if self._is_helper:
+            return
+        if not any(file.descriptor.is_in_place() for file in self._childrens):
             self._childrens.append(ChildCrashes(crashes_path(log)))
-            if not is_first:
-                crashes.catch(self._file.descriptor.number)
+        if not is_first:
+            crashes.catch(self._file.descriptor.number)
 
     def _close(self, keeps_state: bool) -> None:
         log = self._log()

@@ -1,6 +1,9 @@
 import os
 import weakref
 
+import pytest
+
+from asyncmon._runtime import descriptors
 from asyncmon._runtime.descriptors import Descriptor, stands_for
 
 
@@ -31,14 +34,24 @@ def test_it_leaves_alone_the_finalizers_that_python_goes_through_at_exit(tmp_pat
     assert not any(one is descriptor for one in finalized)
 
 
-def test_it_stays_lost_and_leaves_a_successor_with_its_number_and_file_alone(tmp_path):
+@pytest.mark.parametrize("is_noticed", [True, False])
+def test_it_stays_lost_and_leaves_a_successor_with_its_number_and_file_alone(
+    tmp_path, monkeypatch, is_noticed
+):
     first = opened(tmp_path / "a")
     number = first.number
     os.close(number)
-    assert not first.is_open()
+    if is_noticed:
+        assert not first.is_open()
     assert first.number == number  # another thread may be about to poll it
+
+    def to_same_number(low):
+        os.dup2(low, number)
+        os.close(low)
+        return number
+
+    monkeypatch.setattr(descriptors, "moved_up", to_same_number)
     successor = opened(tmp_path / "a")
-    first.number = successor.number  # as it is anyway, unless another thread has been quicker
     assert not first.is_open()
     first.close()
     assert successor.is_open()

@@ -172,13 +172,14 @@ def test_a_script_that_closes_all_descriptors_again_and_again_loses_nothing(run_
     assert (done.stderr, run.status, run.to_dict()["events"]["item"]) == ("", "ok", 7)
 
 
-def test_a_childs_crash_counts_once_though_the_files_were_closed_amid_a_beat(run_job):
-    _, run = run_job("""
+@pytest.mark.parametrize("closed", ["_childrens[0]", "_file"])
+def test_a_childs_crash_counts_once_though_a_file_was_closed_amid_a_beat(run_job, closed):
+    _, run = run_job(f"""
         from asyncmon._tracking import session
         with mon.track("run"):
             keeper = session.current()._witness._keeper
             def close_and_open():
-                os.close(keeper._childrens[0].descriptor.number)
+                os.close(keeper.{closed}.descriptor.number)
                 keeper._open_files()
             keeper._post(close_and_open)
             keeper._queue.wait(60)
