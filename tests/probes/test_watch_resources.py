@@ -191,10 +191,9 @@ def test_pages_that_are_shared_no_more_count_before_their_turn(run_python, chang
     done = run_python(f"""
         import mmap, os, time
         from types import SimpleNamespace
-        from asyncmon._probes.resources import budget, limits, process, sharing
+        from asyncmon._probes.resources import budget, process, sharing
 
         now = 0
-        limits.resident_on_machine = lambda: now * 2**30  # other tests change the real figure
         budget.time = sharing.time = SimpleNamespace(monotonic=lambda: now, thread_time=lambda: 0)
         data = bytearray(b"x") * 100 * 2**20
         (may_write, write), (has_written, written) = os.pipe(), os.pipe()
@@ -299,8 +298,8 @@ def test_a_costly_job_keeps_to_its_budget(monkeypatch):
     assert len(runs) == pytest.approx(110, abs=2)
 
 
-def forked_job(monkeypatch, seconds, *, faults, changes=(), new_forks=(), drift=100 * MIB):
-    """A job with a fork of 1 GiB, on a machine whose memory grows by `drift` each second.
+def forked_job(monkeypatch, seconds, *, faults, changes=(), new_forks=(), grows_from=0):
+    """A job with a fork of 1 GiB, on a machine that gains 100 MiB a second from `grows_from` on.
 
     Returns the seconds at which it is measured early, for 0.1 s each time, and its readings.
     """
@@ -327,7 +326,9 @@ def forked_job(monkeypatch, seconds, *, faults, changes=(), new_forks=(), drift=
             tree._sharing._shared = dict.fromkeys(tree._sharing._shared, shared)
 
     monkeypatch.setattr(identity, "children_of", forks)
-    monkeypatch.setattr(limits, "resident_on_machine", lambda: drift * now[0])
+    monkeypatch.setattr(
+        limits, "resident_on_machine", lambda: max(now[0] - grows_from, 0) * 100 * MIB
+    )
     monkeypatch.setattr(sharing, "_guess_shared", lambda _: 1024 * MIB)
     monkeypatch.setattr(process, "_usage_of", lambda _: process._ProcessUsage(1, 0))
     monkeypatch.setattr(process, "size_of", lambda _: sharing.Size(1024 * MIB, faults * now[0]))
@@ -339,9 +340,13 @@ def early_measurements(*args, **options):
     return forked_job(*args, **options)[0]
 
 
-def test_faults_that_leave_the_machines_memory_as_it_is_raise_no_doubt(monkeypatch):
-    found, readings = forked_job(monkeypatch, 50, faults=10**5, drift=0)
-    assert (found, UNMEASURED in readings[-1]) == ([], False)
+def test_faults_are_looked_into_though_the_machines_total_stays_as_it_is(monkeypatch):
+    found, readings = forked_job(monkeypatch, 50, faults=10**5, grows_from=50)
+    assert (found, UNMEASURED in readings[-1]) == ([1, 3, 11, 43], False)
+
+
+def test_false_alarms_do_not_put_off_one_that_the_machines_total_confirms(monkeypatch):
+    assert early_measurements(monkeypatch, 22, faults=10**5, grows_from=20) == [1, 3, 11, 21]
 
 
 def test_while_a_measurement_is_held_back_the_amount_in_doubt_is_told(monkeypatch):

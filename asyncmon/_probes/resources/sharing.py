@@ -1,8 +1,11 @@
 """The memory of a process and its children, with what they share counted once.
 
 Measuring what they share takes longer the more there is, so it is done rarely. A page that is
-copied on write in between changes no process's size. But it is a page fault, and the machine's
-memory grows by it. When both say so, the next measurement comes early, on a budget of its own.
+copied on write in between changes no process's size, and shows only as a page fault. So many faults
+bring the next measurement forward, on a budget of its own.
+
+A program that allocates and frees also faults, so each false alarm puts the next one off. Alarms
+that the machine's own total confirms are put off apart from the others.
 """
 
 import contextlib
@@ -51,7 +54,7 @@ class Sharing:
         self._root = root
         self._shared: dict[int, float] = {}  # a child's resident bytes that others count too
         self._last = _Measurement({}, 0, time.monotonic())
-        self._wait = _SHORTEST_WAIT
+        self._expect_change()
         self._in_turn = Budget(3e-4)
         self._early = Budget(3e-4, most_saved=1.0)  # copying comes in bursts
 
@@ -62,7 +65,7 @@ class Sharing:
     def follow(self, shared: dict[int, float]) -> None:
         """These are the children now, each with its `shared_by`."""
         if shared.keys() - self._shared.keys():
-            self._wait = _SHORTEST_WAIT
+            self._expect_change()
         self._shared = shared
 
     def read(self, sizes: dict[int, Size]) -> TreeMemory:
@@ -75,15 +78,20 @@ class Sharing:
 
         def measure_early() -> None:
             measure()
-            self._wait *= _BACKOFF  # it may be a false alarm
+            self._waits[is_confirmed] *= _BACKOFF
 
         self._in_turn.run(measure)
-        if time.monotonic() - self._last.time >= self._wait and self._unmeasured(sizes):
+        is_confirmed = bool(self._unmeasured(sizes))
+        has_waited = time.monotonic() - self._last.time >= self._waits[is_confirmed]
+        if has_waited and self._touched(sizes):
             self._early.run(measure_early)
         used = self._used(sizes)
         if abs(used - before) > _NOTABLE * before:
-            self._wait = _SHORTEST_WAIT
+            self._expect_change()
         return TreeMemory(used, self._unmeasured(sizes))
+
+    def _expect_change(self) -> None:
+        self._waits = {True: _SHORTEST_WAIT, False: _SHORTEST_WAIT}  # by whether it is confirmed
 
     def _total_shared(self, sizes: dict[int, Size]) -> float:
         return sum(min(shared, sizes[pid].resident) for pid, shared in self._shared.items())
@@ -95,18 +103,25 @@ class Sharing:
         """What the machine's other programs hold, and any of ours that we have missed."""
         return limits.resident_on_machine() - self._used(sizes)
 
-    def _unmeasured(self, sizes: dict[int, Size]) -> float:
-        """The bytes that may have ceased to be shared since the last measurement, if notable."""
+    def _touched(self, sizes: dict[int, Size]) -> float:
+        """The most bytes that can have ceased to be shared since the last measurement."""
         touched = 0.0
         for pid, size in sizes.items():
             earlier = self._last.sizes.get(pid, Size(0, 0))
             touched += (size.faults - earlier.faults) * mmap.PAGESIZE
             touched += max(earlier.resident - size.resident, 0)  # others may still hold these
-        notable = _NOTABLE * self._used(sizes)
-        most = min(touched, self._total_shared(sizes))
-        if most > notable:  # but a program that allocates and frees also faults
-            most = min(most, abs(self._of_others(sizes) - self._last.of_others))
-        return most if most > notable else 0
+        return self._if_notable(min(touched, self._total_shared(sizes)), sizes)
+
+    def _unmeasured(self, sizes: dict[int, Size]) -> float:
+        """As many of those as the machine's total confirms."""
+        touched = self._touched(sizes)
+        if not touched:
+            return 0
+        unexplained = abs(self._of_others(sizes) - self._last.of_others)
+        return self._if_notable(min(touched, unexplained), sizes)
+
+    def _if_notable(self, amount: float, sizes: dict[int, Size]) -> float:
+        return amount if amount > _NOTABLE * self._used(sizes) else 0
 
     def _measure(self) -> None:
         sizes = {}
