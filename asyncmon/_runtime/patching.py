@@ -2,8 +2,9 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable
-from types import BuiltinFunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from asyncmon._runtime.frames import without_our_frames
@@ -17,16 +18,25 @@ _INHERITED = object()
 _ABILITIES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks)
 
 
-class _Builtin(staticmethod):  # type: ignore[type-arg]
-    """Like a function in C, it does not become a method where a class has it as an attribute."""
+class _Builtin(functools.partial[Any]):
+    """It passes for the function in C that its function wraps."""
 
     __class__ = BuiltinFunctionType  # type: ignore[assignment]  # for `inspect.isbuiltin`
 
+    def __get__(self, instance: object, owner: type | None = None) -> "_Builtin":
+        return self  # as an attribute of a class, it does not become a method
+
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self.__func__)["__wrapped__"], name)
+        return getattr(self._original(), name)
 
     def __reduce__(self) -> str:
-        return self.__func__.__qualname__
+        return self.func.__qualname__
+
+    def __repr__(self) -> str:
+        return repr(self._original())
+
+    def _original(self) -> object:
+        return vars(self.func)["__wrapped__"]
 
 
 class Patches:
@@ -66,6 +76,8 @@ def replace(
     if isinstance(replaced, classmethod):
         function = replaced.__func__  # unbound, so that a subclass's call keeps its class
     wrapper = functools.wraps(function, updated=())(make_wrapper(function))
+    if isinstance(function, FunctionType):
+        vars(wrapper).update(vars(function) | vars(wrapper))  # as a decorator has set them
     # pickle finds a function by these two, and `os._exit` calls itself `posix._exit`.
     if isinstance(owner, ModuleType):
         wrapper.__module__ = owner.__name__
@@ -78,7 +90,7 @@ def replace(
     if isinstance(replaced, staticmethod | classmethod):
         installed = type(replaced)(wrapper)
     elif isinstance(replaced, BuiltinFunctionType):
-        installed = _Builtin(wrapper)
+        installed = functools.update_wrapper(_Builtin(wrapper), wrapper)
     abilities = [able for able in _ABILITIES if owner is os and function in able]
 
     def undo() -> None:
@@ -104,8 +116,12 @@ def wrap(owner: Any, name: str, around: Function) -> Undo:
 
 
 def _wrapping(around: Function) -> Callable[[Function], Function]:
+    is_finalizing = sys.is_finalizing  # by then, the globals of our modules may be gone
+
     def make_wrapper(original: Function) -> Function:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if is_finalizing():
+                return original(*args, **kwargs)
             try:
                 return around(original, *args, **kwargs)
             except BaseException as error:

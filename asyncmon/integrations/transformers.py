@@ -1,6 +1,5 @@
 """A callback for the Hugging Face `Trainer`."""
 
-import functools
 import inspect
 import threading
 import weakref
@@ -16,13 +15,14 @@ except ModuleNotFoundError as error:
     ) from error
 
 from asyncmon._runtime import patching
+from asyncmon._runtime.callables import is_async
 from asyncmon.integrations._step_log import harmless
 from asyncmon.integrations._steps import StepTimers, uncompiled
 
 __all__ = ["AsyncmonCallback"]
 
 _Callback: Any = TrainerCallback  # its annotations differ between versions
-_wrappers: weakref.WeakSet[patching.Function] = weakref.WeakSet()  # those of `_on_error_in`
+_wrappers: weakref.WeakSet[patching.Function] = weakref.WeakSet()  # those of `_wrap`
 
 
 class AsyncmonCallback(_Callback):  # type: ignore[misc]
@@ -40,7 +40,7 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
         self._is_in_epoch = False
         self._has_counted = False  # the samples of the current batch
         self._thread: int | None = None  # the one that trains
-        self._follow_errors()
+        self._follow_errors_of(Trainer)
 
     @harmless
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -172,32 +172,14 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
             self._hooks.pop().remove()
 
     @staticmethod
-    @functools.cache
-    @harmless
-    def _follow_errors() -> None:
-        """The Trainer tells no callback of an error, so its loops are wrapped, once for all.
-
-        Nor does a callback learn its trainer's class, which may not even be defined yet.
-        """
-
-        def init(original: patching.Function, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
-            AsyncmonCallback._follow_errors_of(type(trainer))
-            original(trainer, *args, **kwargs)
-
-        patching.wrap(Trainer, "__init__", init)
-        AsyncmonCallback._follow_errors_of(Trainer)
-
-    @staticmethod
     @harmless
     def _follow_errors_of(trainer_class: type[Any]) -> None:
-        """And of its subclasses, each of which may replace any of these methods."""
+        """The Trainer tells no callback of an error, so its loops, or a subclass's, are wrapped."""
         # `train` is not enough, as `asyncmon run` makes its callback when that call has begun.
         for method in ("train", "_inner_training_loop"):
             _on_error_in(trainer_class, method, AsyncmonCallback._on_training_error)
         for method in ("evaluate", "predict", "evaluation_loop"):
             _on_error_in(trainer_class, method, AsyncmonCallback._on_evaluation_error)
-        for subclass in trainer_class.__subclasses__():
-            AsyncmonCallback._follow_errors_of(subclass)
 
     @harmless
     def _on_training_error(self) -> None:
@@ -223,14 +205,38 @@ def _on_error_in(
         try:
             return original(trainer, *args, **kwargs)
         except BaseException:
-            handler = getattr(trainer, "callback_handler", None)  # a mixin may serve others too
-            for callback in getattr(handler, "callbacks", ()):
-                if isinstance(callback, AsyncmonCallback):
-                    tell(callback)
+            for callback in _ours_in(trainer):
+                tell(callback)
             raise
 
     owner = next(base for base in trainer_class.__mro__ if method in vars(base))
     function = vars(owner)[method]
-    if inspect.isfunction(function) and function not in _wrappers:
-        patching.wrap(owner, method, loop)
-        _wrappers.add(vars(owner)[method])
+    is_plain = inspect.isfunction(function) and not is_async(function)
+    if is_plain and function not in _wrappers:
+        _wrap(owner, method, loop)
+
+
+def _wrap(owner: type, method: str, around: patching.Function) -> None:
+    signature = inspect.signature(vars(owner)[method])
+    patching.wrap(owner, method, around)
+    wrapper = vars(owner)[method]
+    wrapper.__signature__ = signature  # `getfullargspec` does not look behind a wrapper
+    _wrappers.add(wrapper)
+
+
+def _ours_in(trainer: Any) -> list[AsyncmonCallback]:
+    handler = getattr(trainer, "callback_handler", None)  # a mixin may serve others too
+    callbacks = getattr(handler, "callbacks", ())
+    return [callback for callback in callbacks if isinstance(callback, AsyncmonCallback)]
+
+
+def _give(original: patching.Function, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """A callback never learns its trainer's class, so the ways to give it one are wrapped."""
+    original(trainer, *args, **kwargs)
+    if _ours_in(trainer):
+        AsyncmonCallback._follow_errors_of(type(trainer))  # noqa: SLF001
+
+
+# Now, as `trainer.add_callback(AsyncmonCallback())` looks the method up before it makes one.
+_wrap(Trainer, "__init__", _give)
+_wrap(Trainer, "add_callback", _give)

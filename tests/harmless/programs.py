@@ -365,6 +365,7 @@ PROGRAMS = {
     "takes functions in C for what they are": Program(
         """
         import inspect, pickle
+        from unittest import mock
         class System:
             close, mkdir, kill, exit = os.close, os.mkdir, os.kill, sys.exit
         System().close(os.dup(1))
@@ -374,10 +375,27 @@ PROGRAMS = {
         for function in (os.close, os.mkdir, os._exit, os.execve, sys.exit):
             assert inspect.isbuiltin(function) and inspect.ismodule(function.__self__)
             assert pickle.loads(pickle.dumps(function)) is function
+        assert System.close is os.close and "built-in" in repr(os.close)
+        fake = mock.create_autospec(os)
+        fake.close(3)
+        fake.close.assert_called_once_with(3)
         print(os.mkdir in os.supports_dir_fd, inspect.signature(os.mkdir))
         System().exit(0)
         """,
         prints="True (path, mode=511, *, dir_fd=None)",
+    ),
+    "closes a descriptor twice in the last of its finalizers": Program(
+        """
+        class Late:
+            def __del__(self, close=os.close, write=os.write, Refusal=OSError):
+                try:
+                    close(200)
+                except Refusal:
+                    write(1, b"refused")
+        os.late = Late()
+        os.modules = list(sys.modules.values())  # Python clears the globals of those that live on
+        """,
+        prints="refused",
     ),
     "puts its own file at every high number": Program(
         """

@@ -130,6 +130,11 @@ def test_an_error_ends_the_step_so_that_later_work_lies_outside_it(job, way):
 
 
 @pytest.mark.parametrize("job", ["transformers"], indirect=True)
+def test_a_subclasses_methods_stay_what_they_were(job):
+    assert job.own["changes"] == []
+
+
+@pytest.mark.parametrize("job", ["transformers"], indirect=True)
 @pytest.mark.parametrize("way", ["own_loop", "own_train", "mixed_in", "automatic_own_loop"])
 def test_an_error_in_a_subclasses_own_loop_ends_the_step(job, way):
     assert job.own[way] == []

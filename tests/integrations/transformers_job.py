@@ -113,6 +113,27 @@ def errors_in_subclasses():
     return results
 
 
+def changes_to_subclasses():
+    """What differs in one that has the callback, and in one that has not."""
+
+    class Used(Trainer):
+        async def predict(self): ...
+        def evaluate(self, size): ...
+
+        evaluate.tag = "own"
+
+    unused = with_own("train", training_loop)
+    make_trainer([AsyncmonCallback()], kind=Used)
+    make_trainer(kind=unused)
+    kept = {
+        "async": inspect.iscoroutinefunction(Used.predict),
+        "attribute": getattr(Used.evaluate, "tag", None) == "own",
+        "arguments": inspect.getfullargspec(Used.evaluate).args == ["self", "size"],
+        "unused": unused.train is training_loop,
+    }
+    return [name for name, is_kept in kept.items() if not is_kept]
+
+
 def in_every_way():
     results = {"without": train(None)}
     with mon.track("automatic_own_loop"):  # it makes the process's first callback
@@ -139,6 +160,7 @@ def in_every_way():
         with mon.track(name):
             results[name] = go_on_after_error(make_trainer(callbacks), work, failing_batch)
     results |= errors_in_subclasses()
+    results["changes"] = changes_to_subclasses()
     results["left_running"] = [str(each) for each in mon.in_flight()]
     return results
 
