@@ -1,105 +1,87 @@
 """Making a run's folder where the program knows of none, so that its own `mkdir` still succeeds.
 
-Any process of the job may do either. So the run's folder has a mark, an empty file, for each folder
-that stands only because we made it. The first `mkdir` of that folder takes the mark away.
-
-Invariant: while any mark is left, so is that of the run's folder itself.
+Any process of the job may do either. So each such folder has a mark, an empty file, which the first
+`mkdir` of it takes away. That call succeeds if the folder holds nothing of the program's.
 """
 
 import contextlib
+import functools
 import os
 import shutil
 import stat
 from pathlib import Path
 from typing import Any
 
+from asyncmon._log.parts import is_tracked, logs_with
 from asyncmon._runtime import patching
 
-_MARK = ".unasked-"
-
-_run_folder: Path | None = None  # this process's latest
+_PREFIX = ".asyncmon-"
+_MARK = f"{_PREFIX}unasked"
 
 
 def make_unasked(folder: Path) -> None:
     """With the missing folders above it. Raises `OSError` if it cannot."""
-    folders = _upwards_from(folder)
-    for height in reversed(range(len(folders))):
-        if not os.path.exists(folders[height]):
+    for path in reversed([folder, *folder.parents]):
+        if not os.path.lexists(path):
             with contextlib.suppress(OSError):  # another may have been first
-                _make_marked(folders[0], height)
+                _make_marked(path)
     if not folder.is_dir():  # not every file system can rename a folder
         folder.mkdir(parents=True, exist_ok=True)
 
 
 def remove_if_empty(folder: Path) -> None:
     with contextlib.suppress(OSError):
-        entries = list(folder.iterdir())
-        if all(entry.name.startswith(_MARK) for entry in entries):
-            for entry in entries:
-                entry.unlink(missing_ok=True)
-            folder.rmdir()
+        if os.listdir(folder) == [_MARK]:
+            (folder / _MARK).unlink()
+        folder.rmdir()
 
 
-def watch_mkdir(run_folder: Path) -> None:
-    """From now on, the program may `mkdir` what we have made for that run."""
-    global _run_folder
-    if _run_folder is None:
-        patching.wrap(os, "mkdir", _mkdir)
-    _run_folder = run_folder
+@functools.cache
+def watch_mkdir() -> None:
+    patching.wrap(os, "mkdir", _mkdir)
 
 
-def _upwards_from(folder: Path) -> list[Path]:
-    real = Path(os.path.realpath(folder))
-    return [real, *real.parents]
-
-
-def _mark(folder: Path, height: int) -> Path:
-    return folder / f"{_MARK}{height}"
-
-
-def _make_marked(folder: Path, height: int) -> None:
-    """Make it and so many above it under another name, so that none is seen without its mark."""
-    top = _upwards_from(folder)[height]
-    draft = top.with_name(f".asyncmon-{os.urandom(8).hex()}")
-    inner = draft / folder.relative_to(top)
+def _make_marked(folder: Path) -> None:
+    """Under another name first, so that it is never seen without its mark."""
+    draft = folder.with_name(_PREFIX + os.urandom(8).hex())
     try:
-        inner.mkdir(parents=True)
-        for level in range(height + 1):
-            _mark(inner, level).touch()
-        if not os.path.lexists(top):  # a rename would replace an empty folder
-            draft.rename(top)
+        draft.mkdir()
+        (draft / _MARK).touch()
+        if not os.path.lexists(folder):  # a rename would replace an empty one
+            draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _mkdir(original: patching.Function, path: Any, *args: Any, **options: Any) -> None:
+def _mkdir(original: patching.Function, *args: Any, **options: Any) -> None:
     try:
-        original(path, *args, **options)
+        original(*args, **options)
     except FileExistsError:
-        if not _hand_over(path, options):
+        if not _hand_over(*args, **options):
             raise
-        mode = args[0] if args else options.get("mode", 0o777)
-        os.chmod(path, stat.S_IMODE(os.stat(path).st_mode) & (mode | stat.S_ISGID))
-    else:
-        _hand_over(path, options)
 
 
-def _hand_over(path: Any, options: dict[str, Any]) -> bool:
-    """From now on that folder and those above it are the program's. Return whether it was ours."""
-    folder = _run_folder
-    if folder is None or options.get("dir_fd") is not None or not os.path.exists(_mark(folder, 0)):
+def _hand_over(path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> bool:
+    """Make it the program's. Return whether, but for us, it would not have been there."""
+    if dir_fd is not None or not os.access(os.path.join(os.fsdecode(path), _MARK), os.F_OK):
         return False
-    made = Path(os.fsdecode(path))  # with no final slash, which would follow a link
-    if made.is_symlink():
-        return False
+    folder = Path(os.fsdecode(path))  # with no final slash, which would follow a link
     try:
-        programs = _upwards_from(made)
-    except FileNotFoundError:  # a relative path, and the current folder is gone
+        if folder.is_symlink():
+            return False
+        (folder / _MARK).unlink()  # of those who try at once, only one succeeds
+        if not all(map(_is_ours, folder.iterdir())):
+            return False
+    except OSError:
         return False
-    was_ours = False
-    for height, ours in reversed(list(enumerate(_upwards_from(folder)))):
-        if ours in programs:
-            with contextlib.suppress(OSError):  # of those who try at once, only one succeeds
-                _mark(folder, height).unlink()
-                was_ours = ours == programs[0]
-    return was_ours
+    with contextlib.suppress(OSError):  # not every file system has modes
+        folder.chmod(stat.S_IMODE(folder.stat().st_mode) & (mode | stat.S_ISGID))
+    return True
+
+
+def _is_ours(path: Path) -> bool:
+    if path.name.startswith(_PREFIX):
+        return True
+    if path.is_dir():
+        return (path / _MARK).exists() and all(map(_is_ours, path.iterdir()))
+    return path.name.startswith(".") or any(map(is_tracked, [path, *logs_with(path)]))

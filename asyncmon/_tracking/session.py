@@ -124,7 +124,7 @@ class Session:
             raise RuntimeError(f"this process tracks {_current.folder} already; leave that first")
         self._rank_before = _core.rank
         self._thread_id = native.get_ident()
-        watch_mkdir(self._folder)
+        watch_mkdir()
         _current = self
 
     def open_log(self) -> None:

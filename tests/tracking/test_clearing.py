@@ -148,7 +148,7 @@ def test_the_programs_own_late_mkdir_succeeds_once(tmp_path, make):
 def test_only_the_folder_that_we_made_again_passes_for_new(tmp_path, name):
     folder = tmp_path / "run"
     make_unasked(folder)
-    watch_mkdir(folder)
+    watch_mkdir()
     (tmp_path / "link").symlink_to(folder)
     (tmp_path / "file").touch()
     with pytest.raises(FileExistsError):
@@ -182,15 +182,32 @@ def test_a_late_mkdir_succeeds_though_a_worker_has_made_the_folder_again(run_job
     assert (done.stdout, done.stderr) == ("True\n", "")
 
 
-def test_a_folder_made_inside_one_of_ours_makes_those_above_it_the_programs(tmp_path):
-    folder = tmp_path / "out" / "run"
-    make_unasked(folder)
-    watch_mkdir(folder)
-    os.makedirs(tmp_path / "out" / "checkpoints")
+@pytest.mark.parametrize("made", ["result", "run/result", "checkpoints/", "run/.hydra/", "run/"])
+def test_a_folder_that_the_program_has_used_does_not_pass_for_new(tmp_path, made):
+    """A later job may count on the error, so as not to overwrite it."""
+    out = tmp_path / "out"
+    make_unasked(out / "run")
+    watch_mkdir()
+    if made.endswith("/"):
+        os.mkdir(out / made)
+    else:
+        (out / made).touch()
     with pytest.raises(FileExistsError):
-        os.mkdir(tmp_path / "out")
-    folder.mkdir()
-    assert ([path.name for path in tmp_path.iterdir()], os.listdir(folder)) == (["out"], [])
+        os.mkdir(out)
+
+
+def test_a_folder_of_runs_passes_for_new(tmp_path):
+    watch_mkdir()
+    for name in "ab":
+        make_unasked(tmp_path / "runs" / name)
+        for file in (
+            ".claim-1",
+            "attempt1-pid1-abcdef.jsonl",
+            "attempt1-pid1-abcdef.jsonl.000001.gz",
+        ):
+            (tmp_path / "runs" / name / file).touch()
+    os.mkdir(tmp_path / "runs")
+    assert sorted(os.listdir(tmp_path / "runs")) == ["a", "b"]
 
 
 def test_the_folder_is_made_also_where_none_can_be_renamed(tmp_path, monkeypatch):
