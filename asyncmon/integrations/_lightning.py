@@ -132,7 +132,7 @@ class LightningHooks:
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._timers.phase == "train/data" and not self._timers.has_work:
             self._rest(trainer)
-        self._timers.cut_short()
+        self._timers.cut_short(self._open_step(trainer))
         self._abandon()
 
     @uncompiled
@@ -142,6 +142,13 @@ class LightningHooks:
 
     def _note_update(self, *hooks_arguments: object) -> None:
         self._has_updated = True
+
+    def _open_step(self, trainer: Any) -> int:
+        """The number that it would have got."""
+        has_stepped = trainer.global_step != self._optimizer_steps
+        if trainer.lightning_module.automatic_optimization and not has_stepped:
+            return _last_step(trainer) + 1
+        return _last_step(trainer)
 
     def _finish_step(self, trainer: Any) -> None:
         self._remove_hook()

@@ -92,10 +92,11 @@ class StepTimers:
         if step is not None:
             step.end()
 
-    def cut_short(self) -> None:
+    def cut_short(self, step: int) -> None:
         """End all, after an error. A step with work counts, or its parts would exceed it."""
         if self.has_work:
             self.finish()
+            self.publish(step)  # or it would go with the next training's first
         self.idle()
 
     def pause(self, name: Pause) -> None:

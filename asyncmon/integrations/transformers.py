@@ -182,12 +182,12 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
             _on_error_in(trainer_class, method, AsyncmonCallback._on_evaluation_error)
 
     @harmless
-    def _on_training_error(self) -> None:
-        self._timers.cut_short()
+    def _on_training_error(self, state: Any) -> None:
+        self._timers.cut_short(state.global_step + 1)
         self._abandon()
 
     @harmless
-    def _on_evaluation_error(self) -> None:
+    def _on_evaluation_error(self, state: Any) -> None:
         self._timers.drop_phase()
 
     def _abandon(self) -> None:
@@ -197,7 +197,7 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
 
 
 def _on_error_in(
-    trainer_class: type, method: str, tell: Callable[[AsyncmonCallback], None]
+    trainer_class: type, method: str, tell: Callable[[AsyncmonCallback, Any], None]
 ) -> None:
     """Wrap it in the class that defines it, so that `super()` finds what it found before."""
 
@@ -206,13 +206,13 @@ def _on_error_in(
             return original(trainer, *args, **kwargs)
         except BaseException:
             for callback in _ours_in(trainer):
-                tell(callback)
+                tell(callback, trainer.state)
             raise
 
     owner = next(base for base in trainer_class.__mro__ if method in vars(base))
     function = vars(owner)[method]
-    is_plain = inspect.isfunction(function) and not is_async(function)
-    if is_plain and function not in _wrappers:
+    runs_later = is_async(function) or inspect.isgeneratorfunction(function)
+    if inspect.isfunction(function) and not runs_later and function not in _wrappers:
         _wrap(owner, method, loop)
 
 

@@ -127,6 +127,9 @@ def test_an_error_ends_the_step_so_that_later_work_lies_outside_it(job, way):
     assert job.own[way] == []
     found = counts(job.folder / way)
     assert (found[STEP,], found["later",]) == (2, 1)
+    events = read_events(next((job.folder / way).glob("*.jsonl")))
+    first, failed = [event.step for event in events if getattr(event, "stat", "") == STEP]
+    assert failed == first + 1
 
 
 @pytest.mark.parametrize("job", ["transformers"], indirect=True)
