@@ -119,8 +119,11 @@ def _wrapping(around: Function) -> Callable[[Function], Function]:
     is_finalizing = sys.is_finalizing  # by then, the globals of our modules may be gone
 
     def make_wrapper(original: Function) -> Function:
+        # Finalizers call these. In others, `torch.compile` would warn of the question.
+        is_builtin = isinstance(original, BuiltinFunctionType)
+
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if is_finalizing():
+            if is_builtin and is_finalizing():
                 return original(*args, **kwargs)
             try:
                 return around(original, *args, **kwargs)
