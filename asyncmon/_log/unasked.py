@@ -1,11 +1,13 @@
 """Making a run's folder where the program knows of none, so that its own `mkdir` still succeeds.
 
-Any process of the job may do either. So each such folder has a mark, an empty file, which the first
-`mkdir` of it takes away. That call succeeds if the folder holds nothing of the program's.
+Any process of the job may do either. So the run's folder has a mark, an empty file, for each folder
+that stands only because we made it. The first `mkdir` of that folder takes the mark away, and
+succeeds if it holds nothing of the program's. The folders above get no file, as programs list them.
+
+A folder's height is how far above the run's it is.
 """
 
 import contextlib
-import functools
 import os
 import shutil
 import stat
@@ -15,40 +17,66 @@ from typing import Any
 from asyncmon._log.parts import is_tracked, logs_with
 from asyncmon._runtime import patching
 
-_PREFIX = ".asyncmon-"
-_MARK = f"{_PREFIX}unasked"
+_MARK = ".unasked-"
+_DRAFT = ".asyncmon-"
+
+_watched: list[Path] = []  # this process's latest run and the folders above it, by height
 
 
 def make_unasked(folder: Path) -> None:
     """With the missing folders above it. Raises `OSError` if it cannot."""
-    for path in reversed([folder, *folder.parents]):
-        if not os.path.lexists(path):
+    folders = _upwards_from(folder)
+    for height in reversed(range(len(folders))):
+        if not os.path.lexists(folders[height]):
             with contextlib.suppress(OSError):  # another may have been first
-                _make_marked(path)
+                _make_marked(folders[: height + 1])
     if not folder.is_dir():  # not every file system can rename a folder
         folder.mkdir(parents=True, exist_ok=True)
 
 
-def remove_if_empty(folder: Path) -> None:
+def remove_if_empty(folder: Path, with_those_above: bool) -> None:
+    """Those above it go only if they are marked, and empty too."""
     with contextlib.suppress(OSError):
-        if os.listdir(folder) == [_MARK]:
-            (folder / _MARK).unlink()
+        marks = list(folder.iterdir())
+        if not all(mark.name.startswith(_MARK) for mark in marks):
+            return
+        for mark in marks:
+            mark.unlink(missing_ok=True)
+        folders = _upwards_from(folder)
         folder.rmdir()
+        for height in range(1, len(folders)):
+            if with_those_above and _mark(folder, height) in marks:
+                folders[height].rmdir()
 
 
-@functools.cache
-def watch_mkdir() -> None:
-    patching.wrap(os, "mkdir", _mkdir)
+def watch_mkdir(run_folder: Path) -> None:
+    """From now on, the program may `mkdir` what we have made for that run."""
+    global _watched
+    if not _watched:
+        patching.wrap(os, "mkdir", _mkdir)
+    _watched = _upwards_from(run_folder)
 
 
-def _make_marked(folder: Path) -> None:
-    """Under another name first, so that it is never seen without its mark."""
-    draft = folder.with_name(_PREFIX + os.urandom(8).hex())
+def _upwards_from(folder: Path) -> list[Path]:
+    real = Path(os.path.realpath(folder))
+    return [real, *real.parents]
+
+
+def _mark(run_folder: Path, height: int) -> Path:
+    return run_folder / f"{_MARK}{height}"
+
+
+def _make_marked(folders: list[Path]) -> None:
+    """Under another name first, so that none is ever seen without its mark."""
+    top = folders[-1]
+    draft = top.with_name(_DRAFT + os.urandom(8).hex())
+    inner = draft / folders[0].relative_to(top)
     try:
-        draft.mkdir()
-        (draft / _MARK).touch()
-        if not os.path.lexists(folder):  # a rename would replace an empty one
-            draft.rename(folder)
+        inner.mkdir(parents=True)
+        for height in range(len(folders)):
+            _mark(inner, height).touch()
+        if not os.path.lexists(top):  # a rename would replace an empty folder
+            draft.rename(top)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -63,25 +91,32 @@ def _mkdir(original: patching.Function, *args: Any, **options: Any) -> None:
 
 def _hand_over(path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> bool:
     """Make it the program's. Return whether, but for us, it would not have been there."""
-    if dir_fd is not None or not os.access(os.path.join(os.fsdecode(path), _MARK), os.F_OK):
+    folder = Path(os.fsdecode(path))
+    folders = _watched
+    if dir_fd is not None or all(folder.name != ours.name for ours in folders):
         return False
-    folder = Path(os.fsdecode(path))  # with no final slash, which would follow a link
     try:
-        if folder.is_symlink():
+        height = folders.index(folder.parent.resolve() / folder.name)  # not a link to it
+        _mark(folders[0], height).unlink()  # of those who try at once, only one succeeds
+        if not _holds_only_ours(folders, height):
             return False
-        (folder / _MARK).unlink()  # of those who try at once, only one succeeds
-        if not all(map(_is_ours, folder.iterdir())):
-            return False
-    except OSError:
+    except (OSError, ValueError):
         return False
     with contextlib.suppress(OSError):  # not every file system has modes
         folder.chmod(stat.S_IMODE(folder.stat().st_mode) & (mode | stat.S_ISGID))
     return True
 
 
-def _is_ours(path: Path) -> bool:
-    if path.name.startswith(_PREFIX):
-        return True
-    if path.is_dir():
-        return (path / _MARK).exists() and all(map(_is_ours, path.iterdir()))
-    return path.name.startswith(".") or any(map(is_tracked, [path, *logs_with(path)]))
+def _holds_only_ours(folders: list[Path], height: int) -> bool:
+    entries = [path for path in folders[height].iterdir() if not path.name.startswith(_DRAFT)]
+    if height == 0:
+        return all(map(_is_file_of_run, entries))
+    below = height - 1
+    is_marked = _mark(folders[0], below).exists()
+    return entries == [folders[below]] and is_marked and _holds_only_ours(folders, below)
+
+
+def _is_file_of_run(path: Path) -> bool:
+    if path.name.startswith("."):
+        return not path.is_dir()
+    return any(map(is_tracked, [path, *logs_with(path)]))

@@ -17,6 +17,7 @@ from asyncmon._events.event import Event
 from asyncmon._events.handle import EventHandlerHandle
 from asyncmon._events.names import RUN_RECORDING
 from asyncmon._events.secrets import known, mask_command
+from asyncmon._log.unasked import watch_mkdir
 from asyncmon._probes.sampling import kernel, sampler
 from asyncmon._probes.sampling.window import StackWindow
 from asyncmon._runtime import endings, identity, lifecycle, native, patching, signals
@@ -114,7 +115,7 @@ class ChildSession(Session):
             self.begin()
         super().leave(outcome)
 
-    def withdraw(self) -> None:
+    def withdraw(self, is_launcher: bool = False) -> None:
         self.leave(OK)
 
     def leave_to_parent(self) -> None:
@@ -229,6 +230,7 @@ class ChildSession(Session):
                 self.ticket = present
                 self.name = present.name
                 self._folder = Path(present.folder)
+                watch_mkdir(self._folder)
                 self._start_witness()
             return True
         if not self.is_inside_parents_block():

@@ -124,7 +124,7 @@ class Session:
             raise RuntimeError(f"this process tracks {_current.folder} already; leave that first")
         self._rank_before = _core.rank
         self._thread_id = native.get_ident()
-        watch_mkdir()
+        watch_mkdir(self._folder)
         _current = self
 
     def open_log(self) -> None:
@@ -189,15 +189,18 @@ class Session:
         """Whether Ctrl-C ended its block where we could not catch it, as before `__exit__`."""
         return not self.is_leaving and (bool(self._outcomes) or self.is_block_over())
 
-    def withdraw(self) -> None:
-        """Leave, and take this process's files away again, unless it has trained."""
+    def withdraw(self, is_launcher: bool = False) -> None:
+        """Leave, and take this process's files away again, unless it has trained.
+
+        Only a launcher's folders above the run go too. A script may have seen them, and rely on it.
+        """
         if not self.is_current():
             return
         self._is_withdrawing = True
         self.leave(endings.OK)
         if all(end.step is None for end in self._ends):
             self._remove_files()
-            remove_if_empty(self.folder)
+            remove_if_empty(self.folder, with_those_above=is_launcher)
 
     def stop_merging(self) -> None:
         if self._merging is not None:

@@ -112,7 +112,7 @@ def _hook_torchrun(module: ModuleType) -> None:
     def run(original: patching.Function, *args: Any, **kwargs: Any) -> Any:
         present = session.current()
         if isinstance(present, CommandSession) and _core.steps.latest is None:
-            present.withdraw()
+            present.withdraw(is_launcher=True)
             os.environ.pop(_asyncmon_hook.PARENT, None)
         return original(*args, **kwargs)
 

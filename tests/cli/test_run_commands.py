@@ -72,11 +72,16 @@ def test_what_cannot_start_gets_one_line_and_a_shells_code(start, tmp_path, word
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("first", ["pass", "with __import__('asyncmon').track('own'): pass"])
-def test_a_script_may_make_the_folders_that_the_command_has_made_for_it(tmp_path, first):
+@pytest.mark.parametrize(
+    "launcher", ["", "-m torch.distributed.run --standalone --local-addr=127.0.0.1"]
+)
+def test_a_script_may_make_the_folders_that_the_command_has_made_for_it(tmp_path, launcher):
+    if launcher:
+        pytest.importorskip("torch")
     twice = "import os; os.mkdir('runs'); print('made'); os.mkdir('runs')"
-    (tmp_path / "job.py").write_text(f"{first}\n{twice}")
-    done = subprocess.run([*RUN, "job.py"], cwd=tmp_path, capture_output=True, text=True)
+    (tmp_path / "job.py").write_text(twice)
+    command = [*RUN, *launcher.split(), "job.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.stdout, "FileExistsError" in done.stderr) == ("made\n", True)
 
 

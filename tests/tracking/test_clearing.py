@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 import asyncmon as mon
-from asyncmon._log.unasked import make_unasked, watch_mkdir
+from asyncmon._log.unasked import make_unasked, remove_if_empty, watch_mkdir
 from asyncmon._tracking import clearing, session
 from asyncmon._tracking.slots import take_slot
 from asyncmon.runs import load
@@ -148,7 +148,7 @@ def test_the_programs_own_late_mkdir_succeeds_once(tmp_path, make):
 def test_only_the_folder_that_we_made_again_passes_for_new(tmp_path, name):
     folder = tmp_path / "run"
     make_unasked(folder)
-    watch_mkdir()
+    watch_mkdir(folder)
     (tmp_path / "link").symlink_to(folder)
     (tmp_path / "file").touch()
     with pytest.raises(FileExistsError):
@@ -187,7 +187,7 @@ def test_a_folder_that_the_program_has_used_does_not_pass_for_new(tmp_path, made
     """A later job may count on the error, so as not to overwrite it."""
     out = tmp_path / "out"
     make_unasked(out / "run")
-    watch_mkdir()
+    watch_mkdir(out / "run")
     if made.endswith("/"):
         os.mkdir(out / made)
     else:
@@ -196,18 +196,22 @@ def test_a_folder_that_the_program_has_used_does_not_pass_for_new(tmp_path, made
         os.mkdir(out)
 
 
-def test_a_folder_of_runs_passes_for_new(tmp_path):
-    watch_mkdir()
-    for name in "ab":
-        make_unasked(tmp_path / "runs" / name)
-        for file in (
-            ".claim-1",
-            "attempt1-pid1-abcdef.jsonl",
-            "attempt1-pid1-abcdef.jsonl.000001.gz",
-        ):
-            (tmp_path / "runs" / name / file).touch()
-    os.mkdir(tmp_path / "runs")
-    assert sorted(os.listdir(tmp_path / "runs")) == ["a", "b"]
+def test_a_folder_that_holds_only_the_run_passes_for_new(tmp_path):
+    folder = tmp_path / "runs" / "a"
+    make_unasked(folder)
+    watch_mkdir(folder)
+    for name in (".claim-1", "attempt1-pid1-abcdef.jsonl", "attempt1-pid1-abcdef.jsonl.000001.gz"):
+        (folder / name).touch()
+    assert (os.listdir(tmp_path), os.listdir(folder.parent)) == (["runs"], ["a"])
+    os.mkdir(folder.parent)
+    os.mkdir(folder)
+
+
+@pytest.mark.parametrize(("with_those_above", "left"), [(True, []), (False, ["runs"])])
+def test_a_run_that_is_taken_back_leaves_no_mark(tmp_path, with_those_above, left):
+    make_unasked(tmp_path / "runs" / "a")
+    remove_if_empty(tmp_path / "runs" / "a", with_those_above)
+    assert (tmp_path.exists(), [path.name for path in tmp_path.rglob("*")]) == (True, left)
 
 
 def test_the_folder_is_made_also_where_none_can_be_renamed(tmp_path, monkeypatch):
