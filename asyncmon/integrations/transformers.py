@@ -38,6 +38,7 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
         self._timers = StepTimers()
         self._hooks: list[Any] = []  # the handles of ours on the model
         self._is_in_epoch = False
+        self._step = 0  # the number of the latest that has begun
         self._has_counted = False  # the samples of the current batch
         self._thread: int | None = None  # the one that trains
         self._follow_errors_of(Trainer)
@@ -58,6 +59,7 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
     @harmless
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """The Trainer has fetched all batches of the step by now."""
+        self._step = state.global_step + 1
         self._drop_checkpoint()
         self._begin_batch()
         # No callback comes between the forward and the backward pass. These hooks are there only
@@ -182,12 +184,12 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
             _on_error_in(trainer_class, method, AsyncmonCallback._on_evaluation_error)
 
     @harmless
-    def _on_training_error(self, state: Any) -> None:
-        self._timers.cut_short(state.global_step + 1)
+    def _on_training_error(self) -> None:
+        self._timers.cut_short(self._step)
         self._abandon()
 
     @harmless
-    def _on_evaluation_error(self, state: Any) -> None:
+    def _on_evaluation_error(self) -> None:
         self._timers.drop_phase()
 
     def _abandon(self) -> None:
@@ -197,7 +199,7 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
 
 
 def _on_error_in(
-    trainer_class: type, method: str, tell: Callable[[AsyncmonCallback, Any], None]
+    trainer_class: type, method: str, tell: Callable[[AsyncmonCallback], None]
 ) -> None:
     """Wrap it in the class that defines it, so that `super()` finds what it found before."""
 
@@ -206,7 +208,7 @@ def _on_error_in(
             return original(trainer, *args, **kwargs)
         except BaseException:
             for callback in _ours_in(trainer):
-                tell(callback, trainer.state)
+                tell(callback)
             raise
 
     owner = next(base for base in trainer_class.__mro__ if method in vars(base))

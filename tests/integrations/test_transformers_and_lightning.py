@@ -127,9 +127,19 @@ def test_an_error_ends_the_step_so_that_later_work_lies_outside_it(job, way):
     assert job.own[way] == []
     found = counts(job.folder / way)
     assert (found[STEP,], found["later",]) == (2, 1)
-    events = read_events(next((job.folder / way).glob("*.jsonl")))
-    first, failed = [event.step for event in events if getattr(event, "stat", "") == STEP]
+    first, failed = [step for _, step, _ in recorded(job.folder / way, [STEP])]
     assert failed == first + 1
+    assert [step for _, step, _ in recorded(job.folder / way, ["train/samples"])] == [first]
+
+
+@pytest.mark.parametrize("job", ["transformers"], indirect=True)
+def test_an_error_as_a_step_ends_is_put_at_that_step(job):
+    assert [step for _, step, _ in recorded(job.folder / "diverged", [STEP])] == [1, 2]
+
+
+@pytest.mark.parametrize("job", ["transformers"], indirect=True)
+def test_an_attempt_that_fails_in_its_first_step_replaces_nothing(job):
+    assert load(job.folder / "restarted").summary("loss").count == 6
 
 
 @pytest.mark.parametrize("job", ["transformers"], indirect=True)

@@ -8,7 +8,7 @@ import operator
 import time
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 import asyncmon as mon
 from asyncmon.integrations.transformers import AsyncmonCallback
@@ -113,12 +113,29 @@ def errors_in_subclasses():
     return results
 
 
+class Diverging(TrainerCallback):
+    def on_step_end(self, args, state, control, **others):
+        if state.global_step == 2:
+            raise FloatingPointError
+
+
+def errors_at_the_edges():
+    with mon.track("diverged"), contextlib.suppress(FloatingPointError):
+        make_trainer([Diverging(), AsyncmonCallback()]).train()
+    with mon.track("restarted"):
+        train([AsyncmonCallback()])
+    with mon.track("restarted"):
+        go_on_after_error(make_trainer([AsyncmonCallback()]), Trainer.train, 1)
+
+
 def changes_to_subclasses():
     """What differs in one that has the callback, and in one that has not."""
 
     class Used(Trainer):
         async def predict(self): ...
         def evaluate(self, size): ...
+        def evaluation_loop(self):
+            yield
 
         evaluate.tag = "own"
 
@@ -127,6 +144,7 @@ def changes_to_subclasses():
     make_trainer(kind=unused)
     kept = {
         "async": inspect.iscoroutinefunction(Used.predict),
+        "generator": inspect.isgeneratorfunction(Used.evaluation_loop),
         "attribute": getattr(Used.evaluate, "tag", None) == "own",
         "arguments": inspect.getfullargspec(Used.evaluate).args == ["self", "size"],
         "unused": unused.train is training_loop,
@@ -160,6 +178,7 @@ def in_every_way():
         with mon.track(name):
             results[name] = go_on_after_error(make_trainer(callbacks), work, failing_batch)
     results |= errors_in_subclasses()
+    errors_at_the_edges()
     results["changes"] = changes_to_subclasses()
     results["left_running"] = [str(each) for each in mon.in_flight()]
     return results
