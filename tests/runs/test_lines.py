@@ -491,3 +491,22 @@ def test_a_stored_servers_run_has_its_slow_route():
         "GET /orders/{id}",
         "db",
     ]
+
+
+@pytest.mark.parametrize(
+    ("later", "delay", "at_once"),
+    [
+        ({"attempt": 2}, 10, "1.0"),
+        ({}, 10, "1.0"),  # a shell's next script
+        ({}, 0, "2.0"),
+        ({"host": "late clock"}, 100, "2.0"),
+    ],
+)
+def test_only_processes_that_run_side_by_side_are_at_a_line_at_once(
+    tmp_path, later, delay, at_once
+):
+    for pid, fields, began in [(1, {}, 0), (2, later, delay)]:
+        windows = [stacks(began + second, running(1, own("work", 10))) for second in range(1, 5)]
+        write(tmp_path / f"{pid}.jsonl", [start(began, pid=pid, **fields), *windows])
+    [row] = [line for line in str(runs.load(tmp_path)).splitlines() if line.startswith("job.py:10")]
+    assert row.split()[-1] == at_once

@@ -1,7 +1,8 @@
 """A run's samples of stacks in its report: the hot lines, and the stacks of a flame graph."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from asyncmon._probes.sampling.window import CodeLine
 from asyncmon._sites.places import Place, site_of
@@ -10,6 +11,8 @@ from asyncmon._text.sections import TextTable
 from asyncmon._text.values import NOTHING, duration, file_and_line, printable
 from asyncmon.runs._diagnose.facts import RunFacts
 from asyncmon.runs._lines.hotspots import has_no_work, hotspots_of, times_of
+from asyncmon.runs._read.groups import grouped
+from asyncmon.runs._read.series import Process
 from asyncmon.runs._read.stacks import seconds_in
 from asyncmon.runs._report.rows import Plain
 
@@ -23,12 +26,33 @@ def document(run: RunFacts, charts: bool) -> Plain:
     """The report's keys."""
     processes = run.contents.processes
     hotspots = hotspots_of(times_of(processes))
-    lead = run.job.lead
-    sampled = 0.0 if lead is None else seconds_in(lead.process.samples.periods)
+    sampled = _seconds_sampled(processes)
     plain: Plain = {"sampled": sampled, "hotspots": list(map(vars, hotspots[:_MOST_HOTSPOTS]))}
     if charts:
         plain["stacks"] = _drawn(list(_stack_rows(run)))
     return plain
+
+
+def _seconds_sampled(processes: Iterable[Process]) -> float:
+    """Those in which any was. Hosts' clocks may differ, so an attempt's longest host counts."""
+    sampled = [process for process in processes if process.samples.periods]
+    seconds = 0.0
+    for attempt in grouped(sampled, lambda process: process.attempt).values():
+        hosts = grouped(attempt, lambda process: str((process.start or {}).get("host")))
+        seconds += max(map(_seconds_covered, hosts.values()))
+    return seconds
+
+
+def _seconds_covered(processes: Iterable[Process]) -> float:
+    """Processes run side by side, or one after another."""
+    owns = [process.samples.periods for process in processes]
+    seconds = 0.0
+    covered_until = -math.inf
+    for start, length in sorted((own[0].start_ns / 1e9, seconds_in(own)) for own in owns):
+        overlap = max(covered_until - start, 0)
+        seconds += max(length - overlap, 0)
+        covered_until = max(covered_until, start + length)
+    return seconds
 
 
 def _stack_rows(run: RunFacts) -> Iterator[Plain]:
