@@ -132,7 +132,7 @@ class LightningHooks:
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._timers.phase == "train/data" and not self._timers.has_work:
             self._rest(trainer)
-        self._timers.cut_short(self._open_step(trainer))
+        self._timers.cut_short(self._open_step(trainer), self._has_stepped(trainer))
         self._abandon()
 
     @uncompiled
@@ -143,20 +143,22 @@ class LightningHooks:
     def _note_update(self, *hooks_arguments: object) -> None:
         self._has_updated = True
 
+    def _has_stepped(self, trainer: Any) -> bool:
+        """Whether an optimizer has, in the open step."""
+        return bool(trainer.global_step != self._optimizer_steps or self._has_updated)
+
     def _open_step(self, trainer: Any) -> int:
         """The number that it would have got."""
-        has_stepped = trainer.global_step != self._optimizer_steps
-        if trainer.lightning_module.automatic_optimization and not has_stepped:
+        if trainer.lightning_module.automatic_optimization and not self._has_stepped(trainer):
             return _last_step(trainer) + 1
         return _last_step(trainer)
 
     def _finish_step(self, trainer: Any) -> None:
         self._remove_hook()
-        optimizer_steps = trainer.global_step
-        if optimizer_steps != self._optimizer_steps or self._has_updated:
+        if self._has_stepped(trainer):
             self._has_updated = False
             self._step = _last_step(trainer)
-            self._optimizer_steps = optimizer_steps
+            self._optimizer_steps = trainer.global_step
             self._timers.finish()
 
     def _rest(self, trainer: Any) -> None:

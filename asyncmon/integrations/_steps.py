@@ -92,12 +92,13 @@ class StepTimers:
         if step is not None:
             step.end()
 
-    def cut_short(self, step: int) -> None:
+    def cut_short(self, step: int, has_stepped: bool) -> None:
         """End all, after an error. A step with work counts, or its parts would exceed it."""
         if self.has_work:
             # With a number, an attempt's failed first step would replace the earlier attempts'.
             is_numbered = not self._is_first_step
-            self._log.uncounted.clear()  # its batch was not trained on
+            if not has_stepped:
+                self._log.uncounted.clear()  # its batch was not trained on
             self.finish()
             if is_numbered:
                 self.publish(step)  # or it would go with the next training's first

@@ -39,6 +39,7 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
         self._hooks: list[Any] = []  # the handles of ours on the model
         self._is_in_epoch = False
         self._step = 0  # the number of the latest that has begun
+        self._has_stepped = False  # the optimizer, in that step
         self._has_counted = False  # the samples of the current batch
         self._thread: int | None = None  # the one that trains
         self._follow_errors_of(Trainer)
@@ -60,6 +61,7 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """The Trainer has fetched all batches of the step by now."""
         self._step = state.global_step + 1
+        self._has_stepped = False
         self._drop_checkpoint()
         self._begin_batch()
         # No callback comes between the forward and the backward pass. These hooks are there only
@@ -83,6 +85,7 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
 
     @harmless
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._has_stepped = True
         self._timers.enter(None)
 
     @harmless
@@ -185,7 +188,7 @@ class AsyncmonCallback(_Callback):  # type: ignore[misc]
 
     @harmless
     def _on_training_error(self) -> None:
-        self._timers.cut_short(self._step)
+        self._timers.cut_short(self._step, self._has_stepped)
         self._abandon()
 
     @harmless

@@ -133,8 +133,9 @@ def test_an_error_ends_the_step_so_that_later_work_lies_outside_it(job, way):
 
 
 @pytest.mark.parametrize("job", ["transformers"], indirect=True)
-def test_an_error_as_a_step_ends_is_put_at_that_step(job):
-    assert [step for _, step, _ in recorded(job.folder / "diverged", [STEP])] == [1, 2]
+@pytest.mark.parametrize("stat", [STEP, "train/samples"])
+def test_an_error_as_a_step_ends_is_put_at_that_step(job, stat):
+    assert [step for _, step, _ in recorded(job.folder / "diverged", [stat])] == [1, 2]
 
 
 @pytest.mark.parametrize("job", ["transformers"], indirect=True)

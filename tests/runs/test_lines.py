@@ -496,7 +496,7 @@ def test_a_stored_servers_run_has_its_slow_route():
 @pytest.mark.parametrize(
     ("later", "delay", "at_once"),
     [
-        ({"attempt": 2}, 10, "1.0"),
+        ({"attempt": 2, "host": "another"}, 10, "1.0"),
         ({}, 10, "1.0"),  # a shell's next script
         ({}, 0, "2.0"),
         ({"host": "late clock"}, 100, "2.0"),
@@ -510,3 +510,10 @@ def test_only_processes_that_run_side_by_side_are_at_a_line_at_once(
         write(tmp_path / f"{pid}.jsonl", [start(began, pid=pid, **fields), *windows])
     [row] = [line for line in str(runs.load(tmp_path)).splitlines() if line.startswith("job.py:10")]
     assert row.split()[-1] == at_once
+
+
+def test_processes_within_anothers_time_add_nothing_to_the_time_sampled(tmp_path):
+    for pid, began, seconds in [(1, 0, 10), (2, 1, 2), (3, 5, 2)]:
+        sampled = stacks(began + seconds, running(1, own("work", 10)), seconds=seconds)
+        write(tmp_path / f"{pid}.jsonl", [start(began, pid=pid), sampled])
+    assert runs.load(tmp_path).to_dict()["sampled"] == pytest.approx(10)
