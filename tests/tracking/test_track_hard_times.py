@@ -297,3 +297,28 @@ def test_under_gevent_windows_close_on_time_and_nothing_is_lost(run_python, tmp_
     """)
     run = load(tmp_path / "run")
     assert (done.stderr, run.status, run.summary("work").count) == ("", "ok", 100)
+
+
+@pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 15); time.sleep(60)"])
+def test_a_window_that_another_thread_has_just_closed_is_logged_before_the_end(run_job, ending):
+    _, run = run_job(f"""
+        import threading
+        from asyncmon._metrics.series import publishing
+        publishing._PATIENCE = 60
+        publish = publishing.Publisher._publish
+        has_closed = threading.Event()
+        def publish_late(*args):
+            if threading.current_thread().name == "closer":
+                has_closed.set()
+                time.sleep(0.3)
+            publish(*args)
+        publishing.Publisher._publish = publish_late
+        def close():
+            mon.record("loss", 1)
+            mon.step(1)
+        with mon.track("run", window_size="step"):
+            threading.Thread(target=close, name="closer").start()
+            has_closed.wait()
+            {ending}
+    """)
+    assert run.summary("loss").count == 1

@@ -19,12 +19,14 @@ from asyncmon._metrics.series.cell import Window
 from asyncmon._metrics.series.info import Key
 from asyncmon._metrics.series.step_marks import StepMarks
 from asyncmon._metrics.series.window_batch import WindowBatch
-from asyncmon._runtime import clock, scheduler
+from asyncmon._runtime import clock, native, scheduler
 from asyncmon._runtime.backlog import Delivery, Queue, local
 from asyncmon._runtime.jobs import JobQueue
 from asyncmon._runtime.warn import warn_once
 
 _READ_EVERY = 4096  # tensors, however small
+_PATIENCE = 0.5  # seconds for another thread's batch, which an inline handler may hold up
+_POLL = 0.0005
 
 
 class Closing(msgspec.Struct, eq=False):
@@ -50,6 +52,7 @@ class Publisher:
         self.muted = False  # windows are not logged, as their samples go to a parent process
         self._on_device: set[Key] = set()  # the series that have had samples on a device
         self._unread: deque[unread.Unread] = deque()
+        self._queues: dict[int, Queue] = {}  # where batches wait, by the thread that closed them
 
     def open_batch(self, closing: Closing) -> list[Window]:
         """Under the lock: the list to append closed windows to, which is published afterwards."""
@@ -66,8 +69,20 @@ class Publisher:
         offset = clock.to_wall(0)
         shift = clock.shift_ns(offset)
         batch = WindowBatch([], offset, shift, step, closing.lane, self.rank, copy_context())
+        self._queues[native.get_ident()] = later
         later.append((self._publish, _Publication(closing, batch), backlog.depth + 1))
         return batch.windows
+
+    def wait_for_other_threads(self) -> None:
+        """Until they have handed on the windows that they have closed, so a flush covers those."""
+        deadline = clock.Deadline(_PATIENCE)
+        for thread, queue in self._queues.copy().items():
+            if thread == native.get_ident():
+                continue
+            while queue and deadline.left:
+                native.sleep(_POLL)
+            if queue and not deadline.left:  # it is stuck, so it is not waited for again
+                self._queues.pop(thread, None)
 
     def announce_step(self, step: int, match: list[str] | None) -> None:
         """Log `asyncmon.step`, after the windows that are on this thread's backlog."""
@@ -99,6 +114,7 @@ class Publisher:
     def forget_samples(self) -> None:
         self._on_device.clear()
         self._unread.clear()
+        self._queues.clear()
 
     def _read_soon(self) -> None:
         held = self._unread
