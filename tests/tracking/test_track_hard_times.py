@@ -322,3 +322,25 @@ def test_a_window_that_another_thread_has_just_closed_is_logged_before_the_end(r
             {ending}
     """)
     assert run.summary("loss").count == 1
+
+
+def test_the_end_waits_for_windows_behind_an_inline_handler_but_not_for_later_ones(run_job):
+    _, run = run_job("""
+        import itertools, threading
+        from asyncmon._metrics.series import publishing
+        publishing._PATIENCE = 3600
+        has_closed = threading.Event()
+        def hold_up(event):
+            if threading.current_thread().name == "closer":
+                has_closed.set()
+                time.sleep(0.3)
+        def close():
+            for step in itertools.count():
+                mon.record("later" if step else "first", 1)
+                mon.step(step)
+        mon.register_event_handler(hold_up, match=["first", "later"])
+        with mon.track("run", window_size="step"):
+            threading.Thread(target=close, name="closer", daemon=True).start()
+            has_closed.wait()
+    """)
+    assert run.summary("first").count == 1

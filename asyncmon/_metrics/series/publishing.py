@@ -20,12 +20,16 @@ from asyncmon._metrics.series.info import Key
 from asyncmon._metrics.series.step_marks import StepMarks
 from asyncmon._metrics.series.window_batch import WindowBatch
 from asyncmon._runtime import clock, native, scheduler
-from asyncmon._runtime.backlog import Delivery, Queue, local
+from asyncmon._runtime.backlog import Backlog, Delivery, Queue, local
 from asyncmon._runtime.jobs import JobQueue
+from asyncmon._runtime.loops import current_loop
 from asyncmon._runtime.warn import warn_once
 
 _READ_EVERY = 4096  # tensors, however small
-_PATIENCE = 0.5  # seconds for another thread's batch, which an inline handler may hold up
+
+# Seconds for another thread's batch, which an inline handler may hold up
+_PATIENCE = 0.5
+_PATIENCE_ON_LOOP = 0.02
 _POLL = 0.0005
 
 
@@ -44,6 +48,13 @@ class _Publication(msgspec.Struct, eq=False):
     batch: WindowBatch
 
 
+class _Round(msgspec.Struct, eq=False):
+    """A thread's deliveries, from a batch on until its backlog is empty."""
+
+    backlog: Backlog
+    is_stuck: bool = False  # it has been waited for in vain
+
+
 class Publisher:
     def __init__(self, router: Router, step_marks: StepMarks) -> None:
         self._router = router
@@ -52,7 +63,7 @@ class Publisher:
         self.muted = False  # windows are not logged, as their samples go to a parent process
         self._on_device: set[Key] = set()  # the series that have had samples on a device
         self._unread: deque[unread.Unread] = deque()
-        self._queues: dict[int, Queue] = {}  # where batches wait, by the thread that closed them
+        self._rounds: dict[int, _Round] = {}  # the latest of each thread that has closed windows
 
     def open_batch(self, closing: Closing) -> list[Window]:
         """Under the lock: the list to append closed windows to, which is published afterwards."""
@@ -69,20 +80,25 @@ class Publisher:
         offset = clock.to_wall(0)
         shift = clock.shift_ns(offset)
         batch = WindowBatch([], offset, shift, step, closing.lane, self.rank, copy_context())
-        self._queues[native.get_ident()] = later
+        thread = native.get_ident()
+        latest = self._rounds.get(thread)
+        if latest is None or latest.backlog is not backlog or not backlog.has_work():
+            self._rounds[thread] = _Round(backlog)
         later.append((self._publish, _Publication(closing, batch), backlog.depth + 1))
         return batch.windows
 
     def wait_for_other_threads(self) -> None:
-        """Until they have handed on the windows that they have closed, so a flush covers those."""
-        deadline = clock.Deadline(_PATIENCE)
-        for thread, queue in self._queues.copy().items():
-            if thread == native.get_ident():
+        """Briefly, until they have handed on the windows that they have closed so far."""
+        is_on_loop = current_loop() is not None
+        deadline = clock.Deadline(_PATIENCE_ON_LOOP if is_on_loop else _PATIENCE)
+        for thread, latest in self._rounds.copy().items():
+            if thread == native.get_ident() or latest.is_stuck:
                 continue
-            while queue and deadline.left:
+            while self._rounds.get(thread) is latest and latest.backlog.has_work():
+                if not deadline.left:
+                    latest.is_stuck = not is_on_loop
+                    break
                 native.sleep(_POLL)
-            if queue and not deadline.left:  # it is stuck, so it is not waited for again
-                self._queues.pop(thread, None)
 
     def announce_step(self, step: int, match: list[str] | None) -> None:
         """Log `asyncmon.step`, after the windows that are on this thread's backlog."""
@@ -114,7 +130,7 @@ class Publisher:
     def forget_samples(self) -> None:
         self._on_device.clear()
         self._unread.clear()
-        self._queues.clear()
+        self._rounds.clear()
 
     def _read_soon(self) -> None:
         held = self._unread

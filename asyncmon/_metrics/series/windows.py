@@ -110,8 +110,7 @@ class Windows:
         if heard_by is not None:
             cells = [cell for cell in cells if self._is_owed(cell, heard_by)]
         lock.run_in_chunks(self._close_now, cells, Closing(in_background=in_background))
-        if heard_by is None:
-            self.publisher.wait_for_other_threads()
+        self.publisher.wait_for_other_threads()
         return len(cells)
 
     def begin_start_up(self) -> None:
