@@ -6,11 +6,11 @@ import os
 import statistics
 import subprocess
 import sys
-import tarfile
 import tempfile
 import threading
 import time
 import tracemalloc
+import zipfile
 from pathlib import Path
 
 import asyncmon
@@ -35,13 +35,13 @@ def import_ms(module: str, after: str, folder: Path = ROOT) -> float:
 
 def unpack_first_release(folder: Path) -> bool:
     """False if git does not have it, as in a shallow clone."""
-    command = ["git", "archive", FIRST_RELEASE, "asyncmon"]
+    command = ["git", "archive", "--format=zip", FIRST_RELEASE, "asyncmon"]
     try:
         archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError):
         return False
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
+    with zipfile.ZipFile(io.BytesIO(archive)) as files:
+        files.extractall(folder)
     return True
 
 
