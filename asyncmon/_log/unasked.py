@@ -25,6 +25,8 @@ _watched: list[Path] = []  # this process's latest run and the folders above it,
 
 def make_unasked(folder: Path) -> None:
     """With the missing folders above it. Raises `OSError` if it cannot."""
+    if folder.is_dir():  # as for nearly every child that opens a log
+        return
     folders = _upwards_from(folder)
     for height in reversed(range(len(folders))):
         if not os.path.lexists(folders[height]):
@@ -44,8 +46,10 @@ def remove_if_empty(folder: Path, with_those_above: bool) -> None:
             mark.unlink(missing_ok=True)
         folders = _upwards_from(folder)
         folder.rmdir()
+        if not with_those_above:
+            return
         for height in range(1, len(folders)):
-            if with_those_above and _mark(folder, height) in marks:
+            if _mark(folder, height) in marks:
                 folders[height].rmdir()
 
 

@@ -26,9 +26,6 @@ class Finalizer:
             _, action = waiting
             action()
 
-    def cancel(self) -> None:
-        _waiting.pop(self, None)
-
     def _on_drop(self, _: object, is_over: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_over():  # by then this module's names may be gone
             self.run()

@@ -71,24 +71,28 @@ class Sharing:
     def read(self, sizes: dict[int, Size]) -> TreeMemory:
         """Measure the sharing in its turn, or early if a notable part may have been copied."""
         before = self._used(sizes)
+        unmeasured: float
 
         def measure() -> None:
             self._measure()
             self._last = _Measurement(sizes, self._of_others(sizes), time.monotonic())
 
         def measure_early() -> None:
+            nonlocal unmeasured
             measure()
+            unmeasured = 0
             self._waits[is_confirmed] *= _BACKOFF
 
         self._in_turn.run(measure)
-        is_confirmed = bool(self._unmeasured(sizes))
+        unmeasured = self._unmeasured(sizes)
+        is_confirmed = bool(unmeasured)
         has_waited = time.monotonic() - self._last.time >= self._waits[is_confirmed]
         if has_waited and self._touched(sizes):
             self._early.run(measure_early)
         used = self._used(sizes)
         if abs(used - before) > _NOTABLE * before:
             self._expect_change()
-        return TreeMemory(used, self._unmeasured(sizes))
+        return TreeMemory(used, unmeasured)
 
     def _expect_change(self) -> None:
         self._waits = {True: _SHORTEST_WAIT, False: _SHORTEST_WAIT}  # by whether it is confirmed
