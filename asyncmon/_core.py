@@ -178,6 +178,10 @@ class Core:
         """Log all windows that are open."""
         self._router.close_windows(in_background)
 
+    def wait_for_closed_windows(self) -> None:
+        """Those that other threads have yet to hand on. On a loop, `close_windows` hardly does."""
+        self._windows.publisher.wait_for_other_threads(may_block_loop=True)
+
     def close_window_of(self, cell: Cell) -> None:
         self._windows.close_now(cell)
 

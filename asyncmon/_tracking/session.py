@@ -371,6 +371,7 @@ class Session:
             return
         self._log.listen()
         _core.close_windows()
+        _core.wait_for_closed_windows()
         self._is_stuck = not default_bus.flush(self._patience())
         end = self._ends[0]
         if self._is_hurried and self._outcomes[0].is_ok:

@@ -324,9 +324,10 @@ def test_a_window_that_another_thread_has_just_closed_is_logged_before_the_end(r
     assert run.summary("loss").count == 1
 
 
-def test_the_end_waits_for_windows_behind_an_inline_handler_but_not_for_later_ones(run_job):
-    _, run = run_job("""
-        import itertools, threading
+@pytest.mark.parametrize("call", ["main()", "asyncio.run(on_loop())"])
+def test_the_end_waits_for_windows_behind_an_inline_handler_but_not_for_later_ones(run_job, call):
+    _, run = run_job(f"""
+        import asyncio, itertools, threading
         from asyncmon._metrics.series import publishing
         publishing._PATIENCE = 3600
         has_closed = threading.Event()
@@ -339,8 +340,12 @@ def test_the_end_waits_for_windows_behind_an_inline_handler_but_not_for_later_on
                 mon.record("later" if step else "first", 1)
                 mon.step(step)
         mon.register_event_handler(hold_up, match=["first", "later"])
-        with mon.track("run", window_size="step"):
-            threading.Thread(target=close, name="closer", daemon=True).start()
-            has_closed.wait()
+        def main():
+            with mon.track("run", window_size="step"):
+                threading.Thread(target=close, name="closer", daemon=True).start()
+                has_closed.wait()
+        async def on_loop():
+            main()
+        {call}
     """)
     assert run.summary("first").count == 1
