@@ -349,3 +349,30 @@ def test_the_end_waits_for_windows_behind_an_inline_handler_but_not_for_later_on
         {call}
     """)
     assert run.summary("first").count == 1
+
+
+def test_a_thread_that_waited_for_the_loop_is_waited_for_again_after_the_run(run_job):
+    done, _ = run_job("""
+        import asyncio, threading
+        from asyncmon._metrics.series import publishing
+        has_closed, is_loop_free, has_handled = (threading.Event() for _ in range(3))
+        def hold_up(event):
+            has_closed.set()
+            is_loop_free.wait()
+            time.sleep(0.3)
+            has_handled.set()
+        def close():
+            mon.record("first", 1)
+            mon.step(1)
+        async def main():
+            with mon.track("run", window_size="step"):
+                threading.Thread(target=close).start()
+                has_closed.wait()
+        mon.register_event_handler(hold_up, match="first")
+        asyncio.run(main())
+        publishing._PATIENCE = 60
+        is_loop_free.set()
+        with mon.track("later"):
+            print(has_handled.is_set())
+    """)
+    assert done.stdout == "True\n"

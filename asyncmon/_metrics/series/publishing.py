@@ -89,14 +89,15 @@ class Publisher:
 
     def wait_for_other_threads(self, may_block_loop: bool = False) -> None:
         """Briefly, until they have handed on the windows that they have closed so far."""
-        is_hurried = not may_block_loop and current_loop() is not None
+        is_on_loop = current_loop() is not None
+        is_hurried = is_on_loop and not may_block_loop
         deadline = clock.Deadline(_PATIENCE_ON_LOOP if is_hurried else _PATIENCE)
         for thread, latest in self._rounds.copy().items():
             if thread == native.get_ident() or latest.is_stuck:
                 continue
             while self._rounds.get(thread) is latest and latest.backlog.has_work():
                 if not deadline.left:
-                    latest.is_stuck = not is_hurried
+                    latest.is_stuck = not is_on_loop  # its handler may be waiting for this loop
                     break
                 native.sleep(_POLL)
 
